@@ -1,8 +1,10 @@
 """What makes a batch valid, and how batches are keyed and packed for Kafka."""
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import compress
+from operator import attrgetter
+from typing import Any, TypeAlias
 
 import numpy as np
 from google.protobuf.message import DecodeError
@@ -40,9 +42,10 @@ _INDEXES: dict[Any, tuple[str, int]] = {
     "device_samples": ("subject", 2),
 }
 
-_Table = TypeVar("_Table", Job, Layout)
-# Digests of the tables that have passed: room for every stream of the largest fleet, in 10 MB.
-_passed: set[int] = set()
+# How many processes, memberships and devices a batch has.
+_Sizes: TypeAlias = tuple[int, int, int]
+# By digest, the identities that have passed: room for every stream of the largest fleet, in 20 MB.
+_passed: dict[int, _Sizes] = {}
 _MAX_REMEMBERED = 1 << 17
 
 
@@ -125,23 +128,34 @@ def all_valid(batches: Sequence[Batch]) -> bool:
     return True
 
 
-def _check_tables(batch: Batch) -> tuple[int, int, int]:
-    """Check all but the columns. Return the numbers of processes, memberships and devices."""
+def _check_tables(batch: Batch) -> _Sizes:
+    """Check all but the columns."""
     check_version("batch", batch.format_version, FORMAT_VERSION)
-    _check_name("node name", batch.node)
-    if batch.HasField("job"):
-        _check_once(batch.job, _check_job)
-    if not -MAX_TIME_NS < batch.start_ns <= batch.end_ns < MAX_TIME_NS:
+    job, layout, end_ns = batch.job if batch.HasField("job") else None, batch.layout, batch.end_ns
+    # A stream repeats these in every batch.
+    digest = hash((batch.node, None if job is None else job.SerializeToString(), layout.SerializeToString()))
+    if (sizes := _passed.get(digest)) is None:
+        sizes = _check_identities(batch.node, job, layout)
+        if len(_passed) >= _MAX_REMEMBERED:
+            _passed.clear()
+        _passed[digest] = sizes
+    if not -MAX_TIME_NS < batch.start_ns <= end_ns < MAX_TIME_NS:
         raise FormatError("the batch ends before it starts, or its times are out of range")
-    if not 0 <= batch.end_ns + batch.clock.utc_offset_ns < MAX_TIME_NS:
+    if not 0 <= end_ns + batch.clock.utc_offset_ns < MAX_TIME_NS:
         raise FormatError("the batch's clock puts it before 1970 or after 2116")
-    layout = batch.layout
+    _check_reports(batch, is_own=job is None)
+    return sizes
+
+
+def _check_identities(node: str, job: Job | None, layout: Layout) -> _Sizes:
+    _check_name("node name", node)
+    if job is not None:
+        _check_job(job)
     processes, memberships, devices = len(layout.processes), len(layout.memberships), len(layout.devices)
     check_limit("processes", "the batch", processes, limits.MAX_PROCESSES)
     check_limit("memberships", "the batch", memberships, limits.MAX_MEMBERSHIPS)
     check_limit("devices", "the batch", devices, limits.MAX_DEVICES)
-    _check_once(layout, _check_layout)
-    _check_reports(batch)
+    _check_layout(layout)
     return processes, memberships, devices
 
 
@@ -160,16 +174,6 @@ def _check_labels(holder: str, labels: Mapping[str, str]) -> None:
     for key, value in labels.items():
         check_limit("label_length", "a label's key", len(key), limits.MAX_LABEL_KEY_LENGTH, "characters")
         check_limit("label_length", f"label {key!r}", len(value), limits.MAX_LABEL_VALUE_LENGTH, "characters")
-
-
-def _check_once(table: _Table, check: Callable[[_Table], None]) -> None:
-    """Check a table unless it has passed before: a stream repeats its job and its layout in every batch."""
-    digest = hash((check, table.SerializeToString()))
-    if digest not in _passed:
-        check(table)
-        if len(_passed) >= _MAX_REMEMBERED:
-            _passed.clear()
-        _passed.add(digest)
 
 
 def _check_job(job: Job) -> None:
@@ -197,9 +201,9 @@ def _check_layout(layout: Layout) -> None:
         _check_lengths("a device's name", device.id, device.kind, device.model, *device.jobs)
 
 
-def _check_reports(batch: Batch) -> None:
+def _check_reports(batch: Batch, *, is_own: bool) -> None:
     check_limit("collectors", "the batch", len(batch.collectors), limits.MAX_COLLECTORS)
-    if not batch.HasField("job"):
+    if is_own:
         # Those of a node's own batch become labels.
         _check_lengths("a collector's name", *[collector.name for collector in batch.collectors])
     if events := batch.device_events:
@@ -208,14 +212,14 @@ def _check_reports(batch: Batch) -> None:
             _check_lengths("a device event's name", event.device_id, event.kind)
 
 
-def _check_columns(batches: Sequence[Batch], sizes: list[tuple[int, int, int]]) -> None:
+def _check_columns(batches: Sequence[Batch], sizes: list[_Sizes]) -> None:
     for table, (column, points_into) in _INDEXES.items():
-        holders = [number for number, batch in enumerate(batches) if batch.HasField(table)]
-        if not holders:
+        held = [batch.HasField(table) for batch in batches]
+        if not any(held):
             continue
-        messages = [getattr(batches[number], table) for number in holders]
+        messages = list(map(attrgetter(table), compress(batches, held)))
         columns, rows = unpack_all(type(messages[0]), messages)
-        indexes, counts = columns[column], [sizes[number][points_into] for number in holders]
+        indexes, counts = columns[column], [each[points_into] for each in compress(sizes, held)]
         # Batches mostly have tables of one size, and then one look serves them all.
         if len(indexes) and indexes.item(indexes.argmax()) >= min(counts):
             ends = np.repeat(counts, rows)

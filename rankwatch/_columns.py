@@ -16,8 +16,6 @@ Array: TypeAlias = NDArray[Any]
 Columns: TypeAlias = dict[str, Array]
 _M = TypeVar("_M", bound=Message)
 
-INDEX, INT64 = np.dtype("<u2"), np.dtype("<i8")
-
 # For each message: column -> (type, default). A column with no default is required; the first always is.
 _SCHEMAS: dict[type[Message], dict[str, tuple[np.dtype[Any], int | None]]] = {
     kind: {name: (np.dtype(dtype), default) for name, dtype, default in columns}
@@ -74,21 +72,30 @@ def unpack_all(kind: type[_M], messages: Sequence[_M]) -> tuple[Columns, Array]:
     """Return the columns of many messages end to end, and the number of rows of each message."""
     columns: Columns = {}
     counts: list[int] = []
+    # By the width of a value, how many bytes each message must have.
+    needed: dict[int, list[int]] = {}
     for name, (dtype, default) in _SCHEMAS[kind].items():
         parts: list[bytes] = list(map(attrgetter(name), messages))
         width, sizes = dtype.itemsize, list(map(len, parts))
         if not columns:
             counts = [size // width for size in sizes]
-        if sizes != [count * width for count in counts]:
+        if width not in needed:
+            needed[width] = [count * width for count in counts]
+        if sizes != needed[width]:
             filler = b"" if default is None else default.to_bytes(width, "little", signed=True)
-            parts = [part or filler * count for part, count in zip(parts, counts, strict=True)]
-            for part, count in zip(parts, counts, strict=True):
-                if len(part) != count * width:
-                    raise _ragged(kind, name, part, count)
+            if filler and not any(sizes):
+                parts = [filler * sum(counts)]
+            else:
+                parts = [
+                    _whole(kind, name, part or filler * n, n) for part, n in zip(parts, counts, strict=True)
+                ]
         columns[name] = np.frombuffer(b"".join(parts), dtype)
     return columns, np.array(counts, np.int64)
 
 
-def _ragged(kind: type[Message], name: str, part: bytes, count: int) -> FormatError:
-    needed = count * _SCHEMAS[kind][name][0].itemsize
-    return FormatError(f"column {kind.__name__}.{name} has {len(part)} bytes, and {count} rows need {needed}")
+def _whole(kind: type[Message], name: str, part: bytes, count: int) -> bytes:
+    if len(part) != (needed := count * _SCHEMAS[kind][name][0].itemsize):
+        raise FormatError(
+            f"column {kind.__name__}.{name} has {len(part)} bytes, and {count} rows need {needed}"
+        )
+    return part

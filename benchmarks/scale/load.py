@@ -14,7 +14,7 @@ from rankwatch._batches import FORMAT_VERSION
 from rankwatch._columns import MEASURE_NAMES, Array, Columns, pack
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.events_pb2 import Batch, Envelope, Mark, Marks, Operations, Progress, Samples
-from stream_processors.engine.arrays import append, order_by, select
+from stream_processors.engine.arrays import append, select
 from stream_processors.simulator import Fault, Scenario
 from stream_processors.simulator.machine import Machine
 from stream_processors.simulator.programs import PROGRAMS
@@ -130,7 +130,7 @@ def job_seconds(
         ended = held["end_ns"] <= (tick_ns + (second + 1) * SECOND_NS)[held["node"]]
         due = np.flatnonzero(ended)
         # An agent lists each membership's operations together.
-        rows = select(held, due[order_by(*(held[name][due] for name in ("end_ns", "membership", "node")))])
+        rows = select(held, due[np.lexsort([held[name][due] for name in ("end_ns", "membership", "node")])])
         held = select(held, ~ended)
         node, last = rows.pop("node"), rows.pop("last")
         rows["start_ns"], rows["end_ns"] = rows["start_ns"] + ahead_ns[node], rows["end_ns"] + ahead_ns[node]

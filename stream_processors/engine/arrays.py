@@ -1,5 +1,6 @@
 """Array operations that NumPy lacks, or has only in a form that is slow on small inputs or warns on NaN."""
 
+import itertools
 import math
 from typing import Any
 
@@ -20,36 +21,49 @@ def median(values: Array, axis: int = 0, *, lower: bool = False) -> Array:
     if not size:
         return np.full(np.delete(values.shape, axis), np.nan)
     ordered = values.copy()
-    ordered.sort(axis)
     before: tuple[Any, ...] = (slice(None),) * (axis % values.ndim)
+    if size >= _LONG and not np.isnan(values).any():
+        ordered.partition(size // 2, axis)
+        high = ordered[(*before, size // 2)]
+        low = high if size % 2 else ordered[(*before, slice(size // 2))].max(axis)
+        return np.asarray(low if lower else (low + high) / 2)
+    ordered.sort(axis)
     # NaN sorts last.
     if np.count_nonzero(np.isnan(ordered[(*before, -1)])):
         count = (ordered == ordered).sum(axis)
-        low, high = (pick(ordered, at, axis) for at in (np.maximum(count - 1, 0) // 2, count // 2))
+        low, high = pick(ordered, np.array([np.maximum(count - 1, 0), count]) // 2, axis)
+    elif size % 2 or lower:
+        return np.asarray(ordered[(*before, (size - 1) // 2)])
     else:
-        low, high = ordered[(*before, (size - 1) // 2)], ordered[(*before, size // 2)]
+        low, high = ordered[(*before, size // 2 - 1)], ordered[(*before, size // 2)]
     return np.asarray(low if lower else (low + high) / 2)
 
 
-def pick(values: Array, position: Array, axis: int) -> Array:
-    """Return one value from each row along an axis. `position` has the shape of the other axes."""
-    inner = math.prod(values.shape[axis:][1:])
-    row = np.arange(position.size).reshape(position.shape)
-    first = row * values.shape[axis] if inner == 1 else row // inner * inner * (values.shape[axis] - 1) + row
-    return np.asarray(values.take(first + position * inner))
+def pick(values: Array, positions: Array, axis: int) -> Array:
+    """Return values from each row along an axis. Each of `positions` has the shape of the other axes."""
+    inner, size = math.prod(values.shape[axis:][1:]), values.shape[axis]
+    first = np.arange(0, values.size, size * inner or 1)
+    if inner != 1:
+        first, positions = first[:, None] + np.arange(inner), positions * inner
+    return np.asarray(values.take(first.reshape(positions.shape[1:]) + positions))
 
 
 def typical(values: Array) -> float:
     """Return the median of all values that are not NaN, or NaN."""
     ordered = values[values == values]
-    ordered.sort()
     count = len(ordered)
+    if count >= _LONG:
+        return float(median(ordered))
+    ordered.sort()
     return float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2 if count else np.nan
 
 
 def mean(values: Array, axis: int = 0) -> Array:
     """Return the mean along an axis, passing over NaN."""
     known = values == values
+    if np.count_nonzero(known) == known.size > 0:
+        # In double precision, as below.
+        return np.asarray(values.sum(axis) / np.int64(values.shape[axis]))
     count = known.sum(axis)
     return np.where(count > 0, np.where(known, values, 0).sum(axis) / np.maximum(count, 1), np.nan)
 
@@ -81,35 +95,25 @@ def without(values: Array, others: Array) -> Array:
     return kept.nonzero()[0]
 
 
-def order_by(values: Array, *keys: Array, likely_sorted: bool = False) -> Array:
-    """Return the order of `np.lexsort((values, *keys))` for integer keys. Equal rows may come in any order.
+def order_by(*keys: Array) -> Array:
+    """Return the order of `np.lexsort(keys)` for integer keys: stable, and by the last key first.
 
     For long arrays, keys and places are packed into one integer: that sort is several times as fast.
-    With `likely_sorted`, it first tries whether the values of each key are in order as they come.
     """
-    count = len(values)
+    count = len(keys[0])
     if count < _LONG:
-        return np.lexsort((values, *keys))
-    packed, span, bits = np.zeros(count, np.int64), 1, count.bit_length()
+        return np.lexsort(keys) if len(keys) > 1 else keys[0].argsort(kind="stable")
+    packed, places = np.arange(count), 1 << count.bit_length()
+    span = places
     for key in keys:
         least = int(key.min())
         width = int(key.max()) - least + 1
-        if span * width >= 1 << (63 - bits):
-            return np.lexsort((values, *keys))
+        if span * width >= 1 << 63:
+            return np.lexsort(keys)
         packed += (key.astype(np.int64, copy=False) - least) * span
         span *= width
-
-    def stable_order(of: Array) -> Array:
-        placed = of << bits | np.arange(count)
-        placed.sort()
-        return np.asarray(placed & ((1 << bits) - 1))
-
-    if likely_sorted:
-        order = stable_order(packed)
-        if not np.any((np.diff(values[order]) < 0) & (np.diff(packed[order]) == 0)):
-            return order
-    order = values.argsort()
-    return np.asarray(order[stable_order(packed[order])])
+    packed.sort()
+    return np.asarray(packed & (places - 1))
 
 
 def place_among(bounds: Array, values: Array) -> Array:
@@ -117,6 +121,16 @@ def place_among(bounds: Array, values: Array) -> Array:
     if len(values) < _LONG or len(bounds) > _FEW_BOUNDS:
         return bounds.searchsorted(values)
     return np.asarray((values > bounds[:, None]).sum(0, np.int8), np.intp)
+
+
+def running_total(values: Array, dtype: type | None = None) -> Array:
+    """Return `values.cumsum(0, dtype)`, which takes twenty times as long when rows are long."""
+    if values.size < _LONG * len(values):
+        return values.cumsum(0, dtype)
+    totals = values.astype(dtype or values.dtype)
+    for before, row in itertools.pairwise(totals):
+        np.add(row, before, out=row)
+    return totals
 
 
 def runs(keys: Array) -> tuple[Array, Array]:
@@ -127,11 +141,22 @@ def runs(keys: Array) -> tuple[Array, Array]:
     return bounds[:-1], bounds[1:] - bounds[:-1]
 
 
+def sort_runs(values: Array, starts: Array, lengths: Array) -> Array:
+    """Return the values with each of their `runs` in order. Runs of one length are sorted as one matrix."""
+    ordered = np.empty_like(values)
+    for length in np.bincount(lengths).nonzero()[0].tolist():
+        places = starts[lengths == length, None] + np.arange(length)
+        matrix = values.take(places)
+        matrix.sort()
+        ordered[places] = matrix
+    return ordered
+
+
 def medians_by(keys: Array, values: Array) -> tuple[Array, Array]:
     """Return the distinct keys in order, and the median of the values of each."""
-    order = order_by(values, keys)
+    order = order_by(keys)
     starts, counts = runs(keys[order])
-    ordered = values[order]
+    ordered = sort_runs(values[order], starts, counts)
     return keys[order[starts]], (ordered[starts + (counts - 1) // 2] + ordered[starts + counts // 2]) / 2
 
 
@@ -148,7 +173,9 @@ def select(columns: Columns, rows: Array | slice) -> Columns:
     if not isinstance(rows, slice) and rows.dtype == bool:
         # A mask would be searched again for each column.
         rows = rows.nonzero()[0]
-    return {name: column[rows] for name, column in columns.items()}
+    if isinstance(rows, slice):
+        return {name: column[rows] for name, column in columns.items()}
+    return {name: column.take(rows, 0) for name, column in columns.items()}
 
 
 def append(columns: Columns, more: Columns) -> Columns:

@@ -69,16 +69,20 @@ class Clocks:
         if len(roster) and nodes > 1:
             self.root = _root(roster, coverage)
         if operations and nodes > 1:
-            usable = np.flatnonzero(SYNCHRONISES[operations["op"]] & (operations["seq"] >= 0))
+            usable = np.flatnonzero(SYNCHRONISES.take(operations["op"]) & (operations["seq"] >= 0))
             if len(usable):
-                ends = {name: operations[name][usable] for name in ("seat", "seq", "end")}
+                ends = {name: operations[name].take(usable) for name in ("seat", "seq", "end")}
                 self._choose_links(ends["seat"], roster)
                 self._sample(ends, roster, coverage, now)
         self._compose(coverage)
 
     def to_job_time(self, time: Array, node: Array | int) -> Array:
         """Map node times to job time."""
-        aligned: Array = time + self.shift[node] + self.drift[node] * (time - self._at[node])
+        aligned: Array = time + self.shift.take(node)
+        if np.count_nonzero(self.drift):
+            drifted = time - self._at.take(node)
+            drifted *= self.drift.take(node)
+            aligned += drifted
         return aligned
 
     def _choose_links(self, active: Array, roster: Roster) -> None:
@@ -107,27 +111,30 @@ class Clocks:
         seats = roster.seats
 
         def held(before: Columns, wanted: Array) -> Columns:
-            rows = select(ends, wanted[ends["seat"]])
+            rows = select(ends, wanted.take(ends["seat"]))
             rows["key"] = collective_key(seats.channel[rows["seat"]], rows["seq"])
             rows["since"] = np.full(len(rows["key"]), now)
             rows = append(before, rows)
-            return select(rows, (rows["since"] > now - _PAIRING_S) & wanted[rows["seat"]])
+            return select(rows, (rows["since"] > now - _PAIRING_S) & wanted.take(rows["seat"]))
 
         self._children = children = held(self._children, self._is_child)
         hubs = held(self._hubs, self._is_hub)
-        self._hubs = hubs = select(hubs, order_by(hubs["end"], hubs["seq"], seats.channel[hubs["seat"]]))
+        self._hubs = hubs = select(hubs, hubs["key"].argsort(kind="stable"))
         self._forget_unpaired(roster, now)
         if not len(hubs["key"]):
             return
-        match = np.minimum(np.searchsorted(hubs["key"], children["key"]), len(hubs["key"]) - 1)
-        found = hubs["key"][match] == children["key"]
+        # A slow rank sees the end late, so each node's earliest counts.
+        first = runs(hubs["key"])[0]
+        keys, hub_end = hubs["key"].take(first), np.minimum.reduceat(hubs["end"], first)
+        match = np.minimum(keys.searchsorted(children["key"]), len(keys) - 1)
+        found = keys[match] == children["key"]
         if found.any():
             end, match = children["end"][found], match[found]
             node = roster.node[seats.rank[children["seat"][found]]]
-            # A slow rank sees the end late, so each node's earliest counts, as the hub's does by its order.
-            order = order_by(end, match, node)
-            first = order[runs(node[order] << 32 | match[order])[0]]
-            node, end, difference = node[first], end[first], end[first] - hubs["end"][match[first]]
+            order = order_by(match, node)
+            first = runs(node[order] << 32 | match[order])[0]
+            node, end = node[order[first]], np.minimum.reduceat(end[order], first)
+            difference = end - hub_end[match[order[first]]]
             if (kept := self._plausible(node, difference, coverage, now)).any():
                 self._fit.add(node[kept], end[kept], difference[kept])
             self._children = select(children, ~found)

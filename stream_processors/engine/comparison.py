@@ -12,7 +12,7 @@ import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch._thresholds import Thresholds
-from stream_processors.engine.arrays import MAD_TO_SIGMA, clip, mean, median, or_zero, pick
+from stream_processors.engine.arrays import MAD_TO_SIGMA, clip, mean, median, or_zero, pick, running_total
 
 # However strong the evidence, a rank is not slow in fewer steps than this.
 LEAST_STEPS = 5
@@ -35,6 +35,7 @@ _PERSISTENT_RATIO = 0.7
 _RECOVERY_STEPS = 12
 # Two clearly slow steps give this much evidence, and noise does in one look of fifty.
 _STIRRING_NATS = 4.0
+_THREE = np.arange(3)[:, None, None]
 
 
 @dataclass(frozen=True)
@@ -95,15 +96,17 @@ def _reference(members: Array, least_ratio: float) -> Array:
     count = (ordered == ordered).sum(2)
     # Whichever member is left out, the median of the rest lies among the three values from here on.
     first = (count - 2) // 2
-    low, middle, high = (
-        pick(ordered, clip(first + more, 0, members.shape[2] - 1), 2)[..., None] for more in range(3)
-    )
-    count = count[..., None]
+    low, middle, high = pick(ordered, clip(first + _THREE, 0, members.shape[2] - 1), 2)
     odd = count % 2 == 1
-    below = np.where(low < healthy, low, middle)
-    above = np.where(odd, np.where(middle < healthy, middle, high), below)
-    without_self = np.where(count > 1, (below + above) / 2, np.nan)
-    return np.where(healthy == healthy, without_self, (np.where(odd, middle, low) + middle) / 2)
+    # For a member at or below `low`, one at `middle`, one above that, and one that does not look healthy.
+    one = np.array([middle, low, low, middle])
+    other = np.where(odd, np.array([high, high, middle, middle]), np.array([middle, low, low, low]))
+    choices = (one + other) / 2
+    choices[:3, count <= 1] = np.nan
+    case = (healthy > low[..., None]).view(np.int8) + (healthy > middle[..., None]).view(np.int8)
+    case += 3 * np.isnan(healthy).view(np.int8)
+    rows = np.arange(0, choices.size, len(choices)).reshape(*count.shape, 1)
+    return np.asarray(choices.transpose(1, 2, 0).take(rows + case))
 
 
 def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, Array, Array]:
@@ -126,7 +129,7 @@ def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, A
     score = clip((excess[: -_MOST_STEPS - 1 : -1] - unimportant) / noise, -1, _SCORE_CAP)
     null = clip(changes / noise, -1, _SCORE_CAP)
     null = null[null == null]
-    total, seen = or_zero(score).cumsum(0), (score == score).cumsum(0, np.int8)
+    total, seen = running_total(or_zero(score)), running_total(score == score, np.int8)
     best = np.full(score.shape, -np.inf)
     for rate, least_price in zip(_RATES, _LEAST_PRICE, strict=True):
         # One spike more than was seen, since a short history may have missed them.

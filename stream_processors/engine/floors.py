@@ -101,27 +101,26 @@ class Floors:
             if name != "filling":
                 values[..., ranks] = -1 if name == "horizon" else np.nan
 
-    def add(self, ranks: Array, values: Array) -> None:
-        """Put samples into the buckets being filled."""
-        for buckets, keep in ((self.low, np.fmin), (self.high, np.fmax)):
-            # A rank may have several samples.
-            extreme = np.full(buckets.shape[2], np.nan)
-            keep.at(extreme, ranks, values)
-            keep(buckets[:, -1], extreme, out=buckets[:, -1])
+    def add(self, lowest: Array, highest: Array) -> None:
+        """Put each rank's lowest and highest new sample, or NaN, into the buckets being filled."""
+        low, high = self.low[:, -1], self.high[:, -1]
+        np.fmin(low, lowest, out=low)
+        np.fmax(high, highest, out=high)
 
     def advance(self, now: float, thresholds: Thresholds, least_bytes: float, *, settled: bool) -> bool:
         """Judge the buckets that have ended, and tell whether any had. `settled` is past start-up."""
         if now // WIDTHS_S[0] <= self.filling[0]:
             return False
-        passed = (now // WIDTHS_S - self.filling).astype(np.int64)
+        filling = now // WIDTHS_S
         self._note_shape(now, settled)
-        for horizon in np.flatnonzero(passed > 0).tolist():
-            self._judge(horizon, now, thresholds, least_bytes)
-            shift = min(int(passed[horizon]), _BUCKETS + 1)
-            for buckets in (self.low[horizon], self.high[horizon]):
-                buckets[:-shift] = buckets[shift:].copy()
-                buckets[-shift:] = np.nan
-        self.filling = now // WIDTHS_S
+        for horizon, passed in enumerate((filling - self.filling).tolist()):
+            if passed > 0:
+                self._judge(horizon, now, thresholds, least_bytes)
+                shift = min(int(passed), _BUCKETS + 1)
+                for buckets in (self.low[horizon], self.high[horizon]):
+                    buckets[:-shift] = buckets[shift:]
+                    buckets[-shift:] = np.nan
+        self.filling = filling
         return True
 
     def peak(self, rank: int) -> float:
@@ -161,12 +160,14 @@ class Floors:
 
     def _note_shape(self, now: float, settled: bool) -> None:
         floor, earlier = self.low[0, -1], self.low[0, :-1]
-        before = earlier[
-            _BUCKETS - 1 - np.argmax(earlier[::-1] == earlier[::-1], axis=0), np.arange(len(floor))
-        ]
+        before = earlier[-1]
+        if np.count_nonzero(before != before):
+            newest = _BUCKETS - 1 - np.argmax(earlier[::-1] == earlier[::-1], axis=0)
+            before = earlier[newest, np.arange(len(floor))]
         change = (floor - before) / np.maximum(before, 1)
-        released = (change < -_FALL_RATIO) & (self.climbing >= 3)
-        self.tooth[released], self.fell[released] = before[released], now
+        if np.count_nonzero(fallen := change < -_FALL_RATIO):
+            released = fallen & (self.climbing >= 3)
+            self.tooth[released], self.fell[released] = before[released], now
         if settled:
             self.steady = np.where(np.abs(change) <= _FLAT_RATIO, floor, self.steady)
         self.climbing = np.where(
@@ -178,7 +179,7 @@ class Floors:
         floor, lowest = low[-1], np.fmin.reduce(low, axis=0)
         ratio = thresholds.memory_growth_ratio if horizon else thresholds.memory_fast_growth_ratio
         candidates = floor - lowest >= np.maximum(ratio * lowest, least_bytes)
-        if not (candidates.any() or (self.horizon == horizon).any()):
+        if not (np.count_nonzero(candidates) or np.count_nonzero(self.horizon == horizon)):
             return
         times, growing = self._times(horizon), np.zeros(len(floor), bool)
         if candidates.any():

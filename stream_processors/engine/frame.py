@@ -94,7 +94,7 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
 
 def _look_up(tables: list[Array], local: Array, counts: Array) -> Array:
     firsts = np.array([0, *accumulate(map(len, tables[:-1]))])
-    found: Array = np.concatenate(tables)[firsts.repeat(counts) + local]
+    found: Array = np.concatenate(tables).take(firsts.repeat(counts) + local)
     return found
 
 

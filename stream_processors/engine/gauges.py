@@ -28,7 +28,7 @@ class Gauges:
         if not samples:
             return
         measure = np.minimum(samples["measure"], len(self._row_of) - 1).astype(np.intp)
-        row, rank, value = self._row_of[measure], samples["rank"], samples["value"]
+        row, rank, value = self._row_of.take(measure), samples["rank"], samples["value"]
         if row.min() < 0:
             for new in sorted(MEASURE_NAMES.keys() & distinct(measure[row < 0]).tolist()):
                 self._row_of[new] = self._rows[new] = len(self._rows)

@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine.arrays import order_by, runs
+from stream_processors.engine.arrays import order_by, runs, sort_runs
 from stream_processors.engine.frame import SHOWS_LATENESS, SYNCHRONISES, collective_key
 
 # Timestamps are taken a little before and after what they mark.
@@ -34,21 +34,32 @@ class Collectives:
     sound: Array
 
 
+def needed_rows(operations: Columns, until: float, channels: int) -> Array:
+    """Tell which operations (channel, seq, start) began by a time, or may share a collective with those."""
+    begun = operations["start"] <= until
+    highest = np.full(channels, -1)
+    np.maximum.at(highest, operations["channel"], np.where(begun, operations["seq"], -1))
+    return np.asarray(
+        begun | ((operations["seq"] >= 0) & (operations["seq"] <= highest.take(operations["channel"])))
+    )
+
+
 def match(operations: Columns, cuts: Array, timing: Timing.ValueType) -> Collectives | None:
     """Match operations (channel, op, seq, size, start and end in job time, error) within the cuts."""
-    rows = np.flatnonzero(SHOWS_LATENESS[operations["op"]] & (operations["seq"] >= 0))
+    rows = (SHOWS_LATENESS.take(operations["op"]) & (operations["seq"] >= 0)).nonzero()[0]
     if not len(rows):
         return None
-    channel, seq = operations["channel"][rows], operations["seq"][rows]
-    start, end = operations["start"][rows], operations["end"][rows]
+    channel, seq = operations["channel"].take(rows), operations["seq"].take(rows)
+    order = order_by(seq, channel)
+    rows = rows.take(order)
+    first, members = runs(collective_key(channel, seq).take(order))
+    channel = channel[order[first]]
+    start, end = operations["start"].take(rows), operations["end"].take(rows)
     # Members leave together, so the shortest stay is the latest arrival, and no clock is needed.
     enqueued = timing == Timing.TIMING_ENQUEUE
     arrival = start if enqueued else start - end
-    order = order_by(arrival, seq, channel)
-    rows, start, end, arrival = rows[order], start[order], end[order], arrival[order]
-    first, members = runs(collective_key(channel, seq)[order])
-    last = first + members - 1
-    channel = channel[order[first]]
+    in_order = sort_runs(arrival, first, members)
+    latest = in_order[first + members - 1]
 
     latest_start = np.maximum.reduceat(start, first)
     step = cuts.searchsorted(latest_start) - 1
@@ -61,13 +72,13 @@ def match(operations: Columns, cuts: Array, timing: Timing.ValueType) -> Collect
 
     sound = np.full(len(first), True)
     if timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
-        slack = _SLACK_S + 2 * np.maximum.reduceat(operations["error"][rows], first)
+        slack = _SLACK_S + 2 * np.maximum.reduceat(operations["error"].take(rows), first)
         too_early = np.minimum.reduceat(end, first) + slack < latest_start
         sound = ~(too_early & SYNCHRONISES[operations["op"][rows[first]]])
 
-    middle = arrival[first + (members - 1) // 2]
+    middle = in_order[first + (members - 1) // 2]
     if enqueued:
-        middle = (middle + arrival[first + members // 2]) / 2
+        middle = (middle + in_order[first + members // 2]) / 2
     member_kept = kept.repeat(members)
     return Collectives(
         row=rows[member_kept],
@@ -76,8 +87,8 @@ def match(operations: Columns, cuts: Array, timing: Timing.ValueType) -> Collect
         channel=channel[kept],
         step=step[kept],
         members=members[kept],
-        transfer=(end - start)[last[kept]],
-        wait=(arrival[last] - np.add.reduceat(arrival, first) / members)[kept],
-        size=np.maximum.reduceat(operations["size"][rows], first)[kept],
+        transfer=np.minimum.reduceat(end - start, first)[kept],
+        wait=(latest - np.add.reduceat(in_order, first) / members)[kept],
+        size=np.maximum.reduceat(operations["size"].take(rows), first)[kept],
         sound=sound[kept],
     )

@@ -5,11 +5,9 @@ An evaluation of a small job costs much the same whatever it holds, since NumPy'
 
 import zlib
 from collections.abc import Callable, Iterator
+from struct import iter_unpack
 from typing import NamedTuple
 
-import numpy as np
-
-from rankwatch._columns import INDEX, INT64
 from rankwatch._thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
 
@@ -51,10 +49,12 @@ class Postponed:
         self, boundary_ns: int, batches: list[Batch], calm: Callable[[], Calm | None]
     ) -> Iterator[tuple[int, list[Batch]]]:
         """Take a boundary's batches, and yield each evaluation that can wait no longer."""
-        urgent = any(batch.device_events or batch.disturbed or batch.partial for batch in batches)
-        # Seconds with and without operations are kept apart, so that a stall's start is known exactly.
-        moving = any(batch.operations.op for batch in batches)
+        urgent = moving = False
+        for batch in batches:
+            urgent = urgent or bool(batch.device_events) or batch.disturbed or batch.partial
+            moving = moving or bool(batch.operations.op)
         turn = self._turn(boundary_ns)
+        # Seconds with and without operations are kept apart, so that a stall's start is known exactly.
         if urgent or moving != self._moving or turn != self._turn(self._boundary_ns):
             yield from self.release()
         self._batches += batches
@@ -74,10 +74,11 @@ class Postponed:
         marks, ends_ns = batch.marks, self._step_ends_ns
         if before.mark is None or not before.step_s > 0 or batch.node != self._batches[0].node:
             return False
-        own = (np.frombuffer(marks.process, INDEX) == 0) & (
-            np.frombuffer(marks.mark, np.uint8) == before.mark
+        # A second has few marks, and NumPy would take several times as long over them.
+        rows = zip(
+            iter_unpack("<H", marks.process), marks.mark, iter_unpack("<q", marks.time_ns), strict=True
         )
-        ends_ns += np.frombuffer(marks.time_ns, INT64)[own].tolist()
+        ends_ns += [time_ns for (process,), mark, (time_ns,) in rows if not process and mark == before.mark]
         steps = max(_WATCHED_STEPS, round(_WATCHED_S / before.step_s))
         usual_ns = steps * before.step_s * 1e9
         return len(ends_ns) > steps and ends_ns[-1] - ends_ns[-steps - 1] > self._least_rise * usual_ns

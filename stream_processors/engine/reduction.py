@@ -18,12 +18,17 @@ _OVERLAP_RATIO = 0.05
 
 def overlapping_channels(operations: Columns, channels: int) -> Array:
     """Tell for each channel whether ranks keep working while its collectives run."""
-    rows = SHOWS_LATENESS[operations["op"]].nonzero()[0]
-    rank, group, start = (operations[name][rows] for name in ("rank", "group", "start"))
-    order = order_by(start, group, rank, likely_sorted=True)
-    rank, group, start, rows = rank[order], group[order], start[order], rows[order]
-    end, channel = operations["end"][rows], operations["channel"][rows]
-    same = (rank[1:] == rank[:-1]) & (group[1:] == group[:-1])
+    rows = SHOWS_LATENESS.take(operations["op"]).nonzero()[0]
+    rank, group = operations["rank"].take(rows), operations["group"].take(rows)
+    order = order_by(group, rank)
+    place = (rank << 32 | group).take(order)
+    rows, same = rows.take(order), place[1:] == place[:-1]
+    start = operations["start"].take(rows)
+    # Mostly they have come in the order of their starts.
+    if np.count_nonzero(same & (start[1:] < start[:-1])):
+        order = np.lexsort((start, place))
+        rows, start = rows.take(order), start.take(order)
+    end, channel = operations["end"].take(rows), operations["channel"].take(rows)
     # By a real margin, not by the rounding of a table.
     early = same & (start[1:] < end[:-1] - 0.1 * (end - start)[:-1] - 1e-5)
     overlaps = np.bincount(channel[:-1][early], minlength=channels)
@@ -47,7 +52,7 @@ def rank_figures(
         unknown = np.full(shape, np.nan)
         return {"own": unknown, "outside": length + arrival, "late": late, "late_once": unknown}
 
-    waits_in = ~(overlapped[operations["channel"]] & SHOWS_LATENESS[operations["op"]])
+    waits_in = ~(overlapped.take(operations["channel"]) & SHOWS_LATENESS.take(operations["op"]))
     late, late_once = np.full((2, *shape), np.nan)
     if matched:
         # Of collectives that run beside the work, only the one with the longest wait held the step up.

@@ -59,7 +59,7 @@ class Habits:
         """Count the habits of some steps, and work the roles out again if the regular ones have changed."""
         steps, step = len(cuts) - 1, operations["step"]
         what = np.where(
-            POINT_TO_POINT[operations["op"]], _PEER_FLAG | (operations["peer"] + 1), operations["op"]
+            POINT_TO_POINT.take(operations["op"]), _PEER_FLAG | (operations["peer"] + 1), operations["op"]
         )
         habit = operations["seat"] << (_PEER_BITS + 1) | what
         once_a_step = distinct((habit * steps + step)[(step >= 0) & (step < steps)]) // steps

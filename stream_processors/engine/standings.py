@@ -37,8 +37,10 @@ class Standings:
         self.moved = False
         if progress:
             seat = progress["seat"]
-            numbers = np.stack([progress["entered"], progress["completed"], progress["awaited_peer"]])
-            known = np.isfinite(self.reported[seat])
-            self.moved = bool((self._numbers[:, seat] != numbers)[:, known].any())
-            self._numbers[:, seat] = numbers
+            known = np.isfinite(self.reported.take(seat))
+            for numbers, name in zip(self._numbers, ("entered", "completed", "awaited_peer"), strict=True):
+                self.moved = self.moved or bool(
+                    np.count_nonzero((numbers.take(seat) != progress[name]) & known)
+                )
+                numbers[seat] = progress[name]
             self.reported[seat] = now

@@ -10,7 +10,7 @@ from stream_processors.engine.cadence import Cadence
 from stream_processors.engine.clocks import Clocks
 from stream_processors.engine.coverage import Coverage
 from stream_processors.engine.frame import POINT_TO_POINT
-from stream_processors.engine.matching import Collectives, match
+from stream_processors.engine.matching import Collectives, match, needed_rows
 from stream_processors.engine.roles import Habits
 from stream_processors.engine.roster import Feed, Roster
 
@@ -21,6 +21,8 @@ _RUN_AHEAD_STEPS = 4
 _MAX_HELD_PER_RANK = 20_000
 # Steps times seats that are reduced at once. Older steps would fall out of the window unjudged anyway.
 _MAX_CELLS = 1 << 24
+# When this share of the operations belongs to later steps, leaving them out costs less than reducing them.
+_AHEAD_RATIO = 0.25
 # The pacer is replaced when others have gone on without it for this long, or for ten steps.
 _PACER_IDLE_S = 30.0
 
@@ -106,7 +108,7 @@ class Steps:
         self.window.fresh = 0
         self._latest_start = widen(self._latest_start, len(roster), -np.inf)
         if operations:
-            operations = {**operations, "rank": roster.seats.rank[operations["seat"]]}
+            operations = {**operations, "rank": roster.seats.rank.take(operations["seat"])}
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
             self._hold(operations, len(roster))
         latest = self._latest_start + clocks.shift[roster.node]
@@ -190,30 +192,15 @@ class Steps:
         clocks: Clocks,
         world_size: int,
     ) -> None:
-        seats = roster.seats
-        held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
-        node = roster.node[held["rank"]]
-        start, end = clocks.to_job_time(np.array([held["start"], held["end"]]), node)
-        operations = {
-            **held,
-            "start": start,
-            "end": end,
-            "step": place_among(cuts, start) - 1,
-            "error": np.fmin(clocks.error, np.inf)[node],
-            "channel": seats.channel[held["seat"]],
-            "group": seats.group[held["seat"]],
-        }
         length = cuts[1:] - cuts[:-1]
         enqueued = self.timing == Timing.TIMING_ENQUEUE
-        kept = operations["end"] >= cuts[-1] - length[-1] * (_RUN_AHEAD_STEPS if enqueued else 0.05)
-        self._held, self._rows = [select(held, kept)], int(np.count_nonzero(kept))
-
+        operations = self._release(cuts, roster, clocks, enqueued=enqueued)
         counts = reduction.operation_counts(operations, cuts, len(roster))
         seen = coverage.covers(cuts, clocks.shift)[:, roster.node] & (counts > 0)
         watched = seen[:, cadence.pacer]
         if not watched.any():
             return
-        channels = len(seats.channels)
+        channels = len(roster.seats.channels)
         self.overlapped = widen(self.overlapped, channels, False)
         self.overlapped[list(cadence.overlapped)] = True
         if self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
@@ -232,6 +219,24 @@ class Steps:
             **reduction.channel_figures(None if enqueued else matched, len(length), roster),
         }
         self.window.add(figures if watched.all() else select(figures, watched))
+
+    def _release(self, cuts: Array, roster: Roster, clocks: Clocks, *, enqueued: bool) -> Columns:
+        """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""
+        seats = roster.seats
+        held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
+        node = roster.node.take(held["rank"])
+        start, end = clocks.to_job_time(held["start"], node), clocks.to_job_time(held["end"], node)
+        kept = end >= cuts[-1] - (cuts[-1] - cuts[-2]) * (_RUN_AHEAD_STEPS if enqueued else 0.05)
+        self._held, self._rows = [select(held, kept)], int(np.count_nonzero(kept))
+
+        operations = {**held, "start": start, "end": end, "channel": seats.channel.take(held["seat"])}
+        if not enqueued and self._rows > _AHEAD_RATIO * len(kept):
+            rows = needed_rows(operations, cuts[-1], len(seats.channels)).nonzero()[0]
+            operations, node = select(operations, rows), node.take(rows)
+        operations["step"] = place_among(cuts, operations["start"]) - 1
+        operations["error"] = np.fmin(clocks.error, np.inf).take(node)
+        operations["group"] = seats.group.take(operations["seat"])
+        return operations
 
     def _check(self, matched: Collectives | None, channels: int) -> None:
         self.unsound = widen(self.unsound, channels, 0)

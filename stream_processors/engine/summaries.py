@@ -122,11 +122,12 @@ def of_ranks(windows: Windows, job_id: str, job_name: str, now: float, time_ns: 
             ranks=roster.rank[part].tolist(),
             nodes=[roster.members.nodes[node] for node in roster.node[part].tolist()],
         )
-        rows = table[:, part]
-        for name, values, known in zip(figures, rows.tolist(), np.isfinite(rows).any(axis=1), strict=True):
+        summary = Summary(format_version=FORMAT_VERSION, time_utc_ns=time_ns, ranks=ranks)
+        rows, columns = table.take(part, 1), summary.ranks.figures
+        for name, values, known in zip(figures, rows, np.isfinite(rows).any(axis=1).tolist(), strict=True):
             if known:
-                ranks.figures[name].values.extend(values)
-        yield Summary(format_version=FORMAT_VERSION, time_utc_ns=time_ns, ranks=ranks)
+                columns[name].values.extend(values.tolist())
+        yield summary
 
 
 def of_node(batch: Batch, sampled: Iterable[Batch], time_ns: int) -> Summary:

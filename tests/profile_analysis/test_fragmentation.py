@@ -89,6 +89,6 @@ def test_the_swing_of_a_training_step_never_passes_for_a_leak(data):
         for floors, values in zip((used, allocated), readings, strict=True):
             floors.grow(len(ranks))
             floors.advance(second, Thresholds(), Thresholds().gpu_growth_bytes, settled=True)
-            floors.add(ranks, values)
+            floors.add(values, values)
         causes |= {detector._gpu_cause(used, rank)[0] for rank in ranks[used.horizon >= 0]}
     assert "fragmentation" in causes and "leak" not in causes

@@ -5,11 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES, Array
+from rankwatch._columns import MEASURE_NAMES, Array, Columns
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
-from stream_processors.engine.arrays import select
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.floors import Floors
 
@@ -74,7 +73,24 @@ _ADVICE = {
 _NEAR_LIMIT_RATIO = 0.85
 # Allocated bytes swing by gigabytes within a step, and the question is asked again every ten seconds.
 _LEAK_ERRORS = 6
-_TRACKED = np.isin(np.arange(1 << 16), [measure for pool in _POOLS for measure in pool.measures])
+_TRACKED = sorted(measure for pool in _POOLS for measure in pool.measures)
+# By measure, its place among those, or -1.
+_PLACE = np.full(1 << 16, -1, np.int8)
+_PLACE[_TRACKED] = range(len(_TRACKED))
+
+
+def _extremes(samples: Columns, ranks: int) -> dict[int, tuple[Array, Array]]:
+    """Return each rank's lowest and highest sample, for the tracked measures that have any."""
+    if not samples:
+        return {}
+    place = _PLACE.take(samples["measure"])
+    rows = (place >= 0).nonzero()[0]
+    place = place.take(rows).astype(np.intp)
+    cell, value = place * ranks + samples["rank"].take(rows), samples["value"].take(rows)
+    lowest, highest = np.full((2, len(_TRACKED), ranks), np.nan)
+    np.fmin.at(lowest.ravel(), cell, value)
+    np.fmax.at(highest.ravel(), cell, value)
+    return {_TRACKED[row]: (lowest[row], highest[row]) for row in np.bincount(place).nonzero()[0].tolist()}
 
 
 @dataclass
@@ -94,13 +110,12 @@ class MemoryDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Take in the samples, and judge whenever a bucket has ended."""
-        windows, samples = view.windows, view.samples
+        windows = view.windows
         if self.state.tracks and not self._floors:
             for measure, name in MEASURE_NAMES.items():
                 if name in self.state.tracks:
                     self._track(measure, Floors(**self.state.tracks[name]))
-        samples = samples and select(samples, _TRACKED.take(samples["measure"]))
-        sampled = np.bincount(samples["measure"]).nonzero()[0].tolist() if samples else []
+        sampled = _extremes(view.samples, len(windows.roster))
         settled = view.pace.steps > 0 or not len(windows.roster.seats.rank)
         closed = False
         for measure in sampled:
@@ -114,14 +129,11 @@ class MemoryDetector:
             least_bytes = view.thresholds.gpu_growth_bytes if on_gpu else view.thresholds.host_growth_bytes
             closed |= floors.advance(view.utc_s, view.thresholds, least_bytes, settled=settled)
             if measure in sampled:
-                rows = samples["measure"] == measure
-                floors.add(samples["rank"][rows], samples["value"][rows])
+                floors.add(*sampled[measure])
         if not closed:
             return None
 
-        if all(
-            np.isnan(floors.rate).all() and np.isnan(floors.tooth).all() for floors in self._floors.values()
-        ):
+        if np.isnan([each for floors in self._floors.values() for each in (floors.rate, floors.tooth)]).all():
             return Verdict(cleared={pool.name for pool in _POOLS})
         verdict = Verdict()
         # By node: growth that the ranks' own pools account for.

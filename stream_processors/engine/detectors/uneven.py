@@ -27,7 +27,7 @@ class _State:
 
 
 def _one_rank_is_last(own: Array, peer_sets: Sequence[Array]) -> bool:
-    lasts = (np.nan_to_num(own[:, sets], nan=-1).argmax(axis=2) for sets in peer_sets)
+    lasts = (np.nan_to_num(own.take(sets, 1), nan=-1).argmax(axis=2) for sets in peer_sets)
     return any(
         np.mean(last == median(last.astype(float), lower=True), axis=0).min() > _SAME_RANK_RATIO
         for last in lasts
@@ -54,7 +54,7 @@ class UnevenDetector:
         varying[:, view.suspects] = np.nan
         lost = np.full(len(window), np.nan)
         for sets in peer_sets:
-            members = varying[:, sets]
+            members = varying.take(sets, 1)
             lost = np.fmax(lost, np.fmax.reduce(np.fmax.reduce(members, axis=2) - mean(members, 2), axis=1))
         if windows.steps.timing != Timing.TIMING_BLOCKING and not windows.steps.habits.roles.stages:
             # A GPU works on beside its collectives, so own time counts one delay in each of them.

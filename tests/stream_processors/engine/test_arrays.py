@@ -1,6 +1,5 @@
 """The fast array operations against NumPy's own."""
 
-import itertools
 import warnings
 
 import numpy as np
@@ -11,7 +10,7 @@ from stream_processors.engine import arrays, checkpoints
 
 
 @pytest.mark.parametrize("missing", [0, 0.3, 1])
-@pytest.mark.parametrize("shape", [(7,), (1, 4), (6, 5), (4, 3, 5)])
+@pytest.mark.parametrize("shape", [(7,), (1, 4), (6, 5), (4, 3, 5), (3, 0), (2, 3000), (3001, 2)])
 def test_median_and_mean_pass_over_nan(shape, missing):
     random = np.random.default_rng(0)
     values = np.where(random.random(shape) < missing, np.nan, random.random(shape))
@@ -19,17 +18,34 @@ def test_median_and_mean_pass_over_nan(shape, missing):
         for axis in range(-1, len(shape)):
             np.testing.assert_allclose(arrays.median(values, axis), np.nanmedian(values, axis))
             np.testing.assert_allclose(arrays.mean(values, axis), np.nanmean(values, axis))
+            if values.shape[axis] and not missing:
+                lower = np.quantile(values, 0.5, axis, method="lower")
+                np.testing.assert_array_equal(arrays.median(values, axis, lower=True), lower)
+        np.testing.assert_allclose(arrays.typical(values), np.nanmedian(values))
 
 
 @pytest.mark.parametrize("count", [0, 10, 5000])
 @pytest.mark.parametrize("widest", [3, 1 << 40, 1 << 61])
 def test_order_by_is_lexsort(count, widest):
     random = np.random.default_rng(count)
-    values, minor = random.random(count), random.integers(-1, 4, count)
-    major = random.choice([-1, 0, widest], count)
-    for column, likely in itertools.product((values, np.sort(values)), (False, True)):
-        found = arrays.order_by(column, minor, major, likely_sorted=likely)
-        assert found.tolist() == np.lexsort((column, minor, major)).tolist()
+    minor, major = random.integers(-1, 4, count), random.choice([-1, 0, widest], count)
+    for keys in ((major,), (minor, major)):
+        assert arrays.order_by(*keys).tolist() == np.lexsort(keys).tolist()
+
+
+@pytest.mark.parametrize("count", [1, 10, 5000])
+def test_medians_by_key(count):
+    random = np.random.default_rng(count)
+    keys, values = random.integers(0, 40, count), random.random(count)
+    found = dict(zip(*arrays.medians_by(keys, values), strict=True))
+    assert found == {key: np.median(values[keys == key]) for key in set(keys)}
+
+
+@pytest.mark.parametrize("width", [3, 5000])
+def test_running_total_is_cumsum(width):
+    values = np.random.default_rng(0).random((4, width), np.float32)
+    np.testing.assert_array_equal(arrays.running_total(values), values.cumsum(0))
+    np.testing.assert_array_equal(arrays.running_total(values > 0.5, np.int8), (values > 0.5).cumsum(0))
 
 
 @pytest.mark.parametrize("count", [10, 5000])
