@@ -39,6 +39,17 @@ class ClockFit:
             for values in (self.at, self.offset, self.drift, self._error, self._drift_error)
         )
 
+    def save(self) -> Array:
+        """Return the lines, without the points behind them."""
+        return np.array([self.at, self.offset, self.drift, self._error, self._drift_error])
+
+    def load(self, lines: Array) -> None:
+        """Take back what `save` returned, for the nodes that were known then."""
+        for values, saved in zip(
+            (self.at, self.offset, self.drift, self._error, self._drift_error), lines, strict=True
+        ):
+            values[: len(saved)] = saved
+
     def forget(self, nodes: Array) -> None:
         """Start some nodes' fits again."""
         self._points[:, :, nodes] = np.nan

@@ -4,6 +4,8 @@ Nodes form a tree whose links are groups, rooted at the lowest rank's node. A no
 keeps the offset from its round trips to the gateway.
 """
 
+from typing import Any
+
 import numpy as np
 
 from rankwatch._columns import Array, Columns
@@ -74,6 +76,16 @@ class Clocks:
                 ends = {name: operations[name].take(usable) for name in ("seat", "seq", "end")}
                 self._choose_links(ends["seat"], roster)
                 self._sample(ends, roster, coverage, now)
+        self._compose(coverage)
+
+    def save(self) -> dict[str, Any]:
+        """Return the tree and its fits."""
+        return {"parent": self._parent, "levels": self._levels, "lines": self._fit.save()}
+
+    def load(self, saved: dict[str, Any], coverage: Coverage) -> None:
+        """Take back what `save` returned. It holds until collectives end again."""
+        self._parent, self._levels = widen(saved["parent"], len(self._parent), -1), saved["levels"]
+        self._fit.load(saved["lines"])
         self._compose(coverage)
 
     def to_job_time(self, time: Array, node: Array | int) -> Array:

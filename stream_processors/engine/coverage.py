@@ -76,6 +76,16 @@ class Coverage:
             self._disturbances.append((node, start, end))
         self._newest[batch.node] = batch
 
+    def save(self) -> Array:
+        """Return how each node stood at its newest batch."""
+        return np.array([self.offset, self.error, self.until, self.heard])
+
+    def load(self, saved: Array) -> None:
+        """Take back what `save` returned, for the nodes that have not been heard since."""
+        silent = np.isinf(self.heard[: saved.shape[1]]).nonzero()[0]
+        for values, before in zip((self.offset, self.error, self.until, self.heard), saved, strict=True):
+            values[silent] = before[silent]
+
     def covers(self, cuts: Array, shift: Array) -> Array:
         """Tell, by step and node, whether all of the step was watched. `shift` is job time less node time."""
         whole: Array = cuts[1:, None] <= (self.until + shift)[None, :] + 1e-3

@@ -21,6 +21,7 @@ from stream_processors.engine.judging import Judge, Result, crossed
 from stream_processors.engine.pace import BASELINE_STEPS, Pace
 from stream_processors.engine.postponing import MOST_NODES, Calm, Postponed
 from stream_processors.engine.roster import ENDED, Members
+from stream_processors.engine.standstill import Standstill
 from stream_processors.engine.steps import WINDOW_STEPS
 from stream_processors.engine.windows import Windows
 
@@ -52,6 +53,7 @@ class JobJudge(Judge):
         self.job.CopyFrom(job)
         self.windows = Windows(Members(), epoch_ns, thresholds)
         self._pace = Pace()
+        self._standstill = Standstill()
         self._life = _Life()
         self._detectors = [build() for build in DETECTORS]
         self._silence_told_ns = 0
@@ -101,6 +103,7 @@ class JobJudge(Judge):
     ) -> Iterator[Anomaly]:
         windows, life, incidents = self.windows, self._life, self.incidents
         now = (self.judged_ns - self.epoch_ns) / 1e9
+        self._standstill.resume(windows)
         samples, replaced = windows.update(batches, now, final=final)
         life.dropped_events += windows.refused
         self.intake.complete = 0 < windows.world_size <= int(np.count_nonzero(windows.live))
@@ -156,7 +159,8 @@ class JobJudge(Judge):
     def summary(self, state: str = "", time_ns: int = 0) -> Summary:
         """Return the job's summary, with the state that its data shows unless one is given."""
         windows, deliveries = self.windows, self.intake.deliveries
-        step = windows.steps.window.step_time(16)
+        self._standstill.resume(windows)
+        step = windows.last_steps.length
         job = JobSummary(
             job=self.job,
             state=state or self._state(),
@@ -182,10 +186,10 @@ class JobJudge(Judge):
             return "ended"
         if self.incidents.open_count():
             return "anomalous"
-        window, measured = self.windows.steps.window, summaries.measured_ranks(self.windows)
+        last, measured = self.windows.last_steps, summaries.measured_ranks(self.windows)
         now = (self.judged_ns - self.epoch_ns) / 1e9
         # Probes may be detached for most of a minute at a time.
-        if not measured or now - window["start"][-1] > max(120.0, 5 * window.step_time()):
+        if not measured or now - last.start > max(120.0, 5 * last.length):
             return "unmeasured"
         return "partial" if measured < self.windows.size else "healthy"
 
@@ -241,6 +245,7 @@ class JobJudge(Judge):
             "pace": vars(self._pace),
             "pacer": steps.cadence.pacer if steps.cadence else steps.former_pacer,
             "life": vars(self._life),
+            "standstill": self._standstill.save(self.windows),
             "detectors": {detector.name: vars(detector.state) for detector in self._detectors},
         }
 
@@ -249,6 +254,7 @@ class JobJudge(Judge):
         super().load(saved)
         members = Members(**{name: saved["members"][name] for name in vars(Members())})
         self.windows = Windows(members, self.epoch_ns, self.thresholds)
+        self._standstill.load(saved.get("standstill"), self.windows)
         self._nodes = set(members.nodes)
         self.windows.steps.former_pacer = saved.get("pacer")
         vars(self._pace).update(saved["pace"])

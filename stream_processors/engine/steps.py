@@ -1,5 +1,7 @@
 """The sliding window of steps: operations wait here until their step has ended, and are then reduced."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from rankwatch._columns import Array, Columns
@@ -25,6 +27,16 @@ _MAX_CELLS = 1 << 24
 _AHEAD_RATIO = 0.25
 # The pacer is replaced when others have gone on without it for this long, or for ten steps.
 _PACER_IDLE_S = 30.0
+
+
+class LastSteps(NamedTuple):
+    """What a job's summary says of its last steps."""
+
+    # NaN before the first: their usual length, and when the very last began, in job time.
+    length: float
+    start: float
+    # By rank, whether it had figures in any.
+    measured: Array
 
 
 class StepWindow:
@@ -63,6 +75,17 @@ class StepWindow:
                 before = self._figures[name][-old:]
                 parts.insert(0, widen(before, values.shape[1]) if values.ndim > 1 else before)
             self._figures[name] = np.concatenate(parts)
+
+    def last(self) -> LastSteps:
+        """Sum up the last steps."""
+        if not len(self):
+            return LastSteps(np.nan, np.nan, np.zeros(0, bool))
+        measured = np.asarray(np.isfinite(self["outside"][-8:]).any(axis=0))
+        return LastSteps(self.step_time(16), float(self["start"][-1]), measured)
+
+    def since(self, start: float) -> Array:
+        """Tell which steps began at or after one did. A new fit of the clocks moves their starts a little."""
+        return np.asarray(self["start"] + self["length"] / 2 >= start)
 
     def step_time(self, steps: int = WINDOW_STEPS) -> float:
         """Return the median length of the last steps."""

@@ -49,9 +49,7 @@ def clocks(windows: Windows) -> list[NodeClock]:
 
 def measured_ranks(windows: Windows) -> int:
     """Return how many ranks had figures in one of the last steps."""
-    window = windows.steps.window
-    seen = np.isfinite(window["outside"][-8:]).any(axis=0) if len(window) else np.zeros(0, bool)
-    return int(np.sum(widen(np.asarray(seen), len(windows.live), False) & windows.live))
+    return int(np.count_nonzero(widen(windows.last_steps.measured, len(windows.live), False) & windows.live))
 
 
 def blind_spots(windows: Windows) -> list[str]:

@@ -1,4 +1,4 @@
-"""All that is known of a job's recent past. None of it is checkpointed: a short replay rebuilds it."""
+"""All that is known of a job's recent past. A short replay rebuilds it, so no checkpoint holds it."""
 
 from collections.abc import Sequence
 
@@ -15,7 +15,7 @@ from stream_processors.engine.frame import decode
 from stream_processors.engine.gauges import Gauges
 from stream_processors.engine.roster import Feed, Members, Roster
 from stream_processors.engine.standings import Standings
-from stream_processors.engine.steps import Steps
+from stream_processors.engine.steps import LastSteps, Steps
 
 _TRUE_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
 # Above this share of failed checks, a group's matching is wrong and not just noisy.
@@ -43,6 +43,8 @@ class Windows:
     def _start_attempt(self) -> None:
         self.standings = Standings()
         self.steps = Steps(Feed("", Timing.TIMING_UNSPECIFIED))
+        # From a checkpoint. It stands in for the window until the next step.
+        self.restored_steps: LastSteps | None = None
         self.clocks.relink()
         self._feeds = Feeds()
         # Whether the last evaluation brought a sign that the job goes on.
@@ -81,6 +83,8 @@ class Windows:
                 world_size=self.world_size,
                 final=final,
             )
+        if self.steps.window.fresh:
+            self.restored_steps = None
         coverage.forget(self.steps.oldest_needed(roster, self.clocks), now, self.clocks.shift)
         return frame.samples, replaced
 
@@ -97,6 +101,11 @@ class Windows:
             return operations
         chosen = seats.feed[operations["seat"]] == seats.feeds[feeds.chosen]
         return select(operations, chosen) if chosen.any() else {}
+
+    @property
+    def last_steps(self) -> LastSteps:
+        """How the job last went."""
+        return self.restored_steps or self.steps.window.last()
 
     @property
     def timing(self) -> str:

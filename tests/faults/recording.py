@@ -25,7 +25,6 @@ from tests.stream_processors.engine.feeding import feed, incidents, utc_ns
 SECOND_NS = 10**9
 # Verdicts need the batches that follow them, and what the last ones leave open depends on the wall clock.
 TAIL_S = 10
-_FROM_STEPS = ("step_time_s", "offset_s", "drift_ppm", "error_s")
 
 
 class Agent:
@@ -172,9 +171,6 @@ class Recording:
                 fields = {
                     name: v for name, v in zip(series["columns"][1:], values, strict=True) if v is not None
                 }
-                # The replay of a hung job has no steps to measure these by.
-                if series["tags"]["job_id"].endswith("hang"):
-                    fields = {name: value for name, value in fields.items() if name not in _FROM_STEPS}
                 # That a job was not heard for a while is true, and only of the disturbed run.
                 if fields.get("state") != "no_data":
                     points[series["name"], time_ns, *tags] = fields

@@ -55,7 +55,7 @@ class SlowdownDetector:
             return Verdict(cleared={_SUBJECT})
         if np.isnan(self.state.since):
             self.state.since = float(window["start"][-BASELINE_STEPS:][np.argmax(lengths >= usual + least)])
-        slow = window["length"][window["start"] >= self.state.since]
+        slow = window["length"][window.since(self.state.since)]
         if not view.open:
             persist = view.thresholds.straggler_persist_s if to_blame else view.thresholds.slowdown_persist_s
             explained = step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least

@@ -86,7 +86,7 @@ class StageDetector:
             machine = bool(changed or inner)
             persist = thresholds.straggler_persist_s if machine else thresholds.slowdown_persist_s
             if held or (view.now - since >= persist and not _doubtful(view, own, stage)):
-                slow_steps = own[window["start"] >= since]
+                slow_steps = own[window.since(since)]
                 verdict.findings.append(_describe(view, subject, stage, slow_steps, since, machine=machine))
             else:
                 view.restless = True

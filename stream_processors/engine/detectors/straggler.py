@@ -140,7 +140,7 @@ class StragglerDetector:
         windows = view.windows
         roster, roles, window = windows.roster, windows.steps.habits.roles, windows.steps.window
         started = float(self.state.since[ranks].min())
-        steps = max(int(np.sum(window["start"] >= self.state.since[ranks].max())), LEAST_STEPS)
+        steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
         direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else True in comparisons
         figures = blame.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
         peers = without(roles.peers(ranks), view.suspects)
