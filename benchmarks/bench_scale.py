@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from benchmarks.scale import day, faust_baselines, gateway, processor
-from benchmarks.scale.load import CACHE, Fleet, node_batch
+from benchmarks.scale.load import CACHE, Fleet
 from benchmarks.scale.servers import fresh_stack
 
 # Long enough for the window of 64 steps to be full while the cost is measured. By then the stragglers have
@@ -19,7 +19,6 @@ LARGE = Fleet(jobs=1, ranks=16_384, seconds=82, stragglers=8, step_work_s=0.535)
 TENTH = Fleet(jobs=1, ranks=1632, seconds=82, stragglers=8, step_work_s=0.535)
 # A small job's cost does not depend on how full its window is.
 MANY = Fleet(jobs=1000, ranks=8, seconds=60, stragglers=20, first_onset=22)
-NODES = Fleet(jobs=1, ranks=16_384, seconds=36, stragglers=0)
 
 _missed: list[str] = []
 _costs: dict[Fleet, float] = {}
@@ -76,16 +75,6 @@ def many() -> None:
         report_processor(MANY, processor.measure(stack, MANY))
 
 
-def nodes() -> None:
-    """What 2,048 nodes say of their own GPUs, whatever runs on them."""
-    with fresh_stack() as stack:
-        outcome = processor.measure(stack, NODES, view=node_batch)
-    report("CPU", outcome.cpu_s_per_s, "s/s")
-    report("peak memory", outcome.peak_bytes / 1e9, "GB")
-    report("points in InfluxDB", outcome.points)
-    report("series in a scrape", outcome.series)
-
-
 def streams() -> None:
     """One gateway with the 2,048 streams of the large job's nodes."""
     with fresh_stack() as stack:
@@ -114,7 +103,6 @@ PARTS: dict[str, Callable[[], None]] = {
     "large": large,
     "tenth": tenth,
     "many": many,
-    "nodes": nodes,
     "gateway": streams,
     "day": one_day,
 }

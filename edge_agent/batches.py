@@ -1,4 +1,4 @@
-"""Turns a tick into batches: one for each job, and the node's own."""
+"""Turns a tick into batches: one for each job, and now and then the node's own."""
 
 import logging
 import secrets
@@ -12,6 +12,7 @@ import numpy as np
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import DeviceReading, Position, Rank, RankReading, Seat, Tick
+from edge_agent.node_reports import NodeReports
 from edge_agent.thinning import thin
 from rankwatch._batches import FORMAT_VERSION, MAX_BATCH_BYTES
 from rankwatch._columns import Array, Columns, pack, pack_rows, unpack, unpack_all
@@ -48,6 +49,7 @@ class Batcher:
     def __init__(self, node: str) -> None:
         self._node = node
         self._node_stream = _Stream()
+        self._node_reports = NodeReports()
         self._job_streams: dict[str, _Stream] = {}
 
     def batches(self, observation: Observation, clock: events.Clock) -> Iterator[Batch]:
@@ -77,9 +79,11 @@ class Batcher:
                 _add_devices(batch, [tick.devices[device] for device in sorted(used & tick.devices.keys())])
                 yield from _stamped(batch, stream)
         with _alone(self._node_stream):
-            batch = new_batch()
-            _add_node_devices(batch, tick)
-            yield from _stamped(batch, self._node_stream)
+            if ticks := self._node_reports.add(tick, observation.health):
+                batch = new_batch()
+                batch.start_ns = ticks.start_ns
+                _add_node_devices(batch, ticks)
+                yield from _stamped(batch, self._node_stream)
 
 
 @contextmanager

@@ -5,7 +5,7 @@ from typing import Any
 
 from rankwatch.v1.ingest_pb2 import Ack, Acks, ConnectResponse
 
-# Half of what gRPC costs a gateway is writing. So a busy one answers four seconds' batches at once, which an
+# Half of what gRPC costs a gateway is writing. So a busy one answers five seconds' batches at once, which an
 # agent's window of 32 leaves room for. They are stored by then: a crash only makes the agent repeat them.
 _HELD_ACKS = 8
 _HELD_S = 4.5

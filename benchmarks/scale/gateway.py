@@ -6,20 +6,22 @@ import resource
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
-from benchmarks.scale.load import Fleet, node_batch
+from benchmarks.scale.load import Fleet, sent_with
 from benchmarks.scale.servers import cpu_s, peak_bytes
+from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.ingest_pb2 import ACK_STATUS_STORED, ClockProbe, ConnectRequest, ConnectResponse
 from tests.servers import Running
 
-# Whole rounds of acknowledgements.
-_WARM_UP_S = 4
-_MEASURED_S = 12
+# Whole rounds of acknowledgements, and of the nodes' own batches.
+_WARM_UP_S = 5
+_MEASURED_S = 15
 _DEADLINE_S = 60
 # An agent's clock probes, unless the gateway asks for a longer pause.
 _PROBES, _PROBES_EVERY_S = 3, 4
@@ -41,35 +43,40 @@ class Outcome:
 
 
 def measure(stack: SimpleNamespace, fleet: Fleet) -> tuple[Outcome, Outcome]:
-    """Send each node's two batches every second, and its clock probes: to a gateway, and to bare gRPC."""
+    """Send each node's batches every second, and its clock probes: to a gateway, and to bare gRPC."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    requests = [
-        [
-            ConnectRequest(
-                uploads={
-                    "uploads": [{"batch": each.SerializeToString()} for each in (batch, node_batch(batch))]
-                }
-            ).SerializeToString()
-            for batch in second
-        ]
-        for second in itertools.islice(fleet.read(time.time_ns()), 2, 2 + _WARM_UP_S + _MEASURED_S)
-    ]
+    seconds = itertools.islice(fleet.read(time.time_ns()), 2, 2 + _WARM_UP_S + _MEASURED_S)
+    requests = [[_request(sent_with(batch)) for batch in second] for second in seconds]
     with Running(stack.folder, "gateway", "--kafka", stack.kafka, "--grpc", "127.0.0.1:0") as gateway:
         outcome, pause_s = asyncio.run(_run(gateway.ready().grpc, gateway.process.pid, requests))
         outcome.peak_bytes = peak_bytes(gateway.process.pid)
-        if outcome.stored != 2 * fleet.nodes * len(requests):
+        if outcome.stored != _batches_in(requests):
             raise SystemExit(f"The gateway stored only {outcome.stored:,} batches.\n{gateway.log()}")
     with subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True) as bare:
         try:
             address = bare.stdout.readline().strip()
-            return outcome, asyncio.run(_run(address, bare.pid, requests[: _WARM_UP_S + 4], pause_s))[0]
+            return outcome, asyncio.run(_run(address, bare.pid, requests[: _WARM_UP_S + 5], pause_s))[0]
         finally:
             bare.kill()
 
 
+class _Request(NamedTuple):
+    data: bytes
+    batches: int
+
+
+def _request(batches: Sequence[Batch]) -> _Request:
+    uploads = [{"batch": batch.SerializeToString()} for batch in batches]
+    return _Request(ConnectRequest(uploads={"uploads": uploads}).SerializeToString(), len(batches))
+
+
+def _batches_in(requests: list[list[_Request]]) -> int:
+    return sum(request.batches for second in requests for request in second)
+
+
 async def _run(
-    address: str, pid: int, requests: list[list[bytes]], pause_s: int = _PROBES_EVERY_S
+    address: str, pid: int, requests: list[list[_Request]], pause_s: int = _PROBES_EVERY_S
 ) -> tuple[Outcome, int]:
     nodes, outcome = len(requests[0]), Outcome()
     channels = [
@@ -87,7 +94,7 @@ async def _run(
             for _ in range(_PROBES * ((second + node) % pause_s == 0)):
                 await calls[node].write(_PROBE)
                 await replied[node].acquire()
-            await calls[node].write(requests[second][node])
+            await calls[node].write(requests[second][node].data)
 
     async def receive(node: int) -> None:
         while (response := await calls[node].read()) is not grpc.aio.EOF:
@@ -102,11 +109,11 @@ async def _run(
         await asyncio.gather(*(send(node, seconds, start_s) for node in range(nodes)))
         outcome.lag_s = time.monotonic() - start_s - len(seconds)
         # Until all is stored, the work is not done: neither the warm-up's nor that which is measured.
-        deadline_s = time.monotonic() + _DEADLINE_S
-        while outcome.stored < 2 * nodes * seconds.stop and time.monotonic() < deadline_s:  # noqa: ASYNC110
+        sent, deadline_s = _batches_in(requests[: seconds.stop]), time.monotonic() + _DEADLINE_S
+        while outcome.stored < sent and time.monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
     outcome.cpu_s_per_s = (cpu_s(pid) - before_s) / len(seconds)
-    outcome.bytes_per_s = sum(map(len, requests[-1]))
+    outcome.bytes_per_s = sum(len(request.data) for request in requests[-1])
     outcome.streams = sum(not call.done() for call in calls)
     for task in receiving:
         task.cancel()

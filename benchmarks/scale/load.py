@@ -4,12 +4,14 @@
 """
 
 import tempfile
+import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
+from edge_agent.node_reports import QUIET_PERIOD_S
 from rankwatch._batches import FORMAT_VERSION
 from rankwatch._columns import MEASURE_NAMES, Array, Columns, pack
 from rankwatch.v1 import events_pb2 as events
@@ -147,8 +149,18 @@ def job_seconds(
         yield batches
 
 
+def sent_with(batch: Batch) -> tuple[Batch, ...]:
+    """Return a job's batch, and the node's own if the agent would send that in the same second."""
+    sequence, due = divmod(batch.sequence + zlib.crc32(batch.node.encode()), QUIET_PERIOD_S)
+    if due:
+        return (batch,)
+    own = node_batch(batch)
+    own.sequence, own.start_ns = sequence, batch.end_ns - QUIET_PERIOD_S * SECOND_NS
+    return batch, own
+
+
 def node_batch(batch: Batch) -> Batch:
-    """Return the batch about its own GPUs that the node sends beside this one."""
+    """Return a batch about the node's own GPUs, for the same time as this one."""
     own = Batch(
         format_version=FORMAT_VERSION, node=batch.node, stream_id=batch.stream_id, collectors=_COLLECTORS
     )

@@ -1,18 +1,18 @@
 """Feeds a real `rankwatch processor` through Kafka at the pace of the fleet, and measures it from outside."""
 
 import asyncio
+import itertools
 import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import datetime
 from types import SimpleNamespace
 
 from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
-from benchmarks.scale.load import SECOND_NS, Fleet, operations_in, utc_ns
+from benchmarks.scale.load import SECOND_NS, Fleet, operations_in, sent_with, utc_ns
 from benchmarks.scale.servers import cpu_s, peak_bytes
 from ingest_gateway.stores import LINGER_S, partition_of
 from rankwatch import _topics
@@ -49,13 +49,11 @@ class Outcome:
     blamed: set[tuple[str, str, int]] = field(default_factory=set)
 
 
-def measure(
-    stack: SimpleNamespace, fleet: Fleet, head_start_s: int = 0, view: Callable[[Batch], Batch] | None = None
-) -> Outcome:
-    """Run the fleet. The seconds of the head start come at once. `view` makes other batches of its own."""
+def measure(stack: SimpleNamespace, fleet: Fleet, head_start_s: int = 0) -> Outcome:
+    """Run the fleet. The seconds of the head start come at once."""
     fleet.prepare()
     with Running(stack.folder, "processor", "--kafka", stack.kafka, "--influx", stack.influx) as processor:
-        run = _Run(stack, processor.ready(), fleet, view or (lambda batch: batch))
+        run = _Run(stack, processor.ready(), fleet)
         # The measured span begins on a multiple of ten seconds, when nodes and ranks are summarised.
         # It is rounded up, since a start in the past would be a backlog.
         lead_s = fleet.seconds - _TAIL_S - MEASURED_S
@@ -68,10 +66,8 @@ def measure(
 
 
 class _Run:
-    def __init__(
-        self, stack: SimpleNamespace, processor: Running, fleet: Fleet, view: Callable[[Batch], Batch]
-    ) -> None:
-        self._kafka, self._processor, self._fleet, self._view = stack.kafka, processor, fleet, view
+    def __init__(self, stack: SimpleNamespace, processor: Running, fleet: Fleet) -> None:
+        self._kafka, self._processor, self._fleet = stack.kafka, processor, fleet
         self.outcome = Outcome()
 
     async def run(self, start_ns: int) -> None:
@@ -93,7 +89,7 @@ class _Run:
             if 0 <= self._fleet.seconds - _TAIL_S - number < MEASURED_S:
                 self.outcome.operations_per_s += sum(map(operations_in, second)) / MEASURED_S
             due: dict[tuple[int, int], list[Batch]] = defaultdict(list)
-            for batch in map(self._view, second):
+            for batch in itertools.chain.from_iterable(map(sent_with, second)):
                 received_ns = (utc_ns(batch) // _LINGER_NS + 1) * _LINGER_NS
                 due[received_ns, partition_of(key_of(batch), partitions)].append(batch)
             for (received_ns, _), batches in sorted(due.items(), key=lambda item: item[0]):
@@ -126,7 +122,7 @@ class _Run:
                 continue
             summary = Summary.FromString(message.value)
             # Word of silence carries the wall clock's time.
-            if summary.HasField("ranks") or summary.job.state == "no_data":
+            if not summary.HasField("job") or summary.job.state == "no_data":
                 continue
             # A processor that lags is further on in some partitions than in others.
             reached[message.partition] = max(reached.get(message.partition, 0), summary.time_utc_ns)

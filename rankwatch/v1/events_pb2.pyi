@@ -260,7 +260,7 @@ Global___DiagnosisNote: _TypeAlias = DiagnosisNote  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):
-    """One node's events for one job over about a second, or, with no job, the node's own state.
+    """One node's events for one job over about a second, or, with no job, the node's own state over up to five.
     A batch is sent even when nothing happened: silence means that the node is unreachable.
     """
 

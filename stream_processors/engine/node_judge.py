@@ -17,17 +17,22 @@ class NodeJudge(Judge):
         self.intake.complete = True
         # Since the last summary: the newest batch with each choice of samples. Only those are decoded.
         self._sampled: dict[tuple[bytes, bytes], Batch] = {}
+        self._refilled_ns = 0
 
     def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
+        self._keep_samples(batches)
+        if crossed(self._refilled_ns, boundary_ns, summaries.DETAIL_EVERY_S):
+            self._sampled.clear()
+        self._refilled_ns = boundary_ns
+
+    def _keep_samples(self, batches: Sequence[Batch]) -> None:
         for batch in batches:
             choice = batch.device_samples.subject, batch.device_samples.measure
             self._sampled.pop(choice, None)
             self._sampled[choice] = batch
-        if boundary_ns < self.judged_ns and crossed(boundary_ns - 1, boundary_ns, summaries.DETAIL_EVERY_S):
-            self._sampled.clear()
 
     def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
-        self._refill(self.judged_ns, batches)
+        self._keep_samples(batches)
         context = self.context(self.judged_ns)
         yield from self._device_faults(batches, context)
         yield from self.incidents.expire(context, self.thresholds.lost_after_s)
@@ -48,5 +53,5 @@ class NodeJudge(Judge):
         return self.run(flush=True)
 
     def replay_span_ns(self) -> int:
-        """Return the span of one summary."""
-        return summaries.DETAIL_EVERY_S * 10**9
+        """Return the span of one summary, and of the one before to show where that began."""
+        return 2 * summaries.DETAIL_EVERY_S * 10**9

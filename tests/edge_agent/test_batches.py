@@ -122,3 +122,20 @@ def test_readings_that_fit_no_batch_cost_only_that_batch_and_leave_a_gap():
     made = batches(batcher, {A0: RankReading(labels={"pod": None}), B0: RankReading()})
     assert [batch.job.id for batch in made] == ["b", ""]
     assert batches(batcher, {A0: RankReading()}, 1)[0].sequence == 1
+
+
+def test_a_quiet_node_reports_every_five_seconds_and_at_once_with_news():
+    batcher, made = Batcher("n1"), []
+    for second in range(30):
+        gpu = DeviceReading(pb.Device(id="GPU-1"), {MEASURE_GPU_TEMPERATURE_CELSIUS: second})
+        if second == 6:
+            gpu.samples[MEASURE_HOST_MEMORY_BYTES] = 7
+        if second == 17:
+            gpu.events.append(pb.DeviceEvent(device_id="GPU-1", kind="xid", code=79))
+        made += batches(batcher, {}, second, {"GPU-1": gpu})
+    by_end = {batch.end_ns // NS_PER_S: batch for batch in made}
+    assert list(by_end) == [1, 2, 3, 4, 5, 10, 15, 18, 19, 20, 21, 22, 27]
+    assert [(b.start_ns, b.sequence) for b in made[1:]] == [(a.end_ns, a.sequence + 1) for a in made[:-1]]
+    assert [end for end, batch in by_end.items() if batch.device_events] == [18]
+    # A measure that was read in only one of the ticks is not lost.
+    assert [unpack(by_end[end].device_samples)["value"].tolist() for end in (10, 15)] == [[9, 7], [14]]
