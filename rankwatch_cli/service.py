@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import gc
 import logging
 import resource
@@ -33,6 +34,8 @@ from web_console.operations import Check, new_app
 _REPEAT_AFTER_S = 60.0
 # How soon a renewed certificate is served on HTTP.
 _RENEW_INTERVAL_S = 5.0
+# From malloc.h.
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 class _Terse(logging.Filter):
@@ -148,6 +151,13 @@ def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:
         threading.__excepthook__(failure)
 
 
+def _keep_freed_memory() -> None:
+    """Stop glibc from handing back the memory of each envelope and evaluation, only to fault it in again."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
 def run_service(name: str, http: str, guard: Guard, assemble: Callable[[Service], Awaitable[None]]) -> None:
     """Put a service together and run it until SIGINT or SIGTERM."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
@@ -162,9 +172,7 @@ def run_service(name: str, http: str, guard: Guard, assemble: Callable[[Service]
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     # A busy service makes many thousands of short-lived futures a second, and the default collects every 700.
     gc.set_threshold(20_000, 20, 20)
-    # Once glibc has freed a block this large, it keeps twice as much for reuse. Otherwise it hands back the
-    # memory of each envelope, and pays in page faults to have it again.
-    bytes(30 << 20)
+    _keep_freed_memory()
 
     async def live(parts: contextlib.AsyncExitStack) -> None:
         await Service(name, http, guard, parts).serve(assemble)

@@ -43,6 +43,8 @@ _BUFFERED_MESSAGES = 256
 # hold up the busy one for 1.5 s. Its default of 0.1 s is less than a large job's evaluation takes.
 _PREFETCH_BACKOFF_S = 5.0
 _STOP_TIMEOUT_S = 5.0
+# An anomaly brings the next tick forward. Each costs round trips to Kafka, so a storm of them shares some.
+_SHORTEST_TICK_S = 0.1
 # Faust passes over messages around a rebalance. Those that it has not delivered by then are fetched directly.
 _OVERDUE_NS = 5 * 10**9
 _MAX_OVERDUE_MESSAGES = 1000
@@ -94,6 +96,7 @@ class KafkaProcessor:
         self._meters = Meters(registry)
         self._turn = asyncio.Lock()
         self._ticked = asyncio.Event()
+        self._news = asyncio.Event()
         # Replaced at each rebalance, so that work begun before it cannot bring a partition back.
         self._owned: dict[int, Partition | None] = {}
         # What it held in the group's last generation. A partition that comes straight back needs no replay.
@@ -165,6 +168,8 @@ class KafkaProcessor:
                 await partition.take(offset, data)
             except OSError:
                 return False
+            if partition.has_news:
+                self._news.set()
             return True
 
     async def run(self) -> None:
@@ -174,8 +179,9 @@ class KafkaProcessor:
             while not self._app.crashed:
                 if starting.done():
                     starting.result()
-                await asyncio.sleep(TICK_S)
+                await self._until_tick()
                 async with self._turn:
+                    self._news.clear()
                     try:
                         await self._tick()
                         self._outage = None
@@ -187,6 +193,12 @@ class KafkaProcessor:
         finally:
             await self._stop()
             starting.cancel()
+
+    async def _until_tick(self) -> None:
+        await asyncio.sleep(_SHORTEST_TICK_S)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(TICK_S - _SHORTEST_TICK_S):
+                await self._news.wait()
 
     async def _tick(self) -> None:
         owned, now_ns = self._owned, time.time_ns()

@@ -75,6 +75,8 @@ class Partition:
         self.next_offset = 0
         # Every envelope that arrived before this time has been taken.
         self.reached_ns = 0
+        # Whether an anomaly waits for the next flush.
+        self.has_news = False
 
     async def restore(self) -> None:
         """Take up where the last checkpoint left off. Make a new partition if this fails.
@@ -244,6 +246,7 @@ class Partition:
             if not isinstance(result, Anomaly):
                 self._schedule.changed()
                 continue
+            self.has_news = True
             self._schedule.changed(urgent=Change.STATE in result.changes)
             self._open[result.id] = result
             if result.state != State.OPEN:
@@ -258,7 +261,7 @@ class Partition:
                 if isinstance(result, Anomaly):
                     delay_ns = time.time_ns() - result.updated_at.ToNanoseconds()
                     self._meters.anomaly_delay.observe(max(0, delay_ns) / 1e9)
-            self._unsent = []
+            self._unsent, self.has_news = [], False
         if self._schedule.is_due(final=final):
             started_s = time.thread_time()
             checkpoint = self._checkpoint()
