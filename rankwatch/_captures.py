@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from rankwatch._drafts import drafting
 from rankwatch._files import read_bytes
 from rankwatch.errors import FormatError, NewerFormatError, RankwatchError
 
@@ -251,9 +252,8 @@ def describe_file(path: Path) -> CaptureFile:
 
 def write_manifest(capture: Capture, folder: Path) -> None:
     """Replace the folder's manifest in one step. Raises `OSError`."""
-    draft = folder / f".{MANIFEST}"
-    draft.write_bytes(msgspec.json.format(msgspec.json.encode(capture), indent=1))
-    draft.replace(folder / MANIFEST)
+    with drafting(folder, "", MANIFEST) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(capture), indent=1))
 
 
 def capture_from(document: object, source: object) -> Capture:

@@ -10,7 +10,7 @@ import urllib.parse
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import msgspec
 
@@ -26,6 +26,7 @@ from rankwatch._captures import (
     capture_from,
     write_manifest,
 )
+from rankwatch._drafts import drafting
 from rankwatch._http import Api
 from rankwatch._orders import is_name
 from rankwatch._security.credentials import Credentials
@@ -235,9 +236,10 @@ class Client(Session):
             for parts, file in files:
                 if not all(map(is_name, parts)):
                     raise FormatError(f"Capture {capture.id} names a file outside its folder.")
-                self._download(
-                    f"{_route(capture_id)}/files/{'/'.join(parts)}", Path(folder, *parts), file.sha256
-                )
+                route = f"{_route(capture_id)}/files/{'/'.join(parts)}"
+                with drafting(Path(folder), "".join(parts[:-1]), file.name) as draft:
+                    if self._download(route, draft) != file.sha256:
+                        raise FormatError(f"{file.name} does not match its checksum: download it again.")
             write_manifest(capture, Path(folder))
         except OSError as error:
             raise RankwatchError(f"Cannot write to {folder}: {error.strerror}.") from error
@@ -268,19 +270,14 @@ class Client(Session):
     def _capture(self, method: str, route: str, body: Any = None) -> Capture:
         return capture_from(self.request(method, route, json=body), self._api)
 
-    def _download(self, route: str, path: Path, sha256: str) -> None:
-        path.parent.mkdir(exist_ok=True)
-        draft, digest = path.with_name(f".{path.name}"), hashlib.sha256()
-        try:
-            with self._calling("GET", route) as answer, draft.open("wb") as file:
-                for chunk in answer.iter_bytes():
-                    digest.update(chunk)
-                    file.write(chunk)
-            if digest.hexdigest() != sha256:
-                raise FormatError(f"{path.name} does not match its checksum: download it again.")
-            draft.replace(path)
-        finally:
-            draft.unlink(missing_ok=True)
+    def _download(self, route: str, file: BinaryIO) -> str:
+        """Return the checksum of what was written."""
+        digest = hashlib.sha256()
+        with self._calling("GET", route) as answer:
+            for chunk in answer.iter_bytes():
+                digest.update(chunk)
+                file.write(chunk)
+        return digest.hexdigest()
 
 
 def _may_pass(error: RankwatchError) -> bool:

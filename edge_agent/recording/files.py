@@ -1,10 +1,11 @@
 """One subject's folder. Its names are ours, its size is bounded, and only whole files appear in it."""
 
 import gzip
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
+from rankwatch._drafts import drafting
 from rankwatch.errors import RankwatchError
 
 # Several times faster than gzip's default, and a trace still shrinks to a fifteenth.
@@ -45,7 +46,6 @@ class Files:
                 )
             if is_last:
                 self._open.close()
-                (self._folder / f".{name}").replace(self._folder / name)
                 self._draft = None
                 self._used_bytes += size
                 self.names.append(name)
@@ -55,21 +55,13 @@ class Files:
 
     def discard(self) -> None:
         """Drop the unfinished file, if there is one."""
-        if self._draft is not None:
-            name, self._draft = self._draft[0], None
-            try:
-                self._open.close()
-            except OSError:
-                pass
-            finally:
-                (self._folder / f".{name}").unlink(missing_ok=True)
+        self._draft = None
+        # A draft whose block ends in an error is removed.
+        with suppress(OSError), self._open:
+            raise InterruptedError
 
     def _begin(self, name: str) -> tuple[str, IO[bytes], gzip.GzipFile | None]:
-        self._folder.mkdir(parents=True, exist_ok=True)
-        path = self._folder / f".{name}"
-        path.unlink(missing_ok=True)
-        # Exclusive, so that no link is followed.
-        file = self._open.enter_context(path.open("xb"))
+        file = self._open.enter_context(drafting(self._folder.parent, self._folder.name, name))
         if not name.endswith(".gz"):
             return name, file, None
         return name, file, self._open.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file))

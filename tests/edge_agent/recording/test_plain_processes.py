@@ -23,7 +23,9 @@ from edge_agent.recording import (
     latest,
     write_stacks,
 )
+from edge_agent.recording.files import Files
 from edge_agent.recording.starts import propose
+from rankwatch._captures import MANIFEST, Capture, CaptureRequest, read_manifest, write_manifest
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
 from tests.edge_agent.collectors.nvml_stand_in import StandIn, recorded_capture
@@ -222,6 +224,27 @@ def test_a_probe_that_lies_ends_the_capture_and_writes_nothing(tmp_path, message
 def test_a_plan_past_the_limits_is_refused(fields):
     with pytest.raises(RankwatchError):
         Plan(**{"types": ["cpu"]} | fields)
+
+
+def test_a_link_in_the_folder_of_a_capture_is_not_followed(tmp_path):
+    out, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
+    for folder in (out, elsewhere):
+        folder.mkdir()
+    (out / "rank-0").symlink_to(elsewhere)
+    with pytest.raises(RankwatchError, match="rank-0 is a link"):
+        Files(out / "rank-0", 100).write("cpu.txt", b"main 1")
+
+    files = Files(out / "rank-1", 100)
+    files.append("cpu.txt", b"main", is_last=False)
+    (out / "rank-1").rename(out / "moved")
+    (out / "rank-1").symlink_to(elsewhere)
+    files.append("cpu.txt", b" 1", is_last=True)
+    assert (out / "moved/cpu.txt").read_bytes() == b"main 1"
+
+    (out / f".{MANIFEST}").symlink_to(elsewhere / "victim")
+    write_manifest(Capture(request=CaptureRequest("1")), out)
+    assert read_manifest(out).request.target == "1"
+    assert not list(elsewhere.iterdir())
 
 
 def test_a_name_cannot_leave_the_folder():
