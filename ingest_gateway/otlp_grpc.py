@@ -3,8 +3,6 @@
 import functools
 from typing import Any
 
-import grpc
-
 from ingest_gateway.otlp import SIGNALS, ExportError, Receiver, Signal
 from ingest_gateway.server import GrpcPort
 from rankwatch._security.rights import Right
@@ -15,7 +13,6 @@ def add_otlp_services(port: GrpcPort, receiver: Receiver) -> None:
     """Serve TraceService and MetricsService."""
 
     async def export(signal: Signal, data: bytes, context: Any) -> bytes:
-        await port.admit(context, Right.OTLP)
         try:
             with receiver.handling(signal) as hold:
                 hold(len(data))
@@ -26,7 +23,4 @@ def add_otlp_services(port: GrpcPort, receiver: Receiver) -> None:
 
     # The generated servicers would answer a message that does not parse with INTERNAL or UNKNOWN.
     for signal in SIGNALS:
-        method: Any = grpc.unary_unary_rpc_method_handler(functools.partial(export, signal))
-        port.server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(signal.service, {"Export": method})]
-        )
+        port.add_unary(signal.service, "Export", Right.OTLP, functools.partial(export, signal))

@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 import grpc
+from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
 
 from ingest_gateway.server import GrpcPort
@@ -14,33 +15,46 @@ from rankwatch._metrics import captures as metrics
 from rankwatch._orders import DamagedError, Desk, UnwantedError, is_id, is_name
 from rankwatch._security.rights import Right
 from rankwatch.errors import RankwatchError
-from rankwatch.v1 import capture_pb2_grpc
-from rankwatch.v1.capture_pb2 import ReportRequest, ReportResponse, SendFileRequest, SendFileResponse
+from rankwatch.v1 import capture_pb2
+from rankwatch.v1.capture_pb2 import ReportRequest, SendFileRequest, SendFileResponse
 
 _log = logging.getLogger(__name__)
 
+_SERVICE = capture_pb2.DESCRIPTOR.services_by_name["CaptureService"].full_name
 
-class FileRelay(capture_pb2_grpc.CaptureServiceServicer):
+
+class FileRelay:
     """Keeps nothing: it answers only once the console has, and reads no faster than the console writes."""
 
     def __init__(self, port: GrpcPort, desk: Desk, registry: CollectorRegistry) -> None:
-        capture_pb2_grpc.add_CaptureServiceServicer_to_server(self, port.server)
+        port.add_unary(_SERVICE, "Report", Right.AGENT, self._report)
+        sending: Any = grpc.stream_unary_rpc_method_handler(
+            self._send_file, SendFileRequest.FromString, SendFileResponse.SerializeToString
+        )
+        port.server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(_SERVICE, {"SendFile": sending})]
+        )
         self._port = port
         self._desk = desk
         self._passed_bytes = metrics.GATEWAY_CAPTURE_BYTES.counter(registry)
         self._failures = metrics.GATEWAY_CAPTURE_FAILURES.counter(registry)
 
-    async def Report(self, request: ReportRequest, context: Any) -> ReportResponse:
+    async def _report(self, data: bytes, context: Any) -> bytes:
         """Pass on progress and outcomes."""
         async with self._passing(context):
+            try:
+                request = ReportRequest.FromString(data)
+            except DecodeError as error:
+                raise RankwatchError("The report is not a protobuf ReportRequest.") from error
             if request.HasField("located"):
                 raise RankwatchError("Offers go on the stream that brought the order.")
-            return await self._desk.report(request)
+            return (await self._desk.report(request)).SerializeToString()
 
-    async def SendFile(
+    async def _send_file(
         self, request_iterator: AsyncIterator[SendFileRequest], context: Any
     ) -> SendFileResponse:
         """Pass on one file."""
+        await self._port.admit(context, Right.AGENT)
         async with self._passing(context):
             requests = aiter(request_iterator)
             head = (await anext(requests, SendFileRequest())).head
@@ -60,7 +74,6 @@ class FileRelay(capture_pb2_grpc.CaptureServiceServicer):
 
     @contextlib.asynccontextmanager
     async def _passing(self, context: Any) -> AsyncIterator[None]:
-        await self._port.admit(context, Right.AGENT)
         try:
             yield
         except UnwantedError as error:

@@ -4,8 +4,8 @@ import contextlib
 import logging
 import tempfile
 import urllib.parse
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeAlias
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -37,9 +37,11 @@ _OPTIONS = (
     ("grpc.max_concurrent_streams", _MAX_STREAMS_PER_CONNECTION),
 )
 
+Answer: TypeAlias = Callable[[bytes, Any], Awaitable[bytes]]
+
 
 class GrpcPort:
-    """Add services to `server` before `serving`. Each of their methods must begin with `admit`."""
+    """Add services to `server` before `serving`. Each of their streaming methods must begin with `admit`."""
 
     def __init__(self, guard: Guard) -> None:
         self.server = grpc.aio.server(options=_OPTIONS)
@@ -107,6 +109,20 @@ class GrpcPort:
         answers = health_pb2.HealthCheckResponse
         for service in ("", _INGEST):
             await self._health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
+
+    def add_unary(self, service: str, method: str, right: Right, answer: Answer) -> None:
+        """Serve a method with one message each way, as bytes. gRPC would read it before asking who calls."""
+
+        async def call(_: object, context: Any) -> bytes:
+            await self.admit(context, right)
+            if (request := await context.read()) is grpc.aio.EOF:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
+            return await answer(request, context)
+
+        handler: Any = grpc.stream_unary_rpc_method_handler(call)
+        self.server.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(service, {method: handler})]
+        )
 
     async def admit(self, context: Any, right: Right) -> None:
         """End the call unless its caller has the right. An agent is told that it is in."""

@@ -150,6 +150,13 @@ async def test_each_grpc_method_takes_its_own_right_and_no_other(up, pki, method
     assert set(statuses.values()) == {"PERMISSION_DENIED"}
 
 
+@pytest.mark.parametrize("method", METHODS)
+async def test_a_caller_is_refused_before_it_has_sent_a_message(up, pki, method):
+    async with with_certificate(up, pki, pki.client).channel() as channel:
+        call = channel.stream_stream(method)(metadata=metadata_of(WRONG), timeout=30)
+        assert (await call.code()).name == "UNAUTHENTICATED"
+
+
 async def test_a_stream_that_is_refused_learns_why_however_fast_it_writes(up, pki):
     endpoint = with_certificate(up, pki, pki.client)
     assert await status_of(endpoint, TOKENS[Right.AGENT]) == "OK"
