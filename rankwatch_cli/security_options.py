@@ -1,29 +1,19 @@
 """The flags for TLS and tokens: those of a service, and those of its clients."""
 
+import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 from rankwatch._security.credentials import Credentials
 from rankwatch._security.guard import Guard
 from rankwatch._security.secrets import Secret
 from rankwatch._security.tls import key_pair
+from rankwatch_cli.option_groups import options_in
 
-_PANEL = "Security"
-
-
-def _file(text: str) -> Any:
-    return typer.Option(metavar="FILE", help=text, rich_help_panel=_PANEL)
-
-
-_Insecure = Annotated[
-    bool,
-    typer.Option(
-        "--insecure", help="Go beyond loopback without TLS, or without tokens.", rich_help_panel=_PANEL
-    ),
-]
+_option = options_in("Security")
+_file = functools.partial(_option, metavar="FILE")
+_Insecure = Annotated[bool, _option("Go beyond loopback without TLS, or without tokens.", "--insecure")]
 
 
 @dataclass(frozen=True)
@@ -57,9 +47,7 @@ class ClientOptions:
 
     tls: Annotated[
         bool,
-        typer.Option(
-            "--tls", help="Connect with TLS, trusting the system's authorities.", rich_help_panel=_PANEL
-        ),
+        _option("Connect with TLS, trusting the system's authorities.", "--tls"),
     ] = False
     tls_ca: Annotated[Path | None, _file("Connect with TLS, trusting this authority.")] = None
     client_cert: Annotated[Path | None, _file("Present this PEM certificate to a gateway.")] = None

@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
-
-import typer
+from typing import TYPE_CHECKING, Annotated
 
 from rankwatch._security.secrets import Secret
 from rankwatch._security.tls import client_context
+from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster
@@ -22,31 +21,36 @@ _FOLLOWER = "influx"
 # InfluxDB counts a duration in 64 bits of nanoseconds.
 _MAX_RETENTION_DAYS = 36_500
 
-
-def _option(text: str, metavar: str, **settings: Any) -> Any:
-    return typer.Option(help=text, metavar=metavar, rich_help_panel="InfluxDB", **settings)
+_option = options_in("InfluxDB")
 
 
 @dataclass(frozen=True)
 class InfluxOptions:
     """Where InfluxDB is, and how to log in to it."""
 
-    influx: Annotated[str | None, _option("Also write results to this InfluxDB.", "URL")] = None
-    influx_database: Annotated[str, _option("The database, or on 2.x the bucket.", "NAME")] = DATABASE
+    influx: Annotated[str | None, _option("Also write results to this InfluxDB.", metavar="URL")] = None
+    influx_database: Annotated[str, _option("The database, or on 2.x the bucket.", metavar="NAME")] = DATABASE
     influx_retention_days: Annotated[
         int,
-        _option("Of a database that rankwatch creates. 0 keeps all.", "DAYS", min=0, max=_MAX_RETENTION_DAYS),
+        _option(
+            "Of a database that rankwatch creates. 0 keeps all.",
+            metavar="DAYS",
+            min=0,
+            max=_MAX_RETENTION_DAYS,
+        ),
     ] = RETENTION_DAYS
-    influx_ca: Annotated[Path | None, _option("Trust this authority for an https URL.", "FILE")] = None
-    influx_user: Annotated[str | None, _option("Log in to 1.x as this user.", "NAME")] = None
-    influx_password_file: Annotated[
-        Path | None, _option("That user's password, or set RANKWATCH_INFLUX_PASSWORD.", "FILE")
-    ] = None
-    influx_org: Annotated[str | None, _option("The organisation on 2.x. Leave it out for 3.x.", "NAME")] = (
+    influx_ca: Annotated[Path | None, _option("Trust this authority for an https URL.", metavar="FILE")] = (
         None
     )
+    influx_user: Annotated[str | None, _option("Log in to 1.x as this user.", metavar="NAME")] = None
+    influx_password_file: Annotated[
+        Path | None, _option("That user's password, or set RANKWATCH_INFLUX_PASSWORD.", metavar="FILE")
+    ] = None
+    influx_org: Annotated[
+        str | None, _option("The organisation on 2.x. Leave it out for 3.x.", metavar="NAME")
+    ] = None
     influx_token_file: Annotated[
-        Path | None, _option("The token for 2.x or 3.x, or set RANKWATCH_INFLUX_TOKEN.", "FILE")
+        Path | None, _option("The token for 2.x or 3.x, or set RANKWATCH_INFLUX_TOKEN.", metavar="FILE")
     ] = None
 
     def server(self) -> InfluxServer | None:

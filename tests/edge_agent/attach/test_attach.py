@@ -116,3 +116,5 @@ def test_what_cannot_be_attached_to_is_refused():
         Tracee(process.pid)
         with pytest.raises(RankwatchError, match="being traced"):
             attach(process.pid, [])
+        # A tracer hears of the stop, and Popen would take that for the end and kill nothing.
+        psutil.Process(process.pid).kill()
