@@ -5,13 +5,11 @@ from dataclasses import replace
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import DeviceReading, Tick
+from rankwatch._batches import NODE_BATCH_PERIOD_S
 from rankwatch.v1.events_pb2 import CollectorHealth
 
-# Devices' figures are stored every ten seconds, and a batch each second costs a processor a third of a core
-# for every 2,048 nodes.
-QUIET_PERIOD_S = 5
 # Ticks are a second long, give or take.
-_DUE_NS = QUIET_PERIOD_S * NS_PER_S - NS_PER_S // 2
+_DUE_NS = NODE_BATCH_PERIOD_S * NS_PER_S - NS_PER_S // 2
 
 
 class NodeReports:

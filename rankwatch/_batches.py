@@ -29,6 +29,10 @@ MAX_TIME_NS = 1 << 62
 # The engine packs a sequence number and a group into one 64-bit key.
 MAX_SEQ = 1 << 40
 
+# The longest time between a node's own batches. Devices' figures are stored every ten seconds, and a batch
+# each second would cost a processor a third of a core for every 2,048 nodes.
+NODE_BATCH_PERIOD_S = 5
+
 _JOB_PREFIX = "job/"
 # Protobuf's wire type for a message inside another.
 _LENGTH_DELIMITED = 2

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from edge_agent.node_reports import QUIET_PERIOD_S
-from rankwatch._batches import FORMAT_VERSION
+from rankwatch._batches import FORMAT_VERSION, NODE_BATCH_PERIOD_S
 from rankwatch._columns import MEASURE_NAMES, Array, Columns, pack
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.events_pb2 import Batch, Envelope, Mark, Marks, Operations, Progress, Samples
@@ -151,11 +150,11 @@ def job_seconds(
 
 def sent_with(batch: Batch) -> tuple[Batch, ...]:
     """Return a job's batch, and the node's own if the agent would send that in the same second."""
-    sequence, due = divmod(batch.sequence + zlib.crc32(batch.node.encode()), QUIET_PERIOD_S)
+    sequence, due = divmod(batch.sequence + zlib.crc32(batch.node.encode()), NODE_BATCH_PERIOD_S)
     if due:
         return (batch,)
     own = node_batch(batch)
-    own.sequence, own.start_ns = sequence, batch.end_ns - QUIET_PERIOD_S * SECOND_NS
+    own.sequence, own.start_ns = sequence, batch.end_ns - NODE_BATCH_PERIOD_S * SECOND_NS
     return batch, own
 
 

@@ -81,7 +81,8 @@ class Intake:
     The watermark is the newest event time less the lateness, held back for nodes that are catching up.
     """
 
-    def __init__(self, thresholds: Thresholds) -> None:
+    def __init__(self, thresholds: Thresholds, period_s: float = 0) -> None:
+        """`period_s` is the usual time between a node's batches, where that is longer than the interval."""
         self.deliveries = Deliveries()
         self.released_ns = 0
         self.heard_ns = 0
@@ -90,6 +91,7 @@ class Intake:
         # Set while every node of the job is known: a boundary that all have passed need wait for no other.
         self.complete = False
         self._interval_ns = round(thresholds.interval_s * SECOND_NS)
+        self._period_ns = max(self._interval_ns, round(period_s * SECOND_NS))
         self._lateness_ns = round(thresholds.lateness_s * SECOND_NS)
         self._silent_ns = round(thresholds.silent_after_s * SECOND_NS)
         self._lead_ns = 0
@@ -158,13 +160,13 @@ class Intake:
     def _pass_time(self, received_ns: int) -> None:
         gap_ns, self._arrived_ns = received_ns - self._arrived_ns, received_ns
         self.heard_ns = max(self.heard_ns, received_ns)
-        if gap_ns > max(self._lateness_ns, 2 * self._interval_ns):
+        if gap_ns > max(self._lateness_ns, 2 * self._period_ns):
             for node in self._nodes.values():
                 if node.received_ns >= received_ns - gap_ns - self._lateness_ns:
                     node.awaited_until_ns = self._uptime_ns + _RECONNECT_NS
                     if self._uptime_ns <= node.skipped_until_ns:
                         node.skipped_until_ns = node.awaited_until_ns
-        self._uptime_ns += min(gap_ns, self._interval_ns)
+        self._uptime_ns += min(gap_ns, self._period_ns)
         if self._uptime_ns - self._swept_ns > MAX_REPLAY_NS:
             self._swept_ns = self._uptime_ns
             self._forget_nodes(received_ns - _FORGET_NODES_NS)

@@ -18,10 +18,10 @@ Result: TypeAlias = Anomaly | Summary
 class Judge(ABC):
     """Judges the batches of one key, a boundary at a time."""
 
-    def __init__(self, thresholds: Thresholds, epoch_ns: int) -> None:
+    def __init__(self, thresholds: Thresholds, epoch_ns: int, period_s: float = 0) -> None:
         self.thresholds = thresholds
         self.epoch_ns = epoch_ns
-        self.intake = Intake(thresholds)
+        self.intake = Intake(thresholds, period_s)
         self.incidents = Incidents(thresholds)
         self.faults = device_faults.DeviceFaults()
         # The last boundary that was judged. After a restore, earlier ones only refill the windows.

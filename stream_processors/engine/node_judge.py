@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from rankwatch._batches import NODE_BATCH_PERIOD_S
 from rankwatch._thresholds import Thresholds
 from rankwatch.anomalies import Reason
 from rankwatch.v1.events_pb2 import Batch
@@ -13,7 +14,7 @@ class NodeJudge(Judge):
     """One for each node."""
 
     def __init__(self, thresholds: Thresholds, epoch_ns: int) -> None:
-        super().__init__(thresholds, epoch_ns)
+        super().__init__(thresholds, epoch_ns, NODE_BATCH_PERIOD_S)
         self.intake.complete = True
         # Since the last summary: the newest batch with each choice of samples. Only those are decoded.
         self._sampled: dict[tuple[bytes, bytes], Batch] = {}

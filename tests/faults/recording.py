@@ -21,6 +21,7 @@ from tests.faults.cable import Cable
 from tests.jobs import wait_until
 from tests.servers import get
 from tests.stream_processors.engine.feeding import feed, incidents, utc_ns
+from tests.stream_processors.engine.idle_node import idle_node
 
 SECOND_NS = 10**9
 # Verdicts need the batches that follow them, and what the last ones leave open depends on the wall clock.
@@ -76,10 +77,12 @@ class Recording:
         self.end_ns = self.start_ns + length_s * SECOND_NS
         with mock.patch.object(runs, "_HUNG_S", length_s):
             everything = [batch for scenario in scenarios for batch in simulate(scenario)]
+        # Its fault comes in the middle, so that failures lie on both sides.
+        everything += idle_node(scenarios[0].start_utc_s, length_s, xid_at_s=length_s // 2)
         self.batches = sorted((batch for batch in everything if utc_ns(batch) <= self.end_ns), key=utc_ns)
         # A job that fell silent sooner would be lost, or not, by how long the run takes.
         lasting = {batch.job.id for batch in self.batches if utc_ns(batch) > self.end_ns - 2 * SECOND_NS}
-        assert lasting == {scenario.name for scenario in scenarios}
+        assert lasting - {""} == {scenario.name for scenario in scenarios}
         self.compared_ns = self.end_ns - TAIL_S * SECOND_NS
         self._results = feed(self.batches, finish=False)
         self.agents = []
@@ -121,8 +124,8 @@ class Recording:
         found = _verdicts(read_incidents())
         assert found == expected, f"{found}, not {expected}"
 
-    def assert_same_points(self, influx, jobs):
-        """Wait until InfluxDB has, for these jobs, the points of an undisturbed run and no others."""
+    def assert_same_points(self, influx):
+        """Wait until InfluxDB has the points of an undisturbed run and no others."""
 
         async def store():
             refused = Counter("refused", "", registry=CollectorRegistry())
@@ -130,16 +133,16 @@ class Recording:
                 await sink.write(self._results)
 
         asyncio.run(store())
-        expected = self._points(influx, "undisturbed", jobs)
+        expected = self._points(influx, "undisturbed")
         assert {name for name, *_ in expected} == {
-            f"rankwatch_{kind}" for kind in ("anomaly", "clock", "job", "rank")
+            f"rankwatch_{kind}" for kind in ("anomaly", "clock", "device", "job", "rank")
         }
         found = {}
 
         def has_all(since_ns):
             time.sleep(0.5)
             found.clear()
-            found.update(self._points(influx, "rankwatch", jobs, since_ns))
+            found.update(self._points(influx, "rankwatch", since_ns))
             return all(key in found for key in expected if key[1] >= since_ns)
 
         # Reading them all is slow, so the last ones are awaited first.
@@ -158,10 +161,10 @@ class Recording:
         ]
         assert not wrong, "\n".join([f"{len(wrong)} of {len(wanted)} points differ", *wrong[:10]])
 
-    def _points(self, influx, database, jobs, since_ns=0):
+    def _points(self, influx, database, since_ns=0):
         query = (
-            f"SELECT * FROM /^rankwatch_(anomaly|clock|job|rank)$/ WHERE job_id =~ /^({'|'.join(jobs)})$/ "
-            f"AND time >= {since_ns} AND time <= {self.compared_ns} GROUP BY *"
+            f"SELECT * FROM /^rankwatch_(anomaly|clock|device|job|rank)$/ "
+            f"WHERE time >= {since_ns} AND time <= {self.compared_ns} GROUP BY *"
         )
         [result] = get(f"{influx}/query", db=database, q=query, epoch="ns").json()["results"]
         points = {}

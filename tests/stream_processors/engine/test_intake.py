@@ -8,11 +8,13 @@ from hypothesis import strategies as st
 
 from rankwatch._batches import key_of
 from rankwatch._thresholds import Thresholds
+from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from stream_processors.engine import Engine
 from stream_processors.engine.intake import SECOND_NS, Intake
 from stream_processors.simulator import Fault, Scenario, simulate
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, utc_ns, verdicts
+from tests.stream_processors.engine.idle_node import idle_node
 
 HEALTHY = Scenario(ranks=12, ranks_per_node=4, steps=150)
 SLOW = replace(HEALTHY, steps=70, faults=(Fault("slow_gpu", (5,), 0.3, 20),))
@@ -144,3 +146,17 @@ def test_what_it_holds_is_bounded():
         list(intake.due())
     assert len(list(intake.pending())) == 300
     assert len(intake._nodes["restarting"].streams) == 8
+
+
+def test_a_quiet_node_that_has_lost_a_batch_is_still_judged_in_time():
+    batches, engine = idle_node(1_800_000_000, 120, xid_at_s=100), Engine()
+    del batches[6]
+    delays_s = {"fault": [], "summary": []}
+    for batch in batches:
+        for result in feed([batch], engine, finish=False):
+            kind = "fault" if isinstance(result, Anomaly) else "summary"
+            time_ns = result.started_at.ToNanoseconds() if kind == "fault" else result.time_utc_ns
+            delays_s[kind].append((utc_ns(batch) - time_ns) / 1e9)
+    assert delays_s["fault"] == [2]
+    assert len(delays_s["summary"]) >= 11
+    assert max(delays_s["summary"]) <= 15
