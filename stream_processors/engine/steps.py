@@ -1,5 +1,6 @@
 """The sliding window of steps: operations wait here until their step has ended, and are then reduced."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,13 +31,17 @@ _PACER_IDLE_S = 30.0
 
 
 class LastSteps(NamedTuple):
-    """What a job's summary says of its last steps."""
+    """What summaries and the verdict on a hang need to know of a job's last steps."""
 
     # NaN before the first: their usual length, and when the very last began, in job time.
     length: float
     start: float
     # By rank, whether it had figures in any.
     measured: Array
+    # As in `Steps`, and the ranks of each pipeline stage.
+    timing: Timing.ValueType
+    basis: str
+    stages: Sequence[Array]
 
 
 class StepWindow:
@@ -75,13 +80,6 @@ class StepWindow:
                 before = self._figures[name][-old:]
                 parts.insert(0, widen(before, values.shape[1]) if values.ndim > 1 else before)
             self._figures[name] = np.concatenate(parts)
-
-    def last(self) -> LastSteps:
-        """Sum up the last steps."""
-        if not len(self):
-            return LastSteps(np.nan, np.nan, np.zeros(0, bool))
-        measured = np.asarray(np.isfinite(self["outside"][-8:]).any(axis=0))
-        return LastSteps(self.step_time(16), float(self["start"][-1]), measured)
 
     def since(self, start: float) -> Array:
         """Tell which steps began at or after one did. A new fit of the clocks moves their starts a little."""
@@ -164,6 +162,18 @@ class Steps:
     def basis(self) -> str:
         """What the steps are cut by: marks, pattern or slices. Empty until that is known."""
         return self.cadence.basis if self.cadence else ""
+
+    def last(self) -> LastSteps:
+        """Sum up the last steps."""
+        window, start, measured = self.window, np.nan, np.zeros(0, bool)
+        if len(window):
+            start, measured = (
+                float(window["start"][-1]),
+                np.asarray(np.isfinite(window["outside"][-8:]).any(axis=0)),
+            )
+        return LastSteps(
+            window.step_time(16), start, measured, self.timing, self.basis, self.habits.roles.stages
+        )
 
     def oldest_needed(self, roster: Roster, clocks: Clocks) -> float:
         """Return the job time before which no step is still to be reduced."""

@@ -70,7 +70,7 @@ def blind_spots(windows: Windows) -> list[str]:
             f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_SEATS_PER_JOB:,} memberships in them: "
             "operations in the rest are dropped."
         )
-    if windows.steps.basis == "slices":
+    if (windows.restored_steps or windows.steps).basis == "slices":
         found.append("No step was found in the job's operations, so slices of time stand in for steps.")
     return found
 

@@ -74,7 +74,7 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         # Enqueue times do not show a rank waiting for a pipeline's neighbour, or with others in a small
         # group.
         pipelined = any(
-            absent[stage].any() for stage in windows.steps.habits.roles.stages if stage.max() < len(absent)
+            absent[stage].any() for stage in windows.last_steps.stages if stage.max() < len(absent)
         )
         level = current & ~(highest(entered, pending) >= 0) & absent[seats.rank]
         if pipelined or np.bincount(seats.channel[level]).max(initial=0) > 1:

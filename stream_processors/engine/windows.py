@@ -105,15 +105,14 @@ class Windows:
     @property
     def last_steps(self) -> LastSteps:
         """How the job last went."""
-        return self.restored_steps or self.steps.window.last()
+        return self.restored_steps or self.steps.last()
 
     @property
     def timing(self) -> str:
         """The kind of timing that verdicts rest on, or an empty string before any group was seen."""
-        # After a restore in a stall there are seats, but no operations to choose a feed by.
-        timing = self.steps.timing or min(
-            (feed.timing for feed in self.roster.seats.feeds), default=self.steps.timing
-        )
+        timing = self.steps.timing or (self.restored_steps or self.steps).timing
+        # A job that is first seen in a stall has seats, but no operations to choose a feed by.
+        timing = timing or min((feed.timing for feed in self.roster.seats.feeds), default=timing)
         return (
             Timing.Name(timing).removeprefix("TIMING_").lower()
             if timing and timing in Timing.values()

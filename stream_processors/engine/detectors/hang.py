@@ -102,7 +102,7 @@ class HangDetector:
         if not victims.any():
             # With enqueue times, hosts that all stopped at the same collective show no wait. A server does
             # the same when it is idle, so only a job that marks its steps can hang that way.
-            unseen = windows.timing == "enqueue" and windows.steps.basis == "marks" and not view.stalled
+            unseen = windows.timing == "enqueue" and windows.last_steps.basis == "marks" and not view.stalled
             victims = windows.live & ~culprits & unseen
             if not (victims.any() or waits.stuck.any()):
                 return None
@@ -125,7 +125,7 @@ class HangDetector:
         windows = view.windows
         roster = windows.roster
         # A node that fell silent while the job went on has lost its agent, and nothing else.
-        slack = view.thresholds.lateness_s + np.nan_to_num(windows.steps.window.step_time())
+        slack = view.thresholds.lateness_s + np.nan_to_num(windows.last_steps.length)
         with_the_stall = np.abs(windows.coverage.heard[roster.node] - self.state.moved) <= slack
         unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
         # Once a hang is open, another rank's exit is that of a victim whose timeout has passed.

@@ -1,6 +1,7 @@
 """An engine that takes over from a checkpoint and a replay goes on as the first one would have."""
 
 import functools
+import math
 from dataclasses import replace
 from unittest import mock
 
@@ -21,15 +22,12 @@ def elapsed(batch):
 
 
 @functools.cache
-def hung(node_dies):
-    with mock.patch.object(runs, "_HUNG_S", 200):
-        batches = list(simulate(HUNG))
-    moved_s = max(elapsed(batch) for batch in batches if batch.operations.op)
-    return [
-        batch
-        for batch in batches
-        if not (node_dies and batch.node == "sim-0002" and elapsed(batch) > moved_s)
-    ]
+def hung(dies_after_s=math.inf, **changes):
+    """The job's batches, with those of one node ending some time after the last operation."""
+    with mock.patch.object(runs, "_HUNG_S", 260):
+        batches = list(simulate(replace(HUNG, **changes)))
+    last_s = max(elapsed(batch) for batch in batches if batch.operations.op) + dies_after_s
+    return [batch for batch in batches if batch.node != "sim-0002" or elapsed(batch) <= last_s]
 
 
 def handed_over(batches, *moments_s):
@@ -51,10 +49,19 @@ def job_figures(results):
     return [(each.time_utc_ns, each.job.step_time_s, list(each.job.clocks)) for each in summaries]
 
 
-@pytest.mark.parametrize("moments_s", [(100,), (140, 140, 175)])
-@pytest.mark.parametrize(("node_dies", "ranks"), [(False, [5]), (True, [4, 5])])
-def test_a_hang_that_is_older_than_the_replay_keeps_its_culprits_and_figures(node_dies, ranks, moments_s):
-    batches = hung(node_dies)
+@pytest.mark.parametrize(
+    ("job", "moments_s", "ranks"),
+    [
+        ({}, (100,), [5]),
+        ({}, (140, 140, 175), [5]),
+        ({"dies_after_s": 0}, (140, 140, 175), [4, 5]),
+        ({"dies_after_s": 6.5, "step_s": 2.0}, (290,), [4, 5]),
+        # Enqueue times cannot tell the culprit from a stage that waits for it.
+        ({"layout": "pipeline", "stages": 2, "timing": "enqueue"}, (260,), []),
+    ],
+)
+def test_a_hang_that_is_older_than_the_replay_keeps_its_culprits_and_figures(job, moments_s, ranks):
+    batches = hung(**job)
     undisturbed, results = feed(batches, finish=False), handed_over(batches, *moments_s)
     assert [(record.kind, list(record.ranks)) for record in incidents(results)] == [("hang", ranks)]
     assert records(results) == records(undisturbed)
