@@ -1,17 +1,20 @@
-"""Holds a stream to a real `rankwatch gateway` for each node, on its own connection, as agents do."""
+"""Holds a stream to a real `rankwatch gateway` for each node, with TLS and a token, as agents do."""
 
 import asyncio
 import itertools
 import resource
+import secrets
 import subprocess
 import sys
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import grpc
+import trustme
 
 from benchmarks.scale.load import Fleet, sent_with
 from benchmarks.scale.servers import cpu_s, peak_bytes
@@ -25,6 +28,7 @@ _MEASURED_S = 15
 _DEADLINE_S = 60
 # An agent's clock probes, unless the gateway asks for a longer pause.
 _PROBES, _PROBES_EVERY_S = 3, 4
+_TOKEN = secrets.token_hex(16)
 _SERVICE = "rankwatch.v1.IngestService"
 _PROBE = ConnectRequest(clock_probe=ClockProbe(sent_ns=1)).SerializeToString()
 
@@ -48,15 +52,21 @@ def measure(stack: SimpleNamespace, fleet: Fleet) -> tuple[Outcome, Outcome]:
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     seconds = itertools.islice(fleet.read(time.time_ns()), 2, 2 + _WARM_UP_S + _MEASURED_S)
     requests = [[_request(sent_with(batch)) for batch in second] for second in seconds]
-    with Running(stack.folder, "gateway", "--kafka", stack.kafka, "--grpc", "127.0.0.1:0") as gateway:
-        outcome, pause_s = asyncio.run(_run(gateway.ready().grpc, gateway.process.pid, requests))
+    authority, pem = trustme.CA(), stack.folder.with_name("gateway.pem")
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    trusting = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
+    flags = ["--kafka", stack.kafka, "--grpc", "127.0.0.1:0", "--tls-cert", pem, "--tls-key", pem]
+    with Running(stack.folder, "gateway", *flags, RANKWATCH_TOKENS=f"agents agent {_TOKEN}") as gateway:
+        # It says this once it is put together.
+        gateway.said("(serving) ")
+        outcome, pause_s = asyncio.run(_run(gateway.grpc, trusting, gateway.process.pid, requests))
         outcome.peak_bytes = peak_bytes(gateway.process.pid)
         if outcome.stored != _batches_in(requests):
             raise SystemExit(f"The gateway stored only {outcome.stored:,} batches.\n{gateway.log()}")
-    with subprocess.Popen([sys.executable, "-m", __name__], stdout=subprocess.PIPE, text=True) as bare:
+    with subprocess.Popen([sys.executable, "-m", __name__, pem], stdout=subprocess.PIPE, text=True) as bare:
         try:
-            address = bare.stdout.readline().strip()
-            return outcome, asyncio.run(_run(address, bare.pid, requests[: _WARM_UP_S + 5], pause_s))[0]
+            address, fewer = bare.stdout.readline().strip(), requests[: _WARM_UP_S + 5]
+            return outcome, asyncio.run(_run(address, trusting, bare.pid, fewer, pause_s))[0]
         finally:
             bare.kill()
 
@@ -76,15 +86,21 @@ def _batches_in(requests: list[list[_Request]]) -> int:
 
 
 async def _run(
-    address: str, pid: int, requests: list[list[_Request]], pause_s: int = _PROBES_EVERY_S
+    address: str,
+    trusting: grpc.ChannelCredentials,
+    pid: int,
+    requests: list[list[_Request]],
+    pause_s: int = _PROBES_EVERY_S,
 ) -> tuple[Outcome, int]:
     nodes, outcome = len(requests[0]), Outcome()
     channels = [
-        grpc.aio.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1)]) for _ in range(nodes)
+        grpc.aio.secure_channel(address, trusting, [("grpc.use_local_subchannel_pool", 1)])
+        for _ in range(nodes)
     ]
     calls = []
     for channel in channels:
-        calls.append(channel.stream_stream(f"/{_SERVICE}/Connect", None, ConnectResponse.FromString)())
+        connect = channel.stream_stream(f"/{_SERVICE}/Connect", None, ConnectResponse.FromString)
+        calls.append(connect(metadata=[("authorization", f"Bearer {_TOKEN}")]))
         await calls[-1].write(_PROBE)
         pause_s = max(pause_s, (await calls[-1].read()).clock_reply.pause_ns // 10**9)
 
@@ -121,7 +137,7 @@ async def _run(
     return outcome, pause_s
 
 
-async def _serve_bare() -> None:
+async def _serve_bare(pem: bytes) -> None:
     """Answer each message at once, unread."""
     reply = ConnectResponse(clock_reply={}).SerializeToString()
     stored = ConnectResponse(acks={"acks": [{"status": ACK_STATUS_STORED}] * 2}).SerializeToString()
@@ -133,11 +149,11 @@ async def _serve_bare() -> None:
     server = grpc.aio.server()
     methods = {"Connect": grpc.stream_stream_rpc_method_handler(connect)}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE, methods)])
-    port = server.add_insecure_port("127.0.0.1:0")
+    port = server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([(pem, pem)]))
     await server.start()
     print(f"127.0.0.1:{port}", flush=True)
     await server.wait_for_termination()
 
 
 if __name__ == "__main__":
-    asyncio.run(_serve_bare())
+    asyncio.run(_serve_bare(Path(sys.argv[1]).read_bytes()))
