@@ -86,6 +86,17 @@ def undisturbed():
     return told
 
 
+async def test_only_an_unsent_anomaly_is_news():
+    sink = ListSink()
+    partition = await restored(ListLog(), sink)
+    for offset, envelope in enumerate(ENVELOPES):
+        await partition.take(offset, envelope)
+        had_news, before = partition.has_news, len(records(sink.results))
+        await partition.flush()
+        assert (had_news, partition.has_news) == (len(records(sink.results)) > before, False)
+    assert records(sink.results)
+
+
 @settings(max_examples=4)
 @given(st.lists(st.integers(1, END), min_size=2, max_size=2).map(sorted))
 async def test_a_crash_anywhere_changes_no_incident(undisturbed, offsets):
