@@ -1,21 +1,27 @@
-"""Jobs come and go on a few nodes, on a simulated clock, while the engine and its series are weighed."""
+"""Jobs come and go on a few nodes, on a simulated clock, while a partition and its series are weighed."""
 
 import asyncio
 import gc
 import heapq
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from types import FunctionType, ModuleType
 from typing import NamedTuple
 
 import psutil
+from prometheus_client import CollectorRegistry
 
 from benchmarks.scale.load import SECOND_NS, node_batch, utc_ns
+from rankwatch._batches import encode_envelopes
 from rankwatch._thresholds import Policy, Thresholds
 from rankwatch.anomalies import Anomaly, Kind
 from rankwatch.v1.events_pb2 import Batch
 from sinks.prometheus import PrometheusSink, exposition
-from stream_processors.engine import Engine
+from sinks.sink import Result
+from stream_processors.live.checkpoint import Checkpoint
+from stream_processors.live.meters import Meters
+from stream_processors.live.partition import Partition
 from stream_processors.simulator import Fault, Scenario, run
 
 _START_S = 1_767_225_600
@@ -35,39 +41,54 @@ class Weight(NamedTuple):
     keys: int
     series: int
     checkpoint_bytes: int
-    # Of the Python objects and arrays that the engine and the series reach; and of the whole process.
+    # Of the Python objects and arrays that the partition reaches; and of the whole process.
     held_bytes: int
     resident_bytes: int
+
+
+@dataclass
+class _Outside:
+    """The partition's sink, and all of its log that is used while nothing fails."""
+
+    found: set[str] = field(default_factory=set)
+    incidents: set[str] = field(default_factory=set)
+    keys: int = 0
+    checkpoint_bytes: int = 0
+
+    async def write(self, results: Sequence[Result]) -> None:
+        for record in (result for result in results if isinstance(result, Anomaly)):
+            self.incidents.add(record.id)
+            if record.kind == Kind.STRAGGLER and record.ranks == [_SLOW_RANK]:
+                self.found.add(record.job_id)
+
+    async def save_checkpoint(self, checkpoint: Checkpoint) -> None:
+        self.keys, self.checkpoint_bytes = len(checkpoint.states), len(checkpoint.encode())
 
 
 def weigh_rounds(rounds: int, lanes: int, batch_s: int) -> Iterator[Weight]:
     """Run one job after another in each lane, each with a straggler. Yield a weight after each round."""
     thresholds = Thresholds(interval_s=batch_s, lateness_s=batch_s, silent_after_s=2 * batch_s)
-    engine, now_ns = Engine(Policy(thresholds)), _START_S * SECOND_NS
-    series = PrometheusSink(lambda: now_ns)
-    jobs, found, incidents, weigh_at_ns = set(), set(), set(), now_ns + ROUND_S * SECOND_NS
+    outside, now_ns = _Outside(), _START_S * SECOND_NS
+    partition = Partition(outside, outside, Policy(thresholds), Meters(CollectorRegistry()))
+    partition.metrics = PrometheusSink(lambda: now_ns)
+    jobs, weigh_at_ns = set(), now_ns + ROUND_S * SECOND_NS
     with asyncio.Runner() as runner:
         for batch in heapq.merge(*(_lane(lane, lanes, batch_s) for lane in range(lanes)), key=utc_ns):
             now_ns = utc_ns(batch)
-            own = node_batch(batch)
-            series.nodes.add(own, now_ns)
-            results = engine.advance(now_ns) + engine.ingest(batch, now_ns) + engine.ingest(own, now_ns)
-            runner.run(series.write(results))
+            partition.advance(now_ns)
+            for envelope in encode_envelopes([batch, node_batch(batch)], now_ns):
+                runner.run(partition.take(partition.next_offset, envelope))
+            runner.run(partition.flush(final=now_ns >= weigh_at_ns))
             jobs.add(batch.job.id)
-            for record in (result for result in results if isinstance(result, Anomaly)):
-                incidents.add(record.id)
-                if record.kind == Kind.STRAGGLER and record.ranks == [_SLOW_RANK]:
-                    found.add(record.job_id)
             if now_ns >= weigh_at_ns:
-                keys = engine.keys()
                 yield Weight(
                     len(jobs),
-                    len(found),
-                    len(incidents) - len(found),
-                    len(keys),
-                    exposition([series]).count(b"\nrankwatch_"),
-                    sum(len(engine.checkpoint(key)) for key in keys),
-                    _size_of(engine, series),
+                    len(outside.found),
+                    len(outside.incidents) - len(outside.found),
+                    outside.keys,
+                    exposition([partition.metrics]).count(b"\nrankwatch_"),
+                    outside.checkpoint_bytes,
+                    _size_of(partition, apart=outside),
                     psutil.Process().memory_info().rss,
                 )
                 weigh_at_ns += ROUND_S * SECOND_NS
@@ -100,8 +121,8 @@ def _lane(lane: int, lanes: int, batch_s: int) -> Iterator[Batch]:
             yield copy
 
 
-def _size_of(*roots: object) -> int:
-    seen, waiting, total = set(), list(roots), 0
+def _size_of(root: object, apart: object) -> int:
+    seen, waiting, total = {id(apart)}, [root], 0
     while waiting:
         each = waiting.pop()
         if id(each) not in seen and not isinstance(each, type | ModuleType | FunctionType):

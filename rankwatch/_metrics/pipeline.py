@@ -73,7 +73,10 @@ COLLECTOR_STATE = metric(
 )
 
 NODE_DATA_AGE = metric(
-    _NODES, "node_data_age_s", "node", "The age of the node's newest batch. It stays for 6 hours of silence."
+    _NODES,
+    "node_data_age_s",
+    "node",
+    "The age of the node's newest own batch, which comes every 5 s. It stays for 6 hours of silence.",
 )
 SPOOL_BATCHES = metric(
     _NODES, "agent_spool_batches", "node", "Batches that waited in the spool when the newest was made."
