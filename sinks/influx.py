@@ -50,7 +50,7 @@ class InfluxSink:
             try:
                 await self._store(chunk)
             except ApiException as error:
-                advice = ": check its credentials and their rights" if error.status in _DENIALS else ""
+                advice = self._advice(error.status)
                 raise ConnectionError(f"InfluxDB answered {error.status} {error.reason}{advice}") from error
             except aiohttp.ClientSSLError as error:
                 raise ConnectionError(
@@ -58,6 +58,11 @@ class InfluxSink:
                 ) from error
             except (aiohttp.ClientError, OSError) as error:
                 raise ConnectionError(f"Cannot reach InfluxDB at {self._server.url}") from error
+
+    def _advice(self, status: int) -> str:
+        if status == HTTPStatus.NOT_FOUND and self._server.release == 2:
+            return f": check --influx-org, and create the bucket {self._server.database} if the token may not"
+        return ": check its credentials and their rights" if status in _DENIALS else ""
 
     async def _store(self, lines: list[str], *, may_create: bool = True) -> None:
         if self._create_first:
@@ -98,7 +103,7 @@ class InfluxSink:
             try:
                 org_id = json.loads(found)["orgs"][0]["id"]
             except (ValueError, LookupError, TypeError) as error:
-                raise ApiException(HTTPStatus.NOT_FOUND.value, "No such organisation") from error  # type: ignore[no-untyped-call]
+                raise ApiException(HTTPStatus.NOT_FOUND.value, "Not Found") from error  # type: ignore[no-untyped-call]
             rules = [{"type": "expire", "everySeconds": days * 86_400}]
             await self._call(
                 "POST", "/api/v2/buckets", {"orgID": org_id, "name": name, "retentionRules": rules}

@@ -135,6 +135,16 @@ async def test_2x_gets_a_token_an_organisation_and_a_bucket_that_expires(refused
     ]
 
 
+async def test_2x_hides_its_organisation_from_a_token_that_may_only_write(refused, monkeypatch):
+    monkeypatch.setenv("RANKWATCH_INFLUX_TOKEN", "t0ken")
+    async with (
+        stand_in(lambda path, _: (200, {"orgs": []}) if "orgs" in path else (404, {})) as (url, _),
+        influx_sink(InfluxOptions(url, influx_org="ml").server(), refused) as sink,
+    ):
+        with pytest.raises(ConnectionError, match="create the bucket rankwatch"):
+            await sink.write_lines(["m v=1 1"])
+
+
 async def test_3x_gets_its_database_first_and_smaller_writes_if_it_asks(refused, monkeypatch):
     monkeypatch.setenv("RANKWATCH_INFLUX_TOKEN", "t0ken")
 
