@@ -62,7 +62,7 @@ def mean(values: Array, axis: int = 0) -> Array:
     """Return the mean along an axis, passing over NaN."""
     known = values == values
     if np.count_nonzero(known) == known.size > 0:
-        # In double precision, as below.
+        # Dividing by a NumPy integer gives double precision, as `count` does.
         return np.asarray(values.sum(axis) / np.int64(values.shape[axis]))
     count = known.sum(axis)
     return np.where(count > 0, np.where(known, values, 0).sum(axis) / np.maximum(count, 1), np.nan)
@@ -170,11 +170,11 @@ def widen(values: Array, size: int, fill: float = np.nan) -> Array:
 
 def select(columns: Columns, rows: Array | slice) -> Columns:
     """Return some rows of every column."""
-    if not isinstance(rows, slice) and rows.dtype == bool:
-        # A mask would be searched again for each column.
-        rows = rows.nonzero()[0]
     if isinstance(rows, slice):
         return {name: column[rows] for name, column in columns.items()}
+    if rows.dtype == bool:
+        # A mask would be searched again for each column.
+        rows = rows.nonzero()[0]
     return {name: column.take(rows, 0) for name, column in columns.items()}
 
 

@@ -22,7 +22,7 @@ from stream_processors.engine.pace import BASELINE_STEPS, Pace
 from stream_processors.engine.postponing import MOST_NODES, Calm, Postponed
 from stream_processors.engine.roster import ENDED, Members
 from stream_processors.engine.standstill import Standstill
-from stream_processors.engine.steps import WINDOW_STEPS
+from stream_processors.engine.step_window import WINDOW_STEPS
 from stream_processors.engine.windows import Windows
 
 # The nodes of a job restart within this time of each other.

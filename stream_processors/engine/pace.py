@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwatch._columns import Array
 from stream_processors.engine.arrays import typical
-from stream_processors.engine.steps import StepWindow
+from stream_processors.engine.step_window import StepWindow
 
 # The fewest steps whose median is a baseline, and how many make the current figure.
 BASELINE_STEPS = 12

@@ -1,4 +1,4 @@
-"""The sliding window of steps: operations wait here until their step has ended, and are then reduced."""
+"""Operations wait here until their step has ended, and are then reduced into the window of steps."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import reduction
-from stream_processors.engine.arrays import distinct, place_among, select, typical, widen
+from stream_processors.engine.arrays import distinct, place_among, select, widen
 from stream_processors.engine.cadence import Cadence
 from stream_processors.engine.clocks import Clocks
 from stream_processors.engine.coverage import Coverage
@@ -16,8 +16,8 @@ from stream_processors.engine.frame import POINT_TO_POINT
 from stream_processors.engine.matching import Collectives, match, needed_rows
 from stream_processors.engine.roles import Habits
 from stream_processors.engine.roster import Feed, Roster
+from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
 
-WINDOW_STEPS = 64
 # A host can queue this many steps before its slowest peer does.
 _RUN_AHEAD_STEPS = 4
 # Operations that no step has claimed are dropped beyond this many for each rank.
@@ -42,54 +42,6 @@ class LastSteps(NamedTuple):
     timing: Timing.ValueType
     basis: str
     stages: Sequence[Array]
-
-
-class StepWindow:
-    """The last steps, oldest first. NaN is what could not be seen.
-
-    By step: `start` in job time, `length`, and the pacer's count of `operations` and longest `stretch`.
-    By step and rank:
-      `own`      the time that it did not spend waiting in communication;
-      `outside`  the time with no operation under way at all; with enqueue times, the step's length plus
-                 how late its host was. It points to a slow rank, but its size is not the delay;
-      `late`     its lateness in the group where that is greatest; with enqueue times, least;
-      `late_once` its greatest lateness at any one collective.
-    By step and channel: the `transfer` time, `size` and `count` of the collectives.
-    """
-
-    def __init__(self) -> None:
-        self._figures: Columns = {"start": np.zeros(0)}
-        self._step_times: dict[int, float] = {}
-        # How many steps the last evaluation added.
-        self.fresh = 0
-
-    def __len__(self) -> int:
-        return len(self._figures["start"])
-
-    def __getitem__(self, name: str) -> Array:
-        return self._figures[name]
-
-    def add(self, figures: Columns) -> None:
-        """Append steps, and drop the oldest."""
-        self.fresh = len(figures["start"])
-        self._step_times.clear()
-        old = min(len(self), WINDOW_STEPS - self.fresh)
-        for name, values in figures.items():
-            parts = [values[-WINDOW_STEPS:]]
-            if old > 0:
-                before = self._figures[name][-old:]
-                parts.insert(0, widen(before, values.shape[1]) if values.ndim > 1 else before)
-            self._figures[name] = np.concatenate(parts)
-
-    def since(self, start: float) -> Array:
-        """Tell which steps began at or after one did. A new fit of the clocks moves their starts a little."""
-        return np.asarray(self["start"] + self["length"] / 2 >= start)
-
-    def step_time(self, steps: int = WINDOW_STEPS) -> float:
-        """Return the median length of the last steps."""
-        if steps not in self._step_times:
-            self._step_times[steps] = typical(self["length"][-steps:]) if len(self) else np.nan
-        return self._step_times[steps]
 
 
 class Steps:
