@@ -162,23 +162,28 @@ def test_losses_are_bit_identical_after_many_cycles(request, tmp_path_factory, t
         compare_after_cycles(running, tmp_path, job_python, cycles)
 
 
+def bytes_in_use(running):
+    """Rank 1's resident memory, less the free blocks that malloc keeps of a Flight Recorder's dump."""
+    answer = running.folder / "weight"
+    answer.unlink(missing_ok=True)
+    with told(running, "weigh"):
+        return int(wait_until(lambda: answer.exists() and answer.read_text(), "the rank to weigh itself"))
+
+
 def compare_after_cycles(running, tmp_path, job_python, cycles):
     rank = psutil.Process(running.pids[1])
     for pid in running.pids:
         remove(pid)
-    before = rank.num_fds(), rank.num_threads(), rank.memory_info().rss
-    resident = []
+    before = rank.num_fds(), rank.num_threads(), bytes_in_use(running)
     with Listener(running.data_dir, running.pids) as listener:
         for _ in range(cycles):
             assert attach(rank.pid, running.sockets, timeout_s=DEADLINE_S)
             listener.tick()
-            resident.append(rank.memory_info().rss)
             assert remove(rank.pid, timeout_s=DEADLINE_S)
     running.job.wait_for_steps(3)
     # The job itself may have had a file open when they were first counted.
     wait_until(lambda: rank.num_fds() <= before[0] and rank.num_threads() <= before[1], "all to be let go")
-    # A leak raises the floor. One reading may also hold what malloc keeps of a Flight Recorder's dump.
-    assert min(resident[-10:]) - before[2] < 10e6
+    assert bytes_in_use(running) - before[2] < 10e6
     probed = [running.job.steps(rank) for rank in range(2)]
     assert "rankwatch" not in running.job.log(0) + running.job.log(1)
     running.job.stop()

@@ -1,8 +1,10 @@
 """Two ranks that use DDP, messages and most collectives in one group. Rank 1 stalls while a file says so."""
 
 import argparse
+import ctypes
 import gc
 import itertools
+import mmap
 import time
 from pathlib import Path
 
@@ -37,6 +39,17 @@ def stall(name):
         time.sleep(0.01)
 
 
+class MallocInfo(ctypes.Structure):
+    _fields_ = (("others", ctypes.c_size_t * 8), ("free_bytes", ctypes.c_size_t), ("top", ctypes.c_size_t))
+
+
+def weigh():
+    mallinfo2 = ctypes.CDLL(None).mallinfo2
+    mallinfo2.restype = MallocInfo
+    resident_bytes = int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
+    (args.folder / "weight").write_text(str(resident_bytes - mallinfo2().free_bytes))
+
+
 def collate(samples):
     if told("slow-data"):
         time.sleep(0.1)
@@ -56,6 +69,8 @@ for step, (x, y) in enumerate(itertools.islice(batches, args.steps)):
     optimizer.step()
     if told("collect"):
         gc.collect()
+    if told("weigh"):
+        weigh()
 
     # Sizes tell the steps apart, so a wrong match shows.
     sized = torch.ones(step % 151 + 1)
