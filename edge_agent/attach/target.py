@@ -2,14 +2,14 @@
 
 import os
 import re
-import stat
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from edge_agent.attach.symbols import addresses
 from edge_agent.discovery import procfs
+from edge_agent.discovery.foreign import open_foreign, open_regular
 from edge_agent.probe.wire import THREAD_NAME
 from rankwatch.errors import RankwatchError
 
@@ -178,16 +178,11 @@ class Target:
         return {key: value.strip() for key, _, value in (line.partition(":") for line in text.split("\n"))}
 
     def _symbols(self, mapping: Mapping, names: Sequence[str], is_program: bool) -> dict[str, int]:
-        # The first two are the very file that is mapped, even after an upgrade has replaced it.
-        # Only root may open the second, and the name of a replaced file ends in " (deleted)".
-        paths = (
-            ["exe"] if is_program else [f"map_files/{mapping.start:x}-{mapping.end:x}", f"root{mapping.path}"]
-        )
-        for path in paths:
-            try:
-                if stat.S_ISREG((self._folder / path).stat().st_mode):
-                    descriptor = os.open(self._folder / path, os.O_RDONLY | os.O_NONBLOCK)
-                    return addresses(descriptor, mapping.start, names)
-            except OSError:
-                continue
+        # These are the very file that is mapped, even after an upgrade has replaced it.
+        link = "exe" if is_program else f"map_files/{mapping.start:x}-{mapping.end:x}"
+        with suppress(OSError):
+            return addresses(open_regular(f"{self._folder}/{link}"), mapping.start, names)
+        # Only root may open `map_files`. The name of a replaced file ends in " (deleted)".
+        with suppress(OSError):
+            return addresses(open_foreign(f"{self._folder}/root", mapping.path), mapping.start, names)
         return {}

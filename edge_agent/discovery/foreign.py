@@ -1,5 +1,6 @@
-"""Reads small files inside a job's container, whose owner decides what lies at each path."""
+"""Opens files inside a job's container, whose owner decides what lies at each path."""
 
+import errno
 import os
 import stat
 from contextlib import ExitStack, suppress
@@ -11,14 +12,30 @@ _MAX_STEPS = 64
 
 
 def read_foreign(root: str, path: str) -> str:
-    """Return the start of a regular file under that root, or nothing. Pipes and devices are never opened."""
-    with suppress(OSError), ExitStack() as handles:
-        handle = _resolve(root, path, handles)
-        if stat.S_ISREG(os.fstat(handle).st_mode):
-            descriptor = os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
-            handles.callback(os.close, descriptor)
-            return os.read(descriptor, _MAX_BYTES).decode(errors="replace")
+    """Return the start of a regular file under that root, or nothing."""
+    with suppress(OSError), os.fdopen(open_foreign(root, path), "rb", buffering=0) as file:
+        return os.read(file.fileno(), _MAX_BYTES).decode(errors="replace")
     return ""
+
+
+def open_foreign(root: str, path: str) -> int:
+    """Open a regular file under that root. Raises `OSError`."""
+    with ExitStack() as handles:
+        return open_regular(f"/proc/self/fd/{_resolve(root, path, handles)}")
+
+
+def open_regular(link: str) -> int:
+    """Open the regular file that a link in /proc stands for. Raises `OSError`.
+
+    Merely opening a device can act on it, so the file is pinned and looked at first.
+    """
+    handle = os.open(link, os.O_PATH)
+    try:
+        if not stat.S_ISREG(os.fstat(handle).st_mode):
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
+    finally:
+        os.close(handle)
 
 
 def _resolve(root: str, path: str, handles: ExitStack) -> int:

@@ -2,8 +2,10 @@
 
 import os
 import re
-import stat
+from contextlib import suppress
 from typing import NamedTuple
+
+from edge_agent.discovery.foreign import open_foreign, open_regular
 
 # The groups' names are the planner's kinds. Wheels add a hash to the libraries that they bundle.
 _KINDS = re.compile(
@@ -46,16 +48,10 @@ def mapped_libraries(maps: bytes) -> list[Mapped]:
 
 def open_library(process_folder: str, library: Mapped) -> int:
     """Open the very file that is mapped, even if it has since been replaced or deleted. Raises `OSError`."""
-    try:
-        handle = os.open(f"{process_folder}/map_files/{library.addresses}", os.O_PATH)
-        is_mapped_file = True
-    except OSError:
-        handle = os.open(f"{process_folder}/root{library.path}", os.O_PATH)
-        is_mapped_file = os.fstat(handle).st_ino == library.inode
-    try:
-        # The job decides what lies at that path, so it is looked at before it is opened.
-        if not is_mapped_file or not stat.S_ISREG(os.fstat(handle).st_mode):
-            raise OSError(0, "another file has taken its place")
-        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
-    finally:
-        os.close(handle)
+    with suppress(OSError):
+        return open_regular(f"{process_folder}/map_files/{library.addresses}")
+    descriptor = open_foreign(f"{process_folder}/root", library.path)
+    if os.fstat(descriptor).st_ino != library.inode:
+        os.close(descriptor)
+        raise OSError(0, "another file has taken its place")
+    return descriptor
