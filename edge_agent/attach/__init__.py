@@ -3,6 +3,7 @@
 import os
 import platform
 import socket
+import stat
 import subprocess
 import tempfile
 import time
@@ -114,10 +115,11 @@ def _remote_exec(target: Target, code: str) -> bool:
     """Use Python's own way in. Only the same release can call it, so this runs the job's interpreter.
 
     That program is the job's to choose, and is therefore never run for another user or from a container.
+    A set-user-ID program lets any process pass for root's for a moment, so the file has to be ours too.
     """
     program = target.program()
     is_ours = target.uid == os.geteuid() and all(map(target.shares, ("mnt", "user")))
-    if not is_ours or not program.name.startswith("python"):
+    if not is_ours or not program.name.startswith("python") or not _is_closed_to_others(program):
         return False
     descriptor, script = tempfile.mkstemp(".py", "rankwatch-")
     with os.fdopen(descriptor, "w") as file:
@@ -128,6 +130,20 @@ def _remote_exec(target: Target, code: str) -> bool:
     except (OSError, subprocess.SubprocessError):
         Path(script).unlink(missing_ok=True)
         return False
+    return True
+
+
+def _is_closed_to_others(path: Path) -> bool:
+    """Tell whether only root and this user can change what lies there."""
+    try:
+        steps = [each.lstat() for each in (path, *path.parents)]
+    except OSError:
+        return False
+    for step in steps:
+        is_sticky_folder = stat.S_ISDIR(step.st_mode) and step.st_mode & stat.S_ISVTX
+        is_shared = step.st_mode & (stat.S_IWGRP | stat.S_IWOTH) and not is_sticky_folder
+        if is_shared or step.st_uid not in (0, os.geteuid()):
+            return False
     return True
 
 

@@ -1,4 +1,6 @@
+import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -101,6 +103,33 @@ def test_another_user_is_told_the_command_and_cannot_remove_the_probe(tmp_path):
         subprocess.run(as_nobody("attach", pid, "--data-dir", str(tmp_path)), check=True)
         assert as_nobody("remove", pid)[1:] == ["probe", "remove", pid]
         assert Target(process.pid).has_probe()
+
+
+@pytest.mark.parametrize(
+    ("changed", "owner", "mode", "is_run"),
+    [
+        ("bin/python", 0, 0o755, True),
+        ("bin/python", NOBODY, 0o755, False),
+        (".", NOBODY, 0o755, False),
+        ("bin", 0, 0o775, False),
+    ],
+)
+def test_root_runs_no_interpreter_that_another_user_could_have_put_there(
+    tmp_path, monkeypatch, changed, owner, mode, is_run
+):
+    need_root()
+    (tmp_path / "bin").mkdir(0o755)
+    program = str(shutil.copy(sys.executable, tmp_path / "bin/python"))
+    os.chown(tmp_path / changed, owner, 0)
+    (tmp_path / changed).chmod(mode)
+    monkeypatch.setenv("PYTHONHOME", sys.base_prefix)
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
+    # Any release is asked, and the script only leaves word that it ran.
+    monkeypatch.setattr(attaching, "_FIRST_WITH_REMOTE_EXEC", (3, 9))
+    monkeypatch.setattr(attaching, "_REMOTE_EXEC", f"open({str(tmp_path / 'ran')!r}, 'w'); raise OSError")
+    with target(python=program) as process:
+        assert attach(process.pid, [])
+    assert (tmp_path / "ran").exists() == is_run
 
 
 def test_what_cannot_be_attached_to_is_refused():
