@@ -1,7 +1,9 @@
 """A client's gRPC channel to a gateway."""
 
+import asyncio
 import ssl
 from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -59,11 +61,23 @@ class Endpoint:
     def __str__(self) -> str:
         return self.target
 
-    def channel(self) -> grpc.aio.Channel:
-        """Return a new channel. Each call on it must be given `metadata()`."""
+    @asynccontextmanager
+    async def channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        """Open a new channel. Each call on it must be given `metadata()`."""
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
         if credentials := self._channel_credentials():
-            return grpc.aio.secure_channel(self.target, credentials, _OPTIONS)
-        return grpc.aio.insecure_channel(self.target, _OPTIONS)
+            channel = grpc.aio.secure_channel(self.target, credentials, _OPTIONS)
+        else:
+            channel = grpc.aio.insecure_channel(self.target, _OPTIONS)
+        try:
+            async with channel:
+                yield channel
+        finally:
+            # gRPC swallows a cancellation that comes just as a call ends, and a loop would then try for ever.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """Return the metadata that carries the token."""
