@@ -35,6 +35,8 @@ class Outcome:
     steps: int = 0
     start_utc_ns: int = 0
     end_utc_ns: int = 0
+    # The number of the last collective before the first step: equal on ranks that recorded the same steps.
+    first_collective: int | None = None
     message: str = ""
 
     @property

@@ -112,6 +112,7 @@ class Recording:
         types = tuple(verdict(each, course, cpu, counters) for each in plan.types)
         windows = course.inside.status["windows"] if course.inside else []
         steps = min(windows[0]["steps"], plan.steps) if windows else 0
+        number = windows[0]["number"] if windows else -1
         notes = [course.absence, course.cut, *course.notes]
         if course.inside:
             notes.append(printable(course.inside.status["note"]))
@@ -123,6 +124,7 @@ class Recording:
             steps,
             began_ns + utc_correction_ns,
             time.time_ns() + utc_correction_ns,
+            number if number >= 0 else None,
             " ".join(filter(None, notes)),
         )
 

@@ -70,7 +70,7 @@ async def test_only_the_ranks_of_one_job_share_a_collective(fleet, monkeypatch, 
         starts.append(agree(recording.Start(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
         refusal = f"Run: {plan.remedy}"
         types = (recording.TypeOutcome("cpu", "failed", refusal),)
-        return [recording.Outcome(each, types) for each in subjects]
+        return [recording.Outcome(each, types, 0, 0, 0, None, "") for each in subjects]
 
     monkeypatch.setattr(recording, "record", record)
     ranks = [rank_of(2**22 + 1 + number, number, job, pod="pod") for number, job in enumerate(jobs)]

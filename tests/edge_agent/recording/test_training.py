@@ -69,7 +69,8 @@ def test_each_type_says_how_it_went_and_the_probe_leaves(job, captured):
 
 
 def test_the_ranks_record_the_same_steps_with_their_own_losses(job, captured):
-    *_, report = captured
+    _, outcomes, report = captured
+    assert outcomes[0].first_collective == outcomes[1].first_collective > 0
     numbers = []
     for rank, trace in enumerate(report["ranks"]):
         assert trace["rank"] == rank
