@@ -31,9 +31,7 @@ class FileRelay:
         sending: Any = grpc.stream_unary_rpc_method_handler(
             self._send_file, SendFileRequest.FromString, SendFileResponse.SerializeToString
         )
-        port.server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(_SERVICE, {"SendFile": sending})]
-        )
+        port.add_method(_SERVICE, "SendFile", sending)
         self._port = port
         self._desk = desk
         self._passed_bytes = metrics.GATEWAY_CAPTURE_BYTES.counter(registry)

@@ -119,7 +119,10 @@ class GrpcPort:
                 await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "The call has no message.")
             return await answer(request, context)
 
-        handler: Any = grpc.stream_unary_rpc_method_handler(call)
+        self.add_method(service, method, grpc.stream_unary_rpc_method_handler(call))
+
+    def add_method(self, service: str, method: str, handler: Any) -> None:
+        """Serve one method of a service whose generated servicer is not used."""
         self.server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(service, {method: handler})]
         )

@@ -15,6 +15,7 @@ from google.protobuf.message import DecodeError
 from rankwatch._backoff import Backoff
 from rankwatch._captures import RankState, describe_file
 from rankwatch._channels import Endpoint, once_admitted
+from rankwatch._drafts import drafting
 from rankwatch._orders import FORMAT_VERSION, UnwantedError, is_id, is_name
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Chunk, FileHead, ReportRequest, SendFileRequest, Status, Statuses
@@ -87,11 +88,9 @@ class Outbox:
     def keep(self, capture_id: str, outcomes: Iterable[Status]) -> None:
         """Write down what to report. Raises `OSError`."""
         self._root.mkdir(0o700, exist_ok=True)
-        self.folder(capture_id).mkdir(exist_ok=True)
         report = ReportRequest(format_version=FORMAT_VERSION, statuses=Statuses(statuses=outcomes))
-        draft = self.folder(capture_id) / f".{_OUTCOMES}"
-        draft.write_bytes(report.SerializeToString())
-        draft.replace(draft.with_name(_OUTCOMES))
+        with drafting(self._root, capture_id, _OUTCOMES) as file:
+            file.write(report.SerializeToString())
 
     def left_over(self) -> dict[str, list[Status]]:
         """Return what an earlier run did not deliver."""
