@@ -41,6 +41,7 @@ _SCHEMAS: dict[type[Message], dict[str, tuple[np.dtype[Any], int | None]]] = {
                 ("entered", "<i8", -1),
                 ("completed", "<i8", -1),
                 ("awaited_peer", "<i4", -1),
+                ("device_queue", "u1", 0),
             ],
         ),
         (Samples, [("subject", "<u2", None), ("measure", "<u2", None), ("value", "<f8", None)]),

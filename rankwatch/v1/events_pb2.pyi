@@ -60,7 +60,9 @@ class _TimingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Timing.ValueTy
     TIMING_ENQUEUE: _Timing.ValueType  # 3
     """Only the moment at which the host queued it. The GPU may run it much later."""
     TIMING_DEVICE_DURATION: _Timing.ValueType  # 4
-    """The length on the GPU is right, but its place in time is only approximate."""
+    """The length on the GPU is right, but its place in time is only approximate. The probe starts such a row when
+    the host queued the operation, and reports it up to a few seconds after the GPU has finished it.
+    """
 
 class Timing(_Timing, metaclass=_TimingEnumTypeWrapper): ...
 
@@ -72,7 +74,9 @@ TIMING_DEVICE: Timing.ValueType  # 2
 TIMING_ENQUEUE: Timing.ValueType  # 3
 """Only the moment at which the host queued it. The GPU may run it much later."""
 TIMING_DEVICE_DURATION: Timing.ValueType  # 4
-"""The length on the GPU is right, but its place in time is only approximate."""
+"""The length on the GPU is right, but its place in time is only approximate. The probe starts such a row when
+the host queued the operation, and reports it up to a few seconds after the GPU has finished it.
+"""
 Global___Timing: _TypeAlias = Timing  # noqa: Y015
 
 class _Op:
@@ -123,6 +127,8 @@ class _MarkEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Mark.ValueType],
     """A backward pass began. A step may have several."""
     MARK_GRADIENTS_QUEUED: _Mark.ValueType  # 3
     """As `MARK_STEP`, from DDP: the rank has queued its gradient buckets while working, and waits only from here."""
+    MARK_GRAPH_LAUNCH: _Mark.ValueType  # 4
+    """The host launched a CUDA graph. No source sees the collectives inside it."""
 
 class Mark(_Mark, metaclass=_MarkEnumTypeWrapper): ...
 
@@ -133,7 +139,41 @@ MARK_BACKWARD: Mark.ValueType  # 2
 """A backward pass began. A step may have several."""
 MARK_GRADIENTS_QUEUED: Mark.ValueType  # 3
 """As `MARK_STEP`, from DDP: the rank has queued its gradient buckets while working, and waits only from here."""
+MARK_GRAPH_LAUNCH: Mark.ValueType  # 4
+"""The host launched a CUDA graph. No source sees the collectives inside it."""
 Global___Mark: _TypeAlias = Mark  # noqa: Y015
+
+class _DeviceQueue:
+    ValueType = _typing.NewType("ValueType", _builtins.int)
+    V: _TypeAlias = ValueType  # noqa: Y015
+
+class _DeviceQueueEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DeviceQueue.ValueType], _builtins.type):
+    DESCRIPTOR: _descriptor.EnumDescriptor
+    DEVICE_QUEUE_UNSPECIFIED: _DeviceQueue.ValueType  # 0
+    """The source cannot tell."""
+    DEVICE_QUEUE_EMPTY: _DeviceQueue.ValueType  # 1
+    """All of it has ended."""
+    DEVICE_QUEUE_PENDING: _DeviceQueue.ValueType  # 2
+    """Some has not ended. Device timing is off, so whether it has started is not known."""
+    DEVICE_QUEUE_NOT_STARTED: _DeviceQueue.ValueType  # 3
+    """The GPU has not reached the oldest operation that has not ended."""
+    DEVICE_QUEUE_STARTED: _DeviceQueue.ValueType  # 4
+    """The GPU is inside that operation."""
+
+class DeviceQueue(_DeviceQueue, metaclass=_DeviceQueueEnumTypeWrapper):
+    """How far the GPU has got with what the host has queued for a group: collectives, sends and receives alike."""
+
+DEVICE_QUEUE_UNSPECIFIED: DeviceQueue.ValueType  # 0
+"""The source cannot tell."""
+DEVICE_QUEUE_EMPTY: DeviceQueue.ValueType  # 1
+"""All of it has ended."""
+DEVICE_QUEUE_PENDING: DeviceQueue.ValueType  # 2
+"""Some has not ended. Device timing is off, so whether it has started is not known."""
+DEVICE_QUEUE_NOT_STARTED: DeviceQueue.ValueType  # 3
+"""The GPU has not reached the oldest operation that has not ended."""
+DEVICE_QUEUE_STARTED: DeviceQueue.ValueType  # 4
+"""The GPU is inside that operation."""
+Global___DeviceQueue: _TypeAlias = DeviceQueue  # noqa: Y015
 
 class _CollectorState:
     ValueType = _typing.NewType("ValueType", _builtins.int)
@@ -581,7 +621,7 @@ class Membership(_message.Message):
     process: _builtins.int
     """Index into `layout.processes`."""
     source: _builtins.str
-    """What saw it: gloo, nccl, inspector, probe, table."""
+    """What saw it: gloo, torch (ProcessGroupNCCL), nccl, inspector, probe, table."""
     group: _builtins.str
     """The same on all members, and different for each group of the job."""
     counter: _builtins.str
@@ -699,6 +739,7 @@ class Progress(_message.Message):
     ENTERED_FIELD_NUMBER: _builtins.int
     COMPLETED_FIELD_NUMBER: _builtins.int
     AWAITED_PEER_FIELD_NUMBER: _builtins.int
+    DEVICE_QUEUE_FIELD_NUMBER: _builtins.int
     membership: _builtins.bytes
     """uint16: index into `layout.memberships`."""
     entered: _builtins.bytes
@@ -707,6 +748,8 @@ class Progress(_message.Message):
     """int64: the highest number up to which all have ended, or -1 (default) when the source cannot see ends."""
     awaited_peer: _builtins.bytes
     """int32: the group rank that an unfinished send or recv waits for, or -1 (default)."""
+    device_queue: _builtins.bytes
+    """uint8: a `DeviceQueue`, or 0 (default)."""
     def __init__(
         self,
         *,
@@ -714,10 +757,11 @@ class Progress(_message.Message):
         entered: _builtins.bytes = ...,
         completed: _builtins.bytes = ...,
         awaited_peer: _builtins.bytes = ...,
+        device_queue: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_peer", b"awaited_peer", "completed", b"completed", "entered", b"entered", "membership", b"membership"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["awaited_peer", b"awaited_peer", "completed", b"completed", "device_queue", b"device_queue", "entered", b"entered", "membership", b"membership"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
