@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
 from rankwatch._columns import Columns
-from rankwatch.v1.events_pb2 import CollectorState, Device, DeviceEvent, Mark, Timing
+from rankwatch.v1.events_pb2 import CollectorState, Device, DeviceEvent, DeviceQueue, Mark, Timing
 from rankwatch.v1.measures_pb2 import Measure
 
 
@@ -61,6 +61,7 @@ class Position(NamedTuple):
     entered: int = -1
     completed: int = -1
     awaited_peer: int = -1
+    device_queue: DeviceQueue.ValueType = DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
 
 
 @dataclass

@@ -52,7 +52,7 @@ def test_each_job_has_a_batch_and_so_has_the_node():
     ]
     assert [(each.process, each.group_rank) for each in first.layout.memberships] == [(1, 1)]
     assert unpack(first.operations)["seq"].tolist() == [7, 8]
-    assert [column.tolist() for column in unpack(first.progress).values()] == [[0], [9], [8], [-1]]
+    assert [column.tolist() for column in unpack(first.progress).values()] == [[0], [9], [8], [-1], [0]]
     assert [column.tolist() for column in unpack(first.marks).values()] == [[1], [pb.MARK_STEP], [123]]
     assert unpack(first.process_samples)["subject"].tolist() == [1]
     assert (first.partial, first.dropped_events, second.partial) == (True, 2, False)
