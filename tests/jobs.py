@@ -15,6 +15,8 @@ from typing import NamedTuple
 import psutil
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
+# Jobs written with other people's frameworks: give `Job` one of these as its `script`.
+FRAMEWORKS = {name: Path(__file__).parent / f"frameworks/{name}_job.py" for name in ("trainer", "lightning")}
 
 # Importing torch in several ranks at once takes long on a busy machine.
 DEADLINE_S = 180
@@ -158,6 +160,10 @@ class Job:
             self._switch.touch()
         else:
             self._switch.unlink(missing_ok=True)
+
+    def plant(self, *faults):
+        """Switch these faults of a job of `FRAMEWORKS` on, such as "leak all", and all others off."""
+        self._switch.write_text("\n".join(faults))
 
     def running(self):
         return all(parent.poll() is None for parent in self._parents)
