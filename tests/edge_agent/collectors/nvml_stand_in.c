@@ -59,6 +59,8 @@ static int string(handle device, const char *key, char *out, unsigned size) {
 }
 
 int nvmlInitWithFlags(unsigned flags) { unsigned count; return narrow(NODE, "count", &count); }
+int nvmlInit_v2(void) { return nvmlInitWithFlags(0); }
+int nvmlInit(void) { return nvmlInitWithFlags(0); }
 int nvmlShutdown(void) { return OK; }
 const char *nvmlErrorString(int code) { return "stand-in error"; }
 int nvmlDeviceGetCount_v2(unsigned *out) { return narrow(NODE, "count", out); }
@@ -127,6 +129,18 @@ int nvmlDeviceGetComputeRunningProcesses_v3(handle d, unsigned *count, struct pr
     return *count > room ? TOO_SMALL : OK;
 }
 
+// The rest of what torch looks up. It lists a GPU's processes in an out-of-memory message.
+int nvmlSystemGetCudaDriverVersion_v2(int *out) { *out = 13000; return OK; }
+int nvmlDeviceGetNvLinkRemoteDeviceType(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetNvLinkRemotePciInfo_v2(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetGpuFabricInfoV(void) { return NOT_SUPPORTED; }
+int nvmlDeviceGetComputeRunningProcesses(handle d, unsigned *count, void *out) { *count = 0; return OK; }
+
+int nvmlDeviceGetHandleByPciBusId_v2(const char *id, handle *out) {
+    unsigned bus;
+    return sscanf(id, "%*x:%x", &bus) == 1 ? nvmlDeviceGetHandleByIndex_v2(bus, out) : NOT_FOUND;
+}
+
 struct field { unsigned id, scope; int64_t time, latency; int type, result; u64 value; };
 
 // `field_<id>` holds a count, its rise per second, and its width in bits.
@@ -163,11 +177,10 @@ int nvmlGpmMigSampleGet(handle d, unsigned wanted, handle *sample) {
 
 int nvmlGpmMetricsGet(struct metrics *request) {
     for (struct metric *metric = request->each; metric < request->each + request->count; metric++) {
-        char key[32];
-        u64 percent = 0;
+        char key[32], text[TEXT];
         snprintf(key, sizeof key, "gpm_%u", metric->id);
-        metric->result = wide(*request->after, key, &percent);
-        metric->value = percent;
+        metric->result = get(*request->after, key, text);
+        metric->value = metric->result ? 0 : atof(text);
     }
     return OK;
 }
