@@ -1,6 +1,6 @@
 """Tracks the floor of one memory figure over several horizons, in bounded space, and finds lasting growth."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -15,8 +15,10 @@ _SMOOTH_BUCKETS = 6
 # A floor that moves less than this between 10 s buckets is steady; one that drops by more has been released.
 _FLAT_RATIO = 0.003
 _FALL_RATIO = 0.03
-# Memory that has grown to this many times its steady level within a minute or two is being loaded.
-_RAMP_FACTOR = 4.0
+# Memory that grows to this many times its size within minutes is being loaded, unless the job keeps stepping.
+RAMP_FACTOR = 4.0
+# A warm-up slows down. On a straight line, the later half rises at least this fast beside the earlier one.
+_STRAIGHT_RATIO = 0.9
 # Three rises in a row this far above the long-run rate are the rate now.
 _SPEEDING_UP = 1.15
 
@@ -78,6 +80,11 @@ class Floors:
     rate: Array
     since: Array
     stopped: Array
+    # When it was last steady. Checkpoints of the first release lack this.
+    steady_at: Array = field(default_factory=lambda: np.zeros(0))
+
+    def __post_init__(self) -> None:
+        self.steady_at = widen(self.steady_at, len(self.rate))
 
     @classmethod
     def empty(cls, now: float) -> "Floors":
@@ -107,15 +114,26 @@ class Floors:
         np.fmin(low, lowest, out=low)
         np.fmax(high, highest, out=high)
 
-    def advance(self, now: float, thresholds: Thresholds, least_bytes: float, *, settled: bool) -> bool:
-        """Judge the buckets that have ended, and tell whether any had. `settled` is past start-up."""
+    def advance(
+        self,
+        now: float,
+        thresholds: Thresholds,
+        least_bytes: float,
+        *,
+        settled: bool,
+        stepping_since: float = np.inf,
+    ) -> bool:
+        """Judge the buckets that have ended, and tell whether any had.
+
+        `settled` is past start-up. `stepping_since` is when the job's present run of steps began.
+        """
         if now // WIDTHS_S[0] <= self.filling[0]:
             return False
         filling = now // WIDTHS_S
         self._note_shape(now, settled)
         for horizon, passed in enumerate((filling - self.filling).tolist()):
             if passed > 0:
-                self._judge(horizon, now, thresholds, least_bytes)
+                self._judge(horizon, now, thresholds, least_bytes, stepping_since)
                 shift = min(int(passed), _BUCKETS + 1)
                 for buckets in (self.low[horizon], self.high[horizon]):
                     buckets[:-shift] = buckets[shift:]
@@ -123,12 +141,39 @@ class Floors:
         self.filling = filling
         return True
 
-    def peak(self, rank: int) -> float:
+    def straight_climbs(
+        self, since: float, thresholds: Thresholds, least_bytes: float
+    ) -> tuple[Array, Array]:
+        """Return, by rank, the rate and the first floor of a straight climb in the 10 s buckets after a time.
+
+        Both are NaN for a rank that has none, or that is already known to grow.
+        """
+        rate, first = np.full((2, len(self.rate)), np.nan)
+        whole = self._times(0)[:-1] >= since
+        if whole.sum() < _SMOOTH_BUCKETS:
+            return rate, first
+        times, low = self._times(0)[:-1][whole], self.low[0, :-1][whole]
+        ratio = thresholds.memory_fast_growth_ratio
+        candidates = _risen(low, ratio, least_bytes) & (self.horizon < 0) & ~(low[-1] <= 1.02 * self.tooth)
+        for rank in np.flatnonzero(candidates).tolist():
+            known = low[:, rank] == low[:, rank]
+            at, floors = times[known], low[known, rank].astype(float)
+            if found := _growth(at, floors, WIDTHS_S[0], ratio, least_bytes):
+                half = (len(at) + 1) // 2
+                earlier, later = _theil_sen(at[:half], floors[:half]), _theil_sen(at[-half:], floors[-half:])
+                if later >= _STRAIGHT_RATIO * earlier:
+                    rate[rank], first[rank] = found[0], floors[0]
+        return rate, first
+
+    def accept(self, ranks: Array, rate: Array, since: float) -> None:
+        """Count straight climbs as growth, from now until they stop."""
+        self.horizon[ranks], self.rate[ranks] = 0, rate[ranks]
+        self.since[ranks] = max(since, self._times(0)[0])
+
+    def peak(self, rank: int, rate: float) -> float:
         """Return how high a growing rank's peaks now reach: its floor, plus what a step adds to that."""
-        horizon = self.horizon[rank]
-        swing = (
-            self.high[horizon, -7:, rank] - self.low[horizon, -7:, rank] - self.rate[rank] * WIDTHS_S[horizon]
-        )
+        horizon = max(self.horizon[rank], 0)
+        swing = self.high[horizon, -7:, rank] - self.low[horizon, -7:, rank] - rate * WIDTHS_S[horizon]
         highest = np.nanmax(self.high[horizon, -3:, rank], initial=0)
         return float(np.fmax(highest, self.level(rank) + np.nanmax(swing, initial=0)))
 
@@ -169,16 +214,22 @@ class Floors:
             released = fallen & (self.climbing >= 3)
             self.tooth[released], self.fell[released] = before[released], now
         if settled:
-            self.steady = np.where(np.abs(change) <= _FLAT_RATIO, floor, self.steady)
+            flat = np.abs(change) <= _FLAT_RATIO
+            self.steady, self.steady_at = (
+                np.where(flat, floor, self.steady),
+                np.where(flat, now, self.steady_at),
+            )
         self.climbing = np.where(
             change > 0, np.fmax(self.climbing, 0) + 1, np.where(change < 0, 0, self.climbing)
         )
 
-    def _judge(self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float) -> None:
+    def _judge(
+        self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, stepping_since: float
+    ) -> None:
         low, width = self.low[horizon], WIDTHS_S[horizon]
-        floor, lowest = low[-1], np.fmin.reduce(low, axis=0)
+        floor = low[-1]
         ratio = thresholds.memory_growth_ratio if horizon else thresholds.memory_fast_growth_ratio
-        candidates = floor - lowest >= np.maximum(ratio * lowest, least_bytes)
+        candidates = _risen(low, ratio, least_bytes)
         if not (np.count_nonzero(candidates) or np.count_nonzero(self.horizon == horizon)):
             return
         times, growing = self._times(horizon), np.zeros(len(floor), bool)
@@ -187,14 +238,19 @@ class Floors:
             candidates &= ~((floor <= 1.02 * self.tooth) & (self.fell < now - (_SMOOTH_BUCKETS - 1) * width))
             # A longer horizon still shows growth that a shorter one has seen end.
             candidates &= ~(self.stopped > now - 2 * width) | (horizon == 0)
+            # A job that was steady while stepping, and has stepped ever since, is not loading. It takes two
+            # whole buckets of steps to show that it was steady.
+            paced = self.steady_at >= stepping_since + 2 * WIDTHS_S[0]
+            paced |= 2 * paced.sum() >= len(paced)
             if horizon == 0:
                 # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
                 peers = typical(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
-                candidates &= floor <= _RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady)
+                loading = ~(floor <= RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
             else:
                 # The first bucket is only part of one, and a climb from next to nothing is a load.
                 candidates &= np.sum(low == low, axis=0) > _SMOOTH_BUCKETS
-                candidates &= ~(floor > _RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) | (horizon > 1)
+                loading = (floor > RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) & (horizon == 1)
+            candidates &= paced | ~loading
         for rank in np.flatnonzero(candidates).tolist():
             known = low[:, rank] == low[:, rank]
             found = _growth(times[known], low[known, rank].astype(float), width, ratio, least_bytes)
@@ -217,6 +273,12 @@ class Floors:
         # After a gap, as for a capture, the only earlier floor may be that of a few seconds ago.
         over &= np.isfinite(low[-quiet - 1 : -(quiet + 1) // 2]).any(axis=0)
         self.horizon[over], self.rate[over], self.since[over], self.stopped[over] = -1, np.nan, np.nan, now
+
+
+def _risen(low: Array, ratio: float, least_bytes: float) -> Array:
+    """Tell, by rank, whether the last floor is far enough above the lowest to be looked at."""
+    lowest = np.fmin.reduce(low, axis=0)
+    return np.asarray(low[-1] - lowest >= np.maximum(ratio * lowest, least_bytes))
 
 
 def _growth(

@@ -49,6 +49,8 @@ class Windows:
         self._feeds = Feeds()
         # Whether the last evaluation brought a sign that the job goes on.
         self.moved = False
+        # Whether it brought a mark: of a step, a backward pass or a graph launch. Loading gives none.
+        self.marked = False
 
     def update(self, batches: Sequence[Batch], now: float, *, final: bool) -> tuple[Columns, list[int]]:
         """Take in one evaluation's batches. Return their samples, and the ranks that were replaced."""
@@ -70,6 +72,7 @@ class Windows:
         self.gauges.update(frame.samples, len(roster), now)
         self.standings.update(frame.progress, len(roster.seats.rank), now)
         self.moved = self.standings.moved or bool(frame.operations)
+        self.marked = bool(frame.marks)
         operations = self._of_chosen_feed(frame.operations)
         self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, roster, coverage, now)
         if self._feeds.chosen:

@@ -10,7 +10,7 @@ from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.detector import Finding, Verdict, View
-from stream_processors.engine.floors import Floors
+from stream_processors.engine.floors import RAMP_FACTOR, Floors
 
 
 class _Pool(NamedTuple):
@@ -73,6 +73,13 @@ _ADVICE = {
 _NEAR_LIMIT_RATIO = 0.85
 # Allocated bytes swing by gigabytes within a step, and the question is asked again every ten seconds.
 _LEAK_ERRORS = 6
+# Growth from the first step may be a warm-up, and is given time to level off. It gets no more once this
+# little is left: about what it takes to capture the guilty line and save a checkpoint.
+_LAST_CALL_S = 300.0
+# Steps have paused after this long without one, or this many usual steps. A load that is shorter than this
+# fills too few buckets to pass for growth.
+_PAUSE_S = 30.0
+_PAUSE_STEPS = 3
 _TRACKED = sorted(measure for pool in _POOLS for measure in pool.measures)
 # By measure, its place among those, or -1.
 _PLACE = np.full(1 << 16, -1, np.int8)
@@ -93,10 +100,30 @@ def _extremes(samples: Columns, ranks: int) -> dict[int, tuple[Array, Array]]:
     return {_TRACKED[row]: (lowest[row], highest[row]) for row in np.bincount(place).nonzero()[0].tolist()}
 
 
+def _least_bytes(view: View, measure: int) -> float:
+    on_gpu = measure in _POOLS[0].measures
+    return view.thresholds.gpu_growth_bytes if on_gpu else view.thresholds.host_growth_bytes
+
+
+def _follow_run(run: list[float], view: View, *, goes_on: bool) -> float:
+    """Update the first and last time of a run of steps, and return the first. It is infinite in a pause."""
+    coverage = view.windows.coverage
+    if run and (view.replaced or view.utc_s - run[1] > np.fmax(_PAUSE_S, _PAUSE_STEPS * view.pace.usual_s)):
+        run.clear()
+    # Steps that were not watched are no pause.
+    if goes_on or (run and (coverage.partial.any() or coverage.disturbed.any())):
+        run[:] = run[0] if run else view.utc_s, view.utc_s
+    return run[0] if run else np.inf
+
+
 @dataclass
 class _State:
     # By the measure's name, the fields of its `Floors`.
     tracks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    # The present run of steps of any kind, and that of marks. Only marks prove that loading is over: weights
+    # that are broadcast layer by layer make a pattern, too.
+    stepping: list[float] = field(default_factory=list)
+    marking: list[float] = field(default_factory=list)
 
 
 class MemoryDetector:
@@ -116,7 +143,10 @@ class MemoryDetector:
                 if name in self.state.tracks:
                     self._track(measure, Floors(**self.state.tracks[name]))
         sampled = _extremes(view.samples, len(windows.roster))
-        settled = view.pace.steps > 0 or not len(windows.roster.seats.rank)
+        stepped = windows.marked or windows.steps.window.fresh > 0
+        stepping_since = _follow_run(self.state.stepping, view, goes_on=stepped)
+        marking_since = _follow_run(self.state.marking, view, goes_on=windows.marked)
+        settled = view.pace.steps > 0 or bool(self.state.stepping) or not len(windows.roster.seats.rank)
         closed = False
         for measure in sampled:
             if measure not in self._floors:
@@ -125,14 +155,20 @@ class MemoryDetector:
             floors.grow(len(windows.roster))
             if view.replaced:
                 floors.forget(view.replaced)
-            on_gpu = measure in _POOLS[0].measures
-            least_bytes = view.thresholds.gpu_growth_bytes if on_gpu else view.thresholds.host_growth_bytes
-            closed |= floors.advance(view.utc_s, view.thresholds, least_bytes, settled=settled)
+            closed |= floors.advance(
+                view.utc_s,
+                view.thresholds,
+                _least_bytes(view, measure),
+                settled=settled,
+                stepping_since=stepping_since,
+            )
             if measure in sampled:
                 floors.add(*sampled[measure])
         if not closed:
             return None
 
+        for pool in _POOLS:
+            self._accept_runaways(view, pool, marking_since)
         if np.isnan([each for floors in self._floors.values() for each in (floors.rate, floors.tooth)]).all():
             return Verdict(cleared={pool.name for pool in _POOLS})
         verdict = Verdict()
@@ -158,6 +194,20 @@ class MemoryDetector:
         self._floors[measure] = floors
         self.state.tracks[MEASURE_NAMES[measure]] = vars(floors)
 
+    def _accept_runaways(self, view: View, pool: _Pool, since: float) -> None:
+        """Find growth that was there from the first step, and cannot wait for the buckets of a minute."""
+        for measure in pool.measures:
+            if (floors := self._floors.get(measure)) is None:
+                continue
+            rate, first = floors.straight_climbs(since, view.thresholds, _least_bytes(view, measure))
+            if len(ranks := np.flatnonzero(np.isfinite(rate))):
+                peaks = np.array([floors.peak(rank, rate[rank]) for rank in ranks])
+                runaway = self._seconds_left(view, pool, ranks, rate, peaks) <= _LAST_CALL_S
+                if pool.name == "gpu":
+                    # On the host, a data set that is cached in the first epoch grows as much.
+                    runaway |= np.array([floors.level(rank) for rank in ranks]) > RAMP_FACTOR * first[ranks]
+                floors.accept(ranks[runaway], rate, since)
+
     def _rate(self, pool: _Pool, ranks: int) -> Array:
         rate = np.full(ranks, np.nan)
         for measure in pool.measures:
@@ -169,9 +219,8 @@ class MemoryDetector:
         tracks = (self._floors[measure] for measure in pool.measures if measure in self._floors)
         return next(floors for floors in tracks if floors.horizon[rank] >= 0)
 
-    def _seconds_left(self, view: View, pool: _Pool, ranks: Array, rate: Array) -> Array:
+    def _seconds_left(self, view: View, pool: _Pool, ranks: Array, rate: Array, peaks: Array) -> Array:
         latest, roster = view.windows.gauges.latest, view.windows.roster
-        peaks = np.array([self._growing(pool, rank).peak(rank) for rank in ranks])
         left = (latest(pool.limit)[ranks] - peaks) / rate[ranks]
         if pool.name == "gpu":
             # Other processes may hold some of the same GPU.
@@ -204,7 +253,8 @@ class MemoryDetector:
 
     def _describe(self, view: View, pool: _Pool, ranks: Array, rate: Array) -> Finding:
         roster, thresholds = view.windows.roster, view.thresholds
-        left = self._seconds_left(view, pool, ranks, rate)
+        peaks = np.array([self._growing(pool, rank).peak(rank, rate[rank]) for rank in ranks])
+        left = self._seconds_left(view, pool, ranks, rate, peaks)
         worst = int(np.nanargmin(left) if np.isfinite(left).any() else rate[ranks].argmax())
         rank, seconds = int(ranks[worst]), float(left[worst])
         floors = self._growing(pool, rank)
