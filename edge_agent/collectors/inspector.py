@@ -34,6 +34,10 @@ _SEARCH_INTERVAL_NS = 5 * NS_PER_S
 _MAX_AGE_NS = 60 * NS_PER_S
 # A few dozen communicators, times the kinds of collective.
 _MAX_SEATS = 512
+_OVERRUN = (
+    "the Inspector's log grows too fast to read all of it: raise "
+    "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS, or unset NCCL_INSPECTOR_DUMP_VERBOSE"
+)
 
 _Micros = Annotated[int, msgspec.Meta(ge=0, lt=MAX_TIME_NS // 1000)]
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
@@ -100,7 +104,10 @@ class _Follower:
 
 
 class InspectorCollector:
-    """Follows the log of each rank that was started with NCCL_INSPECTOR_ENABLE=1."""
+    """Follows the log of each rank that was started with NCCL_INSPECTOR_ENABLE=1.
+
+    It runs after the other sources of operations.
+    """
 
     name = SOURCE
 
@@ -142,23 +149,30 @@ class InspectorCollector:
                 "so set NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
             )
         lines: list[bytes] = []
+        gap = ""
         for log in logs:
             try:
                 more, skipped = log.read()
             except OSError as error:
-                more, skipped, follower.problem = (
-                    [],
-                    True,
-                    f"cannot read the Inspector's log: {error.strerror}",
-                )
-            lines += more
-            reading.partial |= skipped
+                gap = f"cannot read the Inspector's log: {error.strerror}"
+            else:
+                lines += more
+                gap = _OVERRUN if skipped else gap
             if log is not follower.log:
                 log.close()
-        _add(lines, follower, reading)
+        # A gap voids the steps of every source on the node, and starts the hang timer again. So one is
+        # declared only for a rank that no other source follows.
+        is_only_source = not (reading.operations or reading.progress)
+        bad_lines = _add(lines, follower, reading)
+        follower.problem = gap or follower.problem
+        if is_only_source:
+            reading.partial |= bool(gap)
+            reading.dropped_events += bad_lines
 
 
-def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> None:
+def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> int:
+    """Add the lines' operations, and return how many lines could not be read."""
+    bad_lines = 0
     now_ns = time.monotonic_ns()
     # The plugin reads the wall clock, which time namespaces leave alone.
     utc_offset_ns = time.time_ns() - now_ns
@@ -168,7 +182,7 @@ def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> None:
             parsed = _parse(line, utc_offset_ns)
         except ValueError as error:
             follower.problem = str(error)
-            reading.dropped_events += 1
+            bad_lines += 1
             continue
         if parsed is None:
             continue
@@ -180,6 +194,7 @@ def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> None:
             rows.setdefault(seat, []).append(row)
     for seat, table in rows.items():
         reading.operations[seat] = dict(zip(_COLUMNS, np.array(table, np.int64).T, strict=True))
+    return bad_lines
 
 
 def _parse(line: bytes, utc_offset_ns: int) -> tuple[Seat, tuple[int, ...]] | None:

@@ -13,8 +13,10 @@ from edge_agent.discovery import procfs
 
 # The plugin's name for it: HOST-pidPID.log.
 _NAME = re.compile(r"-pid\d+\.log$")
-# About 1,500 records, which take 10 ms to read. A log that grows faster than this a tick is skipped through.
-MAX_BYTES_PER_READ = 1 << 20
+# Of a log that grows by more in a tick, only the end is read. Either takes about 10 ms: a plain record has
+# some 700 bytes, and a verbose one 4 to 7 KB for 16 to 32 channels.
+MAX_LINES_PER_READ = 1500
+MAX_BYTES_PER_READ = 4 << 20
 # A verbose record of 64 channels has under 20 KB.
 MAX_LINE_BYTES = 1 << 17
 _MAX_DESCRIPTORS = 4096
@@ -52,7 +54,7 @@ class Log:
             self._is_mid_line = False
         if len(self._unfinished) > MAX_LINE_BYTES:
             self._unfinished, self._is_mid_line, skipped = b"", True, True
-        return lines, skipped
+        return lines[-MAX_LINES_PER_READ:], skipped or len(lines) > MAX_LINES_PER_READ
 
     def close(self) -> None:
         """Let go of the file."""

@@ -6,9 +6,9 @@ import time
 
 import pytest
 
-from edge_agent.collector import JobIdentity, Rank, RankReading, Roots, Seat, Tick
+from edge_agent.collector import JobIdentity, Position, Rank, RankReading, Roots, Seat, Tick
 from edge_agent.collectors.inspector import InspectorCollector
-from edge_agent.collectors.inspector_log import MAX_BYTES_PER_READ, MAX_LINE_BYTES
+from edge_agent.collectors.inspector_log import MAX_BYTES_PER_READ, MAX_LINE_BYTES, MAX_LINES_PER_READ
 from rankwatch.v1 import events_pb2 as events
 
 COMMUNICATOR = "0x7f8c496ae9f661"
@@ -44,9 +44,9 @@ class Tail:
         self.collector = InspectorCollector(Roots())
         self.now_ns = 0
 
-    def numbers(self):
+    def numbers(self, **from_other_sources):
         self.now_ns += 10**10
-        self.reading = RankReading()
+        self.reading = RankReading(**from_other_sources)
         self.health = self.collector.collect(Tick(0, self.now_ns, {self.rank: self.reading}))
         return [int(seq) for columns in self.reading.operations.values() for seq in columns["seq"]]
 
@@ -75,7 +75,7 @@ def test_each_kind_of_record_gets_an_honest_timing(log, tail):
         {"channel_id": 0, "kernel_stop_ts": stop_us - 5},
         {"channel_id": 1, "kernel_stop_ts": stop_us},
     ]
-    log.write(line(5) + line(6, "AllGather", "v4.4", trace={"kernel_events": channels}))
+    log.write(line(5) + line(6, "AllGather", trace={"kernel_events": channels}))
     log.write(line(9, "Send", prefix="p2p", peer=3) + line(7, timing_source="collective_cpu"))
     log.write(line(1, prefix="proxy") + line(4, age_s=3600))
     assert tail.numbers() == [5, 6, -1]
@@ -122,6 +122,27 @@ def test_a_backlog_and_an_endless_line_are_skipped(log, tail):
     assert tail.numbers() == []
     log.write(b"x\n" + line(3))
     assert tail.numbers() == [3]
+
+
+def test_an_overrun_or_a_bad_line_makes_no_gap_in_the_other_sources(log, tail):
+    uprobes = {Seat("nccl", "0", "", 2, 8, events.TIMING_ENQUEUE): Position(entered=9)}
+    log.write(b"".join(map(line, range(MAX_LINES_PER_READ + 100))) + b"no record\n")
+    assert tail.numbers(progress=uprobes) == list(range(101, MAX_LINES_PER_READ + 100))
+    assert (tail.reading.partial, tail.reading.dropped_events) == (False, 0)
+    assert "grows too fast" in tail.health.detail
+    log.write(line(2000))
+    assert (tail.numbers(progress=uprobes), tail.health.state) == ([2000], events.COLLECTOR_STATE_OK)
+
+
+def test_500_verbose_records_of_32_channels_in_a_second_are_read_whole(log, tail):
+    stop_us = time.time_ns() // 1000
+    stamps = ("kernel_start_ts", "kernel_stop_ts", "kernel_record_ts")
+    numbers = ("kernel_start_sn", "kernel_stop_sn", "kernel_record_sn")
+    channel = {"channel_id": 0} | dict.fromkeys(stamps, stop_us) | dict.fromkeys(numbers, 10**6)
+    records = [line(sn, trace={"kernel_events": [channel] * 32}) for sn in range(500)]
+    assert len(records[0]) > 7000
+    log.write(b"".join(records))
+    assert (tail.numbers(), tail.reading.partial) == (list(range(500)), False)
 
 
 @pytest.mark.parametrize(
