@@ -38,6 +38,10 @@ _TIMEOUT_S = 5.0
 _MAX_PAGE_BYTES = 4 << 20
 # DCGM marks a missing value with a number from here up.
 _BLANK = float(1 << 47)
+_NO_SM_ACTIVITY = (
+    "dcgm-exporter gives no SM activity, as is its default: add DCGM_FI_PROF_SM_ACTIVE and "
+    "DCGM_FI_PROF_SM_OCCUPANCY to its counters file"
+)
 
 _Scrape = tuple[Health, dict[str, DeviceReading]]
 
@@ -82,6 +86,8 @@ class DcgmCollector:
                 "dcgm-exporter has no DCGM_FI_PROF_* field for a whole GPU: add them to its counters file"
             )
             return Health(COLLECTOR_STATE_DEGRADED, detail), {}
+        if not any(m.MEASURE_GPU_SM_ACTIVE_RATIO in reading.samples for reading in readings.values()):
+            return Health(detail=_NO_SM_ACTIVITY), readings
         return Health(), readings
 
 
@@ -108,13 +114,14 @@ def _fetch(url: str) -> str:
 
 
 def _parse(page: str) -> dict[str, DeviceReading]:
-    # The parser is slow, and most of the page is of no use here.
-    lines = "\n".join(line for line in page.splitlines() if line.partition("{")[0] in _MEASURES)
+    # The parser is slow, and most of the page is of no use here. The exporter's old namespace has the same
+    # names, and the label UUID, in lower case.
+    lines = "\n".join(line for line in page.splitlines() if line.partition("{")[0].upper() in _MEASURES)
     readings: dict[str, DeviceReading] = {}
     for family in text_string_to_metric_families(lines):
         for sample in family.samples:
             labels = sample.labels
-            uuid = labels.get("UUID", "")[:96]
+            uuid = labels.get("UUID", labels.get("uuid", ""))[:96]
             # A MIG instance's rows carry its parent's UUID, and are no figure for that GPU.
             if (
                 uuid
@@ -125,7 +132,6 @@ def _parse(page: str) -> dict[str, DeviceReading]:
                 index = int(labels.get("gpu", "0"))
                 device = Device(id=uuid, kind="gpu", model=labels.get("modelName", "")[:96], index=index)
                 # A GPU that pods share has a row for each, all with the same value.
-                readings.setdefault(uuid, DeviceReading(device)).samples[_MEASURES[sample.name]] = (
-                    sample.value
-                )
+                reading = readings.setdefault(uuid, DeviceReading(device))
+                reading.samples[_MEASURES[sample.name.upper()]] = sample.value
     return readings

@@ -1,4 +1,4 @@
-"""InfiniBand and RoCE ports, from the counters in sysfs."""
+"""InfiniBand, RoCE and EFA ports, from the counters in sysfs."""
 
 from contextlib import suppress
 
@@ -33,6 +33,18 @@ _COUNTERS = (
     ("hw_counters/local_ack_timeout_err", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
     ("hw_counters/out_of_buffer", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
     ("hw_counters/rp_cnp_handled", m.MEASURE_NIC_CONGESTION_NOTICES_PER_S, 1, 64),
+)
+# Amazon's adapter has none of those. Some RoCE drivers have these names beside them, for the same bytes.
+_EFA = "EFA"
+_EFA_COUNTERS = (
+    ("hw_counters/rx_bytes", m.MEASURE_NIC_RECEIVE_BYTES_PER_S, 1, 64),
+    ("hw_counters/tx_bytes", m.MEASURE_NIC_TRANSMIT_BYTES_PER_S, 1, 64),
+    ("hw_counters/rx_drops", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
+    ("hw_counters/rdma_read_wr_err", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
+    ("hw_counters/rdma_write_wr_err", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
+    ("hw_counters/retrans_timeout_events", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
+    ("hw_counters/unresponsive_remote_events", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
+    ("hw_counters/impaired_remote_conn_events", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
 )
 # Ranks share ports, so each gets only the signs of trouble, and traffic stays with the port.
 _RANK_MEASURES = (
@@ -100,7 +112,11 @@ class InfinibandCollector:
             procfs.link(f"{files}/{fd}").startswith("/dev/infiniband/") for fd in procfs.names(files)
         )
         choice = rank.environment.get("NCCL_IB_HCA", "")
-        return now_ns, [port for port in self._ports if uses_verbs and _is_chosen(port, choice)]
+        # NCCL reaches EFA through libfabric, which that variable does not govern.
+        chosen = [
+            port for port, each in self._ports.items() if each.model == _EFA or _is_chosen(port, choice)
+        ]
+        return now_ns, chosen if uses_verbs else []
 
     def _sweep(self, now_ns: int) -> _Sweep:
         readings = {}
@@ -114,7 +130,7 @@ class InfinibandCollector:
                         id=port, kind="nic", model=_model(folder), index=index
                     )
                     readings[port] = DeviceReading(
-                        device, _link(folder) | self._counters(port, folder, problems)
+                        device, _link(folder) | self._counters(device, folder, problems)
                     )
         if not readings:
             return Health(COLLECTOR_STATE_UNAVAILABLE, f"no RDMA port in {self._folder}"), {}
@@ -123,9 +139,10 @@ class InfinibandCollector:
             return Health(COLLECTOR_STATE_DEGRADED, f"counters left out: {problems[0]}{more}"), readings
         return Health(), readings
 
-    def _counters(self, port: str, folder: str, problems: list[str]) -> Samples:
+    def _counters(self, device: Device, folder: str, problems: list[str]) -> Samples:
         samples: Samples = {}
-        for file, measure, unit, bits in _COUNTERS:
+        port = device.id
+        for file, measure, unit, bits in _EFA_COUNTERS if device.model == _EFA else _COUNTERS:
             try:
                 count = int(procfs.read(f"{folder}/{file}"))
             except FileNotFoundError:
@@ -143,6 +160,8 @@ class InfinibandCollector:
 
 
 def _model(folder: str) -> str:
+    if procfs.link(f"{folder}/../../device/driver").endswith("/efa"):
+        return _EFA
     layer = procfs.read_text(f"{folder}/link_layer").strip()
     kind = procfs.read_text(f"{folder}/../../hca_type").strip()
     return f"{kind} {'RoCE' if layer == 'Ethernet' else layer}".strip()

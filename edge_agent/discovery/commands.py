@@ -12,11 +12,11 @@ _LAUNCHERS = frozenset(
         *("accelerate", "accelerate-launch", "accelerate.commands.launch", "horovodrun", "colossalai"),
     )
 )
-# VLLM::Worker_PP1_TP0, sglang::scheduler_TP3. A server's other processes have no such suffix.
+# VLLM::Worker_PP1_TP0, sglang::scheduler_ATTN_CP1_TP3. A server's other processes have no such suffix.
 _WORKER_TITLE = re.compile(
-    r"\w+::(?:worker|scheduler)(?:_[a-z]+\d+)*|\S*worker(?:_[a-z]p\d+)+", re.IGNORECASE
+    r"\w+::(?:worker|scheduler)(?:_[a-z_]+\d+)*|\S*worker(?:_[a-z]p\d+)+", re.IGNORECASE
 )
-_PLACE = re.compile(r"_([A-Z]+)(\d+)")
+_PLACE = re.compile(r"_([A-Z_]+)(\d+)")
 # Far above any worker's title. A job chooses its own, and a huge one would stall the match or overflow `int`.
 _MAX_TITLE_LENGTH = 256
 

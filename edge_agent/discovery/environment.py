@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from edge_agent.discovery.foreign import read_foreign
 from edge_agent.discovery.procfs import read_text
 from rankwatch._batches import MAX_RANKS
 
@@ -49,6 +50,20 @@ def read_environment(folder: str) -> dict[str, str] | None:
         return None
     entries = (entry.partition("=") for entry in block.split("\0"))
     return {key: value[:_MAX_VALUE_LENGTH] for key, _, value in entries if key in KEPT_KEYS and value}
+
+
+def read_nccl_conf(folder: str) -> dict[str, str]:
+    """Return NCCL's kept keys in the /etc/nccl.conf that a process sees. Its environment overrides them.
+
+    The lines are taken as NCCL takes them: nothing is trimmed, and the first for a key wins. A user's own
+    file is not read, since a home folder on a hung network mount would stop discovery.
+    """
+    entries = (line.partition("=") for line in read_foreign(f"{folder}/root", "/etc/nccl.conf").split("\n"))
+    return {
+        key: value[:_MAX_VALUE_LENGTH]
+        for key, _, value in reversed(list(entries))
+        if key in KEPT_KEYS and key.startswith("NCCL_") and value
+    }
 
 
 def number(environment: Mapping[str, str], key: str) -> int | None:

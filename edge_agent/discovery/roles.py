@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from edge_agent.discovery import commands, procfs
-from edge_agent.discovery.environment import number
+from edge_agent.discovery.environment import number, read_nccl_conf
 from edge_agent.discovery.table import Process, ProcessTable, read_arguments
 from rankwatch._batches import MAX_RANKS
 
@@ -97,7 +97,7 @@ class Roles:
         for process, rank in zip(fresh, free, strict=False):
             if rank < MAX_RANKS and world_size <= MAX_RANKS:
                 # A new title overwrites the environment, so the one that it was inherited from stands in.
-                environment = root.environment | process.environment
+                environment = read_nccl_conf(process.folder) | root.environment | process.environment
                 self._workers[process] = Worker(
                     process, rank, world_size, launcher, root, lines[process], environment
                 )
@@ -142,7 +142,9 @@ def _choose(
         return [root]
     places = {p: place for p in family if (place := commands.title_place(p.arguments)) is not None}
     if places:
-        return sorted(places, key=places.__getitem__)
+        # vLLM starts its workers in order, and they all have one title until their groups exist.
+        is_placed = len(set(places.values())) == len(places)
+        return sorted(places, key=places.__getitem__) if is_placed else list(places)
     above_a_group = {ancestor for process in family if process.communicates for ancestor in lines[process]}
     working = {p for p in family if p.communicates or (p.holds_gpu and p not in above_a_group)}
     if working:

@@ -17,7 +17,8 @@ _MAX_RECHECK_S = 30.0
 # Each of the libraries below maps more than this, so smaller processes need no reading of their maps.
 _MIN_FRAMEWORK_BYTES = 64 << 20
 _FRAMEWORKS = ("/libtorch_cpu.so", "/libnccl.so", "/librccl.so")
-# The threads that torch and NCCL start for a process group.
+# The threads that torch and NCCL start for a process group. NCCL names its own only with
+# NCCL_SET_THREAD_NAME=1, so a job that uses it without torch is mostly known by its GPU memory.
 _GROUP_THREADS = ("gloo_tcp_loop", "pt_gloo_runloop", "pt_nccl_watchdg", "NCCL ")
 _DATA_WORKER = "pt_data_worker"
 _UID = re.compile(r"^Uid:\s+(\d+)", re.MULTILINE)

@@ -62,6 +62,14 @@ def test_its_counters_fill_in_what_nvml_lacks(exporter):
     assert exporter.paths == ["/metrics"]
 
 
+def test_the_old_namespace_is_read_and_counters_left_out_by_default_are_pointed_out(exporter):
+    exporter.page = 'dcgm_fi_prof_pipe_tensor_active{gpu="0",uuid="GPU-a"} 0.25\n'
+    tick, health = collect(exporter.collector)
+    assert tick.devices["GPU-a"].samples == {m.MEASURE_GPU_TENSOR_ACTIVE_RATIO: 0.25}
+    assert health.state == e.COLLECTOR_STATE_OK
+    assert "add DCGM_FI_PROF_SM_ACTIVE" in health.detail
+
+
 @pytest.mark.parametrize(
     ("status", "page", "said"),
     [

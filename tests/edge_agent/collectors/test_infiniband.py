@@ -8,7 +8,7 @@ from edge_agent.collectors import infiniband
 from edge_agent.collectors.infiniband import InfinibandCollector
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
-from tests.edge_agent.collectors.ticks import collect, rank_of
+from tests.edge_agent.collectors.ticks import collect, rank_of, write_tree
 
 RANK, WITHOUT_RDMA = rank_of(7), rank_of(8)
 
@@ -87,6 +87,28 @@ def test_a_counter_that_is_unreadable_or_was_reset_is_skipped_alone(collector, c
 def test_nccl_ib_hca_narrows_a_ranks_ports(collector, choice, adapters):
     rank = rank_of(7, environment={"NCCL_IB_HCA": choice})
     assert collect(collector, [rank])[0].ranks[rank].device_ids == {f"mlx5_{x}:1" for x in adapters.split()}
+
+
+def test_efa_has_counters_of_its_own_and_ignores_nccl_ib_hca(tmp_path):
+    adapter, rank = tmp_path / "class/infiniband/rdmap16s27", rank_of(7, environment={"NCCL_IB_HCA": "mlx5"})
+    counts = {"tx_bytes": 5000, "rx_bytes": 7000, "rx_drops": 100, "retrans_timeout_events": 200}
+    write_tree(adapter / "ports/1/hw_counters", dict.fromkeys(counts, 0))
+    for link, target in {
+        adapter / "device/driver": "../../../bus/pci/drivers/efa",
+        tmp_path / "7/fd/40": "/dev/infiniband/uverbs0",
+    }.items():
+        link.parent.mkdir(parents=True)
+        link.symlink_to(target)
+    collector = InfinibandCollector(Roots(tmp_path, tmp_path))
+    collect(collector, [rank], 0)
+    write_tree(adapter / "ports/1/hw_counters", counts)
+    tick, _ = collect(collector, [rank], 100)
+    assert tick.devices["rdmap16s27:1"].samples == {
+        m.MEASURE_NIC_TRANSMIT_BYTES_PER_S: 50,
+        m.MEASURE_NIC_RECEIVE_BYTES_PER_S: 70,
+        m.MEASURE_NIC_ERRORS_PER_S: 3,
+    }
+    assert tick.ranks[rank].samples == {m.MEASURE_NIC_ERRORS_PER_S: 3}
 
 
 def test_a_node_without_adapters_does_not_look_healthy(tmp_path):

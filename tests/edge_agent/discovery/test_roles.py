@@ -209,3 +209,41 @@ def test_one_jobs_huge_title_does_not_hide_the_others(node):
     node.start(10, "VLLM::Worker_TP" + "1" * 5000)
     node.start(11, variables=torch_variables(1))
     assert node.numbers() == {11: 1}
+
+
+def test_sglangs_titles_with_attention_and_expert_places_are_ordered_by_tensor_rank(node):
+    node.start(10, "python -m sglang.launch_server", SHELL)
+    for pid, place in {
+        11: "ATTN_CP1_MOE_DP0_TP2",
+        12: "ATTN_CP0_MOE_DP1_TP1",
+        13: "ATTN_CP0_MOE_DP0_TP0",
+    }.items():
+        node.start(pid, f"sglang::scheduler_{place}", parent=10)
+    assert node.numbers() == {13: 0, 12: 1, 11: 2}
+
+
+@pytest.mark.parametrize("titles", [("", "", ""), ("_TP0", "_TP1", ""), ("", "_TP1", "")])
+def test_vllms_workers_keep_their_order_while_some_have_no_place_in_their_title(node, titles):
+    node.start(10, "python /opt/bin/vllm serve model", SHELL)
+    for pid, place in enumerate(titles, 11):
+        node.start(pid, f"VLLM::Worker{place}", parent=10)
+    assert node.numbers() == {11: 0, 12: 1, 13: 2}
+
+
+def test_nccl_without_torch_is_found_by_its_named_threads_or_else_by_gpu_memory(node):
+    for pid, thread in {10: "NCCL Service 0", 11: "all_reduce_perf"}.items():
+        files = {"maps": "/usr/lib/libnccl.so.2", f"task/{pid}/comm": thread}
+        node.start(pid, "./all_reduce_perf", SHELL, group=True, files=files)
+    assert node.scan().keys() == {10}
+    assert node.scan([10, 11]).keys() == {10, 11}
+
+
+def test_nccl_conf_gives_what_the_environment_does_not_and_never_a_rank(node):
+    lines = "#NCCL_IB_HCA=a\nRANK=1\nNCCL_IB_HCA==mlx5_0\nNCCL_IB_HCA=b\nNCCL_INSPECTOR_ENABLE=1"
+    node.start(10, variables=torch_variables(0), files={"root/etc/nccl.conf": lines})
+    node.start(11, variables=torch_variables(1, NCCL_IB_HCA="own"), files={"root/etc/nccl.conf": lines})
+    keys = ("RANK", "NCCL_IB_HCA", "NCCL_INSPECTOR_ENABLE")
+    assert {pid: [rank.environment[key] for key in keys] for pid, rank in node.scan().items()} == {
+        10: ["0", "=mlx5_0", "1"],
+        11: ["1", "own", "1"],
+    }
