@@ -129,9 +129,9 @@ class Collector(Protocol):
 
 @runtime_checkable
 class Intrusive(Protocol):
-    """A collector that puts something into jobs. The agent sets both fields before each tick."""
+    """A collector that puts something into jobs or holds a GPU. The agent sets both fields each tick."""
 
-    # While true, it takes out all that it has put in.
+    # While true, it takes out all that it has put in, and holds nothing.
     detached: bool
     # The gateway's UTC less the node's, so that all nodes shed detail at the same times.
     utc_correction_ns: int

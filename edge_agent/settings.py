@@ -37,5 +37,5 @@ class AgentSettings:
 
     @property
     def detach_switch(self) -> Path:
-        """While this file exists, nothing is attached to any job."""
+        """While this file exists, nothing is attached to any job, and the GPUs are released."""
         return self.data_dir / "detach"

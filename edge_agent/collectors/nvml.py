@@ -26,18 +26,26 @@ RANK_MEASURES = (
 _WAIT_S = 0.3
 # Without persistence mode, starting NVML takes a second or two for each GPU.
 _HUNG_AFTER_S = 20.0
+_RELEASED = Health(
+    COLLECTOR_STATE_DEGRADED, "the GPUs are released, for as long as the data folder has a file `detach`"
+)
 _NSPID = re.compile(r"^NSpid:.*\s(\d+)$", re.MULTILINE)
 
 
 class NvmlCollector:
-    """Talks to the driver on another thread, so that a hung GPU stops no other collector."""
+    """Talks to the driver on another thread, so that a hung GPU stops no other collector.
+
+    While `detached`, it has no session with the driver, since an open one keeps a GPU from being reset.
+    """
 
     name = "nvml"
 
     def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
+        self.detached = False
+        self.utc_correction_ns = 0
         self._proc = str(roots.proc)
         self._driver = Driver(pace)
-        self._reader = Background(self._driver.read)
+        self._reader = Background(self._read)
         self._latest = Snapshot(Health(COLLECTOR_STATE_DEGRADED, "the NVIDIA driver has not answered yet"))
         # Kept when a GPU is lost or an Xid kills the rank, which is when they are needed. The main one first.
         self._device_ids: dict[Rank, list[str]] = {}
@@ -74,6 +82,12 @@ class NvmlCollector:
         """End the session with the driver, unless a call is stuck in it."""
         if not self._reader.busy:
             self._driver.close()
+
+    def _read(self, now_ns: int) -> Snapshot:
+        if not self.detached:
+            return self._driver.read(now_ns)
+        self._driver.close()
+        return Snapshot(_RELEASED)
 
     def _inner_pid(self, rank: Rank) -> int | None:
         """Return a rank's PID in the agent's own namespace, where that is not the namespace of /proc.

@@ -68,10 +68,11 @@ class Driver:
     def read(self, now_ns: int) -> Snapshot:
         """Read every device."""
         try:
+            slow = not self._open or self._slow.due(now_ns)
             if not self._open:
                 pynvml.nvmlInit()
                 self._open = True
-            if slow := self._slow.due(now_ns):
+            if slow:
                 self._enumerate()
         except pynvml.NVMLError as error:
             self.close()

@@ -80,7 +80,8 @@ def command(
 ) -> None:
     """Watch this node's jobs, and send what is seen to a gateway.
 
-    To take every probe out of every job at once, create a file named `detach` in the data folder.
+    To take every probe out of every job at once, create a file named `detach` in the data folder. That also
+    releases the GPUs, so that they can be reset.
     """
     node = socket.gethostname() if node is None else node
     if not (0 < len(node) <= MAX_NAME_LENGTH and node.isprintable()):

@@ -15,6 +15,10 @@ _LOST = "gpu_lost"
 # stays open until the GPU gives samples again.
 _QUIET_S = 600.0
 _RESET = "Drain {node} and reset the GPU. If the fault returns, replace it."
+_RELEASE_FIRST = (
+    "rankwatch's agent holds the GPU open. Before a reset, create the file `detach` in its data folder on "
+    "{node}, and remove it afterwards."
+)
 _APPLICATION = (
     "This is usually a bug in the job's own kernels. Suspect the GPU only if other jobs meet it too."
 )
@@ -133,6 +137,7 @@ def _describe(batch: Batch, event: DeviceEvent, count: int, started: float) -> F
         used = f"{wording.ranks_on(ranks, ())} of {jobs[0]} {wording.verb(ranks, 'runs', 'run')} on it."
     else:
         used = f"It is used by {wording.listing(jobs)}." if jobs else "It is idle."
+    steps = (advice, _RELEASE_FIRST) if "reset the gpu" in advice.lower() else (advice,)
     return Finding(
         subject=_subject(batch, event),
         kind=Kind.GPU_FAULT,
@@ -147,6 +152,6 @@ def _describe(batch: Batch, event: DeviceEvent, count: int, started: float) -> F
             "events": count,
             "jobs": ", ".join(jobs) or None,
         },
-        advice=(advice.format(node=batch.node),),
+        advice=tuple(step.format(node=batch.node) for step in steps),
         labels={"gpu_uuid": event.device_id},
     )

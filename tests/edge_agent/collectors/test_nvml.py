@@ -2,12 +2,17 @@ import itertools
 import os
 import subprocess
 import sys
+from contextlib import closing
+from pathlib import Path
 
+import pynvml
 import pytest
 
 from edge_agent.collector import Roots
 from edge_agent.collectors import nvml
 from edge_agent.collectors.nvml import NvmlCollector
+from edge_agent.observer import COLLECTORS, Observer
+from edge_agent.settings import AgentSettings
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.nvml_stand_in import (
@@ -274,3 +279,26 @@ def test_real_nvml_agrees_with_nvidia_smi_and_sees_a_tensor():
     # In a container that hides the host's PIDs the memory is seen, and its owner is not.
     unmapped = sum(d.samples.get(m.MEASURE_GPU_UNATTRIBUTED_MEMORY_BYTES, 0) for d in tick.devices.values())
     assert tick.ranks[rank].samples.get(m.MEASURE_GPU_MEMORY_BYTES, unmapped) >= tensor.nbytes
+
+
+def test_the_detach_switch_releases_the_driver_until_it_is_removed(start, tmp_path):
+    def held():
+        links = (str(link.resolve()) for link in Path("/proc/self/fd").iterdir())
+        return pynvml._nvmlLib_refcount - sessions, any(
+            link.startswith(f"{tmp_path}/nvml/") for link in links
+        )
+
+    gpus, _ = start()
+    sessions, others = pynvml._nvmlLib_refcount, set(COLLECTORS) - {"nvml"}
+    settings = AgentSettings(None, tmp_path, only_tree=os.getpid(), disabled_collectors=others)
+    with closing(Observer(settings)) as observer:
+        assert observer.observe().tick.devices.keys() == {GPU0, GPU1}
+        assert held() == (1, True)
+        settings.detach_switch.touch()
+        seen = observer.observe()
+        assert (held(), seen.tick.devices) == ((0, False), {})
+        assert any("released" in health.detail for health in seen.health)
+        settings.detach_switch.unlink()
+        assert observer.observe().tick.devices.keys() == {GPU0, GPU1}
+        gpus.raise_xid(1, 48)
+        assert events(observer.observe().tick) == [(GPU1, "xid", 48)]

@@ -249,6 +249,7 @@ def test_each_xid_on_an_idle_gpu_is_counted_and_the_incident_ends_when_they_do()
     ]
     assert (found[0].kind, found[0].job, found[0].severity) == ("gpu_fault", "", "critical")
     assert found[0].summary == "GPU 3 on gpu-01 reported Xid 48 (double-bit ECC error). It is idle."
+    assert "`detach` in its data folder on gpu-01" in found[0].advice[1]
 
 
 def test_a_lost_gpu_stays_lost_until_it_answers():
