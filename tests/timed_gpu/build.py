@@ -20,11 +20,13 @@ _COMPILE += ["-include", _SOURCE / "short_floats.h"]
 DRIVER = "libcuda.so.1"
 RUNTIME = "nvidia/cu13/lib/libcudart.so.13"
 BLAS = "libtimedblas.so"
+CUPTI = "libtimedcupti.so"
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
 _UNITS = {
     DRIVER: ["node", "device", "capture", "memory", "telemetry", "driver"],
     RUNTIME: ["runtime_device", "runtime_graphs", "runtime_kernels", "runtime_memory", "runtime_streams"],
     BLAS: ["blas"],
+    CUPTI: ["cupti"],
     NCCL: ["communicator", "messages", "nccl_calls", "nccl_setup"],
 }
 # These replace a library whole, so they must define all that torch imports from it.

@@ -59,7 +59,8 @@ class TimedGpus:
         """Variables for a process that is to use this GPU, which it sees as `cuda:0`."""
         built = build.built()
         wheels = built / "stripped" if self._stripped_nccl else built
-        libraries = [built / build.DRIVER, wheels / build.RUNTIME, built / build.BLAS, wheels / build.NCCL]
+        libraries = [built / name for name in (build.DRIVER, build.BLAS, build.CUPTI)]
+        libraries += [wheels / name for name in (build.RUNTIME, build.NCCL)]
         return self.nvml.environment | {
             "TIMED_GPU": str(self._folder),
             "CUDA_VISIBLE_DEVICES": str(gpu),

@@ -17,8 +17,16 @@ optimizer = training.optimizer_for(model)
 # Filling and draining the pipeline takes as long as a micro-batch for each further stage.
 turns = options.micro_batches + options.stages - 1
 inputs = training.batch(options, share=turns / options.micro_batches / options.stages)
+index = mesh.get_local_rank("pp")
+shape = len(inputs) // options.micro_batches, options.width
 stage = PipelineStage(
-    model, mesh.get_local_rank("pp"), options.stages, inputs.device, group=mesh.get_group("pp")
+    model,
+    index,
+    options.stages,
+    inputs.device,
+    input_args=torch.empty(shape, device="meta", requires_grad=index > 0),
+    output_args=torch.empty(shape, device="meta", requires_grad=True),
+    group=mesh.get_group("pp"),
 )
 schedule = Schedule1F1B(stage, options.micro_batches, loss_fn=torch.nn.functional.mse_loss)
 

@@ -27,7 +27,7 @@ struct Layout {
 cublasStatus_t multiply(cudaStream_t stream, double m, double n, double k, double batches = 1) {
     Lock lock = lock_device();
     Time length = 10 * MICROSECOND + Time(2 * m * n * k * batches / FLOPS_PER_NS);
-    return launch(lock, stream_of(stream), kernel(length)) ? CUBLAS_STATUS_EXECUTION_FAILED : OK;
+    return launch(lock, stream_of(stream), kernel("timed_sgemm", length)) ? CUBLAS_STATUS_EXECUTION_FAILED : OK;
 }
 
 Layout *layout_of(cublasLtMatrixLayout_t handle) { return reinterpret_cast<Layout *>(handle); }

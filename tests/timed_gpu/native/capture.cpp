@@ -72,6 +72,7 @@ cudaError_t launch(Lock &lock, Stream *stream, Operation operation) {
         capture->graph->nodes.push_back({stream, std::move(operation)});
     } else {
         wait_for_room(lock, stream);
+        if (profiler && operation.name) operation.correlation = profiler->launched(false);
         submit(stream, std::move(operation));
     }
     return cudaSuccess;

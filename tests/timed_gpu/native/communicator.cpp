@@ -9,6 +9,14 @@ using namespace timed;
 constexpr size_t GROUP_LIMIT = 64, KEPT_POSTS = 2 * GROUP_LIMIT;
 constexpr Time LATENCY = 20 * MICROSECOND;
 constexpr double LINK_BYTES_PER_NS = 100;
+constexpr const char *KERNEL_NAMES[] = {
+    "ncclDevKernel_Broadcast_RING_LL",
+    "ncclDevKernel_Reduce_Sum_f32_RING_LL",
+    "ncclDevKernel_AllGather_RING_LL",
+    "ncclDevKernel_ReduceScatter_Sum_f32_RING_LL",
+    "ncclDevKernel_AllReduce_Sum_f32_RING_LL",
+    "ncclDevKernel_SendRecv",
+};
 
 ncclComm *ncclComm::join(uint64_t hash, int rank, int size) {
     auto *comm = new ncclComm{.hash = hash, .rank = rank, .size = size};
@@ -134,5 +142,6 @@ Operation timed::communication(std::vector<Call> calls) {
     std::map<int, size_t> counts;
     for (const Call &call : calls)
         if (++counts[channel_of(call)] > GROUP_LIMIT) die("too many calls in one NCCL group");
-    return {Kind::COMMUNICATION, Kernel(std::move(calls))};
+    const char *name = KERNEL_NAMES[int(std::min(calls[0].function, Function::ALL_TO_ALL))];
+    return {Kind::COMMUNICATION, Kernel(std::move(calls)), nullptr, name};
 }

@@ -50,6 +50,7 @@ bool advance(Stream &stream) {
             std::optional<Time> end = next.run(start);
             note_activity(next.kind, start, end);
             if (!end) break;
+            if (profiler && next.correlation) profiler->ran(next, stream, start, *end);
             stream.running.push_back(stream.clock = *end);
             device().last_end = std::max(device().last_end, *end);
         }
@@ -88,6 +89,8 @@ void run_device() {
 }
 
 }  // namespace
+
+Profiler *profiler;
 
 Lock lock_device() {
     Lock lock(device().mutex);
@@ -135,7 +138,7 @@ void wait_for_device(Lock &lock) {
     for (auto &mark : marks) wait_for(lock, mark);
 }
 
-Operation kernel(Time length) {
+Operation kernel(const char *name, Time length) {
     return {Kind::COMPUTE, [length, held = false](Time start) mutable -> std::optional<Time> {
         static std::mt19937 seeded(gpu_index());
         static std::normal_distribution<double> normal;
@@ -145,7 +148,7 @@ Operation kernel(Time length) {
         }
         double factor = gpu().compute_factor * std::max(0.0, 1 + gpu().noise_ratio * normal(seeded));
         return (held ? std::max(start, now()) : start) + Time(length * factor);
-    }};
+    }, nullptr, name};
 }
 
 }  // namespace timed

@@ -31,8 +31,19 @@ struct Operation {
     // Returns nothing while it is blocked, and is then called again. A graph runs a fresh copy each time.
     std::function<std::optional<Time>(Time start)> run = {};
     MarkPtr mark = {};
+    // A kernel's symbol.
+    const char *name = nullptr;
     Time queued = 0;
+    // The profiler's number for the call that launched it.
+    uint32_t correlation = 0;
 };
+
+// Told of each kernel while a profiler is on.
+struct Profiler {
+    virtual uint32_t launched(bool graph) = 0;
+    virtual void ran(const Operation &kernel, const Stream &stream, Time start, Time end) = 0;
+};
+extern Profiler *profiler;
 
 // One lock guards the whole device. Every function below needs it held.
 Lock lock_device();
@@ -46,7 +57,7 @@ void wait_for(Lock &lock, const MarkPtr &mark);
 void wait_for_device(Lock &lock);
 
 // A kernel of that length on a healthy GPU. Faults and noise apply when it runs.
-Operation kernel(Time length);
+Operation kernel(const char *name, Time length);
 
 }  // namespace timed
 

@@ -1,8 +1,10 @@
-// The few driver calls that torch makes: its context, and the virtual memory of expandable segments.
+// The few driver calls that torch makes: its context, the capture mode, and the virtual memory of expandable segments.
 #include <cuda.h>
 #include <sys/mman.h>
 
-#include "device.h"
+#include <utility>
+
+#include "capture.h"
 #include "memory.h"
 
 using namespace timed;
@@ -27,6 +29,10 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice) { return give(co
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned *flags, int *active) {
     *flags = 0;
     return give(active, 1);
+}
+
+CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
+    return give(mode, CUstreamCaptureMode(std::exchange(thread_capture_mode(), cudaStreamCaptureMode(*mode))));
 }
 
 CUresult cuMemGetAllocationGranularity(size_t *bytes, const CUmemAllocationProp *, CUmemAllocationGranularity_flags) {

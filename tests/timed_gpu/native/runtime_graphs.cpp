@@ -70,8 +70,10 @@ cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t handle) {
     Stream *stream = stream_of(handle);
     if (stream->capture) return report(invalidate(*stream->capture, __func__));
     wait_for_room(lock, stream);
+    uint32_t correlation = profiler ? profiler->launched(true) : 0;
     std::map<MarkPtr, MarkPtr> fresh;
     for (auto [captured_on, operation] : executable->graph.nodes) {
+        if (operation.name) operation.correlation = correlation;
         if (operation.kind == Kind::RECORD) fresh[operation.mark] = std::make_shared<Mark>();
         if (operation.mark) operation.mark = fresh.at(operation.mark);
         submit(captured_on == executable->graph.origin ? stream : &executable->branches[captured_on], operation);

@@ -1,5 +1,7 @@
-// Launches. A kernel computes nothing, and only torch.cuda._sleep's has a length of its own.
+// Launches. Only torch.cuda._sleep's kernel has a length of its own, and only one kernel computes.
+#include <array>
 #include <cstring>
+#include <unordered_map>
 
 #include "runtime.h"
 
@@ -10,7 +12,10 @@ namespace {
 constexpr Time KERNEL_LENGTH = 10 * MICROSECOND;
 constexpr int CYCLES_PER_NS = 2;
 
-const void *sleep_kernel;
+std::unordered_map<const void *, const char *> &kernel_names() {
+    static auto *names = new std::unordered_map<const void *, const char *>;
+    return *names;
+}
 
 thread_local struct {
     dim3 grid, block;
@@ -18,10 +23,26 @@ thread_local struct {
     cudaStream_t stream;
 } configuration;
 
+// The stages of torch.distributed.pipelining vote by multiplying int32 tensors of one element.
+void compute_vote(Operation &operation, void **arguments) {
+    const char *name = operation.name;
+    if (!strstr(name, "vectorized_elementwise_kernel") || !strstr(name, "13BinaryFunctorIiii")) return;
+    if (!strstr(name, "10MulFunctor") || *static_cast<int *>(arguments[0]) != 1) return;
+    operation.run = [run = operation.run, at = *static_cast<std::array<int *, 3> *>(arguments[2])](Time start) {
+        std::optional<Time> end = run(start);
+        if (end) *at[0] = *at[1] * *at[2];
+        return end;
+    };
+}
+
 cudaError_t launch_kernel(const void *function, void **arguments, cudaStream_t stream) {
-    Time length = function == sleep_kernel ? *static_cast<int64_t *>(arguments[0]) / CYCLES_PER_NS : KERNEL_LENGTH;
     Lock lock = lock_device();
-    return report(launch(lock, stream_of(stream), kernel(length)));
+    const char *name = kernel_names().at(function);
+    bool sleeps = strstr(name, "11spin_kernelE");
+    Time length = sleeps ? *static_cast<int64_t *>(arguments[0]) / CYCLES_PER_NS : KERNEL_LENGTH;
+    Operation operation = kernel(name, length);
+    compute_vote(operation, arguments);
+    return report(launch(lock, stream_of(stream), std::move(operation)));
 }
 
 }  // namespace
@@ -39,7 +60,7 @@ void __cudaRegisterVar() {}
 char __cudaInitModule(void **) { return 1; }
 
 void __cudaRegisterFunction(void **, const void *function, char *, const char *name) {
-    if (strstr(name, "11spin_kernelE")) sleep_kernel = function;
+    kernel_names()[function] = name;
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {
