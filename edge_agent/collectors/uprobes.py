@@ -7,12 +7,13 @@ from edge_agent.clock import NS_PER_S, namespace_offset_ns, node_utc_offset_ns
 from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
 from edge_agent.ebpf.attacher import Attacher
 from edge_agent.ebpf.events import Event
-from edge_agent.ebpf.plan import Site
+from edge_agent.ebpf.overlap import Overlap
+from edge_agent.ebpf.plan import TORCH_SITES, Site
 from edge_agent.ebpf.session import Session
 from edge_agent.ebpf.tracker import Tracker
 from edge_agent.governor import Governor, Load
 from edge_agent.settings import DEFAULT_BUDGET_RATIO
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK, MARK_BACKWARD
 from rankwatch.v1.measures_pb2 import MEASURE_CUDA_FREES_PER_S, MEASURE_CUDA_MALLOCS_PER_S
 
 # What a hit costs the job, by whether the kernel emulates the probed instruction: what
@@ -31,10 +32,30 @@ class _Watch:
     def __init__(self, roots: Roots, rank: Rank, clock_offset_ns: int) -> None:
         self.session = Session(roots.proc, rank.pid)
         self.tracker = Tracker(rank)
+        self._overlap = Overlap()
         self._clock_offset_ns = clock_offset_ns
         # Events from after the end of the last tick.
         self._early: list[Event] = []
         self._since_ns: int | None = None
+
+    def resting(self, tick: Tick) -> frozenset[int]:
+        """Return the sites in NCCL whose calls are seen in torch."""
+        working = self.tracker.torch.working
+        return self._overlap.resting(tick.end_ns - self._clock_offset_ns) if working else frozenset()
+
+    @property
+    def needs_nccl(self) -> bool:
+        """Whether the job may have calls that only the probes on NCCL itself can see."""
+        return not self.tracker.torch.working or bool(self._overlap.direct)
+
+    def _track(self, events: list[Event]) -> None:
+        # A call reaches NCCL before torch queues its work, so torch's events are looked at first.
+        self.tracker.torch.queues = self.session.queues
+        self.tracker.add(event for event in events if event.site in TORCH_SITES)
+        others = [event for event in events if event.site not in TORCH_SITES]
+        if self.tracker.torch.working:
+            others = self._overlap.without_torch_calls(others, self.session.torch_code)
+        self.tracker.add(others)
 
     def fill(self, tick: Tick, reading: RankReading) -> Load | None:
         """Add the tick's events to the reading. Return their cost, if the probes were on throughout."""
@@ -49,13 +70,14 @@ class _Watch:
         if since_ns != self._since_ns:
             self._since_ns = since_ns
             self.tracker.interrupt()
-        if since_ns is not None:
-            start_ns = since_ns - self._clock_offset_ns
-            self.tracker.add(event for event in events if start_ns <= event.time_ns < end_ns)
-        if lost:
-            self.tracker.interrupt()
-            self._early = []
-        self.tracker.fill(reading, self._clock_offset_ns, session.read_counter)
+        with session.memory:
+            if since_ns is not None:
+                start_ns = since_ns - self._clock_offset_ns
+                self._track([event for event in events if start_ns <= event.time_ns < end_ns])
+            if lost:
+                self.tracker.interrupt()
+                self._early = []
+            self.tracker.fill(reading, self._clock_offset_ns, session.read_counter)
         reading.dropped_events += lost
 
         throughout = since_ns is not None and since_ns <= tick.start_ns
@@ -68,7 +90,8 @@ class _Watch:
                 reading.samples[measure] = hits[site] * NS_PER_S / span_ns
         cost_ns = sum(count * HIT_COST_NS[session.sites.get(site, False)] for site, count in hits.items())
         cost_ns_with_lost = cost_ns * (1 + lost / max(hits.total(), 1))
-        return Load(span_ns, cost_ns_with_lost, hits[Site.GRADIENTS_QUEUED], hits[Site.BACKWARD])
+        backward_passes = sum(mark == MARK_BACKWARD for mark, _ in reading.marks)
+        return Load(span_ns, cost_ns_with_lost, hits[Site.GRADIENTS_QUEUED], backward_passes)
 
 
 class UprobeCollector:
@@ -107,16 +130,20 @@ class UprobeCollector:
             jobs[rank.job.id].append(rank)
         self._governors = {job: self._governors.get(job) or Governor(self._budget_ratio) for job in jobs}
         utc_s = round((tick.end_ns + node_utc_offset_ns() + self.utc_correction_ns) / NS_PER_S)
-        notes = []
+        notes, remarks = [], []
         for job, ranks in jobs.items():
             governor, watches = self._governors[job], [self._watches[rank] for rank in ranks]
             loads = [load for rank in ranks if (load := self._watches[rank].fill(tick, tick.ranks[rank]))]
             if loads:
                 governor.observe(max(loads, key=lambda load: load.cost_ns))
             for watch in watches:
-                if watch.session.want(governor.attached(utc_s)):
+                if watch.session.want(governor.attached(utc_s), watch.resting(tick)):
                     self._attacher.reconcile(watch.session)
                 notes += [*watch.session.notes, *sorted(watch.tracker.notes)]
+                if watch.needs_nccl:
+                    notes += watch.session.nccl_notes
+                else:
+                    remarks += [f"for calls that bypass torch, {note}" for note in watch.session.nccl_notes]
             if governor.shedding:
                 notes.insert(
                     0,
@@ -125,9 +152,8 @@ class UprobeCollector:
                 )
         if health is None:
             return Health(COLLECTOR_STATE_DEGRADED, "compiling the probes")
-        if notes:
-            return Health(COLLECTOR_STATE_DEGRADED, "; ".join(list(dict.fromkeys(notes))[:_MAX_NOTES]))
-        return health
+        state = COLLECTOR_STATE_DEGRADED if notes else COLLECTOR_STATE_OK
+        return Health(state, "; ".join(list(dict.fromkeys(notes + remarks))[:_MAX_NOTES]))
 
     def _keep(self, ranks: Mapping[Rank, RankReading]) -> None:
         self._attacher.release(

@@ -13,7 +13,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 from typing import Any
 
-from edge_agent.ebpf.plan import Field, Site
+from edge_agent.ebpf.plan import Field, Site, source_digest
 
 _FOLDER = Path(__file__).parent
 # BCC's headers include these, and use nothing of them beyond `kernel_types.h`.
@@ -56,6 +56,7 @@ def main() -> None:
         os.environ["BCC_KERNEL_SOURCE"] = tree
         compiled = bcc.BPF(text=(_FOLDER / "probes.c").read_bytes(), cflags=flags)
     document = {
+        "digest": source_digest(),
         "programs": {site.name: compiled.dump_func(site.name.lower()).hex() for site in Site},
         "maps": {
             name: bcc.lib.bpf_table_fd(compiled.module, name.encode()) for name in ("layouts", "events")

@@ -1,11 +1,12 @@
 """Follows a function's arguments through its machine code, to learn which members of them it touches.
 
-It knows moves, additions, loads and stores. Any other instruction makes what it writes unknown, so code
-that it does not understand gives no answer rather than a wrong one.
+It knows moves, additions, loads and stores, and what is kept on the stack. Any other instruction makes what
+it writes unknown, so code that it does not understand gives no answer rather than a wrong one.
 """
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -14,6 +15,8 @@ from capstone import arm64, x86
 
 # Paths that join may carry different values. This many are followed past any one instruction.
 _MAX_VISITS = 8
+# Those that find no register come on the stack.
+_MAX_ARGUMENTS = 12
 
 
 class Value(NamedTuple):
@@ -29,10 +32,27 @@ class Value(NamedTuple):
 
 
 _UNKNOWN = Value("unknown")
+_STACK = Value("stack")
+_FIRST_ARGUMENT = Value(0)
 
 
 def _constant(number: int) -> Value:
     return Value("zero", number)
+
+
+def only(offsets: Iterable[int]) -> int:
+    """Return the one offset, or zero if there is none or the paths disagree."""
+    distinct = set(offsets)
+    return max(distinct.pop(), 0) if len(distinct) == 1 else 0
+
+
+def members(values: Iterable[Value], owner: Value = _FIRST_ARGUMENT) -> set[int]:
+    """Return the offsets of the members of an object that the values were read from."""
+    return {
+        origin.offset
+        for origin, added in values
+        if isinstance(origin, Value) and origin.origin == owner.origin and not added
+    }
 
 
 @dataclass
@@ -45,17 +65,22 @@ class Facts:
     stored: set[tuple[Value, Value]] = field(default_factory=set)
     # Addresses that it updates atomically.
     atomic: set[Value] = field(default_factory=set)
+    # The first two arguments of the calls that it makes, each with its position.
+    passed: set[tuple[int, Value]] = field(default_factory=set)
+    # Places of x86 pushes at which its own first two arguments are still in their registers.
+    early_pushes: set[int] = field(default_factory=set)
 
 
 class _Machine:
-    """The registers on one path."""
+    """The registers on one path, and the stack's slots by their offset from the first stack pointer."""
 
     decoder: tuple[int, int]
     arguments: tuple[str, ...]
+    first_stack_argument: int
     result: str
     kept_by_calls: frozenset[str]
 
-    def __init__(self, facts: Facts, registers: dict[str, Value]) -> None:
+    def __init__(self, facts: Facts, registers: dict[str | int, Value]) -> None:
         self.facts = facts
         self.registers = registers
 
@@ -78,15 +103,32 @@ class _Machine:
         return self.registers.get(self.whole(instruction.reg_name(register)), _UNKNOWN)
 
     def load(self, address: Value) -> Value:
+        if address.origin == _STACK.origin:
+            return self.registers.get(address.offset, _UNKNOWN)
         self.facts.loaded.add(address)
         return Value(address)
+
+    def store(self, address: Value, value: Value, width: int) -> None:
+        if address.origin != _STACK.origin:
+            self.facts.stored.add((address, value))
+            return
+        for offset in range(address.offset, address.offset + width):
+            self.registers.pop(offset, None)
+        if value != _UNKNOWN:
+            self.registers[address.offset] = value
+
+    def first_arguments(self) -> list[Value]:
+        return [self.registers.get(name, _UNKNOWN) for name in self.arguments[:2]]
 
     def step(self, instruction: Any) -> None:
         if instruction.mnemonic in ("ret", "retaa"):
             self.facts.returned.add(self.registers.get(self.result, _UNKNOWN))
         elif instruction.mnemonic in ("call", "bl", "blr"):
+            self.facts.passed.update(enumerate(self.first_arguments()))
             self.registers = {
-                name: self.registers[name] for name in self.kept_by_calls & self.registers.keys()
+                name: value
+                for name, value in self.registers.items()
+                if isinstance(name, int) or name in self.kept_by_calls
             }
         else:
             known = self.effect(instruction)
@@ -98,8 +140,9 @@ class _Machine:
 class _X86(_Machine):
     decoder = (capstone.CS_ARCH_X86, capstone.CS_MODE_64)
     arguments = ("di", "si", "d", "c", "8", "9")
+    first_stack_argument = 8
     result = "a"
-    kept_by_calls = frozenset(("b", "bp", "12", "13", "14", "15"))
+    kept_by_calls = frozenset(("b", "bp", "sp", "12", "13", "14", "15"))
 
     @staticmethod
     def whole(name: str) -> str:
@@ -125,17 +168,30 @@ class _X86(_Machine):
         if name.startswith("lock") and operands[0].type == x86.X86_OP_MEM:
             self.facts.atomic.add(self._address(instruction, operands[0]))
         elif name == "push":
-            self._value(instruction, operands[0])
+            if self.first_arguments() == [Value(0), Value(1)]:
+                self.facts.early_pushes.add(instruction.address)
+            top = self.read(instruction, x86.X86_REG_RSP).plus(_constant(-8))
+            self.store(top, self._value(instruction, operands[0]), 8)
+            return {x86.X86_REG_RSP: top}
         elif name == "lea":
             return {operands[0].reg: self._address(instruction, operands[1])}
-        elif name in ("mov", "movzx", "movsx", "movsxd", "movq"):
-            target, value = operands[0], self._value(instruction, operands[1])
-            if target.type == x86.X86_OP_REG:
-                return {target.reg: value}
-            self.facts.stored.add((self._address(instruction, target), value))
-        elif name == "add" and operands[0].type == x86.X86_OP_REG:
+        elif name in ("mov", "movzx", "movsx", "movsxd", "movq", "movups", "movdqu"):
+            return self._write(instruction, self._value(instruction, operands[1]))
+        elif name in ("add", "sub"):
             target, other = (self._value(instruction, operand) for operand in operands)
-            return {operands[0].reg: target.plus(other)}
+            return self._write(instruction, target.plus(other, 1 if name == "add" else -1))
+        elif name in ("cmp", "test"):
+            for operand in operands:
+                self._value(instruction, operand)
+        elif operands and operands[0].type == x86.X86_OP_MEM and name not in ("nop", "jmp"):
+            return self._write(instruction, _UNKNOWN)
+        return {}
+
+    def _write(self, instruction: Any, value: Value) -> dict[int, Value]:
+        target = instruction.operands[0]
+        if target.type == x86.X86_OP_REG:
+            return {target.reg: value}
+        self.store(self._address(instruction, target), value, target.size)
         return {}
 
     def successors(self, instruction: Any) -> list[int]:
@@ -148,8 +204,9 @@ class _X86(_Machine):
 class _Arm(_Machine):
     decoder = (capstone.CS_ARCH_ARM64, capstone.CS_MODE_ARM)
     arguments = tuple(f"x{number}" for number in range(8))
+    first_stack_argument = 0
     result = "x0"
-    kept_by_calls = frozenset(f"x{number}" for number in range(19, 29))
+    kept_by_calls = frozenset(("sp", "fp", *(f"x{number}" for number in range(19, 30))))
 
     @staticmethod
     def whole(name: str) -> str:
@@ -177,16 +234,19 @@ class _Arm(_Machine):
         elif name == "movk" and values[0].origin == "zero":
             kept = values[0].offset & ~(0xFFFF << operands[1].shift.value)
             return {operands[0].reg: _constant(kept | values[1].offset)}
-        elif name == "add":
-            return {operands[0].reg: values[1].plus(values[2])}
+        elif name in ("add", "sub"):
+            return {operands[0].reg: values[1].plus(values[2], 1 if name == "add" else -1)}
         elif re.fullmatch(r"(ld|st)(u?r(s?[bhw])?|p)", name) and operands[-1].type == arm64.ARM64_OP_MEM:
-            width = 4 if instruction.op_str.startswith("w") else 8
+            width = 1 if name.endswith("b") else {"w": 4, "q": 16}.get(instruction.op_str[0], 8)
             places = [values[-1].plus(_constant(index * width)) for index in range(len(operands) - 1)]
             if name.startswith("ld"):
                 return {
                     operand.reg: self.load(place) for operand, place in zip(operands, places, strict=False)
                 }
-            self.facts.stored.update(zip(places, values, strict=False))
+            for place, value in zip(places, values, strict=False):
+                self.store(place, value, width)
+            if instruction.writeback:
+                return {operands[-1].mem.base: values[-1]}
         return {}
 
     def successors(self, instruction: Any) -> list[int]:
@@ -208,8 +268,10 @@ def trace(machine: str, code: bytes) -> Facts:
     decoder.detail = True
     instructions = {instruction.address: instruction for instruction in decoder.disasm(code, 0)}
     facts = Facts()
-    paths = [(0, {name: Value(number) for number, name in enumerate(kind.arguments)})]
-    seen: set[tuple[int, frozenset[tuple[str, Value]]]] = set()
+    slots = range(kind.first_stack_argument, 8 * (_MAX_ARGUMENTS - len(kind.arguments)) + 1, 8)
+    places: list[str | int] = [*kind.arguments, *slots]
+    paths = [(0, {place: Value(number) for number, place in enumerate(places)} | {"sp": _STACK})]
+    seen: set[tuple[int, frozenset[tuple[str | int, Value]]]] = set()
     visits: Counter[int] = Counter()
     while paths:
         address, registers = paths.pop()

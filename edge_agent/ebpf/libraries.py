@@ -10,12 +10,13 @@ from edge_agent.discovery.foreign import open_foreign, open_regular
 # The groups' names are the planner's kinds. Wheels add a hash to the libraries that they bundle.
 _KINDS = re.compile(
     r"(?P<torch>libtorch_cpu)\.so"
-    r"|(?P<torch_cuda>libtorch_cuda(?:_cpp|_cu)?)\.so"
-    r"|(?P<nccl>libnccl(?:-[0-9a-f]{8})?)\.so[.\d]*"
+    r"|(?P<torch_cuda>libtorch_(?:cuda(?:_cpp|_cu)?|hip))\.so"
+    r"|(?P<nccl>lib[nr]ccl(?:-[0-9a-f]{8})?)\.so[.\d]*"
     r"|(?P<cuda>libcudart(?:-[0-9a-f]{8})?)\.so[.\d]*"
+    r"|(?P<hip>libamdhip64(?:-[0-9a-f]{8})?)\.so[.\d]*"
 )
 _CODE_MAPPING = re.compile(
-    rb"^(\w+)-(\w+) ..x. \w+ (\S+) (\d+) +(/.*/lib[tnc].*?)(?: \(deleted\))?$", re.MULTILINE
+    rb"^(\w+)-(\w+) ..x. \w+ (\S+) (\d+) +(/.*/lib[tncra].*?)(?: \(deleted\))?$", re.MULTILINE
 )
 
 
@@ -33,6 +34,11 @@ class Mapped(NamedTuple):
     def name(self) -> str:
         """The file's name."""
         return self.path.rpartition("/")[2]
+
+    @property
+    def code(self) -> range:
+        """The addresses of its code."""
+        return range(*(int(edge, 16) for edge in self.addresses.split("-")))
 
 
 def mapped_libraries(maps: bytes) -> list[Mapped]:

@@ -1,8 +1,14 @@
 """The words that `probes.c`, the reader of libraries and the agent share."""
 
+import hashlib
+import platform
 from dataclasses import dataclass, field
 from enum import IntEnum, auto
+from pathlib import Path
 from typing import NamedTuple
+
+# What the options of a ProcessGroupNCCL hold as its color, unless it is split from another.
+UNSPLIT_COLOR = -2
 
 
 class Site(IntEnum):
@@ -21,6 +27,13 @@ class Site(IntEnum):
     GLOO_RECV_ANY = auto()
     BACKWARD = auto()
     GRADIENTS_QUEUED = auto()
+    GRAPH_LAUNCH = auto()
+    TORCH_ENQUEUE = auto()
+    TORCH_SEND = auto()
+    TORCH_RECV = auto()
+    TORCH_BARRIER = auto()
+    NCCL_GROUP_END = auto()
+    NCCL_GROUP_START = auto()
     NCCL_ALL_REDUCE = auto()
     NCCL_ALL_GATHER = auto()
     NCCL_REDUCE_SCATTER = auto()
@@ -36,12 +49,15 @@ class Site(IntEnum):
     CUDA_FREE = auto()
 
 
+TORCH_SITES = frozenset((Site.TORCH_ENQUEUE, Site.TORCH_SEND, Site.TORCH_RECV, Site.TORCH_BARRIER))
+
+
 class Field(IntEnum):
     """A member of a structure in the job, whose offset is derived from the library. Zero turns it off."""
 
     # The group's size follows its rank.
-    GLOO_RANK = 0
-    GLOO_NAME = auto()
+    GROUP_RANK = 0
+    GROUP_NAME = auto()
     GLOO_COUNTER = auto()
     WORK_OP = auto()
     WORK_OUTPUTS = auto()
@@ -51,6 +67,22 @@ class Field(IntEnum):
     # The communicator's hash comes before its rank, and its size after.
     NCCL_RANK = auto()
     NCCL_COUNTERS = auto()
+    # ProcessGroupNCCL's count of collectives. That of sends and receives follows.
+    TORCH_COUNTERS = auto()
+    # Its pointer to the numbers last enqueued and last started, its list of unfinished works, and their lock.
+    TORCH_STATUS = auto()
+    TORCH_WORKS = auto()
+    TORCH_WORKS_LOCK = auto()
+    # Its pointer to its options, and in those the members' global ranks and the color of a split.
+    TORCH_OPTIONS = auto()
+    TORCH_OPTIONS_RANKS = auto()
+    TORCH_OPTIONS_COLOR = auto()
+    TORCH_WORK_SEQ = auto()
+    TORCH_WORK_IS_P2P = auto()
+    TORCH_WORK_TIMED = auto()
+    # The number of elements that go in. That of those that come out follows.
+    TORCH_WORK_NUMEL = auto()
+    TORCH_WORK_OUTPUTS = auto()
 
 
 class Probe(NamedTuple):
@@ -70,3 +102,9 @@ class Plan:
     offsets: dict[Field, int] = field(default_factory=dict)
     # What was turned off, and why.
     notes: list[str] = field(default_factory=list)
+
+
+def source_digest() -> str:
+    """Identify all that the compiled programs depend on. The kernel's release is no part of it."""
+    sources = (Path(__file__).with_name(name).read_bytes() for name in ("plan.py", "probes.c"))
+    return hashlib.sha256(platform.machine().encode() + b"".join(sources)).hexdigest()

@@ -9,15 +9,15 @@ import json
 import os
 import resource
 import sys
-from collections.abc import Iterable
 from contextlib import suppress
 from typing import BinaryIO
 
 from elftools.common.exceptions import ELFError
 
-from edge_agent.ebpf.dataflow import MACHINES, Facts, Value, trace
+from edge_agent.ebpf.dataflow import MACHINES, Facts, Value, members, only, trace
 from edge_agent.ebpf.elf import Function, Library
 from edge_agent.ebpf.plan import Field, Plan, Probe, Site
+from edge_agent.ebpf.process_group_layout import PROCESS_GROUP, WORK_ENQUEUE, derive
 
 _GLOO = "_ZN4c10d16ProcessGroupGloo"
 _CONST_GLOO = "_ZNK4c10d16ProcessGroupGloo"
@@ -40,7 +40,24 @@ _SEND_FUTURE = _GLOO + "8SendWork15getFutureResultEv"
 _WAITED_WITH_FUTURE = (Site.GLOO_WAITED, "_ZN4c10d4Work6finishENSt15__exception_ptr13exception_ptrE")
 _BACKWARD = (Site.BACKWARD, r"_ZN5torch8autograd6Engine7executeE\w+")
 _GRADIENTS_QUEUED = (Site.GRADIENTS_QUEUED, "_ZN4c10d7Reducer17finalize_backwardEv")
+_GRAPH_LAUNCH = (Site.GRAPH_LAUNCH, "_ZN2at4cuda9CUDAGraph6replayEv")
+_TORCH_CALLS = [
+    (Site.TORCH_ENQUEUE, WORK_ENQUEUE),
+    (Site.TORCH_SEND, PROCESS_GROUP + r"4sendERSt6vectorIN2at6Tensor\w+EEii"),
+    (Site.TORCH_RECV, PROCESS_GROUP + r"4recvERSt6vectorIN2at6Tensor\w+EEii"),
+    (Site.TORCH_BARRIER, PROCESS_GROUP + "7barrierERKNS_14BarrierOptionsE"),
+]
+_TORCH_ESSENTIALS = (Field.TORCH_COUNTERS, Field.TORCH_WORK_SEQ, Field.TORCH_WORK_IS_P2P)
+# Each needs all of its fields.
+_TORCH_FEATURES = {
+    "ends of NCCL operations": (Field.TORCH_STATUS, Field.TORCH_WORKS),
+    "starts of NCCL operations": (Field.TORCH_WORK_TIMED, Field.TORCH_WORKS_LOCK),
+    "sizes of NCCL collectives": (Field.TORCH_WORK_NUMEL, Field.TORCH_WORK_OUTPUTS),
+    "names of split groups": (Field.TORCH_OPTIONS, Field.TORCH_OPTIONS_RANKS, Field.TORCH_OPTIONS_COLOR),
+}
 _NCCL = {
+    Site.NCCL_GROUP_START: "ncclGroupStart",
+    Site.NCCL_GROUP_END: "ncclGroupEnd",
     Site.NCCL_ALL_REDUCE: "ncclAllReduce",
     Site.NCCL_ALL_GATHER: "ncclAllGather",
     Site.NCCL_REDUCE_SCATTER: "ncclReduceScatter",
@@ -53,7 +70,7 @@ _NCCL = {
     Site.NCCL_SEND: "ncclSend",
     Site.NCCL_RECV: "ncclRecv",
 }
-_CUDA = [(Site.CUDA_MALLOC, "cudaMalloc"), (Site.CUDA_FREE, "cudaFree")]
+_ALLOCATIONS = {Site.CUDA_MALLOC: "Malloc", Site.CUDA_FREE: "Free"}
 
 _ENDBR64 = bytes.fromhex("f30f1efa")
 _VECTOR_BYTES, _POINTER_BYTES = 24, 8
@@ -62,21 +79,6 @@ _FORWARDER_BYTES = 256
 # The largest real library takes some 40 MB.
 _MAX_HEAP_BYTES = 1 << 30
 _NOBODY = 65534
-
-
-def _only(offsets: Iterable[int]) -> int:
-    """Return the one offset, or zero if there is none or the paths disagree."""
-    distinct = set(offsets)
-    return max(distinct.pop(), 0) if len(distinct) == 1 else 0
-
-
-def _member(values: Iterable[Value]) -> int:
-    """Return the offset of the member of the first argument that the values were read from."""
-    return _only(
-        origin.offset
-        for origin, added in values
-        if isinstance(origin, Value) and origin.origin == 0 and not added
-    )
 
 
 class _Planner:
@@ -89,13 +91,18 @@ class _Planner:
         return trace(self._library.machine, function.code) if function else Facts()
 
     def _getter(self, pattern: str) -> int:
-        return _member(self._facts(pattern).returned)
+        return only(members(self._facts(pattern).returned))
 
     def _probe(self, site: Site, function: Function) -> None:
         # The kernel emulates a push. Before the first one, an endbr64 changes no register.
         start = len(_ENDBR64) if function.code.startswith(_ENDBR64) else 0
         opcode = function.code[start : start + 2].removeprefix(b"\x41")[:1]
         emulated = self._library.machine == "EM_X86_64" and b"\x50" <= opcode <= b"\x57"
+        # This one may first return if the group has been shut down. It needs only its two arguments.
+        if site == Site.TORCH_ENQUEUE and (
+            pushes := trace(self._library.machine, function.code).early_pushes
+        ):
+            start, emulated = min(pushes), True
         self.plan.probes.append(Probe(site, function.file_offset + (start if emulated else 0), emulated))
 
     def _probe_all(self, symbols: list[tuple[Site, str]], what: str) -> bool:
@@ -120,15 +127,15 @@ class _Planner:
         self._probe_all([_BACKWARD], "marks of backward passes")
         constructor = self._facts("_ZN4c10d7BackendC1Eii")
         self._probe_all([_GRADIENTS_QUEUED], "DDP's step marks")
-        members = {(address.offset, value) for address, value in constructor.stored if address.origin == 0}
-        rank = _only(offset for offset, value in members if value == Value(1))
+        stores = {(address.offset, value) for address, value in constructor.stored if address.origin == 0}
+        rank = only(offset for offset, value in stores if value == Value(1))
         # After the rank come the size, the debug level, padding and the name.
         name = rank + 16
-        known = (rank + 4, Value(2)) in members and any(offset == name for offset, _ in members)
-        self._set(Field.GLOO_RANK, rank if known else 0, "gloo operations")
-        if Field.GLOO_RANK not in self.plan.offsets:
+        known = (rank + 4, Value(2)) in stores and any(offset == name for offset, _ in stores)
+        self._set(Field.GROUP_RANK, rank if known else 0, "gloo operations")
+        if Field.GROUP_RANK not in self.plan.offsets:
             return
-        self.plan.offsets[Field.GLOO_NAME] = name
+        self.plan.offsets[Field.GROUP_NAME] = name
         self._probe_all(_COLLECTIVES, "gloo collectives")
         also = [_WAITED_WITH_FUTURE] if self._library.function(_SEND_FUTURE) else []
         self._probe_all(_POINT_TO_POINT + also, "gloo sends and receives")
@@ -146,7 +153,7 @@ class _Planner:
             {address for address in self._facts(_GLOO + name).loaded if isinstance(address.origin, int)}
             for name in ("9AsyncWork6resultEv", "9AsyncWork9getFutureEv")
         )
-        outputs = _only(
+        outputs = only(
             offset
             for origin, offset in ends
             if Value(origin, offset + _POINTER_BYTES) in ends
@@ -154,18 +161,45 @@ class _Planner:
         )
         self._set(Field.WORK_OUTPUTS, outputs, "sizes of collectives")
 
+    def torch_cuda(self) -> None:
+        self._probe_all([_GRAPH_LAUNCH], "marks of graph launches")
+        offsets = derive(self._facts)
+        if not all(offsets[field] for field in _TORCH_ESSENTIALS):
+            self.plan.notes.append(
+                "ProcessGroupNCCL is not read: it is missing or its layout is unknown, so numbers come "
+                "from NCCL itself and ends of operations are not seen"
+            )
+        elif self._probe_all(_TORCH_CALLS, "operations of ProcessGroupNCCL"):
+            self.plan.offsets |= {field: offsets[field] for field in _TORCH_ESSENTIALS}
+            for what, fields in _TORCH_FEATURES.items():
+                if all(offsets[field] for field in fields):
+                    self.plan.offsets |= {field: offsets[field] for field in fields}
+                else:
+                    self.plan.notes.append(f"{what} are off: the layout is unknown")
+        if self._library.function(_NCCL[Site.NCCL_ALL_REDUCE]):
+            self.nccl()
+
+    def _nccl_counters(self) -> set[int]:
+        """Return the offsets that NCCL raises for each collective: atomically, or in 2.26 plainly."""
+        facts = self._facts(r"_Z27ncclProfilerStartTaskEvents\w+")
+        raised = facts.atomic
+        # Releases before 2.26, which lack this function, count only while a profiler plugin is loaded.
+        if not raised and self._library.function(r"_Z30ncclProfilerStartKernelChEvent\w+"):
+            raised = {address for address, value in facts.stored if value == Value(address, 1)}
+        return {address.offset for address in raised}
+
     def _nccl_member(self, getter: str) -> int:
-        return _member(value for address, value in self._facts(getter).stored if address == Value(1))
+        return only(members(value for address, value in self._facts(getter).stored if address == Value(1)))
 
     def nccl(self) -> None:
         rank = self._nccl_member("ncclCommUserRank")
         known = rank % 8 == 0 and self._nccl_member("ncclCommCount") == rank + 4
-        # Releases that count collectives for all to see (2.26 on) do it atomically, in this function.
-        updates = self._facts(r"_Z27ncclProfilerStartTaskEvents\w+").atomic
-        counters = _only(address.offset for address in updates)
+        updates = self._nccl_counters()
+        counters = only(updates)
         if updates:
-            # These also pass the hash to NVTX, which shows that it has not moved.
-            known &= Value(0, rank - 8) in self._facts("ncclCommAbort").loaded
+            # These releases pass the hash to NVTX and to a profiler plugin, which shows that it has not moved.
+            readers = ("ncclCommAbort", r"_Z22ncclProfilerPluginInit\w+")
+            known &= any(Value(0, rank - 8) in self._facts(reader).loaded for reader in readers)
         self._set(Field.NCCL_RANK, rank if known else 0, "NCCL operations")
         if Field.NCCL_RANK not in self.plan.offsets:
             return
@@ -181,8 +215,9 @@ class _Planner:
             if function and not (site == Site.NCCL_BCAST and len(function.code) < _FORWARDER_BYTES):
                 self._probe(site, function)
 
-    def cuda(self) -> None:
-        self._probe_all(_CUDA, "CUDA allocation rates")
+    def runtime(self, prefix: str) -> None:
+        calls = [(site, prefix + name) for site, name in _ALLOCATIONS.items()]
+        self._probe_all(calls, f"{prefix.upper()} allocation rates")
 
 
 def plan_for(file: BinaryIO, kind: str) -> Plan:
@@ -196,10 +231,12 @@ def plan_for(file: BinaryIO, kind: str) -> Plan:
     planner = _Planner(library)
     if kind == "torch":
         planner.torch()
-    elif kind == "cuda":
-        planner.cuda()
-    elif kind == "nccl" or library.function(_NCCL[Site.NCCL_ALL_REDUCE]):
+    elif kind == "torch_cuda":
+        planner.torch_cuda()
+    elif kind == "nccl":
         planner.nccl()
+    else:
+        planner.runtime(kind)
     return planner.plan
 
 

@@ -5,6 +5,7 @@
 struct event {
     u64 time_ns;
     u64 work;
+    u64 caller;
     // The group or communicator, and its name or hash.
     u64 address;
     u64 name;
@@ -33,22 +34,32 @@ BPF_RINGBUF_OUTPUT(events, 1);
 // Positions in struct pt_regs of rdi, rsi, rdx, rcx, r8, r9 and rsp.
 #define REGISTER(n) ((n) == 0 ? 14 : (n) == 1 ? 13 : (n) == 2 ? 12 : (n) == 3 ? 11 : (n) == 4 ? 9 : 8)
 #define SEVENTH_ARGUMENT word(ctx->registers[19] + 8)
+#define RETURN_ADDRESS word(ctx->registers[19])
 // A returned object's address takes the first argument's register.
 #define RETURNED_OBJECT 1
 #else
 #define REGISTER(n) (n)
 #define SEVENTH_ARGUMENT ARGUMENT(6)
+#define RETURN_ADDRESS (ctx->registers[30])
 #define RETURNED_OBJECT 0
 #endif
 #define ARGUMENT(n) (ctx->registers[REGISTER(n)])
 
 #define NO_WAKEUP 1
 #define UNKNOWN_DTYPE 255
+#define C10D_ALLREDUCE 1
 #define C10D_ALLGATHER 4
+#define C10D_REDUCE_SCATTER 9
+#define C10D_SEND 12
+#define C10D_COALESCED 17
+#define C10D_REDUCE_SCATTER_COALESCED 19
+#define C10D_UNKNOWN 255
+// The first eight characters of "pt_autograd_0", as a little-endian word.
+#define AUTOGRAD_THREAD 0x676f7475615f7470ULL
 #define NAME_WORDS 32
 
 struct context {
-    u64 registers[20];
+    u64 registers[31];
 };
 
 static __always_inline u64 read_unsigned(u64 address, u32 bytes) {
@@ -108,8 +119,8 @@ static __always_inline u64 read_name(u64 string) {
 }
 
 static __always_inline void read_group(struct event *event, struct layout *layout, u64 group) {
-    read_seat(event, group, layout->offsets[FIELD_GLOO_RANK]);
-    event->name = read_name(group + layout->offsets[FIELD_GLOO_NAME]);
+    read_seat(event, group, layout->offsets[FIELD_GROUP_RANK]);
+    event->name = read_name(group + layout->offsets[FIELD_GROUP_NAME]);
 }
 
 // The size of a std::vector<Tensor> that holds one tensor, or several that are known to be alike.
@@ -121,6 +132,11 @@ static __always_inline void read_tensors(struct event *event, struct layout *lay
     u64 tensor = word(first), dtype = read_unsigned(tensor + numel + 8, 2);
     event->elements = word(tensor + numel) * count;
     event->dtype = dtype < UNKNOWN_DTYPE ? dtype : UNKNOWN_DTYPE;
+}
+
+static __always_inline u8 read_op(struct layout *layout, u64 work) {
+    u64 offset = layout->offsets[FIELD_WORK_OP];
+    return offset ? read_unsigned(work + offset, 1) : C10D_UNKNOWN;
 }
 
 int gloo_enqueue(struct context *ctx) {
@@ -135,7 +151,7 @@ int gloo_enqueue(struct context *ctx) {
     // tag by which they find each other on the wire.
     if (layout->offsets[FIELD_GLOO_COUNTER])
         event.seq = read_unsigned(group + layout->offsets[FIELD_GLOO_COUNTER], 4);
-    event.op = layout->offsets[FIELD_WORK_OP] ? read_unsigned(work + layout->offsets[FIELD_WORK_OP], 1) : 255;
+    event.op = read_op(layout, work);
     if (layout->offsets[FIELD_WORK_OUTPUTS]) {
         u64 outputs = work + layout->offsets[FIELD_WORK_OUTPUTS], lists = word(outputs);
         if (word(outputs + 8) - lists == 3 * sizeof(u64))
@@ -178,14 +194,85 @@ int gloo_waited(struct context *ctx) {
     return emit(&event, layout);
 }
 
-int backward(struct context *ctx) { return emit_work(SITE_BACKWARD, 0, 0); }
+// torch gives all coalesced collectives one type. The sizes of their first tensors tell them apart.
+static __always_inline u8 coalesced_op(u64 in, u64 out, u64 size) {
+    if (in == out)
+        return in && in + 1 ? C10D_ALLREDUCE : C10D_UNKNOWN;
+    return out == in * size ? C10D_ALLGATHER : in == out * size ? C10D_REDUCE_SCATTER : C10D_UNKNOWN;
+}
+
+static __always_inline void read_work_size(struct event *event, struct layout *layout, u64 work) {
+    u64 numel = layout->offsets[FIELD_TORCH_WORK_NUMEL], tensor_numel = layout->offsets[FIELD_TENSOR_NUMEL];
+    u64 outputs = numel ? word(work + layout->offsets[FIELD_TORCH_WORK_OUTPUTS]) : 0;
+    if (!outputs)
+        return;
+    u64 in = word(work + numel), out = word(work + numel + 8), first = word(outputs);
+    int coalesced = event->op == C10D_COALESCED || event->op == C10D_REDUCE_SCATTER_COALESCED;
+    if (event->op == C10D_COALESCED)
+        event->op = coalesced_op(in, out, event->size);
+    if (!tensor_numel || (coalesced && word(outputs + 8) - first != 8))
+        return;
+    u64 dtype = read_unsigned(word(first) + tensor_numel + 8, 2);
+    event->elements = in > out ? in : out;
+    event->dtype = dtype < UNKNOWN_DTYPE ? dtype : UNKNOWN_DTYPE;
+}
+
+int torch_enqueue(struct context *ctx) {
+    struct event event = {};
+    struct layout *layout = begin(&event, SITE_TORCH_ENQUEUE);
+    if (!layout)
+        return 0;
+    u64 group = ARGUMENT(0), work = word(ARGUMENT(1));
+    u64 is_p2p = read_unsigned(work + layout->offsets[FIELD_TORCH_WORK_IS_P2P], 1);
+    read_group(&event, layout, group);
+    event.caller = word(group);
+    event.seq = word(work + layout->offsets[FIELD_TORCH_WORK_SEQ]);
+    // The number was just taken from one of the group's two counters.
+    event.failed = is_p2p > 1 || (u64)event.seq > word(group + layout->offsets[FIELD_TORCH_COUNTERS] + 8 * is_p2p);
+    event.op = is_p2p ? C10D_SEND : read_op(layout, work);
+    if (!is_p2p)
+        read_work_size(&event, layout, work);
+    return emit(&event, layout);
+}
+
+// What a work does not hold: the peer of a send or receive, and that an all-reduce is a barrier.
+// The counter, as the call finds it, ties this event to its work.
+static __always_inline int torch_call(struct context *ctx, u8 site, int is_p2p) {
+    struct event event = {};
+    struct layout *layout = begin(&event, site);
+    if (!layout)
+        return 0;
+    u64 group = ARGUMENT(RETURNED_OBJECT);
+    read_group(&event, layout, group);
+    event.caller = word(group);
+    event.seq = word(group + layout->offsets[FIELD_TORCH_COUNTERS] + 8 * is_p2p);
+    if (is_p2p) {
+        event.peer = ARGUMENT(RETURNED_OBJECT + 2);
+        read_tensors(&event, layout, ARGUMENT(RETURNED_OBJECT + 1), 0);
+    }
+    return emit(&event, layout);
+}
+
+int torch_send(struct context *ctx) { return torch_call(ctx, SITE_TORCH_SEND, 1); }
+int torch_recv(struct context *ctx) { return torch_call(ctx, SITE_TORCH_RECV, 1); }
+int torch_barrier(struct context *ctx) { return torch_call(ctx, SITE_TORCH_BARRIER, 0); }
+
+// `work` is set for a pass that starts on a device's autograd thread: a recomputation inside another pass.
+int backward(struct context *ctx) {
+    u64 name[2] = {};
+    bpf_get_current_comm(name, sizeof(name));
+    return emit_work(SITE_BACKWARD, name[0] == AUTOGRAD_THREAD, 0);
+}
+
+int graph_launch(struct context *ctx) { return emit_work(SITE_GRAPH_LAUNCH, 0, 0); }
 int gradients_queued(struct context *ctx) { return emit_work(SITE_GRADIENTS_QUEUED, 0, 0); }
 int cuda_malloc(struct context *ctx) { return emit_work(SITE_CUDA_MALLOC, 0, 0); }
 int cuda_free(struct context *ctx) { return emit_work(SITE_CUDA_FREE, 0, 0); }
 
 // `counter` is the collective's ncclFunc_t. NCCL makes the others from sends and receives, and counts none.
-static __always_inline int nccl(u8 site, int counter, u64 elements, u32 dtype, s32 peer, u64 communicator) {
-    struct event event = {};
+static __always_inline int nccl(struct context *ctx, u8 site, int counter, u64 elements, u32 dtype, s32 peer,
+                                u64 communicator) {
+    struct event event = {.work = bpf_get_current_pid_tgid(), .caller = RETURN_ADDRESS};
     struct layout *layout = begin(&event, site);
     if (!layout)
         return 0;
@@ -202,36 +289,45 @@ static __always_inline int nccl(u8 site, int counter, u64 elements, u32 dtype, s
     return emit(&event, layout);
 }
 
+static __always_inline int nccl_group(struct context *ctx, u8 site) {
+    struct event event = {.work = bpf_get_current_pid_tgid(), .caller = RETURN_ADDRESS};
+    struct layout *layout = begin(&event, site);
+    return layout ? emit(&event, layout) : 0;
+}
+
+int nccl_group_start(struct context *ctx) { return nccl_group(ctx, SITE_NCCL_GROUP_START); }
+int nccl_group_end(struct context *ctx) { return nccl_group(ctx, SITE_NCCL_GROUP_END); }
+
 int nccl_broadcast(struct context *ctx) {
-    return nccl(SITE_NCCL_BROADCAST, 0, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
+    return nccl(ctx, SITE_NCCL_BROADCAST, 0, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
 }
 int nccl_bcast(struct context *ctx) {
-    return nccl(SITE_NCCL_BCAST, 0, ARGUMENT(1), ARGUMENT(2), -1, ARGUMENT(4));
+    return nccl(ctx, SITE_NCCL_BCAST, 0, ARGUMENT(1), ARGUMENT(2), -1, ARGUMENT(4));
 }
 int nccl_reduce(struct context *ctx) {
-    return nccl(SITE_NCCL_REDUCE, 1, ARGUMENT(2), ARGUMENT(3), -1, SEVENTH_ARGUMENT);
+    return nccl(ctx, SITE_NCCL_REDUCE, 1, ARGUMENT(2), ARGUMENT(3), -1, SEVENTH_ARGUMENT);
 }
 int nccl_all_gather(struct context *ctx) {
-    return nccl(SITE_NCCL_ALL_GATHER, 2, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4));
+    return nccl(ctx, SITE_NCCL_ALL_GATHER, 2, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4));
 }
 int nccl_reduce_scatter(struct context *ctx) {
-    return nccl(SITE_NCCL_REDUCE_SCATTER, 3, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
+    return nccl(ctx, SITE_NCCL_REDUCE_SCATTER, 3, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
 }
 int nccl_all_reduce(struct context *ctx) {
-    return nccl(SITE_NCCL_ALL_REDUCE, 4, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
+    return nccl(ctx, SITE_NCCL_ALL_REDUCE, 4, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
 }
 int nccl_all_to_all(struct context *ctx) {
-    return nccl(SITE_NCCL_ALL_TO_ALL, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4));
+    return nccl(ctx, SITE_NCCL_ALL_TO_ALL, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4));
 }
 int nccl_gather(struct context *ctx) {
-    return nccl(SITE_NCCL_GATHER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
+    return nccl(ctx, SITE_NCCL_GATHER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
 }
 int nccl_scatter(struct context *ctx) {
-    return nccl(SITE_NCCL_SCATTER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
+    return nccl(ctx, SITE_NCCL_SCATTER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
 }
 int nccl_send(struct context *ctx) {
-    return nccl(SITE_NCCL_SEND, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4));
+    return nccl(ctx, SITE_NCCL_SEND, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4));
 }
 int nccl_recv(struct context *ctx) {
-    return nccl(SITE_NCCL_RECV, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4));
+    return nccl(ctx, SITE_NCCL_RECV, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4));
 }

@@ -1,7 +1,6 @@
 """One rank's probes: its ring, the programs for each of its libraries, and what is attached."""
 
 import os
-import struct
 import threading
 import time
 from collections.abc import Callable
@@ -15,13 +14,17 @@ from edge_agent.discovery import procfs
 from edge_agent.ebpf import events, kernel
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.libraries import Mapped, mapped_libraries, open_library
-from edge_agent.ebpf.plan import Field, Plan, Probe, Site
+from edge_agent.ebpf.memory import Memory
+from edge_agent.ebpf.plan import TORCH_SITES, Field, Plan, Probe, Site
 from edge_agent.ebpf.toolchain import Programs
+from edge_agent.ebpf.work_queue import WorkQueues
 
-# 14,000 events: more than a second's worth at rates far beyond the overhead budget.
+# 13,000 events: more than a second's worth at rates far beyond the overhead budget.
 _RING_BYTES = 1 << 20
 # A counter that seems to have moved further than this was read from memory that has been freed.
 _MAX_COUNTER_ADVANCE = 1 << 24
+# ProcessGroupNCCL's base classes and its tensors are laid out in libtorch_cpu.
+_INHERITED = (Field.GROUP_RANK, Field.GROUP_NAME, Field.WORK_OP, Field.TENSOR_NUMEL)
 
 # Returns the plan for an open library of a kind.
 Planner = Callable[[int, str], Plan]
@@ -53,6 +56,14 @@ class Session:
         # Guards the wish against the moment at which it is granted.
         self._lock = threading.Lock()
         self._paused: frozenset[int] = frozenset()
+        # Sites that are detached because their calls are seen elsewhere, and all that ever were.
+        self._resting: frozenset[int] = frozenset()
+        self._rested: frozenset[int] = frozenset()
+        self._torch_offsets: dict[Field, int] | None = None
+        self.memory = Memory(self._folder)
+        self.queues: WorkQueues | None = None
+        # The code of libtorch_cuda, and of NCCL, some of whose functions call others.
+        self.torch_code: list[range] = []
         # From when every probe has been attached, on the agent's clock.
         self.watched_since_ns: int | None = None
         # Whether the kernel emulates the instruction, for each site that has a probe.
@@ -60,12 +71,14 @@ class Session:
         # Every site that has had a hit. A probe that is never hit costs nothing, and is never shed.
         self.hot: frozenset[int] = frozenset()
         self.notes: list[str] = []
+        # What cannot be seen in NCCL itself.
+        self.nccl_notes: list[str] = []
         # The process's libraries have been looked at.
         self.inspected = False
         self.failed = False
 
-    def want(self, attached: bool) -> bool:
-        """Ask for all probes, or only for the idle ones. Return whether `reconcile` has work to do."""
+    def want(self, attached: bool, resting: frozenset[int] = frozenset()) -> bool:
+        """Ask for all probes but the resting, or only for the idle ones. Say if `reconcile` has work."""
         paused = frozenset() if attached else self.hot
         # Reading the maps takes milliseconds and a lock that the job needs, so it waits for new code.
         try:
@@ -73,9 +86,9 @@ class Session:
         except OSError:
             return False
         with self._lock:
-            grown, changed = code_kib != self._code_kib, paused != self._paused
+            grown, changed = code_kib != self._code_kib, (paused, resting) != (self._paused, self._resting)
             self._stale |= grown
-            self._code_kib, self._paused = code_kib, paused
+            self._code_kib, self._paused, self._resting = code_kib, paused, resting
             if paused:
                 self.watched_since_ns = None
         return grown or changed
@@ -86,16 +99,18 @@ class Session:
             stale, self._stale = self._stale, False
         if stale:
             self._find_libraries(programs, planner)
-        paused = self._paused
-        self._detach(lambda probe: probe.site in paused, closers)
+        paused, resting = self._paused, self._resting
+        self._rested |= resting
+        unwanted = paused | resting
+        self._detach(lambda probe: probe.site in unwanted, closers)
         added = False
         for library in self._libraries:
             for probe in sorted(set(library.plan.probes) - library.attached.keys()):
-                if probe.site in paused:
+                if probe.site in unwanted:
                     continue
                 try:
                     self._attach(library, probe, programs)
-                    added = True
+                    added |= probe.site not in self._rested
                 except OSError as error:
                     # Starts without their ends would look like a hang.
                     self._give_up(library, error, closers)
@@ -111,7 +126,7 @@ class Session:
         except OSError as error:
             self._note("its memory map", error)
             return
-        for mapped in found:
+        for mapped in sorted(found, key=lambda each: each.kind != "torch"):
             if (mapped.device, mapped.inode) not in self._looked_at:
                 self._looked_at.add((mapped.device, mapped.inode))
                 try:
@@ -123,7 +138,18 @@ class Session:
         descriptor = open_library(self._folder, mapped)
         self._resources.callback(os.close, descriptor)
         plan = planner(descriptor, mapped.kind)
-        self.notes += [f"{mapped.name}: {note}" for note in plan.notes]
+        if mapped.kind == "torch":
+            self._torch_offsets = plan.offsets
+        elif Field.TORCH_COUNTERS in plan.offsets:
+            if self._torch_offsets is None:
+                # The loader maps libtorch_cpu second.
+                self._looked_at.discard((mapped.device, mapped.inode))
+                return
+            plan = self._with_base_classes(plan, self._torch_offsets)
+        if mapped.kind in ("torch_cuda", "nccl"):
+            self.torch_code = [*self.torch_code, mapped.code]
+        notes = self.nccl_notes if mapped.kind == "nccl" else self.notes
+        notes += [f"{mapped.name}: {note}" for note in plan.notes]
         if not plan.probes:
             return
         if self._ring is None:
@@ -133,6 +159,14 @@ class Session:
         self._resources.callback(os.close, layout.descriptor)
         self._libraries = [*self._libraries, _Library(mapped.name, plan, descriptor, layout)]
         self._list_sites()
+
+    def _with_base_classes(self, plan: Plan, base: dict[Field, int]) -> Plan:
+        if Field.GROUP_RANK not in base:
+            probes = [probe for probe in plan.probes if probe.site not in TORCH_SITES]
+            return Plan(probes, plan.offsets, ["ProcessGroupNCCL is not read: its base class is unknown"])
+        offsets = plan.offsets | {member: base[member] for member in _INHERITED if member in base}
+        self.queues = WorkQueues(self.memory, offsets)
+        return Plan(plan.probes, offsets, plan.notes)
 
     def _list_sites(self) -> None:
         self.sites = {probe.site: probe.emulated for each in self._libraries for probe in each.plan.probes}
@@ -185,21 +219,21 @@ class Session:
     def read_counter(self, seat: Seat, last: Event) -> int:
         """Return the number of the group's latest collective from the job's memory, or -1."""
         is_gloo = seat.source == "gloo"
-        rank_field = Field.GLOO_RANK if is_gloo else Field.NCCL_RANK
+        rank_field, counter_field = (
+            (Field.GROUP_RANK, Field.GLOO_COUNTER) if is_gloo else (Field.NCCL_RANK, Field.NCCL_COUNTERS)
+        )
         try:
-            with open(f"{self._folder}/mem", "rb", buffering=0) as memory:  # noqa: PTH123
-                for offsets in (library.plan.offsets for library in self._libraries):
-                    if rank_field not in offsets:
-                        continue
-                    place = os.pread(memory.fileno(), 8, last.address + offsets[rank_field])
-                    if place != struct.pack("<2i", seat.group_rank, seat.group_size):
-                        continue
-                    # gloo counts a collective before it is queued, and NCCL after.
-                    address = last.address + offsets[Field.GLOO_COUNTER] if is_gloo else last.work
-                    counter = os.pread(memory.fileno(), 4 if is_gloo else 8, address)
-                    seq = int.from_bytes(counter, "little") - (not is_gloo)
-                    if last.seq <= seq < last.seq + _MAX_COUNTER_ADVANCE:
-                        return seq
+            for offsets in (library.plan.offsets for library in self._libraries):
+                if counter_field not in offsets:
+                    continue
+                place = self.memory.unpack("<2i", last.address + offsets[rank_field])
+                if place != (seat.group_rank, seat.group_size):
+                    continue
+                # gloo counts a collective before it is queued, and NCCL after.
+                address = last.address + offsets[counter_field] if is_gloo else last.work
+                seq: int = self.memory.unpack("<I" if is_gloo else "<Q", address)[0] - (not is_gloo)
+                if last.seq <= seq < last.seq + _MAX_COUNTER_ADVANCE:
+                    return seq
         except OSError:
             pass
         return -1

@@ -5,16 +5,20 @@ import os
 import platform
 import subprocess
 import sys
+from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from edge_agent.collector import Roots
 from edge_agent.discovery import procfs
 from edge_agent.ebpf import kernel
-from edge_agent.ebpf.plan import Field, Plan, Probe, Site
+from edge_agent.ebpf.plan import Field, Plan, Probe, Site, source_digest
 
 # Each takes a second or two on an idle machine.
 _TIMEOUT_S = 120
 _LAST_LINES = 3
+# The compiler's output, saved for a machine that has no BCC.
+_COMPILED = Path(__file__).with_name("compiled.json")
 
 
 class UnavailableError(Exception):
@@ -45,6 +49,14 @@ def _run(module: str, *arguments: str, stdin: int = subprocess.DEVNULL) -> Any:
     return json.loads(done.stdout)
 
 
+def _compiled() -> Any:
+    with suppress(OSError, ValueError, KeyError):
+        document = json.loads(_COMPILED.read_bytes())
+        if document["digest"] == source_digest():
+            return document
+    return _run("compiler")
+
+
 def compile_programs(roots: Roots) -> Programs:
     """Check that this machine can run the programs, and compile them."""
     if platform.machine() not in kernel.SYSTEM_CALLS:
@@ -71,7 +83,7 @@ def compile_programs(roots: Roots) -> Programs:
         raise UnavailableError(
             f"no BPF ring buffer ({error.strerror}): it needs Linux 5.8 or later"
         ) from error
-    document = _run("compiler")
+    document = _compiled()
     instructions = {Site[name]: bytes.fromhex(code) for name, code in document["programs"].items()}
     return Programs(instructions, uprobes=uprobes, **document["maps"])
 

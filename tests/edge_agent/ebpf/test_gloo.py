@@ -164,7 +164,7 @@ def test_kernels_without_uprobe_links_see_the_same_and_are_left_clean(job, monke
 
 
 @pytest.mark.parametrize(
-    ("change", "message"), [({Field.GLOO_RANK: 8}, "layout is in doubt"), ({Field.GLOO_NAME: 8}, "no name")]
+    ("change", "message"), [({Field.GROUP_RANK: 8}, "layout is in doubt"), ({Field.GROUP_NAME: 8}, "no name")]
 )
 @pytest.mark.long
 def test_a_layout_that_proves_wrong_in_the_job_gives_a_message_and_no_numbers(

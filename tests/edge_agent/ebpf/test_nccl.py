@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from edge_agent.collector import Position
 from edge_agent.ebpf.plan import Field
 from edge_agent.ebpf.planner import plan_for
 from rankwatch.v1 import events_pb2 as pb
@@ -114,7 +115,7 @@ def test_numbers_are_nccls_own_for_each_kind_and_grouped_calls_share_none(
     [(seat, rows)] = watcher.rows[0].items()
     assert (seat.group, seat.counter) == (f"{before:016x}", counter)
     assert [row.seq for row in rows] == [before, -1, -1, before + 3]
-    assert watcher.latest[0].progress[seat] == (before + 3, -1, -1)
+    assert watcher.latest[0].progress[seat] == Position(before + 3)
 
 
 def test_a_null_communicator_is_passed_over(watcher):

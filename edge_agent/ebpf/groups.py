@@ -1,0 +1,113 @@
+"""The groups that one rank has been seen in, each checked against what is known of the job."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from edge_agent.collector import Rank, RankReading, Seat
+from edge_agent.ebpf import events
+from edge_agent.ebpf.events import Event
+from rankwatch._batches import MAX_RANKS
+from rankwatch.v1 import events_pb2 as pb
+
+# Far above any real job. It bounds the agent's memory when a job makes groups without end.
+_MAX_GROUPS = 1024
+_COLUMNS = ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")
+
+
+@dataclass(eq=False)
+class Group:
+    """A membership, and its rows that have not been handed over."""
+
+    seat: Seat
+    # Its latest numbered collective, and whether the probes have been on ever since.
+    last: Event | None = None
+    current: bool = False
+    ends_seen: bool = False
+    # The job has destroyed it.
+    gone: bool = False
+    rows: list[tuple[int, ...]] = field(default_factory=list)
+
+    def add_instant(self, op: int, seq: int, time_ns: int, peer: int, size_bytes: int) -> None:
+        """Add a row with enqueue timing."""
+        self.rows.append((op, seq, time_ns, time_ns, peer, size_bytes))
+
+
+def _short_name(event: Event) -> str:
+    if event.name & events.HASHED_NAME:
+        return f"{event.name:016x}"
+    return event.name.to_bytes(8, "little").rstrip(b"\0").decode("latin-1")
+
+
+class Groups:
+    """The groups of all sources."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._groups: dict[tuple[str, str, int, int, int, int], Group] = {}
+        self._distrusted: set[str] = set()
+        # What was turned off, and why.
+        self.notes: set[str] = set()
+
+    def __iter__(self) -> Iterator[Group]:
+        return iter(self._groups.values())
+
+    def find(
+        self, source: str, counter: str, event: Event, name_of: Callable[[Event], str] = _short_name
+    ) -> Group | None:
+        """Return the event's group, or nothing if it fails a check."""
+        # Only for torch can two groups of a process have one name, when both are parts of splits.
+        key = (source, counter, event.name, event.rank, event.size, event.address if source == "torch" else 0)
+        if key not in self._groups:
+            # NCCL itself turns away a null communicator, which says nothing about the layout.
+            if source in self._distrusted or not event.address:
+                return None
+            name = name_of(event) if event.name else ""
+            if not self._check(source, name, event):
+                return None
+            timing = pb.TIMING_BLOCKING if source == "gloo" else pb.TIMING_ENQUEUE
+            if len(self._groups) == _MAX_GROUPS:
+                self._groups.pop(next(iter(self._groups))).gone = True
+            self._groups[key] = Group(Seat(source, name, counter, event.rank, event.size, timing))
+        return self._groups[key]
+
+    def _check(self, source: str, name: str, event: Event) -> bool:
+        world_size = self._rank.job.world_size
+        # A communicator counts GPUs, of which a process may drive several, and may join two jobs.
+        limit = world_size if source == "gloo" and world_size else MAX_RANKS
+        is_world = name == "0" and event.size == world_size
+        if not 0 <= event.rank < event.size <= limit or (is_world and event.rank != self._rank.rank):
+            self.distrust(
+                source,
+                f"a group gives rank {event.rank} of {event.size} for what is "
+                f"rank {self._rank.rank} of {world_size or 'an unknown number'}",
+            )
+            return False
+        if not (name and name.isascii() and name.isprintable()):
+            self.notes.add(f"a {source} group with no name is left out: it cannot be matched across ranks")
+            return False
+        return True
+
+    def trusts(self, source: str) -> bool:
+        """Say whether the source has passed every check."""
+        return source not in self._distrusted
+
+    def distrust(self, source: str, reason: str) -> None:
+        """Turn a source off for good."""
+        self._distrusted.add(source)
+        for group in self:
+            if group.seat.source == source:
+                group.gone, group.rows = True, []
+        self.notes.add(f"{source} operations are off: {reason}, so its layout is in doubt")
+
+    def hand_over(self, reading: RankReading, clock_offset_ns: int) -> None:
+        """Move the rows into the reading, and forget the groups that are gone."""
+        for group in self:
+            if group.rows:
+                columns = dict(zip(_COLUMNS, np.array(group.rows, np.int64).T, strict=True))
+                columns["start_ns"] += clock_offset_ns
+                columns["end_ns"] += clock_offset_ns
+                reading.operations[group.seat] = columns
+                group.rows = []
+        self._groups = {key: group for key, group in self._groups.items() if not group.gone}
