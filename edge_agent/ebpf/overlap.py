@@ -22,7 +22,7 @@ class Overlap:
     """Who calls NCCL in one process."""
 
     def __init__(self) -> None:
-        self._resting_until_ns: dict[int, int] = {}
+        self._hit_by_torch_ns: dict[int, int] = {}
         # The sites that something other than torch has called.
         self.direct: set[int] = set()
 
@@ -33,7 +33,7 @@ class Overlap:
             if event.site in _NCCL_SITES:
                 sites = _TOGETHER if event.site in _TOGETHER else (event.site,)
                 if any(event.caller in code for code in torch_code):
-                    self._resting_until_ns |= dict.fromkeys(sites, event.time_ns + _REST_NS)
+                    self._hit_by_torch_ns |= dict.fromkeys(sites, event.time_ns)
                     continue
                 self.direct.update(sites)
             kept.append(event)
@@ -41,4 +41,5 @@ class Overlap:
 
     def resting(self, now_ns: int) -> frozenset[int]:
         """Return the sites that need no probe now, by the kernel's clock."""
-        return frozenset(site for site, end in self._resting_until_ns.items() if now_ns < end) - self.direct
+        hits = self._hit_by_torch_ns.items()
+        return frozenset(site for site, hit_ns in hits if now_ns < hit_ns + _REST_NS) - self.direct

@@ -197,7 +197,7 @@ class _Planner:
         updates = self._nccl_counters()
         counters = only(updates)
         if updates:
-            # These releases pass the hash to NVTX and to a profiler plugin, which shows that it has not moved.
+            # These releases pass the hash to NVTX and to a plugin, which shows that it has not moved.
             readers = ("ncclCommAbort", r"_Z22ncclProfilerPluginInit\w+")
             known &= any(Value(0, rank - 8) in self._facts(reader).loaded for reader in readers)
         self._set(Field.NCCL_RANK, rank if known else 0, "NCCL operations")

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 
+from edge_agent.collector import Position
 from edge_agent.collectors.uprobes import HIT_COST_NS
 from edge_agent.ebpf import kernel, toolchain
 from edge_agent.ebpf.plan import Field
@@ -124,7 +125,11 @@ def test_progress_shows_who_waits_for_whom_in_a_hang(job):
     def hung():
         stalled, receiver, ahead = world_positions(watcher)
         last = stalled.entered
-        return (stalled, receiver, ahead) == ((last, last, -1), (last, last, 0), (last + 1, last, -1))
+        return (stalled, receiver, ahead) == (
+            Position(last, last),
+            Position(last, last, 0),
+            Position(last + 1, last),
+        )
 
     with Watcher(job.pids) as watcher:
         watch_rounds(watcher, 2)

@@ -1,5 +1,6 @@
 import io
 import json
+import re
 import shutil
 import struct
 import subprocess
@@ -60,7 +61,7 @@ def plan_with(monkeypatch, library, kind, symbol, code):
 
     def changed(self, pattern):
         found = function(self, pattern)
-        return (code and found._replace(code=code)) if symbol in pattern else found
+        return (code and found._replace(code=code)) if re.search(symbol, pattern) else found
 
     monkeypatch.setattr(Library, "function", changed)
     with library.open("rb") as file:
@@ -83,7 +84,9 @@ def plan_with(monkeypatch, library, kind, symbol, code):
 def test_an_unknown_layout_turns_off_one_field_and_says_so(monkeypatch, symbol, code, field, note):
     plan = plan_with(monkeypatch, TORCH, "torch", symbol, code)
     assert plan.notes == [f"{note} are off: the layout is unknown"]
-    assert {each for each in Field if not each.name.startswith("NCCL")} - plan.offsets.keys() == {field}
+    assert {each for each in Field if not each.name.startswith(("NCCL", "TORCH"))} - plan.offsets.keys() == {
+        field
+    }
 
 
 def test_with_an_unknown_group_layout_only_the_marks_are_left(monkeypatch):
@@ -105,8 +108,13 @@ def test_nccl_without_its_counters_keeps_its_operations(monkeypatch):
     assert "NCCL 2.26" in plan.notes[0]
 
 
-def test_nccl_whose_hash_may_have_moved_is_not_probed(monkeypatch):
+def test_nccl_built_without_nvtx_is_probed(monkeypatch):
     plan = plan_with(monkeypatch, NCCL, "nccl", "ncclCommAbort", b"\xc3")
+    assert (plan.notes, plan.offsets[Field.NCCL_COUNTERS]) == ([], truth()["ncclComm.seqNumber"])
+
+
+def test_nccl_whose_hash_may_have_moved_is_not_probed(monkeypatch):
+    plan = plan_with(monkeypatch, NCCL, "nccl", "ncclCommAbort|PluginInit", b"\xc3")
     assert (plan.probes, plan.notes) == ([], ["NCCL operations are off: the layout is unknown"])
 
 

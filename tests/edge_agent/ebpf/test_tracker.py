@@ -35,7 +35,7 @@ def after(tracker, *events):
 
 
 def test_completed_waits_for_the_oldest_collective_when_they_end_out_of_order(tracker):
-    queued = [event(Site.GLOO_ENQUEUE, work, seq=work) for work in Position(5, 6, 7)]
+    queued = [event(Site.GLOO_ENQUEUE, work, seq=work) for work in (5, 6, 7)]
     assert after(tracker, *queued) == ([], [Position(7, -1, -1)])
     assert after(tracker, event(Site.GLOO_FINISH, 6)) == ([6], [Position(7, 4, -1)])
     assert after(tracker, event(Site.GLOO_FINISH, 5)) == ([5], [Position(7, 6, -1)])
