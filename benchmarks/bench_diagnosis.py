@@ -1,42 +1,57 @@
-"""How long after an anomaly in a real job a webhook has its root cause, beside the bare alert."""
+"""Whether, and how soon after the anomaly, `up --diagnose` names the guilty line of a Trainer or Lightning job."""
 
 import argparse
-import os
+import contextlib
+import sys
 import tempfile
-from datetime import datetime
 from pathlib import Path
 
-from tests.end_to_end.diagnosed.faulty_jobs import diagnosing
-from tests.jobs import wait_until
+from tests.frameworks.cases import CASES, diagnosed_job
+from tests.jobs import FRAMEWORKS
 
-TARGET_S = 90
+TARGET_S = 60
+# Faults that end with their switch share a job, one after another. Leaked memory would stay.
+JOBS = (("slow_collate", "slow_main", "stuck_worker"), ("leak_one",), ("leak_all",))
+# Memory is judged within a minute only if it has been steady before.
+STEADY_STEPS = 250
 
 
-def report(record: dict, receiver) -> None:
-    def arrivals() -> list[tuple[float, dict]]:
-        both = zip(receiver.arrivals_s, receiver.messages, strict=False)
-        return [(at_s, message) for at_s, message in both if message["id"] == record["id"]]
-
-    def diagnosed() -> list[float]:
-        return [at_s for at_s, message in arrivals() if message.get("diagnosis") == record["diagnosis"]]
-
-    detected_s = datetime.fromisoformat(record["detected_at"]).timestamp()
-    cause_s = wait_until(diagnosed, "the webhook")[0] - detected_s
-    alert_s = arrivals()[0][0] - detected_s
-    print(f"  {record['kind']:<14} alert after {alert_s:4.1f} s, root cause after {cause_s:4.1f} s")
-    print(f"    {record['diagnosis']['state']}: {record['diagnosis']['summary']}")
+def run_job(folder: Path, framework: str, names: list[str], *, probe: bool) -> int:
+    """Print each case, and return how many missed the target."""
+    misses = 0
+    with diagnosed_job(folder, framework, "--diagnose", probe=probe) as job:
+        for name in names:
+            case = CASES[name]
+            job.recover()
+            if case.kind == "memory_growth":
+                job.watched.wait_for_steps(STEADY_STEPS)
+            record, detection_s, diagnosis_s = job.diagnose(case)
+            is_right = case.is_named_by(record)
+            misses += not is_right or diagnosis_s > TARGET_S
+            print(
+                f"{framework:<10} {name:<13} {record['kind']} after {detection_s:.1f} s, "
+                f"{'the right' if is_right else 'NOT THE RIGHT'} line {diagnosis_s:.1f} s later; "
+                f"cause {record['cause']}\n    {record['diagnosis']['summary']}",
+                flush=True,
+            )
+    return misses
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--start", choices=("run", "plain"), help="only this way of starting the jobs")
-    ways = [way] if (way := parser.parse_args().start) else ["run", "plain"][: 1 + (os.geteuid() == 0)]
-    print(f"From `detected_at` to the receiver, 2 ranks, 100 ms steps. The target is {TARGET_S} s.")
-    for probe in (way == "run" for way in ways):
-        print("Started by `rankwatch run`:" if probe else "Started plainly, with the agent as root:")
-        with tempfile.TemporaryDirectory() as folder, diagnosing(Path(folder), probe=probe) as found:
-            for record in (found.straggler, found.hang, found.leak):
-                report(record, found.receiver)
+    add = parser.add_argument
+    add("--frameworks", nargs="+", choices=FRAMEWORKS, default=FRAMEWORKS)
+    add("--cases", nargs="+", choices=CASES, default=CASES)
+    add("--plain", action="store_true", help="start the jobs without `rankwatch run`; needs root")
+    add("--keep", type=Path, metavar="DIR", help="leave the logs and captures here")
+    args = parser.parse_args()
+    print(f"Two ranks on gloo, each with one data-loader worker. The target is {TARGET_S} s.")
+    misses = 0
+    with contextlib.nullcontext(args.keep) if args.keep else tempfile.TemporaryDirectory() as folder:
+        for framework in args.frameworks:
+            for names in filter(None, ([name for name in job if name in args.cases] for job in JOBS)):
+                misses += run_job(Path(folder, f"{framework}-{names[0]}"), framework, names, probe=not args.plain)
+    sys.exit(misses > 0)
 
 
 if __name__ == "__main__":
