@@ -1,4 +1,4 @@
-"""Whether, and how soon after the anomaly, `up --diagnose` names the guilty line of a Trainer or Lightning job."""
+"""Whether `up --diagnose` names the guilty line of a Trainer or Lightning job, and how soon."""
 
 import argparse
 import contextlib
@@ -50,7 +50,9 @@ def main() -> None:
     with contextlib.nullcontext(args.keep) if args.keep else tempfile.TemporaryDirectory() as folder:
         for framework in args.frameworks:
             for names in filter(None, ([name for name in job if name in args.cases] for job in JOBS)):
-                misses += run_job(Path(folder, f"{framework}-{names[0]}"), framework, names, probe=not args.plain)
+                misses += run_job(
+                    Path(folder, f"{framework}-{names[0]}"), framework, names, probe=not args.plain
+                )
     sys.exit(misses > 0)
 
 

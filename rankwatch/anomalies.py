@@ -47,6 +47,7 @@ class Cause(StrEnum):
     STORAGE = "storage"
     DATA_LOADING = "data_loading"
     PYTHON_GC = "python_gc"
+    USER_CODE = "user_code"
     NETWORK = "network"
     PIPELINE_STAGE = "pipeline_stage"
     PROCESS_STOPPED = "process_stopped"

@@ -200,6 +200,8 @@ class Diagnosis(_message.Message):
     PEERS_FIELD_NUMBER: _builtins.int
     GROUPS_FIELD_NUMBER: _builtins.int
     UPDATED_AT_FIELD_NUMBER: _builtins.int
+    CAUSE_FIELD_NUMBER: _builtins.int
+    CLEARED_RANKS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """running, done, inconclusive (the capture shows nothing that explains it), or failed (there is no capture)."""
     attempt: _builtins.int
@@ -208,6 +210,8 @@ class Diagnosis(_message.Message):
     """In a sentence: the root cause, or why none was found."""
     capture_id: _builtins.str
     report_url: _builtins.str
+    cause: _builtins.str
+    """user_code, if the capture shows that the job's own code is at fault and its machine is not."""
     @_builtins.property
     def location(self) -> Global___Frame:
         """The guilty line, in the job's own code where the stack has any."""
@@ -230,6 +234,10 @@ class Diagnosis(_message.Message):
 
     @_builtins.property
     def updated_at(self) -> _timestamp_pb2.Timestamp: ...
+    @_builtins.property
+    def cleared_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
+        """The culprits at the time of the capture. `cause` holds while no other rank is blamed."""
+
     def __init__(
         self,
         *,
@@ -245,17 +253,23 @@ class Diagnosis(_message.Message):
         peers: _abc.Iterable[_builtins.int] | None = ...,
         groups: _abc.Iterable[Global___StackGroup] | None = ...,
         updated_at: _timestamp_pb2.Timestamp | None = ...,
+        cause: _builtins.str | None = ...,
+        cleared_ranks: _abc.Iterable[_builtins.int] | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_capture_id", b"_capture_id", "_report_url", b"_report_url", "capture_id", b"capture_id", "location", b"location", "report_url", b"report_url", "updated_at", b"updated_at"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_capture_id", b"_capture_id", "_cause", b"_cause", "_report_url", b"_report_url", "capture_id", b"capture_id", "cause", b"cause", "location", b"location", "report_url", b"report_url", "updated_at", b"updated_at"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_capture_id", b"_capture_id", "_report_url", b"_report_url", "advice", b"advice", "attempt", b"attempt", "capture_id", b"capture_id", "groups", b"groups", "location", b"location", "peers", b"peers", "ranks", b"ranks", "report_url", b"report_url", "stack", b"stack", "state", b"state", "summary", b"summary", "updated_at", b"updated_at"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_capture_id", b"_capture_id", "_cause", b"_cause", "_report_url", b"_report_url", "advice", b"advice", "attempt", b"attempt", "capture_id", b"capture_id", "cause", b"cause", "cleared_ranks", b"cleared_ranks", "groups", b"groups", "location", b"location", "peers", b"peers", "ranks", b"ranks", "report_url", b"report_url", "stack", b"stack", "state", b"state", "summary", b"summary", "updated_at", b"updated_at"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__capture_id: _TypeAlias = _typing.Literal["capture_id"]  # noqa: Y015
     _WhichOneofArgType__capture_id: _TypeAlias = _typing.Literal["_capture_id", b"_capture_id"]  # noqa: Y015
+    _WhichOneofReturnType__cause: _TypeAlias = _typing.Literal["cause"]  # noqa: Y015
+    _WhichOneofArgType__cause: _TypeAlias = _typing.Literal["_cause", b"_cause"]  # noqa: Y015
     _WhichOneofReturnType__report_url: _TypeAlias = _typing.Literal["report_url"]  # noqa: Y015
     _WhichOneofArgType__report_url: _TypeAlias = _typing.Literal["_report_url", b"_report_url"]  # noqa: Y015
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__capture_id) -> _WhichOneofReturnType__capture_id | None: ...
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__cause) -> _WhichOneofReturnType__cause | None: ...
     @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__report_url) -> _WhichOneofReturnType__report_url | None: ...
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -54,6 +54,9 @@ class _Incident:
     gpu_hours: float = 0.0
     # The newest finding, if it has not been published.
     finding: Finding | None = None
+    # The detector's own, as last published. A diagnosis may stand in their place in the record.
+    cause: str = ""
+    advice: Sequence[str] = ()
 
     @property
     def open(self) -> bool:
@@ -137,7 +140,7 @@ class Incidents:
         age = (context.now_ns - published.updated_at.ToNanoseconds()) / 1e9
         if (
             incident.open
-            and finding.cause == Cause.UNKNOWN != published.cause
+            and finding.cause == Cause.UNKNOWN != incident.cause
             and age < self._thresholds.update_every_s
         ):
             # A cause fades a moment before its fault does.
@@ -146,7 +149,7 @@ class Incidents:
         worse = incident.open and _SEVERITIES.index(self._severity(finding)) > _SEVERITIES.index(
             Severity(published.severity)
         )
-        reworded = (finding.cause, finding.kind) != (published.cause, published.kind) or worse
+        reworded = (finding.cause, finding.kind) != (incident.cause, published.kind) or worse
         if (
             not incident.open
             or list(finding.ranks) != list(published.ranks)
@@ -200,7 +203,9 @@ class Incidents:
         record = revisions.copy_of(incident.published)
         if incident.finding:
             self._fill(record, incident.finding, context)
+            incident.cause, incident.advice = incident.finding.cause, incident.finding.advice
             incident.finding = None
+        revisions.settle_cause(record, incident.cause, incident.advice)
         if incident.gpu_hours:
             record.evidence["gpu_hours_lost"] = _rounded(incident.gpu_hours)
         record.format_version = anomalies.FORMAT_VERSION
@@ -224,6 +229,7 @@ class Incidents:
             ):
                 record = revisions.copy_of(published)
                 record.diagnosis.CopyFrom(diagnosis)
+                revisions.settle_cause(record, incident.cause, incident.advice)
                 # A resolved incident keeps its silence: whoever never heard of it need not hear of this.
                 yield self._amend(incident, record, now_ns)
 
@@ -241,12 +247,11 @@ class Incidents:
         return record
 
     def _fill(self, record: Anomaly, finding: Finding, context: Context) -> None:
-        for name in ("ranks", "nodes", "victims", "advice", "evidence", "labels"):
+        for name in ("ranks", "nodes", "victims", "evidence", "labels"):
             record.ClearField(name)
         record.MergeFrom(
             Anomaly(
                 kind=finding.kind,
-                cause=finding.cause,
                 severity=self._severity(finding),
                 job=context.job_name,
                 job_id=context.job_id,
@@ -254,7 +259,6 @@ class Incidents:
                 nodes=finding.nodes,
                 victims=finding.victims[:MAX_VICTIMS],
                 summary=finding.summary,
-                advice=finding.advice,
                 pool=finding.pool,
             )
         )
@@ -283,6 +287,8 @@ class Incidents:
         for values in saved:
             incident = _Incident(**_known(_Incident, values))
             incident.published = anomalies.from_dict(values["published"])
+            if not incident.cause:
+                incident.cause, incident.advice = incident.published.cause, tuple(incident.published.advice)
             incident.finding = values["finding"] and Finding(**_known(Finding, values["finding"]))
             self._all[incident.detector, incident.subject] = incident
 

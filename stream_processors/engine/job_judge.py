@@ -177,6 +177,8 @@ class JobJudge(Judge):
             missing_batches=self.intake.missing(),
             dropped_events=self._life.dropped_events,
         )
+        if job.state == "unmeasured":
+            job.warnings.extend(summaries.hang_hint(windows, self.job.id))
         return Summary(
             format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.judged_ns, job=job
         )

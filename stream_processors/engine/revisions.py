@@ -1,9 +1,9 @@
 """How one revision of an anomaly follows another."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from rankwatch._diagnoses import is_about_others
-from rankwatch.anomalies import Anomaly, Change, DiagnosisState
+from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 
 _ASPECTS: dict[Change, Callable[[Anomaly], object]] = {
@@ -15,6 +15,8 @@ _ASPECTS: dict[Change, Callable[[Anomaly], object]] = {
     Change.DIAGNOSIS: lambda record: progress(record.diagnosis),
     Change.SILENCE: lambda record: record.silence.id,
 }
+# Code that does extra work also waits more for a core, and uses up its quota. No code heats one GPU alone.
+_SYMPTOMS_OF_CODE = (Cause.UNKNOWN, Cause.CPU_CONTENTION, Cause.CPU_THROTTLED)
 
 
 def progress(diagnosis: Diagnosis) -> tuple[int, bool]:
@@ -27,8 +29,19 @@ def withdraw(record: Anomaly, why: str) -> None:
     diagnosis = record.diagnosis
     if diagnosis.state == DiagnosisState.DONE:
         diagnosis.state, diagnosis.summary = DiagnosisState.INCONCLUSIVE, f"{why} {diagnosis.summary}"
-        for name in ("location", "stack", "advice", "groups"):
+        for name in ("location", "stack", "advice", "groups", "cause"):
             diagnosis.ClearField(name)
+
+
+def settle_cause(record: Anomaly, cause: str, advice: Sequence[str]) -> None:
+    """Give a record the detector's cause and advice, unless its diagnosis holds and shows a deeper cause."""
+    diagnosis = record.diagnosis
+    if is_about_others(diagnosis, record):
+        withdraw(record, "Other ranks are at fault now. Before that:")
+    # A rank that became slow after the capture may be so for another reason.
+    if diagnosis.cause and cause in _SYMPTOMS_OF_CODE and set(record.ranks) <= set(diagnosis.cleared_ranks):
+        cause, advice = diagnosis.cause, ["The job's own code is at fault. Its nodes need nothing."]
+    record.cause, record.advice[:] = cause, advice
 
 
 def copy_of(record: Anomaly) -> Anomaly:
@@ -40,8 +53,6 @@ def copy_of(record: Anomaly) -> Anomaly:
 
 def follow(before: Anomaly, record: Anomaly, now_ns: int) -> Anomaly:
     """Make a record the revision after another, and return it."""
-    if is_about_others(record.diagnosis, record):
-        withdraw(record, "Other ranks are at fault now. Before that:")
     record.revision = before.revision + 1
     record.updated_at.FromNanoseconds(now_ns)
     changes = [change for change, aspect in _ASPECTS.items() if aspect(before) != aspect(record)]

@@ -9,6 +9,7 @@ import numpy as np
 from rankwatch._columns import MEASURE_NAMES, unpack
 from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch
+from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
 from stream_processors.engine import wording
 from stream_processors.engine.arrays import median, widen
@@ -21,6 +22,8 @@ _RANKS_PER_MESSAGE = 1024
 # So that a job's summary fits in a Kafka message.
 _MAX_CLOCKS = 4096
 _MAX_TROUBLES = 16
+# Heartbeats and watchdogs use less than this share of a core, or of a GPU's memory bandwidth.
+_IDLE_RATIO = 0.03
 _BLIND_TO = {
     "enqueue": "Only enqueue times are seen: they show a slow host, but not a slow GPU or a slow transfer.",
     "device_duration": "Only durations are seen: they show who is late, but clocks rest on round trips.",
@@ -95,6 +98,23 @@ def warnings(windows: Windows) -> list[str]:
         )
     troubles = sorted(windows.coverage.troubles().items())[:_MAX_TROUBLES]
     return found + [f"On {wording.listing(sorted(nodes))}, {trouble}" for trouble, nodes in troubles]
+
+
+def hang_hint(windows: Windows, job_id: str) -> list[str]:
+    """For an unmeasured job with idle ranks, say how to see whether it hung before it was watched."""
+    read = windows.gauges.smoothed
+    # A kernel that waits for a peer keeps its GPU and a core busy, and moves no memory.
+    spinning = (read(Measure.MEASURE_GPU_UTILIZATION_RATIO) > 1 - _IDLE_RATIO) & (
+        read(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) < _IDLE_RATIO
+    )
+    idle = widen(spinning | (read(Measure.MEASURE_CPU_USED_RATIO) < _IDLE_RATIO), len(windows.live), False)
+    if windows.size < 2 or not (count := np.count_nonzero(idle & windows.live)):
+        return []
+    return [
+        f"No steps are seen, and {count:,} of {windows.size:,} ranks {'is' if count == 1 else 'are'} idle. "
+        f"The job may have hung before it was watched: `rankwatch capture job={job_id} --dump` shows where "
+        "each rank stands."
+    ]
 
 
 def of_ranks(windows: Windows, job_id: str, job_name: str, now: float, time_ns: int) -> Iterator[Summary]:

@@ -18,7 +18,7 @@ MAX_DAYS = 30
 
 _KINDS = (Kind.STRAGGLER, Kind.GPU_FAULT, Kind.NETWORK_FAULT, Kind.HANG)
 # These would follow the job to any other node.
-_CAUSES_IN_THE_JOB = (Cause.DATA_LOADING, Cause.PYTHON_GC, Cause.CPU_THROTTLED)
+_CAUSES_IN_THE_JOB = (Cause.DATA_LOADING, Cause.PYTHON_GC, Cause.CPU_THROTTLED, Cause.USER_CODE)
 _HANGS_OF_A_MACHINE = (Cause.NODE_UNREACHABLE, Cause.GPU_STUCK)
 # A job's own kernels raise these. They count only on a node where several jobs met them.
 _APPLICATION_XIDS = (13, 31, 43, 45)

@@ -1,5 +1,7 @@
 """Diagnoses and silences on their way into the record."""
 
+import json
+
 import pytest
 
 from rankwatch._silences import covers
@@ -12,6 +14,7 @@ from stream_processors.engine.detector import Finding, Verdict
 from stream_processors.engine.incidents import Context, Incidents
 from stream_processors.simulator import Fault, Scenario, simulate
 from tests.stream_processors.engine.feeding import feed, records, utc_ns
+from web_console.nodes.ranking import rank_nodes
 
 SECOND = 10**9
 
@@ -162,3 +165,60 @@ def test_what_a_silence_covers(matchers, covered):
 def test_a_pattern_does_not_cover_an_anomaly_that_has_no_job_or_no_node():
     assert not covers(Silence(job="*"), Anomaly(nodes=["idle"]))
     assert not covers(Silence(node="*"), Anomaly(job="slowdown"))
+
+
+def slow_rank(incidents, at_s, cause, ranks=(1,)):
+    finding = Finding(
+        subject="s",
+        kind=Kind.STRAGGLER,
+        cause=cause,
+        started=0,
+        ranks=ranks,
+        nodes=("n",),
+        summary="",
+        evidence={},
+        advice=("Look at n.",),
+    )
+    return list(incidents.apply("d", Verdict([finding]), Context(at_s * SECOND, 0)))
+
+
+CODE_AT_FAULT = Diagnosis(state="done", attempt=1, ranks=[1], cause="user_code", cleared_ranks=[1])
+
+
+@pytest.mark.parametrize(
+    ("detected", "shown"),
+    [
+        ("cpu_contention", "user_code"),
+        ("unknown", "user_code"),
+        ("gpu_thermal", "gpu_thermal"),
+        ("storage", "storage"),
+    ],
+)
+def test_code_at_fault_replaces_its_symptoms_and_clears_the_node_also_after_a_restart(detected, shown):
+    incidents, again = Incidents(Thresholds()), Incidents(Thresholds())
+    [first] = slow_rank(incidents, 0, detected)
+    [diagnosed] = incidents.diagnose(first.id, CODE_AT_FAULT, SECOND)
+    assert ("cause" in diagnosed.changes) == (shown != detected)
+    again.load(json.loads(json.dumps(incidents.save())))
+    assert slow_rank(again, 10, detected) == []
+    [later] = slow_rank(again, 100, detected)
+    for record in (diagnosed, later):
+        assert (record.cause, record.advice == first.advice) == (shown, shown == detected)
+        assert bool(rank_nodes([record])) == (shown == detected)
+
+
+@pytest.mark.parametrize("ranks", [(2,), (1, 2)])
+def test_the_detectors_cause_is_back_when_another_rank_is_slow(ranks):
+    incidents = Incidents(Thresholds())
+    [first] = slow_rank(incidents, 0, "cpu_contention")
+    list(incidents.diagnose(first.id, CODE_AT_FAULT, SECOND))
+    [later] = slow_rank(incidents, 10, "cpu_contention", ranks)
+    assert (later.cause, later.advice) == ("cpu_contention", ["Look at n."])
+
+
+def test_an_incident_that_the_last_release_saved_keeps_its_cause():
+    incidents, again = Incidents(Thresholds()), Incidents(Thresholds())
+    [first] = slow_rank(incidents, 0, "gpu_thermal")
+    again.load([{k: v for k, v in each.items() if k not in ("cause", "advice")} for each in incidents.save()])
+    [diagnosed] = again.diagnose(first.id, Diagnosis(state="failed", attempt=1), SECOND)
+    assert (diagnosed.cause, diagnosed.advice) == (first.cause, first.advice)
