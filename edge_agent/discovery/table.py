@@ -20,7 +20,7 @@ _FRAMEWORKS = ("/libtorch_cpu.so", "/libnccl.so", "/librccl.so")
 # The threads that torch and NCCL start for a process group. NCCL names its own only with
 # NCCL_SET_THREAD_NAME=1, so a job that uses it without torch is mostly known by its GPU memory.
 _GROUP_THREADS = ("gloo_tcp_loop", "pt_gloo_runloop", "pt_nccl_watchdg", "NCCL ")
-_DATA_WORKER = "pt_data_worker"
+DATA_WORKER = "pt_data_worker"
 _UID = re.compile(r"^Uid:\s+(\d+)", re.MULTILINE)
 
 
@@ -46,7 +46,7 @@ class Process:
     @property
     def loads_data(self) -> bool:
         """Whether torch has named it as a data-loader worker."""
-        return self.stat.name == _DATA_WORKER
+        return self.stat.name == DATA_WORKER
 
 
 class ProcessTable:

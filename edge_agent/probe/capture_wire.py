@@ -16,6 +16,7 @@ PREPARING, WAITING, RECORDING, SAVING, DONE = PHASES = ("preparing", "waiting", 
 
 TRACE_FILE, STEPS_FILE = "trace.json.gz", "steps.json"
 HOST_MEMORY_FILE, GPU_MEMORY_FILE = "memory.host.json", "memory.gpu.pickle"
+SAMPLES_FORMAT = "rankwatch.samples"
 CHUNK_BYTES = 128 * 1024
 
 
@@ -85,7 +86,12 @@ class Data(TypedDict):
     whole: bool
 
 
-class Thread(TypedDict):
+class _KernelThread(TypedDict, total=False):
+    # The kernel's id. A job may still have the probe of an older release, which sends none.
+    tid: int
+
+
+class Thread(_KernelThread):
     """A thread's stack: file, line and function, innermost first."""
 
     id: int

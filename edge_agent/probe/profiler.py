@@ -128,10 +128,7 @@ class Profiler:
 
     def _build(self) -> Any:
         torch = self._torch
-        # Stacks would take the place of the job's own cProfile.
-        own = getattr(sys.modules.get("cProfile"), "Profile", None)
-        is_free = sys.getprofile() is None and not (self._owner is None and own and instances(own))
-        options = {"use_kineto": True, "record_shapes": True, "with_stack": is_free}
+        options = {"use_kineto": True, "record_shapes": True}
         if self._on_gpu:
             options |= {"use_cuda": True} if torch.__version__ < "2.3" else {"use_device": "cuda"}  # type: ignore[dict-item]
         if self._owner is None:

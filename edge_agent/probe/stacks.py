@@ -24,7 +24,13 @@ def answer() -> bytes:
     with _no_collection():
         stacks = {ident: _walk(top) for ident, top in sys._current_frames().items() if ident != own}
     threads = [
-        Thread(id=ident, name=getattr(known.get(ident), "name", ""), is_main=ident == main, frames=frames)
+        Thread(
+            id=ident,
+            tid=getattr(known.get(ident), "native_id", None) or 0,
+            name=getattr(known.get(ident), "name", ""),
+            is_main=ident == main,
+            frames=frames,
+        )
         for ident, frames in stacks.items()
     ]
     threads.sort(key=lambda thread: not thread["is_main"])

@@ -2,45 +2,64 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
-from edge_agent.probe.capture_wire import Thread, is_probe_file
+from edge_agent.probe.capture_wire import is_probe_file
 
 # The format states no rate, and readers assume py-spy's default.
 SAMPLES_PER_S = 100
 
-_CAPTURING = re.compile(r"(/edge_agent/probe/schedule\.py|<_rankwatch_probe\.schedule>):")
+_CAPTURING = re.compile(r"/edge_agent/probe/schedule\.py|<_rankwatch_probe\.schedule>")
 
 # Seconds by stack.
 Seconds = dict[str, float]
 
 
-def parse(text: str, rate_hz: float) -> Seconds:
+class Frame(NamedTuple):
+    """A place in the job's code."""
+
+    file: str
+    line: int
+    function: str
+
+
+def parse(contents: bytes, rate_hz: float) -> Seconds:
     """Read what py-spy wrote with `--threads`, without the probe's threads and frames."""
     counts: Counter[str] = Counter()
-    for line in text.split("\n"):
+    for line in contents.decode(errors="replace").split("\n"):
         stack, _, count = line.rpartition(" ")
-        if stack and count.isascii() and count.isdigit() and (kept := _without_probe(stack.split(";"))):
-            counts[kept] += int(count[:15])
+        thread, *frames = stack.split(";")
+        kept = jobs_frames([frame.partition(" (")[2] for frame in frames])
+        if kept and count.isascii() and count.isdigit():
+            counts[_joined([thread, *(frames[index] for index in kept)])] += int(count[:15])
     return {stack: count / rate_hz for stack, count in counts.items()}
 
 
-def of_thread(thread: Thread) -> str:
-    """Spell a stack that the probe gave. It is empty for one of the probe's own threads."""
-    frames = [f"{function} ({file}:{line})" for file, line, function in reversed(thread["frames"])]
-    return _without_probe([f"thread ({thread['id']}): {thread['name']}", *frames])
+def spell(thread: str, frames: Sequence[Frame]) -> str:
+    """Return the line for a thread's stack, whose innermost frame is first."""
+    places = (f"{name} ({file}:{line})" if line else f"{name} ({file})" for file, line, name in frames[::-1])
+    return _joined([thread, *places])
 
 
-def _without_probe(parts: list[str]) -> str:
-    thread, *frames = parts
-    is_probes = [is_probe_file(frame.partition(" (")[2]) for frame in frames]
-    python = [own for own, frame in zip(is_probes, frames, strict=True) if own or ".py:" in frame]
-    # A capture's own work lies in the middle of the training thread's stack.
-    if not frames or python[:1] == [True] or any(_CAPTURING.search(frame) for frame in frames):
-        return ""
-    kept = [thread, *(frame for own, frame in zip(is_probes, frames, strict=True) if not own)]
-    return ";".join(" ".join(part.replace(";", ",").split()) for part in kept)
+def jobs_frames(files: Sequence[str]) -> list[int]:
+    """Given the files of a stack, outermost first, return which frames are the job's own.
+
+    There are none on a thread of the probe, or while a job's thread does a capture's work.
+    """
+    is_probes = list(map(is_probe_file, files))
+    if not any(is_probes):
+        return list(range(len(files)))
+    # With `--native`, a thread's outermost frames are the C library's. `<string>` may be the probe's loader.
+    python = (own for own, file in zip(is_probes, files, strict=True) if own or ".py" in file)
+    if next(python) or any(map(_CAPTURING.search, files)):
+        return []
+    return [index for index, own in enumerate(is_probes) if not own]
+
+
+def _joined(parts: Iterable[str]) -> str:
+    return ";".join(" ".join(part.replace(";", ",").split()) for part in parts)
 
 
 def as_bytes(seconds: Mapping[str, float]) -> bytes:

@@ -1,83 +1,200 @@
-"""The type `cpu`: Python's stacks, and which of them held the GIL."""
+"""The type `cpu`: Python's stacks over time, in a rank and its workers, and which of them held the GIL."""
 
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
-from edge_agent.probe.capture_wire import CPU, FAILED, OK
-from edge_agent.recording import collapsed
+from edge_agent.clock import NS_PER_S
+from edge_agent.probe.capture_wire import CPU, FAILED, OK, PARTIAL, Thread
+from edge_agent.recording import collapsed, spy
+from edge_agent.recording.collapsed import Frame
 from edge_agent.recording.files import Files
 from edge_agent.recording.line import open_line
 from edge_agent.recording.outcomes import TypeOutcome
 from edge_agent.recording.plan import Plan
-from edge_agent.recording.sampling import Asker
-from edge_agent.recording.spy import Spy
-from edge_agent.recording.subjects import Examined
+from edge_agent.recording.sampling import Asker, SpyRuns, label_of
+from edge_agent.recording.subjects import Examined, Subject
+from edge_agent.recording.threads import Clocks, tid_of_pthread, workers_of
+from edge_agent.recording.timeline import Timeline, Track
 from rankwatch.errors import RankwatchError
 
-FILE, GIL_FILE = "cpu.txt", "cpu.gil.txt"
+FILE, GIL_FILE, SAMPLES_FILE = "cpu.txt", "cpu.gil.txt", "samples.json"
 
 # Each of these samples pauses the process, or takes its GIL.
 _NATIVE_RATE_HZ = 25
 _ASKING_RATE_HZ = 50
+# A batch takes a worker long enough to show at this rate.
+_WORKER_RATE_HZ = 25
+_MAX_WORKERS = 16
+# Threads' clocks are read this often, unless that would take more than this share of a core.
+_POLL_S = 0.02
+_POLLING_RATIO = 0.03
+_POLLS_PER_SEARCH = 5
+_TIMED = "--format", "chrometrace", "--idle"
+_TID = re.compile(r"thread \((\d{1,10})\)")
+
+# A run of py-spy takes tens of megabytes to parse, so ranks take turns.
+_parsing = threading.Lock()
 
 
 class CpuRecording:
-    """It starts at the first `keep_going`, and none of its methods raises for a failure to sample."""
+    """Samples on a thread of its own from `start` until `stop`. A failure to sample ends in the outcome."""
 
     def __init__(self, process: Examined, plan: Plan) -> None:
+        # Otherwise it only gives a trace its Python.
+        self.is_asked_for = CPU in plan.types
         self._process = process
         self._plan = plan
-        self._spies: list[Spy] = []
+        self._timeline = Timeline(process.pid)
+        self._gil_seconds: defaultdict[str, float] = defaultdict(float)
+        self._clocks = {process.pid: Clocks(process.pid)}
+        self._rank: SpyRuns | None = None
+        self._gil: SpyRuns | None = None
+        self._workers: dict[int, SpyRuns] = {}
         self._asker: Asker | None = None
-        self._may_spy = process.may_trace
         self._may_ask = True
+        self._is_native = False
         self._problem = ""
+        self._notes: dict[str, None] = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="capture-stacks", daemon=True)
 
-    def keep_going(self) -> None:
-        """Start sampling, or turn to the probe once py-spy has failed."""
-        if self._may_spy:
-            self._may_spy = False
-            pid, rate_hz = self._process.pid, collapsed.SAMPLES_PER_S
-            # A stopped process cannot be paused, and would be left running.
-            is_native = self._plan.native and self._process.state != "stopped"
-            try:
-                self._spies = [
-                    Spy(pid, _NATIVE_RATE_HZ, "--idle", "--native")
-                    if is_native
-                    else Spy(pid, rate_hz, "--idle", "--nonblocking"),
-                    Spy(pid, rate_hz, "--gil", "--nonblocking"),
-                ]
-            except RankwatchError as error:
-                self._problem = str(error)
-        if self._may_ask and (not self._spies or self._spies[0].has_failed):
-            self._may_ask = False
-            try:
-                line = open_line(self._process, may_attach=False, remedy=self._plan.remedy)
-                self._asker = Asker(line, _ASKING_RATE_HZ)
-            except RankwatchError as error:
-                self._problem = self._problem or str(error)
+    def start(self) -> None:
+        """Start sampling, unless it has started or has been stopped."""
+        if self._thread.ident is None and not self._stopping.is_set():
+            self._thread.start()
 
     def stop(self) -> None:
         """End the sampling, without waiting."""
-        self._may_spy = self._may_ask = False
-        for source in (*self._spies, self._asker):
-            if source:
-                source.stop()
+        self._stopping.set()
 
     def save(self, files: Files) -> TypeOutcome:
-        """Write the files."""
+        """Write the files. Where `cpu` was not asked for, only the one that goes with a trace."""
         self.stop()
-        note = ""
-        if self._asker:
-            seconds = self._asker.take()
-            note = (
-                "Sampled from inside the process, as py-spy may not read it: no GIL share or native frames."
-            )
-        else:
-            seconds = self._spies[0].result() if self._spies else {}
-        if not (contents := collapsed.as_bytes(seconds)):
-            return TypeOutcome(CPU, FAILED, self._problem or "It ended before the first sample.")
-        files.write(FILE, contents)
-        if not self._asker:
+        if self._thread.ident is not None:
+            self._thread.join()
+        with _parsing:
+            if not (contents := collapsed.as_bytes(self._timeline.seconds())):
+                return TypeOutcome(CPU, FAILED, self._problem or "It ended before the first sample.")
+            if self.is_asked_for:
+                files.write(FILE, contents)
+            files.write(SAMPLES_FILE, self._timeline.contents(self._clocks))
+        if self._gil and not self._gil.problem:
             with suppress(RankwatchError):
-                files.write(GIL_FILE, collapsed.as_bytes(self._spies[1].result()))
-        return TypeOutcome(CPU, OK, note, tuple(name for name in (FILE, GIL_FILE) if name in files.names))
+                files.write(GIL_FILE, collapsed.as_bytes(self._gil_seconds))
+        if self._rank and self._rank.was_slowed:
+            self._notes[f"Its stacks are costly to read: they were sampled at {self._rank.rate_hz} Hz."] = (
+                None
+            )
+        if is_full := self._timeline.is_full:
+            self._notes["It has more different stacks than are kept, so the samples end early."] = None
+        names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
+        return TypeOutcome(CPU, PARTIAL if is_full else OK, " ".join(self._notes), names)
+
+    def _run(self) -> None:
+        polls, wait_s = 0, 0.0
+        try:
+            self._begin()
+            while not self._stopping.wait(wait_s) and not self._timeline.is_full:
+                began_s = time.thread_time()
+                self._follow_rank()
+                if polls % _POLLS_PER_SEARCH == 0 and not self._asker:
+                    self._follow_workers()
+                for pid in (self._process.pid, *(pid for pid, runs in self._workers.items() if runs.is_on)):
+                    self._clocks[pid].read()
+                polls, wait_s = polls + 1, max(_POLL_S, (time.thread_time() - began_s) / _POLLING_RATIO)
+                for runs in self._all_runs():
+                    runs.keep_going()
+        finally:
+            for source in (*self._all_runs(), self._asker):
+                if source:
+                    source.stop()
+            self._clocks[self._process.pid].read()
+            for runs in self._all_runs():
+                runs.finish()
+            self._problem = self._problem or (self._rank.problem if self._rank else "")
+
+    def _all_runs(self) -> list[SpyRuns]:
+        return [runs for runs in (self._rank, self._gil, *self._workers.values()) if runs]
+
+    def _begin(self) -> None:
+        process = self._process
+        if not process.may_trace:
+            return
+        # A stopped process cannot be paused, and would be left running.
+        self._is_native = self._plan.native and process.state != "stopped"
+        self._rank = self._timed_runs(process, self._is_native)
+        if self.is_asked_for:
+            flags = "--format", "raw", "--gil", "--nonblocking"
+            self._gil = SpyRuns(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
+
+    def _timed_runs(self, process: Examined, is_native: bool = False) -> SpyRuns:
+        rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
+        flags = *_TIMED, "--native" if is_native else "--nonblocking"
+        return SpyRuns(
+            process, _NATIVE_RATE_HZ if is_native else rate_hz, flags, partial(self._take, process)
+        )
+
+    def _follow_rank(self) -> None:
+        """Do with less once py-spy has failed: without native frames, and then by asking the probe."""
+        problem = self._rank.problem if self._rank else ""
+        if problem and self._is_native:
+            self._notes[f"There are no native frames: {problem}"] = None
+            self._rank, self._is_native = self._timed_runs(self._process), False
+        elif self._may_ask and (problem or not self._rank):
+            self._may_ask = False
+            try:
+                line = open_line(self._process, may_attach=False, remedy=self._plan.remedy)
+            except RankwatchError as error:
+                self._problem = problem or str(error)
+                return
+            self._asker = Asker(line, _ASKING_RATE_HZ, self._take_answer)
+            note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
+            self._notes[note] = None
+
+    def _follow_workers(self) -> None:
+        for pid in workers_of(self._process.pid) if self._process.has_torch else ():
+            if pid in self._workers:
+                continue
+            if sum(runs.is_on for runs in self._workers.values()) >= _MAX_WORKERS or not spy.has_room():
+                self._notes["It has more workers than can be sampled at once: `--dump` shows them."] = None
+                return
+            with suppress(RankwatchError):
+                worker = Examined(Subject(pid))
+                self._clocks[pid] = Clocks(pid)
+                self._workers[pid] = self._timed_runs(worker)
+
+    def _take(self, process: Examined, output: spy.Output, rate_hz: int) -> None:
+        self._clocks[process.pid].read()
+        with _parsing:
+            self._timeline.add_chrome_trace(output, self._track_finder(process, NS_PER_S // rate_hz))
+
+    def _track_finder(self, process: Examined, period_ns: int) -> Callable[[str, int], tuple[Track, int]]:
+        clocks, own_pid = self._clocks[process.pid], process.target.own_pid
+
+        def find(label: str, pthread: int) -> tuple[Track, int]:
+            named = _TID.match(label)
+            tid = int(named[1]) if named else tid_of_pthread(process, pthread)
+            # A forked worker keeps the id and the name that its thread had in the parent.
+            is_main = tid == own_pid or label.endswith(": MainThread")
+            track = self._timeline.track(process.pid, label, own_pid if is_main else tid, is_main, period_ns)
+            # One that came and went between two readings of the clocks gets a single period.
+            is_unseen = clocks.by_tid and track.tid not in clocks.by_tid and (named or not track.tid)
+            return track, 0 if is_unseen else clocks.ended_ns.get(track.tid, time.time_ns())
+
+        return find
+
+    def _take_gil(self, output: spy.Output, rate_hz: int) -> None:
+        for stack, seconds in collapsed.parse(output.contents, rate_hz).items():
+            self._gil_seconds[stack] += seconds
+
+    def _take_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
+        with _parsing:
+            for thread in () if self._stopping.is_set() else threads:
+                about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _ASKING_RATE_HZ
+                track = self._timeline.track(self._process.pid, *about)
+                self._timeline.add(track, start_ns, end_ns, list(map(Frame._make, thread["frames"])))

@@ -1,19 +1,21 @@
 """One look at where each thread stands. It works on a process that hangs or is stopped."""
 
 import json
-from contextlib import closing
-from dataclasses import dataclass
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
 from edge_agent.probe.capture_wire import is_probe_file
 from edge_agent.recording import spy
+from edge_agent.recording.collapsed import Frame
 from edge_agent.recording.files import Files
 from edge_agent.recording.line import open_line, printable
 from edge_agent.recording.sampling import ask_for_stacks
 from edge_agent.recording.subjects import Examined, Subject, refusal
+from edge_agent.recording.threads import running_threads, tid_of_pthread, workers_of
 from rankwatch.errors import RankwatchError
 
 FILE = "stacks.json"
@@ -21,14 +23,8 @@ FILE = "stacks.json"
 # Without a pause, py-spy may read a stack that is changing.
 _TRIES = 3
 _MAX_BYTES = 16 << 20
-
-
-class Frame(NamedTuple):
-    """A place in the job's code."""
-
-    file: str
-    line: int
-    function: str
+_MAX_WORKERS = 64
+_WORKERS_AT_ONCE = 4
 
 
 @dataclass(frozen=True)
@@ -40,6 +36,8 @@ class Thread:
     holds_gil: bool
     frames: tuple[Frame, ...]
     id: int = 0
+    # Whether it is on a CPU or ready for one, where that is known.
+    is_running: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -49,20 +47,24 @@ class Dump:
     subject: Subject
     state: str
     threads: tuple[Thread, ...]
+    workers: tuple["Dump", ...] = ()
 
     def contents(self) -> bytes:
         """Return it as `py-spy dump --json` would."""
         threads = [
             {
-                "pid": self.subject.pid,
+                "pid": dump.subject.pid,
+                "role": "rank" if dump is self else "worker",
+                "active": thread.is_running,
                 "thread_id": thread.id,
                 "thread_name": thread.name,
                 "owns_gil": thread.holds_gil,
                 "is_main": thread.is_main,
-                "process_state": self.state,
+                "process_state": dump.state,
                 "frames": [{"name": f.function, "filename": f.file, "line": f.line} for f in thread.frames],
             }
-            for thread in self.threads
+            for dump in (self, *self.workers)
+            for thread in dump.threads
         ]
         return json.dumps(threads, indent=1).encode()
 
@@ -96,11 +98,26 @@ def dump_stacks(subject: Subject, folder: Path | None = None, *, remedy: str = "
         if not can_ask:
             raise
         threads = _from_inside(process, remedy)
-    kept = sorted(filter(None, map(_without_probe, threads)), key=lambda thread: not thread.is_main)
-    dump = Dump(subject, state, tuple(kept))
+    workers = workers_of(subject.pid)[:_MAX_WORKERS] if process.has_torch and process.may_trace else []
+    with ThreadPoolExecutor(_WORKERS_AT_ONCE) as pool:
+        dump = Dump(
+            subject, state, _jobs_threads(threads), tuple(filter(None, pool.map(_of_worker, workers)))
+        )
     if folder is not None:
         Files(folder / subject.folder, _MAX_BYTES).write(FILE, dump.contents())
     return dump
+
+
+def _of_worker(pid: int) -> Dump | None:
+    # Workers end with each epoch.
+    with suppress(RankwatchError):
+        process = Examined(Subject(pid))
+        return Dump(Subject(pid), process.state, _jobs_threads(_from_outside(process)))
+    return None
+
+
+def _jobs_threads(threads: list[Thread]) -> tuple[Thread, ...]:
+    return tuple(sorted(filter(None, map(_without_probe, threads)), key=lambda thread: not thread.is_main))
 
 
 def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
@@ -111,17 +128,17 @@ def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
             return _from_outside(process, tries - 1)
         raise RankwatchError(str(error)) from error
     # Python 3.11 and later record a thread's id as the process itself sees it.
-    own_ids = (process.pid, process.target.own_pid)
-    return [
-        Thread(
-            thread.thread_name or "",
-            thread.os_thread_id in own_ids or thread.thread_name == "MainThread" or len(spied) == 1,
-            thread.owns_gil,
-            tuple(Frame(frame.filename, frame.line, frame.name) for frame in thread.frames),
-            thread.thread_id,
+    own_pid, running = process.target.own_pid, running_threads(process.pid)
+    threads = []
+    for thread in spied:
+        tid = thread.os_thread_id or tid_of_pthread(process, thread.thread_id)
+        is_main = tid in (process.pid, own_pid) or thread.thread_name == "MainThread" or len(spied) == 1
+        frames = tuple(Frame(frame.filename, frame.line, frame.name) for frame in thread.frames)
+        is_running = running.get(own_pid if is_main else tid)
+        threads.append(
+            Thread(thread.thread_name or "", is_main, thread.owns_gil, frames, thread.thread_id, is_running)
         )
-        for thread in spied
-    ]
+    return threads
 
 
 def _from_inside(process: Examined, remedy: str) -> list[Thread]:
@@ -140,4 +157,4 @@ def _without_probe(thread: Thread) -> Thread | None:
         for frame in thread.frames
         if not is_probe_file(frame.file)
     )
-    return Thread(printable(thread.name), thread.is_main, thread.holds_gil, frames, thread.id)
+    return replace(thread, name=printable(thread.name), frames=frames)

@@ -96,7 +96,9 @@ class Recording:
     def run(self, start: Start, counters: Counters, utc_correction_ns: int) -> Outcome:
         """Record from the start, which is on this node's clock."""
         course, plan, process = self._course, self._plan, self._process
-        cpu = CpuRecording(process, plan) if process and process.is_python and CPU in plan.types else None
+        # A trace gets its Python from the samples.
+        is_sampled = CPU in plan.types or (GPU_KERNEL in plan.types and course.has_torch and course.inside)
+        cpu = CpuRecording(process, plan) if process and process.is_python and is_sampled else None
         began_ns = time.time_ns()
         try:
             if process and course.inside and not course.probe_problem:
@@ -219,7 +221,7 @@ class Recording:
                 if cpu and (course.end_ns or is_over or is_cancelled):
                     cpu.stop()
                 elif cpu and (course.start_ns or time.time_ns() >= start.utc_ns - _SPY_LEAD_NS):
-                    cpu.keep_going()
+                    cpu.start()
                 if inside.status["phase"] != names.DONE:
                     self._tell(inside.status["phase"], inside.status["done_ratio"])
             course.cut = printable(inside.status["cut"])
@@ -250,7 +252,7 @@ class Recording:
                 break
             done_ns = span_ns - left_s * NS_PER_S
             if cpu and done_ns >= -_SPY_LEAD_NS:
-                cpu.keep_going()
+                cpu.start()
             self._tell(names.RECORDING if done_ns >= 0 else names.WAITING, max(done_ns / span_ns, 0))
             self._cancel.wait(min(_POLL_S, left_s))
         course.end_ns = time.time_ns()

@@ -47,8 +47,12 @@ def verdict(kind: str, course: Course, cpu: CpuRecording | None, counters: Count
             outcome = _gpu(course, counters)
         elif kind == NETWORK:
             outcome = _network(course, counters)
+        elif cpu and kind == CPU:
+            outcome = cpu.save(course.files)
         else:
-            outcome = cpu.save(course.files) if cpu and kind == CPU else _from_probe(kind, course)
+            outcome = _from_probe(kind, course)
+            if cpu and kind == GPU_KERNEL and outcome.files and not cpu.is_asked_for:
+                outcome = _with_samples(outcome, cpu.save(course.files))
     except RankwatchError as error:
         return TypeOutcome(kind, FAILED, str(error))
     if outcome.state == OK and course.cut and (kind == MEMORY or not course.is_whole):
@@ -75,6 +79,11 @@ def _from_probe(kind: str, course: Course) -> TypeOutcome:
     if kind == GPU_KERNEL and not inside.saw_operators:
         return TypeOutcome(kind, SKIPPED, "It ran no operator of torch in that time: it is idle, or hangs.")
     return TypeOutcome(kind, FAILED, "The probe sent no file.")
+
+
+def _with_samples(trace: TypeOutcome, samples: TypeOutcome) -> TypeOutcome:
+    note = samples.message if samples.files else f"It has no Python stacks: {samples.message}"
+    return replace(trace, message=f"{trace.message} {note}".strip(), files=trace.files + samples.files)
 
 
 def _gpu(course: Course, counters: Counters) -> TypeOutcome:
