@@ -16,7 +16,7 @@ _SMOOTH_BUCKETS = 6
 _FLAT_RATIO = 0.003
 _FALL_RATIO = 0.03
 # Memory that grows to this many times its size within minutes is being loaded, unless the job keeps stepping.
-RAMP_FACTOR = 4.0
+_RAMP_FACTOR = 4.0
 # A warm-up slows down. On a straight line, the later half rises at least this fast beside the earlier one.
 _STRAIGHT_RATIO = 0.9
 # Three rises in a row this far above the long-run rate are the rate now.
@@ -245,11 +245,11 @@ class Floors:
             if horizon == 0:
                 # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
                 peers = typical(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
-                loading = ~(floor <= RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
+                loading = ~(floor <= _RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
             else:
                 # The first bucket is only part of one, and a climb from next to nothing is a load.
                 candidates &= np.sum(low == low, axis=0) > _SMOOTH_BUCKETS
-                loading = (floor > RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) & (horizon == 1)
+                loading = (floor > _RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) & (horizon == 1)
             candidates &= paced | ~loading
         for rank in np.flatnonzero(candidates).tolist():
             known = low[:, rank] == low[:, rank]

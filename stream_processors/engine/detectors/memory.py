@@ -10,7 +10,7 @@ from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.detector import Finding, Verdict, View
-from stream_processors.engine.floors import RAMP_FACTOR, Floors
+from stream_processors.engine.floors import Floors
 
 
 class _Pool(NamedTuple):
@@ -76,6 +76,8 @@ _LEAK_ERRORS = 6
 # Growth from the first step may be a warm-up, and is given time to level off. It gets no more once this
 # little is left: about what it takes to capture the guilty line and save a checkpoint.
 _LAST_CALL_S = 300.0
+# Nor once a GPU's memory has grown by this factor in two minutes of steps, as no warm-up does at an even pace.
+_RUNAWAY_FACTOR = 2.0
 # Steps have paused after this long without one, or this many usual steps. A load that is shorter than this
 # fills too few buckets to pass for growth.
 _PAUSE_S = 30.0
@@ -205,7 +207,9 @@ class MemoryDetector:
                 runaway = self._seconds_left(view, pool, ranks, rate, peaks) <= _LAST_CALL_S
                 if pool.name == "gpu":
                     # On the host, a data set that is cached in the first epoch grows as much.
-                    runaway |= np.array([floors.level(rank) for rank in ranks]) > RAMP_FACTOR * first[ranks]
+                    runaway |= (
+                        np.array([floors.level(rank) for rank in ranks]) > _RUNAWAY_FACTOR * first[ranks]
+                    )
                 floors.accept(ranks[runaway], rate, since)
 
     def _rate(self, pool: _Pool, ranks: int) -> Array:
@@ -242,8 +246,9 @@ class MemoryDetector:
             return known.slope(rank, floors.since[rank]) if known else (np.nan, np.nan)
 
         (allocated, error), rate = slope(_ALLOCATED), floors.rate[rank]
+        # A buffer that grows a little can make the allocator reserve a hundred times as much.
         if allocated >= max(rate / 2, _LEAK_ERRORS * error) or (
-            _ALLOCATED in self._floors and self._floors[_ALLOCATED].horizon[rank] >= 0
+            _ALLOCATED in self._floors and self._floors[_ALLOCATED].rate[rank] >= rate / 5
         ):
             return Cause.LEAK, allocated
         flat = allocated < rate / 5 and allocated + 2 * error < rate / 2

@@ -121,7 +121,12 @@ def test_normal_shapes_are_not_growth(shape):
 
 @pytest.mark.parametrize(
     ("allocated", "cause"),
-    [(lambda t: leak(t) - GB, "leak"), (lambda t: 15 * GB, "fragmentation"), (None, "unknown")],
+    [
+        (lambda t: leak(t) - GB, "leak"),
+        (lambda t: 15 * GB, "fragmentation"),
+        (lambda t: GB + (leak(t) - 20 * GB) / 20, "fragmentation"),
+        (None, "unknown"),
+    ],
 )
 def test_growth_has_its_cause_rate_and_time_to_run_out(allocated, cause):
     (found,) = memory(leak, allocated)

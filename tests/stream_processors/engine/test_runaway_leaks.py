@@ -79,7 +79,7 @@ def test_a_leak_that_comes_with_long_steps_is_reported(step_s):
 
 @pytest.mark.parametrize(
     ("pool", "base_gb", "gb_per_s", "within_s"),
-    [("gpu", 0.5, 0.12, 75), ("gpu", 50, 0.15, 75), ("host", 40, 0.2, 75), ("gpu", 40, 0.1, 115)],
+    [("gpu", 3, 0.12, 75), ("gpu", 50, 0.15, 75), ("host", 40, 0.2, 75), ("gpu", 40, 0.1, 115)],
 )
 def test_a_runaway_from_the_first_step_is_reported_before_it_runs_out(pool, base_gb, gb_per_s, within_s):
     batches = one_process(ramp(base_gb, gb_per_s, 20), trains=lambda t: t >= 20, pool=pool, seconds=180)
