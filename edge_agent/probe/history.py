@@ -49,6 +49,7 @@ class History:
         self._host: HostMemory | None = None
         self._gpu: GpuMemory | None = None
         self._has_tried_gpu = False
+        self._has_told_of_gpu = False
         # When the host's tracing began, and how many modules there were.
         self._traced_from = 0.0, 0
         self._is_stopping = False
@@ -142,18 +143,24 @@ class History:
         now = time.monotonic()
         if self._is_stopping or now - self._failed_at < _MIN_FAILURE_INTERVAL_S:
             return
-        self._failed_at = now
+        # The step has failed anyway, so the first snapshot is worth whatever time it takes.
+        is_first, self._failed_at = self._failed_at < 0, now
         if self._lock.acquire(timeout=_EXIT_WAIT_S):
             try:
                 with suppress(Exception):
-                    self._save()
+                    self._save(at_any_cost=is_first)
             finally:
                 self._lock.release()
 
-    def _save(self) -> None:
+    def _save(self, *, at_any_cost: bool = False) -> None:
         if gpu := self._gpu:
-            gpu.count()
-            self._write(gpu.file, gpu.contents())
+            gpu.count(at_any_cost=at_any_cost)
+            try:
+                self._write(gpu.file, gpu.contents(at_any_cost=at_any_cost))
+            except UnavailableError as error:
+                if not self._has_told_of_gpu:
+                    _say(str(error))
+                self._has_told_of_gpu = True
         if host := self._host:
             host.count()
             is_full = host.is_full

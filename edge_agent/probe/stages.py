@@ -20,8 +20,8 @@ from .scalars import Scalars
 CENSUSES = 10
 # Enough to get from an operator in a deep model back to the job's own code.
 _FRAMES = 32
-# The allocator's events take up to a few kilobytes each.
-_GPU_EVENTS = 50_000
+# The allocator's events take up to a few kilobytes each, and this many hold the job up for 0.2 s.
+_GPU_EVENTS = 20_000
 # The profiler keeps its events in the job's memory, and needs as much again to write them.
 _MAX_PROFILER_BYTES = 512 << 20
 

@@ -67,11 +67,11 @@ class Puppet:
 
 
 @contextmanager
-def puppet(folder, *flags, device="cpu"):
+def puppet(folder, *flags, device="cpu", environment=None):
     """It runs under `rankwatch run`, with no agent and no privileges."""
     command = [*WITHOUT_PRIVILEGES, *run_prefix(folder, *flags), sys.executable, PUPPET]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-    environment = os.environ | {"PUPPET_DEVICE": device, "OMP_NUM_THREADS": "1"}
+    environment = os.environ | (environment or {}) | {"PUPPET_DEVICE": device, "OMP_NUM_THREADS": "1"}
     with subprocess.Popen(command, env=environment, **pipes) as process:
         try:
             job = Puppet(process)

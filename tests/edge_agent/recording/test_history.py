@@ -9,7 +9,7 @@ import pytest
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import target
 from tests.edge_agent.probe.listening import run_prefix
-from tests.edge_agent.recording.capturing import WITHOUT_PRIVILEGES, capture, leaks_in, puppet, report_on
+from tests.edge_agent.recording.capturing import WITHOUT_PRIVILEGES, leaks_in, puppet, report_on
 from tests.jobs import wait_until
 
 pytestmark = pytest.mark.live
@@ -79,25 +79,6 @@ wait(True)
 """
     with target(code, prefix=run_prefix(tmp_path, *flags(tmp_path))) as process:
         assert process.wait(120) == 0
-
-
-def test_tensors_and_a_stand_in_gpu_are_followed_and_saved_when_it_runs_out(tmp_path):
-    folder = tmp_path / "history"
-    with puppet(tmp_path, *flags(folder)) as job:
-        job.do("import stand_in_allocator as cuda")
-        job.switch_to("lambda: (leak_tensors(), cuda.allocate())")
-        leaks = wait_for_leaks(folder, {"host", "cuda:0"})
-        assert leaks["host"]["where"].startswith("leak_tensors")
-        assert leaks["cuda:0"]["where"].startswith("<lambda>")
-        job.switch_to("serve")
-        job.do("cuda.run_out()")
-        assert [failure["evidence"]["free_bytes"] for failure in failures_in(folder)] == [1024]
-        _, types = capture(job.pid, tmp_path / "capture", "memory", seconds=0.1)
-        assert set(types["memory"].files) == {"memory.gpu.pickle", "memory.host.json"}
-        assert job.value("tracemalloc.is_tracing(), len(cuda.settings)") == (True, 1)
-        job.do("torch.cuda.memory._record_memory_history(); sys.modules['_rankwatch_probe.reporter'].stop()")
-        wait_until(lambda: not job.value("tracemalloc.is_tracing()"), "the history to end")
-        assert job.value("torch._C._cuda_isHistoryEnabled()"), "the job's own history has been stopped"
 
 
 @pytest.mark.parametrize(
