@@ -23,6 +23,12 @@ _MAX_LEAKS = 25
 _MIN_STRANDED_RATIO = 0.2
 # The allocator reserves 20 MiB at a time, so small jobs strand a large share of very little.
 _MIN_STRANDED_BYTES = 256 << 20
+FRAGMENTATION_ADVICE = (
+    "Where sizes vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (it can break vLLM's "
+    "custom all-reduce).",
+    "Or keep large blocks whole with PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512.",
+    "torch.cuda.empty_cache() between phases is a stopgap.",
+)
 
 
 def leaks(pool: Pool) -> list[Finding]:
@@ -108,18 +114,12 @@ def fragmentation(pool: Pool) -> list[Finding]:
         "peak_allocated_bytes": pool.peak_bytes,
         "inactive_split_bytes": pool.inactive_split_bytes,
     }
-    advice = [
-        "Where sizes vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (it can break vLLM's "
-        "custom all-reduce).",
-        "Or keep large blocks whole with PYTORCH_CUDA_ALLOC_CONF=max_split_size_mb:512.",
-        "torch.cuda.empty_cache() between phases is a stopgap.",
-    ]
     return [
         Finding(
             "fragmentation",
             summary,
             evidence,
-            advice,
+            list(FRAGMENTATION_ADVICE),
             stranded / pool.reserved_bytes,
             None,
             stranded,

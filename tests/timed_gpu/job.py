@@ -49,22 +49,26 @@ class _CudaJob(Job):
 class TimedJob(_CudaJob):
     """A job with a timed GPU for each rank. Use it in a `with` block.
 
-    Pass `gpus` to choose their memory or noise, or to plant a fault before the job starts.
+    Pass `gpus` to choose their memory or noise, or to plant a fault before the job starts. Jobs that share
+    `gpus` each have their own `first_gpu`; faults then go by the GPU's number, not the rank's.
     Start an agent with `agent_environment` for it to see the GPUs through NVML.
     """
 
-    def __init__(self, folder, layout="ddp", *arguments, ranks=4, gpus=None, **options):
+    def __init__(self, folder, layout="ddp", *arguments, ranks=4, gpus=None, first_gpu=0, **options):
         self.gpus = gpus or TimedGpus(folder, ranks)
+        self._first_gpu = first_gpu
         self.agent_environment = self.gpus.nvml.environment
         self.slow_gpu = self.gpus.slow_gpu
         self.slow_link = self.gpus.slow_link
         self.stuck_gpu = self.gpus.stuck_gpu
-        super().__init__(folder, layout, arguments, ranks, self.gpus.environment, **options)
+        super().__init__(
+            folder, layout, arguments, ranks, lambda rank: self.gpus.environment(first_gpu + rank), **options
+        )
 
     def stop(self):
         super().stop()
         for rank in range(self.ranks):
-            self.gpus.show_idle(rank)
+            self.gpus.show_idle(self._first_gpu + rank)
 
 
 class SharedGpuJob(_CudaJob):

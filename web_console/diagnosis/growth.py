@@ -14,6 +14,7 @@ from rankwatch.anomalies import Cause
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import Case, found, inconclusive
+from web_console.diagnosis.fragmentation import explain_fragmentation
 
 # Recording slows a job, and its leak with it. A line that grows by less than this share is another matter.
 _EXPLAINED_RATIO = 0.1
@@ -39,9 +40,9 @@ def explain_growth(case: Case) -> Diagnosis:
     """
     rank, peer = case.culprits[0], next(iter(case.peers), None)
     analysis, on_gpu = case.read(rank), case.record.pool == "gpu"
-    if case.record.cause == Cause.FRAGMENTATION:
-        return _fragmentation(analysis, rank)
     growth = case.figure("bytes_per_s")
+    if case.record.cause == Cause.FRAGMENTATION:
+        return explain_fragmentation(analysis, rank, growth) or _fragmentation(analysis, rank)
     ours, theirs = _rates(analysis, on_gpu, growth), None
     if peer is not None:
         with suppress(RankwatchError):
@@ -50,6 +51,8 @@ def explain_growth(case: Case) -> Diagnosis:
     excess = {where: sum(ours[where].values()) - usual[where] for where in ours}
     where = max(excess, key=lambda where: excess[where], default=None)
     if where is None or excess[where] <= _EXPLAINED_RATIO * growth:
+        if on_gpu and (fragmented := explain_fragmentation(analysis, rank, growth)):
+            return fragmented
         outside = "NCCL, or a library's own CUDA allocator" if on_gpu else "native code, or a child process"
         return inconclusive(
             f"No Python stack of rank {rank} kept enough during the capture to account for the growth.",

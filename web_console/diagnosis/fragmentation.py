@@ -1,0 +1,40 @@
+"""GPU memory that the allocator keeps reserving, although no tensor uses it."""
+
+from collections import Counter
+
+from profile_analysis.analysis import Analysis
+from profile_analysis.findings.memory import FRAGMENTATION_ADVICE
+from profile_analysis.frames import Stack, culprit
+from profile_analysis.memory import HOST
+from profile_analysis.units import size
+from rankwatch.v1.anomaly_pb2 import Diagnosis
+from web_console.diagnosis.case import found
+
+# Reserved memory that grows by less than this share of what the rank gains is another matter.
+_EXPLAINED_RATIO = 0.1
+
+
+def explain_fragmentation(analysis: Analysis, rank: int, bytes_per_s: float) -> Diagnosis | None:
+    """Name the line that makes the allocator reserve more, if it does so while much lies unused.
+
+    Ask only when live tensors do not account for the growth, since a leak makes it reserve more too.
+    """
+    for pool in analysis.pools:
+        if pool.device == HOST or not pool.ledger or not pool.ledger.time_s[-1] or not pool.reserved_bytes:
+            continue
+        gained = int(pool.ledger.reserved_bytes[-1] - pool.ledger.reserved_bytes[0])
+        rate, unused = gained / pool.ledger.time_s[-1], pool.reserved_bytes - pool.peak_bytes
+        if rate <= _EXPLAINED_RATIO * bytes_per_s or unused < gained / 2:
+            continue
+        reserved_for: Counter[Stack] = Counter()
+        for burst in pool.bursts:
+            reserved_for[burst.stack] += burst.size_bytes or 0
+        stack = max(reserved_for, key=reserved_for.__getitem__, default=())
+        summary = (
+            f"This is fragmentation, and no leak. The allocator of rank {rank} reserves {size(rate)} more a "
+            f"second, while {size(unused)} of its {size(pool.reserved_bytes)} goes unused even at the peak."
+        )
+        if stack:
+            summary += f" What {culprit(stack)} asks for fits none of the free blocks."
+        return found(summary, FRAGMENTATION_ADVICE, stack)
+    return None
