@@ -76,7 +76,7 @@ _LEAK_ERRORS = 6
 # Growth from the first step may be a warm-up, and is given time to level off. It gets no more once this
 # little is left: about what it takes to capture the guilty line and save a checkpoint.
 _LAST_CALL_S = 300.0
-# Nor once a GPU's memory has grown by this factor in two minutes of steps, as no warm-up does at an even pace.
+# Nor once a GPU's memory grows by this factor within two minutes, as no warm-up does at an even pace.
 _RUNAWAY_FACTOR = 2.0
 # Steps have paused after this long without one, or this many usual steps. A load that is shorter than this
 # fills too few buckets to pass for growth.
@@ -203,12 +203,13 @@ class MemoryDetector:
                 continue
             rate, first = floors.straight_climbs(since, view.thresholds, _least_bytes(view, measure))
             if len(ranks := np.flatnonzero(np.isfinite(rate))):
-                peaks = np.array([floors.peak(rank, rate[rank]) for rank in ranks])
+                peaks = np.array([floors.peak(rank, rate[rank]) for rank in ranks.tolist()])
                 runaway = self._seconds_left(view, pool, ranks, rate, peaks) <= _LAST_CALL_S
                 if pool.name == "gpu":
                     # On the host, a data set that is cached in the first epoch grows as much.
                     runaway |= (
-                        np.array([floors.level(rank) for rank in ranks]) > _RUNAWAY_FACTOR * first[ranks]
+                        np.array([floors.level(rank) for rank in ranks.tolist()])
+                        > _RUNAWAY_FACTOR * first[ranks]
                     )
                 floors.accept(ranks[runaway], rate, since)
 
