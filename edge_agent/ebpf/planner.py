@@ -214,6 +214,9 @@ class _Planner:
             function = self._library.function(symbol)
             if function and not (site == Site.NCCL_BCAST and len(function.code) < _FORWARDER_BYTES):
                 self._probe(site, function)
+            # Newer ones have a twin of each, with one more argument at the end.
+            if function := self._library.function(symbol + "Config"):
+                self._probe(site, function)
 
     def runtime(self, prefix: str) -> None:
         calls = [(site, prefix + name) for site, name in _ALLOCATIONS.items()]

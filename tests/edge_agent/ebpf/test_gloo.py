@@ -65,8 +65,8 @@ def collectives(watcher, rank, group="0"):
 
 
 def test_nothing_of_torch_is_turned_off(seen):
-    # An old release brings an NCCL that has no sequence numbers.
-    assert [note for note in seen.health.detail.split("; ") if note and "NCCL 2.26" not in note] == []
+    # In some releases not all of NCCL can be read, which a gloo job does not need.
+    assert [note for note in seen.health.detail.split("; ") if note and "NCCL" not in note] == []
 
 
 def test_members_agree_on_numbers_though_they_send_and_receive_unequally(seen):

@@ -29,7 +29,15 @@ def caller(library=NCCL, prefix=()):
     """Yield a watcher of a process with a communicator `comm`, and a way to run a line there and tick."""
     need_uprobes()
     script = Path(__file__).with_name("nccl_caller.py")
-    command = [*prefix, sys.executable, "-S", script, library, CUDART, json.dumps(truth())]
+    command = [
+        *prefix,
+        sys.executable,
+        "-S",
+        script,
+        library,
+        CUDART,
+        json.dumps(truth(NCCL if prefix else library)),
+    ]
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     with (
         subprocess.Popen(
@@ -116,6 +124,39 @@ def test_numbers_are_nccls_own_for_each_kind_and_grouped_calls_share_none(
     assert (seat.group, seat.counter) == (f"{before:016x}", counter)
     assert [row.seq for row in rows] == [before, -1, -1, before + 3]
     assert watcher.latest[0].progress[seat] == Position(before + 3)
+
+
+def group_call(sends, receives):
+    calls = [("Send", peer) for peer in sends] + [("Recv", peer) for peer in receives]
+    inside = "".join(f"call('{name}', 0, 5, {FLOAT32}, {peer}, comm, 0); " for name, peer in calls)
+    return f"call('GroupStart'); {inside}call('GroupEnd'); "
+
+
+@pytest.mark.parametrize("peers", [[0, 1, 2, 3], [0, 1, 3]])
+def test_sends_and_receives_with_every_peer_in_one_group_call_are_one_all_to_all(watcher, peers):
+    rows = watcher.run(2 * group_call(peers, peers))
+    assert [(row.op, row.peer, row.size_bytes) for row in rows] == [
+        (pb.OP_ALL_TO_ALL, -1, 20 * len(peers))
+    ] * 2
+
+
+@pytest.mark.parametrize(
+    "calls", [[([1, 3], [1, 3])], [([0, 1, 3], []), ([], [0, 1, 3])], [([2], [0, 1, 2, 3])]]
+)
+def test_a_pipelines_exchange_a_scatter_and_a_gather_stay_sends_and_receives(watcher, calls):
+    rows = watcher.run("".join(group_call(*call) for call in calls))
+    assert [(row.op, row.peer) for row in rows] == [
+        (op, peer)
+        for call in calls
+        for op, peers in zip((pb.OP_SEND, pb.OP_RECV), call, strict=True)
+        for peer in peers
+    ]
+
+
+def test_a_process_with_several_gpus_has_communicators_larger_than_its_job(watcher):
+    watcher.run("call('AllReduce', 0, 0, 1, 7, 0, communicator(77, 40, 64), 0)")
+    assert [(seat.group_rank, seat.group_size) for seat in watcher.rows[0]] == [(40, 64)]
+    assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
 
 
 def test_a_null_communicator_is_passed_over(watcher):

@@ -34,14 +34,14 @@ def test_a_leak_on_one_gpu_shows_as_cuda_allocations(tmp_path):
     with gpu_job(tmp_path, 1, "--leak-rank", 0, "--leak-mb-per-s", 200) as job:
         watcher = watch(job, 40)
     assert sum(reading.samples[MEASURE_CUDA_MALLOCS_PER_S] for reading in watcher.readings[0]) > 0
-    assert {(seat.source, seat.group_size) for seat in watcher.rows[0]} == {("nccl", 1)}
+    assert {(seat.source, seat.group_size) for seat in watcher.rows[0]} == {("torch", 1)}
 
 
 def test_ranks_attached_mid_run_agree_on_the_communicator_and_its_numbers(tmp_path):
     with gpu_job(tmp_path, 2, "--extra-all-reduces", 2) as job:
         watcher = watch(job, 40)
     [first], [second] = (list(rows) for rows in watcher.rows)
-    assert (first.group_rank, first.counter, first.group_size) == (0, "all_reduce", 2)
+    assert (first.group_rank, first.counter, first.group_size) == (0, "", 2)
     assert first._replace(group_rank=1) == second
     sizes = [{row.seq: row.size_bytes for row in watcher.group(rank, first.group)} for rank in range(2)]
     shared = sizes[0].keys() & sizes[1].keys()

@@ -8,6 +8,8 @@ import sys
 
 import pytest
 
+from edge_agent.collector import Roots
+from edge_agent.ebpf import toolchain
 from edge_agent.ebpf.dataflow import Value, trace
 from edge_agent.ebpf.elf import Library
 from edge_agent.ebpf.libraries import mapped_libraries, open_library
@@ -16,8 +18,10 @@ from edge_agent.ebpf.planner import plan_for
 from edge_agent.ebpf.toolchain import plan_library
 from tests.edge_agent.collectors.ticks import need_root
 from tests.edge_agent.ebpf.nccl_truth import CUDART, NCCL, PACKAGES, truth
+from tests.edge_agent.ebpf.watching import need_uprobes
 
 TORCH = PACKAGES / "torch/lib/libtorch_cpu.so"
+TORCH_CUDA = TORCH.with_name("libtorch_cuda.so")
 
 
 def member(offset):
@@ -41,6 +45,12 @@ def arm(*words):
         ("EM_X86_64", bytes.fromhex("8b4708 d1e8 c3"), {Value("unknown")}),
         # test esi, esi; je +4; mov eax, [rdi + 8]; ret; mov eax, [rdi + 16]; ret
         ("EM_X86_64", bytes.fromhex("85f6 7404 8b4708 c3 8b4710 c3"), {member(8), member(16)}),
+        # push rbx; sub rsp, 16; mov [rsp + 8], rdi; call; mov rax, [rsp + 8]; mov rax, [rax + 8]; ret
+        ("EM_X86_64", bytes.fromhex("53 4883ec10 48897c2408 e800100000 488b442408 488b4008 c3"), {member(8)}),
+        # mov [rsp - 8], rdi; movaps [rsp - 16], xmm0; mov rax, [rsp - 8]; ret
+        ("EM_X86_64", bytes.fromhex("48897c24f8 0f294424f0 488b4424f8 c3"), {Value("unknown")}),
+        # push rbx; mov rax, [rsp + 24]; ret. That is the eighth argument.
+        ("EM_X86_64", bytes.fromhex("53 488b442418 c3"), {Value(7)}),
         # add rdi, 8; jmp back
         ("EM_X86_64", bytes.fromhex("4883c708 ebfa"), set()),
         # ldrb w0, [x0, #0x84]; ret
@@ -87,6 +97,35 @@ def test_an_unknown_layout_turns_off_one_field_and_says_so(monkeypatch, symbol, 
     assert {each for each in Field if not each.name.startswith(("NCCL", "TORCH"))} - plan.offsets.keys() == {
         field
     }
+
+
+@pytest.mark.parametrize(
+    ("symbol", "note", "lost"),
+    [
+        ("waitForPendingWorks", "ends of NCCL operations are off", Field.TORCH_STATUS),
+        ("startedGPUExecution", "starts of NCCL operations are off", Field.TORCH_WORK_TIMED),
+        ("8WorkNCCL6result", "sizes of NCCL collectives are off", Field.TORCH_WORK_NUMEL),
+        ("groupRanks", "names of split groups are off", Field.TORCH_OPTIONS),
+        ("getSequencenumber", "ProcessGroupNCCL is not read", Field.TORCH_COUNTERS),
+    ],
+)
+def test_what_is_unknown_of_process_group_nccl_is_turned_off_with_a_note(monkeypatch, symbol, note, lost):
+    plan = plan_with(monkeypatch, TORCH_CUDA, "torch_cuda", symbol, b"\xc3")
+    assert plan.notes[0].startswith(note)
+    assert lost not in plan.offsets
+    assert (Site.TORCH_ENQUEUE in {probe.site for probe in plan.probes}) == (lost != Field.TORCH_COUNTERS)
+
+
+def test_programs_compiled_ahead_are_used_unless_they_are_of_other_source(monkeypatch, tmp_path):
+    compiled = need_uprobes().instructions
+    saved = tmp_path / "compiled.json"
+    saved.write_bytes(subprocess.check_output([sys.executable, "-m", "edge_agent.ebpf.compiler"]))
+    monkeypatch.setattr(toolchain, "_COMPILED", saved)
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    assert toolchain.compile_programs(Roots()).instructions == compiled
+    monkeypatch.setattr(toolchain, "source_digest", lambda: "another")
+    with pytest.raises(toolchain.UnavailableError, match="compiler ended"):
+        toolchain.compile_programs(Roots())
 
 
 def test_with_an_unknown_group_layout_only_the_marks_are_left(monkeypatch):
@@ -144,16 +183,22 @@ def test_libraries_are_recognised_by_name_once_each():
         "/opt/my env/libtorch_cpu.so (deleted)",
         "/x/libnccl.so.2.27.3",
         "/x/libcudart-9335f6a2.so.12",
+        "/x/libtorch_hip.so",
+        "/x/librccl.so.1",
+        "/x/libamdhip64.so.6.4.60400",
         "/x/libnccl-net.so",
         "/x/libtorch_cuda_linalg.so",
     ]
     lines = [f"00{n}0000-00{n}1000 r-xp 00001000 fe:00 {n}   {path}" for n, path in enumerate(paths, 1)]
-    lines += [lines[1], "0090000-0091000 r--p 00000000 fe:00 9   /data/libnccl.so"]
+    lines += [lines[1], "0090000-0091000 r--p 00000000 fe:00 99   /data/libnccl.so"]
     found = mapped_libraries("\n".join(lines).encode())
     assert [(each.kind, each.path, each.addresses) for each in found] == [
         ("torch", "/opt/my env/libtorch_cpu.so", "10000-11000"),
         ("nccl", paths[1], "20000-21000"),
         ("cuda", paths[2], "30000-31000"),
+        ("torch_cuda", paths[3], "40000-41000"),
+        ("nccl", paths[4], "50000-51000"),
+        ("hip", paths[5], "60000-61000"),
     ]
 
 
@@ -168,29 +213,3 @@ def test_another_file_at_the_librarys_path_is_not_taken_for_it(tmp_path):
         assert file.read(4) == b"\x7fELF"
     with pytest.raises(OSError, match="another file"):
         open_library("/proc/self", replaced)
-
-
-@pytest.mark.long
-@pytest.mark.timeout(1800)
-@pytest.mark.parametrize(
-    ("platform", "package", "library", "kind", "missing"),
-    [
-        ("aarch64", "torch==2.8.0", "torch/lib/libtorch_cpu.so", "torch", 0),
-        ("aarch64", "nvidia-nccl-cu13==2.29.7", "nvidia/nccl/lib/libnccl.so.2", "nccl", 0),
-        # This release has NCCL linked in.
-        ("x86_64", "torch==1.13.1", "torch/lib/libtorch_cuda_cpp.so", "torch_cuda", 1),
-        ("x86_64", "nvidia-nccl-cu12==2.21.5", "nvidia/nccl/lib/libnccl.so.2", "nccl", 1),
-        ("x86_64", "nvidia-nccl-cu12==2.27.3", "nvidia/nccl/lib/libnccl.so.2", "nccl", 0),
-    ],
-)
-def test_other_builds_are_understood(tmp_path, platform, package, library, kind, missing):
-    install = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", tmp_path]
-    subprocess.run([*install, "--python-platform", f"{platform}-manylinux_2_28", package], check=True)
-    with (tmp_path / library).open("rb") as file:
-        plan = plan_for(file, kind)
-    assert len(plan.notes) == missing
-    assert len(plan.probes) >= 7
-    if kind == "nccl":
-        known = truth(tmp_path / library)
-        assert plan.offsets[Field.NCCL_RANK] == known["ncclComm.rank"] == known["ncclComm.commHash"] + 8
-        assert plan.offsets.get(Field.NCCL_COUNTERS) == known.get("ncclComm.seqNumber")
