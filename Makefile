@@ -32,6 +32,7 @@ lint: venv
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m scripts.build_probe_libraries --check
 	$(BIN)/buf lint proto
 	$(BIN)/buf breaking proto --against proto/baseline.binpb
 	set -e; fresh=$$(mktemp -d); trap 'rm -rf $$fresh' EXIT; $(call protoc,$$fresh); \
@@ -48,6 +49,7 @@ generate: proto
 	$(BIN)/python -m deploy.monitoring
 	$(BIN)/python -m scripts.write_metrics_doc
 	$(BIN)/python -m scripts.write_config_doc
+	$(BIN)/python -m scripts.build_probe_libraries
 
 proto-baseline: venv
 	$(BIN)/buf build proto --exclude-source-info -o proto/baseline.binpb

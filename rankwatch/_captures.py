@@ -22,6 +22,8 @@ MANIFEST = "capture.json"
 MAX_STEPS = 1000
 MAX_SECONDS = 300
 MAX_PAST_S = 86_400
+# The job needs 6 GB to write a trace of this many.
+MAX_EVENTS = 2_000_000
 # More traces than this make a report that no browser opens.
 MAX_RANKS = 64
 # A dump is a few kilobytes, and a hang needs to know where every rank is.
@@ -114,6 +116,8 @@ class CaptureRequest:
     until: datetime | None = None
     note: str = ""
     anomaly_id: str = ""
+    max_events: int | None = None
+    python_calls: bool = False
 
 
 @dataclass
@@ -142,6 +146,8 @@ class RankCapture:
     ended_at: datetime | None = None
     notes: list[str] = field(default_factory=list)
     files: list[CaptureFile] = field(default_factory=list)
+    # Those that gave nothing. One that only ended early is not among them.
+    failed_types: list[CaptureType] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
@@ -196,7 +202,7 @@ def checked(request: CaptureRequest) -> CaptureRequest:
     for name in ("target", "node", "note", "anomaly_id"):
         if len(text := getattr(request, name)) > MAX_TEXT_LENGTH or not text.isprintable():
             raise RankwatchError(f"`{name}` must be at most {MAX_TEXT_LENGTH} printable characters.")
-    limits = {"steps": MAX_STEPS, "seconds": MAX_SECONDS, "past_s": MAX_PAST_S}
+    limits = {"steps": MAX_STEPS, "seconds": MAX_SECONDS, "past_s": MAX_PAST_S, "max_events": MAX_EVENTS}
     for name, limit in limits.items():
         if (value := getattr(request, name)) is not None and not 0 < value <= limit:
             raise RankwatchError(f"`{name}` must be above 0 and at most {limit:,}.")
@@ -204,6 +210,13 @@ def checked(request: CaptureRequest) -> CaptureRequest:
         raise RankwatchError(f"There is no type {min(unknown)!r}. They are: {', '.join(CaptureType)}.")
     if request.until and not (request.past_s and request.until.tzinfo):
         raise RankwatchError("`until` goes with a past window, and needs a time zone.")
+    is_traced = CaptureType.GPU_KERNEL in (request.types or DEFAULT_TYPES) and not (
+        request.dump or request.past_s
+    )
+    if (request.max_events or request.python_calls) and not is_traced:
+        raise RankwatchError(
+            "`max_events` and `python_calls` belong to a recording of the type `gpu_kernel`."
+        )
     if request.dump or request.past_s:
         records = request.steps or request.seconds or request.native or set(request.types) - {CaptureType.CPU}
         if records or (request.dump and request.past_s):

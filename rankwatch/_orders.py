@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable
 from datetime import UTC, datetime
 from typing import Protocol
 
-from rankwatch._captures import RankCapture, RankState
+from rankwatch._captures import CaptureType, RankCapture, RankState
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import FileHead, Order, ReportRequest, ReportResponse, Status
 
@@ -64,6 +64,7 @@ def apply_status(rank: RankCapture, status: Status) -> None:
     rank.state, rank.steps, rank.message = state, status.steps, status.message[:_MAX_MESSAGE_LENGTH]
     rank.progress_ratio = min(1.0, status.progress_ratio) if status.progress_ratio > 0 else 0.0
     rank.notes = [note[:_MAX_MESSAGE_LENGTH] for note in status.notes[:_MAX_NOTES]]
+    rank.failed_types = [kind for kind in CaptureType if kind in status.failed_types]
     rank.started_at, rank.ended_at = (
         datetime.fromtimestamp(time_ns / 1e9, UTC) if time_ns > 0 else None
         for time_ns in (status.started_utc_ns, status.ended_utc_ns)

@@ -15,7 +15,7 @@ from edge_agent.captures import statuses
 from edge_agent.captures.disturbance import disturbs
 from edge_agent.captures.outbox import Outbox
 from edge_agent.collector import Rank, Roots
-from rankwatch._captures import RankState
+from rankwatch._captures import MAX_EVENTS, RankState
 from rankwatch._orders import UnwantedError
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Cue, Start, Status
@@ -77,6 +77,8 @@ class Assignment:
             max_bytes,
             lead_s=lead_s,
             remedy=self._remedy(subjects[0].pid),
+            max_events=min(start.max_events, MAX_EVENTS),
+            python_calls=start.python_calls,
         )
         outcomes = recording.record(
             subjects,
@@ -109,6 +111,8 @@ class Assignment:
         words += ["--dump"] if start.dump else [f"--types={','.join(start.types)}"]
         words += [f"--steps={start.steps}"] * bool(start.steps) + ["--native"] * start.native
         words += [f"--seconds={start.seconds:g}"] * bool(start.seconds)
+        words += [f"--max-events={start.max_events}"] * bool(start.max_events)
+        words += ["--python-calls"] * start.python_calls
         return f"`{shlex.join(words)}` on its node, or start the agent as root."
 
     def _note_progress(self, progress: recording.Progress) -> None:

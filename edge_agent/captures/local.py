@@ -41,7 +41,15 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
         outcomes = [statuses.dump_status(subject, folder, remedy) for subject in subjects]
     else:
         types = statuses.fitting_types(request.types, subjects)
-        plan = recording.Plan(types, request.steps or 0, request.seconds or 0, request.native, remedy=remedy)
+        plan = recording.Plan(
+            types,
+            request.steps or 0,
+            request.seconds or 0,
+            request.native,
+            remedy=remedy,
+            max_events=request.max_events or 0,
+            python_calls=request.python_calls,
+        )
 
         def show(progress: recording.Progress) -> None:
             apply_status(ranks[progress.subject.folder], statuses.progress_status(progress))

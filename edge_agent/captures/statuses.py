@@ -63,6 +63,7 @@ def outcome_status(outcome: Outcome) -> Status:
         started_utc_ns=outcome.start_utc_ns,
         ended_utc_ns=outcome.end_utc_ns,
         notes=map(_text, notes),
+        failed_types=[each.type for each in outcome.types if each.state == "failed"],
     )
 
 

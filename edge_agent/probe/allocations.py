@@ -1,172 +1,241 @@
-"""Switching `tracemalloc` on and off in a process whose other threads go on working.
+"""Sampling the host's allocations, through the hooks of `native/allocation_hooks.c`.
 
-Before Python 3.12.9 and 3.13.2, its `stop` frees a buffer that a thread still writes to if it is in one of
-the hooks and waits for the GIL, as in pandas' hash tables. Up to 3.11 the tracing can be ended without that
-`stop`. On the releases in between it cannot, and so is never started.
+`tracemalloc` is not used: it slows a job's every allocation, and on several releases its `stop` can crash.
 """
 
 from __future__ import annotations
 
 import _thread
+import heapq
+import struct
 import sys
-from typing import Any, Callable
+from collections.abc import Iterable
+from operator import itemgetter
+from types import CodeType
+from typing import Any
 
+from . import libraries
 from .capture_wire import UnavailableError
-from .patches import Function, Patches
+from .heap import instances
+from .ledger import Stack
 
-# The C module: `tracemalloc` itself makes an object for each frame of each block.
-_tracemalloc: Any = __import__("_tracemalloc")
-
-# File and line, innermost first.
-Origin = tuple[tuple[str, int], ...]
-
-_RAW_DOMAIN, _MEM_DOMAIN, _OBJECT_DOMAIN = range(3)
-# The first release of each series whose own `stop` is safe.
-_MENDED_IN = {(3, 12): (3, 12, 9), (3, 13): (3, 13, 2)}
-# What lies before an object with a dictionary in Python 3.11: the collector's header and two pointers.
-_PREHEADER_BYTES = 32
+# By release, the offsets of: a thread's C frame (0 for none), the current frame in that or in the thread,
+# and a frame's caller, code and instruction. They are fixed within a release.
+_LAYOUTS = {
+    (3, 9): (0, 24, 24, 32, 104),
+    (3, 10): (0, 24, 24, 32, 96),
+    (3, 11): (56, 8, 48, 32, 56),
+    (3, 12): (56, 0, 8, 0, 56),
+    (3, 13): (0, 72, 8, 0, 56),
+    (3, 14): (0, 72, 8, 0, 56),
+}
+# Before 3.11 an instruction is a 32-bit index, and since then an address.
+_HAS_ADDRESSES = sys.version_info >= (3, 11)
+# Code that the interpreter puts between frames for its own purposes.
+_SHIM_FILES = "<shim>", "__init__"
+# Before an object lie the collector's header and, if its type has one of these flags, two pointers.
+_HEADER_BYTES = 16
+_MANAGED_FLAGS = 1 << 3 | 1 << 4
+# In NumPy's table of C functions: its version, and since 1.22 its allocator, which follows a 128-byte name.
+_NUMPY_VERSION, _NUMPY_HANDLER, _NUMPY_1_22, _NUMPY_ALLOCATOR_OFFSET = 211, 306, 0xF, 128
+_MAX_OLD_TENSORS = 20_000
+_ROW = struct.Struct("3q")
 
 _users = 0
-_ours: _Tracing | None = None
-# Also held for a census: a collection within one lets other threads run, and they must free nothing.
+_sampler: Sampler | None = None
+# Also held for a census, during which nothing may be cleared.
 _changing = _thread.RLock()
 
 
-def acquire(frames: int) -> None:
-    """Have allocations traced until `release`. Tracing that the job has started is used as it is."""
-    global _users, _ours  # noqa: PLW0603
+def acquire(frames: int) -> Sampler:
+    """Have allocations sampled until `release`. A memory history and a capture share one sampler."""
+    global _users, _sampler  # noqa: PLW0603
     with _changing:
-        if not is_tracing():
-            _end()
-            _check_safe()
-            _ours = _Tracing(frames)
+        if _sampler is None:
+            _sampler = Sampler(frames)
+        elif not _sampler.is_on:
+            _sampler.start()
         _users += 1
+        return _sampler
 
 
 def release() -> None:
     """Undo one `acquire`."""
-    global _users  # noqa: PLW0603
+    global _users, _sampler  # noqa: PLW0603
     with _changing:
-        _users -= 1
-        if not _users:
-            _end()
+        _users = max(_users - 1, 0)
+        if _sampler and not _users:
+            _sampler.stop()
+            _sampler = None
 
 
 def after_fork() -> None:
     """In a child, end what the parent had started."""
     global _users, _changing
     _users, _changing = 0, _thread.RLock()
-    _end()
+    release()
 
 
-def is_tracing() -> bool:
-    """Tell whether tracing is on. The job may stop it at any time."""
-    return _tracemalloc.is_tracing()  # type: ignore[no-any-return]
-
-
-def blocks() -> list[tuple[int, int, Origin, int]]:
-    """Return each live block's domain, size, origin and depth. Equal origins are one object."""
-    with _changing:
-        if not is_tracing():
-            raise UnavailableError("The job stopped tracemalloc, which the host's memory is traced with.")
-        return _tracemalloc._get_traces()  # type: ignore[no-any-return]
-
-
-def own_bytes() -> int:
-    """Return the memory that the tracing takes, if it is ours."""
-    return _tracemalloc.get_tracemalloc_memory() if _ours else 0
-
-
-def forget() -> None:
-    """Drop what has been traced so far, if the tracing is ours."""
-    with _changing:
-        if _ours:
-            _tracemalloc.clear_traces()
-
-
-def origin_finder() -> Callable[[object], Origin | None]:
-    """Return the function that tells where an instance of a Python class was made."""
-    if sys.version_info[:2] != (3, 11):
-        return _tracemalloc._get_object_traceback  # type: ignore[no-any-return]
-    import ctypes
-
-    # Python 3.11 itself looks such objects up at the wrong address.
-    prototype = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_uint, ctypes.c_size_t)
-    at_address = prototype(("_PyTraceMalloc_GetTraceback", ctypes.pythonapi))
-    return lambda each: _tracemalloc._get_object_traceback(each) or at_address(0, id(each) - _PREHEADER_BYTES)
-
-
-def _check_safe() -> None:
-    release = sys.version_info[:3]
-    if release < (mended := _MENDED_IN.get(release[:2], ())):
+def _load() -> Any:
+    # Their frames are laid out otherwise, and the hooks rely on the GIL.
+    if sys.version_info[:2] not in _LAYOUTS or {"t", "d"} & set(sys.abiflags):
         raise UnavailableError(
-            f"The host's memory is not traced, because tracemalloc can crash Python {_dotted(release)} as it "
-            f"stops: run the job on Python {_dotted(mended)} or later."
+            f"The host's memory cannot be traced in Python {sys.version.split()[0]}{sys.abiflags}: that "
+            "needs a release from 3.9 to 3.14 that is neither free-threaded nor a debug build."
         )
-    # Allocators cannot be changed under threads that hold no GIL. A debug build asserts that `stop` was used.
-    if {"t", "d"} & set(sys.abiflags):
-        raise UnavailableError(
-            "The host's memory cannot be traced safely in a free-threaded or debug Python."
-        )
+    try:
+        return libraries.load("allocation_hooks", holds_gil=True)
+    except OSError as error:
+        raise UnavailableError(f"The host's memory cannot be traced: {error}.") from error
 
 
-def _dotted(release: tuple[int, ...]) -> str:
-    return ".".join(map(str, release))
-
-
-def _end() -> None:
-    global _ours
-    tracing, _ours = _ours, None
-    if tracing:
-        tracing.end()
-
-
-def _giving_way(original: Function) -> Function:
-    """A job's own start would else do nothing, and its `take_snapshot` would raise once ours had ended."""
-
-    def start(*args: Any, **kwargs: Any) -> Any:
-        with _changing:
-            _end()
-            return original(*args, **kwargs)
-
-    return start
-
-
-class _Tracing:
-    """On from when it is built until `end`. All that ending takes is looked up first."""
+class Sampler:
+    """On from when it is built until `stop`."""
 
     def __init__(self, frames: int) -> None:
+        hooks = self._hooks = _load()
         import ctypes
-        import tracemalloc
 
-        prototype = ctypes.PYFUNCTYPE(None, ctypes.c_int, ctypes.c_void_p)
-        get, self._put = (prototype((f"PyMem_{verb}Allocator", ctypes.pythonapi)) for verb in ("Get", "Set"))
-        # Whether it is initialised, and whether it is tracing.
-        self._config = None
-        if sys.version_info < (3, 12):
-            self._config = (ctypes.c_int * 2).in_dll(ctypes.pythonapi, "_Py_tracemalloc_config")
-        # Each is a context and four functions.
-        hooked, *self._plain = ((ctypes.c_void_p * 5)() for _ in range(4))
-        for domain, allocator in enumerate(self._plain):
-            get(domain, allocator)
-        self._guard = Patches("guards for the job's own tracemalloc")
-        self._guard.wrap(tracemalloc, "start", _giving_way)
-        self._guard.apply(True)
-        _tracemalloc.start(frames)
-        # The raw allocator's hook would make threads wait for the GIL that never did (zlib, new threads).
-        get(_RAW_DOMAIN, hooked)
-        raw = self._plain[_RAW_DOMAIN]
-        # A thread may read the old function and the new context. The usual allocator ignores its context.
-        raw[0] = raw[0] or hooked[0]
-        self._put(_RAW_DOMAIN, raw)
+        hooks.is_sampling.restype = hooks.is_noted.restype = ctypes.c_bool
+        hooks.new_tensors.restype = ctypes.py_object
+        hooks.is_noted.argtypes = hooks.watch_numpy.argtypes = [ctypes.c_size_t]
+        hooks.watch_tensors.argtypes = [ctypes.py_object, ctypes.c_size_t]
+        hooks.measure.argtypes = [ctypes.py_object, ctypes.c_size_t, ctypes.c_size_t]
+        self.sampling_bytes, max_nodes, self._max_rows = (
+            ctypes.c_uint32.in_dll(hooks, name).value
+            for name in ("sampling_bytes", "max_nodes", "max_blocks")
+        )
 
-    def end(self) -> None:
-        self._guard.discard()
-        if self._config is None:
-            _tracemalloc.stop()
-        elif is_tracing():
-            # All that `stop` does, but for freeing the buffer: a few hundred bytes.
-            for domain in (_MEM_DOMAIN, _OBJECT_DOMAIN):
-                self._put(domain, self._plain[domain])
-            _tracemalloc.clear_traces()
-            self._config[1] = 0
+        class Node(ctypes.Structure):
+            _fields_ = (
+                ("code", ctypes.py_object),
+                *((name, ctypes.c_uint64) for name in ("instruction", "hash", "bytes", "blocks")),
+                *((name, ctypes.c_uint32) for name in ("caller", "next")),
+            )
+
+        self._nodes = (Node * max_nodes).in_dll(hooks, "nodes")
+        self._is_full = ctypes.c_bool.in_dll(hooks, "is_full")
+        self._rows = ctypes.create_string_buffer(self._max_rows * _ROW.size)
+        line_of = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int)
+        self._line_of = line_of(("PyCode_Addr2Line", ctypes.pythonapi))
+        self._frames = frames
+        self._stacks: dict[int, Stack] = {}
+        self._torch: Any = None
+        self.start()
+
+    @property
+    def is_on(self) -> bool:
+        """The job takes the hooks out if it stops a `tracemalloc` that it had started before them."""
+        return bool(self._hooks.is_sampling())
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it has had no room for a block or a stack."""
+        return self._is_full.value
+
+    def start(self) -> None:
+        """Begin, or forget all and begin again."""
+        with _changing:
+            self.stop()
+            mask = (1 << (64 if _HAS_ADDRESSES else 32)) - 1
+            self._hooks.start(struct.pack("6Q", *_LAYOUTS[sys.version_info[:2]], mask), self._frames)
+            try:
+                self._watch_libraries()
+            except BaseException:
+                self.stop()
+                raise
+
+    def stop(self) -> None:
+        """Take the hooks out."""
+        self._hooks.stop()
+        self._stacks, self._torch = {}, None
+
+    def census(self, max_stacks: int) -> list[tuple[Stack, int, int]]:
+        """Return the stacks that hold most, with their bytes and blocks."""
+        with _changing:
+            if not self.is_on:
+                raise UnavailableError("The job changed Python's allocator, which ended the tracing.")
+            self._watch_libraries()
+            if self._torch:
+                self._measure(self._hooks.new_tensors())
+            count = self._hooks.census(self._rows, self._max_rows)
+            rows = _ROW.iter_unpack(memoryview(self._rows)[: count * _ROW.size].tobytes())
+            largest = heapq.nlargest(max_stacks, rows, key=itemgetter(1))
+            return [(self._stack(node), size, blocks) for node, size, blocks in largest]
+
+    def _stack(self, number: int) -> Stack:
+        if number and number not in self._stacks:
+            node = self._nodes[number]
+            code, callers = node.code, self._stack(node.caller)
+            if _HAS_ADDRESSES:
+                offset = node.instruction - id(code) - CodeType.__basicsize__
+            else:
+                offset = node.instruction * (2 if sys.version_info >= (3, 10) else 1)
+            # A frame that has not begun is at -1.
+            line = max(self._line_of(code, offset if 0 <= offset < 1 << 31 else -1), 0)
+            is_shim = code.co_filename in _SHIM_FILES
+            self._stacks[number] = callers if is_shim else ((code.co_filename, line, code.co_name), *callers)
+        return self._stacks.get(number, ())
+
+    def _watch_libraries(self) -> None:
+        """A process may import them at any time."""
+        if allocator := _numpy_allocator():
+            self._hooks.watch_numpy(allocator)
+        torch = sys.modules.get("torch")
+        if self._torch or torch is None or getattr(torch.__spec__, "_initializing", False):
+            return
+        is_managed = sys.version_info >= (3, 11) and torch.Tensor.__flags__ & _MANAGED_FLAGS
+        preheader = _HEADER_BYTES * (2 if is_managed else 1)
+        self._hooks.watch_tensors(torch.Tensor, preheader)
+        # If a tensor's end went unseen, a census would read freed memory. It is tried more than once, as
+        # another thread may reuse the address.
+        if not any(self._sees_end_of_tensor(torch, preheader) for _ in range(5)):
+            self.stop()
+            raise UnavailableError(f"The host's memory cannot be traced with torch {torch.__version__}.")
+        self._torch = torch
+        # That older tensors go as new ones come is what tells a queue from a leak.
+        self._measure((instances(torch.Tensor, torch.nn.Parameter) or [])[:_MAX_OLD_TENSORS])
+
+    def _sees_end_of_tensor(self, torch: Any, preheader: int) -> bool:
+        with torch._C.DisableTorchFunction():
+            tensor = torch.empty(0, device="cpu")
+        address = id(tensor) - preheader
+        was_noted = self._hooks.is_noted(address)
+        del tensor
+        return was_noted and not self._hooks.is_noted(address)
+
+    def _measure(self, tensors: Iterable[Any]) -> None:
+        torch, hooks = self._torch, self._hooks
+        # A subclass would run the job's code, and so would a mode.
+        with torch._C.DisableTorchFunction():
+            for tensor in tensors:
+                key = size = 0
+                try:
+                    if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
+                        storage = tensor.untyped_storage()
+                        size = storage.nbytes()
+                        # `torch.compile` traces with symbolic sizes. What NumPy allocated is counted already.
+                        if type(size) is int and (
+                            storage.resizable() or not hooks.is_noted(storage.data_ptr())
+                        ):
+                            key = storage._cdata
+                except RuntimeError:  # It is sparse, or has no storage.
+                    pass
+                hooks.measure(tensor, key, size if key else 0)
+
+
+def _numpy_allocator() -> int:
+    """Return the address of the functions with which NumPy allocates arrays, or 0."""
+    import ctypes
+
+    modules = (sys.modules.get(f"numpy.{core}._multiarray_umath") for core in ("_core", "core"))
+    capsule = next((vars(each).get("_ARRAY_API") for each in modules if each), None)
+    if capsule is None:
+        return 0
+    prototype = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)
+    contents = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
+    table = (ctypes.c_size_t * (_NUMPY_HANDLER + 1)).from_address(contents(capsule, None))
+    if ctypes.PYFUNCTYPE(ctypes.c_uint)(table[_NUMPY_VERSION])() < _NUMPY_1_22:
+        return 0
+    handler = ctypes.py_object.from_address(table[_NUMPY_HANDLER]).value
+    return int(contents(handler, b"mem_handler")) + _NUMPY_ALLOCATOR_OFFSET

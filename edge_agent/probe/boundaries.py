@@ -10,6 +10,7 @@ from .capture_wire import Pace
 from .device import is_capturing_graph
 from .groups import Group, Groups
 from .heap import family, instances
+from .ledger import Ledger
 from .patches import Function, Patches, compile_check
 from .steps import Steps
 
@@ -56,6 +57,7 @@ class Boundaries:
     def close(self) -> None:
         """Take the hooks out."""
         self._steps.listener = None
+        Ledger.steps_seen = None
         self.patches.discard()
 
     def number(self, name: str, back: int = 0) -> int:
@@ -83,7 +85,7 @@ class Boundaries:
         if self.backward_passes < 2 or self._latest or self.by_backward:
             return
         if self._has_optimizer is None:
-            self._has_optimizer = bool(instances(*family(self._torch.optim.Optimizer)))
+            self._has_optimizer = instances(*family(self._torch.optim.Optimizer)) != []
         is_overdue = time.monotonic_ns() - self._built_ns > _OPTIMIZER_PATIENCE_NS
         self.by_backward = is_overdue or not self._has_optimizer
 
@@ -108,6 +110,7 @@ class Boundaries:
             return
         numbers = {group: group.number() for group in self._groups.known()} if self._groups else {}
         self._latest = [*self._latest[-1:], (time.time_ns(), numbers)]
+        Ledger.steps_seen = (Ledger.steps_seen or 0) + 1
         self._on_boundary(optimizer)
 
     def _is_optimizers(self, span: Any) -> bool:

@@ -14,7 +14,7 @@ CPU, GPU, GPU_KERNEL, MEMORY, NETWORK = TYPES = ("cpu", "gpu", "gpu_kernel", "me
 OK, PARTIAL, SKIPPED, FAILED = "ok", "partial", "skipped", "failed"
 PREPARING, WAITING, RECORDING, SAVING, DONE = PHASES = ("preparing", "waiting", "recording", "saving", "done")
 
-TRACE_FILE, STEPS_FILE = "trace.json.gz", "steps.json"
+TRACE_FILE, STEPS_FILE, CALLS_FILE = "trace.json.gz", "steps.json", "python_calls.json"
 HOST_MEMORY_FILE, GPU_MEMORY_FILE = "memory.host.json", "memory.gpu.pickle"
 SAMPLES_FORMAT = "rankwatch.samples"
 CHUNK_BYTES = 128 * 1024
@@ -24,7 +24,13 @@ class UnavailableError(Exception):
     """A type, or a part of one, cannot be recorded in this process now. The text says why."""
 
 
-class Record(TypedDict):
+class _TraceOptions(TypedDict, total=False):
+    # 0 for the default. Like all keys that may be missing, an older release does not send these.
+    max_events: int
+    python_calls: bool
+
+
+class Record(_TraceOptions):
     """Get ready for these types, and give up after so long whatever happens."""
 
     types: list[str]
@@ -62,7 +68,12 @@ class Window(TypedDict):
     number: int
 
 
-class Status(TypedDict):
+class _Costs(TypedDict, total=False):
+    # When the capture held the job up: start, end and reason.
+    pauses: list[tuple[int, int, str]]
+
+
+class Status(_Costs):
     """Where the capture stands."""
 
     phase: str
@@ -87,7 +98,7 @@ class Data(TypedDict):
 
 
 class _KernelThread(TypedDict, total=False):
-    # The kernel's id. A job may still have the probe of an older release, which sends none.
+    # The kernel's id for it.
     tid: int
 
 

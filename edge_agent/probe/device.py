@@ -15,6 +15,8 @@ from .journal import Journal
 # Timing events can disturb the overlap of streams, so few are ever in flight.
 _MAX_TIMED = 16
 
+_pinned: dict[tuple[int, ...], Any] = {}
+
 
 def allocator_gauges(torch: Any, device: int | None) -> dict[str, float]:
     """Return the allocator's totals, which it keeps on the host. Without a device, for the fullest one."""
@@ -35,6 +37,16 @@ def allocator_gauges(torch: Any, device: int | None) -> dict[str, float]:
 def is_capturing_graph(torch: Any) -> bool:
     """Tell whether this thread's kernels go into a CUDA graph. A wait for the GPU would break that."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
+def pinned_buffer(torch: Any, *shape: int) -> Any:
+    """Return the process's one pinned tensor of that shape, full of NaN.
+
+    It is never freed. That would record an event on the job's stream, and break a graph being captured there.
+    """
+    if shape not in _pinned:
+        _pinned[shape] = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True)
+    return _pinned[shape].fill_(math.nan)
 
 
 def is_plain_scalar(torch: Any, value: Any) -> bool:
@@ -62,7 +74,7 @@ class Loss:
         if loss.is_cuda and not torch.cuda.is_current_stream_capturing():
             # A copy into pinned memory does not wait. What is read here is an earlier one that has landed.
             if self._landing is None:
-                self._landing = torch.full((), math.nan, dtype=torch.float32, device="cpu", pin_memory=True)
+                self._landing = pinned_buffer(torch)
             self._value = self._landing.item()
             self._landing.copy_(loss.detach().reshape(()).float(), non_blocking=True)
             self.device = loss.get_device()

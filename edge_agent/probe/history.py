@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from . import allocations, wire
+from . import wire
 from .capture_wire import UnavailableError
 from .gpu_memory import GpuMemory
 from .host_memory import HostMemory, resident_bytes
@@ -99,7 +99,7 @@ class History:
                     is_new = self._switch_on(is_settled=modules == before)
                     waited_s, age_s = time.monotonic() - counted, time.monotonic() - born
                     is_due = waited_s >= min(self._period_s, max(_MIN_INTERVAL_S, age_s * _AGE_RATIO))
-                    is_pressed = resident_bytes() > resident or (self._host and self._host.is_full)
+                    is_pressed = resident_bytes() > resident or (self._host and self._host.sampler.is_full)
                     if is_new or is_due or (is_pressed and waited_s >= _MIN_INTERVAL_S):
                         self._save()
                         counted, resident = time.monotonic(), int(resident_bytes() * (1 + _GROWTH_RATIO))
@@ -120,12 +120,12 @@ class History:
             except UnavailableError as error:
                 _say(str(error))
             return True
-        # Tracing imports would multiply their time, and leave half a million blocks to count.
+        # What imports allocate stays for ever, and would look like a leak.
         if self._host:
             since, modules = self._traced_from
             is_young = time.monotonic() - since < _STARTING_S
             is_starting = is_importing or (is_young and len(sys.modules) - modules > _MAX_TRACED_IMPORTS)
-            if is_starting or not allocations.is_tracing():
+            if is_starting or not self._host.sampler.is_on:
                 host, self._host = self._host, None
                 host.close()
         elif self._frames and is_settled and not is_importing:
@@ -163,7 +163,7 @@ class History:
                 self._has_told_of_gpu = True
         if host := self._host:
             host.count()
-            is_full = host.is_full
+            is_full = host.sampler.is_full
             if len(host.ledger) >= _MIN_CENSUSES or host.ledger.failure or is_full:
                 self._write(host.file, host.contents())
             if is_full:

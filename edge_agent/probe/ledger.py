@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from typing import Any
+from typing import Any, ClassVar
 
 FORMAT = "rankwatch.memory"
 VERSION = 1
@@ -13,7 +13,7 @@ Stack = tuple[tuple[Any, ...], ...]
 # Bytes and blocks.
 Held = dict[Stack, tuple[int, int]]
 
-_MAX_STACKS = 200
+MAX_STACKS = 200
 # Past this every other census goes, so that a history of any length keeps its start.
 _MAX_CENSUSES = 64
 
@@ -21,10 +21,13 @@ _MAX_CENSUSES = 64
 class Ledger:
     """It stays within a few megabytes."""
 
+    # The steps that the process has made during a capture, for the censuses of all its pools.
+    steps_seen: ClassVar[int | None] = None
+
     def __init__(self, device: str) -> None:
         self.device = device
         self.failure: dict[str, Any] | None = None
-        self._censuses: list[tuple[int, int, int | None, int, Held]] = []
+        self._censuses: list[tuple[int, int, int | None, int | None, int, Held]] = []
         self._stacks: dict[Stack, Stack] = {}
 
     def __len__(self) -> int:
@@ -35,11 +38,11 @@ class Ledger:
         if len(self._censuses) >= _MAX_CENSUSES:
             self._censuses = self._censuses[::2]
             self._stacks = {stack: stack for *_, earlier in self._censuses for stack in earlier}
-        largest = sorted(held.items(), key=lambda item: -item[1][0])[:_MAX_STACKS]
+        largest = sorted(held.items(), key=lambda item: -item[1][0])[:MAX_STACKS]
         kept = {self._stacks.setdefault(stack, stack): amounts for stack, amounts in largest}
         # What the other threads have used tells an idle spell from a leak that has ended.
         busy_ns = max(time.process_time_ns() - time.thread_time_ns(), 0)
-        self._censuses.append((time.time_ns(), busy_ns, step, reserved_bytes, kept))
+        self._censuses.append((time.time_ns(), busy_ns, step, self.steps_seen, reserved_bytes, kept))
 
     def document(self) -> dict[str, Any]:
         """Return it as plain data."""
@@ -49,10 +52,11 @@ class Ledger:
                 "time_ns": time_ns,
                 "busy_ns": busy_ns,
                 "step": step,
+                "steps_seen": steps_seen,
                 "reserved_bytes": reserved_bytes,
                 "held": [[numbers.setdefault(stack, len(numbers)), *held[stack]] for stack in held],
             }
-            for time_ns, busy_ns, step, reserved_bytes, held in self._censuses
+            for time_ns, busy_ns, step, steps_seen, reserved_bytes, held in self._censuses
         ]
         return {
             "format": FORMAT,

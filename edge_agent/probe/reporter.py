@@ -184,9 +184,6 @@ class _Probe:
                     connect_due_ns = now_ns + _CONNECT_INTERVAL_NS
                     channel.connect()
             if now_ns >= report_due_ns:
-                # A capture's profiler follows Python in every thread.
-                if self._session and sys.getprofile():
-                    sys.setprofile(None)
                 self.hook_torch()
                 self._report(channel)
                 report_due_ns = time.monotonic_ns() + self._follow_window()

@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from .device import is_plain_scalar
+from .device import is_plain_scalar, pinned_buffer
 from .patches import Function, Patches, compile_check
 
 _MAX_READINGS = 8192
@@ -41,10 +41,7 @@ class Scalars:
             self._readings.append((name, self.step, time.time_ns(), tensor.item()))
         elif tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
             if self._landing is None:
-                shape = (_MAX_READINGS,)
-                self._landing = torch.full(
-                    shape, math.nan, dtype=torch.float32, device="cpu", pin_memory=True
-                )
+                self._landing = pinned_buffer(torch, _MAX_READINGS)
             self._landing[row].copy_(tensor.detach().reshape(()).float(), non_blocking=True)
             self._readings.append((name, self.step, time.time_ns(), None))
 

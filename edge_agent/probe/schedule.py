@@ -32,6 +32,8 @@ class Schedule:
         self._order: Begin | None = None
         self._pending = deque(stages)
         self._done = 0
+        self._is_armed = False
+        self._boundaries_armed = 0
         self._start_ns = 0
         self._moved_ns = 0
         # Held while a stage changes. A signal handler that exits may interrupt the holder.
@@ -55,7 +57,7 @@ class Schedule:
     def begin(self, order: Begin) -> None:
         """Take the order to start."""
         if self._order is None and self._pending:
-            self._pending[0].arm()
+            self._arm()
             self._start_ns = self._moved_ns = order["start_ns"]
             if not order["steps"] and len(self.stages) == 1:
                 self._start_ns = max(self._start_ns, time.time_ns() + _WARM_UP_NS)
@@ -79,7 +81,7 @@ class Schedule:
                 window["steps"] += 1
                 is_over = 0 < order["span_ns"] <= time.time_ns() - window["start_ns"] or self.cut
                 self._advance(window["steps"] if is_over else order["steps"], optimizer)
-            elif not self.cut and self._is_due(order):
+            elif not self.cut and self._is_armed and self._is_due(order):
                 self._pending[0].window["number"] = self._number(order["group"])
                 self._pending[0].begin(by_steps=True)
             self._moved_ns = max(time.time_ns(), self._start_ns)
@@ -87,6 +89,8 @@ class Schedule:
     def tick(self) -> None:
         """Move on by the clock, and watch the limits."""
         order, now_ns = self._order, time.time_ns()
+        for stage in list(self._pending)[:1]:
+            stage.observe()
         if order is None:
             if self.boundaries:
                 self.boundaries.reconsider()
@@ -97,13 +101,17 @@ class Schedule:
         try:
             if self._pending:
                 self.cut = self.cut or self._pending[0].excess() or self._stall(order, now_ns)
-            if self._pending and not order["steps"] and not self.cut:
+            # Writing the trace of the stage before would show in the next one's memory.
+            if self._pending and not self._is_armed and not self.ended and not self.cut:
+                self._arm()
+                self._start_ns = time.time_ns() + _WARM_UP_NS
+            if self._pending and self._is_armed and not order["steps"] and not self.cut:
                 self._follow_clock(order, now_ns)
         finally:
             self._lock.release()
 
     def excuse(self) -> None:
-        """Writing a trace holds the GIL, and that is no stall of the job's."""
+        """Saving files may hold the GIL, and that is no stall of the job's."""
         self._moved_ns = max(self._moved_ns, time.time_ns())
 
     def can_end_at_a_step(self) -> bool:
@@ -141,19 +149,22 @@ class Schedule:
             stage.end()
             self.ended.append(stage)
             self._pending.popleft()
-            self._done = 0
+            self._done, self._is_armed = 0, False
             if self.cut:
                 self._pending.clear()
-            elif self._pending:
-                self._pending[0].arm()
-                self._start_ns = time.time_ns() + _WARM_UP_NS
+
+    def _arm(self) -> None:
+        self._pending[0].arm()
+        self._is_armed, self._boundaries_armed = True, 0
 
     def _number(self, group: str, back: int = 0) -> int:
         return self.boundaries.number(group, back) if self.boundaries and group else -1
 
     def _is_due(self, order: Begin) -> bool:
         if self._pending[0] is not self.stages[0]:
-            return True
+            # The blocks that each step renews have then all been seen.
+            self._boundaries_armed += 1
+            return self._boundaries_armed > 1
         if (number := self._number(order["group"])) < 0:
             return time.time_ns() >= order["start_ns"]
         self.was_late = self._number(order["group"], back=1) >= order["number"]

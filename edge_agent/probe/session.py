@@ -14,6 +14,7 @@ from typing import Any
 
 from . import capture_wire, wire
 from .boundaries import Boundaries
+from .budget import Pauses
 from .capture_wire import Data, Record, Status
 from .hooks import Hooks
 from .schedule import Schedule
@@ -39,7 +40,7 @@ def is_record(body: Any) -> bool:
     """Tell whether it is a well-formed order to record."""
     types = body.get("types") if isinstance(body, dict) else None
     is_listed = isinstance(types, list) and all(each in capture_wire.TYPES for each in types)
-    return is_listed and type(body.get("limit_ns")) is int
+    return is_listed and type(body.get("limit_ns")) is type(body.get("max_events", 0)) is int
 
 
 def _is_begin(body: Any) -> bool:
@@ -62,7 +63,8 @@ class Session:
         self._hooks = hooks
         self._deadline = time.monotonic() + order["limit_ns"] / 1e9
         self._remarks: Remarks = {}
-        self._schedule = Schedule(stages_for(order["types"], hooks and hooks.torch, self._remarks))
+        self._pauses = Pauses()
+        self._schedule = Schedule(stages_for(order, hooks and hooks.torch, self._remarks, self._pauses))
         self._told = (0.0, "", 0)
         self._forwarded = 0
         self._talking = _thread.allocate_lock()
@@ -75,8 +77,12 @@ class Session:
             return
         self._schedule.cut = self._schedule.cut or reason
         self._schedule.halt()
+        stages = list(self._schedule.stages)
         if self._talking.acquire(timeout=_EXIT_WAIT_S):
             self._talking.release()
+        # A process that exits under a thread in PyTorch's C++ aborts.
+        for stage in stages:
+            stage.wait()
 
     def after_fork(self) -> None:
         """In a child, let go of all that was inherited."""
@@ -157,9 +163,6 @@ class Session:
             self._talking.release()
 
     def _turn(self) -> None:
-        # The profiler follows Python in every thread, and this one's calls are of no interest.
-        if sys.getprofile():
-            sys.setprofile(None)
         self._tell()
         self._forward()
         poller = select.poll()
@@ -219,6 +222,7 @@ class Session:
             pace=boundaries.pace() if boundaries else [],
             windows=[stage.window for stage in schedule.stages],
             remarks=self._remarks.copy(),
+            pauses=self._pauses.spans,
             cut=schedule.cut,
             note=" ".join(note for note, applies in notes.items() if applies),
         )

@@ -1,4 +1,4 @@
-"""What a capture does inside the job. Tracing allocations slows Python, so it has a stage to itself."""
+"""What a capture does inside the job. The profiler allocates too, so tracing memory has a stage to itself."""
 
 from __future__ import annotations
 
@@ -9,21 +9,21 @@ from contextlib import contextmanager
 from typing import Any
 
 from . import capture_wire as names
-from .capture_wire import FAILED, GPU_KERNEL, MEMORY, OK, PARTIAL, SKIPPED, UnavailableError, Window
+from .budget import DEFAULT_MAX_EVENTS, Pauses
+from .calls import Calls
+from .capture_wire import FAILED, GPU_KERNEL, MEMORY, OK, PARTIAL, SKIPPED, Record, UnavailableError, Window
 from .gpu_memory import GpuMemory
 from .host_memory import HostMemory, resident_bytes
 from .patches import raise_if_the_jobs
 from .profiler import Profiler
 from .scalars import Scalars
 
-# Each census holds the job up for some tens of milliseconds.
+# Each census holds the job up for a few milliseconds.
 CENSUSES = 10
 # Enough to get from an operator in a deep model back to the job's own code.
-_FRAMES = 32
+_FRAMES = 64
 # The allocator's events take up to a few kilobytes each, and this many hold the job up for 0.2 s.
 _GPU_EVENTS = 20_000
-# The profiler keeps its events in the job's memory, and needs as much again to write them.
-_MAX_PROFILER_BYTES = 512 << 20
 
 Remarks = dict[str, tuple[str, str]]
 File = tuple[str, Iterable[bytes]]
@@ -37,14 +37,18 @@ class Stage:
 
     _type = ""
 
-    def __init__(self, types: list[str], remarks: Remarks) -> None:
+    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:
         self.window = Window(types=types, start_ns=0, end_ns=0, steps=0, number=-1)
+        self._pauses = pauses
         self._remarks = remarks
 
     @property
     def is_lingering(self) -> bool:
         """Whether something is still on that only the training thread can switch off."""
         return False
+
+    def observe(self) -> None:
+        """Look at the job, many times a second."""
 
     def arm(self) -> None:
         """Get ready, a whole step before the start."""
@@ -75,6 +79,9 @@ class Stage:
                     yield name, part, False
                 yield name, b"", True
 
+    def wait(self) -> None:
+        """Once it has ended, wait for work that goes on in the background."""
+
     def close(self) -> None:
         """Leave nothing behind."""
 
@@ -101,27 +108,42 @@ class ProfilerStage(Stage):
 
     _type = GPU_KERNEL
 
-    def __init__(self, types: list[str], remarks: Remarks, torch: Any) -> None:
-        super().__init__(types, remarks)
+    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses, torch: Any, order: Record) -> None:
+        super().__init__(types, remarks, pauses)
         self._torch = torch
+        self._max_events = order.get("max_events", 0)
+        self._wants_calls = order.get("python_calls", False)
         self._profiler: Profiler | None = None
         self._scalars: Scalars | None = None
-        self._resident_bytes = 0
+        self._calls: Calls | None = None
+        # The least and the most memory that the job has had while it waited.
+        self._least_bytes = self._most_bytes = resident_bytes()
 
     @property
     def is_lingering(self) -> bool:
         return self._profiler is not None and self._profiler.is_running
 
+    def observe(self) -> None:
+        if not self.window["start_ns"]:
+            now_bytes = resident_bytes()
+            self._least_bytes = min(self._least_bytes, now_bytes)
+            self._most_bytes = max(self._most_bytes, now_bytes)
+
     def begin(self, by_steps: bool) -> None:
-        with self.failing_alone():
-            self._profiler = Profiler(self._torch, all_threads=not by_steps)
-            self._resident_bytes = resident_bytes()
+        # Memory that swings within a step may swing further than was seen.
+        usual_bytes = self._most_bytes + (self._most_bytes - self._least_bytes) // 2
+        with self.failing_alone(), self._pauses.during("starting the profiler"):
+            self._profiler = Profiler(self._torch, by_steps, self._max_events, usual_bytes, self._pauses)
             self._scalars = Scalars(self._torch)
             self._scalars.patches.apply(True)
+            if self._wants_calls:
+                self._calls = Calls(self._torch, self._max_events or DEFAULT_MAX_EVENTS)
             if by_steps:
                 self._scalars.step = 0
                 self._profiler.mark(0)
         super().begin(by_steps)
+        if by_steps and self._calls:
+            self._calls.follow_this_thread()
 
     def on_loss(self, loss: Any) -> None:
         if self._scalars and not self.window["end_ns"]:
@@ -129,47 +151,63 @@ class ProfilerStage(Stage):
 
     def between(self, done: int, total: int, optimizer: Any) -> None:
         if self._profiler and self._scalars and self._scalars.step is not None:
-            with self.failing_alone():
+            with self.failing_alone(), self._pauses.during("ending a step of the trace"):
                 self._profiler.mark(None)
                 self._scalars.patches.attempt(self._scalars.end_step, optimizer)
                 self._scalars.step = done
-                self._profiler.mark(done if done < total else None)
+                if done < total:
+                    self._profiler.mark(done)
+                else:
+                    self._profiler.stop(after_gpu=True)
 
     def end(self) -> None:
         super().end()
-        self.close()
-
-    def excess(self) -> str:
-        if self.is_lingering and resident_bytes() - self._resident_bytes > _MAX_PROFILER_BYTES:
-            return f"The job's memory grew by {_MAX_PROFILER_BYTES >> 20} MiB while it was profiled."
-        return ""
+        with self.failing_alone():
+            self._unhook()
+            if self._profiler:
+                self._profiler.stop()
 
     def _files(self) -> Iterator[File]:
         if self.is_lingering:
             self._remarks[GPU_KERNEL] = (
                 FAILED,
                 "Only the training thread can stop the profiler, and it will when it next runs the model. "
-                "The trace is lost: give --seconds to profile a job that stands still.",
+                "The trace is lost.",
             )
         elif self._profiler and self._scalars:
-            if self._profiler.gave_way:
-                self._remarks[GPU_KERNEL] = PARTIAL, "The trace ends where the job started its own profiler."
+            cuts = [self._profiler.cut]
+            if self._calls and self._calls.events_left <= 0:
+                cuts.append("Python's calls end early, at their budget of events: --max-events raises that.")
+            if any(cuts):
+                self._remarks[GPU_KERNEL] = PARTIAL, " ".join(filter(None, cuts))
             yield names.TRACE_FILE, self._profiler.export()
             if scalars := self._scalars.contents():
                 yield names.STEPS_FILE, [scalars]
+            with self._pauses.during("saving Python's calls"):
+                calls = self._calls and self._calls.contents()
+            if calls:
+                yield names.CALLS_FILE, [calls]
+
+    def wait(self) -> None:
+        if self._profiler:
+            self._profiler.wait()
 
     def close(self) -> None:
         with self.failing_alone():
-            if self._scalars:
-                self._scalars.patches.discard()
+            self._unhook()
             if self._profiler:
-                self._profiler.stop()
+                self._profiler.close()
 
     def after_fork(self) -> None:
-        if self._scalars:
-            self._scalars.patches.discard()
+        self._unhook()
         if self._profiler:
             self._profiler.after_fork()
+
+    def _unhook(self) -> None:
+        if self._scalars:
+            self._scalars.patches.discard()
+        if self._calls:
+            self._calls.close()
 
 
 class MemoryStage(Stage):
@@ -177,8 +215,8 @@ class MemoryStage(Stage):
 
     _type = MEMORY
 
-    def __init__(self, remarks: Remarks) -> None:
-        super().__init__([MEMORY], remarks)
+    def __init__(self, remarks: Remarks, pauses: Pauses) -> None:
+        super().__init__([MEMORY], remarks, pauses)
         self._pools: list[HostMemory | GpuMemory] = []
         self._by_steps = False
 
@@ -187,7 +225,7 @@ class MemoryStage(Stage):
         with self.failing_alone():
             if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
                 self._pools.append(GpuMemory(torch, _GPU_EVENTS))
-        with self.failing_alone():
+        with self.failing_alone(), self._pauses.during("starting to trace memory"):
             self._pools.append(HostMemory(_FRAMES))
 
     def begin(self, by_steps: bool) -> None:
@@ -200,7 +238,7 @@ class MemoryStage(Stage):
             self._count(done)
 
     def excess(self) -> str:
-        is_full = any(isinstance(pool, HostMemory) and pool.is_full for pool in self._pools)
+        is_full = any(isinstance(pool, HostMemory) and pool.sampler.is_full for pool in self._pools)
         return "The job holds more new blocks of memory than can be traced." if is_full else ""
 
     def _files(self) -> Iterator[File]:
@@ -209,7 +247,9 @@ class MemoryStage(Stage):
                 pool.close()
         for pool in self._pools:
             with self.failing_alone():
-                yield pool.file, [pool.contents()]
+                with self._pauses.during("saving the censuses of memory"):
+                    contents = pool.contents()
+                yield pool.file, [contents]
 
     def close(self) -> None:
         while self._pools:
@@ -218,19 +258,22 @@ class MemoryStage(Stage):
 
     def _count(self, step: int) -> None:
         for pool in self._pools:
-            with self.failing_alone():
+            with self.failing_alone(), self._pauses.during("a census of memory"):
                 pool.count(step if self._by_steps else None)
 
 
-def stages_for(types: list[str], torch: Any, remarks: Remarks) -> list[Stage]:
+def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[Stage]:
     """Return the stages that record these types, in order."""
+    types = order["types"]
     timed = [each for each in types if each != MEMORY]
     stages: list[Stage] = []
     if GPU_KERNEL in timed and torch is None:
         remarks[GPU_KERNEL] = SKIPPED, "The process has not imported torch."
         timed.remove(GPU_KERNEL)
-    if timed:
-        stages.append(ProfilerStage(timed, remarks, torch) if GPU_KERNEL in timed else Stage(timed, remarks))
+    if GPU_KERNEL in timed:
+        stages.append(ProfilerStage(timed, remarks, pauses, torch, order))
+    elif timed:
+        stages.append(Stage(timed, remarks, pauses))
     if GPU_KERNEL in timed and not torch.cuda.is_initialized():
         remarks[GPU_KERNEL] = OK, "The process uses no GPU, so the trace has its operators alone."
-    return stages + [MemoryStage(remarks)] * (MEMORY in types)
+    return stages + [MemoryStage(remarks, pauses)] * (MEMORY in types)

@@ -1,5 +1,6 @@
 """The caller's side of a capture inside a process."""
 
+import json
 import time
 from contextlib import suppress
 
@@ -16,9 +17,11 @@ from rankwatch._batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
 from rankwatch.errors import RankwatchError
 
 FILES = {
-    names.GPU_KERNEL: (names.TRACE_FILE, names.STEPS_FILE),
+    names.GPU_KERNEL: (names.TRACE_FILE, names.STEPS_FILE, names.CALLS_FILE),
     names.MEMORY: (names.HOST_MEMORY_FILE, names.GPU_MEMORY_FILE),
 }
+
+PAUSES_FILE = "pauses.json"
 
 _STATES = names.OK, names.PARTIAL, names.SKIPPED, names.FAILED
 # A flood of messages must not keep the caller from its deadlines.
@@ -39,7 +42,13 @@ class Inside:
         self._pid = subject.pid
         self._type_of = {name: each for each in plan.types for name in FILES.get(each, ())}
         self._tail = b""
-        line.send(wire.Kind.RECORD, Record(types=list(plan.types), limit_ns=round(plan.limit_s * NS_PER_S)))
+        order = Record(
+            types=list(plan.types),
+            limit_ns=round(plan.limit_s * NS_PER_S),
+            max_events=plan.max_events,
+            python_calls=plan.python_calls,
+        )
+        line.send(wire.Kind.RECORD, order)
         first = line.receive(ANSWER_S)
         if first is None:
             raise LineError(
@@ -48,6 +57,11 @@ class Inside:
         if first.kind == wire.Kind.BUSY:
             raise RankwatchError(f"Another capture of PID {subject.pid} is under way: wait for it to end.")
         self.status = _checked(first)
+        if "pauses" not in self.status and self._type_of:
+            raise RankwatchError(
+                f"PID {subject.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
+                "job. It takes this one when it is restarted."
+            )
 
     @property
     def pace(self) -> Pace | None:
@@ -62,6 +76,15 @@ class Inside:
         """Return the state and the reason that the probe gives for a type."""
         state, text = self.status["remarks"].get(kind, ("", ""))
         return (state, printable(text)) if state in _STATES else None
+
+    def pauses(self) -> bytes:
+        """Return the file that says when the capture held the job up, or nothing if it has not."""
+        spans = [
+            {"start_ns": start_ns, "end_ns": end_ns, "reason": printable(reason)}
+            for start_ns, end_ns, reason in self.status.get("pauses", [])
+        ]
+        document = {"format": "rankwatch.pauses", "version": 1, "pauses": spans}
+        return json.dumps(document).encode() if spans else b""
 
     def begin(self, order: Begin) -> None:
         """Say when to start."""
@@ -116,6 +139,7 @@ def _checked(message: Message) -> Status:
     status = message.body(Status)
     now_ns = time.time_ns()
     times = [window[key] for window in status["windows"] for key in ("start_ns", "end_ns", "steps")]
+    times += [each for pause in status.get("pauses", []) for each in pause[:2]]
     is_sound = (
         status["phase"] in names.PHASES
         and 0 <= status["done_ratio"] <= 1

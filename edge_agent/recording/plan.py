@@ -39,6 +39,10 @@ class Plan:
     lead_s: float = 0.5
     # The command that would work with privileges.
     remedy: str = ""
+    # The budget of a trace, or 0 for the probe's own.
+    max_events: int = 0
+    # With a trace, every call of Python too.
+    python_calls: bool = False
 
     def __post_init__(self) -> None:
         for unknown in [each for each in self.types if each not in TYPES][:1]:

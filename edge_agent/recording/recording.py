@@ -13,7 +13,7 @@ from edge_agent.recording import dumps
 from edge_agent.recording.counters import Counters
 from edge_agent.recording.cpu import CpuRecording
 from edge_agent.recording.files import Files
-from edge_agent.recording.inside import Inside
+from edge_agent.recording.inside import PAUSES_FILE, Inside
 from edge_agent.recording.line import HangUpError, Line, open_line, printable
 from edge_agent.recording.outcomes import Outcome, Progress
 from edge_agent.recording.plan import FIRST_STEP_S, WHOLE_STEP_S, Plan
@@ -112,6 +112,9 @@ class Recording:
             course.cut = course.cut or "The capture was cancelled."
         self._tell(names.SAVING, 1)
         types = tuple(verdict(each, course, cpu, counters) for each in plan.types)
+        if course.inside and course.files.names and (pauses := course.inside.pauses()):
+            with suppress(RankwatchError):
+                course.files.write(PAUSES_FILE, pauses)
         windows = course.inside.status["windows"] if course.inside else []
         steps = min(windows[0]["steps"], plan.steps) if windows else 0
         number = windows[0]["number"] if windows else -1
@@ -208,15 +211,13 @@ class Recording:
                     inside.stop()
                     deadline, is_cancelled = time.monotonic() + _CANCEL_S, True
                 if time.monotonic() > deadline:
-                    raise RankwatchError(
-                        "The probe did not finish in time: the process hangs, or is stopped."
-                    )
+                    raise _overdue(inside)
                 if self._is_stopped():
                     raise RankwatchError(f"PID {course.subject.pid} was stopped during the capture.")
                 inside.listen(_POLL_S)
                 if window := inside.window(timed):
                     course.start_ns, course.end_ns = window["start_ns"], window["end_ns"]
-                # While it stops the profiler, the probe holds the GIL and says nothing.
+                # The probe says nothing while it waits for a trace to be written.
                 is_over = course.start_ns and not steps and time.time_ns() > course.start_ns + span_ns
                 if cpu and (course.end_ns or is_over or is_cancelled):
                     cpu.stop()
@@ -262,3 +263,15 @@ class Recording:
         if progress != self._told:
             self._told = progress
             self._on_progress(progress)
+
+
+def _overdue(inside: Inside) -> RankwatchError:
+    """Once the profiler or the tracing has begun, the silence may be the capture's own doing."""
+    if any(
+        window["start_ns"] and {GPU_KERNEL, MEMORY} & set(window["types"])
+        for window in inside.status["windows"]
+    ):
+        return RankwatchError(
+            "The capture did not finish in time, and may itself have held the job up: record fewer events."
+        )
+    return RankwatchError("The probe did not finish in time: a thread holds the GIL and keeps it.")

@@ -155,6 +155,8 @@ class Start(_message.Message):
     DUMP_FIELD_NUMBER: _builtins.int
     PAST_FIELD_NUMBER: _builtins.int
     CUED_FIELD_NUMBER: _builtins.int
+    MAX_EVENTS_FIELD_NUMBER: _builtins.int
+    PYTHON_CALLS_FIELD_NUMBER: _builtins.int
     steps: _builtins.int
     """Whichever ends first. Zero steps: only the time counts."""
     seconds: _builtins.float
@@ -163,6 +165,9 @@ class Start(_message.Message):
     """In place of a recording, the stacks of this instant..."""
     cued: _builtins.bool
     """Other nodes take part: propose a start, and wait for the `Cue`."""
+    max_events: _builtins.int
+    """The budget of a trace, or 0 for the default."""
+    python_calls: _builtins.bool
     @_builtins.property
     def subjects(self) -> _containers.RepeatedCompositeFieldContainer[Global___Subject]: ...
     @_builtins.property
@@ -184,10 +189,12 @@ class Start(_message.Message):
         dump: _builtins.bool = ...,
         past: Global___Window | None = ...,
         cued: _builtins.bool = ...,
+        max_events: _builtins.int = ...,
+        python_calls: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["past", b"past"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cued", b"cued", "dump", b"dump", "native", b"native", "past", b"past", "seconds", b"seconds", "steps", b"steps", "subjects", b"subjects", "types", b"types"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cued", b"cued", "dump", b"dump", "max_events", b"max_events", "native", b"native", "past", b"past", "python_calls", b"python_calls", "seconds", b"seconds", "steps", b"steps", "subjects", b"subjects", "types", b"types"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -463,6 +470,7 @@ class Status(_message.Message):
     STARTED_UTC_NS_FIELD_NUMBER: _builtins.int
     ENDED_UTC_NS_FIELD_NUMBER: _builtins.int
     NOTES_FIELD_NUMBER: _builtins.int
+    FAILED_TYPES_FIELD_NUMBER: _builtins.int
     label: _builtins.str
     state: _builtins.str
     """waiting, recording, uploading; then done, partial, failed or cancelled, once its files have arrived."""
@@ -473,6 +481,8 @@ class Status(_message.Message):
     ended_utc_ns: _builtins.int
     @_builtins.property
     def notes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    @_builtins.property
+    def failed_types(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     def __init__(
         self,
         *,
@@ -484,10 +494,11 @@ class Status(_message.Message):
         started_utc_ns: _builtins.int = ...,
         ended_utc_ns: _builtins.int = ...,
         notes: _abc.Iterable[_builtins.str] | None = ...,
+        failed_types: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_utc_ns", b"ended_utc_ns", "label", b"label", "message", b"message", "notes", b"notes", "progress_ratio", b"progress_ratio", "started_utc_ns", b"started_utc_ns", "state", b"state", "steps", b"steps"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["ended_utc_ns", b"ended_utc_ns", "failed_types", b"failed_types", "label", b"label", "message", b"message", "notes", b"notes", "progress_ratio", b"progress_ratio", "started_utc_ns", b"started_utc_ns", "state", b"state", "steps", b"steps"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -25,6 +25,7 @@ from rankwatch._captures import (
     CaptureState,
     CaptureType,
     Origin,
+    RankState,
     checked,
     parse_types,
 )
@@ -35,6 +36,7 @@ from rankwatch_cli.capture_progress import print_outcome, showing_progress
 from rankwatch_cli.options import Json
 from rankwatch_cli.terminal import new_console, plain, print_json
 
+_PARTLY_FAILED = 1
 _INTERRUPTED = 130
 _REFRESH_S = 0.2
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -67,6 +69,15 @@ def command(
     native: Annotated[
         bool, typer.Option("--native", help="Add C and C++ frames. It pauses the job.")
     ] = False,
+    max_events: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="End a trace at this many events. Each takes the job 3 KB. Default: 50,000."
+        ),
+    ] = None,
+    python_calls: Annotated[
+        bool, typer.Option("--python-calls", help="Trace every Python call too. It slows the job.")
+    ] = False,
     dump: Annotated[
         bool, typer.Option("--dump", help="Take only the stacks of this instant, as for a hang.")
     ] = False,
@@ -95,6 +106,8 @@ def command(
         steps=steps,
         seconds=seconds,
         native=native,
+        max_events=max_events,
+        python_calls=python_calls,
         dump=dump,
         past_s=None if past is None else _duration_s(past),
         until=None if until is None else _moment(until),
@@ -220,3 +233,5 @@ def _tell(capture: Capture, out: Path | None, url: str, as_json: bool) -> None:
     if capture.state == CaptureState.CANCELLED:
         console.print(plain(capture.message))
         raise typer.Exit(_INTERRUPTED)
+    if any(rank.failed_types or rank.state == RankState.FAILED for rank in capture.ranks):
+        raise typer.Exit(_PARTLY_FAILED)

@@ -62,6 +62,8 @@ class Run:
                 steps=request.steps or 0,
                 seconds=request.seconds or 0,
                 native=request.native,
+                max_events=request.max_events or 0,
+                python_calls=request.python_calls,
                 dump=request.dump,
                 past=past,
                 cued=len(by_node) > 1,

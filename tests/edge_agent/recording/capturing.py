@@ -1,6 +1,8 @@
 """What the tests of recording share."""
 
 import ast
+import gzip
+import json
 import os
 import subprocess
 import sys
@@ -26,6 +28,13 @@ def capture(pid, folder, types, **plan):
 
 def report_on(folder):
     return analysis_document(analyze([folder]))
+
+
+def trace_in(folder):
+    """The events of the one trace, and the size of its JSON."""
+    (path,) = folder.glob("*/trace.json.gz")
+    text = gzip.decompress(path.read_bytes())
+    return [event for event in json.loads(text)["traceEvents"] if event["ph"] == "X"], len(text)
 
 
 def place_of(text, path=PUPPET):

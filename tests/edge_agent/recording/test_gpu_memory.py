@@ -70,7 +70,7 @@ def test_a_history_follows_both_pools_shares_the_allocator_with_a_capture_and_gi
         job.do("torch.empty(1 << 40, dtype=torch.uint8, device='cuda')")
         assert [failure["evidence"]["requested_bytes"] for failure in failures_in(folder)] == [1 << 40]
         job.do("sys.modules['_rankwatch_probe.reporter'].stop()")
-        wait_until(lambda: not job.value("tracemalloc.is_tracing()"), "the history to end")
+        wait_until(lambda: not job.value("is_tracing_memory()"), "the history to end")
         assert job.value("torch._C._cuda_isHistoryEnabled()"), "the job's own history has been stopped"
 
 

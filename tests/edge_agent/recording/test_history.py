@@ -67,9 +67,9 @@ def test_a_python_without_torch_leaves_its_leak_and_its_last_allocation(tmp_path
 @pytest.mark.long
 def test_a_process_that_goes_on_importing_is_not_traced_meanwhile(tmp_path):
     code = """
-import sys, time, tracemalloc, types
+import sys, time, types
 def wait(is_tracing):
-    while tracemalloc.is_tracing() != is_tracing:
+    while bool(sys.modules["_rankwatch_probe.allocations"]._sampler) != is_tracing:
         time.sleep(0.01)
 print(flush=True)
 wait(True)

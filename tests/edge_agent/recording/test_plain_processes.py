@@ -34,7 +34,7 @@ from tests.edge_agent.recording.capturing import capture, first_growth, report_o
 from tests.jobs import wait_until
 
 PYTHONS = pythons()
-# Its second thread allocates without the GIL, which crashes a plain `tracemalloc.stop()`.
+# Its second thread allocates without the GIL.
 LEAKING = """
 import threading, time, zlib
 packed, kept = zlib.compress(bytes(99_999)), []
@@ -56,7 +56,7 @@ listener = wire.new_socket(); listener.setblocking(True)
 listener.bind(wire.control_address(os.stat("/proc/self/ns/pid").st_ino, os.getpid())); listener.listen()
 open("/proc/thread-self/comm", "w").write(wire.THREAD_NAME)
 status = dict(phase="recording", done_ratio=0, has_torch=False, backward_passes=0, pace=[], windows=[],
-              remarks={}, cut="", note="")
+              remarks={}, pauses=[], cut="", note="")
 print(flush=True)
 anchor, line = listener.accept()[0], listener.accept()[0]
 line.send(wire.encode(wire.Kind.STATUS, status))
@@ -69,19 +69,13 @@ def shell():
     return target("echo; read line", "sh")
 
 
-@pytest.mark.parametrize(
-    "version",
-    [each if each in ("3.9", "3.11") else pytest.param(each, marks=pytest.mark.long) for each in PYTHONS],
-)
+@pytest.mark.parametrize("version", PYTHONS)
 def test_each_python_names_the_line_and_goes_on(tmp_path, version):
     (tmp_path / "job.py").write_text(LEAKING)
     with target("import job", PYTHONS[version], cwd=tmp_path) as process:
         outcome, _ = capture(process.pid, tmp_path / "out", "memory,gpu_kernel", seconds=0.4)
         wait_until(lambda: not Target(process.pid).has_probe(), "the probe to leave")
         assert process.poll() is None
-    if version in ("3.12", "3.13") and outcome.state == "failed":
-        assert f"run the job on Python {version}." in outcome.types[0].message
-        return
     assert [each.state for each in outcome.types] == ["ok", "skipped"], outcome
     (pool,) = report_on(tmp_path / "out")["memory"]
     assert first_growth(pool) == (str(tmp_path / "job.py"), 10)
@@ -208,6 +202,24 @@ def test_a_probe_that_lies_ends_the_capture_and_writes_nothing(tmp_path, message
         _, types = capture(process.pid, tmp_path / "out", "memory", seconds=60)
     assert words in types["memory"].message
     assert not list(tmp_path.rglob("*"))
+
+
+def test_the_probe_of_an_older_release_is_not_asked_for_a_trace(tmp_path):
+    code = LYING.replace("pauses=[], ", "") % "time.sleep(99)"
+    with target(code, env=os.environ | {"PYTHONPATH": str(Path(wire.__file__).parents[2])}) as process:
+        _, types = capture(process.pid, tmp_path, "memory,cpu", seconds=1)
+    assert "older rankwatch" in types["memory"].message
+    assert types["cpu"].state == "ok"
+
+
+def test_a_capture_that_overruns_does_not_blame_the_process(tmp_path, monkeypatch):
+    monkeypatch.setattr(Plan, "running_s", lambda *_: 0.5)
+    window = "windows=[dict(types=['memory'], start_ns=1, end_ns=2, steps=0, number=-1)]"
+    code = LYING.replace("windows=[]", window) % "time.sleep(99)"
+    with target(code, env=os.environ | {"PYTHONPATH": str(Path(wire.__file__).parents[2])}) as process:
+        _, types = capture(process.pid, tmp_path, "memory", seconds=1)
+    assert types["memory"].state == "failed"
+    assert "may itself have held the job up" in types["memory"].message
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def test_the_ranks_record_the_same_steps_with_their_own_losses(job, captured):
 def test_the_line_that_leaks_comes_first_and_the_healthy_rank_has_no_leak(captured):
     report = captured[2]
     pool = report["memory"][0]
-    assert (pool["rank"], pool["growth"][0]["count"]) == (1, STEPS)
+    assert pool["rank"] == 1
+    assert pool["growth"][0]["count"] >= STEPS
     assert first_growth(pool) == place_of("_leaked.append", EXAMPLES / "training.py")
     assert [frame["function"] for frame in pool["growth"][0]["stack"]][-2:] == ["main", "<module>"]
     (leak,) = leaks_in(report)

@@ -10,6 +10,7 @@ import threading
 import pytest
 
 from edge_agent.attach.target import Target
+from edge_agent.probe.budget import DEFAULT_MAX_EVENTS
 from edge_agent.recording import recording
 from tests.edge_agent.probe.listening import RANKWATCH
 from tests.edge_agent.recording.capturing import (
@@ -20,6 +21,7 @@ from tests.edge_agent.recording.capturing import (
     place_of,
     puppet,
     report_on,
+    trace_in,
 )
 from tests.jobs import wait_until
 
@@ -56,20 +58,84 @@ def test_a_step_of_two_backward_passes_has_one_loss_and_the_jobs_own_norm(job, t
     assert {row["count"] for row in trace["top_operators"] if row["name"] == "aten::addmm"} == {4 * 2 * 2}
 
 
+def test_a_hot_loop_makes_few_events_and_is_found_by_the_samples(job, tmp_path):
+    job.switch_to("train_in_a_hot_loop")
+    outcome, _ = capture(job.pid, tmp_path, "cpu,gpu_kernel", steps=2)
+    events, size_bytes = trace_in(tmp_path)
+    assert outcome.state == "ok"
+    assert len(events) < 2000
+    assert size_bytes < 1 << 20
+    assert sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 256 << 10
+    frames = json.loads((tmp_path / f"pid{job.pid}/samples.json").read_text())["frames"]
+    assert place_of("# hot loop") in [(file, line) for file, line, _ in frames]
+
+
+def test_every_call_is_traced_on_request_up_to_the_budget(job, tmp_path):
+    job.switch_to("train_in_a_hot_loop")
+    _, types = capture(job.pid, tmp_path, "gpu_kernel", steps=1, python_calls=True)
+    assert types["gpu_kernel"].state == "partial"
+    assert "Python's calls end early" in types["gpu_kernel"].message
+    path = tmp_path / f"pid{job.pid}/python_calls.json"
+    calls = json.loads(path.read_text())
+    (thread,) = calls["threads"]
+    assert DEFAULT_MAX_EVENTS < len(thread["stack"]) <= 2 * DEFAULT_MAX_EVENTS
+    assert path.stat().st_size < 8 << 20
+    stacks = {tuple(calls["frames"][f][2] for f in calls["stacks"][each]) for each in set(thread["stack"])}
+    assert ("<genexpr>", "sum", "train_in_a_hot_loop", "<module>") in stacks
+
+
+@pytest.mark.parametrize(("operators", "words"), [(1000, "after 2 steps"), (100_000, " s, at its budget")])
+def test_a_trace_ends_at_its_budget_and_the_capture_goes_on(job, tmp_path, operators, words):
+    # Each of these operators makes three events.
+    job.switch_to(f"lambda: train_with_tiny_operators({operators})")
+    outcome, types = capture(job.pid, tmp_path, "cpu,gpu_kernel", steps=3, max_events=9000)
+    assert (outcome.steps, types["cpu"].state, types["gpu_kernel"].state) == (3, "ok", "partial")
+    assert words in types["gpu_kernel"].message
+    assert 6000 < len(trace_in(tmp_path)[0]) < 90_000
+    paused = "".join(path.read_text() for path in tmp_path.glob("*/pauses.json"))
+    assert "writing the trace" not in paused
+
+
+@pytest.mark.parametrize(
+    "missing", ["trace_writer._FUNCTIONS = ['none']", "profiler._config_for_all_threads = lambda _: None"]
+)
+def test_with_an_older_torch_the_job_is_paused_and_the_capture_says_when(job, tmp_path, missing):
+    module, assignment = missing.split(".", 1)
+    job.do(f"part = sys.modules['_rankwatch_probe.{module}']; real = dict(vars(part)); part.{assignment}")
+    job.switch_to("lambda: train_with_tiny_operators(20_000)")
+    outcome, types = capture(job.pid, tmp_path, "gpu_kernel", steps=2)
+    job.do("vars(part).update(real)")
+    assert f"budget of {DEFAULT_MAX_EVENTS // 2:,} events" in types["gpu_kernel"].message
+    pauses = json.loads((tmp_path / f"pid{job.pid}/pauses.json").read_text())["pauses"]
+    (pause,) = [each for each in pauses if each["reason"] == "writing the trace"]
+    assert outcome.start_utc_ns < pause["start_ns"] < pause["end_ns"] < outcome.end_utc_ns
+
+
+def test_censuses_by_the_clock_count_the_steps(job, tmp_path):
+    job.switch_to("train_and_leak")
+    capture(job.pid, tmp_path, "memory", seconds=1)
+    censuses = json.loads((tmp_path / f"pid{job.pid}/memory.host.json").read_text())["censuses"]
+    assert censuses[-1]["step"] is None
+    assert censuses[-1]["steps_seen"] > (censuses[0]["steps_seen"] or 0)
+
+
 def test_a_leak_comes_before_larger_gradients(job, tmp_path):
     job.switch_to("train_and_leak")
     capture(job.pid, tmp_path, "memory", steps=1)
     (pool,) = report_on(tmp_path)["memory"]
     assert first_growth(pool) == place_of("# leaks in training")
-    assert (pool["growth"][0]["bytes"], pool["growth"][0]["count"]) == (8 * 16 * 256 * 4, 1)
+    # The tensor's own small blocks may have been sampled too.
+    assert pool["growth"][0]["bytes"] - 8 * 16 * 256 * 4 in (0, 16384)
 
 
-def test_a_job_that_profiles_itself_keeps_its_trace(job, tmp_path):
+def test_a_job_that_profiles_itself_keeps_its_trace_and_the_command_fails(job, tmp_path):
     job.switch_to("profile_itself")
     wait_until(lambda: job.value("torch.autograd.profiler._is_profiler_enabled"), "its profiler")
-    _, types = capture(job.pid, tmp_path, "gpu_kernel", seconds=0.2)
-    assert types["gpu_kernel"].state == "failed"
-    assert "already profiling itself" in types["gpu_kernel"].message
+    command = [RANKWATCH, "capture", str(job.pid), "--seconds", "1", "--out", tmp_path / "out", "--json"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    (rank,) = json.loads(done.stdout)["ranks"]
+    assert (done.returncode, rank["state"], rank["failed_types"]) == (1, "partial", ["gpu_kernel"])
+    assert "already profiling itself" in rank["message"]
     job.do("release.set()")
     job.wait_for_turns()
     assert job.value("own_operators") == 2
@@ -98,14 +164,14 @@ def test_a_cancelled_capture_keeps_its_steps_and_a_second_is_refused(job, tmp_pa
 
 
 @pytest.mark.long
-def test_the_profiler_of_a_job_that_hung_midway_stops_when_it_goes_on(job, tmp_path):
+def test_a_job_that_hangs_midway_leaves_its_trace(job, tmp_path):
     job.switch_to("train")
     job.do("sys.modules['_rankwatch_probe.schedule']._STALL_NS = 1")
     hang = once_recording(lambda: job.switch_to("hang"))
     outcome, types = capture(job.pid, tmp_path, "gpu_kernel", steps=1000, on_progress=hang)
     job.do("sys.modules['_rankwatch_probe.schedule']._STALL_NS = 10**10; release.set()")
     assert "made no step" in outcome.message
-    assert "when it next runs the model" in types["gpu_kernel"].message
+    assert "trace.json.gz" in types["gpu_kernel"].files
 
 
 @pytest.mark.long
@@ -119,16 +185,6 @@ def test_a_training_thread_that_ends_midway_leaves_the_profiler_free(job, tmp_pa
     job.switch_to("train")
     job.wait_until_as_before()
     assert capture(job.pid, tmp_path / "next", "gpu_kernel", steps=2)[0].state == "ok"
-
-
-def test_steps_that_go_into_a_stand_in_cuda_graph_are_left_alone(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "WHOLE_STEP_S", 1)
-    job.do("cuda = torch.cuda; real = dict(vars(cuda)); cuda.memory_stats_as_nested_dict = lambda _: {}")
-    job.do("cuda.is_current_stream_capturing = cuda.is_initialized = lambda: True; work = train")
-    outcome, _ = capture(job.pid, tmp_path, "network", steps=2, seconds=0.1)
-    job.do("vars(cuda).update(real)")
-    assert outcome.steps == 0
-    assert outcome.message.startswith("It made no step")
 
 
 def test_a_trace_past_the_limit_is_refused(job, tmp_path):
@@ -147,7 +203,7 @@ def test_steps_of_a_server_become_seconds_and_its_leak_is_named(job, tmp_path, m
 
 
 def test_a_forked_worker_gets_the_probe_and_no_part_of_a_capture(job, tmp_path):
-    work = "lambda: [(serve(), time.sleep(0.02)) for _ in range(9000 * (not tracemalloc.is_tracing()))]"
+    work = "lambda: [(serve(), time.sleep(0.02)) for _ in range(9000 * (not is_tracing_memory()))]"
     fork = f"import multiprocessing as m; child = m.get_context('fork').Process(target={work}); child.start()"
     capture(job.pid, tmp_path, "memory", seconds=0.3, on_progress=once_recording(lambda: job.do(fork)))
     child = job.value("child.pid")

@@ -7,7 +7,6 @@ import sys
 import threading
 import time
 import traceback
-import tracemalloc
 
 import torch
 from torch import nn
@@ -49,6 +48,17 @@ def train_and_leak():
     kept.append(inputs.repeat(8, 1))  # leaks in training
 
 
+def train_in_a_hot_loop():
+    sum(i * i % 7 for i in range(4_000_000))  # hot loop
+    train()
+
+
+def train_with_tiny_operators(count):
+    for _ in range(count):
+        inputs.t()
+    train()
+
+
 def train_by_hand():
     model.zero_grad()
     model(inputs).square().mean().backward()
@@ -73,12 +83,16 @@ def hang():
     work = serve
 
 
+def is_tracing_memory():
+    return sys.modules["_rankwatch_probe.allocations"]._sampler is not None
+
+
 def traces_of_a_capture():
     spans = torch.autograd.profiler.record_function
     wrappers = spans.__exit__, nn.Module.__call__, torch.autograd.profiler._enable_profiler
     found = {
         "profiler": torch.autograd.profiler._is_profiler_enabled or profiler_on_main,
-        "tracemalloc": tracemalloc.is_tracing(),
+        "allocations": is_tracing_memory(),
         "wrappers": any(hasattr(each, "__wrapped__") for each in wrappers),
     }
     return [name for name, is_there in found.items() if is_there]
