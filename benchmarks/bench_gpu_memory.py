@@ -35,7 +35,7 @@ def main() -> int:
                 for time in (record["detected_at"], diagnosis["updated_at"])
             )
             # The first steps load libraries.
-            lengths_ms = [step.step_ms for step in steps[10:]]
+            lengths_ms = [step.duration_ms for step in steps[10:]]
             print(
                 f"{onset:<10} {case.fault:<13} {case.start:<5} anomaly after {alert_s:3.0f} s, line after "
                 f"{line_s:3.0f} s; longest step {max(lengths_ms):.0f} ms, "
