@@ -11,9 +11,9 @@ import numpy as np
 from benchmarks.accuracy import scenarios
 from benchmarks.accuracy.judges import JUDGES, Blame, blamed, watch
 from rankwatch.anomalies import Kind
-from stream_processors.simulator import Run, run
+from stream_processors.simulator import Run, Scenario, run
 from stream_processors.simulator.runs import node_name
-from stream_processors.simulator.scenario import FaultKind
+from stream_processors.simulator.scenario import DeviceTimes, FaultKind
 
 # Tests and tuning use seeds below this one.
 HELD_OUT_SEED = 2_000_000
@@ -140,10 +140,15 @@ def false_alarms(seed: int, scale: float, explain: bool) -> None:
 
 
 def limited_sight(seed: int, scale: float, explain: bool) -> None:
+    def looked_at(seed: int, kind: FaultKind) -> Scenario:
+        return replace(scenarios.host_only(seed, kind), device_times=DeviceTimes.LOOKS)
+
     jobs, rows = round(60 * scale), []
     for title, draw in (
         ("Enqueue times, slow host", lambda seed: scenarios.host_only(seed, FaultKind.SLOW_HOST)),
         ("Enqueue times, slow GPU", lambda seed: scenarios.host_only(seed, FaultKind.SLOW_GPU)),
+        ("Enqueue times and looks, slow host", lambda seed: looked_at(seed, FaultKind.SLOW_HOST)),
+        ("Enqueue times and looks, slow GPU", lambda seed: looked_at(seed, FaultKind.SLOW_GPU)),
         ("Some nodes have no agent", scenarios.partly_covered),
     ):
         outcomes: Counter[str] = Counter()
@@ -156,7 +161,9 @@ def limited_sight(seed: int, scale: float, explain: bool) -> None:
                 "innocent" if blame - truth else "named" if blame else "slowdown" if slowdown else "nothing"
             )
             outcomes[outcome] += 1
-            if explain and (outcome == "innocent" or (outcome != "named" and "host" in title)):
+            if explain and (
+                outcome == "innocent" or (outcome != "named" and ("host" in title or "looks" in title))
+            ):
                 print(f"{outcome} {blame} in {job.scenario}")
         rows.append([title, *(outcomes[outcome] for outcome in ("named", "slowdown", "nothing", "innocent"))])
     table(

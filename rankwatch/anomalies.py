@@ -42,6 +42,7 @@ class Cause(StrEnum):
     UNKNOWN = "unknown"
     GPU_THERMAL = "gpu_thermal"
     GPU_CLOCKS = "gpu_clocks"
+    GPU_SLOW = "gpu_slow"
     CPU_THROTTLED = "cpu_throttled"
     CPU_CONTENTION = "cpu_contention"
     STORAGE = "storage"
@@ -83,6 +84,7 @@ class Reason(StrEnum):
     JOB_ENDED = "job_ended"
     OUT_OF_MEMORY = "out_of_memory"
     DATA_LOST = "data_lost"
+    SUPERSEDED = "superseded"
 
 
 class Change(StrEnum):

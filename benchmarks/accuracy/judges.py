@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwatch.anomalies import Anomaly, Kind
 from rankwatch.v1.summary_pb2 import JobSummary
-from stream_processors.engine import Engine
+from stream_processors import simulator
 from stream_processors.engine.arrays import runs
 from stream_processors.engine.frame import SHOWS_LATENESS
 from stream_processors.simulator import Run
@@ -20,11 +20,7 @@ _NVRX_THRESHOLD = 0.75
 
 def watch(run: Run) -> tuple[list[Anomaly], JobSummary]:
     """Return every record that the engine gives, and its last summary."""
-    engine, batch_s = Engine(), run.scenario.batch_s
-    results = []
-    for batch in run.batches():
-        results += engine.ingest(batch, batch.end_ns + batch.clock.utc_offset_ns + round(batch_s * 1e8))
-    results += engine.finish()
+    results = simulator.watch(run)
     summaries = [
         result.job for result in results if not isinstance(result, Anomaly) and result.HasField("job")
     ]

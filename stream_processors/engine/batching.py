@@ -38,8 +38,7 @@ class Sending:
     # By node. Times on a node that is left out are UTC, give or take an unknown error.
     clocks: Mapping[str, Clock] = field(default_factory=dict)
     world_size: int = 0
-    # The mark that ends a step, and its time: rank, time_ns. Without these, the table's steps give both.
-    mark: Mark.ValueType = Mark.MARK_STEP
+    # rank, mark, time_ns. Without these, the table's steps give the marks.
     marks: Columns | None = None
     # Ranks that send nothing, though the recording lists them as members of its groups.
     without_agent: frozenset[int] = frozenset()
@@ -152,7 +151,7 @@ def _tables(recording: Recording, seating: Seating, sending: Sending) -> dict[st
             "rank": marks["rank"],
             "at": marks["time_ns"],
             "process": seating.process_of(marks["rank"]),
-            "mark": np.full(len(marks["rank"]), sending.mark),
+            "mark": marks["mark"],
             "time_ns": marks["time_ns"],
         },
         "process_samples": {
@@ -173,7 +172,11 @@ def _step_marks(ops: Columns) -> Columns:
     first, count = runs(ops["rank"][rows] << 40 | ops["step"][rows])
     last = rows[first + count - 1]
     last = last[ops["finished"][last]]
-    return {"rank": ops["rank"][last], "time_ns": ops["start_ns"][last]}
+    return {
+        "rank": ops["rank"][last],
+        "mark": np.full(len(last), Mark.MARK_STEP),
+        "time_ns": ops["start_ns"][last],
+    }
 
 
 def _moves(ops: Columns) -> Columns:

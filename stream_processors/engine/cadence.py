@@ -24,6 +24,13 @@ _LONGEST_STEP_S = 600.0
 # With neither marks nor a period after this many operations, slices of time stand in for steps.
 _SLICE_AFTER_OPERATIONS = 64
 _SLICE_S = 2.0
+# Backward passes stand among the operations, in a channel of their own.
+_BACKWARD = -1
+# With no pattern after this many of them and this long, the busiest channel's calls vary from step to step.
+_IRREGULAR_AFTER_PASSES = 24
+_IRREGULAR_AFTER_S = 10.0
+# A channel is thinned when this many of its numbers are missing from one evaluation, and a quarter of all.
+_THINNED_NUMBERS = 32
 _MARKED = (Mark.MARK_GRADIENTS_QUEUED, Mark.MARK_STEP)
 
 
@@ -32,7 +39,7 @@ class Cadence:
 
     def __init__(self, pacer: int) -> None:
         self.pacer = pacer
-        # marks, pattern or slices. Empty until known.
+        # marks, backward (a pattern with backward passes), pattern or slices. Empty until known.
         self.basis = ""
         # Channels in which the pacer was seen to work on while its collectives ran.
         self.overlapped: set[int] = set()
@@ -43,6 +50,7 @@ class Cadence:
         self._settled = False
         self._ignored: list[int] = []
         self._seen = self._searched_at = 0
+        self._trains = False
         self._search_by = -np.inf
         # The start of the operation that ended the last step.
         self._cut_after = -np.inf
@@ -53,19 +61,57 @@ class Cadence:
             for mark, times in self._marks.items():
                 self._marks[mark] = np.append(times, marks["time"][marks["mark"] == mark])[-_HISTORY:]
             self.mark = next((m for m in _MARKED if m == self.mark or len(self._marks[m])), None)
-        if operations and self._ignored and self.mark is None:
-            operations = select(operations, ~np.isin(operations["channel"], self._ignored))
-        if operations and len(operations["start"]):
+        if not operations or not len(operations["start"]):
+            return
+        if self.mark is None:
+            passes = self._backward_passes(operations["start"].max())
+            if self._ignored:
+                operations = select(operations, ~np.isin(operations["channel"], self._ignored))
+            operations = append(passes, operations)
+        if len(operations["start"]):
             self._seen += len(operations["start"])
             history = append(self._history, operations)
             self._history = select(history, np.argsort(history["start"], kind="stable"))
+
+    def _backward_passes(self, until: float) -> Columns:
+        """Return as operations the passes up to a time. Marks may come sooner than the rows before them."""
+        times = self._marks[Mark.MARK_BACKWARD]
+        if not len(times):
+            return {}
+        times, self._marks[Mark.MARK_BACKWARD] = times[times <= until], times[times > until]
+        if len(times) and not self._trains:
+            self._trains = True
+            self._search_again()
+        same = np.full(len(times), _BACKWARD)
+        return {"channel": same, "token": same, "p2p": same > 0, "start": times, "end": times}
+
+    def note_numbers(self, channel: Array, seq: Array) -> None:
+        """Go by backward passes in place of a channel whose rows are thinned, since those have no pattern."""
+        if self.mark is not None or not self._trains or len(seq) < _THINNED_NUMBERS:
+            return
+        for each in np.setdiff1d(channel, self._ignored).tolist():
+            numbers = seq[(channel == each) & (seq >= 0)]
+            skips = np.count_nonzero(np.diff(np.sort(numbers)) > 1)
+            if skips >= max(_THINNED_NUMBERS / 2, len(numbers) / 4):
+                self._ignore(each)
+                self._search_again()
+
+    def _ignore(self, channel: int) -> None:
+        self._ignored.append(channel)
+        if self._history:
+            self._history = select(self._history, self._history["channel"] != channel)
+            self._seen = self._searched_at = len(self._history["start"])
+
+    def _search_again(self) -> None:
+        self._settled, self._period, self._searched_at = False, None, 0
+        self.basis = "slices" if self.basis == "slices" else ""
 
     def cuts(self, subgroups: Callable[[], Array], *, final: bool) -> tuple[Array, bool]:
         """Return the new ends of steps, and whether earlier steps were cut by another rule.
 
         `subgroups` gives the pacer's channels that are smaller than the job.
         """
-        if not self._history:
+        if not self._history or not len(self._history["start"]):
             return np.zeros(0), False
         rule = (self.basis, self._period)
         if self.mark is None:
@@ -107,9 +153,7 @@ class Cadence:
         if self._settled or not due:
             return
         self._searched_at, self._search_by = self._seen, start[-1] + _LONGEST_STEP_S
-        backward_passes = np.searchsorted(np.sort(self._marks[Mark.MARK_BACKWARD]), start)
-        tokens = self._history["token"] * 2 + (np.diff(backward_passes, prepend=0) > 0)
-        period = find_period(tokens, start, self._history["end"])
+        period = find_period(self._history["token"], start, self._history["end"])
         # A pattern that leaves out one of the pacer's groups is only a layer or a microbatch, unless that
         # group has lain unused for longer than a step can be.
         span = start[-1] - start[0]
@@ -119,10 +163,13 @@ class Cadence:
             else np.intersect1d(subgroups(), channel[start > start[-1] - _LONGEST_STEP_S])
         )
         in_use = np.setdiff1d(in_use, self._ignored)
+        passes = np.count_nonzero(channel == _BACKWARD)
+        if passes:
+            in_use = np.append(in_use, _BACKWARD)
         whole = np.isin(in_use, channel[-period:] if period else channel).all()
         pipelined = self._history["p2p"].any()
         if period and whole:
-            self.basis, self._period = "pattern", period
+            self.basis, self._period = "backward" if passes else "pattern", period
             enough = (
                 span >= (_LONGEST_STEP_S if pipelined else _SETTLED_S)
                 and len(start) >= _SETTLED_STEPS * period
@@ -130,11 +177,10 @@ class Cadence:
             self._settled = bool(enough) or len(start) >= _HISTORY
         elif not self._period and self._seen >= _SLICE_AFTER_OPERATIONS:
             crowded = len(start) >= _HISTORY
-            if crowded and len(np.unique(channel)) > 1:
+            irregular = passes >= _IRREGULAR_AFTER_PASSES and span >= _IRREGULAR_AFTER_S and not pipelined
+            if (crowded or (irregular and not period)) and len(np.unique(channel)) > 1:
                 # A tensor group's thousands of calls leave no room for whole steps: go by the other groups.
-                self._ignored.append(int(np.bincount(channel).argmax()))
-                self._history = select(self._history, channel != self._ignored[-1])
-                self._seen = self._searched_at = len(self._history["start"])
-            elif not pipelined and (crowded or span >= _LONGEST_STEP_S or not len(in_use)):
+                self._ignore(int(np.bincount(channel[channel != _BACKWARD]).argmax()))
+            elif not pipelined and (crowded or span >= _LONGEST_STEP_S or irregular or not len(in_use)):
                 # Never in a pipeline, where a slice is a part of a step in which stages do different things.
                 self.basis = "slices"

@@ -8,7 +8,7 @@ from rankwatch._columns import MEASURE_NAMES, Array
 from rankwatch.anomalies import Cause
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
-from stream_processors.engine.arrays import typical
+from stream_processors.engine.arrays import medians_by, typical, widen
 from stream_processors.engine.windows import Windows
 
 # NVML's reasons for a lowered clock: thermal slowdown by software or hardware, and hardware slowdown or
@@ -68,11 +68,48 @@ def explain(windows: Windows, ranks: Array, peers: Array, share: float) -> Expla
     return _gpu(windows, ranks, peers) or _lost_time(windows, ranks, peers, share) or Explanation()
 
 
-def throttled_gpus(windows: Windows, peers: Array) -> Array:
-    """Tell for each rank whether its GPU's clock is held down by a fault, or far below the peers'."""
+def explain_gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation:
+    """Explain ranks whose GPUs are late although their hosts are on time."""
+    number, nodes = windows.roster.numbers(ranks)[0], wording.listing(windows.roster.node_names(ranks))
+    advice = (
+        f"The host of rank {number} queues its work on time, and its GPU takes longer over it. Compare that "
+        "GPU's clocks, temperature and other processes with a peer's, in nvidia-smi -q.",
+        f"Move the {wording.verb(ranks.tolist(), 'rank', 'ranks')} off {nodes}: if the job speeds up, "
+        "the GPU is at fault; if not, the rank has more to compute than its peers.",
+    )
+    return _gpu(windows, ranks, peers) or Explanation(Cause.GPU_SLOW, {}, advice)
+
+
+def unexplained_advice(
+    ranks: tuple[int, ...], nodes: tuple[str, ...], *, host_only: bool = False
+) -> tuple[str, ...]:
+    """Say how to tell the machine from the work when no sample shows a cause."""
+    look = "data loader, CPU load and logging" if host_only else "GPU clocks, CPU load and input"
+    return (
+        f"No sample shows a cause. Compare the {look} of rank {ranks[0]} with a peer's.",
+        f"Move the {wording.verb(ranks, 'rank', 'ranks')} off {wording.listing(nodes)}: if the "
+        "job speeds up, "
+        "the machine is at fault; if not, the rank's code or data is.",
+    )
+
+
+def throttled_in_roles(windows: Windows) -> Array:
+    """Return the ranks whose GPUs are throttled. Clocks are compared only within a role."""
+    role = widen(windows.steps.habits.roles.role, len(windows.live), -1)
+    clock = windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    known = np.flatnonzero(windows.live & np.isfinite(clock) & (role >= 0))
+    usual = np.full(len(clock), np.nan)
+    if len(known):
+        roles, medians = medians_by(role[known], clock[known])
+        alone = np.bincount(role[known])[role[known]] == 1
+        usual[known] = np.where(alone, np.nan, medians[roles.searchsorted(role[known])])
+    return np.flatnonzero(_throttled(windows, usual) & windows.live)
+
+
+def _throttled(windows: Windows, usual: Array | float) -> Array:
+    """Tell for each rank whether its GPU's clock is held down by a fault, or far below the usual."""
     reasons = _reasons(windows)
     clock = windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
-    usual = typical(clock[peers])
     # A brief slowdown that leaves the clock with its peers' explains nothing.
     faulty = (reasons & (_THERMAL | _HARDWARE) > 0) & ~(clock > 0.98 * usual)
     # A GPU with nothing to do lowers its clock too: that is a symptom.
@@ -86,7 +123,8 @@ def _reasons(windows: Windows) -> Array:
 
 
 def _gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation | None:
-    throttled = ranks[throttled_gpus(windows, peers)[ranks]]
+    usual = typical(windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)[peers])
+    throttled = ranks[_throttled(windows, usual)[ranks]]
     if 2 * len(throttled) < len(ranks) or not len(throttled):
         return None
     gauges, rank = windows.gauges, throttled[0]

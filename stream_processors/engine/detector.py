@@ -1,6 +1,6 @@
 """The contract between the engine and its detectors."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -13,6 +13,8 @@ from stream_processors.engine.pace import Pace
 from stream_processors.engine.windows import Windows
 
 Evidence = Mapping[str, float | str | bool | None]
+# The names of the detectors that name slow ranks, each by node. They look at each other's incidents.
+STRAGGLER, DEVICE_STRAGGLER, LATE_CALLS = "straggler", "device_straggler", "late_calls"
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,8 @@ class Verdict:
     # Subjects that are as they were, and those that are well again.
     standing: set[str] = field(default_factory=set)
     cleared: set[str] = field(default_factory=set)
+    # Those that another detector's incident now explains.
+    superseded: set[str] = field(default_factory=set)
 
 
 @dataclass
@@ -65,7 +69,8 @@ class View:
     replaced: list[int]
     # A recording has ended, and what is unfinished in it never finished.
     stalled: bool
-    # The running detector's open subjects, with their global ranks.
+    # Any detector's open subjects, with their global ranks; and those of the one that is running.
+    open_of: Callable[[str], Mapping[str, tuple[int, ...]]]
     open: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # The share of step time that the detectors so far account for.
     explained: float = 0.0
@@ -73,6 +78,8 @@ class View:
     suspects: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Something may be about to become an incident, so the next evaluation must not be put off.
     restless: bool = False
+    # The job's name for people.
+    job: str = ""
 
 
 class Detector(Protocol):

@@ -38,7 +38,7 @@ class Frame:
     operations: Columns
     # rank, mark, time.
     marks: Columns
-    # seat, entered, completed, awaited_peer, in the order of the batches.
+    # seat, entered, completed, awaited_peer, device_queue, in the order of the batches.
     progress: Columns
     # rank, measure, value, in the order of the batches.
     samples: Columns

@@ -96,7 +96,9 @@ class Incidents:
         for incident in self._open():
             if incident.detector != detector or incident.subject in found:
                 continue
-            if incident.subject in verdict.standing:
+            if incident.subject in verdict.superseded:
+                yield self._resolve(incident, Reason.SUPERSEDED, context)
+            elif incident.subject in verdict.standing:
                 incident.judged = now
             elif incident.subject in verdict.cleared:
                 incident.judged = now

@@ -15,6 +15,7 @@ from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from stream_processors.engine import summaries
 from stream_processors.engine.detector import View
 from stream_processors.engine.detectors import DETECTORS
+from stream_processors.engine.detectors.slowdown import SlowdownDetector
 from stream_processors.engine.incidents import Context
 from stream_processors.engine.intake import MAX_REPLAY_NS
 from stream_processors.engine.judging import Judge, Result, crossed
@@ -112,6 +113,8 @@ class JobJudge(Judge):
             life.restarts, life.restarted = life.restarts + 1, now
             yield from incidents.close(self._ending(batches), context)
             self._pace.restart()
+        if windows.switched:
+            self._pace.restart()
         yield from self._device_faults(batches, context)
 
         life.ended = bool(windows.roster.ended.any() and not windows.live.any())
@@ -119,7 +122,16 @@ class JobJudge(Judge):
             yield from incidents.close(self._ending(batches), context)
             return
         view = View(
-            now, self.judged_ns / 1e9, self.thresholds, windows, self._pace, samples, replaced, stalled
+            now,
+            self.judged_ns / 1e9,
+            self.thresholds,
+            windows,
+            self._pace,
+            samples,
+            replaced,
+            stalled,
+            incidents.open_subjects,
+            job=self.job.name or self.job.id,
         )
         for detector in self._detectors:
             view.open = incidents.open_subjects(detector.name)
@@ -152,8 +164,10 @@ class JobJudge(Judge):
         roster = self.windows.roster
         record.labels.update({**self.job.labels, **roster.shared_labels(roster.indexes(record.ranks))})
         if record.kind in _TIMED and self.windows.timing:
-            record.evidence["timing"] = self.windows.timing
-            if unseen := summaries.blind_spots(self.windows):
+            # A verdict from a look keeps its timing when the look is over.
+            if "timing" not in record.evidence.fields:
+                record.evidence["timing"] = self.windows.timing
+            if unseen := summaries.blind_spots(self.windows, str(record.evidence["timing"])):
                 record.evidence["not_seen"] = " ".join(unseen)
 
     def summary(self, state: str = "", time_ns: int = 0) -> Summary:
@@ -176,12 +190,21 @@ class JobJudge(Judge):
             repeated_batches=deliveries.repeated,
             missing_batches=self.intake.missing(),
             dropped_events=self._life.dropped_events,
+            slower_since_utc_ns=self._slower_since_ns(),
         )
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(windows, self.job.id))
         return Summary(
             format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.judged_ns, job=job
         )
+
+    def _slower_since_ns(self) -> int:
+        since = next(
+            each for each in self._detectors if isinstance(each, SlowdownDetector)
+        ).state.slower_since
+        # A third of what a slowdown must last: long enough to pass over a hiccup.
+        lasted = (self.judged_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
+        return self.epoch_ns + round(since * 1e9) if lasted else 0
 
     def _state(self) -> str:
         if self._life.ended:

@@ -43,6 +43,10 @@ class Roles:
         alike[ranks] = False
         return np.flatnonzero(alike)
 
+    def lone_stages(self) -> Array:
+        """Return the ranks that are a whole pipeline stage, and so have no peer."""
+        return np.array([stage[0] for stage in self.stages if len(stage) == 1], np.int64)
+
 
 class Habits:
     """Keeps what each seat does in most steps. A gather for a checkpoint must not make a pipeline."""

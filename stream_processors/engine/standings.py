@@ -11,6 +11,7 @@ class Standings:
 
     def __init__(self) -> None:
         self._numbers = np.zeros((3, 0), np.int64)
+        self.device_queue = np.zeros(0, np.uint8)
         # In job time.
         self.reported = np.zeros(0)
         self.moved = False
@@ -34,6 +35,7 @@ class Standings:
         """Take in one evaluation's progress."""
         self._numbers = widen(self._numbers, seats, -1)
         self.reported = widen(self.reported, seats, -np.inf)
+        self.device_queue = widen(self.device_queue, seats, 0)
         self.moved = False
         if progress:
             seat = progress["seat"]
@@ -43,4 +45,5 @@ class Standings:
                     np.count_nonzero((numbers.take(seat) != progress[name]) & known)
                 )
                 numbers[seat] = progress[name]
+            self.device_queue[seat] = progress["device_queue"]
             self.reported[seat] = now

@@ -12,8 +12,12 @@ from stream_processors.engine.arrays import distinct, place_among, select, widen
 from stream_processors.engine.cadence import Cadence
 from stream_processors.engine.clocks import Clocks
 from stream_processors.engine.coverage import Coverage
+from stream_processors.engine.device_steps import REPORTED_WITHIN_S
+from stream_processors.engine.feeds import step_timing
 from stream_processors.engine.frame import POINT_TO_POINT
+from stream_processors.engine.graphs import GRAPH_FEED
 from stream_processors.engine.matching import Collectives, match, needed_rows
+from stream_processors.engine.pairing import Calls
 from stream_processors.engine.roles import Habits
 from stream_processors.engine.roster import Feed, Roster
 from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
@@ -48,11 +52,14 @@ class Steps:
     """Cuts one feed's operations into steps."""
 
     def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self.timing = feed.timing
+        self.feed = feed
+        self.timing = step_timing(feed)
         self.window = StepWindow()
         self.habits = Habits()
         self.cadence: Cadence | None = None
+        # With enqueue times, the calls of ranks that share no collective with a peer, and which those are.
+        self.calls = Calls()
+        self._paired = np.zeros(0, np.int64)
         self.overlapped = np.zeros(0, bool)
         # By channel, the recent share of collectives whose match failed its check.
         self.unsound = np.zeros(0)
@@ -82,6 +89,8 @@ class Steps:
         self._latest_start = widen(self._latest_start, len(roster), -np.inf)
         if operations:
             operations = {**operations, "rank": roster.seats.rank.take(operations["seat"])}
+            if self.timing != self.feed.timing:
+                operations["end"] = operations["start"]
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
             self._hold(operations, len(roster))
         latest = self._latest_start + clocks.shift[roster.node]
@@ -102,8 +111,11 @@ class Steps:
         ready = len(cuts)
         if not final and ready > 1:
             # Operations under way at a cut have been reported once every rank has begun a later one.
-            passed = max(latest[active].min(), cuts[-2])
             reported = (coverage.until + clocks.shift)[roster.node[active]].min()
+            overdue = (
+                cuts[-2] if self.timing == self.feed.timing else min(cuts[-2], reported - REPORTED_WITHIN_S)
+            )
+            passed = max(latest[active].min(), overdue)
             ready = int(np.searchsorted(cuts, min(passed, reported), "right"))
         if ready > 1:
             starts = self._cuts[: ready - 1] + coverage.offset[node]
@@ -112,8 +124,9 @@ class Steps:
 
     @property
     def basis(self) -> str:
-        """What the steps are cut by: marks, pattern or slices. Empty until that is known."""
-        return self.cadence.basis if self.cadence else ""
+        """What the steps are cut by: marks, backward, pattern, graphs or slices. Empty until known."""
+        basis = self.cadence.basis if self.cadence else ""
+        return "graphs" if self.feed == GRAPH_FEED and basis != "slices" else basis
 
     def last(self) -> LastSteps:
         """Sum up the last steps."""
@@ -123,6 +136,7 @@ class Steps:
                 float(window["start"][-1]),
                 np.asarray(np.isfinite(window["outside"][-8:]).any(axis=0)),
             )
+            measured[self._paired[self._paired < len(measured)]] = True
         return LastSteps(
             window.step_time(16), start, measured, self.timing, self.basis, self.habits.roles.stages
         )
@@ -151,6 +165,7 @@ class Steps:
             start, end = operations["start"][rows], operations["end"][rows]
             p2p = POINT_TO_POINT[operations["op"][rows]]
             own = {"channel": channel, "token": token, "p2p": p2p, "start": start, "end": end}
+            cadence.note_numbers(channel[~p2p], operations["seq"][rows][~p2p])
         cadence.add(own, marks and select(marks, marks["rank"] == cadence.pacer))
         if not (final or (own and len(own["start"]))):
             return
@@ -162,7 +177,7 @@ class Steps:
 
     def _subgroups(self, rank: int, roster: Roster) -> Array:
         seats = roster.seats
-        channels = seats.channel[(seats.rank == rank) & (seats.feed == seats.feeds[self._feed])]
+        channels = seats.channel[(seats.rank == rank) & (seats.feed == seats.feeds[self.feed])]
         return np.asarray(
             channels[(seats.channel_size[channels] > 1) & (seats.channel_size[channels] < len(roster))]
         )
@@ -181,8 +196,11 @@ class Steps:
         enqueued = self.timing == Timing.TIMING_ENQUEUE
         operations = self._release(cuts, roster, clocks, enqueued=enqueued)
         counts = reduction.operation_counts(operations, cuts, len(roster))
-        seen = coverage.covers(cuts, clocks.shift)[:, roster.node] & (counts > 0)
+        covered = coverage.covers(cuts, clocks.shift)[:, roster.node]
+        seen = covered & (counts > 0)
         watched = seen[:, cadence.pacer]
+        if self.calls and not covered[:, self._paired].all():
+            self.calls = Calls()
         if not watched.any():
             return
         channels = len(roster.seats.channels)
@@ -194,6 +212,8 @@ class Steps:
         self._check(matched, channels)
         if watched.all():
             self.habits.update(operations, cuts, roster, world_size)
+        if enqueued:
+            self._keep_calls(operations, cuts, covered)
         by_rank = reduction.rank_figures(operations, matched, cuts, roster, self.timing, self.overlapped)
         figures = {
             "start": starts,
@@ -204,6 +224,14 @@ class Steps:
             **reduction.channel_figures(None if enqueued else matched, len(length), roster),
         }
         self.window.add(figures if watched.all() else select(figures, watched))
+
+    def _keep_calls(self, operations: Columns, cuts: Array, covered: Array) -> None:
+        graphs = self.feed == GRAPH_FEED
+        ranks = np.flatnonzero(np.isfinite(self._latest_start)) if graphs else self.habits.roles.lone_stages()
+        self._paired = ranks[covered[-1, ranks]]
+        if len(self._paired) and covered[:, self._paired].all():
+            within = (operations["step"] >= 0) & (operations["step"] < len(covered))
+            self.calls.add(cuts, select(operations, within & (graphs | POINT_TO_POINT[operations["op"]])))
 
     def _release(self, cuts: Array, roster: Roster, clocks: Clocks, *, enqueued: bool) -> Columns:
         """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, unpack
 from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
-from rankwatch.v1.events_pb2 import Batch
+from rankwatch.v1.events_pb2 import Batch, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
 from stream_processors.engine import wording
@@ -24,8 +24,13 @@ _MAX_CLOCKS = 4096
 _MAX_TROUBLES = 16
 # Heartbeats and watchdogs use less than this share of a core, or of a GPU's memory bandwidth.
 _IDLE_RATIO = 0.03
+# With device times beside the hosts', a rank's figures are the medians of this many steps.
+_DEVICE_STEPS = 8
 _BLIND_TO = {
-    "enqueue": "Only enqueue times are seen: they show a slow host, but not a slow GPU or a slow transfer.",
+    "enqueue": (
+        "Only enqueue times are seen: they show a slow host, but not a slow GPU or a slow transfer. "
+        "Naming those takes device times."
+    ),
     "device_duration": "Only durations are seen: they show who is late, but clocks rest on round trips.",
 }
 
@@ -55,9 +60,21 @@ def measured_ranks(windows: Windows) -> int:
     return int(np.count_nonzero(widen(windows.last_steps.measured, len(windows.live), False) & windows.live))
 
 
-def blind_spots(windows: Windows) -> list[str]:
-    """Return what limits a verdict on this job."""
-    found = [_BLIND_TO[windows.timing]] if windows.timing in _BLIND_TO else []
+def blind_spots(windows: Windows, timing: str) -> list[str]:
+    """Return what limits a verdict on this job that rests on one kind of timing."""
+    found = [_BLIND_TO[timing]] if timing in _BLIND_TO else []
+    last = windows.last_steps
+    if last.basis == "graphs":
+        found = [
+            "The job replays CUDA graphs, and nothing inside a graph is seen, even with device times: a host "
+            "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."
+        ]
+    if last.timing == Timing.TIMING_ENQUEUE and (lone := [s[0] for s in last.stages if len(s) == 1]):
+        numbers = windows.roster.numbers(np.array(lone))
+        found.append(
+            f"The pipeline has no replica of {wording.verb(numbers, 'rank', 'ranks')} "
+            f"{wording.listing(numbers)}: a stage with no peer is named only if it is seen to become slow."
+        )
     if 0 < (measured := measured_ranks(windows)) < windows.size:
         found.append(
             f"Only {measured:,} of {windows.size:,} ranks are measured: a fault on another cannot be named."
@@ -80,7 +97,7 @@ def blind_spots(windows: Windows) -> list[str]:
 
 def warnings(windows: Windows) -> list[str]:
     """Return the blind spots, and what is wrong with the job's nodes and collectors."""
-    found, roster = blind_spots(windows), windows.roster
+    found, roster = blind_spots(windows, windows.timing), windows.roster
     if silent := roster.node_names(np.flatnonzero(~windows.live & ~roster.ended)):
         found.append(f"No data comes from {wording.listing(silent)}.")
     if disputed := [roster.members.nodes[node] for node in np.flatnonzero(windows.clocks.disputed)]:
@@ -129,6 +146,11 @@ def of_ranks(windows: Windows, job_id: str, job_name: str, now: float, time_ns: 
         own = window["own"][recent].astype(float)
         figures["own_time_s"] = widen(median(own), len(roster))
         figures["wait_time_s"] = widen(median(window["length"][recent, None] - own), len(roster))
+    if windows.device and windows.device.flowing and len(windows.device.window):
+        own = median(windows.device.window["own"][-_DEVICE_STEPS:].astype(float))
+        step = windows.device.window.step_time(_DEVICE_STEPS)
+        figures["own_time_s"] = widen(np.clip(own, 0, step), len(roster))
+        figures["wait_time_s"] = step - figures["own_time_s"]
     living = np.flatnonzero(windows.live)
     living = living[np.argsort(roster.rank[living])]
     table = np.array(list(figures.values())).reshape(len(figures), len(roster))

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from rankwatch._columns import Array
-from rankwatch.v1.events_pb2 import Timing
+from rankwatch.v1.events_pb2 import DeviceQueue, Timing
 from stream_processors.engine.windows import Windows
 
 _SEES_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
@@ -23,6 +23,11 @@ class Waits:
     stuck: Array
     # In a group that waits, and has never said where it stands.
     unrecorded: Array
+    # Its host has queued an operation that others wait in, and its GPU is inside none.
+    not_started: Array
+    # A source says whether its GPU has work queued; and it has some.
+    queue_known: Array
+    queued: Array
     # The channel in which most members wait, and the number that they wait in.
     channel: int = -1
     seq: int = -1
@@ -49,10 +54,15 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         seats.channel
     ]
     sees_ends = (left >= 0) | (blocking & ~windows.coverage.partial[windows.roster.node[seats.rank]])
-    pending = current & sees_ends & (entered > completed)
+    queue = np.where(fresh, standings.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
+    has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
+    queued = has_queue & (queue != DeviceQueue.DEVICE_QUEUE_EMPTY)
+    pending = np.where(has_queue, queued, current & sees_ends & (entered > completed))
+    not_started = _not_started(windows, queue) & ~ranks(pending & ~has_queue)
+    on_gpus = (not_started, ranks(has_queue), ranks(queued))
     on_peer = fresh & (standings.awaited_peer >= 0)
     unrecorded = np.isinf(standings.reported)
-    if pending.any() or on_peer.any() or ends_only:
+    if pending.any() or on_peer.any() or ends_only or (has_queue.any() and has_queue[current].all()):
         waiting = ranks(pending | on_peer)
         behind = current & (entered < highest(entered, pending)) & ((entered >= 0) | (left < 0) | ends_only)
         awaited = ranks(behind)
@@ -61,7 +71,9 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
             if peer is not None:
                 awaited[peer] = True
         absent = awaited & ~waiting
-        stuck = ranks(pending & (completed < left))
+        # A GPU that has not been seen to start a collective may be waiting in another.
+        inside = ~has_queue | ((queue == DeviceQueue.DEVICE_QUEUE_STARTED) & ~not_started.any())
+        stuck = ranks(pending & inside & (completed < left))
         # The root of a broadcast leaves before the others arrive, so a rank held up elsewhere can look stuck.
         excused = ranks(pending & (_lowest(windows, current) <= completed))
         if np.any(stuck & ~excused) or absent.any():
@@ -81,15 +93,35 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
             absent = stuck
 
     if not pending.any():
-        return Waits(waiting, absent, stuck, np.zeros(len(waiting), bool))
-    near = np.isin(seats.channel, seats.channel[(absent | stuck)[seats.rank]])
-    chosen = pending & near & ~stuck[seats.rank]
+        return Waits(waiting, absent, stuck, np.zeros(len(waiting), bool), *on_gpus)
+    near = np.isin(seats.channel, seats.channel[(absent | stuck | not_started)[seats.rank]])
+    chosen = pending & near & ~(stuck | not_started)[seats.rank]
     chosen = chosen if chosen.any() else pending
     channel = int(np.bincount(seats.channel[chosen]).argmax())
     there = chosen & (seats.channel == channel)
     seq = int(completed[there].max() + 1 if completed[there].max() >= 0 else entered[there].min())
     unrecorded = ranks(unrecorded & (highest(entered, pending) >= 0)) & ~ranks(~unrecorded)
-    return Waits(waiting, absent, stuck, unrecorded, channel, seq)
+    return Waits(
+        waiting, absent, stuck, unrecorded, *on_gpus, channel, seq if np.any(entered[there] >= seq) else -1
+    )
+
+
+def _not_started(windows: Windows, queue: Array) -> Array:
+    """Tell by rank whether its GPU has reached none of the operations that its host has queued."""
+    seats, ranks = windows.roster.seats, len(windows.roster)
+    found = np.zeros(ranks, bool)
+    unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
+    if not unreached.any():
+        return found
+    # One source may know of a group what another does not.
+    group = np.unique([channel.group for channel in seats.channels], return_inverse=True)[1][seats.channel]
+    place = group * ranks + seats.rank
+    unknown = (queue == DeviceQueue.DEVICE_QUEUE_PENDING) & ~np.isin(place, place[unreached])
+    may_wait = seats.rank[unknown | (queue == DeviceQueue.DEVICE_QUEUE_STARTED)]
+    found[seats.rank[unreached]] = True
+    found[may_wait] = False
+    # If no GPU waits in an operation, all of them have stopped elsewhere.
+    return np.asarray(found & bool(len(may_wait)))
 
 
 def _lowest(windows: Windows, among: Array) -> Array:

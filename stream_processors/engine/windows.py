@@ -10,11 +10,14 @@ from rankwatch.v1.events_pb2 import Batch, Timing
 from stream_processors.engine.arrays import distinct, select
 from stream_processors.engine.clocks import Clocks
 from stream_processors.engine.coverage import Coverage
+from stream_processors.engine.device_steps import DeviceSteps
 from stream_processors.engine.feeds import Feeds
 from stream_processors.engine.frame import decode
 from stream_processors.engine.gauges import Gauges
+from stream_processors.engine.graphs import GRAPH_FEED, Graphs
 from stream_processors.engine.roster import Feed, Members, Roster
 from stream_processors.engine.standings import Standings
+from stream_processors.engine.step_window import StepWindow
 from stream_processors.engine.steps import LastSteps, Steps
 
 _TRUE_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
@@ -47,6 +50,10 @@ class Windows:
         self.restored_steps: LastSteps | None = None
         self.clocks.relink()
         self._feeds = Feeds()
+        self.graphs = Graphs()
+        self.device: DeviceSteps | None = None
+        # Whether the last evaluation went from eager steps to graphs or back, which take different times.
+        self.switched = False
         # Whether the last evaluation brought a sign that the job goes on.
         self.moved = False
         # Whether it brought a mark: of a step, a backward pass or a graph launch. Loading gives none.
@@ -70,10 +77,13 @@ class Windows:
         frame = decode(batches, indexes, coverage)
         self.refused = frame.left_out if roster.seats.overfull else 0
         self.gauges.update(frame.samples, len(roster), now)
+        operations = self.graphs.add_launches(frame.operations, frame.marks, roster, now)
         self.standings.update(frame.progress, len(roster.seats.rank), now)
-        self.moved = self.standings.moved or bool(frame.operations)
+        self.moved = self.standings.moved or bool(operations)
         self.marked = bool(frame.marks)
-        operations = self._of_chosen_feed(frame.operations)
+        self._choose_feeds(operations, now)
+        timed = self._of_feed(operations, self.device.feed) if self.device else {}
+        operations = self._of_feed(operations, self.steps.feed)
         self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, roster, coverage, now)
         if self._feeds.chosen:
             self.steps.update(
@@ -86,24 +96,49 @@ class Windows:
                 world_size=self.world_size,
                 final=final,
             )
+        if self.device:
+            full, role = self.steps.window, self.steps.habits.roles.role
+            self.device.update(timed, frame.marks, full, role, roster, self.clocks, now)
         if self.steps.window.fresh:
             self.restored_steps = None
         coverage.forget(self.steps.oldest_needed(roster, self.clocks), now, self.clocks.shift)
         return frame.samples, replaced
 
-    def _of_chosen_feed(self, operations: Columns) -> Columns:
-        seats, feeds = self.roster.seats, self._feeds
+    def _choose_feeds(self, operations: Columns, now: float) -> None:
+        feeds, before = self._feeds, self.steps
+        self.switched = False
         if not operations:
-            return operations
-        changed = feeds.update(seats, operations["seat"])
+            return
+        feeds.update(self.roster.seats, operations["seat"], eager=self.graphs.is_eager(now))
         assert feeds.chosen
-        if changed:
-            former_pacer, self.steps = self.steps.former_pacer, Steps(feeds.chosen)
-            self.steps.former_pacer = former_pacer
-        if len(seats.feeds) == 1:
+        if feeds.chosen != before.feed:
+            self.steps = Steps(feeds.chosen)
+            self.steps.former_pacer = before.former_pacer
+            self.switched = bool(before.timing) and GRAPH_FEED in (before.feed, feeds.chosen)
+        if feeds.device != (self.device and self.device.feed):
+            self.device = DeviceSteps(feeds.device) if feeds.device else None
+
+    def _of_feed(self, operations: Columns, feed: Feed) -> Columns:
+        seats = self.roster.seats
+        if not operations or len(seats.feeds) == 1:
             return operations
-        chosen = seats.feed[operations["seat"]] == seats.feeds[feeds.chosen]
+        chosen = seats.feed[operations["seat"]] == seats.feeds[feed]
         return select(operations, chosen) if chosen.any() else {}
+
+    @property
+    def has_device_times(self) -> bool:
+        """Whether device times are coming beside the hosts' times."""
+        return bool(self.device and self.device.flowing)
+
+    @property
+    def device_window(self) -> StepWindow | None:
+        """The steps of those device times, if the last evaluation added to them."""
+        return self.device.window if self.device and self.device.window.fresh else None
+
+    @property
+    def replays_graphs(self) -> bool:
+        """Whether the job's steps are launches of CUDA graphs."""
+        return self.last_steps.basis == "graphs"
 
     @property
     def last_steps(self) -> LastSteps:
@@ -114,6 +149,8 @@ class Windows:
     def timing(self) -> str:
         """The kind of timing that verdicts rest on, or an empty string before any group was seen."""
         timing = self.steps.timing or (self.restored_steps or self.steps).timing
+        if self.device and self.device.flowing:
+            timing = self.device.feed.timing
         # A job that is first seen in a stall has seats, but no operations to choose a feed by.
         timing = timing or min((feed.timing for feed in self.roster.seats.feeds), default=timing)
         return (

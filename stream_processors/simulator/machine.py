@@ -61,8 +61,11 @@ class Machine:
         self.delay = np.where(self.planted(FaultKind.HANG) > 0, np.inf, self.delay * scenario.step_s)
         self._link = self.planted(FaultKind.SLOW_LINK)
         self.host, self.gpu, self.work = self.delay.copy(), self.delay.copy(), self.delay.copy()
-        # Overlapped collectives run on a stream of their own.
-        self._stream = np.zeros(shape)
+        self.gpu[self.planted(FaultKind.STUCK_GPU) > 0] = np.inf
+        # Each group's collectives run on a stream of their own.
+        self._streams: dict[tuple[int, ...], Array] = {}
+        # The stages that began a backward pass, and when their hosts did.
+        self.backward_passes: list[tuple[slice, Array]] = []
 
     def planted(self, kind: FaultKind) -> Array:
         """Return the size of one kind of fault at each step and rank."""
@@ -85,6 +88,10 @@ class Machine:
         self.gpu[:, stages] = np.maximum(self.gpu[:, stages], self.host[:, stages]) + work
         self.host[:, stages] += share * self.scenario.step_s * _HOST_RATIO
 
+    def begin_backward(self, stages: slice = slice(None)) -> None:
+        """Note that hosts call the autograd engine."""
+        self.backward_passes.append((stages, self.host[:, stages].copy()))
+
     def read_loss(self) -> None:
         """Make the last stage's hosts wait for their GPUs, if they do that."""
         if self.scenario.host_sync == HostSync.LOSS:
@@ -103,14 +110,15 @@ class Machine:
         arrival: Array = np.maximum(self.gpu[:, stages], self.host[:, stages])
         if all(self.shape[axis] == 1 for axis in axes):
             return arrival
-        ready = np.maximum(arrival, self._stream[:, stages])
+        stream = self._streams.setdefault(axes, np.zeros(self.shape))
+        ready = np.maximum(arrival, stream[:, stages])
         node = self.node[:, stages]
         crosses = node.max(axes, keepdims=True) > node.min(axes, keepdims=True)
         last = ready.max(axes, keepdims=True)
         transfer = share * self.scenario.step_s * np.exp(self._random.normal(0, _TRANSFER_NOISE, last.shape))
         transfer *= 1 + crosses * self._link[:, stages].max(axes, keepdims=True)
         end: Array = last + transfer + self._random.uniform(0, self.scenario.end_spread_s, arrival.shape)
-        self._stream[:, stages] = end
+        stream[:, stages] = end
         # A host sees an operation from its own arrival; a GPU from when its stream gets to it.
         start = arrival if self.scenario.timing == "blocking" else ready
         self._record(Call(op, stages, axes, self.host[:, stages].copy(), start, end, int(share * 4e9)))

@@ -9,55 +9,68 @@ from stream_processors.simulator.scenario import Layout
 
 # Shares of a step's work.
 _FORWARD, _BACKWARD, _OPTIMIZER = 0.32, 0.64, 0.04
-_BUCKETS = 4
-_LAYERS = 4
 _MICROBATCHES_PER_STAGE = 2
+
+
+def _turn_back(machine: Machine) -> None:
+    machine.read_loss()
+    machine.begin_backward()
+
+
+def _layer(machine: Machine, share: float, op: Op.ValueType = Op.OP_ALL_REDUCE) -> None:
+    """Do one layer's part of a pass, with the collective of its tensor or expert group if it has one."""
+    machine.compute(share / machine.scenario.layers)
+    machine.collective(op, (PLACE,), 0.04 / machine.scenario.layers)
 
 
 def _data(machine: Machine) -> None:
     machine.compute(_OPTIMIZER + _FORWARD)
-    machine.read_loss()
+    _turn_back(machine)
     machine.compute(_BACKWARD)
     machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.1)
 
 
 def _ddp(machine: Machine) -> None:
-    machine.compute(_OPTIMIZER + _FORWARD)
-    machine.read_loss()
-    for _ in range(_BUCKETS):
-        machine.compute(_BACKWARD / _BUCKETS)
-        end = machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.08, wait=False)
+    layers = machine.scenario.layers
+    machine.compute(_OPTIMIZER)
+    for _ in range(layers):
+        _layer(machine, _FORWARD)
+    _turn_back(machine)
+    for _ in range(layers):
+        _layer(machine, _BACKWARD)
+        end = machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.32 / layers, wait=False)
     machine.wait(end)
 
 
 def _fsdp(machine: Machine) -> None:
+    layers = machine.scenario.layers
+
     def gather() -> Array:
-        return machine.collective(Op.OP_ALL_GATHER, (REPLICA,), 0.02, wait=False)
+        return machine.collective(Op.OP_ALL_GATHER, (REPLICA,), 0.08 / layers, wait=False)
 
     machine.compute(_OPTIMIZER)
     gathered = gather()
-    for _ in range(_LAYERS):
+    for _ in range(layers):
         machine.wait(gathered)
         gathered = gather()
-        machine.compute(_FORWARD / _LAYERS)
-    machine.read_loss()
-    for layer in range(_LAYERS):
+        _layer(machine, _FORWARD)
+    _turn_back(machine)
+    for layer in range(layers):
         machine.wait(gathered)
-        if layer < _LAYERS - 1:
+        if layer < layers - 1:
             gathered = gather()
-        machine.compute(_BACKWARD / _LAYERS)
-        end = machine.collective(Op.OP_REDUCE_SCATTER, (REPLICA,), 0.02, wait=False)
+        _layer(machine, _BACKWARD)
+        end = machine.collective(Op.OP_REDUCE_SCATTER, (REPLICA,), 0.08 / layers, wait=False)
     machine.wait(end)
 
 
 def _within_groups(machine: Machine, op: Op.ValueType) -> None:
     machine.compute(_OPTIMIZER)
     for share in (_FORWARD, _BACKWARD):
-        for _ in range(_LAYERS):
-            machine.compute(share / _LAYERS)
-            machine.collective(op, (PLACE,), 0.01)
+        for _ in range(machine.scenario.layers):
+            _layer(machine, share, op)
         if share == _FORWARD:
-            machine.read_loss()
+            _turn_back(machine)
     machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.06)
     # The gradient norm.
     machine.collective(Op.OP_ALL_REDUCE, (REPLICA, PLACE), 0.001)
@@ -87,6 +100,8 @@ def _pipeline(machine: Machine) -> None:
                 machine.receive(stage, stage - direction, sent.pop((stage, direction, batch)))
             del turns[0]
             own = slice(stage, stage + 1)
+            if direction < 0:
+                machine.begin_backward(own)
             machine.compute((_FORWARD if direction > 0 else _BACKWARD) / microbatches, own)
             machine.collective(Op.OP_ALL_REDUCE, (PLACE,), 0.04 / microbatches, own)
             if stage == stages - 1 and direction > 0:

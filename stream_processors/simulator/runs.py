@@ -8,12 +8,16 @@ import numpy as np
 
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Batch, Clock, Mark, ProcessState, Timing
-from stream_processors.engine.arrays import select
+from stream_processors.engine import Engine
+from stream_processors.engine.arrays import append, select
 from stream_processors.engine.batching import Sending, to_batches
+from stream_processors.engine.judging import Result
 from stream_processors.engine.recording import MemoryTable, OperationTable, Recording
+from stream_processors.simulator.gpu_reports import GpuReports
+from stream_processors.simulator.looks import Looks
 from stream_processors.simulator.machine import STAGE, Machine, check_size
 from stream_processors.simulator.programs import PROGRAMS
-from stream_processors.simulator.scenario import FaultKind, HostSync, Layout, Scenario, Times
+from stream_processors.simulator.scenario import DeviceTimes, FaultKind, HostSync, Layout, Scenario, Times
 
 # How long a hung job is watched.
 _HUNG_S = 240.0
@@ -54,11 +58,16 @@ class Run:
     # How long it is watched: past the last step, if it hangs.
     seconds: float
     _marks: Columns
+    # With enqueue times: each operation's times on its GPU.
+    _gpu_rows: Columns
 
-    def batches(self, *, start_utc_s: int | None = None, ended: bool = False) -> Iterator[Batch]:
+    def batches(
+        self, *, start_utc_s: int | None = None, ended: bool = False, looks: Looks | None = None
+    ) -> Iterator[Batch]:
         """Yield what the agents send, each with the offset that a round trip would have measured.
 
         `start_utc_s` moves the job in time. With `ended`, its processes exit after the last batch.
+        `looks` is asked for each batch, so what it orders meanwhile takes effect.
         """
         scenario, clocks = self.scenario, self.clocks
         index = {node_name(node): node for node in range(len(clocks.offset_s))}
@@ -68,7 +77,6 @@ class Run:
                 name: Clock(utc_offset_ns=-round(clocks.offset_s[node] * 1e9)) for name, node in index.items()
             },
             world_size=scenario.ranks,
-            mark=Mark.MARK_GRADIENTS_QUEUED if scenario.layout == Layout.DDP else Mark.MARK_STEP,
             marks=self._marks,
             without_agent=frozenset(
                 np.setdiff1d(np.arange(scenario.ranks), list(self.recording.nodes)).tolist()
@@ -79,9 +87,12 @@ class Run:
         asymmetry = random.uniform(-_ROUND_TRIP_ERROR_S, _ROUND_TRIP_ERROR_S, len(index))
         start = scenario.start_utc_s if start_utc_s is None else start_utc_s
         newest: dict[str, Batch] = {}
+        gpus = GpuReports(scenario, self._gpu_rows, looks) if self._gpu_rows else None
         for batch in to_batches(self.recording, sending):
             node = index[batch.node]
             elapsed = (batch.end_ns + batch.clock.utc_offset_ns) / 1e9 - scenario.start_utc_s
+            if gpus:
+                gpus.add_to(batch, node, elapsed)
             measured_s = asymmetry[node] - float(clocks.error_s(node, elapsed))
             batch.clock.utc_offset_ns = round(measured_s * 1e9) + (start - scenario.start_utc_s) * 10**9
             batch.clock.error_ns = round(_ROUND_TRIP_ERROR_S * 1e9)
@@ -115,6 +126,19 @@ def node_name(node: int) -> str:
     return f"sim-{node:04d}"
 
 
+def watch(job: Run) -> list[Result]:
+    """Return all that an engine says of a job, each of whose batches arrives soon after it ends."""
+    scenario, engine, results = job.scenario, Engine(), []
+    looks = Looks(scenario.start_utc_s) if scenario.device_times == DeviceTimes.LOOKS else None
+    for batch in job.batches(looks=looks):
+        new = engine.ingest(batch, batch.end_ns + batch.clock.utc_offset_ns + round(scenario.batch_s * 1e8))
+        if looks:
+            for result in new:
+                looks.follow(result)
+        results += new
+    return results + engine.finish()
+
+
 def simulate(scenario: Scenario) -> Iterator[Batch]:
     """Yield a scenario's batches in the order of time."""
     return run(scenario).batches()
@@ -139,7 +163,10 @@ def run(scenario: Scenario) -> Run:
     ranks = ranks[~np.isin(ranks // scenario.ranks_per_node, scenario.uncovered_nodes)]
 
     rows, groups = rows_of(machine, starts)
-    rows = select(rows, np.isfinite(rows["start"]) & np.isin(rows["rank"], ranks))
+    graph_from = scenario.steps if scenario.graph_from is None else scenario.graph_from
+    rows = select(
+        rows, np.isfinite(rows["start"]) & np.isin(rows["rank"], ranks) & (rows["step"] < graph_from)
+    )
     node = rows["rank"] // scenario.ranks_per_node
     finished = np.isfinite(rows["end"])
     start_ns = clocks.read_ns(node, rows["start"])
@@ -164,9 +191,46 @@ def run(scenario: Scenario) -> Run:
         nodes={rank: node_name(rank // scenario.ranks_per_node) for rank in ranks.tolist()},
         members={str(number): tuple(members.tolist()) for number, members in enumerate(groups)},
     )
-    marked = (rows["call"] == len(machine.calls) - 1) & scenario.marks
-    marks = {"rank": rows["rank"][marked], "time_ns": start_ns[marked]}
-    return Run(scenario, recording, clocks, starts, machine.work.reshape(scenario.steps, -1), end_s, marks)
+    marks = _marks(machine, rows, starts, graph_from)
+    marks = select(marks, np.isfinite(marks["time"]) & np.isin(marks["rank"], ranks))
+    marks["time_ns"] = clocks.read_ns(marks["rank"] // scenario.ranks_per_node, marks.pop("time"))
+    gpu_rows = {**rows, "start_ns": start_ns} if scenario.timing == Times.ENQUEUE else {}
+    work = machine.work.reshape(scenario.steps, -1)
+    return Run(scenario, recording, clocks, starts, work, end_s, marks, gpu_rows)
+
+
+def _marks(machine: Machine, rows: Columns, starts: Array, graph_from: int) -> Columns:
+    """Return each rank's marks. From outside, only DDP marks its steps, and every job its backward passes."""
+    scenario = machine.scenario
+    is_ddp, enqueued = scenario.layout == Layout.DDP, scenario.timing == Times.ENQUEUE
+    marked = scenario.marks and (is_ddp or not enqueued or scenario.device_times == DeviceTimes.ALWAYS)
+    last = select(rows, (rows["call"] == len(machine.calls) - 1) & marked)
+    mark = Mark.MARK_GRADIENTS_QUEUED if is_ddp else Mark.MARK_STEP
+    marks = {"rank": last["rank"], "mark": np.full(len(last["rank"]), mark), "time": last["start"]}
+    if not enqueued:
+        return marks
+    begins = _host_begins(machine, starts)
+    rank = np.broadcast_to(np.arange(scenario.ranks).reshape(1, *machine.shape[1:]), machine.shape)
+    eager, replayed = slice(graph_from), slice(graph_from, None)
+    for mark, steps, stages, times in (
+        *((Mark.MARK_BACKWARD, eager, *backward) for backward in machine.backward_passes),
+        (Mark.MARK_GRAPH_LAUNCH, replayed, slice(None), machine.delay),
+    ):
+        time = (begins[:, stages] + times)[steps].ravel()
+        marks = append(
+            marks, {"rank": rank[steps, stages].ravel(), "mark": np.full(len(time), mark), "time": time}
+        )
+    return marks
+
+
+def _host_begins(machine: Machine, starts: Array) -> Array:
+    """Return when each host begins to queue each step."""
+    scenario = machine.scenario
+    begins = np.broadcast_to(starts[:-1].reshape(-1, 1, 1, 1), machine.shape)
+    if scenario.host_sync != HostSync.LOGGER:
+        return begins
+    ahead = (np.arange(scenario.ranks).reshape(1, *machine.shape[1:]) > 0) & (machine.delay == 0)
+    return np.where(ahead, np.concatenate([[-scenario.step_s], starts[:-2]]).reshape(-1, 1, 1, 1), begins)
 
 
 def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
@@ -190,17 +254,14 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
 
     per_step, done = Counter(map(counter, range(len(machine.calls)))), Counter[object]()
     begins = np.broadcast_to(starts[:-1].reshape(-1, 1, 1, 1), machine.shape)
-    host_begins = begins
-    if scenario.host_sync == HostSync.LOGGER:
-        ahead = (rank > 0) & (machine.delay == 0)
-        host_begins = np.where(
-            ahead, np.concatenate([[-scenario.step_s], starts[:-2]]).reshape(-1, 1, 1, 1), begins
-        )
+    host_begins = _host_begins(machine, starts)
     parts: list[Columns] = []
     for number, call in enumerate(machine.calls):
         own = rank[:, call.stages]
         start, end = begins[:, call.stages] + call.start, begins[:, call.stages] + call.end
+        on_gpu: dict[str, Array | int] = {}
         if scenario.timing == Times.ENQUEUE:
+            on_gpu = {"gpu_start": start, "gpu_end": end, "group_peer": call.peer_stage}
             start = end = host_begins[:, call.stages] + call.queued
         stride = scenario.ranks // machine.shape[STAGE]
         columns = {
@@ -214,6 +275,7 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
             "size": call.size_bytes,
             "start": start,
             "end": end,
+            **on_gpu,
         }
         done[counter(number)] += 1
         parts.append(

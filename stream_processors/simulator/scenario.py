@@ -31,6 +31,15 @@ class Times(StrEnum):
     ENQUEUE = "enqueue"
 
 
+class DeviceTimes(StrEnum):
+    """When device times come beside enqueue times."""
+
+    OFF = "off"
+    # When a console with `--diagnose` would order them.
+    LOOKS = "looks"
+    ALWAYS = "always"
+
+
 class HostSync(StrEnum):
     """Where a host that runs ahead waits for its GPU."""
 
@@ -51,7 +60,10 @@ class FaultKind(StrEnum):
     SLOW_LINK = "slow_link"
     # Every rank.
     SLOWDOWN = "slowdown"
+    # The host stops.
     HANG = "hang"
+    # The GPU stops, and its host goes on queueing work.
+    STUCK_GPU = "stuck_gpu"
     # `size` is in bytes a second.
     LEAK = "leak"
     FRAGMENTATION = "fragmentation"
@@ -80,10 +92,16 @@ class Scenario:
     # The sizes of a tensor or expert group and of a pipeline, where the layout has them.
     group_size: int = 2
     stages: int = 4
+    # Layers, or gradient buckets. With `tensor_groups`, DDP's and FSDP's are split over groups too.
+    layers: int = 4
+    tensor_groups: bool = False
     steps: int = 100
     # The work in a step. Communication and waiting come on top.
     step_s: float = 1.0
     timing: str = Times.BLOCKING
+    device_times: str = DeviceTimes.OFF
+    # From this step on, each is replayed as one CUDA graph. It needs enqueue times.
+    graph_from: int | None = None
     host_sync: str = HostSync.STEP
     marks: bool = True
     faults: tuple[Fault, ...] = ()
@@ -115,7 +133,8 @@ class Scenario:
     def grid(self) -> tuple[int, int, int]:
         """Return the numbers of stages, of replicas, and of ranks in a tensor or expert group."""
         stages = self.stages if self.layout == Layout.PIPELINE else 1
-        width = self.group_size if self.layout in (Layout.TENSOR, Layout.PIPELINE, Layout.EXPERT) else 1
+        grouped = self.tensor_groups or self.layout in (Layout.TENSOR, Layout.PIPELINE, Layout.EXPERT)
+        width = self.group_size if grouped else 1
         return stages, self.ranks // max(stages * width, 1), width
 
     def check(self) -> None:

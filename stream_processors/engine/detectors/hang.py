@@ -1,12 +1,13 @@
 """Finds a job that has stopped moving, and the ranks that the others wait for."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch.anomalies import Cause, Kind, Severity
-from rankwatch.v1.events_pb2 import ProcessState
+from rankwatch.v1.events_pb2 import DeviceQueue, ProcessState, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.detector import Finding, Verdict, View
@@ -17,6 +18,9 @@ _SUBJECT = "job"
 _STEPS = 3
 # A rank that uses less of a core than this is not saving a checkpoint or compiling.
 _IDLE_RATIO = 0.02
+# A GPU that spins or is stuck runs a kernel all the time, and hardly touches its memory. One that works does.
+_BUSY_GPU_RATIO = 0.9
+_QUIET_MEMORY_RATIO = 0.03
 
 # For each cause: what the culprits do, in the singular and the plural, and the advice.
 _WORDS = {
@@ -51,6 +55,18 @@ _WORDS = {
         "or in a branch that only it took.",
     ),
 }
+# The same for a stuck GPU that is not inside a collective.
+_NOT_STARTED_WORDS = (
+    "has queued an operation that its GPU never started",
+    "have queued operations that their GPUs never started",
+    "The GPU of rank {rank} is stuck in the work before it. Look for an Xid in dmesg on {nodes}, and restart "
+    "the job without that GPU. If it stops at the same place on another GPU, one of its kernels never ends.",
+)
+_SPINNING_WORDS = (
+    "never arrived, as its GPU is busy and moves no memory",
+    "never arrived, as their GPUs are busy and move no memory",
+    _NOT_STARTED_WORDS[2],
+)
 
 
 @dataclass
@@ -99,10 +115,18 @@ class HangDetector:
         cause, culprits = self._culprits(view, waits)
         victims = waits.waiting & ~culprits
         stepping = view.pace.steps > 0
+        # No rank can be saving a checkpoint while its GPU has work queued, or spins.
+        everyone = np.count_nonzero(windows.live) == windows.size
+        blocked = everyone and bool((waits.queued | _spinning(view))[windows.live].all())
         if not victims.any():
             # With enqueue times, hosts that all stopped at the same collective show no wait. A server does
-            # the same when it is idle, so only a job that marks its steps can hang that way.
-            unseen = windows.timing == "enqueue" and windows.last_steps.basis == "marks" and not view.stalled
+            # the same when it is idle, so only a job that trains, or whose GPUs spin, can hang that way.
+            last = windows.last_steps
+            trains = last.basis == "marks" or (last.basis == "backward" and not waits.queue_known.any())
+            traffic = windows.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[windows.live]
+            working = np.all(traffic > _QUIET_MEMORY_RATIO)
+            stopped = (blocked and bool(last.basis)) or (trains and not working)
+            unseen = last.timing == Timing.TIMING_ENQUEUE and stopped and not view.stalled
             victims = windows.live & ~culprits & unseen
             if not (victims.any() or waits.stuck.any()):
                 return None
@@ -117,7 +141,10 @@ class HangDetector:
             busy_after = max(view.thresholds.hang_busy_after_s, 2 * state.longest_pause_s) * (
                 1 if stepping else 2
             )
-            if cause == Cause.UNKNOWN and not idle and still < busy_after:
+            # A GPU may run long kernels, as in an evaluation, so the job's own past pauses are allowed for.
+            on_gpus = (blocked or cause == Cause.GPU_STUCK) and still > 2 * state.longest_pause_s
+            sure = cause != Cause.UNKNOWN and (cause != Cause.GPU_STUCK or waits.stuck[culprits].all())
+            if not (sure or idle or on_gpus) and still < busy_after:
                 return None
         return Verdict([self._describe(view, waits, cause, culprits, victims)])
 
@@ -138,7 +165,9 @@ class HangDetector:
             if ranks.any():
                 return cause, ranks
         culprits = (waits.absent & windows.live) | waits.stuck | unrecorded
-        return Cause.GPU_STUCK if culprits.any() and waits.stuck[culprits].all() else Cause.UNKNOWN, culprits
+        culprits |= waits.not_started
+        on_gpu = waits.stuck | waits.not_started | _spinning(view)
+        return Cause.GPU_STUCK if culprits.any() and on_gpu[culprits].all() else Cause.UNKNOWN, culprits
 
     def _describe(self, view: View, waits: Waits, cause: Cause, culprits: Array, victims: Array) -> Finding:
         roster = view.windows.roster
@@ -152,19 +181,18 @@ class HangDetector:
             else f"The job has stood still for {wording.duration(view.now - started)}"
         )
         waits_in = f"{wording.count(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'}"
-        waits_in += f", first in collective {waits.seq} of group {group}." if group is not None else "."
+        where = f"collective {waits.seq}" if waits.seq >= 0 else "a send or receive"
+        waits_in += f", first in {where} of group {group}." if group is not None else "."
         if numbers:
             singular, plural, advice = _WORDS[cause]
+            if cause == Cause.GPU_STUCK and not waits.stuck[culprits].all():
+                singular, plural, advice = _NOT_STARTED_WORDS if waits.not_started.any() else _SPINNING_WORDS
             advice = advice.format(rank=numbers[0], nodes=wording.listing(nodes))
             who = wording.ranks_on(numbers, nodes)
             summary += f": r{who[1:]} {wording.verb(numbers, singular, plural)}, and {waits_in}"
         else:
             summary += f", and no measured rank stands out: {waits_in}"
-            advice = (
-                "Compare the ranks' stacks with py-spy dump. If all are in the same collective, "
-                "check the network "
-                "and the ranks that are not measured; if not, they called collectives in different orders."
-            )
+            advice = _how_to_find(view, waits)
         missing = roster.numbers(np.flatnonzero(culprits & waits.unrecorded))
         return Finding(
             subject=_SUBJECT,
@@ -181,8 +209,43 @@ class HangDetector:
                 "stalled_s": None if view.stalled else view.now - started,
                 "waiting_ranks": waiting,
                 "group": group,
-                "seq": waits.seq if group is not None else None,
+                "seq": waits.seq if waits.seq >= 0 else None,
                 "ranks_without_record": wording.listing(missing) or None,
             },
             advice=(advice,),
         )
+
+
+def _spinning(view: View) -> Array:
+    """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
+    gauges = view.windows.gauges
+    gpus = [labels.get("gpu_uuid") for labels in view.windows.roster.members.labels]
+    users = Counter(gpus)
+    return np.asarray(
+        (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
+        & (gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= _QUIET_MEMORY_RATIO)
+        & np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
+    )
+
+
+def _how_to_find(view: View, waits: Waits) -> str:
+    """Return the advice for a hang with no culprit."""
+    xid = "Look for an Xid in dmesg on each node, and check the network."
+    if view.windows.replays_graphs:
+        return f"The GPUs have stopped inside a CUDA graph, where nothing shows which stopped first. {xid}"
+    if not waits.queued.any():
+        return (
+            "Compare the ranks' stacks with py-spy dump. If all are in the same collective, check the "
+            "network and the ranks that are not measured; if not, they called collectives in different "
+            "orders."
+        )
+    if np.any(view.windows.standings.device_queue == DeviceQueue.DEVICE_QUEUE_STARTED):
+        return (
+            "The GPUs wait inside their collectives. Check the network and the ranks that are not measured, "
+            "and whether ranks call their collectives in different orders."
+        )
+    return (
+        f"The hosts have queued work that the GPUs do not finish. {xid} Only device times show which GPU "
+        "stopped, and only if they were on before the hang: start the job with rankwatch run "
+        "--device-timing, or run rankwatch with --diagnose."
+    )

@@ -1,21 +1,25 @@
 """Finds groups whose transfers take longer than they did for the same payload, once all have arrived."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, Array
 from rankwatch.anomalies import Cause, Kind
+from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.arrays import distinct, median, typical, widen
 from stream_processors.engine.detector import Finding, Verdict, View
+from stream_processors.engine.detectors.held import Held, hold, verdict_on
+from stream_processors.engine.leads import LEAST_NIC_ERRORS_PER_S
 from stream_processors.engine.pace import BASELINE_STEPS, RECENT_STEPS, follow
+from stream_processors.engine.step_window import StepWindow
 
 _SUBJECT = "job"
 # Counters that point to a node, each with the level below which it means nothing.
 _COUNTERS = (
-    (Measure.MEASURE_NIC_ERRORS_PER_S, 0.1),
+    (Measure.MEASURE_NIC_ERRORS_PER_S, LEAST_NIC_ERRORS_PER_S),
     (Measure.MEASURE_TCP_RETRANSMITS_PER_S, 1.0),
 )
 # gloo moves data with the CPU, so ranks kept from their cores for this share of the time transfer slowly.
@@ -31,6 +35,8 @@ class _State:
     channels: list[str] = field(default_factory=list)
     usual: Array = field(default_factory=lambda: np.zeros((3, 0)))
     since: float = np.nan
+    # What a look found.
+    held: Held = field(default_factory=dict)
 
 
 class NetworkDetector:
@@ -44,8 +50,23 @@ class NetworkDetector:
         self._numbered_for: object = None
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps."""
-        window, state, thresholds = view.windows.steps.window, self.state, view.thresholds
+        """Judge the fresh steps. Beside enqueue times, only device times show transfers."""
+        windows, state = view.windows, self.state
+        if windows.steps.timing != Timing.TIMING_ENQUEUE:
+            return self._judge(view, windows.steps.window)
+        if not windows.has_device_times:
+            state.since = np.nan
+        if (window := windows.device_window) and (verdict := self._judge(view, window)):
+            step = window.step_time(BASELINE_STEPS)
+            if verdict.cleared:
+                state.held.clear()
+            for finding in verdict.findings:
+                timed = replace(finding, evidence={**finding.evidence, "timing": windows.timing})
+                hold(state.held, timed, view.now, step, (finding.cost or 0) * step)
+        return verdict_on(state.held, view)
+
+    def _judge(self, view: View, window: StepWindow) -> Verdict | None:
+        state, thresholds = self.state, view.thresholds
         if not window.fresh or len(window) < BASELINE_STEPS or view.windows.steps.basis == "slices":
             return None
         lately = median(

@@ -1,26 +1,32 @@
 """Finds steps that are longer than the job's own past, for no reason that another detector has found."""
 
+import shlex
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from rankwatch.anomalies import Kind
+from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine import causes, wording
+from stream_processors.engine import causes, leads, wording
 from stream_processors.engine.arrays import MAD_TO_SIGMA, typical
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
+from stream_processors.engine.step_window import StepWindow
 
 _SUBJECT = "job"
 # The rise must exceed the standard error of the two medians by this factor.
 _STANDARD_ERRORS = 4.0
 # Other detectors' costs are estimates, so they count for more than they state.
 _EXPLAINED_MARGIN = 2.0
+# A server replays a graph for each token, in less than this, and takes longer whenever its batch grows.
+_LONGEST_TOKEN_S = 0.1
 
 
 @dataclass
 class _State:
     since: float = np.nan
+    # When steps became longer by as much as a straggler makes them, with nothing to explain it.
+    slower_since: float = np.nan
 
 
 class SlowdownDetector:
@@ -35,19 +41,23 @@ class SlowdownDetector:
         """Judge the fresh steps."""
         steps, usual = view.windows.steps, view.pace.usual_s
         window = steps.window
+        if np.isnan(usual):
+            self.state.slower_since = np.nan
         if not window.fresh or len(window) < BASELINE_STEPS or np.isnan(usual):
             return None
-        if steps.basis == "slices":
+        serving = steps.basis == "graphs" and usual < _LONGEST_TOKEN_S and not view.windows.graphs.trains
+        if steps.basis == "slices" or serving:
             return None
         everyone = np.flatnonzero(view.windows.live)
         throttled = everyone[:0]
         if steps.timing == Timing.TIMING_ENQUEUE and not len(view.suspects):
-            throttled = everyone[causes.throttled_gpus(view.windows, everyone)[everyone]]
+            throttled = causes.throttled_in_roles(view.windows)
         to_blame = 0 < 2 * len(throttled) <= len(everyone)
 
         lengths = window["length"][-BASELINE_STEPS:]
         step = window.step_time(BASELINE_STEPS)
         noise = typical(np.abs(np.diff(window["length"]))) * MAD_TO_SIGMA / np.sqrt(BASELINE_STEPS)
+        self._note_small_rise(view, step, _STANDARD_ERRORS * noise)
         least = view.thresholds.straggler_excess_ratio if to_blame else view.thresholds.slowdown_ratio
         least = max(least * usual, _STANDARD_ERRORS * noise) * (0.5 if view.open else 1)
         if step - usual < least:
@@ -56,9 +66,12 @@ class SlowdownDetector:
         if np.isnan(self.state.since):
             self.state.since = float(window["start"][-BASELINE_STEPS:][np.argmax(lengths >= usual + least)])
         slow = window["length"][window.since(self.state.since)]
+        explained = step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least
+        if view.open and explained:
+            self.state.since = np.nan
+            return Verdict(superseded={_SUBJECT})
         if not view.open:
             persist = view.thresholds.straggler_persist_s if to_blame else view.thresholds.slowdown_persist_s
-            explained = step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least
             pending = len(view.suspects) and not view.explained
             enough = to_blame or len(slow) >= BASELINE_STEPS
             if view.now - self.state.since < persist or explained or pending or not enough:
@@ -70,6 +83,8 @@ class SlowdownDetector:
 
         step = max(typical(slow), usual + least)
         explanation = causes.explain(view.windows, everyone, everyone[:0], 1 - usual / step)
+        if explanation.cause == Cause.UNKNOWN:
+            explanation = _unexplained(view)
         rise = f"{wording.percent(step / usual - 1)} slower: a step takes {wording.duration(step)}"
         rise += f", up from {wording.duration(usual)}."
         finding = Finding(
@@ -80,13 +95,13 @@ class SlowdownDetector:
             summary=f"The whole job runs {rise}",
             cost=1 - usual / step,
             evidence={"step_time_s": step, "usual_step_time_s": usual, **explanation.evidence},
-            advice=explanation.advice or _advice(view),
+            advice=explanation.advice,
         )
         if not to_blame:
             return Verdict([finding])
         roster = view.windows.roster
         others = np.setdiff1d(everyone, throttled)
-        explanation = causes.explain(view.windows, throttled, others, 0)
+        explanation = causes.explain(view.windows, throttled, steps.habits.roles.peers(throttled), 0)
         numbers, nodes = roster.numbers(throttled), roster.node_names(throttled)
         has = wording.verb(numbers, "has a throttled GPU", "have throttled GPUs")
         finding = replace(
@@ -102,15 +117,44 @@ class SlowdownDetector:
         )
         return Verdict([finding])
 
+    def _note_small_rise(self, view: View, step: float, noise: float) -> None:
+        """Follow a rise that device times could explain. One slow stage of a pipeline adds only a tenth."""
+        state, usual = self.state, view.pace.usual_s
+        least = max(view.thresholds.straggler_excess_ratio * usual, noise)
+        least *= 1 if np.isnan(state.slower_since) else 0.5
+        blind = view.windows.steps.timing == Timing.TIMING_ENQUEUE and not view.windows.replays_graphs
+        if not blind or step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least:
+            state.slower_since = np.nan
+        elif np.isnan(state.slower_since):
+            state.slower_since = float(view.windows.steps.window["start"][-BASELINE_STEPS // 2])
 
-def _advice(view: View) -> tuple[str, ...]:
+
+def _unexplained(view: View) -> causes.Explanation:
+    """Say how to find the cause, and what points to a GPU or a link without proving it."""
+    windows = view.windows
     shared = (
         "Look at what all ranks share: the data source, the network, or a change in batch or sequence length."
     )
-    if view.windows.steps.timing != Timing.TIMING_ENQUEUE:
-        return (f"No rank stands out. {shared}",)
-    return (
-        "Host times cannot show one slow GPU or link. Device times can: switch on the NCCL Inspector or the "
-        "probe's CUDA events.",
-        shared,
+    if windows.steps.timing != Timing.TIMING_ENQUEUE:
+        return causes.Explanation(advice=(f"No rank stands out. {shared}",))
+    found = [lead for lead in (leads.busier_gpu(windows), leads.troubled_link(windows)) if lead]
+    timed = windows.device.window if windows.device else ()
+    if windows.replays_graphs:
+        how = "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
+    elif windows.device and len(timed) >= BASELINE_STEPS and _all_slow(windows.device.window, view):
+        how = "Device times show no rank that stands out."
+    else:
+        how = (
+            "Host times cannot show one slow GPU or link. Device times can, with no restart: "
+            f"rankwatch device-timing {'-- ' * view.job.startswith('-')}{shlex.quote(view.job)}"
+        )
+    evidence = {name: value for lead in found for name, value in lead.evidence.items()}
+    return causes.Explanation(
+        Cause.UNKNOWN, evidence, (how, *(line for lead in found for line in lead.advice), shared)
     )
+
+
+def _all_slow(timed: StepWindow, view: View) -> bool:
+    """Tell whether the last look saw the job at its present pace."""
+    now = view.windows.steps.window.step_time(BASELINE_STEPS)
+    return timed.step_time(BASELINE_STEPS) >= (now + view.pace.usual_s) / 2

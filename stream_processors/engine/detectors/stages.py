@@ -10,7 +10,6 @@ from stream_processors.engine import causes, wording
 from stream_processors.engine.arrays import mean, median, typical
 from stream_processors.engine.comparison import LEAST_STEPS, compare
 from stream_processors.engine.detector import Finding, Verdict, View
-from stream_processors.engine.detectors.straggler import unexplained_advice
 from stream_processors.engine.pace import BASELINE_STEPS, RECENT_STEPS
 
 # Stages between the first and the last are cut alike, so a smaller excess than theirs means something.
@@ -137,7 +136,7 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
         summary = (
             f"{who} {works} {wording.percent(excess_ratio)} longer per step than the other stages; {slower}"
         )
-        advice = explanation.advice or unexplained_advice(numbers, nodes)
+        advice = explanation.advice or causes.unexplained_advice(numbers, nodes)
         evidence.update(explanation.evidence)
     else:
         kind, cause = Kind.IMBALANCE, Cause.PIPELINE_STAGE

@@ -10,7 +10,7 @@ from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import blame, causes, wording
 from stream_processors.engine.arrays import distinct, median, or_zero, widen, without
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
-from stream_processors.engine.detector import Finding, Verdict, View
+from stream_processors.engine.detector import DEVICE_STRAGGLER, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
 
 
@@ -28,7 +28,7 @@ class _State:
 class StragglerDetector:
     """The slow ranks of one node make one incident."""
 
-    name = "straggler"
+    name = STRAGGLER
 
     def __init__(self) -> None:
         self.state = _State()
@@ -69,7 +69,12 @@ class StragglerDetector:
             window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
         )
         culprits = np.flatnonzero((guilty & lasted) | (named & np.isfinite(state.since + recent)))
-        verdict = Verdict()
+        # Device times know better whether it is the host or the GPU.
+        timed = roster.indexes([rank for ranks in view.open_of(DEVICE_STRAGGLER).values() for rank in ranks])
+        culprits = without(culprits, timed)
+        verdict = Verdict(
+            superseded={s for s, r in view.open.items() if np.isin(roster.indexes(r), timed).all()}
+        )
         for node in distinct(roster.node[culprits]):
             verdict.findings.append(
                 self._describe(view, comparisons, culprits[roster.node[culprits] == node])
@@ -183,18 +188,5 @@ class StragglerDetector:
                 "clock_error_s": windows.clock_error(np.append(peers, ranks)),
                 **explanation.evidence,
             },
-            advice=explanation.advice or unexplained_advice(numbers, nodes, host_only=enqueued),
+            advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=enqueued),
         )
-
-
-def unexplained_advice(
-    ranks: tuple[int, ...], nodes: tuple[str, ...], *, host_only: bool = False
-) -> tuple[str, ...]:
-    """Say how to tell the machine from the work when no sample shows a cause."""
-    look = "data loader, CPU load and logging" if host_only else "GPU clocks, CPU load and input"
-    return (
-        f"No sample shows a cause. Compare the {look} of rank {ranks[0]} with a peer's.",
-        f"Move the {wording.verb(ranks, 'rank', 'ranks')} off {wording.listing(nodes)}: if the "
-        "job speeds up, "
-        "the machine is at fault; if not, the rank's code or data is.",
-    )

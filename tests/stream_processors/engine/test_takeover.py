@@ -56,8 +56,7 @@ def job_figures(results):
         ({}, (140, 140, 175), [5]),
         ({"dies_after_s": 0}, (140, 140, 175), [4, 5]),
         ({"dies_after_s": 6.5, "step_s": 2.0}, (290,), [4, 5]),
-        # Enqueue times cannot tell the culprit from a stage that waits for it.
-        ({"layout": "pipeline", "stages": 2, "timing": "enqueue"}, (260,), []),
+        ({"layout": "pipeline", "stages": 2, "timing": "enqueue"}, (260,), [5]),
     ],
 )
 def test_a_hang_that_is_older_than_the_replay_keeps_its_culprits_and_figures(job, moments_s, ranks):

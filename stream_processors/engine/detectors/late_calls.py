@@ -1,0 +1,134 @@
+"""Names a host whose sends, receives or graph launches became late as the steps became longer.
+
+It serves the ranks that share no collective with a peer: stages with no replica, and jobs replayed as graphs.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch.anomalies import Kind
+from stream_processors.engine import causes, pairing, wording
+from stream_processors.engine.arrays import distinct, median, typical, without
+from stream_processors.engine.comparison import LEAST_STEPS
+from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, Finding, Verdict, View
+from stream_processors.engine.detectors.held import Held, hold, verdict_on
+
+# A host must have become late by this share of what the steps have gained.
+_EXPLAINS_RATIO = 0.6
+# A stage at either end often reads a result in mid-step, and is late from there on whichever stage is slow.
+_EARLIEST_CALLS = 0.1
+
+
+@dataclass
+class _State:
+    held: Held = field(default_factory=dict)
+
+
+class LateCallsDetector:
+    """The late hosts of one node make one incident."""
+
+    name = LATE_CALLS
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+    def evaluate(self, view: View) -> Verdict | None:
+        """Judge the fresh steps."""
+        steps, usual, state = view.windows.steps, view.pace.usual_s, self.state
+        if not (steps.calls or state.held or view.open):
+            return None
+        rise = steps.window.step_time(LEAST_STEPS) - usual
+        if steps.calls and steps.window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual:
+            view.restless |= not state.held
+            change = steps.calls.change(usual + rise / 2, LEAST_STEPS)
+            if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
+                self._look(view, change)
+        # Device times know better whether it is the host or the GPU.
+        superseded = set(view.open_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
+        for subject in superseded:
+            state.held.pop(subject, None)
+        verdict = verdict_on(state.held, view)
+        if verdict:
+            verdict.superseded = superseded
+        return verdict
+
+    def _look(self, view: View, change: pairing.Change) -> None:
+        roster, rise = view.windows.roster, change.after_s - change.before_s
+        if rise < view.thresholds.straggler_excess_ratio * change.before_s:
+            return
+        late = _late_launches(view, change) if view.windows.replays_graphs else _late_messages(view, change)
+        culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
+        for node in distinct(roster.node[culprits]):
+            ranks = culprits[roster.node[culprits] == node]
+            others = without(np.flatnonzero(view.windows.live), culprits)
+            finding = _describe(view, ranks, others, typical(late[ranks]), change)
+            hold(self.state.held, finding, view.now, change.after_s, rise)
+
+
+def _late_launches(view: View, change: pairing.Change) -> Array:
+    """Return by rank how much later than the others it has become."""
+    launches = view.windows.steps.calls.launches(view.windows.roster.seats)
+    late = np.full(len(view.windows.roster), np.nan)
+    reference = max(launches.values(), key=len)
+    for rank, times in launches.items():
+        if found := pairing.lateness(times, reference, change):
+            late[rank] = typical(found[1]) - typical(found[0])
+    return np.asarray(late - median(late, lower=True))
+
+
+def _late_messages(view: View, change: pairing.Change) -> Array:
+    """Return for each lone stage how much later it has become, against the partner where that is least."""
+    roster, roles = view.windows.roster, view.windows.steps.habits.roles
+    pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
+    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats):
+        if found := pairing.lateness(sends, receives, change):
+            pairs[sender][receiver].append(found)
+            pairs[receiver][sender].append((-found[0], -found[1]))
+    late = np.full(len(roster), np.nan)
+    for rank in roles.lone_stages().tolist():
+        if rank in pairs and not roles.open_ended[rank]:
+            share = 0.5 if len(pairs[rank]) > 1 else _EARLIEST_CALLS
+            late[rank] = min(
+                np.quantile(after, share) - np.quantile(before, share)
+                for directions in pairs[rank].values()
+                for before, after in directions
+            )
+    return late
+
+
+def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pairing.Change) -> Finding:
+    roster = view.windows.roster
+    numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+    explanation = causes.explain(view.windows, ranks, others, late_s / change.after_s)
+    their = wording.verb(numbers, "its", "their")
+    if view.windows.replays_graphs:
+        what = f"{wording.verb(numbers, 'launches', 'launch')} {their} graphs"
+    else:
+        what = f"{wording.verb(numbers, 'queues', 'queue')} {their} sends and receives"
+    return Finding(
+        subject=nodes[0],
+        kind=Kind.STRAGGLER,
+        cause=explanation.cause,
+        started=change.onset,
+        ranks=numbers,
+        nodes=nodes,
+        victims=roster.numbers(others),
+        summary=(
+            f"{wording.ranks_on(numbers, nodes)} {what} {wording.duration(late_s)} later than before in each "
+            f"{wording.duration(change.after_s)} step; the job runs "
+            f"{wording.percent(change.after_s / change.before_s - 1)} slower."
+        ),
+        cost=1 - change.before_s / change.after_s,
+        evidence={
+            "excess_ratio": late_s / change.before_s,
+            "excess_s": late_s,
+            "step_time_s": change.after_s,
+            "steps": change.steps,
+            "peer_rank": roster.middle(others),
+            **explanation.evidence,
+        },
+        advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=True),
+    )

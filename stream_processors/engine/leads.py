@@ -1,0 +1,63 @@
+"""Samples that point to a GPU or a link without proving it. They go into advice, and never name a rank."""
+
+import numpy as np
+
+from rankwatch._columns import MEASURE_NAMES
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine import wording
+from stream_processors.engine.arrays import median, typical
+from stream_processors.engine.causes import Explanation
+from stream_processors.engine.windows import Windows
+
+# A GPU that waits in NCCL keeps only a few of its SMs busy, so the one that all wait for is the busiest.
+_ACTIVITY = (
+    (Measure.MEASURE_GPU_SM_ACTIVE_RATIO, "SMs are"),
+    (Measure.MEASURE_GPU_TENSOR_ACTIVE_RATIO, "tensor cores are"),
+)
+# It must be this much busier than its role's median, and by this many times the spread of the others.
+_BUSIER_RATIO = 1.08
+_SPREADS = 2.0
+_LEAST_ACTIVITY = 0.05
+# Below this, errors on a port mean nothing.
+LEAST_NIC_ERRORS_PER_S = 0.1
+
+
+def busier_gpu(windows: Windows) -> Explanation | None:
+    """Return the GPU whose activity is furthest above that of its role, if one stands apart."""
+    roster = windows.roster
+    for measure, what in _ACTIVITY:
+        activity, found = windows.gauges.smoothed(measure), []
+        for sets in windows.steps.habits.roles.peer_sets:
+            values = activity[sets]
+            ordered = np.sort(np.nan_to_num(values), axis=1)
+            top, usual = ordered[:, -1], median(values, 1, lower=True)
+            apart = (top >= _BUSIER_RATIO * usual) & (top - usual >= _SPREADS * (ordered[:, -2] - usual))
+            for role in np.flatnonzero(apart & (usual >= _LEAST_ACTIVITY)).tolist():
+                found.append((top[role] / usual[role], sets[role, np.nanargmax(values[role])], usual[role]))
+        if found:
+            _, rank, peers = max(found)
+            ranks, name = np.array([rank]), MEASURE_NAMES[measure]
+            who = wording.ranks_on(roster.numbers(ranks), roster.node_names(ranks))
+            advice = (
+                f"A lead, not a verdict: on the GPU of r{who[1:]}, the {what} active "
+                f"{wording.percent(activity[rank])} of the time, against {wording.percent(peers)} on its "
+                "peers'. The others may be waiting for it."
+            )
+            evidence = {"lead_rank": roster.rank[rank], name: activity[rank], f"peer_{name}": peers}
+            return Explanation(evidence=evidence, advice=(advice,))
+    return None
+
+
+def troubled_link(windows: Windows) -> Explanation | None:
+    """Return the nodes whose RDMA ports count errors, which includes a link that goes down."""
+    measure = Measure.MEASURE_NIC_ERRORS_PER_S
+    errors = np.nan_to_num(windows.gauges.smoothed(measure)) * windows.live
+    if errors.max(initial=0) < LEAST_NIC_ERRORS_PER_S:
+        return None
+    ranks = np.flatnonzero(errors >= errors.max() / 3)
+    rate = typical(errors[ranks])
+    advice = (
+        f"A lead, not a verdict: {wording.listing(windows.roster.node_names(ranks))}: {rate:,.1f} errors "
+        "a second on RDMA ports. Check the link, its cable and the switch port."
+    )
+    return Explanation(evidence={MEASURE_NAMES[measure]: rate}, advice=(advice,))

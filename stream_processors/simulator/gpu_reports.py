@@ -1,0 +1,104 @@
+"""What agents add to a CUDA job's enqueue times: how far each GPU has got, and device times."""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns, pack, unpack
+from rankwatch.v1.events_pb2 import Batch, DeviceQueue, Operations, Progress, Timing
+from stream_processors.engine.arrays import append, select
+from stream_processors.simulator.looks import Looks
+from stream_processors.simulator.scenario import DeviceTimes, Scenario
+
+# A rank reports an operation this long after its GPU has finished it.
+_REPORTED_AFTER_S = (0.5, 3.0)
+# Ranks begin and end a look up to this far apart.
+_APART_S = 2.0
+# Later than any job ends. Seats lie this far apart on one axis, so that one search serves them all.
+_NEVER_S = 1e7
+
+
+class GpuReports:
+    """Rewrites the batches of a job with enqueue times."""
+
+    def __init__(self, scenario: Scenario, rows: Columns, looks: Looks | None) -> None:
+        self._scenario, self._rows, self._looks = scenario, rows, looks
+        random = np.random.default_rng([scenario.seed, 2])
+        self._lag = random.uniform(*_REPORTED_AFTER_S, scenario.ranks)
+        self._behind = random.uniform(0, _APART_S, scenario.ranks)
+        self._nodes: dict[int, _Node] = {}
+
+    def add_to(self, batch: Batch, node: int, now: float) -> None:
+        """Complete a node's next batch, which ends this long after the job's start."""
+        if node not in self._nodes:
+            rows = select(self._rows, self._rows["rank"] // self._scenario.ranks_per_node == node)
+            self._nodes[node] = _Node(batch, {**rows, "reported": rows["gpu_end"] + self._lag[rows["rank"]]})
+        own, memberships = self._nodes[node], batch.layout.memberships
+        spans = self._looks.spans if self._looks else []
+        if self._scenario.device_times == DeviceTimes.ALWAYS:
+            spans = [(-np.inf, np.inf)]
+        rows = own.reported_by(now)
+        for membership in memberships:
+            membership.source = "torch"
+        timed = bool(spans) and spans[0][0] + _APART_S < now
+        own.fill(batch.progress, now, timed=timed)
+        if not spans or spans[0][0] > now:
+            return
+
+        seats = len(memberships)
+        memberships.extend(list(memberships))
+        for membership in memberships[seats:]:
+            membership.source, membership.timing = "probe", Timing.TIMING_DEVICE_DURATION
+        queued = rows["start"] - self._behind[rows["rank"]]
+        rows = select(rows, np.any([(begin <= queued) & (queued < end) for begin, end in spans], axis=0))
+        lengths_ns = ((rows["gpu_end"] - rows["gpu_start"]) * 1e9).astype(np.int64)
+        added = {
+            "membership": rows["seat"] + seats,
+            **{name: rows[name] for name in ("op", "seq", "start_ns")},
+            "end_ns": rows["start_ns"] + lengths_ns,
+            "peer": rows["group_peer"],
+            "size_bytes": rows["size"],
+        }
+        batch.operations.CopyFrom(pack(Operations, **append(unpack(batch.operations), added)))
+
+
+class _Node:
+    """One node's operations, by seat and by the time at which they are reported."""
+
+    def __init__(self, batch: Batch, rows: Columns) -> None:
+        layout = batch.layout
+        keys = np.array(
+            [int(m.group) << 20 | layout.processes[m.process].rank for m in layout.memberships], int
+        )
+        order = keys.argsort()
+        rows["seat"] = order[keys[order].searchsorted(rows["group"] << 20 | rows["rank"])]
+        self._reports, self._sent = select(rows, rows["reported"].argsort()), 0
+        self._rows = rows = select(rows, np.lexsort((rows["call"], rows["step"], rows["seat"])))
+        self._first = rows["seat"].searchsorted(np.arange(len(keys)))
+        self._times = [
+            np.sort(rows["seat"] * 2 * _NEVER_S + np.minimum(rows[name], _NEVER_S))
+            for name in ("start", "gpu_start", "gpu_end")
+        ]
+
+    def reported_by(self, now: float) -> Columns:
+        """Return the rows that have become due."""
+        before, self._sent = self._sent, int(self._reports["reported"].searchsorted(now))
+        return select(self._reports, slice(before, self._sent))
+
+    def fill(self, progress: Progress, now: float, *, timed: bool) -> None:
+        """Say how far each seat's GPU has got."""
+        columns, rows = unpack(progress), self._rows
+        seat: Array = columns["membership"].astype(int)
+        if not len(rows["seat"]) or not len(seat):
+            return
+        queued, started, ended = (times.searchsorted(seat * 2 * _NEVER_S + now) for times in self._times)
+        unfinished = np.where(
+            started > ended, DeviceQueue.DEVICE_QUEUE_STARTED, DeviceQueue.DEVICE_QUEUE_NOT_STARTED
+        )
+        columns["device_queue"] = np.where(
+            queued > ended,
+            unfinished if timed else DeviceQueue.DEVICE_QUEUE_PENDING,
+            DeviceQueue.DEVICE_QUEUE_EMPTY,
+        )
+        oldest = np.minimum(ended, len(rows["seat"]) - 1)
+        columns["awaited_peer"] = np.where(queued > ended, rows["group_peer"][oldest], -1)
+        columns["completed"] = np.minimum(ended - self._first[seat] - 1, columns["entered"])
+        progress.CopyFrom(pack(Progress, **columns))
