@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +11,7 @@ from profile_analysis.alignment import Cohort, form_cohorts
 from profile_analysis.counters import Counter, Traffic, counters_of
 from profile_analysis.findings import compute, host, memory, ranks, steps
 from profile_analysis.findings.finding import Finding, ranked
-from profile_analysis.findings.python import sampled_findings
+from profile_analysis.findings.python import loader_wait, sampled_findings
 from profile_analysis.findings.serving import service_findings
 from profile_analysis.memory import Pool
 from profile_analysis.rank import RankProfile
@@ -19,6 +20,7 @@ from profile_analysis.requests import Requests
 from profile_analysis.samples import Samples
 from profile_analysis.series import GPU_UTILIZATION, Series
 from profile_analysis.services import GpuUse, ServiceProfile
+from profile_analysis.stack_groups import StackGroup, group_dumps
 from profile_analysis.units import counted
 from rankwatch.anomalies import Anomaly
 
@@ -46,6 +48,15 @@ class Analysis:
         paths += [*(one.path for one in self.samples), *self.requests.paths]
         return list(dict.fromkeys(paths or [one.file for one in self.counters]))
 
+    @cached_property
+    def stack_groups(self) -> list[StackGroup]:
+        return group_dumps(self.samples)
+
+    @property
+    def has_only_dumps(self) -> bool:
+        """A dump shows where threads are and not what takes time, so having no findings says nothing."""
+        return self.files == [samples.path for samples in self.samples if samples.instant]
+
     @property
     def anomalies(self) -> list[Anomaly]:
         return [anomaly for cohort in self.cohorts for anomaly in cohort.anomalies]
@@ -53,7 +64,7 @@ class Analysis:
 
 def profiles_of(inputs: Inputs) -> list[RankProfile]:
     traces = sorted(inputs.traces, key=lambda trace: (trace.rank is None, trace.rank or 0, trace.path))
-    return [RankProfile(trace, inputs.series) for trace in traces]
+    return [RankProfile(trace, inputs.series, inputs.spans_beside(trace.path)) for trace in traces]
 
 
 def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
@@ -83,8 +94,14 @@ def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
     ]
     findings += [finding for cohort in cohorts for rule in ranks.RULES for finding in rule(cohort)]
     findings += [finding for pool in pools for rule in memory.RULES for finding in rule(pool)]
-    findings += [finding for samples in inputs.samples for finding in sampled_findings(samples)]
-    requests = Requests(inputs.requests)
+    # A trace has the loader's exact time, and whether a GPU stood idle for it.
+    traced = {profile.trace.path.parent for profile in profiles if profile.stacks.spans}
+    for samples in inputs.samples:
+        findings += sampled_findings(samples) + (
+            [] if samples.path.parent in traced else loader_wait(samples)
+        )
+    requests = inputs.joined_requests()
+    warnings += requests.warnings
     services = requests.services(_gpu_use(inputs, profiles)) if inputs.requests else []
     if requests.judged:
         found = (finding for service in services for finding in service_findings(service))

@@ -14,6 +14,7 @@ from profile_analysis.memory import Burst, Holding, Pool
 from profile_analysis.rank import RankProfile
 from profile_analysis.samples import Sampled, Samples
 from profile_analysis.series import GRAD_NORM, LOSS
+from profile_analysis.stack_groups import StackGroup, conclusion, in_reading_order
 from rankwatch.anomalies import to_dict
 
 FORMAT_VERSION = 1
@@ -49,6 +50,8 @@ def analysis_document(analysis: Analysis) -> Document:
             "ranks": [_rank(profile) for profile in analysis.profiles],
             "memory": [_pool(pool) for pool in analysis.pools],
             "cpu": [_samples(samples) for samples in analysis.samples],
+            "stack_groups": [_group(*each) for each in in_reading_order(analysis.stack_groups)],
+            "stack_conclusion": conclusion(analysis.stack_groups) if analysis.stack_groups else None,
             "services": [service.document() for service in analysis.services],
             "counters": [asdict(counter) for counter in analysis.counters],
             "collectives": [asdict(traffic) for traffic in analysis.traffic],
@@ -135,10 +138,17 @@ def _by_function(stacks: dict[Sampled, float]) -> defaultdict[str, float]:
 
 
 def top_functions(samples: Samples) -> list[Document]:
+    """Return the functions that work most. Idle threads have the most samples, so they come last."""
     own, held = _by_function(samples.seconds), _by_function(samples.gil_seconds or {})
+    working = _by_function(samples.working_seconds)
     return [
-        {"name": name, "self_s": own[name], "gil_s": None if samples.gil_seconds is None else held[name]}
-        for name in sorted(own, key=lambda name: -own[name])[:TOP]
+        {
+            "name": name,
+            "self_s": own[name],
+            "working_s": working[name],
+            "gil_s": None if samples.gil_seconds is None else held[name],
+        }
+        for name in sorted(own, key=lambda name: (-working[name], -own[name]))[:TOP]
     ]
 
 
@@ -149,4 +159,21 @@ def _samples(samples: Samples) -> Document:
         "sampled_s": samples.total_s,
         "gil_ratio": samples.gil_ratio,
         "top_functions": top_functions(samples),
+        "workers": [
+            {"pid": each.worker_pid, "sampled_s": each.total_s, "top_functions": top_functions(each)}
+            for each in samples.workers
+        ],
+    }
+
+
+def _group(group: StackGroup, stands_apart: bool) -> Document:
+    return {
+        "summary": group.sentence(),
+        "count": len(group.members),
+        "ranks": group.ranks,
+        "processes": [member for member in group.members if isinstance(member, str)],
+        "stands_apart": stands_apart,
+        "waits_for": group.position.wait,
+        "stack": stack_document(group.position.stack),
+        "worker_stack": stack_document(group.position.worker_stack),
     }

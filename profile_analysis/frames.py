@@ -21,7 +21,7 @@ class Frame(NamedTuple):
 Stack = tuple[Frame, ...]
 
 _TORCH_FRAME = re.compile(r"(.+?)\((\d{1,9})\): (.*)")
-_PY_SPY_FRAME = re.compile(r"(.+) \(([^()]+?)(?::(\d{1,9}))?\)")
+_PY_SPY_FRAME = re.compile(r"(.+) \(((?:[^()]|\([^()]*\))+?)(?::(\d{1,9}))?\)")
 _INSTALLED = re.compile(r"^.*/(site-packages|dist-packages|lib/python[\d.]+)/")
 # PyTorch and py-spy cut a library's path down to its package, so these are known by name.
 _LIBRARIES = sys.stdlib_module_names - {"code", "profile", "test", "trace"} | {

@@ -11,7 +11,6 @@ from profile_analysis.frames import Stack
 from profile_analysis.intervals import Intervals
 from profile_analysis.stacks import TraceStacks
 from profile_analysis.trace import ALLOCATOR_CALL, DATA_LOADER, HOST_COLLECTIVE, Host
-from rankwatch._columns import Array
 
 # Dispatching an operator takes 5 to 100 µs. One that runs for this long itself is computing on the CPU.
 _CPU_WORK_US = 1000
@@ -30,6 +29,7 @@ class IdleCause(StrEnum):
     DRIVER = "driver"
     HOST_COLLECTIVE = "host_collective"
     CPU_OPERATORS = "cpu_operators"
+    WAITING = "waiting"
     PYTHON = "python"
     DISPATCH = "dispatch"
     UNKNOWN = "unknown"
@@ -43,6 +43,7 @@ DESCRIPTIONS = {
     IdleCause.DRIVER: "in long driver calls (start-up, loading code)",
     IdleCause.HOST_COLLECTIVE: "in collectives on the host",
     IdleCause.CPU_OPERATORS: "computing on the CPU",
+    IdleCause.WAITING: "waiting for a queue, a lock, I/O or a timer",
     IdleCause.PYTHON: "in Python between operators, or untraced",
     IdleCause.DISPATCH: "dispatching operators and launching kernels",
     IdleCause.UNKNOWN: "not recorded",
@@ -59,8 +60,8 @@ class Gap:
     stack: Stack
 
 
-def idle_causes(activity: Activity, idle: Intervals) -> dict[IdleCause, Intervals]:
-    """Split the idle time among its causes."""
+def idle_causes(activity: Activity, idle: Intervals, waiting: Intervals) -> dict[IdleCause, Intervals]:
+    """Split the idle time among its causes. `waiting` is when the main thread waited in Python."""
     trace, host, gpu = activity.trace, activity.trace.host, activity.trace.gpu
     left = idle
     if not len(host):
@@ -73,6 +74,7 @@ def idle_causes(activity: Activity, idle: Intervals) -> dict[IdleCause, Interval
     launched = pick(host.end, ending, np.inf)
     between = ~host.cover(runtime | operators)
     long = between.end - between.start >= _PYTHON_WORK_US
+    in_python = Intervals(between.start[long], between.end[long])
     # An operator that is long because it launches or calls many others is dispatching.
     computes = (host.self_time >= _CPU_WORK_US) & (host.self_time >= _CPU_WORK_RATIO * host.duration)
     computes[trace.gpu_operator[trace.gpu_operator >= 0]] = False
@@ -84,7 +86,8 @@ def idle_causes(activity: Activity, idle: Intervals) -> dict[IdleCause, Interval
         IdleCause.DRIVER: host.cover(runtime & (host.duration >= _CPU_WORK_US)),
         IdleCause.HOST_COLLECTIVE: host.cover(trace.host_named(HOST_COLLECTIVE)),
         IdleCause.CPU_OPERATORS: host.cover(operators & computes),
-        IdleCause.PYTHON: Intervals(between.start[long], between.end[long]),
+        IdleCause.WAITING: in_python & waiting,
+        IdleCause.PYTHON: in_python,
         IdleCause.DISPATCH: idle,
     }
     causes = {}
@@ -104,17 +107,11 @@ def longest_gaps(
     for row in np.argsort(idle.start - idle.end, kind="stable")[:_LONGEST_GAPS]:
         gap = Intervals(idle.start[row : row + 1], idle.end[row : row + 1])
         cause = max(causes, key=lambda cause: causes[cause].within(gap.start, gap.end)[0])
-        moment = longest_middle(causes[cause] & gap)
+        moment = (causes[cause] & gap).longest_middle()
         launcher = int(launchers[np.searchsorted(trace.gpu.start, gap.end[0])])
         thread = launcher if trace.host.at(launcher, moment)[0] >= 0 else trace.main_thread
         calls = trace.host.lineage(int(trace.host.at(thread, moment)[0]))
-        stack = stacks.tree.stack(int(stacks.nodes_at(thread, moment)[0])) if stacks.has_python else ()
+        stack = stacks.stack_during(thread, causes[cause] & gap) if stacks.has_python else ()
         names = [trace.names[trace.host.name[call]] for call in reversed(calls)]
         gaps.append(Gap(float(gap.start[0]), gap.total, cause, names, stack))
     return gaps
-
-
-def longest_middle(times: Intervals) -> Array:
-    """Return the middle of the longest interval, as an array of one."""
-    longest = np.argmax(times.end - times.start, keepdims=True)
-    return np.asarray((times.start[longest] + times.end[longest]) / 2)

@@ -37,6 +37,11 @@ class Intervals:
         """Return the one interval from the first start to the last end."""
         return Intervals(self.start[:1], self.end[-1:])
 
+    def longest_middle(self) -> Array:
+        """Return the middle of the longest interval, as an array of one."""
+        longest = np.argmax(self.end - self.start, keepdims=True)
+        return np.asarray((self.start[longest] + self.end[longest]) / 2)
+
     def __or__(self, other: "Intervals") -> "Intervals":
         return Intervals.of(np.append(self.start, other.start), np.append(self.end, other.end))
 

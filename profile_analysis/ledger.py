@@ -29,7 +29,7 @@ class Climb(NamedTuple):
 
     size_bytes: int
     span_s: float
-    # None where the censuses went by the clock.
+    # None where no steps were counted.
     steps: int | None
 
 
@@ -48,6 +48,25 @@ class Ledger:
     size_bytes: Array
     blocks: Array
     ran_out: bool = False
+    # The steps made so far, also where censuses went by the clock. None if the process shows none.
+    steps_seen: Array | None = None
+
+    @property
+    def steps(self) -> int:
+        """How many steps it spans, or 0."""
+        return 0 if self.steps_seen is None else int(self.steps_seen[-1] - self.steps_seen[0])
+
+    @cached_property
+    def _within_a_step(self) -> Array:
+        """The intervals in which no step ended. A leak of each step need not show in them."""
+        if self.steps_seen is None or self.steps < _MIN_RISES:
+            return np.zeros(len(self.time_s) - 1, bool)
+        return np.asarray(np.diff(self.steps_seen) == 0)
+
+    def rising_ratio(self, stack: Stack) -> float:
+        """Return the share of the intervals, or of the steps if those are longer, in which a stack rose."""
+        sizes = self.size_bytes[np.append(True, ~self._within_a_step), self.stacks.index(stack)]
+        return float(np.mean(np.diff(sizes) > 0))
 
     @cached_property
     def _floor(self) -> Array:
@@ -88,7 +107,7 @@ class Ledger:
             return None
         load = np.diff(self.busy_s) / np.maximum(spans, 1e-9)
         is_idle = (rises == 0) & (load < _IDLE_RATIO * np.median(load[rises > 0])) & (self.step is None)
-        rows = np.flatnonzero(~is_idle)[::-1]
+        rows = np.flatnonzero(~is_idle & ~(self._within_a_step & (rises == 0)))[::-1]
         rising = rises[rows] > 0
         counts = np.cumsum(rising)
         steady = rising & (counts >= needed) & (counts >= _MIN_RISING_RATIO * np.arange(1, len(rows) + 1))
@@ -104,5 +123,6 @@ class Ledger:
         older_falls = -np.diff(self.size_bytes[:, 0])
         if np.median(older_falls[rises > 0] / rises[rises > 0]) > 0.5:
             return None
-        steps = None if self.step is None else int(np.diff(self.step)[rows].sum())
-        return Climb(grown, float(spans[rows].sum()), steps)
+        stretch = np.flatnonzero(~is_idle[rows[-1] :]) + rows[-1]
+        steps = None if self.steps_seen is None else int(np.diff(self.steps_seen)[stretch].sum())
+        return Climb(grown, float(spans[stretch].sum()), steps)

@@ -16,6 +16,7 @@ import numpy as np
 
 from profile_analysis.alignment import Cohort
 from profile_analysis.analysis import Analysis
+from profile_analysis.frames import brief
 from profile_analysis.outputs import replacing
 from profile_analysis.rank import RankProfile
 from profile_analysis.readers.event_stream import EventStream
@@ -101,12 +102,13 @@ class _Mover:
                         on_gpu[str(event.pid)] = True
             yield self._moved(timed)
         yield self._counters()
+        yield from map(self._python, self._profile.stacks.spans)
         yield self._requests(requests)
         label = self._profile.label
         for key, pid in self._processes.items():
             name = (
                 f"{label} {key}"
-                if key in ("samples", "requests")
+                if key in ("samples", "requests", "Python")
                 else f"{label} GPU {key}"
                 if key in on_gpu
                 else f"{label} host {key}"
@@ -170,6 +172,29 @@ class _Mover:
                 times = span.start_us + trace.origin_ts, span.end_us - span.start_us
                 args = _args({**node.span.attributes, **known})
                 events.append(_Event("X", "request", node.name, "requests", thread, *times, args=args))
+        return self._moved(events)
+
+    def _python(self, thread: int) -> list[_Event]:
+        """Return a thread's sampled stacks as calls, each for as long as it stays on the stack."""
+        stacks, origin_ts = self._profile.stacks, self._profile.trace.origin_ts
+        spans, name = stacks.spans[thread], stacks.of_thread(thread).name
+        events: list[_Event] = []
+        running: list[_Event] = []
+        last_end = None
+        for start, end, number in zip(*stacks.edges(spans), spans.stack, strict=True):
+            frames = [brief(frame) for frame in reversed(spans.stacks[number])]
+            same = [
+                call.name == frame and start == last_end for call, frame in zip(running, frames, strict=False)
+            ]
+            del running[[*same, False].index(False) :]
+            begun = [_Event("X", "sample", f, "Python", name, float(start)) for f in frames[len(running) :]]
+            running += begun
+            events += begun
+            for call in running:
+                call.dur = float(end) - call.ts
+            last_end = end
+        for event in events:
+            event.ts += origin_ts
         return self._moved(events)
 
     def _counters(self) -> list[_Event]:

@@ -1,6 +1,7 @@
 """All that one trace says of its rank. Each part is worked out when it is first asked for."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 
@@ -14,6 +15,7 @@ from profile_analysis.memory import Burst, Pool
 from profile_analysis.outliers import Outlier, find_outliers
 from profile_analysis.owners import is_in_process_folder, owner_label
 from profile_analysis.series import GRAD_NORM, LOSS, Series
+from profile_analysis.stack_spans import StackSpans
 from profile_analysis.stacks import TraceStacks
 from profile_analysis.steps import split_steps
 from profile_analysis.trace import Trace
@@ -26,11 +28,11 @@ _MAX_ZONE_STEPS = 56
 
 
 class RankProfile:
-    def __init__(self, trace: Trace, beside: list[Series]) -> None:
+    def __init__(self, trace: Trace, beside: list[Series], spans: Sequence[StackSpans] = ()) -> None:
         self.trace = trace
         self.activity = Activity(trace)
         self.steps = split_steps(self.activity)
-        self.stacks = TraceStacks(trace)
+        self.stacks = TraceStacks(trace, spans)
         self.series = trace.series + [self._in_zone(series) for series in beside if self._owns(series)]
 
     @property
@@ -46,7 +48,16 @@ class RankProfile:
     @cached_property
     def idle_causes(self) -> dict[IdleCause, Intervals]:
         """Over the whole window, and so with the host's work before the first kernel."""
-        return idle_causes(self.activity, self.idle) if self.activity.on_gpu else {}
+        return idle_causes(self.activity, self.idle, self.waiting) if self.activity.on_gpu else {}
+
+    @cached_property
+    def waiting(self) -> Intervals:
+        return self.stacks.waiting(self.trace.main_thread)
+
+    @cached_property
+    def trains(self) -> bool:
+        """A server or an evaluation has no backward pass and no optimizer."""
+        return bool(self.trace.named(r"^autograd::|^Optimizer\.step").any())
 
     @cached_property
     def idle(self) -> Intervals:

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from profile_analysis.services import GpuUse, ServiceProfile
+from profile_analysis.units import counted
 from rankwatch._serving.messages import WINDOW_NS
 from rankwatch._serving.otlp import Rejections, from_document
+from rankwatch._serving.roles import Role
 from rankwatch._serving.spans import UNPLACED_KEY, span_groups
 from rankwatch._serving.tallies import Tally, settle
 from rankwatch._serving.trees import Node, arrange, nodes_of
@@ -29,6 +32,22 @@ class RequestFile:
     groups: list[SpanGroup]
     # Its requests were made during a capture, but nothing says that the captured processes served them.
     unplaced: bool
+
+
+class Pause(NamedTuple):
+    """A time for which a capture itself held a process up."""
+
+    path: Path
+    start_ns: int
+    end_ns: int
+    # 0 if it is not known.
+    pid: int = 0
+
+    def delayed(self, node: Node) -> bool:
+        # What piled up meanwhile takes about as long again to clear, in a server that is half busy.
+        during = node.start_ns < 2 * self.end_ns - self.start_ns and node.end_ns > self.start_ns
+        elsewhere = self.pid and node.origin.pid not in (0, self.pid)
+        return during and (not elsewhere or node.role in (Role.QUEUE, Role.MODEL))
 
 
 def read_requests(text: str, path: Path, warnings: list[str]) -> RequestFile:
@@ -65,13 +84,25 @@ def read_requests(text: str, path: Path, warnings: list[str]) -> RequestFile:
 class Requests:
     """The traces of some files together, since each process may have a file of its own."""
 
-    def __init__(self, files: Sequence[RequestFile]) -> None:
+    def __init__(self, files: Sequence[RequestFile], pauses: Sequence[Pause] = ()) -> None:
         self.paths = [file.path for file in files]
         self.judged = not any(file.unplaced for file in files)
         spans: dict[bytes, dict[tuple[int, int], Node]] = {}
         for group in (group for file in files for group in file.groups):
             spans.setdefault(group.trace_id, {}).update({(n.id, n.start_ns): n for n in nodes_of(group)})
         self.traces = {trace_id: arrange(list(nodes.values())) for trace_id, nodes in spans.items()}
+        # Only these count in figures and findings. The timeline draws all.
+        self.undisturbed = {
+            trace_id: ordered
+            for trace_id, ordered in self.traces.items()
+            if not any(pause.delayed(node) for pause in pauses for node in ordered)
+        }
+
+    @property
+    def warnings(self) -> list[str]:
+        left_out = len(self.traces) - len(self.undisturbed)
+        said = f"Left out {left_out:,} of {counted(len(self.traces), 'request')}: the capture held them up."
+        return [said] * bool(left_out)
 
     def services(self, gpu: GpuUse | None = None) -> list[ServiceProfile]:
         """Return each service, the one that most requests come in by first. That one gets the GPU's use."""
@@ -81,7 +112,7 @@ class Requests:
             key = node.service, node.counted_ns - node.counted_ns % WINDOW_NS
             return tallies.get(key) or tallies.setdefault(key, Tally(*key))
 
-        for trace_id, ordered in self.traces.items():
+        for trace_id, ordered in self.undisturbed.items():
             for node in ordered:
                 tally_of(node).count_span(node)
             settle(trace_id, ordered, tally_of)
@@ -99,14 +130,17 @@ class Requests:
     @cached_property
     def _entries(self) -> Counter[str]:
         return Counter(
-            n.service for ordered in self.traces.values() for n in ordered if n.is_request and not n.depth
+            n.service
+            for ordered in self.undisturbed.values()
+            for n in ordered
+            if n.is_request and not n.depth
         )
 
     def outermost(self) -> list[tuple[Node, list[Node]]]:
         """Return the requests to the service that most come in by, each with the spans that served it."""
         service = max(sorted(self._entries), key=self._entries.__getitem__, default=None)
         served: dict[Node, list[Node]] = {}
-        for node in (node for ordered in self.traces.values() for node in ordered):
+        for node in (node for ordered in self.undisturbed.values() for node in ordered):
             for request in node.requests:
                 if request.service == service:
                     served.setdefault(request, []).append(node)

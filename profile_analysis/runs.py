@@ -13,7 +13,6 @@ from profile_analysis.memory import HOST, Pool
 from profile_analysis.rank import RankProfile
 from profile_analysis.readers.inputs import Watcher, read_inputs
 from profile_analysis.request_changes import Served
-from profile_analysis.requests import Requests
 from profile_analysis.steps import Costs, Steps
 from rankwatch._columns import Array
 from rankwatch.errors import FormatError
@@ -57,16 +56,20 @@ def read_run(path: Path, watcher: Watcher | None = None) -> Run:
         # Part of a run would make a gate pass or fail for the wrong reason.
         raise FormatError(inputs.refusals[0])
     profiles = profiles_of(inputs)
-    requests = Requests(inputs.requests)
+    requests = inputs.joined_requests()
     served = Served.of(requests) if requests.judged else None
     # A server works when it is asked to, so what repeats in its trace is no step, and is timed by the load.
     stepping = [profile for profile in profiles if not served or profile.steps.source == "markers"]
     steps = [profile.steps if len(profile.steps) else _one_step(profile) for profile in stepping]
-    warnings = inputs.warnings + [
-        f"{profile.trace.path} has no steps, so the whole of it counts as one."
-        for profile in stepping
-        if not len(profile.steps)
-    ]
+    warnings = (
+        inputs.warnings
+        + requests.warnings
+        + [
+            f"{profile.trace.path} has no steps, so the whole of it counts as one."
+            for profile in stepping
+            if not len(profile.steps)
+        ]
+    )
     pools = inputs.pools or [pool for profile in profiles for pool in profile.pools]
     fullest = max(pools, key=lambda pool: (pool.device != HOST, pool.peak_bytes), default=None)
     busy_us = sum(

@@ -20,9 +20,9 @@ def allocator_bursts(stacks: TraceStacks) -> tuple[Burst, ...]:
     host, rows = stacks.trace.host, allocator_calls(stacks.trace)
     if not len(rows):
         return ()
-    return find_bursts(
-        host.start[rows], *stacks.stacks_at(host.thread[rows], host.start[rows]), host.duration[rows], None
-    )
+    middles = host.start[rows] + host.duration[rows] / 2
+    stack, listed = stacks.stacks_at(host.thread[rows], middles, exact=False)
+    return find_bursts(host.start[rows], stack, listed, host.duration[rows], None)
 
 
 def trace_pools(stacks: TraceStacks, steps: Steps) -> list[Pool]:
@@ -33,7 +33,7 @@ def trace_pools(stacks: TraceStacks, steps: Steps) -> list[Pool]:
         time, change = events.time[rows], events.size_bytes[rows]
         # Traces of 2021 have no addresses, so their allocations cannot be matched to their frees.
         known = rows[np.isfinite(events.address[rows])]
-        stack, listed = stacks.stacks_at(events.thread[known], events.time[known])
+        stack, listed = stacks.stacks_at(events.thread[known], events.time[known], exact=True)
         allocated = events.allocated_bytes[rows]
         # The host's total also holds whatever earlier profiles saw allocated and did not see freed.
         if device < 0 or not np.isfinite(allocated).all():

@@ -16,11 +16,13 @@ from profile_analysis import request_changes
 from profile_analysis.analysis import Analysis
 from profile_analysis.comparison import FIGURES, VERDICTS
 from profile_analysis.document import Document, top_functions
-from profile_analysis.frames import Frame, culprit
+from profile_analysis.frames import Frame, brief, culprit, parse_frame
 from profile_analysis.idle import DESCRIPTIONS
 from profile_analysis.rank import RankProfile
 from profile_analysis.readers.inputs import Watcher
+from profile_analysis.samples import Samples
 from profile_analysis.units import counted, duration, percent, short_name, size
+from rankwatch_cli.stack_groups import print_groups
 from rankwatch_cli.terminal import new_console, plain, print_table
 
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report that opens offline.")]
@@ -79,6 +81,7 @@ def _closing(console: Console, warnings: list[str], written: list[Path]) -> None
 
 def print_analysis(console: Console, analysis: Analysis, written: list[Path]) -> None:
     several = len(analysis.files) > 1
+    print_groups(console, analysis.stack_groups)
     for number, finding in enumerate(analysis.findings, 1):
         worth = f"  gain at most {finding.gain} ({finding.cost_ratio:.0%})" if finding.gain else ""
         console.print(Text.assemble((f"{number}. {finding.title}", "bold"), (worth, "yellow")))
@@ -89,7 +92,7 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
             others = f" and {counted(len(finding.files) - 1, 'other file')}" * (len(finding.files) > 1)
             _indented(console, f"in {finding.files[0]}{others}", "dim")
         console.print()
-    if not analysis.findings:
+    if not analysis.findings and not analysis.has_only_dumps:
         console.print(Text("No findings: nothing in these files costs enough to be worth fixing.\n", "green"))
 
     more = f" (the first {_MAX_RANKS} of {len(analysis.profiles):,})" * (len(analysis.profiles) > _MAX_RANKS)
@@ -110,19 +113,33 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
     _print_counters(console, analysis)
     for service in analysis.services[:_MAX_RANKS]:
         _print_service(console, service.document())
-    for samples in analysis.samples[:_MAX_RANKS]:
-        gil = _maybe(percent, samples.gil_ratio)
-        functions = [
-            (
-                f["name"],
-                percent(f["self_s"] / samples.total_s),
-                _maybe(lambda s: duration(s * 1e6), f["gil_s"]),
-            )
-            for f in top_functions(samples)[:_ROWS]
-        ]
-        title = f"CPU samples in {samples.label}" + f", GIL held {gil} of the time" * (gil != "-")
-        print_table(console, title, ("Function", "Samples>", "With the GIL>"), functions)
+    recordings = [each for one in analysis.samples if not one.instant for each in (one, *one.workers)]
+    for samples in recordings[:_MAX_RANKS]:
+        _print_samples(console, samples)
     _closing(console, analysis.warnings, written)
+
+
+def _print_samples(console: Console, samples: Samples) -> None:
+    def time(seconds: float) -> str:
+        return duration(seconds * 1e6)
+
+    functions = [
+        (
+            brief(parse_frame(f["name"])),
+            time(f["working_s"]),
+            time(max(f["self_s"] - f["working_s"], 0)),
+            _maybe(time, f["gil_s"]),
+        )
+        for f in top_functions(samples)[:_ROWS]
+        if f["working_s"]
+    ]
+    working = percent(sum(samples.working_seconds.values()) / samples.elapsed_s)
+    title = f"CPU samples in {samples.label}: working {working} of the time"
+    if samples.gil_ratio is not None:
+        title += f", GIL held {percent(samples.gil_ratio)}"
+    print_table(console, title, ("Function", "Working>", "Waiting>", "With the GIL>"), functions)
+    if not functions:
+        console.print(Text(plain(f"Every thread of {samples.label} waited throughout.") + "\n"))
 
 
 def _time_row(profile: RankProfile) -> Sequence[object]:

@@ -25,6 +25,11 @@ _STREAMING_RATIO = 0.4
 _FP32_KERNEL = r"sgemm|scudnn|tf32|tensorop_s1688|f32f32_f32|<float\b|^Cijk_\w+?_S_?B_"
 _LOW_PRECISION = r"(?i)half|fp16|bf16|f16|bfloat|fp8|fp4|e4m3|int8|h884|h1688|hgemm"
 _LAYOUT_KERNEL = r"(?i)n[chw]{3}ton[chw]{3}|transpose|permute|direct_copy_kernel|CatArrayBatchedCopy"
+# Their time is a wait for the GPU or for other ranks, whose own findings tell of it.
+_WAITING_OPERATOR = (
+    r"^aten::(item|_local_scalar_dense|is_nonzero)$|c10d|^record_param_comms$|wait_tensor|(?i:synchronize)"
+    r"|^(nccl|gloo|mpi|ucc|symm_mem):|^_?AsyncCollectiveTensor|^_?(AllReduce|AllGather|ReduceScatter|AlltoAll)"
+)
 _HOT_ADVICE = (
     (
         r"(?i)softmax|bmm",
@@ -71,11 +76,12 @@ def hot_operator(profile: RankProfile) -> list[Finding]:
                 min(operator.self_us, usual_us.get(operator.name, np.inf)),
             )
             for operator in profile.operators
-            if not re.search(f"{DENSE}|linear|^c10d::|^autograd::", operator.name)
+            if not re.search(f"{DENSE}|linear|^autograd::", operator.name)
         }
     findings = []
     for name, (total_us, calls, gain_us) in by_name.items():
-        if total_us < _HOT_RATIO * (profile.activity.gpu_busy.total or profile.window.total):
+        is_hot = total_us >= _HOT_RATIO * (profile.activity.gpu_busy.total or profile.window.total)
+        if not is_hot or re.search(_WAITING_OPERATOR, name):
             continue
         summary = (
             f"{name} alone takes {duration(total_us)}, {share(profile, total_us)} of the time, in "

@@ -3,13 +3,14 @@
 import numpy as np
 
 from profile_analysis.findings.finding import Finding, of_time, share
-from profile_analysis.findings.python import advice_for
-from profile_analysis.frames import culprit, place, stack_document
-from profile_analysis.idle import MEMORY_CALL, IdleCause, longest_middle
+from profile_analysis.findings.python import MORE_WORKERS, advice_for, workers_line
+from profile_analysis.frames import Stack, culprit, place, stack_document
+from profile_analysis.idle import MEMORY_CALL, IdleCause
 from profile_analysis.intervals import Intervals
 from profile_analysis.rank import RankProfile
 from profile_analysis.trace import DATA_LOADER, Host, Work
 from profile_analysis.units import counted, duration
+from profile_analysis.waits import in_worker
 
 # About what the host needs to dispatch and launch a kernel. It cannot keep a GPU fed with shorter ones.
 _TINY_KERNEL_US = 10
@@ -29,19 +30,32 @@ def _loading(profile: RankProfile) -> Intervals:
     return trace.host.cover(trace.host_named(DATA_LOADER) & (trace.host.thread == trace.main_thread))
 
 
+def _loading_line(profile: RankProfile, waited: Intervals, *, in_process: bool) -> tuple[str, Stack]:
+    """Say from a capture's samples what the loader was doing meanwhile."""
+    stacks, main = profile.stacks, profile.trace.main_thread
+    if not in_process:
+        by_stack = stacks.time_by_stack((track for track, s in stacks.spans.items() if s.is_worker), waited)
+        return workers_line({stack: time_us for stack, time_us in by_stack.items() if in_worker(stack)})
+    stack = stacks.stack_during(main, waited) if main in stacks.spans else ()
+    return f" Most of that is in {culprit(stack)}." if stack else "", stack
+
+
 def input_starvation(profile: RankProfile) -> list[Finding]:
     trace, on_gpu = profile.trace, profile.activity.on_gpu
-    waited_us = (
-        _idle(profile, IdleCause.DATA_LOADING) if on_gpu else _loading(profile) & profile.window
-    ).total
+    waited = _idle(profile, IdleCause.DATA_LOADING) if on_gpu else _loading(profile) & profile.window
+    if not len(waited):
+        return []
+    waited_us = waited.total
     in_process = bool(trace.named("_SingleProcessDataLoaderIter").any())
     advice = [
         "The DataLoader runs in the training process (num_workers=0): give it 4 to 8 workers for each GPU, "
         "with persistent_workers=True."
         if in_process
-        else "The workers cannot keep up: raise num_workers and prefetch_factor if cores are free, and "
-        "check the storage."
+        else MORE_WORKERS
     ]
+    sentence, stack = _loading_line(profile, waited, in_process=in_process)
+    if stack:
+        advice.insert(0, f"Make {culprit(stack)} faster, or do its work ahead of time.")
     if any(
         copies.direction == "h2d" and copies.host_memory == "pageable" for copies in profile.activity.copies
     ):
@@ -57,12 +71,13 @@ def input_starvation(profile: RankProfile) -> list[Finding]:
         )
     summary = (
         f"The {'GPU' if on_gpu else 'training loop'} waits for the data loader for {duration(waited_us)}, "
-        f"{share(profile, waited_us)} of the time."
+        f"{share(profile, waited_us)} of the time.{sentence}"
     )
     evidence: dict[str, object] = {
         "waited_us": waited_us,
         "loader_us": _loading(profile).total,
         "loader_has_workers": not in_process,
+        "stack": stack_document(stack),
     }
     return of_time(profile, "input_starvation", waited_us, summary, evidence, advice)
 
@@ -96,8 +111,8 @@ def launch_overhead(profile: RankProfile) -> list[Finding]:
         advice.append(
             "Update all parameters in a few kernels: pass fused=True or foreach=True to the optimizer."
         )
-    if profile.stacks.has_python:
-        advice.append("Recording stacks slows the host: confirm the figure with with_stack=False.")
+    if profile.stacks.traces_python:
+        advice.append("Tracing Python's calls slows the host: confirm the figure without (with_stack=False).")
     return of_time(profile, "launch_overhead", idle_us, summary, evidence, advice)
 
 
@@ -105,10 +120,10 @@ def allocator_stalls(profile: RankProfile) -> list[Finding]:
     idle = _idle(profile, IdleCause.ALLOCATOR)
     if not len(idle):
         return []
-    trace, idle_us, moment = profile.trace, idle.total, longest_middle(idle)
+    trace, idle_us, moment = profile.trace, idle.total, idle.longest_middle()
     running = (trace.host.start <= moment) & (trace.host.end >= moment)
     thread = int(trace.host.thread[np.argmax(running & trace.host_named(MEMORY_CALL))])
-    stack = profile.stacks.tree.stack(int(profile.stacks.nodes_at(thread, moment)[0]))
+    stack = profile.stacks.stack_during(thread, idle)
     summary = (
         f"The GPU is idle for {duration(idle_us)}, {share(profile, idle_us)} of the time, while the host "
         "allocates or frees device memory"
@@ -173,6 +188,34 @@ def serial_copies(profile: RankProfile) -> list[Finding]:
     return of_time(profile, "serial_copies", lost_us, summary, evidence, advice)
 
 
+def _between_operators(profile: RankProfile) -> Intervals:
+    operators = profile.trace.host.cover(profile.trace.host_kind == Host.OPERATOR)
+    return profile.window - operators - profile.activity.comm - _loading(profile) - profile.slow_steps
+
+
+def host_waits(profile: RankProfile) -> list[Finding]:
+    # A server that waits has no requests, and loses nothing by it.
+    if not profile.trains:
+        return []
+    if profile.activity.on_gpu:
+        lost = _idle(profile, IdleCause.WAITING) - profile.slow_steps
+    else:
+        lost = _between_operators(profile) & profile.waiting
+    if not len(lost):
+        return []
+    stack = profile.stacks.stack_during(profile.trace.main_thread, lost)
+    summary = (
+        f"The training loop waits, and uses no CPU, for {duration(lost.total)}, "
+        f"{share(profile, lost.total)} of the time, in {place(stack)}."
+    )
+    advice = [
+        f"Find what {culprit(stack)} waits for: a file, the network, a lock or a timer. Do that on another "
+        "thread, or less often."
+    ]
+    evidence: dict[str, object] = {"waited_us": lost.total, "stack": stack_document(stack)}
+    return of_time(profile, "host_waits", lost.total, summary, evidence, advice)
+
+
 def cpu_bound(profile: RankProfile) -> list[Finding]:
     trace, activity = profile.trace, profile.activity
     if activity.on_gpu:
@@ -182,8 +225,7 @@ def cpu_bound(profile: RankProfile) -> list[Finding]:
             "the host works"
         )
     else:
-        operators = trace.host.cover(trace.host_kind == Host.OPERATOR)
-        lost = profile.window - operators - activity.comm - _loading(profile) - profile.slow_steps
+        lost = _between_operators(profile) - profile.waiting
         if not len(profile.steps) or lost.total < _MIN_PYTHON_RATIO * profile.window.total:
             return []
         opening = (
@@ -192,9 +234,7 @@ def cpu_bound(profile: RankProfile) -> list[Finding]:
         )
     if not len(lost):
         return []
-    stack = profile.stacks.tree.stack(
-        int(profile.stacks.nodes_at(trace.main_thread, longest_middle(lost))[0])
-    )
+    stack = profile.stacks.stack_during(trace.main_thread, lost)
     stack = tuple(frame for frame in stack if frame.function != "ProfilerStep")
     operators_us = (_idle(profile, IdleCause.CPU_OPERATORS) & lost).total
     evidence: dict[str, object] = {
@@ -212,7 +252,8 @@ def cpu_bound(profile: RankProfile) -> list[Finding]:
         )
     if not profile.stacks.has_python:
         advice.append("Profile with with_stack=True, or with py-spy, to see the Python code.")
-    summary = opening + (f"; the longest stretch is in {place(stack)}." if stack else ".")
+    most = "most of all" if trace.main_thread in profile.stacks.spans else "the longest stretch is"
+    summary = opening + (f"; {most} in {place(stack)}." if stack else ".")
     return of_time(profile, "cpu_bound", lost.total, summary, evidence, advice)
 
 
@@ -223,4 +264,12 @@ def _busiest_call(profile: RankProfile, times: Intervals, kind: Host) -> str:
     return profile.trace.names[np.bincount(host.name[rows], inside).argmax()]
 
 
-RULES = (input_starvation, launch_overhead, allocator_stalls, driver_stalls, serial_copies, cpu_bound)
+RULES = (
+    input_starvation,
+    launch_overhead,
+    allocator_stalls,
+    driver_stalls,
+    serial_copies,
+    host_waits,
+    cpu_bound,
+)

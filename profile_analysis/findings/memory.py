@@ -66,12 +66,14 @@ def _counted_leaks(pool: Pool, ledger: Ledger) -> list[Finding]:
         if climb is None or not climb.span_s:
             continue
         rates = {"bytes_per_s": climb.size_bytes / climb.span_s}
+        rate = f"{size(rates['bytes_per_s'])} a second"
+        by_clock = ledger.step is None or not climb.steps
         if climb.steps:
-            rates["bytes_per_step"] = per_step = climb.size_bytes / climb.steps
-            if per_step >= _MIN_LEAK_BYTES_PER_STEP or rates["bytes_per_s"] >= _FAST_LEAK_BYTES_PER_S:
-                findings.append(_leak(pool, holding, f"{size(per_step)} a step", "", rates))
-        elif rates["bytes_per_s"] >= _MIN_LEAK_BYTES_PER_S:
-            findings.append(_leak(pool, holding, f"{size(rates['bytes_per_s'])} a second", "", rates))
+            rates["bytes_per_step"] = climb.size_bytes / climb.steps
+            rate = f"{size(rates['bytes_per_step'])} a step"
+        least_per_s = _MIN_LEAK_BYTES_PER_S if by_clock else _FAST_LEAK_BYTES_PER_S
+        if rates.get("bytes_per_step", 0) >= _MIN_LEAK_BYTES_PER_STEP or rates["bytes_per_s"] >= least_per_s:
+            findings.append(_leak(pool, holding, rate, "", rates))
     return findings
 
 

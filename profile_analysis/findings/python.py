@@ -1,13 +1,15 @@
-"""What samples of Python's stacks show: time under the GIL, in serialisation, or in blocking I/O."""
+"""What samples of Python's stacks show: time under the GIL, in serialisation, in I/O, or waiting for data."""
 
 import re
 from collections import defaultdict
 from typing import NamedTuple
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.frames import Frame, Stack, culprit, is_own, parse_frame, place, stack_document
+from profile_analysis.frames import Stack, culprit, place, stack_document
 from profile_analysis.samples import Sampled, Samples, is_on_helper
+from profile_analysis.thread_time import ThreadTime, heaviest
 from profile_analysis.units import duration
+from profile_analysis.waits import Wait, wait_of, worker_idles
 
 # Eager PyTorch holds the GIL for up to half of the time while it dispatches, and drops it inside operators.
 _MIN_GIL_RATIO = 0.7
@@ -48,6 +50,10 @@ _PASTIMES = (
         "Overlap I/O with compute: prefetch on threads or with asyncio, and read in larger pieces.",
     ),
 )
+MORE_WORKERS = (
+    "The workers cannot keep up: raise num_workers and prefetch_factor if cores are free, and check the "
+    "storage."
+)
 _GENERAL_ADVICE = (
     "Replace Python loops over elements with tensor or NumPy operations.",
     "Move the work to other processes, ahead of the step that needs it: threads share one GIL.",
@@ -58,26 +64,49 @@ def _pastime(stack: Stack) -> _Pastime | None:
     return next((kind for frame in stack for kind in _PASTIMES if kind.sign.search(frame.file)), None)
 
 
+def specific_advice(stack: Stack) -> list[str]:
+    """Return what fits this stack's library, if it is in a known one."""
+    return [kind.advice] if (kind := _pastime(stack)) else []
+
+
 def advice_for(stack: Stack) -> list[str]:
-    """Return advice for time spent on the host in this stack."""
-    kind = _pastime(stack)
-    return [kind.advice, *_GENERAL_ADVICE] if kind else list(_GENERAL_ADVICE)
+    """Return advice for time spent computing on the host in this stack."""
+    return [*specific_advice(stack), *_GENERAL_ADVICE]
 
 
-def _stack(sampled: Sampled) -> Stack:
-    return tuple(map(parse_frame, reversed(sampled.frames)))
+def is_blocking_io(stack: Stack) -> bool:
+    return (kind := _pastime(stack)) is not None and kind.name == _BLOCKING_IO
 
 
 def _heaviest(seconds: dict[Sampled, float]) -> Stack:
-    """Return the main stack under the line of the user's code that has the most time.
-
-    With `--nonblocking`, py-spy loses the outer frames of some samples, and those tell nobody where to look.
-    """
-    by_line: defaultdict[Frame | None, dict[Sampled, float]] = defaultdict(dict)
+    by_stack: defaultdict[Stack, float] = defaultdict(float)
     for sampled, weight in seconds.items():
-        by_line[next(filter(is_own, _stack(sampled)), None)][sampled] = weight
-    stacks = by_line[max(by_line, key=lambda line: (line is not None, sum(by_line[line].values())))]
-    return _stack(max(stacks, key=lambda sampled: stacks[sampled]))
+        by_stack[sampled.stack] += weight
+    return heaviest(by_stack)[0]
+
+
+def workers_line(seconds: dict[Stack, float]) -> tuple[str, Stack]:
+    """Return a sentence on where data-loader workers spend their time, and that stack. It may be empty."""
+    busy = {stack: each for stack, each in seconds.items() if not worker_idles(stack)}
+    total = sum(seconds.values())
+    if sum(busy.values()) <= total / 2:
+        return " Its workers are mostly idle." * bool(total), ()
+    stack, spent = heaviest(busy)
+    return f" Its workers spend {spent / total:.0%} of their time in {culprit(stack)}.", stack
+
+
+def loader_wait(samples: Samples) -> list[Finding]:
+    main = ThreadTime.of_main([samples])
+    waited_s = sum(seconds for stack, seconds in main.seconds.items() if wait_of(stack) == Wait.LOADER)
+    if main.total_s < _MIN_SAMPLED_S or (ratio := waited_s / main.total_s) < _MIN_PASTIME_RATIO:
+        return []
+    sentence, stack = workers_line(ThreadTime.of_workers([samples]).seconds)
+    summary = f"The training loop waits for the data loader for {ratio:.0%} of the time.{sentence}"
+    evidence = {"waited_us": waited_s * 1e6, "stack": stack_document(stack)}
+    advice = [f"Make {culprit(stack)} faster, or do its work ahead of time."] * bool(stack) + [MORE_WORKERS]
+    return [
+        Finding("input_starvation", summary, evidence, advice, ratio, waited_s * 1e6, None, [samples.path])
+    ]
 
 
 def sampled_findings(samples: Samples) -> list[Finding]:
@@ -96,12 +125,11 @@ def sampled_findings(samples: Samples) -> list[Finding]:
     # Helper threads wait in sockets all day, and hold nothing up by it.
     helpers = {sampled[:2] for sampled in samples.seconds if is_on_helper(sampled.frames)}
     for sampled, seconds in samples.seconds.items():
-        on_main = sampled[:2] not in helpers
-        if (
-            (kind := _pastime(_stack(sampled)))
-            and kind != explained
-            and (on_main or kind.name != _BLOCKING_IO)
-        ):
+        if not (kind := _pastime(sampled.stack)) or kind == explained:
+            continue
+        if kind.name != _BLOCKING_IO:
+            by_pastime[kind][sampled] = samples.working_seconds[sampled]
+        elif sampled[:2] not in helpers:
             by_pastime[kind][sampled] = seconds
     for kind, stacks in by_pastime.items():
         spent_us, ratio = sum(stacks.values()) * 1e6, min(sum(stacks.values()) / samples.elapsed_s, 1.0)

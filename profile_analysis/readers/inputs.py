@@ -11,13 +11,14 @@ from pathlib import Path
 from profile_analysis.counters import Traffic
 from profile_analysis.memory import Pool
 from profile_analysis.owners import is_in_process_folder, rank_in_name
-from profile_analysis.readers import capture, ledgers, py_spy, side_files, snapshot
+from profile_analysis.readers import capture, capture_samples, ledgers, py_spy, side_files, snapshot
 from profile_analysis.readers.event_stream import Progress
 from profile_analysis.readers.kineto import read_trace
 from profile_analysis.readers.unpacking import read_whole
-from profile_analysis.requests import RequestFile, read_requests
+from profile_analysis.requests import Pause, RequestFile, Requests, read_requests
 from profile_analysis.samples import Samples
 from profile_analysis.series import Series
+from profile_analysis.stack_spans import StackSpans
 from profile_analysis.trace import Trace
 from profile_analysis.units import counted, size
 from rankwatch._files import InputFile, list_files, read_start
@@ -39,7 +40,7 @@ _TRACE_SIGN = re.compile(
 )
 # It comes before the other signs, which the job's own text within such a file could show.
 _OWN_SIGN = re.compile(r'\s*\{\s*"format"\s*:\s*"rankwatch\.')
-_JSON_SIGN = re.compile(r'"(rankwatch\.(series|memory|capture)|segments)"')
+_JSON_SIGN = re.compile(r'"(rankwatch\.(series|memory|capture|samples|pauses)|segments)"')
 _OTLP_SIGN = re.compile(r'\A\s*\{[^[]{0,200}"resource_?[sS]pans"')
 # What `--perfetto` writes first. Read back, it would count every rank twice.
 MERGED_KEY = "rankwatchMergedVersion"
@@ -54,12 +55,26 @@ class Inputs:
     traces: list[Trace] = field(default_factory=list)
     pools: list[Pool] = field(default_factory=list)
     samples: list[Samples] = field(default_factory=list)
+    # By the folder of their process.
+    spans: dict[Path, list[StackSpans]] = field(default_factory=dict)
+    pauses: list[Pause] = field(default_factory=list)
     series: list[Series] = field(default_factory=list)
     requests: list[RequestFile] = field(default_factory=list)
     traffic: list[Traffic] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     # Why each file that should have been read was not.
     refusals: list[str] = field(default_factory=list)
+
+    def joined_requests(self) -> Requests:
+        pauses = [
+            pause._replace(pid=next((s.pid for s in self.spans_beside(pause.path) if not s.is_worker), 0))
+            for pause in self.pauses
+        ]
+        return Requests(self.requests, pauses)
+
+    def spans_beside(self, path: Path) -> list[StackSpans]:
+        """Return the stacks of the process whose folder the file is in."""
+        return self.spans.get(path.absolute().parent, [])
 
 
 def read_inputs(paths: Iterable[Path], watcher: Watcher | None = None) -> Inputs:
@@ -84,7 +99,7 @@ def read_inputs(paths: Iterable[Path], watcher: Watcher | None = None) -> Inputs
             else:
                 inputs.refusals.append(str(error))
         done += length
-    inputs.samples = py_spy.pair_with_gil(inputs.samples)
+    inputs.samples = _without_copies(py_spy.pair_with_gil(inputs.samples))
     # Of a capture's ranks, the one that grows most comes first.
     inputs.pools.sort(key=lambda pool: -sum(one.size_bytes for one in pool.growth[:1]) if pool.ledger else 0)
     captured = [one for one in inputs.series if one.path and is_in_process_folder(one.path)]
@@ -95,6 +110,18 @@ def read_inputs(paths: Iterable[Path], watcher: Watcher | None = None) -> Inputs
         listed = ", ".join(foreign[:_MAX_LISTED_FILES]) + ", …" * (len(foreign) > _MAX_LISTED_FILES)
         inputs.warnings.append(f"Passed over {counted(len(foreign), 'file')} of no known kind: {listed}.")
     return inputs
+
+
+def _without_copies(recordings: list[Samples]) -> list[Samples]:
+    """Keep one of the two forms of a capture's samples, with the GIL's share that was joined to the other."""
+    full = (each.path for each in recordings if each.path.name == capture_samples.FILE)
+    copies = {path.with_name(capture_samples.COLLAPSED_COPY): path for path in full}
+    held = {copies[each.path]: each.gil_seconds for each in recordings if each.path in copies}
+    return [
+        replace(each, gil_seconds=held[each.path]) if each.path in held else each
+        for each in recordings
+        if each.path not in copies
+    ]
 
 
 def _report(watcher: Watcher | None, path: Path, before: int, total: int, position: int) -> None:
@@ -163,6 +190,12 @@ def _read_json(path: Path, text: str, inputs: Inputs) -> None:
     elif document.get("format") == ledgers.FORMAT:
         inputs.pools.append(pool := ledgers.read_host_pool(document, path))
         inputs.warnings += _untraced_growth(pool)
+    elif document.get("format") == capture_samples.FORMAT:
+        spans, samples = capture_samples.read_spans(document, path)
+        inputs.spans.setdefault(path.absolute().parent, []).extend(spans)
+        inputs.samples += [samples] if samples else []
+    elif document.get("format") == capture_samples.PAUSES_FORMAT:
+        inputs.pauses += capture_samples.read_pauses(document, path)
     elif document.get("format") == capture.MANIFEST_FORMAT:
         inputs.warnings += capture.manifest_warnings(document)
     else:

@@ -29,6 +29,7 @@ class _Census(msgspec.Struct):
     # The stack's number, its bytes and its blocks.
     held: Annotated[list[tuple[_Size, _Size, _Size]], msgspec.Meta(max_length=1000)]
     step: _Size | None = None
+    steps_seen: _Size | None = None
     busy_ns: _Time = 0
 
 
@@ -103,6 +104,7 @@ def _ledger(document: _Document, path: Path) -> Ledger:
                 raise FormatError(f"{path} is a malformed memory history (it has no stack {number})")
             amounts[:, row, columns[number]] += size, blocks
     steps = [census.step for census in censuses]
+    seen = [census.step if census.steps_seen is None else census.steps_seen for census in censuses]
     time_ns = np.maximum.accumulate([census.time_ns for census in censuses])
     return Ledger(
         time_s=(time_ns - time_ns[0]) / 1e9,
@@ -113,6 +115,7 @@ def _ledger(document: _Document, path: Path) -> Ledger:
         size_bytes=amounts[0],
         blocks=amounts[1],
         ran_out=document.out_of_memory is not None,
+        steps_seen=None if None in seen else np.array(seen),
     )
 
 

@@ -15,11 +15,9 @@ import msgspec
 
 from profile_analysis.calls import MAX_DEPTH
 from profile_analysis.frames import Frame
-from profile_analysis.samples import Sampled, Samples, is_on_helper
+from profile_analysis.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
 from rankwatch.errors import FormatError
 
-# py-spy's default of 100 samples a second. Collapsed stacks and SVG do not state the rate.
-_SAMPLE_S = 0.01
 _UNIT_S = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
 _GIL_WORD = re.compile(r"(?<![a-z0-9])(?<!no[-_])gil(?![a-z0-9])", re.IGNORECASE)
 _COLLAPSED_LINE = re.compile(r"(.*) (\d{1,15})")
@@ -42,7 +40,7 @@ def _collapsed(text: str) -> Iterator[_Row]:
                 raise ValueError(f"line {number} is not a stack followed by a count")
             yield (
                 [frame for part in found[1].split(";") if (frame := part.strip())],
-                int(found[2]) * _SAMPLE_S,
+                int(found[2]) * DEFAULT_PERIOD_S,
                 False,
             )
 
@@ -78,7 +76,7 @@ def _speedscope(text: str) -> Iterator[_Row]:
         for stack, weight in zip(thread.samples, thread.weights, strict=True):
             yield (
                 prefix + [frames[index] for index in stack],
-                weight * _UNIT_S.get(thread.unit, _SAMPLE_S),
+                weight * _UNIT_S.get(thread.unit, DEFAULT_PERIOD_S),
                 False,
             )
 
@@ -131,7 +129,7 @@ def _svg(text: str) -> Iterator[_Row]:
         (2**63, 0, 0, ""),
     ]:
         while ends and ends[-1] <= x:
-            yield names[1:], own.pop() * _SAMPLE_S, False
+            yield names[1:], own.pop() * DEFAULT_PERIOD_S, False
             del names[-1], ends[-1]
         if own:
             own[-1] -= width
@@ -144,12 +142,18 @@ class _DumpFrame(_Place):
     name: str = ""
 
 
+class _DumpProcess(msgspec.Struct):
+    pid: int
+    parent: "_DumpProcess | None" = None
+
+
 class _DumpThread(msgspec.Struct):
     pid: int
     thread_id: int
     owns_gil: bool
     frames: list[_DumpFrame]
     thread_name: str | None = None
+    process_info: _DumpProcess | None = None
 
 
 def _json_dump(text: str) -> Iterator[_Row]:
@@ -158,20 +162,23 @@ def _json_dump(text: str) -> Iterator[_Row]:
             str(Frame(frame.filename, frame.line or 0, frame.name)) for frame in reversed(thread.frames)
         ]
         names = [f"process {thread.pid}", f"thread ({thread.thread_name or thread.thread_id})"]
-        yield names + frames, _SAMPLE_S, thread.owns_gil
+        if thread.process_info and (parent := thread.process_info.parent):
+            names.insert(0, f"process {parent.pid}")
+        yield names + frames, DEFAULT_PERIOD_S, thread.owns_gil
 
 
 def _text_dump(text: str) -> Iterator[_Row]:
     rows: list[_Row] = []
-    process = ""
+    processes: list[str] = []
     for line in text.splitlines():
-        if line.startswith("Process "):
-            process = f"process {line.split()[1].rstrip(':')}"
+        if found := re.match(r"(Parent )?Process (\d+)", line):
+            processes = [f"process {found[2]}", *(processes[-1:] if found[1] else ())]
         elif found := _DUMP_THREAD.match(line):
-            rows.append(([process, f"thread ({found[3] or found[1]})"], _SAMPLE_S, "gil" in (found[2] or "")))
+            names = [*processes, f"thread ({found[3] or found[1]})"]
+            rows.append((names, DEFAULT_PERIOD_S, "gil" in (found[2] or "")))
         elif rows and re.match(r"(    |\t)\S", line):
             # Deeper indentation holds the values of `--locals`.
-            rows[-1][0].insert(2, line.strip())
+            rows[-1][0].insert(len(processes) + 1, line.strip())
     yield from rows
 
 
@@ -201,10 +208,13 @@ def find_parser(start: str, path: Path) -> _Parser | None:
 def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
     seconds: defaultdict[Sampled, float] = defaultdict(float)
     held: defaultdict[Sampled, float] = defaultdict(float)
+    parents: dict[str, str] = {}
     try:
         for frames, weight, has_gil in parser(text):
             if 0 < weight < math.inf:
-                stack = _sampled(frames)
+                stack, parent = _sampled(frames)
+                if parent:
+                    parents[stack.process] = parent
                 seconds[stack] += weight
                 if has_gil:
                     held[stack] += weight
@@ -216,16 +226,21 @@ def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
     if not seconds and not gil_only:
         raise FormatError(f"{path} holds no samples: record for longer, or with py-spy's --idle")
     if parser in (_json_dump, _text_dump):
-        return Samples(path, seconds, held, instant=True)
+        return Samples(path, seconds, held, instant=True, parents=parents)
     return Samples(path, seconds, seconds if gil_only else None, gil_only)
 
 
-def _sampled(frames: list[str]) -> Sampled:
-    process = thread = ""
+def read_json_dump(path: Path) -> Samples:
+    return read_samples(path.read_text("utf-8", "replace"), _json_dump, path)
+
+
+def _sampled(frames: list[str]) -> tuple[Sampled, str]:
+    """Return the stack, and the parent of its process if that is named."""
+    parent = process = thread = ""
     first = 0
     for frame in frames:
         if found := re.match(r"process \d+", frame):
-            process = found[0]
+            parent, process = process, found[0]
         elif frame.startswith("thread ("):
             thread = thread or frame
         else:
@@ -234,7 +249,7 @@ def _sampled(frames: list[str]) -> Sampled:
     stack = tuple(frames[first : first + MAX_DEPTH]) or ("(no Python frame)",)
     # Without `--threads`, only their stacks tell the other threads from the main one.
     thread = thread or ("other threads" if is_on_helper(stack) else "")
-    return Sampled(process, thread, stack)
+    return Sampled(process, thread, stack), parent
 
 
 def pair_with_gil(recordings: list[Samples]) -> list[Samples]:

@@ -7,7 +7,7 @@ from profile_analysis.frames import Frame, parse_frame
 from profile_analysis.rank import RankProfile
 from profile_analysis.report.packing import Strings, listed, pruned
 from profile_analysis.samples import Sampled, Samples
-from profile_analysis.stacks import ROOT, CallTree
+from profile_analysis.stacks import ROOT, CallTree, ThreadStacks
 from rankwatch._columns import Array
 
 # A screen is 2,000 pixels wide, and this leaves room to zoom in.
@@ -30,39 +30,52 @@ def sampled_flame(samples: Samples, strings: Strings) -> Document:
 
     parts = [
         ([node_of(stack) for stack in part], list(part.values()))
-        for part in (samples.seconds, samples.gil_seconds or {})
+        for part in (samples.seconds, samples.gil_seconds or {}, samples.working_seconds)
     ]
-    own_us, gil_us = (
+    own_us, gil_us, working_us = (
         np.bincount(np.array(nodes, int), seconds, len(tree.parent)) * 1e6 for nodes, seconds in parts
     )
-    packed, number = pruned(tree, own_us + gil_us, _MAX_NODES, strings)
+    packed, number = pruned(tree, own_us + gil_us + working_us, _MAX_NODES, strings)
     return {
         "label": samples.label,
         "tree": packed,
         "own": listed(np.bincount(number, own_us)),
+        "working": listed(np.bincount(number, working_us)),
         "gil": listed(np.bincount(number, gil_us)) if samples.gil_seconds else None,
         "gil_ratio": samples.gil_ratio,
         "instant": samples.instant,
     }
 
 
-def trace_flames(profile: RankProfile, budget: int, strings: Strings) -> list[tuple[int, Document, Array]]:
-    """Return the busiest threads, each with its graph and with the graph's number for each of its nodes."""
-    trace, flames = profile.trace, []
-    calls_by_thread = np.bincount(np.append(trace.python.thread, trace.host.thread))
-    threads = sorted(
-        np.flatnonzero(calls_by_thread).tolist(), key=lambda t: (t != trace.main_thread, -calls_by_thread[t])
-    )
-    for thread in threads[:_MAX_THREADS]:
-        calls, rows = profile.stacks.calls_of(thread)
-        nodes = profile.stacks.nodes_of(calls)[rows]
-        own_us = np.bincount(nodes, calls.self_time[rows], len(profile.stacks.tree.parent))
-        packed, number = pruned(profile.stacks.tree, own_us, min(budget, _MAX_NODES), strings)
-        role = "main thread" if thread == trace.main_thread else f"thread {trace.tracks[thread]}"
+def _shown_threads(profile: RankProfile) -> list[int]:
+    """Return the busiest threads of the trace, and of those that were only sampled, such as workers."""
+    trace, spans = profile.trace, profile.stacks.spans
+    calls = np.bincount(np.append(trace.python.thread, trace.host.thread))
+    traced = sorted(np.flatnonzero(calls).tolist(), key=lambda t: (t != trace.main_thread, -calls[t]))
+    working_ns = {
+        thread: int((each.end_ns - each.start_ns)[~each.is_waiting].sum())
+        for thread, each in spans.items()
+        if thread not in traced
+    }
+    sampled = sorted(working_ns, key=lambda thread: (not spans[thread].is_main, -working_ns[thread]))
+    return traced[:_MAX_THREADS] + [t for t in sampled if spans[t].is_main or working_ns[t]][:_MAX_THREADS]
+
+
+def trace_flames(
+    profile: RankProfile, budget: int, strings: Strings
+) -> list[tuple[ThreadStacks, Document, Array]]:
+    """Return some threads, each with its graph and with the graph's number for each of its nodes."""
+    stacks, flames = profile.stacks, []
+    for thread in map(stacks.of_thread, _shown_threads(profile)):
+        own_us = np.bincount(thread.nodes, thread.calls.self_time[thread.rows], len(stacks.tree.parent))
+        packed, number = pruned(stacks.tree, own_us, min(budget, _MAX_NODES), strings)
+        spans = stacks.spans.get(thread.thread)
         flame = {
-            "label": f"{profile.label}, {role}",
+            "label": f"{profile.label}, {thread.name}",
             "tree": packed,
             "own": listed(np.bincount(number, own_us)),
+            "python": bool(spans) if stacks.spans else stacks.has_python,
+            "sampled": spans is not None and not spans.is_exact.all(),
         }
-        flames.append((thread, flame | {"python": profile.stacks.has_python}, number))
+        flames.append((thread, flame, number))
     return flames

@@ -18,6 +18,7 @@ from profile_analysis.idle import DESCRIPTIONS
 from profile_analysis.outputs import replacing
 from profile_analysis.rank import RankProfile
 from profile_analysis.report.views import MAX_RANKS, page_data, shown_profiles
+from profile_analysis.stack_groups import conclusion, in_reading_order
 
 _FOLDER = Path(__file__).parent
 
@@ -34,6 +35,8 @@ def write_report(analysis: Analysis, path: Path) -> None:
         profiles=profiles,
         shares=[_shares(profile) for profile in profiles],
         causes=DESCRIPTIONS,
+        groups=in_reading_order(analysis.stack_groups)[:MAX_RANKS],
+        conclusion=conclusion(analysis.stack_groups),
     )
 
 

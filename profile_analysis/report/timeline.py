@@ -5,15 +5,18 @@ import numpy as np
 from profile_analysis.alignment import Cohort
 from profile_analysis.calls import pick
 from profile_analysis.document import Document
+from profile_analysis.frames import Stack, culprit
 from profile_analysis.rank import RankProfile
 from profile_analysis.report.flames import trace_flames
 from profile_analysis.report.packing import Strings, largest, listed, outline
 from profile_analysis.request_lanes import request_lanes
 from profile_analysis.requests import Requests
 from profile_analysis.series import Series
+from profile_analysis.stacks import ThreadStacks
 from profile_analysis.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
 from profile_analysis.trace_memory import allocator_calls
 from profile_analysis.units import short_name
+from profile_analysis.waits import Wait, wait_of, worker_idles
 from rankwatch._columns import Array
 
 # The colours of spans, in the order of the numbers in `colour`. The first four are those of `Work`.
@@ -31,9 +34,10 @@ COLOURS = (
     "outlier",
     "request",
 )
-_OPERATOR, _INPUT, _MALLOC, _STEP, _OUTLIER, _REQUEST = map(
-    COLOURS.index, ("operator", "input", "malloc", "step", "outlier", "request")
+_OPERATOR, _ANNOTATION, _INPUT, _MALLOC, _STEP, _OUTLIER, _REQUEST = map(
+    COLOURS.index, ("operator", "annotation", "input", "malloc", "step", "outlier", "request")
 )
+_WAIT_COLOURS: dict[Wait | None, int] = {Wait.LOADER: _INPUT, Wait.COLLECTIVE: Work.COMM}
 # Deeper calls are an operator's internals.
 _MAX_HOST_DEPTH = 6
 _MAX_LANES_OF_A_KIND = 8
@@ -49,10 +53,11 @@ class RankTimeline:
 
     def document(self, flames: list[Document], requests: Requests) -> Document:
         """Return the lanes, and add the rank's flame graphs to `flames`, whose nodes its stacks name."""
-        stacks = []
+        stacks, python = [], []
         for thread, flame, number in trace_flames(self._profile, self._budget // 8, self._strings):
             stacks.append({"flame": len(flames)} | self._stacks(thread, number))
             flames.append(flame)
+            python += self._python(thread, len(stacks) - 1)
         extent = self._trace.extent
         return {
             "label": self._profile.label,
@@ -60,6 +65,7 @@ class RankTimeline:
             "lanes": [
                 *self._requests(requests),
                 *self._steps(),
+                *python,
                 *self._streams(),
                 *self._mallocs(),
                 *self._curves(),
@@ -208,14 +214,37 @@ class RankTimeline:
         rows = outline(values, min(_CURVE_POINTS, self._budget // 8))
         return {"label": label, "time": listed(self._common(times[rows])), "value": listed(values[rows], 6)}
 
-    def _stacks(self, thread: int, number: Array) -> Document:
+    def _python(self, thread: ThreadStacks, place: int) -> list[Document]:
+        """Return a lane with the user's line at each moment, for a main thread whose stacks are spans."""
+        spans = self._profile.stacks.spans.get(thread.thread)
+        if not spans or not (spans.is_main or thread.thread == self._trace.main_thread):
+            return []
+        used, stack = np.unique(spans.stack, return_inverse=True)
+        looks = [self._look(spans.stacks[number]) for number in used.tolist()]
+        name, colour = np.array(looks)[stack].T
+        colour = np.where((colour == _ANNOTATION) & spans.is_waiting, _STEP, colour)
+        start, end = thread.calls.start, thread.calls.end
+        first = np.flatnonzero(np.append(True, np.diff(name) | np.diff(colour) | (start[1:] > end[:-1])))
+        start, end = start[first], end[np.append(first[1:], len(end)) - 1]
+        kept = self._keep(end - start, self._budget // 16)
+        label = f"Python, {thread.name}" if spans.is_worker else "Python"
+        lane = self._spans(label, start[kept], end[kept], listed(name[first][kept]), colour[first][kept])
+        return [lane | {"thread": place}]
+
+    def _look(self, stack: Stack) -> tuple[int, int]:
+        wait = wait_of(stack)
+        name = "idle" if worker_idles(stack) else culprit(stack)
+        return self._strings.number(name), _WAIT_COLOURS.get(wait, _ANNOTATION)
+
+    def _stacks(self, thread: ThreadStacks, number: Array) -> Document:
         """Return a thread's stack between each two edges: exact if that fits the budget, else sampled."""
-        calls, rows = self._profile.stacks.calls_of(thread)
+        calls, rows = thread.calls, thread.rows
         edges = np.unique(np.append(calls.start[rows], calls.end[rows]))
         if len(edges) > self._budget // 3:
             edges = np.linspace(edges[0], edges[-1], self._budget // 3)
         middles = (edges[:-1] + edges[1:]) / 2
-        nodes = number[pick(self._profile.stacks.nodes_of(calls), calls.at(thread, middles), 0)]
+        # A thread's rows follow one another.
+        nodes = number[pick(thread.nodes, calls.at(thread.thread, middles) - rows[0], 0)]
         changes = np.diff(nodes, prepend=-1) != 0
         return {
             "edges": listed(self._common(np.append(edges[:-1][changes], edges[-1]))),

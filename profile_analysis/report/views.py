@@ -35,7 +35,8 @@ def shown_profiles(analysis: Analysis) -> list[RankProfile]:
 
 def page_data(analysis: Analysis) -> Document:
     strings, profiles = Strings(), shown_profiles(analysis)
-    flames = [sampled_flame(samples, strings) for samples in analysis.samples[:MAX_RANKS]]
+    sampled = [*analysis.samples, *(worker for samples in analysis.samples for worker in samples.workers)]
+    flames = [sampled_flame(samples, strings) for samples in sampled[:MAX_RANKS]]
     ranks, cohorts = [], []
     for cohort in analysis.cohorts:
         members = [profile for profile in cohort.profiles if profile in profiles]

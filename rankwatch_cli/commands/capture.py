@@ -7,6 +7,7 @@ import re
 import shlex
 import signal
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
@@ -120,10 +121,13 @@ def command(
         capture = Capture(request=request, origin=Origin.LOCAL, ordered_by=_user())
         remedy, out = _remedy(request, out), out or Path(f"capture-{capture.id}")
         _capture_here(capture, out, remedy)
-        url = ""
-    else:
-        capture, url = _order(request, out, api_options)
-    _tell(capture, out, url, as_json)
+        _tell(capture, out, "", as_json, out)
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        # A dump is shown here, so its files are fetched even if nobody keeps them.
+        files = out or (Path(scratch) if dump and not as_json else None)
+        capture, url = _order(request, files, api_options)
+        _tell(capture, out, url, as_json, files)
 
 
 def _duration_s(text: str) -> float:
@@ -217,7 +221,7 @@ def _order(request: CaptureRequest, out: Path | None, options: ApiOptions) -> tu
         return capture, f"{api.url}/api/v1/captures/{capture.id}/report{tab}"
 
 
-def _tell(capture: Capture, out: Path | None, url: str, as_json: bool) -> None:
+def _tell(capture: Capture, out: Path | None, url: str, as_json: bool, files: Path | None) -> None:
     failed = capture.state == CaptureState.FAILED
     console = new_console(stderr=as_json or failed)
     if as_json:
@@ -226,6 +230,10 @@ def _tell(capture: Capture, out: Path | None, url: str, as_json: bool) -> None:
         print_outcome(console, capture)
     if failed:
         raise RankwatchError(capture.message)
+    if capture.request.dump and files and not as_json:
+        from rankwatch_cli.stack_groups import print_dump
+
+        print_dump(console, files)
     if capture.has_files and url:
         console.print(f"Report: {url}", soft_wrap=True)
     if capture.has_files and out:

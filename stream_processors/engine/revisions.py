@@ -15,8 +15,8 @@ _ASPECTS: dict[Change, Callable[[Anomaly], object]] = {
     Change.DIAGNOSIS: lambda record: progress(record.diagnosis),
     Change.SILENCE: lambda record: record.silence.id,
 }
-# Code that does extra work also waits more for a core, and uses up its quota. No code heats one GPU alone.
-_SYMPTOMS_OF_CODE = (Cause.UNKNOWN, Cause.CPU_CONTENTION, Cause.CPU_THROTTLED)
+# Code that does extra work also waits more for a core. No code heats one GPU alone.
+_SYMPTOMS_OF_CODE = (Cause.UNKNOWN, Cause.CPU_CONTENTION)
 
 
 def progress(diagnosis: Diagnosis) -> tuple[int, bool]:

@@ -156,6 +156,12 @@ def services(job, stack, tmp_path_factory):
             yield SimpleNamespace(http=("--http", console.http), job_name=name, api=api, folder=folder)
 
 
+def test_a_dump_shows_where_each_rank_stands_without_a_folder_to_keep_it_in(services, run):
+    status, said = run("capture", services.job_name, *services.http, "--dump")
+    assert status == 0, said.err
+    assert "train_ddp.py:" in said.out and "If the job hangs" in said.out
+
+
 def test_ranks_on_two_gateways_record_the_same_steps(services, tmp_path, run):
     arguments = ("--types", "gpu_kernel,network", "--steps", 5, "--out", tmp_path, "--json")
     status, said = run("capture", services.job_name, *services.http, *arguments)

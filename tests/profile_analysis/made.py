@@ -2,7 +2,9 @@
 
 import json
 import pickle
-from itertools import count
+from itertools import accumulate, count
+
+from profile_analysis.frames import parse_frame
 
 GEMM = "sm80_xmma_gemm_bf16bf16_bf16f32_f32_tn_n"
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"
@@ -104,3 +106,59 @@ def save_snapshot(path, segments, actions=()):
 
 def kinds(document):
     return [finding["kind"] for finding in document["findings"]]
+
+
+def sampled_thread(*spans, pid=9, role="rank", name="MainThread", repeats=1, **fields):
+    """A span is (milliseconds, a stack as py-spy collapses it, the share of it spent running)."""
+    tid = pid if name == "MainThread" else pid + 1
+    thread = {"pid": pid, "tid": tid, "role": role, "name": name, "label": f"thread ({tid}): {name}"}
+    return thread | {"is_main": tid == pid, "period_ns": 10**7, "spans": spans * repeats} | fields
+
+
+def samples_json(*threads):
+    """Return a capture's samples.json, which begins when a `MadeTrace` does."""
+    frames, stacks, listed = {}, {}, []
+    for thread in threads:
+        lengths_ms, texts, running = zip(*thread["spans"], strict=True)
+        edges = [EPOCH_US * 1000 + round(ms * 1e6) for ms in accumulate(lengths_ms, initial=0)]
+        numbered = [
+            tuple(frames.setdefault(parse_frame(frame), len(frames)) for frame in reversed(text.split(";")))
+            for text in texts
+        ]
+        columns = {"start_ns": edges[:-1], "end_ns": edges[1:], "running_ratio": running}
+        columns["stack"] = [stacks.setdefault(stack, len(stacks)) for stack in numbered]
+        listed.append({key: value for key, value in thread.items() if key != "spans"} | columns)
+    document = {"frames": list(frames), "stacks": list(stacks), "threads": listed}
+    return json.dumps({"format": "rankwatch.samples", "version": 1} | document)
+
+
+def stacks_json(*stacks, pid=1):
+    """Return a dump of a process and its children, each with one stack as py-spy collapses it."""
+    return json.dumps(
+        [
+            {
+                "pid": pid + number,
+                "thread_id": 1,
+                "owns_gil": False,
+                "frames": [
+                    {"name": frame.function, "filename": frame.file, "line": frame.line}
+                    for frame in map(parse_frame, reversed(stack.split(";")))
+                ],
+            }
+            for number, stack in enumerate(stacks)
+        ]
+    )
+
+
+# Stacks of a Trainer. One line of the user's code leads to them all.
+TRAIN = "main (/job/train.py:37);Trainer.train (/v/site-packages/transformers/trainer.py:2100)"
+_LOADER = "/v/site-packages/torch/utils/data/dataloader.py"
+POLLING = (
+    "Queue.get (/lib/python3.11/multiprocessing/queues.py:113);select (/lib/python3.11/selectors.py:415)"
+)
+LOADING = f"{TRAIN};_get_data ({_LOADER}:1400);_try_get_data ({_LOADER}:1250);{POLLING}"
+GATHERING = f"{TRAIN};all_gather (/v/site-packages/torch/distributed/distributed_c10d.py:4287)"
+COMPUTING = f"{TRAIN};Linear.forward (/v/site-packages/torch/nn/modules/linear.py:134)"
+WORKER = f"{TRAIN};_worker_loop (/v/site-packages/torch/utils/data/_utils/worker.py:350)"
+IDLE_WORKER = f"{WORKER};{POLLING}"
+COLLATING = f"{WORKER};collate (/job/data.py:12)"

@@ -8,7 +8,16 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from profile_analysis.report import views
-from tests.profile_analysis.made import EPOCH_US, MIB, save_snapshot, segment, steady
+from tests.profile_analysis.made import (
+    COLLATING,
+    EPOCH_US,
+    MIB,
+    sampled_thread,
+    save_snapshot,
+    segment,
+    steady,
+)
+from tests.profile_analysis.test_sampled_stacks import TOKENIZING, captured
 from tests.spans import Export, served
 
 pytestmark = pytest.mark.live
@@ -197,3 +206,19 @@ def test_a_request_on_the_timeline_leads_to_the_stacks_under_it(open_report, tmp
     page = open_report("diff", *paths)
     expect(page.locator("#sweep h2")).to_have_text(["Request latency", "Requests served"])
     expect(page.locator(".changes")).to_contain_text("forward")
+
+
+def test_a_range_of_a_captures_timeline_shows_its_sampled_code_and_its_workers(open_report, tmp_path):
+    worker = sampled_thread((600, COLLATING, 1), pid=20, role="worker")
+    page = open_report("analyze", captured(tmp_path, TOKENIZING, worker))
+    show(page, "timeline")
+    canvas, stacks = page.locator("#lanes canvas").nth(1), page.locator("#range-stacks")
+    # The lanes begin at 150 pixels, and the first 70 ms of 600 are in `tokenize`.
+    drag(page, canvas, 160, 240)
+    expect(page.locator("#range-title")).to_contain_text("Python stacks in the chosen")
+    expect(page.locator("#range-note")).to_be_visible()
+    expect(stacks).to_contain_text("tokenize (/job (copy)/text.py:8)")
+    expect(stacks).not_to_contain_text("Linear.forward")
+    # Under the steps and the main thread's code is the worker's.
+    canvas.click(position={"x": 400, "y": 78})
+    expect(stacks).to_contain_text("collate (/job/data.py:12)")

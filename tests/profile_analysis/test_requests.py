@@ -6,7 +6,15 @@ import random
 
 import pytest
 
-from tests.profile_analysis.made import EPOCH_US, MadeTrace, kinds, steady
+from tests.profile_analysis.made import (
+    COMPUTING,
+    EPOCH_US,
+    MadeTrace,
+    kinds,
+    sampled_thread,
+    samples_json,
+    steady,
+)
 from tests.spans import SERVER, Export, served
 
 HEALTHY = {"parse request": 1, "preprocess": 6, "queue": 8, "worker/forward": 40, "serialize": 1}
@@ -175,3 +183,27 @@ def test_a_sweep_compares_throughput_and_p99(cli, tmp_path):
     assert [each["request_p99_us"] for each in profiles] == pytest.approx([22e3, 44e3, 88e3], 0.02)
     status, out, _ = cli("diff", *paths, "--fail-over", "10%")
     assert status == 1 and "fewer requests a second" in out and "Requests/s" in out
+
+
+def test_requests_that_the_captures_own_pause_held_up_are_left_out(tmp_path, analyze):
+    """The worker, PID 9, stands still from the fourth second to the seventh, and its queue fills."""
+    export = Export()
+    for start in range(0, 5000, 50):
+        held = max(7000 - start - 200, 0) * (start + 200 >= 4000)
+        stages = {"preprocess": 200, "queue": 1 + held, "worker/forward": 20}
+        export.request(start, stages, process={"process.pid": 8})
+    export.save(tmp_path / "requests.otlp.json")
+    assert analyze(tmp_path)["services"][0]["stages"][0]["name"] == "queue"
+    (folder := tmp_path / "rank0").mkdir()
+    (folder / "samples.json").write_text(samples_json(sampled_thread((100, COMPUTING, 1))))
+    pause = {"start_ns": export.epoch_ns + 4 * 10**9, "end_ns": export.epoch_ns + 7 * 10**9}
+    (folder / "pauses.json").write_text(
+        json.dumps({"format": "rankwatch.pauses", "version": 1, "pauses": [pause]})
+    )
+    document = analyze(tmp_path)
+    assert [(each["kind"], each["evidence"]["stage"]) for each in document["findings"]] == [
+        ("slow_stage", "preprocess")
+    ]
+    queue = next(stage for stage in document["services"][0]["stages"] if stage["name"] == "queue")
+    assert queue["p99_s"] < 0.002
+    assert document["warnings"] == ["Left out 24 of 100 requests: the capture held them up."]

@@ -1,7 +1,6 @@
 """What is asked of a capture, and the form of the answer."""
 
-import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,10 +15,6 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis
 # These keep a record within some tens of kilobytes. The report has the rest.
 _MAX_FRAMES = 16
 _MAX_NAME_LENGTH = 300
-_MAX_LISTED = 4
-_COLLECTIVES = re.compile(r"(^|/)torch/(distributed/(?!checkpoint/)|nn/parallel/distributed\.py)")
-# DDP waits for its gradients inside `backward`.
-_DEVICE_OR_BACKWARD = re.compile(r"(^|/)torch/(autograd/|cuda/(__init__|streams)\.py)")
 
 
 @dataclass(frozen=True)
@@ -82,24 +77,3 @@ def locate(message: Diagnosis | anomaly_pb2.StackGroup, stack: Stack) -> None:
         own = next((index for index, frame in enumerate(stack) if is_own(frame)), 0)
         message.location.CopyFrom(frames[own])
         message.stack.extend(frames[:_MAX_FRAMES])
-
-
-def in_collective(stack: Stack) -> bool:
-    """Tell whether a stack ends in a call that waits for other ranks."""
-    return bool(_COLLECTIVES.search(stack[0].file))
-
-
-def may_be_waiting(stack: Stack) -> bool:
-    """Tell whether a stack ends where the trouble of another rank, or of a GPU, shows."""
-    return in_collective(stack) or bool(_DEVICE_OR_BACKWARD.search(stack[0].file))
-
-
-def name_ranks(ranks: Sequence[int]) -> str:
-    """Spell a list of ranks, in lower case."""
-    if len(ranks) == 1:
-        return f"rank {ranks[0]}"
-    if len(ranks) > _MAX_LISTED:
-        return (
-            f"ranks {', '.join(map(str, ranks[: _MAX_LISTED - 1]))} and {len(ranks) - _MAX_LISTED + 1:,} more"
-        )
-    return f"ranks {', '.join(map(str, ranks[:-1]))} and {ranks[-1]}"

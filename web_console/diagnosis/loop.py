@@ -176,9 +176,12 @@ class DiagnosisLoop:
             or sum(job_id == record.job_id for _, job_id in self._attempts) >= self._policy.per_job_hour
         )
 
-    async def _begin(self, record: Anomaly) -> bool:
+    def _step_time_s(self, record: Anomaly) -> float:
         summary = self._history.job(record.job_id)
-        step_time_s = summary.job.step_time_s if summary else 0.0
+        return summary.job.step_time_s if summary else 0.0
+
+    async def _begin(self, record: Anomaly) -> bool:
+        step_time_s = self._step_time_s(record)
         last, ranks = self._last(record), self._history.placement(record.job_id)
         again, attempt = _needs_second_look(record, last), last.attempt + 1
         request = plan_second_look(record, ranks) if again else plan_capture(record, ranks, step_time_s)
@@ -206,6 +209,9 @@ class DiagnosisLoop:
             capture_id=capture.id,
             summary="A capture is under way.",
         )
+        anomaly = to_dict(record)
+        # The pace from before the capture, which may slow the job.
+        anomaly["evidence"].setdefault("step_time_s", self._step_time_s(record))
         await self._say(record, running)
         try:
             capture = await self._captures.wait(capture.id)
@@ -214,7 +220,7 @@ class DiagnosisLoop:
                     f"The capture {capture.state.replace('cancelled', 'was cancelled')}. {capture.message}"
                 )
             folder = str(self._captures.folder(capture.id))
-            document = await self._captures.reports.run(examine, folder, to_dict(record))
+            document = await self._captures.reports.run(examine, folder, anomaly)
             diagnosis = json_format.ParseDict(document, Diagnosis(attempt=attempt))
         except (RankwatchError, OSError) as error:
             diagnosis = _failed(str(error).strip(), attempt)

@@ -37,7 +37,8 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
 
     request.ranks = _pair(record, evidence, known)
     if record.kind == Kind.MEMORY_GROWTH:
-        request.types = [CaptureType.MEMORY]
+        # Code that leaks mostly does so on every rank, so no peer can be taken for healthy.
+        request.types, request.ranks = [CaptureType.MEMORY], request.ranks[:1]
         needed_s = _LEAST_GROWTH_BYTES / max(evidence.get("bytes_per_s", 0), 1)
     elif record.kind == Kind.NETWORK_FAULT:
         request.types, needed_s = [CaptureType.NETWORK], 0
@@ -47,11 +48,16 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
         # The culprit's extra time is what the samples must show, even where the job hides some of it.
         extra = evidence.get("excess_s", 0) / (evidence.get("step_time_s") or math.inf)
         needed_s = _SAMPLING_S / max(extra, evidence.get("step_share_ratio", 0), _SMALLEST_SHARE) ** 2
-        if "gpu_uuid" in record.labels or evidence.get("timing") in _GPU_TIMINGS:
+        if uses_gpus(record):
             request.types += [CaptureType.GPU, CaptureType.GPU_KERNEL]
             request.steps = max(_KERNEL_STEPS, math.ceil(_KERNELS_S / max(step_time_s, 0.01)))
     request.seconds = math.ceil(min(max(needed_s, _LEAST_STEPS * step_time_s, _SHORTEST_S), _LONGEST_S))
     return request
+
+
+def uses_gpus(record: Anomaly) -> bool:
+    """Tell whether the record shows that its job runs on GPUs."""
+    return "gpu_uuid" in record.labels or dict(record.evidence.items()).get("timing") in _GPU_TIMINGS
 
 
 def plan_second_look(record: Anomaly, ranks: Collection[int]) -> CaptureRequest:

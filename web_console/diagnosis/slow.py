@@ -1,36 +1,23 @@
 """Why a rank is slower than its peer: the kernels, or else the Python stacks, in which they differ."""
 
-import math
-from collections import Counter, defaultdict
-from typing import NamedTuple
-
 from profile_analysis.analysis import Analysis
-from profile_analysis.findings.python import advice_for
-from profile_analysis.frames import Frame, Stack, brief, is_own, parse_frame, place
-from profile_analysis.samples import is_on_helper
+from profile_analysis.findings.python import MORE_WORKERS, specific_advice
+from profile_analysis.frames import culprit
+from profile_analysis.thread_time import ThreadTime
 from profile_analysis.units import percent, short_name
+from profile_analysis.waits import FOR_OTHERS, Wait, worker_idles
 from rankwatch.anomalies import Cause, DiagnosisState
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
-from web_console.diagnosis.case import Case, found, in_collective, inconclusive, may_be_waiting
+from web_console.diagnosis.case import Case, found, inconclusive
+from web_console.diagnosis.excess import Excess, doing
+from web_console.diagnosis.plan import uses_gpus
 
 # A difference must account for this much of what the anomaly costs, and for this share of the time.
 _EXPLAINED_RATIO = 1 / 3
 _LEAST_SHARE = 0.02
-# Among some tens of functions, chance alone goes this far in about one capture of a hundred.
-_STANDARD_ERRORS = 3.5
-_SAMPLES_PER_S = 100
-# A line with this much of its function's extra time is named alone.
-_ONE_LINE_RATIO = 0.75
-# With these the machine slows whatever runs, so the function is where it shows and not what to mend.
-_CAUSES_OUTSIDE = (Cause.GPU_THERMAL, Cause.GPU_CLOCKS, Cause.CPU_THROTTLED, Cause.CPU_CONTENTION)
-
-
-class _Excess(NamedTuple):
-    stack: Stack
-    words: str
-    our_share: float
-    their_share: float
+# These slow whatever runs, so a function is where they show and not what to fix.
+_CAUSES_OUTSIDE = (Cause.GPU_THERMAL, Cause.GPU_CLOCKS, Cause.CPU_THROTTLED)
 
 
 def explain_slow_rank(case: Case) -> Diagnosis:
@@ -40,7 +27,7 @@ def explain_slow_rank(case: Case) -> Diagnosis:
     least = max(_LEAST_SHARE, _EXPLAINED_RATIO * case.figure("step_share_ratio"))
     # A host that waits for a slow GPU looks slow too, so the kernels are asked first.
     diagnosis = _by_kernels(rank, peer, _kernel_shares(ours), _kernel_shares(theirs), least) or _by_stacks(
-        case, rank, peer, _main_stacks(ours), _main_stacks(theirs), least
+        case, ours, theirs, least
     )
     if diagnosis.state == DiagnosisState.DONE and "stage" in case.record.evidence.fields:
         return inconclusive(
@@ -86,91 +73,88 @@ def _by_kernels(
     )
 
 
-def _main_stacks(analysis: Analysis) -> Counter[Stack]:
-    """Return the samples of the thread that makes the steps."""
-    counts: Counter[Stack] = Counter()
-    for samples in analysis.samples:
-        if samples.gil_only:
-            continue
-        helpers = {sampled[:2] for sampled in samples.seconds if is_on_helper(sampled.frames)}
-        threads: defaultdict[tuple[str, str], Counter[Stack]] = defaultdict(Counter)
-        for sampled, seconds in samples.seconds.items():
-            stack = tuple(map(parse_frame, reversed(sampled.frames)))
-            if sampled[:2] not in helpers and any(frame.file for frame in stack):
-                threads[sampled[:2]][stack] += round(seconds * _SAMPLES_PER_S)
-        if threads:
-            counts += max(threads.values(), key=lambda thread: thread.total())
-    return counts
-
-
-def _line(stack: Stack) -> Frame:
-    return next(filter(is_own, stack), stack[0])
-
-
-def _shares(counts: Counter[Stack]) -> defaultdict[Frame, float]:
-    """Return the share of each line, and as line 0 that of each function: its time may be spread thin."""
-    shares: defaultdict[Frame, float] = defaultdict(float)
-    total = counts.total()
-    for stack, count in counts.items():
-        line = _line(stack)
-        for key in {line, line._replace(line=0)}:
-            shares[key] += count / total
-    return shares
-
-
-def _most_beyond(ours: Counter[Stack], theirs: Counter[Stack]) -> _Excess:
-    """Return the line or function whose share most exceeds the other rank's."""
-    here, there = _shares(ours), _shares(theirs)
-    worst = max(here, key=lambda key: (here[key] - there[key]) * (1 if key.line else _ONE_LINE_RATIO))
-    our_total, their_total = ours.total(), theirs.total()
-    stack = max(
-        (each for each in ours if worst in (_line(each), _line(each)._replace(line=0))),
-        key=lambda each: ours[each] / our_total - theirs[each] / their_total,
-    )
-    words = place(stack) if worst == _line(stack) else f"{brief(worst)}, most of all in {place(stack)}"
-    return _Excess(stack, words, here[worst], there[worst])
-
-
-def _by_stacks(
-    case: Case, rank: int, peer: int, ours: Counter[Stack], theirs: Counter[Stack], least: float
-) -> Diagnosis:
-    for number, counts in ((rank, ours), (peer, theirs)):
-        if not counts:
+def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: float) -> Diagnosis:
+    rank, peer = case.culprits[0], case.peers[0]
+    ours, theirs = ThreadTime.of_main(our_files.samples), ThreadTime.of_main(their_files.samples)
+    for number, time in ((rank, ours), (peer, theirs)):
+        if not time.seconds:
             raise RankwatchError(f"Rank {number} gave no Python stacks: {case.trouble(number)}")
-    stack, words, here, there = _most_beyond(ours, theirs)
-    variance = sum(
-        max(share * (1 - share), 1 / counts.total()) / counts.total()
-        for share, counts in ((here, ours), (there, theirs))
-    )
-    if here - there < (needed := max(least, _STANDARD_ERRORS * math.sqrt(variance))):
+    # Waits for others move about with the delay, so they come after what the rank does itself.
+    own = Excess.largest(ours, theirs, lambda stack: doing(stack) not in FOR_OTHERS)
+    for_others = Excess.largest(ours, theirs, lambda stack: doing(stack) in FOR_OTHERS)
+    candidates = [each for each in (own, for_others) if each]
+    excess = next((each for each in candidates if each.share >= max(least, each.noise)), None)
+    if excess is None:
+        largest = max(candidates, key=lambda each: each.share)
         return inconclusive(
             f"No function of rank {rank} stands out from rank {peer}'s. The largest difference is "
-            f"{percent(here - there)} of the time, in {words}; with {ours.total():,} and {theirs.total():,} "
-            f"samples, it takes {percent(needed)} to name one.",
+            f"{percent(largest.share)} of the time, in {largest.words}; with {ours.sample_count:,.0f} and "
+            f"{theirs.sample_count:,.0f} samples, it takes {percent(max(least, largest.noise))} to name one.",
             ["The fault may come and go, or lie below Python: capture both ranks again with --native."],
         )
+    wait = doing(excess.stack)
+    if wait == Wait.LOADER:
+        return _by_workers(case, excess, our_files, their_files)
     summary = (
-        f"Rank {rank} spends {percent(here)} of its time in {words}, against {percent(there)} on rank {peer}."
+        f"Rank {rank} spends {percent(excess.our_share)} of its time in {excess.words}, against "
+        f"{percent(excess.their_share)} on rank {peer}."
     )
     # A slow backward pass is told from a wait in it by a peer that waits for it in a collective.
-    if in_collective(stack) or (
-        may_be_waiting(stack) and not in_collective(_most_beyond(theirs, ours).stack)
-    ):
+    on_peer = Excess.largest(theirs, ours, lambda _: True)
+    if wait == Wait.COLLECTIVE or (wait and not (on_peer and doing(on_peer.stack) == Wait.COLLECTIVE)):
         return inconclusive(
             f"{summary} That is where a rank waits for its GPU or for others.",
             ["The fault may have passed before the capture. If not, look at the rank's GPU and network."],
         )
-    if case.record.cause in _CAUSES_OUTSIDE:
-        return found(f"{summary} That is where the delay shows: its cause is {case.record.cause}.", (), stack)
-    where = brief(_line(stack))
-    if there < here / 4:
-        advice = (
-            f"Find out why only rank {rank} has this work or this wait, in {where}: its data, or a branch."
+    # Unless both ranks' kernels were seen to be alike, time in a line may be a spinning wait for the GPU.
+    gpu_unseen = uses_gpus(case.record) and not (_kernel_shares(our_files) and _kernel_shares(their_files))
+    return _code_or_machine(case, excess, summary, specific_advice(excess.stack), may_wait_for_gpu=gpu_unseen)
+
+
+def _by_workers(case: Case, waited: Excess, our_files: Analysis, their_files: Analysis) -> Diagnosis:
+    """Follow a wait for the data loader. Both ranks' workers make batches at the pace of the job."""
+    rank, peer = case.culprits[0], case.peers[0]
+    summary = (
+        f"Rank {rank} waits for its data loader for {percent(waited.our_share)} of its time, against "
+        f"{percent(waited.their_share)} on rank {peer}."
+    )
+    ours, theirs = ThreadTime.of_workers(our_files.samples), ThreadTime.of_workers(their_files.samples)
+    if not ours.seconds:
+        advice = "Sample them with `py-spy record --subprocesses`, and give that to `rankwatch analyze`."
+        return inconclusive(f"{summary} Its workers were not sampled.", [advice])
+    excess = Excess.largest(ours, theirs, lambda stack: not worker_idles(stack))
+    if excess is None or excess.share < max(_LEAST_SHARE, excess.noise):
+        return inconclusive(
+            f"{summary} No function of its workers stands out.",
+            [MORE_WORKERS, "If they are idle, look at the size of the batches and at pinning their memory."],
         )
+    summary += f" Its workers spend {percent(excess.our_share)} of their time in {excess.words}"
+    summary += f", against {percent(excess.their_share)}." if theirs.seconds else "."
+    more = "Meanwhile a higher num_workers hides the delay, if the node has cores to spare."
+    return _code_or_machine(case, excess, summary, [more], may_wait_for_gpu=False)
+
+
+def _code_or_machine(
+    case: Case, excess: Excess, summary: str, more_advice: list[str], *, may_wait_for_gpu: bool
+) -> Diagnosis:
+    rank, cause, where = case.culprits[0], case.record.cause, culprit(excess.stack)
+    starved_ratio = case.figure("run_queue_ratio")
+    if cause not in _CAUSES_OUTSIDE and excess.is_from_code(starved_ratio, may_wait_for_gpu=may_wait_for_gpu):
+        does = {True: "computes so much", False: "waits so long", None: "has this work or this wait"}
+        advice = f"Find out why only rank {rank} {does[excess.is_running]} in {where}: its data, or a branch."
+        diagnosis = found(summary, [advice, *more_advice], excess.stack)
+        diagnosis.cause, diagnosis.cleared_ranks[:] = Cause.USER_CODE, case.record.ranks
+        return diagnosis
+    if cause in (*_CAUSES_OUTSIDE, Cause.CPU_CONTENTION):
+        return found(f"{summary} That is where the delay shows: its cause is {cause}.", (), excess.stack)
+    if excess.is_starvation:
+        advice = f"Look for other processes on the node of rank {rank}, and at its CPU affinity and limit."
+        return found(f"{summary} Most of that is a wait for a free core.", [advice], excess.stack)
+    if excess.is_running is False:
+        advice = f"Rank {rank} waits in {where}, and uses no CPU: check the storage or the server behind it."
     else:
         advice = (
-            f"Both ranks run {where}. If their inputs are alike, the machine of rank {rank} is slower at it."
+            f"Compare the inputs of {where} on the two ranks. If they are alike, the machine of rank {rank} "
+            "is slower at it."
         )
-    # The advice that goes with every stack is about Python's speed, and this may be a wait.
-    specific = [each for each in advice_for(stack) if each not in advice_for(())]
-    return found(summary, [advice, *specific], stack)
+    return found(summary, [advice, *more_advice], excess.stack)

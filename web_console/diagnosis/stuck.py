@@ -1,13 +1,20 @@
 """Where the ranks of a hung job stand, grouped by stack."""
 
-from collections import defaultdict
-
-from profile_analysis.frames import Stack, culprit, parse_frame, place
+from profile_analysis.frames import culprit
 from profile_analysis.readers.inputs import read_inputs
+from profile_analysis.stack_groups import (
+    Position,
+    StackGroup,
+    group_positions,
+    name_members,
+    positions_in,
+    standing_apart,
+)
+from profile_analysis.waits import Wait
 from rankwatch.anomalies import Cause
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
-from web_console.diagnosis.case import Case, found, inconclusive, locate, may_be_waiting, name_ranks
+from web_console.diagnosis.case import Case, found, inconclusive, locate
 
 _MAX_GROUPS = 8
 _MAX_RANKS_PER_GROUP = 256
@@ -16,80 +23,69 @@ _GONE: dict[str, str] = {
     Cause.NODE_UNREACHABLE: "its node is unreachable.",
 }
 
-_Group = tuple[Stack, list[int]]
-
 
 def explain_hang(case: Case) -> Diagnosis:
     """Name where the absent ranks are. If the engine named none, they are the few that stand apart."""
-    blamed = set(case.record.ranks)
-    by_stack: defaultdict[tuple[bool, Stack], list[int]] = defaultdict(list)
-    for rank, stack in sorted(_main_stacks(case).items()):
-        by_stack[rank in blamed, stack].append(rank)
-    if not by_stack:
+    blamed, positions = set(case.record.ranks), _positions(case)
+    if not positions:
         raise RankwatchError(f"No rank gave a stack: {case.trouble(min(case.captured))}")
-    largest_first = sorted(by_stack.items(), key=lambda item: -len(item[1]))
-    absent = [(stack, ranks) for (is_blamed, stack), ranks in largest_first if is_blamed]
-    waiting = [(stack, ranks) for (is_blamed, stack), ranks in largest_first if not is_blamed]
-    if not blamed and (apart := _apart(waiting)):
-        absent = [apart]
-        waiting.remove(apart)
+    absent = group_positions({rank: each for rank, each in positions.items() if rank in blamed})
+    waiting = group_positions({rank: each for rank, each in positions.items() if rank not in blamed})
+    if not blamed:
+        absent = standing_apart(waiting)
+        waiting = [group for group in waiting if group not in absent]
 
     diagnosis = _absent(case, absent[0], waiting) if absent else _nobody_seen_absent(case, waiting)
-    diagnosis.ranks[:] = sorted(rank for _, ranks in absent for rank in ranks)[:_MAX_RANKS_PER_GROUP]
-    for stack, ranks in [*absent[: _MAX_GROUPS // 2], *waiting][:_MAX_GROUPS]:
-        locate(diagnosis.groups.add(ranks=ranks[:_MAX_RANKS_PER_GROUP], count=len(ranks)), stack)
+    diagnosis.ranks[:] = sorted(rank for group in absent for rank in group.ranks)[:_MAX_RANKS_PER_GROUP]
+    for group in [*absent[: _MAX_GROUPS // 2], *waiting][:_MAX_GROUPS]:
+        message = diagnosis.groups.add(ranks=group.ranks[:_MAX_RANKS_PER_GROUP], count=len(group.ranks))
+        locate(message, group.position.deepest)
     return diagnosis
 
 
-def _main_stacks(case: Case) -> dict[int, Stack]:
+def _positions(case: Case) -> dict[int, Position]:
     folders = {case.folder / each.folder: rank for rank, each in case.captured.items() if each.files}
-    # A dump lists the main thread first.
-    return {
-        folders[samples.path.parent]: tuple(map(parse_frame, reversed(next(iter(samples.seconds)).frames)))
-        for samples in (read_inputs(folders).samples if folders else ())
-        if samples.instant
-    }
+    dumps = [samples for samples in (read_inputs(folders).samples if folders else ()) if samples.instant]
+    return {folders[dump.path.parent]: each for dump in dumps for each in positions_in(dump).values()}
 
 
-def _apart(groups: list[_Group]) -> _Group | None:
-    """Return the few that all others plainly wait for. A pipeline's stages wait in many places."""
-    outside = [group for group in groups if not may_be_waiting(group[0])]
-    if len(outside) == 1 and 2 * len(outside[0][1]) <= sum(len(ranks) for _, ranks in groups):
-        return outside[0]
-    # A wait such as `.item()` has no frame of its own, so the numbers are all there is to go by.
-    if len(groups) == len(outside) == 2 and 2 * len(groups[1][1]) < len(groups[0][1]):
-        return groups[1]
-    return None
-
-
-def _stand(group: _Group, one: str, several: str) -> str:
-    stack, ranks = group
-    return f"{name_ranks(ranks)} {one if len(ranks) == 1 else several} in {place(stack)}".replace("r", "R", 1)
-
-
-def _absent(case: Case, absent: _Group, waiting: list[_Group]) -> Diagnosis:
-    stack, ranks = absent
-    if case.record.cause == Cause.UNKNOWN and waiting and stack == waiting[0][0]:
+def _absent(case: Case, absent: StackGroup, waiting: list[StackGroup]) -> Diagnosis:
+    position, who = absent.position, name_members(absent.members)
+    if case.record.cause == Cause.UNKNOWN and waiting and position == waiting[0].position:
         return inconclusive(
-            f"{_stand(absent, 'stands', 'stand')}, as the ranks that wait do.",
+            f"{absent.sentence().removesuffix('.')}, as the ranks that wait do.",
             ["The culprit may be a step behind, or be held up by its GPU or another thread: see the report."],
         )
-    state = "stopped" if case.record.cause == Cause.PROCESS_STOPPED else "stuck"
-    summary = f"{_stand(absent, f'is {state}', f'are {state}')}."
-    if waiting:
-        summary += f" {_stand(waiting[0], 'waits', 'wait')}."
-    advice = []
+    is_stopped = case.record.cause == Cause.PROCESS_STOPPED
+    summary = " ".join([absent.sentence("stopped" if is_stopped else "stuck"), *map(_waits, waiting[:1])])
     # For the other causes the stack is only where it happened to be, and the record says what to do.
-    if case.record.cause == Cause.UNKNOWN:
-        advice.append(
-            f"Find what {culprit(stack)} waits for on {name_ranks(ranks)}, and give that wait a timeout. "
-            "If it is in a collective, the ranks called different ones."
+    if case.record.cause != Cause.UNKNOWN:
+        return found(summary, (), position.stack if is_stopped else position.deepest)
+    where = culprit(position.deepest)
+    if position.worker_stack:
+        advice = (
+            f"Find what {where} waits for in the worker of {who}: a file, a server, or a lock that was held "
+            "when the worker was forked. DataLoader(timeout=...) turns such a hang into an error."
         )
-    return found(summary, advice, stack)
+    elif position.wait == Wait.LOADER:
+        advice = (
+            f"No worker of {who} was seen at work. Check that they are alive, and that /dev/shm has room."
+        )
+        return inconclusive(summary, [advice])
+    elif position.wait == Wait.COLLECTIVE:
+        advice = f"Find why only {who} called this collective, from {where}: all must call the same ones."
+    else:
+        advice = f"Find what {where} waits for on {who}, and give that wait a timeout."
+    return found(summary, [advice], position.deepest)
 
 
-def _nobody_seen_absent(case: Case, waiting: list[_Group]) -> Diagnosis:
-    places = " ".join(f"{_stand(group, 'waits', 'wait')}." for group in waiting[:2])
+def _waits(group: StackGroup) -> str:
+    """In a hang the ranks that are not at fault wait, whether or not their frames show it."""
+    return group.sentence(is_waiting=True)
+
+
+def _nobody_seen_absent(case: Case, waiting: list[StackGroup]) -> Diagnosis:
+    places = " ".join(map(_waits, waiting[:2]))
     if case.record.ranks:
         rank = case.record.ranks[0]
         unexplained = case.trouble(rank) if rank in case.captured else "no agent found it."

@@ -51,21 +51,22 @@ function drawFlame(target, tree, own, { gil = null, search = "", show = duration
 }
 
 function cpuView() {
-  const onlyGil = $("gil-only").firstElementChild;
+  const onlyGil = $("gil-only").firstElementChild, onlyWorking = $("working-only").firstElementChild;
   function draw() {
     const flame = data.flames[$("flame-source").value];
     $("gil-only").hidden = !flame.gil;
+    $("working-only").hidden = !flame.working;
     // A dump has one sample of each thread, which the reader weighs as a hundredth of a second.
     const show = flame.instant ? (us) => `${Math.round(us / 1e4)} thread(s)` : duration;
-    const own = flame.gil && onlyGil.checked ? flame.gil : flame.own;
+    const own = flame.gil && onlyGil.checked ? flame.gil : flame.working && onlyWorking.checked ? flame.working : flame.own;
     drawFlame($("flame"), flame.tree, own, { gil: flame.gil, search: $("flame-search").value, show });
     $("flame-note").textContent = [
       typeof flame.gil_ratio === "number" && `Some thread held the GIL for ${percent(flame.gil_ratio)} of the time.`,
-      flame.python === false && "The trace has no Python stacks, so these are its operators: profile with with_stack=True.",
+      flame.python === false && "No Python stacks were recorded for this thread, so these are its operators: profile with with_stack=True.",
       "Choose a frame to zoom in.",
     ].filter(Boolean).join(" ");
   }
   menu($("flame-source"), data.flames.map((flame, index) => [index, flame.label]), draw);
-  onlyGil.onchange = $("flame-search").oninput = draw;
+  onlyGil.onchange = onlyWorking.onchange = $("flame-search").oninput = draw;
   return { draw };
 }

@@ -142,5 +142,6 @@ function findInLanes({ placed }, y, time, slack) {
   return {
     lines: [text(lane.name[index]), duration(lane.length[index]), operator && `launched by ${operator}`, lane.note && text(lane.note[index])],
     range: [lane.start[index], lane.start[index] + lane.length[index]],
+    thread: lane.thread,
   };
 }

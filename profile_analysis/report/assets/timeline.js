@@ -40,8 +40,9 @@ function timelineView() {
   const pan = (pixels) => look(...view.map((edge) => edge + (pixels / plotWidth) * (view[1] - view[0])));
   const around = ([from, to], margin) => look(from - (to - from) * margin, to + (to - from) * margin);
 
-  function choose(rank, newRange) {
+  function choose(rank, newRange, thread) {
     if (rank !== chosen) menu($("range-thread"), rank.stacks.map((one, index) => [index, data.flames[one.flame].label]), drawStacks);
+    if (thread !== undefined) $("range-thread").value = thread;
     [chosen, range] = [rank, newRange];
     redraw();
     drawStacks();
@@ -51,12 +52,13 @@ function timelineView() {
     const thread = chosen.stacks[$("range-thread").value];
     $("range").hidden = !thread;
     if (!thread) return;
-    const { tree, python } = data.flames[thread.flame], [from, to] = range ?? whole, own = tree.parent.map(() => 0);
+    const { tree, python, sampled } = data.flames[thread.flame], [from, to] = range ?? whole, own = tree.parent.map(() => 0);
     for (let index = Math.max(before(thread.edges, from), 0); index < thread.node.length && thread.edges[index] < to; index++) {
       if (thread.node[index]) own[thread.node[index]] += Math.min(thread.edges[index + 1], to) - Math.max(thread.edges[index], from);
     }
     const scope = range ? `the chosen ${duration(to - from)}` : "the whole trace";
     $("range-title").textContent = `${python ? "Python stacks" : "Operator stacks"} in ${scope}`;
+    $("range-note").hidden = !sampled;
     const nodes = [...own.keys()].filter((node) => own[node] > 0).sort((a, b) => own[b] - own[a]).slice(0, LISTED_STACKS);
     const stackOf = (node) => {
       const frames = [];
@@ -83,7 +85,7 @@ function timelineView() {
         redraw();
       },
       drop: (event, began) => event.shiftKey || choose(row.rank, dragged(event, began)),
-      click: (event) => choose(row.rank, find(event)?.range ?? null),
+      click: (event) => choose(row.rank, find(event)?.range ?? null, find(event)?.thread),
     });
   }
 

@@ -16,7 +16,7 @@ def test_a_leak_names_the_line_that_holds_the_memory(diagnosed):
     assert diagnosis["state"] == "done", diagnosis
     assert "{file}:{line}".format(**diagnosis["location"]).endswith(diagnosed.leak_location)
     assert diagnosed.leak_location in diagnosis["summary"]
-    assert (diagnosis["ranks"], diagnosis["peers"]) == ([diagnosed.leaking_rank], [diagnosed.slow_rank])
+    assert (diagnosis["ranks"], diagnosis["peers"]) == ([diagnosed.leaking_rank], [])
 
 
 def test_a_straggler_names_the_slow_function(diagnosed):

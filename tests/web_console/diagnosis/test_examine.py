@@ -204,13 +204,15 @@ def test_where_nobody_is_blamed_a_rank_that_waits_is_not_either(tmp_path, stacks
     assert sum(group.count for group in diagnosis.groups) == len(stacks)
 
 
-def censuses(**sizes):
+def censuses(steps=(), **sizes):
     """Each function's bytes, a second apart."""
     stacks = [[], *([["lib/site-packages/numpy/a.py", 3, "copy"], ["serve.py", 8, name]] for name in sizes)]
     taken = [
         {"time_ns": at * 10**9, "reserved_bytes": 0, "held": [[n, size, 1] for n, size in enumerate(row, 1)]}
         for at, row in enumerate(zip(*sizes.values(), strict=True))
     ]
+    for census, step in zip(taken, steps, strict=False):
+        census["steps_seen"] = step
     document = {"format": "rankwatch.memory", "version": 1, "device": "host"}
     return {"memory.host.json": json.dumps(document | {"stacks": stacks, "censuses": taken})}
 
@@ -228,12 +230,27 @@ def test_a_slow_leak_in_a_lone_worker_is_told_from_a_request_in_flight(tmp_path)
     assert (diagnosis.location.file, diagnosis.peers) == ("serve.py", [])
 
 
-def test_what_grows_on_the_healthy_peer_too_is_not_the_leak(tmp_path):
-    warming = range(0, 8 << 22, 1 << 22)
-    files = {0: censuses(cache=warming), 1: censuses(cache=warming, keep=range(0, 8 << 20, 1 << 20))}
-    diagnosis = leak(tmp_path, files, 1e6)
-    assert (diagnosis.location.function, diagnosis.peers) == ("keep", [0])
-    assert diagnosis.summary.endswith("1 MiB of host memory a second, against none on rank 0.")
+def test_a_cache_that_fills_faster_than_the_rank_grows_is_not_the_leak(tmp_path):
+    rank = censuses(cache=range(0, 8 << 22, 1 << 22), keep=range(0, 8 << 20, 1 << 20))
+    assert leak(tmp_path, {1: rank}, 1e6).location.function == "keep"
+
+
+def test_a_leak_on_every_rank_is_named_and_no_peer_is_captured(tmp_path):
+    files = dict.fromkeys((0, 1), censuses(keep=range(0, 8 << 20, 1 << 20)))
+    assert leak(tmp_path, files, 1e6).location.function == "keep"
+    assert plan_capture(anomaly(kind="memory_growth"), (0, 1, 2), 0.1).ranks == [1]
+
+
+def test_a_leak_is_judged_by_the_step_in_a_job_that_the_capture_slows(tmp_path):
+    """Steps of 0.1 s take 3 s, so most censuses show no growth, and a second shows a thirtieth."""
+    steps = [second // 3 for second in range(13)]
+    rank = censuses(steps, keep=[step << 16 for step in steps])
+    evidence = {"bytes_per_s": 10 << 16, "step_time_s": 0.1}
+    diagnosis = examined(tmp_path, {1: rank}, evidence, kind="memory_growth", pool="host")
+    assert (
+        diagnosis.summary
+        == "Rank 1 never frees what keep (serve.py:8) allocates: 64 KiB of host memory a step."
+    )
 
 
 def test_a_line_that_holds_little_of_the_growth_is_not_blamed(tmp_path):

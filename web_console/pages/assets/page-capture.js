@@ -9,7 +9,7 @@ import { button, card, columns, empty, facts, filter, findingList, frameText, he
 
 const VERDICTS = { slower: "Steps are slower", faster: "Steps are faster", noise: "No change beyond noise", unproven: "Too few steps to tell" };
 const COMPARED = [["step_median_us", "Median step", (us) => duration(us / 1e6)], ["step_p99_us", "p99 step", (us) => duration(us / 1e6)], ["utilization_ratio", "Utilisation", percent], ["peak_bytes", "Peak memory", size]];
-const SHOWN_FINDINGS = 6, SHOWN_STACKS = 3;
+const SHOWN_FINDINGS = 6, SHOWN_STACKS = 3, SHOWN_GROUPS = 8;
 
 const isOwn = ({ file }) => !/(site|dist)-packages|\/lib\/python|^</.test(file);
 
@@ -33,8 +33,11 @@ function findings(id) {
   const { value: analysis, waiting } = whenRead(route`captures/${id}/analysis`);
   if (!analysis) return waiting;
   const growth = analysis.memory.flatMap((pool) => pool.growth).filter((each) => each.stack.length).sort((a, b) => b.bytes - a.bytes).slice(0, SHOWN_STACKS);
+  const groups = (analysis.stack_groups ?? []).slice(0, SHOWN_GROUPS);
   return [
-    analysis.findings.length ? findingList(analysis.findings.slice(0, SHOWN_FINDINGS)) : empty("Nothing stands out", "The report has the timeline, the flame graphs and the rest."),
+    groups.length > 0 && table(groups, (each) => groups.indexOf(each), [["Where each process stands", (each) => [each.stands_apart && h("span.badge", "Stands apart"), " ", each.summary], "name"]]),
+    groups.length > 0 && h("p.hint", analysis.stack_conclusion),
+    analysis.findings.length ? findingList(analysis.findings.slice(0, SHOWN_FINDINGS)) : !groups.length && empty("Nothing stands out", "The report has the timeline, the flame graphs and the rest."),
     growth.length > 0 && table(growth, (each) => growth.indexOf(each), [["Allocated and not freed", (each) => frameText(each.stack.find(isOwn) ?? each.stack[0]), "code"], ["Size", (each) => size(each.bytes), "number"]]),
     analysis.warnings.map((warning) => h("p.hint", prose(warning))),
   ];

@@ -1,0 +1,134 @@
+"""Where one rank's thread spends time that its peer's does not, and whether its code is at fault."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from profile_analysis.findings.python import is_blocking_io
+from profile_analysis.frames import Frame, Stack, brief, is_own, place
+from profile_analysis.thread_time import ThreadTime
+from profile_analysis.waits import Wait, wait_of
+
+# Among some tens of functions, chance alone goes this far in about one capture of a hundred.
+_STANDARD_ERRORS = 3.5
+# A line with this much of its function's extra time is named alone.
+_ONE_LINE_RATIO = 0.75
+# A core that shares its caches, or runs on a lowered clock, is up to this many times slower.
+_SLOW_CORE_FACTOR = 3
+# A bad disk or link has no such limit. Code that waits is at fault only if the peer all but never runs it.
+_SLOW_DEVICE_FACTOR = 50
+# With fewer samples expected of the peer, it may have a third of them by chance.
+_LEAST_EXPECTED_SAMPLES = 12
+
+
+class _Key(NamedTuple):
+    """What a stack is doing comes first: under `trainer.train()`, every kind of wait has one user's line."""
+
+    wait: Wait | None
+    # With line 0, the whole function: its time may be spread thin.
+    frame: Frame
+
+
+def doing(stack: Stack) -> Wait | None:
+    """Return the wait that is not the stack's own doing. Code that blocks on a lock or a file is."""
+    wait = wait_of(stack)
+    return None if wait == Wait.BLOCKED else wait
+
+
+def _keys(stack: Stack) -> tuple[_Key, _Key]:
+    line = next(filter(is_own, stack), stack[0])
+    return _Key(doing(stack), line), _Key(doing(stack), line._replace(line=0))
+
+
+def _shares(time: ThreadTime, keys_of: Callable[[Stack], set[_Key]]) -> defaultdict[_Key, float]:
+    shares: defaultdict[_Key, float] = defaultdict(float)
+    total_s = time.total_s
+    for stack, seconds in time.seconds.items():
+        for key in keys_of(stack):
+            shares[key] += seconds / total_s
+    return shares
+
+
+def _keys_of_all_frames(stack: Stack) -> set[_Key]:
+    wait = doing(stack)
+    return {_Key(wait, each) for frame in stack for each in (frame, frame._replace(line=0))}
+
+
+@dataclass(frozen=True)
+class Excess:
+    """A line or function, with its share of each rank's time."""
+
+    ours: ThreadTime
+    theirs: ThreadTime
+    stack: Stack
+    words: str
+    our_share: float
+    their_share: float
+
+    @staticmethod
+    def largest(ours: ThreadTime, theirs: ThreadTime, wanted: Callable[[Stack], bool]) -> "Excess | None":
+        """Return the line or function of the wanted stacks whose share most exceeds the other rank's."""
+        here, there = (_shares(time, lambda s: set(_keys(s) if wanted(s) else ())) for time in (ours, theirs))
+        if not here:
+            return None
+        worst = max(
+            here, key=lambda key: (here[key] - there[key]) * (1 if key.frame.line else _ONE_LINE_RATIO)
+        )
+        our_s, their_s = ours.total_s, theirs.total_s or 1
+        stack = max(
+            (each for each in ours.seconds if wanted(each) and worst in _keys(each)),
+            key=lambda each: ours.seconds[each] / our_s - theirs.seconds.get(each, 0) / their_s,
+        )
+        words = place(stack)
+        if worst != _keys(stack)[0]:
+            words = f"{brief(worst.frame)}, most of all in {words}"
+        return Excess(ours, theirs, stack, words, here[worst], there[worst])
+
+    @property
+    def share(self) -> float:
+        return self.our_share - self.their_share
+
+    @property
+    def noise(self) -> float:
+        """The largest share that the luck of sampling gives."""
+        sides = (self.our_share, self.ours.sample_count), (self.their_share, self.theirs.sample_count)
+        variance = sum(max(share * (1 - share), 1 / count) / count for share, count in sides if count)
+        return _STANDARD_ERRORS * math.sqrt(variance)
+
+    @property
+    def is_running(self) -> bool | None:
+        """Whether the thread mostly ran there, or mostly slept. None if that was not recorded."""
+        if wait_of(self.stack) == Wait.BLOCKED:
+            return False
+        running_s = self.ours.running_seconds.get(self.stack)
+        return None if running_s is None else running_s >= self.ours.seconds[self.stack] / 2
+
+    @property
+    def is_starvation(self) -> bool:
+        """Whether the rank's longer wait for a core accounts for most of it."""
+        if not (self.ours.contention and self.theirs.contention):
+            return False
+        unhindered = self.our_share * self.theirs.contention / self.ours.contention
+        return self.their_share > 0 and unhindered - self.their_share < self.share / 2
+
+    def is_from_code(self, starved_ratio: float, *, may_wait_for_gpu: bool) -> bool:
+        """Tell whether some frame of the stack takes longer than any slow machine would make it.
+
+        A starved rank spends longer in its usual functions, so the wait for a core is taken out first. Where
+        the capture lacks that, each frame loses all of `starved_ratio`, the share that the agent saw.
+        """
+        if doing(self.stack) or not self.theirs.sample_count or is_blocking_io(self.stack):
+            return False
+        here, there = (_shares(time, _keys_of_all_frames) for time in (self.ours, self.theirs))
+        factor = _SLOW_CORE_FACTOR if self.is_running and not may_wait_for_gpu else _SLOW_DEVICE_FACTOR
+        for key in _keys_of_all_frames(self.stack):
+            own = here[key] / self.ours.contention if self.ours.contention else here[key] - starved_ratio
+            if (
+                here[key] - there[key] >= self.share / 2
+                and own >= factor * there[key]
+                and own * self.theirs.sample_count >= _LEAST_EXPECTED_SAMPLES
+            ):
+                return True
+        return False
