@@ -18,7 +18,7 @@ from rankwatch_cli.terminal import new_console, plain
 from stream_processors.engine import wording
 from stream_processors.recorded.writing import write_memory, write_operations
 from stream_processors.simulator import Fault, Run, Scenario, run
-from stream_processors.simulator.scenario import MAX_RANKS, FaultKind, Layout, Times
+from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Times
 
 _FAULT_FORM = "KIND[:rank=R[-R],size=S,from=STEP,until=STEP]"
 _GROWTH = (FaultKind.LEAK, FaultKind.FRAGMENTATION)
@@ -54,6 +54,9 @@ def command(
     steps: Annotated[int, typer.Option(min=1, help="Steps to run.")] = 120,
     step_s: Annotated[float, typer.Option(min=0.001, max=600, help="Seconds of work in a step.")] = 1.0,
     timing: Annotated[Times, typer.Option(help="Which times the agents see.")] = Times.BLOCKING,
+    device_timing: Annotated[
+        bool, typer.Option("--device-timing", help="Send device times beside enqueue times.")
+    ] = False,
     noise: Annotated[float, typer.Option(min=0, max=1, help="How much a rank's work varies by step.")] = 0.02,
     clock_offset_s: Annotated[
         float, typer.Option(min=0, max=1e6, help="The most that a clock is off.")
@@ -66,6 +69,8 @@ def command(
     """Make synthetic jobs with planted faults, for a gateway or a file."""
     if (out is None) == (gateway is None):
         raise RankwatchError("Say where the events go: either --out PATH or --gateway H:P.")
+    if device_timing and (timing != Times.ENQUEUE or out is not None):
+        raise RankwatchError("--device-timing needs --timing enqueue and --gateway.")
     if not math.isfinite(step_s + noise + clock_offset_s + clock_drift_ppm):
         raise RankwatchError("--step-s, --noise, --clock-offset-s and --clock-drift-ppm must be numbers.")
     faults = tuple(_parse_fault(text, steps) for text in fault or ())
@@ -79,6 +84,7 @@ def command(
         steps=steps,
         step_s=step_s,
         timing=timing,
+        device_times=DeviceTimes.ALWAYS if device_timing else DeviceTimes.OFF,
         noise=noise,
         clock_offset_s=clock_offset_s,
         clock_drift_ppm=clock_drift_ppm,

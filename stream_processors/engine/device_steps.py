@@ -25,6 +25,9 @@ _PHASE_WEIGHT = 0.3
 _BUNCHED = 0.2
 # With fewer of a group's collectives than this, a rank's rows are samples.
 _SAMPLED_RATIO = 0.8
+# A step of samples must then have each group that is sampled this often, against the rank's busiest.
+_USUALLY_RATIO = 0.25
+_USE_DECAY = 0.95
 
 
 class DeviceSteps:
@@ -57,6 +60,8 @@ class DeviceSteps:
         # The running mean of the calls' places in a step, as points on a circle.
         self._calls_at = 0j
         self._role = np.zeros(0, np.int64)
+        # By seat, in how many of the last steps it had rows.
+        self._use = np.zeros(0)
         # By channel, the highest number in that step.
         self._highest = np.zeros(0, np.int64)
 
@@ -155,7 +160,7 @@ class DeviceSteps:
         sampled = (rows["weight"] > 1 / _SAMPLED_RATIO).any()
         # Without one of its groups, a rank's waits there would pass for work.
         lacking = np.zeros(shape, bool)
-        step, seat = np.nonzero((regular if sampled else used) & ~kept)
+        step, seat = np.nonzero((used | (self._usually_used(used, seats) & sampled)) & ~kept)
         lacking[step, seats.rank[seat]] = True
         present = np.zeros(shape, bool)
         present[rows["step"], seats.rank[rows["seat"]]] = True
@@ -180,6 +185,13 @@ class DeviceSteps:
         used = np.zeros((steps, len(seats.rank)), bool)
         used[rows["step"], rows["seat"]] = True
         return used
+
+    def _usually_used(self, used: Array, seats: Seats) -> Array:
+        """Tell by seat whether it has rows nearly as often as its rank's busiest seat."""
+        self._use = widen(self._use, len(seats.rank), 0) * _USE_DECAY ** len(used) + used.sum(0)
+        most = np.zeros(seats.rank.max() + 1)
+        np.maximum.at(most, seats.rank, self._use)
+        return np.asarray(self._use > _USUALLY_RATIO * most[seats.rank])
 
     def _weights(self, rows: Columns, whole: Array, seats: Seats, steps: int) -> Array:
         """Return how many operations each row stands for, by the numbers that its channel has skipped."""

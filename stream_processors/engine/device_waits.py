@@ -73,10 +73,12 @@ def rank_figures(
         kind = np.where(count * run["weight"] > 1, overlap.kinds(channel, run["op"], seats), BLOCKING)
         total = np.add.reduceat(wait, first) * run["weight"]
         lead = wait[first + count - 1]
-        gained = np.where(kind == PREFETCH, _lead_gained(wait, first, count), 0)
+        # Rows that were thinned out at random leave wider gaps, by this much on average.
+        gained = np.where(kind == PREFETCH, _lead_gained(wait, first, count) / (2 - 1 / run["weight"]), 0)
         if overlap.single_pass:
-            gained += (kind == GRADIENTS) * _lead_at_last_bucket(select(operations, rows), first, count)
-        lead = np.maximum(lead, gained * (run["weight"] == 1))
+            complete = (kind == GRADIENTS) & (run["weight"] == 1)
+            gained += complete * _lead_at_last_bucket(select(operations, rows), first, count)
+        lead = np.maximum(lead, gained)
         delay = np.where(kind == BLOCKING, total, np.minimum(lead, total))
 
         overlapped = kind != BLOCKING

@@ -40,6 +40,7 @@ async def test_a_simulated_fleet_reaches_a_gateway():
         (["--fault", "slow_gpu:rank=8"], "outside 0 to 7"),
         (["--fault", "slow_gpu:rank=1,size=25%"], "Cannot read 'size=25%'"),
         (["--fault", "leak:rank=1"], "name a folder"),
+        (["--device-timing"], "needs --timing enqueue and --gateway"),
         (["--layout", "pipeline", "--ranks", "12"], "multiple of 8"),
         (["--ranks", "16384", "--steps", "1000000"], "fewer steps or ranks"),
     ],
