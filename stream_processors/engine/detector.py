@@ -15,6 +15,8 @@ from stream_processors.engine.windows import Windows
 Evidence = Mapping[str, float | str | bool | None]
 # The names of the detectors that name slow ranks, each by node. They look at each other's incidents.
 STRAGGLER, DEVICE_STRAGGLER, LATE_CALLS = "straggler", "device_straggler", "late_calls"
+# A server replays a graph for each token, in less than this, and takes longer whenever its batch grows.
+_LONGEST_TOKEN_S = 0.1
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,13 @@ class View:
     restless: bool = False
     # The job's name for people.
     job: str = ""
+
+    def has_steady_steps(self) -> bool:
+        """Tell whether a longer step means trouble. It does not for slices of time, nor for a server."""
+        basis, pace = self.windows.steps.basis, self.pace
+        if basis == "graphs" and not self.windows.graphs.trains:
+            return pace.usual_s >= _LONGEST_TOKEN_S * pace.operations
+        return basis != "slices"
 
 
 class Detector(Protocol):

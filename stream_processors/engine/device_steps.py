@@ -82,7 +82,7 @@ class DeviceSteps:
         self._role = widen(role, len(roster), -1)
         step_s = np.nan_to_num(full.step_time())
         left = self._heard < now - max(_ENDED_AFTER_S, 3 * step_s)
-        self._first[left] = self._latest[left] = np.nan
+        self._first[left], self._latest[left], self._heard[left] = np.nan, np.nan, -np.inf
         if left.all():
             self.flowing, self._held, self._steps, self._marks = False, {}, {}, {}
             if not operations:

@@ -133,11 +133,15 @@ class JobJudge(Judge):
             incidents.open_subjects,
             job=self.job.name or self.job.id,
         )
+        troubled = incidents.open_count() > 0
         for detector in self._detectors:
-            view.open = incidents.open_subjects(detector.name)
-            if verdict := detector.evaluate(view):
+            view.open = incidents.open_subjects(detector.name) if troubled else {}
+            verdict = detector.evaluate(view)
+            # Most jobs are well most of the time, and then there is nothing to apply or to add up.
+            if verdict and (troubled := troubled or bool(verdict.findings)):
                 yield from incidents.apply(detector.name, verdict, context)
-            view.explained = max(view.explained, incidents.cost(detector.name))
+            if troubled:
+                view.explained = max(view.explained, incidents.cost(detector.name))
         window = windows.steps.window
         # An evaluation without steps says nothing of what the last ones stirred up.
         life.restless = view.restless or (life.restless and not window.fresh and windows.moved)

@@ -212,7 +212,7 @@ class Steps:
         self._check(matched, channels)
         if watched.all():
             self.habits.update(operations, cuts, roster, world_size)
-        if enqueued:
+        if enqueued and (self.feed == GRAPH_FEED or self.habits.roles.stages):
             self._keep_calls(operations, cuts, covered)
         by_rank = reduction.rank_figures(operations, matched, cuts, roster, self.timing, self.overlapped)
         figures = {

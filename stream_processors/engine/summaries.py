@@ -13,6 +13,7 @@ from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
 from stream_processors.engine import wording
 from stream_processors.engine.arrays import median, widen
+from stream_processors.engine.graphs import GRAPH_FEED
 from stream_processors.engine.windows import Windows
 
 FORMAT_VERSION = 1
@@ -64,7 +65,7 @@ def blind_spots(windows: Windows, timing: str) -> list[str]:
     """Return what limits a verdict on this job that rests on one kind of timing."""
     found = [_BLIND_TO[timing]] if timing in _BLIND_TO else []
     last = windows.last_steps
-    if last.basis == "graphs":
+    if last.basis == "graphs" or windows.steps.feed == GRAPH_FEED:
         found = [
             "The job replays CUDA graphs, and nothing inside a graph is seen, even with device times: a host "
             "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."

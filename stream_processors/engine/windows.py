@@ -138,7 +138,7 @@ class Windows:
     @property
     def replays_graphs(self) -> bool:
         """Whether the job's steps are launches of CUDA graphs."""
-        return self.last_steps.basis == "graphs"
+        return (self.restored_steps or self.steps).basis == "graphs"
 
     @property
     def last_steps(self) -> LastSteps:

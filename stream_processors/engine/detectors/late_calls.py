@@ -41,7 +41,8 @@ class LateCallsDetector:
         if not (steps.calls or state.held or view.open):
             return None
         rise = steps.window.step_time(LEAST_STEPS) - usual
-        if steps.calls and steps.window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual:
+        risen = steps.window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
+        if risen and steps.calls and view.has_steady_steps():
             view.restless |= not state.held
             change = steps.calls.change(usual + rise / 2, LEAST_STEPS)
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:

@@ -54,6 +54,8 @@ class NetworkDetector:
         windows, state = view.windows, self.state
         if windows.steps.timing != Timing.TIMING_ENQUEUE:
             return self._judge(view, windows.steps.window)
+        if not (windows.device or state.held or view.open):
+            return None
         if not windows.has_device_times:
             state.since = np.nan
         if (window := windows.device_window) and (verdict := self._judge(view, window)):

@@ -18,8 +18,6 @@ _SUBJECT = "job"
 _STANDARD_ERRORS = 4.0
 # Other detectors' costs are estimates, so they count for more than they state.
 _EXPLAINED_MARGIN = 2.0
-# A server replays a graph for each token, in less than this, and takes longer whenever its batch grows.
-_LONGEST_TOKEN_S = 0.1
 
 
 @dataclass
@@ -45,19 +43,21 @@ class SlowdownDetector:
             self.state.slower_since = np.nan
         if not window.fresh or len(window) < BASELINE_STEPS or np.isnan(usual):
             return None
-        serving = steps.basis == "graphs" and usual < _LONGEST_TOKEN_S and not view.windows.graphs.trains
-        if steps.basis == "slices" or serving:
+        if not view.has_steady_steps():
             return None
-        everyone = np.flatnonzero(view.windows.live)
-        throttled = everyone[:0]
-        if steps.timing == Timing.TIMING_ENQUEUE and not len(view.suspects):
-            throttled = causes.throttled_in_roles(view.windows)
-        to_blame = 0 < 2 * len(throttled) <= len(everyone)
-
         lengths = window["length"][-BASELINE_STEPS:]
         step = window.step_time(BASELINE_STEPS)
         noise = typical(np.abs(np.diff(window["length"]))) * MAD_TO_SIGMA / np.sqrt(BASELINE_STEPS)
         self._note_small_rise(view, step, _STANDARD_ERRORS * noise)
+        everyone = np.flatnonzero(view.windows.live)
+        throttled = everyone[:0]
+        risen = (
+            step - usual
+            >= min(view.thresholds.straggler_excess_ratio, view.thresholds.slowdown_ratio) / 2 * usual
+        )
+        if risen and steps.timing == Timing.TIMING_ENQUEUE and not len(view.suspects):
+            throttled = causes.throttled_in_roles(view.windows)
+        to_blame = 0 < 2 * len(throttled) <= len(everyone)
         least = view.thresholds.straggler_excess_ratio if to_blame else view.thresholds.slowdown_ratio
         least = max(least * usual, _STANDARD_ERRORS * noise) * (0.5 if view.open else 1)
         if step - usual < least:
@@ -101,7 +101,9 @@ class SlowdownDetector:
             return Verdict([finding])
         roster = view.windows.roster
         others = np.setdiff1d(everyone, throttled)
-        explanation = causes.explain(view.windows, throttled, steps.habits.roles.peers(throttled), 0)
+        roles = steps.habits.roles
+        peers = roles.peers(throttled) if len(roles.role) == len(roster) else others
+        explanation = causes.explain(view.windows, throttled, peers, 0)
         numbers, nodes = roster.numbers(throttled), roster.node_names(throttled)
         has = wording.verb(numbers, "has a throttled GPU", "have throttled GPUs")
         finding = replace(

@@ -1,6 +1,7 @@
 """Names ranks that are slower than their peers, step after step, while others wait for them."""
 
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -69,12 +70,11 @@ class StragglerDetector:
             window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
         )
         culprits = np.flatnonzero((guilty & lasted) | (named & np.isfinite(state.since + recent)))
+        verdict = Verdict()
         # Device times know better whether it is the host or the GPU.
-        timed = roster.indexes([rank for ranks in view.open_of(DEVICE_STRAGGLER).values() for rank in ranks])
-        culprits = without(culprits, timed)
-        verdict = Verdict(
-            superseded={s for s, r in view.open.items() if np.isin(roster.indexes(r), timed).all()}
-        )
+        if len(culprits) and (timed := set(chain(*view.open_of(DEVICE_STRAGGLER).values()))):
+            culprits = without(culprits, roster.indexes(list(timed)))
+            verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
         for node in distinct(roster.node[culprits]):
             verdict.findings.append(
                 self._describe(view, comparisons, culprits[roster.node[culprits] == node])

@@ -147,6 +147,11 @@ def test_a_verdict_from_a_look_survives_a_checkpoint(moment_s):
     ]
 
 
+def test_steps_that_become_longer_after_a_look_has_ended_do_not_bring_it_back():
+    results = feed(with_looks((20, 40), step_s=3.2, steps=50, faults=slow(kind="slowdown", size=3, onset=16)))
+    assert job_summaries(results)[-1].timing == "enqueue"
+
+
 def test_a_later_look_clears_the_rank_though_the_job_is_as_slow_as_before():
     faults = (Fault("slow_gpu", (5,), 0.3, 0, 50), Fault("slowdown", (), 0.3, 50))
     (found,) = incidents(feed(with_looks((5, 20), (50, 65), steps=110, faults=faults)))
