@@ -70,7 +70,7 @@ async def run_agent(settings: AgentSettings, stop: asyncio.Event) -> None:
         closing(Spool(settings.data_dir, settings.spool_bytes)) as spool,
         closing(Observer(settings)) as observer,
     ):
-        captures = Dispatcher(settings, clock, observer.discovery.profiling)
+        captures = Dispatcher(settings, clock, observer.discovery.profiling, observer.time_on_device)
         sender = Sender(settings.gateway, spool, clock, orders=captures)
         async with aclosing(captures), asyncio.TaskGroup() as tasks:
             sending = tasks.create_task(sender.run())

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from concurrent.futures import wait
+from concurrent.futures import Future, wait
 
 from edge_agent.batches import Observation
 from edge_agent.collector import Collector, Health, Intrusive, Rank, RankReading, Tick
@@ -104,6 +104,15 @@ class Observer:
             if reading.out_of_memory and rank not in living:
                 states[rank] = events.PROCESS_STATE_OUT_OF_MEMORY
         return Observation(tick, states, health + self._disabled)
+
+    def time_on_device(self, rank: Rank, seconds: float) -> Future[str]:
+        """Have a rank time its NCCL operations on the GPU. The result is the reason why not, or empty."""
+        for collector in self._collectors.values():
+            if isinstance(collector, ProbeCollector):
+                return collector.device_timing.request(rank, seconds)
+        refusal: Future[str] = Future()
+        refusal.set_result("the agent runs with --disable-collector probe")
+        return refusal
 
     def close(self) -> None:
         """Close every collector."""

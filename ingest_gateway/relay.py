@@ -13,7 +13,7 @@ import grpc
 from prometheus_client import CollectorRegistry
 
 from rankwatch._metrics import captures as metrics
-from rankwatch._orders import FORMAT_VERSION, Desk
+from rankwatch._orders import FORMAT_VERSION, Desk, asks_for_offers
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Located, Offer, Order, ReportRequest
 from rankwatch.v1.ingest_pb2 import ConnectRequest, ConnectResponse
@@ -31,7 +31,7 @@ _MAX_HELD_ORDERS = 1024
 
 @dataclass
 class _Search:
-    """A `Locate` order that is still open."""
+    """An order that asks for offers, and is still open."""
 
     asked: set[str] = field(default_factory=set)
     answered: set[str] = field(default_factory=set)
@@ -109,7 +109,7 @@ class Relay:
         if order.expires_utc_ns <= time.time_ns():
             return
         self._orders.append(order)
-        if order.HasField("locate"):
+        if asks_for_offers(order):
             self._searches.setdefault(order.capture_id, _Search())
             self._news.set()
         nodes = set(order.nodes)
@@ -120,7 +120,7 @@ class Relay:
     def _hand(self, order: Order, line: Line) -> None:
         line.put(order)
         self._handed.inc()
-        if order.HasField("locate") and (search := self._searches.get(order.capture_id)):
+        if asks_for_offers(order) and (search := self._searches.get(order.capture_id)):
             search.asked.add(line.node)
 
     def gather(self, node: str, offer: Offer) -> None:
@@ -140,7 +140,7 @@ class Relay:
         if any(order.expires_utc_ns <= now_ns for order in self._orders):
             held = [order for order in self._orders if order.expires_utc_ns > now_ns]
             self._orders = deque(held, _MAX_HELD_ORDERS)
-        for ended in self._searches.keys() - {o.capture_id for o in self._orders if o.HasField("locate")}:
+        for ended in self._searches.keys() - {o.capture_id for o in self._orders if asks_for_offers(o)}:
             del self._searches[ended]
 
     async def run(self) -> None:

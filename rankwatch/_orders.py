@@ -44,6 +44,11 @@ class Desk(Protocol):
         """Return once the whole file is stored."""
 
 
+def asks_for_offers(order: Order) -> bool:
+    """Tell whether each agent answers the order with an `Offer`."""
+    return order.WhichOneof("kind") in ("locate", "time_on_device")
+
+
 def is_id(text: str) -> bool:
     """Tell whether the text can be a capture's id."""
     return bool(_ID.fullmatch(text))

@@ -30,19 +30,23 @@ _SERVICE_LIBRARIES = ("grpc", "prometheus_client", "psutil")
 
 
 def _command_names() -> list[str]:
-    return sorted(module.name for module in pkgutil.iter_modules(commands.__path__))
+    return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
+
+
+def _module_name(command: str) -> str:
+    return command.replace("-", "_")
 
 
 def _listing(name: str) -> TyperCommand:
     """Return the command's line for `--help`, without importing it: its extra may be missing."""
-    source = resources.files(commands).joinpath(f"{name}.py").read_text(encoding="utf-8")
+    source = resources.files(commands).joinpath(f"{_module_name(name)}.py").read_text(encoding="utf-8")
     line = (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
     line = line.removeprefix(f"`rankwatch {name}`: ")
     return TyperCommand(name, help=line[:1].upper() + line[1:])
 
 
 def _load(name: str) -> Any:
-    app = command = importlib.import_module(f"{commands.__name__}.{name}").command
+    app = command = importlib.import_module(f"{commands.__name__}.{_module_name(name)}").command
     if not isinstance(command, typer.Typer):
         app = typer.Typer(add_completion=False)
         app.command(name)(flattened(command))

@@ -19,7 +19,7 @@ AgentDataDir = Annotated[
     ),
 ]
 DeviceTiming = Annotated[
-    bool, typer.Option("--device-timing", help="Also time a few collectives a step with CUDA events.")
+    bool, typer.Option("--device-timing", help="Keep PyTorch's timing of NCCL operations on the GPU on.")
 ]
 
 

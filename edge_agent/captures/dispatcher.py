@@ -6,7 +6,7 @@ import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import grpc
@@ -37,6 +37,7 @@ from rankwatch.v1.capture_pb2 import (
     Start,
     Status,
     Subject,
+    TimeOnDevice,
 )
 
 _log = logging.getLogger(__name__)
@@ -50,12 +51,29 @@ _LIVING = (events.PROCESS_STATE_RUNNING, events.PROCESS_STATE_STOPPED)
 _OFF = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
 
 
+def _candidate(rank: Rank, refusal: str) -> Candidate:
+    return Candidate(
+        pid=rank.pid,
+        incarnation=rank.incarnation,
+        rank=rank.rank,
+        job_id=rank.job.id,
+        job_name=rank.job.name,
+        world_size=rank.job.world_size,
+        refusal=refusal,
+    )
+
+
 class Dispatcher:
     """Runs on the event loop. No failure of a capture reaches the agent."""
 
     def __init__(
-        self, settings: AgentSettings, clock: GatewayClock, profiling: Callable[[Rank], Profiling]
+        self,
+        settings: AgentSettings,
+        clock: GatewayClock,
+        profiling: Callable[[Rank], Profiling],
+        time_on_device: Callable[[Rank, float], Future[str]],
     ) -> None:
+        self._time_on_device = time_on_device
         self.node = settings.node
         self._settings = settings
         self._clock = clock
@@ -153,7 +171,10 @@ class Dispatcher:
             answer(Offer(capture_id=capture_id, node=self.node, candidates=await self._locate(order.locate)))
             return
         self._seen[order.id] = order.expires_utc_ns
-        if order.HasField("start") and capture_id not in self._held:
+        if order.HasField("time_on_device"):
+            timed = await self._time(order.time_on_device)
+            answer(Offer(capture_id=capture_id, node=self.node, candidates=timed))
+        elif order.HasField("start") and capture_id not in self._held:
             await self._carry_out(capture_id, order.start)
         elif capture_id in self._recording and order.HasField("cue"):
             self._recording[capture_id][0].cue(order.cue)
@@ -169,17 +190,18 @@ class Dispatcher:
         if locate.HasField("past"):
             ranks = await self._modes.with_stacks(lambda stacks: stacks.ranks_in(locate.past, self._now_ns()))
         return [
-            Candidate(
-                pid=rank.pid,
-                incarnation=rank.incarnation,
-                rank=rank.rank,
-                job_id=rank.job.id,
-                job_name=rank.job.name,
-                world_size=rank.job.world_size,
-                refusal="" if locate.HasField("past") else self._refusal(rank),
-            )
+            _candidate(rank, "" if locate.HasField("past") else self._refusal(rank))
             for rank in matching(locate, ranks, self.node, self._settings.roots)
         ]
+
+    async def _time(self, order: TimeOnDevice) -> list[Candidate]:
+        async def begin(rank: Rank) -> Candidate:
+            refusal = self._refusal(rank) or await asyncio.wrap_future(
+                self._time_on_device(rank, order.seconds)
+            )
+            return _candidate(rank, refusal)
+
+        return await asyncio.gather(*[begin(rank) for rank in self._policies if rank.job.id == order.job_id])
 
     async def _carry_out(self, capture_id: str, start: Start) -> None:
         subjects = [each for each in start.subjects if each.node == self.node and is_name(each.label)]

@@ -9,9 +9,10 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from edge_agent.clock import NS_PER_S, namespace_offset_ns
+from edge_agent.clock import NS_PER_S
 from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.probe_reports import Reports
+from edge_agent.collectors.device_timing import DeviceTiming
+from edge_agent.collectors.probe_link import Link
 from edge_agent.governor import Governor, Load
 from edge_agent.probe import wire
 from rankwatch.v1.events_pb2 import (
@@ -27,50 +28,18 @@ CALL_COST_NS = 45_000
 # The share of a rank's time that may go to that. The rest of 1% is for the step hooks and the reports.
 CALL_BUDGET_RATIO = 0.006
 
-# A probe sends four reports a second. Whatever lies beyond these limits waits in the sender's own buffer.
-_MAX_MESSAGES_PER_TICK = 32
-_MAX_BYTES_PER_TICK = 1 << 20
 # Launchers and workers call too, twice a second, and are turned away.
 _BACKLOG = 1024
 _RETRY_S = 5
 
 
-class _Link:
-    """The connection from one rank."""
+class _Link(Link):
+    """A probe that has called the agent, and how much it has been told to watch."""
 
-    def __init__(self, connection: socket.socket, clock_offset_ns: int) -> None:
-        connection.setblocking(False)
-        self.connection = connection
-        self.reports = Reports(clock_offset_ns)
+    def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
+        super().__init__(connection, rank, roots)
         self.watch: wire.Watch | None = None
         self.governor = Governor(CALL_BUDGET_RATIO)
-
-    def order(self, kind: wire.Kind, body: wire.Watch | None = None) -> bool:
-        try:
-            self.connection.send(wire.encode(kind, body or {}), socket.MSG_NOSIGNAL)
-        except OSError:
-            return False
-        return True
-
-    def read(self, reading: RankReading) -> bool:
-        """Take in what has arrived, and tell whether the probe is still there."""
-        room = _MAX_BYTES_PER_TICK
-        for _ in range(_MAX_MESSAGES_PER_TICK):
-            try:
-                message = self.connection.recv(wire.MAX_MESSAGE_BYTES + 1)
-            except BlockingIOError:
-                break
-            except ConnectionResetError:
-                # It left an order unread. Its last reports wait behind this error.
-                continue
-            if not message:
-                return False
-            kind, text, rows = wire.split(message)
-            if kind == wire.Kind.REPORT:
-                self.reports.add(text, rows, reading, time.monotonic_ns())
-            if (room := room - len(message)) <= 0:
-                break
-        return True
 
 
 def _open_to_all(path: Path) -> None:
@@ -101,6 +70,7 @@ class ProbeCollector:
         self._retry_at = 0.0
         self._links: dict[Rank, _Link] = {}
         self._refusals: dict[Rank, str] = {}
+        self.device_timing = DeviceTiming(roots)
         self._listen()
 
     def collect(self, tick: Tick) -> Health:
@@ -108,13 +78,15 @@ class ProbeCollector:
         if self._listener is None and time.monotonic() >= self._retry_at:
             self._listen()
         if self._listener is None:
+            self.device_timing.collect(tick, {}, detached=self.detached)
             return Health(COLLECTOR_STATE_UNAVAILABLE, self._problem)
         for rank in self._links.keys() - tick.ranks.keys():
             self._links.pop(rank).connection.close()
         self._refusals = {rank: why for rank, why in self._refusals.items() if rank in tick.ranks}
         self._admit(self._listener, tick)
         notes = [note for rank in list(self._links) if (note := self._serve(rank, tick.ranks[rank]))]
-        notes = [*self._refusals.values(), *notes]
+        untimed = self.device_timing.collect(tick, self._links, detached=self.detached)
+        notes = [*self._refusals.values(), *notes, *untimed]
         if notes:
             others = f" (and {len(notes) - 1} more)" if len(notes) > 1 else ""
             return Health(COLLECTOR_STATE_DEGRADED, notes[0] + others)
@@ -135,6 +107,7 @@ class ProbeCollector:
         for link in self._links.values():
             link.connection.close()
         self._links = {}
+        self.device_timing.close()
         if self._listener is not None:
             self._path.unlink(missing_ok=True)
             self._listener.close()
@@ -171,11 +144,7 @@ class ProbeCollector:
             if rank is None or rank in self._links or (rank in self._refusals and not self.detached):
                 connection.close()
                 continue
-            offset_ns = 0
-            # The process may be ending.
-            with suppress(OSError, StopIteration):
-                offset_ns = namespace_offset_ns(self._roots.proc / str(rank.pid)) - namespace_offset_ns()
-            self._links[rank] = _Link(connection, offset_ns)
+            self._links[rank] = _Link(connection, rank, self._roots)
 
     def _serve(self, rank: Rank, reading: RankReading) -> str:
         link = self._links[rank]
@@ -189,6 +158,7 @@ class ProbeCollector:
                 f"the probe in PID {rank.pid} is ignored, for a report was refused: {error}"
             )
         calls, span_ns = link.reports.finish(reading, time.monotonic_ns())
+        reading.partial |= not link.reports.has_begun
         if not is_open:
             self._links.pop(rank).connection.close()
             return ""

@@ -13,7 +13,6 @@ from time import monotonic_ns
 from typing import Any
 
 from . import wire
-from .device import DeviceTimer
 from .groups import UNKNOWN, Group, Groups
 from .journal import MAX_ROWS, Journal
 from .patches import Function, Patches, dynamo_check
@@ -42,21 +41,17 @@ _COLLECTIVES = {
     "gather": (wire.GATHER, 1),
     "scatter": (wire.SCATTER, 0),
 }
-# With device timing, one collective in so many gets CUDA events. A prime, so that the choice does not
-# fall on the same layer in every step.
-_DEVICE_SAMPLING = 31
 
 
 class Collectives:
     """The wrappers, which are in only while calls are timed. They run with cold caches, so they stay flat."""
 
-    def __init__(self, torch: Any, groups: Groups, journal: Journal, device: DeviceTimer | None) -> None:
+    def __init__(self, torch: Any, groups: Groups, journal: Journal) -> None:
         self.patches = Patches("times of collectives")
         self.is_timing = False
         self.calls = 0
         self._groups = groups
         self._journal = journal
-        self._device = device
         self._compiling = dynamo_check(torch)
         self._plain_tensors = (torch.Tensor, torch.nn.Parameter)
         self._c10d_globals = vars(torch.distributed.distributed_c10d)
@@ -118,17 +113,15 @@ class Collectives:
             self._journal.dropped += 1
 
     def _collective(self, op: int, position: int, original: Function) -> Function:
-        compiling, find, device, patches = self._compiling, self._groups.find, self._device, self.patches
+        compiling, find, patches = self._compiling, self._groups.find, self.patches
 
         def collective(process_group: Any, /, *args: Any, **kwargs: Any) -> Any:
             if compiling():
                 return original(process_group, *args, **kwargs)
-            group = started = None
+            group = None
             try:
                 size, on_gpu = self.describe(args[position] if len(args) > position else kwargs.get("opts"))
                 group = find(process_group, on_gpu)
-                if device and group and not group.is_gloo and (group.number() + 1) % _DEVICE_SAMPLING == 0:
-                    started = device.start()
             except Exception as error:
                 patches.absorb(error)
             start_ns = monotonic_ns()
@@ -138,9 +131,6 @@ class Collectives:
                 if group and (number := group.number()) > group.recorded:
                     group.recorded = number
                     self.issued(work, group, op, number, start_ns, UNKNOWN, size)
-                    # Only then has it run on the current stream, where the events are.
-                    if device and started and work is None:
-                        device.stop(started, group.id, op, number, size)
             except Exception as error:
                 patches.absorb(error)
             return work

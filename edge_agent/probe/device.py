@@ -2,36 +2,68 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
-import threading
-from collections import deque
 from time import monotonic_ns
 from typing import Any
 
-from . import wire
-from .groups import UNKNOWN
-from .journal import Journal
-
-# Timing events can disturb the overlap of streams, so few are ever in flight.
-_MAX_TIMED = 16
+# Reading the allocator's figures builds a large dictionary while holding the GIL.
+_ALLOCATOR_INTERVAL_NS = 900_000_000
+# CU_STREAM_CAPTURE_MODE_RELAXED
+_RELAXED = 2
 
 _pinned: dict[tuple[int, ...], Any] = {}
 
 
-def allocator_gauges(torch: Any, device: int | None) -> dict[str, float]:
-    """Return the allocator's totals, which it keeps on the host. Without a device, for the fullest one."""
-    if not torch.cuda.is_initialized():
-        return {}
-    devices = range(torch.cuda.device_count()) if device is None else [device]
-    totals = [
-        (stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["current"])
-        for stats in map(torch.cuda.memory_stats_as_nested_dict, devices)
-        if stats
-    ]
-    if not totals:
-        return {}
-    reserved, allocated = max(totals)
-    return {"gpu_reserved_bytes": reserved, "gpu_allocated_bytes": allocated}
+def prepare_thread(torch: Any) -> None:
+    """Make it safe for the probe's thread to call CUDA, in a process that has used a GPU."""
+    # Otherwise its first call would make a context on GPU 0, which takes some 500 MB there.
+    used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
+    torch.cuda.set_device(used[-1])
+    # Otherwise a call from this thread would break a graph capture on any other.
+    if not torch.version.hip:
+        ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
+
+
+class Allocator:
+    """The totals of PyTorch's allocator, which it keeps on the host.
+
+    Asking for them holds the GIL while it waits for the allocator's lock, which a thread that is inside
+    `cudaFree` can hold for as long as the GPU hangs. So in a job that trains, only the training thread asks.
+    """
+
+    def __init__(self, torch: Any) -> None:
+        self._torch = torch
+        self._gauges: dict[str, float] = {}
+        self._due_ns = 0
+        self._is_training = False
+
+    def observe(self, device: int | None) -> None:
+        """Read the totals on the training thread, if that is due."""
+        self._is_training = True
+        self._read(device)
+
+    def take(self) -> dict[str, float]:
+        """Return the totals as gauges, if there are new ones."""
+        if not self._is_training:
+            self._read(None)
+        gauges, self._gauges = self._gauges, {}
+        return gauges
+
+    def _read(self, device: int | None) -> None:
+        """Without a device, read the fullest one."""
+        cuda = self._torch.cuda
+        if monotonic_ns() < self._due_ns or not cuda.is_initialized():
+            return
+        self._due_ns = monotonic_ns() + _ALLOCATOR_INTERVAL_NS
+        devices = range(cuda.device_count()) if device is None else [device]
+        totals = [
+            (stats["reserved_bytes"]["all"]["current"], stats["allocated_bytes"]["all"]["current"])
+            for stats in map(cuda.memory_stats_as_nested_dict, devices)
+            if stats
+        ]
+        if totals:
+            self._gauges = dict(zip(("gpu_reserved_bytes", "gpu_allocated_bytes"), max(totals)))
 
 
 def is_capturing_graph(torch: Any) -> bool:
@@ -71,52 +103,22 @@ class Loss:
         torch = self._torch
         if not self._wanted or not is_plain_scalar(torch, loss):
             return
-        if loss.is_cuda and not torch.cuda.is_current_stream_capturing():
-            # A copy into pinned memory does not wait. What is read here is an earlier one that has landed.
-            if self._landing is None:
-                self._landing = pinned_buffer(torch)
-            self._value = self._landing.item()
-            self._landing.copy_(loss.detach().reshape(()).float(), non_blocking=True)
+        if loss.is_cuda:
             self.device = loss.get_device()
+            if self._landing is not None and not torch.cuda.is_current_stream_capturing():
+                # A copy into pinned memory does not wait. This reads an earlier one that has landed.
+                self._value = self._landing.item()
+                self._landing.copy_(loss.detach().reshape(()).float(), non_blocking=True)
         elif loss.device.type == "cpu":
             self._value = loss.item()
         self._wanted = False
 
     def take(self) -> dict[str, float]:
-        """Return the loss as a gauge, if a new and finite one has been read."""
+        """Return the loss as a gauge, if a new and finite one has been read. For the probe's thread."""
+        torch = self._torch
+        if self.device is not None and self._landing is None:
+            # Pinning memory can wait for the GPU, which must not hold up the training thread.
+            prepare_thread(torch)
+            self._landing = pinned_buffer(torch)
         value, self._value, self._wanted = self._value, math.nan, True
         return {"loss": value} if math.isfinite(value) else {}
-
-
-class DeviceTimer:
-    """Lengths of collectives on the GPU, from pairs of events on the current stream."""
-
-    def __init__(self, torch: Any, journal: Journal) -> None:
-        self._cuda = torch.cuda
-        self._journal = journal
-        self._timed: deque[tuple[Any, Any, int, int, int, int, int]] = deque()
-
-    def start(self) -> tuple[Any, int] | None:
-        """Mark the point in the stream at which a collective arrives, if an event may be recorded now."""
-        if not self._cuda.is_initialized() or self._cuda.is_current_stream_capturing():
-            return None
-        # A query from any other thread can break a graph capture on the training thread.
-        if threading.current_thread() is threading.main_thread():
-            self.harvest()
-        return (self._record(), monotonic_ns()) if len(self._timed) < _MAX_TIMED else None
-
-    def stop(self, started: tuple[Any, int], group: int, op: int, number: int, size: int) -> None:
-        """Mark the point at which the stream has the collective's result."""
-        self._timed.append((started[0], self._record(), started[1], group, op, number, size))
-
-    def harvest(self) -> None:
-        """Report the pairs that the GPU has passed. Only for the training thread, outside graph capture."""
-        while self._timed and self._timed[0][1].query() and self._timed[0][0].query():
-            first, last, start_ns, group, op, number, size = self._timed.popleft()
-            end_ns = start_ns + max(int(first.elapsed_time(last) * 1e6), 0)
-            self._journal.operation(group, wire.DEVICE_DURATION, op, number, start_ns, end_ns, UNKNOWN, size)
-
-    def _record(self) -> Any:
-        event = self._cuda.Event(enable_timing=True)
-        event.record()
-        return event

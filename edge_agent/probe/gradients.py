@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 from . import wire
 from .collectives import record_wait
-from .device import DeviceTimer
 from .groups import Group, Groups
 from .journal import Journal
 from .patches import Function, Patches, compile_check
@@ -23,18 +22,16 @@ from .patches import Function, Patches, compile_check
 class _Arrival(NamedTuple):
     time_ns: int
     numbers: list[int]
-    started: Any
 
 
 class GradientWait:
     """Follows the backward passes that come after a DDP forward pass."""
 
-    def __init__(self, torch: Any, groups: Groups, journal: Journal, device: DeviceTimer | None) -> None:
+    def __init__(self, torch: Any, groups: Groups, journal: Journal) -> None:
         self.patches = Patches("waits for DDP's gradients")
         self._torch = torch
         self._groups = groups
         self._journal = journal
-        self._device = device
         self._compiling = compile_check(torch)
         self._engine = torch.autograd.Variable._execution_engine
         # Bytes of gradient, and whether they are on a GPU, for each DDP module.
@@ -70,8 +67,6 @@ class GradientWait:
                 waited = True
                 del self._expected[group]
                 record_wait(self._journal, group, wire.ALL_REDUCE, arrival.time_ns, end_ns, size)
-                if self._device and arrival.started and not group.is_gloo:
-                    self._device.stop(arrival.started, group.id, wire.ALL_REDUCE, number, size)
         if waited:
             self._journal.mark(wire.GRADIENTS_QUEUED, arrival.time_ns)
         return waited
@@ -104,4 +99,4 @@ class GradientWait:
     def _arrive(self) -> None:
         numbers = [group.number() for group in self._expected]
         if not self._arrivals or self._arrivals[-1].numbers != numbers:
-            self._arrivals.append(_Arrival(monotonic_ns(), numbers, self._device and self._device.start()))
+            self._arrivals.append(_Arrival(monotonic_ns(), numbers))

@@ -14,12 +14,18 @@ from functools import partial
 from typing import Any
 
 from . import wire
+from .flight_recorder import FlightRecorder, NcclGroup
+from .flight_records import Queue
 
 # Megatron makes a few dozen groups a rank. The limit keeps a report within one message.
 MAX_GROUPS = 128
 UNKNOWN = -1
 # Reading the Flight Recorder's entries takes some 50 ms, so it waits until a group has stood for two seconds.
 _REPORTS_BEFORE_ENTRIES = 8
+# NCCL's is read only once nothing at all has moved for five seconds, which is rare in a healthy job.
+_REPORTS_BEFORE_NCCL_ENTRIES = 20
+
+_UNKNOWN_QUEUE = Queue(wire.QUEUE_UNSPECIFIED)
 
 _ids = itertools.count()
 
@@ -29,13 +35,16 @@ class Group:
 
     def __init__(self, id_: int, process_group: Any, backend: Any, counter: str, seen_made: bool) -> None:
         self.id = id_
-        self.name = str(process_group.group_name)
         self.counter = counter
         self.rank, self.size = process_group.rank(), process_group.size()
         self.is_gloo = backend.name() == "gloo"
+        self.name = str(process_group.group_name) if self.is_gloo else NcclGroup(process_group, backend).name
         # Gloo's `wait` holds the host until the end. The others only order GPU streams.
         self.timing = wire.BLOCKING if self.is_gloo else wire.ENQUEUE
         self.read_counter = backend._get_sequence_number_for_group
+        # What NCCL's Flight Recorder calls it, and how far the GPU has got.
+        self.uid = UNKNOWN if self.is_gloo else getattr(backend, "uid", UNKNOWN)
+        self.queue = _UNKNOWN_QUEUE
         self.first_count = 0 if seen_made else self.read_counter()
         # How far sends and receives have moved the counter, and whether one is moving it now.
         self.skipped = 0
@@ -105,13 +114,23 @@ class Group:
                 return peer
             if self.exchanges.get(key, (None,))[0] is reference:
                 self.exchanges.pop(key, None)
-        return UNKNOWN
+        return self.queue.awaited_peer
+
+    def take_queue(self, queue: Queue) -> None:
+        """Learn how far the GPU has got in an NCCL group."""
+        self.queue = queue
+        if queue.state == wire.QUEUE_UNSPECIFIED:
+            self.completed = UNKNOWN
+        else:
+            self.completed = self.entered if queue.first_unfinished is None else queue.first_unfinished - 1
 
 
 class Groups:
     """Every group of the process. It holds none alive after the job has destroyed it."""
 
-    def __init__(self, torch: Any, on_new: Callable[[], None]) -> None:
+    def __init__(self, torch: Any, recorder: FlightRecorder, on_new: Callable[[], None]) -> None:
+        self._recorder = recorder
+        self._messages = self._reports_unmoved = 0
         self._on_new = on_new
         self._is_closed = False
         self._native = torch._C._distributed_c10d
@@ -130,15 +149,19 @@ class Groups:
         """Return the groups that have been found so far."""
         return list(dict.fromkeys(g for entry in self._known.copy().values() for g in entry[:2] if g))
 
-    def survey(self) -> list[wire.GroupState]:
-        """Return where each group stands. This works while the job's threads are blocked."""
+    def survey(self, messages: int) -> list[wire.GroupState]:
+        """Return where each group stands, given the count of sends and receives. It works in a hang."""
         for process_group in self._registered():
             self.find(process_group, False)
         groups = self.known()
-        standing = [group for group in groups if not group.advance() and group.completed < group.entered]
-        self._settle([group for group in standing if group.is_gloo], "_dump_fr_trace")
-        self._settle([group for group in standing if not group.is_gloo], "_dump_nccl_trace")
-        self._confirm([g for g in standing if g.is_gloo and g.reports_unmoved == _REPORTS_BEFORE_ENTRIES])
+        unmoved = [group for group in groups if not group.advance()]
+        standing = [group for group in unmoved if group.is_gloo and group.completed < group.entered]
+        self._settle(standing)
+        self._confirm([group for group in standing if group.reports_unmoved == _REPORTS_BEFORE_ENTRIES])
+        on_gpu = [group for group in groups if not group.is_gloo]
+        has_moved = messages != self._messages or not all(group.reports_unmoved for group in on_gpu)
+        self._messages, self._reports_unmoved = messages, 0 if has_moved else self._reports_unmoved + 1
+        self._follow_queues(on_gpu)
         self._find_bases(
             [group for group in groups if group.skips is not None and group.entered > group.first_count]
         )
@@ -154,6 +177,7 @@ class Groups:
                 "entered": group.entered,
                 "completed": min(group.completed, group.entered),
                 "awaited_peer": group.awaited_peer(),
+                "device_queue": group.queue.state,
             }
             for group in groups
         ]
@@ -191,20 +215,25 @@ class Groups:
             self.sole[key] = entry[0]
         return entry
 
-    def _flight_record(self, dump: str, with_entries: bool) -> dict[str, Any]:
-        function = getattr(self._native, dump, None)
-        try:
-            return pickle.loads(function(with_entries, False, False)) if function else {}
-        except TypeError:  # Before torch 2.4 it took no arguments, and always queried the GPU.
-            return {}
+    def _follow_queues(self, on_gpu: list[Group]) -> None:
+        """No host sees NCCL's operations end, so ask the Flight Recorder each second while nothing moves."""
+        overdue = self._reports_unmoved - _REPORTS_BEFORE_NCCL_ENTRIES
+        record = self._recorder.read() if on_gpu and overdue >= 0 and overdue % 4 == 0 else None
+        if record or overdue < 0:
+            for group in on_gpu:
+                group.take_queue(record.queue(group.uid) if record else _UNKNOWN_QUEUE)
 
-    def _settle(self, standing: list[Group], dump: str) -> None:
-        """Ask the Flight Recorder about ends that the probe has not seen."""
+    def _gloo_record(self, with_entries: bool) -> dict[str, Any]:
+        function = getattr(self._native, "_dump_fr_trace", None)
+        return pickle.loads(function(with_entries, False, False)) if function else {}
+
+    def _settle(self, standing: list[Group]) -> None:
+        """Ask gloo's Flight Recorder about ends that the probe has not seen."""
         if not standing:
             return
         statuses = [
             (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
-            for status in self._flight_record(dump, False).get("pg_status", {}).values()
+            for status in self._gloo_record(False).get("pg_status", {}).values()
         ]
         for group in (group for group in standing if not group.skipping):
             # Statuses carry no group name. Of several at the same count, believe the one furthest behind.
@@ -218,7 +247,7 @@ class Groups:
         doubtful = [group for group in standing if group.completed < group.entered]
         if not doubtful:
             return
-        entries = self._flight_record("_dump_fr_trace", True).get("entries", ())
+        entries = self._gloo_record(True).get("entries", ())
         for group in doubtful:
             own = [entry for entry in entries if entry["process_group"][0] == group.name]
             if own and not group.skipping:
@@ -229,7 +258,7 @@ class Groups:
         """For gloo groups older than the probe, find how many sends and receives their counters hold."""
         if not groups:
             return
-        entries = self._flight_record("_dump_fr_trace", True).get("entries", ())
+        entries = self._gloo_record(True).get("entries", ())
         latest = {entry["process_group"][0]: entry for entry in entries}
         for group in groups:
             skips, entry = group.skips or [], latest.get(group.name)

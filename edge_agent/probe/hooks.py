@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, TypeVar
 
 from . import wire
 from .collectives import Collectives
-from .device import DeviceTimer, allocator_gauges
+from .flight_recorder import FlightRecorder
 from .gradients import GradientWait
 from .groups import Groups
 from .journal import Journal
@@ -15,16 +16,15 @@ from .messages import Messages
 from .patches import Patches, hide_from_compiler
 from .steps import Steps
 
-# Reading the allocator's figures builds a large dictionary while holding the GIL.
-_ALLOCATOR_INTERVAL_NS = 900_000_000
-
 _T = TypeVar("_T")
 
 
 class Hooks:
     """Installs them when built. From then on only the probe's thread calls it."""
 
-    def __init__(self, torch: Any, journal: Journal, device_timing: bool, on_use: Callable[[], None]) -> None:
+    def __init__(
+        self, torch: Any, journal: Journal, recorder: FlightRecorder, on_use: Callable[[], None]
+    ) -> None:
         self.torch = torch
         self._faults: dict[str, str] = {}
         self.known_groups: Groups | None = None
@@ -32,8 +32,7 @@ class Hooks:
         self._messages: Messages | None = None
         self.steps: Steps | None = None
         self._patches: list[Patches] = []
-        self._allocator_due_ns = 0
-        self._attempt("hooks in torch", lambda: self._install(journal, device_timing, on_use))
+        self._attempt("hooks in torch", lambda: self._install(journal, recorder, on_use))
 
     @property
     def calls(self) -> int:
@@ -63,24 +62,18 @@ class Hooks:
         if not (self.known_groups and self._collectives and self._messages) or self._messages.patches.fault:
             return []
         self._collectives.sweep()
-        return self._attempt("collectives", self.known_groups.survey) or []
+        return self._attempt("collectives", partial(self.known_groups.survey, self.messages)) or []
 
     def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
         """Return the totals of the step's phases."""
         return self.steps.phases(now_ns) if self.steps and not self.steps.patches.fault else {}
 
-    def gauges(self, now_ns: int) -> dict[str, float]:
+    def gauges(self) -> dict[str, float]:
         """Return the loss and the allocator's figures, where there are new ones."""
         if not self.steps:
             return {}
-        loss = self.steps.loss
-        gauges = loss.take()
-        if now_ns >= self._allocator_due_ns:
-            self._allocator_due_ns = now_ns + _ALLOCATOR_INTERVAL_NS
-            gauges.update(
-                self._attempt("memory figures", lambda: allocator_gauges(self.torch, loss.device)) or {}
-            )
-        return gauges
+        losses = self._attempt("losses", self.steps.loss.take)
+        return {**(losses or {}), **(self._attempt("memory figures", self.steps.allocator.take) or {})}
 
     def remove(self) -> None:
         """Put torch back as it was."""
@@ -90,16 +83,15 @@ class Hooks:
         if self.known_groups:
             self.known_groups.close()
 
-    def _install(self, journal: Journal, device_timing: bool, on_use: Callable[[], None]) -> None:
+    def _install(self, journal: Journal, recorder: FlightRecorder, on_use: Callable[[], None]) -> None:
         torch = self.torch
         hide_from_compiler(torch)
-        device = DeviceTimer(torch, journal) if device_timing else None
         gradients = None
         if torch.distributed.is_available():
-            groups = self.known_groups = Groups(torch, on_use)
-            self._collectives = Collectives(torch, groups, journal, device)
+            groups = self.known_groups = Groups(torch, recorder, on_use)
+            self._collectives = Collectives(torch, groups, journal)
             self._messages = Messages(torch, groups, journal, self._collectives)
-            gradients = GradientWait(torch, groups, journal, device)
+            gradients = GradientWait(torch, groups, journal)
             self._patches += [self._messages.patches, self._collectives.buffers, gradients.patches]
         self.steps = Steps(torch, journal, gradients, on_use)
         self._patches.append(self.steps.patches)

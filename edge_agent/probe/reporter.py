@@ -6,14 +6,17 @@ import _thread
 import atexit
 import os
 import signal
+import socket
 import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from . import allocations, stacks, wire
 from .channel import Channel, Order
+from .device_timing import DeviceTiming
+from .flight_recorder import FlightRecorder
 from .history import History, HistorySettings
 from .hooks import Hooks
 from .journal import Journal
@@ -29,6 +32,8 @@ _CONNECT_INTERVAL_NS = 500_000_000
 _EXIT_WAIT_S = 2.0
 # A probe that came for a capture waits this long for its caller, which may have given up on a hung rank.
 _VISIT_WAIT_NS = 5 * 10**9
+# Device timing that was asked for ends by itself, whatever becomes of the one who asked.
+_LONGEST_DEVICE_TIMING_S = 3600
 
 _current: _Probe | None = None
 _changing = _thread.allocate_lock()
@@ -68,6 +73,13 @@ atexit.register(stop)
 os.register_at_fork(after_in_child=_after_fork)
 
 
+class _TimingRequest(NamedTuple):
+    """Until when device times are wanted, and by which local caller if not by the agent."""
+
+    until_ns: int
+    caller: socket.socket | None
+
+
 class _Probe:
     def __init__(self, sockets: Sequence[str], device_timing: bool, history: HistorySettings | None) -> None:
         self.has_ended = False
@@ -77,6 +89,9 @@ class _Probe:
         self._pauses: GcPauses | None = None
         self._channel: Channel | None = None
         self._hooks: Hooks | None = None
+        self._recorder: FlightRecorder | None = None
+        self._timer: DeviceTiming | None = None
+        self._timing_request: _TimingRequest | None = None
         self._watch: wire.Watch | None = None
         self._session: Session | None = None
         self._history_settings = history
@@ -132,13 +147,16 @@ class _Probe:
             if self._hooks.torch.utils.data.get_worker_info() is None:
                 self.ensure_thread()
 
-    def hook_torch(self, torch: Any = None) -> None:
+    def hook_torch(self, torch: Any = None, *, for_capture: bool = False) -> None:
+        """Once torch is imported, put the hooks in. A probe that came for a caller waits for a capture."""
         loaded = sys.modules.get("torch")
         if loaded and not getattr(loaded.__spec__, "_initializing", False):
             torch = loaded
         with self._hooking:
-            if self._hooks is None and torch:
-                self._hooks = Hooks(torch, self._journal, self._device_timing, self.ensure_thread)
+            if self._recorder is None and torch:
+                self._recorder = FlightRecorder(torch)
+            if self._hooks is None and self._recorder and torch and (self._sockets or for_capture):
+                self._hooks = Hooks(torch, self._journal, self._recorder, self.ensure_thread)
 
     def _run(self) -> None:
         try:
@@ -169,7 +187,7 @@ class _Probe:
         if self._hooks:
             self._hooks.remove()
             self._hooks = None
-        for part in (self._pauses, self._channel):
+        for part in (self._recorder, self._pauses, self._channel):
             if part:
                 part.close()
 
@@ -186,6 +204,7 @@ class _Probe:
             if now_ns >= report_due_ns:
                 self.hook_torch()
                 self._report(channel)
+                self._report_device_times(channel)
                 report_due_ns = time.monotonic_ns() + self._follow_window()
             for order in channel.wait_for_orders((report_due_ns - time.monotonic_ns()) / 1e9):
                 self._obey(order, channel)
@@ -208,13 +227,16 @@ class _Probe:
             self._is_stopping = True
         elif kind == wire.Kind.WATCH and _is_watch(body):
             self._watch = body
+        elif kind == wire.Kind.TIME_ON_DEVICE and _is_timing_request(body):
+            seconds = min(body["seconds"], _LONGEST_DEVICE_TIMING_S)
+            self._timing_request = _TimingRequest(time.monotonic_ns() + int(seconds * 1e9), caller)
         elif kind == wire.Kind.STACKS and caller:
             channel.answer(caller, stacks.answer())
         elif kind == wire.Kind.RECORD and caller and is_record(body):
             if self._is_capturing():
                 channel.answer(caller, wire.encode(wire.Kind.BUSY, {}))
             else:
-                self.hook_torch()
+                self.hook_torch(for_capture=True)
                 self._session = Session(caller, body, self._hooks)
                 channel.hand_over(caller)
                 self._follow_window()
@@ -252,7 +274,7 @@ class _Probe:
             "messages": hooks.messages if hooks else 0,
             "dropped": self._journal.dropped,
             "phases": phases,
-            "gauges": hooks.gauges(now_ns) if hooks else {},
+            "gauges": hooks.gauges() if hooks else {},
             "marks": marks,
             "groups": groups,
             "faults": [fault[:300] for fault in hooks.faults()] if hooks else [],
@@ -262,6 +284,26 @@ class _Probe:
             capture.reports.append(message)
         if self._watch is not None and not channel.send(message):
             self._journal.dropped += len(rows) + len(marks)
+
+    def _report_device_times(self, channel: Channel) -> None:
+        request = self._timing_request
+        caller = request.caller if request else None
+        is_last = request is not None and time.monotonic_ns() >= request.until_ns
+        if is_last or (caller and caller.fileno() < 0):
+            self._timing_request = None
+        if self._recorder is None or not (request or self._device_timing):
+            self._timer = None
+            return
+        self._timer = self._timer or DeviceTiming(self._recorder, stays=self._device_timing)
+        if message := self._timer.poll(is_heard=bool(caller) or channel.connected, is_last=is_last):
+            if caller:
+                channel.answer(caller, message)
+            else:
+                channel.send(message)
+
+
+def _is_timing_request(body: Any) -> bool:
+    return isinstance(body, dict) and type(body.get("seconds")) in (int, float) and body["seconds"] > 0
 
 
 def _is_watch(body: Any) -> bool:

@@ -1,7 +1,8 @@
 """Steps and their phases, on the host's clock.
 
-Only three points are hooked: fetching a batch, the backward pass, and the end of an optimizer's step. A hook
-on modules would cost something for each layer and would change what `torch.compile` sees.
+Only four points are hooked: fetching a batch, the backward pass, the end of an optimizer's step, and the
+replay of a CUDA graph. A hook on modules would cost something for each layer and would change what
+`torch.compile` sees.
 """
 
 from __future__ import annotations
@@ -12,13 +13,18 @@ from time import monotonic_ns
 from typing import Any, Protocol
 
 from . import wire
-from .device import Loss
+from .device import Allocator, Loss
 from .gradients import GradientWait
 from .journal import Journal
 from .patches import Function, Patches, compile_check
 
 # One optimizer marks the steps. Another takes over once the others have stepped so often without it.
 _MAX_STEPS_WITHOUT_LEAD = 16
+# ZeRO-3 steps its optimizer once for each part of the model. After so many steps with no backward pass in
+# between, the job gets its gradients in some other way.
+_MAX_PARTS_OF_A_STEP = 64
+# A server replays thousands of graphs a second. This many marks show as well that it moves.
+_GRAPH_MARK_INTERVAL_NS = 2_000_000
 
 
 class Listener(Protocol):
@@ -56,6 +62,7 @@ class Steps:
     ) -> None:
         self.patches = Patches("step phases")
         self.loss = Loss(torch)
+        self.allocator = Allocator(torch)
         self.listener: Listener | None = None
         self._journal = journal
         self._gradients = gradients
@@ -70,11 +77,15 @@ class Steps:
         self._lead = 0
         self._steps_without_lead = _MAX_STEPS_WITHOUT_LEAD
         self._is_marked = False
+        self._steps_since_backward = _MAX_PARTS_OF_A_STEP
+        self._graph_marked_ns = 0
 
         loading = torch.utils.data.dataloader
         self.patches.wrap(loading.DataLoader, "__iter__", self._fetch)
         self.patches.wrap(loading._BaseDataLoaderIter, "__next__", self._fetch)
         self.patches.wrap(torch.autograd, "backward", self._backward_pass)
+        self.patches.wrap(torch.autograd.Variable, "_execution_engine", self._engine)
+        self.patches.wrap(torch.cuda.CUDAGraph, "replay", self._replay)
         # Not a global step hook: adding or removing one raises in a job that is walking their table.
         self.patches.wrap(torch.optim.Optimizer, "_optimizer_step_code", self._optimizer_step)
 
@@ -124,6 +135,29 @@ class Steps:
 
         return backward
 
+    def _engine(self, original: Any) -> Any:
+        """Megatron calls the autograd engine itself. Its methods cannot be replaced, but it has no state."""
+        run, stopwatch = original.run_backward, self._backward
+        timed = self._backward_pass(run)
+
+        def run_backward(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+            # `torch.autograd.backward` comes here too, and `torch.autograd.grad`, which is no pass of a step.
+            is_direct = kwargs.get("accumulate_grad") and not stopwatch.state[1]
+            return (timed if is_direct else run)(*args, **kwargs)
+
+        return type(type(original).__name__, (type(original),), {"run_backward": run_backward})()
+
+    def _replay(self, original: Function) -> Function:
+        def replay(graph: Any) -> Any:
+            now_ns = monotonic_ns()
+            if now_ns >= self._graph_marked_ns + _GRAPH_MARK_INTERVAL_NS:
+                self._graph_marked_ns = now_ns
+                self._journal.mark(wire.GRAPH_LAUNCH, now_ns)
+                self.patches.attempt(self.allocator.observe, self.loss.device)
+            return original(graph)
+
+        return replay
+
     def _begin_backward(self, loss: Any) -> None:
         self._on_step()
         self._trainer = threading.get_ident()
@@ -131,7 +165,9 @@ class Steps:
         self._forward_ns += self._cross_boundary(now_ns)
         self._backward.start(now_ns)
         self._journal.mark(wire.BACKWARD, now_ns)
+        self._steps_since_backward = 0
         self.loss.observe(loss)
+        self.allocator.observe(self.loss.device)
         if listener := self.listener:
             listener.before_backward(loss)
 
@@ -165,6 +201,9 @@ class Steps:
             return
         self._lead, self._steps_without_lead = id(optimizer), 0
         self._settled = {"forward": (self._forward_ns, now_ns), "optimizer": (self._optimizer_ns, now_ns)}
+        self._steps_since_backward += 1
+        if 1 < self._steps_since_backward <= _MAX_PARTS_OF_A_STEP:
+            return
         if not self._is_marked:
             self._journal.mark(wire.STEP, now_ns)
         self._is_marked = False

@@ -29,15 +29,16 @@ _HEADER = struct.Struct("<HHI")
 # Group id, timing, op, number, start, end, peer, size. Times are on the job's monotonic clock.
 ROW = struct.Struct("<IBBqqqiq")
 
-# The values of `Timing`, `Op` and `Mark` in events.proto.
+# The values of `Timing`, `Op`, `Mark` and `DeviceQueue` in events.proto.
 BLOCKING, ENQUEUE, DEVICE_DURATION = 1, 3, 4
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, BARRIER = range(1, 7)
 SEND, RECV, REDUCE, GATHER, SCATTER = range(7, 12)
-STEP, BACKWARD, GRADIENTS_QUEUED = range(1, 4)
+STEP, BACKWARD, GRADIENTS_QUEUED, GRAPH_LAUNCH = range(1, 5)
+QUEUE_UNSPECIFIED, QUEUE_EMPTY, QUEUE_PENDING, QUEUE_NOT_STARTED, QUEUE_STARTED = range(5)
 
 
 class Kind(enum.IntEnum):
-    """What a message holds. Those from `RECORD` on are described in `capture_wire`."""
+    """What a message holds. Those from `RECORD` to `BUSY` are described in `capture_wire`."""
 
     REPORT = 1
     WATCH = 2
@@ -49,6 +50,8 @@ class Kind(enum.IntEnum):
     DATA = 8
     STACKS = 9
     BUSY = 10
+    TIME_ON_DEVICE = 20
+    DEVICE_TIMES = 21
 
 
 class Watch(TypedDict):
@@ -60,14 +63,38 @@ class Watch(TypedDict):
     utc_correction_ns: int
 
 
-class GroupState(TypedDict):
-    """Where the rank stands in one group, on one backend."""
+class TimeOnDevice(TypedDict):
+    """Time NCCL's operations on the GPU for so long, and send `DeviceTimes` to whoever asked."""
+
+    seconds: float
+
+
+class GroupPlace(TypedDict):
+    """The rank's place in one group, on one backend."""
 
     id: int
     name: str
-    counter: str
     rank: int
     size: int
+
+
+class DeviceTimes(TypedDict):
+    """Comes with a row for each operation that has ended on the GPU since the message before."""
+
+    groups: list[GroupPlace]
+    # Why nothing is timed.
+    fault: str
+
+
+class _QueueState(TypedDict, total=False):
+    # The first release's probe does not send it.
+    device_queue: int
+
+
+class GroupState(GroupPlace, _QueueState):
+    """Where the rank stands in one group."""
+
+    counter: str
     timing: int
     # Take this from a collective's number to get the one that all ranks share. Negative while unknown.
     base: int

@@ -56,6 +56,10 @@ class Line:
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
 
+    def release(self) -> socket.socket:
+        """Hand the connection to a caller that reads it in its own way."""
+        return self._connection
+
     def send(self, kind: wire.Kind, body: Mapping[str, object]) -> None:
         """Send an order. If the probe has gone, the next `receive` says so."""
         with suppress(OSError):

@@ -35,6 +35,7 @@ class Order(_message.Message):
     START_FIELD_NUMBER: _builtins.int
     CUE_FIELD_NUMBER: _builtins.int
     CANCEL_FIELD_NUMBER: _builtins.int
+    TIME_ON_DEVICE_FIELD_NUMBER: _builtins.int
     CONSOLE_URL_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     id: _builtins.str
@@ -56,6 +57,8 @@ class Order(_message.Message):
     def cue(self) -> Global___Cue: ...
     @_builtins.property
     def cancel(self) -> Global___Cancel: ...
+    @_builtins.property
+    def time_on_device(self) -> Global___TimeOnDevice: ...
     def __init__(
         self,
         *,
@@ -68,13 +71,14 @@ class Order(_message.Message):
         start: Global___Start | None = ...,
         cue: Global___Cue | None = ...,
         cancel: Global___Cancel | None = ...,
+        time_on_device: Global___TimeOnDevice | None = ...,
         console_url: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "cue", b"cue", "kind", b"kind", "locate", b"locate", "start", b"start"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "cue", b"cue", "kind", b"kind", "locate", b"locate", "start", b"start", "time_on_device", b"time_on_device"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "capture_id", b"capture_id", "console_url", b"console_url", "cue", b"cue", "expires_utc_ns", b"expires_utc_ns", "format_version", b"format_version", "id", b"id", "kind", b"kind", "locate", b"locate", "nodes", b"nodes", "start", b"start"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["cancel", b"cancel", "capture_id", b"capture_id", "console_url", b"console_url", "cue", b"cue", "expires_utc_ns", b"expires_utc_ns", "format_version", b"format_version", "id", b"id", "kind", b"kind", "locate", b"locate", "nodes", b"nodes", "start", b"start", "time_on_device", b"time_on_device"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["locate", "start", "cue", "cancel"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["locate", "start", "cue", "cancel", "time_on_device"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -274,8 +278,34 @@ class Cancel(_message.Message):
 Global___Cancel: _TypeAlias = Cancel  # noqa: Y015
 
 @_typing.final
+class TimeOnDevice(_message.Message):
+    """Has every rank of a job time its NCCL operations on the GPU for a while. The times travel in the job's batches.
+    It asks for an `Offer`, which lists the ranks that are being timed, and with a refusal those that are not.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: _builtins.int
+    SECONDS_FIELD_NUMBER: _builtins.int
+    job_id: _builtins.str
+    seconds: _builtins.float
+    def __init__(
+        self,
+        *,
+        job_id: _builtins.str = ...,
+        seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["job_id", b"job_id", "seconds", b"seconds"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___TimeOnDevice: _TypeAlias = TimeOnDevice  # noqa: Y015
+
+@_typing.final
 class Offer(_message.Message):
-    """An agent's answer to `Locate`, also when it has nothing."""
+    """An agent's answer to `Locate` or `TimeOnDevice`, also when it has nothing."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

@@ -25,6 +25,7 @@ from sinks.webhook import webhook_sink
 from sinks.webhook_news import open_news
 from sinks.webhook_slack import slack_message
 from stream_processors.live.local import LocalProcessor
+from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.service import Captures
 from web_console.diagnosis.loop import DiagnosisLoop
 from web_console.diagnosis.policy import KINDS, Policy, Rule
@@ -124,12 +125,14 @@ def add_response(
     captures: Captures,
     engine: Cluster | LocalProcessor,
 ) -> None:
-    """Serve silences and the ranking of nodes, and diagnose what the policy covers."""
+    """Serve silences, device timing and the ranking of nodes, and diagnose what the policy covers."""
     tell, url = _way_to(engine), (options.public_url or _own_url(service)).rstrip("/")
     silences = service.parts.enter_context(open_silences(data_dir))
     service.app.include_router(silences_router(silences, history))
     metrics.SILENCES_ACTIVE.gauge(service.registry).set_function(silences.active_count)
     service.spawn(silences.keep_telling(tell, [Note(link_prefix=f"{url}/anomalies/")]))
+
+    service.app.include_router(device_timing_router(captures.device_timing, history))
 
     ranking = Ranking(history)
     service.app.include_router(nodes_router(ranking))

@@ -8,6 +8,7 @@ import contextlib
 import subprocess
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import uvicorn
@@ -39,6 +40,7 @@ from tests.jobs import DEADLINE_S, free_port
 from web_console.access import Access
 from web_console.api import api_router
 from web_console.captures.desk import ConsoleDesk
+from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.downloads import downloads_router
 from web_console.captures.internal import internal_router
 from web_console.captures.log import open_log
@@ -119,6 +121,13 @@ class Node:
     def __init__(self, name, ranks):
         self.name, self.ranks, self.pod = name, ranks, Profiling()
         self.disturbed, self.ticks, self.dispatcher = set(), 0, None
+        self.timed, self.timing_refusals = {}, {}
+
+    def time_on_device(self, rank, seconds):
+        self.timed[rank.rank] = seconds
+        answer = Future()
+        answer.set_result(self.timing_refusals.get(rank.rank, ""))
+        return answer
 
     async def tick(self):
         start_ns = time.monotonic_ns()
@@ -174,6 +183,7 @@ class Fleet:
         app.include_router(internal_router(self.desk))
         self.history = part.enter_context(open_history(self.folder))
         app.include_router(api_router(self.history))
+        app.include_router(device_timing_router(self.captures.device_timing, self.history))
         self.app = app
         await part.enter_async_context(running(self.captures.run()))
         await part.enter_async_context(serving(app, self.port, guard, **tls or {}))
@@ -196,7 +206,7 @@ class Fleet:
         # A py-spy that is forked and has not yet started holds the lock for a moment after its agent.
         part.callback((settings.data_dir / "spool.lock").unlink)
         spool = part.enter_context(contextlib.closing(Spool(settings.data_dir, 1 << 20)))
-        node.dispatcher = Dispatcher(settings, clock, lambda _: node.pod)
+        node.dispatcher = Dispatcher(settings, clock, lambda _: node.pod, node.time_on_device)
         part.push_async_callback(node.dispatcher.aclose)
         await part.enter_async_context(running(Sender(endpoint, spool, clock, orders=node.dispatcher).run()))
         await part.enter_async_context(running(node.tick()))

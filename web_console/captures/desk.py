@@ -26,6 +26,8 @@ class ConsoleDesk:
         if report.HasField("due"):
             await self._captures.order_periodic(report.due)
             return ReportResponse()
+        if self._captures.device_timing.hear(report.capture_id, report.located):
+            return ReportResponse()
         try:
             capture = self._wanted(report.capture_id)
         except UnwantedError:

@@ -19,7 +19,7 @@ _FILTER = "WHERE actor = coalesce(?1, actor) AND capture_id = coalesce(?2, captu
 
 @dataclass(frozen=True)
 class Action:
-    """`action` is order, upload, cancel, delete, mark_baseline or unmark_baseline."""
+    """`action` is order, upload, cancel, delete, mark_baseline, unmark_baseline or time_on_device."""
 
     time: datetime
     by: str

@@ -27,6 +27,7 @@ from rankwatch._orders import OrderBus
 from rankwatch._targets import target_of
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Due
+from web_console.captures.device_timing import DeviceTiming
 from web_console.captures.errors import BusyError, ConflictError
 from web_console.captures.log import ActionLog
 from web_console.captures.reports import Reports
@@ -48,6 +49,7 @@ class Captures:
         self.shelf = Shelf(root, limits)
         self.reports = Reports(self.shelf)
         self.log = log
+        self.device_timing = DeviceTiming(log)
         self.get, self.all, self.folder = self.shelf.get, self.shelf.all, self.shelf.folder
         self._limits = limits
         self._bus: OrderBus | None = None
@@ -62,6 +64,7 @@ class Captures:
     def connect(self, bus: OrderBus, *, sole_gateway: bool = False) -> None:
         """Send orders this way, and take up the captures that were under way before a restart."""
         self._bus, self._sole_gateway = bus, sole_gateway
+        self.device_timing.bus = bus
         for capture in self.all():
             if capture.state == CaptureState.LOCATING:
                 capture.state, capture.message = CaptureState.FAILED, "The console restarted: order it again."

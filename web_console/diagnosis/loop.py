@@ -27,6 +27,7 @@ from sinks.encoding import key_of_anomaly
 from sinks.history import History
 from web_console.captures.errors import BusyError
 from web_console.captures.service import Captures
+from web_console.diagnosis.device_looks import DeviceLooks
 from web_console.diagnosis.examine import examine
 from web_console.diagnosis.plan import plan_capture, plan_second_look
 from web_console.diagnosis.policy import Policy
@@ -75,6 +76,7 @@ class DiagnosisLoop:
         self._outcomes = metrics.DIAGNOSES.counter(registry)
         self._waiting = metrics.DIAGNOSES_WAITING.gauge(registry)
         self._tasks = asyncio.TaskGroup()
+        self._device_looks = DeviceLooks(history, captures.device_timing, policy, clock)
         # By id: the anomalies being diagnosed, and the last that was said of each.
         self._running: dict[str, Anomaly] = {}
         self._said: dict[str, Diagnosis] = {}
@@ -117,6 +119,7 @@ class DiagnosisLoop:
             key: said for key, said in self._said.items() if said.updated_at.seconds > now_s - _REMEMBER_S
         }
         records = self._history.anomalies(_MAX_OPEN, State.OPEN)
+        self._device_looks.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
         hung = {record.job_id for record in records if record.kind == Kind.HANG}
         # A job that stands still shows no slow function and no leak.
         due = [
@@ -171,6 +174,7 @@ class DiagnosisLoop:
         )
         return not (
             in_use
+            or self._device_looks.holds_back(record)
             or len(self._running) >= _MAX_AT_ONCE
             or len(self._attempts) >= self._policy.per_hour
             or sum(job_id == record.job_id for _, job_id in self._attempts) >= self._policy.per_job_hour

@@ -48,7 +48,11 @@ class Policy:
         # With no rank to compare with, a capture adds nothing to a cause that is known.
         if record.kind != Kind.HANG and not record.ranks and record.cause != Cause.UNKNOWN:
             return False
+        return self.covers(record.job, record.kind)
+
+    def covers(self, job: str, kind: str) -> bool:
+        """Tell whether the rules name this kind for the job of that name."""
         for rule in reversed(self.rules):
-            if matches(record.job, rule.pattern):
-                return record.kind in rule.kinds
+            if matches(job, rule.pattern):
+                return kind in rule.kinds
         return False

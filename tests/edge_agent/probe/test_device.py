@@ -1,58 +1,148 @@
-"""The CUDA and NCCL paths: on a stand-in everywhere, and on the real thing where there is a GPU."""
+"""The probe in real CUDA and NCCL jobs, on timed GPUs."""
 
-import subprocess
-import sys
-from contextlib import contextmanager
+from collections import Counter
+from statistics import median
 
 import pytest
 
+from edge_agent.attach.target import Target
+from edge_agent.probe import wire
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1 import measures_pb2 as measures
 from tests.edge_agent.probe.listening import JOBS, Listener, run_prefix
+from tests.jobs import wait_until
+from tests.timed_gpu import TimedJob
+
+pytestmark = pytest.mark.live
+ON_DEVICE = events.TIMING_DEVICE_DURATION
 
 
-@contextmanager
-def watching(folder, script, *flags):
-    job = subprocess.Popen([*run_prefix(folder, *flags), sys.executable, JOBS / script])
-    try:
-        with Listener(folder, [job.pid]) as listener:
-
-            def has_enough(heard):
-                assert job.poll() is None
-                return len(heard.rows) > 200 and heard.samples[measures.MEASURE_GPU_RESERVED_BYTES]
-
-            listener.until(has_enough, "operations and the allocator's figures")
-            assert listener.health.state == events.COLLECTOR_STATE_OK, listener.health.detail
-            yield listener.heard[0]
-    finally:
-        job.kill()
-        job.wait()
+def pids(job):
+    return [job.pid(rank) for rank in range(job.ranks)]
 
 
-@pytest.mark.live
-def test_on_a_stand_in(tmp_path):
-    with watching(tmp_path, "stand_in_gpu.py", "--device-timing") as heard:
-        enqueued, timed = (
-            heard.collectives(t) for t in (events.TIMING_ENQUEUE, events.TIMING_DEVICE_DURATION)
+def answers(listener, seconds):
+    """Ask each rank for device times, and return what each says."""
+    asked = [listener.collector.device_timing.request(rank, seconds) for rank in listener.ranks]
+    listener.until(lambda _: all(answer.done() for answer in asked), "the answers")
+    return [answer.result() for answer in asked]
+
+
+def queues(heard):
+    return {position.device_queue for position in heard.progress.values()}
+
+
+def test_device_timing_shows_a_slow_gpu_and_then_a_stuck_one(tmp_path):
+    prefix = run_prefix(tmp_path, "--device-timing")
+    with (
+        TimedJob(tmp_path, "fsdp", "--step-s", 0.2, ranks=2, prefix=prefix) as job,
+        Listener(tmp_path, pids(job)) as listener,
+    ):
+        job.slow_gpu(1, 1.5)
+        listener.until(lambda heard: len(heard.collectives(ON_DEVICE)) > 200, "device times")
+        assert listener.health.state == events.COLLECTOR_STATE_OK, listener.health.detail
+        healthy, slow = (heard.collectives(ON_DEVICE) for heard in listener.heard)
+        numbers = sorted(number for _, number in slow)
+        assert numbers == list(range(numbers[0], numbers[-1] + 1))
+        both = healthy.keys() & slow.keys()
+        inside_ns = [sum(rows[key].end_ns - rows[key].start_ns for key in both) for rows in (healthy, slow)]
+        assert inside_ns[0] > 3 * inside_ns[1]
+        queued = listener.heard[1].collectives(events.TIMING_ENQUEUE)
+        assert len(shared := queued.keys() & slow.keys()) > 50
+        assert all(
+            (queued[key].op, queued[key].size_bytes) == (slow[key].op, slow[key].size_bytes) for key in shared
         )
-        assert not heard.collectives(events.TIMING_BLOCKING)
-        assert {row.size_bytes for row in enqueued.values()} == {12, 80}
-        assert {row.end_ns - row.start_ns for row in enqueued.values()} == {0}
-        assert {row.end_ns - row.start_ns for row in timed.values()} == {1_500_000}
-        assert len(timed.keys() & enqueued.keys()) > 20
-        assert heard.samples[measures.MEASURE_GPU_ALLOCATED_BYTES][-1] == 300
-        assert heard.samples[measures.MEASURE_GPU_RESERVED_BYTES][-1] == 500
+        samples = listener.heard[0].samples
+        allocated = samples[measures.MEASURE_GPU_ALLOCATED_BYTES][-1]
+        assert 0 < allocated <= samples[measures.MEASURE_GPU_RESERVED_BYTES][-1]
+
+        job.stuck_gpu(1)
+        listener.until(lambda heard: max(queues(heard)) >= events.DEVICE_QUEUE_NOT_STARTED, "the queues")
+        assert [queues(heard) for heard in listener.heard] == [
+            {events.DEVICE_QUEUE_STARTED},
+            {events.DEVICE_QUEUE_NOT_STARTED},
+        ]
+        assert all(
+            each.completed < each.entered for heard in listener.heard for each in heard.progress.values()
+        )
+        for rank in range(2):
+            waits = [call.function for call in job.gpus.syncs(rank) if call.thread_name == wire.THREAD_NAME]
+            assert waits in ([], ["cudaHostAlloc"])
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("flags", [(), ("--device-timing",)])
-def test_on_a_gpu_nothing_waits_for_it(tmp_path, flags):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("there is no NVIDIA GPU")
-    with watching(tmp_path, "on_gpu.py", *flags) as heard:
-        assert heard.collectives(events.TIMING_ENQUEUE)
-        assert bool(heard.collectives(events.TIMING_DEVICE_DURATION)) == bool(flags)
-        assert heard.times_of(events.MARK_GRADIENTS_QUEUED)
-        assert heard.samples[measures.MEASURE_LOSS]
-        allocated = heard.samples[measures.MEASURE_GPU_ALLOCATED_BYTES][-1]
-        assert 0 < allocated <= heard.samples[measures.MEASURE_GPU_RESERVED_BYTES][-1]
+def test_a_pipeline_that_calls_the_autograd_engine_itself(tmp_path):
+    with (
+        TimedJob(tmp_path, "megatron", "--step-s", 0.2, ranks=2, prefix=run_prefix(tmp_path)) as job,
+        Listener(tmp_path, pids(job)) as listener,
+    ):
+        listener.until(lambda heard: len(heard.times_of(events.MARK_STEP)) > 5, "steps")
+        for heard in listener.heard:
+            first, *_, last = steps = heard.times_of(events.MARK_STEP)
+            passes = [each for each in heard.times_of(events.MARK_BACKWARD) if first < each < last]
+            assert len(passes) >= 2 * (len(steps) - 1) and len(passes) % (len(steps) - 1) == 0
+            assert not heard.collectives(ON_DEVICE)
+
+        assert answers(listener, 60) == ["", ""]
+
+        def messages(heard):
+            return [row for row in heard.rows if row.seat.timing == ON_DEVICE and row.peer >= 0]
+
+        listener.until(lambda heard: len(messages(heard)) > 20, "timed sends and receives")
+        for rank, heard in enumerate(listener.heard):
+            kinds = Counter((row.op, row.peer, row.seq) for row in messages(heard))
+            assert kinds.keys() == {(events.OP_SEND, 1 - rank, -1), (events.OP_RECV, 1 - rank, -1)}
+
+
+def test_timing_never_waits_for_the_gpu_or_breaks_a_capture(tmp_path):
+    prefix = run_prefix(tmp_path, "--device-timing")
+    with (
+        TimedJob(tmp_path, JOBS / "graph_captures.py", ranks=1, prefix=prefix) as job,
+        Listener(tmp_path, pids(job)) as listener,
+    ):
+
+        def has_enough(heard):
+            assert job.running(), job.log(0)
+            return len(heard.collectives(ON_DEVICE)) > 50 and heard.samples[measures.MEASURE_LOSS]
+
+        listener.until(has_enough, "device times and the loss")
+        assert job.gpus.capture_breaks(0) == []
+        assert listener.heard[0].times_of(events.MARK_GRAPH_LAUNCH)
+
+
+def test_a_running_job_is_timed_for_a_while_by_a_probe_that_then_leaves(tmp_path):
+    with (
+        TimedJob(tmp_path, "tensor_parallel", "--step-s", 0.1, ranks=2) as job,
+        Listener(tmp_path, pids(job)) as listener,
+    ):
+        job.wait_for_steps(3)
+        assert answers(listener, 3) == ["", ""]
+        listener.until(lambda _: not any(Target(pid).has_probe() for pid in pids(job)), "the probes to leave")
+        for heard in listener.heard:
+            # DTensor's collectives come from C++. Nothing else is reported, so the job's other feed goes on.
+            assert {row.seat.timing for row in heard.rows} == {ON_DEVICE}
+            assert median(row.end_ns - row.start_ns for row in heard.rows) > 0
+            assert not (heard.marks or heard.progress or any(heard.partial))
+        job.wait_for_steps(3)
+
+        assert answers(listener, 600) == ["", ""]
+        listener.collector.detached = True
+        listener.tick()
+        wait_until(lambda: not any(Target(pid).has_probe() for pid in pids(job)), "the probes to leave")
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "cause"),
+    [
+        ("TORCH_FR_BUFFER_SIZE", "0", "Flight Recorder is off"),
+        ("TORCH_NCCL_BLOCKING_WAIT", "1", "BLOCKING_WAIT"),
+    ],
+)
+def test_a_job_that_cannot_be_timed_says_why(tmp_path, variable, value, cause):
+    with (
+        TimedJob(tmp_path, "ddp", "--step-s", 0.05, ranks=1, environment={variable: value}) as job,
+        Listener(tmp_path, pids(job)) as listener,
+    ):
+        job.wait_for_steps(5)
+        [answer] = answers(listener, 5)
+        assert cause in answer
+        assert cause in listener.health.detail

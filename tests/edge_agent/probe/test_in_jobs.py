@@ -144,7 +144,7 @@ def test_progress_shows_who_waits_for_whom(listener, running, monkeypatch, is_sh
             stands_at(lambda rank0, last: rank0.entered > rank0.completed == last), "a wait in DDP"
         )
     with told(running, "before-send"):
-        listener.until(stands_at(lambda rank0, last: rank0 == (last, last, 1)), "a wait in recv")
+        listener.until(stands_at(lambda rank0, last: rank0 == Position(last, last, 1)), "a wait in recv")
 
 
 def test_the_switch_removes_every_probe(listener, running):

@@ -35,6 +35,7 @@ class Console:
         self.refusal = self.outage = None
         self.reports = SimpleNamespace(run=self.examine)
         self.registry = CollectorRegistry()
+        self.device_timing = SimpleNamespace(last_ordered=lambda by, limit: {})
 
     def all(self):
         return self.captures

@@ -1,0 +1,42 @@
+"""`/api/v1/device-timing`: timing a running job's collectives on its GPUs."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import msgspec
+from fastapi import APIRouter, Request
+
+from sinks.history import History
+from web_console.access import caller_name
+from web_console.captures.bodies import CaptureRoute, documented, read_json
+from web_console.captures.device_timing import LONGEST_S, DeviceTiming, DeviceTimingOutcome, usual_seconds
+from web_console.captures.errors import ConflictError, NotFoundError
+
+
+@dataclass
+class DeviceTimingRequest:
+    """`job` is a name or an id. Without `seconds` it lasts 30 steps, and at least 30 s."""
+
+    job: Annotated[str, msgspec.Meta(min_length=1)]
+    seconds: Annotated[int, msgspec.Meta(ge=1, le=LONGEST_S)] | None = None
+
+
+def device_timing_router(timing: DeviceTiming, history: History) -> APIRouter:
+    """Return the route."""
+    router = APIRouter(prefix="/api/v1", tags=["captures"], route_class=CaptureRoute)
+
+    @router.post("/device-timing", openapi_extra=documented(DeviceTimingRequest))
+    async def time_on_device(request: Request) -> DeviceTimingOutcome:
+        """Have a job's ranks time their NCCL operations on the GPU. It answers once they have begun."""
+        asked = await read_json(request, DeviceTimingRequest)
+        found = history.jobs(2, job=asked.job, running=True)
+        if not found:
+            raise NotFoundError(
+                f"No running job is called {asked.job[:200]!r}. `rankwatch top` lists the jobs."
+            )
+        if len(found) > 1:
+            raise ConflictError(f"Several running jobs are called {asked.job[:200]!r}: give the id of one.")
+        job = found[0].job
+        return await timing.order(job, asked.seconds or usual_seconds(job), caller_name(request))
+
+    return router

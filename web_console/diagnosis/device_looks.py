@@ -1,0 +1,158 @@
+"""Decides when an NCCL job is timed on its GPUs without anybody asking.
+
+From outside, such a job shows only when its hosts queue work, which cannot name a slow GPU or link. A look
+is a short spell of device timing. A job gets one early on, one whenever its steps grow for no known reason,
+and more while a verdict rests on a look.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+
+from rankwatch.anomalies import Anomaly, Cause, Kind
+from rankwatch.errors import RankwatchError
+from rankwatch.v1.summary_pb2 import JobSummary
+from sinks.history import History
+from web_console.captures.device_timing import DeviceTiming, usual_seconds
+from web_console.diagnosis.policy import Policy
+
+_log = logging.getLogger(__name__)
+
+_BY = "diagnosis"
+# Past warm-up, and with a pace that the look can be compared with.
+_STEPS_BEFORE_FIRST_LOOK = 12
+# Starting with --diagnose on a full fleet must not attach to every job in the same minute.
+_MAX_FIRST_LOOKS_AT_ONCE = 8
+_MAX_LOOKS_AT_ONCE = 32
+_MAX_LOOKS_FOR_A_SLOWDOWN = 3
+_MAX_JOBS = 10_000
+_LIST_JOBS_EVERY_S = 5.0
+# The last times of a look take this long to become a verdict.
+_VERDICT_S = 8.0
+
+
+@dataclass
+class _Looks:
+    """What has been ordered for one run of a job."""
+
+    restarts: int | None
+    last_s: float
+    is_under_way: bool = False
+    # The slowdown that they were for, and how many it has had.
+    slowdown: tuple[str, float] = ("", 0.0)
+    count: int = 0
+    # The last rise in step time that has had a look, and when.
+    slower_since_ns: int = 0
+    slower_look_s: float = -math.inf
+
+
+class DeviceLooks:
+    """Called by the diagnosis loop, on the event loop."""
+
+    def __init__(
+        self, history: History, timing: DeviceTiming, policy: Policy, clock: Callable[[], float]
+    ) -> None:
+        self._history = history
+        self._timing = timing
+        self._policy = policy
+        self._clock = clock
+        # A console that restarts does not look at every job again.
+        self._jobs = {job: _Looks(None, at_s) for job, at_s in timing.last_ordered(_BY, _MAX_JOBS).items()}
+        self._listed_s = -_LIST_JOBS_EVERY_S
+        self._under_way = 0
+
+    def holds_back(self, record: Anomaly) -> bool:
+        """Tell whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
+        looks = self._jobs.get(record.job_id)
+        return record.kind == Kind.SLOWDOWN and looks is not None and looks.is_under_way
+
+    def order_due(self, records: Sequence[Anomaly], busy: Collection[str], tasks: asyncio.TaskGroup) -> None:
+        """Order the looks that are due, given the open anomalies. Jobs that are `busy` are being captured."""
+        left_alone = {*busy, *(record.job_id for record in records if record.kind == Kind.HANG)}
+        for record in records:
+            if record.job_id not in left_alone and self._under_way < _MAX_LOOKS_AT_ONCE:
+                self._consider(record, tasks)
+        if self._clock() >= self._listed_s + _LIST_JOBS_EVERY_S:
+            self._listed_s = self._clock()
+            jobs = {
+                summary.job.job.id: summary.job for summary in self._history.jobs(_MAX_JOBS, running=True)
+            }
+            self._jobs = {
+                key: looks for key, looks in self._jobs.items() if key in jobs or looks.is_under_way
+            }
+            for key, job in jobs.items():
+                if key not in left_alone:
+                    self._consider_job(job, tasks)
+
+    def _consider_job(self, job: JobSummary, tasks: asyncio.TaskGroup) -> None:
+        if not (_is_seen_from_outside(job) and self._policy.covers(job.job.name, Kind.STRAGGLER)):
+            return
+        if self._under_way < _MAX_LOOKS_AT_ONCE and self._has_become_slower(job):
+            self._begin(job, tasks).slower_look_s = self._clock()
+        elif self._under_way < _MAX_FIRST_LOOKS_AT_ONCE and self._is_new(job):
+            self._begin(job, tasks)
+
+    def _has_become_slower(self, job: JobSummary) -> bool:
+        """A slow GPU in a pipeline can lengthen the step by less than a `slowdown` needs."""
+        looks = self._jobs.get(job.job.id) or _Looks(job.restarts, 0.0)
+        is_new = job.slower_since_utc_ns not in (0, looks.slower_since_ns) and not looks.is_under_way
+        return is_new and self._clock() >= looks.slower_look_s + self._policy.cooldown_s
+
+    def _is_new(self, job: JobSummary) -> bool:
+        if looks := self._jobs.get(job.job.id):
+            if looks.restarts is None:
+                looks.restarts = job.restarts
+            if looks.restarts == job.restarts or looks.is_under_way:
+                return False
+        return job.state in ("healthy", "anomalous", "partial") and job.steps >= _STEPS_BEFORE_FIRST_LOOK
+
+    def _consider(self, record: Anomaly, tasks: asyncio.TaskGroup) -> None:
+        is_slowdown = record.kind == Kind.SLOWDOWN and record.cause == Cause.UNKNOWN
+        timing = record.evidence.fields["timing"].string_value if "timing" in record.evidence.fields else ""
+        rests_on_look = record.kind in (Kind.STRAGGLER, Kind.NETWORK_FAULT) and timing == "device_duration"
+        if not (is_slowdown or rests_on_look) or record.HasField("silence"):
+            return
+        looks, summary = self._jobs.get(record.job_id), self._history.job(record.job_id)
+        if not (
+            summary and _is_seen_from_outside(summary.job) and self._policy.covers(record.job, record.kind)
+        ):
+            return
+        slowdown = (record.id, record.started_at.seconds)
+        is_first = is_slowdown and (looks is None or looks.slowdown != slowdown)
+        if looks and looks.is_under_way:
+            return
+        if looks and not is_first:
+            has_had_enough = is_slowdown and looks.count >= _MAX_LOOKS_FOR_A_SLOWDOWN
+            if has_had_enough or self._clock() < looks.last_s + self._policy.cooldown_s:
+                return
+        looks = self._begin(summary.job, tasks)
+        if is_slowdown:
+            looks.slowdown, looks.count = slowdown, 1 if is_first else looks.count + 1
+
+    def _begin(self, job: JobSummary, tasks: asyncio.TaskGroup) -> _Looks:
+        looks = self._jobs.setdefault(job.job.id, _Looks(job.restarts, 0.0))
+        looks.restarts, looks.last_s, looks.is_under_way = job.restarts, self._clock(), True
+        looks.slower_since_ns = job.slower_since_utc_ns
+        self._under_way += 1
+        tasks.create_task(self._look(job, looks))
+        return looks
+
+    async def _look(self, job: JobSummary, looks: _Looks) -> None:
+        seconds = usual_seconds(job)
+        try:
+            outcome = await self._timing.order(job, seconds, _BY)
+            for refusal in outcome.refusals[:1]:
+                _log.warning("%s, ranks %s: no device times: %s", job.job.name, refusal.ranks, refusal.reason)
+            if outcome.ranks_timed:
+                await asyncio.sleep(seconds + _VERDICT_S)
+        except (RankwatchError, OSError) as error:
+            _log.warning("Device timing of %s could not be ordered: %s", job.job.name, error)
+        finally:
+            looks.is_under_way = False
+            self._under_way -= 1
+
+
+def _is_seen_from_outside(job: JobSummary) -> bool:
+    return job.timing == "enqueue" and job.step_time_s > 0
