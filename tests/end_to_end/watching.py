@@ -4,7 +4,7 @@ import contextlib
 import json
 
 from tests.jobs import wait_until
-from tests.servers import RANKWATCH
+from tests.servers import RANKWATCH, get
 
 # Enough for the engine to know the job's own noise and pace.
 HEALTHY_STEPS = 100
@@ -28,6 +28,9 @@ class Watched:
 
     def anomalies(self, **parameters):
         return self._service.api("anomalies", job=self.job_id, **parameters)
+
+    def revisions(self, anomaly_id):
+        return get(f"{self._service.http}/api/v1/anomalies/{anomaly_id}/revisions").json()["revisions"]
 
     def wait(self, condition, what):
         try:
