@@ -5,7 +5,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 # uv compiles nothing, and without bytecode each start of torch takes several times as long.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test setup bench test-gpu test-long lint proto generate proto-baseline lock venv bcc debian
+.PHONY: demo test setup bench test-gpu gpu-pack test-long lint proto generate proto-baseline lock venv bcc debian
 
 demo: venv bcc
 	$(BIN)/python examples/demo.py $(if $(KEEP),--keep-running)
@@ -21,8 +21,12 @@ setup:
 bench: setup
 	set -e; for benchmark in benchmarks/bench_*.py; do $(BIN)/python -m benchmarks.$$(basename $$benchmark .py); done
 
-test-gpu: setup
-	$(BIN)/pytest -m gpu
+# With a pack, nothing is installed or fetched.
+test-gpu: $(if $(wildcard gpu-pack),,venv bcc)
+	scripts/test-gpu.sh $(ARGS)
+
+gpu-pack: venv bcc
+	$(BIN)/python -m scripts.pack_gpu_checks $(or $(FOR),3.12)
 
 test-long: setup
 	$(BIN)/pytest -m long

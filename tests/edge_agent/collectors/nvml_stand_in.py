@@ -125,6 +125,9 @@ class StandIn:
                 (folder / "next").write_text(str(value))
                 (folder / "next").replace(folder / key)
 
+    def get(self, device, key):
+        return (self._folder / str(device) / key).read_text()
+
     def set_processes(self, device, bytes_by_pid):
         self.set(device, processes=" ".join(f"{pid} {used}" for pid, used in bytes_by_pid.items()))
 

@@ -69,13 +69,14 @@ def plain_step(model, inputs):
     return step
 
 
-def _planted():
+def planted():
+    """The faults that a test has set for this rank."""
     path = Path(os.environ.get("JOB_FAULTS", os.devnull), f"{dist.get_rank()}.json")
     return json.loads(path.read_text()) if path.exists() else {}
 
 
 def _load_batch():
-    while (faults := _planted()).get("host_stuck"):
+    while (faults := planted()).get("host_stuck"):
         time.sleep(0.1)
     if delay_s := faults.get("host_delay_s"):
         time.sleep(delay_s)
