@@ -66,14 +66,15 @@ def test_doctor_finds_nothing_broken_and_the_libraries_can_be_probed(rig, busy_j
         note(f"doctor: {check['name']} {check['state']}. {check['detail']}")
     states = {check["name"]: check["state"] for check in doctor["checks"]}
     assert states["nvml"] in ("ok", "degraded")
-    offsets = {}
+    offsets, turned_off = {}, []
     for library in mapped_libraries(Path(f"/proc/{busy_job.pid(0)}/maps").read_bytes()):
         with Path(library.path).open("rb") as file:
             plan = plan_library(file.fileno(), library.kind)
         stepped = sum(not probe.emulated for probe in plan.probes)
         note(f"{library.name}: {len(plan.probes)} probes, {stepped} single-stepped. {'; '.join(plan.notes)}")
-        assert not plan.notes
         offsets |= plan.offsets
+        turned_off += plan.notes
+    assert not turned_off
     assert Field.NCCL_RANK in offsets
     need_uprobes()
     assert states["uprobes"] == "ok"

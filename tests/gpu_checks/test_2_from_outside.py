@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 
 from rankwatch.v1 import events_pb2 as pb
+from rankwatch.v1.measures_pb2 import MEASURE_CUDA_MALLOCS_PER_S
 from tests.edge_agent.ebpf.watching import need_uprobes
 from tests.gpu_checks.events import in_common
 from tests.gpu_checks.rig import note, step_s
@@ -67,9 +68,12 @@ def test_numbers_steps_a_slow_host_and_a_slow_gpu(rig, layout):
         note(f"named so far: {sorted(watched.blamed())}")
 
 
-def test_a_rank_asleep_is_named(rig):
-    with rig.job("ddp") as job:
+def test_cuda_allocations_are_counted_and_a_rank_asleep_is_named(rig):
+    with rig.job("guarded") as job:
         watched, ranks = rig.watch(job)
+        job.plant(0, keep_mb=128)
+        wait_until(lambda: any(ranks[0].samples(MEASURE_CUDA_MALLOCS_PER_S)), "calls of cudaMalloc")
+        job.plant(0, keep_mb=0)
         watched.wait_for_steps(5)
         job.stuck_host(1)
         hang = watched.wait_for("hang")

@@ -261,26 +261,6 @@ def test_another_process_loads_the_stand_in_from_its_environment(tmp_path, data)
     )
 
 
-@pytest.mark.gpu
-def test_real_nvml_agrees_with_nvidia_smi_and_sees_a_tensor():
-    import torch
-
-    tensor = torch.zeros(512 * MIB, dtype=torch.uint8, device="cuda")
-    query = ["nvidia-smi", "--query-gpu=uuid,memory.total,clocks.max.sm", "--format=csv,noheader,nounits"]
-    rows = [line.split(", ") for line in subprocess.check_output(query, text=True).splitlines()]
-    collector, rank, minutes = NvmlCollector(Roots()), rank_of(os.getpid()), itertools.count(0, 60)
-    tick = wait_until(lambda: (t := collect(collector, [rank], next(minutes))[0]).devices and t, "the driver")
-    collector.close()
-    for uuid, total_mib, max_mhz in rows:
-        samples = tick.devices[uuid].samples
-        assert samples[m.MEASURE_GPU_MEMORY_LIMIT_BYTES] == pytest.approx(int(total_mib) * MIB, abs=MIB)
-        assert samples[m.MEASURE_GPU_MAX_SM_CLOCK_HZ] == int(max_mhz) * 1e6
-        assert 0 < samples[m.MEASURE_GPU_TEMPERATURE_CELSIUS] < 120
-    # In a container that hides the host's PIDs the memory is seen, and its owner is not.
-    unmapped = sum(d.samples.get(m.MEASURE_GPU_UNATTRIBUTED_MEMORY_BYTES, 0) for d in tick.devices.values())
-    assert tick.ranks[rank].samples.get(m.MEASURE_GPU_MEMORY_BYTES, unmapped) >= tensor.nbytes
-
-
 def test_the_detach_switch_releases_the_driver_until_it_is_removed(start, tmp_path):
     def held():
         links = (str(link.resolve()) for link in Path("/proc/self/fd").iterdir())

@@ -9,7 +9,7 @@ import pytest
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import target
 from tests.edge_agent.probe.listening import run_prefix
-from tests.edge_agent.recording.capturing import WITHOUT_PRIVILEGES, leaks_in, puppet, report_on
+from tests.edge_agent.recording.capturing import WITHOUT_PRIVILEGES, leaks_in, report_on
 from tests.jobs import wait_until
 
 pytestmark = pytest.mark.live
@@ -93,15 +93,3 @@ def test_bad_settings_are_refused_before_the_job_starts(tmp_path, flag, value, w
     done = subprocess.run(command, capture_output=True, text=True, check=False, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (2, "")
     assert words in done.stderr
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_running_out_saves_a_snapshot_that_names_the_leak(tmp_path):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("there is no NVIDIA GPU")
-    folder = tmp_path / "history"
-    with puppet(tmp_path, *flags(folder), device="cuda") as job:
-        job.switch_to("leak_tensors")
-        assert wait_for_leaks(folder, {"cuda:0"})["cuda:0"]["where"].startswith("leak_tensors")
-        job.do("torch.empty(1 << 44, device='cuda')")
-        assert failures_in(folder)

@@ -246,22 +246,3 @@ def test_a_job_that_exits_midway_sends_its_steps_first(job, tmp_path):
     assert "each backward pass counts as a step" in outcome.message
     assert types["gpu_kernel"].state == "partial"
     assert all(step["loss"] for step in report_on(tmp_path)["ranks"][0]["steps"][:2])
-
-
-@pytest.mark.gpu
-def test_on_a_gpu_kernels_losses_samples_and_the_leak_are_recorded(tmp_path):
-    if not pytest.importorskip("torch").cuda.is_available():
-        pytest.skip("there is no NVIDIA GPU")
-    with puppet(tmp_path, device="cuda") as job:
-        for work, window in (("train_and_leak", {"steps": 20}), ("leak_tensors", {"seconds": 3})):
-            job.switch_to(work)
-            outcome, _ = capture(job.pid, tmp_path / work, "gpu,gpu_kernel,memory", **window)
-            assert outcome.state == "ok", outcome
-            report = report_on(tmp_path / work)
-            assert report["ranks"][0]["top_kernels"]
-            assert "gpu_utilization_ratio" in {row["name"] for row in report["counters"]}
-            assert report["memory"][0]["device"] == "cuda:0"
-            assert report["memory"][0]["growth"][0]["stack"][0]["function"] == work
-            job.wait_until_as_before()
-        assert all(step["loss"] for step in report_on(tmp_path / "train_and_leak")["ranks"][0]["steps"])
-        assert not job.value("torch._C._cuda_isHistoryEnabled()")
