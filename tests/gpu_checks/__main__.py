@@ -101,9 +101,8 @@ def main():
         finally:
             save_events(Path(scratch), options.out / "events.tar.gz")
         counts = ", ".join(f"{outcomes.count(each)} {each}" for each in dict.fromkeys(outcomes))
-        say(
-            f"On {'the timed' if options.timed else 'a real'} GPU: {counts}. Logs and events are in {options.out}."
-        )
+        where = "the timed GPU" if options.timed else "a real GPU"
+        say(f"On {where}: {counts}. Logs and events are in {options.out}.")
     # A check that was skipped has shown nothing, so it does not count as passed.
     return int(set(outcomes) != {"passed"})
 
