@@ -8,7 +8,7 @@ from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
 from edge_agent.ebpf.attacher import Attacher
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.overlap import Overlap
-from edge_agent.ebpf.plan import TORCH_SITES, Site
+from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Site
 from edge_agent.ebpf.session import Session
 from edge_agent.ebpf.tracker import Tracker
 from edge_agent.governor import Governor, Load
@@ -40,20 +40,20 @@ class _Watch:
 
     def resting(self, tick: Tick) -> frozenset[int]:
         """Return the sites in NCCL whose calls are seen in torch."""
-        working = self.tracker.torch.working
+        working = self.tracker.sees_torch
         return self._overlap.resting(tick.end_ns - self._clock_offset_ns) if working else frozenset()
 
     @property
     def needs_nccl(self) -> bool:
         """Whether the job may have calls that only the probes on NCCL itself can see."""
-        return not self.tracker.torch.working or bool(self._overlap.direct)
+        return not self.tracker.sees_torch or bool(self._overlap.direct)
 
     def _track(self, events: list[Event]) -> None:
         # A call reaches NCCL before torch queues its work, so torch's events are looked at first.
-        self.tracker.torch.queues = self.session.queues
-        self.tracker.add(event for event in events if event.site in TORCH_SITES)
-        others = [event for event in events if event.site not in TORCH_SITES]
-        if self.tracker.torch.working:
+        self.tracker.read_groups_in(self.session.group_memory)
+        self.tracker.add(event for event in events if event.site in PROCESS_GROUP_SITES)
+        others = [event for event in events if event.site not in PROCESS_GROUP_SITES]
+        if self.tracker.sees_torch:
             others = self._overlap.without_torch_calls(others, self.session.torch_code)
         self.tracker.add(others)
 

@@ -9,6 +9,10 @@ from typing import NamedTuple
 
 # What the options of a ProcessGroupNCCL hold as its color, unless it is split from another.
 UNSPLIT_COLOR = -2
+# libstdc++'s layout of the unordered_map of deques in which c10d::nccl2 keeps its works: the map's first
+# node, and in a node the deque's first element and its end.
+NCCL2_FIRST_QUEUE = 16
+NCCL2_QUEUE_ENDS = (32, 64)
 
 
 class Site(IntEnum):
@@ -32,6 +36,10 @@ class Site(IntEnum):
     TORCH_SEND = auto()
     TORCH_RECV = auto()
     TORCH_BARRIER = auto()
+    NCCL2_ENQUEUE = auto()
+    NCCL2_BEGIN = auto()
+    NCCL2_SEND = auto()
+    NCCL2_RECV = auto()
     NCCL_GROUP_END = auto()
     NCCL_GROUP_START = auto()
     NCCL_ALL_REDUCE = auto()
@@ -50,6 +58,9 @@ class Site(IntEnum):
 
 
 TORCH_SITES = frozenset((Site.TORCH_ENQUEUE, Site.TORCH_SEND, Site.TORCH_RECV, Site.TORCH_BARRIER))
+# These are in c10d::nccl2, torch's rewrite of ProcessGroupNCCL, and not in NCCL.
+NCCL2_SITES = frozenset((Site.NCCL2_ENQUEUE, Site.NCCL2_BEGIN, Site.NCCL2_SEND, Site.NCCL2_RECV))
+PROCESS_GROUP_SITES = TORCH_SITES | NCCL2_SITES
 
 
 class Field(IntEnum):
@@ -83,6 +94,14 @@ class Field(IntEnum):
     # The number of elements that go in. That of those that come out follows.
     TORCH_WORK_NUMEL = auto()
     TORCH_WORK_OUTPUTS = auto()
+    # A c10d::nccl2 group's count of collectives and its queues, and in those their lock.
+    NCCL2_COUNTER = auto()
+    NCCL2_QUEUES = auto()
+    NCCL2_QUEUES_LOCK = auto()
+    # A work's pointer to its state, whose first member is the group.
+    NCCL2_WORK_STATE = auto()
+    NCCL2_STATE_SEQ = auto()
+    NCCL2_STATE_STATUS = auto()
 
 
 class Probe(NamedTuple):

@@ -17,7 +17,14 @@ from elftools.common.exceptions import ELFError
 from edge_agent.ebpf.dataflow import MACHINES, Facts, Value, members, only, trace
 from edge_agent.ebpf.elf import Function, Library
 from edge_agent.ebpf.plan import Field, Plan, Probe, Site
-from edge_agent.ebpf.process_group_layout import PROCESS_GROUP, WORK_ENQUEUE, derive
+from edge_agent.ebpf.process_group_layout import (
+    NCCL2,
+    NCCL2_ENQUEUE,
+    PROCESS_GROUP,
+    WORK_ENQUEUE,
+    derive,
+    derive_nccl2,
+)
 
 _GLOO = "_ZN4c10d16ProcessGroupGloo"
 _CONST_GLOO = "_ZNK4c10d16ProcessGroupGloo"
@@ -46,6 +53,15 @@ _TORCH_CALLS = [
     (Site.TORCH_SEND, PROCESS_GROUP + r"4sendERSt6vectorIN2at6Tensor\w+EEii"),
     (Site.TORCH_RECV, PROCESS_GROUP + r"4recvERSt6vectorIN2at6Tensor\w+EEii"),
     (Site.TORCH_BARRIER, PROCESS_GROUP + "7barrierERKNS_14BarrierOptionsE"),
+]
+_NCCL2_CALLS = [
+    (Site.NCCL2_ENQUEUE, NCCL2_ENQUEUE),
+    (
+        Site.NCCL2_BEGIN,
+        NCCL2 + r"8WorkNCCL11recordStartESt17basic_string_view\w+N3c108ArrayRefIN2at6TensorEEE",
+    ),
+    (Site.NCCL2_SEND, NCCL2 + r"16ProcessGroupNCCL4sendERSt6vectorIN2at6Tensor\w+EEii"),
+    (Site.NCCL2_RECV, NCCL2 + r"16ProcessGroupNCCL4recvERSt6vectorIN2at6Tensor\w+EEii"),
 ]
 _TORCH_ESSENTIALS = (Field.TORCH_COUNTERS, Field.TORCH_WORK_SEQ, Field.TORCH_WORK_IS_P2P)
 # Each needs all of its fields.
@@ -163,21 +179,34 @@ class _Planner:
 
     def torch_cuda(self) -> None:
         self._probe_all([_GRAPH_LAUNCH], "marks of graph launches")
-        offsets = derive(self._facts)
-        if not all(offsets[field] for field in _TORCH_ESSENTIALS):
+        # Some releases have both.
+        if not any([self._process_group(), self._nccl2()]):
             self.plan.notes.append(
                 "ProcessGroupNCCL is not read: it is missing or its layout is unknown, so numbers come "
                 "from NCCL itself and ends of operations are not seen"
             )
-        elif self._probe_all(_TORCH_CALLS, "operations of ProcessGroupNCCL"):
-            self.plan.offsets |= {field: offsets[field] for field in _TORCH_ESSENTIALS}
-            for what, fields in _TORCH_FEATURES.items():
-                if all(offsets[field] for field in fields):
-                    self.plan.offsets |= {field: offsets[field] for field in fields}
-                else:
-                    self.plan.notes.append(f"{what} are off: the layout is unknown")
         if self._library.function(_NCCL[Site.NCCL_ALL_REDUCE]):
             self.nccl()
+
+    def _process_group(self) -> bool:
+        offsets = derive(self._facts)
+        known = all(offsets[field] for field in _TORCH_ESSENTIALS)
+        if not (known and self._probe_all(_TORCH_CALLS, "operations of ProcessGroupNCCL")):
+            return False
+        self.plan.offsets |= {field: offsets[field] for field in _TORCH_ESSENTIALS}
+        for what, fields in _TORCH_FEATURES.items():
+            if all(offsets[field] for field in fields):
+                self.plan.offsets |= {field: offsets[field] for field in fields}
+            else:
+                self.plan.notes.append(f"{what} are off: the layout is unknown")
+        return True
+
+    def _nccl2(self) -> bool:
+        offsets = derive_nccl2(self._facts)
+        if not (all(offsets.values()) and self._probe_all(_NCCL2_CALLS, "operations of ProcessGroupNCCL2")):
+            return False
+        self.plan.offsets |= offsets
+        return True
 
     def _nccl_counters(self) -> set[int]:
         """Return the offsets that NCCL raises for each collective: atomically, or in 2.26 plainly."""

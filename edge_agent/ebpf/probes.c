@@ -123,15 +123,19 @@ static __always_inline void read_group(struct event *event, struct layout *layou
     event->name = read_name(group + layout->offsets[FIELD_GROUP_NAME]);
 }
 
-// The size of a std::vector<Tensor> that holds one tensor, or several that are known to be alike.
-static __always_inline void read_tensors(struct event *event, struct layout *layout, u64 vector, int alike) {
+// The size of an array that holds one tensor, or several that are known to be alike.
+static __always_inline void read_array(struct event *event, struct layout *layout, u64 first, u64 count, int alike) {
     u64 numel = layout->offsets[FIELD_TENSOR_NUMEL];
-    u64 first = word(vector), count = (word(vector + 8) - first) / 8;
     if (!numel || !count || (count > 1 && !(alike && count == event->size)))
         return;
     u64 tensor = word(first), dtype = read_unsigned(tensor + numel + 8, 2);
     event->elements = word(tensor + numel) * count;
     event->dtype = dtype < UNKNOWN_DTYPE ? dtype : UNKNOWN_DTYPE;
+}
+
+static __always_inline void read_tensors(struct event *event, struct layout *layout, u64 vector, int alike) {
+    u64 first = word(vector);
+    read_array(event, layout, first, (word(vector + 8) - first) / 8, alike);
 }
 
 static __always_inline u8 read_op(struct layout *layout, u64 work) {
@@ -245,7 +249,8 @@ static __always_inline int torch_call(struct context *ctx, u8 site, int is_p2p) 
     u64 group = ARGUMENT(RETURNED_OBJECT);
     read_group(&event, layout, group);
     event.caller = word(group);
-    event.seq = word(group + layout->offsets[FIELD_TORCH_COUNTERS] + 8 * is_p2p);
+    if (layout->offsets[FIELD_TORCH_COUNTERS])
+        event.seq = word(group + layout->offsets[FIELD_TORCH_COUNTERS] + 8 * is_p2p);
     if (is_p2p) {
         event.peer = ARGUMENT(RETURNED_OBJECT + 2);
         read_tensors(&event, layout, ARGUMENT(RETURNED_OBJECT + 1), 0);
@@ -256,6 +261,38 @@ static __always_inline int torch_call(struct context *ctx, u8 site, int is_p2p) 
 int torch_send(struct context *ctx) { return torch_call(ctx, SITE_TORCH_SEND, 1); }
 int torch_recv(struct context *ctx) { return torch_call(ctx, SITE_TORCH_RECV, 1); }
 int torch_barrier(struct context *ctx) { return torch_call(ctx, SITE_TORCH_BARRIER, 0); }
+
+int nccl2_send(struct context *ctx) { return torch_call(ctx, SITE_NCCL2_SEND, 1); }
+int nccl2_recv(struct context *ctx) { return torch_call(ctx, SITE_NCCL2_RECV, 1); }
+
+// `work` is the first eight characters of the work's name.
+int nccl2_begin(struct context *ctx) {
+    struct event event = {};
+    struct layout *layout = begin(&event, SITE_NCCL2_BEGIN);
+    if (!layout)
+        return 0;
+    u64 group = word(word(ARGUMENT(0) + layout->offsets[FIELD_NCCL2_WORK_STATE])), length = ARGUMENT(1);
+    read_group(&event, layout, group);
+    event.caller = word(group);
+    event.work = word(ARGUMENT(2)) & (length < 8 ? (1ULL << 8 * length) - 1 : ~0ULL);
+    read_array(&event, layout, ARGUMENT(3), ARGUMENT(4), 0);
+    return emit(&event, layout);
+}
+
+// `work` is the work's state, which is what its queue holds.
+int nccl2_enqueue(struct context *ctx) {
+    struct event event = {};
+    struct layout *layout = begin(&event, SITE_NCCL2_ENQUEUE);
+    if (!layout)
+        return 0;
+    u64 group = ARGUMENT(0) - layout->offsets[FIELD_NCCL2_QUEUES];
+    read_group(&event, layout, group);
+    event.caller = word(group);
+    event.work = word(word(ARGUMENT(1)) + layout->offsets[FIELD_NCCL2_WORK_STATE]);
+    event.seq = word(event.work + layout->offsets[FIELD_NCCL2_STATE_SEQ]);
+    event.failed = word(event.work) != group || (u64)event.seq > word(group + layout->offsets[FIELD_NCCL2_COUNTER]);
+    return emit(&event, layout);
+}
 
 // `work` is set for a pass that starts on a device's autograd thread: a recomputation inside another pass.
 int backward(struct context *ctx) {

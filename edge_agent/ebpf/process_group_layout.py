@@ -6,7 +6,7 @@ Most offsets must show in two functions, so that a change in one of them gives n
 from collections.abc import Callable, Iterable
 
 from edge_agent.ebpf.dataflow import Facts, Value, members, only
-from edge_agent.ebpf.plan import UNSPLIT_COLOR, Field
+from edge_agent.ebpf.plan import NCCL2_FIRST_QUEUE, NCCL2_QUEUE_ENDS, UNSPLIT_COLOR, Field
 
 PROCESS_GROUP = "_ZNK?4c10d16ProcessGroupNCCL"
 WORK_ENQUEUE = PROCESS_GROUP + r"11workEnqueueE\w+"
@@ -14,6 +14,8 @@ _WORK = PROCESS_GROUP + "8WorkNCCL"
 # Before torch 2.6 a work does not say which of the two counters its number is from, and this does not match.
 _WORK_CONSTRUCTOR = _WORK + r"C1\w+OpTypeEmb\w+"
 _SEQ_ARGUMENT, _IS_P2P_ARGUMENT = 6, 7
+NCCL2 = "_ZNK?4c10d5nccl2"
+NCCL2_ENQUEUE = NCCL2 + r"13WorkNCCLQueue11enqueueWorkE\w+"
 _THIS = Value(0)
 # `workEnqueue` is given the address of a pointer to the work.
 _ENQUEUED_WORK = Value(Value(1))
@@ -64,4 +66,31 @@ def derive(facts: Callable[[str], Facts]) -> dict[Field, int]:
         Field.TORCH_OPTIONS: only(members(Value(address.origin) for address in ranks)),
         Field.TORCH_OPTIONS_RANKS: only(address.offset for address in ranks),
         Field.TORCH_OPTIONS_COLOR: only(_inside(place for place, value in options if value in colors)),
+    }
+
+
+def derive_nccl2(facts: Callable[[str], Facts]) -> dict[Field, int]:
+    """Return the same for c10d::nccl2. Most of its functions are named only in the symbol table."""
+    group, work = NCCL2 + "16ProcessGroupNCCL", NCCL2 + "8WorkNCCL"
+    enqueue = facts(NCCL2_ENQUEUE)
+    seq = facts(work + "17getSequencenumberEv").returned
+    state = only(
+        members(Value(origin.origin) for origin, _ in seq if isinstance(origin, Value))
+        & _inside(enqueue.loaded, _ENQUEUED_WORK)
+    )
+    its_state = Value(Value(0, state))
+    first_queue = Value(0, NCCL2_FIRST_QUEUE)
+    walked = {first_queue, *(Value(first_queue, offset) for offset in NCCL2_QUEUE_ENDS)}
+    known = walked <= facts(NCCL2 + r"13WorkNCCLQueue20garbageCollectLockedE\w+").loaded
+    known &= (_THIS, Value(1)) in facts(work + r"5StateC1E\w+").stored
+    queues = _passed(facts(group + "14checkWorkQueueEv"), 0) - {0}
+    return {
+        Field.NCCL2_COUNTER: only(members(facts(group + "25getSequenceNumberForGroupEv").returned)),
+        Field.NCCL2_QUEUES: only(queues) if known else 0,
+        Field.NCCL2_QUEUES_LOCK: only(
+            _passed(enqueue, 0) & _passed(facts(NCCL2 + "13WorkNCCLQueue14garbageCollectEv"), 0) - {0}
+        ),
+        Field.NCCL2_WORK_STATE: state,
+        Field.NCCL2_STATE_SEQ: only(members(seq, its_state)),
+        Field.NCCL2_STATE_STATUS: only(members(facts(work + "6statusEv").returned, its_state)),
     }

@@ -15,9 +15,9 @@ from edge_agent.ebpf import events, kernel
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.libraries import Mapped, mapped_libraries, open_library
 from edge_agent.ebpf.memory import Memory
-from edge_agent.ebpf.plan import TORCH_SITES, Field, Plan, Probe, Site
+from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Field, Plan, Probe, Site
+from edge_agent.ebpf.process_groups import GroupMemory
 from edge_agent.ebpf.toolchain import Programs
-from edge_agent.ebpf.work_queue import WorkQueues
 
 # 13,000 events: more than a second's worth at rates far beyond the overhead budget.
 _RING_BYTES = 1 << 20
@@ -61,7 +61,7 @@ class Session:
         self._rested: frozenset[int] = frozenset()
         self._torch_offsets: dict[Field, int] | None = None
         self.memory = Memory(self._folder)
-        self.queues: WorkQueues | None = None
+        self.group_memory: GroupMemory | None = None
         # The code of libtorch_cuda, and of NCCL, some of whose functions call others.
         self.torch_code: list[range] = []
         # From when every probe has been attached, on the agent's clock.
@@ -140,7 +140,7 @@ class Session:
         plan = planner(descriptor, mapped.kind)
         if mapped.kind == "torch":
             self._torch_offsets = plan.offsets
-        elif Field.TORCH_COUNTERS in plan.offsets:
+        elif any(probe.site in PROCESS_GROUP_SITES for probe in plan.probes):
             if self._torch_offsets is None:
                 # The loader maps libtorch_cpu second.
                 self._looked_at.discard((mapped.device, mapped.inode))
@@ -162,10 +162,10 @@ class Session:
 
     def _with_base_classes(self, plan: Plan, base: dict[Field, int]) -> Plan:
         if Field.GROUP_RANK not in base:
-            probes = [probe for probe in plan.probes if probe.site not in TORCH_SITES]
+            probes = [probe for probe in plan.probes if probe.site not in PROCESS_GROUP_SITES]
             return Plan(probes, plan.offsets, ["ProcessGroupNCCL is not read: its base class is unknown"])
         offsets = plan.offsets | {member: base[member] for member in _INHERITED if member in base}
-        self.queues = WorkQueues(self.memory, offsets)
+        self.group_memory = GroupMemory(self.memory, offsets)
         return Plan(plan.probes, offsets, plan.notes)
 
     def _list_sites(self) -> None:

@@ -6,71 +6,39 @@ A row is made when torch queues a work for its watchdog, which it does not while
 from collections import deque
 from dataclasses import dataclass, field
 
-from edge_agent.collector import Position, RankReading
+from edge_agent.collector import Position
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
-from edge_agent.ebpf.groups import Group, Groups
+from edge_agent.ebpf.groups import Group
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.work_queue import Snapshot, Work, WorkQueues
+from edge_agent.ebpf.process_groups import MAX_TRANSFERS, GroupMemory, ProcessGroups, add_transfers
+from edge_agent.ebpf.work_queue import Snapshot, Work, snapshot
 from rankwatch.v1 import events_pb2 as pb
-
-SOURCE = "torch"
-# Sends and receives that are remembered for each group: more than a batch or the GPU's queue holds.
-_MAX_TRANSFERS = 4096
 
 
 @dataclass
 class _State:
-    # Its first event, which says where the group is in the job's memory.
-    origin: Event
     # Sends and receives that have no work yet.
-    posted: deque[Event] = field(default_factory=lambda: deque(maxlen=_MAX_TRANSFERS))
-    # By the number of their work, for those with only one peer.
+    posted: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_TRANSFERS))
+    # By the number of their work, their one peer or -1.
     peers: dict[int, int] = field(default_factory=dict)
     barrier_seq: int = -1
     entered: int = -1
     previous: Snapshot | None = None
 
 
-class TorchGroups:
-    """One rank's NCCL process groups."""
+class TorchGroups(ProcessGroups[_State]):
+    """One rank's process groups of this kind."""
 
-    def __init__(self, groups: Groups) -> None:
-        self._groups = groups
-        self._states: dict[Group, _State] = {}
-        # Set once the process's libtorch_cuda has been understood.
-        self.queues: WorkQueues | None = None
-        self._seen = False
-
-    @property
-    def working(self) -> bool:
-        """Whether the job's calls have been seen to pass through here."""
-        return self._seen and self._groups.trusts(SOURCE)
+    new_state = _State
 
     def interrupt(self) -> None:
         """Say that events were missed."""
-        for state in self._states.values():
+        for _, state in self.states.values():
             state.posted.clear()
 
-    def _find(self, event: Event) -> tuple[Group, _State] | None:
-        try:
-            group = self.queues and self._groups.find(SOURCE, "", event, self.queues.name)
-        except OSError:
-            return None
-        if not group:
-            return None
-        if group not in self._states:
-            self._states[group] = _State(event)
-        self._seen = True
-        return group, self._states[group]
-
-    def add(self, event: Event) -> None:
+    def take(self, group: Group, state: _State, event: Event) -> None:
         """Take in a call."""
-        if event.failed:
-            self._groups.distrust(SOURCE, "a work's number does not agree with its group's counters")
-        if not (found := self._find(event)):
-            return
-        group, state = found
         if event.site == Site.TORCH_BARRIER:
             state.barrier_seq = event.seq + 1
         elif event.site != Site.TORCH_ENQUEUE:
@@ -90,33 +58,21 @@ class TorchGroups:
         calls = [call for call in state.posted if call.seq == work.seq - 1][-1:]
         calls += [call for call in state.posted if call.seq == work.seq]
         state.posted.clear()
-        calls = [call for call in calls if 0 <= call.peer < call.size]
-        for call in calls:
-            op = pb.OP_SEND if call.site == Site.TORCH_SEND else pb.OP_RECV
-            group.add_instant(op, -1, work.time_ns, call.peer, events.torch_bytes(call))
-        if len({call.peer for call in calls}) == 1:
-            state.peers[work.seq] = calls[0].peer
-            if len(state.peers) > _MAX_TRANSFERS:
-                del state.peers[next(iter(state.peers))]
+        state.peers[work.seq] = add_transfers(group, calls, work.time_ns)
+        if len(state.peers) > MAX_TRANSFERS:
+            del state.peers[next(iter(state.peers))]
 
-    def fill(self, reading: RankReading) -> None:
-        """Say where each group stands, and forget those that have been destroyed."""
-        for group, state in list(self._states.items()):
-            try:
-                now = self.queues.snapshot(state.origin) if self.queues and not group.gone else None
-            except OSError:
-                now = None
-            if now is None:
-                del self._states[group]
-                group.gone = True
-                continue
-            reading.progress[group.seat] = self._position(group, state, now)
-            state.previous = now
+    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> Position:
+        """Say where the group stands."""
+        now = snapshot(job, address)
+        position = self._position(group, state, now)
+        state.previous = now
+        return position
 
     def _position(self, group: Group, state: _State, now: Snapshot) -> Position:
         state.entered = entered = _entered(group, state, now)
         if now.last_enqueued < 0 and now.works is not None and now.collectives + now.transfers > 1:
-            self._groups.notes.add(
+            self.groups.notes.add(
                 "ends of NCCL operations are not seen: the job has TORCH_NCCL_BLOCKING_WAIT"
             )
         if now.works is None or now.last_enqueued < 0:

@@ -6,9 +6,11 @@ from edge_agent.collector import Position, Rank, RankReading, Seat
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.groups import Group, Groups
+from edge_agent.ebpf.nccl2_groups import Nccl2Groups
 from edge_agent.ebpf.nccl_calls import NcclCalls
-from edge_agent.ebpf.plan import TORCH_SITES, Site
-from edge_agent.ebpf.torch_groups import SOURCE, TorchGroups
+from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Site
+from edge_agent.ebpf.process_groups import SOURCE, GroupMemory
+from edge_agent.ebpf.torch_groups import TorchGroups
 from rankwatch.v1 import events_pb2 as pb
 
 # Far above any real job. It bounds the agent's memory when a job makes requests without end.
@@ -30,7 +32,7 @@ class Tracker:
     def __init__(self, rank: Rank) -> None:
         self._groups = Groups(rank)
         self._nccl = NcclCalls(self._groups)
-        self.torch = TorchGroups(self._groups)
+        self._torch = (TorchGroups(self._groups), Nccl2Groups(self._groups))
         # By work. Sends and receives wait under their thread until their work exists.
         self._collectives: dict[int, tuple[Group, Event]] = {}
         self._posted: dict[int, tuple[Group, Event]] = {}
@@ -48,10 +50,21 @@ class Tracker:
             **dict.fromkeys(_MARKS, self._mark),
             **dict.fromkeys(events.NCCL_OPS, self._nccl.add),
             **dict.fromkeys((Site.NCCL_GROUP_START, Site.NCCL_GROUP_END), self._nccl.add_boundary),
-            **dict.fromkeys(TORCH_SITES, self.torch.add),
+            **dict.fromkeys(TORCH_SITES, self._torch[0].add),
+            **dict.fromkeys(NCCL2_SITES, self._torch[1].add),
         }
         # What was turned off, and why.
         self.notes = self._groups.notes
+
+    @property
+    def sees_torch(self) -> bool:
+        """Whether the job's calls of NCCL have been seen in torch's process groups."""
+        return any(each.working for each in self._torch)
+
+    def read_groups_in(self, job: GroupMemory | None) -> None:
+        """Say where the job's process groups can be read, once that is known."""
+        for each in self._torch:
+            each.job = job
 
     def add(self, happened: Iterable[Event]) -> None:
         """Take in events, in the order of the ring."""
@@ -64,7 +77,8 @@ class Tracker:
         for unfinished in (self._collectives, self._posted, self._transfers, self._awaited):
             unfinished.clear()
         self._nccl.interrupt()
-        self.torch.interrupt()
+        for each in self._torch:
+            each.interrupt()
         for group in self._groups:
             group.current = group.ends_seen = False
 
@@ -86,7 +100,8 @@ class Tracker:
                 if group.ends_seen:
                     completed = oldest.get(group, entered + 1) - 1
             reading.progress[group.seat] = Position(entered, completed, peers.get(group, -1))
-        self.torch.fill(reading)
+        for each in self._torch:
+            each.fill(reading)
         self._groups.hand_over(reading, clock_offset_ns)
 
     def _begin(

@@ -1,17 +1,13 @@
-"""Reads a ProcessGroupNCCL in the job's memory: its name, its counters and its list of unfinished works.
+"""Reads a ProcessGroupNCCL in the job's memory: its counters and its list of unfinished works.
 
 torch's watchdog walks that list every 100 ms, under a lock, and removes the works that the GPU has finished.
 The group's status mixes the numbers of collectives with those of sends, so it alone cannot say what ended.
 """
 
-import errno
-from collections.abc import Mapping
 from typing import NamedTuple
 
-from edge_agent.ebpf import events
-from edge_agent.ebpf.events import Event
-from edge_agent.ebpf.memory import Memory
-from edge_agent.ebpf.plan import UNSPLIT_COLOR, Field
+from edge_agent.ebpf.plan import Field
+from edge_agent.ebpf.process_groups import GroupMemory
 
 # A node of a std::list has two links before its value.
 _LINK_BYTES = 16
@@ -44,72 +40,40 @@ class Snapshot(NamedTuple):
     locked: bool = True
 
 
-class WorkQueues:
-    """The groups of one process. Each is given by an event of its own, and `OSError` says that it is gone."""
+def snapshot(job: GroupMemory, group: int) -> Snapshot:
+    """Return the state. Read in this order, a work up to `last_enqueued` is in the list or has ended."""
+    memory, offsets = job
+    counters = group + offsets[Field.TORCH_COUNTERS]
+    if Field.TORCH_STATUS not in offsets:
+        return Snapshot(*memory.unpack("<2q", counters))
+    enqueued, started = memory.unpack("<2q", memory.word(group + offsets[Field.TORCH_STATUS]))
+    collectives, transfers = memory.unpack("<2q", counters)
+    if not all(-1 <= number <= max(collectives, transfers) for number in (enqueued, started)):
+        return Snapshot(collectives, transfers)
+    locked = True
+    if Field.TORCH_WORKS_LOCK in offsets:
+        locked = memory.unpack("<i", group + offsets[Field.TORCH_WORKS_LOCK]) != (0,)
+    tries = (_works(job, group + offsets[Field.TORCH_WORKS]) for _ in range(_TRIES))
+    works = next((each for each in tries if each is not None), None)
+    return Snapshot(collectives, transfers, enqueued, started, works, locked)
 
-    def __init__(self, memory: Memory, offsets: Mapping[Field, int]) -> None:
-        self._memory = memory
-        self._offsets = offsets
 
-    def _uid(self, group: Event) -> bytes:
-        """Return the name, if the object at that address is still the group that the probe saw."""
-        memory, offsets = self._memory, self._offsets
-        place = memory.unpack("<2i", group.address + offsets[Field.GROUP_RANK])
-        if memory.word(group.address) == group.caller and place == (group.rank, group.size):
-            text = memory.word(group.address + offsets[Field.GROUP_NAME])
-            uid = memory.read(text, events.MAX_NAME_BYTES).partition(b"\0")[0]
-            if events.name_key(uid) == group.name:
-                return uid
-        raise OSError(errno.ENOENT, "the group has been destroyed")
-
-    def name(self, group: Event) -> str:
-        """Return torch's name. The parts of a split may share one, so they add their first global rank."""
-        memory, offsets = self._memory, self._offsets
-        uid, first = self._uid(group).decode("latin-1"), 0
-        if Field.TORCH_OPTIONS in offsets:
-            options = memory.word(group.address + offsets[Field.TORCH_OPTIONS])
-            start, end = memory.unpack("<2Q", options + offsets[Field.TORCH_OPTIONS_RANKS])
-            (color,) = memory.unpack("<i", options + offsets[Field.TORCH_OPTIONS_COLOR])
-            if color != UNSPLIT_COLOR and end - start == 8 * group.size:
-                first = memory.word(start)
-        return f"{uid}@{first}" if uid and first else uid
-
-    def snapshot(self, group: Event) -> Snapshot:
-        """Return the state. Read in this order, a work up to `last_enqueued` is in the list or has ended."""
-        memory, offsets = self._memory, self._offsets
-        self._uid(group)
-        counters = group.address + offsets[Field.TORCH_COUNTERS]
-        if Field.TORCH_STATUS not in offsets:
-            return Snapshot(*memory.unpack("<2q", counters))
-        enqueued, started = memory.unpack("<2q", memory.word(group.address + offsets[Field.TORCH_STATUS]))
-        collectives, transfers = memory.unpack("<2q", counters)
-        if not all(-1 <= number <= max(collectives, transfers) for number in (enqueued, started)):
-            return Snapshot(collectives, transfers)
-        locked = True
-        if Field.TORCH_WORKS_LOCK in offsets:
-            locked = memory.unpack("<i", group.address + offsets[Field.TORCH_WORKS_LOCK]) != (0,)
-        tries = (self._works(group.address + offsets[Field.TORCH_WORKS]) for _ in range(_TRIES))
-        works = next((each for each in tries if each is not None), None)
-        return Snapshot(collectives, transfers, enqueued, started, works, locked)
-
-    def _works(self, head: int) -> list[Work] | None:
-        memory, offsets = self._memory, self._offsets
-        seq, is_p2p = (
-            _LINK_BYTES + offsets[each] for each in (Field.TORCH_WORK_SEQ, Field.TORCH_WORK_IS_P2P)
-        )
-        timed = _LINK_BYTES + offsets.get(Field.TORCH_WORK_TIMED, 0)
-        works: list[Work] = []
-        previous, node = head, memory.word(head)
-        while node != head and (not works or works[-1].is_p2p):
-            try:
-                data = memory.read(node, max(seq + 8, is_p2p + 1, timed + 1))
-            except OSError:
-                return None
-            # A node that was removed meanwhile is no longer the next of the one before it.
-            linked = int.from_bytes(data[8:16], "little") == previous and memory.word(previous) == node
-            if not linked or len(works) == _MAX_WORKS:
-                return None
-            number = int.from_bytes(data[seq : seq + 8], "little")
-            works.append(Work(number, bool(data[is_p2p]), timed > _LINK_BYTES and data[timed] == 1))
-            previous, node = node, int.from_bytes(data[:8], "little")
-        return works
+def _works(job: GroupMemory, head: int) -> list[Work] | None:
+    memory, offsets = job
+    seq, is_p2p = (_LINK_BYTES + offsets[each] for each in (Field.TORCH_WORK_SEQ, Field.TORCH_WORK_IS_P2P))
+    timed = _LINK_BYTES + offsets.get(Field.TORCH_WORK_TIMED, 0)
+    works: list[Work] = []
+    previous, node = head, memory.word(head)
+    while node != head and (not works or works[-1].is_p2p):
+        try:
+            data = memory.read(node, max(seq + 8, is_p2p + 1, timed + 1))
+        except OSError:
+            return None
+        # A node that was removed meanwhile is no longer the next of the one before it.
+        linked = int.from_bytes(data[8:16], "little") == previous and memory.word(previous) == node
+        if not linked or len(works) == _MAX_WORKS:
+            return None
+        number = int.from_bytes(data[seq : seq + 8], "little")
+        works.append(Work(number, bool(data[is_p2p]), timed > _LINK_BYTES and data[timed] == 1))
+        previous, node = node, int.from_bytes(data[:8], "little")
+    return works

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from importlib.metadata import distribution
+from importlib.metadata import distribution, distributions
 from pathlib import Path
 
 _SOURCE = Path(__file__).parent / "native"
@@ -81,9 +81,12 @@ def _build(folder, packages):
 
 
 @cache
-def built():
-    """The folder of the libraries. Its `stripped` folder has an NCCL without a symbol table."""
-    torch = distribution("torch")
+def built(packages=None):
+    """The folder of the libraries. Its `stripped` folder has an NCCL without a symbol table.
+
+    They are for the torch in the folder `packages`, or else for this interpreter's.
+    """
+    [torch] = distributions(name="torch", path=[str(packages)]) if packages else [distribution("torch")]
     sources = b"".join(path.read_bytes() for path in [*sorted(_SOURCE.iterdir()), Path(__file__)])
     folder = _CACHE / hashlib.sha256(torch.version.encode() + sources).hexdigest()[:16]
     _CACHE.mkdir(parents=True, exist_ok=True)

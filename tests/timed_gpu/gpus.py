@@ -38,9 +38,13 @@ class TimedGpus:
     """GPUs for any process that is started with `environment(gpu)`, one process on each.
 
     `nvml` is the NVML stand-in, which they feed. `stripped_nccl` hides NCCL's counters from the agent.
+    `packages` is the site-packages folder of a job with another release of torch.
     """
 
-    def __init__(self, folder, count=1, *, memory_bytes=80 << 30, noise_ratio=0.01, stripped_nccl=False):
+    def __init__(
+        self, folder, count=1, *, memory_bytes=80 << 30, noise_ratio=0.01, stripped_nccl=False, packages=None
+    ):
+        self._packages = packages
         self._folder = Path(folder) / "timed-gpu"
         self._stripped_nccl = stripped_nccl
         idle = {"name": "Timed GPU", "total_bytes": memory_bytes, "gpm": 1, "reasons": 0, "mig": 0}
@@ -57,7 +61,7 @@ class TimedGpus:
 
     def environment(self, gpu=0):
         """Variables for a process that is to use this GPU, which it sees as `cuda:0`."""
-        built = build.built()
+        built = build.built(self._packages)
         wheels = built / "stripped" if self._stripped_nccl else built
         libraries = [built / name for name in (build.DRIVER, build.BLAS, build.CUPTI)]
         libraries += [wheels / name for name in (build.RUNTIME, build.NCCL)]

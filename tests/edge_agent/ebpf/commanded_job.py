@@ -35,7 +35,10 @@ def direct(function, *arguments):
 
 
 def save_flight_record():
-    (folder / f"flight{rank}.json").write_bytes(torch._C._distributed_c10d._dump_nccl_trace_json())
+    c10d = torch._C._distributed_c10d
+    nccl2 = hasattr(c10d, "ProcessGroupNCCL2")
+    dump = c10d._dump_fr_trace_json(backend=backend().name()) if nccl2 else c10d._dump_nccl_trace_json()
+    (folder / f"flight{rank}.json").write_bytes(dump)
 
 
 for step in itertools.count():

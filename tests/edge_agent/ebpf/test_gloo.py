@@ -1,7 +1,5 @@
 """The gloo probes on a real job. With `-m long`, on other releases of torch, which are downloaded."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -11,12 +9,12 @@ from edge_agent.collectors.uprobes import HIT_COST_NS
 from edge_agent.ebpf import kernel, toolchain
 from edge_agent.ebpf.plan import Field
 from rankwatch.v1 import events_pb2 as pb
+from tests.edge_agent.ebpf.releases import pinned_and, python_with
 from tests.edge_agent.ebpf.watching import Watcher, breakpoints, need_uprobes
 from tests.jobs import Job, wait_until
 
 pytestmark = pytest.mark.live
 
-OTHER_RELEASES = ["2.4.1", "2.8.0", "2.16.0"]
 # What `gloo_job.py` does in the world group in each round. The last is DDP's bucket of five floats.
 ROUND = [
     (pb.OP_ALL_REDUCE, 400),
@@ -26,21 +24,13 @@ ROUND = [
     (pb.OP_BARRIER, 0),
     (pb.OP_ALL_REDUCE, 20),
 ]
-LONG = [pytest.mark.long, pytest.mark.timeout(1800)]
 
 
-@pytest.fixture(
-    scope="module", params=["pinned", *(pytest.param(each, marks=LONG) for each in OTHER_RELEASES)]
-)
+@pytest.fixture(scope="module", params=pinned_and("2.4.1", "2.8.0", "2.16.0"))
 def job(request, tmp_path_factory):
     need_uprobes()
-    folder, python = tmp_path_factory.mktemp("gloo"), sys.executable
-    if request.param != "pinned":
-        uv, python = [sys.executable, "-m", "uv", "--quiet"], folder / "venv/bin/python"
-        subprocess.run([*uv, "venv", "--python", sys.executable, folder / "venv"], check=True)
-        subprocess.run(
-            [*uv, "pip", "install", "--python", python, f"torch=={request.param}", "numpy"], check=True
-        )
+    folder = tmp_path_factory.mktemp("gloo")
+    python = python_with(request.param, folder)
     script = Path(__file__).with_name("gloo_job.py")
     with Job(folder, script=script, ranks=3, switched=True, python=python) as running:
         running.wait_for_steps(3)

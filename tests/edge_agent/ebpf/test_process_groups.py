@@ -1,5 +1,9 @@
-"""The probes on ProcessGroupNCCL, in CUDA PyTorch on timed GPUs whose NCCL is stripped."""
+"""The probes on ProcessGroupNCCL, in CUDA PyTorch on timed GPUs whose NCCL is stripped.
 
+With `-m long`, on other releases of torch, which are downloaded.
+"""
+
+import copy
 import itertools
 import json
 import textwrap
@@ -14,6 +18,7 @@ from edge_agent.ebpf import overlap
 from edge_agent.ebpf.plan import Site
 from edge_agent.ebpf.session import Session
 from rankwatch.v1 import events_pb2 as pb
+from tests.edge_agent.ebpf.releases import pinned_and, python_with
 from tests.edge_agent.ebpf.watching import Watcher, need_uprobes
 from tests.timed_gpu import TimedGpus, TimedJob
 
@@ -22,12 +27,17 @@ pytestmark = pytest.mark.live
 EMPTY, PENDING = pb.DEVICE_QUEUE_EMPTY, pb.DEVICE_QUEUE_PENDING
 ALL_REDUCE = "dist.all_reduce(floats(10))"
 FLOAT32 = 7
+# This release has another implementation, which always knows whether a work has started.
+NCCL2 = "2.16.0"
 
 
 class Commanded:
     """Runs code in every rank, and watches."""
 
-    def __init__(self, job, folder):
+    def __init__(self, job, folder, nccl2):
+        self.nccl2 = nccl2
+        self.inside = pb.DEVICE_QUEUE_STARTED if nccl2 else PENDING
+        self.behind = pb.DEVICE_QUEUE_NOT_STARTED if nccl2 else PENDING
         self.job, self.folder, self.ranks = job, folder, range(job.ranks)
         self._numbers = itertools.count(1)
 
@@ -47,7 +57,7 @@ class Commanded:
         (self.folder / "next").replace(self.folder / f"{number}.py")
 
         def done():
-            assert self.job.running(), "\n".join(map(self.job.log, self.ranks))
+            assert self.job.running(), "\n".join(self.job.log(rank)[-1000:] for rank in self.ranks)
             return all(len(self.job.steps(rank)) > number for rank in self.ranks)
 
         self.watcher.until(done, "the ranks to run the code")
@@ -83,19 +93,23 @@ class Commanded:
 
 
 @contextmanager
-def commanded(folder, ranks, **environment):
+def commanded(folder, ranks, release="pinned", **environment):
     need_uprobes()
-    gpus = TimedGpus(folder, ranks, stripped_nccl=True)
+    python = python_with(release, folder)
+    packages = next(Path(python).parent.parent.glob("lib/*/site-packages")) if release != "pinned" else None
+    gpus = TimedGpus(folder, ranks, stripped_nccl=True, packages=packages)
     script = Path(__file__).with_name("commanded_job.py")
-    with TimedJob(folder, script, folder, ranks=ranks, gpus=gpus, environment=environment) as job:
+    with TimedJob(
+        folder, script, folder, ranks=ranks, gpus=gpus, python=python, environment=environment
+    ) as job:
         if not job.steps():
             job.wait_for_steps()
-        yield Commanded(job, folder)
+        yield Commanded(job, folder, nccl2=release == NCCL2)
 
 
-@pytest.fixture(scope="module")
-def watched_job(tmp_path_factory):
-    with commanded(tmp_path_factory.mktemp("cuda"), 3) as started, started.watched():
+@pytest.fixture(scope="module", params=pinned_and("2.11.0", NCCL2))
+def watched_job(request, tmp_path_factory):
+    with commanded(tmp_path_factory.mktemp("cuda"), 3, request.param) as started, started.watched():
         yield started
 
 
@@ -146,7 +160,9 @@ def test_each_collective_is_one_row_with_the_flight_recorders_number(job, code, 
         entry = json.loads((job.folder / f"flight{rank}.json").read_text())["entries"][-1]
         [(seat, [row])] = job.watcher.rows[rank].items()
         assert seat == ("torch", entry["process_group"][0], "", rank, 3, pb.TIMING_ENQUEUE)
-        assert (row.op, row.seq, row.size_bytes) == (op, entry["collective_seq_id"], size_bytes)
+        assert (row.op, row.seq) == (op, entry["collective_seq_id"])
+        # nccl2 gives a work other tensors, so some other sizes are unknown.
+        assert row.size_bytes == size_bytes or (job.nccl2 and not (row.size_bytes and size_bytes))
     job.reach(*[Position(row.seq, row.seq, -1, EMPTY)] * 3)
     assert job.watcher.health.state == pb.COLLECTOR_STATE_OK
 
@@ -167,11 +183,11 @@ def test_sends_and_receives_have_their_peers_and_leave_the_numbers_alone(job):
 def test_an_absent_host_and_an_awaited_peer_show_in_progress(job):
     last = job.settle()
     job.run(f"if rank != 1: {ALL_REDUCE}")
-    waiting = Position(last + 1, last, -1, PENDING)
+    waiting = Position(last + 1, last, -1, job.inside)
     job.reach(waiting, Position(last, last, -1, EMPTY), waiting)
     job.run(f"if rank == 1: {ALL_REDUCE}\nif rank == 2: exchange((dist.irecv, 1, 1))")
     done = Position(last + 1, last + 1, -1, EMPTY)
-    job.reach(done, done, Position(last + 1, last + 1, 1, PENDING))
+    job.reach(done, done, Position(last + 1, last + 1, 1, job.inside))
     job.run("if rank == 1: exchange((dist.isend, 1, 2))")
     job.reach(done, done, done)
 
@@ -182,7 +198,8 @@ def test_with_timing_on_only_the_stuck_gpu_has_not_started(job):
     step = "floats(10).zero_(); floats(10).add_(1); [dist.all_reduce(floats(1), group=timed) for _ in 'ab']"
     with job.stuck_gpu(1):
         job.run(step)
-        job.reach(*[Position(3, 1, -1, PENDING)] * 3, group=name)
+        inside = Position(3, 1, -1, job.inside)
+        job.reach(inside, Position(3, 1, -1, job.behind), inside, group=name)
     with job.stuck_gpu(1):
         job.run(f"timed._enable_collectives_timing(); {step}")
         inside = Position(5, 3, -1, pb.DEVICE_QUEUE_STARTED)
@@ -192,6 +209,8 @@ def test_with_timing_on_only_the_stuck_gpu_has_not_started(job):
 
 
 def test_parts_of_a_split_that_share_a_name_are_told_apart(job):
+    if job.nccl2:
+        pytest.skip("nccl2's options are not read")
     job.run("""
         part = dist.split_group(split_ranks=[[0], [1, 2]])
         # As torch 2.7 names them, and as later releases name the parts of sibling groups.
@@ -233,7 +252,7 @@ def test_a_backward_pass_is_one_mark_however_it_is_started_and_whatever_it_recom
     assert job.watcher.marks(2) == [pb.MARK_BACKWARD, pb.MARK_BACKWARD, pb.MARK_GRADIENTS_QUEUED]
 
 
-def test_a_call_costs_one_hit_until_the_job_calls_nccl_itself(job, monkeypatch):
+def test_nccl_is_not_probed_too_until_the_job_calls_it_itself(job, monkeypatch):
     hits, take = [], Session.take
 
     def counted(session):
@@ -247,7 +266,8 @@ def test_a_call_costs_one_hit_until_the_job_calls_nccl_itself(job, monkeypatch):
         return hits
 
     monkeypatch.setattr(Session, "take", counted)
-    job.watcher.until(lambda: hits_of(ALL_REDUCE) == [Site.TORCH_ENQUEUE] * 3, "NCCL's probes to rest")
+    once = [Site.NCCL2_BEGIN, Site.NCCL2_ENQUEUE] if job.nccl2 else [Site.TORCH_ENQUEUE]
+    job.watcher.until(lambda: hits_of(ALL_REDUCE) == once * 3, "NCCL's probes to rest")
     monkeypatch.setattr(overlap, "_REST_NS", 0)
     both = f"""
         {ALL_REDUCE}
@@ -265,21 +285,21 @@ def test_a_call_costs_one_hit_until_the_job_calls_nccl_itself(job, monkeypatch):
 
 
 def test_a_hang_shows_while_the_governor_has_the_probes_off(watched_job, monkeypatch):
-    job = Commanded(watched_job.job, watched_job.folder)
-    job._numbers = watched_job._numbers
+    job = copy.copy(watched_job)
+    ring = "exchange((dist.isend, 1, (rank + 1) % 3), (dist.irecv, 1, (rank - 1) % 3))"
     with job.watched():
+        job.run(ring)
         for emulated in HIT_COST_NS:
             monkeypatch.setitem(HIT_COST_NS, emulated, 10**12)
         job.watcher.until(lambda: job.run(ALL_REDUCE) or job.watcher.latest[0].partial, "probes to be shed")
         last = job.settle()
-        job.run(f"""
-            for _ in range(300): {ALL_REDUCE}
-            exchange((dist.isend, 1, (rank + 1) % 3), (dist.irecv, 1, (rank - 1) % 3))
-        """)
+        job.run(f"for _ in range(300): {ALL_REDUCE}\n{ring}")
         job.reach(*[Position(last + 300, last + 300, -1, EMPTY)] * 3)
         with job.stuck_gpu(2):
             job.run(f"floats(10).add_(1); {ALL_REDUCE}")
-            job.reach(*[Position(last + 301, last + 300, -1, PENDING)] * 3)
+            # nccl2 does not say whether a work that the probes missed is a collective or a send.
+            at = Position(last + 301, -1 if job.nccl2 else last + 300, -1, job.inside)
+            job.reach(at, at, at._replace(device_queue=job.behind))
             assert job.watcher.rows == [{}] * 3
 
 

@@ -6,13 +6,14 @@ from importlib.metadata import distributions
 
 import pytest
 
-from edge_agent.ebpf.plan import TORCH_SITES, Field, Site
+from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Field, Site
 from edge_agent.ebpf.planner import plan_for
 from tests.edge_agent.ebpf import torch_truth
 from tests.edge_agent.ebpf.nccl_truth import truth
+from tests.edge_agent.ebpf.releases import LONG
 from tests.edge_agent.ebpf.test_nccl import ALL_REDUCE, caller
 
-pytestmark = [pytest.mark.long, pytest.mark.timeout(1800)]
+pytestmark = LONG
 
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
 
@@ -49,14 +50,11 @@ def test_torchs_offsets_are_those_of_its_headers(packages):
         plan_of(packages / f"torch/lib/libtorch_{name}.so", kind)
         for name, kind in (("cpu", "torch"), ("cuda", "torch_cuda"))
     )
-    assert base.notes == []
+    assert base.notes == cuda.notes == []
     assert all(probe.emulated for probe in base.probes + cuda.probes)
     header, fields, sites = "ProcessGroupNCCL.hpp", torch_truth.PROCESS_GROUP_NCCL, TORCH_SITES
     if (packages / "torch/include/torch/csrc/distributed/c10d/nccl2").exists():
-        header, fields, sites = "Backend.hpp", {}, set()
-    assert [note.partition(":")[0] for note in cuda.notes] == (
-        [] if sites else ["ProcessGroupNCCL is not read"]
-    )
+        header, fields, sites = "nccl2/ProcessGroupNCCL.hpp", torch_truth.NCCL2, NCCL2_SITES
     assert {probe.site for probe in cuda.probes} == sites | {Site.GRAPH_LAUNCH}
     derived = cuda.offsets | {field: base.offsets[field] for field in torch_truth.BASE_CLASSES}
     assert derived == torch_truth.offsets(packages, header, torch_truth.BASE_CLASSES | fields)

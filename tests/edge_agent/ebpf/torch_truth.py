@@ -34,6 +34,16 @@ PROCESS_GROUP_NCCL = {
     Field.TORCH_WORK_NUMEL: [f"offsetof({_WORK}, numelIn_)", f"offsetof({_WORK}, numelOut_) - 8"],
     Field.TORCH_WORK_OUTPUTS: [f"offsetof({_WORK}, outputs_)"],
 }
+_GROUP2, _WORK2 = "c10d::nccl2::ProcessGroupNCCL", "c10d::nccl2::WorkNCCL"
+_QUEUES2 = "c10d::nccl2::WorkNCCLQueue"
+NCCL2 = {
+    Field.NCCL2_COUNTER: [f"offsetof({_GROUP2}, sequence_number_)"],
+    Field.NCCL2_QUEUES: [f"offsetof({_GROUP2}, workq_) + offsetof({_QUEUES2}, stream_work_queues_)"],
+    Field.NCCL2_QUEUES_LOCK: [f"offsetof({_QUEUES2}, work_queues_mutex_)"],
+    Field.NCCL2_WORK_STATE: [f"offsetof({_WORK2}, state_) + offsetof({_WORK2}::State, comm)"],
+    Field.NCCL2_STATE_SEQ: [f"offsetof({_WORK2}::State, seq)"],
+    Field.NCCL2_STATE_STATUS: [f"offsetof({_WORK2}::State, workStatus)"],
+}
 
 
 def offsets(packages, header, fields):
