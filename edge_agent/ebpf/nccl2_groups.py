@@ -137,7 +137,7 @@ class Nccl2Groups(ProcessGroups[_State]):
 def _oldest_works(job: GroupMemory, group: int) -> list[_Work] | None:
     """Return the first work of each stream's queue, or nothing if they changed while they were read."""
     memory, offsets = job.memory, job.offsets
-    works = []
+    works: list[_Work] = []
     try:
         node = memory.word(group + offsets[Field.NCCL2_QUEUES] + NCCL2_FIRST_QUEUE)
         for _ in range(_MAX_STREAMS):

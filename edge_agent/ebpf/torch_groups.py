@@ -84,11 +84,8 @@ class TorchGroups(ProcessGroups[_State]):
         if not newest.is_p2p:
             state.entered = entered = max(entered, newest.seq)
             completed = newest.seq - 1
-        peer = -1
-        if oldest.is_p2p:
-            peer = state.peers.get(
-                oldest.seq, 1 - group.seat.group_rank if group.seat.group_size == 2 else -1
-            )
+        partner = 1 - group.seat.group_rank if group.seat.group_size == 2 else -1
+        peer = state.peers.get(oldest.seq, partner) if oldest.is_p2p else -1
         return Position(entered, completed, peer, _device_queue(oldest, now, state.previous))
 
 
@@ -116,10 +113,8 @@ def _device_queue(oldest: Work, now: Snapshot, previous: Snapshot | None) -> pb.
         return pb.DEVICE_QUEUE_PENDING
     if now.last_started == oldest.seq > (now.collectives if oldest.is_p2p else now.transfers):
         return pb.DEVICE_QUEUE_STARTED
+    if now.last_started >= oldest.seq or not previous or not previous.works:
+        return pb.DEVICE_QUEUE_PENDING
     # The watchdog must have had time to look. If it keeps its lock, it is itself stuck in the driver.
-    looked = (
-        previous and previous.works and previous.works[0] == oldest and not (previous.locked and now.locked)
-    )
-    return (
-        pb.DEVICE_QUEUE_NOT_STARTED if looked and now.last_started < oldest.seq else pb.DEVICE_QUEUE_PENDING
-    )
+    looked = previous.works[0] == oldest and not (previous.locked and now.locked)
+    return pb.DEVICE_QUEUE_NOT_STARTED if looked else pb.DEVICE_QUEUE_PENDING

@@ -5,7 +5,10 @@ import pytest
 from edge_agent.collector import JobIdentity, Position, Rank, RankReading
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
+from edge_agent.ebpf.torch_groups import _device_queue
 from edge_agent.ebpf.tracker import Tracker
+from edge_agent.ebpf.work_queue import Snapshot, Work
+from rankwatch.v1 import events_pb2 as pb
 
 THREAD = 77
 
@@ -71,3 +74,31 @@ def test_a_build_whose_waits_end_unseen_gets_a_message_and_no_awaited_peer(track
     twice = [*receive(8, 3), event(Site.GLOO_WAIT, 8)] * 2
     assert after(tracker, *twice) == ([], [Position(-1, -1, -1)])
     assert "ends are not seen" in tracker.notes.pop()
+
+
+def test_a_work_that_contradicts_its_group_turns_torchs_source_off(tracker):
+    assert after(tracker, event(Site.TORCH_ENQUEUE, 0, seq=5, failed=1)) == ([], [])
+    assert not tracker.sees_torch
+    assert "torch operations are off" in tracker.notes.pop()
+
+
+WAITING = Snapshot(9, 0, last_enqueued=9, last_started=7, works=[Work(8, False, True)], locked=False)
+
+
+@pytest.mark.parametrize(
+    ("before", "now", "queue"),
+    [
+        ({}, {}, pb.DEVICE_QUEUE_NOT_STARTED),
+        ({}, {"last_started": 8}, pb.DEVICE_QUEUE_STARTED),
+        # The watchdog was in the middle of a pass.
+        ({}, {"locked": True}, pb.DEVICE_QUEUE_NOT_STARTED),
+        # It is stuck, or has not yet looked at this work.
+        ({"locked": True}, {"locked": True}, pb.DEVICE_QUEUE_PENDING),
+        ({"works": [Work(7, False, True)]}, {}, pb.DEVICE_QUEUE_PENDING),
+        # What started is on another stream, or may be the send with the same number.
+        ({}, {"last_started": 9}, pb.DEVICE_QUEUE_PENDING),
+        ({}, {"last_started": 8, "transfers": 8}, pb.DEVICE_QUEUE_PENDING),
+    ],
+)
+def test_a_gpu_is_said_to_have_started_or_not_only_when_that_is_sure(before, now, queue):
+    assert _device_queue(WAITING.works[0], WAITING._replace(**now), WAITING._replace(**before)) == queue
