@@ -20,6 +20,7 @@ from edge_agent.ebpf.session import Session
 from rankwatch.v1 import events_pb2 as pb
 from tests.edge_agent.ebpf.releases import pinned_and, python_with
 from tests.edge_agent.ebpf.watching import Watcher, need_uprobes
+from tests.jobs import wait_until
 from tests.timed_gpu import TimedGpus, TimedJob
 
 pytestmark = pytest.mark.live
@@ -102,8 +103,7 @@ def commanded(folder, ranks, release="pinned", **environment):
     with TimedJob(
         folder, script, folder, ranks=ranks, gpus=gpus, python=python, environment=environment
     ) as job:
-        if not job.steps():
-            job.wait_for_steps()
+        wait_until(lambda: all(map(job.steps, range(ranks))) or not job.running(), "the job to start")
         yield Commanded(job, folder, nccl2=release == NCCL2)
 
 
