@@ -109,6 +109,7 @@ def measure(job: Job, steps: Steps, kind: str, folder: Path, before: list[float]
     job.wait_for_steps(1)
     growth_mb = take_peak_mb(pid) - usual_mb
     after = steps.watch()
+    assert after, f"The job has stopped:\n{job.log(0)[-3000:]}"
     # While it records, and from then until its files are saved: whichever is worse.
     recording_s = phases.get("recording", began_s) - STATUS_DELAY_S
     during = max(statistics.mean(steps.between(recording_s, end)) for end in (phases["saving"], ended_s))

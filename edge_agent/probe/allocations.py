@@ -101,10 +101,9 @@ class Sampler:
         hooks.is_noted.argtypes = hooks.watch_numpy.argtypes = [ctypes.c_size_t]
         hooks.watch_tensors.argtypes = [ctypes.py_object, ctypes.c_size_t]
         hooks.measure.argtypes = [ctypes.py_object, ctypes.c_size_t, ctypes.c_size_t]
-        self.sampling_bytes, max_nodes, self._max_rows = (
-            ctypes.c_uint32.in_dll(hooks, name).value
-            for name in ("sampling_bytes", "max_nodes", "max_blocks")
-        )
+        max_nodes = ctypes.c_uint32.in_dll(hooks, "max_nodes").value
+        self._max_rows = ctypes.c_uint32.in_dll(hooks, "max_blocks").value
+        self._sampling_bytes = ctypes.c_uint64.in_dll(hooks, "max_sampling_bytes")
 
         class Node(ctypes.Structure):
             _fields_ = (
@@ -127,6 +126,11 @@ class Sampler:
     def is_on(self) -> bool:
         """The job takes the hooks out if it stops a `tracemalloc` that it had started before them."""
         return bool(self._hooks.is_sampling())
+
+    @property
+    def sampling_bytes(self) -> int:
+        """The size from which every block has been sampled. It rises in a job that allocates very fast."""
+        return self._sampling_bytes.value
 
     @property
     def is_full(self) -> bool:

@@ -27,6 +27,7 @@ class HostMemory:
     def __init__(self, frames: int) -> None:
         self.ledger = Ledger("host")
         self.sampler = allocations.acquire(frames)
+        self._sampling_bytes = 0
         self._is_open = True
 
     def start_over(self) -> None:
@@ -42,13 +43,14 @@ class HostMemory:
             if not stack or not (is_probe_file(stack[0][0]) or is_probe_file(stack[-1][0])):
                 before = held.get(stack, (0, 0))
                 held[stack] = before[0] + size, before[1] + blocks
+        self._sampling_bytes = self.sampler.sampling_bytes
         self.ledger.enter(held, resident_bytes(), step)
 
     def contents(self) -> bytes:
         """Return the file."""
         document = self.ledger.document()
         document["stacks"] = list(map(_without_probe, document["stacks"]))
-        document["sampling_bytes"] = self.sampler.sampling_bytes
+        document["sampling_bytes"] = self._sampling_bytes
         return json.dumps(document, separators=(",", ":")).encode()
 
     def close(self) -> None:

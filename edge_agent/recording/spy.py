@@ -174,7 +174,7 @@ class Spy:
                 env=_environment(),
                 pass_fds=[output.fileno()],
                 # Ctrl-C is for the capture, which then stops this in its turn.
-                start_new_session=True,
+                process_group=0,
             ) as process,
         ):
             self._process = process

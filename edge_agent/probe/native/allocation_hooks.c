@@ -9,8 +9,11 @@
 
 #define EXPORT __attribute__((visibility("default")))
 
-// A block of this size or more is always sampled. Of smaller ones, one is for each so many bytes.
+// Each block of this size or more is sampled. Of smaller ones, one is for each so many bytes.
 #define SAMPLING_BYTES 16384
+// A sample takes up to 0.4 µs. That size doubles when they would take more than a tenth of the time.
+#define PERIOD_NS 10000000
+#define MAX_SAMPLES_A_PERIOD 2500
 #define MAX_FRAMES 128
 // The tables take 20 MB when they are full. Entry 0 stands for none.
 #define MAX_BLOCKS (1 << 17)
@@ -38,6 +41,12 @@ void *PyMem_Malloc(size_t), PyMem_Free(void *), *PyObject_Malloc(size_t), PyObje
 void *PyGILState_GetThisThreadState(void), *PyInterpreterState_Main(void);
 int PyGILState_Check(void), PyList_SetItem(void *, intptr_t, void *);
 void Py_IncRef(void *), Py_DecRef(void *), *PyList_New(intptr_t);
+// struct timespec, and CLOCK_MONOTONIC.
+typedef struct {
+    int64_t s, ns;
+} Time;
+enum { MONOTONIC = 1 };
+int clock_gettime(int, Time *);
 void qsort(void *, size_t, size_t, int (*)(const void *, const void *));
 
 // Offsets of fields. `cframe` is 0 where a thread points straight to its frame.
@@ -70,9 +79,11 @@ typedef struct {
     Kind kind;
 } Block;
 
-EXPORT const uint32_t sampling_bytes = SAMPLING_BYTES, max_nodes = MAX_NODES, max_blocks = MAX_BLOCKS;
+EXPORT const uint32_t max_nodes = MAX_NODES, max_blocks = MAX_BLOCKS;
 EXPORT Node nodes[MAX_NODES];
 EXPORT bool is_full;
+// The coarsest sampling since the start.
+EXPORT uint64_t max_sampling_bytes;
 
 static Block blocks[MAX_BLOCKS];
 static uint32_t block_buckets[1 << BUCKET_BITS], node_buckets[1 << BUCKET_BITS];
@@ -84,12 +95,16 @@ static size_t tensor_preheader;
 static Layout layout;
 static uint32_t max_frames;
 static bool is_on, saw_free;
-static int64_t bytes_to_next_sample;
+static int64_t bytes_to_next_sample, period;
+static uint64_t sampling_bytes, samples_in_period;
 static uint64_t random_state = 1, tensors_made;
 
 static inline uint64_t mix(uint64_t value) { return (value ^ value >> 29) * 0x9E3779B97F4A7C15; }
 
-static inline uint32_t bucket_of(uint64_t key) { return key * 0x9E3779B97F4A7C15 >> (64 - BUCKET_BITS); }
+// Neighbouring blocks get neighbouring buckets, which spares most frees a miss of the cache.
+static inline uint32_t bucket_of(uint64_t key) {
+    return ((key >> 6) + (key >> 14) * 40503) & ((1 << BUCKET_BITS) - 1);
+}
 
 static inline void *field(void *base, uint64_t offset) { return *(void **)((char *)base + offset); }
 
@@ -183,15 +198,42 @@ static bool remember(Block block) {
     return true;
 }
 
+static uint64_t random_below(uint64_t limit) {
+    random_state = random_state * 6364136223846793005 + 1442695040888963407;
+    return (random_state >> 16) % limit;
+}
+
+static void pace_samples(void) {
+    Time now;
+    clock_gettime(MONOTONIC, &now);
+    int64_t passed = (now.s * 1000000000 + now.ns) / PERIOD_NS - period;
+    period += passed;
+    if (samples_in_period > MAX_SAMPLES_A_PERIOD) {
+        sampling_bytes *= 2;
+        if (sampling_bytes > max_sampling_bytes) max_sampling_bytes = sampling_bytes;
+        samples_in_period = MAX_SAMPLES_A_PERIOD / 2;
+    } else if (passed) {
+        if (samples_in_period < MAX_SAMPLES_A_PERIOD / 4)
+            while (passed-- > 0 && sampling_bytes > SAMPLING_BYTES) sampling_bytes /= 2;
+        samples_in_period = 0;
+    }
+}
+
+// A sample stands for the bytes of all the blocks that were passed over, so totals are right on average.
 __attribute__((noinline)) static void sample(void *address, size_t size) {
-    Block block = {(uintptr_t)address, {size}, .count = 1, .kind = MEMORY};
+    uint64_t bytes = size;
     if (size < SAMPLING_BYTES) {
         // At a fixed interval, a loop would have the same line sampled each time.
-        random_state = random_state * 6364136223846793005 + 1442695040888963407;
-        bytes_to_next_sample += (random_state >> 33) % (2 * SAMPLING_BYTES);
-        block.bytes = SAMPLING_BYTES;
-        block.count = SAMPLING_BYTES / (size ? size : 1);
+        bytes_to_next_sample += random_below(2 * SAMPLING_BYTES);
+        bytes = SAMPLING_BYTES;
     }
+    pace_samples();
+    if (bytes < sampling_bytes) {
+        if (random_below(sampling_bytes) >= bytes) return;
+        bytes = sampling_bytes;
+    }
+    samples_in_period++;
+    Block block = {(uintptr_t)address, {bytes}, .count = bytes / (size ? size : 1), .kind = MEMORY};
     if (find_stack(&block.node)) remember(block);
 }
 
@@ -279,6 +321,7 @@ EXPORT void clear(void) {
     unused_block = nodes[0].bytes = nodes[0].blocks = 0;
     for (uint32_t each = 1; each < count; each++) Py_DecRef(nodes[each].code);
     is_full = false;
+    sampling_bytes = max_sampling_bytes = SAMPLING_BYTES;
     is_on = was_on;
 }
 

@@ -117,6 +117,21 @@ def test_arrays_and_storages_count_once_under_the_line_that_made_them():
     assert run(PRELUDE + ARRAYS) == (0, "")
 
 
+def test_a_flood_of_large_blocks_is_sampled_more_thinly_and_still_adds_up():
+    code = """
+import ctypes, itertools
+def flood():
+    return list(map(ctypes.create_string_buffer, [20_000] * 5000))
+sampler = allocations.acquire(8)
+usual = sampler.sampling_bytes
+while sampler.sampling_bytes == usual:
+    all(map(bytes, itertools.repeat(16_400, 100_000)))
+kept = flood()
+assert 0.7 < held(sampler, "create_string_buffer")[0] / 1e8 < 1.3
+"""
+    assert run(PRELUDE + code) == (0, "")
+
+
 def test_a_heap_that_is_too_large_is_not_searched():
     code = """
 from probe import heap
