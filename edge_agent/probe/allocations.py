@@ -233,7 +233,7 @@ def _numpy_allocator() -> int:
     import ctypes
 
     modules = (sys.modules.get(f"numpy.{core}._multiarray_umath") for core in ("_core", "core"))
-    capsule = next((vars(each).get("_ARRAY_API") for each in modules if each), None)
+    capsule = next(filter(None, (vars(each).get("_ARRAY_API") for each in modules if each)), None)
     if capsule is None:
         return 0
     prototype = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char_p)

@@ -38,11 +38,10 @@ class TraceWriter:
 
     def disable(self, profile: Any, pauses: Pauses) -> None:
         """Stop the profiler through Python."""
-        # PyTorch would wait for all streams for ever, and one may hold a receive whose send is to come.
-        profile.use_device = profile.use_cuda = None
+        # `__exit__` would wait for all streams, and one may hold a receive whose send is to come.
         with pauses.during("stopping the profiler"):
             try:
-                profile.__exit__(None, None, None)
+                profile.kineto_results = self._torch.autograd._disable_profiler()
             finally:
                 self._mark_stopped(profile)
 
@@ -53,7 +52,7 @@ class TraceWriter:
                 self.disable(profile, pauses)
             with pauses.during("writing the trace"):
                 try:
-                    profile.export_chrome_trace(str(path))
+                    profile.kineto_results.save(str(path))
                 finally:
                     profile.kineto_results = None
             return

@@ -42,10 +42,8 @@ def run(
     ] = 60,
     memory_history_frames: Annotated[
         int,
-        typer.Option(
-            metavar="N", min=0, max=128, help="Frames of each host stack. 1 costs least; 0 keeps to the GPU."
-        ),
-    ] = 16,
+        typer.Option(metavar="N", min=0, max=128, help="Frames of each host stack. 0 keeps to the GPU."),
+    ] = 64,
 ) -> None:
     """Start a job with the in-process probe in each of its Python processes that imports torch."""
     history = None
