@@ -12,6 +12,7 @@ import numpy as np
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Mark
 from stream_processors.engine.arrays import append, select
+from stream_processors.engine.pauses import Pauses
 from stream_processors.engine.period import find_period
 
 # Enough for four steps of 2,000 operations.
@@ -43,6 +44,7 @@ class Cadence:
         self.basis = ""
         # Channels in which the pacer was seen to work on while its collectives ran.
         self.overlapped: set[int] = set()
+        self.pauses = Pauses()
         self._history: Columns = {}
         self._marks = {mark: np.zeros(0) for mark in (*_MARKED, Mark.MARK_BACKWARD)}
         self.mark: Mark.ValueType | None = None

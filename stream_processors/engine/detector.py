@@ -78,10 +78,16 @@ class View:
     explained: float = 0.0
     # Ranks that look slow, whether or not they have been named yet.
     suspects: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    # Hosts that queue their collectives late, which their GPUs or other ranks may be behind.
+    late_hosts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Something may be about to become an incident, so the next evaluation must not be put off.
     restless: bool = False
     # The job's name for people.
     job: str = ""
+
+    def named_by(self, detector: str) -> set[int]:
+        """Return the global ranks in a detector's open incidents."""
+        return {rank for ranks in self.open_of(detector).values() for rank in ranks}
 
     def has_steady_steps(self) -> bool:
         """Tell whether a longer step means trouble. It does not for slices of time, nor for a server."""

@@ -13,6 +13,8 @@ from stream_processors.engine.step_window import StepWindow
 
 # Rows come up to 3 s after the GPU has finished, and a batch takes a second.
 REPORTED_WITHIN_S = 5.0
+# A host may queue steps ahead of its peers, and its next row is due only when its GPU has run it.
+_OVERDUE_STEPS = 5
 # A look is over, or a rank has left it, when no row has come for this long, and for three steps.
 _ENDED_AFTER_S = 10.0
 # Rows that no step has claimed are dropped beyond this many for each rank.
@@ -115,7 +117,7 @@ class DeviceSteps:
         seats, steps = roster.seats, self._steps
         cuts = steps["start"] + self._phase * steps["length"]
         # A rank reports in order, so a row from after a cut shows that those before it have come.
-        reported = max(np.nanmin(self._latest), now - REPORTED_WITHIN_S - 2 * step_s)
+        reported = max(np.nanmin(self._latest), now - REPORTED_WITHIN_S - _OVERDUE_STEPS * step_s)
         ready = int(cuts.searchsorted(reported))
         if not ready:
             return

@@ -26,8 +26,9 @@ _NEARNESS_WEIGHT = 0.01
 
 
 class Change(NamedTuple):
-    """The time at which steps became longer, and their length before and since."""
+    """Steps had one length from a start, and another since an onset."""
 
+    start: float
     onset: float
     before_s: float
     after_s: float
@@ -60,14 +61,20 @@ class Calls:
         """Return when steps became longer than a length, if enough were seen on both sides of that."""
         start = np.concatenate([cuts[:-1] for cuts, _ in self._parts])
         length = np.concatenate([np.diff(cuts) for cuts, _ in self._parts])
-        steps = 1 + int(np.sign(length - least_s)[::-1].cumsum().argmax())
-        if not least_steps <= steps < len(length) - least_steps:
+        steps = _last_run(length > least_s)
+        # An earlier fault must not be part of the past that this one is compared with.
+        before = _last_run(length[:-steps] <= least_s) if steps < len(length) else 0
+        if min(steps, before) < least_steps:
             return None
-        return Change(float(start[-steps]), typical(length[:-steps]), typical(length[-steps:]), steps)
+        past = slice(-steps - before, -steps)
+        return Change(
+            float(start[past][0]), float(start[-steps]), typical(length[past]), typical(length[-steps:]), steps
+        )
 
-    def _sides(self) -> dict[tuple[int, int, int], Array]:
-        """Return the times of each seat's calls, by kind and peer."""
+    def _sides(self, wanted: Array) -> dict[tuple[int, int, int], Array]:
+        """Return the times of each wanted seat's calls, by kind and peer."""
         rows = {name: np.concatenate([part[name] for _, part in self._parts]) for name in self._parts[0][1]}
+        rows = select(rows, wanted[rows["seat"]])
         rows = select(rows, np.lexsort((rows["start"], rows["peer"], rows["op"], rows["seat"])))
         firsts, counts = runs((rows["seat"] << 8 | rows["op"]) << 21 | (rows["peer"] + 1))
         return {
@@ -77,9 +84,9 @@ class Calls:
             for at, count in zip(firsts.tolist(), counts.tolist(), strict=True)
         }
 
-    def messages(self, seats: Seats) -> Iterator[tuple[int, int, Array, Array]]:
-        """Yield each sender and receiver, with the times of the sends and of the receives."""
-        sides = self._sides()
+    def messages(self, seats: Seats, ranks: Array) -> Iterator[tuple[int, int, Array, Array]]:
+        """Yield each sender and receiver among some ranks, with the times of the sends and of the receives."""
+        sides = self._sides(np.isin(seats.rank, ranks))
         by_place = {
             (int(seats.group[seat]), int(seats.group_rank[seat]), op, peer): (int(seats.rank[seat]), times)
             for (seat, op, peer), times in sides.items()
@@ -90,11 +97,17 @@ class Calls:
 
     def launches(self, seats: Seats) -> dict[int, Array]:
         """Return the times of each rank's launches."""
-        return {int(seats.rank[seat]): times for (seat, _, _), times in self._sides().items()}
+        return {int(seats.rank[seat]): times for (seat, _, _), times in self._sides(seats.rank >= 0).items()}
+
+
+def _last_run(chosen: Array) -> int:
+    """Return how many of the last entries are chosen, but for a few."""
+    return 1 + int(np.where(chosen, 1, -3)[::-1].cumsum().argmax())
 
 
 def lateness(own: Array, other: Array, change: Change) -> tuple[Array, Array] | None:
     """Return how long after its counterpart each call came: before the change, scaled, and after it."""
+    own, other = own[own >= change.start], other[other >= change.start]
     earlier = [int(times.searchsorted(change.onset - change.before_s)) for times in (own, other)]
     if min(earlier) < 3:
         return None

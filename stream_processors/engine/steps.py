@@ -18,12 +18,15 @@ from stream_processors.engine.frame import POINT_TO_POINT
 from stream_processors.engine.graphs import GRAPH_FEED
 from stream_processors.engine.matching import Collectives, match, needed_rows
 from stream_processors.engine.pairing import Calls
+from stream_processors.engine.pauses import Pauses
 from stream_processors.engine.roles import Habits
 from stream_processors.engine.roster import Feed, Roster
 from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
 
 # A host can queue this many steps before its slowest peer does.
 _RUN_AHEAD_STEPS = 4
+# Peers queue a step's last call at the moment of its cut, give or take their clocks. It belongs to that step.
+_SAME_MOMENT_S = 0.005
 # Operations that no step has claimed are dropped beyond this many for each rank.
 _MAX_HELD_PER_RANK = 20_000
 # Steps times seats that are reduced at once. Older steps would fall out of the window unjudged anyway.
@@ -57,7 +60,7 @@ class Steps:
         self.window = StepWindow()
         self.habits = Habits()
         self.cadence: Cadence | None = None
-        # With enqueue times, the calls of ranks that share no collective with a peer, and which those are.
+        # With enqueue times, the calls that are paired by their order, and the ranks that made them.
         self.calls = Calls()
         self._paired = np.zeros(0, np.int64)
         self.overlapped = np.zeros(0, bool)
@@ -172,6 +175,11 @@ class Steps:
         cuts, changed = cadence.cuts(lambda: self._subgroups(cadence.pacer, roster), final=final)
         if changed:
             self.window, self.habits, self._cuts = StepWindow(), Habits(), np.zeros(0)
+            self.calls, cadence.pauses = Calls(), Pauses()
+        if self.timing == Timing.TIMING_ENQUEUE and cadence.basis != "slices":
+            cuts, began = cadence.pauses.move(cuts, own["start"] if own else np.zeros(0))
+            if began:
+                self._cuts, self.calls = np.zeros(0), Calls()
         self._cuts = distinct(np.concatenate([self._cuts, cuts]))
         self._cuts = self._cuts[-max(_MAX_CELLS // len(roster.seats.rank), WINDOW_STEPS) :]
 
@@ -226,12 +234,17 @@ class Steps:
         self.window.add(figures if watched.all() else select(figures, watched))
 
     def _keep_calls(self, operations: Columns, cuts: Array, covered: Array) -> None:
-        graphs = self.feed == GRAPH_FEED
-        ranks = np.flatnonzero(np.isfinite(self._latest_start)) if graphs else self.habits.roles.lone_stages()
+        roles, within = self.habits.roles, (operations["step"] >= 0) & (operations["step"] < len(covered))
+        if self.feed == GRAPH_FEED:
+            ranks = np.flatnonzero(np.isfinite(self._latest_start))
+        else:
+            # A host in a tensor group as well as a data group is judged well enough by those.
+            ranks = np.concatenate(roles.stages)
+            ranks = ranks[~roles.doubly_tied[ranks]]
+            within &= POINT_TO_POINT.take(operations["op"])
         self._paired = ranks[covered[-1, ranks]]
         if len(self._paired) and covered[:, self._paired].all():
-            within = (operations["step"] >= 0) & (operations["step"] < len(covered))
-            self.calls.add(cuts, select(operations, within & (graphs | POINT_TO_POINT[operations["op"]])))
+            self.calls.add(cuts, select(operations, within))
 
     def _release(self, cuts: Array, roster: Roster, clocks: Clocks, *, enqueued: bool) -> Columns:
         """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""
@@ -246,7 +259,8 @@ class Steps:
         if not enqueued and self._rows > _AHEAD_RATIO * len(kept):
             rows = needed_rows(operations, cuts[-1], len(seats.channels)).nonzero()[0]
             operations, node = select(operations, rows), node.take(rows)
-        operations["step"] = place_among(cuts, operations["start"]) - 1
+        margin = min(_SAME_MOMENT_S, 0.05 * (cuts[-1] - cuts[-2])) if enqueued else 0.0
+        operations["step"] = place_among(cuts + margin, operations["start"]) - 1
         operations["error"] = np.fmin(clocks.error, np.inf).take(node)
         operations["group"] = seats.group.take(operations["seat"])
         return operations

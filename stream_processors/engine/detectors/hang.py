@@ -142,7 +142,7 @@ class HangDetector:
                 1 if stepping else 2
             )
             # A GPU may run long kernels, as in an evaluation, so the job's own past pauses are allowed for.
-            on_gpus = (blocked or cause == Cause.GPU_STUCK) and still > 2 * state.longest_pause_s
+            on_gpus = stepping and (blocked or cause == Cause.GPU_STUCK) and still > 2 * state.longest_pause_s
             sure = cause != Cause.UNKNOWN and (cause != Cause.GPU_STUCK or waits.stuck[culprits].all())
             if not (sure or idle or on_gpus) and still < busy_after:
                 return None

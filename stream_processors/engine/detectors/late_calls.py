@@ -1,6 +1,7 @@
 """Names a host whose sends, receives or graph launches became late as the steps became longer.
 
-It serves the ranks that share no collective with a peer: stages with no replica, and jobs replayed as graphs.
+It serves where collectives cannot tell: in graphs, in a stage with no replica, and in a last stage, whose
+collectives are late whichever stage is slow.
 """
 
 from collections import defaultdict
@@ -13,7 +14,7 @@ from rankwatch.anomalies import Kind
 from stream_processors.engine import causes, pairing, wording
 from stream_processors.engine.arrays import distinct, median, typical, without
 from stream_processors.engine.comparison import LEAST_STEPS
-from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, Finding, Verdict, View
+from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.detectors.held import Held, hold, verdict_on
 
 # A host must have become late by this share of what the steps have gained.
@@ -81,15 +82,19 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
 
 
 def _late_messages(view: View, change: pairing.Change) -> Array:
-    """Return for each lone stage how much later it has become, against the partner where that is least."""
+    """Return how much later each rank in doubt has become, against the partner where that is least."""
     roster, roles = view.windows.roster, view.windows.steps.habits.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
-    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats):
+    late = np.full(len(roster), np.nan)
+    doubted = without(np.union1d(roles.lone_stages(), view.late_hosts), roster.indexes(list(view.named_by(STRAGGLER))))
+    if not len(doubted):
+        return late
+    ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
+    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats, ranks):
         if found := pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
-    late = np.full(len(roster), np.nan)
-    for rank in roles.lone_stages().tolist():
+    for rank in doubted.tolist():
         if rank in pairs and not roles.open_ended[rank]:
             share = 0.5 if len(pairs[rank]) > 1 else _EARLIEST_CALLS
             late[rank] = min(

@@ -11,7 +11,6 @@ from stream_processors.engine import causes, leads, wording
 from stream_processors.engine.arrays import MAD_TO_SIGMA, typical
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
-from stream_processors.engine.step_window import StepWindow
 
 _SUBJECT = "job"
 # The rise must exceed the standard error of the two medians by this factor.
@@ -85,6 +84,9 @@ class SlowdownDetector:
         explanation = causes.explain(view.windows, everyone, everyone[:0], 1 - usual / step)
         if explanation.cause == Cause.UNKNOWN:
             explanation = _unexplained(view)
+        elif steps.timing == Timing.TIMING_ENQUEUE:
+            # A host that runs ahead of its GPU can lose time at no cost, so its samples may mislead.
+            explanation = replace(explanation, advice=(*explanation.advice, _how_to_look(view)))
         rise = f"{wording.percent(step / usual - 1)} slower: a step takes {wording.duration(step)}"
         rise += f", up from {wording.duration(usual)}."
         finding = Finding(
@@ -140,23 +142,19 @@ def _unexplained(view: View) -> causes.Explanation:
     if windows.steps.timing != Timing.TIMING_ENQUEUE:
         return causes.Explanation(advice=(f"No rank stands out. {shared}",))
     found = [lead for lead in (leads.busier_gpu(windows), leads.troubled_link(windows)) if lead]
-    timed = windows.device.window if windows.device else ()
-    if windows.replays_graphs:
-        how = "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
-    elif windows.device and len(timed) >= BASELINE_STEPS and _all_slow(windows.device.window, view):
-        how = "Device times show no rank that stands out."
-    else:
-        how = (
-            "Host times cannot show one slow GPU or link. Device times can, with no restart: "
-            f"rankwatch device-timing {'-- ' * view.job.startswith('-')}{shlex.quote(view.job)}"
-        )
     evidence = {name: value for lead in found for name, value in lead.evidence.items()}
-    return causes.Explanation(
-        Cause.UNKNOWN, evidence, (how, *(line for lead in found for line in lead.advice), shared)
+    advice = (_how_to_look(view), *(line for lead in found for line in lead.advice), shared)
+    return causes.Explanation(Cause.UNKNOWN, evidence, advice)
+
+
+def _how_to_look(view: View) -> str:
+    device = view.windows.device
+    if view.windows.replays_graphs:
+        return "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
+    halfway = (view.windows.steps.window.step_time(BASELINE_STEPS) + view.pace.usual_s) / 2
+    if device and len(device.window) >= BASELINE_STEPS and device.window.step_time(BASELINE_STEPS) >= halfway:
+        return "Device times of these slower steps show no rank that stands out."
+    return (
+        "Host times cannot show one slow GPU or link. Device times can, with no restart: "
+        f"rankwatch device-timing {'-- ' * view.job.startswith('-')}{shlex.quote(view.job)}"
     )
-
-
-def _all_slow(timed: StepWindow, view: View) -> bool:
-    """Tell whether the last look saw the job at its present pace."""
-    now = view.windows.steps.window.step_time(BASELINE_STEPS)
-    return timed.step_time(BASELINE_STEPS) >= (now + view.pace.usual_s) / 2

@@ -1,7 +1,6 @@
 """Names ranks that are slower than their peers, step after step, while others wait for them."""
 
 from dataclasses import dataclass, field
-from itertools import chain
 
 import numpy as np
 
@@ -11,7 +10,7 @@ from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import blame, causes, wording
 from stream_processors.engine.arrays import distinct, median, or_zero, widen, without
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
-from stream_processors.engine.detector import DEVICE_STRAGGLER, STRAGGLER, Finding, Verdict, View
+from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
 
 
@@ -51,6 +50,8 @@ class StragglerDetector:
 
         comparisons = self._compare(view)
         guilty = self._blame(view, comparisons)
+        if steps.timing == Timing.TIMING_ENQUEUE:
+            view.late_hosts = np.flatnonzero(comparisons[False].slow & ~guilty)
         recent = np.full(ranks, np.nan)
         for direct, comparison in comparisons.items():
             recent = np.where(
@@ -71,10 +72,11 @@ class StragglerDetector:
         )
         culprits = np.flatnonzero((guilty & lasted) | (named & np.isfinite(state.since + recent)))
         verdict = Verdict()
-        # Device times know better whether it is the host or the GPU.
-        if len(culprits) and (timed := set(chain(*view.open_of(DEVICE_STRAGGLER).values()))):
-            culprits = without(culprits, roster.indexes(list(timed)))
+        if len(culprits):
+            # Device times know better whether it is the host or the GPU.
+            timed = view.named_by(DEVICE_STRAGGLER)
             verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
+            culprits = without(culprits, roster.indexes([*timed, *view.named_by(LATE_CALLS)]))
         for node in distinct(roster.node[culprits]):
             verdict.findings.append(
                 self._describe(view, comparisons, culprits[roster.node[culprits] == node])

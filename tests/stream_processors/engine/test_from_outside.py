@@ -73,6 +73,11 @@ def test_sends_and_receives_name_the_late_host_of_a_stage_with_no_replica(rank):
     assert any("a stage with no peer" in warning for warning in job_summaries(results)[-1].warnings)
 
 
+def test_they_also_name_a_late_host_in_the_last_stage_of_a_pipeline_with_replicas():
+    faults = slow(2, kind="slow_host", size=0.8, onset=25)
+    assert verdicts(incidents(watched(steps=50, stages=2, faults=faults, **LONE_STAGES))) == [("straggler", [2])]
+
+
 @pytest.mark.parametrize("sync", ["step", "loss", "logger"])
 @pytest.mark.parametrize("rank", [0, 2])
 def test_sends_and_receives_blame_no_other_stage_for_a_slow_gpu(sync, rank):
