@@ -28,6 +28,8 @@ _LIBRARIES = sys.stdlib_module_names - {"code", "profile", "test", "trace"} | {
     *("torch", "torchvision", "torchaudio", "torchrec", "triton", "numpy", "pandas", "PIL", "tqdm"),
     *("transformers", "accelerate", "datasets", "deepspeed", "lightning", "pytorch_lightning", "vllm", "ray"),
 }
+# The command line by which multiprocessing spawns a process.
+_SPAWN = Frame("<string>", 1, "<module>")
 _NATIVE = re.compile(r"\.(so[\d.]*|dylib|dll|pyd|c|cc|cpp|cu|h|hpp|rs|pyx|S)$|^\?\?$|^python[\d.]*$")
 
 
@@ -50,6 +52,7 @@ def is_own(frame: Frame) -> bool:
     path = frame.file.replace("\\", "/")
     installed = _INSTALLED.match(path) or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
     is_ours = "edge_agent/probe/" in path or path.startswith(("<frozen ", "<_rankwatch_probe"))
+    installed = installed or frame == _SPAWN
     return bool(path) and not (installed or is_ours or is_native(frame))
 
 

@@ -81,7 +81,6 @@ def _closing(console: Console, warnings: list[str], written: list[Path]) -> None
 
 def print_analysis(console: Console, analysis: Analysis, written: list[Path]) -> None:
     several = len(analysis.files) > 1
-    print_groups(console, analysis.stack_groups)
     for number, finding in enumerate(analysis.findings, 1):
         worth = f"  gain at most {finding.gain} ({finding.cost_ratio:.0%})" if finding.gain else ""
         console.print(Text.assemble((f"{number}. {finding.title}", "bold"), (worth, "yellow")))
@@ -94,6 +93,7 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
         console.print()
     if not analysis.findings and not analysis.has_only_dumps:
         console.print(Text("No findings: nothing in these files costs enough to be worth fixing.\n", "green"))
+    print_groups(console, analysis.stack_groups)
 
     more = f" (the first {_MAX_RANKS} of {len(analysis.profiles):,})" * (len(analysis.profiles) > _MAX_RANKS)
     columns = "Trace", "Steps>", "Median step>", "Compute>", "Comm>", "Overlap>", "Copies>", "GPU idle>"

@@ -33,6 +33,7 @@ _SNIFF_BYTES = 64 << 10
 # Hours of py-spy's samples, or days of nvidia-smi's.
 _MAX_TEXT_BYTES = 256 << 20
 _MAX_LISTED_FILES = 5
+_UNLISTED_PAUSE_NS = 60 * 10**9
 # Tracing takes up to half of this itself.
 _MIN_UNTRACED_BYTES = 64 << 20
 _TRACE_SIGN = re.compile(
@@ -70,6 +71,11 @@ class Inputs:
             pause._replace(pid=next((s.pid for s in self.spans_beside(pause.path) if not s.is_worker), 0))
             for pause in self.pauses
         ]
+        # Captures that traced Python's calls into the trace listed no pauses, and made a long one at its end.
+        for trace in self.traces:
+            if len(trace.python) and is_in_process_folder(trace.path):
+                end_ns = int(trace.unix_ns(trace.extent.end)[0])
+                pauses.append(Pause(trace.path, end_ns, end_ns + _UNLISTED_PAUSE_NS))
         return Requests(self.requests, pauses)
 
     def spans_beside(self, path: Path) -> list[StackSpans]:

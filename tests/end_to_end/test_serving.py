@@ -174,6 +174,12 @@ def test_a_capture_has_the_requests_over_the_operators_that_served_them(server, 
     assert layers and sum(covered) >= 0.8 * len(layers)
 
 
+def test_a_capture_takes_no_idle_worker_for_a_busy_one(server):
+    analysis = get(f"{server.up.http}/api/v1/captures/{server.capture.id}/analysis").json()
+    assert [finding["kind"] for finding in analysis["findings"]] == ["slow_stage"]
+    assert not re.search(r"threading\.py|selectors\.py", analysis["cpu"][0]["top_functions"][0]["name"])
+
+
 def test_the_memory_history_names_the_leaking_line(server):
     assert f"serve_worker.py:{LEAK_LINE}" in leak_in_history(server)["summary"]
 

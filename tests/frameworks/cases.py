@@ -49,13 +49,18 @@ class Outcome(NamedTuple):
 
 
 class DiagnosedJob:
-    def __init__(self, up, job, watched):
-        self.up, self.job, self.watched = up, job, watched
+    def __init__(self, up, job):
+        self.up, self.job, self.watched = up, job, None
+        self._planted_s = {}
+
+    def plant(self, case):
+        """Switch this fault alone on, and return since when it is."""
+        self.job.plant(f"{case.fault} {case.rank}")
+        return self._planted_s.setdefault(case, time.time())
 
     def diagnose(self, case):
-        """Switch this fault alone on, and return once an anomaly of its kind and rank has a verdict."""
-        planted_s = time.time()
-        self.job.plant(f"{case.fault} {case.rank}")
+        """Plant a fault, and return once an anomaly of its kind and rank has a verdict."""
+        planted_s = self.plant(case)
 
         def concluded():
             for record in self.watched.anomalies(kind=case.kind):
@@ -84,13 +89,16 @@ def _seconds(timestamp):
 
 
 @contextlib.contextmanager
-def diagnosed_job(folder, framework, *flags, probe=True):
-    """Yield once the job has made enough healthy steps to be judged. `flags` are for `up`."""
+def diagnosed_job(folder, framework, *flags, probe=True, from_the_start=None):
+    """Yield once the job has made healthy steps, or its first with a fault. `flags` are for `up`."""
     script, prefixes = FRAMEWORKS[framework], with_probe(folder) if probe else None
     with (
         start_up(folder, "--only-tree", os.getpid(), "--node", "here", *flags) as up,
         Job(folder / "job", "--log-every", 5, script=script, switched=True, prefixes=prefixes) as job,
     ):
-        watched = watch(up, job, script.stem)
-        watched.wait_for_steps(50)
-        yield DiagnosedJob(up, job, watched)
+        diagnosed = DiagnosedJob(up, job)
+        if from_the_start:
+            diagnosed.plant(from_the_start)
+        diagnosed.watched = watch(up, job, script.stem)
+        diagnosed.watched.wait_for_steps(0 if from_the_start else 50)
+        yield diagnosed

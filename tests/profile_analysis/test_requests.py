@@ -207,3 +207,14 @@ def test_requests_that_the_captures_own_pause_held_up_are_left_out(tmp_path, ana
     queue = next(stage for stage in document["services"][0]["stages"] if stage["name"] == "queue")
     assert queue["p99_s"] < 0.002
     assert document["warnings"] == ["Left out 24 of 100 requests: the capture held them up."]
+
+
+def test_a_capture_of_the_last_release_lists_no_pause_and_made_one_when_its_trace_ended(tmp_path, analyze):
+    trace = MadeTrace()
+    trace.host("serve.py(1): main", 0, 4e6, "python_function")
+    (tmp_path / "rank0").mkdir()
+    trace.save(tmp_path / "rank0/trace.json")
+    served(lambda n: HEALTHY | {"queue": 8 if n < 40 else 2000}, 60, 100, EPOCH_US * 1000).save(
+        tmp_path / "spans.json"
+    )
+    assert analyze(tmp_path)["services"][0]["count"] == 40
