@@ -37,7 +37,10 @@ COLOURS = (
 _OPERATOR, _ANNOTATION, _INPUT, _MALLOC, _STEP, _OUTLIER, _REQUEST = map(
     COLOURS.index, ("operator", "annotation", "input", "malloc", "step", "outlier", "request")
 )
-_WAIT_COLOURS: dict[Wait | None, int] = {Wait.LOADER: _INPUT, Wait.COLLECTIVE: Work.COMM}
+_WAITS: dict[Wait | None, tuple[str, int]] = {
+    Wait.LOADER: ("waits for the data loader", _INPUT),
+    Wait.COLLECTIVE: ("waits in a collective", Work.COMM),
+}
 # Deeper calls are an operator's internals.
 _MAX_HOST_DEPTH = 6
 _MAX_LANES_OF_A_KIND = 8
@@ -232,9 +235,8 @@ class RankTimeline:
         return [lane | {"thread": place}]
 
     def _look(self, stack: Stack) -> tuple[int, int]:
-        wait = wait_of(stack)
-        name = "idle" if worker_idles(stack) else culprit(stack)
-        return self._strings.number(name), _WAIT_COLOURS.get(wait, _ANNOTATION)
+        name, colour = _WAITS.get(wait_of(stack), (culprit(stack), _ANNOTATION))
+        return self._strings.number("idle" if worker_idles(stack) else name), colour
 
     def _stacks(self, thread: ThreadStacks, number: Array) -> Document:
         """Return a thread's stack between each two edges: exact if that fits the budget, else sampled."""
