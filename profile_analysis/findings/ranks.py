@@ -1,6 +1,7 @@
 """Time that ranks lose to each other: communication that nothing hides, and waiting for a slow rank."""
 
 from profile_analysis.alignment import Cohort
+from profile_analysis.findings import host
 from profile_analysis.findings.finding import Finding, of_time, share
 from profile_analysis.intervals import Intervals
 from profile_analysis.rank import RankProfile
@@ -58,6 +59,17 @@ def exposed_communication(cohort: Cohort) -> list[Finding]:
     return findings
 
 
+def _from_the_host(culprits: list[RankProfile], others: list[RankProfile], cost_us: float) -> list[str]:
+    """The engine sees only collectives. The culprit's trace may show that its host is what holds it up."""
+    for profile in culprits[:1]:
+        for rule in (host.input_starvation, host.host_waits, host.cpu_bound):
+            usual_us = sum(finding.max_gain_us or 0 for finding in rule(others[0]))
+            for finding in rule(profile):
+                if (finding.max_gain_us or 0) - usual_us >= cost_us / 2:
+                    return [f"The delay is on the host of {profile.label}. {finding.summary}"]
+    return []
+
+
 def stragglers(cohort: Cohort) -> list[Finding]:
     """Give the engine's verdicts a cost: what a typical other rank waited."""
     findings = []
@@ -70,7 +82,7 @@ def stragglers(cohort: Cohort) -> list[Finding]:
         gain_us, window_us = sorted(waits)[len(waits) // 2]
         evidence = {"name": anomaly.id, "ranks": list(anomaly.ranks), **to_dict(anomaly)["evidence"]}
         files = [profile.trace.path for profile in culprits or others]
-        advice = [
+        advice = _from_the_host(culprits, others, gain_us) or [
             *anomaly.advice,
             "`rankwatch diff PEER_TRACE SLOW_TRACE` names the kernels and operators that differ.",
         ]

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from rankwatch._diagnoses import is_about_others
-from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState
+from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState, Kind
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 
 _ASPECTS: dict[Change, Callable[[Anomaly], object]] = {
@@ -41,6 +41,9 @@ def settle_cause(record: Anomaly, cause: str, advice: Sequence[str]) -> None:
     # A rank that became slow after the capture may be so for another reason.
     if diagnosis.cause and cause in _SYMPTOMS_OF_CODE and set(record.ranks) <= set(diagnosis.cleared_ranks):
         cause, advice = diagnosis.cause, ["The job's own code is at fault. Its nodes need nothing."]
+    elif (record.kind, cause, diagnosis.state) == (Kind.STRAGGLER, Cause.UNKNOWN, DiagnosisState.DONE):
+        # The detector's advice is a list of places to search, and the search is over.
+        advice = ()
     record.cause, record.advice[:] = cause, advice
 
 

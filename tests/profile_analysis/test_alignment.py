@@ -64,14 +64,17 @@ def test_ranks_that_cannot_be_matched_get_a_warning_and_no_verdict(data, analyze
     assert "straggler" not in kinds(document) and len(document["ranks"]) == 8
 
 
-def made_job(folder, slow_rank, first_step=0):
+def made_job(folder, slow_rank, first_step=0, waits_for_data=False):
     for rank in range(4):
         trace = MadeTrace(distributedInfo={"rank": rank, "world_size": 4})
         work_us, longest_us = 15_000 if rank == slow_rank else 10_000, 10_000 if slow_rank is None else 15_000
         for number in range(first_step, first_step + 30):
             start = number * (longest_us + 500) + rank * 123_456
             trace.step(number, start, longest_us + 500)
-            trace.kernel(GEMM, start + 10, work_us)
+            loading_us = (work_us - 10_000) * waits_for_data
+            if loading_us:
+                trace.host("enumerate(DataLoader)#__next__", start, loading_us, "user_annotation")
+            trace.kernel(GEMM, start + 10 + loading_us, work_us - loading_us)
             note = {
                 "Collective name": "allreduce",
                 "Process Group Name": "0",
@@ -83,11 +86,17 @@ def made_job(folder, slow_rank, first_step=0):
                 start + 10 + work_us,
                 longest_us - work_us + 480,
                 "c10d::allreduce_",
-                start + 20,
+                start + 20 + loading_us,
                 stream=20,
                 **note,
             )
         trace.save(folder / f"{rank}.{first_step}.json")
+
+
+def test_a_rank_that_waits_for_its_data_gets_no_advice_about_gpu_clocks(analyze, tmp_path):
+    made_job(tmp_path, slow_rank=2, waits_for_data=True)
+    [advice] = next(each for each in analyze(tmp_path)["findings"] if each["kind"] == "straggler")["advice"]
+    assert advice.startswith("The delay is on the host of rank 2. The GPU waits for the data loader")
 
 
 def test_a_slow_gpu_is_blamed_and_its_cost_is_not_counted_twice(analyze, tmp_path):

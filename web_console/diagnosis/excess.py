@@ -108,7 +108,7 @@ class Excess:
     @property
     def is_starvation(self) -> bool:
         """Whether the rank's longer wait for a core accounts for most of it."""
-        if not (self.ours.contention and self.theirs.contention):
+        if self.is_running is False or not (self.ours.contention and self.theirs.contention):
             return False
         unhindered = self.our_share * self.theirs.contention / self.ours.contention
         return self.their_share > 0 and unhindered - self.their_share < self.share / 2
@@ -124,7 +124,7 @@ class Excess:
         here, there = (_shares(time, _keys_of_all_frames) for time in (self.ours, self.theirs))
         factor = _SLOW_CORE_FACTOR if self.is_running and not may_wait_for_gpu else _SLOW_DEVICE_FACTOR
         for key in _keys_of_all_frames(self.stack):
-            own = here[key] / self.ours.contention if self.ours.contention else here[key] - starved_ratio
+            own = self._without_starvation(here[key], starved_ratio)
             if (
                 here[key] - there[key] >= self.share / 2
                 and own >= factor * there[key]
@@ -132,3 +132,9 @@ class Excess:
             ):
                 return True
         return False
+
+    def _without_starvation(self, share: float, starved_ratio: float) -> float:
+        if self.is_running is False:
+            # Waiting for a core counts as running, so what is left is sleep.
+            return share * (1 - self.ours.running_seconds.get(self.stack, 0) / self.ours.seconds[self.stack])
+        return share / self.ours.contention if self.ours.contention else share - starved_ratio

@@ -222,3 +222,11 @@ def test_an_incident_that_the_last_release_saved_keeps_its_cause():
     again.load([{k: v for k, v in each.items() if k not in ("cause", "advice")} for each in incidents.save()])
     [diagnosed] = again.diagnose(first.id, Diagnosis(state="failed", attempt=1), SECOND)
     assert (diagnosed.cause, diagnosed.advice) == (first.cause, first.advice)
+
+
+@pytest.mark.parametrize(("state", "advice"), [("done", []), ("inconclusive", ["Look at n."])])
+def test_a_root_cause_ends_the_advice_on_where_to_search(state, advice):
+    incidents = Incidents(Thresholds())
+    [first] = slow_rank(incidents, 0, "unknown")
+    [diagnosed] = incidents.diagnose(first.id, Diagnosis(state=state, attempt=1, ranks=[1]), SECOND)
+    assert (diagnosed.cause, diagnosed.advice) == ("unknown", advice)

@@ -84,7 +84,7 @@ def test_without_samples_of_the_workers_no_line_is_blamed_for_the_wait(tmp_path)
 def test_code_that_only_the_culprit_runs_clears_the_node_although_it_waits_for_a_core(
     tmp_path, running, verb
 ):
-    culprit = rank((40, COMPUTING, 1), (60, SCORING, running), contention=2)
+    culprit = rank((40, COMPUTING, 1), (60, SCORING, running), contention=2 if running else 50)
     diagnosis = diagnosed(tmp_path, culprit, HEALTHY, {"run_queue_ratio": 0.5}, cause="cpu_contention")
     assert (diagnosis.location.function, diagnosis.cause, diagnosis.cleared_ranks) == (
         "score",

@@ -83,7 +83,7 @@ export default async function (id) {
       diagnosis && rootCause(diagnosis, captures, record.kind),
       card("Evidence", {}, pictures.length ? pictures : h("p.dim", "There is nothing to draw: the figures are all that is known."), not_seen && h("p.hint", `Not seen: ${not_seen}`)),
     ], [
-      card("What to do", {}, adviceList(record.advice), !diagnosis && open && record.job_id
+      card("What to do", {}, adviceList(record.advice.length ? record.advice : diagnosis?.advice ?? []), !diagnosis && open && record.job_id
         && h("p.hint", prose("A capture finds the guilty line. With `--diagnose`, one is taken for each anomaly by itself."))),
       card("History", {}, history(record, revisions)),
       captures.length > 0 && card("Captures", { flush: true }, h("ul.rows", captures.map((capture) => h("li", { "data-key": capture.id },
