@@ -17,6 +17,6 @@ if [ -d gpu-pack ]; then
     "$python" -W ignore -m tarfile --extract "gpu-pack/$target.tar.xz" "$unpacked"
     cp "$unpacked/edge_agent/ebpf/compiled.json" edge_agent/ebpf/
     # The checkout comes first, so that a change to it needs no new pack.
-    export PYTHONPATH="$PWD:$unpacked" PATH="$unpacked/bin:$PATH"
+    export PYTHONPATH="$PWD:$unpacked${PYTHONPATH:+:$PYTHONPATH}" PATH="$unpacked/bin:$PATH"
 fi
 "$python" -m tests.gpu_checks "$@"
