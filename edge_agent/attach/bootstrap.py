@@ -31,15 +31,28 @@ class _Importer:
 
 def start(sources: dict[str, str], sockets: list[str], device_timing: bool) -> None:
     """Start the probe. One that was loaded before is used again, so that cycles leave nothing behind."""
-    importer = _Importer(sources)
+    importer, release = _Importer(sources), hash(tuple(sorted(sources.items())))
     # Last in the list, where adding and removing it disturbs no import that is under way.
     sys.meta_path.append(importer)
     try:
+        if retired := _retire_other_release(release):
+            # They may own memory that native code still points to.
+            vars(importlib.import_module(PACKAGE))["retired"] = retired
+        if f"{PACKAGE}.reporter" not in sys.modules:
+            vars(importlib.import_module(PACKAGE))["release"] = release
         importlib.import_module(f"{PACKAGE}.reporter").start(sockets, device_timing)
     except Exception as error:
         print(f"rankwatch: the probe did not start, and the job goes on: {error!r}", file=sys.stderr)
     finally:
         sys.meta_path.remove(importer)
+
+
+def _retire_other_release(release: int) -> list[ModuleType]:
+    """Take the modules of a probe that has left out of `sys.modules`, if their sources were different."""
+    probe = getattr(sys.modules.get(f"{PACKAGE}.reporter"), "_current", None)
+    if probe is None or not probe.has_ended or getattr(sys.modules[PACKAGE], "release", None) == release:
+        return []
+    return [sys.modules.pop(name) for name in list(sys.modules) if name.partition(".")[0] == PACKAGE]
 
 
 def stop() -> None:

@@ -60,7 +60,7 @@ class Inside:
         if "pauses" not in self.status and self._type_of:
             raise RankwatchError(
                 f"PID {subject.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
-                "job. It takes this one when it is restarted."
+                f"job. Take it out with `rankwatch probe remove {subject.pid}`, or restart the job."
             )
 
     @property

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 from edge_agent import attach as attaching
+from edge_agent import probe
 from edge_agent.attach import attach, remove
 from edge_agent.attach.ptrace import Tracee
 from edge_agent.attach.target import Target
@@ -36,6 +37,21 @@ def test_each_python_takes_the_probe_and_reports(tmp_path, version):
         assert process.poll() is None
         process.kill()
         assert process.stdout.read() == ""
+
+
+def test_a_probe_that_has_left_gives_way_to_one_of_another_release(tmp_path, monkeypatch):
+    with target() as process:
+        for release in ("first", "first", "second"):
+            sources = shutil.copytree(Path(probe.__file__).parent, tmp_path / release, dirs_exist_ok=True)
+            with (sources / "reporter.py").open("a") as file:
+                file.write(f"print({release!r}, flush=True)\n")
+            with monkeypatch.context() as patch:
+                patch.setattr(probe, "__file__", str(sources / "__init__.py"))
+                assert attach(process.pid, [str(socket_path(tmp_path))])
+            assert remove(process.pid)
+            wait_until(lambda: len(psutil.Process(process.pid).threads()) == 1, "the probe's thread to end")
+        process.kill()
+        assert process.stdout.read().split() == ["first", "second"]
 
 
 def test_the_commands(tmp_path, capsys):
