@@ -9,7 +9,6 @@ import _thread
 import heapq
 import struct
 import sys
-from collections.abc import Iterable
 from operator import itemgetter
 from types import CodeType
 from typing import Any
@@ -208,12 +207,14 @@ class Sampler:
         del tensor
         return was_noted and not self._hooks.is_noted(address)
 
-    def _measure(self, tensors: Iterable[Any]) -> None:
+    def _measure(self, tensors: list[Any]) -> None:
+        """It empties the list as it goes, so that no tensor outlives the job's use of it for long."""
         torch, hooks = self._torch, self._hooks
         # A subclass would run the job's code, and so would a mode.
         with torch._C.DisableTorchFunction():
-            for tensor in tensors:
-                key = size = 0
+            tensors.reverse()
+            while tensors:
+                tensor, key, size = tensors.pop(), 0, 0
                 try:
                     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
                         storage = tensor.untyped_storage()

@@ -77,6 +77,7 @@ class TraceBudget:
         self._max_events = max_events or DEFAULT_MAX_EVENTS // (2 if holds_gil else 1)
         self._began = time.monotonic()
         self._usual_bytes = max(usual_bytes, resident_bytes())
+        self._on_gpu = torch.cuda.is_initialized()
         self._counter = _block_counter()
         self._first_block = 0 if self._counter is None else self._counter.value
         self._replayed_at: float | None = None
@@ -92,10 +93,10 @@ class TraceBudget:
     def excess(self, ahead_ratio: float = 1) -> str:
         """Say which limit has been reached, or would be with so many times the events, if any."""
         grown_bytes = resident_bytes() - self._usual_bytes
-        if self._counter is None:
-            events = grown_bytes / _RECORDED_EVENT_BYTES
-        else:
-            events = (self._counter.value - self._first_block) * _EVENTS_A_BLOCK
+        events = 0 if self._counter is None else (self._counter.value - self._first_block) * _EVENTS_A_BLOCK
+        # Kernels are not counted, and Triton or cuDNN can launch many with no operator.
+        if self._counter is None or self._on_gpu:
+            events = max(events, grown_bytes / _RECORDED_EVENT_BYTES)
         if self._replayed_at is not None:
             events += (time.monotonic() - self._replayed_at) * _GRAPH_EVENTS_PER_S
         if events * ahead_ratio > self._max_events:

@@ -75,7 +75,13 @@ class Profiler:
         self._writing.acquire()
         self._profile.__enter__()
         self.is_running = True
-        self._budget = TraceBudget(torch, max_events, usual_bytes, self._writer.holds_gil)
+        try:
+            self._budget = TraceBudget(torch, max_events, usual_bytes, self._writer.holds_gil)
+        except BaseException:
+            # With no budget it would record for ever.
+            self.stop()
+            self._write()
+            raise
         self._guard.apply(True)
         if self._owner:
             # Nothing could stop it once its thread has ended.

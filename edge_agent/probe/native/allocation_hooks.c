@@ -89,7 +89,9 @@ static Block blocks[MAX_BLOCKS];
 static uint32_t block_buckets[1 << BUCKET_BITS], node_buckets[1 << BUCKET_BITS];
 static uint32_t node_count = 1, block_count = 1, unused_block;
 static Allocator inner[NUMPY + 1], *numpy_allocator;
+// Never cleared: a subtype that was made while the hook was in has inherited it.
 static TypeAlloc inner_tensor_alloc;
+static bool has_tensor_hook;
 static char *tensor_type;
 static size_t tensor_preheader;
 static Layout layout;
@@ -349,7 +351,8 @@ EXPORT void watch_tensors(char *type, size_t preheader) {
     TypeAlloc *slot = (TypeAlloc *)(type + TYPE_ALLOC);
     tensor_type = type;
     tensor_preheader = preheader;
-    if (inner_tensor_alloc) return;
+    if (has_tensor_hook) return;
+    has_tensor_hook = true;
     inner_tensor_alloc = *slot;
     *slot = tensor_alloc;
 }
@@ -369,7 +372,7 @@ EXPORT void stop(void) {
     TypeAlloc *slot = tensor_type ? (TypeAlloc *)(tensor_type + TYPE_ALLOC) : NULL;
     if (slot && *slot == tensor_alloc) {
         *slot = inner_tensor_alloc;
-        inner_tensor_alloc = NULL;
+        has_tensor_hook = false;
     }
     clear();
 }
