@@ -86,14 +86,22 @@ class CpuRecording:
         if self._gil and not self._gil.problem:
             with suppress(RankwatchError):
                 files.write(GIL_FILE, collapsed.as_bytes(self._gil_seconds))
+        notes, losses = list(self._notes), self._losses()
         if self._rank and self._rank.was_slowed:
-            self._notes[f"Its stacks are costly to read: they were sampled at {self._rank.rate_hz} Hz."] = (
-                None
-            )
-        if is_full := self._timeline.is_full:
-            self._notes["It has more different stacks than are kept, so the samples end early."] = None
+            notes.append(f"Its stacks are costly to read: they were sampled at {self._rank.rate_hz} Hz.")
         names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
-        return TypeOutcome(CPU, PARTIAL if is_full else OK, " ".join(self._notes), names)
+        return TypeOutcome(CPU, PARTIAL if losses else OK, " ".join(notes + losses), names)
+
+    def _losses(self) -> list[str]:
+        losses = []
+        if self._timeline.is_full:
+            losses.append("It has more different stacks than are kept, so the samples end early.")
+        if self._problem and not self._asker:
+            losses.append(f"The samples end early: {self._problem}")
+        # A worker that ended with its epoch has taken its sampler along.
+        if failed := [runs for runs in self._workers.values() if runs.problem and runs.process.is_alive]:
+            losses.append(f"{len(failed)} of its workers could not be sampled: {failed[0].problem}")
+        return losses
 
     def _run(self) -> None:
         polls, wait_s = 0, 0.0

@@ -89,7 +89,7 @@ class SpyRuns:
         self.rate_hz = rate_hz
         self.was_slowed = False
         self.problem = ""
-        self._process = process
+        self.process = process
         self._flags = flags
         self._take = take
         self._spy: Spy | None = None
@@ -112,7 +112,7 @@ class SpyRuns:
         self.finish()
         if is_costly or (spy.is_full and spy.sampled_s < _MIN_RUN_S):
             self.rate_hz, self.was_slowed = max(int(self.rate_hz / max(load, 1) / 2), 1), True
-        if (is_costly or spy.is_full) and not self.problem and self._process.is_alive:
+        if (is_costly or spy.is_full) and not self.problem and self.process.is_alive:
             self._begin()
 
     def stop(self) -> None:
@@ -131,7 +131,7 @@ class SpyRuns:
 
     def _begin(self) -> None:
         try:
-            self._spy = Spy(self._process.pid, self.rate_hz, *self._flags)
+            self._spy = Spy(self.process.pid, self.rate_hz, *self._flags)
         except RankwatchError as error:
             self.problem = str(error)
 

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from edge_agent.recording import StackSampler, Subject, dump_stacks, spy
+from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
 from tests.edge_agent.collectors.ticks import need_root
 from tests.edge_agent.recording.capturing import capture
@@ -137,6 +138,22 @@ def test_samplers_past_the_agents_memory_are_ended(tmp_path, monkeypatch):
         _, types = capture(process.pid, tmp_path, "cpu", seconds=1)
     assert types["cpu"].state == "failed"
     assert "half of the agent's limit" in types["cpu"].message
+
+
+def test_samples_that_end_early_are_partial(tmp_path, monkeypatch):
+    runs, begin = [], spy.Spy.__init__
+
+    def only_twice(*arguments):
+        runs.append(arguments)
+        if len(runs) > 2:
+            raise RankwatchError("No more.")
+        begin(*arguments)
+
+    monkeypatch.setattr(spy, "_MAX_SAMPLES_BYTES", 1 << 20)
+    monkeypatch.setattr(spy.Spy, "__init__", only_twice)
+    with target(RECURSING) as process:
+        _, types = capture(process.pid, tmp_path, "cpu", seconds=3)
+    assert types["cpu"].state == "partial" and "The samples end early: No more." in types["cpu"].message
 
 
 @pytest.mark.parametrize("user", [0, 65534])
