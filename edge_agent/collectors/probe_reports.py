@@ -49,6 +49,8 @@ _UNNUMBERED = (
 _IMPOSSIBLE_GROUP = "a group has an impossible name, size or number"
 # A probe that is silent for this long is in a stopped process, or behind a GIL that is never let go.
 _SILENCE_NS = 2 * 10**9
+# The probe's mark of a launch comes within this time of the uprobe's.
+_UPROBES_TRUSTED_NS = 5 * 10**9
 
 _T = TypeVar("_T")
 
@@ -62,6 +64,9 @@ class Reports:
         self._phases_read: dict[str, tuple[int, int]] = {}
         self._calls = self._watched_ns = self._partial_until_ns = 0
         self._rows: dict[Seat, list[Array]] = {}
+        self._marks: list[tuple[Mark.ValueType, int]] = []
+        # Until then the uprobes are taken to mark the launches of graphs.
+        self._uprobe_launches_until_ns = 0
         self._seats: set[Seat] = set()
         self._unnumbered = ""
         # The last that the probe said about device timing.
@@ -104,7 +109,7 @@ class Reports:
         is_unseen = not report["watched"] and (previous is None or _moved(previous, report))
         self._partial_until_ns = now_ns + _SILENCE_NS if is_unseen else 0
         reading.partial |= is_unseen
-        reading.marks += [
+        self._marks += [
             (Mark.ValueType(mark), time_ns - self._offset_ns)
             for mark, time_ns in report["marks"]
             if wire.STEP <= mark <= wire.GRAPH_LAUNCH and earliest_ns <= time_ns <= latest_ns
@@ -137,6 +142,7 @@ class Reports:
             times = {name: table[name] - self._offset_ns for name in ("start_ns", "end_ns")}
             reading.operations[seat] = columns | times
         self._rows = {}
+        self._hand_over_marks(reading, now_ns)
         if self._latest is None:
             return 0, 0
         report = self._latest
@@ -157,6 +163,14 @@ class Reports:
         reading.partial |= now_ns < self._partial_until_ns
         load, self._calls, self._watched_ns = (self._calls, self._watched_ns), 0, 0
         return load
+
+    def _hand_over_marks(self, reading: RankReading, now_ns: int) -> None:
+        """Launches of graphs are counted, so each must come from one source. The uprobes run first."""
+        if any(mark == wire.GRAPH_LAUNCH for mark, _ in reading.marks):
+            self._uprobe_launches_until_ns = now_ns + _UPROBES_TRUSTED_NS
+        repeated = wire.GRAPH_LAUNCH if now_ns < self._uprobe_launches_until_ns else None
+        reading.marks += [(mark, time_ns) for mark, time_ns in self._marks if mark != repeated]
+        self._marks = []
 
     def _seat(self, group: wire.GroupPlace, timing: int) -> Seat | None:
         counter = str(group.get("counter", ""))

@@ -9,6 +9,8 @@ from typing import Any
 
 # Reading the allocator's figures builds a large dictionary while holding the GIL.
 _ALLOCATOR_INTERVAL_NS = 900_000_000
+# Totals from another place in the step are at another level, so they are taken only after this long.
+_OVERDUE_NS = 4_000_000_000
 # CU_STREAM_CAPTURE_MODE_RELAXED
 _RELAXED = 2
 
@@ -42,6 +44,11 @@ class Allocator:
         """Read the totals on the training thread, if that is due."""
         self._is_training = True
         self._read(device)
+
+    def observe_if_overdue(self, device: int | None) -> None:
+        """The same outside backward passes, for when they have paused, as in an evaluation."""
+        if self._is_training and monotonic_ns() > self._due_ns + _OVERDUE_NS:
+            self._read(device)
 
     def take(self) -> dict[str, float]:
         """Return the totals as gauges, if there are new ones."""

@@ -17,8 +17,10 @@ from .device import prepare_thread
 from .flight_records import Record
 from .patches import Function, Patches
 
-# Dumps may take this share of the job's time. The default buffer of 2,000 entries takes 25 ms.
+# Dumps may take this share of a core. The default buffer of 2,000 entries takes 25 ms.
 _BUDGET_RATIO = 0.02
+# A dump holds the GIL while it waits for a lock or a core, too. In all it may hold it for this share.
+_HELD_RATIO = 0.05
 # A dump that takes longer than this is not repeated. That is a buffer of about 40,000 entries.
 _LONGEST_DUMP_S = 0.5
 # The watchdog looks at unfinished work every 100 ms.
@@ -48,23 +50,29 @@ class FlightRecorder:
     """Only the probe's thread calls it. `fault` says why there are no dumps."""
 
     def __init__(self, torch: Any) -> None:
-        self.fault = ""
         # Counts the dumps, so that each reader can tell a new one.
         self.dumps = 0
         # Set while collectives are timed.
         self.is_timing = False
         self._torch = torch
-        self._version = tuple(int(part) for part in torch.__version__.split(".")[:2])
+        self._version: tuple[int, ...] = ()
         self._record: Record | None = None
         self._next_dump_s = 0.0
         self._lock = threading.Lock()
         self._capturing: weakref.WeakSet[Any] = weakref.WeakSet()
         self._patches = Patches("captures of CUDA graphs")
+        # Work queued after the wrappers proves that a capture which began before them has ended.
+        self._queued: dict[str, int] | None = None
+        self._patches.attempt(self._install)
+        self.fault = self._patches.fault
+
+    def _install(self) -> None:
+        torch = self._torch
+        self._version = tuple(int(part) for part in torch.__version__.split(".")[:2])
         self._patches.wrap(torch.cuda.CUDAGraph, "capture_begin", self._capture_begin)
         self._patches.wrap(torch.cuda.CUDAGraph, "capture_end", self._capture_end)
         self._patches.apply(True)
-        # Work queued after this proves that a capture which began before the wrappers has ended.
-        self._queued = _queued(self._statuses()) if self.groups() else {}
+        self._queued = None if self.groups() else {}
 
     @property
     def has_safe_watchdog(self) -> bool:
@@ -108,6 +116,8 @@ class FlightRecorder:
             return None
         statuses = self._statuses()
         record = self._record
+        if self._queued is None:
+            self._queued = _queued(statuses)
         if _queued(statuses) == self._queued and not (record and record.has_unfinished_work()):
             return record
         if self.fault or (time.monotonic() < self._next_dump_s and not is_last):
@@ -117,12 +127,14 @@ class FlightRecorder:
         with self._lock:
             if self._capturing:
                 return None
+            held_since_s = time.monotonic()
             dump = self._dump(with_entries=True)
+            held_s = time.monotonic() - held_since_s
         record = self._record = Record(dump)
         self._queued = _queued(record.statuses)
         self.dumps += 1
         cost_s = time.thread_time() - started_s
-        self._next_dump_s = time.monotonic() + cost_s / _BUDGET_RATIO
+        self._next_dump_s = time.monotonic() + max(cost_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
         if cost_s > _LONGEST_DUMP_S:
             self.fault = f"a dump of the Flight Recorder takes {cost_s:.1f} s: lower TORCH_FR_BUFFER_SIZE"
         return record

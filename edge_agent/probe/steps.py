@@ -104,6 +104,7 @@ class Steps:
             # A loader inside a loader, or one that a prefetching thread drives, keeps no step waiting.
             if self._compiling() or data.state[1] or threading.get_ident() != self._trainer:
                 return original(loader)
+            self.patches.attempt(self.allocator.observe_if_overdue, self.loss.device)
             try:
                 data.start(monotonic_ns())
                 return original(loader)

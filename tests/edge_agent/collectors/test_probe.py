@@ -177,3 +177,18 @@ def test_a_link_put_in_the_sockets_place_is_not_followed(tmp_path, monkeypatch):
         listener.tick()
     assert "another file has taken its place" in listener.health.detail
     assert private.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_graphs_launch_is_marked_once_where_the_uprobes_see_it_too():
+    reports, launch = Reports(0), events.MARK_GRAPH_LAUNCH
+
+    def marks_after(seconds, from_uprobes):
+        now, reading = seconds * 10**9, RankReading(marks=list(from_uprobes))
+        _, text, rows = wire.split(report(time_ns=now, marks=[(launch, now), (events.MARK_STEP, now)]))
+        reports.add(text, rows, reading, now)
+        reports.finish(reading, now)
+        return [mark for mark, _ in reading.marks]
+
+    assert marks_after(1, [(launch, 1)]) == [launch, events.MARK_STEP]
+    assert marks_after(2, []) == [events.MARK_STEP]
+    assert marks_after(60, []) == [launch, events.MARK_STEP]

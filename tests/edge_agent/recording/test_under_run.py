@@ -111,6 +111,53 @@ def test_with_an_older_torch_the_job_is_paused_and_the_capture_says_when(job, tm
     assert outcome.start_utc_ns < pause["start_ns"] < pause["end_ns"] < outcome.end_utc_ns
 
 
+def test_a_trace_ends_when_the_job_has_grown_too_much(job, tmp_path):
+    job.switch_to("train")
+    grow = once_recording(lambda: job.do("ballast = b'x' * 300_000_000"))
+    _, types = capture(job.pid, tmp_path, "gpu_kernel", seconds=3, on_progress=grow)
+    job.do("del ballast")
+    assert types["gpu_kernel"].state == "partial" and "the job had grown by" in types["gpu_kernel"].message
+
+
+def test_a_profiler_whose_budget_cannot_be_kept_is_stopped(job, tmp_path):
+    job.do(
+        "part = sys.modules['_rankwatch_probe.profiler']; real = part.TraceBudget; part.TraceBudget = None"
+    )
+    job.switch_to("train")
+    _, types = capture(job.pid, tmp_path, "gpu_kernel", steps=2)
+    job.do("part.TraceBudget = real")
+    assert types["gpu_kernel"].state == "failed"
+    job.wait_until_as_before()
+
+
+def test_a_capture_leaves_cuptis_teardown_off(job, tmp_path):
+    job.do(
+        "changes = []; sys.addaudithook(lambda event, args: event == 'os.putenv' and changes.append(args))"
+    )
+    job.switch_to("train")
+    capture(job.pid, tmp_path, "gpu_kernel", steps=1)
+    assert "CUPTI" not in job.value("str(changes)")
+
+
+def test_a_memory_capture_follows_only_a_sample_of_small_blocks(job, tmp_path):
+    """Following each of them made a Trainer's steps up to 17 times as long."""
+    job.switch_to("lambda: (train(), kept.append([object() for _ in range(100_000)]))")
+    outcome, _ = capture(job.pid, tmp_path, "memory", steps=4)
+    job.switch_to("serve")
+    job.do("kept.clear()")
+    # 400,000 live blocks are three times what the hooks can follow.
+    assert outcome.state == "ok"
+    assert report_on(tmp_path)["memory"][0]["growth"][0]["bytes"] > 4 * 100_000 * 8
+
+
+def test_a_step_in_parts_with_one_backward_pass_is_one_step(job, tmp_path):
+    """ZeRO-3 steps its optimizer once for each part of the model."""
+    job.switch_to("lambda: (train(), optimizer.step(), optimizer.step())")
+    capture(job.pid, tmp_path, "gpu_kernel", steps=3)
+    (trace,) = report_on(tmp_path)["ranks"]
+    assert {row["count"] for row in trace["top_operators"] if row["name"] == "aten::addmm"} == {3 * 2 * 2}
+
+
 def test_censuses_by_the_clock_count_the_steps(job, tmp_path):
     job.switch_to("train_and_leak")
     capture(job.pid, tmp_path, "memory", seconds=1)
