@@ -30,6 +30,8 @@ _LIBRARIES = sys.stdlib_module_names - {"code", "profile", "test", "trace"} | {
 }
 # The command line by which multiprocessing spawns a process.
 _SPAWN = Frame("<string>", 1, "<module>")
+# What `torch.compile` and `torch.fx` write. Its names differ from rank to rank.
+_GENERATED = re.compile(r"torchinductor_|/inductor_cache/|^<eval_with_key>|(^|/)c[a-z2-7]{51}\.py$")
 _NATIVE = re.compile(r"\.(so[\d.]*|dylib|dll|pyd|c|cc|cpp|cu|h|hpp|rs|pyx|S)$|^\?\?$|^python[\d.]*$")
 
 
@@ -52,13 +54,21 @@ def is_own(frame: Frame) -> bool:
     path = frame.file.replace("\\", "/")
     installed = _INSTALLED.match(path) or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
     is_ours = "edge_agent/probe/" in path or path.startswith(("<frozen ", "<_rankwatch_probe"))
-    installed = installed or frame == _SPAWN
+    installed = installed or frame == _SPAWN or _GENERATED.search(path)
     return bool(path) and not (installed or is_ours or is_native(frame))
 
 
 def brief(frame: Frame) -> str:
     """Spell a frame without the folder that its library is installed in."""
     return str(frame._replace(file=_INSTALLED.sub("", frame.file.replace("\\", "/"))))
+
+
+@lru_cache(maxsize=1 << 16)
+def portable(frame: Frame) -> Frame:
+    """Return what the frame has in common with that of the same code on another node, in another folder."""
+    if _GENERATED.search(frame.file):
+        return Frame("", 0, "compiled code")
+    return frame._replace(file=frame.file.replace("\\", "/").rpartition("/")[2])
 
 
 def culprit(stack: Stack) -> str:

@@ -42,7 +42,10 @@ _BLOCKING_CALLS = {
 _SIGNS = {
     wait: re.compile(rf"(^|/)({sign})")
     for wait, sign in {
-        Wait.COLLECTIVE: r"torch/distributed/(?!checkpoint/|elastic/)|torch/nn/parallel/distributed\.py"
+        # The rest of `torch.distributed` computes: DTensor's dispatch, for one, can be the bottleneck.
+        Wait.COLLECTIVE: r"torch/distributed/(distributed_c10d|c10d_logger|nn/functional)\.py"
+        r"|torch/distributed/.*_collectives\w*\.py"
+        r"|torch/distributed/(?!checkpoint/|elastic/).*:\w*wait\w*$|torch/nn/parallel/distributed\.py"
         r"|deepspeed/comm/|horovod/",
         Wait.GPU: r"torch/cuda/(__init__|streams)\.py",
         Wait.BACKWARD: r"torch/autograd/(__init__|graph)\.py",

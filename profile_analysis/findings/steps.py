@@ -17,7 +17,8 @@ def _rows(profile: RankProfile, *endings: str) -> list[int]:
 
 def slow_steps(profile: RankProfile) -> list[Finding]:
     steps, rows = profile.steps, _rows(profile, "slow")
-    if not rows:
+    # What repeats in a server is its batches, which are as long as their requests make them.
+    if not rows or (steps.source == "pattern" and not profile.trains):
         return []
     typical_us = float(np.median(steps.duration))
     worst = max(rows, key=lambda row: steps.duration[row])

@@ -105,6 +105,9 @@ def _ledger(document: _Document, path: Path) -> Ledger:
             amounts[:, row, columns[number]] += size, blocks
     steps = [census.step for census in censuses]
     seen = [census.step if census.steps_seen is None else census.steps_seen for census in censuses]
+    # The probe gives no count until it has seen a step end.
+    if before := next((row for row, count in enumerate(seen) if count is not None), 0):
+        seen[:before] = [0] * before
     time_ns = np.maximum.accumulate([census.time_ns for census in censuses])
     return Ledger(
         time_s=(time_ns - time_ns[0]) / 1e9,

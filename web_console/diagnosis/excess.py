@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from profile_analysis.findings.python import is_blocking_io
-from profile_analysis.frames import Frame, Stack, brief, is_own, place
+from profile_analysis.frames import Frame, Stack, brief, is_own, place, portable
 from profile_analysis.thread_time import ThreadTime
 from profile_analysis.waits import Wait, wait_of
 
@@ -37,8 +37,12 @@ def doing(stack: Stack) -> Wait | None:
     return None if wait == Wait.BLOCKED else wait
 
 
+def _own_frame(stack: Stack) -> Frame:
+    return next(filter(is_own, stack), stack[0])
+
+
 def _keys(stack: Stack) -> tuple[_Key, _Key]:
-    line = next(filter(is_own, stack), stack[0])
+    line = portable(_own_frame(stack))
     return _Key(doing(stack), line), _Key(doing(stack), line._replace(line=0))
 
 
@@ -53,7 +57,7 @@ def _shares(time: ThreadTime, keys_of: Callable[[Stack], set[_Key]]) -> defaultd
 
 def _keys_of_all_frames(stack: Stack) -> set[_Key]:
     wait = doing(stack)
-    return {_Key(wait, each) for frame in stack for each in (frame, frame._replace(line=0))}
+    return {_Key(wait, each) for frame in map(portable, stack) for each in (frame, frame._replace(line=0))}
 
 
 @dataclass(frozen=True)
@@ -83,7 +87,7 @@ class Excess:
         )
         words = place(stack)
         if worst != _keys(stack)[0]:
-            words = f"{brief(worst.frame)}, most of all in {words}"
+            words = f"{brief(_own_frame(stack)._replace(line=0))}, most of all in {words}"
         return Excess(ours, theirs, stack, words, here[worst], there[worst])
 
     @property

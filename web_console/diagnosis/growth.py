@@ -9,6 +9,7 @@ from profile_analysis.ledger import Ledger
 from profile_analysis.memory import HOST
 from profile_analysis.units import percent, size
 from rankwatch.anomalies import Cause
+from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import Case, found, inconclusive
 from web_console.diagnosis.fragmentation import explain_fragmentation
@@ -52,9 +53,13 @@ def explain_growth(case: Case) -> Diagnosis:
     if where is None or rates[where] <= _EXPLAINED_RATIO * growth:
         if on_gpu and (fragmented := explain_fragmentation(analysis, rank, growth)):
             return fragmented
+        if not any(pool.ledger and (pool.device != HOST) == on_gpu for pool in analysis.pools):
+            pool = "GPU" if on_gpu else "host"
+            raise RankwatchError(f"The {pool} memory of rank {rank} was not traced: {case.trouble(rank)}")
         outside = "NCCL, or a library's own CUDA allocator" if on_gpu else "native code, or a child process"
+        summary = f"No Python stack of rank {rank} kept enough during the capture to account for the growth."
         return inconclusive(
-            f"No Python stack of rank {rank} kept enough during the capture to account for the growth.",
+            " ".join([summary, *case.captured[rank].notes]),
             [f"The memory may be held where no stack is recorded: by {outside}.", _HISTORY_ADVICE],
         )
     by_step = step_time_s and any(_counts_steps(pool.ledger) for pool in analysis.pools if pool.ledger)

@@ -17,7 +17,10 @@ from web_console.diagnosis.plan import uses_gpus
 _EXPLAINED_RATIO = 1 / 3
 _LEAST_SHARE = 0.02
 # These slow whatever runs, so a function is where they show and not what to fix.
-_CAUSES_OUTSIDE = (Cause.GPU_THERMAL, Cause.GPU_CLOCKS, Cause.GPU_SLOW, Cause.CPU_THROTTLED)
+_CAUSES_OUTSIDE = (
+    *(Cause.GPU_THERMAL, Cause.GPU_CLOCKS, Cause.GPU_SLOW),
+    *(Cause.CPU_THROTTLED, Cause.STORAGE, Cause.NETWORK, Cause.PYTHON_GC),
+)
 
 
 def explain_slow_rank(case: Case) -> Diagnosis:

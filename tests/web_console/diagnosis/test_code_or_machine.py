@@ -152,3 +152,27 @@ def test_a_hang_on_a_loader_with_no_worker_in_sight_blames_no_line(tmp_path):
     files = {0: {"stacks.json": stacks_json(GATHERING)}, 1: {"stacks.json": stacks_json(LOADING)}}
     diagnosis = examined(tmp_path, files, kind="hang")
     assert (diagnosis.state, diagnosis.HasField("location")) == ("inconclusive", False)
+
+
+@pytest.mark.parametrize(
+    "frame",
+    ["call (/tmp/torchinductor_u/ab/c{}.py:88)", "forward (/{}/site-packages/a.py:5)", "f (/{}/layers.py:5)"],
+)
+def test_a_starved_node_is_not_cleared_because_its_code_is_in_another_folder(tmp_path, frame):
+    ours, theirs = (f"{ON_DEVICE};{frame.format(name)}" for name in ("here", "there"))
+    culprit, peer = rank((100, ours, 1), contention=2.5), rank((40, theirs, 1), (60, GATHERING, 0))
+    diagnosis = diagnosed(tmp_path, culprit, peer, cause="cpu_contention")
+    assert (diagnosis.state, diagnosis.cause, diagnosis.cleared_ranks) == ("done", "", [])
+    assert "torchinductor" not in diagnosis.location.file
+
+
+@pytest.mark.parametrize("cause", ["storage", "python_gc"])
+def test_a_cause_that_samples_have_shown_is_not_taken_for_the_code(tmp_path, cause):
+    diagnosis = diagnosed(tmp_path, rank((40, COMPUTING, 1), (60, SCORING, 0)), HEALTHY, cause=cause)
+    assert (diagnosis.location.function, diagnosis.cause, diagnosis.advice) == ("score", "", [])
+
+
+def test_dtensors_own_work_is_no_wait_for_a_collective(tmp_path):
+    sharding = f"{ON_DEVICE};propagate (/v/site-packages/torch/distributed/tensor/_sharding_prop.py:9)"
+    diagnosis = diagnosed(tmp_path, rank((40, COMPUTING, 1), (60, sharding, 1)), HEALTHY)
+    assert diagnosis.state == "done" and "in propagate (" in diagnosis.summary

@@ -244,7 +244,8 @@ def test_a_leak_on_every_rank_is_named_and_no_peer_is_captured(tmp_path):
 def test_a_leak_is_judged_by_the_step_in_a_job_that_the_capture_slows(tmp_path):
     """Steps of 0.1 s take 3 s, so most censuses show no growth, and a second shows a thirtieth."""
     steps = [second // 3 for second in range(13)]
-    rank = censuses(steps, keep=[step << 16 for step in steps])
+    # The probe has no count before the first step's end.
+    rank = censuses([step or None for step in steps], keep=[step << 16 for step in steps])
     evidence = {"bytes_per_s": 10 << 16, "step_time_s": 0.1}
     diagnosis = examined(tmp_path, {1: rank}, evidence, kind="memory_growth", pool="host")
     assert (
@@ -256,6 +257,12 @@ def test_a_leak_is_judged_by_the_step_in_a_job_that_the_capture_slows(tmp_path):
 def test_a_line_that_holds_little_of_the_growth_is_not_blamed(tmp_path):
     diagnosis = leak(tmp_path, {1: censuses(log=range(0, 8 << 10, 1 << 10))}, 1e6)
     assert (diagnosis.state, diagnosis.HasField("location")) == ("inconclusive", False)
+
+
+def test_memory_that_was_not_traced_is_not_said_to_be_outside_python(tmp_path):
+    files = {1: censuses(log=range(0, 8 << 10, 1 << 10))}
+    with pytest.raises(RankwatchError, match="GPU memory of rank 1 was not traced"):
+        examined(tmp_path, files, {"bytes_per_s": 1e6}, kind="memory_growth", pool="gpu")
 
 
 def test_a_steps_own_tensors_are_no_leak_when_there_are_few_censuses(tmp_path):
