@@ -52,6 +52,7 @@ _RANK_MEASURES = (
     m.MEASURE_NIC_TRANSMIT_WAITS_PER_S,
     m.MEASURE_NIC_CONGESTION_NOTICES_PER_S,
 )
+_RATE = m.MEASURE_NIC_LINK_BYTES_PER_S
 # Each read is a command to the adapter's firmware.
 _PERIOD_S = 5.0
 _CPU_RATIO = 0.002
@@ -80,7 +81,7 @@ class InfinibandCollector:
         self._rank_ports: dict[Rank, tuple[int, list[str]]] = {}
 
     def collect(self, tick: Tick) -> Health:
-        """Add each port, and its errors and congestion to the ranks that may use it."""
+        """Add each port, and its errors, congestion and rate to the ranks that may use it."""
         fresh: dict[str, DeviceReading] = {}
         wanted = self._reader.busy or self._pace.due(tick.end_ns)
         if wanted and (sweep := self._reader.result(tick.end_ns, _WAIT_S)):
@@ -98,6 +99,10 @@ class InfinibandCollector:
             for measure in _RANK_MEASURES if fresh else ():
                 if values := [fresh[p].samples[measure] for p in ports if measure in fresh[p].samples]:
                     reading.samples[measure] = sum(values)
+            if links := [fresh[p].samples for p in ports if p in fresh and _RATE in fresh[p].samples]:
+                reading.samples[_RATE] = sum(
+                    each[_RATE] * each.get(m.MEASURE_NIC_LINK_UP, 1) for each in links
+                )
         return self._health
 
     def close(self) -> None:
@@ -173,7 +178,7 @@ def _link(folder: str) -> Samples:
         samples[m.MEASURE_NIC_LINK_UP] = float(b"ACTIVE" in procfs.read(f"{folder}/state"))
     with suppress(OSError, ValueError):
         gigabits = float(procfs.read(f"{folder}/rate").partition(b" Gb/sec")[0])
-        samples[m.MEASURE_NIC_LINK_BYTES_PER_S] = gigabits * 1e9 / 8
+        samples[_RATE] = gigabits * 1e9 / 8
     return samples
 
 

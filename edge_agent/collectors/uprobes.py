@@ -56,6 +56,8 @@ class _Watch:
         if self.tracker.sees_torch:
             others = self._overlap.without_torch_calls(others, self.session.torch_code)
         self.tracker.add(others)
+        if not self.needs_nccl:
+            self.tracker.forget_nccl_calls()
 
     def fill(self, tick: Tick, reading: RankReading) -> Load | None:
         """Add the tick's events to the reading. Return their cost, if the probes were on throughout."""

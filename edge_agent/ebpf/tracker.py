@@ -66,6 +66,11 @@ class Tracker:
         for each in self._torch:
             each.job = job
 
+    def forget_nccl_calls(self) -> None:
+        """Drop the groups that only NCCL's own calls have shown. Their numbers would stand still."""
+        for group in self._groups:
+            group.gone |= group.seat.source == "nccl"
+
     def add(self, happened: Iterable[Event]) -> None:
         """Take in events, in the order of the ring."""
         for event in happened:

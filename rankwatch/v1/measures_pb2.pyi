@@ -98,7 +98,7 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     MEASURE_NIC_RECEIVE_BYTES_PER_S: _Measure.ValueType  # 83
     MEASURE_NIC_TRANSMIT_BYTES_PER_S: _Measure.ValueType  # 84
     MEASURE_NIC_LINK_BYTES_PER_S: _Measure.ValueType  # 85
-    """The negotiated rate."""
+    """The negotiated rate. For a rank, the sum over those of its ports that are up."""
     MEASURE_NIC_LINK_UP: _Measure.ValueType  # 86
     """1 while the port is active, else 0."""
     MEASURE_NIC_TRANSMIT_WAITS_PER_S: _Measure.ValueType  # 87
@@ -198,7 +198,7 @@ MEASURE_NIC_ERRORS_PER_S: Measure.ValueType  # 82
 MEASURE_NIC_RECEIVE_BYTES_PER_S: Measure.ValueType  # 83
 MEASURE_NIC_TRANSMIT_BYTES_PER_S: Measure.ValueType  # 84
 MEASURE_NIC_LINK_BYTES_PER_S: Measure.ValueType  # 85
-"""The negotiated rate."""
+"""The negotiated rate. For a rank, the sum over those of its ports that are up."""
 MEASURE_NIC_LINK_UP: Measure.ValueType  # 86
 """1 while the port is active, else 0."""
 MEASURE_NIC_TRANSMIT_WAITS_PER_S: Measure.ValueType  # 87

@@ -77,6 +77,7 @@ class JobSummary(_message.Message):
     MISSING_BATCHES_FIELD_NUMBER: _builtins.int
     DROPPED_EVENTS_FIELD_NUMBER: _builtins.int
     SLOWER_SINCE_UTC_NS_FIELD_NUMBER: _builtins.int
+    REPLAYS_GRAPHS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """healthy, anomalous, partial (some ranks are not measured), unmeasured (no steps are seen),
     no_data (its nodes are silent), ended, or lost (silent for so long that it was forgotten).
@@ -99,6 +100,8 @@ class JobSummary(_message.Message):
     """With enqueue times: since when steps have been as much longer as one slow GPU would make them, for no known
     reason. Zero otherwise. It may be too little for a `slowdown`, and enough to order device times.
     """
+    replays_graphs: _builtins.bool
+    """Its steps are launches of CUDA graphs, inside which device times show nothing."""
     @_builtins.property
     def job(self) -> _events_pb2.Job: ...
     @_builtins.property
@@ -125,10 +128,11 @@ class JobSummary(_message.Message):
         missing_batches: _builtins.int = ...,
         dropped_events: _builtins.int = ...,
         slower_since_utc_ns: _builtins.int = ...,
+        replays_graphs: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s", "_timing", b"_timing", "job", b"job", "step_time_s", b"step_time_s", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s", "_timing", b"_timing", "clocks", b"clocks", "dropped_events", b"dropped_events", "job", b"job", "late_batches", b"late_batches", "missing_batches", b"missing_batches", "open_anomalies", b"open_anomalies", "ranks_reporting", b"ranks_reporting", "repeated_batches", b"repeated_batches", "restarts", b"restarts", "slower_since_utc_ns", b"slower_since_utc_ns", "state", b"state", "step_time_s", b"step_time_s", "steps", b"steps", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s", "_timing", b"_timing", "clocks", b"clocks", "dropped_events", b"dropped_events", "job", b"job", "late_batches", b"late_batches", "missing_batches", b"missing_batches", "open_anomalies", b"open_anomalies", "ranks_reporting", b"ranks_reporting", "repeated_batches", b"repeated_batches", "replays_graphs", b"replays_graphs", "restarts", b"restarts", "slower_since_utc_ns", b"slower_since_utc_ns", "state", b"state", "step_time_s", b"step_time_s", "steps", b"steps", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__step_time_s: _TypeAlias = _typing.Literal["step_time_s"]  # noqa: Y015
     _WhichOneofArgType__step_time_s: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s"]  # noqa: Y015

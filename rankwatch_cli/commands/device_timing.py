@@ -12,7 +12,7 @@ from rankwatch_cli.options import Json
 from rankwatch_cli.terminal import new_console, plain, print_anomaly, print_json
 
 # The last times take this long to become a verdict.
-_VERDICT_S = 6.0
+_VERDICT_S = 8.0
 
 
 def command(

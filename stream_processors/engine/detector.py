@@ -9,6 +9,8 @@ import numpy as np
 from rankwatch._columns import Array, Columns
 from rankwatch._thresholds import Thresholds
 from rankwatch.anomalies import Cause, Kind, Severity
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.arrays import typical
 from stream_processors.engine.pace import Pace
 from stream_processors.engine.windows import Windows
 
@@ -17,6 +19,8 @@ Evidence = Mapping[str, float | str | bool | None]
 STRAGGLER, DEVICE_STRAGGLER, LATE_CALLS = "straggler", "device_straggler", "late_calls"
 # A server replays a graph for each token, in less than this, and takes longer whenever its batch grows.
 _LONGEST_TOKEN_S = 0.1
+# A job that trains keeps its GPU busy for at least this share of its usual step.
+_BUSY_RATIO = 0.5
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,10 @@ class View:
         """Tell whether a longer step means trouble. It does not for slices of time, nor for a server."""
         basis, pace = self.windows.steps.basis, self.pace
         if basis == "graphs" and not self.windows.graphs.trains:
-            return pace.usual_s >= _LONGEST_TOKEN_S * pace.operations
+            # A server with few requests has long gaps between its graphs, in which its GPU is idle.
+            used = typical(self.windows.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
+            is_idle = used * self.windows.steps.window.step_time() < _BUSY_RATIO * pace.usual_s
+            return pace.usual_s >= _LONGEST_TOKEN_S * pace.operations and not is_idle
         return basis != "slices"
 
 

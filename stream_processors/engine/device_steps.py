@@ -6,6 +6,7 @@ from rankwatch._columns import Array, Columns
 from stream_processors.engine import device_waits
 from stream_processors.engine.arrays import append, median, select, widen
 from stream_processors.engine.clocks import Clocks
+from stream_processors.engine.feeds import PROBE_DURATIONS
 from stream_processors.engine.frame import POINT_TO_POINT
 from stream_processors.engine.overlap import Overlap
 from stream_processors.engine.roster import Feed, Roster, Seats
@@ -127,6 +128,9 @@ class DeviceSteps:
         cuts = np.append(np.fmin(self._cut, cuts[0]), cuts[:ready])
         self._cut = cuts[-1]
         rows = device_waits.match_durations(self._held, seats)
+        if self.feed != PROBE_DURATIONS:
+            # Other feeds' rows start when the GPU began them, which says nothing of the host.
+            rows["host_late"][:] = np.nan
         rows["step"] = cuts.searchsorted(rows["time"]) - 1
         # One step more is kept while learning, which needs more than a step to look at.
         spare = step_s * 2 * (len(self.window) < _LEARNING_STEPS)

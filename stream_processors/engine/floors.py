@@ -80,7 +80,7 @@ class Floors:
     rate: Array
     since: Array
     stopped: Array
-    # When it was last steady. Checkpoints of the first release lack this.
+    # When it was last steady.
     steady_at: Array = field(default_factory=lambda: np.zeros(0))
 
     def __post_init__(self) -> None:

@@ -23,7 +23,6 @@ class Graphs:
         # By rank, -1 before its first launch.
         self._seat = np.zeros(0, np.int64)
         # In job time.
-        self.launched = -np.inf
         self._marked = -np.inf
         self._gap_s = 0.0
 
@@ -48,7 +47,6 @@ class Graphs:
             self._marked = now
         if not count:
             return operations
-        self.launched = now
         launches = select(marks, is_launch)
         self._seat = widen(self._seat, len(roster), -1)
         for rank in distinct(launches["rank"][self._seat[launches["rank"]] < 0]).tolist():

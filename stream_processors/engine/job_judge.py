@@ -195,6 +195,7 @@ class JobJudge(Judge):
             missing_batches=self.intake.missing(),
             dropped_events=self._life.dropped_events,
             slower_since_utc_ns=self._slower_since_ns(),
+            replays_graphs=windows.replays_graphs,
         )
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(windows, self.job.id))

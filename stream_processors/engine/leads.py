@@ -49,7 +49,27 @@ def busier_gpu(windows: Windows) -> Explanation | None:
 
 
 def troubled_link(windows: Windows) -> Explanation | None:
-    """Return the nodes whose RDMA ports count errors, which includes a link that goes down."""
+    """Return the nodes whose RDMA ports are down, run below their peers' rate, or count errors."""
+    return _narrow_link(windows) or _link_with_errors(windows)
+
+
+def _narrow_link(windows: Windows) -> Explanation | None:
+    measure = Measure.MEASURE_NIC_LINK_BYTES_PER_S
+    rates = np.where(windows.live, windows.gauges.latest(measure), np.nan)
+    # The upper median, so that one of two nodes can stand out.
+    usual = -median(-rates, lower=True)
+    if not len(ranks := np.flatnonzero(rates < usual)):
+        return None
+    name, rate = MEASURE_NAMES[measure], rates[ranks].min()
+    advice = (
+        f"A lead, not a verdict: {wording.listing(windows.roster.node_names(ranks))}: the RDMA ports that "
+        f"are up carry {rate * 8e-9:,.0f} Gb/s, against {usual * 8e-9:,.0f} elsewhere. Look with ibstat for "
+        "one that is down or has come up at a lower rate."
+    )
+    return Explanation(evidence={name: rate, f"peer_{name}": float(usual)}, advice=(advice,))
+
+
+def _link_with_errors(windows: Windows) -> Explanation | None:
     measure = Measure.MEASURE_NIC_ERRORS_PER_S
     errors = np.nan_to_num(windows.gauges.smoothed(measure)) * windows.live
     if errors.max(initial=0) < LEAST_NIC_ERRORS_PER_S:

@@ -68,7 +68,11 @@ class Calls:
             return None
         past = slice(-steps - before, -steps)
         return Change(
-            float(start[past][0]), float(start[-steps]), typical(length[past]), typical(length[-steps:]), steps
+            float(start[past][0]),
+            float(start[-steps]),
+            typical(length[past]),
+            typical(length[-steps:]),
+            steps,
         )
 
     def _sides(self, wanted: Array) -> dict[tuple[int, int, int], Array]:
@@ -85,7 +89,7 @@ class Calls:
         }
 
     def messages(self, seats: Seats, ranks: Array) -> Iterator[tuple[int, int, Array, Array]]:
-        """Yield each sender and receiver among some ranks, with the times of the sends and of the receives."""
+        """Yield each sender and receiver among some ranks, with the times of their sends and receives."""
         sides = self._sides(np.isin(seats.rank, ranks))
         by_place = {
             (int(seats.group[seat]), int(seats.group_rank[seat]), op, peer): (int(seats.rank[seat]), times)

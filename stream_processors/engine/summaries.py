@@ -14,6 +14,7 @@ from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summ
 from stream_processors.engine import wording
 from stream_processors.engine.arrays import median, widen
 from stream_processors.engine.graphs import GRAPH_FEED
+from stream_processors.engine.waiting import spinning_gpus
 from stream_processors.engine.windows import Windows
 
 FORMAT_VERSION = 1
@@ -23,7 +24,7 @@ _RANKS_PER_MESSAGE = 1024
 # So that a job's summary fits in a Kafka message.
 _MAX_CLOCKS = 4096
 _MAX_TROUBLES = 16
-# Heartbeats and watchdogs use less than this share of a core, or of a GPU's memory bandwidth.
+# Heartbeats and watchdogs use less than this share of a core.
 _IDLE_RATIO = 0.03
 # With device times beside the hosts', a rank's figures are the medians of this many steps.
 _DEVICE_STEPS = 8
@@ -70,6 +71,12 @@ def blind_spots(windows: Windows, timing: str) -> list[str]:
             "The job replays CUDA graphs, and nothing inside a graph is seen, even with device times: a host "
             "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."
         ]
+    elif windows.has_device_times and len(untimed := windows.untimed_ranks()):
+        numbers = windows.roster.numbers(untimed)
+        found.append(
+            f"There are no device times for {wording.verb(numbers, 'rank', 'ranks')} "
+            f"{wording.listing(numbers)}: a slow GPU there cannot be named."
+        )
     if last.timing == Timing.TIMING_ENQUEUE and (lone := [s[0] for s in last.stages if len(s) == 1]):
         numbers = windows.roster.numbers(np.array(lone))
         found.append(
@@ -120,12 +127,8 @@ def warnings(windows: Windows) -> list[str]:
 
 def hang_hint(windows: Windows, job_id: str) -> list[str]:
     """For an unmeasured job with idle ranks, say how to see whether it hung before it was watched."""
-    read = windows.gauges.smoothed
-    # A kernel that waits for a peer keeps its GPU and a core busy, and moves no memory.
-    spinning = (read(Measure.MEASURE_GPU_UTILIZATION_RATIO) > 1 - _IDLE_RATIO) & (
-        read(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) < _IDLE_RATIO
-    )
-    idle = widen(spinning | (read(Measure.MEASURE_CPU_USED_RATIO) < _IDLE_RATIO), len(windows.live), False)
+    # A rank that waits for a kernel keeps a core busy.
+    idle = spinning_gpus(windows) | (windows.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO) < _IDLE_RATIO)
     if windows.size < 2 or not (count := np.count_nonzero(idle & windows.live)):
         return []
     return [

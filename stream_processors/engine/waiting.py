@@ -1,12 +1,18 @@
 """Follows who waits for whom in a stalled job, to the ranks that wait for nobody."""
 
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch.v1.events_pb2 import DeviceQueue, Timing
+from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.windows import Windows
+
+# A GPU that spins or is stuck runs a kernel all the time, and hardly touches its memory. One that works does.
+_BUSY_GPU_RATIO = 0.9
+QUIET_MEMORY_RATIO = 0.03
 
 _SEES_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
 
@@ -106,12 +112,25 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
     )
 
 
+def spinning_gpus(windows: Windows) -> Array:
+    """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
+    gauges = windows.gauges
+    gpus = [labels.get("gpu_uuid") for labels in windows.roster.members.labels]
+    users = Counter(gpus)
+    return np.asarray(
+        (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
+        & (gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= QUIET_MEMORY_RATIO)
+        & np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
+    )
+
+
 def _not_started(windows: Windows, queue: Array) -> Array:
     """Tell by rank whether its GPU has reached none of the operations that its host has queued."""
     seats, ranks = windows.roster.seats, len(windows.roster)
     found = np.zeros(ranks, bool)
     unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
-    if not unreached.any():
+    # A GPU that waits inside a graph has not reached what its host queued after the graph, either.
+    if windows.replays_graphs or not unreached.any():
         return found
     # One source may know of a group what another does not.
     group = np.unique([channel.group for channel in seats.channels], return_inverse=True)[1][seats.channel]

@@ -7,7 +7,7 @@ import numpy as np
 from rankwatch._columns import Array, Columns
 from rankwatch._thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch, Timing
-from stream_processors.engine.arrays import distinct, select
+from stream_processors.engine.arrays import distinct, select, widen
 from stream_processors.engine.clocks import Clocks
 from stream_processors.engine.coverage import Coverage
 from stream_processors.engine.device_steps import DeviceSteps
@@ -23,6 +23,8 @@ from stream_processors.engine.steps import LastSteps, Steps
 _TRUE_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
 # Above this share of failed checks, a group's matching is wrong and not just noisy.
 _UNMATCHED_RATIO = 0.25
+# A rank with device times in none of this many steps is not being timed.
+_TIMED_STEPS = 8
 
 
 class Windows:
@@ -134,6 +136,13 @@ class Windows:
     def device_window(self) -> StepWindow | None:
         """The steps of those device times, if the last evaluation added to them."""
         return self.device.window if self.device and self.device.window.fresh else None
+
+    def untimed_ranks(self) -> Array:
+        """Return the living ranks that have no figures in the last steps of the latest device times."""
+        timed = np.zeros(0, bool)
+        if self.device and len(self.device.window):
+            timed = np.isfinite(self.device.window["own"][-_TIMED_STEPS:]).any(0)
+        return np.flatnonzero(self.live & ~widen(timed, len(self.live), False))
 
     @property
     def replays_graphs(self) -> bool:

@@ -43,7 +43,9 @@ class Looks:
             self._found.add(result.id)
 
     def _order(self, job: JobSummary, now: float) -> None:
-        if job.timing != "enqueue" or (self.spans and now < self.spans[-1][1] + _VERDICT_S):
+        if job.timing != "enqueue" or job.replays_graphs:
+            return
+        if self.spans and now < self.spans[-1][1] + _VERDICT_S:
             return
         if not all(self._slowdowns.values()) or (self._found and now >= self.spans[-1][0] + _AGAIN_AFTER_S):
             begin = now + _ORDER_S

@@ -38,6 +38,7 @@ ROUTES = [
     (Right.CAPTURE, "PUT", "/api/v1/captures/{capture_id}/baseline"),
     (Right.CAPTURE, "DELETE", "/api/v1/captures/{capture_id}/baseline"),
     (Right.CAPTURE, "PUT", "/api/v1/captures/{capture_id}/files/{path}"),
+    (Right.CAPTURE, "POST", "/api/v1/device-timing"),
     (Right.SILENCE, "POST", "/api/v1/silences"),
     (Right.SILENCE, "DELETE", "/api/v1/silences/{silence_id}"),
     (Right.OTLP, "POST", "/v1/traces"),

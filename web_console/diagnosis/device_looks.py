@@ -87,7 +87,7 @@ class DeviceLooks:
                     self._consider_job(job, tasks)
 
     def _consider_job(self, job: JobSummary, tasks: asyncio.TaskGroup) -> None:
-        if not (_is_seen_from_outside(job) and self._policy.covers(job.job.name, Kind.STRAGGLER)):
+        if not (_has_use_for_a_look(job) and self._policy.covers(job.job.name, Kind.STRAGGLER)):
             return
         if self._under_way < _MAX_LOOKS_AT_ONCE and self._has_become_slower(job):
             self._begin(job, tasks).slower_look_s = self._clock()
@@ -116,7 +116,7 @@ class DeviceLooks:
             return
         looks, summary = self._jobs.get(record.job_id), self._history.job(record.job_id)
         if not (
-            summary and _is_seen_from_outside(summary.job) and self._policy.covers(record.job, record.kind)
+            summary and _has_use_for_a_look(summary.job) and self._policy.covers(record.job, record.kind)
         ):
             return
         slowdown = (record.id, record.started_at.seconds)
@@ -154,5 +154,5 @@ class DeviceLooks:
             self._under_way -= 1
 
 
-def _is_seen_from_outside(job: JobSummary) -> bool:
-    return job.timing == "enqueue" and job.step_time_s > 0
+def _has_use_for_a_look(job: JobSummary) -> bool:
+    return job.timing == "enqueue" and job.step_time_s > 0 and not job.replays_graphs

@@ -1,6 +1,5 @@
 """Finds a job that has stopped moving, and the ranks that the others wait for."""
 
-from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,16 +10,13 @@ from rankwatch.v1.events_pb2 import DeviceQueue, ProcessState, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.detector import Finding, Verdict, View
-from stream_processors.engine.waiting import Waits, trace_waits
+from stream_processors.engine.waiting import QUIET_MEMORY_RATIO, Waits, spinning_gpus, trace_waits
 
 _SUBJECT = "job"
 # A stall must outlast this many steps, however long they are.
 _STEPS = 3
 # A rank that uses less of a core than this is not saving a checkpoint or compiling.
 _IDLE_RATIO = 0.02
-# A GPU that spins or is stuck runs a kernel all the time, and hardly touches its memory. One that works does.
-_BUSY_GPU_RATIO = 0.9
-_QUIET_MEMORY_RATIO = 0.03
 
 # For each cause: what the culprits do, in the singular and the plural, and the advice.
 _WORDS = {
@@ -117,14 +113,14 @@ class HangDetector:
         stepping = view.pace.steps > 0
         # No rank can be saving a checkpoint while its GPU has work queued, or spins.
         everyone = np.count_nonzero(windows.live) == windows.size
-        blocked = everyone and bool((waits.queued | _spinning(view))[windows.live].all())
+        blocked = everyone and bool((waits.queued | spinning_gpus(windows))[windows.live].all())
         if not victims.any():
             # With enqueue times, hosts that all stopped at the same collective show no wait. A server does
             # the same when it is idle, so only a job that trains, or whose GPUs spin, can hang that way.
             last = windows.last_steps
             trains = last.basis == "marks" or (last.basis == "backward" and not waits.queue_known.any())
             traffic = windows.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[windows.live]
-            working = np.all(traffic > _QUIET_MEMORY_RATIO)
+            working = np.all(traffic > QUIET_MEMORY_RATIO)
             stopped = (blocked and bool(last.basis)) or (trains and not working)
             unseen = last.timing == Timing.TIMING_ENQUEUE and stopped and not view.stalled
             victims = windows.live & ~culprits & unseen
@@ -166,7 +162,7 @@ class HangDetector:
                 return cause, ranks
         culprits = (waits.absent & windows.live) | waits.stuck | unrecorded
         culprits |= waits.not_started
-        on_gpu = waits.stuck | waits.not_started | _spinning(view)
+        on_gpu = waits.stuck | waits.not_started | spinning_gpus(windows)
         return Cause.GPU_STUCK if culprits.any() and on_gpu[culprits].all() else Cause.UNKNOWN, culprits
 
     def _describe(self, view: View, waits: Waits, cause: Cause, culprits: Array, victims: Array) -> Finding:
@@ -214,18 +210,6 @@ class HangDetector:
             },
             advice=(advice,),
         )
-
-
-def _spinning(view: View) -> Array:
-    """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
-    gauges = view.windows.gauges
-    gpus = [labels.get("gpu_uuid") for labels in view.windows.roster.members.labels]
-    users = Counter(gpus)
-    return np.asarray(
-        (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
-        & (gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= _QUIET_MEMORY_RATIO)
-        & np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
-    )
 
 
 def _how_to_find(view: View, waits: Waits) -> str:

@@ -86,7 +86,9 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     roster, roles = view.windows.roster, view.windows.steps.habits.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(roster), np.nan)
-    doubted = without(np.union1d(roles.lone_stages(), view.late_hosts), roster.indexes(list(view.named_by(STRAGGLER))))
+    doubted = without(
+        np.union1d(roles.lone_stages(), view.late_hosts), roster.indexes(list(view.named_by(STRAGGLER)))
+    )
     if not len(doubted):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))

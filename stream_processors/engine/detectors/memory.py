@@ -121,7 +121,9 @@ def _follow_run(run: list[float], view: View, *, goes_on: bool) -> float:
 @dataclass
 class _State:
     # By the measure's name, the fields of its `Floors`.
+    # The first release refuses a field that it does not know there, so `steady_at` is kept apart.
     tracks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    steady_at: dict[str, Array] = field(default_factory=dict)
     # The present run of steps of any kind, and that of marks. Only marks prove that loading is over: weights
     # that are broadcast layer by layer make a pattern, too.
     stepping: list[float] = field(default_factory=list)
@@ -134,25 +136,34 @@ class MemoryDetector:
     name = "memory"
 
     def __init__(self) -> None:
-        self.state = _State()
+        self._state = _State()
         self._floors: dict[int, Floors] = {}
+
+    @property
+    def state(self) -> _State:
+        """What is checkpointed, with the floors as they are now."""
+        for measure, floors in self._floors.items():
+            track = self._state.tracks[MEASURE_NAMES[measure]] = dict(vars(floors))
+            self._state.steady_at[MEASURE_NAMES[measure]] = track.pop("steady_at")
+        return self._state
 
     def evaluate(self, view: View) -> Verdict | None:
         """Take in the samples, and judge whenever a bucket has ended."""
-        windows = view.windows
-        if self.state.tracks and not self._floors:
+        windows, state = view.windows, self._state
+        if state.tracks and not self._floors:
             for measure, name in MEASURE_NAMES.items():
-                if name in self.state.tracks:
-                    self._track(measure, Floors(**self.state.tracks[name]))
+                if name in state.tracks:
+                    steady_at = state.steady_at.get(name, np.zeros(0))
+                    self._floors[measure] = Floors(**state.tracks[name], steady_at=steady_at)
         sampled = _extremes(view.samples, len(windows.roster))
         stepped = windows.marked or windows.steps.window.fresh > 0
-        stepping_since = _follow_run(self.state.stepping, view, goes_on=stepped)
-        marking_since = _follow_run(self.state.marking, view, goes_on=windows.marked)
-        settled = view.pace.steps > 0 or bool(self.state.stepping) or not len(windows.roster.seats.rank)
+        stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
+        marking_since = _follow_run(state.marking, view, goes_on=windows.marked)
+        settled = view.pace.steps > 0 or bool(state.stepping) or not len(windows.roster.seats.rank)
         closed = False
         for measure in sampled:
             if measure not in self._floors:
-                self._track(measure, Floors.empty(view.utc_s))
+                self._floors[measure] = Floors.empty(view.utc_s)
         for measure, floors in self._floors.items():
             floors.grow(len(windows.roster))
             if view.replaced:
@@ -191,10 +202,6 @@ class MemoryDetector:
             elif np.isnan(rate).all():
                 verdict.cleared.add(pool.name)
         return verdict
-
-    def _track(self, measure: int, floors: Floors) -> None:
-        self._floors[measure] = floors
-        self.state.tracks[MEASURE_NAMES[measure]] = vars(floors)
 
     def _accept_runaways(self, view: View, pool: _Pool, since: float) -> None:
         """Find growth that was there from the first step, and cannot wait for the buckets of a minute."""

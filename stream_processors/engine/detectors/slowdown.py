@@ -153,6 +153,12 @@ def _how_to_look(view: View) -> str:
         return "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
     halfway = (view.windows.steps.window.step_time(BASELINE_STEPS) + view.pace.usual_s) / 2
     if device and len(device.window) >= BASELINE_STEPS and device.window.step_time(BASELINE_STEPS) >= halfway:
+        if untimed := view.windows.roster.numbers(view.windows.untimed_ranks()):
+            return (
+                f"Device times are missing for {wording.verb(untimed, 'rank', 'ranks')} "
+                f"{wording.listing(untimed)}, and no other rank stands out. Look at those GPUs first: "
+                "the job's warnings give any reason that their agents have."
+            )
         return "Device times of these slower steps show no rank that stands out."
     return (
         "Host times cannot show one slow GPU or link. Device times can, with no restart: "

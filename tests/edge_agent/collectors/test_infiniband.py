@@ -60,7 +60,12 @@ def test_data_counts_in_words_and_errors_reach_the_ranks_that_use_rdma(collector
     tick, _ = collect(collector, [RANK, WITHOUT_RDMA], 100)
     assert tick.devices["mlx5_0:1"].samples[m.MEASURE_NIC_TRANSMIT_BYTES_PER_S] == 4e7
     assert tick.devices["mlx5_1:1"].samples[m.MEASURE_NIC_LINK_UP] == 0
-    assert tick.ranks[RANK].samples == {m.MEASURE_NIC_ERRORS_PER_S: 3, m.MEASURE_NIC_TRANSMIT_WAITS_PER_S: 0}
+    rates = [each.samples[m.MEASURE_NIC_LINK_BYTES_PER_S] for each in tick.devices.values()]
+    assert tick.ranks[RANK].samples == {
+        m.MEASURE_NIC_ERRORS_PER_S: 3,
+        m.MEASURE_NIC_TRANSMIT_WAITS_PER_S: 0,
+        m.MEASURE_NIC_LINK_BYTES_PER_S: sum(rates) - 50e9,
+    }
     assert tick.ranks[WITHOUT_RDMA].samples == {}
 
 

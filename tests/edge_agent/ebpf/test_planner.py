@@ -71,7 +71,7 @@ def plan_with(monkeypatch, library, kind, symbol, code):
 
     def changed(self, pattern):
         found = function(self, pattern)
-        return (code and found._replace(code=code)) if re.search(symbol, pattern) else found
+        return (code and found._replace(code=code)) if found and re.search(symbol, pattern) else found
 
     monkeypatch.setattr(Library, "function", changed)
     with library.open("rb") as file:

@@ -183,6 +183,8 @@ def test_sampled_device_times_add_to_the_full_feed(every, named):
     results = feed(keep_rows(batches, lambda rows, timed: ~timed | (rows["seq"] % every == 0)))
     assert job_summaries(results)[-1].step_time_s == pytest.approx(0.5 * 1.39, rel=0.05)
     assert {rank for record in records(results) for rank in record.ranks} in ({5}, set(named or ()))
+    # Such rows start on the GPU, so they cannot show a late host.
+    assert not any("host_lateness_s" in record.evidence.fields for record in records(results))
 
 
 def test_a_slow_gpu_on_a_node_with_no_agent_gets_no_other_blamed():
@@ -219,3 +221,26 @@ def test_a_busy_stage_at_its_power_cap_is_not_compared_with_idle_stages():
 
     job = replace(CUDA, layout="pipeline", group_size=1, steps=55, faults=slow(kind="slowdown", size=0.1))
     assert not records(feed(with_samples(simulate(job), samples)))
+
+
+@pytest.mark.parametrize(("onset", "steps"), [(0, 40), (20, 85)])
+def test_a_slow_gpu_that_is_not_timed_is_not_cleared_by_the_times_of_the_others(onset, steps):
+    faults = slow(5, size=0.4, onset=onset)
+    batches = list(
+        simulate(replace(CUDA, ranks_per_node=4, device_times="always", steps=steps, faults=faults))
+    )
+    list(keep_rows([each for each in batches if each.node.endswith("1")], lambda rows, timed: ~timed))
+    results = feed(batches)
+    assert "no device times for ranks 4" in job_summaries(results)[-1].warnings[1]
+    for found in incidents(results):
+        assert found.advice[0].startswith("Device times are missing for ranks 4")
+    assert verdicts(incidents(results)) == [("slowdown", [])] * bool(onset)
+
+
+def test_a_port_that_is_down_is_a_lead_for_a_slowdown():
+    job = replace(CUDA, ranks_per_node=4, steps=75, faults=slow(5, size=0.4, onset=20))
+    rates = with_samples(
+        simulate(job), lambda rank: {Measure.MEASURE_NIC_LINK_BYTES_PER_S: 350e9 if rank < 4 else 400e9}
+    )
+    (found,) = incidents(feed(rates))
+    assert "are up carry 2,800 Gb/s, against 3,200 elsewhere" in found.advice[1]

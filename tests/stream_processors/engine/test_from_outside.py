@@ -75,7 +75,9 @@ def test_sends_and_receives_name_the_late_host_of_a_stage_with_no_replica(rank):
 
 def test_they_also_name_a_late_host_in_the_last_stage_of_a_pipeline_with_replicas():
     faults = slow(2, kind="slow_host", size=0.8, onset=25)
-    assert verdicts(incidents(watched(steps=50, stages=2, faults=faults, **LONE_STAGES))) == [("straggler", [2])]
+    assert verdicts(incidents(watched(steps=50, stages=2, faults=faults, **LONE_STAGES))) == [
+        ("straggler", [2])
+    ]
 
 
 @pytest.mark.parametrize("sync", ["step", "loss", "logger"])
@@ -98,6 +100,14 @@ def test_a_server_whose_graphs_take_longer_under_load_has_no_slowdown():
     assert not records(
         watched(step_s=0.04, steps=800, graph_from=0, faults=slow(kind="slowdown", size=0.5, onset=150))
     )
+
+
+@pytest.mark.parametrize(("utilization", "found"), [(0.05, []), (0.95, [("slowdown", [])])])
+def test_longer_gaps_between_graphs_are_a_slowdown_only_on_busy_gpus(utilization, found):
+    job = replace(CUDA, steps=90, graph_from=0, faults=slow(kind="slowdown", size=0.5, onset=20))
+    results = feed(with_samples(simulate(job), lambda rank: gpus(utilization, 0.4)))
+    assert verdicts(incidents(results)) == found
+    assert job_summaries(results)[-1].replays_graphs
 
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp and tensor", "expert", "pipeline and tensor"])

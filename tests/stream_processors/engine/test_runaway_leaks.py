@@ -134,9 +134,11 @@ def test_a_runaway_is_found_after_a_checkpoint_of_this_release_or_the_first(at_s
     batches, first, second = one_process(ramp(0.5, 0.12, 70), seconds=150), Engine(), Engine()
     feed(batches[:at_s], first, finish=False)
     saved = checkpoints.decode(first.checkpoint(key_of(batches[0])))
+    tracks = saved["detectors"]["memory"]["tracks"]
+    # The first release must be able to take the job over, and refuses any other field.
+    fields = {"filling", "low", "high", "steady", "climbing", "tooth", "fell", "horizon", "rate", "since"}
+    assert [set(track) for track in tracks.values()] == [{*fields, "stopped"}]
     if released:
-        tracks = saved["detectors"]["memory"]["tracks"]
-        del tracks[next(iter(tracks))]["steady_at"]
         saved["detectors"]["memory"] = {"tracks": tracks}
     second.restore(key_of(batches[0]), checkpoints.encode(saved))
     (found,) = incidents(feed(batches[at_s - 5 :], second))

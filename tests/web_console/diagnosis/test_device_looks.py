@@ -77,6 +77,7 @@ async def test_each_run_of_an_nccl_job_gets_one_early_look(console):
     await console.has("gloo", timing="blocking")
     await console.has("timed", timing="device_duration")
     await console.has("young", steps=3)
+    await console.has("graphs", replays_graphs=True)
     assert await console.due() == ["j"]
     await console.finish()
     assert await console.due(after_s=3600) == []
