@@ -1,5 +1,6 @@
 """From a fault in the real caching allocator to its line, on the timed GPU. A benchmark times it."""
 
+import json
 import os
 
 import pytest
@@ -30,7 +31,7 @@ def test_a_leak_and_fragmentation_are_told_apart_and_each_gets_its_line(outcomes
         need_root()
     record = outcomes[case].record
     diagnosis = record["diagnosis"]
-    assert (record["ranks"], diagnosis["state"]) == ([case.ranks - 1], "done"), record
+    assert (record["ranks"], diagnosis["state"]) == ([case.ranks - 1], "done"), json.dumps(record)
     assert diagnosis["location"]["file"].endswith(f"{case.name}.py")
     assert diagnosis["location"]["line"] == case.line
     is_fragmented = case.fault == "fragmentation"
