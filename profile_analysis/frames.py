@@ -54,8 +54,8 @@ def is_own(frame: Frame) -> bool:
     path = frame.file.replace("\\", "/")
     installed = _INSTALLED.match(path) or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
     is_ours = "edge_agent/probe/" in path or path.startswith(("<frozen ", "<_rankwatch_probe"))
-    installed = installed or frame == _SPAWN or _GENERATED.search(path)
-    return bool(path) and not (installed or is_ours or is_native(frame))
+    generated = frame == _SPAWN or _GENERATED.search(path)
+    return bool(path) and not (installed or is_ours or generated or is_native(frame))
 
 
 def brief(frame: Frame) -> str:

@@ -139,9 +139,9 @@ class Windows:
 
     def untimed_ranks(self) -> Array:
         """Return the living ranks that have no figures in the last steps of the latest device times."""
-        timed = np.zeros(0, bool)
+        timed: Array = np.zeros(0, bool)
         if self.device and len(self.device.window):
-            timed = np.isfinite(self.device.window["own"][-_TIMED_STEPS:]).any(0)
+            timed = np.asarray(np.isfinite(self.device.window["own"][-_TIMED_STEPS:]).any(0))
         return np.flatnonzero(self.live & ~widen(timed, len(self.live), False))
 
     @property
