@@ -229,7 +229,8 @@ class _Arm(_Machine):
         values = [self._value(instruction, operand) for operand in operands]
         if re.fullmatch(r"lda?xr|(ld|st)add[al]*", name):
             self.facts.atomic.add(values[-1])
-        elif name in ("mov", "movz"):
+        # These two masks widen a small argument, as x86's movzx does.
+        elif name in ("mov", "movz") or (name == "and" and values[2] in map(_constant, (0xFF, 0xFFFF))):
             return {operands[0].reg: values[1]}
         elif name == "movk" and values[0].origin == "zero":
             kept = values[0].offset & ~(0xFFFF << operands[1].shift.value)

@@ -59,6 +59,10 @@ def arm(*words):
         ("EM_AARCH64", arm(0x91448013, 0x94000100, 0xB946DE60, 0xD65F03C0), {member(0x1206DC)}),
         # bl; ldr x0, [x0, #8]; ret
         ("EM_AARCH64", arm(0x94000100, 0xF9400400, 0xD65F03C0), {Value(Value("unknown", 8))}),
+        # and w0, w7, #0xff; ret
+        ("EM_AARCH64", arm(0x12001CE0, 0xD65F03C0), {Value(7)}),
+        # and w0, w7, #0xf0; ret
+        ("EM_AARCH64", arm(0x121C0CE0, 0xD65F03C0), {Value("unknown")}),
     ],
 )
 def test_arguments_are_followed_and_what_is_not_understood_is_unknown(machine, code, returned):
