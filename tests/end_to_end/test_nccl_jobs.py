@@ -12,12 +12,8 @@ from tests.end_to_end import on_timed_gpus as gpus
 from tests.end_to_end.on_timed_gpus import CULPRIT
 from tests.servers import rankwatch
 
-pytestmark = [
-    pytest.mark.live,
-    pytest.mark.light,
-    pytest.mark.timeout(600),
-    pytest.mark.parametrize("layout", ["ddp", "fsdp"]),
-]
+pytestmark = [pytest.mark.live, pytest.mark.light, pytest.mark.timeout(600)]
+each_layout = pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 
 
 def verdict(watched, kind, ranks=None):
@@ -33,6 +29,7 @@ def is_healthy_and_measured(watched, timing):
     assert abs(watched.step_time_error()) < 0.05
 
 
+@each_layout
 def test_from_outside(tmp_path, layout):
     need_uprobes()
     with (
@@ -51,6 +48,7 @@ def test_from_outside(tmp_path, layout):
         assert {rank for _, rank in watched.named()} == {CULPRIT}
 
 
+@each_layout
 def test_a_look_names_a_slow_gpu(tmp_path, layout):
     """Once by the command that the slowdown gives, and once by the early look of `--diagnose`."""
     need_uprobes()
@@ -72,6 +70,7 @@ def test_a_look_names_a_slow_gpu(tmp_path, layout):
             assert watched.named() == {("straggler", CULPRIT)}
 
 
+@each_layout
 def test_with_device_timing(tmp_path, layout):
     mode = gpus.DEVICE_TIMING
     with gpus.started(tmp_path, layout, mode) as job, gpus.watched(tmp_path, job, mode) as watched:
@@ -85,3 +84,13 @@ def test_with_device_timing(tmp_path, layout):
         job.stuck_gpu(CULPRIT)
         assert verdict(watched, "hang", [CULPRIT])["cause"] == "gpu_stuck"
         assert {rank for _, rank in watched.named()} == {CULPRIT}
+
+
+def test_a_gpu_that_is_stuck_inside_a_graph_is_a_hang_with_no_name(tmp_path):
+    need_uprobes()
+    with gpus.started(tmp_path, "graph", gpus.OUTSIDE) as job:
+        job.wait_for_steps(12)
+        with gpus.watched(tmp_path, job, gpus.OUTSIDE) as watched:
+            is_healthy_and_measured(watched, "enqueue")
+            job.stuck_gpu(CULPRIT)
+            assert "inside a CUDA graph" in verdict(watched, "hang", [])["advice"][0]

@@ -1,5 +1,6 @@
 import itertools
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -15,6 +16,7 @@ from edge_agent.observer import COLLECTORS, Observer
 from edge_agent.settings import AgentSettings
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
+from stream_processors import engine
 from tests.edge_agent.collectors.nvml_stand_in import (
     MIB,
     NOT_AVAILABLE,
@@ -103,6 +105,19 @@ def test_a_rank_gets_the_state_of_the_gpu_where_it_holds_most(start):
     assert tick.ranks[A].samples[m.MEASURE_GPU_THROTTLE_REASONS] == SW_THERMAL_SLOWDOWN
     assert tick.ranks[A].samples[m.MEASURE_GPU_SM_CLOCK_HZ] == 1.11e9
     assert tick.ranks[B].samples[m.MEASURE_GPU_THROTTLE_REASONS] == 0
+
+
+def test_a_rank_gets_every_measure_of_its_gpu_that_the_engine_reads(start):
+    gpus, read = start()
+    gpus.set(0, gpm=1, gpm_2=91, gpm_5=55)
+    gpus.set_processes(0, {A.pid: MIB})
+    read(A)
+    tick, _ = read(A)
+    source = "".join(path.read_text() for path in Path(engine.__file__).parent.rglob("*.py"))
+    wanted = {getattr(m, name) for name in re.findall(r"MEASURE_GPU_\w+", source)}
+    wanted &= tick.devices[GPU0].samples.keys()
+    assert m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO in wanted
+    assert wanted <= tick.ranks[A].samples.keys()
 
 
 def test_ranks_that_share_a_gpu_do_not_each_report_its_power(start):
