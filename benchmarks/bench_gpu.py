@@ -6,6 +6,7 @@ hang PyTorch's own timeout of ten minutes.
 
 import argparse
 import json
+import math
 import sqlite3
 import tempfile
 import threading
@@ -26,8 +27,9 @@ HEALTHY_S = 40
 HOST_DELAY_S = 0.1
 # Enough to lengthen a step of each layout by a fifth or more, though most of them overlap their transfers.
 LINK_FACTOR = 100
-# How long to wait for a verdict that has not come, and for a fault that has ended to be resolved.
-PATIENCE_S = 90
+# How long to wait for a verdict that has not come, and for a fault that has ended to be resolved. A slow link
+# makes tensor-parallel steps last 5 s, and it takes a dozen before a look and a dozen in it.
+PATIENCE_S = 180
 
 
 class Row(NamedTuple):
@@ -63,17 +65,31 @@ class Session:
                 yield
 
     def judge(
-        self, case: str, verdict: Verdict, *, seconds: float = PATIENCE_S, steps: int | None = None
+        self, case: str, verdict: Verdict, *, seconds: float = math.inf, steps: int | None = None
     ) -> None:
         if record := verdict.record:
             names = f"rank {', '.join(map(str, record['ranks']))}" if record["ranks"] else "no name"
             after = f"{verdict.after_steps} steps" if steps else f"{verdict.after_s:.0f} s"
             is_met = verdict.after_steps <= steps if steps else verdict.after_s <= seconds
             self.note(case, f"{record['kind']} ({record['cause']}), {names}, after {after}", is_met=is_met)
+        else:
+            self.note(case, f"{self._open_kinds()}; no verdict", is_met=False)
+
+    def judge_by_device_times(self, case: str, kind: str, ranks: list[int] | None, **target: int) -> None:
+        """Nothing inside a graph is timed, so there the target is that the job says so."""
+        if self._layout != "graph":
+            self.judge(case, self.watched.verdict(kind, ranks, PATIENCE_S), **target)
             return
-        kinds = ", ".join(each["kind"] for each in self.watched.anomalies(state="open")) or "nothing"
-        says_so = [each for each in self.watched.job()["warnings"] if "graph" in each]
-        self.note(case, f"{kinds}; {says_so[0] if says_so else 'no verdict'}", is_met=bool(says_so))
+        if kind == "hang":
+            self.judge(case, self.watched.verdict(kind, [], PATIENCE_S), **target)
+        else:
+            time.sleep(HEALTHY_S)
+        says_so = any("graph" in each for each in self.watched.job()["warnings"])
+        outcome = f"{self._open_kinds()}; {'says' if says_so else 'does not say'} that graphs are not timed"
+        self.note(case, outcome, is_met=says_so)
+
+    def _open_kinds(self) -> str:
+        return ", ".join(each["kind"] for each in self.watched.anomalies(state="open")) or "nothing"
 
     def healthy(self) -> None:
         time.sleep(HEALTHY_S)
@@ -114,27 +130,24 @@ def diagnose(session: Session) -> None:
     watched.wait_for_timing("enqueue")
     time.sleep(10)
     with session.planted("slow_gpu", 1.2, 1):
-        session.judge("GPU 20% slow", watched.verdict("straggler", [CULPRIT], PATIENCE_S), seconds=60)
+        session.judge_by_device_times("GPU 20% slow", "straggler", [CULPRIT], seconds=60)
     session.recover()
     watched.wait_for_timing("enqueue")
     with session.planted("slow_link", LINK_FACTOR, 1):
-        session.judge("slow link", watched.verdict("network_fault", None, PATIENCE_S))
+        session.judge_by_device_times("slow link", "network_fault", None)
 
 
 def slow_from_the_start(session: Session) -> None:
-    session.judge(
-        "GPU always 20% slow", session.watched.verdict("straggler", [CULPRIT], PATIENCE_S), seconds=60
-    )
+    session.judge_by_device_times("GPU always 20% slow", "straggler", [CULPRIT], seconds=60)
 
 
 def device_timing(session: Session) -> None:
-    watched = session.watched
     session.healthy()
     with session.planted("slow_gpu", 1.1, 1):
-        session.judge("GPU 10% slow", watched.verdict("straggler", [CULPRIT], PATIENCE_S), steps=20)
+        session.judge_by_device_times("GPU 10% slow", "straggler", [CULPRIT], steps=20)
     session.recover()
     with session.planted("stuck_gpu", True, False):
-        session.judge("stuck GPU", watched.verdict("hang", [CULPRIT], PATIENCE_S), seconds=45)
+        session.judge_by_device_times("stuck GPU", "hang", [CULPRIT], seconds=45)
 
 
 PARTS = {
