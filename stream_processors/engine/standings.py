@@ -41,9 +41,12 @@ class Standings:
             seat = progress["seat"]
             known = np.isfinite(self.reported.take(seat))
             for numbers, name in zip(self._numbers, ("entered", "completed", "awaited_peer"), strict=True):
-                self.moved = self.moved or bool(
-                    np.count_nonzero((numbers.take(seat) != progress[name]) & known)
-                )
+                before = numbers.take(seat)
+                changed = (before != progress[name]) & known
+                if name == "completed":
+                    # The probe looks this up only once a rank has stalled, which is no sign of progress.
+                    changed &= (before >= 0) & (progress[name] >= 0)
+                self.moved = self.moved or bool(np.count_nonzero(changed))
                 numbers[seat] = progress[name]
             self.device_queue[seat] = progress["device_queue"]
             self.reported[seat] = now

@@ -39,6 +39,18 @@ def without_queues(batches):
         yield batch
 
 
+def test_learning_what_has_completed_does_not_put_a_hang_off():
+    def known_late(batches):
+        batches = list(batches)
+        for batch in batches:
+            if batch.end_ns < batches[-1].end_ns - 40e9:
+                batch.progress.completed = np.full(len(batch.progress.completed) // 8, -1).tobytes()
+            yield batch
+
+    [usual], [late] = (incidents(stalled(change=each)) for each in (iter, known_late))
+    assert (late.kind, late.started_at) == ("hang", usual.started_at)
+
+
 @pytest.mark.parametrize("job", [*LAYOUTS.values(), LONE_STAGES, {"graph_from": 0}])
 def test_the_step_time_is_right_within_twelve_steps(job):
     job = run(replace(CUDA, steps=12, **job))
