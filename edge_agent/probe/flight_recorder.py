@@ -21,6 +21,8 @@ from .patches import Function, Patches
 _BUDGET_RATIO = 0.02
 # A dump holds the GIL while it waits for a lock or a core, too. In all it may hold it for this share.
 _HELD_RATIO = 0.05
+# The shares hold over about this long, so that one slow dump leaves no gap in the times.
+_AVERAGED_OVER_S = 10.0
 # A dump that takes longer than this is not repeated. That is a buffer of about 40,000 entries.
 _LONGEST_DUMP_S = 0.5
 # The watchdog looks at unfinished work every 100 ms.
@@ -134,7 +136,7 @@ class FlightRecorder:
         self._queued = _queued(record.statuses)
         self.dumps += 1
         cost_s = time.thread_time() - started_s
-        self._next_dump_s = time.monotonic() + max(cost_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
+        self._next_dump_s = next_dump_s(self._next_dump_s, time.monotonic(), cost_s, held_s)
         if cost_s > _LONGEST_DUMP_S:
             self.fault = f"a dump of the Flight Recorder takes {cost_s:.1f} s: lower TORCH_FR_BUFFER_SIZE"
         return record
@@ -187,6 +189,11 @@ class FlightRecorder:
                 self._capturing.discard(graph)
 
         return capture_end
+
+
+def next_dump_s(due_s: float, now_s: float, cpu_s: float, held_s: float) -> float:
+    """Return when the dump after this one is due. As in a token bucket, some unused time is saved."""
+    return max(due_s, now_s - _AVERAGED_OVER_S) + max(cpu_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
 
 
 def _queued(statuses: dict[str, dict[str, int]]) -> dict[str, int]:
