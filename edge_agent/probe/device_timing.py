@@ -85,22 +85,13 @@ class DeviceTiming:
 
     def _new_rows(self, record: Record, groups: set[int]) -> Iterator[tuple[int, bytes]]:
         """A row starts when the host queued the operation: PyTorch does not keep when the GPU began it."""
-        reported, self._reported = self._reported, set()
+        reported, self._reported = self._reported, set(record.timed)
         to_monotonic_ns = time.monotonic_ns() - time.time_ns()
-        for group, work in record.timed():
-            queued_ns = work.outcome["time_created_ns"]
-            self._reported.add(key := (work.outcome["record_id"], queued_ns))
-            if key in reported or queued_ns < self._since_ns or group not in groups:
-                continue
-            op, peer, size = work.describe()
-            start_ns = queued_ns + to_monotonic_ns
-            end_ns = start_ns + max(int(work.outcome["duration_ms"] * 1e6), 0)
-            number = UNKNOWN if work.is_message else work.number
-            if op:
-                yield (
-                    start_ns,
-                    wire.ROW.pack(group, wire.DEVICE_DURATION, op, number, start_ns, end_ns, peer, size),
-                )
+        for key, (group, op, number, queued_ns, length_ns, peer, size) in record.timed.items():
+            if op and key not in reported and queued_ns >= self._since_ns and group in groups:
+                start_ns = queued_ns + to_monotonic_ns
+                row = (op, UNKNOWN if number is None else number, start_ns, start_ns + length_ns, peer, size)
+                yield start_ns, wire.ROW.pack(group, wire.DEVICE_DURATION, *row)
 
 
 def _place(group: NcclGroup) -> wire.GroupPlace:

@@ -6,11 +6,14 @@ while the job captures a CUDA graph.
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import threading
 import time
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from .device import prepare_thread
@@ -25,6 +28,8 @@ _HELD_RATIO = 0.05
 _AVERAGED_OVER_S = 10.0
 # A dump that takes longer than this is not repeated. That is a buffer of about 40,000 entries.
 _LONGEST_DUMP_S = 0.5
+# A dump unpacks into a container for each 12 to 15 of its bytes.
+_BYTES_PER_CONTAINER = 8
 # The watchdog looks at unfinished work every 100 ms.
 _WATCHDOG_S = 0.3
 # From here on the events that a dump asks about are cached. Before, the watchdog may free them meanwhile.
@@ -130,9 +135,10 @@ class FlightRecorder:
             if self._capturing:
                 return None
             held_since_s = time.monotonic()
-            dump = self._dump(with_entries=True)
+            data = self._dump(with_entries=True)
             held_s = time.monotonic() - held_since_s
-        record = self._record = Record(dump)
+        with _room_for_garbage(len(data) // _BYTES_PER_CONTAINER):
+            record = self._record = Record(self._load(data), record)
         self._queued = _queued(record.statuses)
         self.dumps += 1
         cost_s = time.thread_time() - started_s
@@ -146,9 +152,11 @@ class FlightRecorder:
         self._patches.discard()
         self._record = None
 
-    def _dump(self, *, with_entries: bool) -> dict[str, Any]:
-        function = self._torch._C._distributed_c10d._dump_nccl_trace
-        dump: dict[str, Any] = pickle.loads(function(with_entries, False, False))
+    def _dump(self, *, with_entries: bool) -> bytes:
+        return bytes(self._torch._C._distributed_c10d._dump_nccl_trace(with_entries, False, False))
+
+    def _load(self, data: bytes) -> dict[str, Any]:
+        dump: dict[str, Any] = pickle.loads(data)
         if dump.get("nccl_comm_state"):
             self.fault = (
                 "with this NCCL a dump of the Flight Recorder also dumps each communicator, which can hang"
@@ -157,7 +165,7 @@ class FlightRecorder:
 
     def _statuses(self) -> dict[str, dict[str, int]]:
         """Return each group's latest numbers. This takes microseconds, and makes no CUDA call."""
-        return {} if self.refusal() else self._dump(with_entries=False).get("pg_status", {})
+        return {} if self.refusal() else self._load(self._dump(with_entries=False)).get("pg_status", {})
 
     def _wait_for_watchdog(self) -> None:
         deadline_s = time.monotonic() + _WATCHDOG_S
@@ -189,6 +197,23 @@ class FlightRecorder:
                 self._capturing.discard(graph)
 
         return capture_end
+
+
+@contextmanager
+def _room_for_garbage(containers: int) -> Iterator[None]:
+    """Put off garbage collection while so many containers come and go.
+
+    Each that lived through one would count towards a full collection, which stops a job for 0.1 s or more.
+    The collector is not switched off: the job may do that itself meanwhile, or fork.
+    """
+    usual = gc.get_threshold()[0]
+    raised = usual and usual + containers
+    gc.set_threshold(raised)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == raised:
+            gc.set_threshold(usual)
 
 
 def next_dump_s(due_s: float, now_s: float, cpu_s: float, held_s: float) -> float:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Optional
 
 from . import wire
 
 Entry = dict[str, Any]
+# Group, operation (or 0), number (none for a message), Unix time of queueing, length, peer and bytes.
+Timed = tuple[int, int, Optional[int], int, int, int, int]
 
 # Looked for in this order in a name without underscores, since `all_reduce_barrier` is a barrier.
 _OPS = (
@@ -70,57 +71,74 @@ class Queue(NamedTuple):
 
 
 class Record:
-    """One dump. A group is known by the `uid` of its backend."""
+    """What one dump says. A group is known by the `uid` of its backend.
 
-    def __init__(self, dump: dict[str, Any]) -> None:
+    It keeps none of the dump's containers, and its own are plain tuples, which the collector does not track.
+    Thousands of long-lived containers a second would bring on full garbage collections in the job.
+    """
+
+    def __init__(self, dump: dict[str, Any], previous: Record | None = None) -> None:
         self.statuses: dict[str, dict[str, int]] = dump.get("pg_status", {})
-        self._works: dict[int, list[Work]] = {}
+        by_group: dict[int, list[Work]] = {}
         for entry in dump.get("entries", ()):
-            works = self._works.setdefault(entry["pg_id"], [])
+            works = by_group.setdefault(entry["pg_id"], [])
             if works and _numbers(works[-1].outcome) == _numbers(entry):
                 works[-1].entries.append(entry)
             else:
                 works.append(Work(entry))
-
-    def timed(self) -> Iterator[tuple[int, Work]]:
-        """Yield each finished work whose length is known, with its group."""
-        for group, works in self._works.items():
+        self._queues = {
+            int(group): _queue(status, by_group.get(int(group), []))
+            for group, status in self.statuses.items()
+        }
+        # Each finished work whose length is known, under a key that is the same in every dump.
+        self.timed: dict[tuple[int, int], Timed] = {}
+        known = previous.timed if previous else {}
+        for group, works in by_group.items():
             for work in works:
-                if "duration_ms" in work.outcome:
-                    yield group, work
+                if "duration_ms" in (outcome := work.outcome):
+                    key = outcome["record_id"], outcome["time_created_ns"]
+                    self.timed[key] = known.get(key) or _timed(group, work)
 
     def has_unfinished_work(self) -> bool:
         """Tell whether a later dump could say more, even if the host queues nothing."""
-        return any(self.queue(group).state > wire.QUEUE_EMPTY for group in self._works)
+        return any(queue.state > wire.QUEUE_EMPTY for queue in self._queues.values())
 
     def queue(self, group: int) -> Queue:
         """Return how far the GPU has got."""
-        status = self.statuses.get(str(group))
-        if status is None:
-            return Queue(wire.QUEUE_UNSPECIFIED)
-        last, works = status["last_enqueued_collective"], self._works.get(group, [])
-        # What comes after the last work that was queued went into a graph, or is still being launched.
-        queued = max((place + 1 for place, work in enumerate(works) if work.number == last), default=0)
-        if not queued:
-            # Other groups' entries have pushed this group's out.
-            return Queue(
-                wire.QUEUE_EMPTY if last == status["last_completed_collective"] else wire.QUEUE_UNSPECIFIED
-            )
-        retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
-        # Unbatched messages have streams of their own, so later work can pass them. But they look the same
-        # when they went into a graph. Collectives end in order.
-        passed = [work for work in works[:retired] if work.is_message and not work.outcome["retired"]]
-        unfinished = [work for work in passed if work.outcome["state"] == "started"] + works[retired:queued]
-        if not unfinished:
-            return Queue(wire.QUEUE_UNSPECIFIED if passed else wire.QUEUE_EMPTY)
-        state = wire.QUEUE_PENDING
-        if any(work.outcome["state"] == "started" for work in unfinished):
-            state = wire.QUEUE_STARTED
-        # Untimed work never shows as started. Timing stays on, so all work after timed work is timed.
-        elif status.get("last_started_collective", -1) >= 0 and unfinished[0].outcome["state"] == "scheduled":
-            state = wire.QUEUE_NOT_STARTED
-        collective = next((work.number for work in unfinished if not work.is_message), None)
-        return Queue(state, collective, unfinished[0].describe()[1])
+        return self._queues.get(group, Queue(wire.QUEUE_UNSPECIFIED))
+
+
+def _timed(group: int, work: Work) -> Timed:
+    op, peer, size = work.describe()
+    length_ns = max(int(work.outcome["duration_ms"] * 1e6), 0)
+    number = None if work.is_message else work.number
+    return group, op, number, work.outcome["time_created_ns"], length_ns, peer, size
+
+
+def _queue(status: dict[str, int], works: list[Work]) -> Queue:
+    last = status["last_enqueued_collective"]
+    # What comes after the last work that was queued went into a graph, or is still being launched.
+    queued = max((place + 1 for place, work in enumerate(works) if work.number == last), default=0)
+    if not queued:
+        # Other groups' entries have pushed this group's out.
+        return Queue(
+            wire.QUEUE_EMPTY if last == status["last_completed_collective"] else wire.QUEUE_UNSPECIFIED
+        )
+    retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
+    # Unbatched messages have streams of their own, so later work can pass them. But they look the same
+    # when they went into a graph. Collectives end in order.
+    passed = [work for work in works[:retired] if work.is_message and not work.outcome["retired"]]
+    unfinished = [work for work in passed if work.outcome["state"] == "started"] + works[retired:queued]
+    if not unfinished:
+        return Queue(wire.QUEUE_UNSPECIFIED if passed else wire.QUEUE_EMPTY)
+    state = wire.QUEUE_PENDING
+    if any(work.outcome["state"] == "started" for work in unfinished):
+        state = wire.QUEUE_STARTED
+    # Untimed work never shows as started. Timing stays on, so all work after timed work is timed.
+    elif status.get("last_started_collective", -1) >= 0 and unfinished[0].outcome["state"] == "scheduled":
+        state = wire.QUEUE_NOT_STARTED
+    collective = next((work.number for work in unfinished if not work.is_message), None)
+    return Queue(state, collective, unfinished[0].describe()[1])
 
 
 def _numbers(entry: Entry) -> tuple[int, int]:

@@ -1,5 +1,6 @@
 """The probe in real CUDA and NCCL jobs, on timed GPUs."""
 
+import re
 from collections import Counter
 from statistics import median
 
@@ -107,6 +108,15 @@ def test_timing_never_waits_for_the_gpu_or_breaks_a_capture(tmp_path):
         listener.until(has_enough, "device times and the loss")
         assert job.gpus.capture_breaks(0) == []
         assert listener.heard[0].times_of(events.MARK_GRAPH_LAUNCH)
+
+
+def test_reading_the_flight_recorder_brings_on_no_full_garbage_collection(tmp_path):
+    with TimedJob(tmp_path, JOBS / "many_dumps.py", ranks=1) as job:
+        wait_until(lambda: not job.running(), "the job to end")
+        counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)", job.log(0))}
+        assert "Error" not in job.log(0)
+    assert (counts["dumps"], counts["full"]) == (30, 0)
+    assert counts["timed"] > 1000 and counts["middle"] <= 3
 
 
 def test_a_running_job_is_timed_for_a_while_by_a_probe_that_then_leaves(tmp_path):

@@ -63,6 +63,5 @@ def test_the_queue(entries, numbers, expected):
 
 def test_a_batch_is_one_timed_work():
     entries = batch(5, "completed")
-    entries[-1]["duration_ms"] = 1.5
-    [(group, work)] = Record({"entries": entries}).timed()
-    assert (group, work.describe()) == (0, (wire.RECV, 2, 24))
+    entries[-1] |= {"duration_ms": 1.5, "record_id": 7, "time_created_ns": 1000}
+    assert Record({"entries": entries}).timed == {(7, 1000): (0, wire.RECV, None, 1000, 1_500_000, 2, 24)}
