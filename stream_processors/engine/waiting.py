@@ -59,7 +59,9 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
     blocking = np.array([channel.feed.timing in _SEES_ENDS for channel in seats.channels], bool)[
         seats.channel
     ]
-    sees_ends = (left >= 0) | (blocking & ~windows.coverage.partial[windows.roster.node[seats.rank]])
+    # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
+    whole = ~windows.coverage.partial[windows.roster.node[seats.rank]]
+    sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
     queue = np.where(fresh, standings.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
     has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
     queued = has_queue & (queue != DeviceQueue.DEVICE_QUEUE_EMPTY)
@@ -79,7 +81,7 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         absent = awaited & ~waiting
         # A GPU that has not been seen to start a collective may be waiting in another.
         inside = ~has_queue | ((queue == DeviceQueue.DEVICE_QUEUE_STARTED) & ~not_started.any())
-        stuck = ranks(pending & inside & (completed < left))
+        stuck = ranks(pending & inside & sees_ends & (completed < left))
         # The root of a broadcast leaves before the others arrive, so a rank held up elsewhere can look stuck.
         excused = ranks(pending & (_lowest(windows, current) <= completed))
         if np.any(stuck & ~excused) or absent.any():

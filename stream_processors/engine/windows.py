@@ -11,7 +11,7 @@ from stream_processors.engine.arrays import distinct, select, widen
 from stream_processors.engine.clocks import Clocks
 from stream_processors.engine.coverage import Coverage
 from stream_processors.engine.device_steps import DeviceSteps
-from stream_processors.engine.feeds import Feeds
+from stream_processors.engine.feeds import PROBE_DURATIONS, Feeds
 from stream_processors.engine.frame import decode
 from stream_processors.engine.gauges import Gauges
 from stream_processors.engine.graphs import GRAPH_FEED, Graphs
@@ -81,10 +81,12 @@ class Windows:
         self.gauges.update(frame.samples, len(roster), now)
         operations = self.graphs.add_launches(frame.operations, frame.marks, roster, now)
         self.standings.update(frame.progress, len(roster.seats.rank), now)
-        self.moved = self.standings.moved or bool(operations)
         self.marked = bool(frame.marks)
         self._choose_feeds(operations, now)
         timed = self._of_feed(operations, self.device.feed) if self.device else {}
+        # The probe's device times come seconds after the work, so they do not show that the job still moves.
+        late = timed if self.device and self.device.feed == PROBE_DURATIONS else {}
+        self.moved = self.standings.moved or len(operations.get("seat", ())) > len(late.get("seat", ()))
         operations = self._of_feed(operations, self.steps.feed)
         self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, roster, coverage, now)
         if self._feeds.chosen:

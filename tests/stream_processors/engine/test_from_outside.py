@@ -132,6 +132,30 @@ def test_a_stuck_gpu_is_a_hang_and_device_times_name_it(layout, device_times, ra
     assert ("never started" in found.summary) if ranks else ("--device-timing" in found.advice[0])
 
 
+def test_a_rank_that_has_not_said_what_has_completed_is_not_taken_for_stuck():
+    def only_the_first_node_knows(batches):
+        for batch in batches:
+            if not batch.node.endswith("0"):
+                batch.progress.ClearField("completed")
+                batch.progress.ClearField("device_queue")
+            yield batch
+
+    results = stalled(200, change=only_the_first_node_knows, device_times="always", ranks_per_node=1)
+    assert {(record.kind, *record.ranks) for record in records(results)} == {("hang",)}
+
+
+def test_device_times_that_come_late_do_not_put_a_hang_off():
+    def repeated_at_the_end(batches):
+        batches = list(batches)
+        last_rows = next(batch for batch in reversed(batches) if batch.operations.seq)
+        batches[-20].operations.CopyFrom(last_rows.operations)
+        return batches
+
+    job = {"device_times": "always", "ranks": 4}
+    [usual], [late] = (incidents(stalled(30, change=each, **job)) for each in (iter, repeated_at_the_end))
+    assert late.started_at == usual.started_at
+
+
 def test_a_stuck_gpu_whose_host_waits_for_it_with_nothing_queued_is_told_from_a_checkpoint():
     job = {"layout": "fsdp", "faults": slow(3, kind="hang", onset=20)}
     assert not records(stalled(samples=lambda rank: gpus(rank != 3, 0), **job))
