@@ -128,7 +128,8 @@ class FlightRecorder:
         if _queued(statuses) == self._queued and not (record and record.has_unfinished_work()):
             return record
         if self.fault or (time.monotonic() < self._next_dump_s and not is_last):
-            return None
+            # Another reader may have had the last dump, which holds as long as the watchdog sees no change.
+            return record if record and record.statuses == statuses else None
         prepare_thread(self._torch)
         started_s = time.thread_time()
         with self._lock:
