@@ -1,6 +1,5 @@
 """NVIDIA GPUs, and which rank uses which."""
 
-import re
 from collections.abc import Mapping
 
 from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
@@ -26,7 +25,6 @@ _HUNG_AFTER_S = 20.0
 _RELEASED = Health(
     COLLECTOR_STATE_DEGRADED, "the GPUs are released, for as long as the data folder has a file `detach`"
 )
-_NSPID = re.compile(r"^NSpid:.*\s(\d+)$", re.MULTILINE)
 
 
 class NvmlCollector:
@@ -94,8 +92,7 @@ class NvmlCollector:
         namespace = procfs.link(f"{self._proc}/{rank.pid}/ns/pid")
         if not namespace or namespace != procfs.link(f"{self._proc}/self/ns/pid"):
             return None
-        found = _NSPID.search(procfs.read_text(f"{self._proc}/{rank.pid}/status"))
-        return int(found[1]) if found else None
+        return procfs.innermost_id(f"{self._proc}/{rank.pid}")
 
     def _attribute(
         self, snapshot: Snapshot, ranks: Mapping[Rank, RankReading]

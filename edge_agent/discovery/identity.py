@@ -114,7 +114,7 @@ class Identities:
 
 
 def _is_first_in_container(worker: Worker) -> bool:
-    return bool(re.search(r"^NSpid:.*\s1$", procfs.read_text(f"{worker.root.folder}/status"), re.MULTILINE))
+    return procfs.innermost_id(worker.root.folder) == 1
 
 
 def _program(worker: Worker) -> str:

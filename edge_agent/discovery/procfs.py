@@ -1,6 +1,7 @@
 """Cheap readers of /proc and /sys. They take text paths: at this rate pathlib costs more than the reads."""
 
 import os
+import re
 from typing import NamedTuple
 
 TICKS_PER_S = os.sysconf("SC_CLK_TCK")
@@ -8,6 +9,7 @@ PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
 
 _CHUNK_BYTES = 16_384
 _PF_FORKNOEXEC = 0x40
+_INNERMOST_ID = re.compile(r"^NSpid:.*\s(\d+)$", re.MULTILINE)
 
 
 def read(path: str) -> bytes:
@@ -51,6 +53,19 @@ def names(path: str) -> list[str]:
         return os.listdir(path)  # noqa: PTH208
     except OSError:
         return []
+
+
+def innermost_id(folder: str) -> int | None:
+    """Return the number by which a process or thread knows itself, which differs in a container."""
+    found = _INNERMOST_ID.search(read_text(f"{folder}/status"))
+    return int(found[1]) if found else None
+
+
+def children(folder: str, threads: list[str] | None = None) -> list[int]:
+    """Return the processes that these threads of a process have started, or any of its threads."""
+    tasks = f"{folder}/task"
+    listed = (read_text(f"{tasks}/{thread}/children") for thread in threads or names(tasks))
+    return [int(child) for each in listed for child in each.split()]
 
 
 def field(data: bytes, key: bytes) -> int | None:

@@ -130,9 +130,8 @@ class ProcessTable:
         return known
 
     def _children(self, process: Process, *, every_thread: bool) -> list[int]:
-        tasks = f"{process.folder}/task"
-        threads = procfs.names(tasks) if every_thread and process.stat.threads > 1 else [str(process.pid)]
-        return [int(pid) for tid in threads for pid in procfs.read_text(f"{tasks}/{tid}/children").split()]
+        all_threads = every_thread and process.stat.threads > 1
+        return procfs.children(process.folder, None if all_threads else [str(process.pid)])
 
     def _inspect(self, process: Process) -> bool:
         """Learn what a process is by now, and say whether that is news."""

@@ -1,7 +1,6 @@
 """What the kernel knows of a process's threads and children: which run, and which load its data."""
 
 import platform
-import re
 import time
 from array import array
 from contextlib import suppress
@@ -17,16 +16,8 @@ from rankwatch.errors import RankwatchError
 
 # Where glibc keeps the kernel's id in the structure that a `pthread_t` points to.
 _TID_OFFSETS = {"x86_64": 0x2D0, "aarch64": 0xD0}
-_OWN_TID = re.compile(r"^NSpid:.*?(\d+)$", re.MULTILINE)
 # About 24 MB. Later readings are dropped, and their threads' states are then unknown.
 _MAX_READINGS = 1_000_000
-
-
-def children_of(pid: int) -> list[int]:
-    """Return the processes that any of its threads has started."""
-    tasks = f"/proc/{pid}/task"
-    listed = (procfs.read_text(f"{tasks}/{task}/children") for task in procfs.names(tasks))
-    return sorted(int(child) for children in listed for child in children.split())
 
 
 def workers_of(pid: int) -> list[int]:
@@ -35,9 +26,9 @@ def workers_of(pid: int) -> list[int]:
     A child that it has started as a program may be another rank, whose workers are not this one's.
     """
     named, forks = [], []
-    for child in children_of(pid):
+    for child in sorted(procfs.children(f"/proc/{pid}")):
         is_server = "multiprocessing.forkserver" in procfs.read_text(f"/proc/{child}/cmdline")
-        for each in children_of(child) if is_server else [child]:
+        for each in sorted(procfs.children(f"/proc/{child}")) if is_server else [child]:
             with suppress(OSError):
                 stat = procfs.read_stat(f"/proc/{each}")
                 if stat.name == DATA_WORKER and not stat.dead:
@@ -49,8 +40,7 @@ def workers_of(pid: int) -> list[int]:
 
 def _own_tid(folder: str, task: str) -> int:
     """In a container, a process knows its threads by other numbers than the node does."""
-    found = _OWN_TID.search(procfs.read_text(f"{folder}/status"))
-    return int(found[1] if found else task)
+    return procfs.innermost_id(folder) or int(task)
 
 
 def running_threads(pid: int) -> dict[int, bool]:

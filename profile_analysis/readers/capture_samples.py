@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import msgspec
 import numpy as np
@@ -28,7 +28,7 @@ _Parsed = TypeVar("_Parsed")
 
 class _Thread(msgspec.Struct):
     pid: _Index
-    role: str
+    role: Literal["rank", "worker"]
     label: str
     period_ns: _Time
     start_ns: list[_Time]
