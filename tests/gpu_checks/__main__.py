@@ -36,7 +36,8 @@ def list_checks(marker, words):
 def run_check(check, marker, folder, timeout_s):
     """Return its outcome, and the lines that it has for the summary."""
     folder.mkdir()
-    flags = ["-s", "--tb=short", "-m", marker, f"--timeout={timeout_s:.0f}", f"--basetemp={folder / 't'}"]
+    flags = ["-s", "-rs", "--tb=short", "-m", marker, f"--timeout={timeout_s:.0f}"]
+    flags.append(f"--basetemp={folder / 't'}")
     with (folder / "check.log").open("w") as log:
         process = psutil.Popen([*_PYTEST, *flags, check], stdout=log, stderr=log, stdin=subprocess.DEVNULL)
     try:
@@ -50,9 +51,8 @@ def run_check(check, marker, folder, timeout_s):
     lines = re.findall(r"^note: (.*)", output, re.MULTILINE)
     if status != 0:
         timed_out = status is None or "Failed: Timeout" in output
-        return "timed out" if timed_out else "failed", lines + re.findall(r"^E +(.*)", output, re.MULTILINE)[
-            :3
-        ]
+        errors = re.findall(r"^E +(.*)", output, re.MULTILINE)
+        return "timed out" if timed_out else "failed", lines + errors[:3]
     reasons = re.findall(r"^SKIPPED \S+ \S+ (.*)", output, re.MULTILINE)
     return "skipped" if reasons else "passed", lines + reasons
 

@@ -1,5 +1,6 @@
 """The probe in real CUDA and NCCL jobs, on timed GPUs."""
 
+import json
 import re
 from collections import Counter
 from statistics import median
@@ -156,3 +157,15 @@ def test_a_job_that_cannot_be_timed_says_why(tmp_path, variable, value, cause):
         [answer] = answers(listener, 5)
         assert cause in answer
         assert cause in listener.health.detail
+
+
+def test_no_call_is_made_that_could_hang_the_job(tmp_path):
+    with TimedJob(tmp_path, JOBS / "refusals.py", ranks=1) as job:
+        wait_until(lambda: not job.running(), "the job to end")
+        seen = json.loads(re.search(r"^seen (.*)", job.log(0), re.MULTILINE)[1])
+    assert (seen["cuda"]["dumps"], seen["cuda"]["refusal"]) == (2, "")
+    assert seen["rocm"]["calls"] == 0 and "ROCm" in seen["rocm"]["refusal"]
+    assert seen["ncclx"]["calls"] == 1 and "each communicator" in seen["ncclx"]["refusal"]
+    # The allocator's lock can be held for as long as the GPU hangs, and asking holds the GIL.
+    assert seen["askers"] == ["MainThread"]
+    assert seen["gauges"]["gpu_allocated_bytes"] > 0
