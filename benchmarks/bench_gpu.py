@@ -20,8 +20,9 @@ from typing import NamedTuple
 
 from tests.end_to_end import on_timed_gpus as gpus
 from tests.end_to_end.on_timed_gpus import CULPRIT, Verdict, WatchedGpuJob
-from tests.timed_gpu import LAYOUTS
+from tests.timed_gpu import FRAMEWORK_LAYOUTS
 
+LAYOUTS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "graph", *FRAMEWORK_LAYOUTS)
 HEALTHY_S = 40
 # A fifth of a step.
 HOST_DELAY_S = 0.1

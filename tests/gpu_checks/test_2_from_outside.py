@@ -95,7 +95,7 @@ def test_an_endless_kernel_is_a_hang_that_blames_no_other_rank(rig):
 
 
 def test_coalesced_calls_and_batched_sends(rig):
-    with rig.job("megatron", ranks=4) as job:
+    with rig.job("batched_pipeline", ranks=4) as job:
         watched, ranks = rig.watch(job)
         wait_until(lambda: len(collectives(ranks)) >= 15, "collectives")
         assert all(one.op == two.op for one, two in collectives(ranks))

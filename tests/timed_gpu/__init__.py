@@ -7,7 +7,8 @@
 docs/gpu-testing.md says what they can and cannot show.
 """
 
+from tests.timed_gpu.frameworks import FRAMEWORK_LAYOUTS
 from tests.timed_gpu.gpus import TimedGpus
 from tests.timed_gpu.job import LAYOUTS, SharedGpuJob, TimedJob
 
-__all__ = ["LAYOUTS", "SharedGpuJob", "TimedGpus", "TimedJob"]
+__all__ = ["FRAMEWORK_LAYOUTS", "LAYOUTS", "SharedGpuJob", "TimedGpus", "TimedJob"]

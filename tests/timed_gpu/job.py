@@ -5,17 +5,18 @@ import os
 from pathlib import Path
 
 from tests.jobs import Job
+from tests.timed_gpu import frameworks
 from tests.timed_gpu.gpus import TimedGpus
 
 _SCRIPTS = Path(__file__).parent / "jobs"
 
-LAYOUTS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "graph", "megatron")
+LAYOUTS = ("ddp", "fsdp", "tensor_parallel", "pipeline", "experts", "graph", "batched_pipeline")
 
 
 class _CudaJob(Job):
-    """`layout` is one of LAYOUTS, or the path of any script. `prefix` is a command to run each rank under.
+    """`layout` is one of LAYOUTS or FRAMEWORK_LAYOUTS, or the path of any script.
 
-    Every step is logged, so `steps(rank)` has the true step times.
+    `prefix` is a command to run each rank under. Every step is logged, so `steps(rank)` is the truth.
     """
 
     def __init__(self, folder, layout, arguments, ranks, rank_environments, prefix=(), **options):
@@ -23,12 +24,18 @@ class _CudaJob(Job):
         self._faults = Path(folder) / "faults"
         self._faults.mkdir(parents=True)
         shared = {"JOB_FAULTS": str(self._faults)} | options.pop("environment", {})
+        environments = {rank: rank_environments(rank) | shared for rank in range(ranks)}
+        if layout in frameworks.FRAMEWORK_LAYOUTS:
+            layout, *arguments = *frameworks.FRAMEWORK_LAYOUTS[layout], *arguments
+            for each in environments.values():
+                paths = each.get("PYTHONPATH"), str(frameworks.installed())
+                each["PYTHONPATH"] = os.pathsep.join(filter(None, paths))
         super().__init__(
             folder,
             *arguments,
             script=_SCRIPTS / f"{layout}.py" if isinstance(layout, str) else layout,
             ranks=ranks,
-            rank_environments={rank: rank_environments(rank) | shared for rank in range(ranks)},
+            rank_environments=environments,
             **{"prefixes": dict.fromkeys(range(ranks), prefix)} | options,
         )
 

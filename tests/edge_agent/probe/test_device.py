@@ -74,7 +74,7 @@ def test_device_timing_shows_a_slow_gpu_and_then_a_stuck_one(tmp_path):
 
 def test_a_pipeline_that_calls_the_autograd_engine_itself(tmp_path):
     with (
-        TimedJob(tmp_path, "megatron", "--step-s", 0.2, ranks=2, prefix=run_prefix(tmp_path)) as job,
+        TimedJob(tmp_path, "batched_pipeline", "--step-s", 0.2, ranks=2, prefix=run_prefix(tmp_path)) as job,
         Listener(tmp_path, pids(job)) as listener,
     ):
         listener.until(lambda heard: len(heard.times_of(events.MARK_STEP)) > 5, "steps")
