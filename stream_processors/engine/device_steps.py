@@ -40,7 +40,8 @@ class DeviceSteps:
     By step and rank:
       `own`       the time that it did not spend waiting in communication;
       `late`      how much less it waited than the other members, in the group where that is greatest;
-      `waited`    its longest wait in a group of its role in which it waited like most members;
+      `waited`    its longest wait in a group of its role in which it waited like most members, or the
+                  waits that it can have caused in one by getting its messages later than they do;
       `moving`    the time in which transfers ran beside its work;
       `host_late` the most by which its host queued a collective after the other members' hosts.
     """

@@ -6,8 +6,9 @@ Members of a collective leave it together, so whoever stayed longer than the sho
 import numpy as np
 
 from rankwatch._columns import Array, Columns
+from rankwatch.v1.events_pb2 import Op
 from stream_processors.engine.arrays import runs, select
-from stream_processors.engine.frame import SHOWS_LATENESS, collective_key
+from stream_processors.engine.frame import POINT_TO_POINT, SHOWS_LATENESS, collective_key
 from stream_processors.engine.overlap import BLOCKING, GRADIENTS, PREFETCH, Overlap
 from stream_processors.engine.roster import Seats
 
@@ -100,8 +101,26 @@ def rank_figures(
         one_role = np.equal(*_extremes(role[seats.rank[run["seat"]]], group))
         alike = one_role & (total >= _WAITS_ALIKE_RATIO * most) & (total >= 2 * least)
         np.maximum.at(figures["waited"], run["cell"][alike], total[alike])
+        layers = one_role & (kind == BLOCKING)
+        handed = _handed_down(operations, cell, size, run["cell"], group) * count * run["weight"]
+        np.maximum.at(figures["waited"], run["cell"][layers], handed[layers])
     figures["inside"] = np.bincount(cell, inside, size) + beside
     return {name: values.reshape(shape) for name, values in figures.items()}
+
+
+def _handed_down(operations: Columns, cell: Array, cells: int, run_cell: Array, group: Array) -> Array:
+    """Return by how much each run's rank gets a message later than the other members of its group do.
+
+    A slow rank's sends are late, so its neighbour in the pipeline starts behind its own tensor group.
+    Megatron runs the backward pass's all-reduces beside the work, so the group waits that long in each layer.
+    """
+    messages = POINT_TO_POINT[operations["op"]]
+    if not messages.any():
+        return np.zeros(len(run_cell))
+    waited = np.bincount(cell[messages], operations["duration"][messages], cells)[run_cell]
+    receives = np.bincount(cell[operations["op"] == Op.OP_RECV], minlength=cells)[run_cell]
+    others = (np.bincount(group, waited)[group] - waited) / np.maximum(np.bincount(group)[group] - 1, 1)
+    return np.asarray((waited - others) / np.maximum(receives, 1))
 
 
 def _extremes(values: Array, group: Array) -> tuple[Array, Array]:

@@ -18,6 +18,8 @@ _REDUCTIONS = (Op.OP_ALL_REDUCE, Op.OP_REDUCE_SCATTER)
 # or this share of the step's.
 _FORWARD_CALLS = 3
 _FORWARD_RATIO = 0.3
+# Losses and metrics are small, too. A pipeline stage of one layer makes only two calls, each of full size.
+_FULL_SIZED_CALLS = 2
 # The pause at the end of a step is at least this share of the longest, and this many usual ones.
 _PAUSE_RATIO = 0.25
 _USUAL_PAUSES = 3.0
@@ -35,7 +37,7 @@ class Overlap:
         self.single_pass = False
 
     def learn(self, operations: Columns, marks: Columns, seats: Seats, step_s: float) -> None:
-        """Look at operations (seat, op, start) and marks (rank, mark, time) of more than a step."""
+        """Look at operations (seat, op, size, start) and marks (rank, mark, time) of more than a step."""
         channels = len(seats.channels)
         self._votes = widen(self._votes, channels, 0)
         self._ddp, self._scatters = widen(self._ddp, channels, False), widen(self._scatters, channels, False)
@@ -53,10 +55,12 @@ class Overlap:
         if len(gaps := np.diff(passes["time"])[np.diff(passes["rank"]) == 0]):
             self.single_pass = bool(np.quantile(gaps, 0.25) > 0.75 * step_s)
         for first, count in zip(*runs(rows["seat"] << 8 | rows["op"]), strict=True):
-            seat, op, starts = rows["seat"][first], rows["op"][first], rows["start"][first : first + count]
+            seat, op, calls = rows["seat"][first], rows["op"][first], slice(first, first + count)
             own = slice(*marks["rank"].searchsorted([seats.rank[seat], seats.rank[seat] + 1]))
             time, mark = marks["time"][own], marks["mark"][own]
-            forward = _in_forward_pass(starts, time[mark == Mark.MARK_BACKWARD], step_s)
+            forward = _in_forward_pass(
+                rows["start"][calls], rows["size"][calls], time[mark == Mark.MARK_BACKWARD], step_s
+            )
             if forward is not None:
                 self._votes[int(not forward), _REDUCTIONS.index(op), seats.channel[seat]] += 1
         self._find_buckets(operations, select(marks, marks["mark"] == Mark.MARK_GRADIENTS_QUEUED), seats)
@@ -99,7 +103,7 @@ class Overlap:
         )
 
 
-def _in_forward_pass(starts: Array, backward: Array, step_s: float) -> bool | None:
+def _in_forward_pass(starts: Array, sizes: Array, backward: Array, step_s: float) -> bool | None:
     """Tell whether calls come between the end of a step and its next backward pass. None if it is unknown."""
     before = starts.searchsorted(backward)
     before = before[(before > 0) & (before < len(starts))]
@@ -116,4 +120,8 @@ def _in_forward_pass(starts: Array, backward: Array, step_s: float) -> bool | No
     if not len(later):
         return None
     calls_a_step = len(starts) / np.ceil(span / step_s)
-    return bool(later[0] - step_end - 1 >= min(_FORWARD_CALLS, _FORWARD_RATIO * calls_a_step))
+    forward, usual = sizes[step_end + 1 : later[0]], np.median(sizes)
+    return bool(
+        len(forward) >= min(_FORWARD_CALLS, _FORWARD_RATIO * calls_a_step)
+        or (usual > 0 and np.count_nonzero(forward == usual) >= _FULL_SIZED_CALLS)
+    )
