@@ -58,22 +58,10 @@ class Calls:
             self._calls -= len(old["seat"])
 
     def change(self, least_s: float, least_steps: int) -> Change | None:
-        """Return when steps became longer than a length, if enough were seen on both sides of that."""
+        """Return `find_change` of its steps."""
         start = np.concatenate([cuts[:-1] for cuts, _ in self._parts])
         length = np.concatenate([np.diff(cuts) for cuts, _ in self._parts])
-        steps = _last_run(length > least_s)
-        # An earlier fault must not be part of the past that this one is compared with.
-        before = _last_run(length[:-steps] <= least_s) if steps < len(length) else 0
-        if min(steps, before) < least_steps:
-            return None
-        past = slice(-steps - before, -steps)
-        return Change(
-            float(start[past][0]),
-            float(start[-steps]),
-            typical(length[past]),
-            typical(length[-steps:]),
-            steps,
-        )
+        return find_change(start, length, least_s, least_steps)
 
     def _sides(self, wanted: Array) -> dict[tuple[int, int, int], Array]:
         """Return the times of each wanted seat's calls, by kind and peer."""
@@ -102,6 +90,23 @@ class Calls:
     def launches(self, seats: Seats) -> dict[int, Array]:
         """Return the times of each rank's launches."""
         return {int(seats.rank[seat]): times for (seat, _, _), times in self._sides(seats.rank >= 0).items()}
+
+
+def find_change(start: Array, length: Array, least_s: float, least_steps: int) -> Change | None:
+    """Return when steps became longer than a length, if enough were seen on both sides of that."""
+    steps = _last_run(length > least_s)
+    # An earlier fault must not be part of the past that this one is compared with.
+    before = _last_run(length[:-steps] <= least_s) if steps < len(length) else 0
+    if min(steps, before) < least_steps:
+        return None
+    past = slice(-steps - before, -steps)
+    return Change(
+        float(start[past][0]),
+        float(start[-steps]),
+        typical(length[past]),
+        typical(length[-steps:]),
+        steps,
+    )
 
 
 def _last_run(chosen: Array) -> int:

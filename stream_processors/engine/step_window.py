@@ -17,7 +17,8 @@ class StepWindow:
       `outside`  the time with no operation under way at all; with enqueue times, the step's length plus
                  how late its host was. It points to a slow rank, but its size is not the delay;
       `late`     its lateness in the group where that is greatest; with enqueue times, least;
-      `late_once` its greatest lateness at any one collective.
+      `late_once` its greatest lateness at any one collective;
+      `gained`   only with enqueue times: the most lateness that it gained from a collective to its next call.
     By step and channel: the `transfer` time, `size` and `count` of the collectives.
     """
 

@@ -1,7 +1,7 @@
-"""Names a host whose sends, receives or graph launches became late as the steps became longer.
+"""Names a host some of whose calls became late as the steps became longer.
 
-It serves where collectives cannot tell: in graphs, in a stage with no replica, and in a last stage, whose
-collectives are late whichever stage is slow.
+It serves where the mean lateness of collectives cannot tell: in graphs, in a stage with no replica, in a last
+stage, whose collectives are late whichever stage is slow, and where hosts wait for their GPUs in mid-step.
 """
 
 from collections import defaultdict
@@ -11,9 +11,10 @@ import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch.anomalies import Kind
+from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import causes, pairing, wording
 from stream_processors.engine.arrays import distinct, median, typical, without
-from stream_processors.engine.comparison import LEAST_STEPS
+from stream_processors.engine.comparison import LEAST_STEPS, compare
 from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.detectors.held import Held, hold, verdict_on
 
@@ -21,6 +22,8 @@ from stream_processors.engine.detectors.held import Held, hold, verdict_on
 _EXPLAINS_RATIO = 0.6
 # A stage at either end often reads a result in mid-step, and is late from there on whichever stage is slow.
 _EARLIEST_CALLS = 0.1
+# A host that always gained this share of a step waits for its GPU where its peers do not, as a logger does.
+_HABIT_RATIO = 0.1
 
 
 @dataclass
@@ -39,13 +42,17 @@ class LateCallsDetector:
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
         steps, usual, state = view.windows.steps, view.pace.usual_s, self.state
-        if not (steps.calls or state.held or view.open):
+        if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
             return None
-        rise = steps.window.step_time(LEAST_STEPS) - usual
-        risen = steps.window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
-        if risen and steps.calls and view.has_steady_steps():
+        window = steps.window
+        rise = window.step_time(LEAST_STEPS) - usual
+        risen = window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
+        if risen and steps.timing == Timing.TIMING_ENQUEUE and view.has_steady_steps():
             view.restless |= not state.held
-            change = steps.calls.change(usual + rise / 2, LEAST_STEPS)
+            # Kept calls can reach further back than the window, but start again when the cuts move.
+            least = usual + rise / 2, LEAST_STEPS
+            change = steps.calls.change(*least) if steps.calls else None
+            change = change or pairing.find_change(window["start"], window["length"], *least)
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
                 self._look(view, change)
         # Device times know better whether it is the host or the GPU.
@@ -61,7 +68,10 @@ class LateCallsDetector:
         roster, rise = view.windows.roster, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
-        late = _late_launches(view, change) if view.windows.replays_graphs else _late_messages(view, change)
+        if view.windows.replays_graphs:
+            late = _late_launches(view, change)
+        else:
+            late = np.fmax(_late_messages(view, change), _late_after_collectives(view, change))
         culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
         for node in distinct(roster.node[culprits]):
             ranks = culprits[roster.node[culprits] == node]
@@ -72,8 +82,10 @@ class LateCallsDetector:
 
 def _late_launches(view: View, change: pairing.Change) -> Array:
     """Return by rank how much later than the others it has become."""
-    launches = view.windows.steps.calls.launches(view.windows.roster.seats)
     late = np.full(len(view.windows.roster), np.nan)
+    if not view.windows.steps.calls:
+        return late
+    launches = view.windows.steps.calls.launches(view.windows.roster.seats)
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
         if found := pairing.lateness(times, reference, change):
@@ -89,7 +101,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     doubted = without(
         np.union1d(roles.lone_stages(), view.late_hosts), roster.indexes(list(view.named_by(STRAGGLER)))
     )
-    if not len(doubted):
+    if not (len(doubted) and view.windows.steps.calls):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
     for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats, ranks):
@@ -107,6 +119,31 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     return late
 
 
+def _late_after_collectives(view: View, change: pairing.Change) -> Array:
+    """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
+    roster, window = view.windows.roster, view.windows.steps.window
+    roles, seats = view.windows.steps.habits.roles, roster.seats
+    late = np.full(len(roster), np.nan)
+    after = window.since(change.onset)
+    before = window.since(change.start) & ~after
+    if min(after.sum(), before.sum()) < LEAST_STEPS or not window["gained"].shape[1] == len(
+        roles.role
+    ) == len(roster):
+        return late
+    comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
+    usual = median(comparison.excess[before])
+    slow = comparison.slow & (usual < _HABIT_RATIO * change.before_s)
+    # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
+    seen = np.bincount(seats.channel, minlength=len(seats.channels))
+    others = np.bincount(seats.channel, ~slow[seats.rank], len(seats.channels))
+    doubtful = (seats.channel_size > 1) & ((others == 0) | (seen < seats.channel_size))
+    slow[seats.rank[doubtful[seats.channel]]] = False
+    # Another detector has named these, or is about to.
+    slow[view.suspects] = False
+    late[slow] = (median(comparison.excess[after]) - np.maximum(usual, 0))[slow]
+    return late
+
+
 def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pairing.Change) -> Finding:
     roster = view.windows.roster
     numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
@@ -115,7 +152,7 @@ def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pa
     if view.windows.replays_graphs:
         what = f"{wording.verb(numbers, 'launches', 'launch')} {their} graphs"
     else:
-        what = f"{wording.verb(numbers, 'queues', 'queue')} {their} sends and receives"
+        what = f"{wording.verb(numbers, 'queues', 'queue')} some of {their} calls"
     return Finding(
         subject=nodes[0],
         kind=Kind.STRAGGLER,

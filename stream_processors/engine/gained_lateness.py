@@ -1,0 +1,55 @@
+"""Finds the lateness that a host gains between a collective and its next call.
+
+Megatron and DeepSpeed wait for the GPU several times in a step, and each wait brings the hosts level again.
+A host that sleeps at the start of a step is then late for a few calls only, which a mean over the step hides.
+"""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from stream_processors.engine.arrays import order_by
+from stream_processors.engine.matching import Collectives
+
+
+def gained_lateness(
+    operations: Columns, matched: Collectives | None, shape: tuple[int, int], role: Array
+) -> Array:
+    """Return by step and rank the most that it gained, against the members of its role. NaN if unknown."""
+    gained = np.full(shape, np.nan)
+    if not matched or len(role) != shape[1]:
+        return gained
+    rank, start, row, collective = operations["rank"], operations["start"], matched.row, matched.collective
+    order = order_by(rank)
+    same = np.diff(rank.take(order)) == 0
+    # Mostly they have come in the order of their starts.
+    if np.count_nonzero(same & (np.diff(start.take(order)) < 0)):
+        order = np.lexsort((start, rank))
+    following = np.full(len(start), np.nan)
+    following[order[:-1]] = np.where(same, start.take(order[1:]), np.nan)
+
+    # A host may be waiting for any operation that it has queued, until the last member has queued it too.
+    free = start - start.min()
+    first = np.cumsum(matched.members) - matched.members
+    free[row] = np.maximum.reduceat(free.take(row), first).take(collective)
+    lane = rank.take(order) * (free.max() + 1)
+    free[order] = np.maximum.accumulate(free.take(order) + lane) - lane
+
+    members = rank.take(row)
+    group = collective
+    if role.min() < role.max():
+        roles = role.take(members)
+        by_role = order_by(roles, collective)
+        begins = np.diff(collective.take(by_role), prepend=0) | np.diff(roles.take(by_role), prepend=0)
+        group = np.empty_like(collective)
+        group[by_role] = np.cumsum(begins != 0)
+    inherited = np.fmax(_after_others(free.take(row), group), _after_others(start.take(row), group))
+    late = _after_others(following.take(row), group) - np.maximum(inherited, 0)
+    np.fmax.at(gained.ravel(), matched.step.take(collective) * shape[1] + members, late)
+    return gained
+
+
+def _after_others(times: Array, group: Array) -> Array:
+    """Return how long after the mean of the others in its group each time is."""
+    others = np.bincount(group).take(group) - 1.0
+    others[others == 0] = np.nan
+    return np.asarray(times - (np.bincount(group, times).take(group) - times) / others)
