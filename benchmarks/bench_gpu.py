@@ -89,6 +89,15 @@ class Session:
         outcome = f"{self._open_kinds()}; {'says' if says_so else 'does not say'} that graphs are not timed"
         self.note(case, outcome, is_met=says_so)
 
+    def judge_slowdown(self, case: str) -> None:
+        """In a pipeline a slow GPU can cost less than a `slowdown` needs. A warning must then say so."""
+        verdict = self.watched.verdict("slowdown", [], HEALTHY_S)
+        warnings = [each for each in self.watched.job()["warnings"] if "rankwatch device-timing" in each]
+        if warnings and not verdict.record:
+            self.note(case, f"a warning: {warnings[0].partition(',')[0]}", is_met=True)
+        else:
+            self.judge(case, verdict)
+
     def _open_kinds(self) -> str:
         return ", ".join(each["kind"] for each in self.watched.anomalies(state="open")) or "nothing"
 
@@ -118,7 +127,7 @@ def outside(session: Session) -> None:
         session.judge("slow host", watched.verdict("straggler", [CULPRIT], PATIENCE_S), seconds=20)
     session.recover()
     with session.planted("slow_gpu", 1.2, 1):
-        session.judge("GPU 20% slow", watched.verdict("slowdown", [], PATIENCE_S))
+        session.judge_slowdown("GPU 20% slow")
     session.recover()
     with session.planted("stuck_gpu", True, False):
         session.judge("stuck GPU", watched.verdict("hang", None, PATIENCE_S), seconds=45)

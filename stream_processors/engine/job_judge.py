@@ -12,7 +12,7 @@ from rankwatch._thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Kind, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
-from stream_processors.engine import summaries
+from stream_processors.engine import summaries, wording
 from stream_processors.engine.detector import View
 from stream_processors.engine.detectors import DETECTORS
 from stream_processors.engine.detectors.slowdown import SlowdownDetector
@@ -199,6 +199,10 @@ class JobJudge(Judge):
         )
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(windows, self.job.id))
+        elif job.slower_since_utc_ns and not (job.open_anomalies or windows.has_device_times):
+            rise = wording.percent(windows.steps.window.step_time(BASELINE_STEPS) / self._pace.usual_s - 1)
+            how = wording.how_to_time(self.job.name or self.job.id)
+            job.warnings.insert(0, f"Steps have become {rise} longer, and nothing seen explains it. {how}")
         return Summary(
             format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.judged_ns, job=job
         )

@@ -1,6 +1,5 @@
 """Finds steps that are longer than the job's own past, for no reason that another detector has found."""
 
-import shlex
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -160,7 +159,4 @@ def _how_to_look(view: View) -> str:
                 "the job's warnings give any reason that their agents have."
             )
         return "Device times of these slower steps show no rank that stands out."
-    return (
-        "Host times cannot show one slow GPU or link. Device times can, with no restart: "
-        f"rankwatch device-timing {'-- ' * view.job.startswith('-')}{shlex.quote(view.job)}"
-    )
+    return wording.how_to_time(view.job)

@@ -1,6 +1,7 @@
 """Device times beside enqueue times, in looks or all the time, on simulated CUDA jobs."""
 
 import functools
+import re
 import shlex
 from dataclasses import replace
 
@@ -164,6 +165,14 @@ def test_a_rise_too_small_for_a_slowdown_still_gets_a_look():
     results = watched(faults=slow(1, size=0.2, onset=80), **job)
     assert verdicts(incidents(results)) == [("straggler", [1])]
     assert not job_summaries(results)[-1].slower_since_utc_ns
+
+
+def test_with_no_look_the_job_says_that_it_has_become_slower():
+    results = watched(layout="pipeline", ranks=4, group_size=1, steps=75, faults=slow(1, size=0.2, onset=35))
+    assert not records(results)
+    summaries = job_summaries(results)
+    assert re.match(r"Steps have become \d+% longer.* rankwatch device-timing ", summaries[-1].warnings[0])
+    assert not any("longer" in warning for warning in summaries[5].warnings)
 
 
 def test_a_slow_link_is_a_network_fault_that_outlives_the_look():
