@@ -9,6 +9,19 @@ import numpy as np
 from rankwatch._columns import Array, Columns
 from stream_processors.engine.arrays import order_by
 from stream_processors.engine.matching import Collectives
+from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
+
+# For every step it would add half to the engine's work. So it is found for steps that are this much longer
+# than usual, and otherwise for one in so many, to compare those with.
+_LONGER_RATIO = 1.03
+_ONE_STEP_IN = 10
+
+
+def is_worth_finding(window: StepWindow, length: Array) -> bool:
+    """Tell whether it is needed for the next steps, which have these lengths."""
+    if len(window) < _ONE_STEP_IN or length.max() >= _LONGER_RATIO * window.step_time(WINDOW_STEPS):
+        return True
+    return bool(np.isnan(window["gained"][1 - _ONE_STEP_IN :]).all())
 
 
 def gained_lateness(

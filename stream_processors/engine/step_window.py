@@ -18,7 +18,8 @@ class StepWindow:
                  how late its host was. It points to a slow rank, but its size is not the delay;
       `late`     its lateness in the group where that is greatest; with enqueue times, least;
       `late_once` its greatest lateness at any one collective;
-      `gained`   only with enqueue times: the most lateness that it gained from a collective to its next call.
+      `gained`   only with enqueue times: the most lateness that it gained from a collective to its next call,
+                 in long steps and in a sample of the others.
     By step and channel: the `transfer` time, `size` and `count` of the collectives.
     """
 

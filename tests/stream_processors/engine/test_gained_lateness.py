@@ -29,7 +29,7 @@ def gained(*collectives, role=(0, 0, 0, 0)):
 
 def test_a_host_that_sleeps_gains_it_and_one_that_waits_for_its_gpu_behind_it_does_not():
     # Rank 0 sleeps. Rank 1 queues two collectives on time, and then waits for the first, which it shares.
-    calls = (WORLD, [0, 0, 0, 0]), (TENSOR, [9, 1, 1, 1]), (DATA, [10, 2, 2, 2]), (WORLD, [11, 11, 3, 3])
+    calls = (WORLD, [0, 0, 0, 0]), (TENSOR, [9, 1, 1, 1]), (DATA, [10, 2, 2, 2]), (WORLD, [11, 10, 3, 3])
     assert gained(*calls) == pytest.approx([8, 0, 0, 0])
 
 
