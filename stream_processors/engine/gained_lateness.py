@@ -57,7 +57,8 @@ def gained_lateness(
         group[by_role] = np.cumsum(begins != 0)
     inherited = np.fmax(_after_others(free.take(row), group), _after_others(start.take(row), group))
     late = _after_others(following.take(row), group) - np.maximum(inherited, 0)
-    np.fmax.at(gained.ravel(), matched.step.take(collective) * shape[1] + members, late)
+    # A host that makes up for lateness must not make its peers look as if they gained some.
+    np.fmax.at(gained.ravel(), matched.step.take(collective) * shape[1] + members, np.maximum(late, 0))
     return gained
 
 

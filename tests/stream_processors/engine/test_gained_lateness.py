@@ -24,7 +24,7 @@ def gained(*collectives, role=(0, 0, 0, 0)):
         "end": start + 1.0,
     }
     matched = match(operations, np.array([0.0, 100.0]), Timing.TIMING_ENQUEUE)
-    return np.maximum(gained_lateness(operations, matched, (1, 4), np.array(role))[0], 0).tolist()
+    return gained_lateness(operations, matched, (1, 4), np.array(role))[0].tolist()
 
 
 def test_a_host_that_sleeps_gains_it_and_one_that_waits_for_its_gpu_behind_it_does_not():
@@ -35,6 +35,10 @@ def test_a_host_that_sleeps_gains_it_and_one_that_waits_for_its_gpu_behind_it_do
 
 def test_lateness_that_a_host_had_already_is_not_gained():
     assert gained((WORLD, [5, 0, 0, 0]), (WORLD, [6, 1, 1, 1])) == pytest.approx([0, 0, 0, 0])
+
+
+def test_making_up_for_lateness_is_no_negative_gain():
+    assert gained((WORLD, [5, 0, 0, 0]), (WORLD, [6, 6, 6, 6])) == pytest.approx([0, 0, 0, 0])
 
 
 def test_stages_are_compared_each_within_itself():
