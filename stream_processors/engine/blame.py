@@ -12,7 +12,7 @@ from stream_processors.engine.comparison import Comparison
 from stream_processors.engine.detector import View
 
 # Others must wait for this share of a step, or the rank's slowness is hidden and harmless.
-_LEAST_WAIT_RATIO = 0.02
+LEAST_WAIT_RATIO = 0.02
 # A rank whose excess is under this share of its lateness was handed the rest by another.
 _EXPLAINED_RATIO = 0.5
 # With no earlier steps to compare, a host must be late by this share of a step.
@@ -44,7 +44,7 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
     window = view.windows.steps.window
     excess, least_wait = (
         typical(comparison.excess[-steps:, rank]),
-        _LEAST_WAIT_RATIO * window.step_time(steps),
+        LEAST_WAIT_RATIO * window.step_time(steps),
     )
     if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
         return False

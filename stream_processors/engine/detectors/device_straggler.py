@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch.anomalies import Kind
-from stream_processors.engine import causes, wording
+from stream_processors.engine import blame, causes, wording
 from stream_processors.engine.arrays import distinct, median, typical, widen, without
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
@@ -17,7 +17,7 @@ from stream_processors.engine.step_window import StepWindow
 _ENOUGH_STEPS = 8
 # Overlap hides up to two thirds of a delay from the durations, so a cost may be this many times the excess.
 _MOST_HIDDEN = 4.0
-# The others in one of its groups must wait for this share of its excess.
+# Others must wait for it, or for another rank of its pipeline, for this share of its excess.
 _WAITED_FOR_RATIO = 0.35
 # What is left of a rank's excess at the ranks that it makes late is under this share of it.
 _HANDED_DOWN_RATIO = 0.5
@@ -117,15 +117,22 @@ class DeviceStragglerDetector:
     ) -> bool:
         steps = int(comparison.steps[rank])
         excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.reference))
-        peers = view.windows.steps.habits.roles.peers(np.array([rank]))
+        roles = view.windows.steps.habits.roles
+        peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
             grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
             if not _MOST_HIDDEN * grown >= rise:
                 return False
         # A transfer beside the work that takes longer than the peers' can hold a rank back too.
         slower_link = typical(window["moving"][-steps:, rank]) - typical(window["moving"][-steps:, peers])
+        # A first stage's peers do their waiting in sends and receives, and only a later stage seems late.
+        late = median(window["late"][-steps:, roles.pipeline == roles.pipeline[rank]])
+        least_wait = _WAITED_FOR_RATIO * excess
+        if roles.stages:
+            # A stage with time to spare passes on only a part of its excess.
+            least_wait = min(least_wait, blame.LEAST_WAIT_RATIO * window.step_time(steps))
         return bool(
-            typical(window["late"][-steps:, rank]) >= _WAITED_FOR_RATIO * excess
+            np.fmax.reduce(late) >= least_wait
             and max(typical(window["waited"][-steps:, rank]), slower_link) < _HANDED_DOWN_RATIO * excess
         )
 

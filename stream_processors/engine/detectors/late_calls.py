@@ -98,8 +98,12 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     roster, roles = view.windows.roster, view.windows.steps.habits.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(roster), np.nan)
+    # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
+    outside = view.windows.steps.window["outside"][-LEAST_STEPS:]
+    uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     doubted = without(
-        np.union1d(roles.lone_stages(), view.late_hosts), roster.indexes(list(view.named_by(STRAGGLER)))
+        distinct(np.concatenate([view.late_hosts, *uncompared])),
+        roster.indexes(list(view.named_by(STRAGGLER))),
     )
     if not (len(doubted) and view.windows.steps.calls):
         return late

@@ -1,6 +1,6 @@
-"""Batches that an agent sent about Megatron-Core and DeepSpeed on the timed GPU.
+"""Batches that an agent sent about Megatron-Core, DeepSpeed and torch's pipelining on the timed GPU.
 
-Each has 20 healthy seconds, and then a fault on rank 2. Megatron has two stages of two tensor ranks.
+Each has a healthy spell, and then a fault, mostly on rank 2. Megatron has two stages of two tensor ranks.
 They are cut from the `envelopes.sqlite` that `benchmarks.bench_gpu --keep` leaves.
 """
 
@@ -30,3 +30,9 @@ def test_a_host_that_is_late_for_a_few_calls_of_each_step_is_named(name):
 def test_a_slow_gpu_is_named_and_not_the_rank_before_it_in_the_pipeline():
     found = records(feed(batches("megatron_slow_gpu")))
     assert {(record.kind, record.cause, *record.ranks) for record in found} == {("straggler", "gpu_slow", 2)}
+
+
+def test_a_first_stage_is_named_though_its_peer_waits_only_in_sends_and_receives():
+    """In torch's own pipeline, with rank 1's GPU 15% slow. That costs the job under 5%."""
+    found = records(feed(batches("pipeline_slow_first_stage")))
+    assert {(record.kind, record.cause, *record.ranks) for record in found} == {("straggler", "gpu_slow", 1)}
