@@ -8,6 +8,7 @@ import numpy as np
 
 from rankwatch._columns import Array, Columns
 from stream_processors.engine.arrays import order_by
+from stream_processors.engine.frame import POINT_TO_POINT
 from stream_processors.engine.matching import Collectives
 from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
 
@@ -55,11 +56,36 @@ def gained_lateness(
         begins = np.diff(collective.take(by_role), prepend=0) | np.diff(roles.take(by_role), prepend=0)
         group = np.empty_like(collective)
         group[by_role] = np.cumsum(begins != 0)
-    inherited = np.fmax(_after_others(free.take(row), group), _after_others(start.take(row), group))
-    late = _after_others(following.take(row), group) - np.maximum(inherited, 0)
+    queued, next_call = start.take(row), following.take(row)
+    late = _after_others(next_call, group)
+    # Lateness at the collective is carried over, unless the others' next calls waited for it.
+    carried = np.where(next_call - late < queued, _after_others(queued, group), 0)
+    late -= np.maximum(np.maximum(_after_others(free.take(row), group), carried), 0)
+    late[_may_await_message(operations, order, role).take(row)] = np.nan
     # A host that makes up for lateness must not make its peers look as if they gained some.
     np.fmax.at(gained.ravel(), matched.step.take(collective) * shape[1] + members, np.maximum(late, 0))
     return gained
+
+
+def _may_await_message(operations: Columns, order: Array, role: Array) -> Array:
+    """Tell for each call whether a send or receive came before it, and no collective across stages since.
+
+    Nothing shows when the other side of a message was queued, so a host may be waiting for that.
+    """
+    is_message, channel = POINT_TO_POINT.take(operations["op"]), operations["channel"]
+    if not is_message.any():
+        return np.asarray(is_message)
+    roles = role.take(operations["rank"])
+    some_role = np.zeros(channel.max() + 1, np.int64)
+    some_role[channel] = roles
+    spans = np.bincount(channel, roles != some_role.take(channel)) > 0
+    # What came before a rank's first call is unknown.
+    begins = np.diff(operations["rank"].take(order), prepend=-1) != 0
+    levels = (spans.take(channel) & ~is_message).take(order)
+    last = np.maximum.accumulate(np.arange(len(order)) * (levels | begins | is_message.take(order)))
+    found = np.empty(len(order), bool)
+    found[order] = ~levels.take(last)
+    return found
 
 
 def _after_others(times: Array, group: Array) -> Array:

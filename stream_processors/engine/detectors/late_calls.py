@@ -130,9 +130,8 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     late = np.full(len(roster), np.nan)
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
-    if min(after.sum(), before.sum()) < LEAST_STEPS or not window["gained"].shape[1] == len(
-        roles.role
-    ) == len(roster):
+    has_every_rank = window["gained"].shape[1] == len(roles.role) == len(roster)
+    if min(after.sum(), before.sum()) < LEAST_STEPS or not has_every_rank:
         return late
     comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
     usual = median(comparison.excess[before])
@@ -142,6 +141,8 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     others = np.bincount(seats.channel, ~slow[seats.rank], len(seats.channels))
     doubtful = (seats.channel_size > 1) & ((others == 0) | (seen < seats.channel_size))
     slow[seats.rank[doubtful[seats.channel]]] = False
+    # One stage hands its lateness down to the others.
+    slow &= np.bincount(roles.pipeline, slow).take(roles.pipeline) == 1
     # Another detector has named these, or is about to.
     slow[view.suspects] = False
     late[slow] = (median(comparison.excess[after]) - np.maximum(usual, 0))[slow]
