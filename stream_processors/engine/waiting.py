@@ -78,7 +78,9 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
             peer = seats.occupant.get((int(seats.group[seat]), int(standings.awaited_peer[seat])))
             if peer is not None:
                 awaited[peer] = True
-        absent = awaited & ~waiting
+        # A rank that has not said what has completed may be waiting wherever it is ahead of another.
+        may_wait = ranks(current & ~sees_ends & ~has_queue & (entered > _lowest(windows, current)))
+        absent = awaited & ~waiting & ~may_wait
         # A GPU that has not been seen to start a collective may be waiting in another.
         inside = ~has_queue | ((queue == DeviceQueue.DEVICE_QUEUE_STARTED) & ~not_started.any())
         stuck = ranks(pending & inside & sees_ends & (completed < left))

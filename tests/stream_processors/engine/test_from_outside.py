@@ -144,6 +144,20 @@ def test_a_rank_that_has_not_said_what_has_completed_is_not_taken_for_stuck():
     assert {(record.kind, *record.ranks) for record in records(results)} == {("hang",)}
 
 
+def test_nor_is_it_taken_for_absent_while_it_waits_in_another_group():
+    def the_second_node_does_not_know(batches):
+        for batch in batches:
+            if batch.node.endswith("1"):
+                batch.progress.ClearField("completed")
+                batch.progress.ClearField("device_queue")
+            yield batch
+
+    job = {"ranks": 8, "ranks_per_node": 1, "layers": 2, "group_size": 2, "tensor_groups": True}
+    faults = slow(0, kind="hang", onset=20)
+    results = stalled(200, change=the_second_node_does_not_know, host_sync="loss", faults=faults, **job)
+    assert verdicts(incidents(results)) == [("hang", [0])]
+
+
 def test_device_times_that_come_late_do_not_put_a_hang_off():
     def repeated_at_the_end(batches):
         batches = list(batches)
