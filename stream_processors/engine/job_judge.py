@@ -12,10 +12,10 @@ from rankwatch._thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Kind, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
-from stream_processors.engine import summaries, wording
+from stream_processors.engine import summaries
 from stream_processors.engine.detector import View
 from stream_processors.engine.detectors import DETECTORS
-from stream_processors.engine.detectors.slowdown import SlowdownDetector
+from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_rise_warning
 from stream_processors.engine.incidents import Context
 from stream_processors.engine.intake import MAX_REPLAY_NS
 from stream_processors.engine.judging import Judge, Result, crossed
@@ -199,10 +199,8 @@ class JobJudge(Judge):
         )
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(windows, self.job.id))
-        elif job.slower_since_utc_ns and not (job.open_anomalies or windows.has_device_times):
-            rise = wording.percent(windows.steps.window.step_time(BASELINE_STEPS) / self._pace.usual_s - 1)
-            how = wording.how_to_time(self.job.name or self.job.id)
-            job.warnings.insert(0, f"Steps have become {rise} longer, and nothing seen explains it. {how}")
+        elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
+            job.warnings[:0] = small_rise_warning(windows, self._pace.usual_s, self.job.name or self.job.id)
         return Summary(
             format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.judged_ns, job=job
         )

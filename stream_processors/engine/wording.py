@@ -1,6 +1,5 @@
 """Numbers and lists as a tired person reads them."""
 
-import shlex
 from collections.abc import Sequence
 
 _LISTED = 6
@@ -60,11 +59,3 @@ def size(number: float) -> str:
 
 def _short(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
-
-
-def how_to_time(job: str) -> str:
-    """Return the advice to take a look at a job, with the command."""
-    return (
-        "Host times cannot show one slow GPU or link. Device times can, with no restart: "
-        f"rankwatch device-timing {'-- ' * job.startswith('-')}{shlex.quote(job)}"
-    )

@@ -1,5 +1,6 @@
 """Finds steps that are longer than the job's own past, for no reason that another detector has found."""
 
+import shlex
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from stream_processors.engine import causes, leads, wording
 from stream_processors.engine.arrays import MAD_TO_SIGMA, typical
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
+from stream_processors.engine.windows import Windows
 
 _SUBJECT = "job"
 # The rise must exceed the standard error of the two medians by this factor.
@@ -85,7 +87,10 @@ class SlowdownDetector:
             explanation = _unexplained(view)
         elif steps.timing == Timing.TIMING_ENQUEUE:
             # A host that runs ahead of its GPU can lose time at no cost, so its samples may mislead.
-            explanation = replace(explanation, advice=(*explanation.advice, _how_to_look(view)))
+            explanation = replace(
+                explanation,
+                advice=(*explanation.advice, _how_to_look(view.windows, view.pace.usual_s, view.job)),
+            )
         rise = f"{wording.percent(step / usual - 1)} slower: a step takes {wording.duration(step)}"
         rise += f", up from {wording.duration(usual)}."
         finding = Finding(
@@ -142,21 +147,37 @@ def _unexplained(view: View) -> causes.Explanation:
         return causes.Explanation(advice=(f"No rank stands out. {shared}",))
     found = [lead for lead in (leads.busier_gpu(windows), leads.troubled_link(windows)) if lead]
     evidence = {name: value for lead in found for name, value in lead.evidence.items()}
-    advice = (_how_to_look(view), *(line for lead in found for line in lead.advice), shared)
+    advice = (
+        _how_to_look(view.windows, view.pace.usual_s, view.job),
+        *(line for lead in found for line in lead.advice),
+        shared,
+    )
     return causes.Explanation(Cause.UNKNOWN, evidence, advice)
 
 
-def _how_to_look(view: View) -> str:
-    device = view.windows.device
-    if view.windows.replays_graphs:
+def small_rise_warning(windows: Windows, usual_s: float, job: str) -> list[str]:
+    """Return the warning for steps that have become longer, by too little for a `slowdown`."""
+    rise = windows.steps.window.step_time(BASELINE_STEPS) / usual_s - 1
+    if not rise > 0:
+        return []
+    how = _how_to_look(windows, usual_s, job)
+    return [f"Steps have become {wording.percent(rise)} longer, and nothing seen explains it. {how}"]
+
+
+def _how_to_look(windows: Windows, usual_s: float, job: str) -> str:
+    device = windows.device
+    if windows.replays_graphs:
         return "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
-    halfway = (view.windows.steps.window.step_time(BASELINE_STEPS) + view.pace.usual_s) / 2
+    halfway = (windows.steps.window.step_time(BASELINE_STEPS) + usual_s) / 2
     if device and len(device.window) >= BASELINE_STEPS and device.window.step_time(BASELINE_STEPS) >= halfway:
-        if untimed := view.windows.roster.numbers(view.windows.untimed_ranks()):
+        if untimed := windows.roster.numbers(windows.untimed_ranks()):
             return (
                 f"Device times are missing for {wording.verb(untimed, 'rank', 'ranks')} "
                 f"{wording.listing(untimed)}, and no other rank stands out. Look at those GPUs first: "
                 "the job's warnings give any reason that their agents have."
             )
         return "Device times of these slower steps show no rank that stands out."
-    return wording.how_to_time(view.job)
+    return (
+        "Host times cannot show one slow GPU or link. Device times can, with no restart: "
+        f"rankwatch device-timing {'-- ' * job.startswith('-')}{shlex.quote(job)}"
+    )

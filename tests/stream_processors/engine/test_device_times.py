@@ -175,6 +175,12 @@ def test_with_no_look_the_job_says_that_it_has_become_slower():
     assert not any("longer" in warning for warning in summaries[5].warnings)
 
 
+def test_that_warning_gives_no_command_that_a_look_has_already_carried_out():
+    results = feed(with_looks((30, 50), steps=130, faults=slow(kind="slowdown", size=0.1, onset=35)))
+    warning = job_summaries(results)[-1].warnings[0]
+    assert "longer" in warning and "show no rank that stands out" in warning
+
+
 def test_a_slow_link_is_a_network_fault_that_outlives_the_look():
     job = {"layout": "pipeline", "stages": 2, "ranks_per_node": 2, "steps": 125}
     _, found = incidents(
