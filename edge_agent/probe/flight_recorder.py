@@ -24,12 +24,14 @@ from .patches import Function, Patches
 _BUDGET_RATIO = 0.02
 # A dump holds the GIL while it waits for a lock or a core, too. In all it may hold it for this share.
 _HELD_RATIO = 0.05
-# The shares hold over about this long, so that one slow dump leaves no gap in the times.
-_AVERAGED_OVER_S = 10.0
+# Up to this much unused time is saved, so that one slow dump leaves no gap in the times.
+_MOST_SAVED_S = 10.0
 # A dump that takes longer than this is not repeated. That is a buffer of about 40,000 entries.
 _LONGEST_DUMP_S = 0.5
 # A dump unpacks into a container for each 12 to 15 of its bytes.
 _BYTES_PER_CONTAINER = 8
+# The collector keeps its thresholds in a C int.
+_MAX_THRESHOLD = 2**31 - 1
 # The watchdog looks at unfinished work every 100 ms.
 _WATCHDOG_S = 0.3
 # From here on the events that a dump asks about are cached. Before, the watchdog may free them meanwhile.
@@ -208,7 +210,7 @@ def _room_for_garbage(containers: int) -> Iterator[None]:
     The collector is not switched off: the job may do that itself meanwhile, or fork.
     """
     usual = gc.get_threshold()[0]
-    raised = usual and usual + containers
+    raised = usual and min(usual + containers, _MAX_THRESHOLD)
     gc.set_threshold(raised)
     try:
         yield
@@ -219,7 +221,7 @@ def _room_for_garbage(containers: int) -> Iterator[None]:
 
 def next_dump_s(due_s: float, now_s: float, cpu_s: float, held_s: float) -> float:
     """Return when the dump after this one is due. As in a token bucket, some unused time is saved."""
-    return max(due_s, now_s - _AVERAGED_OVER_S) + max(cpu_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
+    return max(due_s, now_s - _MOST_SAVED_S) + max(cpu_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
 
 
 def _queued(statuses: dict[str, dict[str, int]]) -> dict[str, int]:

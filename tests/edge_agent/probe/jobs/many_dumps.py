@@ -21,4 +21,8 @@ for _ in range(30):
 middle, full = (gc.get_stats()[age]["collections"] - before[age]["collections"] for age in (1, 2))
 print(f"dumps={recorder.dumps} timed={len(record.timed)} middle={middle} full={full}")
 assert gc.get_threshold() == thresholds
+# Some jobs switch the collector off this way.
+gc.set_threshold(2**31 - 1)
+dist.all_reduce(tensor)
+assert recorder.read(is_last=True) is not record
 dist.destroy_process_group()
