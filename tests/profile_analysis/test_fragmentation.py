@@ -83,7 +83,7 @@ def test_the_swing_of_a_training_step_never_passes_for_a_leak(data):
         allocated_over_time(read(data, SNAPSHOTS[2])),
     )
     detector, used, allocated, causes = MemoryDetector(), Floors.empty(0), Floors.empty(0), set()
-    detector._track(MEASURE_GPU_ALLOCATED_BYTES, allocated)
+    detector._floors[MEASURE_GPU_ALLOCATED_BYTES] = allocated
     for second in range(0, 1200, 10):
         readings = history.max() + RESERVED_GROWTH["smooth"][second], chance.choice(history, (10, 40)).min(0)
         for floors, values in zip((used, allocated), readings, strict=True):

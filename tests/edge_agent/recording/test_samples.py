@@ -5,12 +5,13 @@ import os
 import shutil
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
 import pytest
 
-from edge_agent.recording import StackSampler, Subject, dump_stacks, spy
+from edge_agent.recording import StackSampler, Subject, dump_stacks, sampling, spy
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
 from tests.edge_agent.collectors.ticks import need_root
@@ -123,8 +124,21 @@ def test_workers_are_sampled_and_dumped_also_those_of_later_epochs(tmp_path):
     assert (dumped[0]["role"], dumped[-1]["role"]) == ("rank", "worker")
 
 
-def test_a_sampler_that_fills_its_memory_is_run_again_at_a_lower_rate(tmp_path, monkeypatch):
-    monkeypatch.setattr(spy, "_MAX_SAMPLES_BYTES", 1 << 20)
+@pytest.fixture
+def samplers_fill_up(monkeypatch):
+    """Each is full after a few checks of its memory, however few samples a busy machine lets it take."""
+    checks = Counter()
+
+    def usage(pid):
+        checks[pid] += 1
+        return 0, checks[pid] * spy._MAX_SAMPLES_BYTES // 4
+
+    monkeypatch.setattr(spy, "_usage", usage)
+    monkeypatch.setattr(sampling, "_MIN_RUN_S", 600)
+
+
+@pytest.mark.live
+def test_a_sampler_that_fills_its_memory_is_run_again_at_a_lower_rate(tmp_path, samplers_fill_up):
     with target(RECURSING) as process:
         _, types = capture(process.pid, tmp_path, "cpu", seconds=3)
     assert "costly to read" in types["cpu"].message
@@ -140,7 +154,8 @@ def test_samplers_past_the_agents_memory_are_ended(tmp_path, monkeypatch):
     assert "half of the agent's limit" in types["cpu"].message
 
 
-def test_samples_that_end_early_are_partial(tmp_path, monkeypatch):
+@pytest.mark.live
+def test_samples_that_end_early_are_partial(tmp_path, monkeypatch, samplers_fill_up):
     runs, begin = [], spy.Spy.__init__
 
     def only_twice(*arguments):
@@ -149,7 +164,6 @@ def test_samples_that_end_early_are_partial(tmp_path, monkeypatch):
             raise RankwatchError("No more.")
         begin(*arguments)
 
-    monkeypatch.setattr(spy, "_MAX_SAMPLES_BYTES", 1 << 20)
     monkeypatch.setattr(spy.Spy, "__init__", only_twice)
     with target(RECURSING) as process:
         _, types = capture(process.pid, tmp_path, "cpu", seconds=3)
