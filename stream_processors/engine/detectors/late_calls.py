@@ -22,7 +22,7 @@ from stream_processors.engine.detectors.held import Held, hold, verdict_on
 _EXPLAINS_RATIO = 0.6
 # A stage at either end often reads a result in mid-step, and is late from there on whichever stage is slow.
 _EARLIEST_CALLS = 0.1
-# A host that always gained this share of a step waits for its GPU where its peers do not, as a logger does.
+# A host that always gained or was late by this share of a step waits for its GPU where its peers do not.
 _HABIT_RATIO = 0.1
 
 
@@ -135,7 +135,8 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
         return late
     comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
     usual = median(comparison.excess[before])
-    slow = comparison.slow & (usual < _HABIT_RATIO * change.before_s)
+    usually_late = median((window["outside"] - window["length"][:, None])[before])
+    slow = comparison.slow & (np.maximum(usual, usually_late) < _HABIT_RATIO * change.before_s)
     # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
     seen = np.bincount(seats.channel, minlength=len(seats.channels))
     others = np.bincount(seats.channel, ~slow[seats.rank], len(seats.channels))

@@ -191,3 +191,11 @@ def test_graphs_that_stop_are_a_hang_only_if_every_gpu_spins(samples, found):
         samples=lambda rank: samples, graph_from=0, faults=(Fault("stuck_gpu", (3,), onset=20),)
     )
     assert verdicts(incidents(results)) == found
+
+
+@pytest.mark.parametrize("layout", ["ddp", "tensor", "expert"])
+@pytest.mark.parametrize("kind", ["slow_host", "slow_gpu"])
+def test_a_rank_that_alone_waits_for_its_loss_is_not_named_for_anothers_fault(layout, kind):
+    faults = slow(3, kind=kind, size=0.5, onset=25)
+    results = watched(layout=layout, ranks=8, group_size=2, steps=50, host_sync="logger", faults=faults)
+    assert {rank for record in records(results) for rank in record.ranks} <= {3}
