@@ -101,10 +101,11 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
     outside = view.windows.steps.window["outside"][-LEAST_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
-    doubted = without(
-        distinct(np.concatenate([view.late_hosts, *uncompared])),
-        roster.indexes(list(view.named_by(STRAGGLER))),
-    )
+    doubted = distinct(np.concatenate([view.late_hosts, *uncompared]))
+    # A stage that waits for its GPU is late behind a host of its pipeline that collectives have shown up.
+    shown = np.append(view.suspects, roster.indexes(list(view.named_by(STRAGGLER))))
+    if len(doubted) and len(shown):
+        doubted = doubted[~np.isin(roles.pipeline[doubted], roles.pipeline[shown])]
     if not (len(doubted) and view.windows.steps.calls):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))

@@ -6,8 +6,10 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from benchmarks.accuracy import scenarios
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.simulator import Fault, run, runs, simulate
+from stream_processors.simulator import Fault, run, runs, simulate, watch
+from stream_processors.simulator.scenario import FaultKind
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, verdicts
 from tests.stream_processors.engine.test_device_times import CUDA, LAYOUTS, elapsed, keep_rows, watched
 from tests.stream_processors.engine.test_verdicts import slow, with_samples
@@ -199,3 +201,9 @@ def test_a_rank_that_alone_waits_for_its_loss_is_not_named_for_anothers_fault(la
     faults = slow(3, kind=kind, size=0.5, onset=25)
     results = watched(layout=layout, ranks=8, group_size=2, steps=50, host_sync="logger", faults=faults)
     assert {rank for record in records(results) for rank in record.ranks} <= {3}
+
+
+def test_a_last_stage_is_not_named_beside_a_late_host_of_its_pipeline():
+    job = scenarios.host_only(200_030, FaultKind.SLOW_HOST)
+    assert (job.layout, job.host_sync) == ("pipeline", "loss")
+    assert {rank for record in records(watch(run(job))) for rank in record.ranks} == {*job.faults[0].ranks}
