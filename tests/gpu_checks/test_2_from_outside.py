@@ -117,7 +117,9 @@ def test_an_unequal_all_to_all_is_one_operation(rig):
         wait_until(
             lambda: sum(one.op == pb.OP_ALL_TO_ALL for one, _ in collectives(ranks)) >= 12, "all-to-alls"
         )
-        assert {row.op for row in ranks[0].operations()} == {pb.OP_ALL_TO_ALL, pb.OP_ALL_REDUCE}
+        # An agent that attaches early also sees DDP's start-up, which gathers and broadcasts.
+        seen = {row.op for row in ranks[0].operations()} - {pb.OP_ALL_GATHER, pb.OP_BROADCAST}
+        assert seen == {pb.OP_ALL_TO_ALL, pb.OP_ALL_REDUCE}
         wait_for_step_time(watched, job)
 
 
