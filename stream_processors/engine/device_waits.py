@@ -89,13 +89,10 @@ def rank_figures(
         moving = np.add.reduceat(operations["transfer"][rows], first) * run["weight"]
         np.add.at(figures["moving"], run["cell"][overlapped], moving[overlapped])
 
-        _, group, members = np.unique(
-            (run["step"] * len(seats.channels) + channel) << 8 | run["op"],
-            return_inverse=True,
-            return_counts=True,
+        _, group = np.unique(
+            (run["step"] * len(seats.channels) + channel) << 8 | run["op"], return_inverse=True
         )
-        others = (np.bincount(group, delay)[group] - delay) / np.maximum(members[group] - 1, 1)
-        np.maximum.at(figures["late"], run["cell"], others - delay)
+        np.maximum.at(figures["late"], run["cell"], _mean_of_others(delay, group) - delay)
         least, most = _extremes(total, group)
         # In a group that spans a pipeline, the last stages always wait for the first.
         one_role = np.equal(*_extremes(role[seats.rank[run["seat"]]], group))
@@ -119,8 +116,13 @@ def _handed_down(operations: Columns, cell: Array, cells: int, run_cell: Array, 
         return np.zeros(len(run_cell))
     waited = np.bincount(cell[messages], operations["duration"][messages], cells)[run_cell]
     receives = np.bincount(cell[operations["op"] == Op.OP_RECV], minlength=cells)[run_cell]
-    others = (np.bincount(group, waited)[group] - waited) / np.maximum(np.bincount(group)[group] - 1, 1)
-    return np.asarray((waited - others) / np.maximum(receives, 1))
+    return np.asarray((waited - _mean_of_others(waited, group)) / np.maximum(receives, 1))
+
+
+def _mean_of_others(values: Array, group: Array) -> Array:
+    """Return for each value the mean of the others in its group, or 0 if there are none."""
+    others = np.maximum(np.bincount(group)[group] - 1, 1)
+    return np.asarray((np.bincount(group, values)[group] - values) / others)
 
 
 def _extremes(values: Array, group: Array) -> tuple[Array, Array]:

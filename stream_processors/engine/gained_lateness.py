@@ -1,6 +1,6 @@
 """Finds the lateness that a host gains between a collective and its next call.
 
-Megatron and DeepSpeed wait for the GPU several times in a step, and each wait brings the hosts level again.
+Megatron and DeepSpeed wait for the GPU several times in a step, and after each wait no host is late.
 A host that sleeps at the start of a step is then late for a few calls only, which a mean over the step hides.
 """
 
@@ -12,13 +12,13 @@ from stream_processors.engine.frame import POINT_TO_POINT
 from stream_processors.engine.matching import Collectives
 from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
 
-# For every step it would add half to the engine's work. So it is found for steps that are this much longer
-# than usual, and otherwise for one in so many, to compare those with.
+# For every step it would add half to the engine's work. So it is computed for steps that are this much
+# longer than usual, and for a sample of the others as their baseline.
 _LONGER_RATIO = 1.03
 _ONE_STEP_IN = 10
 
 
-def is_worth_finding(window: StepWindow, length: Array) -> bool:
+def needs_gained_lateness(window: StepWindow, length: Array) -> bool:
     """Tell whether it is needed for the next steps, which have these lengths."""
     if len(window) < _ONE_STEP_IN or length.max() >= _LONGER_RATIO * window.step_time(WINDOW_STEPS):
         return True

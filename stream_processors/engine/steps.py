@@ -15,7 +15,7 @@ from stream_processors.engine.coverage import Coverage
 from stream_processors.engine.device_steps import REPORTED_WITHIN_S
 from stream_processors.engine.feeds import step_timing
 from stream_processors.engine.frame import POINT_TO_POINT
-from stream_processors.engine.gained_lateness import gained_lateness, is_worth_finding
+from stream_processors.engine.gained_lateness import gained_lateness, needs_gained_lateness
 from stream_processors.engine.graphs import GRAPH_FEED
 from stream_processors.engine.matching import Collectives, match, needed_rows
 from stream_processors.engine.pairing import Calls
@@ -225,7 +225,7 @@ class Steps:
             self._keep_calls(operations, cuts, covered)
         by_rank = reduction.rank_figures(operations, matched, cuts, roster, self.timing, self.overlapped)
         if enqueued:
-            wanted = matched if is_worth_finding(self.window, length) else None
+            wanted = matched if needs_gained_lateness(self.window, length) else None
             by_rank["gained"] = gained_lateness(operations, wanted, seen.shape, self.habits.roles.role)
         figures = {
             "start": starts,

@@ -98,15 +98,17 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     roster, roles = view.windows.roster, view.windows.steps.habits.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(roster), np.nan)
+    if not view.windows.steps.calls:
+        return late
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
     outside = view.windows.steps.window["outside"][-LEAST_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     doubted = distinct(np.concatenate([view.late_hosts, *uncompared]))
-    # A stage that waits for its GPU is late behind a host of its pipeline that collectives have shown up.
-    shown = np.append(view.suspects, roster.indexes(list(view.named_by(STRAGGLER))))
-    if len(doubted) and len(shown):
-        doubted = doubted[~np.isin(roles.pipeline[doubted], roles.pipeline[shown])]
-    if not (len(doubted) and view.windows.steps.calls):
+    # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
+    suspects = np.append(view.suspects, roster.indexes(list(view.named_by(STRAGGLER))))
+    if len(doubted) and len(suspects):
+        doubted = doubted[~np.isin(roles.pipeline[doubted], roles.pipeline[suspects])]
+    if not len(doubted):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
     for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats, ranks):
