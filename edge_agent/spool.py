@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge_agent.collector import Health
-from rankwatch._batches import check_version
+from rankwatch._internal.sqlite import migrate
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, SpoolDepth
 
-FORMAT_VERSION = 1
+_SCHEMA = Path(__file__).with_name("spool")
 
 # While the disk is full or failing, batches wait in memory: some minutes of a busy node.
 _MAX_MEMORY_BYTES = 16 << 20
@@ -86,11 +86,10 @@ class Spool:
         self._is_set_up = False
         # Shared memory, which any other mode needs, is missing on network file systems.
         self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
-        if version := self._database.execute("PRAGMA user_version").fetchone()[0]:
-            check_version(f"spool {self._path}", version, FORMAT_VERSION)
-        else:
-            self._database.executescript(Path(__file__).with_name("spool.sql").read_text())
-            self._database.execute(f"PRAGMA user_version = {FORMAT_VERSION}")
+        if not self._database.execute("PRAGMA user_version").fetchone()[0]:
+            # Auto-vacuum shrinks the file after a backlog. Neither mode can be set inside a migration.
+            self._database.executescript("PRAGMA auto_vacuum = FULL; PRAGMA journal_mode = WAL")
+        migrate(self._database, _SCHEMA, f"spool {self._path}")
         # A crash of the agent loses nothing, and a loss of power only the last batches.
         self._database.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")
         self._is_set_up = True

@@ -10,8 +10,8 @@ from aiokafka.errors import KafkaError
 from google.protobuf.message import DecodeError
 
 from rankwatch import _topics
-from rankwatch._batches import check_version
 from rankwatch._brokers import Brokers
+from rankwatch._internal.versions import check_version
 from rankwatch._orders import FORMAT_VERSION, OrderBus
 from rankwatch.errors import FormatError
 from rankwatch.v1.capture_pb2 import Order

@@ -11,8 +11,9 @@ from google.protobuf.message import DecodeError
 
 from rankwatch import _limits as limits
 from rankwatch._columns import Array, Columns, unpack_all
+from rankwatch._internal.versions import check_version
 from rankwatch._limits import LimitError, check_limit
-from rankwatch.errors import FormatError, NewerFormatError
+from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope, Job, Layout
 
 FORMAT_VERSION = 1
@@ -71,16 +72,6 @@ def node_key(node: str) -> str:
 def is_job_key(key: str) -> bool:
     """Tell a job's key from a node's."""
     return key.startswith(_JOB_PREFIX)
-
-
-def check_version(what: str, found: int, known: int) -> None:
-    """Refuse a format that has no version, or a newer one than this release knows."""
-    if found < 1:
-        raise FormatError(f"the {what} has no format version")
-    if found > known:
-        raise NewerFormatError(
-            f"the {what} has format {found} and this release reads up to {known}: upgrade it"
-        )
 
 
 def decode_batch(data: bytes) -> Batch:

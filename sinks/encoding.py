@@ -6,7 +6,8 @@ from typing import NamedTuple
 from google.protobuf.message import DecodeError
 
 from rankwatch import _topics, anomalies
-from rankwatch._batches import check_version, job_key, node_key
+from rankwatch._batches import job_key, node_key
+from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 from rankwatch.v1.anomaly_pb2 import Anomaly
 from rankwatch.v1.summary_pb2 import Summary

@@ -7,11 +7,10 @@ import math
 import sqlite3
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.summary_pb2 import Summary
 from sinks.history_series import DEFAULT_MAX_BYTES, Kind, Series, open_series
@@ -19,7 +18,7 @@ from sinks.sink import FINAL_JOB_STATES, STALE_AFTER_S, Result, collector_state
 
 JobOrder: TypeAlias = Literal["updated", "loss", "name"]
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("history")
 _DAY_NS = 86_400 * 10**9
 # As long as the anomaly topic keeps them. An open anomaly is kept whatever its age.
 _KEEP_ANOMALIES_NS = 30 * _DAY_NS
@@ -289,9 +288,8 @@ class History:
 @contextlib.contextmanager
 def open_history(data_dir: Path, max_series_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[History]:
     """Yield the history that is kept in a data folder."""
-    schema = resources.files(__package__).joinpath("history.sql").read_text()
     with (
-        open_database(data_dir / "history.sqlite", schema, _SCHEMA_VERSION) as database,
+        open_database(data_dir / "history.sqlite", _SCHEMA) as database,
         open_series(data_dir, max_series_bytes) as series,
     ):
         yield History(database, series)

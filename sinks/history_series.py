@@ -14,17 +14,16 @@ import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import StrEnum
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from rankwatch._columns import Array
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.v1.summary_pb2 import Figures, JobSummary, Summary
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("history_series")
 KEEP_S = 24 * 3600
 DEFAULT_MAX_BYTES = 2000 * 10**6
 # One figure of a full message of ranks. A small job has all its figures in one chunk.
@@ -267,6 +266,5 @@ class Series:
 @contextlib.contextmanager
 def open_series(data_dir: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[Series]:
     """Yield the series that are kept in a data folder."""
-    schema = resources.files(__package__).joinpath("history_series.sql").read_text()
-    with open_database(data_dir / "series.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / "series.sqlite", _SCHEMA) as database:
         yield Series(database, max_bytes)

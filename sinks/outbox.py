@@ -5,12 +5,11 @@ import contextlib
 import logging
 import sqlite3
 from collections.abc import Iterator, Sequence
-from importlib import resources
 from pathlib import Path
 
 from rankwatch import _topics
 from rankwatch._backoff import Backoff
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import FormatError
 from sinks.encoding import decode, encode
 from sinks.retrying import FollowerMeters, write_patiently
@@ -21,7 +20,7 @@ _log = logging.getLogger(__name__)
 # About a day of one machine's results.
 MAX_WAITING = 100_000
 _MAX_PER_WRITE = 500
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("outbox")
 
 
 class Outbox:
@@ -84,6 +83,5 @@ class Outbox:
 @contextlib.contextmanager
 def open_outbox(data_dir: Path, meters: FollowerMeters, topics: Sequence[str]) -> Iterator[Outbox]:
     """Yield a follower's outbox, which keeps the results of these topics."""
-    schema = resources.files(__package__).joinpath("outbox.sql").read_text()
-    with open_database(data_dir / f"outbox-{meters.name}.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / f"outbox-{meters.name}.sqlite", _SCHEMA) as database:
         yield Outbox(database, meters, topics)

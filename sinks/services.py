@@ -5,20 +5,19 @@ import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from prometheus_client import Counter
 
 from rankwatch._backoff import Backoff
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch._serving.tallies import MAX_STAGES, OTHER_STAGES, Tally
-from rankwatch._sqlite import open_database, transaction
 from rankwatch.v1.services_pb2 import Reading, ServiceWindow, Waterfall
 
 _log = logging.getLogger(__name__)
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("services")
 _MINUTE_NS = 60 * 10**9
 KEEP_NS = 24 * 60 * _MINUTE_NS
 # After an hour, windows are added up into longer ones.
@@ -289,6 +288,5 @@ def open_services(
     data_dir: Path, drops: Counter, clock: Callable[[], int] = time.time_ns
 ) -> Iterator[ServiceStore]:
     """Yield the store that is kept in a data folder."""
-    schema = resources.files(__package__).joinpath("services.sql").read_text()
-    with open_database(data_dir / "services.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / "services.sqlite", _SCHEMA) as database:
         yield ServiceStore(database, drops, clock)

@@ -4,14 +4,13 @@ import contextlib
 import sqlite3
 from collections import OrderedDict
 from collections.abc import Iterator
-from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.anomalies import Anomaly, Change, DiagnosisState, Severity, State
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("webhook")
 # The ranks of a leak or of a failing node join it one after another, seconds apart.
 _CULPRITS_EVERY_S = 60
 _MAX_REMEMBERED = 20_000
@@ -91,6 +90,5 @@ def _culprits(record: Anomaly) -> int:
 @contextlib.contextmanager
 def open_news(data_dir: Path, least: Severity) -> Iterator[News]:
     """Yield the judge of news for the receiver of this data folder."""
-    schema = resources.files(__package__).joinpath("webhook.sql").read_text()
-    with open_database(data_dir / "webhook.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / "webhook.sqlite", _SCHEMA) as database:
         yield News(database, least)

@@ -6,7 +6,6 @@ import sqlite3
 import zlib
 from collections import defaultdict
 from collections.abc import Collection
-from importlib import resources
 from pathlib import Path
 
 import msgspec
@@ -15,11 +14,11 @@ from edge_agent import recording
 from edge_agent.captures.statuses import failure
 from edge_agent.collector import Rank
 from rankwatch._captures import RankState
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status, Window
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("stacks")
 _NS_PER_S = 10**9
 # How finely a past window can be cut.
 _SLICE_NS = 10 * _NS_PER_S
@@ -47,8 +46,7 @@ class Stacks:
         if self._opened is None:
             # Stacks show the inside of other users' jobs.
             self._path.touch(0o600)
-            schema = resources.files(__package__).joinpath("stacks.sql").read_text()
-            self._opened = self._held.enter_context(open_database(self._path, schema, _SCHEMA_VERSION))
+            self._opened = self._held.enter_context(open_database(self._path, _SCHEMA))
         return self._opened
 
     def follow(self, ranks: Collection[Rank], now_ns: int) -> str:

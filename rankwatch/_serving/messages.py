@@ -2,7 +2,7 @@
 
 from google.protobuf.message import DecodeError
 
-from rankwatch._batches import check_version
+from rankwatch._internal.versions import check_version
 from rankwatch._serving.latencies import ENTRY_BYTES
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from rankwatch._batches import check_version
+from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, RankwatchError
 from rankwatch_cli.stack.downloads import Programs, fetch, find_java, say
 from rankwatch_cli.stack.targets import targets_folder

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from rankwatch._batches import check_version
 from rankwatch._columns import Array
+from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 
 FORMAT_VERSION = 1

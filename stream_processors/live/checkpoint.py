@@ -7,7 +7,7 @@ import zlib
 from dataclasses import dataclass, field
 
 from rankwatch import anomalies
-from rankwatch._batches import check_version
+from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, NewerFormatError
 
 _FORMAT_VERSION = 1

@@ -11,8 +11,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
 from prometheus_client import Counter
 
 from rankwatch import _topics
-from rankwatch._batches import check_version
 from rankwatch._brokers import Brokers
+from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, NewerFormatError
 from stream_processors.live.checkpoint import Checkpoint, DamagedCheckpointError
 

@@ -6,13 +6,12 @@ import logging
 import sqlite3
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
-from importlib import resources
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
 from rankwatch._batches import join_envelopes
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch._thresholds import Policy
 from sinks.prometheus import exposition
 from sinks.sink import Sink
@@ -22,7 +21,7 @@ from stream_processors.live.partition import TICK_S, Partition
 
 _log = logging.getLogger(__name__)
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("journal")
 
 
 class Journal:
@@ -122,8 +121,7 @@ async def local_processor(
     data_dir: Path, sink: Sink, policy: Policy, registry: CollectorRegistry
 ) -> AsyncIterator[LocalProcessor]:
     """Yield a processor that carries on from whatever the data folder holds."""
-    schema = resources.files(__package__).joinpath("journal.sql").read_text()
-    with open_database(data_dir / "journal.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / "journal.sqlite", _SCHEMA) as database:
         journal = Journal(database)
         meters = Meters(registry)
         meters.partitions.set(1)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_agent.spool import FORMAT_VERSION, Spool
+from edge_agent.spool import Spool
 from rankwatch.errors import FormatError, RankwatchError
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK
 
@@ -117,7 +117,7 @@ def test_a_damaged_file_is_set_aside(tmp_path):
 
 def test_a_newer_format_is_refused_and_left_alone(tmp_path):
     with closing(sqlite3.connect(tmp_path / "spool.sqlite")) as database:
-        database.execute(f"PRAGMA user_version = {FORMAT_VERSION + 1}")
+        database.execute("PRAGMA user_version = 99")
     before = (tmp_path / "spool.sqlite").read_bytes()
     with pytest.raises(FormatError, match="upgrade"):
         Spool(tmp_path, 1000)

@@ -6,12 +6,11 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from importlib import resources
 from pathlib import Path
 
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("log")
 # Some 100 MB at most, and years of what people order.
 _MAX_ACTIONS = 500_000
 _FILTER = "WHERE actor = coalesce(?1, actor) AND capture_id = coalesce(?2, capture_id)"
@@ -59,6 +58,5 @@ class ActionLog:
 
 @contextlib.contextmanager
 def open_log(data_dir: Path) -> Iterator[ActionLog]:
-    schema = resources.files(__package__).joinpath("log.sql").read_text()
-    with open_database(data_dir / "captures.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / "captures.sqlite", _SCHEMA) as database:
         yield ActionLog(database)

@@ -8,11 +8,10 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
-from importlib import resources
 from pathlib import Path
 
 from rankwatch._backoff import Backoff
-from rankwatch._sqlite import open_database, transaction
+from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Silence
 from rankwatch.v1.events_pb2 import Note
@@ -21,7 +20,7 @@ from web_console.silences.models import NewSilence
 
 _log = logging.getLogger(__name__)
 
-_SCHEMA_VERSION = 1
+_SCHEMA = Path(__file__).with_name("silences")
 # Every revision of every anomaly is matched against them all.
 MAX_ACTIVE = 1000
 # Past silences stay as long as the anomalies that they marked, unless there are very many.
@@ -137,6 +136,5 @@ class Silences:
 @contextlib.contextmanager
 def open_silences(data_dir: Path, clock: Callable[[], int] = time.time_ns) -> Iterator[Silences]:
     """Yield the silences that are kept in a data folder."""
-    schema = resources.files(__package__).joinpath("silences.sql").read_text()
-    with open_database(data_dir / "silences.sqlite", schema, _SCHEMA_VERSION) as database:
+    with open_database(data_dir / "silences.sqlite", _SCHEMA) as database:
         yield Silences(database, clock)
