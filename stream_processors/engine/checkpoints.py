@@ -3,9 +3,12 @@
 import functools
 import json
 import zlib
-from typing import Any
+from typing import Any, TypeVar, get_origin
 
+import msgspec
 import numpy as np
+from google.protobuf import json_format
+from google.protobuf.message import Message
 
 from rankwatch._columns import Array
 from rankwatch._internal.versions import check_version
@@ -20,8 +23,45 @@ _MOST_PIECE_BYTES = 1 << 16
 _REMEMBERED_PIECES = 1024
 
 
-def encode(state: dict[str, Any]) -> bytes:
-    """Serialize JSON values and arrays."""
+class Saved(msgspec.Struct, eq=False):
+    """The base of all state that a checkpoint stores. The fields of the subclasses are the schema.
+
+    A field holds JSON values, arrays, protobuf messages or other `Saved` objects. Its name is its stored
+    key, so rename one only with `field(name="old_key")`. Give a new field a default, so that older
+    checkpoints still open. Keys that a later release has added are ignored.
+    """
+
+    def restore(self, document: dict[str, Any]) -> None:
+        """Replace every field with its value in a decoded document."""
+        for name, value in msgspec.structs.asdict(convert(document, type(self))).items():
+            setattr(self, name, value)
+
+
+_Schema = TypeVar("_Schema", bound=Saved)
+
+
+def no_values(dtype: type = float) -> Array:
+    """Return an empty array, as the default of a field that grows with the job."""
+    return np.zeros(0, dtype)
+
+
+def convert(document: dict[str, Any], schema: type[_Schema]) -> _Schema:
+    """Check a decoded document against a schema. Raises `msgspec.ValidationError`."""
+
+    def build(kind: type, value: Any) -> object:
+        if get_origin(kind) is np.ndarray:
+            # msgspec checks the type of what is returned.
+            return value
+        try:
+            return json_format.ParseDict(value, kind(), ignore_unknown_fields=True)
+        except json_format.ParseError as error:
+            raise ValueError(error) from error
+
+    return msgspec.convert(document, schema, dec_hook=build)
+
+
+def encode(state: Saved | dict[str, Any]) -> bytes:
+    """Serialize a checkpoint."""
     # An array's bytes are in `small` or in `pieces`, and it says at which offset of that it begins.
     small, pieces, large_bytes = bytearray(), [], 0
 
@@ -29,6 +69,8 @@ def encode(state: dict[str, Any]) -> bytes:
         nonlocal large_bytes
         if isinstance(value, np.generic):
             return value.item()
+        if isinstance(value, Message):
+            return json_format.MessageToDict(value, preserving_proto_field_name=True)
         assert isinstance(value, np.ndarray)
         if value.ndim and value.shape[-1] * value.itemsize >= _LEAST_PIECE_BYTES:
             place = [1, large_bytes]
@@ -39,7 +81,9 @@ def encode(state: dict[str, Any]) -> bytes:
             small.extend(value.tobytes())
         return {"$array": [*place, value.dtype.str, *value.shape]}
 
-    document = json.dumps(state, default=plain, separators=(",", ":"), check_circular=False).encode()
+    # msgspec's own JSON would write NaN and infinity as null.
+    builtins = msgspec.to_builtins(state, enc_hook=plain)
+    document = json.dumps(builtins, separators=(",", ":"), check_circular=False).encode()
     parts = [zlib.compress(len(document).to_bytes(4, "little") + document + small, 1), *pieces]
     sized = (piece for part in parts for piece in (len(part).to_bytes(4, "little"), part))
     return b"".join((_MAGIC, FORMAT_VERSION.to_bytes(2, "little"), *sized))

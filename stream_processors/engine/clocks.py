@@ -4,12 +4,11 @@ Nodes form a tree whose links are groups, rooted at the lowest rank's node. A no
 keeps the offset from its round trips to the gateway.
 """
 
-from typing import Any
-
 import numpy as np
 
 from rankwatch._columns import Array, Columns
 from stream_processors.engine.arrays import append, distinct, order_by, runs, select, widen
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.clock_fit import ClockFit
 from stream_processors.engine.coverage import Coverage
 from stream_processors.engine.frame import SYNCHRONISES, collective_key
@@ -29,6 +28,14 @@ _RARE = 64
 _LINKS = 3
 # A node whose batches are dated this far from its peers' has a wild clock.
 _WILD_S = 10.0
+
+
+class SavedClocks(Saved):
+    """The tree of nodes, and the fitted line of each."""
+
+    parent: Array
+    levels: list[Array]
+    lines: Array
 
 
 class Clocks:
@@ -78,14 +85,14 @@ class Clocks:
                 self._sample(ends, roster, coverage, now)
         self._compose(coverage)
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> SavedClocks:
         """Return the tree and its fits."""
-        return {"parent": self._parent, "levels": self._levels, "lines": self._fit.save()}
+        return SavedClocks(self._parent, self._levels, self._fit.save())
 
-    def load(self, saved: dict[str, Any], coverage: Coverage) -> None:
+    def load(self, saved: SavedClocks, coverage: Coverage) -> None:
         """Take back what `save` returned. It holds until collectives end again."""
-        self._parent, self._levels = widen(saved["parent"], len(self._parent), -1), saved["levels"]
-        self._fit.load(saved["lines"])
+        self._parent, self._levels = widen(saved.parent, len(self._parent), -1), saved.levels
+        self._fit.load(saved.lines)
         self._compose(coverage)
 
     def to_job_time(self, time: Array, node: Array | int) -> Array:

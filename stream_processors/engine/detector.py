@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array, Columns
 from rankwatch._thresholds import Thresholds
-from rankwatch.anomalies import Cause, Kind, Severity
+from rankwatch.anomalies import Cause, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.arrays import typical
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.pace import Pace
 from stream_processors.engine.windows import Windows
 
@@ -23,19 +25,19 @@ _LONGEST_TOKEN_S = 0.1
 _BUSY_RATIO = 0.5
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(Saved):
     """Something that is wrong now. It becomes, or updates, the detector's incident for its subject."""
 
     subject: str
-    kind: Kind
+    # `kind` and `cause` are text, so that a checkpoint from a release with more of them still opens.
+    kind: str
     # In job time.
     started: float
     summary: str
     # Figures that are None or not finite are left out of the record.
     evidence: Evidence
     advice: tuple[str, ...]
-    cause: Cause = Cause.UNKNOWN
+    cause: str = Cause.UNKNOWN
     # Without one, the cost decides.
     severity: Severity | None = None
     # Global ranks.
@@ -45,7 +47,7 @@ class Finding:
     # The share of step time that it costs.
     cost: float | None = None
     pool: str | None = None
-    labels: Mapping[str, str] = field(default_factory=dict)
+    labels: Mapping[str, str] = msgspec.field(default_factory=dict)
 
 
 @dataclass
@@ -111,8 +113,8 @@ class Detector(Protocol):
     name: str
 
     @property
-    def state(self) -> Any:
-        """A dataclass of JSON values and arrays: all that it must remember. It is checkpointed."""
+    def state(self) -> Saved:
+        """All that it must remember. It is checkpointed."""
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the job, or return None if there is nothing new to judge it by."""

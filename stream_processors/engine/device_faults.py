@@ -1,12 +1,14 @@
 """Turns a GPU's hardware events into findings, for the jobs on it or, when it is idle, for its node."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+
+import msgspec
 
 from rankwatch._columns import unpack
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.events_pb2 import Batch, DeviceEvent
 from stream_processors.engine import wording
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict
 
 NAME = "device"
@@ -57,12 +59,11 @@ _XIDS = {
 }
 
 
-@dataclass
-class DeviceFaults:
+class DeviceFaults(Saved):
     """By subject: the time of the last event, and how many there have been. This is checkpointed."""
 
-    last: dict[str, float] = field(default_factory=dict)
-    count: dict[str, int] = field(default_factory=dict)
+    last: dict[str, float] = msgspec.field(default_factory=dict)
+    count: dict[str, int] = msgspec.field(default_factory=dict)
 
     def evaluate(self, batches: Sequence[Batch], now: float, epoch_ns: int, opened: Iterable[str]) -> Verdict:
         """Find the new events, and clear the open subjects that are over."""

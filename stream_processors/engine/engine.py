@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from google.protobuf import json_format
+import msgspec
 
 from rankwatch._batches import MAX_TIME_NS, is_job_key, key_of
 from rankwatch._limits import MAX_JOBS_PER_PARTITION, MAX_NODES_PER_PARTITION, check_limit
@@ -12,8 +12,8 @@ from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Job, Note
 from stream_processors.engine import checkpoints, notes
 from stream_processors.engine.intake import SECOND_NS
-from stream_processors.engine.job_judge import JobJudge
-from stream_processors.engine.judging import Judge, Result
+from stream_processors.engine.job_judge import JobCheckpoint, JobJudge
+from stream_processors.engine.judging import Checkpoint, Judge, Result
 from stream_processors.engine.node_judge import NodeJudge
 from stream_processors.engine.postponing import CROWDED_JOBS
 
@@ -101,20 +101,16 @@ class Engine:
 
     def restore(self, key: str, data: bytes) -> None:
         """Continue from a checkpoint. Batches that it covers refill the windows and give no results."""
-        saved = checkpoints.decode(data)
+        document = checkpoints.decode(data)
         try:
             if key == notes.KEY:
-                self._notes.load(saved)
+                self._notes.load(checkpoints.convert(document, notes.NotesCheckpoint))
                 return
-            job = (
-                json_format.ParseDict(saved["job"], Job(), ignore_unknown_fields=True)
-                if "job" in saved
-                else None
-            )
-            judge = self._build(job, saved["epoch_ns"])
+            saved = checkpoints.convert(document, JobCheckpoint if is_job_key(key) else Checkpoint)
+            judge = self._build(saved.job if isinstance(saved, JobCheckpoint) else None, saved.epoch_ns)
             judge.load(saved)
-        except (KeyError, TypeError, json_format.ParseError) as error:
-            raise FormatError(f"the checkpoint of {key} lacks or has a wrong {error}") from error
+        except msgspec.ValidationError as error:
+            raise FormatError(f"the checkpoint of {key} does not fit its schema: {error}") from error
         self._keep(key, judge)
 
     def drop(self, key: str) -> None:

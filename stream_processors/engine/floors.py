@@ -1,12 +1,12 @@
 """Tracks the floor of one memory figure over several horizons, in bounded space, and finds lasting growth."""
 
-from dataclasses import dataclass, field
-
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch._thresholds import Thresholds
 from stream_processors.engine.arrays import typical, widen
+from stream_processors.engine.checkpoints import Saved
 
 # Six buckets of these span a minute to a day.
 WIDTHS_S = np.array([10.0, 60.0, 300.0, 900.0, 3600.0, 14400.0])
@@ -60,8 +60,7 @@ def stair_rate(times: Array, floors: Array, width: float, least_stairs: int) -> 
     return typical(heights) / float(gaps.mean()), float(times[stairs[0]])
 
 
-@dataclass
-class Floors:
+class Floors(Saved):
     """The last axis is the rank. Times are Unix seconds. This is checkpointed."""
 
     # By horizon: the number of the bucket being filled. By horizon and bucket, oldest first, the last being
@@ -80,11 +79,6 @@ class Floors:
     rate: Array
     since: Array
     stopped: Array
-    # When it was last steady.
-    steady_at: Array = field(default_factory=lambda: np.zeros(0))
-
-    def __post_init__(self) -> None:
-        self.steady_at = widen(self.steady_at, len(self.rate))
 
     @classmethod
     def empty(cls, now: float) -> "Floors":
@@ -98,15 +92,18 @@ class Floors:
     def grow(self, ranks: int) -> None:
         """Make room for ranks that are new."""
         if ranks > len(self.rate):
-            for name, values in vars(self).items():
-                if name != "filling":
-                    setattr(self, name, widen(values, ranks, -1 if name == "horizon" else np.nan))
+            for name, values, unknown in self._by_rank():
+                setattr(self, name, widen(values, ranks, unknown))
 
     def forget(self, ranks: list[int]) -> None:
         """Drop what is known of processes that have been replaced."""
-        for name, values in vars(self).items():
-            if name != "filling":
-                values[..., ranks] = -1 if name == "horizon" else np.nan
+        for _, values, unknown in self._by_rank():
+            values[..., ranks] = unknown
+
+    def _by_rank(self) -> list[tuple[str, Array, float]]:
+        """Return each field that has a rank axis: its name, its values, and what stands for unknown."""
+        fields = msgspec.structs.asdict(self).items()
+        return [(n, values, -1 if n == "horizon" else np.nan) for n, values in fields if n != "filling"]
 
     def add(self, lowest: Array, highest: Array) -> None:
         """Put each rank's lowest and highest new sample, or NaN, into the buckets being filled."""
@@ -119,21 +116,26 @@ class Floors:
         now: float,
         thresholds: Thresholds,
         least_bytes: float,
+        steady_at: Array,
         *,
         settled: bool,
-        stepping_since: float = np.inf,
+        stepping_since: float,
     ) -> bool:
         """Judge the buckets that have ended, and tell whether any had.
 
+        It updates `steady_at`: by rank, when the floor was last steady.
         `settled` is past start-up. `stepping_since` is when the job's present run of steps began.
         """
         if now // WIDTHS_S[0] <= self.filling[0]:
             return False
         filling = now // WIDTHS_S
-        self._note_shape(now, settled)
+        self._note_shape(now, settled, steady_at)
+        # A job that was steady while stepping, and has stepped ever since, is not loading. It takes two
+        # whole buckets of steps to show that it was steady.
+        paced = steady_at >= stepping_since + 2 * WIDTHS_S[0]
         for horizon, passed in enumerate((filling - self.filling).tolist()):
             if passed > 0:
-                self._judge(horizon, now, thresholds, least_bytes, stepping_since)
+                self._judge(horizon, now, thresholds, least_bytes, paced)
                 shift = min(int(passed), _BUCKETS + 1)
                 for buckets in (self.low[horizon], self.high[horizon]):
                     buckets[:-shift] = buckets[shift:]
@@ -203,7 +205,7 @@ class Floors:
         times: Array = (self.filling[horizon] + np.arange(-_BUCKETS, 1)) * WIDTHS_S[horizon]
         return times
 
-    def _note_shape(self, now: float, settled: bool) -> None:
+    def _note_shape(self, now: float, settled: bool, steady_at: Array) -> None:
         floor, earlier = self.low[0, -1], self.low[0, :-1]
         before = earlier[-1]
         if np.count_nonzero(before != before):
@@ -215,16 +217,13 @@ class Floors:
             self.tooth[released], self.fell[released] = before[released], now
         if settled:
             flat = np.abs(change) <= _FLAT_RATIO
-            self.steady, self.steady_at = (
-                np.where(flat, floor, self.steady),
-                np.where(flat, now, self.steady_at),
-            )
+            self.steady, steady_at[flat] = np.where(flat, floor, self.steady), now
         self.climbing = np.where(
             change > 0, np.fmax(self.climbing, 0) + 1, np.where(change < 0, 0, self.climbing)
         )
 
     def _judge(
-        self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, stepping_since: float
+        self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, paced: Array
     ) -> None:
         low, width = self.low[horizon], WIDTHS_S[horizon]
         floor = low[-1]
@@ -238,10 +237,7 @@ class Floors:
             candidates &= ~((floor <= 1.02 * self.tooth) & (self.fell < now - (_SMOOTH_BUCKETS - 1) * width))
             # A longer horizon still shows growth that a shorter one has seen end.
             candidates &= ~(self.stopped > now - 2 * width) | (horizon == 0)
-            # A job that was steady while stepping, and has stepped ever since, is not loading. It takes two
-            # whole buckets of steps to show that it was steady.
-            paced = self.steady_at >= stepping_since + 2 * WIDTHS_S[0]
-            paced |= 2 * paced.sum() >= len(paced)
+            paced = paced | (2 * paced.sum() >= len(paced))
             if horizon == 0:
                 # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
                 peers = typical(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan

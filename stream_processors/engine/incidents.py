@@ -2,15 +2,15 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 
 from rankwatch import anomalies
 from rankwatch._thresholds import OFF, Thresholds
 from rankwatch.anomalies import Anomaly, Cause, Kind, Reason, Severity, State
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from stream_processors.engine import revisions
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict
 from stream_processors.engine.notes import Notes
 
@@ -40,8 +40,9 @@ class Context:
         return (self.now_ns - self.epoch_ns) / 1e9
 
 
-@dataclass
-class _Incident:
+class Incident(Saved):
+    """One detector's finding about one subject over time, and the record that was last published."""
+
     detector: str
     subject: str
     published: Anomaly
@@ -68,7 +69,7 @@ class Incidents:
 
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
-        self._all: dict[tuple[str, str], _Incident] = {}
+        self._all: dict[tuple[str, str], Incident] = {}
         self.notes = Notes()
 
     def open_subjects(self, detector: str) -> dict[str, tuple[int, ...]]:
@@ -83,7 +84,7 @@ class Incidents:
         """Return the largest share of step time that one of a detector's open incidents costs."""
         return max((i.cost for i in self._open() if i.detector == detector), default=0.0)
 
-    def _open(self) -> Iterator[_Incident]:
+    def _open(self) -> Iterator[Incident]:
         return (incident for incident in self._all.values() if incident.open)
 
     def apply(self, detector: str, verdict: Verdict, context: Context) -> Iterator[Anomaly]:
@@ -123,7 +124,7 @@ class Incidents:
                 context.epoch_ns // 10**6 + round(min(finding.started, now) * 1000)
             )
             record.detected_at.FromNanoseconds(context.now_ns)
-            incident = self._all[key] = _Incident(detector, finding.subject, record, finding.started, now)
+            incident = self._all[key] = Incident(detector, finding.subject, record, finding.started, now)
         if finding.kind == Kind.HANG and (incident.well is not None or not incident.open):
             incident.published = revisions.copy_of(incident.published)
             revisions.withdraw(incident.published, "The job has moved, and hung again. The last time:")
@@ -186,7 +187,7 @@ class Incidents:
             elif incident.finding:
                 yield self._publish(incident, context)
 
-    def _resolve(self, incident: _Incident, reason: Reason, context: Context) -> Anomaly:
+    def _resolve(self, incident: Incident, reason: Reason, context: Context) -> Anomaly:
         incident.judged = context.now
         return self._publish(incident, context, reason)
 
@@ -201,7 +202,7 @@ class Incidents:
             return Severity.CRITICAL
         return Severity.WARNING if finding.cost >= thresholds.warning_cost_ratio else Severity.INFO
 
-    def _publish(self, incident: _Incident, context: Context, reason: Reason | None = None) -> Anomaly:
+    def _publish(self, incident: Incident, context: Context, reason: Reason | None = None) -> Anomaly:
         record = revisions.copy_of(incident.published)
         if incident.finding:
             self._fill(record, incident.finding, context)
@@ -243,7 +244,7 @@ class Incidents:
             if record.silence.id != incident.published.silence.id:
                 yield self._amend(incident, record, now_ns)
 
-    def _amend(self, incident: _Incident, record: Anomaly, now_ns: int) -> Anomaly:
+    def _amend(self, incident: Incident, record: Anomaly, now_ns: int) -> Anomaly:
         now_ns = max(now_ns, record.updated_at.ToNanoseconds())
         incident.published = revisions.follow(incident.published, record, now_ns)
         return record
@@ -277,27 +278,17 @@ class Incidents:
             context.annotate(record)
         record.labels.update(finding.labels)
 
-    def save(self) -> list[dict[str, Any]]:
-        """Return the incidents as JSON values."""
-        return [
-            {**vars(i), "published": anomalies.to_dict(i.published), "finding": i.finding and vars(i.finding)}
-            for i in self._all.values()
-        ]
+    def save(self) -> list[Incident]:
+        """Return the incidents for a checkpoint."""
+        return list(self._all.values())
 
-    def load(self, saved: list[Mapping[str, Any]]) -> None:
+    def load(self, saved: list[Incident]) -> None:
         """Take back what `save` returned."""
-        for values in saved:
-            incident = _Incident(**_known(_Incident, values))
-            incident.published = anomalies.from_dict(values["published"])
+        for incident in saved:
+            # The first release did not store these two.
             if not incident.cause:
                 incident.cause, incident.advice = incident.published.cause, tuple(incident.published.advice)
-            incident.finding = values["finding"] and Finding(**_known(Finding, values["finding"]))
             self._all[incident.detector, incident.subject] = incident
-
-
-def _known(kind: type, values: Mapping[str, Any]) -> dict[str, Any]:
-    """Leave out the fields that a later release has added."""
-    return {field.name: values[field.name] for field in fields(kind) if field.name in values}
 
 
 def _rounded(value: float) -> float:

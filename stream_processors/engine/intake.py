@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from rankwatch._thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
+from stream_processors.engine.checkpoints import Saved
 
 SECOND_NS = 1_000_000_000
 MAX_REPLAY_NS = 300 * SECOND_NS
@@ -24,8 +25,7 @@ _MAX_STREAMS_PER_NODE = 8
 _FORGET_NODES_NS = 3600 * SECOND_NS
 
 
-@dataclass
-class Deliveries:
+class Deliveries(Saved):
     """How the batches of one key arrived."""
 
     late: int = 0

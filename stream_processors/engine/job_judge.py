@@ -1,11 +1,10 @@
 """Judges one job: feeds its windows, runs the detectors, and follows it from start to end."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
-from google.protobuf import json_format
 
 from rankwatch._limits import MAX_NODES_PER_JOB, check_limit
 from rankwatch._thresholds import Thresholds
@@ -13,12 +12,13 @@ from rankwatch.anomalies import Anomaly, Kind, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from stream_processors.engine import summaries
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import View
 from stream_processors.engine.detectors import DETECTORS
 from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_rise_warning
 from stream_processors.engine.incidents import Context
 from stream_processors.engine.intake import MAX_REPLAY_NS
-from stream_processors.engine.judging import Judge, Result, crossed
+from stream_processors.engine.judging import Checkpoint, Judge, Result, crossed
 from stream_processors.engine.pace import BASELINE_STEPS, Pace
 from stream_processors.engine.postponing import MOST_NODES, Calm, Postponed
 from stream_processors.engine.roster import ENDED, Members
@@ -33,8 +33,7 @@ _LEAST_REPLAY_S = 30.0
 _TIMED = (Kind.STRAGGLER, Kind.IMBALANCE, Kind.SLOWDOWN, Kind.NETWORK_FAULT, Kind.HANG)
 
 
-@dataclass
-class _Life:
+class _Life(Saved):
     restarts: int = 0
     # In job time.
     restarted: float = -np.inf
@@ -42,6 +41,19 @@ class _Life:
     dropped_events: int = 0
     # A detector has asked that the next evaluation not be put off.
     restless: bool = False
+
+
+class JobCheckpoint(Checkpoint):
+    """What a replay cannot rebuild of a job."""
+
+    job: Job
+    members: Members
+    pace: Pace
+    life: _Life
+    # By name: each detector's `Saved` state, which is checked against that detector's own schema.
+    detectors: dict[str, Any]
+    pacer: int | None = None
+    standstill: Standstill | None = None
 
 
 class JobJudge(Judge):
@@ -54,7 +66,8 @@ class JobJudge(Judge):
         self.job.CopyFrom(job)
         self.windows = Windows(Members(), epoch_ns, thresholds)
         self._pace = Pace()
-        self._standstill = Standstill()
+        # From a checkpoint, until its replay is over.
+        self._standstill: Standstill | None = None
         self._life = _Life()
         self._detectors = [build() for build in DETECTORS]
         self._silence_told_ns = 0
@@ -104,7 +117,7 @@ class JobJudge(Judge):
     ) -> Iterator[Anomaly]:
         windows, life, incidents = self.windows, self._life, self.incidents
         now = (self.judged_ns - self.epoch_ns) / 1e9
-        self._standstill.resume(windows)
+        self._end_replay()
         samples, replaced = windows.update(batches, now, final=final)
         life.dropped_events += windows.refused
         self.intake.complete = 0 < windows.world_size <= int(np.count_nonzero(windows.live))
@@ -151,6 +164,11 @@ class JobJudge(Judge):
             context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._pace.usual_s))
         )
 
+    def _end_replay(self) -> None:
+        if self._standstill:
+            self._standstill.after_replay(self.windows)
+            self._standstill = None
+
     def _ending(self, batches: Sequence[Batch]) -> Reason:
         states = {
             *self.windows.roster.members.state,
@@ -177,7 +195,7 @@ class JobJudge(Judge):
     def summary(self, state: str = "", time_ns: int = 0) -> Summary:
         """Return the job's summary, with the state that its data shows unless one is given."""
         windows, deliveries = self.windows, self.intake.deliveries
-        self._standstill.resume(windows)
+        self._end_replay()
         step = windows.last_steps.length
         job = JobSummary(
             job=self.job,
@@ -267,29 +285,29 @@ class JobJudge(Judge):
         span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.windows.steps.window.step_time())
         return min(int(span_s * 1e9) + self._postponed.longest_ns * self.crowded, MAX_REPLAY_NS)
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> JobCheckpoint:
         """Return what a replay cannot rebuild."""
         steps = self.windows.steps
-        return {
-            **super().save(),
-            "job": json_format.MessageToDict(self.job),
-            "members": vars(self.windows.roster.members),
-            "pace": vars(self._pace),
-            "pacer": steps.cadence.pacer if steps.cadence else steps.former_pacer,
-            "life": vars(self._life),
-            "standstill": self._standstill.save(self.windows),
-            "detectors": {detector.name: vars(detector.state) for detector in self._detectors},
-        }
+        return JobCheckpoint(
+            **msgspec.structs.asdict(super().save()),
+            job=self.job,
+            members=self.windows.roster.members,
+            pace=self._pace,
+            life=self._life,
+            detectors={detector.name: detector.state for detector in self._detectors},
+            pacer=steps.cadence.pacer if steps.cadence else steps.former_pacer,
+            standstill=self._standstill or Standstill.of(self.windows),
+        )
 
-    def load(self, saved: dict[str, Any]) -> None:
+    def load(self, saved: Checkpoint) -> None:
         """Take back what `save` returned."""
+        assert isinstance(saved, JobCheckpoint)
         super().load(saved)
-        members = Members(**{name: saved["members"][name] for name in vars(Members())})
-        self.windows = Windows(members, self.epoch_ns, self.thresholds)
-        self._standstill.load(saved.get("standstill"), self.windows)
-        self._nodes = set(members.nodes)
-        self.windows.steps.former_pacer = saved.get("pacer")
-        vars(self._pace).update(saved["pace"])
-        vars(self._life).update(saved["life"])
+        self.windows = Windows(saved.members, self.epoch_ns, self.thresholds)
+        self.windows.steps.former_pacer = saved.pacer
+        self._nodes = set(saved.members.nodes)
+        self._pace, self._life, self._standstill = saved.pace, saved.life, saved.standstill
+        if saved.standstill:
+            saved.standstill.before_replay(self.windows)
         for detector in self._detectors:
-            vars(detector.state).update(saved["detectors"].get(detector.name, {}))
+            detector.state.restore(saved.detectors.get(detector.name, {}))

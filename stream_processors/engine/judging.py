@@ -2,17 +2,29 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from rankwatch._thresholds import Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.summary_pb2 import Summary
 from stream_processors.engine import device_faults
-from stream_processors.engine.incidents import Context, Incidents
-from stream_processors.engine.intake import Intake
+from stream_processors.engine.checkpoints import Saved
+from stream_processors.engine.incidents import Context, Incident, Incidents
+from stream_processors.engine.intake import Deliveries, Intake
 
 Result: TypeAlias = Anomaly | Summary
+
+
+class Checkpoint(Saved):
+    """What a replay cannot rebuild of a job or a node."""
+
+    epoch_ns: int
+    judged_ns: int
+    heard_ns: int
+    deliveries: Deliveries
+    incidents: list[Incident]
+    faults: device_faults.DeviceFaults
 
 
 class Judge(ABC):
@@ -75,24 +87,19 @@ class Judge(ABC):
     def replay_span_ns(self) -> int:
         """Return how much event time it takes to refill the windows."""
 
-    def save(self) -> dict[str, Any]:
+    def save(self) -> Checkpoint:
         """Return what a replay cannot rebuild."""
-        return {
-            "epoch_ns": self.epoch_ns,
-            "judged_ns": self.judged_ns,
-            "heard_ns": self.intake.heard_ns,
-            "deliveries": vars(self.intake.deliveries),
-            "incidents": self.incidents.save(),
-            "faults": vars(self.faults),
-        }
+        intake, incidents = self.intake, self.incidents.save()
+        return Checkpoint(
+            self.epoch_ns, self.judged_ns, intake.heard_ns, intake.deliveries, incidents, self.faults
+        )
 
-    def load(self, saved: dict[str, Any]) -> None:
+    def load(self, saved: Checkpoint) -> None:
         """Take back what `save` returned."""
-        self.judged_ns = self.intake.restored_ns = saved["judged_ns"]
-        self.intake.heard_ns = saved["heard_ns"]
-        vars(self.intake.deliveries).update(saved["deliveries"])
-        self.incidents.load(saved["incidents"])
-        vars(self.faults).update(saved["faults"])
+        self.judged_ns = self.intake.restored_ns = saved.judged_ns
+        self.intake.heard_ns, self.intake.deliveries = saved.heard_ns, saved.deliveries
+        self.incidents.load(saved.incidents)
+        self.faults = saved.faults
 
 
 def crossed(before_ns: int, now_ns: int, every_s: int) -> bool:

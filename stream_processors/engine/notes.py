@@ -1,17 +1,23 @@
 """What the console has told an engine that holds for all its jobs: silences, and where its pages are."""
 
 import math
-from typing import Any
-
-from google.protobuf import json_format
 
 from rankwatch._silences import covers
 from rankwatch.v1.anomaly_pb2 import Anomaly, Silence
+from stream_processors.engine.checkpoints import Saved
 
 # The engine's key for this state, beside those of jobs and nodes.
 KEY = "notes"
 # A copy from before a silence's end can arrive after it, if the console had to send it twice.
 _REMEMBER_ENDED_NS = 3600 * 10**9
+
+
+class NotesCheckpoint(Saved):
+    """What is stored under `KEY`."""
+
+    link_prefix: str
+    in_force: list[Silence]
+    ended_ns: dict[str, int]
 
 
 class Notes:
@@ -62,16 +68,12 @@ class Notes:
         if found := [silence for silence in self._in_force.values() if covers(silence, record)]:
             record.silence.CopyFrom(max(found, key=lambda each: (each.expires_at.ToNanoseconds(), each.id)))
 
-    def save(self) -> dict[str, Any]:
-        """Return it all as JSON values."""
-        return {
-            "link_prefix": self.link_prefix,
-            "in_force": [json_format.MessageToDict(silence) for silence in self._in_force.values()],
-            "ended_ns": self._ended_ns,
-        }
+    def save(self) -> NotesCheckpoint:
+        """Return it all for a checkpoint."""
+        return NotesCheckpoint(self.link_prefix, list(self._in_force.values()), self._ended_ns)
 
-    def load(self, saved: dict[str, Any]) -> None:
+    def load(self, saved: NotesCheckpoint) -> None:
         """Take back what `save` returned."""
-        self.link_prefix, self._ended_ns = saved["link_prefix"], saved["ended_ns"]
-        for document in saved["in_force"]:
-            self._begin(json_format.ParseDict(document, Silence(), ignore_unknown_fields=True))
+        self.link_prefix, self._ended_ns = saved.link_prefix, saved.ended_ns
+        for silence in saved.in_force:
+            self._begin(silence)

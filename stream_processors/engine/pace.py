@@ -1,11 +1,10 @@
 """A job's usual step time: the past against which it is judged."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from rankwatch._columns import Array
 from stream_processors.engine.arrays import typical
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.step_window import StepWindow
 
 # The fewest steps whose median is a baseline, and how many make the current figure.
@@ -29,8 +28,7 @@ def follow(usual: Array, current: Array, window: StepWindow, *, young: bool, ste
     return np.where(np.isnan(usual) | gained, current, moved)
 
 
-@dataclass
-class Pace:
+class Pace(Saved):
     """This is checkpointed."""
 
     usual_s: float = np.nan

@@ -1,15 +1,16 @@
 """Who is in a job: its nodes, ranks and groups, each with a dense index for the engine's arrays."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch, Process, ProcessState, Timing
 from stream_processors.engine.arrays import distinct
+from stream_processors.engine.checkpoints import Saved
 
 ENDED = (ProcessState.PROCESS_STATE_EXITED, ProcessState.PROCESS_STATE_OUT_OF_MEMORY)
 _RETIRED_KEPT = 8
@@ -30,17 +31,16 @@ class Channel(NamedTuple):
     counter: str
 
 
-@dataclass
-class Members:
+class Members(Saved):
     """The job's ranks, in the order in which they were first seen. This part is checkpointed."""
 
-    nodes: list[str] = field(default_factory=list)
-    ranks: list[int] = field(default_factory=list)
-    node: list[int] = field(default_factory=list)
-    incarnation: list[int] = field(default_factory=list)
-    retired: list[list[int]] = field(default_factory=list)
-    state: list[int] = field(default_factory=list)
-    labels: list[dict[str, str]] = field(default_factory=list)
+    nodes: list[str] = msgspec.field(default_factory=list)
+    ranks: list[int] = msgspec.field(default_factory=list)
+    node: list[int] = msgspec.field(default_factory=list)
+    incarnation: list[int] = msgspec.field(default_factory=list)
+    retired: list[list[int]] = msgspec.field(default_factory=list)
+    state: list[int] = msgspec.field(default_factory=list)
+    labels: list[dict[str, str]] = msgspec.field(default_factory=list)
 
 
 class Seats:

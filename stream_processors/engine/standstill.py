@@ -1,39 +1,35 @@
 """What a checkpoint keeps of a job that stands still, whose last steps may be older than any replay."""
 
-from typing import Any
-
+from rankwatch._columns import Array
+from stream_processors.engine.checkpoints import Saved
+from stream_processors.engine.clocks import SavedClocks
 from stream_processors.engine.steps import LastSteps
 from stream_processors.engine.windows import Windows
 
 
-class Standstill:
-    """Carries the clocks, the last steps and the last word of each silent node over a restore."""
+class Standstill(Saved):
+    """The clocks, the last steps, and the last report of each node."""
 
-    def __init__(self) -> None:
-        self._saved: dict[str, Any] | None = None
+    # Each node with the base that its saved times count from.
+    base_ns: list[tuple[int, int]]
+    coverage: Array
+    clocks: SavedClocks
+    steps: LastSteps
 
-    def save(self, windows: Windows) -> dict[str, Any] | None:
-        """Return nothing while the job moves: a replay then rebuilds it all."""
-        if self._saved or windows.moved or not len(windows.roster.seats.rank):
-            return self._saved
-        return {
-            "base_ns": list(windows.coverage.base_ns.items()),
-            "coverage": windows.coverage.save(),
-            "clocks": windows.clocks.save(),
-            "steps": windows.last_steps,
-        }
+    @classmethod
+    def of(cls, windows: Windows) -> "Standstill | None":
+        """Return None while the job moves, because a replay then rebuilds all of this."""
+        if windows.moved or not len(windows.roster.seats.rank):
+            return None
+        coverage = windows.coverage
+        return cls(list(coverage.base_ns.items()), coverage.save(), windows.clocks.save(), windows.last_steps)
 
-    def load(self, saved: dict[str, Any] | None, windows: Windows) -> None:
-        """Take back what `save` returned, before the replay."""
-        self._saved = saved
-        if saved:
-            # The saved times count from these.
-            windows.coverage.base_ns.update(saved["base_ns"])
+    def before_replay(self, windows: Windows) -> None:
+        """Make the replayed times count from the same bases as the saved ones."""
+        windows.coverage.base_ns.update(self.base_ns)
 
-    def resume(self, windows: Windows) -> None:
-        """Say that the replay is over, and put back what it could not know."""
-        saved, self._saved = self._saved, None
-        if saved:
-            windows.coverage.load(saved["coverage"])
-            windows.clocks.load(saved["clocks"], windows.coverage)
-            windows.restored_steps = LastSteps(*saved["steps"])
+    def after_replay(self, windows: Windows) -> None:
+        """Put back what the replay could not rebuild."""
+        windows.coverage.load(self.coverage)
+        windows.clocks.load(self.clocks, windows.coverage)
+        windows.restored_steps = self.steps

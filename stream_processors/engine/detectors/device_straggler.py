@@ -1,13 +1,15 @@
 """Names slow ranks by the device times that come beside a job's enqueue times, in a look or all the time."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch.anomalies import Kind
 from stream_processors.engine import blame, causes, wording
 from stream_processors.engine.arrays import distinct, median, typical, widen, without
+from stream_processors.engine.checkpoints import Saved, no_values
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.detectors.held import Held, hold, verdict_on
@@ -25,14 +27,13 @@ _HANDED_DOWN_RATIO = 0.5
 _LATE_HOST_RATIO = 0.6
 
 
-@dataclass
-class _State:
+class _State(Saved):
     # By rank: when it began to look slow, or NaN.
-    since: Array = field(default_factory=lambda: np.zeros(0))
+    since: Array = msgspec.field(default_factory=no_values)
     # By rank, as shares of a step when the job ran at its usual pace: its own time, and its excess.
-    usual_own: Array = field(default_factory=lambda: np.zeros(0))
-    usual_excess: Array = field(default_factory=lambda: np.zeros(0))
-    held: Held = field(default_factory=dict)
+    usual_own: Array = msgspec.field(default_factory=no_values)
+    usual_excess: Array = msgspec.field(default_factory=no_values)
+    held: Held = msgspec.field(default_factory=dict)
 
 
 class DeviceStragglerDetector:
@@ -96,8 +97,8 @@ class DeviceStragglerDetector:
 
         if len(window) >= _ENOUGH_STEPS:
             for subject, entry in list(state.held.items()):
-                ratios = comparison.recent_ratio[roster.indexes(entry["finding"]["ranks"])]
-                if np.all(ratios < min(least, entry["finding"]["evidence"]["excess_ratio"]) / 2):
+                ratios = comparison.recent_ratio[roster.indexes(entry.finding.ranks)]
+                if np.all(ratios < min(least, float(entry.finding.evidence["excess_ratio"] or 0)) / 2):
                     del state.held[subject]
         lasted = (
             window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s

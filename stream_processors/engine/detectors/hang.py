@@ -1,7 +1,5 @@
 """Finds a job that has stopped moving, and the ranks that the others wait for."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
 from rankwatch._columns import Array
@@ -9,6 +7,7 @@ from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.events_pb2 import DeviceQueue, ProcessState, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.waiting import QUIET_MEMORY_RATIO, Waits, spinning_gpus, trace_waits
 
@@ -65,8 +64,7 @@ _SPINNING_WORDS = (
 )
 
 
-@dataclass
-class _State:
+class _State(Saved):
     # In job time: the last sign of progress.
     moved: float = np.nan
     # The longest stall that ended by itself before it was called a hang.

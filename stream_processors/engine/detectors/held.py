@@ -1,19 +1,30 @@
 """Keeps a finding open after its evidence has ended, for as long as the job stays as slow."""
 
-from dataclasses import replace
-from typing import Any
-
+import msgspec
 import numpy as np
 
 from stream_processors.engine.arrays import typical
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
 
-# By subject, as JSON values, so that a detector's state can hold it.
-Held = dict[str, dict[str, Any]]
-
 # Where the job was never seen without the fault, its cost is an estimate, and this much of a gain will do.
 _SURE_GAIN_RATIO = 0.05
+
+
+class HeldFinding(Saved):
+    """A finding that is repeated until the steps are short again."""
+
+    finding: Finding
+    # In job time, when it was first held.
+    since: float
+    # The step time at or below which the fault counts as gone, and whether the last steps were that short.
+    recovered_s: float
+    recovering: bool = False
+
+
+# By subject.
+Held = dict[str, HeldFinding]
 
 
 def hold(held: Held, finding: Finding, now: float, step_s: float, rise_s: float) -> None:
@@ -21,13 +32,8 @@ def hold(held: Held, finding: Finding, now: float, step_s: float, rise_s: float)
     gain_s = rise_s / 2 if rise_s > 0 else min((finding.cost or 1) / 2, _SURE_GAIN_RATIO) * step_s
     before = held.get(finding.subject)
     if before:
-        finding = replace(finding, started=min(finding.started, before["finding"]["started"]))
-    held[finding.subject] = {
-        "finding": dict(vars(finding)),
-        "since": before["since"] if before else now,
-        "recovered_s": step_s - gain_s,
-        "recovering": False,
-    }
+        finding = msgspec.structs.replace(finding, started=min(finding.started, before.finding.started))
+    held[finding.subject] = HeldFinding(finding, before.since if before else now, step_s - gain_s)
 
 
 def verdict_on(held: Held, view: View) -> Verdict | None:
@@ -39,15 +45,15 @@ def verdict_on(held: Held, view: View) -> Verdict | None:
         return None
     verdict = Verdict(cleared=set(view.open) - set(held))
     for subject, entry in list(held.items()):
-        if entry["recovering"] and subject not in view.open:
+        if entry.recovering and subject not in view.open:
             del held[subject]
             continue
         lengths = (
-            window["length"][window.since(entry["since"])][-BASELINE_STEPS:] if len(window) else np.zeros(0)
+            window["length"][window.since(entry.since)][-BASELINE_STEPS:] if len(window) else np.zeros(0)
         )
-        entry["recovering"] = len(lengths) == BASELINE_STEPS and typical(lengths) <= entry["recovered_s"]
-        if entry["recovering"]:
+        entry.recovering = len(lengths) == BASELINE_STEPS and typical(lengths) <= entry.recovered_s
+        if entry.recovering:
             verdict.cleared.add(subject)
         else:
-            verdict.findings.append(Finding(**entry["finding"]))
+            verdict.findings.append(entry.finding)
     return verdict

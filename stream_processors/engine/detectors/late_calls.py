@@ -5,8 +5,8 @@ stage, whose collectives are late whichever stage is slow, and where hosts wait 
 """
 
 from collections import defaultdict
-from dataclasses import dataclass, field
 
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
@@ -14,6 +14,7 @@ from rankwatch.anomalies import Kind
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import causes, pairing, wording
 from stream_processors.engine.arrays import distinct, median, typical, without
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.comparison import LEAST_STEPS, compare
 from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.detectors.held import Held, hold, verdict_on
@@ -26,9 +27,8 @@ _EARLIEST_CALLS = 0.1
 _HABIT_RATIO = 0.1
 
 
-@dataclass
-class _State:
-    held: Held = field(default_factory=dict)
+class _State(Saved):
+    held: Held = msgspec.field(default_factory=dict)
 
 
 class LateCallsDetector:

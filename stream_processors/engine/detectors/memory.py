@@ -1,14 +1,16 @@
 """Finds memory whose floor keeps rising, tells a leak from fragmentation, and says when it will run out."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, Array, Columns
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
+from stream_processors.engine.arrays import widen
+from stream_processors.engine.checkpoints import Saved, no_values
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.floors import Floors
 
@@ -86,6 +88,7 @@ _TRACKED = sorted(measure for pool in _POOLS for measure in pool.measures)
 # By measure, its place among those, or -1.
 _PLACE = np.full(1 << 16, -1, np.int8)
 _PLACE[_TRACKED] = range(len(_TRACKED))
+_NO_RANKS = no_values()
 
 
 def _extremes(samples: Columns, ranks: int) -> dict[int, tuple[Array, Array]]:
@@ -118,16 +121,15 @@ def _follow_run(run: list[float], view: View, *, goes_on: bool) -> float:
     return run[0] if run else np.inf
 
 
-@dataclass
-class _State:
-    # By the measure's name, the fields of its `Floors`.
-    # The first release refuses a field that it does not know there, so `steady_at` is kept apart.
-    tracks: dict[str, dict[str, Any]] = field(default_factory=dict)
-    steady_at: dict[str, Array] = field(default_factory=dict)
+class _State(Saved):
+    # Both are by the measure's name. The first release refuses a checkpoint whose `Floors` has a field that
+    # it does not know, so `steady_at` is kept apart, and a rollback stays possible.
+    tracks: dict[str, Floors] = msgspec.field(default_factory=dict)
+    steady_at: dict[str, Array] = msgspec.field(default_factory=dict)
     # The present run of steps of any kind, and that of marks. Only marks prove that loading is over: weights
     # that are broadcast layer by layer make a pattern, too.
-    stepping: list[float] = field(default_factory=list)
-    marking: list[float] = field(default_factory=list)
+    stepping: list[float] = msgspec.field(default_factory=list)
+    marking: list[float] = msgspec.field(default_factory=list)
 
 
 class MemoryDetector:
@@ -136,42 +138,34 @@ class MemoryDetector:
     name = "memory"
 
     def __init__(self) -> None:
-        self._state = _State()
-        self._floors: dict[int, Floors] = {}
-
-    @property
-    def state(self) -> _State:
-        """What is checkpointed, with the floors as they are now."""
-        for measure, floors in self._floors.items():
-            track = self._state.tracks[MEASURE_NAMES[measure]] = dict(vars(floors))
-            self._state.steady_at[MEASURE_NAMES[measure]] = track.pop("steady_at")
-        return self._state
+        self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
         """Take in the samples, and judge whenever a bucket has ended."""
-        windows, state = view.windows, self._state
-        if state.tracks and not self._floors:
-            for measure, name in MEASURE_NAMES.items():
-                if name in state.tracks:
-                    steady_at = state.steady_at.get(name, np.zeros(0))
-                    self._floors[measure] = Floors(**state.tracks[name], steady_at=steady_at)
-        sampled = _extremes(view.samples, len(windows.roster))
+        windows, state, ranks = view.windows, self.state, len(view.windows.roster)
+        sampled = _extremes(view.samples, ranks)
         stepped = windows.marked or windows.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
         marking_since = _follow_run(state.marking, view, goes_on=windows.marked)
         settled = view.pace.steps > 0 or bool(state.stepping) or not len(windows.roster.seats.rank)
         closed = False
-        for measure in sampled:
-            if measure not in self._floors:
-                self._floors[measure] = Floors.empty(view.utc_s)
-        for measure, floors in self._floors.items():
-            floors.grow(len(windows.roster))
+        for measure in _TRACKED:
+            name = MEASURE_NAMES[measure]
+            if name not in state.tracks:
+                if measure not in sampled:
+                    continue
+                state.tracks[name] = Floors.empty(view.utc_s)
+            floors = state.tracks[name]
+            floors.grow(ranks)
+            steady_at = state.steady_at[name] = widen(state.steady_at.get(name, _NO_RANKS), ranks)
             if view.replaced:
                 floors.forget(view.replaced)
+                steady_at[view.replaced] = np.nan
             closed |= floors.advance(
                 view.utc_s,
                 view.thresholds,
                 _least_bytes(view, measure),
+                steady_at,
                 settled=settled,
                 stepping_since=stepping_since,
             )
@@ -182,16 +176,16 @@ class MemoryDetector:
 
         for pool in _POOLS:
             self._accept_runaways(view, pool, marking_since)
-        if np.isnan([each for floors in self._floors.values() for each in (floors.rate, floors.tooth)]).all():
+        if np.isnan([each for floors in state.tracks.values() for each in (floors.rate, floors.tooth)]).all():
             return Verdict(cleared={pool.name for pool in _POOLS})
         verdict = Verdict()
         # By node: growth that the ranks' own pools account for.
         accounted = np.zeros(len(windows.roster.members.nodes))
         for pool in _POOLS:
             # A climb that ended near the limit was no sawtooth: it was a crash, or a last-minute rescue.
-            for floors in (self._floors[measure] for measure in pool.measures if measure in self._floors):
+            for floors in self._tracks(pool):
                 floors.tooth[floors.tooth >= _NEAR_LIMIT_RATIO * windows.gauges.latest(pool.limit)] = np.nan
-            rate = self._rate(pool, len(windows.roster))
+            rate = self._rate(pool, ranks)
             if pool.name == "cgroup":
                 rate[rate < 2 * accounted[windows.roster.node]] = np.nan
             elif pool.name != "gpu":
@@ -203,10 +197,16 @@ class MemoryDetector:
                 verdict.cleared.add(pool.name)
         return verdict
 
+    def _track(self, measure: int) -> Floors | None:
+        return self.state.tracks.get(MEASURE_NAMES[measure])
+
+    def _tracks(self, pool: _Pool) -> list[Floors]:
+        return [floors for measure in pool.measures if (floors := self._track(measure))]
+
     def _accept_runaways(self, view: View, pool: _Pool, since: float) -> None:
         """Find growth that was there from the first step, and cannot wait for the buckets of a minute."""
         for measure in pool.measures:
-            if (floors := self._floors.get(measure)) is None:
+            if (floors := self._track(measure)) is None:
                 continue
             rate, first = floors.straight_climbs(since, view.thresholds, _least_bytes(view, measure))
             if len(ranks := np.flatnonzero(np.isfinite(rate))):
@@ -222,14 +222,12 @@ class MemoryDetector:
 
     def _rate(self, pool: _Pool, ranks: int) -> Array:
         rate = np.full(ranks, np.nan)
-        for measure in pool.measures:
-            if measure in self._floors:
-                rate = np.where(np.isnan(rate), self._floors[measure].rate, rate)
+        for floors in self._tracks(pool):
+            rate = np.where(np.isnan(rate), floors.rate, rate)
         return rate
 
     def _growing(self, pool: _Pool, rank: int) -> Floors:
-        tracks = (self._floors[measure] for measure in pool.measures if measure in self._floors)
-        return next(floors for floors in tracks if floors.horizon[rank] >= 0)
+        return next(floors for floors in self._tracks(pool) if floors.horizon[rank] >= 0)
 
     def _seconds_left(self, view: View, pool: _Pool, ranks: Array, rate: Array, peaks: Array) -> Array:
         latest, roster = view.windows.gauges.latest, view.windows.roster
@@ -241,7 +239,7 @@ class MemoryDetector:
             # The ranks of a node draw on the same memory, and those of a container on the same limit.
             on_node = np.bincount(roster.node[ranks], rate[ranks])[roster.node[ranks]]
             left = np.fmin(left, latest(Measure.MEASURE_HOST_MEMORY_AVAILABLE_BYTES)[ranks] / on_node)
-            cgroup = self._floors.get(Measure.MEASURE_CGROUP_MEMORY_BYTES)
+            cgroup = self._track(Measure.MEASURE_CGROUP_MEMORY_BYTES)
             room = latest(Measure.MEASURE_CGROUP_MEMORY_LIMIT_BYTES) - latest(
                 Measure.MEASURE_CGROUP_MEMORY_BYTES
             )
@@ -250,14 +248,13 @@ class MemoryDetector:
 
     def _gpu_cause(self, floors: Floors, rank: int) -> tuple[Cause, float]:
         def slope(measure: int) -> tuple[float, float]:
-            known = self._floors.get(measure)
+            known = self._track(measure)
             return known.slope(rank, floors.since[rank]) if known else (np.nan, np.nan)
 
         (allocated, error), rate = slope(_ALLOCATED), floors.rate[rank]
         # A buffer that grows a little can make the allocator reserve a hundred times as much.
-        if allocated >= max(rate / 2, _LEAK_ERRORS * error) or (
-            _ALLOCATED in self._floors and self._floors[_ALLOCATED].rate[rank] >= rate / 5
-        ):
+        tensors = self._track(_ALLOCATED)
+        if allocated >= max(rate / 2, _LEAK_ERRORS * error) or (tensors and tensors.rate[rank] >= rate / 5):
             return Cause.LEAK, allocated
         flat = allocated < rate / 5 and allocated + 2 * error < rate / 2
         # Where reserved memory is known to be flat too, what grows lies outside the allocator.

@@ -1,7 +1,6 @@
 """Finds groups whose transfers take longer than they did for the same payload, once all have arrived."""
 
-from dataclasses import dataclass, field, replace
-
+import msgspec
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, Array
@@ -10,6 +9,7 @@ from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.arrays import distinct, median, typical, widen
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.detectors.held import Held, hold, verdict_on
 from stream_processors.engine.leads import LEAST_NIC_ERRORS_PER_S
@@ -28,15 +28,14 @@ _STARVED_RATIO = 0.1
 _STARVED_FACTOR = 10.0
 
 
-@dataclass
-class _State:
+class _State(Saved):
     # A name for each channel, since a restart or a replay numbers them anew; and for each, the usual
     # transfer time, payload and count of a step.
-    channels: list[str] = field(default_factory=list)
-    usual: Array = field(default_factory=lambda: np.zeros((3, 0)))
+    channels: list[str] = msgspec.field(default_factory=list)
+    usual: Array = msgspec.field(default_factory=lambda: np.zeros((3, 0)))
     since: float = np.nan
     # What a look found.
-    held: Held = field(default_factory=dict)
+    held: Held = msgspec.field(default_factory=dict)
 
 
 class NetworkDetector:
@@ -63,7 +62,9 @@ class NetworkDetector:
             if verdict.cleared:
                 state.held.clear()
             for finding in verdict.findings:
-                timed = replace(finding, evidence={**finding.evidence, "timing": windows.timing})
+                timed = msgspec.structs.replace(
+                    finding, evidence={**finding.evidence, "timing": windows.timing}
+                )
                 hold(state.held, timed, view.now, step, (finding.cost or 0) * step)
         return verdict_on(state.held, view)
 

@@ -1,14 +1,16 @@
 """Finds steps that are longer than the job's own past, for no reason that another detector has found."""
 
 import shlex
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
+import msgspec
 import numpy as np
 
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import causes, leads, wording
 from stream_processors.engine.arrays import MAD_TO_SIGMA, typical
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
 from stream_processors.engine.windows import Windows
@@ -20,8 +22,7 @@ _STANDARD_ERRORS = 4.0
 _EXPLAINED_MARGIN = 2.0
 
 
-@dataclass
-class _State:
+class _State(Saved):
     since: float = np.nan
     # When steps became longer by as much as a straggler makes them, with nothing to explain it.
     slower_since: float = np.nan
@@ -112,7 +113,7 @@ class SlowdownDetector:
         explanation = causes.explain(view.windows, throttled, peers, 0)
         numbers, nodes = roster.numbers(throttled), roster.node_names(throttled)
         has = wording.verb(numbers, "has a throttled GPU", "have throttled GPUs")
-        finding = replace(
+        finding = msgspec.structs.replace(
             finding,
             kind=Kind.STRAGGLER,
             cause=explanation.cause,

@@ -1,13 +1,13 @@
 """Finds pipeline stages that work longer than the other stages, and so set the pace of all."""
 
-from dataclasses import dataclass, field
-
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch.anomalies import Cause, Kind
 from stream_processors.engine import causes, wording
 from stream_processors.engine.arrays import mean, median, typical
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.comparison import LEAST_STEPS, compare
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS, RECENT_STEPS
@@ -18,12 +18,11 @@ _INNER_STAGE_RATIO = 0.5
 _STRAGGLER_SHARE = 0.75
 
 
-@dataclass
-class _State:
+class _State(Saved):
     # By each stage's lowest rank: its own time over the median stage's when first seen, and when it
     # began to look heavy.
-    usual: dict[str, float] = field(default_factory=dict)
-    since: dict[str, float] = field(default_factory=dict)
+    usual: dict[str, float] = msgspec.field(default_factory=dict)
+    since: dict[str, float] = msgspec.field(default_factory=dict)
 
 
 class StageDetector:

@@ -1,7 +1,6 @@
 """Names ranks that are slower than their peers, step after step, while others wait for them."""
 
-from dataclasses import dataclass, field
-
+import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
@@ -9,20 +8,20 @@ from rankwatch.anomalies import Kind
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine import blame, causes, wording
 from stream_processors.engine.arrays import distinct, median, or_zero, widen, without
+from stream_processors.engine.checkpoints import Saved, no_values
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.detector import DEVICE_STRAGGLER, LATE_CALLS, STRAGGLER, Finding, Verdict, View
 from stream_processors.engine.pace import BASELINE_STEPS
 
 
-@dataclass
-class _State:
+class _State(Saved):
     # By rank: when it began to look slow, or NaN; and whether that was by its own time.
-    since: Array = field(default_factory=lambda: np.zeros(0))
-    direct: Array = field(default_factory=lambda: np.zeros(0, bool))
+    since: Array = msgspec.field(default_factory=no_values)
+    direct: Array = msgspec.field(default_factory=lambda: no_values(bool))
     # By rank: its excess on the signal that only points, as a share of a step, when first seen.
-    usual_ratio: Array = field(default_factory=lambda: np.zeros(0))
+    usual_ratio: Array = msgspec.field(default_factory=no_values)
     # By rank, with enqueue times on clocks that nothing bounds: how late its node seemed when first seen.
-    node_lateness: Array = field(default_factory=lambda: np.zeros(0))
+    node_lateness: Array = msgspec.field(default_factory=no_values)
 
 
 class StragglerDetector:

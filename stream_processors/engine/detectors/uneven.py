@@ -1,7 +1,6 @@
 """Finds jobs in which a different rank holds up each step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -11,6 +10,7 @@ from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import wording
 from stream_processors.engine.arrays import mean, median, typical
+from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
 
 _SUBJECT = "job"
@@ -21,8 +21,7 @@ _SAME_RANK_RATIO = 0.75
 _GC_COST_RATIO = 0.4
 
 
-@dataclass
-class _State:
+class _State(Saved):
     since: float = np.nan
 
 

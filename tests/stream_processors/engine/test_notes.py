@@ -1,7 +1,5 @@
 """Diagnoses and silences on their way into the record."""
 
-import json
-
 import pytest
 
 from rankwatch._silences import covers
@@ -9,9 +7,9 @@ from rankwatch._thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Kind, from_dict, to_dict
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.events_pb2 import DiagnosisNote, Note
-from stream_processors.engine import Engine
+from stream_processors.engine import Engine, checkpoints
 from stream_processors.engine.detector import Finding, Verdict
-from stream_processors.engine.incidents import Context, Incidents
+from stream_processors.engine.incidents import Context, Incident, Incidents
 from stream_processors.simulator import Fault, Scenario, simulate
 from tests.stream_processors.engine.feeding import feed, records, utc_ns
 from web_console.nodes.ranking import rank_nodes
@@ -167,6 +165,15 @@ def test_a_pattern_does_not_cover_an_anomaly_that_has_no_job_or_no_node():
     assert not covers(Silence(node="*"), Anomaly(job="slowdown"))
 
 
+def stored(incidents, without=()):
+    """Return the incidents as a checkpoint gives them back."""
+    documents = [checkpoints.decode(checkpoints.encode(each)) for each in incidents.save()]
+    return [
+        checkpoints.convert({k: v for k, v in each.items() if k not in without}, Incident)
+        for each in documents
+    ]
+
+
 def slow_rank(incidents, at_s, cause, ranks=(1,)):
     finding = Finding(
         subject="s",
@@ -199,7 +206,7 @@ def test_code_at_fault_replaces_its_symptoms_and_clears_the_node_also_after_a_re
     [first] = slow_rank(incidents, 0, detected)
     [diagnosed] = incidents.diagnose(first.id, CODE_AT_FAULT, SECOND)
     assert ("cause" in diagnosed.changes) == (shown != detected)
-    again.load(json.loads(json.dumps(incidents.save())))
+    again.load(stored(incidents))
     assert slow_rank(again, 10, detected) == []
     [later] = slow_rank(again, 100, detected)
     for record in (diagnosed, later):
@@ -219,7 +226,7 @@ def test_the_detectors_cause_is_back_when_another_rank_is_slow(ranks):
 def test_an_incident_that_the_last_release_saved_keeps_its_cause():
     incidents, again = Incidents(Thresholds()), Incidents(Thresholds())
     [first] = slow_rank(incidents, 0, "gpu_thermal")
-    again.load([{k: v for k, v in each.items() if k not in ("cause", "advice")} for each in incidents.save()])
+    again.load(stored(incidents, without=("cause", "advice")))
     [diagnosed] = again.diagnose(first.id, Diagnosis(state="failed", attempt=1), SECOND)
     assert (diagnosed.cause, diagnosed.advice) == (first.cause, first.advice)
 
