@@ -1,4 +1,4 @@
-"""Debian's Chromium, for tests of the console's pages."""
+"""Debian's Chromium, for tests of the console's pages and the HTML reports."""
 
 import contextlib
 import os
@@ -22,10 +22,10 @@ def chromium():
 
 
 @contextlib.contextmanager
-def watched_page(browser, server):
+def watched_page(browser, server, width=1280, offline=False):
     """Yield a page. A script error, an error in its console, or a request elsewhere is in `page.problems`."""
     with contextlib.closing(
-        browser.new_context(base_url=server, viewport={"width": 1280, "height": 900})
+        browser.new_context(base_url=server, viewport={"width": width, "height": 900}, offline=offline)
     ) as tab:
         page = tab.new_page()
         page.set_default_timeout(1000 * DEADLINE_S)

@@ -19,6 +19,7 @@ from profile_analysis.outputs import replacing
 from profile_analysis.rank import RankProfile
 from profile_analysis.report.views import MAX_RANKS, page_data, shown_profiles
 from profile_analysis.stack_groups import conclusion, in_reading_order
+from rankwatch._internal import assets as shared_assets
 
 _FOLDER = Path(__file__).parent
 
@@ -79,7 +80,9 @@ def _evidence(key: str, value: Any) -> tuple[str, str]:
 
 
 def _asset(name: str) -> Markup:
-    return Markup((_FOLDER / "assets" / name).read_text(encoding="utf-8"))
+    """Read a script or style sheet. A name that starts with `shared/` is one that the console uses too."""
+    folder = Path(shared_assets.__file__).parent if name.startswith("shared/") else _FOLDER / "assets"
+    return Markup((folder / name.removeprefix("shared/")).read_text(encoding="utf-8"))
 
 
 def _plotly() -> Markup:

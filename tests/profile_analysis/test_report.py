@@ -1,13 +1,12 @@
 """The HTML reports, in Chromium with no network."""
 
 import json
-import os
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from profile_analysis.report import views
+from tests.browser import chromium, watched_page
 from tests.profile_analysis.made import (
     COLLATING,
     EPOCH_US,
@@ -22,42 +21,27 @@ from tests.spans import Export, served
 
 pytestmark = pytest.mark.live
 VIEWS = ("findings", "timeline", "kernels", "steps", "memory", "cpu")
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
 def browser():
-    chromium = shutil.which("chromium")
-    if not chromium:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on PATH: run make setup")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+    with chromium() as browser:
+        yield browser
 
 
 @pytest.fixture
 def open_report(browser, cli, tmp_path):
     """Opens a command's report. A script error, a refused resource or any request fails the test."""
-    context, problems = browser.new_context(offline=True, viewport={"width": 1300, "height": 900}), []
     report = tmp_path / "report.html"
+    with watched_page(browser, report.as_uri(), width=1300, offline=True) as page:
 
-    def call(*arguments):
-        status, _, errors = cli(*arguments, "--html", report)
-        assert status < 2, errors
-        page = context.new_page()
-        page.on("pageerror", problems.append)
-        page.on("console", lambda message: message.type == "error" and problems.append(message.text))
-        page.on(
-            "request",
-            lambda request: (
-                request.url.startswith((report.as_uri(), "data:", "blob:")) or problems.append(request.url)
-            ),
-        )
-        page.goto(report.as_uri())
-        return page
+        def call(*arguments):
+            status, _, errors = cli(*arguments, "--html", report)
+            assert status < 2, errors
+            page.goto(report.as_uri())
+            return page
 
-    yield call
-    context.close()
-    assert problems == []
+        yield call
 
 
 def show(page, view):
@@ -103,7 +87,7 @@ def test_every_view_of_a_real_trace(data, open_report):
     show(page, "steps")
     expect(page.locator("#step-bars .barlayer .point")).to_have_count(2)
     show(page, "memory")
-    expect(page.locator("#memory-tiles")).to_contain_text("4.18 GiB")
+    expect(page.locator("#memory-tiles")).to_contain_text("4.49 GB")
 
     show(page, "cpu")
     frame = page.locator("#flame span", has_text="preprocess").last
@@ -130,7 +114,7 @@ def test_choosing_a_block_shows_its_stack(open_report, tmp_path):
         "analyze", save_snapshot(tmp_path / "s.pickle", [segment(0, (60, "weights"), (40, "cache"))])
     )
     show(page, "memory")
-    for height, owner, size in ((300, "weights", "60 MiB"), (70, "cache", "40 MiB")):
+    for height, owner, size in ((300, "weights", "62.9 MB"), (70, "cache", "41.9 MB")):
         page.click("#blocks", position={"x": 500, "y": height})
         expect(page.locator("#block .own")).to_have_text(f"{owner} (/job/train.py:10)")
         expect(page.locator("#block-title")).to_contain_text(size)
@@ -171,7 +155,7 @@ def test_samples_share_the_axis_and_text_stays_text(open_report, tmp_path, monke
     for y in range(30, 240, 15):
         page.locator("#lanes canvas").nth(1).hover(position={"x": 200, "y": y})
         tips.add(page.text_content("#tip"))
-    for words in ("launched by </script>", "allocated 1 MiB", "a</a> 50%", "a</a> 1 MiB/s"):
+    for words in ("launched by </script>", "allocated 1.05 MB", "a</a> 50%", "a</a> 1.05 MB/s"):
         assert any(words in tip for tip in tips), words
 
 

@@ -317,7 +317,8 @@ def test_pages_allow_no_inline_or_foreign_content(up):
     policy = get(f"{up.http}/jobs/j").headers["Content-Security-Policy"]
     assert policy.startswith("default-src 'none'")
     assert not re.search(r"unsafe|\*|https?:", policy)
-    assert get(f"{up.http}/assets/routes.py").json()["error"]["code"] == "not_found"
+    for name in ("routes.py", "shared/__init__.py", "shared", "..%2Fshell.html"):
+        assert get(f"{up.http}/assets/{name}").json()["error"]["code"] == "not_found"
 
 
 def test_every_list_is_paged_and_every_route_has_the_one_error(up):

@@ -2,10 +2,11 @@
 
 import hashlib
 from http import HTTPStatus
-from importlib import resources
-from pathlib import PurePath
+from pathlib import Path
 
 from fastapi import APIRouter, HTTPException, Request, Response
+
+from rankwatch._internal import assets as shared_assets
 
 _PAGES = ("jobs", "anomalies", "captures", "nodes")
 _LISTS = ("", "anomalies", "captures", "services", "nodes", "silences")
@@ -20,10 +21,15 @@ _POLICY = (
 
 def pages_router() -> APIRouter:
     """Return the routes."""
-    router, folder = APIRouter(include_in_schema=False), resources.files(__package__)
+    router, folder = APIRouter(include_in_schema=False), Path(__file__).parent
     shell = folder.joinpath("shell.html").read_text(encoding="utf-8")
-    assets = {file.name: file for file in folder.joinpath("assets").iterdir()}
-    assets["report.css"] = resources.files("profile_analysis.report").joinpath("assets", "report.css")
+    # Only the files listed here are served, so no request can reach another file.
+    assets = {
+        prefix + file.relative_to(root).as_posix(): file
+        for prefix, root in (("", folder / "assets"), ("shared/", Path(shared_assets.__file__).parent))
+        for file in root.rglob("*")
+        if file.suffix in _MEDIA_TYPES
+    }
 
     async def page(request: Request) -> Response:
         # All addresses are relative to this, so that a proxy may serve the console under a prefix.
@@ -34,7 +40,7 @@ def pages_router() -> APIRouter:
     for path in (*_LISTS, *(f"{name}/{{subject:path}}" for name in _PAGES)):
         router.add_api_route(f"/{path}", page, methods=["GET", "HEAD"])
 
-    @router.get("/assets/{name}")
+    @router.get("/assets/{name:path}")
     async def asset(name: str, request: Request) -> Response:
         if name not in assets:
             raise HTTPException(HTTPStatus.NOT_FOUND)
@@ -42,6 +48,6 @@ def pages_router() -> APIRouter:
         headers = {"ETag": f'"{hashlib.sha256(content).hexdigest()[:16]}"', "Cache-Control": "no-cache"}
         if request.headers.get("if-none-match") == headers["ETag"]:
             return Response(status_code=HTTPStatus.NOT_MODIFIED, headers=headers)
-        return Response(content, headers=headers, media_type=_MEDIA_TYPES.get(PurePath(name).suffix))
+        return Response(content, headers=headers, media_type=_MEDIA_TYPES[assets[name].suffix])
 
     return router

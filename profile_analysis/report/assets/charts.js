@@ -4,7 +4,7 @@
 const literal = (label) => label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 function plot(target, traces, { xaxis, yaxis, ...layout }) {
-  if (!window.Plotly) document.head.append(element("script", { textContent: $("plotly").textContent }));
+  if (!window.Plotly) document.head.append(h("script", $("plotly").textContent));
   const axis = { gridcolor: colour("rule"), zeroline: false, automargin: true, ticklabelstandoff: 6 };
   Plotly.react(target, traces, {
     height: 280,
@@ -12,7 +12,7 @@ function plot(target, traces, { xaxis, yaxis, ...layout }) {
     margin: { l: 10, r: 10, t: 10, b: 10 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("dim") },
+    font: { family: fontFamily(), size: 12, color: colour("dim") },
     hoverlabel: { bgcolor: colour("card"), bordercolor: colour("rule"), font: { color: colour("text") } },
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1.02, yanchor: "bottom" },
     xaxis: { ...axis, showgrid: false, ...xaxis },
@@ -24,7 +24,7 @@ function plot(target, traces, { xaxis, yaxis, ...layout }) {
 // Fills a grid with one card for each chart. The cards come first, since they set each other's width.
 function plotCards(grid, charts) {
   for (const old of grid.querySelectorAll(".js-plotly-plot")) Plotly.purge(old);
-  const targets = charts.map(() => element("div"));
-  grid.replaceChildren(...charts.map(({ title }, index) => element("div", { className: "card" }, element("h2", {}, title), targets[index])));
+  const targets = charts.map(() => h("div"));
+  grid.replaceChildren(...charts.map(({ title }, index) => h("div.card", h("h2", title), targets[index])));
   charts.forEach(({ traces, layout }, index) => plot(targets[index], traces, layout));
 }

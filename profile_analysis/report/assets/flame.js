@@ -14,16 +14,16 @@ function drawFlame(target, tree, own, { gil = null, search = "", show = duration
   const totals = flameTotals(tree, own), held = gil && flameTotals(tree, gil);
   const children = totals.map(() => []);
   tree.parent.forEach((parent, node) => node && totals[node] && children[parent].push(node));
-  const sheet = element("div");
+  const sheet = h("div");
   let rows = 0;
 
   function box(node, depth, left, width) {
     const name = text(tree.name[node]), faded = search && !name.toLowerCase().includes(search.toLowerCase());
-    sheet.append(element("span", {
-      className: `${node ? tree.kind[node] : "idle"}${faded ? " faded" : ""}`,
+    sheet.append(h("span", {
+      class: `${node ? tree.kind[node] : "idle"}${faded ? " faded" : ""}`,
       style: `top: ${depth * FLAME_ROW}px; left: ${left * 100}%; width: ${width * 100}%`,
       onclick: () => drawFlame(target, tree, own, { gil, search, show, focus: node }),
-      onpointermove: (event) => showTip(event, [
+      onpointermove: (event) => showTooltip(event, [
         name,
         `${show(totals[node])}, ${percent(totals[node] / totals[0])} of all; ${show(own[node] ?? 0)} in itself`,
         held && `${show(held[node])} holding the GIL`,
@@ -46,7 +46,7 @@ function drawFlame(target, tree, own, { gil = null, search = "", show = duration
   above.forEach((node, depth) => box(node, depth, 0, 1));
   if (totals[focus]) descend(focus, above.length, 0);
   sheet.style.height = `${rows * FLAME_ROW}px`;
-  sheet.onpointerleave = (event) => showTip(event, null);
+  sheet.onpointerleave = hideTooltip;
   target.replaceChildren(sheet);
 }
 

@@ -11,12 +11,12 @@ function kernelsView() {
     const most = Math.max(...all.map(cost));
     const bar = { title: "", value: cost, show: (us) => meter(us / most) };
     const columns = kind === "kernels" ? [
-      { title: "Kernel", kind: "code clipped", value: (row) => row.short, show: (short, row) => element("span", { title: row.name }, short) },
-      { title: "Operator", kind: "code clipped narrow", value: (row) => row.operator, show: (name) => element("span", { title: name }, name) },
+      { title: "Kernel", kind: "code clipped", value: (row) => row.short, show: (short, row) => h("span", { title: row.name }, short) },
+      { title: "Operator", kind: "code clipped narrow", value: (row) => row.operator, show: (name) => h("span", { title: name }, name) },
       time("Total", cost), bar, calls, time("Mean", (row) => row.total_us / row.count),
       { title: "Occupancy", kind: "number", value: (row) => row.occupancy_ratio, show: percent },
       { title: "Of peak", kind: "number", value: (row) => row.efficiency_ratio, show: percent },
-      { title: "Bound by", value: (row) => row.bound, show: (bound, row) => element("span", { className: "badge", title: `Judged by its ${row.bound_basis}` }, bound) },
+      { title: "Bound by", value: (row) => row.bound, show: (bound, row) => h("span", { class: "badge", title: `Judged by its ${row.bound_basis}` }, bound) },
     ] : [
       { title: "Operator", kind: "code", value: (row) => row.name },
       ...(rank().kernels.length ? [time("On the GPU", cost)] : []),

@@ -2,15 +2,9 @@
 
 const GUTTER = 150, HEADING = 26, SPAN_ROW = 17, CURVE_ROW = 40, LANE_GAP = 5, MIN_SLIVER_ALPHA = 0.35;
 const LINE_COLOURS = ["compute", "comm", "copy", "input", "malloc", "good", "warn", "dim"];
-const UNIT_FORMATS = {
-  bytes: size,
-  bytes_per_s: (value) => `${size(value)}/s`,
-  ratio: percent,
-  hz: (value) => scaled(value, [["MHz", 1e6]]),
-  w: (value) => scaled(value, [["W", 1]]),
-  c: (value) => scaled(value, [["°C", 1]]),
-  "": (value) => scaled(value, [["", 1]]),
-};
+const UNIT_SUFFIXES = { w: "watts", c: "celsius" };
+
+const inLaneUnit = ({ unit }, value) => quantity(`_${UNIT_SUFFIXES[unit] ?? unit}`, value);
 
 function placeLanes(rank, withHost) {
   let top = HEADING;
@@ -23,7 +17,7 @@ function placeLanes(rank, withHost) {
   return { placed, height: top + 2 };
 }
 
-function label(context, words, x, y, width) {
+function clippedLabel(context, words, x, y, width) {
   context.save();
   context.beginPath();
   context.rect(x, y - 8, width, 16);
@@ -70,7 +64,7 @@ function drawSpans(context, { lane, top }, x, width) {
     context.fillRect(left, y, wide > 4 ? wide - 1 : wide, SPAN_ROW - 1);
     if (wide > 36) {
       context.fillStyle = colour(["compute", "comm", "copy", "input", "malloc"].includes(shade) ? "ink" : "on-pale");
-      label(context, text(lane.name[index]), left + 4, y + SPAN_ROW / 2, wide - 8);
+      clippedLabel(context, text(lane.name[index]), left + 4, y + SPAN_ROW / 2, wide - 8);
     }
   }
   slivers.forEach((_, depth) => flush(depth));
@@ -96,7 +90,7 @@ function drawCurves(context, { lane, top, height }, x, end) {
 }
 
 function drawRank(canvas, rank, { placed, height }, x, grid, range) {
-  const context = surface(canvas, height), width = canvas.clientWidth;
+  const width = canvas.clientWidth, context = prepareCanvas(canvas, width, height);
   context.fillStyle = colour("rule");
   for (const [time] of grid) context.fillRect(Math.round(x(time)), HEADING - 4, 1, height);
   for (const place of placed) {
@@ -115,12 +109,10 @@ function drawRank(canvas, rank, { placed, height }, x, grid, range) {
   context.fillRect(0, 0, width, HEADING - 4);
   context.fillStyle = colour("dim");
   for (const { lane, top } of placed) {
-    label(context, lane.label, 16, top + SPAN_ROW / 2, GUTTER - 22);
-    if (lane.lines) label(context, `0 to ${UNIT_FORMATS[lane.unit](laneTop(lane))}`, 16, top + 23, GUTTER - 22);
+    clippedLabel(context, lane.label, 16, top + SPAN_ROW / 2, GUTTER - 22);
+    if (lane.lines) clippedLabel(context, `0 to ${inLaneUnit(lane, laneTop(lane))}`, 16, top + 23, GUTTER - 22);
   }
-  context.fillStyle = colour("text");
-  context.font = `600 ${context.font}`;
-  context.fillText(rank.label, 16, HEADING / 2 - 1);
+  label(context, rank.label, 16, HEADING / 2 - 1, { ink: "text", bold: true });
 }
 
 // Returns the lines of a tip for a point, and the range of the span there. `slack` is a pixel or two of time.
@@ -130,8 +122,7 @@ function findInLanes({ placed }, y, time, slack) {
   const { lane } = place;
   if (lane.lines) {
     const readings = lane.lines.map((line) => [line.label, line.value[before(line.time, time)]]);
-    const known = readings.filter(([, value]) => value !== undefined);
-    return { lines: [lane.label, ...known.map(([name, value]) => `${name} ${UNIT_FORMATS[lane.unit](value)}`)] };
+    return { lines: [lane.label, ...readings.map(([name, value]) => known(value) && `${name} ${inLaneUnit(lane, value)}`)] };
   }
   const depth = Math.floor((y - place.top) / SPAN_ROW);
   const near = (margin) => lane.start.findIndex((start, index) =>

@@ -1,12 +1,11 @@
 // Live blocks stacked over time, the oldest lowest. Each pixel remembers its block, for the pointer.
 
-const stackList = ({ frames, own }) => element("ol", { className: "stack" },
-  ...frames.map((frame, index) => element("li", { className: own.includes(index) ? "own" : "" }, text(frame))));
+const stackList = ({ frames, own }) => h("ol.stack", frames.map((frame, index) => h("li", { class: own.includes(index) && "own" }, text(frame))));
 
 function drawBursts() {
   $("bursts").hidden = !data.bursts.length;
   $("bursts").lastElementChild.replaceChildren(table([
-    { title: "Called from", kind: "code", value: (row) => text(row.stack.where), show: (where, row) => element("details", {}, element("summary", {}, where), stackList(row.stack)) },
+    { title: "Called from", kind: "code", value: (row) => text(row.stack.where), show: (where, row) => h("details", h("summary", where), stackList(row.stack)) },
     { title: "File", value: (row) => row.label },
     { title: "At", kind: "number", value: (row) => row.start_us, show: duration },
     { title: "Calls", kind: "number", value: (row) => row.calls },
@@ -27,7 +26,6 @@ function memoryView() {
 
   const x = (time) => LEFT + ((time - view[0]) / (view[1] - view[0])) * width;
   const timeAt = (left) => view[0] + ((left - LEFT) / width) * (view[1] - view[0]);
-  const rgb = (hex) => [1, 3, 5].map((at) => parseInt(hex.slice(at, at + 2), 16));
   const moment = (time) => (pool.untimed ? `event ${Math.round(time)}` : duration(time));
 
   function stackUp(y) {
@@ -53,20 +51,20 @@ function memoryView() {
     const image = new ImageData(width, HEIGHT), other = rgb(colour("idle")), mark = rgb(colour("text"));
     owners.forEach((block, pixel) => {
       if (block === NONE) return;
-      const stack = pool.stack[block], known = block !== OTHER && pool.stacks[stack].frames.length;
+      const stack = pool.stack[block], hasStack = block !== OTHER && pool.stacks[stack].frames.length;
       const picked = chosen?.block !== null || chosen.stack === stack;
-      image.data.set(block === chosen?.block ? mark : known ? shades.get(pool.stacks[stack].where) : other, pixel * 4);
+      image.data.set(block === chosen?.block ? mark : hasStack ? shades.get(pool.stacks[stack].where) : other, pixel * 4);
       // Neighbours from one line of code differ a little, so that their edges show.
       image.data[pixel * 4 + 3] = picked ? (block % 2 ? 215 : 255) : 45;
     });
-    const sheet = element("canvas", { width, height: HEIGHT });
+    const sheet = h("canvas", { width, height: HEIGHT });
     sheet.getContext("2d").putImageData(image, 0, 0);
     return sheet;
   }
 
   let sheet;
   function draw({ keep = false } = {}) {
-    const context = surface(canvas, TOP + HEIGHT + 24);
+    const context = prepareCanvas(canvas, canvas.clientWidth, TOP + HEIGHT + 24);
     const most = 1.04 * (pool.reserved ?? []).reduce((a, b) => Math.max(a, b), Math.max(pool.peak, 1));
     const y = (bytes) => TOP + HEIGHT * (1 - bytes / most);
     width = Math.max(canvas.clientWidth - LEFT - 8, 1);
@@ -75,7 +73,7 @@ function memoryView() {
       sheet = picture();
     }
     context.fillStyle = colour("rule");
-    const levels = ticks(0, most, 8, 1024 ** Math.floor(Math.log2(most) / 10));
+    const levels = ticks(0, most, 8);
     for (const bytes of levels) context.fillRect(LEFT, Math.round(y(bytes)), width, 1);
     context.drawImage(sheet, LEFT, TOP);
     context.strokeStyle = colour("text");
@@ -86,13 +84,11 @@ function memoryView() {
       strokeSteps(context, pool.time, pool.reserved, x, y, view[1]);
     }
     context.clearRect(0, 0, LEFT, TOP + HEIGHT);
-    context.fillStyle = colour("dim");
     for (const [time, words] of timeTicks(...view, width)) {
-      const label = pool.untimed ? +time.toFixed(1) : words;
-      if (x(time) + context.measureText(label).width <= canvas.clientWidth) context.fillText(label, x(time), TOP + HEIGHT + 14);
+      const shown = pool.untimed ? +time.toFixed(1) : words;
+      if (x(time) + context.measureText(shown).width <= canvas.clientWidth) label(context, shown, x(time), TOP + HEIGHT + 14);
     }
-    context.textAlign = "right";
-    for (const bytes of levels) context.fillText(size(bytes), LEFT - 8, y(bytes));
+    for (const bytes of levels) label(context, size(bytes), LEFT - 8, y(bytes), { align: "right" });
     if (dragged) {
       context.fillStyle = colour("accent");
       context.globalAlpha = 0.2;
@@ -116,7 +112,7 @@ function memoryView() {
     const stack = choice && pool.stacks[choice.stack];
     $("block-title").textContent = title;
     const missing = choice ? "No stack was recorded for it." : "Choose a block, or a row on the left.";
-    $("block").replaceChildren(stack?.frames.length ? stackList(stack) : element("p", { className: "hint" }, missing));
+    $("block").replaceChildren(stack?.frames.length ? stackList(stack) : h("p.hint", missing));
     draw();
   }
 
@@ -130,23 +126,23 @@ function memoryView() {
     });
     shades = new Map([...area].sort((a, b) => b[1] - a[1]).map(([where], index) => [where, rgb(SHADES[index % SHADES.length])]));
     const figures = [["Peak allocated", pool.peak], ["Allocated at the end", pool.allocated_bytes], ["Reserved", pool.reserved_bytes], ["Largest free block", pool.largest_free]];
-    $("memory-tiles").replaceChildren(...figures.filter(([, bytes]) => bytes !== null).map(([name, bytes]) =>
-      element("div", { className: "tile" }, element("span", {}, name), element("b", {}, size(bytes)))));
+    $("memory-tiles").replaceChildren(...figures.filter(([, bytes]) => bytes !== null).map(([name, bytes]) => tile(name, size(bytes))));
     $("growth").replaceChildren(pool.growth.length ? table([
       { title: "Allocated by", kind: "code", value: (row) => text(pool.stacks[row.stack].where) },
       { title: "Blocks", kind: "number", value: (row) => row.count, show: count },
       { title: "Size", kind: "number", value: (row) => row.bytes, show: size },
     ], pool.growth, (row) => choose({ block: null, stack: row.stack }, `${size(row.bytes)} never freed`))
-      : element("p", { className: "hint" }, pool.size.length ? "Every block that was allocated was also freed." : "This trace has no addresses, so its blocks cannot be followed."));
+      : h("p.hint", pool.size.length ? "Every block that was allocated was also freed." : "This trace has no addresses, so its blocks cannot be followed."));
     choose(null);
   }
 
-  track(canvas, {
+  Object.assign(canvas, gestures({
     hover(event) {
       const block = blockAt(event);
-      return block === null ? null : [text(pool.stacks[pool.stack[block]].where), `${size(pool.size[block])}, ${life(block)}`];
+      showTooltip(event, block !== null && [text(pool.stacks[pool.stack[block]].where), `${size(pool.size[block])}, ${life(block)}`]);
     },
     drag(event, began) {
+      hideTooltip();
       dragged = [began, event.offsetX].map((left) => Math.min(Math.max(left, LEFT), LEFT + width)).sort((a, b) => a - b);
       draw({ keep: true });
     },
@@ -161,7 +157,8 @@ function memoryView() {
       if (block === null) choose(null);
       else choose({ block, stack: pool.stack[block] }, `${size(pool.size[block])}, ${life(block)}`);
     },
-  });
+    leave: hideTooltip,
+  }));
   $("memory-all").onclick = () => {
     view = pool.extent;
     draw();

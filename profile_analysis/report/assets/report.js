@@ -15,7 +15,7 @@ function showView() {
   const [hasData, build] = VIEWS[name];
   for (const link of document.querySelectorAll("nav a")) link.ariaCurrent = link.hash === `#${name}` ? "page" : null;
   for (const section of document.querySelectorAll("section")) section.hidden = section.dataset.view !== name;
-  $("tip").hidden = true;
+  hideTooltip();
   if (hasData) (built[name] ??= build()).draw();
   else for (const part of document.querySelector(`section[data-view="${name}"]`).children) part.hidden = !part.matches(".empty");
   document.body.dataset.shown = name;
@@ -30,4 +30,5 @@ for (const link of document.querySelectorAll("a[data-gap]")) {
   };
 }
 addEventListener("hashchange", showView);
-onLayout(showView);
+onThemeOrResize(showView);
+showView();

@@ -37,14 +37,14 @@ function stepsView() {
       layout: { height: 220, xaxis, showlegend: false },
     })));
 
-    const against = (differences) => element("div", {}, ...differences.map((one) =>
-      element("div", {}, `${one.name} (${one.where}): ${duration(one.time_us)}, typically ${duration(one.typical_us)}`)));
+    const against = (differences) => h("div", differences.map((one) =>
+      h("div", `${one.name} (${one.where}): ${duration(one.time_us)}, typically ${duration(one.typical_us)}`)));
     $("step-outliers").replaceChildren(outliers.length ? table([
       { title: "Step", kind: "number", value: (step) => step.step },
       { title: "Duration", kind: "number", value: (step) => step.duration_us, show: duration },
       { title: "Why", value: (step) => step.reasons.join(", ").replaceAll("_", " ") },
       { title: "Against a typical step", kind: "code", value: (step) => step.differences.length || null, show: (_, step) => against(step.differences) },
-    ], outliers) : element("p", { className: "hint" }, "No step stands out."));
+    ], outliers) : h("p.hint", "No step stands out."));
   }
   menu($("step-rank"), data.ranks.flatMap((rank, index) => (rank.steps.length ? [[index, rank.label]] : [])), draw);
   return { draw };

@@ -28,8 +28,9 @@ function drawSweep() {
     chart("Throughput", `${rate}/s`, 1, [`${rate}_per_s`, "", "copy"]),
     chart("Request latency", ...timeUnit(profiles[0].request_median_us), ["request_median_us", "Median", "compute"], ["request_p99_us", "p99", "comm"]),
     chart("Requests served", "requests/s", 1, ["requests_per_s", "", "copy"]),
-    chart("Peak memory", "MiB", 2 ** 20, ["peak_bytes", "", "input"]),
+    chart("Peak memory", ...unitOf("_bytes", profiles[0].peak_bytes), ["peak_bytes", "", "input"]),
   ].filter(Boolean));
 }
 
-onLayout(drawSweep);
+onThemeOrResize(drawSweep);
+drawSweep();

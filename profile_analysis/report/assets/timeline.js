@@ -2,7 +2,7 @@
 
 function timelineView() {
   const MIN_VIEW_US = 1, LISTED_STACKS = 8;
-  const axis = element("canvas", { className: "axis" });
+  const axis = h("canvas.axis");
   let rows, whole, view, range = null, chosen, frame, plotWidth;
 
   const x = (time) => GUTTER + ((time - view[0]) / (view[1] - view[0])) * plotWidth;
@@ -10,9 +10,8 @@ function timelineView() {
 
   function draw() {
     plotWidth = axis.clientWidth - GUTTER - 12;
-    const context = surface(axis, 26), grid = timeTicks(...view, plotWidth), box = $("lanes").getBoundingClientRect();
-    context.fillStyle = colour("dim");
-    for (const [time, words] of grid) context.fillText(words, x(time) + 2, 14);
+    const context = prepareCanvas(axis, axis.clientWidth, 26), grid = timeTicks(...view, plotWidth), box = $("lanes").getBoundingClientRect();
+    for (const [time, words] of grid) label(context, words, x(time) + 2, 14);
     for (const row of rows) {
       row.layout = placeLanes(row.rank, $("host-lanes").checked);
       row.canvas.style.height = `${row.layout.height}px`;
@@ -62,36 +61,38 @@ function timelineView() {
     const nodes = [...own.keys()].filter((node) => own[node] > 0).sort((a, b) => own[b] - own[a]).slice(0, LISTED_STACKS);
     const stackOf = (node) => {
       const frames = [];
-      for (; node > 0; node = tree.parent[node]) frames.push(element("li", { className: tree.kind[node] === "u" ? "own" : "" }, text(tree.name[node])));
+      for (; node > 0; node = tree.parent[node]) frames.push(h("li", { class: tree.kind[node] === "u" && "own" }, text(tree.name[node])));
       const caller = frames.slice(1).find((frame) => frame.className) ?? frames[1];
-      const summary = element("summary", {}, frames[0].textContent, element("small", {}, caller ? `from ${caller.textContent}` : ""));
-      return element("details", {}, summary, element("ol", { className: "stack" }, ...frames));
+      const summary = h("summary", frames[0].textContent, h("small", caller ? `from ${caller.textContent}` : ""));
+      return h("details", summary, h("ol.stack", frames));
     };
     $("range-stacks").replaceChildren(nodes.length ? table([
       { title: "Innermost frame", kind: "code", value: (node) => text(tree.name[node]), show: (_, node) => stackOf(node) },
       { title: "Time", kind: "number", value: (node) => own[node], show: duration },
-    ], nodes) : element("p", { className: "hint" }, "Nothing was recorded on this thread in the range."));
+    ], nodes) : h("p.hint", "Nothing was recorded on this thread in the range."));
     drawFlame($("range-flame"), tree, own);
   }
 
   function listen(row) {
     const find = (event) => event.offsetX < GUTTER ? null : findInLanes(row.layout, event.offsetY, timeAt(event.offsetX), 2 * (view[1] - view[0]) / plotWidth);
     const dragged = (event, began) => [timeAt(began), timeAt(event.offsetX)].sort((a, b) => a - b);
-    track(row.canvas, {
-      hover: (event) => find(event)?.lines,
+    Object.assign(row.canvas, gestures({
+      hover: (event) => showTooltip(event, find(event)?.lines),
       drag(event, began) {
+        hideTooltip();
         if (event.shiftKey) return pan(-event.movementX);
         range = dragged(event, began);
         redraw();
       },
       drop: (event, began) => event.shiftKey || choose(row.rank, dragged(event, began)),
       click: (event) => choose(row.rank, find(event)?.range ?? null, find(event)?.thread),
-    });
+      leave: hideTooltip,
+    }));
   }
 
   function open() {
     const index = Number($("cohort").value), ranks = data.ranks.filter((rank) => rank.cohort === index);
-    rows = ranks.map((rank) => ({ rank, canvas: element("canvas", { ariaLabel: rank.label }) }));
+    rows = ranks.map((rank) => ({ rank, canvas: h("canvas", { "aria-label": rank.label }) }));
     rows.forEach(listen);
     $("lanes").replaceChildren(axis, ...rows.map((row) => row.canvas));
     view = whole = [0, Math.max(...ranks.map((rank) => rank.extent[1]), MIN_VIEW_US)];

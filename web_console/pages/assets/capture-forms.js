@@ -2,7 +2,7 @@
 
 import { go, to } from "./address.js";
 import { route, send } from "./api.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { field, form, prose, select } from "./parts.js";
 
 const TYPES = [

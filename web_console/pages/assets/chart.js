@@ -1,7 +1,8 @@
 // Figures over time: lines, stacked areas, and memory's projection to its limit.
 
-import { colour, contextOf, label, timeCanvas } from "./canvas.js";
-import { h } from "./dom.js";
+import { colour, label, ticks } from "./shared/canvas.js";
+import { ON_CPU, timeCanvas } from "./time-canvas.js";
+import { h } from "./shared/dom.js";
 import { figure, inUnit, known, roughly, size, unitOf } from "./format.js";
 
 const TOP = 8, BOTTOM = 7;
@@ -17,7 +18,7 @@ export const lastKnown = (values) => values?.findLast(known);
 // Every second area is hatched, so that neighbours differ in more than colour.
 function fill(context, ink, hatched) {
   if (!hatched) return colour(ink);
-  const tile = contextOf(h("canvas", { width: 6, height: 6 }));
+  const tile = h("canvas", { width: 6, height: 6 }).getContext("2d", ON_CPU);
   Object.assign(tile, { fillStyle: colour(ink), strokeStyle: colour("card") });
   tile.fillRect(0, 0, 6, 6);
   tile.globalAlpha = 0.55;
@@ -59,14 +60,10 @@ function drawLine(context, frame, y, { values, ink, dash = "solid" }) {
 function drawScale(context, frame, y, name, low, high) {
   if (name === "gpu_throttle_reasons") return;
   const unit = unitOf(name, Math.max(Math.abs(low), Math.abs(high)));
-  const rough = (high - low) / unit[1] / Math.max(1.6, (y(low) - y(high)) / 30), power = 10 ** Math.floor(Math.log10(rough));
-  const steps = [10, 5, 2, 1, 0.5].map((factor) => factor * power * unit[1]);
-  // The finest that leaves room for the labels, unless it gives fewer than two.
-  const step = Math.min(steps.findLast((each) => each >= rough * unit[1]), steps.find((each) => Math.floor(high / each) > Math.ceil(low / each)) ?? Infinity);
-  for (let tick = Math.ceil(low / step - 1e-9); tick * step <= high * (1 + 1e-9); tick++) {
+  for (const tick of ticks(low, high, Math.max(1.6, (y(low) - y(high)) / 30), unit[1])) {
     context.fillStyle = colour("rule");
-    context.fillRect(frame.left, Math.round(y(tick * step)), frame.right - frame.left, 1);
-    label(context, inUnit(tick * step + 0, unit, 4), frame.left - 7, y(tick * step), { align: "right", room: frame.left - 9 });
+    context.fillRect(frame.left, Math.round(y(tick)), frame.right - frame.left, 1);
+    label(context, inUnit(tick, unit, 4), frame.left - 7, y(tick), { align: "right", maxWidth: frame.left - 9 });
   }
 }
 
@@ -75,7 +72,7 @@ function drawLimit(context, frame, y, { limit, projection }, broken) {
   const top = broken ? TOP : y(limit), end = projection ? frame.width - 4 : frame.right, ink = projection ? "bad" : "dim";
   Object.assign(context, { strokeStyle: colour(ink), lineWidth: 1 });
   context.stroke(new Path2D(`M${frame.left} ${top}H${end}`));
-  label(context, size(limit), frame.left - 7, top, { align: "right", ink, bold: true, room: frame.left - 9 });
+  label(context, size(limit), frame.left - 7, top, { align: "right", ink, bold: true, maxWidth: frame.left - 9 });
   if (broken) label(context, "≈", frame.left - 7, top + BREAK / 2 + 1, { align: "right" });
   if (!projection) return label(context, "Limit", frame.right + 8, top);
   const column = projection.values.findLastIndex(known), start = y(projection.values[column]);
@@ -84,7 +81,7 @@ function drawLimit(context, frame, y, { limit, projection }, broken) {
   context.stroke(new Path2D(`M${frame.middle(column)} ${start}L${end} ${top}`));
   context.setLineDash([]);
   const text = `${frame.narrow ? "in" : "Full in"} ${roughly(projection.seconds)}`;
-  label(context, text, end, Math.min(start + 14, frame.height - BOTTOM), { align: "right", ink: "bad", bold: true, room: end - frame.right - 4 });
+  label(context, text, end, Math.min(start + 14, frame.height - BOTTOM), { align: "right", ink: "bad", bold: true, maxWidth: end - frame.right - 4 });
 }
 
 function range({ areas, lines, limit, fromZero, top }) {
@@ -122,7 +119,7 @@ export function chart({ name, unit, grid, height = 96, fromZero = true, axis, zo
     if (limit) drawLimit(context, frame, y, { limit, projection: projected }, broken);
     if (known(latest) && !(limit && projected)) {
       const at = limit ? Math.max(y(latest), (broken ? TOP : y(limit)) + 13) : y(latest);
-      label(context, figure(unit, latest), frame.right + 8, at, { ink: "text", bold: true, room: frame.width - frame.right - 10 });
+      label(context, figure(unit, latest), frame.right + 8, at, { ink: "text", bold: true, maxWidth: frame.width - frame.right - 10 });
     }
   }
 

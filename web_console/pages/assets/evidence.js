@@ -3,7 +3,7 @@
 import { to } from "./address.js";
 import { getOnce, list, route } from "./api.js";
 import { chart } from "./chart.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { count, duration, figure, known, percent, plural, ranksText, roughly, seconds, size, title } from "./format.js";
 import { POOLS, anomalyLanes, figureChart, medianLine, memoryChart, rankLine } from "./job-charts.js";
 import { link, nodeLinks } from "./parts.js";

@@ -1,43 +1,11 @@
 // Figures, times and names as people read them.
 
 import { now } from "./api.js";
+import { count, inUnit, known, percent, quantity, unitOf } from "./shared/units.js";
 
-export const known = (value) => value !== null && value !== undefined;
-export const count = (number) => number.toLocaleString("en");
+export * from "./shared/units.js";
+
 export const plural = (number, noun, nouns = `${noun}s`) => `${count(number)} ${number === 1 ? noun : nouns}`;
-
-// Making a formatter costs far more than using one, and a page of charts has hundreds of labels.
-const formatters = new Map();
-function formatted(Format, options, value) {
-  const key = JSON.stringify(options);
-  if (!formatters.has(key)) formatters.set(key, new Format("en", options));
-  return formatters.get(key).format(value);
-}
-
-export function number(value, digits = 3) {
-  const options = Math.abs(value) >= 10 ** (digits - 1) ? { maximumFractionDigits: 0 } : { maximumSignificantDigits: digits };
-  return value && Math.abs(value) < 1e-4 ? value.toExponential(1) : formatted(Intl.NumberFormat, options, value);
-}
-
-const BYTES = [["TiB", 2 ** 40], ["GiB", 2 ** 30], ["MiB", 2 ** 20], ["KiB", 2 ** 10], ["B", 1]];
-// By the end of a figure's name; the first that fits. Each unit is [symbol, size], the largest first.
-const UNITS = [
-  ["bytes_per_s", [["GB/s", 1e9], ["MB/s", 1e6], ["kB/s", 1e3], ["B/s", 1]]],
-  ["_per_s", [["/s", 1]]],
-  ["_bytes", BYTES],
-  ["_s", [["days", 86400, 2], ["h", 3600, 1.5], ["min", 60, 1.5], ["s", 1], ["ms", 1e-3], ["µs", 1e-6]]],
-  ["_hz", [["MHz", 1e6]]],
-  ["_ratio", [["%", 0.01]]],
-  ["_celsius", [["°C", 1]]],
-  ["_watts", [["W", 1]]],
-];
-
-export function unitOf(name, value) {
-  const units = UNITS.find(([ending]) => name.endsWith(ending))?.[1] ?? [["", 1]];
-  return units.find(([, size, least = 1]) => Math.abs(value || 1) >= size * least) ?? units.at(-1);
-}
-
-export const inUnit = (value, [symbol, size], digits) => `${number(value / size, digits)}${/^(%|\/s|)$/.test(symbol) ? "" : " "}${symbol}`;
 
 // NVML's reasons for a lowered clock, by bit.
 const THROTTLES = ["Idle", "Clock setting", "Power cap", "Hardware slowdown", "Sync boost", "Thermal", "Thermal", "Power brake", "Display"];
@@ -46,14 +14,11 @@ export function figure(name, value) {
   if (!known(value)) return "–";
   if (typeof value !== "number") return typeof value === "object" ? JSON.stringify(value) : String(value);
   if (name === "seconds_to_oom") return duration(value);
-  if (name.endsWith("_ratio")) return percent(value);
   if (name === "gpu_throttle_reasons") return [...new Set(THROTTLES.filter((_, bit) => value & (1 << bit)))].join(", ") || "None";
-  return /rank$|^seq$|^xid$/.test(name) ? String(value) : inUnit(value, unitOf(name, value));
+  return /rank$|^seq$|^xid$/.test(name) ? String(value) : quantity(name, value);
 }
 
 export const duration = (seconds) => figure("_s", seconds);
-export const size = (bytes) => figure("_bytes", bytes);
-export const percent = (ratio) => `${+(ratio * 100).toFixed(Math.abs(ratio) < 0.1 ? 1 : 0)}%`;
 export const signed = (ratio) => `${ratio < 0 ? "−" : "+"}${percent(Math.abs(ratio))}`;
 
 const ACRONYMS = /\b(gpus?|cpu|nic|tcp|rtt|sm|ecc|oom|gc|gil|io|cuda|dram|uuid|pid|id|fp32)\b/g;

@@ -1,7 +1,7 @@
 // What a node has done to jobs, as its own page and the ranking both show it.
 
 import { to } from "./address.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { plural } from "./format.js";
 import { copyable, joined, link } from "./parts.js";
 import { gpuHours, tally } from "./records.js";

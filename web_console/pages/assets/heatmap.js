@@ -1,8 +1,9 @@
 // Ranks over time, each against the median of its moment. One hue that deepens, so no colour vision is needed.
 
 import { go, here } from "./address.js";
-import { colour, label, timeCanvas } from "./canvas.js";
-import { h } from "./dom.js";
+import { colour, label, rgb } from "./shared/canvas.js";
+import { timeCanvas } from "./time-canvas.js";
+import { h } from "./shared/dom.js";
 import { count, figure, known, signed } from "./format.js";
 
 const MAX_HEIGHT = 256, MAX_ROW = 26, LABEL = 15, MAX_CALLOUTS = 5, SHADES = 48;
@@ -43,7 +44,7 @@ function callouts(map, depth) {
 }
 
 function ramp() {
-  const stops = ["heat-0", "heat-1", "heat-2"].map((name) => colour(name).match(/\w\w/g).map((part) => parseInt(part, 16)));
+  const stops = ["heat-0", "heat-1", "heat-2"].map((name) => rgb(colour(name)));
   const shades = Array.from({ length: SHADES + 1 }, (_, shade) => {
     const place = 2 * (shade / SHADES) ** 1.4, index = Math.min(1, Math.floor(place));
     return `rgb(${stops[index].map((part, channel) => Math.round(part + (stops[index + 1][channel] - part) * (place - index)))})`;
@@ -77,7 +78,7 @@ export function heatMap({ map, name, lowest, selected, controls }) {
     named.forEach(({ row, rank, text }, index) => {
       const y = Math.min(Math.max(centre(row), free), height - 7 - (named.length - 1 - index) * LABEL);
       free = y + LABEL;
-      label(context, frame.narrow ? `◂ ${rank}` : `◂ Rank ${rank}  ${text}`, frame.right + 4, y, { ink: "text", bold: true, room: frame.width - frame.right - 6 });
+      label(context, frame.narrow ? `◂ ${rank}` : `◂ Rank ${rank}  ${text}`, frame.right + 4, y, { ink: "text", bold: true, maxWidth: frame.width - frame.right - 6 });
     });
   }
 

@@ -1,8 +1,9 @@
 // The charts of a job and one of its ranks. `series` is the job's, and `own` the rank's.
 
-import { colour, label, timeCanvas } from "./canvas.js";
+import { colour, label } from "./shared/canvas.js";
+import { timeCanvas } from "./time-canvas.js";
 import { chart, hasData, lastKnown } from "./chart.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { known, seconds, title } from "./format.js";
 
 // Each pool's figures, the best first, as the detector reads them.
@@ -67,7 +68,7 @@ export function anomalyLanes(grid, records, options) {
       const [left, right] = [Math.max(frame.left, frame.x(from)), Math.min(frame.right, frame.x(to))];
       context.fillStyle = colour(record.state !== "open" ? "dim" : record.severity === "critical" ? "bad" : "warn");
       context.fillRect(left, lane * LANE + 6, Math.max(2, right - left), 5);
-      label(context, title(record.kind), frame.right + 8, lane * LANE + 9, { room: frame.width - frame.right - 10 });
+      label(context, title(record.kind), frame.right + 8, lane * LANE + 9, { maxWidth: frame.width - frame.right - 10 });
     });
   }
 

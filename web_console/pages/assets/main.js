@@ -2,8 +2,9 @@
 
 import { ROOT, currentQuery, go, refresh } from "./address.js";
 import { ApiError, now } from "./api.js";
-import { hideTip, paintAll } from "./canvas.js";
-import { $, h, update } from "./dom.js";
+import { hideCursor, paintAll } from "./time-canvas.js";
+import { $, h } from "./shared/dom.js";
+import { update } from "./update.js";
 import { clock } from "./format.js";
 import { action, empty, heading } from "./parts.js";
 
@@ -42,7 +43,7 @@ function failurePage(error) {
 function show({ name, content }) {
   document.title = `${name} · rankwatch`;
   if (shownPath !== location.pathname) {
-    hideTip();
+    hideCursor();
     main.replaceChildren();
     if (shownPath !== null) main.focus({ preventScroll: true });
     scrollTo(0, 0);

@@ -3,7 +3,7 @@
 import { to } from "./address.js";
 import { apiUrl, get, getOnce, list, route } from "./api.js";
 import { typesText } from "./capture-forms.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { chain, comparisons, culpritOf, overTime } from "./evidence.js";
 import { clock, known, plural, ranksText, roughly, seconds, title } from "./format.js";
 import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, stack, status, when } from "./parts.js";

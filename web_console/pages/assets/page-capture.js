@@ -3,9 +3,9 @@
 import { go, refresh, to } from "./address.js";
 import { apiUrl, get, getPatiently, list, route, send } from "./api.js";
 import { captureName, isFinished, progressOf, typesText } from "./capture-forms.js";
-import { h } from "./dom.js";
+import { h, meter } from "./shared/dom.js";
 import { clock, duration, known, percent, plural, seconds, signed, size } from "./format.js";
-import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, meter, paging, prose, status, table, when } from "./parts.js";
+import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, status, table, when } from "./parts.js";
 
 const VERDICTS = { slower: "Steps are slower", faster: "Steps are faster", noise: "No change beyond noise", unproven: "Too few steps to tell" };
 const COMPARED = [["step_median_us", "Median step", (us) => duration(us / 1e6)], ["step_p99_us", "p99 step", (us) => duration(us / 1e6)], ["utilization_ratio", "Utilisation", percent], ["peak_bytes", "Peak memory", size]];

@@ -3,9 +3,9 @@
 import { to } from "./address.js";
 import { list } from "./api.js";
 import { FORMS, captureName, isFinished, progressOf, typesText } from "./capture-forms.js";
-import { h } from "./dom.js";
+import { h, meter } from "./shared/dom.js";
 import { known, ranksText, size } from "./format.js";
-import { card, chip, columns, empty, filter, heading, link, meter, paging, search, segments, status, table, when } from "./parts.js";
+import { card, chip, columns, empty, filter, heading, link, paging, search, segments, status, table, when } from "./parts.js";
 
 const ORIGINS = [["", "Any origin"], ["user", "Ordered"], ["anomaly", "For an anomaly"], ["periodic", "Periodic"], ["upload", "Uploaded"]];
 

@@ -2,10 +2,10 @@
 
 import { to } from "./address.js";
 import { get, list } from "./api.js";
-import { h } from "./dom.js";
+import { h, meter } from "./shared/dom.js";
 import { count, duration, number, percent, plural, title } from "./format.js";
 import { causesText } from "./harm.js";
-import { card, columns, empty, filter, heading, link, meter, nodeLinks, paging, search, status, table, tiles } from "./parts.js";
+import { card, columns, empty, filter, heading, link, nodeLinks, paging, search, status, table, tiles } from "./parts.js";
 import { anomalyList, gap, gpuHours, missingSources, severityTally, tally, worstFirst } from "./records.js";
 
 const STATES = ["anomalous", "healthy", "partial", "unmeasured", "no_data", "ended", "lost"];

@@ -3,7 +3,7 @@
 import { go, here, to, whole } from "./address.js";
 import { ApiError, getOnce, list, route } from "./api.js";
 import { chart } from "./chart.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
 import { heatMap } from "./heatmap.js";
 import { POOLS, anomalyLanes, figureChart, memoryChart, stepCharts } from "./job-charts.js";

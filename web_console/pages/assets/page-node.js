@@ -3,7 +3,7 @@
 import { here, to } from "./address.js";
 import { getOnce, list, route } from "./api.js";
 import { chart } from "./chart.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { count, figure, seconds, title } from "./format.js";
 import { causesText, commands, gpuLines, harmedJobs } from "./harm.js";
 import { anomalyLanes } from "./job-charts.js";

@@ -2,7 +2,7 @@
 
 import { to, whole } from "./address.js";
 import { list } from "./api.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { count, figure, known, plural } from "./format.js";
 import { causesText, commands, gpuLines, harmedJobs } from "./harm.js";
 import { card, empty, filter, heading, link, paging, search, segments, status, table, when } from "./parts.js";

@@ -3,9 +3,9 @@
 import { here, whole } from "./address.js";
 import { ApiError, get, getOnce, list, route } from "./api.js";
 import { chart } from "./chart.js";
-import { h } from "./dom.js";
+import { h, meter } from "./shared/dom.js";
 import { clock, count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
-import { card, empty, findingList, heading, link, meter, paging, prose, segments, status, table, tiles } from "./parts.js";
+import { card, empty, findingList, heading, link, paging, prose, segments, status, table, tiles } from "./parts.js";
 
 const SPANS = [["5 min", 5], ["15 min", 15], ["1 h", 60], ["6 h", 360], ["24 h", 1440]];
 // More stages than inks are summed in the last.

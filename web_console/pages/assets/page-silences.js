@@ -2,7 +2,7 @@
 
 import { go, to } from "./address.js";
 import { list, route, send } from "./api.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { title } from "./format.js";
 import { button, card, columns, empty, field, filter, form, heading, link, paging, select, status, table, toast, when } from "./parts.js";
 import { KINDS } from "./records.js";

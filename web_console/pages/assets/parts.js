@@ -1,7 +1,7 @@
 // The pieces that pages are made of.
 
 import { currentQuery, go, here, refresh, to, whole } from "./address.js";
-import { $, h } from "./dom.js";
+import { $, h, tile } from "./shared/dom.js";
 import { ago, count, figure, known, title } from "./format.js";
 
 // Each tone has a shape of its own in the style sheet, so that none rests on colour.
@@ -38,12 +38,7 @@ export function card(name, { controls, flush, key = name }, ...content) {
 export const columns = (key, main, side) => h("div.columns", { "data-key": key }, h("div.column", main), h("div.column", side));
 export const empty = (name, ...advice) => h("div.blank", { "data-key": "blank" }, h("b", name), advice.map((line) => h("p", prose(line))));
 export const adviceList = (lines) => h("ul.advice", lines.map((line) => h("li", prose(line))));
-export const meter = (ratio, kind) => h("span.meter", h("i", { class: kind, style: `width: ${Math.min(ratio, 1) * 100}%` }));
-
-export function tiles(...all) {
-  return h("div.tiles", { "data-key": "tiles" },
-    all.filter(Boolean).map(([name, value, note]) => h("div.tile", h("span", name), h("b", value), h("small", note))));
-}
+export const tiles = (...all) => h("div.tiles", { "data-key": "tiles" }, all.map((each) => tile(...each)));
 
 export function facts(pairs) {
   return h("dl.facts", pairs.filter((pair) => pair && known(pair[1]) && pair[1] !== "")

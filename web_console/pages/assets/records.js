@@ -1,7 +1,7 @@
 // Anomalies and missing data, as several pages list them.
 
 import { to } from "./address.js";
-import { h } from "./dom.js";
+import { h } from "./shared/dom.js";
 import { count, number, plural, title } from "./format.js";
 import { frameText, link, meta, nodeLinks, prose, status, when } from "./parts.js";
 

@@ -1,49 +1,33 @@
 // What all charts share: one time axis, a cursor that moves on all at once, zooming, and the keyboard.
 
 import { go, here } from "./address.js";
-import { $, h } from "./dom.js";
 import { clock } from "./format.js";
+import { colour, gestures, label, onThemeOrResize, prepareCanvas } from "./shared/canvas.js";
+import { h, hideTooltip, showTooltip } from "./shared/dom.js";
 
-const LEFT = 68, RIGHT = 148, NARROW_RIGHT = 72, NARROW = 620, AXIS = 22, CLICK_SLACK = 5;
+const LEFT = 68, RIGHT = 148, NARROW_RIGHT = 72, NARROW = 620, AXIS = 22;
 const TICKS_S = [10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];
 
-const styles = new Map();
-function style(property) {
-  if (!styles.has(property)) styles.set(property, getComputedStyle(document.body).getPropertyValue(property).trim());
-  return styles.get(property);
-}
-export const colour = (name) => style(`--${name}`);
-
-// The option asks for drawing by the CPU, which for small still pictures is quicker than setting up a GPU.
-export const contextOf = (canvas) => canvas.getContext("2d", { willReadFrequently: true });
+// For small, still pictures, drawing on the CPU is quicker than setting up the GPU. This option selects that.
+export const ON_CPU = { willReadFrequently: true };
 
 export function paintAll() {
   const canvases = document.querySelectorAll("canvas");
-  styles.clear();
-  // Measuring between two paints would lay the page out once for each chart.
-  for (const canvas of canvases) canvas.room = canvas.clientWidth;
+  // Measure them all first. Measuring between paints would make the browser lay out the page for each chart.
+  for (const canvas of canvases) canvas.cssWidth = canvas.clientWidth;
   for (const canvas of canvases) canvas.paint(canvas);
 }
-addEventListener("resize", paintAll);
-addEventListener("themechange", paintAll);
+onThemeOrResize(paintAll);
 
-export function hideTip() {
-  $("tip").hidden = true;
+export function hideCursor() {
+  hideTooltip();
   for (const cursor of document.querySelectorAll(".cursor")) cursor.style.cssText = "";
 }
-addEventListener("scroll", hideTip, { passive: true });
-
-function showTip(x, y, lines) {
-  const tip = $("tip");
-  tip.hidden = false;
-  tip.replaceChildren(...lines.filter(Boolean).map((line) => h("div", line)));
-  tip.style.left = `${Math.max(0, x + 14 + tip.offsetWidth < innerWidth - 16 ? x + 14 : x - 14 - tip.offsetWidth)}px`;
-  tip.style.top = `${y + 18 + tip.offsetHeight < innerHeight ? y + 18 : y - tip.offsetHeight - 10}px`;
-}
+addEventListener("scroll", hideCursor, { passive: true });
 
 // Where a grid of times ({ times_s, interval_s }) lies on a canvas.
 function frameOf(canvas, { times_s, interval_s }, height) {
-  const width = canvas.room, narrow = width < NARROW;
+  const width = canvas.cssWidth, narrow = width < NARROW;
   const [left, right] = [LEFT, width - (narrow ? NARROW_RIGHT : RIGHT)], step = (right - left) / times_s.length;
   return {
     left, right, width, height, narrow, step,
@@ -64,23 +48,13 @@ function timeTicks({ times_s, interval_s }, frame) {
   return ticks;
 }
 
-export function label(context, text, x, y, { align = "left", ink = "dim", bold = false, room } = {}) {
-  context.font = `${bold ? "600 " : ""}11px ${style("font-family")}`;
-  Object.assign(context, { textAlign: align, fillStyle: colour(ink) });
-  context.fillText(text, x, y, room);
-}
-
 // A chart over time. `draw(context, frame)` paints it, `describe(column, row)` gives a tip's lines, and
 // `choose(column, row)` answers a click or Enter. It has `rows` rows to move among.
 export function timeCanvas({ name, grid, height, axis = false, zoom = true, rows = 1, draw, describe, choose }) {
   const whole = height + (axis ? AXIS : 0), frame = (canvas) => frameOf(canvas, grid, height);
 
   function paint(canvas) {
-    canvas.width = Math.round(canvas.room * devicePixelRatio);
-    canvas.height = Math.round(whole * devicePixelRatio);
-    const context = contextOf(canvas), box = frame(canvas);
-    context.scale(devicePixelRatio, devicePixelRatio);
-    context.textBaseline = "middle";
+    const context = prepareCanvas(canvas, canvas.cssWidth, whole, ON_CPU), box = frame(canvas);
     for (const [x, text] of timeTicks(grid, box)) {
       context.fillStyle = colour("rule");
       context.fillRect(Math.round(x), 0, 1, height + (axis ? 4 : 0));
@@ -99,15 +73,16 @@ export function timeCanvas({ name, grid, height, axis = false, zoom = true, rows
     canvas.at = [column, row];
     const { left, top } = canvas.getBoundingClientRect();
     mark(canvas, column);
-    showTip(left + frame(canvas).middle(column), top + ((row + 0.5) / rows) * height, [clock(grid.times_s[column]), ...describe(column, row)]);
+    const cell = { clientX: left + frame(canvas).middle(column), clientY: top + ((row + 0.5) / rows) * height };
+    showTooltip(cell, [clock(grid.times_s[column]), ...describe(column, row)]);
   }
 
   const within = (value, length) => Math.max(0, Math.min(length - 1, value));
   const under = ({ target, offsetX, offsetY }) => [frame(target).column(offsetX), within(Math.floor((offsetY / height) * rows), rows)];
-  const dragged = ({ target, offsetX }) => zoom && target.pressed && Math.abs(offsetX - target.pressed.x) > CLICK_SLACK;
+  const draggedColumns = ({ target, offsetX }, startX) => [startX, offsetX].map(frame(target).column);
 
   function zoomTo(...ends) {
-    hideTip();
+    hideCursor();
     const [from, last] = [Math.min(...ends), Math.max(...ends)].map((column) => grid.times_s[within(column, grid.times_s.length)]);
     go(here({ from, to: last + grid.interval_s - 1, last: null }));
   }
@@ -119,27 +94,20 @@ export function timeCanvas({ name, grid, height, axis = false, zoom = true, rows
     if (move) point(canvas, [within(column + move[0] * stride, length), within(row + move[1] * stride, rows)]);
     else if (event.key === "Enter") choose?.(within(column, length), within(row, rows));
     else if (event.key === "+" && zoom && !event.ctrlKey && !event.metaKey) zoomTo(column - (length >> 2), column + (length >> 2));
-    else if (event.key === "Escape") hideTip();
+    else if (event.key === "Escape") hideCursor();
     else return;
     event.preventDefault();
   }
 
   const canvas = h("canvas", {
-    role: "img", "aria-label": name, tabindex: 0, style: `height: ${whole}px`, paint, onkeydown,
-    onpointerdown(event) {
-      if (event.button) return;
-      event.target.pressed = { x: event.offsetX, column: under(event)[0] };
-      event.target.setPointerCapture(event.pointerId);
-    },
-    onpointermove: (event) => (dragged(event) ? mark(event.target, event.target.pressed.column, under(event)[0]) : point(event.target, under(event))),
-    onpointerup(event) {
-      if (dragged(event)) zoomTo(event.target.pressed.column, under(event)[0]);
-      else if (event.target.pressed) choose?.(...under(event));
-      event.target.pressed = null;
-    },
-    onpointercancel: (event) => (event.target.pressed = null),
-    onpointerleave: hideTip,
-    onblur: hideTip,
+    role: "img", "aria-label": name, tabindex: 0, style: `height: ${whole}px`, paint, onkeydown, onblur: hideCursor,
+    ...gestures({
+      hover: (event) => point(event.target, under(event)),
+      drag: zoom && ((event, startX) => mark(event.target, ...draggedColumns(event, startX))),
+      drop: (event, startX) => zoomTo(...draggedColumns(event, startX)),
+      click: (event) => choose?.(...under(event)),
+      leave: hideCursor,
+    }),
   });
   return h("div.plot", canvas, h("i.cursor"));
 }

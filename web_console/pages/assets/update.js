@@ -1,29 +1,7 @@
-// Building elements, and bringing a page up to date in place. A string only ever becomes a text node.
+// Updating a page in place, so that it does not flicker or lose its state.
 
-export const $ = (id) => document.getElementById(id);
+import { childList } from "./shared/dom.js";
 
-// h("a.button", { href, onclick }, "text", child, [children]). Null, undefined and false are left out.
-export function h(selector, ...content) {
-  const [tag, ...classes] = selector.split(".");
-  const made = document.createElement(tag);
-  const properties = content[0]?.constructor === Object ? content.shift() : {};
-  made.handlers = [];
-  for (const [name, value] of Object.entries(properties)) {
-    if (value === null || value === undefined || value === false) continue;
-    if (name === "class") classes.push(value);
-    else if (name === "style") made.style.cssText = value;
-    else if (typeof value !== "function") made.setAttribute(name, value === true ? "" : value);
-    else {
-      made[name] = value;
-      made.handlers.push(name);
-    }
-  }
-  if (classes.length) made.className = classes.join(" ");
-  made.append(...present(content));
-  return made;
-}
-
-const present = (content) => content.flat(Infinity).filter((child) => child || child === 0);
 const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 const INPUT_STATE = ["value", "checked", "selected"];
 
@@ -70,6 +48,6 @@ function patchChildren(parent, wanted) {
 // Siblings are matched by tag and `data-key`, in order.
 export function update(parent, content) {
   const focused = document.activeElement;
-  patchChildren(parent, present([content]));
+  patchChildren(parent, childList([content]));
   if (focused !== document.activeElement && focused?.isConnected) focused.focus({ preventScroll: true });
 }

@@ -1,0 +1,1 @@
+"""Scripts and styles for both the console and reports. A report joins the scripts, so none may import."""
