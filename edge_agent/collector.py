@@ -114,22 +114,40 @@ class Health(NamedTuple):
 
 
 class Collector(Protocol):
-    """One source of data. It is built without failing, and an exception from it stops no other."""
+    """One source of data. To add one, give it a line in `observer.COLLECTORS`.
+
+    The observer builds it at start-up, on its own thread. Building must not fail or block: what is missing
+    on the node is told in the health. All later calls come on a thread that belongs to this collector, one
+    call at a time. A capture builds its own instances of some, and calls `collect` up to 20 times a second.
+    """
 
     @property
     def name(self) -> str:
         """The name under which its health is reported."""
 
     def collect(self, tick: Tick) -> Health:
-        """Add readings to the tick. Ranks that were absent before are new; those now absent are gone."""
+        """Add readings to the tick. Ranks that were absent before are new; those now absent are gone.
+
+        Called once a tick, after the collectors before it in the list, whose readings it may use. It may
+        block briefly, and delays the tick by as much: use `DeadlineThread.poll` for a source that can hang.
+        If it raises, or takes over `isolation.DEADLINE_S`, it is reported as failed and the others go on.
+        It is called again at the first tick after it has returned.
+        """
 
     def close(self) -> None:
-        """Let go of everything that it holds or has attached."""
+        """Let go of everything that it holds or has attached.
+
+        Called once, when the agent stops and the last `collect` has returned. The agent waits at most
+        `isolation.DEADLINE_S` for all collectors together.
+        """
 
 
 @runtime_checkable
 class Intrusive(Protocol):
-    """A collector that puts something into jobs or holds a GPU. The agent sets both fields each tick."""
+    """A collector that puts something into jobs or holds a GPU.
+
+    The observer sets both fields from its own thread, before each `collect`.
+    """
 
     # While true, it takes out all that it has put in, and holds nothing.
     detached: bool

@@ -4,6 +4,7 @@ import os
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 
 from edge_agent.batches import Observation
 from edge_agent.collector import Collector, Health, Intrusive, Rank, RankReading, Tick
@@ -18,7 +19,7 @@ from edge_agent.collectors.scheduler import SchedulerCollector
 from edge_agent.collectors.tcp import TcpCollector
 from edge_agent.collectors.uprobes import UprobeCollector
 from edge_agent.discovery import Discovery
-from edge_agent.isolation import DEADLINE_S, Isolated, report
+from edge_agent.isolation import DEADLINE_S, DeadlineThread, report
 from edge_agent.kubernetes import PodWatch
 from edge_agent.process_state import is_stopped
 from edge_agent.settings import AgentSettings
@@ -57,9 +58,9 @@ class Observer:
             scope=settings.scope,
             pods=self._pods,
         )
-        self._finder = Isolated("discovery")
+        self._finder = DeadlineThread("discovery")
         self._collectors = {
-            Isolated(name): build(settings)
+            DeadlineThread(name): build(settings)
             for name, build in COLLECTORS.items()
             if name not in settings.disabled_collectors
         }
@@ -99,7 +100,10 @@ class Observer:
         detached = os.path.lexists(self._settings.detach_switch)
         for intrusive in self._intrusive:
             intrusive.detached, intrusive.utc_correction_ns = detached, utc_correction_ns
-        health += [thread.collect(collector, tick) for thread, collector in self._collectors.items()]
+        for thread, collector in self._collectors.items():
+            started_ns = time.monotonic_ns()
+            state = thread.call(partial(collector.collect, tick))
+            health.append(report(thread.name, state, time.monotonic_ns() - started_ns))
         for rank, reading in tick.ranks.items():
             if reading.out_of_memory and rank not in living:
                 states[rank] = events.PROCESS_STATE_OUT_OF_MEMORY
@@ -119,4 +123,4 @@ class Observer:
         closing = [thread.close(collector.close) for thread, collector in self._collectors.items()]
         if self._pods:
             self._pods.close()
-        wait([*closing, self._finder.close(lambda: None)], DEADLINE_S)
+        wait([*closing, self._finder.close()], DEADLINE_S)

@@ -9,7 +9,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from edge_agent.collector import DeviceReading, Health, Roots, Tick
 from edge_agent.collectors.nvml import RANK_MEASURES
-from edge_agent.collectors.sampling import Background, Pace
+from edge_agent.collectors.sampling import Pace
+from edge_agent.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import (
     COLLECTOR_STATE_DEGRADED,
@@ -54,7 +55,7 @@ class DcgmCollector:
     def __init__(self, roots: Roots, *, url: str = "") -> None:
         self._url = url
         self._pace = Pace(_PERIOD_S, _CPU_RATIO)
-        self._reader = Background(self._scrape)
+        self._reader = DeadlineThread("dcgm-reader")
         self._health = Health(COLLECTOR_STATE_DEGRADED, "dcgm-exporter has not answered yet")
 
     def collect(self, tick: Tick) -> Health:
@@ -62,7 +63,7 @@ class DcgmCollector:
         if not self._url:
             return Health(COLLECTOR_STATE_UNAVAILABLE, "no address of a dcgm-exporter is set")
         wanted = self._reader.busy or self._pace.due(tick.end_ns)
-        if wanted and (scrape := self._reader.result(tick.end_ns, _WAIT_S)):
+        if wanted and (scrape := self._reader.poll(self._scrape, tick.end_ns, _WAIT_S)):
             self._health, readings = scrape
             for uuid, reading in readings.items():
                 known = tick.devices.setdefault(uuid, reading)
@@ -73,7 +74,8 @@ class DcgmCollector:
         return self._health
 
     def close(self) -> None:
-        """It keeps no connection."""
+        """End the reading thread."""
+        self._reader.close()
 
     def _scrape(self, now_ns: int) -> _Scrape:
         with self._pace.spending(now_ns):

@@ -4,8 +4,9 @@ from contextlib import suppress
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import DeviceReading, Health, Rank, Roots, Tick
-from edge_agent.collectors.sampling import Background, Pace, Rates, Samples
+from edge_agent.collectors.sampling import Pace, Rates, Samples
 from edge_agent.discovery import procfs
+from edge_agent.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import (
     COLLECTOR_STATE_DEGRADED,
@@ -74,7 +75,7 @@ class InfinibandCollector:
         self._proc = str(roots.proc)
         self._folder = f"{roots.sys}/class/infiniband"
         self._pace = pace or Pace(_PERIOD_S, _CPU_RATIO)
-        self._reader = Background(self._sweep)
+        self._reader = DeadlineThread("infiniband-reader")
         self._rates = Rates()
         self._health = Health(COLLECTOR_STATE_DEGRADED, "the adapters have not answered yet")
         self._ports: dict[str, Device] = {}
@@ -84,7 +85,7 @@ class InfinibandCollector:
         """Add each port, and its errors, congestion and rate to the ranks that may use it."""
         fresh: dict[str, DeviceReading] = {}
         wanted = self._reader.busy or self._pace.due(tick.end_ns)
-        if wanted and (sweep := self._reader.result(tick.end_ns, _WAIT_S)):
+        if wanted and (sweep := self._reader.poll(self._sweep, tick.end_ns, _WAIT_S)):
             self._health, fresh = sweep
             self._ports = {port: reading.device for port, reading in fresh.items()}
         if (waited_s := self._reader.waited_s(tick.end_ns)) > _HUNG_AFTER_S:
@@ -106,7 +107,8 @@ class InfinibandCollector:
         return self._health
 
     def close(self) -> None:
-        """It keeps nothing open."""
+        """End the reading thread."""
+        self._reader.close()
 
     def _ports_of(self, rank: Rank, now_ns: int) -> tuple[int, list[str]]:
         known = self._rank_ports.get(rank)

@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.nvml_driver import Driver, Snapshot
-from edge_agent.collectors.sampling import Background, Pace
+from edge_agent.collectors.sampling import Pace
 from edge_agent.discovery import procfs
+from edge_agent.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
 
@@ -40,7 +41,7 @@ class NvmlCollector:
         self.utc_correction_ns = 0
         self._proc = str(roots.proc)
         self._driver = Driver(pace)
-        self._reader = Background(self._read)
+        self._reader = DeadlineThread("nvml-reader")
         self._latest = Snapshot(Health(COLLECTOR_STATE_DEGRADED, "the NVIDIA driver has not answered yet"))
         # Kept when a GPU is lost or an Xid kills the rank, which is when they are needed. The main one first.
         self._device_ids: dict[Rank, list[str]] = {}
@@ -54,7 +55,7 @@ class NvmlCollector:
         """Add each device, and to each rank the state of the GPU on which it holds the most."""
         if not self._reader.busy and (health := self._driver.closed_because(tick.end_ns)):
             return health
-        fresh = self._reader.result(tick.end_ns, _WAIT_S)
+        fresh = self._reader.poll(self._read, tick.end_ns, _WAIT_S)
         if fresh:
             self._latest = fresh
             tick.devices.update(fresh.devices)
@@ -75,6 +76,7 @@ class NvmlCollector:
 
     def close(self) -> None:
         """End the session with the driver, unless a call is stuck in it."""
+        self._reader.close()
         if not self._reader.busy:
             self._driver.close()
 

@@ -1,11 +1,8 @@
-"""How collectors turn counters into rates, ration slow reads, and survive a source that hangs."""
+"""How collectors turn counters into rates, and ration slow reads."""
 
-import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import Future, wait
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from typing import Generic, TypeVar
 
 from edge_agent.clock import NS_PER_S
 from rankwatch.v1.measures_pb2 import Measure
@@ -14,8 +11,6 @@ Samples = dict[Measure.ValueType, float]
 
 # Ticks come a little early or late, and one that is early must not put a reading off by a whole tick.
 _TICK_JITTER_NS = 200_000_000
-
-T = TypeVar("T")
 
 
 def present(values: dict[Measure.ValueType, float | None]) -> Samples:
@@ -69,38 +64,3 @@ class Pace:
         finally:
             cost_ns = time.thread_time_ns() - started_ns
             self._next_ns = now_ns + max(self._period_ns, int(cost_ns / self._cpu_ratio))
-
-
-class Background(Generic[T]):
-    """Runs one call at a time on a thread that cannot keep the agent from exiting, as a pool's would."""
-
-    def __init__(self, work: Callable[[int], T]) -> None:
-        self._work = work
-        self._future: Future[T] | None = None
-        self._started_ns = 0
-
-    @property
-    def busy(self) -> bool:
-        """Whether a call has been started and its result not yet taken."""
-        return self._future is not None
-
-    def waited_s(self, now_ns: int) -> float:
-        """Return for how long the call has been out."""
-        return (now_ns - self._started_ns) / NS_PER_S if self.busy else 0.0
-
-    def result(self, now_ns: int, wait_s: float) -> T | None:
-        """Start a call and wait a little, or look in on the one under way. None means not yet."""
-        if self._future is None:
-            self._future, self._started_ns = Future(), now_ns
-            threading.Thread(target=self._run, args=(self._future, now_ns), daemon=True).start()
-            wait([self._future], wait_s)
-        if not self._future.done():
-            return None
-        future, self._future = self._future, None
-        return future.result()
-
-    def _run(self, future: Future[T], now_ns: int) -> None:
-        try:
-            future.set_result(self._work(now_ns))
-        except Exception as error:
-            future.set_exception(error)

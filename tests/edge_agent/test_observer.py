@@ -4,7 +4,7 @@ from contextlib import closing
 
 from edge_agent import observer
 from edge_agent.collector import Health, Roots
-from edge_agent.isolation import Isolated, state_word
+from edge_agent.isolation import DeadlineThread, state_word
 from edge_agent.process_state import is_stopped
 from edge_agent.settings import AgentSettings
 from rankwatch._channels import Endpoint
@@ -37,12 +37,22 @@ def test_a_collector_that_raises_stops_no_other(tmp_path, monkeypatch):
 
 
 def test_a_call_that_hangs_is_given_up_on_and_none_piles_up_behind_it():
-    thread, release, later = Isolated("stuck", deadline_s=0.05), threading.Event(), []
-    assert "not returned" in thread.call(release.wait).detail
+    thread, release, later = DeadlineThread("stuck"), threading.Event(), []
+    assert "not returned" in thread.call(release.wait, deadline_s=0.05).detail
     assert "not returned" in thread.call(lambda: later.append("skipped")).detail
     release.set()
     thread.close(lambda: later.append("closed")).result(60)
     assert later == ["closed"]
+
+
+def test_a_late_result_is_kept_for_a_later_poll():
+    thread, release = DeadlineThread("slow"), threading.Event()
+    assert thread.poll(lambda now_ns: release.wait() and now_ns, 10**9, 0.01) is None
+    assert thread.busy and thread.waited_s(3 * 10**9) == 2
+    release.set()
+    thread.close().result(60)
+    assert thread.poll(lambda _: "not started", 4 * 10**9, 0) == 10**9
+    assert not thread.busy
 
 
 def test_a_frozen_cgroup_counts_as_stopped(tmp_path):
