@@ -13,10 +13,9 @@ from edge_agent.probe.capture_wire import CPU, FAILED, OK, PARTIAL, Thread
 from edge_agent.recording import collapsed, spy
 from edge_agent.recording.collapsed import Frame
 from edge_agent.recording.files import Files
-from edge_agent.recording.line import open_line
 from edge_agent.recording.outcomes import TypeOutcome
 from edge_agent.recording.plan import Plan
-from edge_agent.recording.sampling import Asker, SpyRuns, label_of
+from edge_agent.recording.sampling import Asker, SpyRuns, StackSource, label_of
 from edge_agent.recording.subjects import Examined, Subject
 from edge_agent.recording.threads import Clocks, tid_of_pthread, workers_of
 from edge_agent.recording.timeline import Timeline, Track
@@ -52,13 +51,12 @@ class CpuRecording:
         self._timeline = Timeline(process.pid)
         self._gil_seconds: defaultdict[str, float] = defaultdict(float)
         self._clocks = {process.pid: Clocks(process.pid)}
-        self._rank: SpyRuns | None = None
         self._gil: SpyRuns | None = None
         self._workers: dict[int, SpyRuns] = {}
-        self._asker: Asker | None = None
-        self._may_ask = True
         self._is_native = False
+        # These two are known once the sampling has ended.
         self._problem = ""
+        self._losses: list[str] = []
         self._notes: dict[str, None] = {}
         self._stopping = threading.Event()
         self._thread = threading.Thread(target=self._run, name="capture-stacks", daemon=True)
@@ -86,59 +84,63 @@ class CpuRecording:
         if self._gil and not self._gil.problem:
             with suppress(RankwatchError):
                 files.write(GIL_FILE, collapsed.as_bytes(self._gil_seconds))
-        notes, losses = list(self._notes), self._losses()
-        if self._rank and self._rank.was_slowed:
-            notes.append(f"Its stacks are costly to read: they were sampled at {self._rank.rate_hz} Hz.")
-        names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
-        return TypeOutcome(CPU, PARTIAL if losses else OK, " ".join(notes + losses), names)
-
-    def _losses(self) -> list[str]:
-        losses = []
+        losses = self._losses
         if self._timeline.is_full:
-            losses.append("It has more different stacks than are kept, so the samples end early.")
-        if self._problem and not self._asker:
-            losses.append(f"The samples end early: {self._problem}")
+            losses.insert(0, "It has more different stacks than are kept, so the samples end early.")
         # A worker that ended with its epoch has taken its sampler along.
         if failed := [runs for runs in self._workers.values() if runs.problem and runs.process.is_alive]:
             losses.append(f"{len(failed)} of its workers could not be sampled: {failed[0].problem}")
-        return losses
+        names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
+        return TypeOutcome(CPU, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
 
     def _run(self) -> None:
-        polls, wait_s = 0, 0.0
-        try:
-            self._begin()
-            while not self._stopping.wait(wait_s) and not self._timeline.is_full:
-                began_s = time.thread_time()
-                self._follow_rank()
-                if polls % _POLLS_PER_SEARCH == 0 and not self._asker:
-                    self._follow_workers()
-                for pid in (self._process.pid, *(pid for pid, runs in self._workers.items() if runs.is_on)):
-                    self._clocks[pid].read()
-                polls, wait_s = polls + 1, max(_POLL_S, (time.thread_time() - began_s) / _POLLING_RATIO)
-                for runs in self._all_runs():
-                    runs.keep_going()
-        finally:
-            for source in (*self._all_runs(), self._asker):
-                if source:
-                    source.stop()
-            self._clocks[self._process.pid].read()
-            for runs in self._all_runs():
-                runs.finish()
-            self._problem = self._problem or (self._rank.problem if self._rank else "")
-
-    def _all_runs(self) -> list[SpyRuns]:
-        return [runs for runs in (self._rank, self._gil, *self._workers.values()) if runs]
-
-    def _begin(self) -> None:
-        process = self._process
-        if not process.may_trace:
-            return
+        process, polls, wait_s = self._process, 0, 0.0
         # A stopped process cannot be paused, and would be left running.
         self._is_native = self._plan.native and process.state != "stopped"
-        self._rank = self._timed_runs(process, self._is_native)
-        if self.is_asked_for:
-            flags = "--format", "raw", "--gil", "--nonblocking"
-            self._gil = SpyRuns(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
+        rank = StackSource(
+            process,
+            lambda: self._timed_runs(process, self._is_native),
+            lambda line: Asker(line, _ASKING_RATE_HZ, self._take_answer),
+            self._plan.remedy,
+        )
+        try:
+            if rank.runs and self.is_asked_for:
+                flags = "--format", "raw", "--gil", "--nonblocking"
+                self._gil = SpyRuns(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
+            while not self._stopping.wait(wait_s) and not self._timeline.is_full:
+                began_s = time.thread_time()
+                # Do with less once py-spy has failed: without native frames, and then by asking the probe.
+                if self._is_native and rank.runs and rank.runs.problem:
+                    self._notes[f"There are no native frames: {rank.runs.problem}"] = None
+                    rank.runs, self._is_native = self._timed_runs(process), False
+                rank.fall_back()
+                if polls % _POLLS_PER_SEARCH == 0 and not rank.asker:
+                    self._follow_workers()
+                for pid in (process.pid, *(pid for pid, runs in self._workers.items() if runs.is_on)):
+                    self._clocks[pid].read()
+                polls, wait_s = polls + 1, max(_POLL_S, (time.thread_time() - began_s) / _POLLING_RATIO)
+                for runs in self._all_runs(rank):
+                    runs.keep_going()
+        finally:
+            for source in (rank, *self._all_runs(rank)):
+                source.stop()
+            self._clocks[process.pid].read()
+            for runs in self._all_runs(rank):
+                runs.finish()
+            self._note_ending(rank)
+
+    def _all_runs(self, rank: StackSource) -> list[SpyRuns]:
+        return [runs for runs in (rank.runs, self._gil, *self._workers.values()) if runs]
+
+    def _note_ending(self, rank: StackSource) -> None:
+        self._problem = rank.problem or (rank.runs.problem if rank.runs else "")
+        if rank.asker:
+            note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
+            self._notes[note] = None
+        if rank.runs and rank.runs.was_slowed:
+            self._notes[f"Its stacks are costly to read: they were sampled at {rank.runs.rate_hz} Hz."] = None
+        if self._problem and not rank.asker:
+            self._losses.append(f"The samples end early: {self._problem}")
 
     def _timed_runs(self, process: Examined, is_native: bool = False) -> SpyRuns:
         rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
@@ -146,23 +148,6 @@ class CpuRecording:
         return SpyRuns(
             process, _NATIVE_RATE_HZ if is_native else rate_hz, flags, partial(self._take, process)
         )
-
-    def _follow_rank(self) -> None:
-        """Do with less once py-spy has failed: without native frames, and then by asking the probe."""
-        problem = self._rank.problem if self._rank else ""
-        if problem and self._is_native:
-            self._notes[f"There are no native frames: {problem}"] = None
-            self._rank, self._is_native = self._timed_runs(self._process), False
-        elif self._may_ask and (problem or not self._rank):
-            self._may_ask = False
-            try:
-                line = open_line(self._process, may_attach=False, remedy=self._plan.remedy)
-            except RankwatchError as error:
-                self._problem = problem or str(error)
-                return
-            self._asker = Asker(line, _ASKING_RATE_HZ, self._take_answer)
-            note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
-            self._notes[note] = None
 
     def _follow_workers(self) -> None:
         for pid in workers_of(self._process.pid) if self._process.has_torch else ():

@@ -50,7 +50,7 @@ class Asker:
     """
 
     def __init__(self, line: Line, rate_hz: int, take: Callable[[list[Thread], int, int], None]) -> None:
-        self.error: RankwatchError | None = None
+        self.problem = ""
         self._line = line
         self._period_s = 1 / rate_hz
         self._take = take
@@ -72,7 +72,7 @@ class Asker:
                 frames = sum(len(thread["frames"]) for thread in threads)
                 wait_s = max(self._period_s, frames * _ASKED_FRAME_S / _MAX_CPU_RATIO)
         except RankwatchError as error:
-            self.error = error
+            self.problem = str(error)
         finally:
             self._line.close()
 
@@ -93,7 +93,7 @@ class SpyRuns:
         self._flags = flags
         self._take = take
         self._spy: Spy | None = None
-        self._begin()
+        self.begin()
 
     @property
     def is_on(self) -> bool:
@@ -113,7 +113,7 @@ class SpyRuns:
         if is_costly or (spy.is_full and spy.sampled_s < _MIN_RUN_S):
             self.rate_hz, self.was_slowed = max(int(self.rate_hz / max(load, 1) / 2), 1), True
         if (is_costly or spy.is_full) and not self.problem and self.process.is_alive:
-            self._begin()
+            self.begin()
 
     def stop(self) -> None:
         """Have the run end, without waiting."""
@@ -129,55 +129,88 @@ class SpyRuns:
         except RankwatchError as error:
             self.problem = str(error)
 
-    def _begin(self) -> None:
+    def begin(self) -> None:
+        """Start a run. None may be under way."""
         try:
             self._spy = Spy(self.process.pid, self.rate_hz, *self._flags)
         except RankwatchError as error:
             self.problem = str(error)
 
 
+class StackSource:
+    """One process's stacks: from py-spy or, where that may not read it or has failed, from its probe.
+
+    It never attaches a probe. `problem` says why neither gives any more.
+    """
+
+    def __init__(
+        self, process: Examined, spy: Callable[[], SpyRuns], ask: Callable[[Line], Asker], remedy: str = ""
+    ) -> None:
+        self.runs = spy() if process.may_trace else None
+        self.asker: Asker | None = None
+        self.problem = ""
+        self._process = process
+        self._ask = ask
+        self._remedy = remedy
+
+    def fall_back(self) -> None:
+        """Turn to the probe if py-spy gives nothing. That is tried once, and may block for some seconds."""
+        if self.asker or self.problem or (self.runs and not self.runs.problem):
+            return
+        try:
+            self.asker = self._ask(open_line(self._process, may_attach=False, remedy=self._remedy))
+        except RankwatchError as error:
+            self.problem = self.runs.problem if self.runs else str(error)
+
+    def stop(self) -> None:
+        """Have the sampling end, without waiting."""
+        for each in filter(None, (self.runs, self.asker)):
+            each.stop()
+
+
 class StackSampler:
     """Samples at a low rate until closed. It never attaches, and never pauses the process."""
 
     def __init__(self, subject: Subject, rate_hz: int = 5) -> None:
-        self._process = Examined(subject)
-        self._rate_hz = rate_hz
-        self._answered: collapsed.Seconds = {}
+        process = Examined(subject)
+        self._seconds: collapsed.Seconds = {}
         self._characters = 0
         self._lock = threading.Lock()
-        if not self._process.is_python:
+        if not process.is_python:
             raise RankwatchError(f"PID {subject.pid} is not a Python process, so it has no stacks to sample.")
-        self._source: Spy | Asker | None = self._spy() if self._process.may_trace else self._asker()
+        flags = "--format", "raw", "--nonblocking", "--idle"
+        self._source = StackSource(
+            process,
+            lambda: SpyRuns(process, rate_hz, flags, self._take_run),
+            lambda line: Asker(line, rate_hz, self._add),
+        )
+        self._source.fall_back()
+        if self._source.problem:
+            raise RankwatchError(self._source.problem)
 
     def take(self) -> collapsed.Seconds:
         """Return the seconds of each collapsed stack since the last call."""
         source = self._source
-        if source is None:
-            raise RankwatchError(f"PID {self._process.pid} has ended.")
-        if isinstance(source, Asker):
-            with self._lock:
-                seconds, self._answered, self._characters = self._answered, {}, 0
-            if source.error and not seconds:
-                raise source.error
-            return seconds
-        if source.has_failed and self._process.target.has_probe():
-            self._source = self._asker()
-            return {}
-        # py-spy writes only as it ends, so the next run takes over.
-        seconds = collapsed.parse(source.result().contents, self._rate_hz)
-        self._source = self._spy() if self._process.is_alive else None
+        if (runs := source.runs) and not runs.problem:
+            if not runs.is_on:
+                raise RankwatchError(f"PID {runs.process.pid} has ended.")
+            # py-spy writes only as it ends, so the next run takes over.
+            runs.finish()
+            if not runs.problem and runs.process.is_alive:
+                runs.begin()
+        source.fall_back()
+        with self._lock:
+            seconds, self._seconds, self._characters = self._seconds, {}, 0
+        if (problem := source.asker.problem if source.asker else source.problem) and not seconds:
+            raise RankwatchError(problem)
         return seconds
 
     def close(self) -> None:
         """Stop sampling."""
-        if self._source:
-            self._source.stop()
+        self._source.stop()
 
-    def _spy(self) -> Spy:
-        return Spy(self._process.pid, self._rate_hz, "--format", "raw", "--nonblocking", "--idle")
-
-    def _asker(self) -> Asker:
-        return Asker(open_line(self._process, may_attach=False, remedy=""), self._rate_hz, self._add)
+    def _take_run(self, output: Output, rate_hz: int) -> None:
+        self._seconds = collapsed.parse(output.contents, rate_hz)
 
     def _add(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         for thread in threads:
@@ -185,6 +218,6 @@ class StackSampler:
             if kept := collapsed.jobs_frames([frame.file for frame in frames]):
                 stack = collapsed.spell(label_of(thread), [frames[index] for index in reversed(kept)])
                 with self._lock:
-                    self._characters += 0 if stack in self._answered else len(stack)
-                    if stack in self._answered or self._characters < _MAX_KEPT_CHARACTERS:
-                        self._answered[stack] = self._answered.get(stack, 0) + (end_ns - start_ns) / NS_PER_S
+                    self._characters += 0 if stack in self._seconds else len(stack)
+                    if stack in self._seconds or self._characters < _MAX_KEPT_CHARACTERS:
+                        self._seconds[stack] = self._seconds.get(stack, 0) + (end_ns - start_ns) / NS_PER_S

@@ -131,11 +131,6 @@ class Spy:
         """Whether `result` is ready."""
         return self._result.done()
 
-    @property
-    def has_failed(self) -> bool:
-        """Whether it has ended with nothing."""
-        return self.has_ended and self._result.exception() is not None
-
     def stop(self) -> None:
         """Have it end, without waiting."""
         self._is_stopping = True
