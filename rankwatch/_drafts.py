@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def drafting(folder: Path, subfolder: str, name: str) -> Iterator[BinaryIO]:
+def drafting(folder: Path, subfolder: str, name: str, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a hidden file, which gets its name if the block ends well. Raises `OSError`.
 
     Root captures other people's jobs, so no link below `folder` is followed, even one made meanwhile.
@@ -33,6 +33,6 @@ def drafting(folder: Path, subfolder: str, name: str) -> Iterator[BinaryIO]:
 
         remove_draft()
         held.callback(remove_draft)
-        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o666, dir_fd=at)) as file:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode, dir_fd=at)) as file:
             yield file
         os.replace(draft, final, src_dir_fd=at, dst_dir_fd=at)

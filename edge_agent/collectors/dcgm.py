@@ -1,8 +1,8 @@
 """Profiling counters from a dcgm-exporter that already runs, for GPUs whose NVML has none."""
 
-import http.client
 import math
 import time
+from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -11,6 +11,8 @@ from edge_agent.collector import DeviceReading, Health, Roots, Tick
 from edge_agent.collectors.nvml import RANK_MEASURES
 from edge_agent.collectors.sampling import Pace
 from edge_agent.isolation import DeadlineThread
+from rankwatch._addresses import Address
+from rankwatch._internal.net import http_client
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import (
     COLLECTOR_STATE_DEGRADED,
@@ -54,6 +56,9 @@ class DcgmCollector:
 
     def __init__(self, roots: Roots, *, url: str = "") -> None:
         self._url = url
+        if url:
+            # Charged to the first scrape, the import would put the second off by minutes.
+            http_client.preload()
         self._pace = Pace(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("dcgm-reader")
         self._health = Health(COLLECTOR_STATE_DEGRADED, "dcgm-exporter has not answered yet")
@@ -81,7 +86,7 @@ class DcgmCollector:
         with self._pace.spending(now_ns):
             try:
                 readings = _parse(_fetch(self._url))
-            except (OSError, ValueError, http.client.HTTPException) as error:
+            except (OSError, ValueError) as error:
                 return Health(COLLECTOR_STATE_FAILED, f"cannot read dcgm-exporter: {str(error)[:200]}"), {}
         if not readings:
             detail = (
@@ -97,22 +102,17 @@ def _fetch(url: str) -> str:
     parts = urlsplit(url if "//" in url else f"http://{url}")
     if parts.scheme not in ("http", "https") or not parts.hostname:
         raise ValueError("its address must look like http://HOST:9400/metrics")
-    kind = http.client.HTTPSConnection if parts.scheme == "https" else http.client.HTTPConnection
-    connection = kind(parts.hostname, parts.port or kind.default_port, timeout=_TIMEOUT_S)
-    deadline = time.monotonic() + _TIMEOUT_S
-    try:
-        connection.request("GET", parts.path if parts.path.strip("/") else "/metrics")
-        with connection.getresponse() as response:
-            if response.status != http.HTTPStatus.OK:
-                raise ValueError(f"it answered with status {response.status}")
-            page = bytearray()
-            while chunk := response.read1(1 << 16):
-                page += chunk
-                if len(page) > _MAX_PAGE_BYTES or time.monotonic() > deadline:
-                    raise ValueError(f"its page takes over {_MAX_PAGE_BYTES >> 20} MiB or {_TIMEOUT_S:.0f} s")
-        return page.decode(errors="replace")
-    finally:
-        connection.close()
+    address = Address(parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+    path = parts.path if parts.path.strip("/") else "/metrics"
+    page, deadline = bytearray(), time.monotonic() + _TIMEOUT_S
+    with http_client.request(f"{parts.scheme}://{address}{path}", _TIMEOUT_S) as answer:
+        if answer.status != HTTPStatus.OK:
+            raise ValueError(f"it answered with status {answer.status}")
+        while chunk := answer.body.read1(1 << 16):
+            page += chunk
+            if len(page) > _MAX_PAGE_BYTES or time.monotonic() > deadline:
+                raise ValueError(f"its page takes over {_MAX_PAGE_BYTES >> 20} MiB or {_TIMEOUT_S:.0f} s")
+    return page.decode(errors="replace")
 
 
 def _parse(page: str) -> dict[str, DeviceReading]:

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-import http.client
+import io
 import socket
 import ssl
 import time
@@ -14,6 +14,8 @@ import msgspec
 
 from edge_agent.kubernetes.pods import KnownPod, Metadata
 from edge_agent.kubernetes.settings import KubernetesSettings
+from rankwatch._addresses import Address
+from rankwatch._internal.net import http_client
 from rankwatch._security.secrets import is_word
 
 _TIMEOUT_S = 15
@@ -24,7 +26,7 @@ _MAX_EVENT_BYTES = 2 << 20
 # The metadata of a node's 250 pods has about 1 MB.
 _MAX_LIST_BYTES = 64 << 20
 _MAX_TOKEN_BYTES = 64 << 10
-_REMEDIES = {
+_REMEDIES: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "it does not know the token",
     HTTPStatus.FORBIDDEN: "the agent's account needs `list` and `watch` on pods, and `create` on events",
 }
@@ -136,8 +138,8 @@ class Api:
     @contextlib.contextmanager
     def _call(
         self, path: str, form: str = "", *, body: bytes | None = None, silence_s: float = _TIMEOUT_S
-    ) -> Iterator[http.client.HTTPResponse]:
-        host, port = self._settings.host, self._settings.port
+    ) -> Iterator[io.BufferedReader]:
+        address = Address(self._settings.host, self._settings.port)
         token, context = self._credentials()
         headers = {
             "Authorization": f"Bearer {token}",
@@ -145,22 +147,29 @@ class Api:
             "Content-Type": "application/json",
             "User-Agent": "rankwatch-agent",
         }
-        connection = http.client.HTTPSConnection(host, port, timeout=_TIMEOUT_S, context=context)
+        opened = contextlib.ExitStack()
+
+        def note_socket(link: socket.socket) -> None:
+            self._sockets.add(link)
+            opened.callback(self._sockets.discard, link)
+            if self._closed:
+                link.close()
+                raise ApiError("the agent is stopping")
+
+        call = http_client.request(
+            f"https://{address}{path}",
+            _TIMEOUT_S,
+            headers=headers,
+            post=body,
+            tls=context,
+            body_timeout_s=silence_s,
+            on_tls_socket=note_socket,
+        )
         try:
-            with contextlib.closing(connection), contextlib.ExitStack() as opened:
-                connection.connect()
-                link = connection.sock
-                self._sockets.add(link)
-                opened.callback(self._sockets.discard, link)
-                if self._closed:
-                    raise ApiError("the agent is stopping")
-                connection.request("POST" if body else "GET", path, body, headers)
-                response = opened.enter_context(connection.getresponse())
-                if response.status >= HTTPStatus.MULTIPLE_CHOICES:
-                    remedy = next((text for code, text in _REMEDIES.items() if code == response.status), "")
-                    answer = f"the API server answered {response.status}: {remedy or response.reason}"
-                    raise ApiError(answer, response.status)
-                link.settimeout(silence_s)
-                yield response
-        except (OSError, http.client.HTTPException, UnicodeError, msgspec.DecodeError) as error:
-            raise ApiError(f"no usable answer from the API server at {host}:{port} ({error})") from error
+            with opened, call as answer:
+                if answer.status >= HTTPStatus.MULTIPLE_CHOICES:
+                    remedy = _REMEDIES.get(answer.status, answer.reason)
+                    raise ApiError(f"the API server answered {answer.status}: {remedy}", answer.status)
+                yield answer.body
+        except (OSError, ValueError, msgspec.DecodeError) as error:
+            raise ApiError(f"no usable answer from the API server at {address} ({error})") from error

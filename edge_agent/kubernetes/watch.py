@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import os
 import random
 import threading
 import time
@@ -15,6 +14,7 @@ from edge_agent.collector import Health
 from edge_agent.kubernetes.api import Api, ApiError
 from edge_agent.kubernetes.pods import KnownPod, known_pod
 from edge_agent.kubernetes.settings import KubernetesSettings
+from rankwatch._drafts import drafting
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
@@ -133,8 +133,6 @@ class PodWatch:
             return {}
 
     def _remember(self, pods: dict[str, KnownPod]) -> None:
-        draft = self._memory_file.with_suffix(".new")
-        with contextlib.suppress(OSError):
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb") as file:
-                file.write(msgspec.json.encode(_Memory(_FORMAT_VERSION, pods)))
-            draft.replace(self._memory_file)
+        path = self._memory_file
+        with contextlib.suppress(OSError), drafting(path.parent, "", path.name, mode=0o600) as file:
+            file.write(msgspec.json.encode(_Memory(_FORMAT_VERSION, pods)))

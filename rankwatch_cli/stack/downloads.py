@@ -3,20 +3,21 @@
 import contextlib
 import fcntl
 import hashlib
-import http.client
 import os
 import re
 import shutil
 import subprocess
 import sys
 import tempfile
-import urllib.request
+import urllib.parse
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from importlib import resources
 from pathlib import Path
 from typing import NamedTuple
 
+from rankwatch._internal.net import http_client
 from rankwatch.errors import RankwatchError
 
 MAVEN_CENTRAL = "https://repo.maven.apache.org/maven2"
@@ -101,15 +102,24 @@ def download(url: str, checksum: str, mirror_setting: str) -> bytes:
     """Return the content that has this SHA-256."""
     for _ in range(_DOWNLOAD_ATTEMPTS):
         try:
-            with urllib.request.urlopen(url, timeout=30) as response:
-                content: bytes = response.read(_MAX_BYTES)
-        except (OSError, ValueError, http.client.HTTPException) as error:
+            content = _read(url)
+        except (OSError, ValueError) as error:
             problem = str(error)
             continue
         if _sha256(content) == checksum:
             return content
         problem = "it does not match the pinned checksum"
     raise RankwatchError(f"Cannot fetch {url}: {problem}. Name a mirror with {mirror_setting}.")
+
+
+def _read(url: str) -> bytes:
+    if (parts := urllib.parse.urlsplit(url)).scheme == "file":
+        with Path(urllib.parse.unquote(parts.path)).open("rb") as file:
+            return file.read(_MAX_BYTES)
+    with http_client.request(url, 30, is_download=True) as answer:
+        if answer.status >= HTTPStatus.MULTIPLE_CHOICES:
+            raise OSError(f"HTTP Error {answer.status}: {answer.reason}")
+        return answer.body.read(_MAX_BYTES)
 
 
 def _influxd_on_path() -> Path | None:

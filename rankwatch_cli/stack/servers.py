@@ -9,15 +9,17 @@ import socket
 import string
 import subprocess
 import time
-import urllib.request
 import uuid
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
+from http import HTTPStatus
 from importlib import resources
 from pathlib import Path
 
 import psutil
 
+from rankwatch._drafts import drafting
+from rankwatch._internal.net import http_client
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, RankwatchError
 from rankwatch_cli.stack.downloads import Programs, fetch, find_java, say
@@ -114,9 +116,8 @@ class Stack:
 
     def _write(self, servers: dict[str, Server]) -> None:
         state = {"format_version": _FORMAT_VERSION, "servers": [asdict(each) for each in servers.values()]}
-        draft = self._state.with_suffix(".new")
-        draft.write_text(json.dumps(state, indent=2))
-        draft.replace(self._state)
+        with drafting(self._folder, "", self._state.name) as file:
+            file.write(json.dumps(state, indent=2).encode())
 
     def _process(self, server: Server) -> psutil.Process | None:
         """Return the server's process. The PID may be another's by now, so its command line must match."""
@@ -176,12 +177,11 @@ class Stack:
     def _is_ready(self, server: Server) -> bool:
         if server.name == "kafka":
             return b"Kafka Server started" in self._log(server).read_bytes()
-        direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
         try:
-            direct.open(server.address + _READY_PATHS[server.name], timeout=2).close()
+            with http_client.request(server.address + _READY_PATHS[server.name], 2) as answer:
+                return answer.status < HTTPStatus.MULTIPLE_CHOICES
         except OSError:
             return False
-        return True
 
     def _stop(self, servers: list[Server]) -> None:
         for end in (psutil.Process.terminate, psutil.Process.kill):

@@ -91,5 +91,5 @@ def test_a_wrong_answer_gives_a_message_and_no_figures(exporter, status, page, s
 @pytest.mark.parametrize(("url", "said"), [("", "no address"), ("file:///nowhere", "must look like")])
 def test_without_a_usable_address_it_connects_nowhere(monkeypatch, url, said):
     monkeypatch.setattr(dcgm, "_WAIT_S", 60)
-    monkeypatch.delattr(dcgm.http.client.HTTPConnection, "connect")
+    monkeypatch.delattr(dcgm.http_client, "request")
     assert said in collect(DcgmCollector(Roots(), url=url))[1].detail
