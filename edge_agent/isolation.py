@@ -57,7 +57,8 @@ class DeadlineThread:
     def call(self, function: Callable[[], _T], deadline_s: float = DEADLINE_S) -> _T | Health:
         """Return the function's result, or the health that says why there is none. A late one is lost."""
         if self._future is None or self._future.done():
-            future = self._future = self._submit(function)
+            future = self._submit(function)
+            self._future = future
             future.add_done_callback(self._log_failure)
             if wait([future], deadline_s).done:
                 if error := future.exception():

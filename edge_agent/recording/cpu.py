@@ -122,8 +122,9 @@ class CpuRecording:
                 for runs in self._all_runs(rank):
                     runs.keep_going()
         finally:
-            for source in (rank, *self._all_runs(rank)):
-                source.stop()
+            rank.stop()
+            for runs in self._all_runs(rank):
+                runs.stop()
             self._clocks[process.pid].read()
             for runs in self._all_runs(rank):
                 runs.finish()

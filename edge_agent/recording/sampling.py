@@ -164,8 +164,9 @@ class StackSource:
 
     def stop(self) -> None:
         """Have the sampling end, without waiting."""
-        for each in filter(None, (self.runs, self.asker)):
-            each.stop()
+        for each in (self.runs, self.asker):
+            if each:
+                each.stop()
 
 
 class StackSampler:

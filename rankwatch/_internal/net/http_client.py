@@ -82,7 +82,7 @@ def request(
             ):
                 if not (is_download and response.next_request):
                     response.request.extensions["timeout"]["read"] = body_timeout_s or timeout_s
-                    body = io.BufferedReader(_Chunks(response.iter_raw()))
+                    body: io.BufferedReader = io.BufferedReader(_Chunks(response.iter_raw()))
                     yield Answer(response.status_code, response.reason_phrase, body)
                     return
                 url = str(response.next_request.url)
