@@ -10,8 +10,8 @@ import numpy as np
 from profile_analysis.collectives import Collective, Matching, match
 from profile_analysis.rank import RankProfile
 from profile_analysis.trace import Work
-from profile_analysis.units import counted
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import counted
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.summary_pb2 import NodeClock

@@ -21,7 +21,7 @@ from profile_analysis.samples import Samples
 from profile_analysis.series import GPU_UTILIZATION, Series
 from profile_analysis.services import GpuUse, ServiceProfile
 from profile_analysis.stack_groups import StackGroup, group_dumps
-from profile_analysis.units import counted
+from rankwatch._internal.formatting import counted
 from rankwatch.anomalies import Anomaly
 
 

@@ -13,8 +13,8 @@ from profile_analysis.readers.inputs import Watcher
 from profile_analysis.request_changes import request_change, request_figures, stage_changes
 from profile_analysis.runs import Run, read_run
 from profile_analysis.significance import MIN_STEPS, shift
-from profile_analysis.units import duration, percent, size
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration_us, percent, precise_size
 from rankwatch.errors import RankwatchError
 
 FORMAT_VERSION = 1
@@ -32,18 +32,18 @@ class Figure(NamedTuple):
 
 
 FIGURES = {
-    "step_median_us": Figure("Median step", duration),
-    "step_p99_us": Figure("p99 step", duration),
+    "step_median_us": Figure("Median step", duration_us),
+    "step_p99_us": Figure("p99 step", duration_us),
     "steps_per_s": Figure("Steps/s", "{:,.2f}".format),
     "batch_size": Figure("Batch", str),
     "samples_per_s": Figure("Samples/s", "{:,.1f}".format),
-    "request_median_us": Figure("Median request", duration),
-    "request_p99_us": Figure("p99 request", duration),
+    "request_median_us": Figure("Median request", duration_us),
+    "request_p99_us": Figure("p99 request", duration_us),
     "requests_per_s": Figure("Requests/s", "{:,.1f}".format),
     "request_error_ratio": Figure("Failed", "{:.1%}".format),
     "request_batch_size": Figure("Mean batch", "{:.1f}".format),
     "utilization_ratio": Figure("Utilisation", percent),
-    "peak_bytes": Figure("Peak memory", size),
+    "peak_bytes": Figure("Peak memory", precise_size),
 }
 VERDICTS = {
     "slower": "steps are slower",

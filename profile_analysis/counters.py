@@ -8,7 +8,7 @@ import numpy as np
 
 from profile_analysis.owners import owner_label
 from profile_analysis.series import Series
-from profile_analysis.units import duration, percent, size
+from rankwatch._internal.formatting import duration_us, percent, precise_size
 
 
 @dataclass(frozen=True)
@@ -53,10 +53,10 @@ class Counter:
         """Write a value in the unit that the name ends in."""
         name = self.name
         if name.endswith("_bytes_per_s"):
-            return f"{size(value)}/s"
+            return f"{precise_size(value)}/s"
         if name.endswith("_s") and not name.endswith("_per_s"):
-            return duration(value * 1e6)
-        spellings = {"bytes": size(value), "ratio": percent(value), "hz": f"{value / 1e6:,.0f} MHz"}
+            return duration_us(value * 1e6)
+        spellings = {"bytes": precise_size(value), "ratio": percent(value), "hz": f"{value / 1e6:,.0f} MHz"}
         return spellings.get(name.rpartition("_")[2], f"{value:.4g}")
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
 from profile_analysis.services import GpuUse, ServiceProfile
-from profile_analysis.units import counted
+from rankwatch._internal.formatting import counted
 from rankwatch._serving.messages import WINDOW_NS
 from rankwatch._serving.otlp import Rejections, from_document
 from rankwatch._serving.roles import Role

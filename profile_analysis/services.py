@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from profile_analysis.units import counted, percent
+from rankwatch._internal.formatting import counted, percent
 from rankwatch._serving.tallies import MAX_STAGES, OTHER_STAGES, Stage, Tally
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
 

@@ -18,10 +18,11 @@ from profile_analysis.comparison import FIGURES, VERDICTS
 from profile_analysis.document import Document, top_functions
 from profile_analysis.frames import Frame, brief, culprit, parse_frame
 from profile_analysis.idle import DESCRIPTIONS
+from profile_analysis.kernel_names import short_name
 from profile_analysis.rank import RankProfile
 from profile_analysis.readers.inputs import Watcher
 from profile_analysis.samples import Samples
-from profile_analysis.units import counted, duration, percent, short_name, size
+from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch_cli.stack_groups import print_groups
 from rankwatch_cli.terminal import new_console, plain, print_table
 
@@ -105,7 +106,11 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
         )
     clocks = [clock for cohort in analysis.cohorts for clock in cohort.clocks]
     rows = [
-        (c.node, duration(c.offset_s * 1e6), duration(c.error_s * 1e6) if c.HasField("error_s") else "-")
+        (
+            c.node,
+            duration_us(c.offset_s * 1e6),
+            duration_us(c.error_s * 1e6) if c.HasField("error_s") else "-",
+        )
         for c in clocks
     ]
     print_table(console, "Clocks", ("Node", "Offset>", "Error>"), rows[:_MAX_RANKS] if len(rows) > 1 else [])
@@ -121,7 +126,7 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
 
 def _print_samples(console: Console, samples: Samples) -> None:
     def time(seconds: float) -> str:
-        return duration(seconds * 1e6)
+        return duration_us(seconds * 1e6)
 
     functions = [
         (
@@ -147,18 +152,18 @@ def _time_row(profile: RankProfile) -> Sequence[object]:
     return (
         profile.label,
         len(steps),
-        duration(float(np.median(steps.duration))) if len(steps) else "-",
-        duration(activity.compute.total),
-        duration(activity.comm.total) if len(activity.comm) else "-",
+        duration_us(float(np.median(steps.duration))) if len(steps) else "-",
+        duration_us(activity.compute.total),
+        duration_us(activity.comm.total) if len(activity.comm) else "-",
         _maybe("{:.0f}%".format, activity.comm_overlapped_pct),
-        duration(sum(copies.total_us for copies in activity.copies)) if activity.copies else "-",
+        duration_us(sum(copies.total_us for copies in activity.copies)) if activity.copies else "-",
         percent(profile.idle.total / profile.window.total) if activity.gpu_span_us else "-",
     )
 
 
 def _print_rank(console: Console, profile: RankProfile) -> None:
     idle = [
-        (DESCRIPTIONS[cause], duration(us), percent(us / profile.idle.total))
+        (DESCRIPTIONS[cause], duration_us(us), percent(us / profile.idle.total))
         for cause, us in profile.idle_us_by_cause(profile.window).items()
     ]
     print_table(
@@ -168,7 +173,7 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
         (
             short_name(k.name),
             k.operator or "-",
-            duration(k.total_us),
+            duration_us(k.total_us),
             f"{k.count:,}",
             _maybe(percent, k.occupancy_ratio),
             k.bound or "-",
@@ -182,15 +187,18 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
         kernels,
     )
     if not kernels:
-        operators = [(one.name, duration(one.self_us), f"{one.count:,}") for one in profile.operators[:_ROWS]]
+        operators = [
+            (one.name, duration_us(one.self_us), f"{one.count:,}") for one in profile.operators[:_ROWS]
+        ]
         print_table(console, f"Operators of {profile.label}", ("Operator", "Own time>", "Calls>"), operators)
     outliers = [
         (
             profile.steps.number[row],
-            duration(profile.steps.duration[row]),
+            duration_us(profile.steps.duration[row]),
             ", ".join(outlier.reasons).replace("_", " "),
             ", ".join(
-                f"{short_name(d.name)} +{duration(d.time_us - d.typical_us)}" for d in outlier.differences[:2]
+                f"{short_name(d.name)} +{duration_us(d.time_us - d.typical_us)}"
+                for d in outlier.differences[:2]
             ),
         )
         for row, outlier in list(profile.outliers.items())[:_ROWS]
@@ -205,7 +213,7 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
 
 def _print_service(console: Console, service: Document) -> None:
     def row(name: str, figures: Document) -> Sequence[object]:
-        times = (_maybe(lambda s: duration(s * 1e6), figures.get(key)) for key in ("p50_s", "p99_s"))
+        times = (_maybe(lambda s: duration_us(s * 1e6), figures.get(key)) for key in ("p50_s", "p99_s"))
         counts = (_maybe("{:,}".format, figures.get(key)) for key in ("count", "errors"))
         return name, *counts, *times, _maybe(percent, figures.get("share_ratio"))
 
@@ -219,7 +227,14 @@ def _print_service(console: Console, service: Document) -> None:
 
 def _print_counters(console: Console, analysis: Analysis) -> None:
     calls = [
-        (t.rank, t.group, t.op, f"{t.count:,}", size(t.bytes), *(_maybe(duration, us) for us in times))
+        (
+            t.rank,
+            t.group,
+            t.op,
+            f"{t.count:,}",
+            precise_size(t.bytes),
+            *(_maybe(duration_us, us) for us in times),
+        )
         for t in analysis.traffic[: 2 * _MAX_RANKS]
         for times in [(t.total_us, t.median_us)]
     ]
@@ -237,10 +252,11 @@ def _print_memory(console: Console, analysis: Analysis) -> None:
         (
             pool.label,
             pool.device,
-            size(pool.peak_bytes),
-            size(pool.allocated_bytes),
-            _maybe(size, pool.reserved_bytes),
-            "".join(f"{size(one.size_bytes)} from {culprit(one.stack)}" for one in pool.growth[:1]) or "-",
+            precise_size(pool.peak_bytes),
+            precise_size(pool.allocated_bytes),
+            _maybe(precise_size, pool.reserved_bytes),
+            "".join(f"{precise_size(one.size_bytes)} from {culprit(one.stack)}" for one in pool.growth[:1])
+            or "-",
         )
         for pool in analysis.pools[:_MAX_RANKS]
     ]
@@ -301,9 +317,9 @@ def _print_change(console: Console, change: Document, base: str) -> None:
         parts = [
             (
                 short_name(part["name"]) + f" ({part.get('operator')})" * bool(part.get("operator")),
-                duration(part["base_us"]),
-                duration(part["new_us"]),
-                signed(duration, part["change_us"]),
+                duration_us(part["base_us"]),
+                duration_us(part["new_us"]),
+                signed(duration_us, part["change_us"]),
             )
             for part in change[f"{title.lower()}s"][:_ROWS]
         ]
@@ -313,9 +329,9 @@ def _print_change(console: Console, change: Document, base: str) -> None:
     stacks = [
         (
             culprit(tuple(Frame(**frame) for frame in row["stack"])),
-            size(row["base_bytes"]),
-            size(row["new_bytes"]),
-            signed(size, row["change_bytes"]),
+            precise_size(row["base_bytes"]),
+            precise_size(row["new_bytes"]),
+            signed(precise_size, row["change_bytes"]),
         )
         for row in change["memory"][:_ROWS]
     ]

@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from profile_analysis.units import counted, duration, percent, size
+from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch.anomalies import Anomaly, State
 from rankwatch.client import Client, Job, RankReading
 from rankwatch_cli.terminal import plain
@@ -19,12 +19,12 @@ _MAX_ANOMALIES = 4
 _FIXED_LINES = 7
 # Each column is shown if a rank has its figure, as far as the terminal's width goes.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "own_time_s": ("OWN", lambda seconds: duration(seconds * 1e6)),
-    "wait_time_s": ("WAIT", lambda seconds: duration(seconds * 1e6)),
+    "own_time_s": ("OWN", lambda seconds: duration_us(seconds * 1e6)),
+    "wait_time_s": ("WAIT", lambda seconds: duration_us(seconds * 1e6)),
     "gpu_utilization_ratio": ("GPU", percent),
-    "gpu_memory_bytes": ("GPU MEM", size),
+    "gpu_memory_bytes": ("GPU MEM", precise_size),
     "cpu_used_ratio": ("CPU", percent),
-    "host_memory_bytes": ("HOST MEM", size),
+    "host_memory_bytes": ("HOST MEM", precise_size),
     "gpu_temperature_celsius": ("TEMP", "{:.0f} °C".format),
     "loss": ("LOSS", "{:.4g}".format),
 }
@@ -97,7 +97,7 @@ def _jobs(jobs: list[Job], chosen: Job) -> Table:
             _line(job.name),
             _line(job.state, _STATES.get(job.state, "")),
             f"{job.world_size:,}" if job.world_size else "-",
-            duration(job.step_time_s * 1e6) if job.step_time_s else "-",
+            duration_us(job.step_time_s * 1e6) if job.step_time_s else "-",
             f"{job.gpus_losing:,.1f}" if job.gpus_losing else "-",
             str(job.open_anomalies or "-"),
         )

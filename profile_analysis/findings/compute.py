@@ -6,11 +6,12 @@ import numpy as np
 
 from profile_analysis.calls import pick
 from profile_analysis.findings.finding import Finding, of_time, share
+from profile_analysis.kernel_names import short_name
 from profile_analysis.kernels import DENSE
 from profile_analysis.rank import RankProfile
 from profile_analysis.roofline import TF32_KERNEL, peaks_of
 from profile_analysis.trace import Work
-from profile_analysis.units import counted, duration, short_name
+from rankwatch._internal.formatting import counted, duration_us
 
 # Of the GPU's working time. In a balanced model no operator other than a matrix product comes near it.
 _HOT_RATIO = 0.3
@@ -84,7 +85,7 @@ def hot_operator(profile: RankProfile) -> list[Finding]:
         if not is_hot or re.search(_WAITING_OPERATOR, name):
             continue
         summary = (
-            f"{name} alone takes {duration(total_us)}, {share(profile, total_us)} of the time, in "
+            f"{name} alone takes {duration_us(total_us)}, {share(profile, total_us)} of the time, in "
             f"{counted(calls, 'call')}."
         )
         advice = [text for sign, text in _HOT_ADVICE if re.search(sign, name)]
@@ -112,7 +113,7 @@ def fp32_compute(profile: RankProfile) -> list[Finding]:
     if peaks := peaks_of(trace.gpu_name):
         speedup = fp32_us * peaks.half / (plain_us * peaks.fp32 + (fp32_us - plain_us) * peaks.tf32)
     summary = (
-        f"Matrix products and convolutions run in FP32 for {duration(fp32_us)}, {share(profile, fp32_us)} "
+        f"Matrix products and convolutions run in FP32 for {duration_us(fp32_us)}, {share(profile, fp32_us)} "
         "of the time."
     )
     advice = [
@@ -148,7 +149,7 @@ def memory_bound(profile: RankProfile) -> list[Finding]:
         lost_us, what = streaming_us, "Kernels that memory bandwidth limits"
     else:
         lost_us, what = layout_us, "Kernels that only change the layout or type of tensors"
-    summary = f"{what} take {duration(lost_us)}, {share(profile, lost_us)} of the time."
+    summary = f"{what} take {duration_us(lost_us)}, {share(profile, lost_us)} of the time."
     return of_time(profile, "memory_bound", lost_us, summary, evidence, advice)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from profile_analysis.rank import RankProfile
-from profile_analysis.units import duration, size
+from rankwatch._internal.formatting import duration_us, precise_size
 
 # Below a tenth of the time a fix is lost in the noise of most jobs, and healthy ones have many such parts.
 MIN_COST_RATIO = 0.10
@@ -34,8 +34,8 @@ class Finding:
     @property
     def gain(self) -> str | None:
         if self.max_gain_bytes is not None:
-            return size(self.max_gain_bytes)
-        return None if self.max_gain_us is None else duration(self.max_gain_us)
+            return precise_size(self.max_gain_bytes)
+        return None if self.max_gain_us is None else duration_us(self.max_gain_us)
 
 
 def of_time(

@@ -9,8 +9,8 @@ from profile_analysis.idle import MEMORY_CALL, IdleCause
 from profile_analysis.intervals import Intervals
 from profile_analysis.rank import RankProfile
 from profile_analysis.trace import DATA_LOADER, Host, Work
-from profile_analysis.units import counted, duration
 from profile_analysis.waits import in_worker
+from rankwatch._internal.formatting import counted, duration_us
 
 # About what the host needs to dispatch and launch a kernel. It cannot keep a GPU fed with shorter ones.
 _TINY_KERNEL_US = 10
@@ -70,7 +70,7 @@ def input_starvation(profile: RankProfile) -> list[Finding]:
             "Decode and augment on the GPU, with DALI or torchvision.io.decode_jpeg(device='cuda')."
         )
     summary = (
-        f"The {'GPU' if on_gpu else 'training loop'} waits for the data loader for {duration(waited_us)}, "
+        f"The {'GPU' if on_gpu else 'training loop'} waits for the data loader for {duration_us(waited_us)}, "
         f"{share(profile, waited_us)} of the time.{sentence}"
     )
     evidence: dict[str, object] = {
@@ -91,7 +91,7 @@ def launch_overhead(profile: RankProfile) -> list[Finding]:
     tiny = int((kernels < _TINY_KERNEL_US).sum())
     summary = (
         f"The host launches kernels more slowly than the GPU runs them, which leaves it idle for "
-        f"{duration(idle_us)}, {share(profile, idle_us)} of the time; {tiny:,} of "
+        f"{duration_us(idle_us)}, {share(profile, idle_us)} of the time; {tiny:,} of "
         f"{counted(len(kernels), 'kernel')} "
         f"take under {_TINY_KERNEL_US} µs."
     )
@@ -125,7 +125,7 @@ def allocator_stalls(profile: RankProfile) -> list[Finding]:
     thread = int(trace.host.thread[np.argmax(running & trace.host_named(MEMORY_CALL))])
     stack = profile.stacks.stack_during(thread, idle)
     summary = (
-        f"The GPU is idle for {duration(idle_us)}, {share(profile, idle_us)} of the time, while the host "
+        f"The GPU is idle for {duration_us(idle_us)}, {share(profile, idle_us)} of the time, while the host "
         "allocates or frees device memory"
     )
     summary += f"; the longest stall comes from {culprit(stack)}." if stack else "."
@@ -149,8 +149,8 @@ def driver_stalls(profile: RankProfile) -> list[Finding]:
         return []
     name = _busiest_call(profile, idle, Host.RUNTIME)
     summary = (
-        f"The GPU is idle for {duration(idle.total)}, {share(profile, idle.total)} of the time, during long "
-        f"driver calls, mostly {name}."
+        f"The GPU is idle for {duration_us(idle.total)}, {share(profile, idle.total)} of the time, during "
+        f"long driver calls, mostly {name}."
     )
     advice = [
         "Such calls start CUDA and load kernels, once for each process: run a few steps before profiling.",
@@ -169,7 +169,7 @@ def serial_copies(profile: RankProfile) -> list[Finding]:
     lost_us = exposed_us + blocked_us
     pageable_us = sum(copies.total_us for copies in activity.copies if copies.host_memory == "pageable")
     summary = (
-        f"Copies and synchronisations run in turn with compute and take {duration(lost_us)}, "
+        f"Copies and synchronisations run in turn with compute and take {duration_us(lost_us)}, "
         f"{share(profile, lost_us)} of the time."
     )
     advice = [
@@ -205,7 +205,7 @@ def host_waits(profile: RankProfile) -> list[Finding]:
         return []
     stack = profile.stacks.stack_during(profile.trace.main_thread, lost)
     summary = (
-        f"The training loop waits, and uses no CPU, for {duration(lost.total)}, "
+        f"The training loop waits, and uses no CPU, for {duration_us(lost.total)}, "
         f"{share(profile, lost.total)} of the time, in {place(stack)}."
     )
     advice = [
@@ -221,7 +221,7 @@ def cpu_bound(profile: RankProfile) -> list[Finding]:
     if activity.on_gpu:
         lost = _idle(profile, IdleCause.CPU_OPERATORS, IdleCause.PYTHON) - profile.slow_steps
         opening = (
-            f"The GPU is idle for {duration(lost.total)}, {share(profile, lost.total)} of the time, while "
+            f"The GPU is idle for {duration_us(lost.total)}, {share(profile, lost.total)} of the time, while "
             "the host works"
         )
     else:
@@ -229,8 +229,8 @@ def cpu_bound(profile: RankProfile) -> list[Finding]:
         if not len(profile.steps) or lost.total < _MIN_PYTHON_RATIO * profile.window.total:
             return []
         opening = (
-            f"{duration(lost.total)}, {share(profile, lost.total)} of the time, goes to Python outside any "
-            "operator"
+            f"{duration_us(lost.total)}, {share(profile, lost.total)} of the time, goes to Python outside "
+            "any operator"
         )
     if not len(lost):
         return []

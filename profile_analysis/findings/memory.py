@@ -6,7 +6,7 @@ from profile_analysis.findings.finding import Finding
 from profile_analysis.frames import culprit, stack_document
 from profile_analysis.ledger import Ledger
 from profile_analysis.memory import HOST, Holding, Pool
-from profile_analysis.units import counted, size
+from rankwatch._internal.formatting import counted, precise_size
 
 # The last step's gradients and outputs always stay, and the first step's optimizer state. A leak is a stack
 # that leaves blocks behind in at least this many steps, and in this share of them.
@@ -52,7 +52,7 @@ def leaks(pool: Pool) -> list[Finding]:
             or not grows
         ):
             continue
-        rate = f"{size(per_step)} a step"
+        rate = f"{precise_size(per_step)} a step"
         findings.append(
             _leak(pool, holding, rate, f" in {leaking:,} of {steps:,} steps", {"bytes_per_step": per_step})
         )
@@ -66,11 +66,11 @@ def _counted_leaks(pool: Pool, ledger: Ledger) -> list[Finding]:
         if climb is None or not climb.span_s:
             continue
         rates = {"bytes_per_s": climb.size_bytes / climb.span_s}
-        rate = f"{size(rates['bytes_per_s'])} a second"
+        rate = f"{precise_size(rates['bytes_per_s'])} a second"
         by_clock = ledger.step is None or not climb.steps
         if climb.steps:
             rates["bytes_per_step"] = climb.size_bytes / climb.steps
-            rate = f"{size(rates['bytes_per_step'])} a step"
+            rate = f"{precise_size(rates['bytes_per_step'])} a step"
         least_per_s = _MIN_LEAK_BYTES_PER_S if by_clock else _FAST_LEAK_BYTES_PER_S
         if rates.get("bytes_per_step", 0) >= _MIN_LEAK_BYTES_PER_STEP or rates["bytes_per_s"] >= least_per_s:
             findings.append(_leak(pool, holding, rate, "", rates))
@@ -107,8 +107,8 @@ def fragmentation(pool: Pool) -> list[Finding]:
     if stranded < max(_MIN_STRANDED_BYTES, _MIN_STRANDED_RATIO * pool.reserved_bytes):
         return []
     summary = (
-        f"{size(stranded)} of the {size(pool.reserved_bytes)} reserved on {pool.device} lies in pieces that "
-        "go unused even at the peak."
+        f"{precise_size(stranded)} of the {precise_size(pool.reserved_bytes)} reserved on {pool.device} "
+        "lies in pieces that go unused even at the peak."
     )
     evidence: dict[str, object] = {
         "device": pool.device,
@@ -134,12 +134,12 @@ def out_of_memory(pool: Pool) -> list[Finding]:
     if not pool.out_of_memory:
         return []
     failure = pool.out_of_memory[-1]
-    amount = size(failure.requested_bytes) if failure.requested_bytes else "more"
-    free = "" if failure.free_bytes is None else f" with {size(failure.free_bytes)} free"
+    amount = precise_size(failure.requested_bytes) if failure.requested_bytes else "more"
+    free = "" if failure.free_bytes is None else f" with {precise_size(failure.free_bytes)} free"
     device = "The host" if pool.device == HOST else pool.device
     summary = f"{device} ran out of memory when {culprit(failure.stack)} asked for {amount}{free}."
     advice = [
-        f"{size(holding.size_bytes)} more than at the start is held from {culprit(holding.stack)}."
+        f"{precise_size(holding.size_bytes)} more than at the start is held from {culprit(holding.stack)}."
         for holding in pool.growth[: 1 if pool.ledger else 0]
         if holding.stack
     ]
@@ -148,7 +148,7 @@ def out_of_memory(pool: Pool) -> list[Finding]:
         "optimizer (FSDP)."
     )
     advice += [
-        f"{size(holding.size_bytes)} at the peak comes from {culprit(holding.stack)}."
+        f"{precise_size(holding.size_bytes)} at the peak comes from {culprit(holding.stack)}."
         for holding in pool.at_peak[:1]
         if holding.stack
     ]

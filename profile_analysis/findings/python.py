@@ -8,8 +8,8 @@ from profile_analysis.findings.finding import Finding
 from profile_analysis.frames import Stack, culprit, place, stack_document
 from profile_analysis.samples import Sampled, Samples, is_on_helper
 from profile_analysis.thread_time import ThreadTime, heaviest
-from profile_analysis.units import duration
 from profile_analysis.waits import Wait, wait_of, worker_idles
+from rankwatch._internal.formatting import duration_us
 
 # Eager PyTorch holds the GIL for up to half of the time while it dispatches, and drops it inside operators.
 _MIN_GIL_RATIO = 0.7
@@ -136,7 +136,7 @@ def sampled_findings(samples: Samples) -> list[Finding]:
         if ratio >= _MIN_PASTIME_RATIO:
             stack = _heaviest(stacks)
             summary = (
-                f"{ratio:.0%} of the time ({duration(spent_us)}) goes to {kind.name}, called from "
+                f"{ratio:.0%} of the time ({duration_us(spent_us)}) goes to {kind.name}, called from "
                 f"{culprit(stack)}."
             )
             evidence = {"name": kind.name, "sampled_us": spent_us, "stack": stack_document(stack)}

@@ -5,7 +5,7 @@ from profile_analysis.findings import host
 from profile_analysis.findings.finding import Finding, of_time, share
 from profile_analysis.intervals import Intervals
 from profile_analysis.rank import RankProfile
-from profile_analysis.units import duration
+from rankwatch._internal.formatting import duration_us
 from rankwatch.anomalies import Kind, to_dict
 
 
@@ -31,11 +31,11 @@ def exposed_communication(cohort: Cohort) -> list[Finding]:
             # That wait is the straggler's cost, and is not counted twice.
             exposed_us, waiting_us = exposed_us - waiting_us, 0.0
         summary = (
-            f"Communication that no compute hides takes {duration(exposed_us)}, "
+            f"Communication that no compute hides takes {duration_us(exposed_us)}, "
             f"{share(profile, exposed_us)} of the time of {profile.label}"
         )
         summary += (
-            f"; {duration(waiting_us)} of it is waiting for other ranks to arrive." if waiting_us else "."
+            f"; {duration_us(waiting_us)} of it is waiting for other ranks to arrive." if waiting_us else "."
         )
         advice = [
             "Overlap it: start collectives with async_op=True and wait late, tune DDP's bucket_cap_mb, or "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from profile_analysis.findings.finding import Finding
 from profile_analysis.services import ServiceProfile, quantile_s
-from profile_analysis.units import counted, duration, percent, size
+from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch._serving.roles import Role
 from rankwatch._serving.tallies import OTHER_STAGES, Stage, Tally
 
@@ -52,7 +52,7 @@ _ADVICE = {
 
 
 def _time(seconds: float) -> str:
-    return duration(seconds * 1e6)
+    return duration_us(seconds * 1e6)
 
 
 def _named(stage: Stage, service: ServiceProfile) -> str:
@@ -254,7 +254,7 @@ def idle_gpu(service: ServiceProfile) -> list[Finding]:
         or (gpu.held_bytes or _MIN_HELD_BYTES) < _MIN_HELD_BYTES
     ):
         return []
-    held = f"{size(gpu.held_bytes)} of a GPU" if gpu.held_bytes else "a GPU"
+    held = f"{precise_size(gpu.held_bytes)} of a GPU" if gpu.held_bytes else "a GPU"
     summary = f"{service.name} holds {held} that worked {percent(gpu.utilization_ratio)} of the time"
     summary += f", over {_time(gpu.seconds)}."
     evidence: dict[str, object] = {

@@ -3,8 +3,9 @@
 import numpy as np
 
 from profile_analysis.findings.finding import Finding, of_time
+from profile_analysis.kernel_names import short_name
 from profile_analysis.rank import RankProfile
-from profile_analysis.units import counted, duration, short_name
+from rankwatch._internal.formatting import counted, duration_us
 
 _MAX_LISTED_STEPS = 20
 
@@ -24,7 +25,7 @@ def slow_steps(profile: RankProfile) -> list[Finding]:
     worst = max(rows, key=lambda row: steps.duration[row])
     summary = (
         f"{counted(len(rows), 'step')} of {len(steps):,} ran long: step {steps.number[worst]} took "
-        f"{duration(steps.duration[worst])} against a typical {duration(typical_us)}"
+        f"{duration_us(steps.duration[worst])} against a typical {duration_us(typical_us)}"
     )
     differences = profile.outliers[worst].differences
     summary += f", with most of the excess in {short_name(differences[0].name)}." if differences else "."

@@ -20,8 +20,8 @@ from profile_analysis.samples import Samples
 from profile_analysis.series import Series
 from profile_analysis.stack_spans import StackSpans
 from profile_analysis.trace import Trace
-from profile_analysis.units import counted, size
 from rankwatch._files import InputFile, list_files, read_start
+from rankwatch._internal.formatting import counted, precise_size
 from rankwatch._pickles import MAX_PICKLE_BYTES, is_pickle, load_pickle
 from rankwatch.errors import FormatError, RankwatchError
 
@@ -215,8 +215,9 @@ def _untraced_growth(pool: Pool) -> list[str]:
     if grown - traced < max(_MIN_UNTRACED_BYTES, grown / 2):
         return []
     return [
-        f"The resident memory of {pool.label} grew by {size(grown)}, and only {size(traced)} of that has a "
-        "stack. The rest is held by native code, such as a kept autograd graph, or by malloc's cache."
+        f"The resident memory of {pool.label} grew by {precise_size(grown)}, and only "
+        f"{precise_size(traced)} of that has a stack. The rest is held by native code, such as a kept "
+        "autograd graph, or by malloc's cache."
     ]
 
 

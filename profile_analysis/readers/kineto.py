@@ -23,8 +23,8 @@ from profile_analysis.trace import (
     Work,
     element_bytes,
 )
-from profile_analysis.units import counted
 from rankwatch._columns import Array, Columns
+from rankwatch._internal.formatting import counted
 from rankwatch.errors import FormatError
 
 _NO_LIST = msgspec.Raw(b"[]")

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from profile_analysis.units import size
 from rankwatch._files import read_chunks
+from rankwatch._internal.formatting import precise_size
 from rankwatch.errors import FormatError
 
 # Small enough for the objects decoded from one to stay in the processor's cache.
@@ -26,7 +26,9 @@ def unpacked(path: Path, max_bytes: int) -> Iterator[tuple[bytes, int]]:
                 "if you trust it, gunzip it first"
             )
         if total > max_bytes:
-            raise FormatError(f"{path} holds more than the limit of {size(max_bytes)}: record for less time")
+            raise FormatError(
+                f"{path} holds more than the limit of {precise_size(max_bytes)}: record for less time"
+            )
         yield chunk, position
 
 

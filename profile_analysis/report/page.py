@@ -9,17 +9,19 @@ import msgspec
 import numpy as np
 from markupsafe import Markup
 
-from profile_analysis import request_changes, units
+from profile_analysis import request_changes
 from profile_analysis.analysis import Analysis
 from profile_analysis.comparison import FIGURES, VERDICTS
 from profile_analysis.document import Document
 from profile_analysis.frames import Frame, culprit, is_own
 from profile_analysis.idle import DESCRIPTIONS
+from profile_analysis.kernel_names import short_name
 from profile_analysis.outputs import replacing
 from profile_analysis.rank import RankProfile
 from profile_analysis.report.views import MAX_RANKS, page_data, shown_profiles
 from profile_analysis.stack_groups import conclusion, in_reading_order
 from rankwatch._internal import assets as shared_assets
+from rankwatch._internal import formatting
 
 _FOLDER = Path(__file__).parent
 
@@ -62,16 +64,16 @@ def _shares(profile: RankProfile) -> dict[str, float]:
 def _evidence(key: str, value: Any) -> tuple[str, str]:
     """Spell out a piece of evidence by the unit that its key ends in."""
     for suffix, show in (
-        ("_us", units.duration),
-        ("_s", lambda seconds: units.duration(seconds * 1e6)),
-        ("_bytes", units.size),
-        ("_ratio", units.percent),
+        ("_us", formatting.duration_us),
+        ("_s", lambda seconds: formatting.duration_us(seconds * 1e6)),
+        ("_bytes", formatting.precise_size),
+        ("_ratio", formatting.percent),
         ("_pct", "{:.0f}%".format),
     ):
         if key.endswith(suffix) and isinstance(value, int | float) and not key.endswith("_per_s"):
             return key.removesuffix(suffix).replace("_", " "), show(value)
     if key.startswith("bytes_"):
-        return key.removeprefix("bytes_").replace("_", " "), units.size(value)
+        return key.removeprefix("bytes_").replace("_", " "), formatting.precise_size(value)
     if isinstance(value, bool):
         value = "yes" if value else "no"
     elif isinstance(value, int | float):
@@ -102,10 +104,10 @@ def _write(path: Path, template: str, data: Document, **values: object) -> None:
         lstrip_blocks=True,
     )
     environment.filters |= {
-        "duration": units.duration,
-        "size": units.size,
-        "percent": units.percent,
-        "short": units.short_name,
+        "duration": formatting.duration_us,
+        "size": formatting.precise_size,
+        "percent": formatting.percent,
+        "short": short_name,
     }
     environment.filters |= {
         "frames": lambda stack: tuple(Frame(**frame) for frame in stack),
@@ -116,7 +118,7 @@ def _write(path: Path, template: str, data: Document, **values: object) -> None:
     # With no `<` in it, nothing that a profile holds can end the script element or open a comment.
     embedded = Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
     page = environment.get_template(template).generate(
-        data=embedded, asset=_asset, plotly=_plotly, evidence=_evidence, counted=units.counted, **values
+        data=embedded, asset=_asset, plotly=_plotly, evidence=_evidence, counted=formatting.counted, **values
     )
     with replacing(path) as file:
         file.writelines(part.encode(errors="replace") for part in page)

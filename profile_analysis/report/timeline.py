@@ -6,6 +6,7 @@ from profile_analysis.alignment import Cohort
 from profile_analysis.calls import pick
 from profile_analysis.document import Document
 from profile_analysis.frames import Stack, culprit
+from profile_analysis.kernel_names import short_name
 from profile_analysis.rank import RankProfile
 from profile_analysis.report.flames import trace_flames
 from profile_analysis.report.packing import Strings, largest, listed, outline
@@ -15,7 +16,6 @@ from profile_analysis.series import Series
 from profile_analysis.stacks import ThreadStacks
 from profile_analysis.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
 from profile_analysis.trace_memory import allocator_calls
-from profile_analysis.units import short_name
 from profile_analysis.waits import Wait, wait_of, worker_idles
 from rankwatch._columns import Array
 

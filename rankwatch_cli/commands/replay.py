@@ -6,12 +6,12 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from rankwatch._internal.formatting import counted, duration
 from rankwatch._thresholds import load_policy
 from rankwatch.anomalies import to_dict
 from rankwatch.v1.summary_pb2 import NodeClock
 from rankwatch_cli.options import Json, Thresholds
 from rankwatch_cli.terminal import new_console, plain, print_anomalies, print_json
-from stream_processors.engine import wording
 from stream_processors.engine.offline import judge
 from stream_processors.engine.recording import Recording
 from stream_processors.recorded import read_recording
@@ -70,8 +70,8 @@ def _describe(recording: Recording) -> str:
     for columns, noun in tables:
         if columns:
             rank, time_ns = columns
-            ranks, span_s = wording.count(len(np.unique(rank)), "rank"), np.ptp(time_ns) / 1e9
-            parts.append(f"{len(rank):,} {noun} of {ranks} over {wording.duration(span_s)}")
+            ranks, span_s = counted(len(np.unique(rank)), "rank"), np.ptp(time_ns) / 1e9
+            parts.append(f"{len(rank):,} {noun} of {ranks} over {duration(span_s)}")
     return f"{recording.name}: {' and '.join(parts) or 'no operations'}."
 
 

@@ -12,10 +12,10 @@ from typing import Annotated
 import typer
 
 from rankwatch._channels import Endpoint
+from rankwatch._internal.formatting import counted, duration
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.security_options import ClientOptions
 from rankwatch_cli.terminal import new_console, plain
-from stream_processors.engine import wording
 from stream_processors.recorded.writing import write_memory, write_operations
 from stream_processors.simulator import Fault, Run, Scenario, run
 from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Times
@@ -138,9 +138,7 @@ def _write(job: Run, out: Path) -> str:
             write_memory(out / "memory.csv.gz", recording)
     except OSError as error:
         raise RankwatchError(f"Cannot write {out}: {error.strerror}.") from error
-    return (
-        f"Wrote {wording.duration(job.seconds)} of a simulated job to {out}. Read it with `rankwatch replay`."
-    )
+    return f"Wrote {duration(job.seconds)} of a simulated job to {out}. Read it with `rankwatch replay`."
 
 
 def _send(scenario: Scenario, jobs: int, gateway: Endpoint, *, fast: bool) -> str:
@@ -158,6 +156,4 @@ def _send(scenario: Scenario, jobs: int, gateway: Endpoint, *, fast: bool) -> st
         key=lambda batch: batch.end_ns + batch.clock.utc_offset_ns,
     )
     stored = asyncio.run(send(batches, gateway))
-    return (
-        f"Sent {wording.duration(seconds)} of {wording.count(jobs, 'simulated job')} in {stored:,} batches."
-    )
+    return f"Sent {duration(seconds)} of {counted(jobs, 'simulated job')} in {stored:,} batches."

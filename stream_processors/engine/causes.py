@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, Array
+from rankwatch._internal.formatting import listing, percent, verb
 from rankwatch.anomalies import Cause
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine import wording
 from stream_processors.engine.arrays import medians_by, typical, widen
 from stream_processors.engine.windows import Windows
 
@@ -70,11 +70,11 @@ def explain(windows: Windows, ranks: Array, peers: Array, share: float) -> Expla
 
 def explain_gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation:
     """Explain ranks whose GPUs are late although their hosts are on time."""
-    number, nodes = windows.roster.numbers(ranks)[0], wording.listing(windows.roster.node_names(ranks))
+    number, nodes = windows.roster.numbers(ranks)[0], listing(windows.roster.node_names(ranks))
     advice = (
         f"The host of rank {number} queues its work on time, and its GPU takes longer over it. Compare that "
         "GPU's clocks, temperature and other processes with a peer's, in nvidia-smi -q.",
-        f"Move the {wording.verb(ranks.tolist(), 'rank', 'ranks')} off {nodes}: if the job speeds up, "
+        f"Move the {verb(ranks.tolist(), 'rank', 'ranks')} off {nodes}: if the job speeds up, "
         "the GPU is at fault; if not, the rank has more to compute than its peers.",
     )
     return _gpu(windows, ranks, peers) or Explanation(Cause.GPU_SLOW, {}, advice)
@@ -87,7 +87,7 @@ def unexplained_advice(
     look = "data loader, CPU load and logging" if host_only else "GPU clocks, CPU load and input"
     return (
         f"No sample shows a cause. Compare the {look} of rank {ranks[0]} with a peer's.",
-        f"Move the {wording.verb(ranks, 'rank', 'ranks')} off {wording.listing(nodes)}: if the "
+        f"Move the {verb(ranks, 'rank', 'ranks')} off {listing(nodes)}: if the "
         "job speeds up, "
         "the machine is at fault; if not, the rank's code or data is.",
     )
@@ -160,9 +160,9 @@ def _lost_time(windows: Windows, ranks: Array, peers: Array, share: float) -> Ex
     first = int(fitting.argmax())
     measure, cause, advice = _LOST_TIME[first]
     name = MEASURE_NAMES[measure]
-    nodes = wording.listing(windows.roster.node_names(ranks))
+    nodes = listing(windows.roster.node_names(ranks))
     return Explanation(
         cause,
         {name: own[first], f"peer_{name}": others[first]},
-        (advice.format(share=wording.percent(own[first]), nodes=nodes),),
+        (advice.format(share=percent(own[first]), nodes=nodes),),
     )

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from rankwatch._columns import unpack
+from rankwatch._internal.formatting import counted, listing, ranks_on, verb
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.events_pb2 import Batch, DeviceEvent
-from stream_processors.engine import wording
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict
 
@@ -114,7 +114,7 @@ def _describe(batch: Batch, event: DeviceEvent, count: int, started: float) -> F
         what += f" {count:,} times" if count > 1 else ""
     elif event.kind == "ecc":
         cause, severity, advice = Cause.ECC, Severity.CRITICAL, _RESET
-        what = f"had {wording.count(count, 'uncorrectable ECC error')}"
+        what = f"had {counted(count, 'uncorrectable ECC error')}"
     elif event.kind == _LOST:
         cause, (_, severity, advice), what = Cause.GPU_LOST, _XIDS[79], "no longer answers"
     else:
@@ -135,9 +135,9 @@ def _describe(batch: Batch, event: DeviceEvent, count: int, started: float) -> F
     )
     jobs = [batch.job.name] if batch.HasField("job") else list(device.jobs if device else ())
     if ranks:
-        used = f"{wording.ranks_on(ranks, ())} of {jobs[0]} {wording.verb(ranks, 'runs', 'run')} on it."
+        used = f"{ranks_on(ranks, ())} of {jobs[0]} {verb(ranks, 'runs', 'run')} on it."
     else:
-        used = f"It is used by {wording.listing(jobs)}." if jobs else "It is idle."
+        used = f"It is used by {listing(jobs)}." if jobs else "It is idle."
     steps = (advice, _RELEASE_FIRST) if "reset the gpu" in advice.lower() else (advice,)
     return Finding(
         subject=_subject(batch, event),

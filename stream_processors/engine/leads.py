@@ -3,8 +3,8 @@
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES
+from rankwatch._internal.formatting import listing, percent, ranks_on
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine import wording
 from stream_processors.engine.arrays import median, typical
 from stream_processors.engine.causes import Explanation
 from stream_processors.engine.windows import Windows
@@ -37,10 +37,10 @@ def busier_gpu(windows: Windows) -> Explanation | None:
         if found:
             _, rank, peers = max(found)
             ranks, name = np.array([rank]), MEASURE_NAMES[measure]
-            who = wording.ranks_on(roster.numbers(ranks), roster.node_names(ranks))
+            who = ranks_on(roster.numbers(ranks), roster.node_names(ranks))
             advice = (
                 f"A lead, not a verdict: on the GPU of r{who[1:]}, the {what} active "
-                f"{wording.percent(activity[rank])} of the time, against {wording.percent(peers)} on its "
+                f"{percent(activity[rank])} of the time, against {percent(peers)} on its "
                 "peers'. The others may be waiting for it."
             )
             evidence = {"lead_rank": roster.rank[rank], name: activity[rank], f"peer_{name}": peers}
@@ -62,7 +62,7 @@ def _narrow_link(windows: Windows) -> Explanation | None:
         return None
     name, rate = MEASURE_NAMES[measure], rates[ranks].min()
     advice = (
-        f"A lead, not a verdict: {wording.listing(windows.roster.node_names(ranks))}: the RDMA ports that "
+        f"A lead, not a verdict: {listing(windows.roster.node_names(ranks))}: the RDMA ports that "
         f"are up carry {rate * 8e-9:,.0f} Gb/s, against {usual * 8e-9:,.0f} elsewhere. Look with ibstat for "
         "one that is down or has come up at a lower rate."
     )
@@ -77,7 +77,7 @@ def _link_with_errors(windows: Windows) -> Explanation | None:
     ranks = np.flatnonzero(errors >= errors.max() / 3)
     rate = typical(errors[ranks])
     advice = (
-        f"A lead, not a verdict: {wording.listing(windows.roster.node_names(ranks))}: {rate:,.1f} errors "
+        f"A lead, not a verdict: {listing(windows.roster.node_names(ranks))}: {rate:,.1f} errors "
         "a second on RDMA ports. Check the link, its cable and the switch port."
     )
     return Explanation(evidence={MEASURE_NAMES[measure]: rate}, advice=(advice,))

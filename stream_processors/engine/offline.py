@@ -5,10 +5,11 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration
 from rankwatch._thresholds import Policy, Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.summary_pb2 import NodeClock
-from stream_processors.engine import summaries, wording
+from stream_processors.engine import summaries
 from stream_processors.engine.batching import Sending, to_batches
 from stream_processors.engine.first_offsets import first_offsets
 from stream_processors.engine.job_judge import JobJudge
@@ -86,7 +87,7 @@ def judge(recording: Recording, policy: Policy | None = None) -> Judgement:
         span_s, readings = np.ptp(memory_ns) / 1e9, len(memory_ns) / len(np.unique(recording.memory.rank))
         if span_s < _LEAST_MEMORY_S or readings < 7:
             warnings.append(
-                f"{readings:,.0f} memory readings over {wording.duration(span_s)} are too few to "
+                f"{readings:,.0f} memory readings over {duration(span_s)} are too few to "
                 "rule out a slow "
                 "leak: that takes seven minutes and seven readings."
             )

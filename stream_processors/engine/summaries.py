@@ -7,11 +7,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, unpack
+from rankwatch._internal.formatting import counted, listing, verb
 from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
-from stream_processors.engine import wording
 from stream_processors.engine.arrays import median, widen
 from stream_processors.engine.graphs import GRAPH_FEED
 from stream_processors.engine.waiting import spinning_gpus
@@ -74,14 +74,14 @@ def blind_spots(windows: Windows, timing: str) -> list[str]:
     elif windows.has_device_times and len(untimed := windows.untimed_ranks()):
         numbers = windows.roster.numbers(untimed)
         found.append(
-            f"There are no device times for {wording.verb(numbers, 'rank', 'ranks')} "
-            f"{wording.listing(numbers)}: a slow GPU there cannot be named."
+            f"There are no device times for {verb(numbers, 'rank', 'ranks')} "
+            f"{listing(numbers)}: a slow GPU there cannot be named."
         )
     if last.timing == Timing.TIMING_ENQUEUE and (lone := [s[0] for s in last.stages if len(s) == 1]):
         numbers = windows.roster.numbers(np.array(lone))
         found.append(
-            f"The pipeline has no replica of {wording.verb(numbers, 'rank', 'ranks')} "
-            f"{wording.listing(numbers)}: a stage with no peer is named only if it is seen to become slow."
+            f"The pipeline has no replica of {verb(numbers, 'rank', 'ranks')} "
+            f"{listing(numbers)}: a stage with no peer is named only if it is seen to become slow."
         )
     if 0 < (measured := measured_ranks(windows)) < windows.size:
         found.append(
@@ -89,7 +89,7 @@ def blind_spots(windows: Windows, timing: str) -> list[str]:
         )
     if groups := windows.unmatched_groups():
         found.append(
-            f"Collectives could not be matched across ranks in group {wording.listing(groups)}: "
+            f"Collectives could not be matched across ranks in group {listing(groups)}: "
             "one rank leaves "
             "before another enters, so their numbers or clocks disagree. No verdict rests on them."
         )
@@ -107,22 +107,22 @@ def warnings(windows: Windows) -> list[str]:
     """Return the blind spots, and what is wrong with the job's nodes and collectors."""
     found, roster = blind_spots(windows, windows.timing), windows.roster
     if silent := roster.node_names(np.flatnonzero(~windows.live & ~roster.ended)):
-        found.append(f"No data comes from {wording.listing(silent)}.")
+        found.append(f"No data comes from {listing(silent)}.")
     if disputed := [roster.members.nodes[node] for node in np.flatnonzero(windows.clocks.disputed)]:
-        found.append(f"Collectives and round trips disagree on the clock of {wording.listing(disputed)}.")
+        found.append(f"Collectives and round trips disagree on the clock of {listing(disputed)}.")
     unbounded = roster.node_names(np.flatnonzero(np.isnan(windows.clocks.error)[roster.node] & windows.live))
     if unbounded and len(windows.steps.window):
         found.append(
-            f"Nothing bounds the clock of {wording.listing(unbounded)}, so lateness that all "
+            f"Nothing bounds the clock of {listing(unbounded)}, so lateness that all "
             "ranks there share "
             "cannot be told from an offset."
         )
     if windows.clocks.jumps:
         found.append(
-            f"A clock jumped, and its fit was started again ({wording.count(windows.clocks.jumps, 'time')})."
+            f"A clock jumped, and its fit was started again ({counted(windows.clocks.jumps, 'time')})."
         )
     troubles = sorted(windows.coverage.troubles().items())[:_MAX_TROUBLES]
-    return found + [f"On {wording.listing(sorted(nodes))}, {trouble}" for trouble, nodes in troubles]
+    return found + [f"On {listing(sorted(nodes))}, {trouble}" for trouble, nodes in troubles]
 
 
 def hang_hint(windows: Windows, job_id: str) -> list[str]:

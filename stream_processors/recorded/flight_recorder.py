@@ -6,9 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch._internal.formatting import listing, verb
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import TIMING_DEVICE_DURATION, TIMING_ENQUEUE
-from stream_processors.engine import wording
 from stream_processors.engine.recording import OperationTable, Recording
 from stream_processors.recorded.dumps import Dump
 from stream_processors.recorded.standings import find_standings
@@ -41,7 +41,7 @@ def join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Recordi
 
 def _listed(ranks: Iterable[int]) -> str:
     numbers = sorted(ranks)
-    return f"{wording.verb(numbers, 'rank', 'ranks')} {wording.listing(numbers)}"
+    return f"{verb(numbers, 'rank', 'ranks')} {listing(numbers)}"
 
 
 def _one_for_each_rank(dumps: Sequence[Dump]) -> list[Dump]:

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 
 from rankwatch._files import InputFile, list_files, read_bytes, read_start
+from rankwatch._internal.formatting import listing
 from rankwatch._pickles import is_pickle, load_pickle
 from rankwatch.errors import FormatError, RankwatchError
-from stream_processors.engine import wording
 from stream_processors.engine.recording import OperationTable, Recording
 from stream_processors.recorded import memory, nvidia_smi, operations
 from stream_processors.recorded.dumps import MAX_DUMP_BYTES, Dump, may_be_dump, read_dump
@@ -49,7 +49,7 @@ def read_recording(paths: Iterable[Path]) -> tuple[Recording, list[str]]:
         cause = next(iter(reader.warnings), f"expected {_OURS}")
         raise RankwatchError(f"nothing to replay in {', '.join(map(str, paths[:3]))}: {cause}")
     if reader.foreign:
-        shown = wording.listing(reader.foreign)
+        shown = listing(reader.foreign)
         reader.warnings.append(f"Skipped files that are neither dumps nor known tables: {shown}.")
     return recording, reader.warnings
 

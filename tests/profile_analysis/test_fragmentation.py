@@ -10,7 +10,6 @@ import pytest
 
 from rankwatch._pickles import load_pickle
 from rankwatch._thresholds import Thresholds
-from rankwatch.v1.measures_pb2 import MEASURE_GPU_ALLOCATED_BYTES
 from stream_processors.engine.detectors.memory import MemoryDetector
 from stream_processors.engine.floors import Floors
 from tests.profile_analysis.made import MIB, kinds
@@ -83,12 +82,15 @@ def test_the_swing_of_a_training_step_never_passes_for_a_leak(data):
         allocated_over_time(read(data, SNAPSHOTS[2])),
     )
     detector, used, allocated, causes = MemoryDetector(), Floors.empty(0), Floors.empty(0), set()
-    detector._floors[MEASURE_GPU_ALLOCATED_BYTES] = allocated
+    detector.state.tracks["gpu_allocated_bytes"] = allocated
+    limits, steady_at = Thresholds(), np.full(len(ranks), np.nan)
     for second in range(0, 1200, 10):
         readings = history.max() + RESERVED_GROWTH["smooth"][second], chance.choice(history, (10, 40)).min(0)
         for floors, values in zip((used, allocated), readings, strict=True):
             floors.grow(len(ranks))
-            floors.advance(second, Thresholds(), Thresholds().gpu_growth_bytes, settled=True)
+            floors.advance(
+                second, limits, limits.gpu_growth_bytes, steady_at, settled=True, stepping_since=np.inf
+            )
             floors.add(values, values)
         causes |= {detector._gpu_cause(used, rank)[0] for rank in ranks[used.horizon >= 0]}
     assert "fragmentation" in causes and "leak" not in causes

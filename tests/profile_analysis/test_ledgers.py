@@ -82,7 +82,7 @@ def test_ranks_come_from_folders_and_the_one_that_grows_comes_first(tmp_path, an
 
 def test_growth_that_has_no_stack_is_not_passed_over(tmp_path, analyze):
     path = write(tmp_path / "memory.json", [0] * 11, resident_mib=[100 * n for n in STEADY])
-    assert "grew by 1,000 MiB, and only 0 B" in analyze(path)["warnings"][0]
+    assert "grew by 1.05 GB, and only 0 B" in analyze(path)["warnings"][0]
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ async def test_a_gpu_is_underused_once_its_agent_has_seen_it_idle_for_long(
         summary.ranks.figures["gpu_memory_bytes"].values.append(70 << 30)
         await console.gpus.write([summary])
     findings = (await console.get("services/api")).json()["findings"]
-    assert any("holds 70 GiB of a GPU that worked 3%" in each["summary"] for each in findings) == found
+    assert any("holds 75.2 GB of a GPU that worked 3%" in each["summary"] for each in findings) == found
 
 
 def span_count(document):

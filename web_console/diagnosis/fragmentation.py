@@ -6,7 +6,7 @@ from profile_analysis.analysis import Analysis
 from profile_analysis.findings.memory import FRAGMENTATION_ADVICE
 from profile_analysis.frames import Stack, culprit
 from profile_analysis.memory import HOST
-from profile_analysis.units import size
+from rankwatch._internal.formatting import precise_size
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import found
 
@@ -31,8 +31,9 @@ def explain_fragmentation(analysis: Analysis, rank: int, bytes_per_s: float) -> 
             reserved_for[burst.stack] += burst.size_bytes or 0
         stack = max(reserved_for, key=reserved_for.__getitem__, default=())
         summary = (
-            f"This is fragmentation, and no leak. The allocator of rank {rank} reserves {size(rate)} more a "
-            f"second, while {size(unused)} of its {size(pool.reserved_bytes)} goes unused even at the peak."
+            f"This is fragmentation, and no leak. The allocator of rank {rank} reserves "
+            f"{precise_size(rate)} more a second, while {precise_size(unused)} of its "
+            f"{precise_size(pool.reserved_bytes)} goes unused even at the peak."
         )
         if stack:
             summary += f" What {culprit(stack)} asks for fits none of the free blocks."

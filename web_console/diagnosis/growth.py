@@ -7,7 +7,7 @@ from profile_analysis.analysis import Analysis
 from profile_analysis.frames import Stack, culprit
 from profile_analysis.ledger import Ledger
 from profile_analysis.memory import HOST
-from profile_analysis.units import percent, size
+from rankwatch._internal.formatting import percent, precise_size
 from rankwatch.anomalies import Cause
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
@@ -65,7 +65,7 @@ def explain_growth(case: Case) -> Diagnosis:
     by_step = step_time_s and any(_counts_steps(pool.ledger) for pool in analysis.pools if pool.ledger)
     amount, unit = (rates[where] * step_time_s, "step") if by_step else (rates[where], "second")
     summary = (
-        f"Rank {rank} never frees what {where} allocates: {size(amount)} of "
+        f"Rank {rank} never frees what {where} allocates: {precise_size(amount)} of "
         f"{'GPU' if on_gpu else 'host'} memory a {unit}"
     )
     if rates[where] < growth / 2:

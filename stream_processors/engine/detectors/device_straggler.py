@@ -6,8 +6,9 @@ import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import percent, ranks_on, verb
 from rankwatch.anomalies import Kind
-from stream_processors.engine import blame, causes, wording
+from stream_processors.engine import blame, causes
 from stream_processors.engine.arrays import distinct, median, typical, widen, without
 from stream_processors.engine.checkpoints import Saved, no_values
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
@@ -170,8 +171,8 @@ class DeviceStragglerDetector:
             return
         else:
             explanation = causes.explain(windows, ranks, peers, excess / step)
-        works = wording.verb(numbers, "works", "work")
-        than = f"{wording.verb(numbers, 'its', 'their')} peers" if len(roles.peers(ranks)) else "before"
+        works = verb(numbers, "works", "work")
+        than = f"{verb(numbers, 'its', 'their')} peers" if len(roles.peers(ranks)) else "before"
         downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
         finding = Finding(
             subject=nodes[0],
@@ -182,9 +183,9 @@ class DeviceStragglerDetector:
             nodes=nodes,
             victims=roster.numbers(without(np.append(peers, downstream), suspects)),
             summary=(
-                f"{wording.ranks_on(numbers, nodes)} {works} {wording.percent(excess / reference)} longer "
+                f"{ranks_on(numbers, nodes)} {works} {percent(excess / reference)} longer "
                 f"per step than {than}; the job runs {'' if rise > 0 else 'about '}"
-                f"{wording.percent(delay / (step - delay))} slower."
+                f"{percent(delay / (step - delay))} slower."
             ),
             cost=delay / step,
             evidence={

@@ -3,10 +3,10 @@
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import counted, duration, listing, ranks_on, verb
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.events_pb2 import DeviceQueue, ProcessState, Timing
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine import wording
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
 from stream_processors.engine.waiting import QUIET_MEMORY_RATIO, Waits, spinning_gpus, trace_waits
@@ -172,18 +172,18 @@ class HangDetector:
         summary = (
             "The job is hung"
             if view.stalled
-            else f"The job has stood still for {wording.duration(view.now - started)}"
+            else f"The job has stood still for {duration(view.now - started)}"
         )
-        waits_in = f"{wording.count(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'}"
+        waits_in = f"{counted(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'}"
         where = f"collective {waits.seq}" if waits.seq >= 0 else "a send or receive"
         waits_in += f", first in {where} of group {group}." if group is not None else "."
         if numbers:
             singular, plural, advice = _WORDS[cause]
             if cause == Cause.GPU_STUCK and not waits.stuck[culprits].all():
                 singular, plural, advice = _NOT_STARTED_WORDS if waits.not_started.any() else _SPINNING_WORDS
-            advice = advice.format(rank=numbers[0], nodes=wording.listing(nodes))
-            who = wording.ranks_on(numbers, nodes)
-            summary += f": r{who[1:]} {wording.verb(numbers, singular, plural)}, and {waits_in}"
+            advice = advice.format(rank=numbers[0], nodes=listing(nodes))
+            who = ranks_on(numbers, nodes)
+            summary += f": r{who[1:]} {verb(numbers, singular, plural)}, and {waits_in}"
         else:
             summary += f", and no measured rank stands out: {waits_in}"
             advice = _how_to_find(view, waits)
@@ -204,7 +204,7 @@ class HangDetector:
                 "waiting_ranks": waiting,
                 "group": group,
                 "seq": waits.seq if waits.seq >= 0 else None,
-                "ranks_without_record": wording.listing(missing) or None,
+                "ranks_without_record": listing(missing) or None,
             },
             advice=(advice,),
         )

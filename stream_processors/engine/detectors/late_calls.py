@@ -10,9 +10,10 @@ import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration, percent, ranks_on, verb
 from rankwatch.anomalies import Kind
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine import causes, pairing, wording
+from stream_processors.engine import causes, pairing
 from stream_processors.engine.arrays import distinct, median, typical, without
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.comparison import LEAST_STEPS, compare
@@ -157,11 +158,11 @@ def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pa
     roster = view.windows.roster
     numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
     explanation = causes.explain(view.windows, ranks, others, late_s / change.after_s)
-    their = wording.verb(numbers, "its", "their")
+    their = verb(numbers, "its", "their")
     if view.windows.replays_graphs:
-        what = f"{wording.verb(numbers, 'launches', 'launch')} {their} graphs"
+        what = f"{verb(numbers, 'launches', 'launch')} {their} graphs"
     else:
-        what = f"{wording.verb(numbers, 'queues', 'queue')} some of {their} calls"
+        what = f"{verb(numbers, 'queues', 'queue')} some of {their} calls"
     return Finding(
         subject=nodes[0],
         kind=Kind.STRAGGLER,
@@ -171,9 +172,9 @@ def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pa
         nodes=nodes,
         victims=roster.numbers(others),
         summary=(
-            f"{wording.ranks_on(numbers, nodes)} {what} {wording.duration(late_s)} later than before in each "
-            f"{wording.duration(change.after_s)} step; the job runs "
-            f"{wording.percent(change.after_s / change.before_s - 1)} slower."
+            f"{ranks_on(numbers, nodes)} {what} {duration(late_s)} later than before in each "
+            f"{duration(change.after_s)} step; the job runs "
+            f"{percent(change.after_s / change.before_s - 1)} slower."
         ),
         cost=1 - change.before_s / change.after_s,
         evidence={

@@ -6,9 +6,9 @@ import msgspec
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, Array, Columns
+from rankwatch._internal.formatting import duration, ranks_on, size, verb
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine import wording
 from stream_processors.engine.arrays import widen
 from stream_processors.engine.checkpoints import Saved, no_values
 from stream_processors.engine.detector import Finding, Verdict, View
@@ -278,16 +278,12 @@ class MemoryDetector:
             if rate[rank] >= 2e4
             else ("an hour", 3600)
         )
-        summary = f"{wording.ranks_on(numbers, nodes)} {wording.verb(numbers, 'gains', 'gain up to')} "
-        summary += f"{wording.size(rate[rank] * factor)} of {pool.words} {unit}"
+        summary = f"{ranks_on(numbers, nodes)} {verb(numbers, 'gains', 'gain up to')} "
+        summary += f"{size(rate[rank] * factor)} of {pool.words} {unit}"
         summary += {Cause.LEAK: " in live tensors", Cause.FRAGMENTATION: " that no tensor uses"}.get(
             cause, ""
         )
-        summary += (
-            f"; it will run out in about {wording.duration(max(seconds, 1))}."
-            if np.isfinite(seconds)
-            else "."
-        )
+        summary += f"; it will run out in about {duration(max(seconds, 1))}." if np.isfinite(seconds) else "."
         advice: tuple[str, ...] = _ADVICE.get(cause, (pool.advice,))
         if seconds <= thresholds.critical_oom_s:
             severity = Severity.CRITICAL

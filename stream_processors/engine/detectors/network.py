@@ -4,10 +4,10 @@ import msgspec
 import numpy as np
 
 from rankwatch._columns import MEASURE_NAMES, Array
+from rankwatch._internal.formatting import listing, percent, verb
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine import wording
 from stream_processors.engine.arrays import distinct, median, typical, widen
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
@@ -199,17 +199,16 @@ def _describe(
     narrowed = len(ranks) < len(affected)
     if counter:
         advice = (
-            f"{wording.listing(nodes)}: {rate:,.1f} {what} a second. Check the link, its cable and "
-            "the switch port."
+            f"{listing(nodes)}: {rate:,.1f} {what} a second. Check the link, its cable and the switch port."
         )
     elif narrowed:
-        advice = f"The slow groups all pass through {wording.listing(nodes)}: check the links there."
+        advice = f"The slow groups all pass through {listing(nodes)}: check the links there."
     else:
         advice = (
             "Nothing singles out a node: look for congestion from other jobs, and at the switches "
             "between them."
         )
-    where = f" through {wording.listing(nodes)}" if narrowed else ""
+    where = f" through {listing(nodes)}" if narrowed else ""
     return Finding(
         subject=_SUBJECT,
         kind=Kind.NETWORK_FAULT,
@@ -220,8 +219,8 @@ def _describe(
         victims=roster.numbers(np.setdiff1d(affected, ranks) if narrowed else affected),
         summary=(
             f"Transfers{where} take {ratio:,.1f} times as long as before in "
-            f"{wording.verb(groups, 'group', 'groups')} "
-            f"{wording.listing(groups)}; the job runs {wording.percent(cost / (1 - cost))} slower."
+            f"{verb(groups, 'group', 'groups')} "
+            f"{listing(groups)}; the job runs {percent(cost / (1 - cost))} slower."
         ),
         cost=cost,
         evidence=evidence,

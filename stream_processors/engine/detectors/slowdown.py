@@ -6,9 +6,10 @@ from dataclasses import replace
 import msgspec
 import numpy as np
 
+from rankwatch._internal.formatting import duration, listing, percent, ranks_on, verb
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine import causes, leads, wording
+from stream_processors.engine import causes, leads
 from stream_processors.engine.arrays import MAD_TO_SIGMA, typical
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
@@ -92,8 +93,8 @@ class SlowdownDetector:
                 explanation,
                 advice=(*explanation.advice, _how_to_look(view.windows, view.pace.usual_s, view.job)),
             )
-        rise = f"{wording.percent(step / usual - 1)} slower: a step takes {wording.duration(step)}"
-        rise += f", up from {wording.duration(usual)}."
+        rise = f"{percent(step / usual - 1)} slower: a step takes {duration(step)}"
+        rise += f", up from {duration(usual)}."
         finding = Finding(
             subject=_SUBJECT,
             kind=Kind.SLOWDOWN,
@@ -112,7 +113,7 @@ class SlowdownDetector:
         peers = roles.peers(throttled) if len(roles.role) == len(roster) else others
         explanation = causes.explain(view.windows, throttled, peers, 0)
         numbers, nodes = roster.numbers(throttled), roster.node_names(throttled)
-        has = wording.verb(numbers, "has a throttled GPU", "have throttled GPUs")
+        has = verb(numbers, "has a throttled GPU", "have throttled GPUs")
         finding = msgspec.structs.replace(
             finding,
             kind=Kind.STRAGGLER,
@@ -120,7 +121,7 @@ class SlowdownDetector:
             ranks=numbers,
             nodes=nodes,
             victims=roster.numbers(others),
-            summary=f"{wording.ranks_on(numbers, nodes)} {has}, and the job runs {rise}",
+            summary=f"{ranks_on(numbers, nodes)} {has}, and the job runs {rise}",
             evidence={**finding.evidence, **explanation.evidence},
             advice=explanation.advice,
         )
@@ -162,7 +163,7 @@ def small_rise_warning(windows: Windows, usual_s: float, job: str) -> list[str]:
     if not rise > 0:
         return []
     how = _how_to_look(windows, usual_s, job)
-    return [f"Steps have become {wording.percent(rise)} longer, and nothing seen explains it. {how}"]
+    return [f"Steps have become {percent(rise)} longer, and nothing seen explains it. {how}"]
 
 
 def _how_to_look(windows: Windows, usual_s: float, job: str) -> str:
@@ -173,8 +174,8 @@ def _how_to_look(windows: Windows, usual_s: float, job: str) -> str:
     if device and len(device.window) >= BASELINE_STEPS and device.window.step_time(BASELINE_STEPS) >= halfway:
         if untimed := windows.roster.numbers(windows.untimed_ranks()):
             return (
-                f"Device times are missing for {wording.verb(untimed, 'rank', 'ranks')} "
-                f"{wording.listing(untimed)}, and no other rank stands out. Look at those GPUs first: "
+                f"Device times are missing for {verb(untimed, 'rank', 'ranks')} "
+                f"{listing(untimed)}, and no other rank stands out. Look at those GPUs first: "
                 "the job's warnings give any reason that their agents have."
             )
         return "Device times of these slower steps show no rank that stands out."

@@ -4,8 +4,9 @@ import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import percent, ranks_on, verb
 from rankwatch.anomalies import Cause, Kind
-from stream_processors.engine import causes, wording
+from stream_processors.engine import causes
 from stream_processors.engine.arrays import mean, median, typical
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.comparison import LEAST_STEPS, compare
@@ -125,22 +126,20 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
     cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
     cost = float(np.fmin(cost, np.maximum(view.pace.rise(windows.steps.window, len(own), since), 0) / step))
     numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
-    slower = f"the job runs {wording.percent(cost / (1 - cost))} slower."
-    who = wording.ranks_on(numbers, nodes)
+    slower = f"the job runs {percent(cost / (1 - cost))} slower."
+    who = ranks_on(numbers, nodes)
     evidence = {"excess_ratio": excess_ratio, "excess_s": excess, "step_time_s": step, "steps": len(own)}
     explanation = causes.explain(windows, ranks, others, excess / step)
     if machine or explanation.cause in (Cause.GPU_THERMAL, Cause.GPU_CLOCKS):
         kind, cause = Kind.STRAGGLER, explanation.cause
-        works = wording.verb(numbers, "works", "work")
-        summary = (
-            f"{who} {works} {wording.percent(excess_ratio)} longer per step than the other stages; {slower}"
-        )
+        works = verb(numbers, "works", "work")
+        summary = f"{who} {works} {percent(excess_ratio)} longer per step than the other stages; {slower}"
         advice = explanation.advice or causes.unexplained_advice(numbers, nodes)
         evidence.update(explanation.evidence)
     else:
         kind, cause = Kind.IMBALANCE, Cause.PIPELINE_STAGE
         summary = (
-            f"Pipeline stage {stage + 1} of {len(stages)} (r{who[1:]}) works {wording.percent(excess_ratio)} "
+            f"Pipeline stage {stage + 1} of {len(stages)} (r{who[1:]}) works {percent(excess_ratio)} "
             f"longer per step than the other stages; {slower}"
         )
         advice = (

@@ -4,9 +4,10 @@ import msgspec
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration, percent, ranks_on, verb
 from rankwatch.anomalies import Kind
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine import blame, causes, wording
+from stream_processors.engine import blame, causes
 from stream_processors.engine.arrays import distinct, median, or_zero, widen, without
 from stream_processors.engine.checkpoints import Saved, no_values
 from stream_processors.engine.comparison import LEAST_STEPS, Comparison, compare
@@ -152,21 +153,19 @@ class StragglerDetector:
         peers = without(roles.peers(ranks), view.suspects)
         explanation = causes.explain(windows, ranks, peers, figures.excess / figures.step)
         numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
-        who, their = wording.ranks_on(numbers, nodes), wording.verb(numbers, "its", "their")
+        who, their = ranks_on(numbers, nodes), verb(numbers, "its", "their")
         excess_ratio = figures.excess / max(figures.reference, 1e-9)
         slowdown = figures.delay / (figures.step - figures.delay)
 
         enqueued = windows.steps.timing == Timing.TIMING_ENQUEUE
         if enqueued:
-            queues = wording.verb(numbers, "queues", "queue")
-            summary = (
-                f"{who} {queues} {their} collectives {wording.duration(figures.excess)} after {their} peers"
-            )
-            summary += f" in each {wording.duration(figures.step)} step"
+            queues = verb(numbers, "queues", "queue")
+            summary = f"{who} {queues} {their} collectives {duration(figures.excess)} after {their} peers"
+            summary += f" in each {duration(figures.step)} step"
         else:
-            works = wording.verb(numbers, "works", "work")
-            summary = f"{who} {works} {wording.percent(excess_ratio)} longer per step than {their} peers"
-        slower = f"{'up to ' * figures.at_most}{wording.percent(slowdown)} slower"
+            works = verb(numbers, "works", "work")
+            summary = f"{who} {works} {percent(excess_ratio)} longer per step than {their} peers"
+        slower = f"{'up to ' * figures.at_most}{percent(slowdown)} slower"
         summary += f"; the job runs {slower}." if np.isfinite(slowdown) else "."
         downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
         return Finding(

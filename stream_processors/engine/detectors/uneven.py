@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.formatting import percent
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine import wording
 from stream_processors.engine.arrays import mean, median, typical
 from stream_processors.engine.checkpoints import Saved
 from stream_processors.engine.detector import Finding, Verdict, View
@@ -88,7 +88,7 @@ class UnevenDetector:
             cause=Cause.PYTHON_GC if collecting else Cause.UNKNOWN,
             started=self.state.since,
             summary=(
-                f"A different rank holds up each step; waiting for it takes {wording.percent(cost)} "
+                f"A different rank holds up each step; waiting for it takes {percent(cost)} "
                 "of the job's time."
             ),
             cost=cost,

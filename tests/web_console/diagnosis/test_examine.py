@@ -225,7 +225,7 @@ def test_a_slow_leak_in_a_lone_worker_is_told_from_a_request_in_flight(tmp_path)
     worker = censuses(remember=range(0, 8 << 10, 1 << 10), infer=[0, 9**7, 0, 0, 9**7, 0, 9**7, 9**7])
     diagnosis = leak(tmp_path, {1: worker}, 1000)
     assert diagnosis.summary == (
-        "Rank 1 never frees what remember (serve.py:8) allocates: 1 KiB of host memory a second."
+        "Rank 1 never frees what remember (serve.py:8) allocates: 1.02 kB of host memory a second."
     )
     assert (diagnosis.location.file, diagnosis.peers) == ("serve.py", [])
 
@@ -250,7 +250,7 @@ def test_a_leak_is_judged_by_the_step_in_a_job_that_the_capture_slows(tmp_path):
     diagnosis = examined(tmp_path, {1: rank}, evidence, kind="memory_growth", pool="host")
     assert (
         diagnosis.summary
-        == "Rank 1 never frees what keep (serve.py:8) allocates: 64 KiB of host memory a step."
+        == "Rank 1 never frees what keep (serve.py:8) allocates: 65.5 kB of host memory a step."
     )
 
 
@@ -275,5 +275,5 @@ def test_fragmentation_gets_the_allocators_advice(tmp_path):
     save_snapshot(snapshot := tmp_path / "snapshot", [segment(0, (10, "keep"), (500, None), (10, "keep"))])
     files = {1: {"memory.gpu.pickle": snapshot.read_bytes()}}
     diagnosis = examined(tmp_path, files, kind="memory_growth", pool="gpu", cause="fragmentation")
-    assert "500 MiB of the 520 MiB" in diagnosis.summary
+    assert "524 MB of the 545 MB" in diagnosis.summary
     assert "expandable_segments" in diagnosis.advice[0]

@@ -1,8 +1,12 @@
-"""Numbers and lists as a tired person reads them."""
+"""Numbers and lists in text for people.
+
+Measured bytes are always in decimal units (MB, GB). Verdicts have about two digits, and profiles three.
+"""
 
 from collections.abc import Sequence
 
 _LISTED = 6
+_BYTE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
 def listing(items: Sequence[object]) -> str:
@@ -31,31 +35,53 @@ def verb(subjects: Sequence[object], singular: str, plural: str) -> str:
     return singular if len(subjects) == 1 else plural
 
 
-def count(number: int, noun: str) -> str:
+def counted(number: int, noun: str) -> str:
     """Return "1 rank" or "1,024 ranks"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def percent(ratio: float) -> str:
     """Return "24%", with a decimal only below 1%."""
-    return f"{ratio:,.0%}" if ratio >= 0.01 else f"{max(ratio, 0):.1%}"
+    return f"{ratio:.1%}" if 0 < ratio < 0.01 else f"{max(ratio, 0):,.0%}"
 
 
 def duration(seconds: float) -> str:
     """Return a length of time in the largest unit that keeps it above about one."""
     for unit, size, least in (("days", 86400, 2), ("h", 3600, 2), ("min", 60, 2), ("s", 1, 1)):
         if seconds >= least * size:
-            return f"{_short(seconds / size)} {unit}"
-    return f"{_short(seconds * 1000)} ms"
+            return f"{_two_digits(seconds / size)} {unit}"
+    return f"{_two_digits(seconds * 1000)} ms"
 
 
-def size(number: float) -> str:
-    """Return a number of bytes in decimal units."""
-    for unit, factor in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6)):
-        if number >= factor:
-            return f"{_short(number / factor)} {unit}"
-    return f"{_short(number / 1e3)} kB"
+def duration_us(microseconds: float) -> str:
+    """Return a time from a profile, with three digits."""
+    unit, factor = _unit_for(microseconds, (("s", 1e6), ("ms", 1e3), ("µs", 1)))
+    return f"{_three_digits(microseconds / factor)} {unit}"
 
 
-def _short(value: float) -> str:
+def size(count_bytes: float) -> str:
+    """Return a number of bytes for a verdict."""
+    unit, factor = _unit_for(count_bytes, _BYTE_UNITS)
+    return f"{_two_digits(count_bytes / factor)} {unit}"
+
+
+def precise_size(count_bytes: float) -> str:
+    """Return a number of bytes from a profile, with three digits."""
+    unit, factor = _unit_for(count_bytes, _BYTE_UNITS)
+    return (
+        f"{_three_digits(count_bytes / factor)} {unit}"
+        if abs(count_bytes) >= factor
+        else f"{count_bytes:.0f} B"
+    )
+
+
+def _unit_for(value: float, units: Sequence[tuple[str, float]]) -> tuple[str, float]:
+    return next((each for each in units if abs(value) >= each[1]), units[-1])
+
+
+def _two_digits(value: float) -> str:
     return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
+
+
+def _three_digits(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
