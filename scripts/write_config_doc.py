@@ -1,4 +1,4 @@
-"""Write docs/configuration.md from the real commands: `python -m scripts.write_config_doc`."""
+"""Write docs/reference/configuration.md from the real commands: `python -m scripts.write_config_doc`."""
 
 import enum
 import typing
@@ -12,7 +12,7 @@ from typer.core import TyperGroup, TyperOption
 from rankwatch_cli import main
 from rankwatch_cli.options import DEFAULT_DATA_DIR
 
-PAGE = Path(__file__).parent.parent / "docs/configuration.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/configuration.md"
 
 _INTRODUCTION = """\
 <!-- Generated from the commands by `python -m scripts.write_config_doc`. -->
@@ -33,8 +33,8 @@ spool-mb = 512
 ```
 
 *The data folder* is `/var/lib/rankwatch` for root and `~/.local/state/rankwatch` for others, or `rankwatch`
-under `XDG_STATE_HOME` if that is set. [Secrets](security.md#secrets) come from files or variables, and the
-detectors' [thresholds](thresholds.md) have a file of their own.
+under `XDG_STATE_HOME` if that is set. [Secrets](../how-to/secure-a-fleet.md#secrets) come from
+files or variables, and the detectors' [thresholds](thresholds.md) have a file of their own.
 """
 
 

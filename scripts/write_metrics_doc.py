@@ -1,4 +1,4 @@
-"""Write docs/metrics.md from the catalogue: `python -m scripts.write_metrics_doc`."""
+"""Write docs/reference/metrics.md from the catalogue: `python -m scripts.write_metrics_doc`."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -6,14 +6,14 @@ from pathlib import Path
 from rankwatch._metrics import CATALOGUE, MEASUREMENTS
 from sinks.sink import MAX_CULPRIT_SERIES, STALE_AFTER_S
 
-PAGE = Path(__file__).parent.parent / "docs/metrics.md"
+PAGE = Path(__file__).parent.parent / "docs/reference/metrics.md"
 
 _INTRODUCTION = f"""\
 <!-- Generated from rankwatch/_metrics/ by `python -m scripts.write_metrics_doc`. -->
 # Metrics
 
 A *figure* is `own_time_s` or `wait_time_s` per step, or any `Measure` of
-[measures.proto](../proto/rankwatch/v1/measures.proto) in lower case without its prefix, such as
+[measures.proto](../../proto/rankwatch/v1/measures.proto) in lower case without its prefix, such as
 `gpu_memory_bytes`. A figure that could not be read is absent, never zero. An anomaly has series for its
 first {MAX_CULPRIT_SERIES} culprits.
 
@@ -21,8 +21,8 @@ first {MAX_CULPRIT_SERIES} culprits.
 
 Every service serves these at `/metrics`, beside the usual `process_*` metrics. A job's name is in
 `workload`, since Prometheus takes `job` for itself. A job's series go when it ends, and figures go when
-they are {STALE_AFTER_S:g} s old. Ranks and devices with figures here are [capped](guarantees.md#bounds);
-InfluxDB has them all.
+they are {STALE_AFTER_S:g} s old. Ranks and devices with figures here are
+[capped](../concepts/guarantees.md#bounds); InfluxDB has them all.
 
 ```promql
 rankwatch_anomaly_open{{kind="straggler"}}

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
-MANUAL = sorted((ROOT / "docs").glob("*.md"))
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 
 
 def prose(page):
@@ -39,7 +39,7 @@ def broken(page):
     ]
 
 
-@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
     assert broken(page) == []
 

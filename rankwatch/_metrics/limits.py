@@ -6,5 +6,5 @@ GATEWAY_LIMITED = metric(
     "The gateway, from `gateway` and `up`",
     "gateway_limited_total",
     "limit",
-    "Batches that were rejected, and streams that were ended, for going past a [limit](scale.md#limits).",
+    "Batches that were rejected, and streams that were ended, for going past a [limit](limits.md).",
 )

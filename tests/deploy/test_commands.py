@@ -198,7 +198,7 @@ def test_the_agent_has_the_same_explained_capabilities_everywhere(compose, tmp_p
     assert unit("rankwatch-agent.service")["CapabilityBoundingSet"].split() == [
         f"CAP_{name}" for name in added
     ]
-    page = (DEPLOY.parent / "docs/deployment.md").read_text()
+    page = (DEPLOY.parent / "docs/how-to/deploy-a-fleet.md").read_text()
     assert all(f"`{name}`" in page for name in added)
 
 

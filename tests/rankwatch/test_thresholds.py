@@ -50,7 +50,7 @@ def test_a_mistake_is_named(tmp_path, text, message):
 
 
 def test_the_manual_lists_every_setting_as_the_code_has_it():
-    page = (Path(__file__).parents[2] / "docs/thresholds.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/thresholds.md").read_text()
     rows = [
         f"| `{f.name}` | {f.default:,.10g} | {f.metadata['why']} |" for f in fields(Thresholds) if f.metadata
     ]
