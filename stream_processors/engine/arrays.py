@@ -68,6 +68,13 @@ def mean(values: Array, axis: int = 0) -> Array:
     return np.where(count > 0, np.where(known, values, 0).sum(axis) / np.maximum(count, 1), np.nan)
 
 
+def mean_of_others(values: Array, group: Array, alone: float = np.nan) -> Array:
+    """Return for each value the mean of the other values in its group, or `alone` if there are none."""
+    others = np.bincount(group).take(group) - 1
+    total = np.bincount(group, values).take(group) - values
+    return np.where(others > 0, total / np.maximum(others, 1), alone)
+
+
 def or_zero(values: Array) -> Array:
     """Return the values with zero in place of NaN."""
     return np.where(values == values, values, 0)
@@ -114,6 +121,16 @@ def order_by(*keys: Array) -> Array:
         span *= width
     packed.sort()
     return np.asarray(packed & (places - 1))
+
+
+def order_in_time(lane: Array, start: Array) -> tuple[Array, Array]:
+    """Return the order by lane and then by start, and which rows share their lane with the next row."""
+    order = order_by(lane)
+    same = np.diff(lane.take(order)) == 0
+    # The rows of a lane mostly arrive in the order of their starts, which saves the slow sort.
+    if np.count_nonzero(same & (np.diff(start.take(order)) < 0)):
+        order = np.lexsort((start, lane))
+    return order, same
 
 
 def place_among(bounds: Array, values: Array) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Op
-from stream_processors.engine.arrays import runs, select
+from stream_processors.engine.arrays import mean_of_others, runs, select
 from stream_processors.engine.frame import POINT_TO_POINT, SHOWS_LATENESS, collective_key
 from stream_processors.engine.overlap import BLOCKING, GRADIENTS, PREFETCH, Overlap
 from stream_processors.engine.roster import Seats
@@ -92,7 +92,7 @@ def rank_figures(
         _, group = np.unique(
             (run["step"] * len(seats.channels) + channel) << 8 | run["op"], return_inverse=True
         )
-        np.maximum.at(figures["late"], run["cell"], _mean_of_others(delay, group) - delay)
+        np.maximum.at(figures["late"], run["cell"], mean_of_others(delay, group, 0) - delay)
         least, most = _extremes(total, group)
         # In a group that spans a pipeline, the last stages always wait for the first.
         one_role = np.equal(*_extremes(role[seats.rank[run["seat"]]], group))
@@ -116,13 +116,7 @@ def _handed_down(operations: Columns, cell: Array, cells: int, run_cell: Array, 
         return np.zeros(len(run_cell))
     waited = np.bincount(cell[messages], operations["duration"][messages], cells)[run_cell]
     receives = np.bincount(cell[operations["op"] == Op.OP_RECV], minlength=cells)[run_cell]
-    return np.asarray((waited - _mean_of_others(waited, group)) / np.maximum(receives, 1))
-
-
-def _mean_of_others(values: Array, group: Array) -> Array:
-    """Return for each value the mean of the others in its group, or 0 if there are none."""
-    others = np.maximum(np.bincount(group)[group] - 1, 1)
-    return np.asarray((np.bincount(group, values)[group] - values) / others)
+    return np.asarray((waited - mean_of_others(waited, group, 0)) / np.maximum(receives, 1))
 
 
 def _extremes(values: Array, group: Array) -> tuple[Array, Array]:

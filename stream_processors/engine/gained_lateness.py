@@ -7,7 +7,7 @@ A host that sleeps at the start of a step is then late for a few calls only, whi
 import numpy as np
 
 from rankwatch._columns import Array, Columns
-from stream_processors.engine.arrays import order_by
+from stream_processors.engine.arrays import mean_of_others, order_by, order_in_time
 from stream_processors.engine.frame import POINT_TO_POINT
 from stream_processors.engine.matching import Collectives
 from stream_processors.engine.step_window import WINDOW_STEPS, StepWindow
@@ -33,11 +33,7 @@ def gained_lateness(
     if not matched or len(role) != shape[1]:
         return gained
     rank, start, row, collective = operations["rank"], operations["start"], matched.row, matched.collective
-    order = order_by(rank)
-    same = np.diff(rank.take(order)) == 0
-    # Mostly they have come in the order of their starts.
-    if np.count_nonzero(same & (np.diff(start.take(order)) < 0)):
-        order = np.lexsort((start, rank))
+    order, same = order_in_time(rank, start)
     following = np.full(len(start), np.nan)
     following[order[:-1]] = np.where(same, start.take(order[1:]), np.nan)
 
@@ -90,6 +86,4 @@ def _may_await_message(operations: Columns, order: Array, role: Array) -> Array:
 
 def _after_others(times: Array, group: Array) -> Array:
     """Return how long after the mean of the others in its group each time is."""
-    others = np.bincount(group).take(group) - 1.0
-    others[others == 0] = np.nan
-    return np.asarray(times - (np.bincount(group, times).take(group) - times) / others)
+    return np.asarray(times - mean_of_others(times, group))

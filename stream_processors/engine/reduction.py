@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine.arrays import clip, order_by, runs, select
+from stream_processors.engine.arrays import clip, order_in_time, runs, select
 from stream_processors.engine.frame import SHOWS_LATENESS
 from stream_processors.engine.matching import Collectives
 from stream_processors.engine.roster import Roster
@@ -20,15 +20,9 @@ def overlapping_channels(operations: Columns, channels: int) -> Array:
     """Tell for each channel whether ranks keep working while its collectives run."""
     rows = SHOWS_LATENESS.take(operations["op"]).nonzero()[0]
     rank, group = operations["rank"].take(rows), operations["group"].take(rows)
-    order = order_by(group, rank)
-    place = (rank << 32 | group).take(order)
-    rows, same = rows.take(order), place[1:] == place[:-1]
-    start = operations["start"].take(rows)
-    # Mostly they have come in the order of their starts.
-    if np.count_nonzero(same & (start[1:] < start[:-1])):
-        order = np.lexsort((start, place))
-        rows, start = rows.take(order), start.take(order)
-    end, channel = operations["end"].take(rows), operations["channel"].take(rows)
+    order, same = order_in_time(rank * (group.max(initial=0) + 1) + group, operations["start"].take(rows))
+    rows = rows.take(order)
+    start, end, channel = (operations[name].take(rows) for name in ("start", "end", "channel"))
     # By a real margin, not by the rounding of a table.
     early = same & (start[1:] < end[:-1] - 0.1 * (end - start)[:-1] - 1e-5)
     overlaps = np.bincount(channel[:-1][early], minlength=channels)
