@@ -5,6 +5,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
+from rankwatch._internal.model.kinds import Kind
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.anomaly_pb2 import Anomaly
 
@@ -22,18 +23,6 @@ __all__ = [
 ]
 
 FORMAT_VERSION = 1
-
-
-class Kind(StrEnum):
-    """What is wrong."""
-
-    STRAGGLER = "straggler"
-    IMBALANCE = "imbalance"
-    SLOWDOWN = "slowdown"
-    HANG = "hang"
-    MEMORY_GROWTH = "memory_growth"
-    GPU_FAULT = "gpu_fault"
-    NETWORK_FAULT = "network_fault"
 
 
 class Cause(StrEnum):

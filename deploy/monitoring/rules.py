@@ -1,5 +1,6 @@
 """Recording and alert rules. `critical` pages, `warning` is a ticket, and `info` tells nobody."""
 
+import re
 from typing import Any
 
 from deploy.monitoring import CONSOLE_URL, RUNBOOK_URL
@@ -46,9 +47,10 @@ def _held(record: str, selector: str) -> str:
     return f"last_over_time(rankwatch:{record}:audible{{{selector}}}[{_HOLD}])"
 
 
-def _culprits(kind: str, key: str) -> str:
+def _culprits(kinds: str, key: str) -> str:
     """Return a template that names an alert's present culprits."""
-    series = f"max by (rank, node, cause) (rankwatch_anomaly_open{{kind='{kind}', {key}=%q}})"
+    quoted = kinds.replace('"', "'")
+    series = f"max by (rank, node, cause) (rankwatch_anomaly_open{{{quoted}, {key}=%q}})"
     return (
         f'{{{{ range $i, $each := printf "{series}" $labels.{key} | query | sortByLabel "rank" }}}}'
         f"{{{{ if lt $i {_SHOWN_CULPRITS} }}}}"
@@ -60,15 +62,16 @@ def _culprits(kind: str, key: str) -> str:
 
 
 def _anomaly(
-    kind: str,
+    kinds: str,
     summary: str,
     *,
     ticket: str,
+    severity: str = "warning",
     page: str = "",
     key: str = "id",
     explained_by: str = "",
 ) -> list[Rule]:
-    """Return the alerts of one kind. Anomalies that share the `key` label are one incident."""
+    """Return the alerts for a matcher of kinds. Anomalies that share the `key` label are one incident."""
     record, labels, link = {
         "id": ("anomaly", f"{_JOB}, id, kind", _TO_ANOMALY),
         "job_id": ("anomaly", f"{_JOB}, kind", _TO_JOB),
@@ -76,21 +79,20 @@ def _anomaly(
     }[key]
 
     def heard(severities: str) -> str:
-        held = _held(record, f'kind="{kind}", severity=~"{severities}"')
+        held = _held(record, f'{kinds}, severity=~"{severities}"')
         return f"max by ({labels}) ({held}) == 1"
 
     if page:
         unless = f" unless on (job_id) {explained_by}" if explained_by else ""
-        paged = _held(record, f'kind="{kind}", severity="critical"')
+        paged = _held(record, f'{kinds}, severity="critical"')
         alerts = [
             _alert(page, "critical", heard("critical") + unless, summary, link),
             _alert(ticket, "warning", f"{heard('warning')} unless on ({key}) {paged}", summary, link),
         ]
     else:
-        severity = "info" if kind == "imbalance" else "warning"
         alerts = [_alert(ticket, severity, heard("warning|critical"), summary, link)]
     for alert in alerts:
-        alert["annotations"]["description"] = _culprits(kind, key)
+        alert["annotations"]["description"] = _culprits(kinds, key)
     return alerts
 
 
@@ -99,14 +101,14 @@ _ANOMALIES = [
     # A faulty GPU has an anomaly for each job on it, and may have one for its node.
     _audible("gpu_fault", "node, kind", 'kind="gpu_fault", '),
     *_anomaly(
-        "hang",
+        'kind="hang"',
         "{{ $labels.workload }} has stopped making progress.",
         page="Hang",
         ticket="Stall",
         explained_by=_held("anomaly", 'kind="gpu_fault", severity="critical"') + " == 1",
     ),
     *_anomaly(
-        "gpu_fault",
+        'kind="gpu_fault"',
         "A GPU of {{ $labels.node }} reports a fault.",
         page="GpuFault",
         ticket="GpuErrors",
@@ -114,7 +116,7 @@ _ANOMALIES = [
     ),
     # One leak can grow in several pools, as in the host's memory and the cgroup's.
     *_anomaly(
-        "memory_growth",
+        'kind="memory_growth"',
         "The memory of {{ $labels.workload }} keeps growing"
         '{{ with printf "min(rankwatch_anomaly_time_to_oom_s{job_id=%q})" $labels.job_id | query }}'
         ", and runs out in {{ . | first | value | humanizeDuration }}{{ end }}.",
@@ -123,17 +125,29 @@ _ANOMALIES = [
         key="job_id",
     ),
     *_anomaly(
-        "straggler",
+        'kind="straggler"',
         "A straggler holds back {{ $labels.workload }}"
         '{{ with printf "max(rankwatch_anomaly_job_slowdown_ratio{id=%q})" $labels.id | query }}'
         ", which runs {{ . | first | value | humanizePercentage }} slower{{ end }}.",
         page="CostlyStraggler",
         ticket="Straggler",
     ),
-    *_anomaly("slowdown", "All of {{ $labels.workload }} is slower than it was.", ticket="Slowdown"),
-    *_anomaly("network_fault", "The transfers of {{ $labels.workload }} have slowed.", ticket="NetworkFault"),
-    *_anomaly("imbalance", "The work of {{ $labels.workload }} is uneven.", ticket="Imbalance"),
+    *_anomaly('kind="slowdown"', "All of {{ $labels.workload }} is slower than it was.", ticket="Slowdown"),
+    *_anomaly(
+        'kind="network_fault"', "The transfers of {{ $labels.workload }} have slowed.", ticket="NetworkFault"
+    ),
+    *_anomaly(
+        'kind="imbalance"',
+        "The work of {{ $labels.workload }} is uneven.",
+        ticket="Imbalance",
+        severity="info",
+    ),
 ]
+# A new kind alerts without a rule of its own, also while the rules are older than the processors.
+_COVERED = "|".join(dict.fromkeys(re.findall(r'kind="(\w+)"', " ".join(rule["expr"] for rule in _ANOMALIES))))
+_ANOMALIES += _anomaly(
+    f'kind!~"{_COVERED}"', "{{ $labels.workload }} has an anomaly: {{ $labels.kind }}.", ticket="OtherAnomaly"
+)
 
 _FLEET = [
     _record("job_gpu_utilization:ratio", "avg by (workload, job_id) (rankwatch_rank_gpu_utilization_ratio)"),

@@ -6,13 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
+from rankwatch._internal.model.device_timing import VERDICT_S
 from rankwatch.anomalies import State, to_dict
 from rankwatch_cli.api_options import ApiOptions, connect
 from rankwatch_cli.options import Json
 from rankwatch_cli.terminal import new_console, plain, print_anomaly, print_json
-
-# The last times take this long to become a verdict.
-_VERDICT_S = 8.0
 
 
 def command(
@@ -36,7 +34,7 @@ def command(
             _print_outcome(outcome)
         if outcome["ranks_timed"]:
             left_s = (datetime.fromisoformat(outcome["ends_at"]) - datetime.now(UTC)).total_seconds()
-            time.sleep(max(left_s, 0) + _VERDICT_S)
+            time.sleep(max(left_s, 0) + VERDICT_S)
         anomalies = list(api.anomalies(job=outcome["job_id"], state=State.OPEN))
         warnings = [warning for each in api.jobs(job=outcome["job_id"]) for warning in each.warnings]
     if as_json:

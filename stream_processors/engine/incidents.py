@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rankwatch import anomalies
+from rankwatch._internal.model.kinds import traits
 from rankwatch._thresholds import OFF, Thresholds
 from rankwatch.anomalies import Anomaly, Cause, Kind, Reason, Severity, State
 from rankwatch.v1.anomaly_pb2 import Diagnosis
@@ -156,7 +157,7 @@ class Incidents:
         if (
             not incident.open
             or list(finding.ranks) != list(published.ranks)
-            or finding.kind == Kind.GPU_FAULT
+            or traits(finding.kind).is_event
             or age >= (_LEAST_GAP_S if reworded else self._thresholds.update_every_s)
         ):
             yield self._publish(incident, context)
@@ -197,8 +198,7 @@ class Incidents:
             return Severity(thresholds.severity[finding.kind])
         if finding.severity or finding.cost is None:
             return finding.severity or Severity.WARNING
-        # Nobody can mend an uneven workload at night.
-        if finding.cost >= thresholds.critical_cost_ratio and finding.kind != Kind.IMBALANCE:
+        if finding.cost >= thresholds.critical_cost_ratio and traits(finding.kind).pages_when_costly:
             return Severity.CRITICAL
         return Severity.WARNING if finding.cost >= thresholds.warning_cost_ratio else Severity.INFO
 

@@ -6,9 +6,10 @@ from typing import Any
 import msgspec
 import numpy as np
 
+from rankwatch._internal.model.kinds import traits
 from rankwatch._limits import MAX_NODES_PER_JOB, check_limit
 from rankwatch._thresholds import Thresholds
-from rankwatch.anomalies import Anomaly, Kind, Reason
+from rankwatch.anomalies import Anomaly, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from stream_processors.engine import summaries
@@ -30,7 +31,6 @@ from stream_processors.engine.windows import Windows
 _ONE_RESTART_S = 60.0
 # Enough to fit the clocks again, and to find a period.
 _LEAST_REPLAY_S = 30.0
-_TIMED = (Kind.STRAGGLER, Kind.IMBALANCE, Kind.SLOWDOWN, Kind.NETWORK_FAULT, Kind.HANG)
 
 
 class _Life(Saved):
@@ -185,7 +185,7 @@ class JobJudge(Judge):
     def _annotate(self, record: Anomaly) -> None:
         roster = self.windows.roster
         record.labels.update({**self.job.labels, **roster.shared_labels(roster.indexes(record.ranks))})
-        if record.kind in _TIMED and self.windows.timing:
+        if traits(record.kind).uses_timing and self.windows.timing:
             # A verdict from a look keeps its timing when the look is over.
             if "timing" not in record.evidence.fields:
                 record.evidence["timing"] = self.windows.timing

@@ -1,19 +1,15 @@
 """Orders device times when a console with `--diagnose` would, from the engine's results alone."""
 
+from rankwatch._internal.model.device_timing import STEPS_BEFORE_FIRST_WINDOW, VERDICT_S, window_seconds
+from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind, State
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 
 # From a result's event time to the first rank that times its collectives: a batch, the order, the attach.
 _ORDER_S = 4.0
-# The console lists jobs every 5 s, and gives a job its first look after some steps.
+# The console lists jobs every 5 s.
 _LISTED_S = 2.5
-_STEPS_BEFORE_FIRST_LOOK = 12
-_LOOK_S = 30.0
-_LOOK_STEPS = 30
-# It then waits this long for the verdict.
-_VERDICT_S = 8.0
 _AGAIN_AFTER_S = 600.0
-_FOUND_BY_LOOKS = (Kind.STRAGGLER, Kind.NETWORK_FAULT)
 
 
 class Looks:
@@ -39,21 +35,21 @@ class Looks:
             self._found.discard(result.id)
         elif (result.kind, result.cause) == (Kind.SLOWDOWN, Cause.UNKNOWN):
             self._slowdowns.setdefault(result.id, False)
-        elif result.kind in _FOUND_BY_LOOKS and result.evidence["timing"] == "device_duration":
+        elif traits(result.kind).found_by_device_times and result.evidence["timing"] == "device_duration":
             self._found.add(result.id)
 
     def _order(self, job: JobSummary, now: float) -> None:
         if job.timing != "enqueue" or job.replays_graphs:
             return
-        if self.spans and now < self.spans[-1][1] + _VERDICT_S:
+        if self.spans and now < self.spans[-1][1] + VERDICT_S:
             return
         if not all(self._slowdowns.values()) or (self._found and now >= self.spans[-1][0] + _AGAIN_AFTER_S):
             begin = now + _ORDER_S
         elif job.slower_since_utc_ns not in (0, self._rise[0]) and now >= self._rise[1] + _AGAIN_AFTER_S:
             begin, self._rise = now + _ORDER_S + _LISTED_S, (job.slower_since_utc_ns, now)
-        elif not self.spans and job.steps >= _STEPS_BEFORE_FIRST_LOOK and job.state != "unmeasured":
+        elif not self.spans and job.steps >= STEPS_BEFORE_FIRST_WINDOW and job.state != "unmeasured":
             begin = now + _ORDER_S + _LISTED_S
         else:
             return
         self._slowdowns = dict.fromkeys(self._slowdowns, True)
-        self.spans.append((begin, begin + max(_LOOK_S, _LOOK_STEPS * job.step_time_s)))
+        self.spans.append((begin, begin + window_seconds(job.step_time_s)))

@@ -66,7 +66,7 @@ async def test_a_bad_request_says_why(fleet, nodes, body, cause):
 
 
 async def test_the_command_fails_if_no_rank_is_timed(fleet, nodes, capsys, monkeypatch):
-    monkeypatch.setattr(command, "_VERDICT_S", 0)
+    monkeypatch.setattr(command, "VERDICT_S", 0)
     arguments = ["device-timing", JOB, "--seconds", "1", "--http", fleet.url]
     assert await asyncio.to_thread(run, [*arguments, "--json"]) == 0
     printed = json.loads(capsys.readouterr().out)

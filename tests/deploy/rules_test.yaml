@@ -50,6 +50,7 @@ tests:
       - {series: 'rankwatch_anomaly_open{id="5", job_id="5", kind="slowdown", severity="critical", silenced="false"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="6", job_id="6", kind="network_fault", severity="critical", silenced="false"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="7", job_id="7", kind="imbalance", severity="critical", silenced="false"}', values: 1x5}
+      - {series: 'rankwatch_anomaly_open{id="8", job_id="8", kind="from_a_newer_release", severity="critical", silenced="false"}', values: 1x5}
     promql_expr_test:
       - expr: &firing count by (alertname, severity) (ALERTS{alertstate="firing"})
         eval_time: 1m
@@ -61,6 +62,7 @@ tests:
           - {labels: '{alertname="RankwatchSlowdown", severity="warning"}', value: 1}
           - {labels: '{alertname="RankwatchNetworkFault", severity="warning"}', value: 1}
           - {labels: '{alertname="RankwatchImbalance", severity="info"}', value: 1}
+          - {labels: '{alertname="RankwatchOtherAnomaly", severity="warning"}', value: 1}
 
   - name: warnings are tickets
     interval: 1m
@@ -107,6 +109,7 @@ tests:
       - {eval_time: 1m, alertname: RankwatchSlowdown}
       - {eval_time: 1m, alertname: RankwatchNetworkFault}
       - {eval_time: 1m, alertname: RankwatchImbalance}
+      - {eval_time: 1m, alertname: RankwatchOtherAnomaly}
 
   - name: a silence ends an alert at once, and recovery under the silence does not bring it back
     interval: 1m

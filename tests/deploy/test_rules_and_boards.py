@@ -49,8 +49,8 @@ def test_the_cases_have_each_alert_firing_and_quiet():
     assert {check["alertname"] for check in checks if "exp_alerts" not in check} == ALERTS.keys()
 
 
-def test_each_kind_has_an_alert_and_each_alert_a_runbook():
-    assert set(re.findall(r'kind="(\w+)"', " ".join(rule["expr"] for rule in ALERTS.values()))) == set(Kind)
+def test_the_rules_name_only_real_kinds_and_each_alert_has_a_runbook():
+    assert set(re.findall(r'kind="(\w+)"', " ".join(rule["expr"] for rule in ALERTS.values()))) <= set(Kind)
     sections = re.findall(r"^### (\w+)$", (DEPLOY.parent / "docs/runbooks.md").read_text(), re.MULTILINE)
     assert sorted(sections) == sorted(ALERTS)
     for name, rule in ALERTS.items():

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import math
 import secrets
 import time
 from collections import defaultdict
@@ -18,10 +17,6 @@ from web_console.captures.errors import BusyError, ConflictError
 from web_console.captures.log import ActionLog
 
 ACTION = "time_on_device"
-LONGEST_S = 3600
-# Enough steps to tell a rank that is a tenth slower from noise, and enough time for its verdict to last.
-_STEPS = 30
-_SHORTEST_S = 30
 # Attaching waits for a rank's main thread, and the probe then answers within a tick or two.
 _ANSWER_S = 25.0
 # Each holds an order in every gateway.
@@ -55,11 +50,6 @@ class _Waiting(NamedTuple):
     nodes: set[str]
     offers: dict[str, Offer]
     has_all: asyncio.Event
-
-
-def usual_seconds(job: JobSummary) -> int:
-    """Return for how long to time a job, given its pace."""
-    return min(max(math.ceil(_STEPS * job.step_time_s), _SHORTEST_S), LONGEST_S)
 
 
 class DeviceTiming:

@@ -6,10 +6,11 @@ from typing import Annotated
 import msgspec
 from fastapi import APIRouter, Request
 
+from rankwatch._internal.model.device_timing import LONGEST_S, window_seconds
 from sinks.history import History
 from web_console.access import caller_name
 from web_console.captures.bodies import CaptureRoute, documented, read_json
-from web_console.captures.device_timing import LONGEST_S, DeviceTiming, DeviceTimingOutcome, usual_seconds
+from web_console.captures.device_timing import DeviceTiming, DeviceTimingOutcome
 from web_console.captures.errors import ConflictError, NotFoundError
 
 
@@ -37,6 +38,6 @@ def device_timing_router(timing: DeviceTiming, history: History) -> APIRouter:
         if len(found) > 1:
             raise ConflictError(f"Several running jobs are called {asked.job[:200]!r}: give the id of one.")
         job = found[0].job
-        return await timing.order(job, asked.seconds or usual_seconds(job), caller_name(request))
+        return await timing.order(job, asked.seconds or window_seconds(job.step_time_s), caller_name(request))
 
     return router

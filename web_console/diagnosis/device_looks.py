@@ -11,26 +11,24 @@ import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
+from rankwatch._internal.model.device_timing import STEPS_BEFORE_FIRST_WINDOW, VERDICT_S, window_seconds
+from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.summary_pb2 import JobSummary
 from sinks.history import History
-from web_console.captures.device_timing import DeviceTiming, usual_seconds
+from web_console.captures.device_timing import DeviceTiming
 from web_console.diagnosis.policy import Policy
 
 _log = logging.getLogger(__name__)
 
 _BY = "diagnosis"
-# Past warm-up, and with a pace that the look can be compared with.
-_STEPS_BEFORE_FIRST_LOOK = 12
 # Starting with --diagnose on a full fleet must not attach to every job in the same minute.
 _MAX_FIRST_LOOKS_AT_ONCE = 8
 _MAX_LOOKS_AT_ONCE = 32
 _MAX_LOOKS_FOR_A_SLOWDOWN = 3
 _MAX_JOBS = 10_000
 _LIST_JOBS_EVERY_S = 5.0
-# The last times of a look take this long to become a verdict.
-_VERDICT_S = 8.0
 
 
 @dataclass
@@ -106,12 +104,12 @@ class DeviceLooks:
                 looks.restarts = job.restarts
             if looks.restarts == job.restarts or looks.is_under_way:
                 return False
-        return job.state in ("healthy", "anomalous", "partial") and job.steps >= _STEPS_BEFORE_FIRST_LOOK
+        return job.state in ("healthy", "anomalous", "partial") and job.steps >= STEPS_BEFORE_FIRST_WINDOW
 
     def _consider(self, record: Anomaly, tasks: asyncio.TaskGroup) -> None:
         is_slowdown = record.kind == Kind.SLOWDOWN and record.cause == Cause.UNKNOWN
         timing = record.evidence.fields["timing"].string_value if "timing" in record.evidence.fields else ""
-        rests_on_look = record.kind in (Kind.STRAGGLER, Kind.NETWORK_FAULT) and timing == "device_duration"
+        rests_on_look = traits(record.kind).found_by_device_times and timing == "device_duration"
         if not (is_slowdown or rests_on_look) or record.HasField("silence"):
             return
         looks, summary = self._jobs.get(record.job_id), self._history.job(record.job_id)
@@ -140,13 +138,13 @@ class DeviceLooks:
         return looks
 
     async def _look(self, job: JobSummary, looks: _Looks) -> None:
-        seconds = usual_seconds(job)
+        seconds = window_seconds(job.step_time_s)
         try:
             outcome = await self._timing.order(job, seconds, _BY)
             for refusal in outcome.refusals[:1]:
                 _log.warning("%s, ranks %s: no device times: %s", job.job.name, refusal.ranks, refusal.reason)
             if outcome.ranks_timed:
-                await asyncio.sleep(seconds + _VERDICT_S)
+                await asyncio.sleep(seconds + VERDICT_S)
         except (RankwatchError, OSError) as error:
             _log.warning("Device timing of %s could not be ordered: %s", job.job.name, error)
         finally:

@@ -6,7 +6,8 @@ from typing import Any
 from google.protobuf import json_format
 
 from rankwatch._captures import read_manifest
-from rankwatch.anomalies import Kind, from_dict
+from rankwatch._internal.model.kinds import Method, traits
+from rankwatch.anomalies import from_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import Case, inconclusive
@@ -19,13 +20,14 @@ def examine(folder: str, anomaly: dict[str, Any]) -> dict[str, Any]:
     """Return the diagnosis as JSON, or raise `RankwatchError` if the capture lacks what it takes."""
     captured = {each.rank or 0: each for each in read_manifest(Path(folder)).ranks}
     case = Case(from_dict(anomaly), Path(folder), captured)
-    if case.record.kind == Kind.HANG:
+    method = traits(case.record.kind).diagnosis
+    if method is Method.STACK_DUMP:
         return json_format.MessageToDict(explain_hang(case))
     if case.record.ranks and not case.culprits:
         raise RankwatchError(f"No agent found rank {case.record.ranks[0]}: it may have ended.")
-    if case.record.kind == Kind.MEMORY_GROWTH:
+    if method is Method.MEMORY:
         diagnosis = explain_growth(case)
-    elif case.record.kind != Kind.NETWORK_FAULT and case.culprits and case.peers:
+    elif method is Method.COMPARE_RANKS and case.culprits and case.peers:
         diagnosis = explain_slow_rank(case)
     else:
         diagnosis = _without_comparison(case)
@@ -37,7 +39,7 @@ def _without_comparison(case: Case) -> Diagnosis:
     """What is costly may always have been, so it is offered as a lead and never as the cause."""
     rank = next(iter(case.culprits or case.captured))
     findings = case.read(rank).findings
-    if case.record.kind == Kind.NETWORK_FAULT:
+    if traits(case.record.kind).diagnosis is Method.NETWORK:
         return inconclusive(
             "No line of code explains a slow network. The report shows each collective beside counters of "
             "the NICs and sockets."

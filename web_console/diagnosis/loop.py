@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry
 from rankwatch._backoff import Backoff
 from rankwatch._captures import Capture, Origin
 from rankwatch._diagnoses import is_about_others
+from rankwatch._internal.model.kinds import Method, traits
 from rankwatch._metrics import response as metrics
 from rankwatch.anomalies import Anomaly, Change, DiagnosisState, Kind, Severity, State, to_dict
 from rankwatch.errors import RankwatchError
@@ -169,7 +170,7 @@ class DiagnosisLoop:
 
     def _has_room(self, record: Anomaly) -> bool:
         # A dump only looks, and cannot wait for a capture that the hang itself is holding up.
-        in_use = record.kind != Kind.HANG and any(
+        in_use = traits(record.kind).diagnosis is not Method.STACK_DUMP and any(
             each.job_id == record.job_id for each in self._running.values()
         )
         return not (
@@ -266,9 +267,10 @@ def _needs_second_look(record: Anomaly, last: Diagnosis) -> bool:
 
 def _may_show_a_cause(record: Anomaly) -> bool:
     """With no rank to compare with, a capture gives a lead, and another would only disturb the job again."""
-    if record.kind == Kind.NETWORK_FAULT or "stage" in record.evidence.fields:
+    method = traits(record.kind).diagnosis
+    if method is Method.NETWORK or "stage" in record.evidence.fields:
         return False
-    return record.kind == Kind.HANG or bool(record.ranks)
+    return method is Method.STACK_DUMP or bool(record.ranks)
 
 
 def _failed(summary: str, attempt: int) -> Diagnosis:

@@ -5,7 +5,8 @@ from collections.abc import Collection
 from typing import Any
 
 from rankwatch._captures import CaptureRequest, CaptureType
-from rankwatch.anomalies import Anomaly, Kind, to_dict
+from rankwatch._internal.model.kinds import Method, traits
+from rankwatch.anomalies import Anomaly, to_dict
 
 # Every rank of a larger job would not be in within a minute. The culprits always are.
 _MAX_DUMPED = 1024
@@ -31,16 +32,17 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
     evidence = to_dict(record)["evidence"]
     known = sorted({*ranks, *record.ranks, *record.victims})
     request = CaptureRequest(f"job={record.job_id}", anomaly_id=record.id, note=f"Diagnosis: {record.kind}")
-    if record.kind == Kind.HANG:
+    method = traits(record.kind).diagnosis
+    if method is Method.STACK_DUMP:
         request.dump, request.ranks = True, _to_dump(record, known)
         return request
 
     request.ranks = _pair(record, evidence, known)
-    if record.kind == Kind.MEMORY_GROWTH:
+    if method is Method.MEMORY:
         # Code that leaks mostly does so on every rank, so no peer can be taken for healthy.
         request.types, request.ranks = [CaptureType.MEMORY], request.ranks[:1]
         needed_s = _LEAST_GROWTH_BYTES / max(evidence.get("bytes_per_s", 0), 1)
-    elif record.kind == Kind.NETWORK_FAULT:
+    elif method is Method.NETWORK:
         request.types, needed_s = [CaptureType.NETWORK], 0
     else:
         # Stacks are sampled from outside, so a job without GPUs is not touched at all.

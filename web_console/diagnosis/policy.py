@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rankwatch._internal.model.kinds import Method, traits
 from rankwatch._silences import matches
 from rankwatch.anomalies import Anomaly, Cause, Kind
 from rankwatch.errors import RankwatchError
 
-# The record of a GPU's fault names its cause already.
-KINDS: frozenset[str] = frozenset(Kind) - {Kind.GPU_FAULT}
+KINDS: frozenset[str] = frozenset(kind for kind in Kind if traits(kind).diagnosis)
 
 
 class Rule(NamedTuple):
@@ -46,7 +46,8 @@ class Policy:
     def allows(self, record: Anomaly) -> bool:
         """Tell whether the rules want this anomaly diagnosed."""
         # With no rank to compare with, a capture adds nothing to a cause that is known.
-        if record.kind != Kind.HANG and not record.ranks and record.cause != Cause.UNKNOWN:
+        is_dump = traits(record.kind).diagnosis is Method.STACK_DUMP
+        if not is_dump and not record.ranks and record.cause != Cause.UNKNOWN:
             return False
         return self.covers(record.job, record.kind)
 

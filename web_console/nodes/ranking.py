@@ -8,6 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
+from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind, State
 from sinks.history import History
 from web_console.nodes.commands import Command, drain_commands
@@ -16,7 +17,7 @@ DEFAULT_DAYS = 7
 # The history keeps no more.
 MAX_DAYS = 30
 
-_KINDS = (Kind.STRAGGLER, Kind.GPU_FAULT, Kind.NETWORK_FAULT, Kind.HANG)
+_KINDS = [kind for kind in Kind if traits(kind).may_be_machine]
 # These would follow the job to any other node.
 _CAUSES_IN_THE_JOB = (Cause.DATA_LOADING, Cause.PYTHON_GC, Cause.CPU_THROTTLED, Cause.USER_CODE)
 _HANGS_OF_A_MACHINE = (Cause.NODE_UNREACHABLE, Cause.GPU_STUCK)

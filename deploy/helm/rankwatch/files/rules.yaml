@@ -158,6 +158,19 @@ groups:
         id=%q})" $labels.id | query | sortByLabel "rank" }}{{ if lt $i 8 }}{{ with $each.Labels.rank }}Rank {{ .
         }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
         }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'
+  - alert: RankwatchOtherAnomaly
+    expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind!~"gpu_fault|hang|memory_growth|straggler|slowdown|network_fault|imbalance",
+      severity=~"warning|critical"}[15m])) == 1
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.workload }} has an anomaly: {{ $labels.kind }}.'
+      console_url: http://127.0.0.1:7418/anomalies/{{ $labels.id }}
+      runbook_url: docs/runbooks.md#rankwatchotheranomaly
+      description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind!~''gpu_fault|hang|memory_growth|straggler|slowdown|network_fault|imbalance'',
+        id=%q})" $labels.id | query | sortByLabel "rank" }}{{ if lt $i 8 }}{{ with $each.Labels.rank }}Rank {{ .
+        }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
+        }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'
 - name: rankwatch-fleet
   rules:
   - record: rankwatch:job_gpu_utilization:ratio

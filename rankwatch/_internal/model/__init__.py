@@ -1,0 +1,1 @@
+"""The data that several parts must agree on, with its limits and checks."""
