@@ -1,19 +1,19 @@
 // Plotly in the page's colours.
 
 // Plotly reads tags and entities in labels, and `%{…}` in hover templates only.
-const literal = (label) => label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+const escapeForPlotly = (label) => label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 function plot(target, traces, { xaxis, yaxis, ...layout }) {
   if (!window.Plotly) document.head.append(h("script", $("plotly").textContent));
-  const axis = { gridcolor: colour("rule"), zeroline: false, automargin: true, ticklabelstandoff: 6 };
+  const axis = { gridcolor: themeColour("rule"), zeroline: false, automargin: true, ticklabelstandoff: 6 };
   Plotly.react(target, traces, {
     height: 280,
     width: target.clientWidth,
     margin: { l: 10, r: 10, t: 10, b: 10 },
     paper_bgcolor: "transparent",
     plot_bgcolor: "transparent",
-    font: { family: fontFamily(), size: 12, color: colour("dim") },
-    hoverlabel: { bgcolor: colour("card"), bordercolor: colour("rule"), font: { color: colour("text") } },
+    font: { family: fontFamily(), size: 12, color: themeColour("dim") },
+    hoverlabel: { bgcolor: themeColour("card"), bordercolor: themeColour("rule"), font: { color: themeColour("text") } },
     legend: { orientation: "h", x: 1, xanchor: "right", y: 1.02, yanchor: "bottom" },
     xaxis: { ...axis, showgrid: false, ...xaxis },
     yaxis: { ...axis, ...yaxis },

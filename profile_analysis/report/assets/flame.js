@@ -14,12 +14,12 @@ function drawFlame(target, tree, own, { gil = null, search = "", show = duration
   const totals = flameTotals(tree, own), held = gil && flameTotals(tree, gil);
   const children = totals.map(() => []);
   tree.parent.forEach((parent, node) => node && totals[node] && children[parent].push(node));
-  const sheet = h("div");
+  const layer = h("div");
   let rows = 0;
 
   function box(node, depth, left, width) {
     const name = text(tree.name[node]), faded = search && !name.toLowerCase().includes(search.toLowerCase());
-    sheet.append(h("span", {
+    layer.append(h("span", {
       class: `${node ? tree.kind[node] : "idle"}${faded ? " faded" : ""}`,
       style: `top: ${depth * FLAME_ROW}px; left: ${left * 100}%; width: ${width * 100}%`,
       onclick: () => drawFlame(target, tree, own, { gil, search, show, focus: node }),
@@ -45,9 +45,9 @@ function drawFlame(target, tree, own, { gil = null, search = "", show = duration
   for (let node = tree.parent[focus]; node >= 0; node = tree.parent[node]) above.unshift(node);
   above.forEach((node, depth) => box(node, depth, 0, 1));
   if (totals[focus]) descend(focus, above.length, 0);
-  sheet.style.height = `${rows * FLAME_ROW}px`;
-  sheet.onpointerleave = hideTooltip;
-  target.replaceChildren(sheet);
+  layer.style.height = `${rows * FLAME_ROW}px`;
+  layer.onpointerleave = hideTooltip;
+  target.replaceChildren(layer);
 }
 
 function cpuView() {
@@ -66,7 +66,7 @@ function cpuView() {
       "Choose a frame to zoom in.",
     ].filter(Boolean).join(" ");
   }
-  menu($("flame-source"), data.flames.map((flame, index) => [index, flame.label]), draw);
+  fillSelect($("flame-source"), data.flames.map((flame, index) => [index, flame.label]), draw);
   onlyGil.onchange = onlyWorking.onchange = $("flame-search").oninput = draw;
   return { draw };
 }

@@ -27,7 +27,7 @@ function kernelsView() {
 
   function draw() {
     const { heat, kernels } = rank(), [unit, scale] = timeUnit(heat.time.at(-1) / 3);
-    const names = heat.names.map(literal), room = $("heat").clientWidth / 20;
+    const names = heat.names.map(escapeForPlotly), room = $("heat").clientWidth / 20;
     $("heat-title").textContent = `When the costliest ${kernels.length ? "kernels" : "operators"} run`;
     plot($("heat"), [{
       type: "heatmap",
@@ -36,7 +36,7 @@ function kernelsView() {
       text: names.map((name) => heat.time.map(() => name)),
       zmin: 0,
       ygap: 2,
-      colorscale: [[0, colour("wash")], [0.35, colour("compute")], [1, colour("comm")]],
+      colorscale: [[0, themeColour("wash")], [0.35, themeColour("compute")], [1, themeColour("comm")]],
       colorbar: { thickness: 10, outlinewidth: 0, tickformat: ".0%" },
       hovertemplate: `%{text}<br>%{z:.0%} of the time at %{x:.4~r} ${unit}<extra></extra>`,
     }], {
@@ -46,16 +46,16 @@ function kernelsView() {
         autorange: "reversed",
         showgrid: false,
         tickvals: [...names.keys()],
-        ticktext: heat.names.map((name) => literal(name.length > room ? `${name.slice(0, room)}…` : name)),
+        ticktext: heat.names.map((name) => escapeForPlotly(name.length > room ? `${name.slice(0, room)}…` : name)),
       },
     });
   }
 
   function open() {
-    menu($("kernel-kind"), [...(rank().kernels.length ? [["kernels", "Kernels"]] : []), ["operators", "Operators"]], drawTable);
+    fillSelect($("kernel-kind"), [...(rank().kernels.length ? [["kernels", "Kernels"]] : []), ["operators", "Operators"]], drawTable);
     drawTable();
   }
-  menu($("kernel-rank"), data.ranks.map((one, index) => [index, one.label]), () => {
+  fillSelect($("kernel-rank"), data.ranks.map((one, index) => [index, one.label]), () => {
     open();
     draw();
   });

@@ -29,7 +29,7 @@ function clippedLabel(context, words, x, y, width) {
 function drawSpans(context, { lane, top }, x, width) {
   if (lane.rest) {
     const [from, to] = lane.rest.extent, step = (to - from) / lane.rest.filled.length;
-    context.fillStyle = colour(data.colours[lane.rest.colour]);
+    context.fillStyle = themeColour(data.colours[lane.rest.colour]);
     lane.rest.filled.forEach((filled, index) => {
       const left = x(from + index * step), height = filled * (SPAN_ROW - 1);
       if (filled) context.fillRect(left, top + SPAN_ROW - 1 - height, x(from + (index + 1) * step) - left, height);
@@ -41,7 +41,7 @@ function drawSpans(context, { lane, top }, x, width) {
     if (!slivers[depth]) return;
     const { column, filled, shade } = slivers[depth];
     context.globalAlpha = Math.min(MIN_SLIVER_ALPHA + filled, 1);
-    context.fillStyle = colour(shade);
+    context.fillStyle = themeColour(shade);
     context.fillRect(column, top + depth * SPAN_ROW, 1, SPAN_ROW - 1);
     context.globalAlpha = 1;
   }
@@ -60,25 +60,25 @@ function drawSpans(context, { lane, top }, x, width) {
       if (wide > slivers[depth].longest) Object.assign(slivers[depth], { longest: wide, shade });
       continue;
     }
-    context.fillStyle = colour(shade);
+    context.fillStyle = themeColour(shade);
     context.fillRect(left, y, wide > 4 ? wide - 1 : wide, SPAN_ROW - 1);
     if (wide > 36) {
-      context.fillStyle = colour(["compute", "comm", "copy", "input", "malloc"].includes(shade) ? "ink" : "on-pale");
+      context.fillStyle = themeColour(["compute", "comm", "copy", "input", "malloc"].includes(shade) ? "on-bright" : "on-pale");
       clippedLabel(context, text(lane.name[index]), left + 4, y + SPAN_ROW / 2, wide - 8);
     }
   }
   slivers.forEach((_, depth) => flush(depth));
 }
 
-function laneTop(lane) {
+function laneMaximum(lane) {
   lane.top ??= lane.lines.flatMap((line) => line.value).reduce((a, b) => Math.max(a, b), lane.unit === "ratio" ? 1 : 0);
   return lane.top;
 }
 
 function drawCurves(context, { lane, top, height }, x, end) {
-  const y = (value) => top + height - 1 - (Math.max(value, 0) / (laneTop(lane) || 1)) * (height - 4);
+  const y = (value) => top + height - 1 - (Math.max(value, 0) / (laneMaximum(lane) || 1)) * (height - 4);
   lane.lines.forEach((line, index) => {
-    context.strokeStyle = context.fillStyle = colour(LINE_COLOURS[index]);
+    context.strokeStyle = context.fillStyle = themeColour(LINE_COLOURS[index]);
     strokeSteps(context, line.time, line.value, x, y, end);
     if (index) return;
     context.lineTo(x(Math.max(end, line.time.at(-1))), top + height);
@@ -91,28 +91,28 @@ function drawCurves(context, { lane, top, height }, x, end) {
 
 function drawRank(canvas, rank, { placed, height }, x, grid, range) {
   const width = canvas.clientWidth, context = prepareCanvas(canvas, width, height);
-  context.fillStyle = colour("rule");
+  context.fillStyle = themeColour("rule");
   for (const [time] of grid) context.fillRect(Math.round(x(time)), HEADING - 4, 1, height);
   for (const place of placed) {
     if (place.lane.lines) drawCurves(context, place, x, rank.extent[1]);
     else drawSpans(context, place, x, width);
   }
   if (range) {
-    context.fillStyle = colour("accent");
+    context.fillStyle = themeColour("accent");
     for (const edge of range) context.fillRect(x(edge), 0, 1, height);
     context.globalAlpha = 0.12;
     context.fillRect(x(range[0]), 0, x(range[1]) - x(range[0]), height);
     context.globalAlpha = 1;
   }
   context.clearRect(0, 0, GUTTER, height);
-  context.fillStyle = colour("wash");
+  context.fillStyle = themeColour("wash");
   context.fillRect(0, 0, width, HEADING - 4);
-  context.fillStyle = colour("dim");
+  context.fillStyle = themeColour("dim");
   for (const { lane, top } of placed) {
     clippedLabel(context, lane.label, 16, top + SPAN_ROW / 2, GUTTER - 22);
-    if (lane.lines) clippedLabel(context, `0 to ${inLaneUnit(lane, laneTop(lane))}`, 16, top + 23, GUTTER - 22);
+    if (lane.lines) clippedLabel(context, `0 to ${inLaneUnit(lane, laneMaximum(lane))}`, 16, top + 23, GUTTER - 22);
   }
-  label(context, rank.label, 16, HEADING / 2 - 1, { ink: "text", bold: true });
+  label(context, rank.label, 16, HEADING / 2 - 1, { colour: "text", bold: true });
 }
 
 // Returns the lines of a tip for a point, and the range of the span there. `slack` is a pixel or two of time.
@@ -121,7 +121,7 @@ function findInLanes({ placed }, y, time, slack) {
   if (!place) return null;
   const { lane } = place;
   if (lane.lines) {
-    const readings = lane.lines.map((line) => [line.label, line.value[before(line.time, time)]]);
+    const readings = lane.lines.map((line) => [line.label, line.value[lastIndexAtMost(line.time, time)]]);
     return { lines: [lane.label, ...readings.map(([name, value]) => known(value) && `${name} ${inLaneUnit(lane, value)}`)] };
   }
   const depth = Math.floor((y - place.top) / SPAN_ROW);

@@ -18,7 +18,7 @@ function memoryView() {
   const LEFT = 70, TOP = 8, HEIGHT = 340, MARK_PIXELS = 3, OTHER = -2, NONE = -1;
   const SHADES = ["#5b86f0", "#f0993e", "#34b9a5", "#e779ae", "#9a7cf0", "#a8bf4a", "#4fb4e8", "#e0705c", "#d4b13c", "#6fc07a"];
   const canvas = $("blocks");
-  let pool, view, owners, shades, width, chosen, dragged = null;
+  let pool, view, blockOfPixel, shades, width, chosen, dragged = null;
 
   drawBursts();
   $("pools").hidden = !data.pools.length;
@@ -26,17 +26,17 @@ function memoryView() {
 
   const x = (time) => LEFT + ((time - view[0]) / (view[1] - view[0])) * width;
   const timeAt = (left) => view[0] + ((left - LEFT) / width) * (view[1] - view[0]);
-  const moment = (time) => (pool.untimed ? `event ${Math.round(time)}` : duration(time));
+  const timeText = (time) => (pool.untimed ? `event ${Math.round(time)}` : duration(time));
 
-  function stackUp(y) {
-    owners = new Int32Array(width * HEIGHT).fill(NONE);
+  function layOutBlocks(y) {
+    blockOfPixel = new Int32Array(width * HEIGHT).fill(NONE);
     const paint = (column, from, to, owner) => {
-      for (let row = Math.max(Math.round(y(to)) - TOP, 0); row < Math.min(Math.round(y(from)) - TOP, HEIGHT); row++) owners[row * width + column] = owner;
+      for (let row = Math.max(Math.round(y(to)) - TOP, 0); row < Math.min(Math.round(y(from)) - TOP, HEIGHT); row++) blockOfPixel[row * width + column] = owner;
     };
     for (let column = 0; column < width; column++) {
       const time = timeAt(LEFT + column + 0.5);
       let level = pool.base, marked = null;
-      paint(column, 0, pool.allocated[Math.max(before(pool.time, time), 0)], OTHER);
+      paint(column, 0, pool.allocated[Math.max(lastIndexAtMost(pool.time, time), 0)], OTHER);
       for (let block = 0; block < pool.size.length && pool.start[block] <= time; block++) {
         if (pool.end[block] <= time) continue;
         paint(column, level, (level += pool.size[block]), block);
@@ -47,9 +47,9 @@ function memoryView() {
     }
   }
 
-  function picture() {
-    const image = new ImageData(width, HEIGHT), other = rgb(colour("idle")), mark = rgb(colour("text"));
-    owners.forEach((block, pixel) => {
+  function paintBlocks() {
+    const image = new ImageData(width, HEIGHT), other = rgb(themeColour("idle")), mark = rgb(themeColour("text"));
+    blockOfPixel.forEach((block, pixel) => {
       if (block === NONE) return;
       const stack = pool.stack[block], hasStack = block !== OTHER && pool.stacks[stack].frames.length;
       const picked = chosen?.block !== null || chosen.stack === stack;
@@ -57,29 +57,29 @@ function memoryView() {
       // Neighbours from one line of code differ a little, so that their edges show.
       image.data[pixel * 4 + 3] = picked ? (block % 2 ? 215 : 255) : 45;
     });
-    const sheet = h("canvas", { width, height: HEIGHT });
-    sheet.getContext("2d").putImageData(image, 0, 0);
-    return sheet;
+    const layer = h("canvas", { width, height: HEIGHT });
+    layer.getContext("2d").putImageData(image, 0, 0);
+    return layer;
   }
 
-  let sheet;
+  let layer;
   function draw({ keep = false } = {}) {
     const context = prepareCanvas(canvas, canvas.clientWidth, TOP + HEIGHT + 24);
     const most = 1.04 * (pool.reserved ?? []).reduce((a, b) => Math.max(a, b), Math.max(pool.peak, 1));
     const y = (bytes) => TOP + HEIGHT * (1 - bytes / most);
     width = Math.max(canvas.clientWidth - LEFT - 8, 1);
     if (!keep) {
-      stackUp(y);
-      sheet = picture();
+      layOutBlocks(y);
+      layer = paintBlocks();
     }
-    context.fillStyle = colour("rule");
+    context.fillStyle = themeColour("rule");
     const levels = ticks(0, most, 8);
     for (const bytes of levels) context.fillRect(LEFT, Math.round(y(bytes)), width, 1);
-    context.drawImage(sheet, LEFT, TOP);
-    context.strokeStyle = colour("text");
+    context.drawImage(layer, LEFT, TOP);
+    context.strokeStyle = themeColour("text");
     strokeSteps(context, pool.time, pool.allocated, x, y, view[1]);
     if (pool.reserved) {
-      context.strokeStyle = colour("bad");
+      context.strokeStyle = themeColour("bad");
       context.setLineDash([5, 4]);
       strokeSteps(context, pool.time, pool.reserved, x, y, view[1]);
     }
@@ -90,7 +90,7 @@ function memoryView() {
     }
     for (const bytes of levels) label(context, size(bytes), LEFT - 8, y(bytes), { align: "right" });
     if (dragged) {
-      context.fillStyle = colour("accent");
+      context.fillStyle = themeColour("accent");
       context.globalAlpha = 0.2;
       context.fillRect(dragged[0], TOP, dragged[1] - dragged[0], HEIGHT);
     }
@@ -98,13 +98,13 @@ function memoryView() {
 
   function blockAt({ offsetX, offsetY }) {
     const column = Math.floor(offsetX) - LEFT;
-    const block = column >= 0 && column < width ? owners[(Math.floor(offsetY) - TOP) * width + column] : NONE;
+    const block = column >= 0 && column < width ? blockOfPixel[(Math.floor(offsetY) - TOP) * width + column] : NONE;
     return block >= 0 ? block : null;
   }
 
-  const life = (block) => [
-    pool.older[block] ? "allocated before the recording" : `allocated at ${moment(pool.start[block])}`,
-    pool.stayed[block] ? "never freed" : `freed at ${moment(pool.end[block])}`,
+  const lifetime = (block) => [
+    pool.older[block] ? "allocated before the recording" : `allocated at ${timeText(pool.start[block])}`,
+    pool.stayed[block] ? "never freed" : `freed at ${timeText(pool.end[block])}`,
   ].join(", ");
 
   function choose(choice, title = "Stack") {
@@ -139,11 +139,11 @@ function memoryView() {
   Object.assign(canvas, gestures({
     hover(event) {
       const block = blockAt(event);
-      showTooltip(event, block !== null && [text(pool.stacks[pool.stack[block]].where), `${size(pool.size[block])}, ${life(block)}`]);
+      showTooltip(event, block !== null && [text(pool.stacks[pool.stack[block]].where), `${size(pool.size[block])}, ${lifetime(block)}`]);
     },
-    drag(event, began) {
+    drag(event, startX) {
       hideTooltip();
-      dragged = [began, event.offsetX].map((left) => Math.min(Math.max(left, LEFT), LEFT + width)).sort((a, b) => a - b);
+      dragged = [startX, event.offsetX].map((left) => Math.min(Math.max(left, LEFT), LEFT + width)).sort((a, b) => a - b);
       draw({ keep: true });
     },
     drop() {
@@ -155,7 +155,7 @@ function memoryView() {
     click(event) {
       const block = blockAt(event);
       if (block === null) choose(null);
-      else choose({ block, stack: pool.stack[block] }, `${size(pool.size[block])}, ${life(block)}`);
+      else choose({ block, stack: pool.stack[block] }, `${size(pool.size[block])}, ${lifetime(block)}`);
     },
     leave: hideTooltip,
   }));
@@ -163,7 +163,7 @@ function memoryView() {
     view = pool.extent;
     draw();
   };
-  menu($("pool"), data.pools.map((one, index) => [index, one.label]), open);
+  fillSelect($("pool"), data.pools.map((one, index) => [index, one.label]), open);
   open();
   return { draw };
 }

@@ -7,7 +7,7 @@ const duration = (us) => quantity("_us", us);
 const timeUnit = (us) => unitOf("_us", us);
 
 // Fills a menu, hiding it when there is no choice. `options` are [value, label].
-function menu(select, options, onChange) {
+function fillSelect(select, options, onChange) {
   select.replaceChildren(...options.map(([value, label]) => h("option", { value }, label)));
   select.hidden = options.length < 2;
   select.onchange = onChange;
@@ -48,7 +48,7 @@ function timeTicks(from, to, width) {
 }
 
 // The last index whose value is at most `value`, or -1.
-function before(sorted, value) {
+function lastIndexAtMost(sorted, value) {
   let low = 0, high = sorted.length;
   while (low < high) {
     const middle = (low + high) >> 1;

@@ -14,12 +14,12 @@ function stepsView() {
     const outliers = steps.filter((step) => step.outlier);
     const marks = (rows, y) => ({
       type: "scatter", mode: "markers", name: "Outlier", x: rows.map((step) => step.step), y: rows.map(y),
-      marker: { color: colour("bad"), symbol: "diamond", size: 9 }, hoverinfo: "skip",
+      marker: { color: themeColour("bad"), symbol: "diamond", size: 9 }, hoverinfo: "skip",
     });
     plot($("step-bars"), [
-      bars("Duration", "duration_us", colour("idle")),
-      bars("Compute", "compute_us", colour("compute")),
-      ...(steps.some((step) => step.comm_us) ? [bars("Communication", "comm_us", colour("comm"))] : []),
+      bars("Duration", "duration_us", themeColour("idle")),
+      bars("Compute", "compute_us", themeColour("compute")),
+      ...(steps.some((step) => step.comm_us) ? [bars("Communication", "comm_us", themeColour("comm"))] : []),
       marks(outliers, (step) => (step.duration_us / scale) * 1.05),
     ], {
       height: 340, xaxis, yaxis: { ticksuffix: ` ${unit}` }, hovermode: "x unified",
@@ -31,7 +31,7 @@ function stepsView() {
     plotCards($("step-scalars"), scalars.map(([key, title]) => ({
       title,
       traces: [
-        { type: "scatter", x, y: steps.map((step) => step[key]), line: { color: colour("compute") }, hovertemplate: "step %{x}: %{y:.5~g}<extra></extra>" },
+        { type: "scatter", x, y: steps.map((step) => step[key]), line: { color: themeColour("compute") }, hovertemplate: "step %{x}: %{y:.5~g}<extra></extra>" },
         marks(outliers.filter((step) => step.reasons.includes(`${key}_spike`)), (step) => step[key]),
       ],
       layout: { height: 220, xaxis, showlegend: false },
@@ -46,6 +46,6 @@ function stepsView() {
       { title: "Against a typical step", kind: "code", value: (step) => step.differences.length || null, show: (_, step) => against(step.differences) },
     ], outliers) : h("p.hint", "No step stands out."));
   }
-  menu($("step-rank"), data.ranks.flatMap((rank, index) => (rank.steps.length ? [[index, rank.label]] : [])), draw);
+  fillSelect($("step-rank"), data.ranks.flatMap((rank, index) => (rank.steps.length ? [[index, rank.label]] : [])), draw);
   return { draw };
 }

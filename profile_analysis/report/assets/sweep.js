@@ -7,7 +7,7 @@ function drawSweep() {
   const ordered = byBatch ? [...profiles].sort((a, b) => a.batch_size - b.batch_size) : profiles;
   const xaxis = {
     tickvals: ordered.map((_, index) => index),
-    ticktext: ordered.map((profile) => (byBatch ? String(profile.batch_size) : literal(profile.label))),
+    ticktext: ordered.map((profile) => (byBatch ? String(profile.batch_size) : escapeForPlotly(profile.label))),
     title: { text: byBatch ? "Batch size" : "" },
   };
   const has = (key) => profiles.every((profile) => profile[key] !== null);
@@ -17,7 +17,7 @@ function drawSweep() {
       type: byBatch ? "scatter" : "bar",
       name,
       y: ordered.map((profile) => profile[key] / scale),
-      marker: { color: colour(shade), size: 8 },
+      marker: { color: themeColour(shade), size: 8 },
       hovertemplate: `%{y:,.4~r} ${unit}<extra></extra>`,
     })),
     layout: { xaxis, yaxis: { title: { text: unit }, rangemode: "tozero" }, bargap: 0.45, height: 240 },

@@ -29,18 +29,18 @@ function timelineView() {
     frame = requestAnimationFrame(draw);
   }
 
-  function look(from, to) {
+  function setView(from, to) {
     const span = Math.min(Math.max(to - from, MIN_VIEW_US), whole[1] - whole[0]);
     const start = Math.min(Math.max((from + to - span) / 2, whole[0]), whole[1] - span);
     view = [start, start + span];
     redraw();
   }
-  const zoom = (factor, at = (view[0] + view[1]) / 2) => look(...view.map((edge) => at + (edge - at) * factor));
-  const pan = (pixels) => look(...view.map((edge) => edge + (pixels / plotWidth) * (view[1] - view[0])));
-  const around = ([from, to], margin) => look(from - (to - from) * margin, to + (to - from) * margin);
+  const zoom = (factor, at = (view[0] + view[1]) / 2) => setView(...view.map((edge) => at + (edge - at) * factor));
+  const pan = (pixels) => setView(...view.map((edge) => edge + (pixels / plotWidth) * (view[1] - view[0])));
+  const zoomAround = ([from, to], margin) => setView(from - (to - from) * margin, to + (to - from) * margin);
 
   function choose(rank, newRange, thread) {
-    if (rank !== chosen) menu($("range-thread"), rank.stacks.map((one, index) => [index, data.flames[one.flame].label]), drawStacks);
+    if (rank !== chosen) fillSelect($("range-thread"), rank.stacks.map((one, index) => [index, data.flames[one.flame].label]), drawStacks);
     if (thread !== undefined) $("range-thread").value = thread;
     [chosen, range] = [rank, newRange];
     redraw();
@@ -52,7 +52,7 @@ function timelineView() {
     $("range").hidden = !thread;
     if (!thread) return;
     const { tree, python, sampled } = data.flames[thread.flame], [from, to] = range ?? whole, own = tree.parent.map(() => 0);
-    for (let index = Math.max(before(thread.edges, from), 0); index < thread.node.length && thread.edges[index] < to; index++) {
+    for (let index = Math.max(lastIndexAtMost(thread.edges, from), 0); index < thread.node.length && thread.edges[index] < to; index++) {
       if (thread.node[index]) own[thread.node[index]] += Math.min(thread.edges[index + 1], to) - Math.max(thread.edges[index], from);
     }
     const scope = range ? `the chosen ${duration(to - from)}` : "the whole trace";
@@ -73,18 +73,18 @@ function timelineView() {
     drawFlame($("range-flame"), tree, own);
   }
 
-  function listen(row) {
+  function addGestures(row) {
     const find = (event) => event.offsetX < GUTTER ? null : findInLanes(row.layout, event.offsetY, timeAt(event.offsetX), 2 * (view[1] - view[0]) / plotWidth);
-    const dragged = (event, began) => [timeAt(began), timeAt(event.offsetX)].sort((a, b) => a - b);
+    const dragged = (event, startX) => [timeAt(startX), timeAt(event.offsetX)].sort((a, b) => a - b);
     Object.assign(row.canvas, gestures({
       hover: (event) => showTooltip(event, find(event)?.lines),
-      drag(event, began) {
+      drag(event, startX) {
         hideTooltip();
         if (event.shiftKey) return pan(-event.movementX);
-        range = dragged(event, began);
+        range = dragged(event, startX);
         redraw();
       },
-      drop: (event, began) => event.shiftKey || choose(row.rank, dragged(event, began)),
+      drop: (event, startX) => event.shiftKey || choose(row.rank, dragged(event, startX)),
       click: (event) => choose(row.rank, find(event)?.range ?? null, find(event)?.thread),
       leave: hideTooltip,
     }));
@@ -93,7 +93,7 @@ function timelineView() {
   function open() {
     const index = Number($("cohort").value), ranks = data.ranks.filter((rank) => rank.cohort === index);
     rows = ranks.map((rank) => ({ rank, canvas: h("canvas", { "aria-label": rank.label }) }));
-    rows.forEach(listen);
+    rows.forEach(addGestures);
     $("lanes").replaceChildren(axis, ...rows.map((row) => row.canvas));
     view = whole = [0, Math.max(...ranks.map((rank) => rank.extent[1]), MIN_VIEW_US)];
     $("host-lanes").checked = ranks.length <= 2;
@@ -106,11 +106,11 @@ function timelineView() {
     choose(ranks[0], null);
   }
 
-  menu($("cohort"), data.cohorts.map((cohort, index) => [index, cohort.label]), open);
+  fillSelect($("cohort"), data.cohorts.map((cohort, index) => [index, cohort.label]), open);
   $("zoom-in").onclick = () => zoom(0.5);
   $("zoom-out").onclick = () => zoom(2);
-  $("zoom-range").onclick = () => around(range, 0.05);
-  $("zoom-all").onclick = () => look(...whole);
+  $("zoom-range").onclick = () => zoomAround(range, 0.05);
+  $("zoom-all").onclick = () => setView(...whole);
   $("host-lanes").onchange = $("lanes").onscroll = redraw;
   $("lanes").onkeydown = (event) => ({ w: () => zoom(0.7), s: () => zoom(1.4), a: () => pan(-100), d: () => pan(100) })[event.key]?.();
   $("lanes").addEventListener("wheel", (event) => {
@@ -125,7 +125,7 @@ function timelineView() {
     $("cohort").value = rank.cohort;
     open();
     choose(rank, rank.gaps[gap]);
-    around(range, 0.5);
+    zoomAround(range, 0.5);
     draw();
     $("lanes").scrollTop = rows.find((row) => row.rank === rank).canvas.offsetTop - rows[0].canvas.offsetTop;
   }

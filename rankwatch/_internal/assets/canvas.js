@@ -7,7 +7,7 @@ function bodyStyle(property) {
   if (!bodyStyles.has(key)) bodyStyles.set(key, getComputedStyle(document.body).getPropertyValue(property).trim());
   return bodyStyles.get(key);
 }
-export const colour = (name) => bodyStyle(`--${name}`);
+export const themeColour = (name) => bodyStyle(`--${name}`);
 export const rgb = (hex) => hex.match(/\w\w/g).map((part) => parseInt(part, 16));
 export const fontFamily = () => bodyStyle("font-family");
 
@@ -27,8 +27,8 @@ export function prepareCanvas(canvas, width, height, options) {
 }
 
 // Text that is wider than `maxWidth` is squeezed to fit.
-export function label(context, text, x, y, { align = "left", ink = "dim", bold = false, maxWidth } = {}) {
-  Object.assign(context, { font: `${bold ? "600 " : ""}11px ${fontFamily()}`, textAlign: align, fillStyle: colour(ink) });
+export function label(context, text, x, y, { align = "left", colour = "dim", bold = false, maxWidth } = {}) {
+  Object.assign(context, { font: `${bold ? "600 " : ""}11px ${fontFamily()}`, textAlign: align, fillStyle: themeColour(colour) });
   context.fillText(text, x, y, maxWidth);
 }
 

@@ -16,7 +16,7 @@ export function withQuery(path, values = {}) {
 // to("jobs", id, { rank: 3 })
 export const to = (page, subject, values) => withQuery(subject ? `${page}/${encodeURIComponent(subject)}` : page, values);
 
-export const here = (changes) => withQuery(location.pathname, { ...currentQuery(), ...changes });
+export const currentUrlWith = (changes) => withQuery(location.pathname, { ...currentQuery(), ...changes });
 export const currentQuery = () => Object.fromEntries(new URLSearchParams(location.search));
 
 export function go(address, { replace = false } = {}) {
@@ -28,6 +28,6 @@ export function go(address, { replace = false } = {}) {
 export const refresh = () => dispatchEvent(new Event("refresh"));
 
 // A number from the address, or undefined if what stands there is none.
-export function whole(text) {
+export function parseInteger(text) {
   return /^\d{1,15}(\.\d+)?$/.test(text ?? "") ? Math.floor(Number(text)) : undefined;
 }

@@ -35,7 +35,7 @@ const read = (path, query) => call(apiUrl(path, query), { signal: AbortSignal.ti
 export const get = async (path, query) => (await read(path, query)).body;
 
 // For what the server may need minutes to work out.
-export const getPatiently = async (path, query) => (await call(apiUrl(path, query))).body;
+export const getWithoutTimeout = async (path, query) => (await call(apiUrl(path, query))).body;
 
 // One page of a list, as an array that has the whole list's length in `total`.
 export async function list(path, query) {
@@ -43,17 +43,17 @@ export async function list(path, query) {
   return Object.assign(body[path.split("/").at(-1)], { total });
 }
 
-const MAX_KEPT = 24;
-const kept = new Map();
+const MAX_CACHED = 24;
+const cache = new Map();
 
 // For what is costly and changes seldom: it is asked for again only when `version` changes.
-export function getOnce(version, path, query) {
+export function getCached(version, path, query) {
   const key = `${version} ${apiUrl(path, query)}`;
-  const answer = kept.get(key) ?? get(path, query);
-  answer.catch(() => kept.delete(key));
-  kept.delete(key);
-  kept.set(key, answer);
-  if (kept.size > MAX_KEPT) kept.delete(kept.keys().next().value);
+  const answer = cache.get(key) ?? get(path, query);
+  answer.catch(() => cache.delete(key));
+  cache.delete(key);
+  cache.set(key, answer);
+  if (cache.size > MAX_CACHED) cache.delete(cache.keys().next().value);
   return answer;
 }
 

@@ -1,9 +1,9 @@
 // Figures over time: lines, stacked areas, and memory's projection to its limit.
 
-import { colour, label, ticks } from "./shared/canvas.js";
+import { themeColour, label, ticks } from "./shared/canvas.js";
 import { ON_CPU, timeCanvas } from "./time-canvas.js";
 import { h } from "./shared/dom.js";
-import { figure, inUnit, known, roughly, size, unitOf } from "./format.js";
+import { figure, inUnit, known, roughDuration, size, unitOf } from "./format.js";
 
 const TOP = 8, BOTTOM = 7;
 // A limit further above the data than this would flatten it, so the axis is broken instead.
@@ -16,40 +16,40 @@ export const hasData = (values) => Boolean(values?.some(known));
 export const lastKnown = (values) => values?.findLast(known);
 
 // Every second area is hatched, so that neighbours differ in more than colour.
-function fill(context, ink, hatched) {
-  if (!hatched) return colour(ink);
+function fill(context, colour, hatched) {
+  if (!hatched) return themeColour(colour);
   const tile = h("canvas", { width: 6, height: 6 }).getContext("2d", ON_CPU);
-  Object.assign(tile, { fillStyle: colour(ink), strokeStyle: colour("card") });
+  Object.assign(tile, { fillStyle: themeColour(colour), strokeStyle: themeColour("card") });
   tile.fillRect(0, 0, 6, 6);
   tile.globalAlpha = 0.55;
   tile.stroke(new Path2D("M-1 7L7 -1"));
   return context.createPattern(tile.canvas, "repeat");
 }
 
-function drawAreas(context, frame, y, areas) {
+function drawAreas(context, plot, y, areas) {
   const floor = [];
   context.globalAlpha = 0.85;
-  areas.forEach(({ values, ink }, index) => {
+  areas.forEach(({ values, colour }, index) => {
     context.beginPath();
     values.forEach((value, column) => {
       if (!known(value)) return;
       const [low, high] = [floor[column] ?? 0, (floor[column] = (floor[column] ?? 0) + Math.max(value, 0))];
-      context.rect(frame.left + column * frame.step, y(high), frame.step, y(low) - y(high));
+      context.rect(plot.left + column * plot.step, y(high), plot.step, y(low) - y(high));
     });
-    context.fillStyle = fill(context, ink, index % 2);
+    context.fillStyle = fill(context, colour, index % 2);
     context.fill();
   });
   context.globalAlpha = 1;
 }
 
 // A gap in the data stays a gap, and a lone value is a dot.
-function drawLine(context, frame, y, { values, ink, dash = "solid" }) {
-  Object.assign(context, { strokeStyle: colour(ink), lineWidth: dash === "solid" ? 2 : 1.5, lineJoin: "round" });
+function drawLine(context, plot, y, { values, colour, dash = "solid" }) {
+  Object.assign(context, { strokeStyle: themeColour(colour), lineWidth: dash === "solid" ? 2 : 1.5, lineJoin: "round" });
   context.setLineDash(DASHES[dash]);
   context.beginPath();
   values.forEach((value, column) => {
     if (!known(value)) return;
-    const [x, joins] = [frame.middle(column), known(values[column - 1])];
+    const [x, joins] = [plot.middle(column), known(values[column - 1])];
     context[joins ? "lineTo" : "moveTo"](x, y(value));
     if (!joins && !known(values[column + 1])) context.arc(x, y(value), 1.5, 0, 2 * Math.PI);
   });
@@ -57,31 +57,31 @@ function drawLine(context, frame, y, { values, ink, dash = "solid" }) {
   context.setLineDash([]);
 }
 
-function drawScale(context, frame, y, name, low, high) {
+function drawScale(context, plot, y, name, low, high) {
   if (name === "gpu_throttle_reasons") return;
   const unit = unitOf(name, Math.max(Math.abs(low), Math.abs(high)));
   for (const tick of ticks(low, high, Math.max(1.6, (y(low) - y(high)) / 30), unit[1])) {
-    context.fillStyle = colour("rule");
-    context.fillRect(frame.left, Math.round(y(tick)), frame.right - frame.left, 1);
-    label(context, inUnit(tick, unit, 4), frame.left - 7, y(tick), { align: "right", maxWidth: frame.left - 9 });
+    context.fillStyle = themeColour("rule");
+    context.fillRect(plot.left, Math.round(y(tick)), plot.right - plot.left, 1);
+    label(context, inUnit(tick, unit, 4), plot.left - 7, y(tick), { align: "right", maxWidth: plot.left - 9 });
   }
 }
 
 // The margin stands for the future, on a scale of its own.
-function drawLimit(context, frame, y, { limit, projection }, broken) {
-  const top = broken ? TOP : y(limit), end = projection ? frame.width - 4 : frame.right, ink = projection ? "bad" : "dim";
-  Object.assign(context, { strokeStyle: colour(ink), lineWidth: 1 });
-  context.stroke(new Path2D(`M${frame.left} ${top}H${end}`));
-  label(context, size(limit), frame.left - 7, top, { align: "right", ink, bold: true, maxWidth: frame.left - 9 });
-  if (broken) label(context, "≈", frame.left - 7, top + BREAK / 2 + 1, { align: "right" });
-  if (!projection) return label(context, "Limit", frame.right + 8, top);
+function drawLimit(context, plot, y, { limit, projection }, hasAxisBreak) {
+  const top = hasAxisBreak ? TOP : y(limit), end = projection ? plot.width - 4 : plot.right, colour = projection ? "bad" : "dim";
+  Object.assign(context, { strokeStyle: themeColour(colour), lineWidth: 1 });
+  context.stroke(new Path2D(`M${plot.left} ${top}H${end}`));
+  label(context, size(limit), plot.left - 7, top, { align: "right", colour, bold: true, maxWidth: plot.left - 9 });
+  if (hasAxisBreak) label(context, "≈", plot.left - 7, top + BREAK / 2 + 1, { align: "right" });
+  if (!projection) return label(context, "Limit", plot.right + 8, top);
   const column = projection.values.findLastIndex(known), start = y(projection.values[column]);
   context.setLineDash(DASHES.dashed);
   context.lineWidth = 2;
-  context.stroke(new Path2D(`M${frame.middle(column)} ${start}L${end} ${top}`));
+  context.stroke(new Path2D(`M${plot.middle(column)} ${start}L${end} ${top}`));
   context.setLineDash([]);
-  const text = `${frame.narrow ? "in" : "Full in"} ${roughly(projection.seconds)}`;
-  label(context, text, end, Math.min(start + 14, frame.height - BOTTOM), { align: "right", ink: "bad", bold: true, maxWidth: end - frame.right - 4 });
+  const text = `${plot.narrow ? "in" : "Full in"} ${roughDuration(projection.seconds)}`;
+  label(context, text, end, Math.min(start + 14, plot.height - BOTTOM), { align: "right", colour: "bad", bold: true, maxWidth: end - plot.right - 4 });
 }
 
 function range({ areas, lines, limit, fromZero, top }) {
@@ -90,42 +90,42 @@ function range({ areas, lines, limit, fromZero, top }) {
   let [low, high] = [Math.min(...values, fromZero ? 0 : Infinity), Math.max(...values)];
   const margin = Math.max((high - low) * 0.06, Math.abs(high) * 0.01) || 1;
   [low, high] = [low >= 0 ? Math.max(0, low - margin) : low - margin, high + margin];
-  const broken = limit > FAR_LIMIT_RATIO * high;
-  return { low, high: limit && !broken ? Math.max(limit, high) : high, broken };
+  const hasAxisBreak = limit > FAR_LIMIT_RATIO * high;
+  return { low, high: limit && !hasAxisBreak ? Math.max(limit, high) : high, hasAxisBreak };
 }
 
 function legend(areas, lines) {
   return h("div.legend",
-    areas.map(({ name, ink }, index) => h("span", h("i", { class: index % 2 && "hatched", style: `background-color: var(--${ink})` }), name)),
-    lines.map(({ name, ink, dash = "solid" }) => h("span", h("i.line", { style: `border-top: 2px ${dash} var(--${ink})` }), name)));
+    areas.map(({ name, colour }, index) => h("span", h("i", { class: index % 2 && "hatched", style: `background-color: var(--${colour})` }), name)),
+    lines.map(({ name, colour, dash = "solid" }) => h("span", h("i.line", { style: `border-top: 2px ${dash} var(--${colour})` }), name)));
 }
 
-// `unit` is the name of a figure. Areas and lines are { name, values, ink }; a line may have a `dash`.
+// `unit` is the name of a figure. Areas and lines are { name, values, colour }; a line may have a `dash`.
 // The first line's latest value is written beside it.
 export function chart({ name, unit, grid, height = 96, fromZero = true, axis, zoom, limit, projection, top, ...series }) {
   const [areas, lines] = [series.areas ?? [], series.lines ?? []].map((all) => all.filter((each) => each && hasData(each.values)));
   if (!areas.length && !lines.length) return null;
-  const { low, high, broken } = range({ areas, lines, limit, fromZero, top });
-  const ceiling = TOP + (broken ? BREAK : 0);
+  const { low, high, hasAxisBreak } = range({ areas, lines, limit, fromZero, top });
+  const ceiling = TOP + (hasAxisBreak ? BREAK : 0);
   const y = (value) => height - BOTTOM - ((value - low) / (high - low)) * (height - BOTTOM - ceiling);
   const latest = areas.length ? null : lastKnown(lines[0].values.slice(-LATEST));
 
-  function draw(context, frame) {
+  function draw(context, plot) {
     // The limit has the top label to itself.
-    drawScale(context, frame, y, unit, low, limit && !broken ? low + (high - low) * 0.85 : high);
-    drawAreas(context, frame, y, areas);
-    for (const line of lines.toReversed()) drawLine(context, frame, y, line);
+    drawScale(context, plot, y, unit, low, limit && !hasAxisBreak ? low + (high - low) * 0.85 : high);
+    drawAreas(context, plot, y, areas);
+    for (const line of lines.toReversed()) drawLine(context, plot, y, line);
     const projected = hasData(projection?.values) ? projection : null;
-    if (limit) drawLimit(context, frame, y, { limit, projection: projected }, broken);
+    if (limit) drawLimit(context, plot, y, { limit, projection: projected }, hasAxisBreak);
     if (known(latest) && !(limit && projected)) {
-      const at = limit ? Math.max(y(latest), (broken ? TOP : y(limit)) + 13) : y(latest);
-      label(context, figure(unit, latest), frame.right + 8, at, { ink: "text", bold: true, maxWidth: frame.width - frame.right - 10 });
+      const at = limit ? Math.max(y(latest), (hasAxisBreak ? TOP : y(limit)) + 13) : y(latest);
+      label(context, figure(unit, latest), plot.right + 8, at, { colour: "text", bold: true, maxWidth: plot.width - plot.right - 10 });
     }
   }
 
   const describe = (column) => [...areas, ...lines].map((each) => `${each.name}: ${figure(unit, each.values[column])}`);
-  const spoken = [...areas, ...lines].map((each) => `${each.name} ${figure(unit, lastKnown(each.values))}`).join(", ");
+  const altText = [...areas, ...lines].map((each) => `${each.name} ${figure(unit, lastKnown(each.values))}`).join(", ");
   return h("figure.chart", { "data-key": series.key ?? name },
     h("figcaption", h("h3", name), areas.length + lines.length > 1 && legend(areas, lines)),
-    timeCanvas({ name: `${name}. Latest: ${spoken}.`, grid, height, axis, zoom, draw, describe }));
+    timeCanvas({ name: `${name}. Latest: ${altText}.`, grid, height, axis, zoom, draw, describe }));
 }

@@ -1,10 +1,10 @@
 // An anomaly's evidence as pictures: the culprit against its peers, and who waits for whom.
 
 import { to } from "./address.js";
-import { getOnce, list, route } from "./api.js";
+import { getCached, list, route } from "./api.js";
 import { chart } from "./chart.js";
 import { h } from "./shared/dom.js";
-import { count, duration, figure, known, percent, plural, ranksText, roughly, seconds, size, title } from "./format.js";
+import { count, duration, figure, known, percent, plural, ranksText, roughDuration, seconds, size, title } from "./format.js";
 import { POOLS, anomalyLanes, figureChart, medianLine, memoryChart, rankLine } from "./job-charts.js";
 import { link, nodeLinks } from "./parts.js";
 import { jobLink } from "./records.js";
@@ -53,8 +53,8 @@ export function comparisons(record) {
 }
 
 function outcome({ kind, evidence }) {
-  if (kind === "hang") return known(evidence.stalled_s) ? `Stopped for ${roughly(evidence.stalled_s)}` : "Stopped";
-  if (known(evidence.seconds_to_oom)) return `Out of memory in ${roughly(evidence.seconds_to_oom)}`;
+  if (kind === "hang") return known(evidence.stalled_s) ? `Stopped for ${roughDuration(evidence.stalled_s)}` : "Stopped";
+  if (known(evidence.seconds_to_oom)) return `Out of memory in ${roughDuration(evidence.seconds_to_oom)}`;
   if (known(evidence.job_slowdown_ratio)) return `${percent(evidence.job_slowdown_ratio)} slower`;
   return "At risk";
 }
@@ -84,13 +84,13 @@ export async function overTime(record) {
   const causes = Object.keys(record.evidence).filter((name) => `peer_${name}` in record.evidence);
   if (record.kind === "gpu_fault") causes.push("gpu_temperature_celsius", "gpu_ecc_uncorrected_total");
   const pool = POOLS[record.pool], names = pool ? [...pool.used, pool.limit] : ["own_time_s", ...causes];
-  const read = (path) => getOnce(end, route`jobs/${job.id}/` + path, { ...times, figure: names });
+  const read = (path) => getCached(end, route`jobs/${job.id}/` + path, { ...times, figure: names });
   const [series, own] = await Promise.all([read("series"), known(rank) ? read(`ranks/${rank}/series`).then((each) => each.figures) : {}]);
   const options = { zoom: false }, timed = { ...options, unit: "_s", grid: series, height: 130 }, spread = series.spreads.own_time_s;
   const charts = (pool ? [memoryChart(record.pool, series, own, rank, record, latest_s, { ...options, height: 170 })] : [
     known(rank)
       ? chart({ ...timed, name: "Own work in each step", lines: [rankLine(rank, own.own_time_s), medianLine(spread)] })
-      : chart({ ...timed, name: "Step time", lines: [{ name: "Step", values: series.figures.step_time_s, ink: "accent" }, { ...medianLine(spread), name: "Median rank's own work" }] }),
+      : chart({ ...timed, name: "Step time", lines: [{ name: "Step", values: series.figures.step_time_s, colour: "accent" }, { ...medianLine(spread), name: "Median rank's own work" }] }),
     ...causes.map((name) => figureChart(name, series, own, rank, options)),
   ]).filter(Boolean);
   return { times, charts: charts.length > 0 && [charts, anomalyLanes(series, [record], options)] };

@@ -39,26 +39,26 @@ export function title(name) {
 
 export const seconds = (timestamp) => Date.parse(timestamp) / 1000;
 
-export function clock(time_s, { withSeconds = true, withDay = false } = {}) {
+export function clockTime(time_s, { withSeconds = true, withDay = false } = {}) {
   const time = new Date(time_s * 1000);
   const day = withDay || time.toDateString() !== new Date().toDateString() ? { month: "short", day: "numeric" } : {};
   return time.toLocaleString("en", { ...day, hour: "2-digit", minute: "2-digit", second: withSeconds ? "2-digit" : undefined, hourCycle: "h23" });
 }
 
-export function roughly(span_s) {
+export function roughDuration(span_s) {
   const unit = unitOf("_s", Math.max(span_s, 1));
-  const grain = unit[1] >= 3600 && span_s < 10 * unit[1] ? unit[1] / 10 : unit[1];
-  return inUnit(Math.round(Math.max(span_s, 0) / grain) * grain, unit);
+  const precision = unit[1] >= 3600 && span_s < 10 * unit[1] ? unit[1] / 10 : unit[1];
+  return inUnit(Math.round(Math.max(span_s, 0) / precision) * precision, unit);
 }
 
 export function ago(timestamp) {
   const past_s = now() - seconds(timestamp);
   if (Math.abs(past_s) < 10) return "just now";
-  return past_s > 0 ? `${roughly(past_s)} ago` : `in ${roughly(-past_s)}`;
+  return past_s > 0 ? `${roughDuration(past_s)} ago` : `in ${roughDuration(-past_s)}`;
 }
 
 // [0, 1, 2, 5] is "0–2, 5".
-export function runs(ranks, most = 6) {
+function rankRanges(ranks, most = 6) {
   const found = [];
   for (const rank of ranks.toSorted((a, b) => a - b)) {
     if (found.at(-1)?.[1] === rank - 1) found.at(-1)[1] = rank;
@@ -68,4 +68,4 @@ export function runs(ranks, most = 6) {
   return shown.join(", ") + (found.length > most ? ", …" : "");
 }
 
-export const ranksText = (ranks) => `${ranks.length === 1 ? "Rank" : "Ranks"} ${runs(ranks)}`;
+export const ranksText = (ranks) => `${ranks.length === 1 ? "Rank" : "Ranks"} ${rankRanges(ranks)}`;

@@ -1,6 +1,6 @@
 // The charts of a job and one of its ranks. `series` is the job's, and `own` the rank's.
 
-import { colour, label } from "./shared/canvas.js";
+import { themeColour, label } from "./shared/canvas.js";
 import { timeCanvas } from "./time-canvas.js";
 import { chart, hasData, lastKnown } from "./chart.js";
 import { h } from "./shared/dom.js";
@@ -14,19 +14,19 @@ export const POOLS = {
   cgroup: { name: "Container memory", used: ["cgroup_memory_bytes"], limit: "cgroup_memory_limit_bytes" },
 };
 
-export const rankLine = (rank, values) => ({ name: `Rank ${rank}`, values, ink: "accent" });
-export const medianLine = (spread) => ({ name: "Median rank", values: spread?.median, ink: "dim", dash: "dashed" });
+export const rankLine = (rank, values) => ({ name: `Rank ${rank}`, values, colour: "accent" });
+export const medianLine = (spread) => ({ name: "Median rank", values: spread?.median, colour: "dim", dash: "dashed" });
 
 export function stepCharts(series, own, rank) {
   const { own_time_s: work, wait_time_s: wait } = series.spreads;
-  const split = (working, waiting) => [{ name: "Own work", values: working, ink: "compute" }, { name: "Waiting", values: waiting, ink: "comm" }];
+  const split = (working, waiting) => [{ name: "Own work", values: working, colour: "compute" }, { name: "Waiting", values: waiting, colour: "comm" }];
   const sums = (first, second) => (first ?? []).map((value, column) => value + (second?.[column] ?? 0));
   const top = Math.max(0, ...sums(work?.median, wait?.median), ...sums(own.own_time_s, own.wait_time_s), ...(work?.max ?? []));
   const shared = { unit: "_s", grid: series, top, height: 84 };
-  const slowest = { name: "Slowest rank's own work", values: work?.max, ink: "text", dash: "dotted" };
+  const slowest = { name: "Slowest rank's own work", values: work?.max, colour: "text", dash: "dotted" };
   return [
     chart({ ...shared, name: "Step time of the median rank", areas: split(work?.median, wait?.median), lines: [slowest] })
-      ?? chart({ ...shared, name: "Step time", lines: [{ name: "Step", values: series.figures.step_time_s, ink: "accent" }] }),
+      ?? chart({ ...shared, name: "Step time", lines: [{ name: "Step", values: series.figures.step_time_s, colour: "accent" }] }),
     chart({ ...shared, key: "rank's step", name: `Step time of rank ${rank}`, areas: split(own.own_time_s, own.wait_time_s) }),
   ];
 }
@@ -40,8 +40,8 @@ export function memoryChart(pool, series, own, rank, growth, latest_s, options) 
   return chart({
     name: POOLS[pool].name, unit: used, grid: series, height: 120, ...options,
     lines: [
-      rankLine(rank, own[used]), medianLine(spread), { name: "Highest rank", values: spread.max, ink: "text", dash: "dotted" },
-      used !== "gpu_allocated_bytes" && pool === "gpu" && { name: "Its live tensors", values: own.gpu_allocated_bytes, ink: "copy" },
+      rankLine(rank, own[used]), medianLine(spread), { name: "Highest rank", values: spread.max, colour: "text", dash: "dotted" },
+      used !== "gpu_allocated_bytes" && pool === "gpu" && { name: "Its live tensors", values: own.gpu_allocated_bytes, colour: "copy" },
     ],
     limit: lastKnown(own[POOLS[pool].limit]) ?? growth?.evidence.limit_bytes,
     projection: known(left_s) && { values: grows ? own[used] : spread.max, seconds: Math.max(0, left_s - Math.max(0, latest_s - seconds(growth.updated_at))) },
@@ -63,12 +63,12 @@ export function anomalyLanes(grid, records, options) {
     .filter(({ from, to }) => from < end && to > grid.times_s[0]);
   const lanes = Math.min(MAX_LANES, spans.length);
 
-  function draw(context, frame) {
+  function draw(context, plot) {
     spans.slice(0, lanes).forEach(({ record, from, to }, lane) => {
-      const [left, right] = [Math.max(frame.left, frame.x(from)), Math.min(frame.right, frame.x(to))];
-      context.fillStyle = colour(record.state !== "open" ? "dim" : record.severity === "critical" ? "bad" : "warn");
+      const [left, right] = [Math.max(plot.left, plot.x(from)), Math.min(plot.right, plot.x(to))];
+      context.fillStyle = themeColour(record.state !== "open" ? "dim" : record.severity === "critical" ? "bad" : "warn");
       context.fillRect(left, lane * LANE + 6, Math.max(2, right - left), 5);
-      label(context, title(record.kind), frame.right + 8, lane * LANE + 9, { maxWidth: frame.width - frame.right - 10 });
+      label(context, title(record.kind), plot.right + 8, lane * LANE + 9, { maxWidth: plot.width - plot.right - 10 });
     });
   }
 

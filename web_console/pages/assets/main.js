@@ -5,7 +5,7 @@ import { ApiError, now } from "./api.js";
 import { hideCursor, paintAll } from "./time-canvas.js";
 import { $, h } from "./shared/dom.js";
 import { update } from "./update.js";
-import { clock } from "./format.js";
+import { clockTime } from "./format.js";
 import { action, empty, heading } from "./parts.js";
 
 // Each module's default export takes the subject and the query, and gives { name, content, every_s }.
@@ -14,7 +14,7 @@ const DETAILS = { jobs: "job", anomalies: "anomaly", captures: "capture", nodes:
 const REFRESH_S = 3;
 
 const main = $("main");
-let turn = 0, timer, paused = false, shownPath = null, shownAt_s = 0;
+let latestRender = 0, timer, paused = false, shownPath = null, shownAt_s = 0;
 
 function decoded(text) {
   try {
@@ -55,7 +55,7 @@ function show({ name, content }) {
 }
 
 async function render() {
-  const mine = ++turn, began = performance.now();
+  const thisRender = ++latestRender, began = performance.now();
   clearTimeout(timer);
   let page, outage = "";
   try {
@@ -63,11 +63,11 @@ async function render() {
   } catch (error) {
     if (!(error instanceof ApiError)) console.error(error);
     // What is on the screen is better than nothing, as long as it says that it is old.
-    const passing = shownPath === location.pathname && !(error.status >= 400 && error.status < 500);
-    if (passing) outage = `${error.message} This is how things stood at ${clock(shownAt_s)}. Trying again.`;
+    const isTemporary = shownPath === location.pathname && !(error.status >= 400 && error.status < 500);
+    if (isTemporary) outage = `${error.message} This is how things stood at ${clockTime(shownAt_s)}. Trying again.`;
     else page = failurePage(error);
   }
-  if (mine !== turn) return;
+  if (thisRender !== latestRender) return;
   if (page) show(page);
   Object.assign($("outage"), { hidden: !outage }, $("outage").textContent === outage ? {} : { textContent: outage });
   // A slow server is asked less often.
@@ -77,8 +77,8 @@ async function render() {
 
 addEventListener("click", (event) => {
   const anchor = event.target.closest("a[href]");
-  const plain = !(event.button || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey);
-  if (!anchor || !plain || anchor.href.startsWith(`${ROOT}api/`)) return;
+  const isPlainClick = !(event.button || event.ctrlKey || event.metaKey || event.shiftKey || event.altKey);
+  if (!anchor || !isPlainClick || anchor.href.startsWith(`${ROOT}api/`)) return;
   event.preventDefault();
   go(anchor.href);
 });

@@ -1,12 +1,12 @@
 // One anomaly: the verdict, the evidence, what to do, and how it has gone.
 
 import { to } from "./address.js";
-import { apiUrl, get, getOnce, list, route } from "./api.js";
+import { apiUrl, get, getCached, list, route } from "./api.js";
 import { typesText } from "./capture-forms.js";
 import { h } from "./shared/dom.js";
 import { chain, comparisons, culpritOf, overTime } from "./evidence.js";
-import { clock, known, plural, ranksText, roughly, seconds, title } from "./format.js";
-import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, stack, status, when } from "./parts.js";
+import { clockTime, known, plural, ranksText, roughDuration, seconds, title } from "./format.js";
+import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, stack, status, relativeTime } from "./parts.js";
 import { badges, jobLink } from "./records.js";
 
 const DIAGNOSIS = { running: "Capturing", done: "Found", inconclusive: "Inconclusive", failed: "Failed" };
@@ -43,7 +43,7 @@ const CHANGES = {
 };
 
 function history(record, revisions) {
-  const entry = (key, timestamp, text) => h("li", { "data-key": key }, h("time", { datetime: timestamp }, clock(seconds(timestamp))), h("span", text));
+  const entry = (key, timestamp, text) => h("li", { "data-key": key }, h("time", { datetime: timestamp }, clockTime(seconds(timestamp))), h("span", text));
   const described = (each) => each.changes.map((change) => (Object.hasOwn(CHANGES, change) ? CHANGES[change](each) : title(change))).join(". ");
   return h("ol.history",
     record.started_at && entry("began", record.started_at, "Began"),
@@ -60,25 +60,25 @@ function captureAddress(record) {
 export default async function (id) {
   const record = await get(route`anomalies/${id}`);
   const [{ revisions }, { times, charts }, captures] = await Promise.all([
-    getOnce(record.revision, route`anomalies/${id}/revisions`),
+    getCached(record.revision, route`anomalies/${id}/revisions`),
     overTime(record),
     list("captures", { anomaly_id: id, limit: 20 }),
   ]);
   const { silence, diagnosis, evidence: { not_seen, ...figures } } = record, open = record.state === "open", rank = culpritOf(record);
-  const lasted = record.resolved_at && record.started_at && `Lasted ${roughly(seconds(record.resolved_at) - seconds(record.started_at))}`;
+  const lasted = record.resolved_at && record.started_at && `Lasted ${roughDuration(seconds(record.resolved_at) - seconds(record.started_at))}`;
   const pictures = [chain(record), comparisons(record), charts].flat(2).filter(Boolean);
   const content = [
     heading({
       trail: [link("anomalies", "Anomalies"), ` / ${title(record.kind)}`],
       name: h("span.sentence", prose(record.summary || title(record.kind))),
-      below: meta(badges(record), jobLink(record), record.started_at && ["Began ", when(record.started_at)], record.reason && title(record.reason), lasted),
+      below: meta(badges(record), jobLink(record), record.started_at && ["Began ", relativeTime(record.started_at)], record.reason && title(record.reason), lasted),
       actions: [
         times && action(to("jobs", record.job_id, { rank, ...(open ? {} : times) }), known(rank) ? `Rank ${rank} in the job` : "Open the job"),
         open && record.job_id && action(captureAddress(record), "Capture"),
         open && !silence && action(to("silences", "", { anomaly: id }), "Silence"),
       ],
     }),
-    silence && h("p.notice", { "data-key": "silence" }, link("silences", "Silenced"), ` by ${silence.author} until ${clock(seconds(silence.expires_at), { withSeconds: false })}: ${silence.reason}`),
+    silence && h("p.notice", { "data-key": "silence" }, link("silences", "Silenced"), ` by ${silence.author} until ${clockTime(seconds(silence.expires_at), { withSeconds: false })}: ${silence.reason}`),
     columns("body", [
       diagnosis && rootCause(diagnosis, captures, record.kind),
       card("Evidence", {}, pictures.length ? pictures : h("p.dim", "There is nothing to draw: the figures are all that is known."), not_seen && h("p.hint", `Not seen: ${not_seen}`)),
@@ -87,7 +87,7 @@ export default async function (id) {
         && h("p.hint", prose("A capture finds the guilty line. With `--diagnose`, one is taken for each anomaly by itself."))),
       card("History", {}, history(record, revisions)),
       captures.length > 0 && card("Captures", { flush: true }, h("ul.rows", captures.map((capture) => h("li", { "data-key": capture.id },
-        meta(link(to("captures", capture.id), typesText(capture)), status(capture.state), when(capture.created_at)))))),
+        meta(link(to("captures", capture.id), typesText(capture)), status(capture.state), relativeTime(capture.created_at)))))),
       card("Figures", {}, figureFacts(figures), facts([...Object.entries(record.labels).map(([key, value]) => [title(key), value]), ["Id", record.id]])),
     ]),
   ];

@@ -1,11 +1,11 @@
 // One capture: its progress, its findings, its files, and how it differs from another.
 
 import { go, refresh, to } from "./address.js";
-import { apiUrl, get, getPatiently, list, route, send } from "./api.js";
+import { apiUrl, get, getWithoutTimeout, list, route, send } from "./api.js";
 import { captureName, isFinished, progressOf, typesText } from "./capture-forms.js";
 import { h, meter } from "./shared/dom.js";
-import { clock, duration, known, percent, plural, seconds, signed, size } from "./format.js";
-import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, status, table, when } from "./parts.js";
+import { clockTime, duration, known, percent, plural, seconds, signed, size } from "./format.js";
+import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, status, table, relativeTime } from "./parts.js";
 
 const VERDICTS = { slower: "Steps are slower", faster: "Steps are faster", noise: "No change beyond noise", unproven: "Too few steps to tell" };
 const COMPARED = [["step_median_us", "Median step", (us) => duration(us / 1e6)], ["step_p99_us", "p99 step", (us) => duration(us / 1e6)], ["utilization_ratio", "Utilisation", percent], ["peak_bytes", "Peak memory", size]];
@@ -14,23 +14,23 @@ const SHOWN_FINDINGS = 6, SHOWN_STACKS = 3, SHOWN_GROUPS = 8;
 const isOwn = ({ file }) => !/(site|dist)-packages|\/lib\/python|^</.test(file);
 
 // Reading the files can take minutes, so the page does not wait: it is drawn again when they are read.
-const readings = new Map();
-function whenRead(path, query) {
+const backgroundReads = new Map();
+function readInBackground(path, query) {
   const key = apiUrl(path, query);
-  if (!readings.has(key)) {
-    readings.set(key, {});
-    getPatiently(path, query).then((value) => ({ value }), (error) => ({ error })).then((outcome) => {
-      readings.set(key, outcome);
+  if (!backgroundReads.has(key)) {
+    backgroundReads.set(key, {});
+    getWithoutTimeout(path, query).then((value) => ({ value }), (error) => ({ error })).then((outcome) => {
+      backgroundReads.set(key, outcome);
       refresh();
     });
   }
-  const { value, error } = readings.get(key);
-  const retry = button("Try again", () => readings.delete(key));
+  const { value, error } = backgroundReads.get(key);
+  const retry = button("Try again", () => backgroundReads.delete(key));
   return { value, waiting: error ? [empty("The files could not be read", error.message), h("p.centred", retry)] : empty("Reading the files…") };
 }
 
 function findings(id) {
-  const { value: analysis, waiting } = whenRead(route`captures/${id}/analysis`);
+  const { value: analysis, waiting } = readInBackground(route`captures/${id}/analysis`);
   if (!analysis) return waiting;
   const growth = analysis.memory.flatMap((pool) => pool.growth).filter((each) => each.stack.length).sort((a, b) => b.bytes - a.bytes).slice(0, SHOWN_STACKS);
   const groups = (analysis.stack_groups ?? []).slice(0, SHOWN_GROUPS);
@@ -44,13 +44,13 @@ function findings(id) {
 }
 
 function comparison(capture, others, base) {
-  const name = (other) => `${other.baseline ? "Baseline: " : ""}${captureName(other)}, ${clock(seconds(other.created_at))}`;
+  const name = (other) => `${other.baseline ? "Baseline: " : ""}${captureName(other)}, ${clockTime(seconds(other.created_at))}`;
   const controls = others.length > 0 && filter("Compare with", "base", [["none", "Choose a capture"], ...others.map((other) => [other.id, name(other)])], base ?? "none");
   if (!base) {
     const advice = others.length ? "Choose a capture to compare this one with. Its job's baseline is chosen by itself." : "Mark this one as the baseline, and later captures of its job are compared with it.";
     return card("Comparison", { flush: true, controls }, empty("Nothing to compare with", advice));
   }
-  const { value, waiting } = whenRead(route`captures/${capture.id}/comparison`, { base });
+  const { value, waiting } = readInBackground(route`captures/${capture.id}/comparison`, { base });
   if (!value) return card("Comparison", { flush: true, controls }, waiting);
   const { profiles: [before, after], changes: [change] } = value;
   const rows = COMPARED.filter(([key]) => known(before[key]) && known(after[key]));
@@ -107,7 +107,7 @@ export default async function (id, query) {
   const content = [
     heading({
       trail: link("captures", "Captures"), name: captureName(capture), beside: [status(capture.state), capture.baseline && h("span.badge", "Baseline")],
-      below: meta(typesText(capture), when(capture.created_at), request.note), actions: actions(capture, usable),
+      below: meta(typesText(capture), relativeTime(capture.created_at), request.note), actions: actions(capture, usable),
     }),
     !isFinished(capture) && h("progress", { value: progressOf(capture), "aria-label": "Progress" }),
     [capture.message, ...capture.warnings].map((message) => message && h("p.notice", prose(message))),
@@ -119,8 +119,8 @@ export default async function (id, query) {
       capture.job_id && ["Job", link(to("jobs", capture.job_id), capture.job || capture.job_id)],
       request.anomaly_id && ["Anomaly", link(to("anomalies", request.anomaly_id), request.anomaly_id)],
       [capture.origin === "upload" ? "Job" : "Target", request.target], ["Steps", request.steps], ["At most", request.seconds && duration(request.seconds)], ["Length", request.past_s && duration(request.past_s)],
-      ["Ending at", request.until && clock(seconds(request.until))], ["By", capture.ordered_by], ["Size", capture.size_bytes ? size(capture.size_bytes) : null],
-      ["Expires", capture.baseline ? "Never" : capture.expires_at && when(capture.expires_at)], ["Id", capture.id],
+      ["Ending at", request.until && clockTime(seconds(request.until))], ["By", capture.ordered_by], ["Size", capture.size_bytes ? size(capture.size_bytes) : null],
+      ["Expires", capture.baseline ? "Never" : capture.expires_at && relativeTime(capture.expires_at)], ["Id", capture.id],
     ]))),
   ];
   return { name: `Capture of ${captureName(capture)}`, content, every_s: isFinished(capture) ? 10 : 1 };

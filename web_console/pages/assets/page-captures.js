@@ -5,7 +5,7 @@ import { list } from "./api.js";
 import { FORMS, captureName, isFinished, progressOf, typesText } from "./capture-forms.js";
 import { h, meter } from "./shared/dom.js";
 import { known, ranksText, size } from "./format.js";
-import { card, chip, columns, empty, filter, heading, link, paging, search, segments, status, table, when } from "./parts.js";
+import { card, chip, columns, empty, filter, heading, link, paging, search, segments, status, table, relativeTime } from "./parts.js";
 
 const ORIGINS = [["", "Any origin"], ["user", "Ordered"], ["anomaly", "For an anomaly"], ["periodic", "Periodic"], ["upload", "Uploaded"]];
 
@@ -26,7 +26,7 @@ export default async function (_, query) {
     ["State", (capture) => [status(capture.state), !isFinished(capture) && meter(progressOf(capture))]],
     ["By", (capture) => capture.ordered_by, "extra"],
     ["Size", (capture) => (capture.size_bytes ? size(capture.size_bytes) : "–"), "number extra"],
-    ["Made", (capture) => when(capture.created_at), "number"],
+    ["Made", (capture) => relativeTime(capture.created_at), "number"],
   ]);
   const nothing = Object.values(filters).some(Boolean)
     ? empty("No capture matches", "Remove a filter, or start one with the form.")

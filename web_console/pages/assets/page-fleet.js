@@ -6,10 +6,10 @@ import { h, meter } from "./shared/dom.js";
 import { count, duration, number, percent, plural, title } from "./format.js";
 import { causesText } from "./harm.js";
 import { card, columns, empty, filter, heading, link, nodeLinks, paging, search, status, table, tiles } from "./parts.js";
-import { anomalyList, gap, gpuHours, missingSources, severityTally, tally, worstFirst } from "./records.js";
+import { anomalyList, statusItem, gpuHours, missingSources, severityTally, tally, worstFirst } from "./records.js";
 
 const STATES = ["anomalous", "healthy", "partial", "unmeasured", "no_data", "ended", "lost"];
-const BLIND = {
+const MISSING_DATA_REASONS = {
   no_data: "Their nodes are silent: check the agents there.",
   unmeasured: "No steps are seen. Each job's page says why.",
   partial: "Some of their ranks are not measured, so a fault there cannot be named.",
@@ -42,19 +42,19 @@ function noJobs(fleet, filtered) {
 
 function worstNodes(nodes) {
   const harm = (node) => (node.jobs_harmed ? `${plural(node.jobs_harmed, "job")} in 7 days` : "A fault while idle");
-  return h("ul.rows", nodes.map((node) => gap(node.name, link(to("nodes", node.name), node.name), `${harm(node)}. Incidents: ${causesText(node)}.`)));
+  return h("ul.rows", nodes.map((node) => statusItem(node.name, link(to("nodes", node.name), node.name), `${harm(node)}. Incidents: ${causesText(node)}.`)));
 }
 
 function missingData(fleet) {
   const silent = fleet.silent_nodes;
-  const gaps = [
-    silent.length > 0 && gap("silent", link("nodes?reporting=false", status("silent", `${plural(silent.length, "node")} silent`)), ["No word for over a minute from ", nodeLinks(silent), ". Check the agent and its way to the gateway."]),
-    Object.entries(BLIND).map(([state, why]) => fleet.running_jobs[state] > 0
-      && gap(state, link(`./?state=${state}`, status(state, `${plural(fleet.running_jobs[state], "job")}: ${title(state).toLowerCase()}`)), why)),
+  const items = [
+    silent.length > 0 && statusItem("silent", link("nodes?reporting=false", status("silent", `${plural(silent.length, "node")} silent`)), ["No word for over a minute from ", nodeLinks(silent), ". Check the agent and its way to the gateway."]),
+    Object.entries(MISSING_DATA_REASONS).map(([state, why]) => fleet.running_jobs[state] > 0
+      && statusItem(state, link(`./?state=${state}`, status(state, `${plural(fleet.running_jobs[state], "job")}: ${title(state).toLowerCase()}`)), why)),
     missingSources(fleet.missing.toSorted((a, b) => (b.state === "failed") - (a.state === "failed") || b.nodes.length - a.nodes.length).slice(0, SHOWN_SOURCES)),
     fleet.missing.length > SHOWN_SOURCES && h("li", link("nodes", `${count(fleet.missing.length - SHOWN_SOURCES)} more, by node`)),
   ].flat().filter(Boolean);
-  if (gaps.length) return h("ul.rows", gaps);
+  if (items.length) return h("ul.rows", items);
   return fleet.nodes ? empty("Nothing is missing", "Every collector on every node is working.") : empty("No agent is reporting", "`rankwatch doctor` on a node says what works there.");
 }
 

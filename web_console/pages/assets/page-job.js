@@ -1,18 +1,18 @@
 // One job: all its ranks, and any one of them, on one time axis.
 
-import { go, here, to, whole } from "./address.js";
-import { ApiError, getOnce, list, route } from "./api.js";
+import { go, currentUrlWith, to, parseInteger } from "./address.js";
+import { ApiError, getCached, list, route } from "./api.js";
 import { chart } from "./chart.js";
 import { h } from "./shared/dom.js";
 import { count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
 import { heatMap } from "./heatmap.js";
 import { POOLS, anomalyLanes, figureChart, memoryChart, stepCharts } from "./job-charts.js";
-import { action, card, columns, empty, facts, filter, heading, link, meta, paging, prose, segments, status, table, tiles, when } from "./parts.js";
-import { anomalyList, gap, gpuHours, missingSources, worstFirst } from "./records.js";
-import { chosenSpan } from "./span.js";
+import { action, card, columns, empty, facts, filter, heading, link, meta, paging, prose, segments, status, table, tiles, relativeTime } from "./parts.js";
+import { anomalyList, statusItem, gpuHours, missingSources, worstFirst } from "./records.js";
+import { chosenTimeRange } from "./span.js";
 
 // What the heat map can show. For those that are true, low is what is wrong.
-const HEAT = {
+const LOW_IS_BAD = {
   own_time_s: false, gpu_memory_bytes: false, host_memory_bytes: false, gpu_temperature_celsius: false, gpu_sm_clock_hz: true,
   gpu_utilization_ratio: true, cpu_throttled_ratio: false, run_queue_ratio: false, data_wait_ratio: false, tcp_rtt_s: false,
 };
@@ -34,7 +34,7 @@ async function findJob(subject) {
 
 // The ranks that the heat map is zoomed to, as `?ranks=64-127`.
 function rankWindow(query, size) {
-  const [first, last] = (query.ranks ?? "").split("-").map(whole);
+  const [first, last] = (query.ranks ?? "").split("-").map(parseInteger);
   return first <= last && last < size ? { first_rank: first, last_rank: last } : null;
 }
 
@@ -42,23 +42,23 @@ function heatControls(names, shown, zoomed, rank, size) {
   const first = rank - (rank % HEAT_ROWS), last = Math.min(first + HEAT_ROWS, size) - 1;
   return [
     filter("Figure of the heat map", "figure", names.map((name) => [name, title(name)]), shown),
-    size > HEAT_ROWS && h("a", { href: here({ ranks: zoomed ? null : `${first}-${last}` }) }, zoomed ? "Show all ranks" : `Zoom to ranks ${first}–${last}`),
+    size > HEAT_ROWS && h("a", { href: currentUrlWith({ ranks: zoomed ? null : `${first}-${last}` }) }, zoomed ? "Show all ranks" : `Zoom to ranks ${first}–${last}`),
   ];
 }
 
 function rankChooser(rank, size, node) {
-  const onchange = ({ target }) => target.reportValidity() && go(here({ rank: target.value }));
+  const onchange = ({ target }) => target.reportValidity() && go(currentUrlWith({ rank: target.value }));
   return h("div.chooser", h("label", "Rank", h("input", { type: "number", min: 0, max: size - 1, value: rank, onchange })), node && h("span.dim", "on ", link(to("nodes", node), node)));
 }
 
 function rankTable(ranks, rank, sort) {
   const has = (name) => ranks.some((each) => name in each.figures);
   const column = (name, kind) => has(name) && [
-    h("a", { href: here({ sort: sort === `-${name}` ? name : `-${name}`, offset: null }) }, title(name), { [name]: " ↑", [`-${name}`]: " ↓" }[sort]),
+    h("a", { href: currentUrlWith({ sort: sort === `-${name}` ? name : `-${name}`, offset: null }) }, title(name), { [name]: " ↑", [`-${name}`]: " ↓" }[sort]),
     (each) => figure(name, each.figures[name]), kind,
   ];
   return table(ranks, (each) => each.rank, [
-    ["Rank", (each) => link(here({ rank: each.rank }), `Rank ${each.rank}`), "tight"],
+    ["Rank", (each) => link(currentUrlWith({ rank: each.rank }), `Rank ${each.rank}`), "tight"],
     ["Node", (each) => link(to("nodes", each.node), each.node), "name"],
     column("own_time_s", "number"), column("wait_time_s", "number extra"),
     column(has("gpu_memory_bytes") ? "gpu_memory_bytes" : "host_memory_bytes", "number extra"),
@@ -71,7 +71,7 @@ function coverage(job, node) {
   const fit = job.clocks.find((each) => each.node === node);
   const isListed = (warning) => job.missing.some(({ collector, detail }) => warning.endsWith(`${collector}: ${detail}`));
   return h("ul.rows",
-    job.warnings.filter((warning) => !isListed(warning)).map((warning) => gap(warning, prose(warning))),
+    job.warnings.filter((warning) => !isListed(warning)).map((warning) => statusItem(warning, prose(warning))),
     missingSources(job.missing),
     h("li", { "data-key": "facts" }, facts([
       ["Timing", timing && title(timing)], ["Late batches", count(late_batches)], ["Missing batches", count(missing_batches)], ["Dropped events", count(dropped_events)],
@@ -88,13 +88,13 @@ function summaryTiles(job, size) {
   );
 }
 
-async function timeline(job, query, span, records, rank, size, examples) {
-  const read = (path, more) => getOnce(span.version, route`jobs/${job.id}/` + path, { ...span.times, ...more });
+async function timeline(job, query, timeRange, records, rank, size, examples) {
+  const read = (path, more) => getCached(timeRange.version, route`jobs/${job.id}/` + path, { ...timeRange.times, ...more });
   const zoomed = rankWindow(query, size);
-  const heatNames = Object.keys(HEAT).filter((name) => [query.figure, "own_time_s"].includes(name) || examples.some((each) => name in each.figures));
+  const heatNames = Object.keys(LOW_IS_BAD).filter((name) => [query.figure, "own_time_s"].includes(name) || examples.some((each) => name in each.figures));
   const heatName = heatNames.includes(query.figure) ? query.figure : "own_time_s";
   const [map, { figures: own }] = await Promise.all([
-    read("heatmap", { figure: heatName, keep: HEAT[heatName] ? "lowest" : "highest", rows: HEAT_ROWS, ...zoomed }),
+    read("heatmap", { figure: heatName, keep: LOW_IS_BAD[heatName] ? "lowest" : "highest", rows: HEAT_ROWS, ...zoomed }),
     read(`ranks/${rank}/series`),
   ]);
   const growth = (pool) => records.find((record) => record.pool === pool);
@@ -112,11 +112,11 @@ async function timeline(job, query, span, records, rank, size, examples) {
   }
   return [
     anomalyLanes(series, records),
-    heatMap({ map, name: title(heatName), lowest: HEAT[heatName], selected: rank, controls: heatControls(heatNames, heatName, zoomed, rank, size) }),
+    heatMap({ map, name: title(heatName), lowest: LOW_IS_BAD[heatName], selected: rank, controls: heatControls(heatNames, heatName, zoomed, rank, size) }),
     stepCharts(series, own, rank),
     pools.map((pool) => memoryChart(pool, series, own, rank, growth(pool), seconds(job.updated_at))),
     figureChart("loss", series, own, rank, { height: 84 }),
-    job.clocks.length > 1 && chart({ name: "Clock error", unit: "_s", grid: series, height: 56, lines: [{ name: "Worst node", values: series.figures.clock_error_s, ink: "accent" }] }),
+    job.clocks.length > 1 && chart({ name: "Clock error", unit: "_s", grid: series, height: 56, lines: [{ name: "Worst node", values: series.figures.clock_error_s, colour: "accent" }] }),
     group && h("div.controls.divider", { "data-key": "groups" }, h("h2", `Rank ${rank} in detail`),
       h("div.right", segments("Figures", groups.map(([key, name]) => [name, { group: key }, key === group])))),
     details.get(group)?.map((name) => figureChart(name, series, own, rank)),
@@ -127,7 +127,7 @@ async function timeline(job, query, span, records, rank, size, examples) {
 
 export default async function (subject, query) {
   const job = await findJob(subject), page = paging(10), sort = query.sort ?? "-own_time_s";
-  const span = chosenSpan(query, seconds(job.updated_at), job.series_since_s), at = span.fixed ? span.times.to : null;
+  const timeRange = chosenTimeRange(query, seconds(job.updated_at), job.series_since_s), at = timeRange.fixed ? timeRange.times.to : null;
   const [found, ranks] = await Promise.all([
     list("anomalies", { job: job.id, limit: 100 }),
     list(route`jobs/${job.id}/ranks`, { sort, at, ...page.query }),
@@ -135,21 +135,21 @@ export default async function (subject, query) {
   const open = worstFirst(found.filter((each) => each.state === "open")), past = found.filter((each) => each.state !== "open");
   const size = job.world_size ?? Math.max(1, ranks.total);
   const culprit = open.toSorted((a, b) => (b.evidence.step_share_ratio ?? 0) - (a.evidence.step_share_ratio ?? 0)).find((each) => each.ranks.length);
-  const asked = whole(query.rank), rank = asked < (job.world_size ?? 2 ** 20) ? asked : culprit?.ranks[0] ?? 0;
+  const asked = parseInteger(query.rank), rank = asked < (job.world_size ?? 2 ** 20) ? asked : culprit?.ranks[0] ?? 0;
   const [charts, [chosen]] = await Promise.all([
-    timeline(job, query, span, [...open, ...past], rank, size, ranks),
+    timeline(job, query, timeRange, [...open, ...past], rank, size, ranks),
     list(route`jobs/${job.id}/ranks`, { rank, at }),
   ]);
   const running = !["ended", "lost"].includes(job.state), name = job.name || job.id;
   const content = [
     heading({
       trail: link("./", "Fleet"), name, beside: status(job.state),
-      below: meta(...Object.entries(job.labels).map(([key, value]) => `${title(key)} ${value}`), ["Updated ", when(job.updated_at)]),
+      below: meta(...Object.entries(job.labels).map(([key, value]) => `${title(key)} ${value}`), ["Updated ", relativeTime(job.updated_at)]),
       actions: [running && action(to("captures", "", { target: `job=${job.id}`, ranks: rank }), `Capture rank ${rank}`), action(to("captures", "", { job: job.id }), "Its captures"), action(to("silences", "", { job: job.name }), "Silence")],
     }),
     summaryTiles(job, size),
     open.length > 0 && card("Open anomalies", { flush: true }, anomalyList(open, { withJob: false })),
-    card("Timeline", { controls: [rankChooser(rank, size, chosen?.node), span.controls] }, charts),
+    card("Timeline", { controls: [rankChooser(rank, size, chosen?.node), timeRange.controls] }, charts),
     columns("details", [
       card("Ranks", { flush: true }, ranks.length ? rankTable(ranks, rank, sort) : empty("No reading of its ranks", "They are read every 10 s while the job runs."), page.links(ranks)),
       past.length > 0 && card("Resolved anomalies", { flush: true, controls: link(to("anomalies", "", { job: job.id }), "All") }, anomalyList(past.slice(0, SHOWN_RESOLVED), { withJob: false })),

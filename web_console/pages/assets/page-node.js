@@ -1,15 +1,15 @@
 // One node: its devices over time, its collectors, and the harm it has done.
 
-import { here, to } from "./address.js";
-import { getOnce, list, route } from "./api.js";
+import { currentUrlWith, to } from "./address.js";
+import { getCached, list, route } from "./api.js";
 import { chart } from "./chart.js";
 import { h } from "./shared/dom.js";
 import { count, figure, seconds, title } from "./format.js";
 import { causesText, commands, gpuLines, harmedJobs } from "./harm.js";
 import { anomalyLanes } from "./job-charts.js";
-import { action, card, columns, empty, facts, heading, joined, link, meta, prose, status, table, when } from "./parts.js";
-import { anomalyList, gap, gpuHours } from "./records.js";
-import { chosenSpan } from "./span.js";
+import { action, card, columns, empty, facts, heading, joined, link, meta, prose, status, table, relativeTime } from "./parts.js";
+import { anomalyList, statusItem, gpuHours } from "./records.js";
+import { chosenTimeRange } from "./span.js";
 
 const NOT_CHARTED = /_limit_|^gpu_max_|^nic_link_bytes/;
 const deviceName = (device) => (device.kind === "gpu" ? `GPU ${device.index}` : device.id);
@@ -17,7 +17,7 @@ const deviceName = (device) => (device.kind === "gpu" ? `GPU ${device.index}` : 
 function deviceTable(devices, chosen) {
   const column = (name, label, kind) => devices.some((device) => name in device.figures) && [label, (device) => figure(name, device.figures[name]), kind];
   return table(devices, (device) => device.id, [
-    ["Device", (device) => [link(here({ device: device.id }), deviceName(device)), h("small", device.model)], "name"],
+    ["Device", (device) => [link(currentUrlWith({ device: device.id }), deviceName(device)), h("small", device.model)], "name"],
     ["Jobs", (device) => (device.jobs.length ? joined(device.jobs.map((job) => link(to("jobs", job), job))) : h("span.dim", device.kind === "nic" ? "–" : "Idle")), "name extra"],
     column("gpu_utilization_ratio", "Utilisation", "number"), column("gpu_memory_bytes", "Memory", "number extra"),
     column("gpu_temperature_celsius", "Temperature", "number"), column("gpu_sm_clock_hz", "Clock", "number extra"),
@@ -25,12 +25,12 @@ function deviceTable(devices, chosen) {
 }
 
 async function deviceCard(node, device, query, records) {
-  const span = chosenSpan(query, seconds(node.updated_at));
-  const series = await getOnce(span.version, route`fleet/nodes/${node.name}/series`, { ...span.times, device: device.id });
+  const timeRange = chosenTimeRange(query, seconds(node.updated_at));
+  const series = await getCached(timeRange.version, route`fleet/nodes/${node.name}/series`, { ...timeRange.times, device: device.id });
   const charts = Object.entries(series.figures).filter(([name]) => !NOT_CHARTED.test(name)).map(([name, values]) => chart({
-    name: title(name), unit: name, grid: series, height: 60, fromZero: !name.endsWith("_celsius"), lines: [{ name: title(name), values, ink: "accent" }],
+    name: title(name), unit: name, grid: series, height: 60, fromZero: !name.endsWith("_celsius"), lines: [{ name: title(name), values, colour: "accent" }],
   }));
-  return card(deviceName(device), { key: "Device", controls: span.controls },
+  return card(deviceName(device), { key: "Device", controls: timeRange.controls },
     charts.length ? [anomalyLanes(series, records), charts] : empty("No figures for this time", "A device's figures are kept for a day. Choose another span."),
     h("p.hint", device.id));
 }
@@ -52,7 +52,7 @@ export default async function (name, query) {
   const noDevices = node ? empty("No GPU or RDMA port is seen here", "Its collectors say why.") : empty("No agent has reported under this name in the last 7 days", "Check the name, and that `rankwatch agent` runs there.");
   const content = [
     heading({
-      trail: link("nodes", "Nodes"), name, beside: node && status(node.reporting ? "reporting" : "silent"), below: node && meta(["Updated ", when(node.updated_at)]),
+      trail: link("nodes", "Nodes"), name, beside: node && status(node.reporting ? "reporting" : "silent"), below: node && meta(["Updated ", relativeTime(node.updated_at)]),
       actions: action(to("silences", "", { node: name }), "Silence"),
     }),
     columns("body", [
@@ -61,7 +61,7 @@ export default async function (name, query) {
       device && await deviceCard(node, device, query, records),
     ], [
       harmCard(harm),
-      node && card("Collectors", { flush: true }, h("ul.rows", collectors.map((each) => gap(each.name, status(each.state, `${each.name}: ${each.state}`), each.detail && prose(each.detail))))),
+      node && card("Collectors", { flush: true }, h("ul.rows", collectors.map((each) => statusItem(each.name, status(each.state, `${each.name}: ${each.state}`), each.detail && prose(each.detail))))),
     ]),
   ];
   return { name, content, every_s: 5 };

@@ -1,11 +1,11 @@
 // The machines that keep harming jobs, and all that report.
 
-import { to, whole } from "./address.js";
+import { to, parseInteger } from "./address.js";
 import { list } from "./api.js";
 import { h } from "./shared/dom.js";
 import { count, figure, known, plural } from "./format.js";
 import { causesText, commands, gpuLines, harmedJobs } from "./harm.js";
-import { card, empty, filter, heading, link, paging, search, segments, status, table, when } from "./parts.js";
+import { card, empty, filter, heading, link, paging, search, segments, status, table, relativeTime } from "./parts.js";
 import { gpuHours } from "./records.js";
 
 const DAYS = [["24 h", 1], ["7 days", 7], ["30 days", 30]];
@@ -17,7 +17,7 @@ function ranking(nodes) {
     ["GPU-hours", (node) => gpuHours(node.gpu_hours_lost), "number"],
     ["Incidents", (node) => [
       link(to("anomalies", "", { node: node.name }), plural(node.incidents, "incident")), " ", node.open_incidents > 0 && status("warning", `${count(node.open_incidents)} open`),
-      h("small", causesText(node), node.last_at && [", last ", when(node.last_at)]),
+      h("small", causesText(node), node.last_at && [", last ", relativeTime(node.last_at)]),
     ], "extra"],
     ["To take it out of service", commands, "extra"],
   ]);
@@ -29,7 +29,7 @@ function inventory(nodes) {
   const over = (name, reduce) => (node) => figure(name, values(node, name).length ? reduce(values(node, name)) : null);
   function state(node) {
     const troubled = node.collectors.filter((collector) => collector.state !== "ok").map((collector) => collector.name);
-    return [node.reporting ? status("reporting") : [status("silent"), " ", when(node.updated_at)], troubled.length > 0 && h("small", `Missing: ${troubled.join(", ")}`)];
+    return [node.reporting ? status("reporting") : [status("silent"), " ", relativeTime(node.updated_at)], troubled.length > 0 && h("small", `Missing: ${troubled.join(", ")}`)];
   }
   return table(nodes, (node) => node.name, [
     ["Node", (node) => link(to("nodes", node.name), node.name), "name"],
@@ -42,7 +42,7 @@ function inventory(nodes) {
 }
 
 export default async function (_, query) {
-  const days = whole(query.days) ?? 7, worstPage = paging(10, "worst"), page = paging(20);
+  const days = parseInteger(query.days) ?? 7, worstPage = paging(10, "worst"), page = paging(20);
   const [worst, nodes] = await Promise.all([list("nodes", { days, ...worstPage.query }), list("fleet/nodes", { q: query.q, reporting: query.reporting, ...page.query })]);
   const controls = [search("Search nodes and GPUs"), filter("State", "reporting", [["", "Any state"], ["true", "Reporting"], ["false", "Silent"]])];
   const nothing = query.q || query.reporting ? empty("No node matches", "Change the search or the state.") : empty("No agent is reporting", "Start one on each node with `rankwatch agent --gateway HOST:7417`.");

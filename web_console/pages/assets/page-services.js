@@ -1,15 +1,15 @@
 // Inference services: latency by stage, and where the time of a slow request went.
 
-import { here, whole } from "./address.js";
-import { ApiError, get, getOnce, list, route } from "./api.js";
+import { currentUrlWith, parseInteger } from "./address.js";
+import { ApiError, get, getCached, list, route } from "./api.js";
 import { chart } from "./chart.js";
 import { h, meter } from "./shared/dom.js";
-import { clock, count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
+import { clockTime, count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
 import { card, empty, findingList, heading, link, paging, prose, segments, status, table, tiles } from "./parts.js";
 
-const SPANS = [["5 min", 5], ["15 min", 15], ["1 h", 60], ["6 h", 360], ["24 h", 1440]];
+const TIME_RANGES = [["5 min", 5], ["15 min", 15], ["1 h", 60], ["6 h", 360], ["24 h", 1440]];
 // More stages than inks are summed in the last.
-const INKS = ["compute", "comm", "copy", "input", "operator", "dim"];
+const COLOURS = ["compute", "comm", "copy", "input", "operator", "dim"];
 const SHOWN_REQUESTS = 8, MAX_INDENT = 8;
 
 const rate = (per_s) => (known(per_s) ? `${number(per_s)}/s` : "–");
@@ -18,7 +18,7 @@ const stageNote = ({ name, role, batch_size }) => [role !== name && title(role),
 
 function serviceTable(services, chosen) {
   return table(services, (service) => service.name, [
-    ["Service", (service) => link(here({ service: service.name, request: null }), service.name), "name"],
+    ["Service", (service) => link(currentUrlWith({ service: service.name, request: null }), service.name), "name"],
     ["State", (service) => (service.findings.length ? status("warning", plural(service.findings.length, "finding")) : status(service.state)), "extra"],
     ["Most time in", (service) => (service.bottleneck ? `${stageName(service, service.bottleneck)}, ${percent(service.bottleneck.share_ratio)}` : "–"), "extra"],
     ["Requests", (service) => rate(service.rate_per_s), "number extra"],
@@ -30,7 +30,7 @@ function serviceTable(services, chosen) {
 function stageTable(service) {
   const stages = [...service.stages, ...service.downstream].sort((a, b) => b.share_ratio - a.share_ratio);
   return table(stages, (stage) => `${stage.service} ${stage.name}`, [
-    ["Stage", (stage) => [stage.service ? link(here({ service: stage.service, request: null }), stageName(service, stage)) : stage.name, h("small", stageNote(stage))], "name"],
+    ["Stage", (stage) => [stage.service ? link(currentUrlWith({ service: stage.service, request: null }), stageName(service, stage)) : stage.name, h("small", stageNote(stage))], "name"],
     ["Share of the time", (stage) => [figure("_ratio", stage.share_ratio), meter(stage.share_ratio ?? 0)], "narrow"],
     ["Spans", (stage) => (known(stage.count) ? count(stage.count) : "–"), "number extra"],
     ["Errors", (stage) => figure("_ratio", stage.error_ratio), "number extra"],
@@ -43,16 +43,16 @@ function stageTable(service) {
 function charts(service) {
   const { step_s, times, stages, p50_s, p99_s, rate_per_s } = service.series;
   const shared = { grid: { interval_s: step_s, times_s: times.map(seconds) }, unit: "_s", zoom: false };
-  const areas = stages.map((stage, index) => ({ name: stageName(service, stage), values: stage.own_s, ink: INKS[index] }));
-  if (areas.length > INKS.length) {
-    const rest = areas.splice(INKS.length - 1);
+  const areas = stages.map((stage, index) => ({ name: stageName(service, stage), values: stage.own_s, colour: COLOURS[index] }));
+  if (areas.length > COLOURS.length) {
+    const rest = areas.splice(COLOURS.length - 1);
     const sum = (column) => (known(p50_s[column]) ? rest.reduce((total, { values }) => total + values[column], 0) : null);
-    areas.push({ name: `${rest.length} others`, values: times.map((_, column) => sum(column)), ink: INKS.at(-1) });
+    areas.push({ name: `${rest.length} others`, values: times.map((_, column) => sum(column)), colour: COLOURS.at(-1) });
   }
   return times.length > 0 && [
-    chart({ ...shared, name: "Latency", lines: [{ name: "p99", values: p99_s, ink: "accent" }, { name: "p50", values: p50_s, ink: "dim", dash: "dashed" }] }),
+    chart({ ...shared, name: "Latency", lines: [{ name: "p99", values: p99_s, colour: "accent" }, { name: "p50", values: p50_s, colour: "dim", dash: "dashed" }] }),
     chart({ ...shared, name: "Time of a request, by stage", height: 130, areas }),
-    chart({ ...shared, name: "Requests", unit: "_per_s", height: 56, axis: true, lines: [{ name: "Requests", values: rate_per_s, ink: "accent" }] }),
+    chart({ ...shared, name: "Requests", unit: "_per_s", height: 56, axis: true, lines: [{ name: "Requests", values: rate_per_s, colour: "accent" }] }),
   ];
 }
 
@@ -69,13 +69,13 @@ function waterfall({ spans, duration_s, omitted_spans }) {
 async function slowRequests(service, asked) {
   const requests = service.slow_requests.slice(0, SHOWN_REQUESTS), chosen = asked ?? requests[0]?.trace_id;
   if (!chosen) return empty("No slow request is kept for this time", "Choose a longer span.");
-  const drawn = await getOnce(0, route`requests/${chosen}`).then(waterfall, (error) => {
+  const drawn = await getCached(0, route`requests/${chosen}`).then(waterfall, (error) => {
     if (!(error instanceof ApiError)) throw error;
     return empty("This request cannot be shown", error.message);
   });
   return [table(requests, (request) => request.trace_id, [
-    ["Request", (request) => [link(here({ service: service.name, request: request.trace_id }), request.name), " ", request.error && status("error")], "name"],
-    ["At", (request) => clock(seconds(request.started_at)), "extra"],
+    ["Request", (request) => [link(currentUrlWith({ service: service.name, request: request.trace_id }), request.name), " ", request.error && status("error")], "name"],
+    ["At", (request) => clockTime(seconds(request.started_at)), "extra"],
     ["Most time in", (request) => stageName(service, { name: request.slowest_stage, service: request.slowest_service }), "name"],
     ["Took", (request) => duration(request.duration_s), "number"],
   ], (request) => request.trace_id === chosen), drawn];
@@ -97,11 +97,11 @@ async function details(name, minutes, request) {
 }
 
 export default async function (_, query) {
-  const minutes = whole(query.minutes) ?? 15, page = paging(10);
+  const minutes = parseInteger(query.minutes) ?? 15, page = paging(10);
   const services = await list("services", { minutes, ...page.query }), chosen = query.service ?? services[0]?.name;
   const nothing = empty("No service has sent traces", "Set its `OTEL_EXPORTER_OTLP_ENDPOINT` to the gateway, `http://HOST:7417`.", "`examples/serve_model.py` is a small service that does.");
   const content = [
-    heading({ name: "Services", actions: segments("Time", SPANS.map(([label, value]) => [label, { minutes: value }, value === minutes])) }),
+    heading({ name: "Services", actions: segments("Time", TIME_RANGES.map(([label, value]) => [label, { minutes: value }, value === minutes])) }),
     card("Inference services", { flush: true }, services.length ? serviceTable(services, chosen) : nothing, page.links(services)),
     chosen && await details(chosen, minutes, query.request),
   ];

@@ -4,7 +4,7 @@ import { go, to } from "./address.js";
 import { list, route, send } from "./api.js";
 import { h } from "./shared/dom.js";
 import { title } from "./format.js";
-import { button, card, columns, empty, field, filter, form, heading, link, paging, select, status, table, toast, when } from "./parts.js";
+import { button, card, columns, empty, field, filter, form, heading, link, paging, select, status, table, toast, relativeTime } from "./parts.js";
 import { KINDS } from "./records.js";
 
 const HOUR_S = 3600, DAY_S = 86400;
@@ -18,8 +18,8 @@ function covers({ job, node, kind, anomaly_id }) {
 }
 
 function ending(silence) {
-  if (silence.state === "active") return [status("active"), h("small", "Expires ", when(silence.expires_at))];
-  return [status(silence.state), h("small", when(silence.ended_at ?? silence.expires_at), silence.ended_by && ` by ${silence.ended_by}`)];
+  if (silence.state === "active") return [status("active"), h("small", "Expires ", relativeTime(silence.expires_at))];
+  return [status(silence.state), h("small", relativeTime(silence.ended_at ?? silence.expires_at), silence.ended_by && ` by ${silence.ended_by}`)];
 }
 
 function newSilence(query) {
@@ -44,7 +44,7 @@ export default async function (_, query) {
   const page = paging(20), silences = await list("silences", { state: query.state, ...page.query });
   const rows = table(silences, (silence) => silence.id, [
     ["Covers", covers, "name"],
-    ["Reason", (silence) => [silence.reason, h("small", `${silence.author}, `, when(silence.created_at))], "name"],
+    ["Reason", (silence) => [silence.reason, h("small", `${silence.author}, `, relativeTime(silence.created_at))], "name"],
     ["State", (silence) => h("div.spread", h("div", ending(silence)), silence.state === "active" && button("End", () => send("DELETE", route`silences/${silence.id}`)))],
   ]);
   const controls = filter("State", "state", [["", "Any state"], ["active", "Active"], ["expired", "Expired"], ["ended", "Ended"]]);

@@ -1,6 +1,6 @@
 // The pieces that pages are made of.
 
-import { currentQuery, go, here, refresh, to, whole } from "./address.js";
+import { currentQuery, go, currentUrlWith, refresh, to, parseInteger } from "./address.js";
 import { $, h, tile } from "./shared/dom.js";
 import { ago, count, figure, known, title } from "./format.js";
 
@@ -9,7 +9,7 @@ const TONES = {
   good: ["healthy", "ok", "done", "reporting", "active", "faster"],
   warn: ["warning", "anomalous", "partial", "degraded", "inconclusive"],
   bad: ["critical", "failed", "lost", "error", "slower"],
-  blind: ["no_data", "unmeasured", "unavailable", "silent"],
+  missing: ["no_data", "unmeasured", "unavailable", "silent"],
   busy: ["running", "locating", "waiting", "recording", "uploading"],
 };
 const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(word)) ?? "plain";
@@ -17,7 +17,7 @@ const toneOf = (word) => Object.keys(TONES).find((tone) => TONES[tone].includes(
 export const status = (word, label = title(word)) => h("span.status", { class: toneOf(word) }, label);
 export const link = (href, ...content) => h("a", { href }, ...content);
 export const action = (href, label) => h("a.button", { href }, label);
-export const when = (timestamp) => h("time", { datetime: timestamp, title: new Date(timestamp).toString() }, ago(timestamp));
+export const relativeTime = (timestamp) => h("time", { datetime: timestamp, title: new Date(timestamp).toString() }, ago(timestamp));
 export const joined = (items, between = ", ") => items.filter(Boolean).flatMap((item, index) => (index ? [between, item] : [item]));
 export const meta = (...items) => h("p.meta", joined(items, " · "));
 
@@ -58,8 +58,8 @@ export function table(rows, keyOf, allColumns, isChosen = () => false) {
 
 // The part of a list that the address asks for, and the links that move through it.
 export function paging(limit, name = "offset") {
-  const offset = whole(currentQuery()[name]) ?? 0;
-  const step = (label, target, possible) => h("button", { type: "button", disabled: !possible, onclick: () => go(here({ [name]: target || null })) }, label);
+  const offset = parseInteger(currentQuery()[name]) ?? 0;
+  const step = (label, target, possible) => h("button", { type: "button", disabled: !possible, onclick: () => go(currentUrlWith({ [name]: target || null })) }, label);
   return {
     query: { limit, offset },
     links: ({ total, length }) => (total > limit || offset > 0) && h("div.pager", { "data-key": "pager" },
@@ -75,7 +75,7 @@ export function search(label, name = "q") {
     type: "search", placeholder: label, "aria-label": label, value: currentQuery()[name] ?? "",
     oninput({ target }) {
       clearTimeout(target.timer);
-      const apply = () => target.isConnected && go(here({ [name]: target.value, offset: null }), { replace: true });
+      const apply = () => target.isConnected && go(currentUrlWith({ [name]: target.value, offset: null }), { replace: true });
       target.timer = setTimeout(apply, TYPING_PAUSE_MS);
     },
   });
@@ -87,19 +87,19 @@ export function select(properties, options, chosen) {
 }
 
 export function filter(label, name, options, chosen = currentQuery()[name] ?? "") {
-  return select({ "aria-label": label, "data-key": name, onchange: ({ target }) => go(here({ [name]: target.value, offset: null })) }, options, chosen);
+  return select({ "aria-label": label, "data-key": name, onchange: ({ target }) => go(currentUrlWith({ [name]: target.value, offset: null })) }, options, chosen);
 }
 
 // A filter that came with the address and has no control of its own.
 export function chip(name) {
   const value = currentQuery()[name];
-  return value && h("a.chip", { href: here({ [name]: null, offset: null }), title: "Remove this filter", "data-key": name }, `${title(name)}: ${value} ×`);
+  return value && h("a.chip", { href: currentUrlWith({ [name]: null, offset: null }), title: "Remove this filter", "data-key": name }, `${title(name)}: ${value} ×`);
 }
 
 // Choices are [label, changes to the address, whether it is the current one].
 export function segments(label, choices) {
   return h("div.segments", { role: "group", "aria-label": label, "data-key": label },
-    choices.map(([text, changes, current]) => h("a", { href: here(changes), "aria-current": current && "true", "data-key": text }, text)));
+    choices.map(([text, changes, current]) => h("a", { href: currentUrlWith(changes), "aria-current": current && "true", "data-key": text }, text)));
 }
 
 export function nodeLinks(nodes, most = 3) {
@@ -117,7 +117,7 @@ export function toast(message) {
 }
 
 // Runs a change once at a time, shows why it failed, and updates the page.
-async function attempt(control, work, complain) {
+async function runAction(control, work, showError) {
   if (control.working) return;
   control.working = true;
   document.body.classList.add("working");
@@ -125,7 +125,7 @@ async function attempt(control, work, complain) {
     await work();
     refresh();
   } catch (error) {
-    complain(error.message);
+    showError(error.message);
   } finally {
     control.working = false;
     document.body.classList.remove("working");
@@ -133,7 +133,7 @@ async function attempt(control, work, complain) {
 }
 
 export function button(label, work) {
-  return h("button", { type: "button", "data-key": label, onclick: ({ currentTarget }) => attempt(currentTarget, work, toast) }, label);
+  return h("button", { type: "button", "data-key": label, onclick: ({ currentTarget }) => runAction(currentTarget, work, toast) }, label);
 }
 
 export const field = (label, input, hint) => h("label.field", h("span", label), input, hint && h("small", hint));
@@ -143,11 +143,11 @@ export function form(label, submit, ...fields) {
   function onsubmit(event) {
     event.preventDefault();
     const output = event.target.querySelector("output");
-    const say = (text, failed = false) => {
+    const showMessage = (text, failed = false) => {
       output.replaceChildren(h("span", { class: failed && "worse" }, text));
     };
-    say("");
-    attempt(event.target, () => submit(new FormData(event.target), say, event.target), (message) => say(message, true));
+    showMessage("");
+    runAction(event.target, () => submit(new FormData(event.target), showMessage, event.target), (message) => showMessage(message, true));
   }
   return h("form", { onsubmit, "data-key": label }, fields, h("div.submit", h("button.primary", label), h("output")));
 }

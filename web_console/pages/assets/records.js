@@ -3,7 +3,7 @@
 import { to } from "./address.js";
 import { h } from "./shared/dom.js";
 import { count, number, plural, title } from "./format.js";
-import { frameText, link, meta, nodeLinks, prose, status, when } from "./parts.js";
+import { frameText, link, meta, nodeLinks, prose, status, relativeTime } from "./parts.js";
 
 export const KINDS = ["straggler", "imbalance", "slowdown", "hang", "memory_growth", "gpu_fault", "network_fault"];
 const SEVERITIES = ["critical", "warning", "info"];
@@ -32,15 +32,15 @@ export function anomalyList(records, { withJob = true } = {}) {
       record.diagnosis?.location && h("p", h("code", frameText(record.diagnosis.location))),
       meta(
         title(record.kind), record.cause !== "unknown" && title(record.cause), withJob && jobLink(record),
-        record.resolved_at ? [`${title(record.reason ?? "resolved")} `, when(record.resolved_at)] : record.started_at && ["Began ", when(record.started_at)],
+        record.resolved_at ? [`${title(record.reason ?? "resolved")} `, relativeTime(record.resolved_at)] : record.started_at && ["Began ", relativeTime(record.started_at)],
         record.evidence.gpu_hours_lost >= 0.01 && `${gpuHours(record.evidence.gpu_hours_lost)} GPU-hours lost`,
       )))));
 }
 
-export const gap = (key, badge, ...lines) => h("li", { "data-key": key }, h("p", badge), lines.map((line) => line && h("p.dim", line)));
+export const statusItem = (key, badge, ...lines) => h("li", { "data-key": key }, h("p", badge), lines.map((line) => line && h("p.dim", line)));
 
 export function missingSources(sources) {
-  return sources.map(({ collector, state, detail, nodes }) => gap(
+  return sources.map(({ collector, state, detail, nodes }) => statusItem(
     `${collector} ${detail}`, status(state, `${collector}: ${state}`), prose(detail),
     [nodes.length > 3 ? `On ${plural(nodes.length, "node")}: ` : "On ", nodeLinks(nodes)],
   ));

@@ -32,13 +32,13 @@ function patch(old, fresh) {
 }
 
 function patchChildren(parent, wanted) {
-  const spare = Map.groupBy(parent.childNodes, keyOf);
+  const reusable = Map.groupBy(parent.childNodes, keyOf);
   const kept = wanted.map((fresh) => {
-    const old = spare.get(keyOf(fresh))?.shift();
+    const old = reusable.get(keyOf(fresh))?.shift();
     if (old) patch(old, fresh);
     return old ?? fresh;
   });
-  for (const unused of [...spare.values()].flat()) unused.remove();
+  for (const unused of [...reusable.values()].flat()) unused.remove();
   kept.forEach((node, index) => {
     if (parent.childNodes[index] !== node) parent.insertBefore(node, parent.childNodes[index] ?? null);
   });
