@@ -1,4 +1,4 @@
-"""Putting a report together as one file that needs no network."""
+"""Renders a report as one HTML file that needs no network."""
 
 import importlib.util
 from pathlib import Path
@@ -54,7 +54,7 @@ def write_comparison(document: Document, path: Path) -> None:
 
 
 def _shares(profile: RankProfile) -> dict[str, float]:
-    """Split the window so that each moment counts once."""
+    """Split the profiled time into compute, communication, copies and idle, counting each moment once."""
     activity, left, parts = profile.activity, profile.window, {}
     for name, times in (("compute", activity.compute), ("comm", activity.comm), ("copy", activity.gpu_busy)):
         parts[name], left = (left & times).total, left - times
@@ -62,7 +62,7 @@ def _shares(profile: RankProfile) -> dict[str, float]:
 
 
 def _evidence(key: str, value: Any) -> tuple[str, str]:
-    """Spell out a piece of evidence by the unit that its key ends in."""
+    """Return the label and text of a piece of evidence. The key's suffix gives the unit."""
     for suffix, show in (
         ("_us", formatting.duration_us),
         ("_s", lambda seconds: formatting.duration_us(seconds * 1e6)),
@@ -88,7 +88,7 @@ def _asset(name: str) -> Markup:
 
 
 def _plotly() -> Markup:
-    """Read Plotly's script from its package, without the second that importing it takes."""
+    """Read Plotly's script from its package, without importing the package, which takes a second."""
     spec = importlib.util.find_spec("plotly")
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError("plotly is not installed", name="plotly")
@@ -108,14 +108,12 @@ def _write(path: Path, template: str, data: Document, **values: object) -> None:
         "size": formatting.precise_size,
         "percent": formatting.percent,
         "short": short_name,
-    }
-    environment.filters |= {
         "frames": lambda stack: tuple(Frame(**frame) for frame in stack),
         "culprit": culprit,
         "median": np.median,
     }
     environment.tests["own"] = is_own
-    # With no `<` in it, nothing that a profile holds can end the script element or open a comment.
+    # Escape `<`, so that no text from a profile can end the script element or open an HTML comment.
     embedded = Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
     page = environment.get_template(template).generate(
         data=embedded, asset=_asset, plotly=_plotly, evidence=_evidence, counted=formatting.counted, **values

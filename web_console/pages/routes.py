@@ -1,4 +1,4 @@
-"""Serves the shell at every page's address, and the files that it loads."""
+"""Serves the console: the same HTML shell for every page's URL, and the scripts and styles that it loads."""
 
 import hashlib
 from http import HTTPStatus
@@ -11,7 +11,7 @@ from rankwatch._internal import assets as shared_assets
 _PAGES = ("jobs", "anomalies", "captures", "nodes")
 _LISTS = ("", "anomalies", "captures", "services", "nodes", "silences")
 _MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
-# No inline script or style, nothing from elsewhere, and no string may be parsed as markup.
+# Forbids inline scripts and styles, anything from another origin, and parsing a string as HTML.
 _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'self'; form-action 'none'; frame-ancestors 'self'; "
@@ -20,7 +20,7 @@ _POLICY = (
 
 
 def pages_router() -> APIRouter:
-    """Return the routes."""
+    """Return the routes of the pages and their assets."""
     router, folder = APIRouter(include_in_schema=False), Path(__file__).parent
     shell = folder.joinpath("shell.html").read_text(encoding="utf-8")
     # Only the files listed here are served, so no request can reach another file.
@@ -32,7 +32,7 @@ def pages_router() -> APIRouter:
     }
 
     async def page(request: Request) -> Response:
-        # All addresses are relative to this, so that a proxy may serve the console under a prefix.
+        # All URLs are relative to this root, so that a proxy can serve the console under a prefix.
         root = "../" * (request.scope["raw_path"].partition(b"?")[0].count(b"/") - 1) or "./"
         headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-cache"}
         return Response(shell.replace("{root}", root), headers=headers, media_type="text/html")

@@ -1,6 +1,6 @@
-// Plotly in the page's colours.
+// Plotly charts in the theme's colours.
 
-// Plotly reads tags and entities in labels, and `%{…}` in hover templates only.
+// Plotly interprets HTML tags and entities in labels. `%{…}` needs no escape: it is special only in hover templates.
 const escapeForPlotly = (label) => label.replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 
 function plot(target, traces, { xaxis, yaxis, ...layout }) {
@@ -21,7 +21,8 @@ function plot(target, traces, { xaxis, yaxis, ...layout }) {
   }, { displayModeBar: false });
 }
 
-// Fills a grid with one card for each chart. The cards come first, since they set each other's width.
+// Fills a grid with one card for each chart. All cards are added before any is plotted, since their number sets their
+// width.
 function plotCards(grid, charts) {
   for (const old of grid.querySelectorAll(".js-plotly-plot")) Plotly.purge(old);
   const targets = charts.map(() => h("div"));

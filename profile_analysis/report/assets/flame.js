@@ -1,7 +1,7 @@
-// Flame graphs, root at the top. A click zooms in on a frame, and a click on one above it zooms out.
+// Flame graphs, with the root at the top. A click on a frame zooms in, and a click on one of its callers zooms out.
 
 const FLAME_ROW = 20, MIN_LABEL_PIXELS = 34;
-// Narrower frames are under two pixels wide.
+// Frames below this share of the width are not drawn. They would be under two pixels wide.
 const MIN_FLAME_RATIO = 0.0015;
 
 function flameTotals(tree, own) {
@@ -56,7 +56,7 @@ function cpuView() {
     const flame = data.flames[$("flame-source").value];
     $("gil-only").hidden = !flame.gil;
     $("working-only").hidden = !flame.working;
-    // A dump has one sample of each thread, which the reader weighs as a hundredth of a second.
+    // A stack dump has one sample for each thread, and the reader of dumps gives each sample a weight of 10 ms.
     const show = flame.instant ? (us) => `${Math.round(us / 1e4)} thread(s)` : duration;
     const own = flame.gil && onlyGil.checked ? flame.gil : flame.working && onlyWorking.checked ? flame.working : flame.own;
     drawFlame($("flame"), flame.tree, own, { gil: flame.gil, search: $("flame-search").value, show });

@@ -1,4 +1,4 @@
-// The heat map and the table of kernels, or of operators.
+// The Kernels tab: a heat map and a table of kernels or operators.
 
 function kernelsView() {
   const rank = () => data.ranks[$("kernel-rank").value];

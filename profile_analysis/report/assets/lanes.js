@@ -1,4 +1,4 @@
-// Drawing one rank of the timeline, and finding what lies under the pointer.
+// Drawing the lanes of one rank on the timeline, and finding what is under the pointer.
 
 const GUTTER = 150, HEADING = 26, SPAN_ROW = 17, CURVE_ROW = 40, LANE_GAP = 5, MIN_SLIVER_ALPHA = 0.35;
 const LINE_COLOURS = ["compute", "comm", "copy", "input", "malloc", "good", "warn", "dim"];
@@ -35,7 +35,7 @@ function drawSpans(context, { lane, top }, x, width) {
       if (filled) context.fillRect(left, top + SPAN_ROW - 1 - height, x(from + (index + 1) * step) - left, height);
     });
   }
-  // Slivers that share a pixel are drawn once, in a shade that shows how full it is.
+  // Spans narrower than a pixel are merged into one sliver for each pixel. Its opacity shows how much of it they fill.
   const slivers = [];
   function flush(depth) {
     if (!slivers[depth]) return;
@@ -49,7 +49,7 @@ function drawSpans(context, { lane, top }, x, width) {
     const left = Math.max(x(lane.start[index]), GUTTER), right = Math.min(x(lane.start[index] + lane.length[index]), width);
     if (right < left) continue;
     const depth = lane.depth?.[index] ?? 0, shade = data.colours[lane.colour[index]];
-    // A lone cudaMalloc must be seen however short it is.
+    // Draw a cudaMalloc at least two pixels wide, so that even a single short one is visible.
     const wide = Math.max(right - left, shade === "malloc" ? 2 : 0), y = top + depth * SPAN_ROW;
     if (wide < 1) {
       if (slivers[depth]?.column !== Math.floor(left)) {
@@ -115,7 +115,8 @@ function drawRank(canvas, rank, { placed, height }, x, grid, range) {
   label(context, rank.label, 16, HEADING / 2 - 1, { colour: "text", bold: true });
 }
 
-// Returns the lines of a tip for a point, and the range of the span there. `slack` is a pixel or two of time.
+// Returns the tooltip's lines for a point, and the time range of the span there. `slack` is how much time the pointer
+// may miss by.
 function findInLanes({ placed }, y, time, slack) {
   const place = placed.find(({ top, height }) => y >= top && y < top + height);
   if (!place) return null;

@@ -1,4 +1,5 @@
-// Live blocks stacked over time, the oldest lowest. Each pixel remembers its block, for the pointer.
+// The Memory tab: allocated blocks stacked over time, with the oldest at the bottom. The block drawn at each pixel is
+// recorded, so that the pointer can find it.
 
 const stackList = ({ frames, own }) => h("ol.stack", frames.map((frame, index) => h("li", { class: own.includes(index) && "own" }, text(frame))));
 
@@ -42,7 +43,7 @@ function memoryView() {
         paint(column, level, (level += pool.size[block]), block);
         if (block === chosen?.block) marked = level;
       }
-      // The chosen block may be thinner than a pixel.
+      // Draw the chosen block again at a fixed thickness, because it may be thinner than a pixel.
       if (marked !== null) paint(column, marked - MARK_PIXELS / (y(0) - y(1)), marked, chosen.block);
     }
   }
@@ -54,7 +55,7 @@ function memoryView() {
       const stack = pool.stack[block], hasStack = block !== OTHER && pool.stacks[stack].frames.length;
       const picked = chosen?.block !== null || chosen.stack === stack;
       image.data.set(block === chosen?.block ? mark : hasStack ? shades.get(pool.stacks[stack].where) : other, pixel * 4);
-      // Neighbours from one line of code differ a little, so that their edges show.
+      // Blocks from one line of code share a colour. Alternate their opacity, so that their edges show.
       image.data[pixel * 4 + 3] = picked ? (block % 2 ? 215 : 255) : 45;
     });
     const layer = h("canvas", { width, height: HEIGHT });

@@ -6,14 +6,15 @@ const text = (index) => data.strings[index];
 const duration = (us) => quantity("_us", us);
 const timeUnit = (us) => unitOf("_us", us);
 
-// Fills a menu, hiding it when there is no choice. `options` are [value, label].
+// Fills a <select>, and hides it if it has fewer than two options. `options` are [value, label].
 function fillSelect(select, options, onChange) {
   select.replaceChildren(...options.map(([value, label]) => h("option", { value }, label)));
   select.hidden = options.length < 2;
   select.onchange = onChange;
 }
 
-// A table that sorts by a click. A column has `title`, `value(row)`, and optionally `show(value, row)` and `kind`.
+// A table that a click on a heading sorts. A column has `title` and `value(row)`, and may have `show(value, row)` and
+// CSS classes in `kind`.
 function table(columns, rows, onChoose) {
   const body = h("tbody");
   const choosable = (row) => ({
@@ -47,7 +48,7 @@ function timeTicks(from, to, width) {
   return ticks(from, to, width / 120).map((time) => [time, `${+(time / scale).toPrecision(12)} ${unit}`]);
 }
 
-// The last index whose value is at most `value`, or -1.
+// Binary search. Returns -1 if every element is above `value`.
 function lastIndexAtMost(sorted, value) {
   let low = 0, high = sorted.length;
   while (low < high) {
@@ -58,7 +59,7 @@ function lastIndexAtMost(sorted, value) {
   return low - 1;
 }
 
-// Strokes values that hold until the next time, and on to `end`.
+// Draws a step line: each value holds until the next time, and the last one until `end`.
 function strokeSteps(context, times, values, x, y, end) {
   context.beginPath();
   times.forEach((time, index) => {

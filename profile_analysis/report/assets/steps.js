@@ -1,7 +1,7 @@
-// Bars for each step, the loss and the gradient norm, and the outliers.
+// The Steps tab: the time of each step, the loss, the gradient norm, and the outliers.
 
 function stepsView() {
-  // With more steps, three bars side by side are too thin to tell apart.
+  // With more steps than this, bars side by side are too thin to tell apart, so they are overlaid.
   const MAX_GROUPED_STEPS = 60;
 
   function draw() {

@@ -1,4 +1,4 @@
-// The plots of `rankwatch diff`: each figure across the profiles.
+// The charts of `rankwatch diff --html`: one for each figure, comparing the profiles.
 
 function drawSweep() {
   const { profiles } = data;

@@ -1,4 +1,4 @@
-// The timeline: all ranks of a recording on one axis, and the stacks of the chosen range.
+// The Timeline tab: all ranks of a recording on one time axis, and the stacks of the chosen range.
 
 function timelineView() {
   const MIN_VIEW_US = 1, LISTED_STACKS = 8;

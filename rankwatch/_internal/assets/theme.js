@@ -1,11 +1,11 @@
-// Runs before the first paint, so that a dark page never flashes white.
+// The light and dark themes. This is a blocking script, so that a dark page does not flash white as it loads.
 {
   const system = matchMedia("(prefers-color-scheme: dark)");
   const apply = (theme) => {
     document.documentElement.dataset.theme = theme ?? (system.matches ? "dark" : "light");
     dispatchEvent(new Event("themechange"));
   };
-  // A browser that blocks storage throws at the mere mention of it.
+  // Where storage is blocked, as in a sandboxed report, even reading `localStorage` throws.
   const stored = (use) => { try { return use(localStorage); } catch { return null; } };
   system.onchange = () => apply(stored((storage) => storage.getItem("theme")));
   system.onchange();

@@ -1,8 +1,8 @@
-// The address holds all that a page shows, so any view can be shared.
+// Reading and changing the URL. It holds all the state of a page, so any view can be shared as a link.
 
 const base = document.querySelector("base");
 export const ROOT = new URL(new URL(base.href).pathname, location.origin);
-// It came relative to the first page, and must hold for the later ones too.
+// The server gave a base relative to the first page. Make it absolute, so that it stays right after navigation.
 base.href = ROOT;
 
 export function withQuery(path, values = {}) {
@@ -13,7 +13,7 @@ export function withQuery(path, values = {}) {
   return query.size ? `${path}?${query}` : path;
 }
 
-// to("jobs", id, { rank: 3 })
+// to("jobs", "abc", { rank: 3 }) is "jobs/abc?rank=3".
 export const to = (page, subject, values) => withQuery(subject ? `${page}/${encodeURIComponent(subject)}` : page, values);
 
 export const currentUrlWith = (changes) => withQuery(location.pathname, { ...currentQuery(), ...changes });
@@ -27,7 +27,7 @@ export function go(address, { replace = false } = {}) {
 
 export const refresh = () => dispatchEvent(new Event("refresh"));
 
-// A number from the address, or undefined if what stands there is none.
+// Returns undefined if the text is not a number of zero or more. A fraction is rounded down.
 export function parseInteger(text) {
   return /^\d{1,15}(\.\d+)?$/.test(text ?? "") ? Math.floor(Number(text)) : undefined;
 }

@@ -1,4 +1,4 @@
-// The public HTTP API. The pages use nothing else.
+// The client of the public HTTP API. The pages get their data from nowhere else.
 
 import { ROOT, withQuery } from "./address.js";
 
@@ -12,9 +12,9 @@ export class ApiError extends Error {
 export const route = (parts, ...values) => String.raw(parts, ...values.map(encodeURIComponent));
 export const apiUrl = (path, query) => new URL(withQuery(`api/v1/${path}`, query), ROOT).href;
 
-// A read that hangs must not leave old figures looking live.
+// Without a timeout, a request that hangs would leave old figures on the screen with no warning.
 const READ_TIMEOUT_MS = 30_000;
-// Only a clock that is plainly off is corrected, since the header is in whole seconds.
+// `now` follows the server's clock. The Date header has whole seconds only, so a small skew is ignored.
 const MIN_SKEW_S = 3;
 let skew_s = 0;
 export const now = () => Date.now() / 1000 + skew_s;
@@ -34,10 +34,10 @@ const read = (path, query) => call(apiUrl(path, query), { signal: AbortSignal.ti
 
 export const get = async (path, query) => (await read(path, query)).body;
 
-// For what the server may need minutes to work out.
+// For requests that can take the server minutes, such as analysing a capture.
 export const getWithoutTimeout = async (path, query) => (await call(apiUrl(path, query))).body;
 
-// One page of a list, as an array that has the whole list's length in `total`.
+// Returns one page of a list as an array. Its `total` property is the length of the whole list.
 export async function list(path, query) {
   const { body, total } = await read(path, query);
   return Object.assign(body[path.split("/").at(-1)], { total });
@@ -46,7 +46,7 @@ export async function list(path, query) {
 const MAX_CACHED = 24;
 const cache = new Map();
 
-// For what is costly and changes seldom: it is asked for again only when `version` changes.
+// For costly requests whose answers rarely change. The request is repeated only when `version` changes.
 export function getCached(version, path, query) {
   const key = `${version} ${apiUrl(path, query)}`;
   const answer = cache.get(key) ?? get(path, query);

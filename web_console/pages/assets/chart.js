@@ -1,4 +1,4 @@
-// Figures over time: lines, stacked areas, and memory's projection to its limit.
+// Time series charts: lines, stacked areas, and the projection of memory use to its limit.
 
 import { themeColour, label, ticks } from "./shared/canvas.js";
 import { ON_CPU, timeCanvas } from "./time-canvas.js";
@@ -6,16 +6,16 @@ import { h } from "./shared/dom.js";
 import { figure, inUnit, known, roughDuration, size, unitOf } from "./format.js";
 
 const TOP = 8, BOTTOM = 7;
-// A limit further above the data than this would flatten it, so the axis is broken instead.
+// If the limit is this many times the largest value, the axis gets a break, so that the data is not flattened.
 const FAR_LIMIT_RATIO = 2.5, BREAK = 26;
-// A value from further back than this many points must not pass for the current one.
+// The current value is shown only if it is among this many last points.
 const LATEST = 3;
 const DASHES = { solid: [], dashed: [5, 4], dotted: [1.5, 3] };
 
 export const hasData = (values) => Boolean(values?.some(known));
 export const lastKnown = (values) => values?.findLast(known);
 
-// Every second area is hatched, so that neighbours differ in more than colour.
+// Every second area is hatched, so that colour-blind readers can tell neighbours apart.
 function fill(context, colour, hatched) {
   if (!hatched) return themeColour(colour);
   const tile = h("canvas", { width: 6, height: 6 }).getContext("2d", ON_CPU);
@@ -42,7 +42,7 @@ function drawAreas(context, plot, y, areas) {
   context.globalAlpha = 1;
 }
 
-// A gap in the data stays a gap, and a lone value is a dot.
+// Missing values leave a gap in the line. A value with no neighbours is drawn as a dot.
 function drawLine(context, plot, y, { values, colour, dash = "solid" }) {
   Object.assign(context, { strokeStyle: themeColour(colour), lineWidth: dash === "solid" ? 2 : 1.5, lineJoin: "round" });
   context.setLineDash(DASHES[dash]);
@@ -67,7 +67,7 @@ function drawScale(context, plot, y, name, low, high) {
   }
 }
 
-// The margin stands for the future, on a scale of its own.
+// The projection is drawn in the right margin, which stands for the future and is not to the chart's time scale.
 function drawLimit(context, plot, y, { limit, projection }, hasAxisBreak) {
   const top = hasAxisBreak ? TOP : y(limit), end = projection ? plot.width - 4 : plot.right, colour = projection ? "bad" : "dim";
   Object.assign(context, { strokeStyle: themeColour(colour), lineWidth: 1 });
@@ -100,8 +100,8 @@ function legend(areas, lines) {
     lines.map(({ name, colour, dash = "solid" }) => h("span", h("i.line", { style: `border-top: 2px ${dash} var(--${colour})` }), name)));
 }
 
-// `unit` is the name of a figure. Areas and lines are { name, values, colour }; a line may have a `dash`.
-// The first line's latest value is written beside it.
+// `unit` is a figure's name, whose suffix gives the unit. Areas and lines are { name, values, colour }, and a line may
+// have a `dash`. The latest value of the first line is written beside it.
 export function chart({ name, unit, grid, height = 96, fromZero = true, axis, zoom, limit, projection, top, ...series }) {
   const [areas, lines] = [series.areas ?? [], series.lines ?? []].map((all) => all.filter((each) => each && hasData(each.values)));
   if (!areas.length && !lines.length) return null;
@@ -111,7 +111,7 @@ export function chart({ name, unit, grid, height = 96, fromZero = true, axis, zo
   const latest = areas.length ? null : lastKnown(lines[0].values.slice(-LATEST));
 
   function draw(context, plot) {
-    // The limit has the top label to itself.
+    // Leave out the ticks near the top, where they would overlap the limit's label.
     drawScale(context, plot, y, unit, low, limit && !hasAxisBreak ? low + (high - low) * 0.85 : high);
     drawAreas(context, plot, y, areas);
     for (const line of lines.toReversed()) drawLine(context, plot, y, line);

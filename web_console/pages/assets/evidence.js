@@ -1,4 +1,4 @@
-// An anomaly's evidence as pictures: the culprit against its peers, and who waits for whom.
+// Charts of an anomaly's evidence: the culprit compared with its peers, and which ranks wait for it.
 
 import { to } from "./address.js";
 import { getCached, list, route } from "./api.js";
@@ -9,14 +9,14 @@ import { POOLS, anomalyLanes, figureChart, medianLine, memoryChart, rankLine } f
 import { link, nodeLinks } from "./parts.js";
 import { jobLink } from "./records.js";
 
-// The record lists no more victims than this.
+// An anomaly lists at most this many victims, so a full list may have been cut short.
 const MAX_VICTIMS = 256;
-// Enough of the time before and after an incident to show what is usual.
+// Charts include this much time before and after an incident, to show the normal level.
 const CONTEXT_S = 300, LONGEST_S = 6 * 3600;
 
 export const culpritOf = (record) => record.evidence.worst_rank ?? record.ranks[0];
 
-// Rows are [label, [[value, class, name], …], text], all to one scale.
+// A bar chart. Each row is [label, [[value, CSS class, name], …], text]. All rows have the same scale.
 function bars(name, rows, legend) {
   const most = Math.max(...rows.map(([, parts]) => parts.reduce((sum, [value]) => sum + Math.max(value, 0), 0)));
   return h("figure.bars", { "data-key": name },
@@ -73,7 +73,7 @@ export function chain(record) {
   return steps.length > 1 && h("ol.chain", { "data-key": "chain", "aria-label": "From the cause to the job" }, steps);
 }
 
-// The charts, and the span that they show; nothing once the job has left the history.
+// Returns the charts and their time range, or an empty object if the job is no longer in the history.
 export async function overTime(record) {
   const [job] = record.job_id && record.started_at ? await list("jobs", { job: record.job_id, limit: 1 }) : [];
   if (!job) return {};

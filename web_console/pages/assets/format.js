@@ -1,4 +1,4 @@
-// Figures, times and names as people read them.
+// Formatting the API's figures, times and names. The helpers shared with reports are exported from here too.
 
 import { now } from "./api.js";
 import { count, inUnit, known, percent, quantity, unitOf } from "./shared/units.js";
@@ -7,7 +7,7 @@ export * from "./shared/units.js";
 
 export const plural = (number, noun, nouns = `${noun}s`) => `${count(number)} ${number === 1 ? noun : nouns}`;
 
-// NVML's reasons for a lowered clock, by bit.
+// NVML's clock throttle reasons, in the order of their bits.
 const THROTTLES = ["Idle", "Clock setting", "Power cap", "Hardware slowdown", "Sync boost", "Thermal", "Thermal", "Power brake", "Display"];
 
 export function figure(name, value) {
@@ -28,7 +28,7 @@ const TITLES = {
   excess_s: "Extra time per step", excess_ratio: "Extra work", seq: "Collective number",
 };
 
-// A name from the API, such as `gpu_sm_clock_hz` or `memory_growth`, in words.
+// Turns a name from the API, such as `gpu_sm_clock_hz`, into a title, such as "GPU SM clock".
 export function title(name) {
   if (Object.hasOwn(TITLES, name)) return TITLES[name];
   const words = name.replace(/(_bytes)?(_per_s|_s|_us|_bytes|_hz|_ratio|_celsius|_watts|_total)$/, "").replaceAll("_", " ");

@@ -1,4 +1,4 @@
-// What a node has done to jobs, as its own page and the ranking both show it.
+// The harm that a node has done to jobs. Used by the node's page and by the ranking of nodes.
 
 import { to } from "./address.js";
 import { h } from "./shared/dom.js";

@@ -1,4 +1,5 @@
-// Ranks over time, each against the median of its moment. One hue that deepens, so no colour vision is needed.
+// A heat map of ranks over time. Each cell compares a rank with the median of all ranks at that time. The scale runs
+// from pale to strong, so colour-blind readers can use it.
 
 import { go, currentUrlWith } from "./address.js";
 import { themeColour, label, rgb } from "./shared/canvas.js";
@@ -7,11 +8,12 @@ import { h } from "./shared/dom.js";
 import { count, figure, known, signed } from "./format.js";
 
 const MAX_HEIGHT = 256, MAX_ROW = 26, LABEL = 15, MAX_OUTLIERS = 5, SHADES = 48;
-// Full colour is between these shares beyond the median: noise stays pale, and one spike cannot wash out the rest.
+// The strongest colour stands for the largest difference from the median, but kept between these ratios. So noise stays
+// pale, and one spike does not make everything else pale.
 const MIN_FULL_RATIO = 0.25, MAX_FULL_RATIO = 0.5;
-// A share of time, such as being throttled, matters only from some points above the median.
+// For a figure that is itself a ratio, such as time throttled, the strongest colour needs at least this difference.
 const MIN_FULL_SHARE = 0.2;
-// A rank is named once it has been this far towards full colour over its last few readings.
+// A rank gets a label if its colour reached this intensity (0 to 1) at least twice in the RECENT last readings.
 const OUTLIER_INTENSITY = 0.35, RECENT = 6;
 
 const median = (values) => values.toSorted((a, b) => a - b)[values.length >> 1];
@@ -30,12 +32,12 @@ function versusMedian(map, row, column) {
   return typical && !map.figure.endsWith("_ratio") ? signed(value / typical - 1) : figure(map.figure, value);
 }
 
-// The ranks that stand out lately, each as { row, rank, text }.
+// Returns the ranks that stand out in the latest readings, each as { row, rank, text }.
 function findOutliers(map, intensity) {
   const recent = [...map.median.keys()].filter((column) => known(map.median[column])).slice(-RECENT);
   const found = intensity.map((row, index) => {
     const strong = recent.filter((column) => row[column] >= OUTLIER_INTENSITY);
-    // In a row of many ranks, a different one each time is only noise.
+    // A row can cover many ranks. It counts only if the same rank stands out repeatedly; otherwise it is noise.
     const [columns = []] = [...Map.groupBy(strong, (column) => map.ranks[index][column]).values()].sort((a, b) => b.length - a.length);
     const lasting = columns.length >= Math.min(2, recent.length) && columns.length > 0;
     return lasting && { row: index, rank: map.ranks[index][columns[0]], text: versusMedian(map, index, columns.at(-1)), weight: columns.reduce((sum, column) => sum + row[column], 0) };
@@ -93,7 +95,7 @@ export function heatMap({ map, name, lowest, selected, controls }) {
   }
 
   function choose(column, row) {
-    // A named rank is a thin target, so a click near its row means it.
+    // A row can be too thin to hit, so a click near a labelled rank chooses that rank.
     const near = outliers.find((each) => Math.abs(each.row - row) * rowHeight < LABEL / 2);
     go(currentUrlWith({ rank: near?.rank ?? (map.ranks[row][column] >= 0 ? map.ranks[row][column] : firstOf(row)) }));
   }

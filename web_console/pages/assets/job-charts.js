@@ -1,4 +1,4 @@
-// The charts of a job and one of its ranks. `series` is the job's, and `own` the rank's.
+// The charts of a job and one of its ranks. `series` holds the job's figures, and `own` holds the rank's.
 
 import { themeColour, label } from "./shared/canvas.js";
 import { timeCanvas } from "./time-canvas.js";
@@ -6,7 +6,7 @@ import { chart, hasData, lastKnown } from "./chart.js";
 import { h } from "./shared/dom.js";
 import { known, seconds, title } from "./format.js";
 
-// Each pool's figures, the best first, as the detector reads them.
+// The memory pools. `used` lists a pool's figures in the order in which the memory detector prefers them.
 export const POOLS = {
   gpu: { name: "GPU memory", used: ["gpu_memory_bytes", "gpu_reserved_bytes", "gpu_allocated_bytes"], limit: "gpu_memory_limit_bytes" },
   host: { name: "Host memory", used: ["host_memory_bytes"], limit: "host_memory_limit_bytes" },
@@ -31,7 +31,7 @@ export function stepCharts(series, own, rank) {
   ];
 }
 
-// `growth` is the pool's anomaly, if it has one, and `latest_s` the time of the newest data.
+// `growth` is the pool's memory growth anomaly, if there is one. `latest_s` is the time of the newest data.
 export function memoryChart(pool, series, own, rank, growth, latest_s, options) {
   const used = POOLS[pool].used.find((name) => series.spreads[name]), spread = series.spreads[used];
   if (!used) return null;
@@ -55,7 +55,7 @@ export function figureChart(name, series, own, rank, options) {
 
 const LANE = 17, MAX_LANES = 3;
 
-// The time axis, and above it a bar for each anomaly.
+// The time axis, with a bar above it for the duration of each anomaly.
 export function anomalyLanes(grid, records, options) {
   const end = grid.times_s.at(-1) + grid.interval_s;
   const spans = records.filter((record) => record.started_at)

@@ -1,4 +1,4 @@
-// Shows the page that the address names, and keeps it up to date.
+// The entry point: shows the page that the URL names, and refreshes it periodically.
 
 import { ROOT, currentQuery, go, refresh } from "./address.js";
 import { ApiError, now } from "./api.js";
@@ -8,7 +8,8 @@ import { update } from "./update.js";
 import { clockTime } from "./format.js";
 import { action, empty, heading } from "./parts.js";
 
-// Each module's default export takes the subject and the query, and gives { name, content, every_s }.
+// These map the URL's first segment to a page module. The module's default export takes the rest of the path and the
+// query. It returns { name, content, every_s }, where `every_s` is the time between refreshes.
 const LISTS = { "": "fleet", anomalies: "anomalies", captures: "captures", services: "services", nodes: "nodes", silences: "silences" };
 const DETAILS = { jobs: "job", anomalies: "anomaly", captures: "capture", nodes: "node" };
 const REFRESH_S = 3;
@@ -62,7 +63,7 @@ async function render() {
     page = await load();
   } catch (error) {
     if (!(error instanceof ApiError)) console.error(error);
-    // What is on the screen is better than nothing, as long as it says that it is old.
+    // If the error may be temporary, keep the page on the screen and warn that it is out of date.
     const isTemporary = shownPath === location.pathname && !(error.status >= 400 && error.status < 500);
     if (isTemporary) outage = `${error.message} This is how things stood at ${clockTime(shownAt_s)}. Trying again.`;
     else page = failurePage(error);
@@ -70,7 +71,7 @@ async function render() {
   if (thisRender !== latestRender) return;
   if (page) show(page);
   Object.assign($("outage"), { hidden: !outage }, $("outage").textContent === outage ? {} : { textContent: outage });
-  // A slow server is asked less often.
+  // Wait at least twice as long as this refresh took, so that a slow server is not overloaded.
   const pause_ms = Math.max(1000 * (page?.every_s ?? REFRESH_S), 2 * (performance.now() - began));
   if (!paused && Number.isFinite(pause_ms)) timer = setTimeout(() => document.hidden || render(), pause_ms);
 }

@@ -1,4 +1,4 @@
-// Every anomaly of the last 30 days.
+// The list of the anomalies of the last 30 days.
 
 import { list } from "./api.js";
 import { title } from "./format.js";
@@ -16,7 +16,7 @@ export default async function (_, { q, state, kind, severity, job, node }) {
     filter("Kind", "kind", options("Any kind", KINDS)),
     filter("Severity", "severity", options("Any severity", ["critical", "warning", "info"])),
   ];
-  // An open record is revised every minute, which must not shuffle the list.
+  // The API's order changes when an open anomaly is revised, which is every minute. Sorting keeps the list still.
   const ordered = [...worstFirst(records.filter((each) => each.state === "open")), ...records.filter((each) => each.state !== "open")];
   const nothing = Object.values(filters).some(Boolean)
     ? empty("No anomaly matches", "Remove a filter, or change the search.")

@@ -1,4 +1,4 @@
-// One anomaly: the verdict, the evidence, what to do, and how it has gone.
+// The page of one anomaly: its summary, evidence, advice and history.
 
 import { to } from "./address.js";
 import { apiUrl, get, getCached, list, route } from "./api.js";
@@ -14,7 +14,7 @@ const REPORT_VIEWS = { memory_growth: "#memory", hang: "#cpu" };
 const MAX_CAPTURED = 8;
 
 function rootCause({ state, summary, location, stack: frames, groups, advice, capture_id, ranks, peers }, captures, kind) {
-  // A capture expires sooner than its anomaly.
+  // Captures are deleted sooner than anomalies, so this one may be gone.
   const kept = captures.some((capture) => capture.id === capture_id);
   const controls = [
     status(state, DIAGNOSIS[state]),

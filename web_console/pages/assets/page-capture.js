@@ -1,4 +1,4 @@
-// One capture: its progress, its findings, its files, and how it differs from another.
+// The page of one capture: its progress, findings and files, and its comparison with another capture.
 
 import { go, refresh, to } from "./address.js";
 import { apiUrl, get, getWithoutTimeout, list, route, send } from "./api.js";
@@ -13,7 +13,7 @@ const SHOWN_FINDINGS = 6, SHOWN_STACKS = 3, SHOWN_GROUPS = 8;
 
 const isOwn = ({ file }) => !/(site|dist)-packages|\/lib\/python|^</.test(file);
 
-// Reading the files can take minutes, so the page does not wait: it is drawn again when they are read.
+// Analysing the files can take minutes. The page shows a placeholder, and is refreshed when the answer arrives.
 const backgroundReads = new Map();
 function readInBackground(path, query) {
   const key = apiUrl(path, query);

@@ -1,4 +1,4 @@
-// The captures that are kept, and the forms that make new ones.
+// The list of stored captures, and the forms that start new ones.
 
 import { to } from "./address.js";
 import { list } from "./api.js";

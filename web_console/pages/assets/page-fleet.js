@@ -1,4 +1,4 @@
-// Which jobs are losing the most, what is open, and what cannot be seen.
+// The front page: the jobs that lose the most GPU time, the open anomalies, and missing data.
 
 import { to } from "./address.js";
 import { get, list } from "./api.js";

@@ -1,4 +1,4 @@
-// One job: all its ranks, and any one of them, on one time axis.
+// The page of one job: a heat map of all ranks and the charts of one rank, on the same time axis.
 
 import { go, currentUrlWith, to, parseInteger } from "./address.js";
 import { ApiError, getCached, list, route } from "./api.js";
@@ -11,12 +11,12 @@ import { action, card, columns, empty, facts, filter, heading, link, meta, pagin
 import { anomalyList, statusItem, gpuHours, missingSources, worstFirst } from "./records.js";
 import { chosenTimeRange } from "./span.js";
 
-// What the heat map can show. For those that are true, low is what is wrong.
+// The figures that the heat map can show, and for each whether a low value is the sign of a fault.
 const LOW_IS_BAD = {
   own_time_s: false, gpu_memory_bytes: false, host_memory_bytes: false, gpu_temperature_celsius: false, gpu_sm_clock_hz: true,
   gpu_utilization_ratio: true, cpu_throttled_ratio: false, run_queue_ratio: false, data_wait_ratio: false, tcp_rtt_s: false,
 };
-// A rank's figure is in the first group that it fits. The last takes what later releases add.
+// A figure goes into the first group whose pattern matches. The last group takes all others, including new figures.
 const GROUPS = [
   ["gpu", "GPU", /^(gpu|cuda)_/], ["network", "Network", /^(tcp|nic|network)_/],
   ["phases", "Step phases", /^(data_wait|forward|backward|optimizer|gc_pause)_/], ["host", "CPU and container", /./],
@@ -27,12 +27,12 @@ const HEAT_ROWS = 64, SHOWN_RESOLVED = 5;
 async function findJob(subject) {
   const path = location.pathname, [job] = await list("jobs", { job: subject, limit: 1 });
   if (!job) throw new ApiError(404, `No job of the last 7 days has the name or id “${subject}”.`);
-  // Several jobs may have one name, and the page must stay with the one that it found.
+  // Several jobs can have the same name. Put the id in the URL, so that a refresh shows the same job.
   if (job.id !== subject && location.pathname === path) history.replaceState(null, "", to("jobs", job.id) + location.search);
   return job;
 }
 
-// The ranks that the heat map is zoomed to, as `?ranks=64-127`.
+// Reads the range of ranks that the heat map is zoomed to, such as `?ranks=64-127`.
 function rankWindow(query, size) {
   const [first, last] = (query.ranks ?? "").split("-").map(parseInteger);
   return first <= last && last < size ? { first_rank: first, last_rank: last } : null;

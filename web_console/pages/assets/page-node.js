@@ -1,4 +1,4 @@
-// One node: its devices over time, its collectors, and the harm it has done.
+// The page of one node: its devices over time, its collectors, and the harm it has done to jobs.
 
 import { currentUrlWith, to } from "./address.js";
 import { getCached, list, route } from "./api.js";
@@ -45,7 +45,7 @@ function harmCard(harm) {
 export default async function (name, query) {
   const [[node], harms, records] = await Promise.all([list("fleet/nodes", { node: name }), list("nodes", { node: name }), list("anomalies", { node: name, limit: 10 })]);
   const harm = harms.find((each) => each.name === name);
-  // A simulated or replayed job names nodes that no agent has reported.
+  // `node` may be missing: a simulated or replayed job names nodes that no agent has reported.
   const devices = node?.devices ?? [], device = devices.find((each) => each.id === query.device)
     ?? devices.find((each) => each.id === harm?.gpus[0]?.uuid) ?? devices[0];
   const collectors = node?.collectors.toSorted((a, b) => (a.state === "ok") - (b.state === "ok"));

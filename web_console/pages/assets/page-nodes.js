@@ -1,4 +1,4 @@
-// The machines that keep harming jobs, and all that report.
+// The ranking of nodes that harm jobs, and the list of all nodes.
 
 import { to, parseInteger } from "./address.js";
 import { list } from "./api.js";

@@ -1,4 +1,4 @@
-// Inference services: latency by stage, and where the time of a slow request went.
+// The page of inference services: latency by stage, and a waterfall of a slow request.
 
 import { currentUrlWith, parseInteger } from "./address.js";
 import { ApiError, get, getCached, list, route } from "./api.js";
@@ -8,7 +8,7 @@ import { clockTime, count, duration, figure, known, number, percent, plural, sec
 import { card, empty, findingList, heading, link, paging, prose, segments, status, table, tiles } from "./parts.js";
 
 const TIME_RANGES = [["5 min", 5], ["15 min", 15], ["1 h", 60], ["6 h", 360], ["24 h", 1440]];
-// More stages than inks are summed in the last.
+// If there are more stages than colours, the last colour shows the sum of the remaining stages.
 const COLOURS = ["compute", "comm", "copy", "input", "operator", "dim"];
 const SHOWN_REQUESTS = 8, MAX_INDENT = 8;
 

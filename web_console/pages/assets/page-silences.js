@@ -1,4 +1,4 @@
-// Silences: what is held back, by whom, why, and until when.
+// The list of silences, and the form that creates one.
 
 import { go, to } from "./address.js";
 import { list, route, send } from "./api.js";

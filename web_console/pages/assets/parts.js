@@ -1,10 +1,10 @@
-// The pieces that pages are made of.
+// The components that pages are built from: headings, cards, tables, filters and forms.
 
 import { currentQuery, go, currentUrlWith, refresh, to, parseInteger } from "./address.js";
 import { $, h, tile } from "./shared/dom.js";
 import { ago, count, figure, known, title } from "./format.js";
 
-// Each tone has a shape of its own in the style sheet, so that none rests on colour.
+// The CSS class for each status word. Each class has its own shape, so no status is shown by colour alone.
 const TONES = {
   good: ["healthy", "ok", "done", "reporting", "active", "faster"],
   warn: ["warning", "anomalous", "partial", "degraded", "inconclusive"],
@@ -21,7 +21,7 @@ export const relativeTime = (timestamp) => h("time", { datetime: timestamp, titl
 export const joined = (items, between = ", ") => items.filter(Boolean).flatMap((item, index) => (index ? [between, item] : [item]));
 export const meta = (...items) => h("p.meta", joined(items, " · "));
 
-// A sentence in which `backticks` mark a command.
+// Shows the parts of a text that are in `backticks` as code.
 export const prose = (text) => text.split(/`([^`]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
 
 export function heading({ trail, name, beside, below, actions }) {
@@ -47,7 +47,7 @@ export function facts(pairs) {
 
 export const figureFacts = (figures) => facts(Object.entries(figures).map(([name, value]) => [title(name), figure(name, value)]));
 
-// A column is [title, cell(row), classes]. `number` aligns right, and `extra` is left out on a narrow screen.
+// A column is [title, cell(row), CSS classes]. The class `number` aligns right, and `extra` hides on a narrow screen.
 export function table(rows, keyOf, allColumns, isChosen = () => false) {
   const shown = allColumns.filter(Boolean);
   return h("div.scroll", { "data-key": "table" }, h("table",
@@ -56,7 +56,7 @@ export function table(rows, keyOf, allColumns, isChosen = () => false) {
       shown.map(([, cell, kind]) => h("td", { class: kind }, cell(row))))))));
 }
 
-// The part of a list that the address asks for, and the links that move through it.
+// Returns the API query for the page of a list that the URL asks for, and a function that builds the pager.
 export function paging(limit, name = "offset") {
   const offset = parseInteger(currentQuery()[name]) ?? 0;
   const step = (label, target, possible) => h("button", { type: "button", disabled: !possible, onclick: () => go(currentUrlWith({ [name]: target || null })) }, label);
@@ -90,13 +90,13 @@ export function filter(label, name, options, chosen = currentQuery()[name] ?? ""
   return select({ "aria-label": label, "data-key": name, onchange: ({ target }) => go(currentUrlWith({ [name]: target.value, offset: null })) }, options, chosen);
 }
 
-// A filter that came with the address and has no control of its own.
+// Shows a filter that is in the URL but has no control on the page. A click removes it.
 export function chip(name) {
   const value = currentQuery()[name];
   return value && h("a.chip", { href: currentUrlWith({ [name]: null, offset: null }), title: "Remove this filter", "data-key": name }, `${title(name)}: ${value} ×`);
 }
 
-// Choices are [label, changes to the address, whether it is the current one].
+// A row of links of which one is selected. Choices are [label, changes to the URL's query, is selected].
 export function segments(label, choices) {
   return h("div.segments", { role: "group", "aria-label": label, "data-key": label },
     choices.map(([text, changes, current]) => h("a", { href: currentUrlWith(changes), "aria-current": current && "true", "data-key": text }, text)));
@@ -116,7 +116,7 @@ export function toast(message) {
   box.timer = setTimeout(() => (box.textContent = ""), TOAST_MS);
 }
 
-// Runs a change once at a time, shows why it failed, and updates the page.
+// Runs a button's or a form's action, then refreshes the page or shows the error. Clicks are ignored meanwhile.
 async function runAction(control, work, showError) {
   if (control.working) return;
   control.working = true;
@@ -138,7 +138,7 @@ export function button(label, work) {
 
 export const field = (label, input, hint) => h("label.field", h("span", label), input, hint && h("small", hint));
 
-// `submit` gets the form's data, and a function with which to tell of its progress.
+// `submit` is called with the form's data, a function that shows a progress message, and the form element.
 export function form(label, submit, ...fields) {
   function onsubmit(event) {
     event.preventDefault();
@@ -154,7 +154,7 @@ export function form(label, submit, ...fields) {
 
 export function copyable(command) {
   async function onclick({ currentTarget }) {
-    // Browsers keep the clipboard from a page that is served over plain HTTP.
+    // The clipboard API is not available over plain HTTP. Selecting the text lets the fallbacks below work.
     getSelection().selectAllChildren(currentTarget.previousSibling);
     const copied = await navigator.clipboard?.writeText(command).then(() => true, () => false);
     toast(copied || document.execCommand("copy") ? "Copied." : "The command is selected: copy it with the keyboard.");
@@ -168,7 +168,7 @@ export function stack(frames, marked) {
   return h("ol.stack", { tabindex: 0 }, frames.map((frame) => h("li", { class: marked && frameText(frame) === frameText(marked) && "own" }, frameText(frame))));
 }
 
-// Findings of a capture or a service.
+// The findings of a capture or a service.
 export function findingList(findings) {
   return h("ul.rows", findings.map((finding, index) => h("li", { "data-key": index },
     h("p", h("b", title(finding.kind)), finding.cost_ratio > 0 && h("span.badge", `up to ${figure("_ratio", finding.cost_ratio)}`)),

@@ -1,4 +1,4 @@
-// Anomalies and missing data, as several pages list them.
+// The lists of anomalies and of missing data that several pages show.
 
 import { to } from "./address.js";
 import { h } from "./shared/dom.js";

@@ -1,4 +1,4 @@
-// The span of time that a page shows: `?last=SECONDS`, which follows the present, or `?from=&to=`.
+// The time range of a page: `?last=SECONDS`, which moves with the present, or the fixed `?from=&to=`.
 
 import { parseInteger } from "./address.js";
 import { clockTime } from "./format.js";
@@ -6,7 +6,7 @@ import { segments } from "./parts.js";
 
 const CHOICES = [["5 min", 300], ["15 min", 900], ["1 h", 3600], ["6 h", 21600], ["24 h", 86400]];
 const DEFAULT_S = 900, MIN_S = 120, READING_S = 10;
-// Grafana's links give milliseconds.
+// A larger timestamp is taken as milliseconds, which is what Grafana's links give.
 const MAX_SECONDS = 1e10;
 
 function parseTime(text) {
@@ -14,7 +14,8 @@ function parseTime(text) {
   return time >= MAX_SECONDS ? Math.min(Math.floor(time / 1000), MAX_SECONDS - 1) : time;
 }
 
-// `latest_s` and `earliest_s` bound the data. The span moves once for each reading, and `version` with it.
+// Data exists from `earliest_s` to `latest_s`. The result's `version` is a cache key for `getCached`: it changes with
+// each new reading, until a minute after the end of the range.
 export function chosenTimeRange(query, latest_s, earliest_s, default_s = DEFAULT_S) {
   const end = Math.floor(latest_s / READING_S) * READING_S + READING_S - 1;
   const [from, to] = [parseTime(query.from), parseTime(query.to) ?? end], last = parseInteger(query.last);

@@ -1,4 +1,4 @@
-// What all charts share: one time axis, a cursor that moves on all at once, zooming, and the keyboard.
+// The base of every console chart: the time axis, a cursor shared by a card's charts, zooming and keyboard control.
 
 import { go, currentUrlWith } from "./address.js";
 import { clockTime } from "./format.js";
@@ -25,7 +25,7 @@ export function hideCursor() {
 }
 addEventListener("scroll", hideCursor, { passive: true });
 
-// Where a grid of times ({ times_s, interval_s }) lies on a canvas.
+// Returns the plot area of a canvas, with conversions between pixels and a grid of times ({ times_s, interval_s }).
 function plotAreaOf(canvas, { times_s, interval_s }, height) {
   const width = canvas.cssWidth, narrow = width < NARROW;
   const [left, right] = [LEFT, width - (narrow ? NARROW_RIGHT : RIGHT)], step = (right - left) / times_s.length;
@@ -48,8 +48,8 @@ function timeTicks({ times_s, interval_s }, plot) {
   return ticks;
 }
 
-// A chart over time. `draw(context, frame)` paints it, `describe(column, row)` gives a tip's lines, and
-// `choose(column, row)` answers a click or Enter. It has `rows` rows to move among.
+// `draw(context, plot)` paints the chart. `describe(column, row)` returns the lines of the tooltip. `choose(column,
+// row)` is called on a click or Enter. The cursor can move up and down through `rows` rows.
 export function timeCanvas({ name, grid, height, axis = false, zoom = true, rows = 1, draw, describe, choose }) {
   const fullHeight = height + (axis ? AXIS : 0), plotOf = (canvas) => plotAreaOf(canvas, grid, height);
 

@@ -8,13 +8,13 @@ const INPUT_STATE = ["value", "checked", "selected"];
 function copyAttributes(old, fresh) {
   for (const name of new Set([...old.getAttributeNames(), ...fresh.getAttributeNames()])) {
     const value = fresh.getAttribute(name);
-    // These are the reader's, or the painter's.
+    // Keep these: the user opens and closes <details>, and painting sets a canvas's size.
     if (name === "open" || (old.nodeName === "CANVAS" && ["width", "height"].includes(name))) continue;
     if (value === old.getAttribute(name)) continue;
     if (name === "style") old.style.cssText = fresh.style.cssText;
     else if (value === null) old.removeAttribute(name);
     else old.setAttribute(name, value);
-    // What was typed stays, unless the page's own value changes while the reader is elsewhere.
+    // Keep what the user typed, unless the page's own value changed and the field does not have the focus.
     if (INPUT_STATE.includes(name) && old !== document.activeElement) old[name] = fresh[name];
   }
 }
@@ -27,7 +27,7 @@ function patch(old, fresh) {
   copyAttributes(old, fresh);
   for (const name of old.handlers ?? []) old[name] = null;
   for (const name of (old.handlers = fresh.handlers)) old[name] = fresh[name];
-  // What an action has said stays until the next action.
+  // An <output> keeps a form's message until the form is submitted again.
   if (!old.matches("output")) patchChildren(old, [...fresh.childNodes]);
 }
 
@@ -44,8 +44,8 @@ function patchChildren(parent, wanted) {
   });
 }
 
-// Changes only what differs, so focus, selection, scrolling and half-filled forms outlive an update.
-// Siblings are matched by tag and `data-key`, in order.
+// Changes only what differs, so that focus, selection, scroll position and half-filled forms survive. Siblings are
+// matched in order, by tag and `data-key`.
 export function update(parent, content) {
   const focused = document.activeElement;
   patchChildren(parent, childList([content]));
