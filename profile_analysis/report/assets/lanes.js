@@ -29,10 +29,9 @@ function clippedLabel(context, words, x, y, width) {
 function drawSpans(context, { lane, top }, x, width) {
   if (lane.rest) {
     const [from, to] = lane.rest.extent, step = (to - from) / lane.rest.filled.length;
-    context.fillStyle = themeColour(data.colours[lane.rest.colour]);
     lane.rest.filled.forEach((filled, index) => {
       const left = x(from + index * step), height = filled * (SPAN_ROW - 1);
-      if (filled) context.fillRect(left, top + SPAN_ROW - 1 - height, x(from + (index + 1) * step) - left, height);
+      if (filled) fillBox(context, data.colours[lane.rest.colour], left, top + SPAN_ROW - 1 - height, x(from + (index + 1) * step) - left, height);
     });
   }
   // Spans narrower than a pixel are merged into one sliver for each pixel. Its opacity shows how much of it they fill.
@@ -40,10 +39,7 @@ function drawSpans(context, { lane, top }, x, width) {
   function flush(depth) {
     if (!slivers[depth]) return;
     const { column, filled, shade } = slivers[depth];
-    context.globalAlpha = Math.min(MIN_SLIVER_ALPHA + filled, 1);
-    context.fillStyle = themeColour(shade);
-    context.fillRect(column, top + depth * SPAN_ROW, 1, SPAN_ROW - 1);
-    context.globalAlpha = 1;
+    fillBox(context, shade, column, top + depth * SPAN_ROW, 1, SPAN_ROW - 1, Math.min(MIN_SLIVER_ALPHA + filled, 1));
   }
   for (let index = 0; index < lane.start.length; index++) {
     const left = Math.max(x(lane.start[index]), GUTTER), right = Math.min(x(lane.start[index] + lane.length[index]), width);
@@ -60,8 +56,7 @@ function drawSpans(context, { lane, top }, x, width) {
       if (wide > slivers[depth].longest) Object.assign(slivers[depth], { longest: wide, shade });
       continue;
     }
-    context.fillStyle = themeColour(shade);
-    context.fillRect(left, y, wide > 4 ? wide - 1 : wide, SPAN_ROW - 1);
+    fillBox(context, shade, left, y, wide > 4 ? wide - 1 : wide, SPAN_ROW - 1);
     if (wide > 36) {
       context.fillStyle = themeColour(["compute", "comm", "copy", "input", "malloc"].includes(shade) ? "on-bright" : "on-pale");
       clippedLabel(context, text(lane.name[index]), left + 4, y + SPAN_ROW / 2, wide - 8);
@@ -91,22 +86,17 @@ function drawCurves(context, { lane, top, height }, x, end) {
 
 function drawRank(canvas, rank, { placed, height }, x, grid, range) {
   const width = canvas.clientWidth, context = prepareCanvas(canvas, width, height);
-  context.fillStyle = themeColour("rule");
-  for (const [time] of grid) context.fillRect(Math.round(x(time)), HEADING - 4, 1, height);
+  for (const [time] of grid) fillBox(context, "rule", Math.round(x(time)), HEADING - 4, 1, height);
   for (const place of placed) {
     if (place.lane.lines) drawCurves(context, place, x, rank.extent[1]);
     else drawSpans(context, place, x, width);
   }
   if (range) {
-    context.fillStyle = themeColour("accent");
-    for (const edge of range) context.fillRect(x(edge), 0, 1, height);
-    context.globalAlpha = 0.12;
-    context.fillRect(x(range[0]), 0, x(range[1]) - x(range[0]), height);
-    context.globalAlpha = 1;
+    for (const edge of range) fillBox(context, "accent", x(edge), 0, 1, height);
+    fillBox(context, "accent", x(range[0]), 0, x(range[1]) - x(range[0]), height, 0.12);
   }
   context.clearRect(0, 0, GUTTER, height);
-  context.fillStyle = themeColour("wash");
-  context.fillRect(0, 0, width, HEADING - 4);
+  fillBox(context, "wash", 0, 0, width, HEADING - 4);
   context.fillStyle = themeColour("dim");
   for (const { lane, top } of placed) {
     clippedLabel(context, lane.label, 16, top + SPAN_ROW / 2, GUTTER - 22);

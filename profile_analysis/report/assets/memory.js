@@ -73,9 +73,8 @@ function memoryView() {
       layOutBlocks(y);
       layer = paintBlocks();
     }
-    context.fillStyle = themeColour("rule");
     const levels = ticks(0, most, 8);
-    for (const bytes of levels) context.fillRect(LEFT, Math.round(y(bytes)), width, 1);
+    for (const bytes of levels) fillBox(context, "rule", LEFT, Math.round(y(bytes)), width, 1);
     context.drawImage(layer, LEFT, TOP);
     context.strokeStyle = themeColour("text");
     strokeSteps(context, pool.time, pool.allocated, x, y, view[1]);
@@ -90,11 +89,7 @@ function memoryView() {
       if (x(time) + context.measureText(shown).width <= canvas.clientWidth) label(context, shown, x(time), TOP + HEIGHT + 14);
     }
     for (const bytes of levels) label(context, size(bytes), LEFT - 8, y(bytes), { align: "right" });
-    if (dragged) {
-      context.fillStyle = themeColour("accent");
-      context.globalAlpha = 0.2;
-      context.fillRect(dragged[0], TOP, dragged[1] - dragged[0], HEIGHT);
-    }
+    if (dragged) fillBox(context, "accent", dragged[0], TOP, dragged[1] - dragged[0], HEIGHT, 0.2);
   }
 
   function blockAt({ offsetX, offsetY }) {

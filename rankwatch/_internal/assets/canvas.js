@@ -32,6 +32,13 @@ export function label(context, text, x, y, { align = "left", colour = "dim", bol
   context.fillText(text, x, y, maxWidth);
 }
 
+// Fills a rectangle with a theme colour.
+export function fillBox(context, colour, x, y, width, height, opacity = 1) {
+  Object.assign(context, { fillStyle: themeColour(colour), globalAlpha: opacity });
+  context.fillRect(x, y, width, height);
+  context.globalAlpha = 1;
+}
+
 // About `wanted` round values from `low` to `high`, and at least two. They are round in multiples of `unit`.
 export function ticks(low, high, wanted, unit = 1) {
   const rough = (high - low) / Math.max(wanted, 1), power = unit * 10 ** Math.floor(Math.log10(rough / unit));

@@ -1,6 +1,6 @@
 // Time series charts: lines, stacked areas, and the projection of memory use to its limit.
 
-import { themeColour, label, ticks } from "./shared/canvas.js";
+import { fillBox, themeColour, label, ticks } from "./shared/canvas.js";
 import { ON_CPU, timeCanvas } from "./time-canvas.js";
 import { h } from "./shared/dom.js";
 import { figure, inUnit, known, roughDuration, size, unitOf } from "./format.js";
@@ -61,8 +61,7 @@ function drawScale(context, plot, y, name, low, high) {
   if (name === "gpu_throttle_reasons") return;
   const unit = unitOf(name, Math.max(Math.abs(low), Math.abs(high)));
   for (const tick of ticks(low, high, Math.max(1.6, (y(low) - y(high)) / 30), unit[1])) {
-    context.fillStyle = themeColour("rule");
-    context.fillRect(plot.left, Math.round(y(tick)), plot.right - plot.left, 1);
+    fillBox(context, "rule", plot.left, Math.round(y(tick)), plot.right - plot.left, 1);
     label(context, inUnit(tick, unit, 4), plot.left - 7, y(tick), { align: "right", maxWidth: plot.left - 9 });
   }
 }

@@ -1,6 +1,6 @@
 // The charts of a job and one of its ranks. `series` holds the job's figures, and `own` holds the rank's.
 
-import { themeColour, label } from "./shared/canvas.js";
+import { fillBox, label } from "./shared/canvas.js";
 import { timeCanvas } from "./time-canvas.js";
 import { chart, hasData, lastKnown } from "./chart.js";
 import { h } from "./shared/dom.js";
@@ -66,8 +66,7 @@ export function anomalyLanes(grid, records, options) {
   function draw(context, plot) {
     spans.slice(0, lanes).forEach(({ record, from, to }, lane) => {
       const [left, right] = [Math.max(plot.left, plot.x(from)), Math.min(plot.right, plot.x(to))];
-      context.fillStyle = themeColour(record.state !== "open" ? "dim" : record.severity === "critical" ? "bad" : "warn");
-      context.fillRect(left, lane * LANE + 6, Math.max(2, right - left), 5);
+      fillBox(context, record.state !== "open" ? "dim" : record.severity === "critical" ? "bad" : "warn", left, lane * LANE + 6, Math.max(2, right - left), 5);
       label(context, title(record.kind), plot.right + 8, lane * LANE + 9, { maxWidth: plot.width - plot.right - 10 });
     });
   }

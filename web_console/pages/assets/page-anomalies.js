@@ -1,20 +1,17 @@
 // The list of the anomalies of the last 30 days.
 
 import { list } from "./api.js";
-import { title } from "./format.js";
-import { card, chip, empty, filter, heading, paging, search } from "./parts.js";
-import { KINDS, anomalyList, worstFirst } from "./records.js";
-
-const options = (any, words) => [["", any], ...words.map((word) => [word, title(word)])];
+import { card, chip, empty, filter, heading, paging, search, wordOptions } from "./parts.js";
+import { KINDS, SEVERITIES, anomalyList, worstFirst } from "./records.js";
 
 export default async function (_, { q, state, kind, severity, job, node }) {
   const page = paging(50), filters = { q, state, kind, severity, job, node };
   const records = await list("anomalies", { ...filters, ...page.query });
   const controls = [
     chip("job"), chip("node"), search("Search anomalies"),
-    filter("State", "state", options("Any state", ["open", "resolved"])),
-    filter("Kind", "kind", options("Any kind", KINDS)),
-    filter("Severity", "severity", options("Any severity", ["critical", "warning", "info"])),
+    filter("State", "state", wordOptions("Any state", ["open", "resolved"])),
+    filter("Kind", "kind", wordOptions("Any kind", KINDS)),
+    filter("Severity", "severity", wordOptions("Any severity", SEVERITIES)),
   ];
   // The API's order changes when an open anomaly is revised, which is every minute. Sorting keeps the list still.
   const ordered = [...worstFirst(records.filter((each) => each.state === "open")), ...records.filter((each) => each.state !== "open")];

@@ -5,7 +5,7 @@ import { get, list } from "./api.js";
 import { h, meter } from "./shared/dom.js";
 import { count, duration, number, percent, plural, title } from "./format.js";
 import { causesText } from "./harm.js";
-import { card, columns, empty, filter, heading, link, nodeLinks, paging, search, status, table, tiles } from "./parts.js";
+import { card, columns, empty, filter, heading, link, nodeLinks, paging, search, status, table, tiles, wordOptions } from "./parts.js";
 import { anomalyList, statusItem, gpuHours, missingSources, severityTally, tally, worstFirst } from "./records.js";
 
 const STATES = ["anomalous", "healthy", "partial", "unmeasured", "no_data", "ended", "lost"];
@@ -67,7 +67,7 @@ export default async function (_, query) {
     list("nodes", { limit: SHOWN_NODES }),
   ]);
   const running = sum(fleet.running_jobs);
-  const controls = [search("Search jobs"), filter("State", "state", [["", "Any state"], ...STATES.map((state) => [state, title(state)])])];
+  const controls = [search("Search jobs"), filter("State", "state", wordOptions("Any state", STATES))];
   const content = [
     heading({ name: "Fleet" }),
     tiles(

@@ -6,8 +6,8 @@ import { chart } from "./chart.js";
 import { h, meter } from "./shared/dom.js";
 import { clockTime, count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
 import { card, empty, findingList, heading, link, paging, prose, segments, status, table, tiles } from "./parts.js";
+import { TIME_RANGES } from "./span.js";
 
-const TIME_RANGES = [["5 min", 5], ["15 min", 15], ["1 h", 60], ["6 h", 360], ["24 h", 1440]];
 // If there are more stages than colours, the last colour shows the sum of the remaining stages.
 const COLOURS = ["compute", "comm", "copy", "input", "operator", "dim"];
 const SHOWN_REQUESTS = 8, MAX_INDENT = 8;
@@ -101,7 +101,7 @@ export default async function (_, query) {
   const services = await list("services", { minutes, ...page.query }), chosen = query.service ?? services[0]?.name;
   const nothing = empty("No service has sent traces", "Set its `OTEL_EXPORTER_OTLP_ENDPOINT` to the gateway, `http://HOST:7417`.", "`examples/serve_model.py` is a small service that does.");
   const content = [
-    heading({ name: "Services", actions: segments("Time", TIME_RANGES.map(([label, value]) => [label, { minutes: value }, value === minutes])) }),
+    heading({ name: "Services", actions: segments("Time", TIME_RANGES.map(([label, length_s]) => [label, { minutes: length_s / 60 }, length_s === minutes * 60])) }),
     card("Inference services", { flush: true }, services.length ? serviceTable(services, chosen) : nothing, page.links(services)),
     chosen && await details(chosen, minutes, query.request),
   ];

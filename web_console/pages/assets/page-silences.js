@@ -4,7 +4,7 @@ import { go, to } from "./address.js";
 import { list, route, send } from "./api.js";
 import { h } from "./shared/dom.js";
 import { title } from "./format.js";
-import { button, card, columns, empty, field, filter, form, heading, link, paging, select, status, table, toast, relativeTime } from "./parts.js";
+import { button, card, columns, empty, field, filter, form, heading, link, paging, select, status, table, toast, relativeTime, wordOptions } from "./parts.js";
 import { KINDS } from "./records.js";
 
 const HOUR_S = 3600, DAY_S = 86400;
@@ -35,7 +35,7 @@ function newSilence(query) {
   return form("Silence", submit,
     h("p.dim", "It covers the anomalies that match all that you fill in. They stay listed, and raise no alert, webhook or automatic capture."),
     h("div.pair", field("Job", input("job", query.job, "team-a/*")), field("Node", input("node", query.node, "gpu-1*"))),
-    h("div.pair", field("Kind", select({ name: "kind" }, [["", "Any"], ...KINDS.map((kind) => [kind, title(kind)])], query.kind ?? "")), field("Anomaly id", input("anomaly_id", query.anomaly))),
+    h("div.pair", field("Kind", select({ name: "kind" }, wordOptions("Any", KINDS), query.kind ?? "")), field("Anomaly id", input("anomaly_id", query.anomaly))),
     field("Reason", input("reason", null, "Required", true)),
     h("div.pair", field("For", select({ name: "duration_s" }, DURATIONS, 2 * HOUR_S)), field("Author", input("author", null, "Your login"))));
 }
@@ -47,7 +47,7 @@ export default async function (_, query) {
     ["Reason", (silence) => [silence.reason, h("small", `${silence.author}, `, relativeTime(silence.created_at))], "name"],
     ["State", (silence) => h("div.spread", h("div", ending(silence)), silence.state === "active" && button("End", () => send("DELETE", route`silences/${silence.id}`)))],
   ]);
-  const controls = filter("State", "state", [["", "Any state"], ["active", "Active"], ["expired", "Expired"], ["ended", "Ended"]]);
+  const controls = filter("State", "state", wordOptions("Any state", ["active", "expired", "ended"]));
   const nothing = empty(query.state ? "No silence matches" : "Nothing is silenced", "To stop the alerts for something that you know of, use the form or `rankwatch silence`.");
   const content = [
     heading({ name: "Silences" }),

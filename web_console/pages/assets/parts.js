@@ -70,12 +70,12 @@ export function paging(limit, name = "offset") {
 
 const TYPING_PAUSE_MS = 200;
 
-export function search(label, name = "q") {
+export function search(label) {
   return h("input", {
-    type: "search", placeholder: label, "aria-label": label, value: currentQuery()[name] ?? "",
+    type: "search", placeholder: label, "aria-label": label, value: currentQuery().q ?? "",
     oninput({ target }) {
       clearTimeout(target.timer);
-      const apply = () => target.isConnected && go(currentUrlWith({ [name]: target.value, offset: null }), { replace: true });
+      const apply = () => target.isConnected && go(currentUrlWith({ q: target.value, offset: null }), { replace: true });
       target.timer = setTimeout(apply, TYPING_PAUSE_MS);
     },
   });
@@ -89,6 +89,8 @@ export function select(properties, options, chosen) {
 export function filter(label, name, options, chosen = currentQuery()[name] ?? "") {
   return select({ "aria-label": label, "data-key": name, onchange: ({ target }) => go(currentUrlWith({ [name]: target.value, offset: null })) }, options, chosen);
 }
+
+export const wordOptions = (any, words) => [["", any], ...words.map((word) => [word, title(word)])];
 
 // Shows a filter that is in the URL but has no control on the page. A click removes it.
 export function chip(name) {
@@ -143,9 +145,7 @@ export function form(label, submit, ...fields) {
   function onsubmit(event) {
     event.preventDefault();
     const output = event.target.querySelector("output");
-    const showMessage = (text, failed = false) => {
-      output.replaceChildren(h("span", { class: failed && "worse" }, text));
-    };
+    const showMessage = (text, failed = false) => output.replaceChildren(h("span", { class: failed && "worse" }, text));
     showMessage("");
     runAction(event.target, () => submit(new FormData(event.target), showMessage, event.target), (message) => showMessage(message, true));
   }

@@ -6,7 +6,7 @@ import { count, number, plural, title } from "./format.js";
 import { frameText, link, meta, nodeLinks, prose, status, relativeTime } from "./parts.js";
 
 export const KINDS = ["straggler", "imbalance", "slowdown", "hang", "memory_growth", "gpu_fault", "network_fault"];
-const SEVERITIES = ["critical", "warning", "info"];
+export const SEVERITIES = ["critical", "warning", "info"];
 
 export const gpuHours = (hours) => (hours >= 0.01 ? number(hours, 2) : hours ? "<0.01" : "–");
 export const jobLink = (record, query) => record.job_id && link(to("jobs", record.job_id, query), record.job || record.job_id);

@@ -4,7 +4,7 @@ import { parseInteger } from "./address.js";
 import { clockTime } from "./format.js";
 import { segments } from "./parts.js";
 
-const CHOICES = [["5 min", 300], ["15 min", 900], ["1 h", 3600], ["6 h", 21600], ["24 h", 86400]];
+export const TIME_RANGES = [["5 min", 300], ["15 min", 900], ["1 h", 3600], ["6 h", 21600], ["24 h", 86400]];
 const DEFAULT_S = 900, MIN_S = 120, READING_S = 10;
 // A larger timestamp is taken as milliseconds, which is what Grafana's links give.
 const MAX_SECONDS = 1e10;
@@ -16,15 +16,15 @@ function parseTime(text) {
 
 // Data exists from `earliest_s` to `latest_s`. The result's `version` is a cache key for `getCached`: it changes with
 // each new reading, until a minute after the end of the range.
-export function chosenTimeRange(query, latest_s, earliest_s, default_s = DEFAULT_S) {
+export function chosenTimeRange(query, latest_s, earliest_s) {
   const end = Math.floor(latest_s / READING_S) * READING_S + READING_S - 1;
   const [from, to] = [parseTime(query.from), parseTime(query.to) ?? end], last = parseInteger(query.last);
   const fixed = from <= to;
-  const length = last ?? Math.max(MIN_S, Math.min(default_s, end - (earliest_s ?? 0)));
+  const length = last ?? Math.max(MIN_S, Math.min(DEFAULT_S, end - (earliest_s ?? 0)));
   const times = fixed ? { from, to } : { from: Math.max(0, end - length), to: end };
   const reset = { from: null, to: null };
   const controls = segments("Time", [
-    ...CHOICES.map(([label, seconds]) => [label, { ...reset, last: seconds }, !fixed && seconds === (last ?? length)]),
+    ...TIME_RANGES.map(([label, seconds]) => [label, { ...reset, last: seconds }, !fixed && seconds === (last ?? length)]),
     ...(fixed ? [[`${clockTime(from)} to ${clockTime(to)} ×`, reset, true]] : []),
   ]);
   return { times, fixed, controls, version: Math.min(end, times.to + 6 * READING_S) };

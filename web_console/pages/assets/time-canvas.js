@@ -2,7 +2,7 @@
 
 import { go, currentUrlWith } from "./address.js";
 import { clockTime } from "./format.js";
-import { themeColour, gestures, label, onThemeOrResize, prepareCanvas } from "./shared/canvas.js";
+import { fillBox, gestures, label, onThemeOrResize, prepareCanvas } from "./shared/canvas.js";
 import { h, hideTooltip, showTooltip } from "./shared/dom.js";
 
 const LEFT = 68, RIGHT = 148, NARROW_RIGHT = 72, NARROW = 620, AXIS = 22;
@@ -56,8 +56,7 @@ export function timeCanvas({ name, grid, height, axis = false, zoom = true, rows
   function paint(canvas) {
     const context = prepareCanvas(canvas, canvas.cssWidth, fullHeight, ON_CPU), plot = plotOf(canvas);
     for (const [x, text] of timeTicks(grid, plot)) {
-      context.fillStyle = themeColour("rule");
-      context.fillRect(Math.round(x), 0, 1, height + (axis ? 4 : 0));
+      fillBox(context, "rule", Math.round(x), 0, 1, height + (axis ? 4 : 0));
       if (axis) label(context, text(), x, height + AXIS / 2 + 2, { align: "center" });
     }
     draw(context, plot);
