@@ -15,6 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from playwright.sync_api import expect
 
+from rankwatch._internal.formatting import precise_size
 from sinks.history import open_history
 from tests.browser import card, chromium, visit, watched_page
 from tests.jobs import wait_until
@@ -335,3 +336,10 @@ def test_every_list_is_paged_and_every_route_has_the_one_error(up):
             assert get(url, limit=0).json()["error"]["code"] == "unprocessable_entity", path
     named = {url.rpartition("/")[2] for url in lists}
     assert named >= {"jobs", "ranks", "anomalies", "captures", "services", "nodes", "silences"}
+
+
+def test_scripts_give_bytes_as_a_reports_tables_do(page):
+    sizes = [0, 999, 1000, 2**20, 62_914_560, 512e6, 8e10, 2.2e12]
+    visit(page, "/silences")
+    shown = page.evaluate("async (all) => all.map((await import('/assets/shared/units.js')).size)", sizes)
+    assert shown == [precise_size(size) for size in sizes]
