@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import Health
+from rankwatch._internal.io.text import encodable
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, CollectorHealth, CollectorState
 
 # A sick GPU blocks NVML, and a rank stuck in the kernel blocks reads of its /proc files. The node must
@@ -94,7 +95,7 @@ class DeadlineThread:
 
 def report(name: str, health: Health, duration_ns: int = 0) -> CollectorHealth:
     """Return the message for a health. Its detail may quote file names that are not UTF-8."""
-    detail = health.detail.encode(errors="backslashreplace").decode()
+    detail = encodable(health.detail, "backslashreplace")
     return CollectorHealth(name=name, state=health.state, detail=detail, duration_ns=duration_ns)
 
 

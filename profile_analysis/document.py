@@ -15,6 +15,7 @@ from profile_analysis.rank import RankProfile
 from profile_analysis.samples import Sampled, Samples
 from profile_analysis.series import GRAD_NORM, LOSS
 from profile_analysis.stack_groups import StackGroup, conclusion, in_reading_order
+from rankwatch._internal.io.text import encodable
 from rankwatch.anomalies import to_dict
 
 FORMAT_VERSION = 1
@@ -33,7 +34,7 @@ def as_json(value: Any) -> Any:
     if isinstance(value, float | np.floating):
         return float(f"{value:.10g}") if math.isfinite(value) else None
     if isinstance(value, Path):
-        return str(value).encode(errors="replace").decode()
+        return encodable(str(value))
     return value.item() if isinstance(value, np.generic) else value
 
 

@@ -2,18 +2,17 @@
 
 import difflib
 import math
-import tomllib
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
+from rankwatch._internal.io.text import read_toml
 from rankwatch.anomalies import Kind, Severity
 from rankwatch.errors import RankwatchError
 
 OFF = "off"
-_MAX_FILE_BYTES = 1 << 20
 
 
 def _setting(default: float, why: str, *, least: float = 0.0) -> Any:
@@ -122,18 +121,7 @@ def load_policy(path: Path | None) -> Policy:
     """Read a thresholds file. With none, return the defaults."""
     if path is None:
         return Policy()
-    try:
-        with path.open("rb") as file:
-            data = file.read(_MAX_FILE_BYTES + 1)
-        if len(data) > _MAX_FILE_BYTES:
-            raise RankwatchError(f"{path} is larger than 1 MiB, the limit for a thresholds file.")
-        utf16 = data.startswith((b"\xff\xfe", b"\xfe\xff"))
-        document = tomllib.loads(data.decode("utf-16" if utf16 else "utf-8-sig"))
-    except OSError as error:
-        raise RankwatchError(f"Cannot read the thresholds file {path}: {error.strerror}.") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RankwatchError(f"{path} is not valid TOML: {error}.") from error
-
+    document = read_toml(path, "the thresholds file")
     jobs = document.pop("job", [])
     if not isinstance(jobs, list) or not all(isinstance(job, dict) for job in jobs):
         raise RankwatchError(f"{path}: write each job's overrides under [[job]], with double brackets.")

@@ -1,7 +1,6 @@
 """Where a flag's value comes from: the command line, then `RANKWATCH_<FLAG>`, then the TOML file."""
 
 import difflib
-import tomllib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,10 +8,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperGroup, TyperOption
 
+from rankwatch._internal.io.text import read_toml
 from rankwatch.errors import RankwatchError
-
-# No settings file comes near this; a wrong path to a huge file is refused without reading it all.
-_MAX_FILE_BYTES = 1 << 20
 
 
 def variable_of(flag: str) -> str:
@@ -86,16 +83,7 @@ def _config_option(
 
 
 def _read_table(path: Path, name: str, command_names: Collection[str]) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            content = file.read(_MAX_FILE_BYTES + 1)
-        if len(content) > _MAX_FILE_BYTES:
-            raise RankwatchError(f"{path} is over {_MAX_FILE_BYTES:,} bytes, too large for a settings file.")
-        document = tomllib.loads(content.decode("utf-8-sig"))
-    except OSError as error:
-        raise RankwatchError(f"Cannot read the settings file {path}: {error.strerror}.") from error
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise RankwatchError(f"{path} is not valid TOML: {error}.") from error
+    document = read_toml(path, "the settings file")
     for key, table in document.items():
         if not isinstance(table, dict):
             raise RankwatchError(f"{path}: put `{key}` in the table of a command, such as [{name}].")

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 
+from rankwatch._internal.io.text import encodable
 from rankwatch.errors import RankwatchError
 
 # Python 3.13 renamed these, and a code must not depend on the interpreter.
@@ -38,7 +39,7 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
     """Return the answer for an error."""
     code = _CODES.get(status) or HTTPStatus(status).name.lower()
     # A message may quote input, and JSON can hold half of a surrogate pair that UTF-8 cannot.
-    message = message.encode(errors="replace").decode()
+    message = encodable(message)
     return JSONResponse({"error": {"code": code, "message": message}}, status, headers)
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from edge_agent.recording import Outcome, Progress, Start, Subject, dump_stacks
 from edge_agent.recording.subjects import Examined
 from rankwatch._captures import CaptureType, RankState
+from rankwatch._internal.io.text import encodable
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status
 
@@ -85,4 +86,4 @@ def dump_status(subject: Subject, folder: Path, remedy: str, utc_correction_ns: 
 
 def _text(message: str) -> str:
     """A message may quote a file name that is not UTF-8."""
-    return message.encode(errors="backslashreplace").decode()
+    return encodable(message, "backslashreplace")

@@ -4,10 +4,8 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
+from rankwatch._internal.io.text import read_small_file
 from rankwatch.errors import RankwatchError
-
-# A token for each of some ten thousand nodes fits.
-_MAX_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -35,17 +33,7 @@ class Secret:
         """Return it with the space and blank lines around it."""
         if self.file is None:
             return os.environ.get(self.variable, "")
-        try:
-            with self.file.open("rb") as file:
-                content = file.read(_MAX_BYTES + 1)
-        except OSError as error:
-            raise RankwatchError(f"Cannot read {self.origin}: {error.strerror}.") from error
-        if len(content) > _MAX_BYTES:
-            raise RankwatchError(f"{self.origin} is over {_MAX_BYTES:,} bytes, too large for a secret.")
-        try:
-            text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        except UnicodeDecodeError:
-            raise RankwatchError(f"{self.origin} is not text.") from None
+        text = read_small_file(self.file, self.origin)
         if not text.strip():
             raise RankwatchError(f"{self.origin} is empty.")
         return text

@@ -41,7 +41,7 @@ def from_protobuf(data: bytes, kind: type[_Request]) -> _Request:
 def from_json(data: bytes, kind: type[_Request]) -> _Request:
     """Parse a request."""
     try:
-        document = json.loads(data.decode("utf-8-sig"))
+        document = json.loads(data)
     except (ValueError, RecursionError) as error:
         raise FormatError(f"it is not valid JSON ({error})") from error
     return from_document(document, kind)

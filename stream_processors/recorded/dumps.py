@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
+from rankwatch._internal.io.text import encodable
 from rankwatch._pickles import is_pickle, load_pickle
 from rankwatch.errors import FormatError
 from rankwatch.v1 import events_pb2 as events
@@ -167,7 +168,7 @@ def _whole(value: Any, limit: int, lowest: int = 0) -> int:
 def _name(value: Any) -> str:
     if not isinstance(value, str) or len(value) > MAX_NAME_LENGTH:
         raise ValueError(f"a name is not text of at most {MAX_NAME_LENGTH} characters")
-    return value.encode(errors="replace").decode()
+    return encodable(value)
 
 
 def _ranks(value: Any) -> tuple[int, ...]:

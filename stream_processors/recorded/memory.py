@@ -10,6 +10,7 @@ import numpy as np
 
 from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS
 from rankwatch._columns import Array, Columns
+from rankwatch._internal.io.text import encodable
 from rankwatch.errors import FormatError
 from stream_processors.engine.recording import MemoryTable
 from stream_processors.recorded.cells import Names
@@ -38,7 +39,7 @@ class Series:
 def stem(path: Path) -> str:
     """Return a file's or folder's name without the endings of its format."""
     name = re.sub(r"(\.(gz|csv|tsv|txt|log|json|pkl|pickle))+$", "", path.name, flags=re.IGNORECASE)
-    return name.encode(errors="replace").decode()[:MAX_NAME_LENGTH]
+    return encodable(name)[:MAX_NAME_LENGTH]
 
 
 def split_rows(rows: Columns, codes: Array) -> dict[int, Columns]:

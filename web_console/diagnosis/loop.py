@@ -18,6 +18,7 @@ from prometheus_client import CollectorRegistry
 from rankwatch._backoff import Backoff
 from rankwatch._captures import Capture, Origin
 from rankwatch._diagnoses import is_about_others
+from rankwatch._internal.io.text import encodable
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch._metrics import response as metrics
 from rankwatch.anomalies import Anomaly, Change, DiagnosisState, Kind, Severity, State, to_dict
@@ -275,5 +276,5 @@ def _may_show_a_cause(record: Anomaly) -> bool:
 
 def _failed(summary: str, attempt: int) -> Diagnosis:
     # It may quote a job's file, and protobuf refuses what is not UTF-8.
-    text = summary.encode(errors="replace").decode()
+    text = encodable(summary)
     return Diagnosis(state=DiagnosisState.FAILED, summary=text, attempt=attempt)

@@ -1,0 +1,1 @@
+"""Reading files: their text, their tables, and which reader takes each."""
