@@ -10,12 +10,12 @@ import numpy as np
 
 from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS
 from rankwatch._columns import Array, Columns
+from rankwatch._internal.io.cells import Names
+from rankwatch._internal.io.tables import Column, Table
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import FormatError
 from stream_processors.engine.recording import MemoryTable
-from stream_processors.recorded.cells import Names
 from stream_processors.recorded.nodes import place_ranks
-from stream_processors.recorded.tables import Column, Table
 
 REQUIRED = ("time_s", "used_bytes")
 AMOUNTS = ("used_bytes", "total_bytes", "allocated_bytes")

@@ -3,8 +3,8 @@
 import numpy as np
 
 from rankwatch._columns import Columns
-from stream_processors.recorded.cells import Names
-from stream_processors.recorded.tables import Table
+from rankwatch._internal.io.cells import Names
+from rankwatch._internal.io.tables import Table
 
 
 def place_ranks(table: Table, rows: Columns, names: Names, nodes: dict[int, str]) -> None:

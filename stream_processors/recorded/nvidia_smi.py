@@ -8,9 +8,9 @@ import numpy as np
 
 from rankwatch._batches import MAX_RANKS
 from rankwatch._columns import Array, Columns
-from stream_processors.recorded.cells import CellError, Names, Numbers
+from rankwatch._internal.io.cells import CellError, Names, Numbers
+from rankwatch._internal.io.tables import Column, Table
 from stream_processors.recorded.memory import Series, split_rows, stem
-from stream_processors.recorded.tables import Column, Table
 
 REQUIRED = ("timestamp", "memory.used")
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from rankwatch._batches import MAX_RANKS, MAX_SEQ
 from rankwatch._columns import Array, Columns
+from rankwatch._internal.io.cells import CellError, Names, is_empty
+from rankwatch._internal.io.tables import Column, Table
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_ENQUEUE, Op, Timing
 from stream_processors.engine.recording import OperationTable
-from stream_processors.recorded.cells import CellError, Names, is_empty
 from stream_processors.recorded.nodes import place_ranks
-from stream_processors.recorded.tables import Column, Table
 
 REQUIRED = ("rank", "op", "start_s")
 OP_NAMES = {int(number): name.removeprefix("OP_").lower() for name, number in Op.items() if number}

@@ -8,13 +8,7 @@ import numpy as np
 
 from rankwatch._files import InputFile, list_files, read_bytes, read_start
 from rankwatch._internal.formatting import listing
-from rankwatch._pickles import is_pickle, load_pickle
-from rankwatch.errors import FormatError, RankwatchError
-from stream_processors.engine.recording import OperationTable, Recording
-from stream_processors.recorded import memory, nvidia_smi, operations
-from stream_processors.recorded.dumps import MAX_DUMP_BYTES, Dump, may_be_dump, read_dump
-from stream_processors.recorded.flight_recorder import join_dumps
-from stream_processors.recorded.tables import (
+from rankwatch._internal.io.tables import (
     MAX_ROWS,
     MAX_TABLE_BYTES,
     START_BYTES,
@@ -22,6 +16,12 @@ from stream_processors.recorded.tables import (
     Table,
     header_candidates,
 )
+from rankwatch._pickles import is_pickle, load_pickle
+from rankwatch.errors import FormatError, RankwatchError
+from stream_processors.engine.recording import OperationTable, Recording
+from stream_processors.recorded import memory, nvidia_smi, operations
+from stream_processors.recorded.dumps import MAX_DUMP_BYTES, Dump, may_be_dump, read_dump
+from stream_processors.recorded.flight_recorder import join_dumps
 
 _OPERATIONS, _MEMORY, _NVIDIA_SMI = "an operations table", "a memory table", "an nvidia-smi log"
 _REQUIRED = {_OPERATIONS: operations.REQUIRED, _MEMORY: memory.REQUIRED, _NVIDIA_SMI: nvidia_smi.REQUIRED}

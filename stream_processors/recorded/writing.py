@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 
 from rankwatch._columns import Array
+from rankwatch._internal.io.cells import NS_PER_S
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import TIMING_ENQUEUE
 from stream_processors.engine.recording import Recording
-from stream_processors.recorded.cells import NS_PER_S
 from stream_processors.recorded.memory import AMOUNTS
 from stream_processors.recorded.operations import OP_NAMES, TIMING_NAMES
 

@@ -6,8 +6,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from rankwatch._internal.io import tables
 from rankwatch.errors import FormatError, RankwatchError
-from stream_processors.recorded import tables
 from tests.stream_processors.recorded.files import (
     as_csv,
     assert_same,

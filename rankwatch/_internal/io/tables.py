@@ -12,8 +12,8 @@ from pathlib import Path
 import numpy as np
 
 from rankwatch._columns import Array, Columns
+from rankwatch._internal.io.cells import CellError, Numbers
 from rankwatch.errors import FormatError
-from stream_processors.recorded.cells import CellError, Numbers
 
 MAX_TABLE_BYTES = 1 << 30
 # Of all files together. Ten million operations take about 3 GB while they are read.
