@@ -21,6 +21,7 @@ from profile_analysis.samples import Samples
 from profile_analysis.series import GPU_UTILIZATION, Series
 from profile_analysis.services import GpuUse, ServiceProfile
 from profile_analysis.stack_groups import StackGroup, group_dumps
+from profile_analysis.trace import Trace
 from rankwatch._internal.formatting import counted
 from rankwatch.anomalies import Anomaly
 
@@ -63,8 +64,9 @@ class Analysis:
 
 
 def profiles_of(inputs: Inputs) -> list[RankProfile]:
-    traces = sorted(inputs.traces, key=lambda trace: (trace.rank is None, trace.rank or 0, trace.path))
-    return [RankProfile(trace, inputs.series, inputs.spans_beside(trace.path)) for trace in traces]
+    traces = sorted(inputs.of(Trace), key=lambda trace: (trace.rank is None, trace.rank or 0, trace.path))
+    series = inputs.of(Series)
+    return [RankProfile(trace, series, inputs.spans_beside(trace.path)) for trace in traces]
 
 
 def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
@@ -102,7 +104,7 @@ def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
         )
     requests = inputs.joined_requests()
     warnings += requests.warnings
-    services = requests.services(_gpu_use(inputs, profiles)) if inputs.requests else []
+    services = requests.services(_gpu_use(inputs, profiles)) if requests.paths else []
     if requests.judged:
         found = (finding for service in services for finding in service_findings(service))
         findings += [replace(finding, files=requests.paths) for finding in found]
@@ -116,8 +118,8 @@ def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
         ranked(findings),
         warnings,
         inputs.refusals,
-        counters_of(inputs.series),
-        inputs.traffic,
+        counters_of(inputs.of(Series)),
+        inputs.of(Traffic),
     )
 
 
@@ -127,7 +129,7 @@ def _gpu_use(inputs: Inputs, profiles: list[RankProfile]) -> GpuUse | None:
     def sampled(name: str) -> list[Series]:
         return [
             s
-            for s in inputs.series
+            for s in inputs.of(Series)
             if s.name == name and s.time_ns is not None and np.isfinite(s.values).any()
         ]
 

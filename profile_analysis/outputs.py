@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
-from profile_analysis.readers.inputs import MERGED_KEY
+from profile_analysis.readers.kineto import MERGED_KEY
 from rankwatch._files import read_start
 from rankwatch.errors import RankwatchError
 

@@ -20,7 +20,7 @@ from profile_analysis.frames import brief
 from profile_analysis.outputs import replacing
 from profile_analysis.rank import RankProfile
 from profile_analysis.readers.event_stream import EventStream
-from profile_analysis.readers.inputs import MERGED_KEY
+from profile_analysis.readers.kineto import MERGED_KEY
 from profile_analysis.request_lanes import request_lanes
 from profile_analysis.requests import Requests
 from rankwatch.errors import RankwatchError

@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
+from profile_analysis.readers.source import ProfileSource
 from profile_analysis.services import GpuUse, ServiceProfile
 from rankwatch._internal.formatting import counted
+from rankwatch._internal.io.readers import Match, Reader
 from rankwatch._serving.messages import WINDOW_NS
 from rankwatch._serving.otlp import Rejections, from_document
 from rankwatch._serving.roles import Role
@@ -22,6 +24,7 @@ from rankwatch._serving.trees import Node, arrange, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 
+_SIGN = re.compile(r'\s*\{[^[]{0,200}"resource_?[sS]pans"')
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SLOWEST = 20
 
@@ -50,7 +53,8 @@ class Pause(NamedTuple):
         return during and (not elsewhere or node.role in (Role.QUEUE, Role.MODEL))
 
 
-def read_requests(text: str, path: Path, warnings: list[str]) -> RequestFile:
+def _read(source: ProfileSource) -> list[RequestFile]:
+    text, path, warnings = source.text(), source.path, source.warnings
     groups: list[SpanGroup] = []
     rejections, unplaced, at = Rejections(), False, 0
     while (at := _SPACE.match(text, at).end()) < len(text):  # type: ignore[union-attr]
@@ -78,7 +82,10 @@ def read_requests(text: str, path: Path, warnings: list[str]) -> RequestFile:
             f"The requests in {path} were made at the same time, but perhaps to another process, so they are "
             "not judged. Give the service's OpenTelemetry resource a process.pid."
         )
-    return RequestFile(path, groups, unplaced)
+    return [RequestFile(path, groups, unplaced)]
+
+
+READER = Reader("OTLP spans in JSON", lambda source: Match.MARKER.when(_SIGN.match(source.head)), _read)
 
 
 class Requests:

@@ -1,1 +1,1 @@
-"""Readers of the files that profilers write. `inputs.read_inputs` picks one by a file's content."""
+"""Readers of the files that profilers write. `inputs.READERS` lists them."""

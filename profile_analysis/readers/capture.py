@@ -1,46 +1,45 @@
 """What only a capture's folder holds: its manifest, and each rank's table of collectives."""
 
-import csv
-import io
-import math
 from collections import defaultdict
-from pathlib import Path
+
+import numpy as np
 
 from profile_analysis.counters import Traffic
-from rankwatch.errors import FormatError
+from profile_analysis.owners import is_in_process_folder
+from profile_analysis.readers.source import ProfileSource, own_json_reader
+from rankwatch._internal.io.cells import NS_PER_S, Names
+from rankwatch._internal.io.operations import NEVER, OP_NAMES, REQUIRED, read_operations
+from rankwatch._internal.io.readers import ForeignFileError, table_reader
+from rankwatch._internal.io.tables import Table
 
-MANIFEST_FORMAT = "rankwatch.capture"
-
-_COLUMNS = {"rank", "op", "start_s", "end_s"}
 _MAX_WARNINGS = 20
 
 
-def manifest_warnings(document: dict[str, object]) -> list[str]:
+def _read_manifest(document: dict[str, object], source: ProfileSource) -> list[object]:
     warnings = document.get("warnings")
     listed = warnings if isinstance(warnings, list) else []
-    return [each for each in listed[:_MAX_WARNINGS] if isinstance(each, str)]
+    source.warnings += [each for each in listed[:_MAX_WARNINGS] if isinstance(each, str)]
+    return []
 
 
-def is_operations_table(start: str) -> bool:
-    return {cell.strip(' "').lower() for cell in start.partition("\n")[0].split(",")} >= _COLUMNS
-
-
-def read_traffic(text: str, path: Path) -> list[Traffic]:
+def _read_traffic(table: Table, source: ProfileSource) -> list[Traffic]:
     """Sum an operations table by rank, group and operation."""
-    rows = csv.reader(io.StringIO(text), skipinitialspace=True)
-    found: defaultdict[tuple[int, str, str], list[tuple[int, float | None]]] = defaultdict(list)
-    try:
-        names = [name.strip().lower() for name in next(rows)]
-        for row in rows:
-            cells = dict(zip(names, map(str.strip, row), strict=False))
-            if any(cells.values()):
-                length_s = float(cells["end_s"]) - float(cells["start_s"]) if cells.get("end_s") else None
-                if length_s is not None and not 0 <= length_s < math.inf:
-                    raise ValueError("it ends before it starts")
-                key = int(cells["rank"]), cells.get("group", ""), cells["op"]
-                found[key].append((int(cells.get("bytes") or 0), length_s))
-    except (ValueError, KeyError, csv.Error) as error:
-        raise FormatError(
-            f"{path}, line {rows.line_num} is no operation ({error}): record it again"
-        ) from error
-    return [Traffic.of(path, *key, calls) for key, calls in sorted(found.items())]
+    if not is_in_process_folder(source.path):
+        raise ForeignFileError(
+            f"{source.path} is an operations table of no capture: `rankwatch replay` reads it"
+        )
+    groups = Names()
+    rows = read_operations(table, groups, Names())
+    zeros = np.zeros_like(rows["line"])
+    columns = (
+        rows.get(name, zeros).tolist() for name in ("rank", "group", "op", "bytes", "start_s", "end_s")
+    )
+    calls: defaultdict[tuple[int, str, str], list[tuple[int, float | None]]] = defaultdict(list)
+    for rank, group, op, size_bytes, start_ns, end_ns in zip(*columns, strict=True):
+        length_s = (end_ns - start_ns) / NS_PER_S if start_ns <= end_ns < NEVER else None
+        calls[rank, groups.found[group] if groups.found else "", OP_NAMES[op]].append((size_bytes, length_s))
+    return [Traffic.of(source.path, *key, its) for key, its in sorted(calls.items())]
+
+
+MANIFEST_READER = own_json_reader("a capture's manifest", "rankwatch.capture", _read_manifest)
+OPERATIONS_READER = table_reader("a capture's collectives", (*REQUIRED, "end_s"), _read_traffic)

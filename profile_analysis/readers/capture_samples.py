@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from pathlib import Path
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
 from profile_analysis.calls import MAX_DEPTH
 from profile_analysis.frames import Frame, Stack
-from profile_analysis.readers.side_files import check_version
+from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
 from profile_analysis.requests import Pause
 from profile_analysis.samples import Sampled, Samples
 from profile_analysis.stack_spans import StackSpans
@@ -23,7 +23,6 @@ FILE, COLLAPSED_COPY = "samples.json", "cpu.txt"
 
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 _Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-_Parsed = TypeVar("_Parsed")
 
 
 class _Thread(msgspec.Struct):
@@ -57,22 +56,15 @@ class _Pauses(msgspec.Struct):
     pauses: Annotated[list[_Pause], msgspec.Meta(max_length=10_000)]
 
 
-def _parse(document: object, kind: type[_Parsed], path: Path, what: str) -> _Parsed:
-    try:
-        check_version(document, FORMAT_VERSION, path, what)
-        return msgspec.convert(document, kind)
-    except msgspec.ValidationError as error:
-        raise FormatError(f"{path} has malformed {what} ({error}): record it again") from error
+def _read_pauses(document: object, source: ProfileSource) -> list[Pause]:
+    pauses = parse_versioned(document, _Pauses, FORMAT_VERSION, source.path, "pauses").pauses
+    return [Pause(source.path, pause.start_ns, pause.end_ns) for pause in pauses]
 
 
-def read_pauses(document: object, path: Path) -> list[Pause]:
-    pauses = _parse(document, _Pauses, path, "pauses").pauses
-    return [Pause(path, pause.start_ns, pause.end_ns) for pause in pauses]
-
-
-def read_spans(document: object, path: Path) -> tuple[list[StackSpans], Samples | None]:
+def _read_samples(document: object, source: ProfileSource) -> list[object]:
     """Return each thread's spans, and their sums unless they are traced calls."""
-    parsed = _parse(document, _Document, path, "samples")
+    path = source.path
+    parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "samples")
     frames = list(map(Frame._make, parsed.frames))
     try:
         stacks = [tuple(frames[number] for number in stack[:MAX_DEPTH]) for stack in parsed.stacks]
@@ -85,8 +77,12 @@ def read_spans(document: object, path: Path) -> tuple[list[StackSpans], Samples 
         if thread.period_ns and len(spans.stack):
             by_process[thread.pid if spans.is_worker else None].append((thread, spans))
     workers = tuple(_summed(its, pid) for pid, its in by_process.items() if pid is not None)
-    samples = _summed(by_process[None], None, workers) if None in by_process else None
-    return [spans for _, spans in threads if len(spans.stack)], samples
+    samples = [_summed(by_process[None], None, workers)] if None in by_process else []
+    return [*(spans for _, spans in threads if len(spans.stack)), *samples]
+
+
+PAUSES_READER = own_json_reader("a capture's pauses", PAUSES_FORMAT, _read_pauses)
+SAMPLES_READER = own_json_reader("a capture's samples", FORMAT, _read_samples)
 
 
 def _spans(thread: _Thread, stacks: list[Stack], path: Path) -> StackSpans:

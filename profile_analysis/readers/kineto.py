@@ -1,6 +1,7 @@
 """PyTorch profiler traces, from the autograd profiler of 2019 to today's Kineto, NVIDIA or AMD."""
 
 import math
+import re
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
 from itertools import count
@@ -12,6 +13,7 @@ import numpy as np
 
 from profile_analysis.calls import Calls
 from profile_analysis.readers.event_stream import EventStream, Progress
+from profile_analysis.readers.source import ProfileSource
 from profile_analysis.readers.trace_metadata import read_metadata, recorded_series
 from profile_analysis.trace import (
     CollectiveNote,
@@ -25,8 +27,16 @@ from profile_analysis.trace import (
 )
 from rankwatch._columns import Array, Columns
 from rankwatch._internal.formatting import counted
+from rankwatch._internal.io.readers import ForeignFileError, Match, Reader
+from rankwatch._internal.io.text import open_text
 from rankwatch.errors import FormatError
 
+# What `--perfetto` writes first. Read back, it would count every rank twice.
+MERGED_KEY = "rankwatchMergedVersion"
+
+_TRACE_SIGN = re.compile(
+    r'\A\s*(\{.*"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"|\[.*"ph")', re.DOTALL
+)
 _NO_LIST = msgspec.Raw(b"[]")
 # A trace lasts minutes. An event further than a day from the others has a broken timestamp, mostly 0.
 _MAX_DISTANCE_US = 86_400e6
@@ -162,6 +172,23 @@ class _Tables:
             table: {column: np.concatenate(pieces.pop(column)) for column in list(pieces)}
             for table, pieces in self._pieces.items()
         }
+
+
+def _read(source: ProfileSource) -> list[Trace]:
+    path = source.path
+    if f'"{MERGED_KEY}"' in source.head:
+        raise ForeignFileError(
+            f"{path} is a merged trace, made for Perfetto: analyse the traces that it was made from"
+        )
+    # The events are streamed as bytes, which the JSON parser takes only in UTF-8.
+    if not (encoding := open_text(source.start).encoding).lower().startswith(("ascii", "utf-8")):
+        raise FormatError(f"{path} is saved as {encoding.upper()}: save it as UTF-8")
+    return [read_trace(path, source.warnings, source.progress)]
+
+
+READER = Reader(
+    "a PyTorch profiler trace", lambda source: Match.FAMILY.when(_TRACE_SIGN.search(source.head)), _read
+)
 
 
 def read_trace(path: Path, warnings: list[str], progress: Progress | None = None) -> Trace:

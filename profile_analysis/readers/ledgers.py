@@ -10,13 +10,16 @@ import numpy as np
 from profile_analysis.frames import Frame, Stack
 from profile_analysis.ledger import Ledger
 from profile_analysis.memory import HOST, Blocks, OutOfMemory, Pool
-from profile_analysis.readers.side_files import check_version
+from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
+from rankwatch._internal.formatting import precise_size
 from rankwatch.errors import FormatError
 
 FORMAT = "rankwatch.memory"
 FORMAT_VERSION = 1
 # The key of a snapshot that holds its GPUs' ledgers.
 SNAPSHOT_KEY = "rankwatch"
+# Tracing takes up to half of this itself.
+_MIN_UNTRACED_BYTES = 64 << 20
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
 _Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
@@ -46,13 +49,27 @@ class _Document(msgspec.Struct):
     out_of_memory: _Failure | None = None
 
 
-def read_host_pool(document: object, path: Path) -> Pool:
+def _untraced_growth(pool: Pool) -> list[str]:
+    """Silence on memory that no stack accounts for must not pass for health."""
+    grown = int(pool.ledger.reserved_bytes[-1] - pool.ledger.reserved_bytes[0]) if pool.ledger else 0
+    traced = sum(holding.size_bytes for holding in pool.growth)
+    if grown - traced < max(_MIN_UNTRACED_BYTES, grown / 2):
+        return []
+    return [
+        f"The resident memory of {pool.label} grew by {precise_size(grown)}, and only "
+        f"{precise_size(traced)} of that has a stack. The rest is held by native code, such as a kept "
+        "autograd graph, or by malloc's cache."
+    ]
+
+
+def _read(document: object, source: ProfileSource) -> list[Pool]:
+    path = source.path
     parsed = _parse(document, path)
     if not parsed.censuses:
         raise FormatError(f"{path} holds no census: record for longer")
     ledger, failure = _ledger(parsed, path), parsed.out_of_memory
     time, allocated = (ledger.time_s - ledger.time_s[0]) * 1e6, ledger.size_bytes.sum(axis=1)
-    return Pool(
+    pool = Pool(
         path=path,
         device=HOST,
         blocks=_layers(ledger, time),
@@ -66,6 +83,11 @@ def read_host_pool(document: object, path: Path) -> Pool:
         out_of_memory=(OutOfMemory(failure.requested_bytes, None, _stack(failure.stack)),) if failure else (),
         ledger=ledger,
     )
+    source.warnings += _untraced_growth(pool)
+    return [pool]
+
+
+READER = own_json_reader("a memory history", FORMAT, _read)
 
 
 def with_ledgers(pools: list[Pool], snapshot: object, path: Path) -> list[Pool]:
@@ -82,11 +104,7 @@ def with_ledgers(pools: list[Pool], snapshot: object, path: Path) -> list[Pool]:
 
 
 def _parse(document: object, path: Path) -> _Document:
-    try:
-        check_version(document, FORMAT_VERSION, path, "a memory history")
-        return msgspec.convert(document, _Document)
-    except msgspec.ValidationError as error:
-        raise FormatError(f"{path} is a malformed memory history ({error}): record it again") from error
+    return parse_versioned(document, _Document, FORMAT_VERSION, path, "memory history")
 
 
 def _stack(frames: _Stack) -> Stack:
@@ -99,10 +117,10 @@ def _ledger(document: _Document, path: Path) -> Ledger:
     columns = [numbers.setdefault(_stack(frames), len(numbers)) for frames in document.stacks]
     amounts = np.zeros((2, len(censuses), len(numbers)), np.int64)
     for row, census in enumerate(censuses):
-        for number, size, blocks in census.held:
+        for number, size_bytes, blocks in census.held:
             if number >= len(columns):
                 raise FormatError(f"{path} is a malformed memory history (it has no stack {number})")
-            amounts[:, row, columns[number]] += size, blocks
+            amounts[:, row, columns[number]] += size_bytes, blocks
     steps = [census.step for census in censuses]
     seen = [census.step if census.steps_seen is None else census.steps_seen for census in censuses]
     # The probe gives no count until it has seen a step end.
@@ -133,11 +151,11 @@ def _layers(ledger: Ledger, time: np.ndarray) -> Blocks:
             if change > 0:
                 layers.append((time[census] if census else -np.inf, change))
             while change < 0:
-                start, size = layers.pop()
-                rows.append((start, time[census], min(size, -change), column))
-                if size > -change:
-                    layers.append((start, size + change))
-                change += size
-        rows += [(start, np.inf, size, column) for start, size in layers]
+                start, size_bytes = layers.pop()
+                rows.append((start, time[census], min(size_bytes, -change), column))
+                if size_bytes > -change:
+                    layers.append((start, size_bytes + change))
+                change += size_bytes
+        rows += [(start, np.inf, size_bytes, column) for start, size_bytes in layers]
     table = np.array(sorted(rows), float).reshape(-1, 4)
     return Blocks(table[:, 0], table[:, 1], table[:, 2].astype(np.int64), table[:, 3].astype(np.int64))

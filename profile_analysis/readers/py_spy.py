@@ -15,7 +15,10 @@ import msgspec
 
 from profile_analysis.calls import MAX_DEPTH
 from profile_analysis.frames import Frame
+from profile_analysis.readers.source import ProfileSource
 from profile_analysis.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
+from rankwatch._internal.io.readers import Match, Reader
+from rankwatch._internal.io.text import open_text
 from rankwatch.errors import FormatError
 
 _UNIT_S = {"seconds": 1.0, "milliseconds": 1e-3, "microseconds": 1e-6, "nanoseconds": 1e-9}
@@ -197,12 +200,20 @@ _SIGNS: tuple[tuple[re.Pattern[str], _Parser], ...] = (
 )
 
 
-def find_parser(start: str, path: Path) -> _Parser | None:
-    """Return the parser for a file that begins with this text, if py-spy wrote it."""
+def _find_parser(source: ProfileSource) -> _Parser | None:
+    """Return the parser for a file, if py-spy wrote it."""
     # A program that never held the GIL leaves its recording empty.
-    if not start and _GIL_WORD.search(path.name):
+    if not source.head and _GIL_WORD.search(source.path.name):
         return _collapsed
-    return next((parser for sign, parser in _SIGNS if sign.search(start)), None)
+    return next((parser for sign, parser in _SIGNS if sign.search(source.head)), None)
+
+
+def _read(source: ProfileSource) -> list[Samples]:
+    parser = _find_parser(source)
+    return [read_samples(source.text(), parser, source.path)] if parser else []
+
+
+READER = Reader("a py-spy recording", lambda source: Match.PROGRAM.when(_find_parser(source)), _read)
 
 
 def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
@@ -231,7 +242,7 @@ def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
 
 
 def read_json_dump(path: Path) -> Samples:
-    return read_samples(path.read_text("utf-8", "replace"), _json_dump, path)
+    return read_samples(open_text(path.read_bytes()).read(), _json_dump, path)
 
 
 def _sampled(frames: list[str]) -> tuple[Sampled, str]:

@@ -1,39 +1,40 @@
 """Series that lie beside a trace: rankwatch's own series file, `nvidia-smi` CSV, and a CSV of losses."""
 
-import csv
-import io
-import math
-import re
-from collections import defaultdict
-from datetime import UTC, datetime
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
 
+from profile_analysis.owners import is_in_process_folder, rank_in_name
+from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
 from profile_analysis.series import GPU_UTILIZATION, Series, scalar_name
+from rankwatch._columns import Array
+from rankwatch._internal.io import nvidia_smi
+from rankwatch._internal.io.cells import Numbers, is_empty
+from rankwatch._internal.io.readers import table_reader
+from rankwatch._internal.io.tables import Column, Header, Table
 from rankwatch.errors import FormatError
 
 FORMAT = "rankwatch.series"
 FORMAT_VERSION = 1
 
 _Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
-# nvidia-smi's column, our series, and the factor from its unit to ours.
-_SMI_COLUMNS = {
-    "utilization.gpu": (GPU_UTILIZATION, 0.01),
-    "utilization.memory": ("gpu_memory_activity_ratio", 0.01),
-    "memory.used": ("gpu_memory_used_bytes", 2**20),
-    "power.draw": ("gpu_power_w", 1),
-    "temperature.gpu": ("gpu_temperature_c", 1),
-    "clocks.sm": ("gpu_sm_clock_hz", 1e6),
-    "clocks.current.sm": ("gpu_sm_clock_hz", 1e6),
+# The series for each of nvidia-smi's fields.
+_SMI_SERIES = {
+    "utilization.gpu": GPU_UTILIZATION,
+    "utilization.memory": "gpu_memory_activity_ratio",
+    "memory.used": "gpu_memory_used_bytes",
+    "power.draw": "gpu_power_w",
+    "temperature.gpu": "gpu_temperature_c",
+    "clocks.sm": "gpu_sm_clock_hz",
+    "clocks.current.sm": "gpu_sm_clock_hz",
 }
-_STEP_COLUMNS = ("step", "global_step", "global step", "iteration", "iter")
-_ABSENT = re.compile(r"|-|\[.*\]|n/?a|null|none", re.IGNORECASE)
-_UNIT = re.compile(r"\s*(%|MiB|W|MHz)$")
-# Lines to search for the header, past a title or a shell prompt.
-_MAX_LINES_ABOVE_HEADER = 10
+_STEP_COLUMNS = ("step", "global_step", "iteration", "iter")
+# Stands for an empty cell, since NaN is a value that a loss can really have.
+_NO_VALUE = float(np.finfo(float).min)
 
 
 class _Entry(msgspec.Struct):
@@ -45,29 +46,13 @@ class _Entry(msgspec.Struct):
     step: list[_Whole] | None = None
 
 
-class _Version(msgspec.Struct):
-    version: Annotated[int, msgspec.Meta(ge=1)]
-
-
 class _Document(msgspec.Struct):
     series: list[_Entry]
     rank: _Whole | None = None
 
 
-def check_version(document: object, newest: int, path: Path, what: str) -> None:
-    """Refuse a newer format. One with no version raises `msgspec.ValidationError`."""
-    if (version := msgspec.convert(document, _Version).version) > newest:
-        raise FormatError(
-            f"{path} has {what} of version {version} and this release reads up to {newest}: upgrade rankwatch"
-        )
-
-
 def series_from_document(document: object, path: Path) -> list[Series]:
-    try:
-        check_version(document, FORMAT_VERSION, path, "series")
-        parsed = msgspec.convert(document, _Document)
-    except msgspec.ValidationError as error:
-        raise FormatError(f"{path} has malformed series: {error}") from error
+    parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "series")
     series = []
     for entry in parsed.series:
         axes = {
@@ -78,103 +63,79 @@ def series_from_document(document: object, path: Path) -> list[Series]:
         if [len(keys) for keys in axes.values()] != [len(entry.values)]:
             raise FormatError(f"{path}: `{entry.name}` needs either `time_ns` or `step`, as long as `values`")
         ((axis, keys),) = axes.items()
-        points = [
-            (key, float(value)) for key, value in zip(keys, entry.values, strict=True) if value is not None
-        ]
-        if points:
-            series.append(_series(entry.name, entry.label, axis == "step", points, rank=parsed.rank))
+        values = np.array([_NO_VALUE if value is None else float(value) for value in entry.values])
+        one = Series(entry.name, values, label=entry.label, rank=parsed.rank)
+        series += _in_order(one, axis, np.array(keys, np.int64), values != _NO_VALUE)
     return series
 
 
-def _series(
-    name: str,
-    label: str,
-    by_step: bool,
-    points: list[tuple[int, float]],
-    rank: int | None = None,
-    zone_unknown: bool = False,
-) -> Series:
-    points.sort(key=lambda point: point[0])
-    keys, values = np.array([key for key, _ in points], np.int64), np.array([value for _, value in points])
-    return Series(
-        name, values, None if by_step else keys, keys if by_step else None, label, rank, zone_unknown
-    )
+def _in_order(series: Series, axis: str, keys: Array, present: Array) -> list[Series]:
+    """Return the series with only its present values, sorted by `step` or `time_ns`, if there are any."""
+    order = np.flatnonzero(present)[np.argsort(keys[present], kind="stable")]
+    step, time_ns = (keys[order], None) if axis == "step" else (None, keys[order])
+    return [replace(series, values=series.values[order], step=step, time_ns=time_ns)] if len(order) else []
 
 
-def _column_name(cell: str) -> str:
-    return re.sub(r"\s*\[.*", "", cell).strip(' \t"').lower()
-
-
-def find_header(text: str) -> tuple[int, str] | None:
-    """Return the line and the delimiter of a header that this module can read."""
-    for number, line in enumerate(text.splitlines()[:_MAX_LINES_ABOVE_HEADER]):
-        for delimiter in ",;\t|":
-            names = set(map(_column_name, line.split(delimiter)))
-            is_smi = "timestamp" in names and names & _SMI_COLUMNS.keys()
-            if is_smi or (names.intersection(_STEP_COLUMNS) and any(map(scalar_name, names))):
-                return number, delimiter
-    return None
-
-
-def read_table(text: str, header: tuple[int, str], path: Path, rank: int | None) -> list[Series]:
-    """Read `nvidia-smi --query-gpu=timestamp,… --format=csv`, or a table of losses by step."""
-    skipped, delimiter = header
-    lines = text.splitlines(keepends=True)[skipped:]
-    rows = csv.reader(io.StringIO("".join(lines), newline=None), delimiter=delimiter, skipinitialspace=True)
-    names = [_column_name(cell) for cell in next(rows)]
-    key_column = next(
-        (name for name in _STEP_COLUMNS if name in names and any(map(scalar_name, names))), "timestamp"
-    )
-    by_step = key_column != "timestamp"
-    wanted = (
-        {name: (scalar, 1.0) for name in names if (scalar := scalar_name(name))} if by_step else _SMI_COLUMNS
-    )
-    points: defaultdict[tuple[str, str], list[tuple[int, float]]] = defaultdict(list)
-    zone_unknown = False
-    try:
-        for row in rows:
-            cells = dict(zip(names, map(str.strip, row), strict=False))
-            key_text = cells.get(key_column, "")
-            # A logger that is restarted repeats its header, and one that is killed leaves half a line.
-            cut_off = rows.line_num == len(lines) and len(row) < len(names)
-            if not key_text or key_text.startswith("#") or _column_name(key_text) == key_column or cut_off:
-                continue
-            if any(cell.strip() for cell in row[len(names) :]):
-                raise ValueError("it has more cells than the header")
-            key, zone_unknown = (
-                (int(_number(key_text, delimiter)), False) if by_step else _time(key_text, delimiter)
-            )
-            if not 0 <= key < 2**62:
-                raise ValueError(f"{key_text!r} is out of range")
-            label = "" if by_step else f"GPU {cells.get('index') or cells.get('uuid', '')}".strip()
-            for column, (name, factor) in wanted.items():
-                if not _ABSENT.fullmatch(cell := cells.get(column, "")):
-                    points[name, label].append((key, _number(cell, delimiter) * factor))
-    except (ValueError, OverflowError, csv.Error) as error:
-        raise FormatError(f"{path}, line {skipped + rows.line_num}: {error}") from error
-    if not points:
-        raise FormatError(f"{path} has a header and no readings")
+def _read_series(document: object, source: ProfileSource) -> list[Series]:
+    rank = rank_in_name(source.path) if is_in_process_folder(source.path) else None
     return [
-        _series(name, label, by_step, found, rank, zone_unknown) for (name, label), found in points.items()
+        replace(one, path=source.path, rank=rank if one.rank is None else one.rank)
+        for one in series_from_document(document, source.path)
     ]
 
 
-def _number(cell: str, delimiter: str) -> float:
-    bare = _UNIT.sub("", cell).replace("\N{MINUS SIGN}", "-")
-    if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", bare):
-        raise ValueError(f"{cell!r} can be read in two ways: write numbers as 1234.5")
-    try:
-        return float(bare if delimiter == "," else bare.replace(",", "."))
-    except ValueError:
-        raise ValueError(f"{cell!r} is not a number: write numbers as 1234.5") from None
+def _scalars(header: Header) -> dict[str, str]:
+    """Return the scalar in each column that has one. A unit may follow its name, as in `loss [nats]`."""
+    found = (scalar_name(cell.partition("[")[0]) for cell in header.cells)
+    return {name: scalar for name, scalar in zip(header.names, found, strict=True) if scalar}
 
 
-def _time(cell: str, delimiter: str) -> tuple[int, bool]:
-    """Return Unix nanoseconds, and whether the cell lacks a time zone."""
-    if re.fullmatch(r"\d{9,10}([.,]\d*)?", cell):
-        return math.floor(_number(cell, delimiter) * 1e6) * 1000, False
-    try:
-        moment = datetime.fromisoformat(cell.replace("/", "-"))
-    except ValueError:
-        raise ValueError(f"{cell!r} is not a time: write 2026/03/01 10:00:02.5, or Unix seconds") from None
-    return round(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() * 1e6) * 1000, moment.tzinfo is None
+def _step_column(header: Header) -> str:
+    """Return the column of steps in a table of scalars, and nothing for any other table."""
+    return next((name for name in _STEP_COLUMNS if name in header.names and _scalars(header)), "")
+
+
+def _read_step_table(table: Table, source: ProfileSource) -> list[Series]:
+    step, scalars = _step_column(table.header), _scalars(table.header)
+    # No loss is in the thousands, so `2.345` has decimals whatever the separator.
+    table.numbers = numbers = Numbers(usual_mark=".")
+    columns = {name: Column(partial(_scalar, numbers), np.float64) for name in scalars}
+    rows = table.read({step: Column(partial(numbers.whole, limit=2**62, empty=-1)), **columns}, ragged=True)
+    found = []
+    for name, scalar in scalars.items():
+        present = (rows[step] >= 0) & (rows[name] != _NO_VALUE)
+        found += _in_order(Series(scalar, rows[name]), "step", rows[step], present)
+    return _from_table(found, source.path)
+
+
+def _scalar(numbers: Numbers, cell: str) -> float:
+    text = cell.strip().lower()
+    if text.lstrip("+-") in ("nan", "inf", "infinity"):
+        return float(text)
+    return _NO_VALUE if is_empty(text) or text.startswith("[") else float(numbers.decimal(text))
+
+
+def _has_smi_field(header: Header) -> bool:
+    return any(nvidia_smi.field_of(name) in _SMI_SERIES for name in header.names)
+
+
+def _read_smi_log(table: Table, source: ProfileSource) -> list[Series]:
+    found = []
+    for gpu in nvidia_smi.read_log(table, _SMI_SERIES):
+        label = f"GPU {gpu.name}".strip()
+        for field, name in _SMI_SERIES.items():
+            if (values := gpu.rows.get(field)) is not None:
+                series = Series(name, values, label=label, zone_unknown=table.numbers.zone_unknown)
+                found += _in_order(series, "time_ns", gpu.rows["timestamp"], ~np.isnan(values))
+    return _from_table(found, source.path)
+
+
+def _from_table(found: list[Series], path: Path) -> list[Series]:
+    if not found:
+        raise FormatError(f"{path} has a header and no readings")
+    return [replace(one, path=path, rank=rank_in_name(path)) for one in found]
+
+
+SERIES_READER = own_json_reader("a series file", FORMAT, _read_series)
+STEP_TABLE_READER = table_reader("a CSV of losses by step", (), _read_step_table, _step_column)
+NVIDIA_SMI_READER = table_reader("an nvidia-smi log", ("timestamp",), _read_smi_log, _has_smi_field)

@@ -10,7 +10,12 @@ import numpy as np
 from profile_analysis.frames import Frame, Stack, is_native
 from profile_analysis.memory import Blocks, OutOfMemory, Pool, find_bursts, pair_blocks
 from profile_analysis.patterns import find_repeats
+from profile_analysis.readers.ledgers import with_ledgers
+from profile_analysis.readers.source import ProfileSource
+from profile_analysis.readers.unpacking import read_whole
 from rankwatch._columns import Array
+from rankwatch._internal.io.readers import ForeignFileError, Match, Reader
+from rankwatch._pickles import MAX_PICKLE_BYTES, is_pickle, load_pickle
 from rankwatch.errors import FormatError
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]
@@ -80,7 +85,26 @@ def _bare(frame: Frame) -> Frame:
     return frame._replace(function=re.split(r"(?<=\w)[<(]", function, maxsplit=1)[0])
 
 
-def is_snapshot(document: object) -> bool:
+def _match(source: ProfileSource) -> Match:
+    if is_pickle(source.start):
+        return Match.MARKER
+    return Match.WEAK.when(source.head.lstrip().startswith("{") and '"segments"' in source.head)
+
+
+def _read(source: ProfileSource) -> list[Pool]:
+    path, pickled = source.path, is_pickle(source.start)
+    document = load_pickle(read_whole(path, MAX_PICKLE_BYTES), str(path)) if pickled else source.json()
+    if not _is_snapshot(document):
+        raise ForeignFileError(
+            f"{path} is no memory snapshot; `rankwatch replay` reads Flight Recorder dumps"
+        )
+    return with_ledgers(read_snapshot(document, path), document, path)
+
+
+READER = Reader("a memory snapshot", _match, _read)
+
+
+def _is_snapshot(document: object) -> bool:
     """`torch.cuda.memory_snapshot()` gives the segments alone, as a list."""
     if isinstance(document, list):
         return bool(document) and isinstance(document[0], dict) and "total_size" in document[0]

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
-from rankwatch._internal.io.text import encodable
+from rankwatch._internal.io.readers import Match, Source
+from rankwatch._internal.io.text import encodable, open_text
 from rankwatch._pickles import is_pickle, load_pickle
 from rankwatch.errors import FormatError
 from rankwatch.v1 import events_pb2 as events
@@ -18,6 +19,7 @@ from stream_processors.recorded.memory import stem
 MAX_DUMP_BYTES = 256 << 20
 # PyTorch raises the minor version when it adds a field, and the major one when it changes any.
 _MAJOR_VERSION = 2
+_KEYS = ("collective_seq_id", "pg_config")
 # Looked for in this order in a name without underscores: `all_reduce_barrier` is a barrier.
 _OPS = {
     "barrier": events.OP_BARRIER,
@@ -94,13 +96,13 @@ class Dump:
     entries: list[Entry]
 
 
-def may_be_dump(start: bytes) -> bool:
+def match_dump(source: Source) -> Match:
     """Tell from a file's start whether it is worth parsing as a dump."""
-    text = start.decode(json.detect_encoding(start), errors="ignore")
-    has_keys = "collective_seq_id" in text or "pg_config" in text
+    if is_pickle(source.start):
+        return Match.MARKER.when(any(key.encode() in source.start for key in _KEYS))
     # A profiler trace has a `pg_config` too.
-    is_json = text.lstrip().startswith("{") and "distributedInfo" not in text
-    return has_keys and (is_pickle(start) or is_json)
+    is_json = source.head.lstrip().startswith("{") and "distributedInfo" not in source.head
+    return Match.PROGRAM.when(is_json and any(key in source.head for key in _KEYS))
 
 
 def read_dump(path: Path, data: bytes) -> Dump:
@@ -140,7 +142,7 @@ def read_dump(path: Path, data: bytes) -> Dump:
 
 def _load_json(path: Path, data: bytes) -> Any:
     try:
-        return json.loads(data)
+        return json.load(open_text(data))
     except json.JSONDecodeError as error:
         raise FormatError(
             f"{path}, line {error.lineno}: the JSON is damaged or cut off: {error.msg}"

@@ -7,16 +7,38 @@ from dataclasses import replace
 import numpy as np
 
 from rankwatch._internal.formatting import listing, verb
+from rankwatch._internal.io.readers import Reader
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import TIMING_DEVICE_DURATION, TIMING_ENQUEUE
 from stream_processors.engine.recording import OperationTable, Recording
-from stream_processors.recorded.dumps import Dump
+from stream_processors.recorded.dumps import MAX_DUMP_BYTES, Dump, match_dump, read_dump
+from stream_processors.recorded.source import Part, ReplaySource
 from stream_processors.recorded.standings import find_standings
 
 _DEFAULT_GROUP = "0"
 
 
-def join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Recording:
+class DumpsPart(Part):
+    """Gathers the dumps of all ranks."""
+
+    def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
+        super().__init__(nodes, warnings)
+        self.dumps: list[Dump] = []
+
+    def add_to(self, recording: Recording) -> Recording:
+        return _join_dumps(recording.name, self.dumps, self._warnings) if self.dumps else recording
+
+
+def _read(source: ReplaySource) -> int:
+    dump = read_dump(source.path, source.read(MAX_DUMP_BYTES))
+    source.parts.of(DumpsPart).dumps.append(dump)
+    return len(dump.entries)
+
+
+READER = Reader("a Flight Recorder dump", match_dump, _read)
+
+
+def _join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Recording:
     """Return the operations, groups and standings in a job's dumps."""
     dumps = _tell_groups_apart(_one_for_each_rank(found))
     members = _members(dumps)

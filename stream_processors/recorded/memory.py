@@ -2,22 +2,23 @@
 
 import itertools
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS
-from rankwatch._columns import Array, Columns
+from rankwatch._columns import Columns
 from rankwatch._internal.io.cells import Names
-from rankwatch._internal.io.tables import Column, Table
+from rankwatch._internal.io.readers import table_reader
+from rankwatch._internal.io.tables import Column, Table, split_rows
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import FormatError
-from stream_processors.engine.recording import MemoryTable
+from stream_processors.engine.recording import MemoryTable, Recording
 from stream_processors.recorded.nodes import place_ranks
+from stream_processors.recorded.source import Part, ReplaySource
 
-REQUIRED = ("time_s", "used_bytes")
 AMOUNTS = ("used_bytes", "total_bytes", "allocated_bytes")
 
 # A few readings share a coarse timestamp by chance. With two GPUs in one series, half of them do.
@@ -42,24 +43,13 @@ def stem(path: Path) -> str:
     return encodable(name)[:MAX_NAME_LENGTH]
 
 
-def split_rows(rows: Columns, codes: Array) -> dict[int, Columns]:
-    """Return the rows of each code."""
-    order = np.argsort(codes, kind="stable")
-    found, starts = np.unique(codes[order], return_index=True)
-    return {
-        int(code): {name: column[part] for name, column in rows.items()}
-        for code, part in zip(found, np.split(order, starts[1:]), strict=False)
-    }
-
-
-class MemoryReader:
+class MemoryPart(Part):
     """Gathers the readings of any number of memory tables and `nvidia-smi` logs."""
 
     def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
-        self._nodes = nodes
-        self._warnings = warnings
+        super().__init__(nodes, warnings)
         self._ranked: list[Columns] = []
-        self._unranked: list[Series] = []
+        self.unranked: list[Series] = []
 
     def add(self, table: Table) -> int:
         """Read one memory table and return its number of rows."""
@@ -84,15 +74,13 @@ class MemoryReader:
             if len(np.unique(part["time_s"])) < (1 - _SHARED_TIMES_RATIO) * distinct:
                 table.warn("many readings share a time: if they are of several GPUs, add a `rank` column.")
             identity = f"{nodes[code]} in {table.path}" if nodes[code] else str(table.path)
-            self._unranked.append(Series(identity, nodes[code], int(in_name[1]) if in_name else 0, part))
+            self.unranked.append(Series(identity, nodes[code], int(in_name[1]) if in_name else 0, part))
         return len(rows["line"])
 
-    def add_series(self, series: list[Series]) -> int:
-        """Take in GPUs that another reader found, and return their number of rows."""
-        self._unranked += series
-        return sum(len(one.rows["line"]) for one in series)
+    def add_to(self, recording: Recording) -> Recording:
+        return replace(recording, memory=self._table(with_operations=recording.operations is not None))
 
-    def finish(self, *, with_operations: bool) -> MemoryTable | None:
+    def _table(self, *, with_operations: bool) -> MemoryTable | None:
         """Return all readings by rank and time, each only once."""
         parts = self._ranked + self._give_ranks(with_operations)
         if not parts:
@@ -111,7 +99,7 @@ class MemoryReader:
         return MemoryTable(*(column[order] for column in rows.values()))
 
     def _give_ranks(self, with_operations: bool) -> list[Columns]:
-        gpus = {one.identity: one for one in sorted(self._unranked, key=lambda one: one.node)}
+        gpus = {one.identity: one for one in sorted(self.unranked, key=lambda one: one.node)}
         taken = {int(rank) for rows in self._ranked for rank in np.unique(rows["rank"])}
         if len(gpus) + len(taken) > MAX_RANKS:
             raise FormatError(f"the files hold more GPUs than the limit of {MAX_RANKS:,}")
@@ -128,5 +116,12 @@ class MemoryReader:
         if not with_operations:
             self._nodes.update({ranks[identity]: one.node for identity, one in gpus.items() if one.node})
         return [
-            one.rows | {"rank": np.full(len(one.rows["line"]), ranks[one.identity])} for one in self._unranked
+            one.rows | {"rank": np.full(len(one.rows["line"]), ranks[one.identity])} for one in self.unranked
         ]
+
+
+def _read(table: Table, source: ReplaySource) -> int:
+    return source.parts.of(MemoryPart).add(table)
+
+
+READER = table_reader("a memory table", ("time_s", "used_bytes"), _read)

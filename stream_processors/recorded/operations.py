@@ -1,63 +1,41 @@
-"""Operations tables: one row for each operation on each rank."""
+"""Operations tables, joined into one table of the recording."""
 
-import re
-from collections.abc import Mapping
-from functools import partial
+from dataclasses import fields, replace
 from pathlib import Path
 
 import numpy as np
 
-from rankwatch._batches import MAX_RANKS, MAX_SEQ
+from rankwatch._batches import MAX_RANKS
 from rankwatch._columns import Array, Columns
-from rankwatch._internal.io.cells import CellError, Names, is_empty
-from rankwatch._internal.io.tables import Column, Table
+from rankwatch._internal.io.cells import Names
+from rankwatch._internal.io.operations import NEVER, REQUIRED, UNNAMED_GROUP, read_operations
+from rankwatch._internal.io.readers import table_reader
+from rankwatch._internal.io.tables import Table
 from rankwatch.errors import FormatError
-from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_ENQUEUE, Op, Timing
-from stream_processors.engine.recording import OperationTable
+from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_ENQUEUE
+from stream_processors.engine.recording import OperationTable, Recording
 from stream_processors.recorded.nodes import place_ranks
+from stream_processors.recorded.source import Part, ReplaySource
 
-REQUIRED = ("rank", "op", "start_s")
-OP_NAMES = {int(number): name.removeprefix("OP_").lower() for name, number in Op.items() if number}
-TIMING_NAMES = {
-    int(number): name.removeprefix("TIMING_").lower() for name, number in Timing.items() if number
-}
-
-_NEVER = np.iinfo(np.int64).max
 # Stands in the `seq` of a table without that column, until its rows are numbered.
 _BY_ORDER = -2
-_UNNAMED_GROUP = "default"
 # Megatron puts a rank in about 20. Far more means that `group` holds something else, such as an id.
 _MAX_GROUPS_PER_RANK = 1024
 
 
-class OperationsReader:
+class OperationsPart(Part):
     """Gathers the rows of any number of operations tables."""
 
     def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
-        self._nodes = nodes
-        self._warnings = warnings
+        super().__init__(nodes, warnings)
         self._groups = Names()
         self._paths: list[Path] = []
         self._parts: list[Columns] = []
 
     def add(self, table: Table) -> int:
         """Read one table and return its number of rows."""
-        numbers, node_names = table.numbers, Names()
-        columns = {
-            "rank": Column(partial(numbers.whole, limit=MAX_RANKS)),
-            "op": Column(partial(_word, OP_NAMES), np.uint8, numeric=False),
-            "start_s": Column(numbers.time_ns),
-            "end_s": Column(lambda cell: _NEVER if is_empty(cell) else numbers.time_ns(cell)),
-            "timing": Column(_timing, np.uint8, numeric=False),
-            "group": Column(self._group, numeric=False),
-            "seq": Column(partial(numbers.whole, limit=MAX_SEQ, empty=-1)),
-            "node": Column(node_names.code, numeric=False),
-            "step": Column(partial(numbers.whole, limit=MAX_SEQ, empty=-1)),
-            "peer": Column(partial(numbers.whole, limit=MAX_RANKS, empty=-1)),
-            "bytes": Column(partial(numbers.whole, limit=2**63, empty=0)),
-        }
-        table.warn_of_misspelling(columns)
-        rows = table.read(columns)
+        node_names = Names()
+        rows = read_operations(table, self._groups, node_names)
         if "node" in rows:
             place_ranks(table, rows, node_names, self._nodes)
             del rows["node"]
@@ -66,9 +44,6 @@ class OperationsReader:
         self._paths.append(table.path)
         self._parts.append(rows)
         return len(rows["line"])
-
-    def _group(self, cell: str) -> int:
-        return self._groups.code(cell.strip() or _UNNAMED_GROUP)
 
     def _fill_in(self, table: Table, rows: Columns) -> None:
         has_ends = "end_s" in rows
@@ -79,9 +54,9 @@ class OperationsReader:
         if "seq" not in rows:
             table.warn("there is no `seq` column, so operations are matched by their order on each rank.")
         defaults = {
-            "end_s": _NEVER,
+            "end_s": NEVER,
             "timing": np.uint8(TIMING_BLOCKING if has_ends else TIMING_ENQUEUE),
-            "group": 0 if "group" in rows else self._group(""),
+            "group": 0 if "group" in rows else self._groups.code(UNNAMED_GROUP),
             "seq": _BY_ORDER,
             "step": -1,
             "peer": -1,
@@ -98,7 +73,10 @@ class OperationsReader:
         # Some writers put a broadcast's root there.
         rows["peer"][_direction(rows) == 0] = -1
 
-    def finish(self) -> OperationTable | None:
+    def add_to(self, recording: Recording) -> Recording:
+        return replace(recording, operations=_join(self._table(), recording.operations))
+
+    def _table(self) -> OperationTable | None:
         """Return all rows in one order, whatever their order in the files, and each only once."""
         if not any(len(part["line"]) for part in self._parts):
             return None
@@ -111,7 +89,7 @@ class OperationsReader:
 
         # A row written at an operation's start repeats the one written at its end, which sorts first.
         repeated = _as_before(rows, *counter, "seq", "start_s", "op")
-        repeated &= _as_before(rows, "end_s") | (rows["end_s"] == _NEVER)
+        repeated &= _as_before(rows, "end_s") | (rows["end_s"] == NEVER)
         if repeated.any():
             first = self._where(rows, int(repeated.argmax()))
             self._warnings.append(f"{repeated.sum():,} repeated rows were read once, such as {first}.")
@@ -127,7 +105,7 @@ class OperationsReader:
             )
         places = np.arange(len(counted_on))
         order = places - np.maximum.accumulate(np.where(counted_on, 0, places))
-        finished = rows["end_s"] != _NEVER
+        finished = rows["end_s"] != NEVER
         return OperationTable(
             rank=rows["rank"],
             op=rows["op"],
@@ -147,29 +125,12 @@ class OperationsReader:
         return f"{self._paths[rows['file'][at]]}, line {rows['line'][at]}"
 
 
-def _word(names: Mapping[int, str], cell: str) -> int:
-    letters = re.sub(r"[\s_-]", "", cell.lower())
-    for number, name in names.items():
-        if name.replace("_", "") == letters:
-            return number
-    raise CellError(f"is not one of {', '.join(names.values())}")
-
-
-def _timing(cell: str) -> int:
-    return TIMING_BLOCKING if is_empty(cell) else _word(TIMING_NAMES, cell)
-
-
 def _direction(rows: Columns) -> Array:
     """Return 0 for collectives, which share their group's counter, and the `Op` for send and recv."""
     return np.where((rows["op"] == OP_SEND) | (rows["op"] == OP_RECV), rows["op"], 0)
 
 
 def _check(table: Table, rows: Columns) -> None:
-    if (backwards := rows["end_s"] < rows["start_s"]).any():
-        raise table.error(
-            rows["line"][backwards.argmax()],
-            "`end_s` is before `start_s`: it must be a time, and empty if the operation never finished",
-        )
     _, seats = np.unique(rows["group"] * MAX_RANKS + rows["rank"], return_index=True)
     if (crowded := np.bincount(rows["rank"][seats]) > _MAX_GROUPS_PER_RANK).any():
         rank = crowded.argmax()
@@ -192,3 +153,23 @@ def _as_before(rows: Columns, *names: str) -> Array:
     """Mark each row that equals the one before it in these columns."""
     same = np.logical_and.reduce([rows[name][1:] == rows[name][:-1] for name in names])
     return np.concatenate([[False], same])
+
+
+def _join(first: OperationTable | None, second: OperationTable | None) -> OperationTable | None:
+    if first is None or second is None:
+        return first or second
+    groups = {name: code for code, name in enumerate(dict.fromkeys(first.groups + second.groups))}
+    second = replace(second, group=np.array([groups[name] for name in second.groups])[second.group])
+    columns = {
+        column.name: np.concatenate([getattr(first, column.name), getattr(second, column.name)])
+        for column in fields(OperationTable)
+        if column.name != "groups"
+    }
+    return OperationTable(groups=tuple(groups), **columns)
+
+
+def _read(table: Table, source: ReplaySource) -> int:
+    return source.parts.of(OperationsPart).add(table)
+
+
+READER = table_reader("an operations table", REQUIRED, _read)

@@ -11,11 +11,11 @@ import numpy as np
 
 from rankwatch._columns import Array
 from rankwatch._internal.io.cells import NS_PER_S
+from rankwatch._internal.io.operations import OP_NAMES, TIMING_NAMES
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import TIMING_ENQUEUE
 from stream_processors.engine.recording import Recording
 from stream_processors.recorded.memory import AMOUNTS
-from stream_processors.recorded.operations import OP_NAMES, TIMING_NAMES
 
 _CHUNK_ROWS = 1 << 14
 # Several times faster than gzip's default, for a file about a tenth larger.

@@ -43,8 +43,8 @@ BAD_FILES = {
     "pickle with a class": (lambda: pickle.dumps({"segments": [Fraction(1, 2)]}), "could run code"),
     "foreign pickle": (lambda: pickle.dumps({"entries": []}), "no memory snapshot"),
     "malformed snapshot": (lambda: pickle.dumps({"segments": [{"blocks": 3}]}), "malformed memory snapshot"),
-    "newer series": (lambda: b'{"format": "rankwatch.series", "version": 2}', "upgrade rankwatch"),
-    "text in a table": (lambda: b"step,loss\n1,0.5\n2,low\n", "line 3: 'low' is not a number"),
+    "newer series": (lambda: b'{"format": "rankwatch.series", "version": 2}', "reads up to 1: upgrade"),
+    "text in a table": (lambda: b"step,loss\n1,0.5\n2,low\n", "line 3: `loss` 'low' is not a number"),
 }
 
 

@@ -87,7 +87,11 @@ def test_growth_that_has_no_stack_is_not_passed_over(tmp_path, analyze):
 
 @pytest.mark.parametrize(
     ("fields", "words"),
-    [({"version": 2}, "upgrade rankwatch"), ({"censuses": []}, "no census"), ({"stacks": []}, "no stack 0")],
+    [
+        ({"version": 2}, "reads up to 1: upgrade"),
+        ({"censuses": []}, "no census"),
+        ({"stacks": []}, "no stack 0"),
+    ],
 )
 def test_a_damaged_history_is_refused(tmp_path, cli, fields, words):
     status, _, error = cli("analyze", write(tmp_path / "memory.json", STEADY, **fields))

@@ -125,7 +125,7 @@ def test_perfetto_gets_the_samples_as_nested_calls(tmp_path, cli):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"version": 2}, "upgrade rankwatch"),
+        ({"version": 2}, "reads up to 1: upgrade"),
         ({"stacks": [[99]]}, "malformed samples"),
         ({"stacks": []}, "malformed samples"),
         ({"threads": [{"pid": 1}]}, "malformed samples"),

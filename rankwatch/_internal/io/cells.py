@@ -62,10 +62,12 @@ class Names:
 class Numbers:
     """Reads the numbers of one file, which has one decimal mark throughout."""
 
-    def __init__(self, delimiter: str) -> None:
+    def __init__(self, usual_mark: str) -> None:
         # What `1.234` or `1,234` means when no other cell shows the mark. The other of the two is refused.
-        self._usual_mark = "," if delimiter == ";" else "."
+        self._usual_mark = usual_mark
         self._mark = ""
+        # Some date had no time zone, and was read as UTC.
+        self.zone_unknown = False
 
     def learn(self, cells: Iterable[str]) -> None:
         """Take the decimal mark from the first cell that can be read with only one of them."""
@@ -106,14 +108,14 @@ class Numbers:
         return int(value)
 
     def amount(self, cell: str) -> float:
-        """Return a count of bytes, or NaN for none."""
+        """Return a reading that cannot be negative, such as a count of bytes, or NaN for none."""
         if len(cell) < 19 and cell.isascii() and cell.isdigit():
             return float(cell)
         if is_empty(cell):
             return math.nan
         value = self.decimal(cell)
         if not 0 <= value < 2**63:
-            raise CellError("is negative or too large for an amount of memory")
+            raise CellError("is negative or too large")
         return float(value)
 
     def time_ns(self, cell: str) -> int:
@@ -121,7 +123,8 @@ class Numbers:
         if self._mark and (plain := _PLAIN_SECONDS[self._mark].fullmatch(cell)):
             time_ns = int(plain[1] + plain[2].ljust(9, "0"))
         elif ":" in cell or "/" in cell:
-            time_ns = _date_ns(cell.strip())
+            time_ns, has_zone = _date_ns(cell.strip())
+            self.zone_unknown |= not has_zone
         else:
             value = self.decimal(cell)
             _, digits, exponent = value.as_tuple()
@@ -142,7 +145,8 @@ def _possible_marks(text: str) -> list[str]:
     return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
 
 
-def _date_ns(text: str) -> int:
+def _date_ns(text: str) -> tuple[int, bool]:
+    """Return Unix nanoseconds, and whether the text names its time zone."""
     found = _YEAR_FIRST.fullmatch(text)
     if not found:
         raise CellError("is neither Unix seconds nor a time like 2026/03/01 10:00:02.500, year first")
@@ -152,4 +156,4 @@ def _date_ns(text: str) -> int:
         moment = datetime.fromisoformat(f"{year}-{month}-{day}T{hour:0>2}:{minute}:{second}{offset}")
     except ValueError as error:
         raise CellError(f"is not a real time ({error})") from error
-    return (moment - _EPOCH) // timedelta(seconds=1) * NS_PER_S + int(fraction.ljust(9, "0"))
+    return (moment - _EPOCH) // timedelta(seconds=1) * NS_PER_S + int(fraction.ljust(9, "0")), bool(zone)

@@ -1,9 +1,7 @@
-"""CSV as people save it: finding its encoding, separator and header, and reading its columns."""
+"""CSV as people save it: finding its separator and header, and reading its columns."""
 
-import codecs
 import csv
 import difflib
-import io
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,6 +11,7 @@ import numpy as np
 
 from rankwatch._columns import Array, Columns
 from rankwatch._internal.io.cells import CellError, Numbers
+from rankwatch._internal.io.text import open_text
 from rankwatch.errors import FormatError
 
 MAX_TABLE_BYTES = 1 << 30
@@ -24,12 +23,6 @@ _MAX_TITLE_LINES = 100
 # Rows held as text at once.
 _CHUNK_ROWS = 1 << 13
 _DELIMITERS = ",;\t|"
-_BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 @dataclass(frozen=True)
@@ -53,9 +46,11 @@ class Column:
     numeric: bool = True
 
 
-def header_candidates(start: bytes) -> Iterator[Header]:
+def header_candidates(start: str) -> Iterator[Header]:
     """Yield each of a file's first lines, split in each way that gives several cells."""
-    for number, line in zip(range(1, _MAX_TITLE_LINES + 2), _text(start[:START_BYTES]), strict=False):
+    for number, line in zip(
+        range(1, _MAX_TITLE_LINES + 2), start.split("\n", _MAX_TITLE_LINES + 1), strict=False
+    ):
         for delimiter in _DELIMITERS:
             if delimiter in line and "\0" not in line:
                 cells = tuple(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
@@ -66,31 +61,13 @@ def _column_name(cell: str) -> str:
     return "_".join(re.findall(r"[^\W_]+", cell.lower()))
 
 
-def _text(data: bytes) -> io.TextIOWrapper:
-    return io.TextIOWrapper(io.BytesIO(data), _encoding(data), errors="replace", newline="")
-
-
-def _encoding(data: bytes) -> str:
-    for bom, encoding in _BOMS:
-        if data.startswith(bom):
-            return encoding
-    if 0 in data[:2]:
-        return "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        if not data.isascii():
-            codecs.getincrementaldecoder("utf-8")().decode(data)
-    except UnicodeDecodeError:
-        return "cp1252"
-    return "utf-8-sig"
-
-
 class Table:
     """One CSV file whose header has been found."""
 
     def __init__(self, path: Path, data: bytes, header: Header, warnings: list[str]) -> None:
         self.path = path
         self.header = header
-        self.numbers = Numbers(header.delimiter)
+        self.numbers = Numbers("," if header.delimiter == ";" else ".")
         self._data = data
         self._warnings = warnings
 
@@ -109,10 +86,13 @@ class Table:
             if name not in known and (close := difflib.get_close_matches(name, absent, 1, cutoff=0.7)):
                 self.warn(f"column `{name}` is not read; if it means `{close[0]}`, rename it.")
 
-    def read(self, columns: Mapping[str, Column], *, has_messages: bool = False) -> Columns:
+    def read(
+        self, columns: Mapping[str, Column], *, has_messages: bool = False, ragged: bool = False
+    ) -> Columns:
         """Return those of the columns that the file has, and as `line` the line of each row.
 
         With `has_messages`, lines that hold no separator are the writer's own messages and are passed over.
+        With `ragged`, a row may end early and its cells vary in length, so neither shows a damaged file.
         """
         names = self.header.names
         places = {name: names.index(name) for name in columns if name in names}
@@ -120,7 +100,7 @@ class Table:
             if names.count(name) > 1:
                 raise self.error(self.header.line, f"the header has the column `{name}` twice")
         parts: dict[str, list[Array]] = {name: [] for name in ("line", *places)}
-        for lines, rows in self._chunks(max(places.values()), has_messages):
+        for lines, rows in self._chunks(sorted(places.values()), has_messages, ragged):
             cells = {name: [row[place] for row in rows] for name, place in places.items()}
             parts["line"].append(np.array(lines, np.int64))
             for name in places:
@@ -140,19 +120,21 @@ class Table:
                 raise self.error(lines[cells.index(cell)], f"`{name}`{shown} {error}") from None
         return np.fromiter(map(values.__getitem__, cells), column.dtype, len(cells))
 
-    def _chunks(self, last_used: int, has_messages: bool) -> Iterator[tuple[list[int], list[list[str]]]]:
+    def _chunks(
+        self, used: list[int], has_messages: bool, ragged: bool
+    ) -> Iterator[tuple[list[int], list[list[str]]]]:
         """Yield rows that reach the last used column, with their lines. There is always one chunk."""
-        header = self.header
+        header, last_used = self.header, used[-1]
         width, title = len(header.cells), header.cells[last_used]
         lines: list[int] = []
         rows: list[list[str]] = []
         messages: list[int] = []
-        short: tuple[int, int] | None = None
+        short: tuple[int, list[str]] | None = None
         count = 0
         for line, row in self._rows():
             # Nearly every row passes this first test, so the others cost nothing.
             if len(row) != width or row[0][:1] in "# \t" or row[last_used] == title:
-                if not "".join(row).strip() or tuple(map(_column_name, row)) == header.names:
+                if not "".join(row).strip() or self._repeats_header(row, used):
                     continue
                 # A full row that begins with `#DIV/0!` is no comment.
                 if row[0].startswith("#" if len(row) != width else "# "):
@@ -163,14 +145,18 @@ class Table:
                 if "".join(row[width:]).strip():
                     raise self._width_error(line, len(row))
             if short:
-                raise self._width_error(*short)
+                if not ragged:
+                    raise self._width_error(short[0], len(short[1]))
+                lines.append(short[0])
+                rows.append(short[1] + [""] * width)
+                short = None
             if len(row) < width and any(header.names[len(row) :]):
-                short = line, len(row)
+                short = line, row
                 continue
-            if len(rows) == _CHUNK_ROWS:
+            if len(rows) >= _CHUNK_ROWS:
+                count += len(rows)
                 yield lines, rows
                 lines, rows = [], []
-                count += _CHUNK_ROWS
                 if count >= MAX_ROWS:
                     raise self.error(
                         line, f"the table passes the limit of {MAX_ROWS:,} rows: split it by time"
@@ -181,17 +167,20 @@ class Table:
             self.warn(f"{len(messages)} lines that are not rows were left out, first line {messages[0]}.")
         if short:
             self._warn_of_cut(short[0])
-        elif last_used == width - 1 and self._ends_mid_cell(rows, last_used):
+        elif not ragged and last_used == width - 1 and self._ends_mid_cell(rows, last_used):
             self._warn_of_cut(lines.pop())
             rows.pop()
         yield lines, rows
+
+    def _repeats_header(self, row: list[str], used: list[int]) -> bool:
+        return len(row) > used[-1] and all(_column_name(row[at]) == self.header.names[at] for at in used)
 
     def _rows(self) -> Iterator[tuple[int, list[str]]]:
         for at in range(START_BYTES, len(self._data), START_BYTES):
             if all(self._data.find(end, at - START_BYTES, at) < 0 for end in (b"\n", b"\r")):
                 line = self._data.count(b"\n", 0, at) + 1
                 raise self.error(line, f"the line is longer than the limit of {START_BYTES:,} bytes")
-        text = _text(self._data)
+        text = open_text(self._data, allow_cp1252=True)
         for _ in range(self.header.line):
             text.readline()
         reader = csv.reader(text, delimiter=self.header.delimiter, skipinitialspace=True)
@@ -223,3 +212,13 @@ class Table:
         expected = len(self.header.cells)
         hint = ": quote cells that hold the separator, such as decimal commas" if found > expected else ""
         return self.error(line, f"the row has {found} cells and the header has {expected}{hint}")
+
+
+def split_rows(rows: Columns, codes: Array) -> dict[int, Columns]:
+    """Return the rows of each code."""
+    order = np.argsort(codes, kind="stable")
+    found, starts = np.unique(codes[order], return_index=True)
+    return {
+        int(code): {name: column[part] for name, column in rows.items()}
+        for code, part in zip(found, np.split(order, starts[1:]), strict=False)
+    }

@@ -1,0 +1,56 @@
+"""What a reader for `replay` is given, and where it puts what it finds."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import TypeVar, cast
+
+from rankwatch._files import read_bytes
+from rankwatch._internal.io.readers import Source
+from rankwatch._internal.io.tables import MAX_TABLE_BYTES, Header, Table
+from stream_processors.engine.recording import Recording
+
+
+class Part(ABC):
+    """Gathers one type of data from any number of files."""
+
+    def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
+        self._nodes = nodes
+        self._warnings = warnings
+
+    @abstractmethod
+    def add_to(self, recording: Recording) -> Recording:
+        """Return the recording with this data in it. Called once, after the last file. It does no I/O."""
+
+
+_Part = TypeVar("_Part", bound=Part)
+
+
+@dataclass
+class Parts:
+    """All that the files have given so far."""
+
+    nodes: dict[int, str] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    by_type: dict[type[Part], Part] = field(default_factory=dict)
+
+    def of(self, kind: type[_Part]) -> _Part:
+        """Return the part of this type, which is made on first use."""
+        if kind not in self.by_type:
+            self.by_type[kind] = kind(self.nodes, self.warnings)
+        return cast(_Part, self.by_type[kind])
+
+
+@dataclass
+class ReplaySource(Source):
+    """A file to replay. Its reader adds to `parts`, and returns the number of rows that it read."""
+
+    parts: Parts
+    # The whole content, if the file is a pipe, which can be read only once.
+    piped: bytes
+
+    def read(self, max_bytes: int) -> bytes:
+        """Return the whole content."""
+        return self.piped or read_bytes(self.path, max_bytes)
+
+    def table(self, header: Header) -> Table:
+        return Table(self.path, self.read(MAX_TABLE_BYTES), header, self.warnings)
