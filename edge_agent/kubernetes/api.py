@@ -15,6 +15,7 @@ import msgspec
 from edge_agent.kubernetes.pods import KnownPod, Metadata
 from edge_agent.kubernetes.settings import KubernetesSettings
 from rankwatch._addresses import Address
+from rankwatch._internal.io.text import open_text
 from rankwatch._internal.net import http_client
 from rankwatch._security.secrets import is_word
 
@@ -125,7 +126,7 @@ class Api:
         folder = self._settings.credentials
         try:
             with (folder / "token").open("rb") as file:
-                token = file.read(_MAX_TOKEN_BYTES).decode("utf-8-sig", errors="replace").strip()
+                token = open_text(file.read(_MAX_TOKEN_BYTES)).read().strip()
             context = ssl.create_default_context(cafile=folder / "ca.crt")
         except OSError as error:
             raise ApiError(f"cannot use `token` and `ca.crt` in {folder}: {error.strerror}") from error
