@@ -1,9 +1,9 @@
 // Ordering a capture, a past flame graph, or an upload. The address can fill in each form.
 
-import { go, to } from "./address.js";
-import { route, send } from "./api.js";
+import { go, to } from "./lib/address.js";
+import { route, send } from "./lib/api.js";
 import { h } from "./shared/dom.js";
-import { field, form, prose, select } from "./parts.js";
+import { field, form, prose, select } from "./components/parts.js";
 
 const TYPES = [
   ["cpu", "CPU", "Python stacks and the GIL"], ["gpu_kernel", "GPU kernels", "Kernels, operators and idle gaps"],

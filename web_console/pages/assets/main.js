@@ -1,12 +1,12 @@
 // The entry point: shows the page that the URL names, and refreshes it periodically.
 
-import { ROOT, currentQuery, go, refresh } from "./address.js";
-import { ApiError, now } from "./api.js";
-import { hideCursor, paintAll } from "./time-canvas.js";
+import { hideCursor, paintAll } from "./charts/time-canvas.js";
+import { action, empty, heading } from "./components/parts.js";
+import { ROOT, currentQuery, go, refresh } from "./lib/address.js";
+import { ApiError, now } from "./lib/api.js";
+import { clockTime } from "./lib/format.js";
+import { update } from "./lib/update.js";
 import { $, h } from "./shared/dom.js";
-import { update } from "./update.js";
-import { clockTime } from "./format.js";
-import { action, empty, heading } from "./parts.js";
 
 // These map the URL's first segment to a page module. The module's default export takes the rest of the path and the
 // query. It returns { name, content, every_s }, where `every_s` is the time between refreshes.
@@ -31,7 +31,7 @@ async function load() {
   for (const tab of document.querySelectorAll("nav a")) {
     tab.ariaCurrent = tab.dataset.pages.split(" ").includes(section || "fleet") ? "page" : null;
   }
-  const module = await import(`./page-${(subject ? DETAILS : LISTS)[section] ?? "fleet"}.js`);
+  const module = await import(`./pages/${(subject ? DETAILS : LISTS)[section] ?? "fleet"}.js`);
   return module.default(subject, currentQuery());
 }
 

@@ -1,6 +1,6 @@
 // Updating a page in place, so that it does not flicker or lose its state.
 
-import { childList } from "./shared/dom.js";
+import { childList } from "../shared/dom.js";
 
 const keyOf = (node) => `${node.nodeName} ${node.dataset?.key ?? ""}`;
 const INPUT_STATE = ["value", "checked", "selected"];

@@ -1,12 +1,12 @@
 // The front page: the jobs that lose the most GPU time, the open anomalies, and missing data.
 
-import { to } from "./address.js";
-import { get, list } from "./api.js";
-import { h, meter } from "./shared/dom.js";
-import { count, duration, number, percent, plural, title } from "./format.js";
-import { causesText } from "./harm.js";
-import { card, columns, empty, filter, heading, link, nodeLinks, paging, search, status, table, tiles, wordOptions } from "./parts.js";
-import { anomalyList, statusItem, gpuHours, missingSources, severityTally, tally, worstFirst } from "./records.js";
+import { causesText } from "../components/harm.js";
+import { card, columns, empty, filter, heading, link, nodeLinks, paging, search, status, table, tiles, wordOptions } from "../components/parts.js";
+import { anomalyList, gpuHours, missingSources, severityTally, statusItem, tally, worstFirst } from "../components/records.js";
+import { to } from "../lib/address.js";
+import { get, list } from "../lib/api.js";
+import { count, duration, number, percent, plural, title } from "../lib/format.js";
+import { h, meter } from "../shared/dom.js";
 
 const STATES = ["anomalous", "healthy", "partial", "unmeasured", "no_data", "ended", "lost"];
 const MISSING_DATA_REASONS = {

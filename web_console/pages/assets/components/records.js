@@ -1,9 +1,9 @@
 // The lists of anomalies and of missing data that several pages show.
 
-import { to } from "./address.js";
-import { h } from "./shared/dom.js";
-import { count, number, plural, title } from "./format.js";
-import { frameText, link, meta, nodeLinks, prose, status, relativeTime } from "./parts.js";
+import { to } from "../lib/address.js";
+import { count, number, plural, title } from "../lib/format.js";
+import { h } from "../shared/dom.js";
+import { frameText, link, meta, nodeLinks, prose, relativeTime, status } from "./parts.js";
 
 export const KINDS = ["straggler", "imbalance", "slowdown", "hang", "memory_growth", "gpu_fault", "network_fault"];
 export const SEVERITIES = ["critical", "warning", "info"];

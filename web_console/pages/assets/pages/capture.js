@@ -1,11 +1,11 @@
 // The page of one capture: its progress, findings and files, and its comparison with another capture.
 
-import { go, refresh, to } from "./address.js";
-import { apiUrl, get, getWithoutTimeout, list, route, send } from "./api.js";
-import { captureName, isFinished, progressOf, typesText } from "./capture-forms.js";
-import { h, meter } from "./shared/dom.js";
-import { clockTime, duration, known, percent, plural, seconds, signed, size } from "./format.js";
-import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, status, table, relativeTime } from "./parts.js";
+import { captureName, isFinished, progressOf, typesText } from "../capture-forms.js";
+import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, relativeTime, status, table } from "../components/parts.js";
+import { go, refresh, to } from "../lib/address.js";
+import { apiUrl, get, getWithoutTimeout, list, route, send } from "../lib/api.js";
+import { clockTime, duration, known, percent, plural, seconds, signed, size } from "../lib/format.js";
+import { h, meter } from "../shared/dom.js";
 
 const VERDICTS = { slower: "Steps are slower", faster: "Steps are faster", noise: "No change beyond noise", unproven: "Too few steps to tell" };
 const COMPARED = [["step_median_us", "Median step", (us) => duration(us / 1e6)], ["step_p99_us", "p99 step", (us) => duration(us / 1e6)], ["utilization_ratio", "Utilisation", percent], ["peak_bytes", "Peak memory", size]];

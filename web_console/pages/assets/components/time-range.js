@@ -1,7 +1,7 @@
 // The time range of a page: `?last=SECONDS`, which moves with the present, or the fixed `?from=&to=`.
 
-import { parseInteger } from "./address.js";
-import { clockTime } from "./format.js";
+import { parseInteger } from "../lib/address.js";
+import { clockTime } from "../lib/format.js";
 import { segments } from "./parts.js";
 
 export const TIME_RANGES = [["5 min", 300], ["15 min", 900], ["1 h", 3600], ["6 h", 21600], ["24 h", 86400]];

@@ -1,15 +1,15 @@
 // The page of one job: a heat map of all ranks and the charts of one rank, on the same time axis.
 
-import { go, currentUrlWith, to, parseInteger } from "./address.js";
-import { ApiError, getCached, list, route } from "./api.js";
-import { chart } from "./chart.js";
-import { h } from "./shared/dom.js";
-import { count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
-import { heatMap } from "./heatmap.js";
-import { POOLS, anomalyLanes, figureChart, memoryChart, stepCharts } from "./job-charts.js";
-import { action, card, columns, empty, facts, filter, heading, link, meta, paging, prose, segments, status, table, tiles, relativeTime } from "./parts.js";
-import { anomalyList, statusItem, gpuHours, missingSources, worstFirst } from "./records.js";
-import { chosenTimeRange } from "./span.js";
+import { chart } from "../charts/chart.js";
+import { heatMap } from "../charts/heatmap.js";
+import { POOLS, anomalyLanes, figureChart, memoryChart, stepCharts } from "../charts/job-charts.js";
+import { action, card, columns, empty, facts, filter, heading, link, meta, paging, prose, relativeTime, segments, status, table, tiles } from "../components/parts.js";
+import { anomalyList, gpuHours, missingSources, statusItem, worstFirst } from "../components/records.js";
+import { chosenTimeRange } from "../components/time-range.js";
+import { currentUrlWith, go, parseInteger, to } from "../lib/address.js";
+import { ApiError, getCached, list, route } from "../lib/api.js";
+import { count, duration, figure, known, number, percent, plural, seconds, title } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 
 // The figures that the heat map can show, and for each whether a low value is the sign of a fault.
 const LOW_IS_BAD = {

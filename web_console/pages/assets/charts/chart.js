@@ -1,9 +1,9 @@
 // Time series charts: lines, stacked areas, and the projection of memory use to its limit.
 
-import { fillBox, themeColour, label, ticks } from "./shared/canvas.js";
+import { figure, inUnit, known, roughDuration, size, unitOf } from "../lib/format.js";
+import { fillBox, label, themeColour, ticks } from "../shared/canvas.js";
+import { h } from "../shared/dom.js";
 import { ON_CPU, timeCanvas } from "./time-canvas.js";
-import { h } from "./shared/dom.js";
-import { figure, inUnit, known, roughDuration, size, unitOf } from "./format.js";
 
 const TOP = 8, BOTTOM = 7;
 // If the limit is this many times the largest value, the axis gets a break, so that the data is not flattened.

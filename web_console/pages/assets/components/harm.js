@@ -1,8 +1,8 @@
 // The harm that a node has done to jobs. Used by the node's page and by the ranking of nodes.
 
-import { to } from "./address.js";
-import { h } from "./shared/dom.js";
-import { plural } from "./format.js";
+import { to } from "../lib/address.js";
+import { plural } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 import { copyable, joined, link } from "./parts.js";
 import { gpuHours, tally } from "./records.js";
 

@@ -1,10 +1,10 @@
 // The charts of a job and one of its ranks. `series` holds the job's figures, and `own` holds the rank's.
 
-import { fillBox, label } from "./shared/canvas.js";
-import { timeCanvas } from "./time-canvas.js";
+import { known, seconds, title } from "../lib/format.js";
+import { fillBox, label } from "../shared/canvas.js";
+import { h } from "../shared/dom.js";
 import { chart, hasData, lastKnown } from "./chart.js";
-import { h } from "./shared/dom.js";
-import { known, seconds, title } from "./format.js";
+import { timeCanvas } from "./time-canvas.js";
 
 // The memory pools. `used` lists a pool's figures in the order in which the memory detector prefers them.
 export const POOLS = {

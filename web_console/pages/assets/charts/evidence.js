@@ -1,13 +1,13 @@
 // Charts of an anomaly's evidence: the culprit compared with its peers, and which ranks wait for it.
 
-import { to } from "./address.js";
-import { getCached, list, route } from "./api.js";
+import { link, nodeLinks } from "../components/parts.js";
+import { jobLink } from "../components/records.js";
+import { to } from "../lib/address.js";
+import { getCached, list, route } from "../lib/api.js";
+import { count, duration, figure, known, percent, plural, ranksText, roughDuration, seconds, size, title } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 import { chart } from "./chart.js";
-import { h } from "./shared/dom.js";
-import { count, duration, figure, known, percent, plural, ranksText, roughDuration, seconds, size, title } from "./format.js";
 import { POOLS, anomalyLanes, figureChart, medianLine, memoryChart, rankLine } from "./job-charts.js";
-import { link, nodeLinks } from "./parts.js";
-import { jobLink } from "./records.js";
 
 // An anomaly lists at most this many victims, so a full list may have been cut short.
 const MAX_VICTIMS = 256;

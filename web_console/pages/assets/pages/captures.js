@@ -1,11 +1,11 @@
 // The list of stored captures, and the forms that start new ones.
 
-import { to } from "./address.js";
-import { list } from "./api.js";
-import { FORMS, captureName, isFinished, progressOf, typesText } from "./capture-forms.js";
-import { h, meter } from "./shared/dom.js";
-import { known, ranksText, size } from "./format.js";
-import { card, chip, columns, empty, filter, heading, link, paging, search, segments, status, table, relativeTime } from "./parts.js";
+import { FORMS, captureName, isFinished, progressOf, typesText } from "../capture-forms.js";
+import { card, chip, columns, empty, filter, heading, link, paging, relativeTime, search, segments, status, table } from "../components/parts.js";
+import { to } from "../lib/address.js";
+import { list } from "../lib/api.js";
+import { known, ranksText, size } from "../lib/format.js";
+import { h, meter } from "../shared/dom.js";
 
 const ORIGINS = [["", "Any origin"], ["user", "Ordered"], ["anomaly", "For an anomaly"], ["periodic", "Periodic"], ["upload", "Uploaded"]];
 

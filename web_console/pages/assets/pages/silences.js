@@ -1,11 +1,11 @@
 // The list of silences, and the form that creates one.
 
-import { go, to } from "./address.js";
-import { list, route, send } from "./api.js";
-import { h } from "./shared/dom.js";
-import { title } from "./format.js";
-import { button, card, columns, empty, field, filter, form, heading, link, paging, select, status, table, toast, relativeTime, wordOptions } from "./parts.js";
-import { KINDS } from "./records.js";
+import { button, card, columns, empty, field, filter, form, heading, link, paging, relativeTime, select, status, table, toast, wordOptions } from "../components/parts.js";
+import { KINDS } from "../components/records.js";
+import { go, to } from "../lib/address.js";
+import { list, route, send } from "../lib/api.js";
+import { title } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 
 const HOUR_S = 3600, DAY_S = 86400;
 const DURATIONS = [[HOUR_S / 2, "30 minutes"], [2 * HOUR_S, "2 hours"], [8 * HOUR_S, "8 hours"], [DAY_S, "1 day"], [3 * DAY_S, "3 days"], [7 * DAY_S, "1 week"], [30 * DAY_S, "30 days"]];

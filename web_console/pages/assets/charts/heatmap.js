@@ -1,11 +1,11 @@
 // A heat map of ranks over time. Each cell compares a rank with the median of all ranks at that time. The scale runs
 // from pale to strong, so colour-blind readers can use it.
 
-import { go, currentUrlWith } from "./address.js";
-import { themeColour, label, rgb } from "./shared/canvas.js";
+import { currentUrlWith, go } from "../lib/address.js";
+import { count, figure, known, signed } from "../lib/format.js";
+import { label, rgb, themeColour } from "../shared/canvas.js";
+import { h } from "../shared/dom.js";
 import { timeCanvas } from "./time-canvas.js";
-import { h } from "./shared/dom.js";
-import { count, figure, known, signed } from "./format.js";
 
 const MAX_HEIGHT = 256, MAX_ROW = 26, LABEL = 15, MAX_OUTLIERS = 5, SHADES = 48;
 // The strongest colour stands for the largest difference from the median, but kept between these ratios. So noise stays

@@ -1,13 +1,13 @@
 // The page of one anomaly: its summary, evidence, advice and history.
 
-import { to } from "./address.js";
-import { apiUrl, get, getCached, list, route } from "./api.js";
-import { typesText } from "./capture-forms.js";
-import { h } from "./shared/dom.js";
-import { chain, comparisons, culpritOf, overTime } from "./evidence.js";
-import { clockTime, known, plural, ranksText, roughDuration, seconds, title } from "./format.js";
-import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, stack, status, relativeTime } from "./parts.js";
-import { badges, jobLink } from "./records.js";
+import { typesText } from "../capture-forms.js";
+import { chain, comparisons, culpritOf, overTime } from "../charts/evidence.js";
+import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, relativeTime, stack, status } from "../components/parts.js";
+import { badges, jobLink } from "../components/records.js";
+import { to } from "../lib/address.js";
+import { apiUrl, get, getCached, list, route } from "../lib/api.js";
+import { clockTime, known, plural, ranksText, roughDuration, seconds, title } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 
 const DIAGNOSIS = { running: "Capturing", done: "Found", inconclusive: "Inconclusive", failed: "Failed" };
 const REPORT_VIEWS = { memory_growth: "#memory", hang: "#cpu" };

@@ -1,15 +1,15 @@
 // The page of one node: its devices over time, its collectors, and the harm it has done to jobs.
 
-import { currentUrlWith, to } from "./address.js";
-import { getCached, list, route } from "./api.js";
-import { chart } from "./chart.js";
-import { h } from "./shared/dom.js";
-import { count, figure, seconds, title } from "./format.js";
-import { causesText, commands, gpuLines, harmedJobs } from "./harm.js";
-import { anomalyLanes } from "./job-charts.js";
-import { action, card, columns, empty, facts, heading, joined, link, meta, prose, status, table, relativeTime } from "./parts.js";
-import { anomalyList, statusItem, gpuHours } from "./records.js";
-import { chosenTimeRange } from "./span.js";
+import { chart } from "../charts/chart.js";
+import { anomalyLanes } from "../charts/job-charts.js";
+import { causesText, commands, gpuLines, harmedJobs } from "../components/harm.js";
+import { action, card, columns, empty, facts, heading, joined, link, meta, prose, relativeTime, status, table } from "../components/parts.js";
+import { anomalyList, gpuHours, statusItem } from "../components/records.js";
+import { chosenTimeRange } from "../components/time-range.js";
+import { currentUrlWith, to } from "../lib/address.js";
+import { getCached, list, route } from "../lib/api.js";
+import { count, figure, seconds, title } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 
 const NOT_CHARTED = /_limit_|^gpu_max_|^nic_link_bytes/;
 const deviceName = (device) => (device.kind === "gpu" ? `GPU ${device.index}` : device.id);

@@ -1,12 +1,12 @@
 // The page of inference services: latency by stage, and a waterfall of a slow request.
 
-import { currentUrlWith, parseInteger } from "./address.js";
-import { ApiError, get, getCached, list, route } from "./api.js";
-import { chart } from "./chart.js";
-import { h, meter } from "./shared/dom.js";
-import { clockTime, count, duration, figure, known, number, percent, plural, seconds, title } from "./format.js";
-import { card, empty, findingList, heading, link, paging, prose, segments, status, table, tiles } from "./parts.js";
-import { TIME_RANGES } from "./span.js";
+import { chart } from "../charts/chart.js";
+import { card, empty, findingList, heading, link, paging, prose, segments, status, table, tiles } from "../components/parts.js";
+import { TIME_RANGES } from "../components/time-range.js";
+import { currentUrlWith, parseInteger } from "../lib/address.js";
+import { ApiError, get, getCached, list, route } from "../lib/api.js";
+import { clockTime, count, duration, figure, known, number, percent, plural, seconds, title } from "../lib/format.js";
+import { h, meter } from "../shared/dom.js";
 
 // If there are more stages than colours, the last colour shows the sum of the remaining stages.
 const COLOURS = ["compute", "comm", "copy", "input", "operator", "dim"];

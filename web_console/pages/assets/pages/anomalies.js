@@ -1,8 +1,8 @@
 // The list of the anomalies of the last 30 days.
 
-import { list } from "./api.js";
-import { card, chip, empty, filter, heading, paging, search, wordOptions } from "./parts.js";
-import { KINDS, SEVERITIES, anomalyList, worstFirst } from "./records.js";
+import { card, chip, empty, filter, heading, paging, search, wordOptions } from "../components/parts.js";
+import { KINDS, SEVERITIES, anomalyList, worstFirst } from "../components/records.js";
+import { list } from "../lib/api.js";
 
 export default async function (_, { q, state, kind, severity, job, node }) {
   const page = paging(50), filters = { q, state, kind, severity, job, node };

@@ -1,9 +1,9 @@
 // The base of every console chart: the time axis, a cursor shared by a card's charts, zooming and keyboard control.
 
-import { go, currentUrlWith } from "./address.js";
-import { clockTime } from "./format.js";
-import { fillBox, gestures, label, onThemeOrResize, prepareCanvas } from "./shared/canvas.js";
-import { h, hideTooltip, showTooltip } from "./shared/dom.js";
+import { currentUrlWith, go } from "../lib/address.js";
+import { clockTime } from "../lib/format.js";
+import { fillBox, gestures, label, onThemeOrResize, prepareCanvas } from "../shared/canvas.js";
+import { h, hideTooltip, showTooltip } from "../shared/dom.js";
 
 const LEFT = 68, RIGHT = 148, NARROW_RIGHT = 72, NARROW = 620, AXIS = 22;
 const TICKS_S = [10, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200, 86400];

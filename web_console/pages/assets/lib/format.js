@@ -1,9 +1,9 @@
 // Formatting the API's figures, times and names. The helpers shared with reports are exported from here too.
 
+import { count, inUnit, known, percent, quantity, unitOf } from "../shared/units.js";
 import { now } from "./api.js";
-import { count, inUnit, known, percent, quantity, unitOf } from "./shared/units.js";
 
-export * from "./shared/units.js";
+export * from "../shared/units.js";
 
 export const plural = (number, noun, nouns = `${noun}s`) => `${count(number)} ${number === 1 ? noun : nouns}`;
 

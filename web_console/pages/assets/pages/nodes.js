@@ -1,12 +1,12 @@
 // The ranking of nodes that harm jobs, and the list of all nodes.
 
-import { to, parseInteger } from "./address.js";
-import { list } from "./api.js";
-import { h } from "./shared/dom.js";
-import { count, figure, known, plural } from "./format.js";
-import { causesText, commands, gpuLines, harmedJobs } from "./harm.js";
-import { card, empty, filter, heading, link, paging, search, segments, status, table, relativeTime } from "./parts.js";
-import { gpuHours } from "./records.js";
+import { causesText, commands, gpuLines, harmedJobs } from "../components/harm.js";
+import { card, empty, filter, heading, link, paging, relativeTime, search, segments, status, table } from "../components/parts.js";
+import { gpuHours } from "../components/records.js";
+import { parseInteger, to } from "../lib/address.js";
+import { list } from "../lib/api.js";
+import { count, figure, known, plural } from "../lib/format.js";
+import { h } from "../shared/dom.js";
 
 const DAYS = [["24 h", 1], ["7 days", 7], ["30 days", 30]];
 

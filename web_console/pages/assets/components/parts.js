@@ -1,8 +1,8 @@
 // The components that pages are built from: headings, cards, tables, filters and forms.
 
-import { currentQuery, go, currentUrlWith, refresh, to, parseInteger } from "./address.js";
-import { $, h, tile } from "./shared/dom.js";
-import { ago, count, figure, known, title } from "./format.js";
+import { currentQuery, currentUrlWith, go, parseInteger, refresh, to } from "../lib/address.js";
+import { ago, count, figure, known, title } from "../lib/format.js";
+import { $, h, tile } from "../shared/dom.js";
 
 // The CSS class for each status word. Each class has its own shape, so no status is shown by colour alone.
 const TONES = {
