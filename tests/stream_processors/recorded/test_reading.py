@@ -1,11 +1,15 @@
 import os
 import pickle
 import shutil
+from dataclasses import replace
 
 import pytest
 
+from rankwatch._internal.io.readers import table_reader
+from rankwatch._internal.io.tables import Column
 from rankwatch.errors import RankwatchError
-from stream_processors.recorded import read_recording
+from stream_processors.recorded import read_recording, reading
+from stream_processors.recorded.source import Part
 from tests.stream_processors.recorded.files import (
     as_csv,
     assert_same,
@@ -55,11 +59,11 @@ def test_a_pickle_with_code_is_refused_by_name(tmp_path):
 
 
 def test_a_pipe_is_read(tmp_path):
-    reading, writing = os.pipe()
-    with os.fdopen(reading, "rb"):
+    read_end, writing = os.pipe()
+    with os.fdopen(read_end, "rb"):
         with os.fdopen(writing, "w") as pipe:
             pipe.write(as_csv(memory_rows()))
-        piped, _ = read_recording([f"/dev/fd/{reading}"])
+        piped, _ = read_recording([f"/dev/fd/{read_end}"])
     assert_same(piped, read_text(tmp_path, as_csv(memory_rows()))[0])
 
 
@@ -74,3 +78,19 @@ def test_tables_and_dumps_join_into_one_recording(data, tmp_path):
         s.group for s in recording.standings
     }
     assert len(recording.memory.rank) == 16
+
+
+def test_a_reader_with_a_part_of_its_own_needs_only_a_place_in_the_list(tmp_path, monkeypatch):
+    class Members(Part):
+        def add_to(self, recording):
+            return replace(recording, members={"all": self.ranks})
+
+    def read(table, source):
+        source.parts.of(Members).ranks = tuple(table.read({"member": Column(int)})["member"])
+        return 2
+
+    reader = table_reader("a list of members", ("member", "host"), read)
+    monkeypatch.setattr(reading, "READERS", (reader, *reading.READERS))
+    assert read_text(tmp_path, "member,host\n0,a\n1,b\n")[0].members == {"all": (0, 1)}
+    with pytest.raises(RankwatchError, match=r"expected a list of members \(CSV with member \+ host\), "):
+        read_text(tmp_path, "hello")
