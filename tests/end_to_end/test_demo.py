@@ -1,6 +1,5 @@
-"""The demo with root and without, side by side: each spends most of its time waiting for the leak."""
+"""`make demo` as the README gives it, and the same demo without root."""
 
-import contextlib
 import os
 import re
 import shutil
@@ -14,7 +13,7 @@ from tests.edge_agent.ebpf.watching import need_uprobes
 from tests.end_to_end.diagnosed.faulty_jobs import line_of
 from tests.jobs import EXAMPLES
 
-pytestmark = [pytest.mark.live, pytest.mark.long]
+pytestmark = pytest.mark.live
 
 AS_NOBODY = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"]
 WITHOUT_CAPABILITIES = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"]
@@ -38,32 +37,26 @@ def unprivileged_python():
     return [*WITHOUT_CAPABILITIES, sys.executable]
 
 
-@pytest.fixture(scope="module")
-def demos(tmp_path_factory):
-    environment = os.environ | {"XDG_STATE_HOME": str(tmp_path_factory.mktemp("state"))}
-    pythons = {"unprivileged": unprivileged_python()} | ({} if os.geteuid() else {"root": [sys.executable]})
-    with contextlib.ExitStack() as running:
-        demos = {}
-        for name, python in pythons.items():
-            demo = subprocess.Popen(
-                [*python, EXAMPLES / "demo.py"],
-                env=environment,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                text=True,
-            )
-            demos[name] = running.enter_context(demo)
-            running.callback(demo.terminate)
-        yield demos
-
-
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("user", ["root", "unprivileged"])
-def test_the_demo_finds_the_slow_rank_and_the_leak_with_its_rate(user, demos):
+@pytest.mark.parametrize("user", ["root", pytest.param("unprivileged", marks=pytest.mark.long)])
+def test_the_demo_finds_the_slow_rank_and_the_leak_with_its_rate(user, tmp_path):
     if user == "root":
         need_uprobes()
-    output, _ = demos[user].communicate()
-    assert demos[user].returncode == 0, output
+    command = ["make", "-s", "demo"] if user == "root" else [*unprivileged_python(), EXAMPLES / "demo.py"]
+    environment = os.environ | {"XDG_STATE_HOME": str(tmp_path)}
+    with subprocess.Popen(
+        command,
+        cwd=EXAMPLES.parent,
+        env=environment,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    ) as demo:
+        try:
+            output, _ = demo.communicate()
+        finally:
+            demo.terminate()
+    assert demo.returncode == 0, output
     assert ("rankwatch run" in output) == (user == "unprivileged")
     assert re.search(r"straggler.* rank 2 ", output)
     assert re.search(r"memory_growth.* rank 1 ", output)

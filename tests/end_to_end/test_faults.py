@@ -14,7 +14,7 @@ from tests.end_to_end.watching import watch, with_probe
 from tests.jobs import EXAMPLES, Job
 from tests.servers import start_up
 
-pytestmark = [pytest.mark.live, pytest.mark.long]
+pytestmark = pytest.mark.live
 
 SLOW_LINK = "tc qdisc add dev wire root tbf rate 100mbit burst 16k limit 20k"
 

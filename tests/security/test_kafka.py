@@ -19,7 +19,7 @@ from tests.jobs import free_port, soon, wait_until
 from tests.servers import start_up
 from tests.stream_processors.live.events import SLOW_RANK, slow_rank_scenario
 
-pytestmark = [pytest.mark.live, pytest.mark.long]
+pytestmark = pytest.mark.live
 
 PASSWORD = "secret-for-kafka"
 
