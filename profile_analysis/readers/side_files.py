@@ -121,7 +121,7 @@ def _has_smi_field(header: Header) -> bool:
 
 def _read_smi_log(table: Table, source: ProfileSource) -> list[Series]:
     found = []
-    for gpu in nvidia_smi.read_log(table, _SMI_SERIES):
+    for gpu in nvidia_smi.read_log(table, _SMI_SERIES, for_charts=True):
         label = f"GPU {gpu.name}".strip()
         for field, name in _SMI_SERIES.items():
             if (values := gpu.rows.get(field)) is not None:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rankwatch._batches import MAX_RANKS
 from rankwatch._columns import Array, Columns
-from rankwatch._internal.io.cells import CellError, Names, Numbers
+from rankwatch._internal.io.cells import CellError, Names, Numbers, is_empty
 from rankwatch._internal.io.tables import Column, Table, split_rows
 
 _BYTES = {"mib": 1 << 20, "kib": 1 << 10, "gib": 1 << 30, "b": 1}
@@ -40,6 +40,7 @@ _IDENTITIES = ("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "serial", "gpu_se
 _SAME_ROUND_RATIO = 0.2
 # Even with 32 GPUs, this quantile of the gaps between rows is a gap between rounds.
 _ROUND_QUANTILE = 0.98
+_NO_TIME = -(2**63)
 
 
 class Gpu(NamedTuple):
@@ -57,30 +58,43 @@ def field_of(name: str) -> str:
     return _SPELLINGS.get(name.replace("_", ""), (name,))[0]
 
 
-def read_log(table: Table, wanted: Collection[str]) -> list[Gpu]:
-    """Return the readings of each GPU. The log must have a `timestamp` and one of the wanted fields."""
+def read_log(table: Table, wanted: Collection[str], *, for_charts: bool = False) -> list[Gpu]:
+    """Return the readings of each GPU. The log must have a `timestamp` and one of the wanted fields.
+
+    No verdict rests on a log that is read `for_charts`. So it may have short rows, rows with no time, times
+    with no seconds, and GPUs that cannot be told apart.
+    """
     numbers, names, ids = table.numbers, table.header.names, Names()
     present = {field_of(name): name for name in names}
     fields = {field: present[field] for field in _UNITS if field in wanted and field in present}
     identity = next((name for name in _IDENTITIES if name in names), "")
-    columns = {"timestamp": Column(numbers.time_ns), "index": Column(partial(numbers.whole, limit=MAX_RANKS))}
+    columns = {
+        "timestamp": Column(partial(_rough_time_ns, numbers) if for_charts else numbers.time_ns),
+        "index": Column(partial(numbers.whole, limit=MAX_RANKS, empty=-1 if for_charts else None)),
+    }
     for field, name in fields.items():
         _, factor = _SPELLINGS[name.replace("_", "")]
         columns[name] = Column(partial(_amount, numbers, _UNITS[field], factor), np.float64)
     if identity:
         columns[identity] = Column(ids.code, numeric=False)
-    rows = {field_of(name): cells for name, cells in table.read(columns, has_messages=True).items()}
+    read = table.read(columns, has_messages=True, ragged=for_charts)
+    complete = (read["timestamp"] != _NO_TIME) & (read.get("index", 0) >= 0)
+    rows = {field_of(name): cells[complete] for name, cells in read.items()}
 
     first_field = next(iter(fields))
     if "index" in rows:
-        if identity:
+        if identity and not for_charts:
             _check_one_node(table, rows, identity, first_field)
         return [Gpu(gpu, str(gpu), part) for gpu, part in split_rows(rows, rows["index"]).items()]
     if len(ids.found) > 1:
         by_name = sorted(split_rows(rows, rows[identity]).items(), key=lambda pair: ids.found[pair[0]])
         return [Gpu(gpu, ids.found[code], part) for gpu, (code, part) in enumerate(by_name)]
-    parts = split_rows(rows, _places_in_rounds(table, rows, first_field))
+    parts = split_rows(rows, _places_in_rounds(table, rows, first_field, for_charts))
     return [Gpu(gpu, str(gpu) if len(parts) > 1 else "".join(ids.found), part) for gpu, part in parts.items()]
+
+
+def _rough_time_ns(numbers: Numbers, cell: str) -> int:
+    return _NO_TIME if is_empty(cell) else numbers.time_ns(cell.strip() + ":00" * (cell.count(":") == 1))
 
 
 def _amount(numbers: Numbers, units: Mapping[str, float], header_factor: float, cell: str) -> float:
@@ -106,7 +120,7 @@ def _check_one_node(table: Table, cells: Columns, identity: str, field: str) -> 
             )
 
 
-def _places_in_rounds(table: Table, rows: Columns, field: str) -> Array:
+def _places_in_rounds(table: Table, rows: Columns, field: str, for_charts: bool) -> Array:
     """Return each row's GPU in a log that names none: every round lists the GPUs in the same order."""
     times = rows["timestamp"]
     index = np.zeros(len(times), np.int64)
@@ -123,10 +137,11 @@ def _places_in_rounds(table: Table, rows: Columns, field: str) -> Array:
     sizes = np.diff(starts, append=len(times))
     uneven = np.append(sizes[:-1] != sizes[0], sizes[-1] > sizes[0])
     if uneven.any():
-        raise table.error(
-            rows["line"][order[starts[uneven.argmax()]]],
-            "the log seems to hold several GPUs that cannot be told apart: add `index` to --query-gpu",
-        )
+        problem = "the log seems to hold several GPUs that cannot be told apart: add `index` to --query-gpu"
+        if not for_charts:
+            raise table.error(rows["line"][order[starts[uneven.argmax()]]], problem)
+        table.warn(f"{problem}.")
+        return index
     if len(sizes) == 1 and gaps.any():
         return index
     table.warn(f"there is no `index` column; each {sizes[0]} rows in a row are read as {sizes[0]} GPUs.")

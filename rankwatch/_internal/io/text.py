@@ -28,8 +28,7 @@ def open_text(data: bytes, *, errors: str = "replace", allow_cp1252: bool = Fals
         include_encodings=(*_UNICODE, "cp1252") if allow_cp1252 else _UNICODE,
         no_match_encoding="utf-8-sig",
     )
-    # chardet names no encoding for what looks binary, such as a token that begins with `GIF89a`.
-    return io.TextIOWrapper(io.BytesIO(data), found["encoding"] or "utf-8-sig", errors)
+    return io.TextIOWrapper(io.BytesIO(data), found["encoding"], errors)
 
 
 def read_small_file(path: Path, name: str) -> str:
