@@ -16,10 +16,11 @@ PAGE = Path(__file__).parent.parent / "docs/reference/configuration.md"
 
 _INTRODUCTION = """\
 <!-- Generated from the commands by `python -m scripts.write_config_doc`. -->
-# Configuration
+# Commands and flags
 
-A flag on the command line wins over the variable `RANKWATCH_<FLAG>`, which wins over the file named by
-`--config` or `RANKWATCH_CONFIG`. The file has a table for each command, and an unknown key is an error.
+A flag overrides the variable `RANKWATCH_<FLAG>`, which overrides the TOML file named by `--config` or
+`RANKWATCH_CONFIG`. The file has a table for each command, and an unknown key is an error. Its text encoding
+is detected automatically.
 
 ```sh
 rankwatch agent --exclude-user ci --exclude-user 'build-*' --spool-mb 512
@@ -33,8 +34,11 @@ spool-mb = 512
 ```
 
 *The data folder* is `/var/lib/rankwatch` for root and `~/.local/state/rankwatch` for others, or `rankwatch`
-under `XDG_STATE_HOME` if that is set. [Secrets](../how-to/secure-a-fleet.md#secrets) come from
-files or variables, and the detectors' [thresholds](thresholds.md) have a file of their own.
+under `XDG_STATE_HOME` if that is set. [Secrets](../how-to/secure-a-fleet.md#secrets) and
+[thresholds](thresholds.md) are set separately.
+
+Commands exit with 0 on success, 1 if a check failed, and 2 for bad input or usage. Services shut down cleanly
+on SIGINT or SIGTERM, and exit with 0.
 """
 
 

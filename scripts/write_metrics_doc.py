@@ -12,17 +12,17 @@ _INTRODUCTION = f"""\
 <!-- Generated from rankwatch/_metrics/ by `python -m scripts.write_metrics_doc`. -->
 # Metrics
 
-A *figure* is `own_time_s` or `wait_time_s` per step, or any `Measure` of
-[measures.proto](../../proto/rankwatch/v1/measures.proto) in lower case without its prefix, such as
+A *figure* is `own_time_s` or `wait_time_s` per step, or any `Measure` in
+[measures.proto](../../proto/rankwatch/v1/measures.proto), in lower case and without its prefix, such as
 `gpu_memory_bytes`. A figure that could not be read is absent, never zero. An anomaly has series for its
 first {MAX_CULPRIT_SERIES} culprits.
 
 ## Prometheus
 
-Every service serves these at `/metrics`, beside the usual `process_*` metrics. A job's name is in
-`workload`, since Prometheus takes `job` for itself. A job's series go when it ends, and figures go when
-they are {STALE_AFTER_S:g} s old. Ranks and devices with figures here are
-[capped](../concepts/guarantees.md#bounds); InfluxDB has them all.
+Services publish these at `/metrics`, with the usual `process_*` metrics. A job's name is in `workload`,
+because Prometheus reserves `job`. A job's series are removed when it ends, and figures are removed after
+{STALE_AFTER_S:g} s without an update. The number of ranks and devices is
+[limited](limits.md#buffers-and-retention), but InfluxDB has them all.
 
 ```promql
 rankwatch_anomaly_open{{kind="straggler"}}
@@ -33,8 +33,9 @@ rankwatch_job_state{{state=~"no_data|unmeasured|partial"}}
 _INFLUX = """\
 ## InfluxDB
 
-The database is `rankwatch`, and is created at the first write. Points carry event time, so a result that
-comes twice overwrites itself. In a tag, a line break is stored as `\\n` and a last backslash is lost.
+Points use event time, so a repeated result overwrites itself. Fields are stored unchanged. In a tag, a line
+break or tab becomes `\\n`, `\\r` or `\\t`. A lone backslash before a space, comma or equals sign is doubled,
+and a space is added after a final backslash.
 
 ```sql
 SELECT rank, state, summary FROM rankwatch_anomaly WHERE kind = 'straggler'

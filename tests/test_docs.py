@@ -1,4 +1,4 @@
-"""Every relative link and anchor in the README and the manual leads somewhere."""
+"""Every relative link and anchor in the README, the security policy and the manual leads somewhere."""
 
 import re
 from collections import Counter
@@ -9,6 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 README = ROOT / "README.md"
+INDEX = ROOT / "docs/README.md"
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 
 
@@ -39,13 +40,16 @@ def broken(page):
     ]
 
 
-@pytest.mark.parametrize("page", [README, *MANUAL], ids=lambda page: str(page.relative_to(ROOT)))
+@pytest.mark.parametrize(
+    "page", [README, ROOT / "SECURITY.md", *MANUAL], ids=lambda page: str(page.relative_to(ROOT))
+)
 def test_links_lead_somewhere(page):
     assert broken(page) == []
 
 
-def test_the_readme_links_every_page():
-    assert {page.resolve() for page in MANUAL} <= {target for _, target, _ in links(README)}
+def test_the_readme_links_the_index_and_the_index_every_page():
+    assert INDEX.resolve() in {target for _, target, _ in links(README)}
+    assert {page.resolve() for page in MANUAL if page != INDEX} <= {target for _, target, _ in links(INDEX)}
 
 
 def test_a_broken_link_is_found(tmp_path):
