@@ -92,7 +92,8 @@ async def main():
             assert run(["up", "--no-agent", *flags]) == 0
         name, _, guard, assemble = run_service.call_args.args
         service = Service(name, "127.0.0.1:0", guard, parts)
-        with mock.patch.multiple(up, GrpcPort=mock.MagicMock(), open_port=mock.AsyncMock()):
+        port = mock.MagicMock(set_health=mock.AsyncMock())
+        with mock.patch.multiple(up, GrpcPort=lambda _: port, open_port=mock.AsyncMock()):
             await assemble(service)
         said["routes"] = sorted(routes_of(service.app))
         transport = httpx.ASGITransport(service.app)
