@@ -22,7 +22,7 @@ BAD_INPUT = 2
 # The extra that brings each library which the base installation lacks.
 _EXTRAS = {
     "agent": ("capstone", "elftools", "pynvml"),
-    "server": ("aiohttp", "aiokafka", "fastapi", "faust", "grpc_health", "influxdb_client", "uvicorn"),
+    "server": ("aiokafka", "fastapi", "faust", "grpc_health", "uvicorn"),
     "analysis": ("jinja2", "opentelemetry", "plotly"),
 }
 # Both `agent` and `server` bring these.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from rankwatch._security.secrets import Secret
 from rankwatch._security.tls import client_context
@@ -10,12 +10,10 @@ from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster
+from sinks.influx import InfluxSink, influx_sink
 from sinks.influx_server import DATABASE, RETENTION_DAYS, InfluxServer
 from sinks.retrying import FollowerMeters
 from sinks.sink import Sink
-
-if TYPE_CHECKING:
-    from sinks.influx import InfluxSink
 
 _FOLLOWER = "influx"
 # InfluxDB counts a duration in 64 bits of nanoseconds.
@@ -71,13 +69,10 @@ class InfluxOptions:
         )
 
 
-async def open_influx(service: Service, options: InfluxOptions) -> "InfluxSink | None":
+async def open_influx(service: Service, options: InfluxOptions) -> InfluxSink | None:
     """Return a sink that lasts as long as the service, if a server is given."""
     if not (server := options.server()):
         return None
-    # Importing its client takes half a second.
-    from sinks.influx import influx_sink
-
     refused = FollowerMeters(service.registry, _FOLLOWER).refused
     return await service.parts.enter_async_context(influx_sink(server, refused))
 
