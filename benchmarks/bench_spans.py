@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Counter
 
 from ingest_gateway.otlp import KafkaSpanStore
 from rankwatch import _topics
@@ -28,9 +28,10 @@ from rankwatch._serving.spans import span_groups, traces_document
 from rankwatch._serving.trees import nodes_of
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
 from sinks.services import open_services
-from sinks.services_topic import WindowTopic
+from sinks.services_topic import encode_window
+from sinks.topics import TopicSink
 from stream_processors.serving.counting import SpanCounter
-from stream_processors.serving.kafka import KafkaSpans
+from stream_processors.serving.kafka import count_spans
 from tests.spans import S, served
 
 STAGES = {"parse request": 1, "preprocess": 8, "queue": 5, "worker/forward": 40, "serialize": 1}
@@ -95,15 +96,16 @@ async def _through_kafka(brokers: Brokers, exports: Sequence[bytes]) -> float:
         _report("gateway, with Kafka's producer", began)
         requests: dict[tuple[str, int], int] = {}
 
-        class Watched(WindowTopic):
+        class Watched(TopicSink[ServiceWindow]):
             async def write(self, windows: Sequence[ServiceWindow]) -> None:
                 await super().write(windows)
                 requests.update(
                     {(w.source, w.start_utc_ns): w.requests.count for w in windows if w.downstream}
                 )
 
+        sink = Watched(producer, encode_window, Counter("oversize", "", registry=CollectorRegistry()))
         began = time.process_time()
-        processing = asyncio.create_task(KafkaSpans(brokers, Watched(producer), CollectorRegistry()).run())
+        processing = asyncio.create_task(count_spans(brokers, sink, CollectorRegistry()))
         while sum(requests.values()) < REQUESTS and not processing.done():
             await asyncio.wait([processing], timeout=0.2)
         rate = _report("processor, with Kafka's clients", began)

@@ -102,16 +102,12 @@ class KafkaSpanStore:
         self._producer = producer
 
     async def store(self, groups: Sequence[SpanGroup]) -> None:
-        async with _topics.answering():
-            deliveries = [
-                await self._producer.send(
-                    _topics.SPANS,
-                    group.SerializeToString(),
-                    (group.trace_id.hex() or group.origins[0].service).encode(),
-                )
-                for group in groups
-            ]
-            await asyncio.gather(*deliveries)
+        await _topics.send_all(self._producer, map(_message, groups))
+
+
+def _message(group: SpanGroup) -> tuple[str, bytes, bytes]:
+    key = group.trace_id.hex() or group.origins[0].service
+    return _topics.SPANS, group.SerializeToString(), key.encode()
 
 
 class Receiver:

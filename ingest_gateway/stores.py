@@ -75,17 +75,16 @@ class KafkaStore:
     async def _send(self, route: int | str, key: str) -> None:
         await asyncio.sleep(LINGER_S)
         batches, _ = self._filling.pop(route)
-        async with _topics.answering():
-            deliveries = [
-                await self._producer.send(_topics.EVENTS, envelope, key.encode())
-                for envelope in join_envelopes(batches, time.time_ns())
-            ]
-            await asyncio.gather(*deliveries)
+        envelopes = join_envelopes(batches, time.time_ns())
+        async with _topics.kafka_timeout():
+            await _topics.send_all(
+                self._producer, ((_topics.EVENTS, each, key.encode()) for each in envelopes)
+            )
             self._partitions = len(await self._producer.partitions_for(_topics.EVENTS))
 
     async def reject(self, data: bytes, reason: str) -> None:
         await _topics.send_rejected(self._producer, data, reason, "gateway")
 
     async def check(self) -> None:
-        async with _topics.answering():
+        async with _topics.kafka_timeout():
             await self._producer.client.fetch_all_metadata()

@@ -1,7 +1,11 @@
 """Pauses between attempts to reach a server."""
 
 import asyncio
+import logging
 import random
+from collections.abc import Awaitable, Callable
+
+_log = logging.getLogger(__name__)
 
 
 class Backoff:
@@ -19,3 +23,16 @@ class Backoff:
     def reset(self) -> None:
         """Note a success."""
         self._next_s = self._first_s
+
+
+async def retry(action: Callable[[], Awaitable[object]], consequence: str, *errors: type[Exception]) -> None:
+    """Call the action until it returns. After one of `errors`, by default `OSError`, log and pause."""
+    backoff, errors = Backoff(), errors or (OSError,)
+    while True:
+        try:
+            await action()
+            return
+        except errors as error:
+            # Services limit repeated warnings by their line in the source, so name the caller's line.
+            _log.warning("%s. %s", str(error).rstrip("."), consequence, stacklevel=2)
+        await backoff.wait()

@@ -19,21 +19,14 @@ async def anomalies_from_kafka(
     With a `group` it goes on where it left off, and a record counts as read once the next is asked for.
     `options` go to aiokafka's consumer, for TLS and SASL.
     """
-    from aiokafka import AIOKafkaConsumer
-    from aiokafka.errors import KafkaError
-
+    # Imported here, so that the rest of the client works without aiokafka.
     from rankwatch import _topics
+    from rankwatch._brokers import Brokers
+    from rankwatch._internal.kafka.consumer import open_consumer
 
-    consumer = AIOKafkaConsumer(
-        _topics.ANOMALIES,
-        bootstrap_servers=servers,
-        group_id=group,
-        enable_auto_commit=False,
-        auto_offset_reset="earliest" if from_start else "latest",
-        **options,
-    )
-    async with _topics.connected(consumer):
-        async for message in consumer:
+    options |= {"bootstrap_servers": servers, "auto_offset_reset": "earliest" if from_start else "latest"}
+    async with open_consumer(Brokers(()), [_topics.ANOMALIES], group, **options) as consumer:
+        async for [message] in consumer.batches(max_records=1):
             try:
                 anomaly = from_dict(json.loads(message.value or b""))
             except NewerFormatError:
@@ -42,8 +35,3 @@ async def anomalies_from_kafka(
                 _log.warning("Skipped offset %d of %s: %s", message.offset, message.topic, error)
             else:
                 yield anomaly
-            try:
-                if group:
-                    await consumer.commit()
-            except KafkaError as error:
-                _log.warning("Could not commit (%r), so some anomalies may come twice.", error)

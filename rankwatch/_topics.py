@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from typing import Any, NamedTuple
 
 from aiokafka import AIOKafkaProducer
@@ -16,7 +16,7 @@ from aiokafka.errors import (
     for_code,
 )
 
-from rankwatch._backoff import Backoff
+from rankwatch._backoff import Backoff, retry
 from rankwatch._brokers import Brokers
 from rankwatch.errors import RankwatchError
 
@@ -45,6 +45,10 @@ _REJECTED_VERSION = b"1"
 _MAX_REASON_LENGTH = 1000
 _HOUR_MS = 3_600_000
 _DAY_MS = 24 * _HOUR_MS
+
+
+class ClientRefusedError(RankwatchError):
+    """Kafka answers, but does not let a client start."""
 
 
 class _Layout(NamedTuple):
@@ -141,35 +145,20 @@ async def _create(admin: Any, topics: list[NewTopic]) -> None:
 @contextlib.asynccontextmanager
 async def connected(client: Any) -> AsyncIterator[Any]:
     """Start a producer or consumer once the cluster is up, and stop it afterwards."""
-    backoff = Backoff()
     try:
-        while not await _started(client):
-            await backoff.wait()
+        try:
+            # Finding a server is a client's first step. After that fails, it can be started again.
+            await retry(client.start, "Lost Kafka while starting; waiting for it.", KafkaConnectionError)
+        except KafkaError as error:
+            raise ClientRefusedError(f"Kafka refused a client: {error}") from error
         yield client
     finally:
-        await disconnect(client)
-
-
-async def _started(client: Any) -> bool:
-    try:
-        await client.start()
-    except KafkaConnectionError:
-        # It found no server, which is its first step and leaves it fit to start again.
-        _log.warning("Lost Kafka while starting; waiting for it.")
-        return False
-    except KafkaError as error:
-        raise RankwatchError(f"Kafka refused a client: {error}") from error
-    return True
-
-
-async def disconnect(client: Any) -> None:
-    """Stop a producer or consumer without waiting for a cluster that is down."""
-    # In the midst of a retry, aiokafka's `stop` lets out the cancellation of one of its own tasks.
-    await asyncio.gather(asyncio.wait_for(client.stop(), _STOP_TIMEOUT_S), return_exceptions=True)
+        # Do not wait for a cluster that is down. During a retry, `stop` also raises a task's cancellation.
+        await asyncio.gather(asyncio.wait_for(client.stop(), _STOP_TIMEOUT_S), return_exceptions=True)
 
 
 @contextlib.asynccontextmanager
-async def answering(timeout_s: float = TIMEOUT_S) -> AsyncIterator[None]:
+async def kafka_timeout(timeout_s: float = TIMEOUT_S) -> AsyncIterator[None]:
     """Raise `ConnectionError` if the calls to Kafka inside fail or take too long: some retry for ever."""
     try:
         async with asyncio.timeout(timeout_s):
@@ -194,9 +183,10 @@ def new_producer(brokers: Brokers) -> AIOKafkaProducer:
     )
 
 
-def producer_failure(producer: AIOKafkaProducer) -> str | None:
-    """Say why a started producer will never send again, if that is so: a liveness check."""
-    return "the Kafka producer has failed" if producer._sender.sender_task.done() else None
+async def send_all(producer: AIOKafkaProducer, messages: Iterable[tuple[Any, ...]]) -> None:
+    """Return once Kafka has every (topic, value, key[, partition]). Raise `OSError` while it is down."""
+    async with kafka_timeout():
+        await asyncio.gather(*[await producer.send(*message) for message in messages])
 
 
 async def send_rejected(producer: AIOKafkaProducer, data: bytes, reason: str, source: str) -> None:
@@ -206,5 +196,5 @@ async def send_rejected(producer: AIOKafkaProducer, data: bytes, reason: str, so
         ("reason", reason[:_MAX_REASON_LENGTH].encode()),
         ("source", source.encode()),
     ]
-    async with answering():
+    async with kafka_timeout():
         await producer.send_and_wait(REJECTED, data[:_MAX_REJECTED_BYTES], headers=headers)

@@ -38,7 +38,7 @@ _RENEW_INTERVAL_S = 5.0
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
-class _Terse(logging.Filter):
+class _RateLimitFilter(logging.Filter):
     """Lets each kind of warning through once a minute."""
 
     def __init__(self) -> None:
@@ -162,9 +162,9 @@ def run_service(name: str, http: str, guard: Guard, assemble: Callable[[Service]
     """Put a service together and run it until SIGINT or SIGTERM."""
     disable_created_metrics()  # type: ignore[no-untyped-call]
     handler = logging.StreamHandler()
-    handler.addFilter(_Terse())
+    handler.addFilter(_RateLimitFilter())
     logging.basicConfig(format=f"%(asctime)s rankwatch {name}: %(message)s", handlers=[handler])
-    # These narrate every retry. What matters of it reaches our own code as an error.
+    # These log every retry. The failures that matter reach our own code as errors.
     for library in ("aiokafka", "faust", "mode"):
         logging.getLogger(library).setLevel(logging.CRITICAL)
     threading.excepthook = _report_thread_failure

@@ -1,4 +1,4 @@
-"""Results on disk until a sink has taken them: what a consumer group is where there is no Kafka."""
+"""SQLite queue in front of a sink, used when running without Kafka."""
 
 import asyncio
 import contextlib
@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rankwatch import _topics
-from rankwatch._backoff import Backoff
+from rankwatch._backoff import retry
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import FormatError
 from sinks.encoding import decode, encode
-from sinks.retrying import FollowerMeters, write_patiently
+from sinks.retrying import FollowerMeters, write_with_retry
 from sinks.sink import Result, Sink
 
 _log = logging.getLogger(__name__)
@@ -52,17 +52,10 @@ class Outbox:
 
     async def feed(self, sink: Sink) -> None:
         """Pass results on until cancelled."""
-        backoff = Backoff()
         while True:
             self._has_work.clear()
-            try:
-                await self._pass_on(sink)
-            except OSError as error:
-                _log.warning("%s. Results for %s will be sent again.", error, self._meters.name)
-                await backoff.wait()
-            else:
-                backoff.reset()
-                await self._has_work.wait()
+            await retry(lambda: self._pass_on(sink), f"Results for {self._meters.name} will be sent again.")
+            await self._has_work.wait()
 
     async def _pass_on(self, sink: Sink) -> None:
         query = "SELECT id, topic, data FROM results ORDER BY id LIMIT ?"
@@ -74,7 +67,7 @@ class Outbox:
                 except FormatError as error:
                     _log.warning("Skipped a result for %s: %s.", self._meters.name, error)
                     self._meters.unreadable.inc()
-            await write_patiently(sink, results)
+            await write_with_retry(sink, results)
             with transaction(self._database):
                 done = self._database.execute("DELETE FROM results WHERE id <= ?", (rows[-1][0],)).rowcount
             self._waiting -= done

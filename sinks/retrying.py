@@ -1,16 +1,17 @@
-"""What the sinks that follow the results have in common: riding out an outage, and showing what it cost."""
+"""What every follower of the results needs: retries through an outage, and metrics of what was lost."""
 
-import logging
+import functools
 from collections.abc import Sequence
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from rankwatch._backoff import Backoff
+from rankwatch._backoff import retry
 from rankwatch._metrics import pipeline as metrics
-from sinks.sink import Result, Sink
+from sinks.sink import SinkOf
 
-_log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 # A registry takes each metric once, and a process has several followers.
 _REGISTERED: WeakKeyDictionary[CollectorRegistry, tuple[Gauge, Counter]] = WeakKeyDictionary()
@@ -28,17 +29,12 @@ class FollowerMeters:
         lag, dropped = _REGISTERED[registry]
         self.name = name
         self.lag = lag.labels(name)
-        self.overflow, self.expired, self.unreadable, self.refused = (
-            dropped.labels(name, reason) for reason in ("overflow", "expired", "unreadable", "refused")
+        self.dropped = functools.partial(dropped.labels, name)
+        self.overflow, self.expired, self.unreadable, self.refused = map(
+            self.dropped, ("overflow", "expired", "unreadable", "refused")
         )
 
 
-async def write_patiently(sink: Sink, results: Sequence[Result]) -> None:
-    """Write the results, for as long as it takes."""
-    backoff = Backoff()
-    while True:
-        try:
-            return await sink.write(results)
-        except OSError as error:
-            _log.warning("%s. Its results are kept until it is back.", error)
-        await backoff.wait()
+async def write_with_retry(sink: SinkOf[T], items: Sequence[T]) -> None:
+    """Write the items, for as long as it takes."""
+    await retry(lambda: sink.write(items), "Its results are kept until it is back.")

@@ -1,21 +1,17 @@
 """A day of each inference server's figures in SQLite, where the windows of all partitions meet."""
 
 import contextlib
-import logging
 import sqlite3
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from prometheus_client import Counter
 
-from rankwatch._backoff import Backoff
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch._serving.tallies import MAX_STAGES, OTHER_STAGES, Tally
 from rankwatch.v1.services_pb2 import Reading, ServiceWindow, Waterfall
-
-_log = logging.getLogger(__name__)
 
 _SCHEMA = Path(__file__).with_name("services")
 _MINUTE_NS = 60 * 10**9
@@ -33,25 +29,6 @@ _REQUESTS_PER_MINUTE = 10
 # A name that has been silent for this long gives way to a new one, when there is no room for both.
 _GIVE_WAY_NS = 15 * _MINUTE_NS
 _OF_A_SERVICE = ("series", "windows", "closed", "requests", "readings", "unsent")
-
-
-class WindowSink(Protocol):
-    """A place for windows. The same one may come twice."""
-
-    async def write(self, windows: Sequence[ServiceWindow]) -> None:
-        """Return once they are stored. Raise `OSError` if trying again later may work."""
-
-
-async def write_windows(sink: WindowSink, windows: Sequence[ServiceWindow]) -> None:
-    """Write them, for as long as it takes."""
-    backoff = Backoff()
-    while windows:
-        try:
-            await sink.write(windows)
-            return
-        except OSError as error:
-            _log.warning("%s. The services' figures are kept until it is back.", error)
-        await backoff.wait()
 
 
 class Totals(NamedTuple):

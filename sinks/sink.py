@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
 
@@ -11,6 +11,7 @@ from rankwatch.v1.events_pb2 import CollectorHealth, CollectorState
 from rankwatch.v1.summary_pb2 import Figures, Summary
 
 Result: TypeAlias = Anomaly | Summary
+_T_contra = TypeVar("_T_contra", contravariant=True)
 
 # A job has no summary after one with such a state.
 FINAL_JOB_STATES = ("ended", "lost")
@@ -24,11 +25,19 @@ _STATE_WORDS = {
 }
 
 
-class Sink(Protocol):
-    """A place for results. The same result may come twice, and must then leave things as they were."""
+class SinkOf(Protocol[_T_contra]):
+    """A destination for results, or for the windows of services."""
 
-    async def write(self, results: Sequence[Result]) -> None:
-        """Return once the results are stored. Raise `OSError` if trying again later may work."""
+    async def write(self, items: Sequence[_T_contra], /) -> None:
+        """Return once the items are stored, in order. An item may come twice, and must then change nothing.
+
+        A partition, a Kafka follower or an outbox calls this on the service's event loop. It may await
+        for long, which holds up only that caller, but must not block the loop. Raise `OSError` if trying
+        again may work: the caller keeps the items and sends them again. Any other error ends the service.
+        """
+
+
+Sink: TypeAlias = SinkOf[Result]
 
 
 def culprit_labels(anomaly: Anomaly) -> list[str]:

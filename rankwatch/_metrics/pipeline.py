@@ -130,7 +130,8 @@ FOLLOWER_DROPPED = metric(
     _FOLLOWERS,
     "follower_dropped_total",
     "follower reason",
-    "Results lost to an outbox's `overflow`, `expired` in Kafka or `unreadable`; points that were `refused`.",
+    "Results lost to an outbox's `overflow`, `expired` in Kafka or `unreadable`; points that were `refused`. "
+    "The follower `orders` counts a gateway's capture orders.",
 )
 
 ANOMALY_POINT = measurement(

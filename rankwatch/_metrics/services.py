@@ -40,8 +40,8 @@ SERVICE_DROPS = metric(
     _SERVICES,
     "service_drops_total",
     "reason",
-    "Results left out: `too_many_services`, `too_many_metrics`, `unreadable`, or `expired` before InfluxDB "
-    "took them.",
+    "Results left out: `too_many_services`, `too_many_metrics`, `unreadable`, or `expired` in Kafka "
+    "or before InfluxDB took them.",
 )
 
 OTLP_REQUESTS = metric(
@@ -58,7 +58,7 @@ PROCESSOR_SPANS = metric(
     "processor_spans_total",
     "outcome",
     "Spans that were `processed` (of which some `late` or `orphaned`), `repeated`, or `dropped` past the "
-    "limit of services; and `unreadable` messages.",
+    "limit of services; and messages that were `unreadable`, or `expired` in Kafka.",
 )
 PROCESSOR_SPAN_LAG = metric(
     _SPANS,

@@ -7,7 +7,6 @@ from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.influx import InfluxOptions, add_influx
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect
 from rankwatch_cli.wiring.processor import add_kafka_processor
-from rankwatch_cli.wiring.services import add_span_processor
 
 
 def command(
@@ -26,6 +25,5 @@ def command(
         cluster = await connect(service, kafka, kafka_options)
         await add_influx(service, influx_options, cluster)
         await add_kafka_processor(service, cluster, policy)
-        add_span_processor(service, cluster)
 
     run_service("processor", http, security.guard(), assemble)

@@ -26,7 +26,7 @@ from rankwatch_cli.wiring.influx import InfluxOptions, add_influx
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect
 from rankwatch_cli.wiring.processor import add_kafka_processor, add_local_processor
 from rankwatch_cli.wiring.response import ResponseOptions, add_response, add_webhook
-from rankwatch_cli.wiring.services import add_otlp, add_services, add_span_processor
+from rankwatch_cli.wiring.services import add_otlp, add_services
 from sinks.fanout import Fanout
 
 
@@ -63,7 +63,6 @@ def command(
         if cluster:
             feed_console(service, history, cluster, services.gpus)
             await add_kafka_processor(service, cluster, policy)
-            add_span_processor(service, cluster)
             add_response(service, data_dir, response_options, history, captures, cluster)
             store = KafkaStore(cluster.producer)
         else:

@@ -19,6 +19,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
+from sinks.retrying import FollowerMeters
 from web_console.captures.desk import ConsoleDesk
 from web_console.captures.downloads import downloads_router
 from web_console.captures.internal import internal_router
@@ -109,7 +110,9 @@ def add_local_relay(service: Service, port: GrpcPort, captures: Captures, cluste
     """Relay for the console in this process."""
     relay = _add_relay(service, port, ConsoleDesk(captures))
     if cluster:
-        service.spawn(follow_orders(cluster.brokers, relay))
+        service.spawn(
+            follow_orders(cluster.brokers, relay, FollowerMeters(service.registry, "orders").dropped)
+        )
     else:
         captures.connect(relay, sole_gateway=True)
     return relay
@@ -120,7 +123,8 @@ def add_relay(service: Service, port: GrpcPort, options: RelayOptions, cluster: 
     desk = RemoteDesk(options.api(insecure=service.guard.insecure))
     service.parts.push_async_callback(desk.aclose)
     relay = _add_relay(service, port, desk)
-    service.spawn(follow_orders(cluster.brokers, relay, desk.hear_of))
+    dropped = FollowerMeters(service.registry, "orders").dropped
+    service.spawn(follow_orders(cluster.brokers, relay, dropped, desk.hear_of))
     return relay
 
 

@@ -15,6 +15,7 @@ from rankwatch_cli.wiring.kafka import Cluster
 from sinks.fanout import Fanout
 from sinks.history import History, open_history
 from sinks.history_series import DEFAULT_MAX_BYTES
+from sinks.retrying import FollowerMeters
 from sinks.sink import Sink
 from sinks.topics import follow
 from web_console.api import api_router
@@ -63,5 +64,5 @@ def add_console(service: Service, data_dir: Path, options: ConsoleOptions | None
 
 def feed_console(service: Service, history: History, cluster: Cluster, *others: Sink) -> None:
     """Feed the history, and other sinks, from the result topics. A new history reads from their beginning."""
-    group = f"rankwatch-console-{history.id}"
-    service.spawn(follow(cluster.brokers, group, Fanout([history, *others]), registry=service.registry))
+    group, meters = f"rankwatch-console-{history.id}", FollowerMeters(service.registry, "console")
+    service.spawn(follow(cluster.brokers, group, Fanout([history, *others]), meters))

@@ -25,12 +25,12 @@ def add_follower(
     Return the sinks that the processor must then write to: the outbox, or none.
     """
     topics = (_topics.ANOMALIES,) if only_anomalies else RESULT_TOPICS
+    meters = FollowerMeters(service.registry, name)
     if isinstance(source, Cluster):
-        group, registry = f"rankwatch-{name}", service.registry
         service.spawn(
-            follow(source.brokers, group, sink, registry=registry, topics=topics, from_start=from_start)
+            follow(source.brokers, f"rankwatch-{name}", sink, meters, topics, from_start=from_start)
         )
         return []
-    outbox = service.parts.enter_context(open_outbox(source, FollowerMeters(service.registry, name), topics))
+    outbox = service.parts.enter_context(open_outbox(source, meters, topics))
     service.spawn(outbox.feed(sink))
     return [outbox]

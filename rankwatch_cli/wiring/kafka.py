@@ -9,6 +9,7 @@ from aiokafka import AIOKafkaProducer
 
 from rankwatch import _topics
 from rankwatch._brokers import Brokers, Login
+from rankwatch._internal.kafka.private_api import producer_check
 from rankwatch._security.secrets import Secret
 from rankwatch._security.tls import client_context, key_pair
 from rankwatch.errors import RankwatchError
@@ -67,5 +68,5 @@ async def connect(service: Service, servers: str, options: KafkaOptions) -> Clus
     brokers = options.brokers(servers)
     await _topics.create_topics(brokers)
     producer = await service.parts.enter_async_context(_topics.connected(_topics.new_producer(brokers)))
-    service.liveness.append(lambda: _topics.producer_failure(producer))
+    service.liveness.append(producer_check(producer))
     return Cluster(brokers, producer)

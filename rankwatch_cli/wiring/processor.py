@@ -2,24 +2,36 @@
 
 from pathlib import Path
 
+from rankwatch import _topics
+from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._thresholds import Policy
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
+from sinks.services_topic import encode_window
 from sinks.sink import Sink
+from sinks.topics import TopicSink
+from stream_processors.live.kafka_log import FETCH_BYTES
+from stream_processors.live.kafka_processor import GROUP, KafkaProcessor
 from stream_processors.live.local import LocalProcessor, local_processor
+from stream_processors.live.meters import Meters
+from stream_processors.serving.kafka import count_spans
 
 
 async def add_kafka_processor(service: Service, cluster: Cluster, policy: Policy) -> None:
-    """Judge the events topic."""
+    """Judge the events topic, and count the spans topic."""
     # Importing Faust takes a second, which the other services can spare themselves.
-    from stream_processors.live.faust_app import kafka_processor
+    from stream_processors.live.faust_app import faust_group
 
-    making = kafka_processor(cluster.brokers, cluster.producer, policy, service.registry)
-    processor = await service.parts.enter_async_context(making)
+    brokers, producer = cluster
+    enter, meters = service.parts.enter_async_context, Meters(service.registry)
+    reader = await enter(open_consumer(brokers, max_partition_fetch_bytes=FETCH_BYTES))
+    group = await enter(faust_group(brokers, GROUP, _topics.EVENTS, reader))
+    processor = KafkaProcessor(group, reader, producer, policy, meters)
     service.liveness.append(processor.stalled)
     service.readiness.append(processor.unready)
     service.expositions.append(processor.exposition)
-    service.spawn(processor.run())
+    service.spawn(processor.host.run())
+    service.spawn(count_spans(brokers, TopicSink(producer, encode_window, meters.oversize), service.registry))
 
 
 async def add_local_processor(service: Service, data_dir: Path, sink: Sink, policy: Policy) -> LocalProcessor:

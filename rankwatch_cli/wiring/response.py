@@ -1,6 +1,5 @@
 """What happens about an anomaly: its diagnosis, the webhook, silences, and the ranking of nodes."""
 
-import asyncio
 import socket
 import urllib.parse
 from dataclasses import dataclass
@@ -153,13 +152,11 @@ def _way_to(engine: Cluster | LocalProcessor) -> Tell:
             await engine.tell(envelope)
             return
         producer = engine.producer
-        async with _topics.answering():
+        async with _topics.kafka_timeout():
             if key:
                 await producer.send_and_wait(_topics.EVENTS, envelope, key.encode())
                 return
             numbers = await producer.partitions_for(_topics.EVENTS)
-            await asyncio.gather(
-                *[await producer.send(_topics.EVENTS, envelope, partition=n) for n in numbers]
-            )
+            await _topics.send_all(producer, ((_topics.EVENTS, envelope, None, n) for n in numbers))
 
     return tell

@@ -16,9 +16,8 @@ from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.influx import InfluxOptions, open_influx
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.services import ServiceStore, open_services
-from sinks.services_topic import WindowTopic, follow_windows, received_spans
+from sinks.services_topic import follow_windows, received_spans
 from sinks.sink import Sink
-from stream_processors.serving.kafka import KafkaSpans
 from stream_processors.serving.local import LocalSpans
 
 if TYPE_CHECKING:
@@ -44,11 +43,6 @@ def add_otlp(service: Service, port: GrpcPort, spans: SpanStore | Cluster) -> No
     )
     add_otlp_services(port, receiver)
     service.app.include_router(otlp_router(receiver))
-
-
-def add_span_processor(service: Service, cluster: Cluster) -> None:
-    """Count the spans topic."""
-    service.spawn(KafkaSpans(cluster.brokers, WindowTopic(cluster.producer), service.registry).run())
 
 
 async def add_services(
@@ -85,8 +79,7 @@ async def add_services(
 
 def _feed(service: Service, store: ServiceStore, cluster: Cluster | None) -> tuple[SpanStore, "SpanSource"]:
     if cluster:
-        skipped = store.drops.labels("unreadable").inc
-        service.spawn(follow_windows(cluster.brokers, f"rankwatch-services-{store.id}", store, skipped))
+        service.spawn(follow_windows(cluster.brokers, store))
         return KafkaSpanStore(cluster.producer), functools.partial(received_spans, cluster.brokers)
     local = LocalSpans(store, service.registry)
     service.spawn(local.run())

@@ -5,13 +5,12 @@ import contextlib
 import json
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from typing import Any
 
-from aiokafka import AIOKafkaConsumer, AIOKafkaProducer, TopicPartition
+from aiokafka import AIOKafkaProducer, TopicPartition
 from prometheus_client import Counter
 
 from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka.consumer import Consumer
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, NewerFormatError
 from stream_processors.live.checkpoint import Checkpoint, DamagedCheckpointError
@@ -26,18 +25,6 @@ _MANIFEST_VERSION = 1
 _MAX_COPIES_UNDER_WAY = 64
 
 
-def new_reader(brokers: Brokers) -> AIOKafkaConsumer:
-    """Return a consumer in no group, for reading ranges of offsets. Only one read may use it at a time."""
-    return AIOKafkaConsumer(
-        **brokers.options(),
-        enable_auto_commit=False,
-        auto_offset_reset="earliest",
-        fetch_max_wait_ms=50,
-        max_partition_fetch_bytes=FETCH_BYTES,
-        retry_backoff_ms=_topics.RETRY_BACKOFF_MS,
-    )
-
-
 class KafkaLog:
     """Checkpoints go to the same partition number of a compacted topic, in chunks and then a manifest.
 
@@ -49,7 +36,7 @@ class KafkaLog:
     def __init__(
         self,
         number: int,
-        reader: AIOKafkaConsumer,
+        reader: Consumer,
         producer: AIOKafkaProducer,
         commit: Callable[[int], Awaitable[object]],
         uncopied: Counter,
@@ -65,42 +52,24 @@ class KafkaLog:
         self._copying: set[asyncio.Task[None]] = set()
 
     async def read(self, start: int, stop: int) -> AsyncGenerator[tuple[int, bytes], None]:
-        async with contextlib.aclosing(self._messages(_topics.EVENTS, start, stop)) as messages:
-            async for message in messages:
-                yield message.offset, message.value or b""
+        partition = TopicPartition(_topics.EVENTS, self._number)
+        async with contextlib.aclosing(self._reader.read_range(partition, start, stop)) as batches:
+            async for messages in batches:
+                for message in messages:
+                    yield message.offset, message.value or b""
 
     async def end_offset(self) -> int:
-        partition = TopicPartition(_topics.EVENTS, self._number)
-        async with _topics.answering():
-            return int((await self._reader.end_offsets([partition]))[partition])
-
-    async def _messages(self, topic: str, start: int, stop: int | None = None) -> AsyncGenerator[Any, None]:
-        partition = TopicPartition(topic, self._number)
-        async with _topics.answering():
-            self._reader.assign([partition])
-            position = max(start, (await self._reader.beginning_offsets([partition]))[partition])
-            if stop is None:
-                stop = (await self._reader.end_offsets([partition]))[partition]
-        self._reader.seek(partition, position)
-        try:
-            while position < stop:
-                messages: list[Any] = []
-                async with _topics.answering():
-                    while not messages and await self._reader.position(partition) < stop:
-                        messages = (await self._reader.getmany(timeout_ms=200)).get(partition, [])
-                    position = await self._reader.position(partition)
-                for message in messages:
-                    if message.offset < stop:
-                        yield message
-        finally:
-            self._reader.unsubscribe()
+        [end] = (await self._reader.end_offsets(_topics.EVENTS, [self._number])).values()
+        return end
 
     async def load_checkpoint(self) -> bytes | None:
         latest: dict[bytes, bytes] = {}
-        async for message in self._messages(_topics.CHECKPOINTS, 0):
-            latest.pop(message.key, None)
-            if message.key and message.value is not None:
-                latest[message.key] = message.value
+        [(partition, end)] = (await self._reader.end_offsets(_topics.CHECKPOINTS, [self._number])).items()
+        async for messages in self._reader.read_range(partition, 0, end):
+            for message in messages:
+                latest.pop(message.key, None)
+                if message.key and message.value is not None:
+                    latest[message.key] = message.value
         self._stored = set(latest)
         manifests = [value for key, value in latest.items() if key.startswith(_MANIFEST)]
         # Of those that reach equally far, the last to be written comes first.
@@ -129,12 +98,8 @@ class KafkaLog:
         self._stored = current
 
     async def _put(self, values: dict[bytes, bytes | None]) -> None:
-        async with _topics.answering():
-            deliveries = [
-                await self._producer.send(_topics.CHECKPOINTS, value, key, partition=self._number)
-                for key, value in values.items()
-            ]
-            await asyncio.gather(*deliveries)
+        messages = ((_topics.CHECKPOINTS, value, key, self._number) for key, value in values.items())
+        await _topics.send_all(self._producer, messages)
 
     def reject(self, data: bytes, reason: str) -> None:
         if len(self._copying) >= _MAX_COPIES_UNDER_WAY:

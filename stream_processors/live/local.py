@@ -64,7 +64,7 @@ class LocalProcessor:
     def __init__(self, journal: Journal, partition: Partition) -> None:
         self._journal = journal
         self._partition = partition
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
         # Why the last results could not be stored, and why the last envelope could not.
         self._problem: OSError | None = None
         self._refusal: OSError | None = None
@@ -76,7 +76,7 @@ class LocalProcessor:
 
     async def tell(self, envelope: bytes) -> None:
         """Journal an envelope and judge it."""
-        async with self._turn:
+        async with self._lock:
             try:
                 await self._partition.make_room()
                 offset = self._journal.append(envelope)
@@ -102,7 +102,7 @@ class LocalProcessor:
         """Let time pass and send results, until cancelled."""
         while True:
             await asyncio.sleep(TICK_S)
-            async with self._turn:
+            async with self._lock:
                 try:
                     await self._partition.catch_up(await self._journal.end_offset())
                     if self._refusal:
@@ -112,7 +112,7 @@ class LocalProcessor:
                     await self._partition.flush()
                     self._problem = None
                 except OSError as error:
-                    _log.warning("%s. Results are kept until that is mended.", error)
+                    _log.warning("%s. Results are kept until that is fixed.", error)
                     self._problem = error
 
 

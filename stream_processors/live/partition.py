@@ -76,7 +76,7 @@ class Partition:
         # Every envelope that arrived before this time has been taken.
         self.reached_ns = 0
         # Whether an anomaly waits for the next flush.
-        self.has_news = False
+        self.has_urgent_result = False
 
     async def restore(self) -> None:
         """Take up where the last checkpoint left off. Make a new partition if this fails.
@@ -246,7 +246,7 @@ class Partition:
             if not isinstance(result, Anomaly):
                 self._schedule.changed()
                 continue
-            self.has_news = True
+            self.has_urgent_result = True
             self._schedule.changed(urgent=Change.STATE in result.changes)
             self._open[result.id] = result
             if result.state != State.OPEN:
@@ -261,7 +261,7 @@ class Partition:
                 if isinstance(result, Anomaly):
                     delay_ns = time.time_ns() - result.updated_at.ToNanoseconds()
                     self._meters.anomaly_delay.observe(max(0, delay_ns) / 1e9)
-            self._unsent, self.has_news = [], False
+            self._unsent, self.has_urgent_result = [], False
         if self._schedule.is_due(final=final):
             started_s = time.thread_time()
             checkpoint = self._checkpoint()

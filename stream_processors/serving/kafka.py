@@ -4,88 +4,101 @@ A message is a few spans, and Faust would take longer over each than counting th
 checkpointed: the committed offset stays at the start of the oldest window that can still change.
 """
 
-import asyncio
-import logging
-import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
-from aiokafka import AIOKafkaConsumer, ConsumerRebalanceListener, TopicPartition
+from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, Counter
 
 from rankwatch import _topics
-from rankwatch._backoff import Backoff
+from rankwatch._backoff import retry
 from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka.consumer import open_consumer
+from rankwatch._internal.kafka.partition_host import PartitionHost
 from rankwatch._metrics import services as metrics
-from sinks.services import WindowSink, write_windows
-from sinks.services_topic import new_consumer
+from rankwatch.v1.services_pb2 import ServiceWindow
+from sinks.sink import SinkOf
 from stream_processors.serving.partition import FLUSH_S, SpanPartition
-
-_log = logging.getLogger(__name__)
 
 GROUP = "rankwatch-spans"
 # About 25 ms of work, during which the event loop does nothing else.
 _AT_A_TIME = 500
 
 
-class KafkaSpans(ConsumerRebalanceListener):  # type: ignore[misc]
-    """Keeps a `SpanPartition` for each partition that the group gives to this process."""
+class _AiokafkaGroup(ConsumerRebalanceListener):  # type: ignore[misc]
+    """A `Group` without Faust. After a rebalance it reads each partition again from the committed offset."""
 
-    def __init__(self, brokers: Brokers, sink: WindowSink, registry: CollectorRegistry) -> None:
-        self._brokers = brokers
-        self._sink = sink
-        self._outcomes = metrics.PROCESSOR_SPANS.counter(registry)
-        self._lag = metrics.PROCESSOR_SPAN_LAG.gauge(registry)
-        self._owned: dict[TopicPartition, SpanPartition] = {}
-        self._positions: dict[TopicPartition, int] = {}
-        self._committed: dict[TopicPartition, int] = {}
+    def __init__(self, brokers: Brokers, dropped: Callable[[str], Counter]) -> None:
+        self._opening = open_consumer(brokers, [_topics.SPANS], GROUP, dropped, listener=self)
 
-    def on_partitions_revoked(self, revoked: Any) -> None:
-        """Drop everything. Whoever gets a partition next reads it again from the committed offset."""
-        self.on_partitions_assigned(())
+    async def run(self, host: PartitionHost[Any]) -> None:
+        async def read() -> None:
+            async for messages in self._consumer.batches(_AT_A_TIME, commit=False):
+                await host.deliver(messages)
+
+        self._host = host
+        async with self._opening as self._consumer:
+            await retry(read, "Trying again to read the spans.", KafkaError)
+
+    async def on_partitions_revoked(self, revoked: object) -> None:
+        await self._host.revoke()
 
     def on_partitions_assigned(self, assigned: Collection[TopicPartition]) -> None:
-        """Start afresh."""
-        self._owned = {
-            each: SpanPartition(str(each.partition), self._outcomes, 1 / len(assigned)) for each in assigned
-        }
-        self._positions, self._committed = {}, {}
+        self._host.assign(each.partition for each in assigned)
 
-    async def run(self) -> None:
-        """Count spans until cancelled."""
-        consumer, backoff = new_consumer(self._brokers, GROUP), Backoff()
-        consumer.subscribe([_topics.SPANS], listener=self)
-        async with _topics.connected(consumer):
-            while True:
-                try:
-                    await self._read(consumer, time.monotonic() + FLUSH_S)
-                    await self._flush(consumer)
-                    backoff.reset()
-                except (KafkaError, OSError) as error:
-                    _log.warning("Reading the spans failed (%r); trying again.", error)
-                    await backoff.wait()
+    async def commit(self, offsets: dict[TopicPartition, int]) -> None:
+        await self._consumer.client.commit(offsets)
 
-    async def _read(self, consumer: AIOKafkaConsumer, until_s: float) -> None:
-        while (left_s := until_s - time.monotonic()) > 0:
-            fetched = await consumer.getmany(timeout_ms=left_s * 1000, max_records=_AT_A_TIME)
-            for where, messages in fetched.items():
-                if (partition := self._owned.get(where)) and messages:
-                    for message in messages:
-                        partition.take(message.offset, message.value or b"")
-                    self._positions[where] = messages[-1].offset + 1
-            await asyncio.sleep(0)
+    def is_rebalancing(self) -> bool:
+        return not self._host.owned
 
-    async def _flush(self, consumer: AIOKafkaConsumer) -> None:
-        owned = self._owned
-        lags = {where: max(0, (consumer.highwater(where) or 0) - at) for where, at in self._positions.items()}
-        self._lag.set(sum(lags.values()))
-        results = [
-            window for where, lag in lags.items() for window in owned[where].results(caught_up=not lag)
-        ]
-        offsets = {where: owned[where].counter.resume_offset for where in lags}
-        await write_windows(self._sink, results)
-        if owned is self._owned and offsets != self._committed:
-            async with _topics.answering():
-                await consumer.commit(offsets)
-            self._committed = offsets
+
+class _SpanHandler:
+    """A `PartitionHandler`."""
+
+    has_urgent_result = False
+
+    def __init__(self, host: "PartitionHost[_SpanHandler]", number: int, partition: SpanPartition) -> None:
+        self._host = host
+        self._number = number
+        self._partition = partition
+        # Until a message comes these stay at zero, as does `resume_offset`, so nothing is committed.
+        self._next_offset = self._committed = self._lag = 0
+
+    async def take(self, offset: int, data: bytes) -> None:
+        if self._partition.unsent:
+            raise ConnectionError("reading waits until the results are out")
+        self._partition.take(offset, data)
+        self._next_offset = offset + 1
+
+    async def tick(self, end_offset: int, now_ns: int) -> int:
+        self._lag = max(0, end_offset - self._next_offset) if self._next_offset else 0
+        return self._lag
+
+    async def flush(self, *, final: bool = False) -> None:
+        # The next owner counts the open windows again, so there is nothing to hand over.
+        if not final:
+            await self._partition.flush(caught_up=not self._lag)
+            if (offset := self._partition.counter.resume_offset) != self._committed:
+                await self._host.commit(self._number, self, offset)
+                self._committed = offset
+
+    def interrupt(self) -> None:
+        """Do nothing: a gap in the spans raises no alarm."""
+
+
+async def count_spans(brokers: Brokers, sink: SinkOf[ServiceWindow], registry: CollectorRegistry) -> None:
+    """Count this process's share of the spans topic, until cancelled."""
+    outcomes, lag = metrics.PROCESSOR_SPANS.counter(registry), metrics.PROCESSOR_SPAN_LAG.gauge(registry)
+
+    async def open_handler(number: int) -> _SpanHandler:
+        share_ratio = 1 / max(1, len(host.owned))
+        return _SpanHandler(host, number, SpanPartition(str(number), sink, outcomes, share_ratio))
+
+    async with open_consumer(brokers) as reader:
+        group = _AiokafkaGroup(brokers, outcomes.labels)
+        host: PartitionHost[_SpanHandler] = PartitionHost(
+            _topics.SPANS, group, reader, open_handler, FLUSH_S, lag
+        )
+        await host.run()

@@ -11,7 +11,7 @@ from prometheus_client import CollectorRegistry
 
 from rankwatch._metrics import services as metrics
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
-from sinks.services import WindowSink
+from sinks.sink import SinkOf
 from stream_processors.serving.partition import FLUSH_S, SpanPartition
 
 _log = logging.getLogger(__name__)
@@ -26,12 +26,10 @@ _AT_A_TIME = 200
 class LocalSpans:
     """The gateway's store for spans. It keeps no journal: a crash loses what had not been flushed."""
 
-    def __init__(self, sink: WindowSink, registry: CollectorRegistry) -> None:
+    def __init__(self, sink: SinkOf[ServiceWindow], registry: CollectorRegistry) -> None:
         # A new name for each run, since it cannot count again what the last run had counted.
         source = f"up-{secrets.token_hex(4)}"
-        self._partition = SpanPartition(source, metrics.PROCESSOR_SPANS.counter(registry))
-        self._sink = sink
-        self._unsent: list[ServiceWindow] = []
+        self._partition = SpanPartition(source, sink, metrics.PROCESSOR_SPANS.counter(registry))
         self._problem: OSError | None = None
         self._recent: deque[tuple[int, bytes]] = deque()
         self._recent_bytes = 0
@@ -58,23 +56,18 @@ class LocalSpans:
         """Yield the messages that came in that time."""
         yield [data for received_ns, data in self._recent if since_ns <= received_ns <= until_ns]
 
-    async def _flush(self) -> None:
-        self._unsent = self._unsent or self._partition.results(caught_up=True)
-        await self._sink.write(self._unsent)
-        self._unsent = []
-
     async def run(self) -> None:
         """Send results until cancelled, and then what is left."""
         try:
             while True:
                 await asyncio.sleep(FLUSH_S)
                 try:
-                    await self._flush()
+                    await self._partition.flush(caught_up=True)
                     self._problem = None
                 except OSError as error:
-                    _log.warning("%s. Spans are refused until that is mended.", error)
+                    _log.warning("%s. Spans are refused until that is fixed.", error)
                     self._problem = error
         finally:
             self._partition.counter.settle_all()
             with contextlib.suppress(OSError):
-                await self._sink.write(self._unsent + self._partition.results(caught_up=True))
+                await self._partition.flush(caught_up=True)

@@ -7,6 +7,7 @@ from prometheus_client import Counter
 
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import ServiceWindow
+from sinks.sink import SinkOf
 from stream_processors.serving.counting import SpanCounter
 
 _log = logging.getLogger(__name__)
@@ -17,9 +18,13 @@ FLUSH_S = 1.0
 class SpanPartition:
     """One source of windows."""
 
-    def __init__(self, source: str, outcomes: Counter, share_ratio: float = 1.0) -> None:
+    def __init__(
+        self, source: str, sink: SinkOf[ServiceWindow], outcomes: Counter, share_ratio: float = 1.0
+    ) -> None:
         self.counter = SpanCounter(source, share_ratio)
+        self._sink = sink
         self._outcomes = outcomes
+        self.unsent: list[ServiceWindow] = []
         self._clock_set_ns = time.monotonic_ns()
 
     def take(self, offset: int, data: bytes) -> None:
@@ -33,7 +38,15 @@ class SpanPartition:
         if self.counter.clock_ns != clock_ns:
             self._clock_set_ns = time.monotonic_ns()
 
-    def results(self, *, caught_up: bool) -> list[ServiceWindow]:
+    async def flush(self, *, caught_up: bool) -> None:
+        """Send what has changed, after whatever the last flush could not send."""
+        if self.unsent:
+            await self._sink.write(self.unsent)
+        self.unsent = self._results(caught_up=caught_up)
+        await self._sink.write(self.unsent)
+        self.unsent = []
+
+    def _results(self, *, caught_up: bool) -> list[ServiceWindow]:
         """Return what has changed. Silence lets time pass only once there is nothing left to read."""
         if caught_up:
             self.counter.settle_due(self.counter.clock_ns + time.monotonic_ns() - self._clock_set_ns)

@@ -13,7 +13,10 @@ from rankwatch import _topics
 from rankwatch._brokers import Brokers
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import FormatError, NewerFormatError
+from rankwatch.v1.services_pb2 import ServiceWindow
 from sinks.encoding import decode, encode
+from sinks.retrying import FollowerMeters
+from sinks.services_topic import encode_window
 from sinks.topics import RESULT_TOPICS, TopicSink, follow
 from tests.jobs import DEADLINE_S, soon
 from tests.sinks.kafka import kafka_admin
@@ -70,8 +73,9 @@ async def producer(stack):
 
 
 @contextlib.asynccontextmanager
-async def following(stack, sink, group, **options):
-    task = asyncio.create_task(follow(Brokers.parse(stack.kafka), f"test-{group}", sink, **options))
+async def following(stack, sink, group, registry=None, **options):
+    meters = FollowerMeters(registry or CollectorRegistry(), group)
+    task = asyncio.create_task(follow(Brokers.parse(stack.kafka), f"test-{group}", sink, meters, **options))
     try:
         yield
     finally:
@@ -81,13 +85,15 @@ async def following(stack, sink, group, **options):
 
 @pytest.mark.live
 async def test_a_follower_skips_junk_and_commits_only_what_its_sink_has(stack, producer, monkeypatch):
-    monkeypatch.setattr("sinks.topics._LAG_INTERVAL_S", 0.1)
+    monkeypatch.setattr("rankwatch._internal.kafka.consumer._LAG_INTERVAL_S", 0.1)
     results = [anomaly(job_id="followed", state="resolved"), job_summary("ended", job_id="followed")]
     for junk in (b"\xff", b"", b"[1]", b"7", b"{}", b'{"format_version": 99}'):
         for topic in RESULT_TOPICS:
             await producer.send_and_wait(topic, junk, b"job/followed")
     oversize = Counter("oversize", "", registry=CollectorRegistry())
-    await TopicSink(producer, oversize).write([anomaly(job_id="followed", summary="x" * 2_000_000), *results])
+    await TopicSink(producer, encode, oversize).write(
+        [anomaly(job_id="followed", summary="x" * 2_000_000), *results]
+    )
     assert oversize._value.get() == 1
     sink, registry = ListSink(), CollectorRegistry()
 
@@ -131,3 +137,10 @@ async def test_a_follower_that_begins_at_the_end_misses_nothing_later_and_counts
             lambda: registry.get_sample_value("rankwatch_follower_dropped_total", labels) == 2, "the count"
         )
     assert [result.job.job.id for result in sink.results] == ["kept"]
+
+
+@pytest.mark.live
+async def test_a_window_that_is_too_large_is_counted(producer):
+    oversize = Counter("oversize", "", registry=CollectorRegistry())
+    await TopicSink(producer, encode_window, oversize).write([ServiceWindow(service="x", source="x" * 10**6)])
+    assert oversize._value.get() == 1

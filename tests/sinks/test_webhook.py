@@ -12,7 +12,7 @@ from rankwatch._security.secrets import Secret
 from rankwatch.anomalies import Severity, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
-from sinks.retrying import write_patiently
+from sinks.retrying import write_with_retry
 from sinks.webhook import WebhookSink, webhook_sink
 from sinks.webhook_news import open_news
 from sinks.webhook_slack import slack_message
@@ -117,7 +117,7 @@ async def test_a_silence_holds_back_all_but_that_end(sink, receiver):
 async def test_an_outage_is_ridden_out_in_order_and_as_slowly_as_asked(sink, receiver, registry):
     receiver.answers = [(200, {}), (429, {"Retry-After": "1"}), (503, {"Retry-After": "soon"})]
     started = time.monotonic()
-    await write_patiently(sink, [revision(number, "state") for number in (1, 2, 3)])
+    await write_with_retry(sink, [revision(number, "state") for number in (1, 2, 3)])
     assert time.monotonic() - started >= 1
     assert revisions(receiver) == [1, 2, 3]
     assert registry.get_sample_value("rankwatch_webhook_retries_total") == 2

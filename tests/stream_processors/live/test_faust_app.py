@@ -1,72 +1,64 @@
-"""A processor on a real Kafka. Faust is replaced by one that fails as it is known to: without a word."""
+"""The adapter and its start-up check, with the real Faust and aiokafka on a real Kafka."""
 
 import asyncio
+import secrets
 from unittest import mock
 
 import pytest
 from aiokafka import TopicPartition
 from aiokafka.admin import NewTopic
-from aiokafka.errors import CommitFailedError
-from prometheus_client import CollectorRegistry
+from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
 from rankwatch import _topics
-from rankwatch._batches import encode_envelopes
 from rankwatch._brokers import Brokers
-from rankwatch._thresholds import Policy
-from stream_processors.live import faust_app
-from stream_processors.live.kafka_log import new_reader
+from rankwatch._internal.kafka.consumer import open_consumer
+from rankwatch._internal.kafka.private_api import producer_check
+from rankwatch.errors import RankwatchError
+from stream_processors.live.faust_app import faust_group
 from tests.jobs import soon
-from tests.sinks.kafka import kafka_admin, messages_of
-from tests.stream_processors.engine.feeding import utc_ns
-from tests.stream_processors.live.events import halves
+from tests.sinks.kafka import kafka_admin
 
 pytestmark = pytest.mark.live
 
 
-async def test_it_reads_past_a_silent_faust_publishes_only_as_the_owner_and_reports_a_stall(
-    stack, monkeypatch
-):
-    names = ("EVENTS", "CHECKPOINTS", "ANOMALIES", "SUMMARIES")
-    for name in names:
-        monkeypatch.setattr(_topics, name, f"test.silent.{name.lower()}")
-    async with kafka_admin(stack) as admin:
-        await admin.create_topics([NewTopic(getattr(_topics, name), 1, 1) for name in names])
-    monkeypatch.setattr(faust_app, "_OVERDUE_NS", 0)
-    monkeypatch.setattr(faust_app, "TICK_S", 0.05)
-    app = mock.Mock(
-        crashed=False, rebalancing_count=1, rebalancing=False, start=mock.AsyncMock(), stop=mock.AsyncMock()
-    )
-    app.consumer._thread._ensure_consumer()._coordinator.generation = 1
-    commit = app.consumer._thread.call_thread = mock.AsyncMock(side_effect=CommitFailedError)
-    brokers, registry = Brokers.parse(stack.kafka), CollectorRegistry()
-
-    async def published():
-        return await asyncio.to_thread(messages_of, stack, _topics.ANOMALIES)
-
+async def test_it_joins_delivers_and_commits(stack):
+    brokers, name = Brokers.parse(stack.kafka), f"test.faust.{secrets.token_hex(4)}"
+    host = mock.Mock(deliver=mock.AsyncMock(), revoke=mock.AsyncMock())
     async with (
+        kafka_admin(stack) as admin,
         _topics.connected(_topics.new_producer(brokers)) as producer,
-        _topics.connected(new_reader(brokers)) as reader,
+        open_consumer(brokers) as reader,
+        faust_group(brokers, name, name, reader) as group,
     ):
-        for name in names[1:]:
-            await producer.partitions_for(getattr(_topics, name))
-        for batch in halves("silent")[0]:
-            await producer.send(_topics.EVENTS, next(encode_envelopes([batch], utc_ns(batch))))
-        await producer.flush()
-        processor = faust_app.KafkaProcessor(app, reader, producer, Policy(), registry)
-        await processor._on_assigned(app, {TopicPartition(_topics.EVENTS, 0)})
-        running = asyncio.create_task(processor.run())
+        await admin.create_topics([NewTopic(name, 1, 1)])
+        await producer.send_and_wait(name, b"hello")
+        assert group.is_rebalancing()
+        running = asyncio.create_task(group.run(host))
         try:
-            await soon(lambda: "gone to another" in (processor.unready() or ""), "the group's refusal")
-            assert await published() == []
-            commit.side_effect = None
-            await soon(lambda: not processor.unready(), "readiness")
-            assert await published()
-            assert b"rankwatch_anomaly_open" in processor.exposition()
-            await soon(lambda: registry.get_sample_value("rankwatch_processor_lag_messages") == 0, "no lag")
-            assert processor.stalled() is None
-            monkeypatch.setattr(faust_app, "_STALL_S", 0.2)
-            async with processor._turn:
-                assert "no message was processed" in await soon(processor.stalled, "the stall")
+            await soon(lambda: host.deliver.called and not group.is_rebalancing(), "the message")
+            host.assign.assert_called_with([0], 1)
+            [message] = host.deliver.call_args.args[0]
+            assert (message.partition, message.offset, message.value) == (0, 0, b"hello")
+            await group.commit({TopicPartition(name, 0): 1})
+            assert [each.offset for each in (await admin.list_consumer_group_offsets(name)).values()] == [1]
         finally:
             running.cancel()
-            await asyncio.wait([running])
+
+
+@pytest.mark.parametrize("name", ["_ensure_consumer", "_prefetch_backoff"])
+async def test_it_does_not_start_without_a_private_attribute(stack, monkeypatch, name):
+    brokers = Brokers.parse(stack.kafka)
+    async with open_consumer(brokers) as reader:
+        monkeypatch.delattr(
+            AIOKafkaConsumerThread if name == "_ensure_consumer" else reader.client._fetcher, name
+        )
+        with pytest.raises(RankwatchError, match=f"{name}, which the installed aiokafka or Faust lacks"):
+            async with faust_group(brokers, "test-unfit", _topics.EVENTS, reader):
+                pass
+
+
+async def test_a_producer_that_has_stopped_fails_its_check(stack):
+    async with _topics.connected(_topics.new_producer(Brokers.parse(stack.kafka))) as producer:
+        check = producer_check(producer)
+        assert check() is None
+    assert check() == "the Kafka producer has failed"

@@ -7,9 +7,10 @@ from prometheus_client import CollectorRegistry, Counter
 
 from rankwatch import _topics
 from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch.errors import NewerFormatError
 from stream_processors.live.checkpoint import Checkpoint
-from stream_processors.live.kafka_log import KafkaLog, new_reader
+from stream_processors.live.kafka_log import KafkaLog
 from tests.sinks.kafka import kafka_admin
 
 pytestmark = pytest.mark.live
@@ -38,7 +39,7 @@ async def take_over(stack, producer):
         data = await log.load_checkpoint()
         return log, data and Checkpoint.decode(data)
 
-    async with _topics.connected(new_reader(Brokers.parse(stack.kafka))) as reader:
+    async with open_consumer(Brokers.parse(stack.kafka)) as reader:
         yield take_over
 
 
@@ -49,11 +50,11 @@ def checkpoint(number, size=100):
 def before_the_manifest(patch, producer, action):
     send = producer.send
 
-    async def interrupted(topic, value, key, **keywords):
+    async def interrupted(topic, value, key, partition):
         if key.startswith(b"manifest"):
             patch.setattr(producer, "send", send)
             await action()
-        return await send(topic, value, key, **keywords)
+        return await send(topic, value, key, partition)
 
     patch.setattr(producer, "send", interrupted)
 

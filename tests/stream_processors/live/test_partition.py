@@ -91,9 +91,9 @@ async def test_only_an_unsent_anomaly_is_news():
     partition = await restored(ListLog(), sink)
     for offset, envelope in enumerate(ENVELOPES):
         await partition.take(offset, envelope)
-        had_news, before = partition.has_news, len(records(sink.results))
+        had_news, before = partition.has_urgent_result, len(records(sink.results))
         await partition.flush()
-        assert (had_news, partition.has_news) == (len(records(sink.results)) > before, False)
+        assert (had_news, partition.has_urgent_result) == (len(records(sink.results)) > before, False)
     assert records(sink.results)
 
 

@@ -12,14 +12,16 @@ from prometheus_client import CollectorRegistry
 from ingest_gateway.otlp import KafkaSpanStore
 from rankwatch import _topics
 from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka.partition_host import PartitionHost
 from rankwatch._metrics import services as metrics
 from rankwatch._serving.messages import decode_group
 from sinks.influx import influx_sink
 from sinks.influx_server import InfluxServer
 from sinks.services import open_services
-from sinks.services_topic import WindowTopic, follow_windows, received_spans
+from sinks.services_topic import encode_window, follow_windows, received_spans
+from sinks.topics import TopicSink
 from stream_processors.serving import counting
-from stream_processors.serving.kafka import KafkaSpans
+from stream_processors.serving.kafka import count_spans
 from tests.jobs import DEADLINE_S, wait_until
 from tests.servers import Running, influx_rows, prometheus_series
 from tests.spans import S, served
@@ -39,6 +41,9 @@ async def test_a_rebalance_and_a_restart_count_nothing_twice(stack, tmp_path, mo
     brokers, name, began_ns = Brokers.parse(stack.kafka), f"api-{secrets.token_hex(4)}", time.time_ns()
     await _topics.create_topics(brokers)
     drops, tasks = metrics.SERVICE_DROPS.counter(CollectorRegistry()), []
+
+    hosts, run = [], PartitionHost.run
+    monkeypatch.setattr(PartitionHost, "run", lambda host: hosts.append(host) or run(host))
 
     def start(work):
         tasks.append(asyncio.create_task(work))
@@ -64,13 +69,13 @@ async def test_a_rebalance_and_a_restart_count_nothing_twice(stack, tmp_path, mo
         influx = await parts.enter_async_context(influx_sink(InfluxServer(stack.influx), drops.labels("x")))
         store = parts.enter_context(open_services(tmp_path, drops))
         parts.push_async_callback(lambda: stop(*tasks))
-        start(follow_windows(brokers, f"rankwatch-services-{store.id}", store, pytest.fail))
+        start(follow_windows(brokers, store))
         start(feed_influx(store, influx.write_lines))
-        first, second = (KafkaSpans(brokers, WindowTopic(producer), CollectorRegistry()) for _ in range(2))
-        leaving = start(first.run())
+        windows = TopicSink(producer, encode_window, drops.labels("oversize"))
+        leaving = start(count_spans(brokers, windows, CollectorRegistry()))
         await serve(60)
-        start(second.run())
-        await until(lambda: first._owned and second._owned)
+        start(count_spans(brokers, windows, CollectorRegistry()))
+        await until(lambda: len(hosts) == 2 and all(host.owned for host in hosts))
         await serve(120)
         await stop(leaving)
         await serve(180)
@@ -82,6 +87,7 @@ async def test_a_rebalance_and_a_restart_count_nothing_twice(stack, tmp_path, mo
             for data in piece
         ]
         assert sum(group.origins[0].service == name for group in read) == 210
+        assert drops.labels("unreadable")._value.get() == 0
 
 
 @pytest.mark.long

@@ -1,0 +1,1 @@
+"""Reading from Kafka, and sharing the partitions of a topic among processes."""

@@ -1,0 +1,121 @@
+"""The processor with Kafka: a `Partition` for each of this process's partitions of the events topic."""
+
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple
+
+from aiokafka import AIOKafkaProducer
+
+from rankwatch import _topics
+from rankwatch._internal.kafka.consumer import Consumer
+from rankwatch._internal.kafka.partition_host import Group, PartitionHost
+from rankwatch._thresholds import Policy
+from rankwatch.anomalies import Anomaly
+from rankwatch.errors import NewerFormatError
+from sinks.encoding import encode
+from sinks.prometheus import exposition
+from sinks.sink import Result, Sink
+from sinks.topics import TopicSink
+from stream_processors.live.kafka_log import KafkaLog
+from stream_processors.live.meters import Meters
+from stream_processors.live.partition import TICK_S, Partition
+
+GROUP = "rankwatch-processor"
+# Faust can stall with no error. Waiting messages and no progress for this long fail the liveness check.
+_STALL_S = 120.0
+# Faust skips messages around a rebalance. Those that it has not delivered by then are fetched directly.
+_OVERDUE_NS = 5 * 10**9
+_MAX_OVERDUE_MESSAGES = 1000
+
+
+class _End(NamedTuple):
+    """Where a partition ended at some time, and how far it has been read since when."""
+
+    offset: int
+    utc_ns: int
+    next_offset: int
+    moved_ns: int
+
+
+class _FencedSink:
+    """Asks the group before it publishes an anomaly.
+
+    A processor that was frozen or cut off does not know that its partitions have moved on, and would reopen
+    on the topic what their new owner has resolved.
+    """
+
+    def __init__(self, sink: Sink, confirm: Callable[[], Awaitable[None]]) -> None:
+        self._sink = sink
+        self._confirm = confirm
+
+    async def write(self, results: Sequence[Result]) -> None:
+        if any(isinstance(result, Anomaly) for result in results):
+            await self._confirm()
+        await self._sink.write(results)
+
+
+class _KafkaPartition(Partition):
+    """A `PartitionHandler`, whose time passes only as far as its messages have been read."""
+
+    _end: _End | None = None
+    lag_ns = 0
+
+    async def tick(self, end_offset: int, now_ns: int) -> int:
+        # A busy partition is never at its end, but it soon passes where the end was.
+        end = self._end = self._end or _End(end_offset, now_ns, self.next_offset, now_ns)
+        if self.next_offset != end.next_offset:
+            self._end = end._replace(next_offset=self.next_offset, moved_ns=now_ns)
+        elif now_ns - end.moved_ns > _OVERDUE_NS:
+            await self.catch_up(min(end_offset, end.next_offset + _MAX_OVERDUE_MESSAGES))
+            self._end = None
+        if self.next_offset >= end.offset:
+            self.advance(end.utc_ns)
+            self._end = None
+        lag = max(0, end_offset - self.next_offset)
+        self.lag_ns = now_ns - (self.reached_ns or now_ns) if lag else 0
+        return lag
+
+
+class KafkaProcessor:
+    """Restores each partition that the group assigns, and reports the health of them all."""
+
+    def __init__(
+        self, group: Group, reader: Consumer, producer: AIOKafkaProducer, policy: Policy, meters: Meters
+    ) -> None:
+        self._reader = reader
+        self._producer = producer
+        self._policy = policy
+        self._meters = meters
+        self.host = PartitionHost(_topics.EVENTS, group, reader, self._restore, TICK_S, meters.lag_messages)
+        meters.partitions.set_function(lambda: len(self.host.handlers()))
+        meters.lag_s.set_function(lambda: max([0, *(each.lag_ns for each in self.host.handlers())]) / 1e9)
+
+    def exposition(self) -> bytes:
+        """Return the results of its partitions as Prometheus series."""
+        # Series that vanished for the seconds of a rebalance would end their alerts.
+        partitions = self.host.handlers() or filter(None, self.host.former.values())
+        return exposition(partition.metrics for partition in partitions)
+
+    def stalled(self) -> str | None:
+        """Say why the process should be restarted, if it should."""
+        stalled_s = time.monotonic() - max(self._meters.progress_s, self.host.idle_s)
+        return f"no message was processed for {stalled_s:.0f} s" if stalled_s > _STALL_S else None
+
+    def unready(self) -> str | None:
+        """Say why it is not processing, if it is not."""
+        return self.host.outage or (None if self.host.joined else "joining the consumer group")
+
+    async def _restore(self, number: int) -> _KafkaPartition:
+        async def commit(offset: int) -> None:
+            await self.host.commit(number, partition, offset)
+
+        log = KafkaLog(number, self._reader, self._producer, commit, self._meters.uncopied)
+        topics = TopicSink(self._producer, encode, self._meters.oversize)
+        sink = _FencedSink(topics, lambda: commit(partition.next_offset))
+        partition: _KafkaPartition = _KafkaPartition(log, sink, self._policy, self._meters)
+        try:
+            await partition.restore()
+        except NewerFormatError as error:
+            raise NewerFormatError(f"Cannot take over {_topics.EVENTS}-{number}: {error}") from error
+        self._meters.progress_s = time.monotonic()
+        return partition
