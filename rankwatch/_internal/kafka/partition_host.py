@@ -188,5 +188,5 @@ class PartitionHost(Generic[H]):
     async def _flush(self, *, final: bool) -> None:
         flushes = [handler.flush(final=final) for handler in self.handlers()]
         for outcome in await asyncio.gather(*flushes, return_exceptions=True):
-            if outcome:
+            if isinstance(outcome, BaseException):
                 raise outcome
