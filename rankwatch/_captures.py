@@ -41,11 +41,20 @@ _RESERVE_BYTES = 256 << 20
 class CaptureType(StrEnum):
     """What to record."""
 
-    CPU = "cpu"
-    GPU = "gpu"
-    GPU_KERNEL = "gpu_kernel"
-    MEMORY = "memory"
-    NETWORK = "network"
+    # Its name, then its label and its hint in the pages. `edge_agent/recording/types/` has a file for each.
+    CPU = "cpu", "CPU", "Python stacks and the GIL"
+    GPU = "gpu", "GPU", "Utilisation, clocks and power"
+    GPU_KERNEL = "gpu_kernel", "GPU kernels", "Kernels, operators and idle gaps"
+    MEMORY = "memory", "Memory", "Allocations, by line"
+    NETWORK = "network", "Network", "Collectives and counters"
+
+    label: str
+    hint: str
+
+    def __new__(cls, name: str, label: str = "", hint: str = "") -> "CaptureType":
+        member = str.__new__(cls, name)
+        member._value_, member.label, member.hint = name, label, hint
+        return member
 
 
 DEFAULT_TYPES = (CaptureType.CPU, CaptureType.GPU_KERNEL)

@@ -12,7 +12,7 @@ import time
 from collections.abc import Collection, Iterable, Iterator
 
 from edge_agent.collector import Rank, Tick
-from rankwatch._captures import CaptureType
+from edge_agent.recording.types import RECORDERS
 
 # Steps that were under way when the capture ended are slow too.
 _AFTERMATH_NS = 2_000_000_000
@@ -22,8 +22,8 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def disturbs(types: Collection[str], *, native: bool) -> bool:
-    """Samples of stacks and devices are taken from outside. Detectors stay on, as an incident may be open."""
-    return native or not set(types) <= {CaptureType.CPU, CaptureType.GPU}
+    """For types that only sample from outside, detectors stay on, as an incident may be open."""
+    return native or any(name not in RECORDERS or RECORDERS[name].disturbs for name in types)
 
 
 def _address(pid: int) -> str:

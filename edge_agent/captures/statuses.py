@@ -7,7 +7,8 @@ from pathlib import Path
 
 from edge_agent.recording import Outcome, Progress, Start, Subject, dump_stacks
 from edge_agent.recording.subjects import Examined
-from rankwatch._captures import CaptureType, RankState
+from edge_agent.recording.types import WITHOUT_PYTHON
+from rankwatch._captures import RankState
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status
@@ -17,7 +18,6 @@ _PHASES = {
     "waiting": (RankState.WAITING, "Waiting for the first step."),
     "recording": (RankState.RECORDING, ""),
 }
-_WITHOUT_PYTHON = (CaptureType.GPU, CaptureType.NETWORK)
 _STATES = {"ok": RankState.DONE, "partial": RankState.PARTIAL, "failed": RankState.FAILED}
 
 
@@ -28,8 +28,8 @@ def failure(label: str, message: str) -> Status:
 def fitting_types(types: Sequence[str], subjects: Sequence[Subject]) -> list[str]:
     """Processes that are not Python get the types that need none, rather than nothing."""
     with contextlib.suppress(RankwatchError):
-        if not (set(types) & set(_WITHOUT_PYTHON) or any(Examined(each).is_python for each in subjects)):
-            return [*types, *_WITHOUT_PYTHON]
+        if not (set(types) & set(WITHOUT_PYTHON) or any(Examined(each).is_python for each in subjects)):
+            return [*types, *WITHOUT_PYTHON]
     return list(types)
 
 

@@ -10,7 +10,8 @@ from __future__ import annotations
 
 from typing import TypedDict
 
-CPU, GPU, GPU_KERNEL, MEMORY, NETWORK = TYPES = ("cpu", "gpu", "gpu_kernel", "memory", "network")
+# The types that the probe does something for. For any other, it only marks the window.
+GPU_KERNEL, MEMORY, NETWORK = "gpu_kernel", "memory", "network"
 OK, PARTIAL, SKIPPED, FAILED = "ok", "partial", "skipped", "failed"
 PREPARING, WAITING, RECORDING, SAVING, DONE = PHASES = ("preparing", "waiting", "recording", "saving", "done")
 

@@ -39,7 +39,7 @@ _MAX_REPORTS = 64
 def is_record(body: Any) -> bool:
     """Tell whether it is a well-formed order to record."""
     types = body.get("types") if isinstance(body, dict) else None
-    is_listed = isinstance(types, list) and all(each in capture_wire.TYPES for each in types)
+    is_listed = isinstance(types, list) and all(type(each) is str for each in types)
     return is_listed and type(body.get("limit_ns")) is type(body.get("max_events", 0)) is int
 
 

@@ -32,10 +32,16 @@ File = tuple[str, Iterable[bytes]]
 class Stage:
     """A window in which nothing is done here, for the types that are recorded from outside.
 
-    With steps, `begin`, `between` and `end` run on the training thread. All else runs on the capture's own.
+    A subclass records the type of its `name` inside the job, and `stages_for` finds it by that name.
+    `Schedule` calls `arm`, `begin`, `between` and `end`. `Session` takes `parts`, and always calls `close`.
+    With steps, `begin`, `on_loss`, `between` and `end` run on the training thread. All else runs on the
+    capture's own, except `wait` at exit and `after_fork`. No method may raise: use `failing_alone`. Each
+    holds the GIL, so it must be short, or else report the pause with `_pauses.during`.
     """
 
-    _type = ""
+    name = ""
+    # Only the profiler shares the first window with the types from outside.
+    has_own_window = True
 
     def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:
         self.window = Window(types=types, start_ns=0, end_ns=0, steps=0, number=-1)
@@ -58,7 +64,7 @@ class Stage:
         self.window["start_ns"] = time.time_ns()
 
     def on_loss(self, loss: Any) -> None:
-        """Take the scalar from which a backward pass begins."""
+        """Take the scalar from which a backward pass begins. Only the first stage is given it."""
 
     def between(self, done: int, total: int, optimizer: Any) -> None:
         """Mark the end of a step, or of a slice of time."""
@@ -94,10 +100,10 @@ class Stage:
         try:
             yield
         except UnavailableError as error:
-            self._remarks[self._type] = FAILED, str(error)
+            self._remarks[self.name] = FAILED, str(error)
         except Exception as error:
             raise_if_the_jobs(error)
-            self._remarks[self._type] = FAILED, f"Recording it failed inside the job: {error!r}"
+            self._remarks[self.name] = FAILED, f"Recording it failed inside the job: {error!r}"
 
     def _files(self) -> Iterator[File]:
         return iter(())
@@ -106,7 +112,8 @@ class Stage:
 class ProfilerStage(Stage):
     """The type `gpu_kernel`, in the same window as the types from outside."""
 
-    _type = GPU_KERNEL
+    name = GPU_KERNEL
+    has_own_window = False
 
     def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses, torch: Any, order: Record) -> None:
         super().__init__(types, remarks, pauses)
@@ -213,10 +220,10 @@ class ProfilerStage(Stage):
 class MemoryStage(Stage):
     """The type `memory`."""
 
-    _type = MEMORY
+    name = MEMORY
 
-    def __init__(self, remarks: Remarks, pauses: Pauses) -> None:
-        super().__init__([MEMORY], remarks, pauses)
+    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:
+        super().__init__(types, remarks, pauses)
         self._pools: list[HostMemory | GpuMemory] = []
         self._by_steps = False
 
@@ -265,7 +272,8 @@ class MemoryStage(Stage):
 def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[Stage]:
     """Return the stages that record these types, in order."""
     types = order["types"]
-    timed = [each for each in types if each != MEMORY]
+    alone = {each.name: each for each in Stage.__subclasses__() if each.has_own_window and each.name in types}
+    timed = [each for each in types if each not in alone]
     stages: list[Stage] = []
     if GPU_KERNEL in timed and torch is None:
         remarks[GPU_KERNEL] = SKIPPED, "The process has not imported torch."
@@ -276,4 +284,4 @@ def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> l
         stages.append(Stage(timed, remarks, pauses))
     if GPU_KERNEL in timed and not torch.cuda.is_initialized():
         remarks[GPU_KERNEL] = OK, "The process uses no GPU, so the trace has its operators alone."
-    return stages + [MemoryStage(remarks, pauses)] * (MEMORY in types)
+    return stages + [build([name], remarks, pauses) for name, build in alone.items()]

@@ -1,10 +1,9 @@
 """Recording deep profiles of this node's processes. It needs no agent and no server."""
 
-from edge_agent.probe.capture_wire import TYPES
 from edge_agent.recording.collapsed import Frame, write_stacks
 from edge_agent.recording.dumps import Dump, Thread, dump_stacks
 from edge_agent.recording.outcomes import Outcome, Progress, TypeOutcome
-from edge_agent.recording.plan import Plan
+from edge_agent.recording.plan import TYPES, Plan
 from edge_agent.recording.recorder import record
 from edge_agent.recording.sampling import StackSampler
 from edge_agent.recording.starts import Start, latest

@@ -1,4 +1,4 @@
-"""Fast samples of GPUs, RDMA ports and TCP, by the agent's own collectors. One thread serves all subjects."""
+"""Fast samples of devices, by the agent's own collectors. One thread serves all subjects."""
 
 import json
 import threading
@@ -6,19 +6,18 @@ import time
 from array import array
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import ClassVar
 
 from edge_agent.collector import Collector, Health, JobIdentity, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.infiniband import InfinibandCollector
-from edge_agent.collectors.nvml import NvmlCollector
 from edge_agent.collectors.sampling import Pace, Rates
-from edge_agent.collectors.tcp import TcpCollector
-from edge_agent.discovery import procfs
-from edge_agent.probe.capture_wire import GPU, NETWORK
+from edge_agent.recording.course import Course
 from edge_agent.recording.subjects import Subject
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
+
+TROUBLED = COLLECTOR_STATE_FAILED, COLLECTOR_STATE_DEGRADED
 
 # NVML renews most figures 6 to 50 times a second.
 _PERIOD_S = 0.05
@@ -30,7 +29,6 @@ _CPU_RATIO = 0.05
 _MARGIN_NS = 250_000_000
 # Without persistence mode, starting NVML takes a second or two for each GPU.
 _FIRST_ROUND_S = 15.0
-_MAX_INTERFACES = 16
 # Series are named by their unit, as `rankwatch analyze` spells it.
 _NAMES = {
     number: name.removeprefix("MEASURE_").lower().replace("_watts", "_w").replace("_celsius", "_c")
@@ -40,24 +38,22 @@ _NAMES = {
 _LEFT_OUT = ("gpu_memory_available_bytes", "gpu_max_sm_clock_hz", "gpu_power_limit_w", "nic_link_bytes_per_s")
 
 # Whose it is (a device's id or a PID), the series' name, and its label.
-_Key = tuple[str | int, str, str]
+Key = tuple[str | int, str, str]
 
 
 class Counters:
-    """Samples from when it is built until `close`."""
+    """Samples from when it is built until `close`. A capture type that has counters makes a subclass."""
 
-    def __init__(self, subjects: Sequence[Subject], types: Sequence[str], roots: Roots) -> None:
-        self._proc = roots.proc
-        self._wants_network = NETWORK in types
-        self._collectors: list[Collector] = []
-        if GPU in types:
-            self._collectors.append(NvmlCollector(roots, Pace(_PERIOD_S, _CPU_RATIO)))
-        if self._wants_network:
-            self._collectors.append(InfinibandCollector(roots, Pace(_PERIOD_S, _CPU_RATIO)))
-            self._collectors.append(TcpCollector(roots, Pace(_PERIOD_S, _CPU_RATIO)))
+    collectors: ClassVar[tuple[Callable[[Roots, Pace], Collector], ...]] = ()
+    # Of what those say about a process, the series whose names begin so are kept. Those of devices all are.
+    own_series: ClassVar[tuple[str, ...]] = ()
+
+    def __init__(self, subjects: Sequence[Subject], roots: Roots) -> None:
+        self.proc = roots.proc
+        self._collectors = [build(roots, Pace(_PERIOD_S, _CPU_RATIO)) for build in self.collectors]
         self._ranks = [Rank(each.pid, 0, each.rank or 0, JobIdentity("", "", 0)) for each in subjects]
-        self._rates = Rates()
-        self._points: defaultdict[_Key, tuple[array[int], array[float]]] = defaultdict(
+        self.rates = Rates()
+        self._points: defaultdict[Key, tuple[array[int], array[float]]] = defaultdict(
             lambda: (array("q"), array("d"))
         )
         self._devices: defaultdict[int, set[str]] = defaultdict(set)
@@ -79,14 +75,21 @@ class Counters:
         """Return what a collector last said of itself."""
         return self._health.get(collector, Health(COLLECTOR_STATE_FAILED, "the driver did not answer"))
 
-    def uses_gpu(self, subject: Subject) -> bool:
-        """Tell whether the driver has named the process as holding memory."""
-        return any(device.startswith(("GPU", "MIG")) for device in self._devices[subject.pid].copy())
+    def has_answered(self) -> bool:
+        """Tell whether the readings have begun. The sampling thread asks after each round."""
+        return True
 
-    def contents(self, subject: Subject, kind: str, start_ns: int, end_ns: int) -> bytes:
-        """Return the series file of `gpu` or `network`, or nothing if there is no reading."""
-        # NVML's PIDs mean nothing inside some containers.
-        takes_all = kind == GPU and not self.uses_gpu(subject)
+    def read_process(self, pid: int) -> dict[Key, float]:
+        """Return readings that no collector makes. The sampling thread asks in each round."""
+        return {}
+
+    def devices_of(self, subject: Subject) -> set[str]:
+        """Return the ids of the devices that the process has been seen to use."""
+        return self._devices[subject.pid].copy()
+
+    def contents(self, course: Course, *, all_devices: bool = False) -> bytes:
+        """Return the series file of the process and its devices, or nothing if there is no reading."""
+        subject, start_ns, end_ns = course.subject, course.start_ns, course.end_ns
         series = []
         with self._lock:
             for (owner, name, label), (times, values) in self._points.items():
@@ -94,8 +97,7 @@ class Counters:
                     bisect_left(times, start_ns - _MARGIN_NS), bisect_right(times, end_ns + _MARGIN_NS)
                 )
                 is_own = owner == subject.pid or owner in self._devices[subject.pid]
-                is_wanted = is_own or (takes_all and isinstance(owner, str))
-                if is_wanted and name.startswith("gpu_") == (kind == GPU) and times[rows]:
+                if (is_own or (all_devices and isinstance(owner, str))) and times[rows]:
                     points = {"time_ns": times[rows].tolist(), "values": values[rows].tolist()}
                     series.append({"name": name, "label": label, **points})
         document = {"format": "rankwatch.series", "version": 1, "rank": subject.rank, "series": series}
@@ -106,7 +108,7 @@ class Counters:
         try:
             while self._collectors and not self._closing.is_set():
                 self._read()
-                if "not answered yet" not in self.health("nvml").detail:
+                if self.has_answered():
                     self._has_read.set()
                 self._closing.wait(max(_PERIOD_S, (time.monotonic() - born) * _AGE_RATIO))
         finally:
@@ -123,17 +125,16 @@ class Counters:
                 self._health[collector.name] = collector.collect(tick)
             except Exception as error:
                 self._health[collector.name] = Health(COLLECTOR_STATE_FAILED, repr(error))
-        found: dict[_Key, float] = {}
+        found: dict[Key, float] = {}
         for device_id, reading in tick.devices.items():
             label = f"GPU {reading.device.index}" if reading.device.kind == "gpu" else device_id
             found |= {(device_id, _NAMES[each], label): value for each, value in reading.samples.items()}
-        self._rates.begin(now_ns)
+        self.rates.begin(now_ns)
         for rank, own in tick.ranks.items():
             for measure, value in own.samples.items():
-                if _NAMES[measure].startswith("tcp_") or measure == m.MEASURE_GPU_MEMORY_BYTES:
+                if _NAMES[measure].startswith(self.own_series):
                     found[rank.pid, _NAMES[measure], "this process"] = value
-            if self._wants_network:
-                found |= self._interfaces(rank.pid)
+            found |= self.read_process(rank.pid)
         with self._lock:
             for rank, own in tick.ranks.items():
                 self._devices[rank.pid] |= own.device_ids
@@ -141,18 +142,3 @@ class Counters:
                 if key[1] not in _LEFT_OUT:
                     self._points[key][0].append(utc_ns)
                     self._points[key][1].append(value)
-
-    def _interfaces(self, pid: int) -> dict[_Key, float]:
-        """Return the traffic of the process's network namespace, which RDMA bypasses."""
-        counts = {}
-        for line in procfs.read_text(f"{self._proc}/{pid}/net/dev").splitlines()[2:]:
-            name, _, numbers = line.rpartition(":")
-            if len(fields := numbers.split()) > 8:
-                counts[name.strip()] = int(fields[0]), int(fields[8])
-        found: dict[_Key, float] = {}
-        for name in sorted(counts, key=lambda name: -sum(counts[name]))[:_MAX_INTERFACES]:
-            for series, count in zip(("network_received", "network_sent"), counts[name], strict=True):
-                key = pid, f"{series}_bytes_per_s", name
-                if count and (rate := self._rates.per_s(key, count)) is not None:
-                    found[key] = rate
-        return found

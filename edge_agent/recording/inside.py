@@ -2,6 +2,7 @@
 
 import json
 import time
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 
 from edge_agent.clock import NS_PER_S
@@ -16,35 +17,36 @@ from edge_agent.recording.subjects import Subject
 from rankwatch._batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
 from rankwatch.errors import RankwatchError
 
-FILES = {
-    names.GPU_KERNEL: (names.TRACE_FILE, names.STEPS_FILE, names.CALLS_FILE),
-    names.MEMORY: (names.HOST_MEMORY_FILE, names.GPU_MEMORY_FILE),
-}
-
 PAUSES_FILE = "pauses.json"
 
 _STATES = names.OK, names.PARTIAL, names.SKIPPED, names.FAILED
 # A flood of messages must not keep the caller from its deadlines.
 _MAX_MESSAGES_AT_ONCE = 64
-_OPERATOR = b'"cpu_op"'
+
+# Is given a file's name, some of its bytes, and whether those are the last.
+TakePart = Callable[[str, bytes, bool], None]
 
 
 class Inside:
     """Owns the line. Its methods raise `RankwatchError` once the probe cannot be heard."""
 
-    def __init__(self, line: Line, subject: Subject, plan: Plan, files: Files) -> None:
+    def __init__(
+        self,
+        line: Line,
+        subject: Subject,
+        plan: Plan,
+        windows: int,
+        files: Files,
+        takers: Mapping[str, TakePart],
+    ) -> None:
         self.collectives = Collectives(subject)
-        # Why a type's file was not kept.
-        self.refusals: dict[str, str] = {}
-        self.saw_operators = False
         self._line = line
         self._files = files
         self._pid = subject.pid
-        self._type_of = {name: each for each in plan.types for name in FILES.get(each, ())}
-        self._tail = b""
+        self._takers = takers
         order = Record(
             types=list(plan.types),
-            limit_ns=round(plan.limit_s * NS_PER_S),
+            limit_ns=round(plan.limit_s(windows) * NS_PER_S),
             max_events=plan.max_events,
             python_calls=plan.python_calls,
         )
@@ -57,7 +59,7 @@ class Inside:
         if first.kind == wire.Kind.BUSY:
             raise RankwatchError(f"Another capture of PID {subject.pid} is under way: wait for it to end.")
         self.status = _checked(first)
-        if "pauses" not in self.status and self._type_of:
+        if "pauses" not in self.status and takers:
             raise RankwatchError(
                 f"PID {subject.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
                 f"job. Take it out with `rankwatch probe remove {subject.pid}`, or restart the job."
@@ -120,19 +122,9 @@ class Inside:
 
     def _store(self, part: Data, data: bytes) -> None:
         name = part["file"]
-        if (kind := self._type_of.get(name)) is None or name in self._files.names:
+        if name not in self._takers or name in self._files.names:
             raise LineError(f"The probe in PID {self._pid} sent a file that was not asked for.")
-        if name == names.TRACE_FILE:
-            self.saw_operators = self.saw_operators or _OPERATOR in self._tail + data
-            self._tail = data[-len(_OPERATOR) :]
-            if part["whole"] and not self.saw_operators:
-                self._files.discard()
-                return
-        if kind not in self.refusals:
-            try:
-                self._files.append(name, data, is_last=part["whole"])
-            except RankwatchError as error:
-                self.refusals[kind] = str(error)
+        self._takers[name](name, data, part["whole"])
 
 
 def _checked(message: Message) -> Status:

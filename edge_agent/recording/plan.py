@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edge_agent.probe.capture_wire import MEMORY, TYPES
-from rankwatch._captures import MAX_SECONDS, MAX_STEPS
+from rankwatch._captures import MAX_SECONDS, MAX_STEPS, CaptureType
 from rankwatch.errors import RankwatchError
 
+TYPES = tuple(each.value for each in CaptureType)
 DEFAULT_SECONDS = 5.0
 
 # For the probe to start or to answer: a rank may be in a long collective, or its machine overloaded.
@@ -61,13 +61,11 @@ class Plan:
         """Return the length of a window, or by steps the most that it may have."""
         return self.seconds or (MAX_SECONDS if by_steps else DEFAULT_SECONDS)
 
-    def running_s(self, by_steps: bool) -> float:
+    def running_s(self, by_steps: bool, windows: int) -> float:
         """Return the most time from the agreed start until the files are in."""
-        windows = 1 + (MEMORY in self.types and len(self.types) > 1)
         return windows * (self.span_s(by_steps) + WHOLE_STEP_S * by_steps) + _SAVE_S
 
-    @property
-    def limit_s(self) -> float:
-        """The most time that recording it can take."""
+    def limit_s(self, windows: int) -> float:
+        """Return the most time that recording it can take."""
         preparing_s = 2 * ANSWER_S + WHOLE_STEP_S * bool(self.steps)
-        return preparing_s + AGREE_S + self.lead_s + self.running_s(bool(self.steps))
+        return preparing_s + AGREE_S + self.lead_s + self.running_s(bool(self.steps), windows)

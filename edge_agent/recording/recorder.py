@@ -4,18 +4,18 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import Roots
-from edge_agent.recording.counters import Counters
 from edge_agent.recording.outcomes import Outcome, Progress
 from edge_agent.recording.plan import AGREE_S, WHOLE_STEP_S, Plan
 from edge_agent.recording.recording import Recording
 from edge_agent.recording.starts import Start, propose
 from edge_agent.recording.subjects import Subject
+from edge_agent.recording.types import RECORDERS
 from rankwatch.errors import RankwatchError
 
 # Each has a few threads and two runs of py-spy. The largest nodes have 16 ranks.
@@ -46,15 +46,17 @@ def record(
         )
     cancel = cancel or threading.Event()
     recordings = [Recording(each, plan, folder, on_progress or (lambda _: None), cancel) for each in subjects]
-    with (
-        closing(Counters(subjects, plan.types, roots or Roots())) as counters,
-        ThreadPoolExecutor(len(recordings), "capture") as pool,
-    ):
+    with ExitStack() as held, ThreadPoolExecutor(len(recordings), "capture") as pool:
+        counters = {
+            name: held.enter_context(closing(RECORDERS[name].counters_class(subjects, roots or Roots())))
+            for name in plan.types
+        }
         try:
-            list(pool.map(Recording.prepare, recordings))
-            counters.wait_until_ready()
+            list(pool.map(lambda each: each.prepare(counters), recordings))
+            for sampling in counters.values():
+                sampling.wait_until_ready()
             start = _choose_start(recordings, plan, agree, utc_correction_ns)
-            outcomes = list(pool.map(lambda each: each.run(start, counters, utc_correction_ns), recordings))
+            outcomes = list(pool.map(lambda each: each.run(start, utc_correction_ns), recordings))
         except BaseException:
             cancel.set()
             pool.shutdown()

@@ -183,10 +183,12 @@ def _folder(out: Path | None) -> Iterator[None]:
 
 
 def _remedy(request: CaptureRequest, out: Path | None) -> str:
+    from edge_agent.recording.types import WITHOUT_PYTHON
+
     # sudo has a PATH of its own.
     words = ["sudo", sys.executable, *sys.orig_argv[1:]]
     # These types need no privileges, so the folder will hold a capture by then. The last --out holds.
-    if out and {CaptureType.GPU, CaptureType.NETWORK} & set(request.types):
+    if out and set(WITHOUT_PYTHON) & set(request.types):
         words += ["--out", f"{out.absolute()}-sudo"]
     return shlex.join(words)
 

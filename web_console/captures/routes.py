@@ -6,7 +6,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Request
 
-from rankwatch._captures import Capture, CaptureRequest, CaptureState, Origin
+from rankwatch._captures import DEFAULT_TYPES, Capture, CaptureRequest, CaptureState, CaptureType, Origin
 from web_console.access import caller_name
 from web_console.captures import uploads
 from web_console.captures.bodies import CaptureRoute, documented, read_json
@@ -23,6 +23,19 @@ class CaptureList:
 @dataclass
 class ActionList:
     actions: list[Action]
+
+
+@dataclass
+class TypeEntry:
+    name: CaptureType
+    label: str
+    hint: str
+    is_default: bool
+
+
+@dataclass
+class TypeList:
+    types: list[TypeEntry]
 
 
 @dataclass
@@ -74,6 +87,13 @@ def captures_router(captures: Captures) -> APIRouter:
         """Who ordered, uploaded, cancelled, marked or deleted what, the newest first."""
         page.count(captures.log.count(by, capture_id))
         return ActionList(captures.log.latest(by, capture_id, page.limit, page.offset))
+
+    @router.get("/types")
+    async def list_capture_types() -> TypeList:
+        """What can be recorded."""
+        return TypeList(
+            [TypeEntry(each, each.label, each.hint, each in DEFAULT_TYPES) for each in CaptureType]
+        )
 
     @router.get("/{capture_id}")
     async def get_capture(capture_id: str) -> Capture:

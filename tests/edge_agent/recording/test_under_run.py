@@ -11,7 +11,7 @@ import pytest
 
 from edge_agent.attach.target import Target
 from edge_agent.probe.budget import DEFAULT_MAX_EVENTS
-from edge_agent.recording import recording
+from edge_agent.recording import probe_access
 from tests.edge_agent.probe.listening import RANKWATCH
 from tests.edge_agent.recording.capturing import (
     WITHOUT_PRIVILEGES,
@@ -241,7 +241,7 @@ def test_a_trace_past_the_limit_is_refused(job, tmp_path):
 
 
 def test_steps_of_a_server_become_seconds_and_its_leak_is_named(job, tmp_path, monkeypatch):
-    monkeypatch.setattr(recording, "FIRST_STEP_S", 0.2)
+    monkeypatch.setattr(probe_access, "FIRST_STEP_S", 0.2)
     job.switch_to("leak_bytes")
     outcome, _ = capture(job.pid, tmp_path, "memory", steps=20, seconds=2)
     assert outcome.message.startswith("It made no step, so 2 s were recorded instead.")

@@ -9,16 +9,17 @@ from contextlib import suppress
 from functools import partial
 
 from edge_agent.clock import NS_PER_S
-from edge_agent.probe.capture_wire import CPU, FAILED, OK, PARTIAL, Thread
+from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL, Thread
 from edge_agent.recording import collapsed, spy
 from edge_agent.recording.collapsed import Frame
-from edge_agent.recording.files import Files
+from edge_agent.recording.counters import Counters
+from edge_agent.recording.course import Course
 from edge_agent.recording.outcomes import TypeOutcome
-from edge_agent.recording.plan import Plan
 from edge_agent.recording.sampling import Asker, SpyRuns, StackSource, label_of
 from edge_agent.recording.subjects import Examined, Subject
 from edge_agent.recording.threads import Clocks, tid_of_pthread, workers_of
 from edge_agent.recording.timeline import Timeline, Track
+from edge_agent.recording.types.base import TypeRecorder
 from rankwatch.errors import RankwatchError
 
 FILE, GIL_FILE, SAMPLES_FILE = "cpu.txt", "cpu.gil.txt", "samples.json"
@@ -40,20 +41,23 @@ _TID = re.compile(r"thread \((\d{1,10})\)")
 _parsing = threading.Lock()
 
 
-class CpuRecording:
+class CpuRecorder(TypeRecorder):
     """Samples on a thread of its own from `start` until `stop`. A failure to sample ends in the outcome."""
 
-    def __init__(self, process: Examined, plan: Plan) -> None:
+    name = "cpu"
+    needs_python = True
+    disturbs = False
+
+    def __init__(self, course: Course, counters: Counters) -> None:
+        super().__init__(course, counters)
         # Otherwise it only gives a trace its Python.
-        self.is_asked_for = CPU in plan.types
-        self._process = process
-        self._plan = plan
+        self._is_asked_for = self.name in course.plan.types
+        self._process = process = course.process
         self._timeline = Timeline(process.pid)
         self._gil_seconds: defaultdict[str, float] = defaultdict(float)
         self._clocks = {process.pid: Clocks(process.pid)}
         self._gil: SpyRuns | None = None
         self._workers: dict[int, SpyRuns] = {}
-        self._is_native = False
         # These two are known once the sampling has ended.
         self._problem = ""
         self._losses: list[str] = []
@@ -62,23 +66,20 @@ class CpuRecording:
         self._thread = threading.Thread(target=self._run, name="capture-stacks", daemon=True)
 
     def start(self) -> None:
-        """Start sampling, unless it has started or has been stopped."""
-        if self._thread.ident is None and not self._stopping.is_set():
-            self._thread.start()
+        self._thread.start()
 
     def stop(self) -> None:
-        """End the sampling, without waiting."""
         self._stopping.set()
 
-    def save(self, files: Files) -> TypeOutcome:
+    def save(self) -> TypeOutcome:
         """Write the files. Where `cpu` was not asked for, only the one that goes with a trace."""
-        self.stop()
+        files = self.course.files
         if self._thread.ident is not None:
             self._thread.join()
         with _parsing:
             if not (contents := collapsed.as_bytes(self._timeline.seconds())):
-                return TypeOutcome(CPU, FAILED, self._problem or "It ended before the first sample.")
-            if self.is_asked_for:
+                return TypeOutcome(self.name, FAILED, self._problem or "It ended before the first sample.")
+            if self._is_asked_for:
                 files.write(FILE, contents)
             files.write(SAMPLES_FILE, self._timeline.contents(self._clocks))
         if self._gil and not self._gil.problem:
@@ -91,28 +92,28 @@ class CpuRecording:
         if failed := [runs for runs in self._workers.values() if runs.problem and runs.process.is_alive]:
             losses.append(f"{len(failed)} of its workers could not be sampled: {failed[0].problem}")
         names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
-        return TypeOutcome(CPU, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
+        return TypeOutcome(self.name, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
 
     def _run(self) -> None:
         process, polls, wait_s = self._process, 0, 0.0
         # A stopped process cannot be paused, and would be left running.
-        self._is_native = self._plan.native and process.state != "stopped"
+        is_native = self.course.plan.native and process.state != "stopped"
         rank = StackSource(
             process,
-            lambda: self._timed_runs(process, self._is_native),
+            lambda: self._timed_runs(process, is_native),
             lambda line: Asker(line, _ASKING_RATE_HZ, self._take_answer),
-            self._plan.remedy,
+            self.course.plan.remedy,
         )
         try:
-            if rank.runs and self.is_asked_for:
+            if rank.runs and self._is_asked_for:
                 flags = "--format", "raw", "--gil", "--nonblocking"
                 self._gil = SpyRuns(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
             while not self._stopping.wait(wait_s) and not self._timeline.is_full:
                 began_s = time.thread_time()
                 # Do with less once py-spy has failed: without native frames, and then by asking the probe.
-                if self._is_native and rank.runs and rank.runs.problem:
+                if is_native and rank.runs and rank.runs.problem:
                     self._notes[f"There are no native frames: {rank.runs.problem}"] = None
-                    rank.runs, self._is_native = self._timed_runs(process), False
+                    rank.runs, is_native = self._timed_runs(process), False
                 rank.fall_back()
                 if polls % _POLLS_PER_SEARCH == 0 and not rank.asker:
                     self._follow_workers()
