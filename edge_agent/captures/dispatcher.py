@@ -1,30 +1,27 @@
 """Takes the orders that come down the agent's stream, and carries out each once."""
 
 import asyncio
-import contextlib
 import logging
 import os
 import time
 from collections.abc import Callable, Coroutine
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import grpc
 
 from edge_agent.batches import Observation
-from edge_agent.captures.assignment import Assignment
-from edge_agent.captures.disturbance import Disturbances
 from edge_agent.captures.matching import matching
 from edge_agent.captures.modes import Modes
 from edge_agent.captures.outbox import Outbox, reason_of
+from edge_agent.captures.runner import Runner
 from edge_agent.captures.settings import Policy
-from edge_agent.captures.statuses import failure
-from edge_agent.clock import GatewayClock, node_utc_offset_ns
+from edge_agent.clock import GatewayClock
 from edge_agent.collector import Health, Rank
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.settings import AgentSettings
-from rankwatch._captures import Mode, spare_bytes
-from rankwatch._orders import FORMAT_VERSION, is_id, is_name
+from rankwatch._captures import Mode
+from rankwatch._orders import FORMAT_VERSION, is_id
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.capture_pb2 import (
@@ -34,19 +31,13 @@ from rankwatch.v1.capture_pb2 import (
     Offer,
     Order,
     ReportRequest,
-    Start,
-    Status,
-    Subject,
     TimeOnDevice,
 )
 
 _log = logging.getLogger(__name__)
 
-_MAX_RECORDING = 4
 # Those that wait for an absent console count too.
 _MAX_TASKS = 256
-_MAX_RANK_BYTES = 512 << 20
-_MIN_RANK_BYTES = 1 << 20
 _LIVING = (events.PROCESS_STATE_RUNNING, events.PROCESS_STATE_STOPPED)
 _OFF = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
 
@@ -80,20 +71,16 @@ class Dispatcher:
         self._profiling = profiling
         self._outbox = Outbox(settings.data_dir / "outbox", settings.gateway, settings.node)
         self._modes = Modes(settings.captures, settings.data_dir)
-        self._disturbances = Disturbances()
-        self._threads = ThreadPoolExecutor(_MAX_RECORDING, "capture")
+        self._runner = Runner(settings, clock, self._outbox, self._modes, self._refusal)
         self._policies: dict[Rank, Policy] = {}
         self._detached = False
         self._has_looked = asyncio.Event()
         # Until when each order could come again.
         self._seen: dict[str, int] = {}
-        self._recording: dict[str, tuple[Assignment, int]] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        # The captures that are being recorded or delivered.
-        self._held: set[str] = set()
         for capture_id, outcomes in self._outbox.left_over().items():
-            self._held.add(capture_id)
-            self._spawn(self._deliver(capture_id, outcomes))
+            self._runner.held.add(capture_id)
+            self._spawn(self._runner.deliver(capture_id, outcomes))
 
     def _now_ns(self) -> int:
         now_ns = time.monotonic_ns()
@@ -120,12 +107,7 @@ class Dispatcher:
             if state in _LIVING
         }
         self._has_looked.set()
-        for assignment, _ in self._recording.values():
-            if reason := next(filter(None, map(self._refusal, assignment.ranks.values())), ""):
-                assignment.stop(reason)
-            if assignment.disturbing:
-                self._disturbances.note(assignment.ranks.values())
-        self._disturbances.mark(observation.tick)
+        self._runner.follow(observation.tick)
         for due in self._modes.follow(self._policies, self._now_ns()):
             self._spawn(self._tell_due(due))
 
@@ -174,12 +156,12 @@ class Dispatcher:
         if order.HasField("time_on_device"):
             timed = await self._time(order.time_on_device)
             answer(Offer(capture_id=capture_id, node=self.node, candidates=timed))
-        elif order.HasField("start") and capture_id not in self._held:
-            await self._carry_out(capture_id, order.start)
-        elif capture_id in self._recording and order.HasField("cue"):
-            self._recording[capture_id][0].cue(order.cue)
-        elif capture_id in self._recording and order.HasField("cancel"):
-            self._recording[capture_id][0].cancel()
+        elif order.HasField("start") and capture_id not in self._runner.held:
+            await self._runner.carry_out(capture_id, order.start, self._policies)
+        elif capture_id in self._runner.recording and order.HasField("cue"):
+            self._runner.recording[capture_id].cue(order.cue)
+        elif capture_id in self._runner.recording and order.HasField("cancel"):
+            self._runner.recording[capture_id].cancel()
 
     async def _locate(self, locate: Locate) -> list[Candidate]:
         ranks = [
@@ -203,85 +185,12 @@ class Dispatcher:
 
         return await asyncio.gather(*[begin(rank) for rank in self._policies if rank.job.id == order.job_id])
 
-    async def _carry_out(self, capture_id: str, start: Start) -> None:
-        subjects = [each for each in start.subjects if each.node == self.node and is_name(each.label)]
-        if not subjects:
-            return
-        self._held.add(capture_id)
-        try:
-            # What the next run reports, should this one not live to say more.
-            stopped = f"The agent on {self.node} was stopped in the midst of it."
-            self._outbox.keep(capture_id, [failure(each.label, stopped) for each in subjects])
-            outcomes = await self._outcomes(capture_id, start, subjects)
-        except Exception as error:
-            if not isinstance(error, RankwatchError | OSError):
-                _log.exception("Capture %s failed", capture_id)
-            outcomes = [failure(each.label, f"The agent on {self.node}: {error}") for each in subjects]
-        with contextlib.suppress(OSError):
-            self._outbox.keep(capture_id, outcomes)
-        await self._deliver(capture_id, outcomes)
-
-    async def _deliver(self, capture_id: str, outcomes: list[Status]) -> None:
-        await self._outbox.deliver(capture_id, outcomes)
-        self._held.remove(capture_id)
-
-    async def _outcomes(self, capture_id: str, start: Start, subjects: list[Subject]) -> list[Status]:
-        if start.HasField("past"):
-            folder = self._outbox.folder(capture_id)
-            return await self._modes.with_stacks(
-                lambda stacks: [
-                    stacks.write(each.incarnation, start.past, folder / each.label) for each in subjects
-                ]
-            )
-        living = {(rank.pid, rank.incarnation): rank for rank in self._policies}
-        ranks, refused = {}, []
-        for subject in subjects:
-            if (rank := living.get((subject.pid, subject.incarnation))) is None:
-                refused.append(failure(subject.label, f"Process {subject.pid} has ended."))
-            elif reason := self._refusal(rank):
-                refused.append(failure(subject.label, reason))
-            else:
-                ranks[subject.label] = rank
-        return refused + (await self._record(Assignment(capture_id, start, ranks)) if ranks else [])
-
-    async def _record(self, assignment: Assignment) -> list[Status]:
-        capture_id, count = assignment.capture_id, len(assignment.ranks)
-        if len(self._recording) >= _MAX_RECORDING:
-            raise RankwatchError(
-                f"{_MAX_RECORDING} captures are under way there: try again when one has ended."
-            )
-        allowed = self._settings.captures.disk_bytes - self._outbox.used_bytes()
-        spare = spare_bytes(self._settings.data_dir)
-        free = min(allowed, spare) - sum(promised for _, promised in self._recording.values())
-        # Half of what is free stays so, for a capture that is ordered meanwhile.
-        rank_bytes = min(_MAX_RANK_BYTES, free // (2 * count))
-        if rank_bytes < _MIN_RANK_BYTES:
-            advice = "Raise --agent-captures-mb" if allowed <= spare else "Make room under its --data-dir"
-            raise RankwatchError(f"its disk for captures is full. {advice}.")
-        _log.info(
-            "capture %s: %s", capture_id, ", ".join(f"PID {rank.pid}" for rank in assignment.ranks.values())
-        )
-        self._recording[capture_id] = assignment, rank_bytes * count
-        telling = asyncio.create_task(assignment.keep_told(self._outbox))
-        correction_ns = self._clock.read(time.monotonic_ns()).utc_offset_ns - node_utc_offset_ns()
-        arguments = self._outbox.folder(capture_id), rank_bytes, self._settings.roots, correction_ns
-        try:
-            outcomes = await asyncio.wrap_future(self._threads.submit(assignment.record, *arguments))
-        finally:
-            telling.cancel()
-            del self._recording[capture_id]
-            if assignment.disturbing:
-                self._disturbances.note(assignment.ranks.values())
-        return [] if assignment.cancelled else outcomes
-
     async def aclose(self) -> None:
         """Stop recording. What is on disk is sent by the next run."""
-        for assignment, _ in self._recording.values():
-            assignment.cancel()
+        self._runner.cancel()
         for task in self._tasks:
             task.cancel()
-        self._disturbances.close()
         # Left to the interpreter's exit, the recorders could start no thread to tidy up with.
         await asyncio.gather(
-            asyncio.to_thread(self._threads.shutdown), asyncio.to_thread(self._modes.close, self._now_ns())
+            asyncio.to_thread(self._runner.join), asyncio.to_thread(self._modes.close, self._now_ns())
         )

@@ -12,7 +12,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from edge_agent import recording
-from edge_agent.captures import assignment, dispatcher, disturbance
+from edge_agent.captures import assignment, disturbance, runner
 from edge_agent.captures.outbox import Outbox
 from edge_agent.captures.settings import Policy
 from edge_agent.kubernetes.annotations import Profiling
@@ -134,7 +134,7 @@ async def test_a_repeated_late_or_outdated_order_records_nothing(fleet, pids, mo
         recorded.append(work.capture_id)
         return []
 
-    monkeypatch.setattr(node.dispatcher, "_record", record)
+    monkeypatch.setattr(node.dispatcher._runner, "_record", record)
     start = fleet.orders[-1]
 
     def variant(number, **changes):
@@ -199,7 +199,7 @@ async def test_limits_on_the_console_and_on_the_agent_refuse_clearly(fleet, pids
     assert "--agent-captures-mb" in (await fleet.capture("team/bert", dump=True)).message
     assert "--captures-mb" in (await fleet.capture("team/llama", dump=True)).message
     with monkeypatch.context() as patch:
-        patch.setattr(dispatcher, "spare_bytes", lambda _: 1000)
+        patch.setattr(runner, "spare_bytes", lambda _: 1000)
         assert "--data-dir" in (await fleet.capture("team/llama", dump=True)).message
     await fleet.recording("team/llama")
     with pytest.raises(ApiError, match="under way") as refusal:
