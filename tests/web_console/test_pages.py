@@ -15,6 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from playwright.sync_api import expect
 
+from rankwatch._captures import DEFAULT_TYPES, CaptureType
 from rankwatch._internal.formatting import precise_size
 from sinks.history import open_history
 from tests.browser import card, chromium, visit, watched_page
@@ -267,6 +268,12 @@ def test_uploads_are_compared_with_the_baseline_and_can_be_downloaded(page, tmp_
     page.get_by_role("link", name="Open the comparison").click()
     expect(page.locator("td.code").first).to_contain_text("<u id=x>")
     assert page.locator("#x").count() == 0
+
+
+def test_the_form_offers_the_servers_capture_types(page):
+    visit(page, "/captures")
+    offered = page.locator("input[name=types]").evaluate_all("all => all.map(e => [e.value, e.checked])")
+    assert offered == [[name, name in DEFAULT_TYPES] for name in (*CaptureType, "dump")]
 
 
 def test_a_form_says_what_is_wrong_with_it(page):

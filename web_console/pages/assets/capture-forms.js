@@ -1,18 +1,19 @@
 // Ordering a capture, a past flame graph, or an upload. The address can fill in each form.
 
 import { go, to } from "./lib/address.js";
-import { route, send } from "./lib/api.js";
+import { getCached, route, send } from "./lib/api.js";
 import { h } from "./shared/dom.js";
 import { field, form, prose, select } from "./components/parts.js";
 
-const TYPES = [
-  ["cpu", "CPU", "Python stacks and the GIL"], ["gpu_kernel", "GPU kernels", "Kernels, operators and idle gaps"],
-  ["memory", "Memory", "Allocations, by line"], ["gpu", "GPU", "Utilisation, clocks and power"], ["network", "Network", "Collectives and counters"],
-  ["dump", "Stack dump", "Where each rank hangs"],
-];
-const DEFAULT_TYPES = "cpu,gpu_kernel";
+const DUMP = { name: "dump", label: "Stack dump", hint: "Where each rank hangs" };
 const WINDOWS = [[60, "1 minute"], [300, "5 minutes"], [900, "15 minutes"], [1800, "30 minutes"]];
 const MAX_RANKS = 4096;
+
+// The server's capture types. A page awaits `loadTypes` before it uses `FORMS` or `typesText`.
+let types = [];
+export async function loadTypes() {
+  ({ types } = await getCached(0, "captures/types"));
+}
 
 // "0, 4-7" is [0, 4, 5, 6, 7].
 function parseRanks(text) {
@@ -51,10 +52,10 @@ function recordForm(query, jobs) {
     const what = chosen.includes("dump") ? { dump: true } : { types: chosen, steps: numberIn(data, "steps"), seconds: numberIn(data, "seconds") };
     return order(data, query, { ...what, note: data.get("note") });
   }
-  const ticked = (query.types ?? DEFAULT_TYPES).split(",");
+  const ticked = query.types?.split(",") ?? types.filter((type) => type.is_default).map((type) => type.name);
   return form("Start the capture", submit,
     targetFields(query, jobs),
-    h("fieldset", h("legend", "Types"), TYPES.map(([value, name, hint]) => h("label.tick", h("input", { type: "checkbox", name: "types", value, checked: ticked.includes(value) }), h("span", name, h("small", hint))))),
+    h("fieldset", h("legend", "Types"), [...types, DUMP].map(({ name: value, label, hint }) => h("label.tick", h("input", { type: "checkbox", name: "types", value, checked: ticked.includes(value) }), h("span", label, h("small", hint))))),
     h("div.pair", field("Steps", input("steps", { type: "number", min: 1, placeholder: 10 })), field("Seconds", input("seconds", { type: "number", min: 0, step: "any", placeholder: 10 }))),
     field("Note", input("note", { placeholder: "Optional" })));
 }
@@ -96,8 +97,8 @@ export const FORMS = [["record", "Record", recordForm], ["past", "From the past"
 
 export const typesText = ({ origin, request }) => {
   if (origin === "upload") return "Uploaded files";
-  if (request.dump || request.past_s) return request.dump ? "Stack dump" : "Past flame graph";
-  return request.types.map((type) => TYPES.find(([value]) => value === type)?.[1] ?? type).join(", ");
+  if (request.dump || request.past_s) return request.dump ? DUMP.label : "Past flame graph";
+  return request.types.map((name) => types.find((type) => type.name === name)?.label ?? name).join(", ");
 };
 
 export const captureName = (capture) => capture.job || capture.request.target || capture.request.note || capture.id;

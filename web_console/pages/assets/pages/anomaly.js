@@ -1,6 +1,6 @@
 // The page of one anomaly: its summary, evidence, advice and history.
 
-import { typesText } from "../capture-forms.js";
+import { loadTypes, typesText } from "../capture-forms.js";
 import { chain, comparisons, culpritOf, overTime } from "../charts/evidence.js";
 import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, relativeTime, stack, status } from "../components/parts.js";
 import { badges, jobLink } from "../components/records.js";
@@ -63,6 +63,7 @@ export default async function (id) {
     getCached(record.revision, route`anomalies/${id}/revisions`),
     overTime(record),
     list("captures", { anomaly_id: id, limit: 20 }),
+    loadTypes(),
   ]);
   const { silence, diagnosis, evidence: { not_seen, ...figures } } = record, open = record.state === "open", rank = culpritOf(record);
   const lasted = record.resolved_at && record.started_at && `Lasted ${roughDuration(seconds(record.resolved_at) - seconds(record.started_at))}`;

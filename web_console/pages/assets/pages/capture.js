@@ -1,6 +1,6 @@
 // The page of one capture: its progress, findings and files, and its comparison with another capture.
 
-import { captureName, isFinished, progressOf, typesText } from "../capture-forms.js";
+import { captureName, isFinished, loadTypes, progressOf, typesText } from "../capture-forms.js";
 import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, relativeTime, status, table } from "../components/parts.js";
 import { go, refresh, to } from "../lib/address.js";
 import { apiUrl, get, getWithoutTimeout, list, route, send } from "../lib/api.js";
@@ -100,7 +100,7 @@ function actions(capture, usable) {
 const isUsable = (capture) => isFinished(capture) && capture.state !== "failed" && capture.ranks.some((rank) => rank.files.length);
 
 export default async function (id, query) {
-  const capture = await get(route`captures/${id}`), { request } = capture, usable = isUsable(capture);
+  const [capture] = await Promise.all([get(route`captures/${id}`), loadTypes()]), { request } = capture, usable = isUsable(capture);
   const found = usable ? await Promise.all([list("captures", { baseline: true, limit: 50 }), list("captures", { job: capture.job, limit: 30 })]) : [];
   const others = [...new Map(found.flat().map((other) => [other.id, other])).values()].filter((other) => other.id !== id && isUsable(other));
   const baseline = others.find((other) => other.baseline && other.job === capture.job && typesText(other) === typesText(capture));

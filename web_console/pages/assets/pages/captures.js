@@ -1,6 +1,6 @@
 // The list of stored captures, and the forms that start new ones.
 
-import { FORMS, captureName, isFinished, progressOf, typesText } from "../capture-forms.js";
+import { FORMS, captureName, isFinished, loadTypes, progressOf, typesText } from "../capture-forms.js";
 import { card, chip, columns, empty, filter, heading, link, paging, relativeTime, search, segments, status, table } from "../components/parts.js";
 import { to } from "../lib/address.js";
 import { list } from "../lib/api.js";
@@ -19,7 +19,7 @@ function describe(capture) {
 
 export default async function (_, query) {
   const page = paging(20), filters = { q: query.q, job: query.job, origin: query.origin };
-  const [captures, jobs] = await Promise.all([list("captures", { ...filters, ...page.query }), list("jobs", { running: true, sort: "loss", limit: 50 })]);
+  const [captures, jobs] = await Promise.all([list("captures", { ...filters, ...page.query }), list("jobs", { running: true, sort: "loss", limit: 50 }), loadTypes()]);
   const [chosen, , makeForm] = FORMS.find(([key]) => key === query.form) ?? FORMS[0];
   const rows = table(captures, (capture) => capture.id, [
     ["Capture", describe, "name"],
