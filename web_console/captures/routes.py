@@ -89,11 +89,10 @@ def captures_router(captures: Captures) -> APIRouter:
         return ActionList(captures.log.latest(by, capture_id, page.limit, page.offset))
 
     @router.get("/types")
-    async def list_capture_types() -> TypeList:
+    async def list_capture_types(page: Paging) -> TypeList:
         """What can be recorded."""
-        return TypeList(
-            [TypeEntry(each, each.label, each.hint, each in DEFAULT_TYPES) for each in CaptureType]
-        )
+        entries = [TypeEntry(each, each.label, each.hint, each in DEFAULT_TYPES) for each in CaptureType]
+        return TypeList(page.of(entries))
 
     @router.get("/{capture_id}")
     async def get_capture(capture_id: str) -> Capture:
