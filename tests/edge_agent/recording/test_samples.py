@@ -15,7 +15,7 @@ from edge_agent.recording import StackSampler, Subject, dump_stacks, sampling, s
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
 from tests.edge_agent.collectors.ticks import need_root
-from tests.edge_agent.recording.capturing import capture
+from tests.edge_agent.recording.capturing import capture, puppet
 from tests.jobs import wait_until
 
 PYTHONS = pythons()
@@ -191,3 +191,18 @@ def test_a_sampler_runs_as_the_jobs_user_with_no_capability_that_it_can_do_witho
     assert int(status["CapPrm"], 16) & ~(1 << 19 | 1 << 2 if has_yama or not user else 0) == 0
     assert "RANKWATCH_TOKEN" not in environment
     wait_until(lambda: not child.is_running(), "py-spy to end")
+
+
+def test_when_py_spy_fails_a_probe_that_is_there_gives_the_stacks(tmp_path, monkeypatch):
+    monkeypatch.setattr(spy, "_command", lambda *_: ["false"])
+    with puppet(tmp_path) as job:
+        sampler = StackSampler(Subject(job.pid), rate_hz=50)
+        assert any("puppet.py" in stack for stack in wait_until(sampler.take, "a sample"))
+        sampler.close()
+        _, types = capture(job.pid, tmp_path / "out", "cpu", seconds=1)
+    assert types["cpu"].state == "ok" and "from inside the process" in types["cpu"].message
+    with (
+        target("print(flush=True); input()") as process,
+        pytest.raises(RankwatchError, match="py-spy cannot"),
+    ):
+        StackSampler(Subject(process.pid)).take()
