@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from rankwatch.v1.events_pb2 import OP_ALL_REDUCE, TIMING_BLOCKING
-from stream_processors.engine.recording import OperationTable, Recording
+from stream_processors.engine.offline.recording import OperationTable, Recording
 from stream_processors.recorded import read_recording
 from stream_processors.recorded.writing import write_operations
 

@@ -78,7 +78,7 @@ def _aligned(by_rank: dict[int, RankProfile], warnings: list[str]) -> Cohort:
         return cohort
 
     # The engine takes longer to import than a small trace takes to analyse.
-    from stream_processors.engine.offline import judge
+    from stream_processors.engine.offline.run import judge
 
     judgement = judge(_recording(by_rank, matching), None)
     warnings += judgement.warnings
@@ -103,7 +103,7 @@ def _no_verdict(by_rank: dict[int, RankProfile], reason: str) -> str:
 
 
 def _recording(by_rank: dict[int, RankProfile], matching: Matching) -> Any:
-    from stream_processors.engine.recording import OperationTable, Recording
+    from stream_processors.engine.offline.recording import OperationTable, Recording
 
     counters: defaultdict[str, int] = defaultdict(int)
     rows = [(rank, -1, one) for rank, one in matching.unmatched]

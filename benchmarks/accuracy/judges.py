@@ -7,8 +7,8 @@ import numpy as np
 from rankwatch.anomalies import Anomaly, Kind
 from rankwatch.v1.summary_pb2 import JobSummary
 from stream_processors import simulator
-from stream_processors.engine.arrays import runs
-from stream_processors.engine.frame import SHOWS_LATENESS
+from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
+from stream_processors.engine.support.arrays import runs
 from stream_processors.simulator import Run
 
 # Each rank that was blamed, and when it first was, in seconds from the start.

@@ -17,7 +17,7 @@ from rankwatch import _topics
 from rankwatch._batches import decode_envelope
 from rankwatch._columns import pack, unpack, unpack_all
 from rankwatch.v1.events_pb2 import Operations
-from stream_processors.engine.arrays import select
+from stream_processors.engine.support.arrays import select
 
 _SINGLE_EVENTS = "bench.single-events"
 _EVENTS = {_topics.EVENTS: 3_000_000, _SINGLE_EVENTS: 20_000}

@@ -15,7 +15,7 @@ from rankwatch._batches import FORMAT_VERSION, NODE_BATCH_PERIOD_S
 from rankwatch._columns import MEASURE_NAMES, Array, Columns, pack
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.events_pb2 import Batch, Envelope, Mark, Marks, Operations, Progress, Samples
-from stream_processors.engine.arrays import append, select
+from stream_processors.engine.support.arrays import append, select
 from stream_processors.simulator import Fault, Scenario
 from stream_processors.simulator.machine import Machine
 from stream_processors.simulator.programs import PROGRAMS

@@ -12,8 +12,8 @@ from rankwatch.anomalies import to_dict
 from rankwatch.v1.summary_pb2 import NodeClock
 from rankwatch_cli.options import Json, Thresholds
 from rankwatch_cli.terminal import new_console, plain, print_anomalies, print_json
-from stream_processors.engine.offline import judge
-from stream_processors.engine.recording import Recording
+from stream_processors.engine.offline.recording import Recording
+from stream_processors.engine.offline.run import judge
 from stream_processors.recorded import read_recording
 
 # Those furthest off. `--json` has them all.

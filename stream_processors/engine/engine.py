@@ -10,12 +10,13 @@ from rankwatch._thresholds import Policy
 from rankwatch.anomalies import Reason
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Job, Note
-from stream_processors.engine import checkpoints, notes
-from stream_processors.engine.intake import SECOND_NS
-from stream_processors.engine.job_judge import JobCheckpoint, JobJudge
-from stream_processors.engine.judging import Checkpoint, Judge, Result
-from stream_processors.engine.node_judge import NodeJudge
-from stream_processors.engine.postponing import CROWDED_JOBS
+from stream_processors.engine.evaluators.base import Checkpoint, Judge, Result
+from stream_processors.engine.evaluators.job import JobCheckpoint, JobJudge
+from stream_processors.engine.evaluators.node import NodeJudge
+from stream_processors.engine.ingest.coalescing import CROWDED_JOBS
+from stream_processors.engine.ingest.reorder_buffer import SECOND_NS
+from stream_processors.engine.results import console_state
+from stream_processors.engine.support import state_codec
 
 
 class Engine:
@@ -29,7 +30,7 @@ class Engine:
         self._policy = policy or Policy()
         self._judges: dict[str, Judge] = {}
         self._jobs: set[str] = set()
-        self._notes = notes.Notes()
+        self._notes = console_state.Notes()
 
     def ingest(self, batch: Batch, received_utc_ns: int) -> list[Result]:
         """Take in a batch that has passed validation, with the time at which a gateway received it."""
@@ -86,27 +87,27 @@ class Engine:
 
     def keys(self) -> list[str]:
         """Return the keys of the jobs and nodes that it holds, and that of the notes if it has any."""
-        return [*self._judges, notes.KEY] if self._notes else list(self._judges)
+        return [*self._judges, console_state.KEY] if self._notes else list(self._judges)
 
     def checkpoint(self, key: str) -> bytes:
         """Return the state of a key that a replay from `replay_from_ns` cannot rebuild."""
-        return checkpoints.encode((self._notes if key == notes.KEY else self._judges[key]).save())
+        return state_codec.encode((self._notes if key == console_state.KEY else self._judges[key]).save())
 
     def replay_from_ns(self, key: str) -> int:
         """Return the time of arrival from which a key's batches must be fed again after `restore`."""
-        if key == notes.KEY:
+        if key == console_state.KEY:
             return MAX_TIME_NS
         judge = self._judges[key]
         return judge.intake.arrived_since(judge.replay_span_ns())
 
     def restore(self, key: str, data: bytes) -> None:
         """Continue from a checkpoint. Batches that it covers refill the windows and give no results."""
-        document = checkpoints.decode(data)
+        document = state_codec.decode(data)
         try:
-            if key == notes.KEY:
-                self._notes.load(checkpoints.convert(document, notes.NotesCheckpoint))
+            if key == console_state.KEY:
+                self._notes.load(state_codec.convert(document, console_state.NotesCheckpoint))
                 return
-            saved = checkpoints.convert(document, JobCheckpoint if is_job_key(key) else Checkpoint)
+            saved = state_codec.convert(document, JobCheckpoint if is_job_key(key) else Checkpoint)
             judge = self._build(saved.job if isinstance(saved, JobCheckpoint) else None, saved.epoch_ns)
             judge.load(saved)
         except msgspec.ValidationError as error:

@@ -10,7 +10,7 @@ from rankwatch._internal.formatting import listing, verb
 from rankwatch._internal.io.readers import Reader
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import TIMING_DEVICE_DURATION, TIMING_ENQUEUE
-from stream_processors.engine.recording import OperationTable, Recording
+from stream_processors.engine.offline.recording import OperationTable, Recording
 from stream_processors.recorded.dumps import MAX_DUMP_BYTES, Dump, match_dump, read_dump
 from stream_processors.recorded.source import Part, ReplaySource
 from stream_processors.recorded.standings import find_standings

@@ -15,7 +15,7 @@ from rankwatch._internal.io.readers import table_reader
 from rankwatch._internal.io.tables import Column, Table, split_rows
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import FormatError
-from stream_processors.engine.recording import MemoryTable, Recording
+from stream_processors.engine.offline.recording import MemoryTable, Recording
 from stream_processors.recorded.nodes import place_ranks
 from stream_processors.recorded.source import Part, ReplaySource
 

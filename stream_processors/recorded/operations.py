@@ -13,7 +13,7 @@ from rankwatch._internal.io.readers import table_reader
 from rankwatch._internal.io.tables import Table
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_ENQUEUE
-from stream_processors.engine.recording import OperationTable, Recording
+from stream_processors.engine.offline.recording import OperationTable, Recording
 from stream_processors.recorded.nodes import place_ranks
 from stream_processors.recorded.source import Part, ReplaySource
 

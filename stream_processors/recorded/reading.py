@@ -10,7 +10,7 @@ from rankwatch._internal.io.readers import ForeignFileError, best_reader, list_f
 from rankwatch._internal.io.tables import MAX_ROWS, MAX_TABLE_BYTES, START_BYTES
 from rankwatch._pickles import is_pickle, load_pickle
 from rankwatch.errors import FormatError, RankwatchError
-from stream_processors.engine.recording import Recording
+from stream_processors.engine.offline.recording import Recording
 from stream_processors.recorded import flight_recorder, memory, nvidia_smi, operations
 from stream_processors.recorded.dumps import MAX_DUMP_BYTES
 from stream_processors.recorded.source import Part, Parts, ReplaySource

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 from rankwatch._files import read_bytes
 from rankwatch._internal.io.readers import Source
 from rankwatch._internal.io.tables import MAX_TABLE_BYTES, Header, Table
-from stream_processors.engine.recording import Recording
+from stream_processors.engine.offline.recording import Recording
 
 
 class Part(ABC):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankwatch.v1 import events_pb2 as events
-from stream_processors.engine.recording import Standing
+from stream_processors.engine.offline.recording import Standing
 from stream_processors.recorded.dumps import Dump, Entry
 
 # No rank can leave these before all have entered.

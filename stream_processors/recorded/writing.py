@@ -14,7 +14,7 @@ from rankwatch._internal.io.cells import NS_PER_S
 from rankwatch._internal.io.operations import OP_NAMES, TIMING_NAMES
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import TIMING_ENQUEUE
-from stream_processors.engine.recording import Recording
+from stream_processors.engine.offline.recording import Recording
 from stream_processors.recorded.memory import AMOUNTS
 
 _CHUNK_ROWS = 1 << 14

@@ -9,10 +9,10 @@ import numpy as np
 from rankwatch._columns import Array, Columns
 from rankwatch.v1.events_pb2 import Batch, Clock, Mark, ProcessState, Timing
 from stream_processors.engine import Engine
-from stream_processors.engine.arrays import append, select
-from stream_processors.engine.batching import Sending, to_batches
-from stream_processors.engine.judging import Result
-from stream_processors.engine.recording import MemoryTable, OperationTable, Recording
+from stream_processors.engine.evaluators.base import Result
+from stream_processors.engine.offline.batching import Sending, to_batches
+from stream_processors.engine.offline.recording import MemoryTable, OperationTable, Recording
+from stream_processors.engine.support.arrays import append, select
 from stream_processors.simulator.gpu_reports import GpuReports
 from stream_processors.simulator.looks import Looks
 from stream_processors.simulator.machine import STAGE, Machine, check_size

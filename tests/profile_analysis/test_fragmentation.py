@@ -10,8 +10,8 @@ import pytest
 
 from rankwatch._pickles import load_pickle
 from rankwatch._thresholds import Thresholds
-from stream_processors.engine.detectors.memory import MemoryDetector
-from stream_processors.engine.floors import Floors
+from stream_processors.engine.detectors.memory.detector import MemoryDetector
+from stream_processors.engine.detectors.memory.lower_envelope import Floors
 from tests.profile_analysis.made import MIB, kinds
 
 SNAPSHOTS = "magma27", "medium_512_inference", "medium_512_training"

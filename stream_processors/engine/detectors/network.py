@@ -8,13 +8,13 @@ from rankwatch._internal.formatting import listing, percent, verb
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine.arrays import distinct, median, typical, widen
-from stream_processors.engine.checkpoints import Saved
-from stream_processors.engine.detector import Finding, Verdict, View
-from stream_processors.engine.detectors.held import Held, hold, verdict_on
-from stream_processors.engine.leads import LEAST_NIC_ERRORS_PER_S
-from stream_processors.engine.pace import BASELINE_STEPS, RECENT_STEPS, follow
-from stream_processors.engine.step_window import StepWindow
+from stream_processors.engine.detectors.base import Finding, Verdict, View
+from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
+from stream_processors.engine.detectors.leads import LEAST_NIC_ERRORS_PER_S
+from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS, follow
+from stream_processors.engine.steps.step_window import StepWindow
+from stream_processors.engine.support.arrays import distinct, median, typical, widen
+from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
 # Counters that point to a node, each with the level below which it means nothing.

@@ -9,12 +9,12 @@ import numpy as np
 from rankwatch._internal.formatting import duration, listing, percent, ranks_on, verb
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine import causes, leads
-from stream_processors.engine.arrays import MAD_TO_SIGMA, typical
-from stream_processors.engine.checkpoints import Saved
-from stream_processors.engine.detector import Finding, Verdict, View
-from stream_processors.engine.pace import BASELINE_STEPS
-from stream_processors.engine.windows import Windows
+from stream_processors.engine.detectors import causes, leads
+from stream_processors.engine.detectors.base import Finding, Verdict, View
+from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.steps.baseline import BASELINE_STEPS
+from stream_processors.engine.support.arrays import MAD_TO_SIGMA, typical
+from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
 # The rise must exceed the standard error of the two medians by this factor.

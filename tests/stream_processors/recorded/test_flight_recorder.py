@@ -8,7 +8,7 @@ import pytest
 
 from rankwatch.errors import FormatError
 from rankwatch.v1 import events_pb2 as events
-from stream_processors.engine.offline import judge
+from stream_processors.engine.offline.run import judge
 from stream_processors.recorded import read_recording
 from tests.jobs import Job
 from tests.stream_processors.recorded.files import EPOCH_S, assert_same, read_text

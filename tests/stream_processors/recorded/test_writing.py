@@ -3,7 +3,7 @@ import gzip
 import pytest
 
 from rankwatch.errors import RankwatchError
-from stream_processors.engine.recording import Recording
+from stream_processors.engine.offline.recording import Recording
 from stream_processors.recorded import read_recording
 from stream_processors.recorded.writing import write_memory, write_operations
 from tests.stream_processors.recorded.files import (

@@ -1,0 +1,1 @@
+"""Stage 2: put every node's times on one clock."""

@@ -1,0 +1,244 @@
+"""Puts every node on one clock, by the ends of the collectives that nodes share.
+
+Nodes form a tree whose links are groups, rooted at the lowest rank's node. A node that no group links
+keeps the offset from its round trips to the gateway.
+"""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from stream_processors.engine.clocks.fit import ClockFit
+from stream_processors.engine.ingest.coverage import Coverage
+from stream_processors.engine.ingest.decoding import SYNCHRONISES, collective_key
+from stream_processors.engine.ingest.topology import Roster
+from stream_processors.engine.support.arrays import append, distinct, order_by, runs, select, widen
+from stream_processors.engine.support.state_codec import Saved
+
+# How long one end of a collective waits for the other node's: the largest jump that can be followed.
+_PAIRING_S = 60.0
+# A fit no longer holds once this many ends have waited this long, with none paired since.
+_UNPAIRED_ENDS = 8
+_UNPAIRED_S = 10.0
+# Gateways' own clocks differ by this much. A fit further than that from the round trips is a mismatch.
+_GATEWAY_SKEW_S = 0.02
+# A group that is this many times less busy than a node's busiest is a poor link.
+_RARE = 64
+# A node is tied to its parent by this many groups, and by this many of its ranks in each, so that one odd
+# rank is outvoted.
+_LINKS = 3
+# A node whose batches are dated this far from its peers' has a wild clock.
+_WILD_S = 10.0
+
+
+class SavedClocks(Saved):
+    """The tree of nodes, and the fitted line of each."""
+
+    parent: Array
+    levels: list[Array]
+    lines: Array
+
+
+class Clocks:
+    """Arrays by node. `shift` is job time less node time, and `error` bounds it against the root's."""
+
+    def __init__(self) -> None:
+        self.root = 0
+        self.shift = self.drift = self.error = np.zeros(0)
+        self.disputed = np.zeros(0, bool)
+        self._fit = ClockFit()
+        self._parent = np.zeros(0, np.int64)
+        # Nodes by their depth in the tree, from 1 down.
+        self._levels: list[Array] = []
+        self._at = np.zeros(0)
+        # By node, when an end of its last met its parent's, and when one last fitted the round trips.
+        self._paired, self._agreed = np.zeros((2, 0))
+        self.relink()
+
+    @property
+    def jumps(self) -> int:
+        """How many times a node's clock was seen to jump."""
+        return self._fit.jumps
+
+    def relink(self) -> None:
+        """Forget the groups, whose numbers no longer hold."""
+        self._activity = np.zeros(0)
+        self._linked_by = np.zeros(0, bool)
+        self._is_hub = self._is_child = np.zeros(0, bool)
+        self._hubs: Columns = {}
+        self._children: Columns = {}
+
+    def update(self, operations: Columns, roster: Roster, coverage: Coverage, now: float) -> None:
+        """Refine the fit from operations that have true end times, if there are any."""
+        nodes = len(coverage.offset)
+        if not nodes:
+            return
+        if nodes > len(self._parent):
+            self._fit.grow(nodes)
+            self._parent = widen(self._parent, nodes, -1)
+        if len(roster) and nodes > 1:
+            self.root = _root(roster, coverage)
+        if operations and nodes > 1:
+            usable = np.flatnonzero(SYNCHRONISES.take(operations["op"]) & (operations["seq"] >= 0))
+            if len(usable):
+                ends = {name: operations[name].take(usable) for name in ("seat", "seq", "end")}
+                self._choose_links(ends["seat"], roster)
+                self._sample(ends, roster, coverage, now)
+        self._compose(coverage)
+
+    def save(self) -> SavedClocks:
+        """Return the tree and its fits."""
+        return SavedClocks(self._parent, self._levels, self._fit.save())
+
+    def load(self, saved: SavedClocks, coverage: Coverage) -> None:
+        """Take back what `save` returned. It holds until collectives end again."""
+        self._parent, self._levels = widen(saved.parent, len(self._parent), -1), saved.levels
+        self._fit.load(saved.lines)
+        self._compose(coverage)
+
+    def to_job_time(self, time: Array, node: Array | int) -> Array:
+        """Map node times to job time."""
+        aligned: Array = time + self.shift.take(node)
+        if np.count_nonzero(self.drift):
+            drifted = time - self._at.take(node)
+            drifted *= self.drift.take(node)
+            aligned += drifted
+        return aligned
+
+    def _choose_links(self, active: Array, roster: Roster) -> None:
+        seats = roster.seats
+        self._activity = widen(self._activity, len(seats.rank), 0) * 0.98
+        self._activity += np.bincount(active, minlength=len(seats.rank))
+        linked_by = widen(self._linked_by, len(seats.rank), False)
+        # A seat joins above one bar and leaves below a lower one, so that the tree does not flap.
+        usable = self._activity > np.where(linked_by, 0.1, 1) * min(self._activity.max() / _RARE, 0.9)
+        if (
+            len(self._linked_by) == len(usable)
+            and (usable == linked_by).all()
+            and self._parent[self.root] < 0
+        ):
+            return
+        self._linked_by = usable
+
+        parent, depths, self._is_hub, self._is_child = _grow_tree(
+            usable, roster, self.root, len(self._parent)
+        )
+        self._fit.forget(np.flatnonzero(parent != self._parent))
+        self._parent = parent
+        self._levels = [np.flatnonzero(depths == level) for level in range(1, depths.max() + 1)]
+
+    def _sample(self, ends: Columns, roster: Roster, coverage: Coverage, now: float) -> None:
+        seats = roster.seats
+
+        def held(before: Columns, wanted: Array) -> Columns:
+            rows = select(ends, wanted.take(ends["seat"]))
+            rows["key"] = collective_key(seats.channel[rows["seat"]], rows["seq"])
+            rows["since"] = np.full(len(rows["key"]), now)
+            rows = append(before, rows)
+            return select(rows, (rows["since"] > now - _PAIRING_S) & wanted.take(rows["seat"]))
+
+        self._children = children = held(self._children, self._is_child)
+        hubs = held(self._hubs, self._is_hub)
+        self._hubs = hubs = select(hubs, hubs["key"].argsort(kind="stable"))
+        self._forget_unpaired(roster, now)
+        if not len(hubs["key"]):
+            return
+        # A slow rank sees the end late, so each node's earliest counts.
+        first = runs(hubs["key"])[0]
+        keys, hub_end = hubs["key"].take(first), np.minimum.reduceat(hubs["end"], first)
+        match = np.minimum(keys.searchsorted(children["key"]), len(keys) - 1)
+        found = keys[match] == children["key"]
+        if found.any():
+            end, match = children["end"][found], match[found]
+            node = roster.node[seats.rank[children["seat"][found]]]
+            order = order_by(match, node)
+            first = runs(node[order] << 32 | match[order])[0]
+            node, end = node[order[first]], np.minimum.reduceat(end[order], first)
+            difference = end - hub_end[match[order[first]]]
+            if (kept := self._plausible(node, difference, coverage, now)).any():
+                self._fit.add(node[kept], end[kept], difference[kept])
+            self._children = select(children, ~found)
+            self._paired[node] = now
+
+    def _plausible(self, node: Array, difference: Array, coverage: Coverage, now: float) -> Array:
+        """Tell which differences to use: those that the round trips allow, unless they have allowed none.
+
+        A rank that waits for a core sees every end a time slice late, and a median would follow it. If no
+        difference fits the round trips, those went to gateways whose own clocks differ.
+        """
+        parent = self._parent[node]
+        by_round_trips = coverage.offset[parent] - coverage.offset[node]
+        allowed = np.abs(difference - by_round_trips) <= coverage.error[node] + coverage.error[parent]
+        self._agreed = widen(self._agreed, len(self._parent), -np.inf)
+        self._fit.forget(distinct(node[allowed & np.isinf(self._agreed[node])]))
+        self._agreed[node[allowed]] = now
+        return np.asarray(allowed | (self._agreed[node] < now - _PAIRING_S))
+
+    def _forget_unpaired(self, roster: Roster, now: float) -> None:
+        """Drop the fit of a node whose ends no longer meet its parent's: its clock may have jumped far."""
+        self._paired = widen(self._paired, len(self._parent), -np.inf)
+        node, since = roster.node[roster.seats.rank[self._children["seat"]]], self._children["since"]
+        waiting = (since > self._paired[node]) & (since < now - _UNPAIRED_S)
+        self._fit.forget(np.flatnonzero(np.bincount(node[waiting]) >= _UNPAIRED_ENDS))
+
+    def _compose(self, coverage: Coverage) -> None:
+        self._at = np.where(np.isfinite(coverage.until), coverage.until, 0.0)
+        self.shift, self.drift = coverage.offset.copy(), np.zeros(len(self._at))
+        self.error = coverage.error + coverage.error[self.root]
+        self.error[self.root] = 0.0
+        self.disputed = np.zeros(len(self._at), bool)
+        if not self._levels:
+            return
+        difference, error = self._fit.difference(self._at), self._fit.error(self._at)
+        for nodes in self._levels:
+            parent = self._parent[nodes]
+            by_round_trips = coverage.offset[parent] - coverage.offset[nodes]
+            slack = coverage.error[nodes] + coverage.error[parent] + error[nodes] + _GATEWAY_SKEW_S
+            self.disputed[nodes] = np.abs(difference[nodes] - by_round_trips) > slack
+            fitted = np.isfinite(difference[nodes]) & ~self.disputed[nodes]
+            child, parent = nodes[fitted], parent[fitted]
+            self.shift[child] = (
+                self.to_job_time(self._at[child] - difference[child], parent) - self._at[child]
+            )
+            self.drift[child] = self.drift[parent] - self._fit.drift[child]
+            self.error[child] = self.error[parent] + error[child]
+
+
+def _root(roster: Roster, coverage: Coverage) -> int:
+    """Return the lowest rank's node, passing over those whose clocks are wild: the root sets job time."""
+    with np.errstate(invalid="ignore"):
+        ahead = coverage.until + coverage.offset - coverage.heard
+    # A node that is behind, with round trips to vouch for its clock, is sending a backlog.
+    wild = (ahead > _WILD_S) | ((ahead < -_WILD_S) & np.isnan(coverage.error))
+    return int(roster.node[np.where(wild[roster.node], np.inf, roster.rank).argmin()])
+
+
+def _grow_tree(usable: Array, roster: Roster, root: int, nodes: int) -> tuple[Array, Array, Array, Array]:
+    """Return each node's parent and depth, and for each seat whether it is a parent's or a child's link."""
+    seats = roster.seats
+    on_channel: dict[int, dict[int, list[int]]] = {}
+    on_node: dict[int, dict[int, None]] = {}
+    candidates = np.flatnonzero(usable)
+    candidates = candidates[np.argsort(roster.rank[seats.rank[candidates]], kind="stable")]
+    rows = (candidates, seats.channel[candidates], roster.node[seats.rank[candidates]])
+    for seat, channel, node in zip(*(column.tolist() for column in rows), strict=True):
+        on_channel.setdefault(channel, {}).setdefault(node, []).append(seat)
+        on_node.setdefault(node, {})[channel] = None
+
+    parent, depth, links = [-1] * nodes, [-1] * nodes, [0] * nodes
+    is_hub, is_child = np.zeros((2, len(usable)), bool)
+    for start in (root, *on_node):
+        if depth[start] >= 0:
+            continue
+        depth[start] = 0
+        queue = [start]
+        for hub in queue:
+            for channel in on_node.get(hub, ()):
+                members = on_channel.pop(channel, {})
+                for node, its_seats in members.items():
+                    if depth[node] < 0:
+                        parent[node], depth[node] = hub, depth[hub] + 1
+                        queue.append(node)
+                    if parent[node] == hub and links[node] < _LINKS:
+                        links[node] += 1
+                        is_child[its_seats[:_LINKS]] = is_hub[members[hub][:_LINKS]] = True
+    return np.array(parent), np.array(depth), is_hub, is_child

@@ -1,0 +1,168 @@
+"""Looks in a slow rank's samples for what sets it apart from its peers, and says what to do about that."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch._columns import MEASURE_NAMES, Array
+from rankwatch._internal.formatting import listing, percent, verb
+from rankwatch.anomalies import Cause
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.support.arrays import medians_by, typical, widen
+
+# NVML's reasons for a lowered clock: thermal slowdown by software or hardware, and hardware slowdown or
+# power brake. The power cap is normal under load, so only a clock well below the peers' counts for it.
+_THERMAL = 0x20 | 0x40
+_HARDWARE = 0x08 | 0x80
+_LOW_CLOCK_RATIO = 0.9
+# Lost time is a cause if it covers this much of the excess, and is above what any host shows.
+_EXPLAINS_RATIO = 0.4
+_LEAST_SHARE = 0.02
+
+# Roots before symptoms: a throttled CPU or a slow disk also makes the data loader late.
+_LOST_TIME = (
+    (
+        Measure.MEASURE_CPU_THROTTLED_RATIO,
+        Cause.CPU_THROTTLED,
+        "Its CPU quota holds it back {share} of the time: raise the container's CPU limit, or "
+        "use fewer threads.",
+    ),
+    (
+        Measure.MEASURE_GC_PAUSE_RATIO,
+        Cause.PYTHON_GC,
+        "Python's garbage collector takes {share} of its time: call gc.freeze() after start-up, or disable "
+        "automatic collection and collect on all ranks at the same step.",
+    ),
+    (
+        Measure.MEASURE_IO_WAIT_RATIO,
+        Cause.STORAGE,
+        "It is blocked on storage {share} of the time: check the disks and mounts of {nodes}.",
+    ),
+    (
+        Measure.MEASURE_RUN_QUEUE_RATIO,
+        Cause.CPU_CONTENTION,
+        "It waits for a free core {share} of the time: look for other processes on {nodes}, and "
+        "at its CPU affinity.",
+    ),
+    (
+        Measure.MEASURE_DATA_WAIT_RATIO,
+        Cause.DATA_LOADING,
+        "It waits for its data loader {share} of the time: add workers or prefetching, and check its shard.",
+    ),
+)
+HOST_CAUSES = frozenset(cause for _, cause, _ in _LOST_TIME)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A cause with its evidence and advice."""
+
+    cause: Cause = Cause.UNKNOWN
+    evidence: dict[str, float] = field(default_factory=dict)
+    advice: tuple[str, ...] = ()
+
+
+def explain(windows: Windows, ranks: Array, peers: Array, share: float) -> Explanation:
+    """Explain why ranks lose this share of each step. With no peers, any lost time counts in full."""
+    return _gpu(windows, ranks, peers) or _lost_time(windows, ranks, peers, share) or Explanation()
+
+
+def explain_gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation:
+    """Explain ranks whose GPUs are late although their hosts are on time."""
+    number, nodes = windows.roster.numbers(ranks)[0], listing(windows.roster.node_names(ranks))
+    advice = (
+        f"The host of rank {number} queues its work on time, and its GPU takes longer over it. Compare that "
+        "GPU's clocks, temperature and other processes with a peer's, in nvidia-smi -q.",
+        f"Move the {verb(ranks.tolist(), 'rank', 'ranks')} off {nodes}: if the job speeds up, "
+        "the GPU is at fault; if not, the rank has more to compute than its peers.",
+    )
+    return _gpu(windows, ranks, peers) or Explanation(Cause.GPU_SLOW, {}, advice)
+
+
+def unexplained_advice(
+    ranks: tuple[int, ...], nodes: tuple[str, ...], *, host_only: bool = False
+) -> tuple[str, ...]:
+    """Say how to tell the machine from the work when no sample shows a cause."""
+    look = "data loader, CPU load and logging" if host_only else "GPU clocks, CPU load and input"
+    return (
+        f"No sample shows a cause. Compare the {look} of rank {ranks[0]} with a peer's.",
+        f"Move the {verb(ranks, 'rank', 'ranks')} off {listing(nodes)}: if the "
+        "job speeds up, "
+        "the machine is at fault; if not, the rank's code or data is.",
+    )
+
+
+def throttled_in_roles(windows: Windows) -> Array:
+    """Return the ranks whose GPUs are throttled. Clocks are compared only within a role."""
+    role = widen(windows.steps.habits.roles.role, len(windows.live), -1)
+    clock = windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    known = np.flatnonzero(windows.live & np.isfinite(clock) & (role >= 0))
+    usual = np.full(len(clock), np.nan)
+    if len(known):
+        roles, medians = medians_by(role[known], clock[known])
+        alone = np.bincount(role[known])[role[known]] == 1
+        usual[known] = np.where(alone, np.nan, medians[roles.searchsorted(role[known])])
+    return np.flatnonzero(_throttled(windows, usual) & windows.live)
+
+
+def _throttled(windows: Windows, usual: Array | float) -> Array:
+    """Tell for each rank whether its GPU's clock is held down by a fault, or far below the usual."""
+    reasons = _reasons(windows)
+    clock = windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    # A brief slowdown that leaves the clock with its peers' explains nothing.
+    faulty = (reasons & (_THERMAL | _HARDWARE) > 0) & ~(clock > 0.98 * usual)
+    # A GPU with nothing to do lowers its clock too: that is a symptom.
+    found: Array = faulty | ((clock < _LOW_CLOCK_RATIO * usual) & (reasons & 0x1 == 0))
+    return found
+
+
+def _reasons(windows: Windows) -> Array:
+    latest = np.nan_to_num(windows.gauges.latest(Measure.MEASURE_GPU_THROTTLE_REASONS))
+    return np.asarray(np.clip(latest, 0, 1 << 32), np.int64)
+
+
+def _gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation | None:
+    usual = typical(windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)[peers])
+    throttled = ranks[_throttled(windows, usual)[ranks]]
+    if 2 * len(throttled) < len(ranks) or not len(throttled):
+        return None
+    gauges, rank = windows.gauges, throttled[0]
+    clock = gauges.latest(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    evidence = {
+        "gpu_sm_clock_hz": clock[rank],
+        "peer_gpu_sm_clock_hz": typical(clock[peers]),
+        "gpu_temperature_celsius": gauges.latest(Measure.MEASURE_GPU_TEMPERATURE_CELSIUS)[rank],
+    }
+    full = np.fmax(gauges.latest(Measure.MEASURE_GPU_MAX_SM_CLOCK_HZ)[rank], evidence["peer_gpu_sm_clock_hz"])
+    speed = f" ({clock[rank] / 1e6:,.0f} of {full / 1e6:,.0f} MHz)" if np.isfinite(clock[rank] + full) else ""
+    index = windows.roster.members.labels[rank].get("gpu_index")
+    gpu = f"GPU {index}" if index else f"The GPU of rank {windows.roster.rank[rank]}"
+    node = windows.roster.node_names(throttled[:1])[0]
+    if _reasons(windows)[rank] & _THERMAL:
+        advice = f"{gpu} is thermally throttled{speed}: check its cooling or drain {node}."
+        return Explanation(Cause.GPU_THERMAL, evidence, (advice,))
+    advice = (
+        f"{gpu} runs on a lowered clock{speed}: check its power supply, power limit and locked clocks "
+        f"on {node}."
+    )
+    return Explanation(Cause.GPU_CLOCKS, evidence, (advice,))
+
+
+def _lost_time(windows: Windows, ranks: Array, peers: Array, share: float) -> Explanation | None:
+    shares = [windows.gauges.smoothed(measure) for measure, _, _ in _LOST_TIME]
+    own = np.array([typical(values[ranks]) for values in shares])
+    others = np.array([typical(values[peers]) for values in shares])
+    more = np.nan_to_num(own - np.nan_to_num(others))
+    fitting = more >= max(_LEAST_SHARE, _EXPLAINS_RATIO * share, 0.6 * more.max())
+    if not fitting.any():
+        return None
+    first = int(fitting.argmax())
+    measure, cause, advice = _LOST_TIME[first]
+    name = MEASURE_NAMES[measure]
+    nodes = listing(windows.roster.node_names(ranks))
+    return Explanation(
+        cause,
+        {name: own[first], f"peer_{name}": others[first]},
+        (advice.format(share=percent(own[first]), nodes=nodes),),
+    )

@@ -1,0 +1,1 @@
+"""Jobs that have stopped making progress."""

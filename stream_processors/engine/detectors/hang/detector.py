@@ -1,0 +1,238 @@
+"""Finds a job that has stopped moving, and the ranks that the others wait for."""
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.formatting import counted, duration, listing, ranks_on, verb
+from rankwatch.anomalies import Cause, Kind, Severity
+from rankwatch.v1.events_pb2 import DeviceQueue, ProcessState, Timing
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.detectors.base import Finding, Verdict, View
+from stream_processors.engine.detectors.hang.wait_graph import (
+    QUIET_MEMORY_RATIO,
+    Waits,
+    spinning_gpus,
+    trace_waits,
+)
+from stream_processors.engine.support.state_codec import Saved
+
+_SUBJECT = "job"
+# A stall must outlast this many steps, however long they are.
+_STEPS = 3
+# A rank that uses less of a core than this is not saving a checkpoint or compiling.
+_IDLE_RATIO = 0.02
+
+# For each cause: what the culprits do, in the singular and the plural, and the advice.
+_WORDS = {
+    Cause.PROCESS_STOPPED: (
+        "is stopped",
+        "are stopped",
+        "A signal, a debugger or a frozen cgroup holds rank {rank}. Resume it with kill -CONT, "
+        "or detach the debugger.",
+    ),
+    Cause.PROCESS_EXITED: (
+        "has exited",
+        "have exited",
+        "Read the end of the log of rank {rank}, then restart the job: the other ranks will only "
+        "wait until their timeout.",
+    ),
+    Cause.NODE_UNREACHABLE: (
+        "is unreachable",
+        "are unreachable",
+        "The agent on {nodes} went silent as the job stopped. Check the power and network, and "
+        "restart the job without it.",
+    ),
+    Cause.GPU_STUCK: (
+        "is still inside a collective that its peers have finished",
+        "are still inside collectives that their peers have finished",
+        "The GPU of rank {rank} makes no progress. Look for an Xid in dmesg, and restart the job "
+        "without that GPU.",
+    ),
+    Cause.UNKNOWN: (
+        "never arrived",
+        "never arrived",
+        "See where rank {rank} is stuck with py-spy dump: often in the data loader, on a lock, "
+        "or in a branch that only it took.",
+    ),
+}
+# The same for a stuck GPU that is not inside a collective.
+_NOT_STARTED_WORDS = (
+    "has queued an operation that its GPU never started",
+    "have queued operations that their GPUs never started",
+    "The GPU of rank {rank} is stuck in the work before it. Look for an Xid in dmesg on {nodes}, and restart "
+    "the job without that GPU. If it stops at the same place on another GPU, one of its kernels never ends.",
+)
+_SPINNING_WORDS = (
+    "never arrived, as its GPU is busy and moves no memory",
+    "never arrived, as their GPUs are busy and move no memory",
+    _NOT_STARTED_WORDS[2],
+)
+
+
+class _State(Saved):
+    # In job time: the last sign of progress.
+    moved: float = np.nan
+    # The longest stall that ended by itself before it was called a hang.
+    longest_pause_s: float = 0.0
+
+
+class HangDetector:
+    """One incident for the job."""
+
+    name = "hang"
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+    def evaluate(self, view: View) -> Verdict | None:
+        """Judge how long the job has stood still."""
+        windows, state = view.windows, self.state
+        seats = windows.roster.seats
+        unwatched = windows.coverage.partial[windows.roster.node[seats.rank]] & windows.live[seats.rank]
+        capturing = bool((windows.coverage.disturbed[windows.roster.node] & windows.live).any())
+        if not view.stalled and (windows.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
+            if windows.moved and not (view.open or capturing) and view.pace.total_steps:
+                state.longest_pause_s = float(np.fmax(state.longest_pause_s, view.now - state.moved))
+            state.moved = view.now
+            return Verdict(cleared={_SUBJECT}) if windows.moved else None
+        if capturing and not (view.stalled or view.open):
+            # Writing a profile stalls the job. A real hang outlasts the capture, and is raised as that ends.
+            return None
+        still = view.now - state.moved
+        patience = float(
+            np.fmax(
+                view.thresholds.hang_after_s,
+                _STEPS * np.fmax(windows.steps.window.step_time(), view.pace.usual_s),
+            )
+        )
+        near = abs(still - patience) <= view.thresholds.calm_interval_s
+        view.restless |= near and len(seats.rank) > 0
+        if not len(seats.rank) or not (view.stalled or still >= patience):
+            return None
+
+        waits = trace_waits(windows, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
+        cause, culprits = self._culprits(view, waits)
+        victims = waits.waiting & ~culprits
+        stepping = view.pace.steps > 0
+        # No rank can be saving a checkpoint while its GPU has work queued, or spins.
+        everyone = np.count_nonzero(windows.live) == windows.size
+        blocked = everyone and bool((waits.queued | spinning_gpus(windows))[windows.live].all())
+        if not victims.any():
+            # With enqueue times, hosts that all stopped at the same collective show no wait. A server does
+            # the same when it is idle, so only a job that trains, or whose GPUs spin, can hang that way.
+            last = windows.last_steps
+            trains = last.basis == "marks" or (last.basis == "backward" and not waits.queue_known.any())
+            traffic = windows.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[windows.live]
+            working = np.all(traffic > QUIET_MEMORY_RATIO)
+            stopped = (blocked and bool(last.basis)) or (trains and not working)
+            unseen = last.timing == Timing.TIMING_ENQUEUE and stopped and not view.stalled
+            victims = windows.live & ~culprits & unseen
+            if not (victims.any() or waits.stuck.any()):
+                return None
+        if not (view.stalled or view.open):
+            used = windows.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO)[culprits]
+            idle = (
+                stepping
+                and culprits.any()
+                and np.all(used < _IDLE_RATIO)
+                and still > 2 * state.longest_pause_s
+            )
+            busy_after = max(view.thresholds.hang_busy_after_s, 2 * state.longest_pause_s) * (
+                1 if stepping else 2
+            )
+            # A GPU may run long kernels, as in an evaluation, so the job's own past pauses are allowed for.
+            on_gpus = stepping and (blocked or cause == Cause.GPU_STUCK) and still > 2 * state.longest_pause_s
+            sure = cause != Cause.UNKNOWN and (cause != Cause.GPU_STUCK or waits.stuck[culprits].all())
+            if not (sure or idle or on_gpus) and still < busy_after:
+                return None
+        return Verdict([self._describe(view, waits, cause, culprits, victims)])
+
+    def _culprits(self, view: View, waits: Waits) -> tuple[Cause, Array]:
+        windows = view.windows
+        roster = windows.roster
+        # A node that fell silent while the job went on has lost its agent, and nothing else.
+        slack = view.thresholds.lateness_s + np.nan_to_num(windows.last_steps.length)
+        with_the_stall = np.abs(windows.coverage.heard[roster.node] - self.state.moved) <= slack
+        unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
+        # Once a hang is open, another rank's exit is that of a victim whose timeout has passed.
+        exited = roster.ended & np.isin(roster.rank, view.open[_SUBJECT]) if view.open else roster.ended
+        for cause, ranks in (
+            (Cause.PROCESS_STOPPED, windows.live & (roster.state == ProcessState.PROCESS_STATE_STOPPED)),
+            (Cause.PROCESS_EXITED, exited),
+            (Cause.NODE_UNREACHABLE, ~windows.live & with_the_stall),
+        ):
+            if ranks.any():
+                return cause, ranks
+        culprits = (waits.absent & windows.live) | waits.stuck | unrecorded
+        culprits |= waits.not_started
+        on_gpu = waits.stuck | waits.not_started | spinning_gpus(windows)
+        return Cause.GPU_STUCK if culprits.any() and on_gpu[culprits].all() else Cause.UNKNOWN, culprits
+
+    def _describe(self, view: View, waits: Waits, cause: Cause, culprits: Array, victims: Array) -> Finding:
+        roster = view.windows.roster
+        started = float(np.fmin(self.state.moved, view.now))
+        numbers, nodes = roster.numbers(np.flatnonzero(culprits)), roster.node_names(np.flatnonzero(culprits))
+        group = roster.seats.group_name(waits.channel) if waits.channel >= 0 else None
+        waiting = int(victims.sum())
+        summary = (
+            "The job is hung"
+            if view.stalled
+            else f"The job has stood still for {duration(view.now - started)}"
+        )
+        waits_in = f"{counted(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'}"
+        where = f"collective {waits.seq}" if waits.seq >= 0 else "a send or receive"
+        waits_in += f", first in {where} of group {group}." if group is not None else "."
+        if numbers:
+            singular, plural, advice = _WORDS[cause]
+            if cause == Cause.GPU_STUCK and not waits.stuck[culprits].all():
+                singular, plural, advice = _NOT_STARTED_WORDS if waits.not_started.any() else _SPINNING_WORDS
+            advice = advice.format(rank=numbers[0], nodes=listing(nodes))
+            who = ranks_on(numbers, nodes)
+            summary += f": r{who[1:]} {verb(numbers, singular, plural)}, and {waits_in}"
+        else:
+            summary += f", and no measured rank stands out: {waits_in}"
+            advice = _how_to_find(view, waits)
+        missing = roster.numbers(np.flatnonzero(culprits & waits.unrecorded))
+        return Finding(
+            subject=_SUBJECT,
+            kind=Kind.HANG,
+            cause=cause,
+            severity=Severity.CRITICAL,
+            started=started,
+            ranks=numbers,
+            nodes=nodes,
+            victims=roster.numbers(np.flatnonzero(victims)),
+            summary=summary,
+            cost=1.0,
+            evidence={
+                "stalled_s": None if view.stalled else view.now - started,
+                "waiting_ranks": waiting,
+                "group": group,
+                "seq": waits.seq if waits.seq >= 0 else None,
+                "ranks_without_record": listing(missing) or None,
+            },
+            advice=(advice,),
+        )
+
+
+def _how_to_find(view: View, waits: Waits) -> str:
+    """Return the advice for a hang with no culprit."""
+    xid = "Look for an Xid in dmesg on each node, and check the network."
+    if view.windows.replays_graphs:
+        return f"The GPUs have stopped inside a CUDA graph, where nothing shows which stopped first. {xid}"
+    if not waits.queued.any():
+        return (
+            "Compare the ranks' stacks with py-spy dump. If all are in the same collective, check the "
+            "network and the ranks that are not measured; if not, they called collectives in different "
+            "orders."
+        )
+    if np.any(view.windows.standings.device_queue == DeviceQueue.DEVICE_QUEUE_STARTED):
+        return (
+            "The GPUs wait inside their collectives. Check the network and the ranks that are not measured, "
+            "and whether ranks call their collectives in different orders."
+        )
+    return (
+        f"The hosts have queued work that the GPUs do not finish. {xid} Only device times show which GPU "
+        "stopped, and only if they were on before the hang: start the job with rankwatch run "
+        "--device-timing, or run rankwatch with --diagnose."
+    )

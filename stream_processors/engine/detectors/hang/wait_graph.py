@@ -1,0 +1,156 @@
+"""Follows who waits for whom in a stalled job, to the ranks that wait for nobody."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch.v1.events_pb2 import DeviceQueue, Timing
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.state.job_state import Windows
+
+# A GPU that spins or is stuck runs a kernel all the time, and hardly touches its memory. One that works does.
+_BUSY_GPU_RATIO = 0.9
+QUIET_MEMORY_RATIO = 0.03
+
+_SEES_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
+
+
+@dataclass(frozen=True)
+class Waits:
+    """Booleans by rank."""
+
+    # Inside a collective, send or receive that has not ended.
+    waiting: Array
+    # Awaited, and itself waiting for nothing.
+    absent: Array
+    # Still inside a collective that another member has left: its GPU has stopped.
+    stuck: Array
+    # In a group that waits, and has never said where it stands.
+    unrecorded: Array
+    # Its host has queued an operation that others wait in, and its GPU is inside none.
+    not_started: Array
+    # A source says whether its GPU has work queued; and it has some.
+    queue_known: Array
+    queued: Array
+    # The channel in which most members wait, and the number that they wait in.
+    channel: int = -1
+    seq: int = -1
+
+
+def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Waits:
+    """Read the standings reported since a time. With `ends_only`, not those of sources that see no ends."""
+    seats, standings = windows.roster.seats, windows.standings
+    entered, completed = standings.entered, standings.completed
+    fresh = (standings.reported >= fresh_since) & ~windows.roster.ended[seats.rank]
+
+    def highest(values: Array, among: Array) -> Array:
+        found = np.full(len(seats.channels), -1)
+        np.maximum.at(found, seats.channel[among], values[among])
+        return found[seats.channel]
+
+    def ranks(chosen: Array) -> Array:
+        return np.bincount(seats.rank[chosen], minlength=len(windows.roster)) > 0
+
+    left = highest(completed, fresh)
+    # Others have left a collective that it never entered: its record is out of date, not the rank behind.
+    current = fresh & ((entered >= left) | (entered < 0))
+    blocking = np.array([channel.feed.timing in _SEES_ENDS for channel in seats.channels], bool)[
+        seats.channel
+    ]
+    # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
+    whole = ~windows.coverage.partial[windows.roster.node[seats.rank]]
+    sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
+    queue = np.where(fresh, standings.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
+    has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
+    queued = has_queue & (queue != DeviceQueue.DEVICE_QUEUE_EMPTY)
+    pending = np.where(has_queue, queued, current & sees_ends & (entered > completed))
+    not_started = _not_started(windows, queue) & ~ranks(pending & ~has_queue)
+    on_gpus = (not_started, ranks(has_queue), ranks(queued))
+    on_peer = fresh & (standings.awaited_peer >= 0)
+    unrecorded = np.isinf(standings.reported)
+    if pending.any() or on_peer.any() or ends_only or (has_queue.any() and has_queue[current].all()):
+        waiting = ranks(pending | on_peer)
+        behind = current & (entered < highest(entered, pending)) & ((entered >= 0) | (left < 0) | ends_only)
+        awaited = ranks(behind)
+        for seat in np.flatnonzero(on_peer).tolist():
+            peer = seats.occupant.get((int(seats.group[seat]), int(standings.awaited_peer[seat])))
+            if peer is not None:
+                awaited[peer] = True
+        # A rank that has not said what has completed may be waiting wherever it is ahead of another.
+        may_wait = ranks(current & ~sees_ends & ~has_queue & (entered > _lowest(windows, current)))
+        absent = awaited & ~waiting & ~may_wait
+        # A GPU that has not been seen to start a collective may be waiting in another.
+        inside = ~has_queue | ((queue == DeviceQueue.DEVICE_QUEUE_STARTED) & ~not_started.any())
+        stuck = ranks(pending & inside & sees_ends & (completed < left))
+        # The root of a broadcast leaves before the others arrive, so a rank held up elsewhere can look stuck.
+        excused = ranks(pending & (_lowest(windows, current) <= completed))
+        if np.any(stuck & ~excused) or absent.any():
+            stuck &= ~excused
+    else:
+        pending = current & (entered > _lowest(windows, current))
+        waiting = ranks(pending)
+        absent = ranks(current & (entered >= 0) & (entered < highest(entered, current))) & ~waiting
+        stuck = np.zeros(len(waiting), bool)
+        # Enqueue times do not show a rank waiting for a pipeline's neighbour, or with others in a small
+        # group.
+        pipelined = any(
+            absent[stage].any() for stage in windows.last_steps.stages if stage.max() < len(absent)
+        )
+        level = current & ~(highest(entered, pending) >= 0) & absent[seats.rank]
+        if pipelined or np.bincount(seats.channel[level]).max(initial=0) > 1:
+            absent = stuck
+
+    if not pending.any():
+        return Waits(waiting, absent, stuck, np.zeros(len(waiting), bool), *on_gpus)
+    near = np.isin(seats.channel, seats.channel[(absent | stuck | not_started)[seats.rank]])
+    chosen = pending & near & ~(stuck | not_started)[seats.rank]
+    chosen = chosen if chosen.any() else pending
+    channel = int(np.bincount(seats.channel[chosen]).argmax())
+    there = chosen & (seats.channel == channel)
+    seq = int(completed[there].max() + 1 if completed[there].max() >= 0 else entered[there].min())
+    unrecorded = ranks(unrecorded & (highest(entered, pending) >= 0)) & ~ranks(~unrecorded)
+    return Waits(
+        waiting, absent, stuck, unrecorded, *on_gpus, channel, seq if np.any(entered[there] >= seq) else -1
+    )
+
+
+def spinning_gpus(windows: Windows) -> Array:
+    """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
+    gauges = windows.gauges
+    gpus = [labels.get("gpu_uuid") for labels in windows.roster.members.labels]
+    users = Counter(gpus)
+    return np.asarray(
+        (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
+        & (gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= QUIET_MEMORY_RATIO)
+        & np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
+    )
+
+
+def _not_started(windows: Windows, queue: Array) -> Array:
+    """Tell by rank whether its GPU has reached none of the operations that its host has queued."""
+    seats, ranks = windows.roster.seats, len(windows.roster)
+    found = np.zeros(ranks, bool)
+    unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
+    # A GPU that waits inside a graph has not reached what its host queued after the graph, either.
+    if windows.replays_graphs or not unreached.any():
+        return found
+    # One source may know of a group what another does not.
+    group = np.unique([channel.group for channel in seats.channels], return_inverse=True)[1][seats.channel]
+    place = group * ranks + seats.rank
+    unknown = (queue == DeviceQueue.DEVICE_QUEUE_PENDING) & ~np.isin(place, place[unreached])
+    may_wait = seats.rank[unknown | (queue == DeviceQueue.DEVICE_QUEUE_STARTED)]
+    found[seats.rank[unreached]] = True
+    found[may_wait] = False
+    # If no GPU waits in an operation, all of them have stopped elsewhere.
+    return np.asarray(found & bool(len(may_wait)))
+
+
+def _lowest(windows: Windows, among: Array) -> Array:
+    """Return for each seat the lowest number that any member of its channel has entered."""
+    seats, entered = windows.roster.seats, windows.standings.entered
+    among = among & (entered >= 0)
+    found = np.full(len(seats.channels), np.iinfo(np.int64).max)
+    np.minimum.at(found, seats.channel[among], entered[among])
+    return found[seats.channel]

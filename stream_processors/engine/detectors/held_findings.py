@@ -1,0 +1,59 @@
+"""Keeps a finding open after its evidence has ended, for as long as the job stays as slow."""
+
+import msgspec
+import numpy as np
+
+from stream_processors.engine.detectors.base import Finding, Verdict, View
+from stream_processors.engine.steps.baseline import BASELINE_STEPS
+from stream_processors.engine.support.arrays import typical
+from stream_processors.engine.support.state_codec import Saved
+
+# Where the job was never seen without the fault, its cost is an estimate, and this much of a gain will do.
+_SURE_GAIN_RATIO = 0.05
+
+
+class HeldFinding(Saved):
+    """A finding that is repeated until the steps are short again."""
+
+    finding: Finding
+    # In job time, when it was first held.
+    since: float
+    # The step time at or below which the fault counts as gone, and whether the last steps were that short.
+    recovered_s: float
+    recovering: bool = False
+
+
+# By subject.
+Held = dict[str, HeldFinding]
+
+
+def hold(held: Held, finding: Finding, now: float, step_s: float, rise_s: float) -> None:
+    """Note a finding about steps of some length. `rise_s` is what the fault added, or NaN if unknown."""
+    gain_s = rise_s / 2 if rise_s > 0 else min((finding.cost or 1) / 2, _SURE_GAIN_RATIO) * step_s
+    before = held.get(finding.subject)
+    if before:
+        finding = msgspec.structs.replace(finding, started=min(finding.started, before.finding.started))
+    held[finding.subject] = HeldFinding(finding, before.since if before else now, step_s - gain_s)
+
+
+def verdict_on(held: Held, view: View) -> Verdict | None:
+    """Repeat the findings that still hold, and clear every other open subject."""
+    if view.replaced:
+        held.clear()
+    window = view.windows.steps.window
+    if not (held or view.open) or not (window.fresh or view.windows.device_window):
+        return None
+    verdict = Verdict(cleared=set(view.open) - set(held))
+    for subject, entry in list(held.items()):
+        if entry.recovering and subject not in view.open:
+            del held[subject]
+            continue
+        lengths = (
+            window["length"][window.since(entry.since)][-BASELINE_STEPS:] if len(window) else np.zeros(0)
+        )
+        entry.recovering = len(lengths) == BASELINE_STEPS and typical(lengths) <= entry.recovered_s
+        if entry.recovering:
+            verdict.cleared.add(subject)
+        else:
+            verdict.findings.append(entry.finding)
+    return verdict

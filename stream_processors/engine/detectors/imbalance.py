@@ -1,0 +1,98 @@
+"""Finds jobs in which a different rank holds up each step."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.formatting import percent
+from rankwatch.anomalies import Cause, Kind
+from rankwatch.v1.events_pb2 import Timing
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.detectors.base import Finding, Verdict, View
+from stream_processors.engine.support.arrays import mean, median, typical
+from stream_processors.engine.support.state_codec import Saved
+
+_SUBJECT = "job"
+_LEAST_STEPS = 24
+# No rank may be the slowest in more of the steps than this, or it is that rank's trouble.
+_SAME_RANK_RATIO = 0.75
+# With evidence of the cause, a smaller cost is worth a report.
+_GC_COST_RATIO = 0.4
+
+
+class _State(Saved):
+    since: float = np.nan
+
+
+def _one_rank_is_last(own: Array, peer_sets: Sequence[Array]) -> bool:
+    lasts = (np.nan_to_num(own.take(sets, 1), nan=-1).argmax(axis=2) for sets in peer_sets)
+    return any(
+        np.mean(last == median(last.astype(float), lower=True), axis=0).min() > _SAME_RANK_RATIO
+        for last in lasts
+    )
+
+
+class UnevenDetector:
+    """The work is uneven and no machine is at fault, so it names no rank."""
+
+    name = "uneven"
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+    def evaluate(self, view: View) -> Verdict | None:
+        """Judge the fresh steps."""
+        windows = view.windows
+        window, peer_sets = windows.steps.window, windows.steps.habits.roles.peer_sets
+        if not window.fresh or len(window) < _LEAST_STEPS or not peer_sets or windows.steps.basis == "slices":
+            return None
+        # Less each rank's own level, so that a straggler or a heavy stage counts for nothing here.
+        own = window["own"]
+        varying = own - median(own)
+        varying[:, view.suspects] = np.nan
+        lost = np.full(len(window), np.nan)
+        for sets in peer_sets:
+            members = varying.take(sets, 1)
+            lost = np.fmax(lost, np.fmax.reduce(np.fmax.reduce(members, axis=2) - mean(members, 2), axis=1))
+        if windows.steps.timing != Timing.TIMING_BLOCKING and not windows.steps.habits.roles.stages:
+            # A GPU works on beside its collectives, so own time counts one delay in each of them.
+            lost = np.fmin(lost, np.fmax.reduce(window["late_once"], axis=1))
+        # The median over steps, so that a checkpoint now and then costs nothing.
+        cost = typical(lost / window["length"])
+        if np.isnan(cost):
+            return None
+
+        # Each rank's pauses are a small share of its time, but the job waits for all of them.
+        pauses = windows.gauges.smoothed(Measure.MEASURE_GC_PAUSE_RATIO)
+        collecting = bool(np.nansum(pauses) >= cost / 2 and np.nanmax(pauses, initial=0) >= cost / 20)
+        least = view.thresholds.uneven_cost_ratio * (_GC_COST_RATIO if collecting else 1)
+        if cost < least * (0.7 if view.open else 1) or (not view.open and _one_rank_is_last(own, peer_sets)):
+            self.state.since = np.nan
+            return Verdict(cleared={_SUBJECT})
+        if np.isnan(self.state.since):
+            self.state.since = float(window["start"][-min(len(window), 32)])
+        if view.now - self.state.since < view.thresholds.slowdown_persist_s:
+            return None
+        cost = min(cost, 0.99)
+        advice = (
+            "Python's garbage collector pauses ranks at different steps: disable automatic collection, and "
+            "call gc.collect() on all ranks at the same step."
+            if collecting
+            else "No machine is at fault. Balance the work: group or pack sequences by length, even out the "
+            "load on experts, and run Python's garbage collector on all ranks at the same step."
+        )
+        finding = Finding(
+            subject=_SUBJECT,
+            kind=Kind.IMBALANCE,
+            cause=Cause.PYTHON_GC if collecting else Cause.UNKNOWN,
+            started=self.state.since,
+            summary=(
+                f"A different rank holds up each step; waiting for it takes {percent(cost)} "
+                "of the job's time."
+            ),
+            cost=cost,
+            evidence={"step_time_s": window.step_time(), "steps": len(window)},
+            advice=(advice,),
+        )
+        return Verdict([finding])

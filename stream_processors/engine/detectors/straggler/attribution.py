@@ -1,0 +1,177 @@
+"""Decides which slow-looking ranks are to blame, and what they cost. Each kind of timing has its own rule."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch.v1.events_pb2 import Timing
+from stream_processors.engine.detectors import causes
+from stream_processors.engine.detectors.base import View
+from stream_processors.engine.detectors.straggler.sequential_test import Comparison
+from stream_processors.engine.support.arrays import mean, median, typical, without
+
+# Others must wait for this share of a step, or the rank's slowness is hidden and harmless.
+LEAST_WAIT_RATIO = 0.02
+# A rank whose excess is under this share of its lateness was handed the rest by another.
+_EXPLAINED_RATIO = 0.5
+# With no earlier steps to compare, a host must be late by this share of a step.
+_ALWAYS_LATE_RATIO = 0.1
+# An excess of this many times the threshold is real, even if gradient buckets counted it over again.
+_MOST_OVERCOUNT = 4.0
+_LEADING_STEPS = 8
+# Lateness at the last gradient bucket has gathered over more than the longest stretch of work.
+_STRETCH_MARGIN = 1.5
+# An excess under this many times the threshold is marginal.
+_MARGINAL = 1.75
+
+
+@dataclass(frozen=True)
+class Figures:
+    """Medians over the steps in which some ranks have been slow, in seconds."""
+
+    step: float
+    excess: float
+    reference: float
+    # How much sooner the step would end without them. NaN where that cannot be told.
+    delay: float
+    # Whether that is only an upper bound, since transfers beside the work may hide some of it.
+    at_most: bool = False
+
+
+def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bool:
+    """Blame a rank that works longer if others wait for it and its lateness is its own."""
+    window = view.windows.steps.window
+    excess, least_wait = (
+        typical(comparison.excess[-steps:, rank]),
+        LEAST_WAIT_RATIO * window.step_time(steps),
+    )
+    if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
+        return False
+    # Beside a far slower peer, a marginal rank holds nobody up. It is named once that peer is mended.
+    ratios = np.nan_to_num(comparison.recent_ratio[view.windows.steps.habits.roles.peers(np.array([rank]))])
+    ratio = excess / max(typical(comparison.reference[-steps:, rank]), 1e-9)
+    if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
+        return False
+    matters = True
+    if not view.windows.steps.habits.roles.stages and window["operations"][-1] > 1:
+        # Lateness at one collective is counted once. A GPU gathers it over a whole step; a host that waits
+        # for each collective, over one stretch of work.
+        gathered_in = window.step_time(steps)
+        if view.windows.steps.timing == Timing.TIMING_BLOCKING:
+            gathered_in = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), gathered_in)
+        surely = typical(window["late_once"][-steps:, rank]) / max(gathered_in, 1e-9)
+        seemingly = excess / window.step_time(steps)
+        matters = max(surely, seemingly / _MOST_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
+        if _may_overcount(view) and surely < _MOST_OVERCOUNT * view.thresholds.straggler_excess_ratio:
+            # A small excess that may be inflated needs the step's own rise behind it, where that can be seen.
+            matters = matters and not view.pace.rise(window, steps, window["start"][-steps]) < least_wait / 2
+    return matters and _waited(view, np.array([rank]), steps) >= least_wait
+
+
+def _may_overcount(view: View) -> bool:
+    """Tell whether own time may count one delay several times over.
+
+    Gradient buckets run beside the work, and unless they overlap each other their times do not show that.
+    The peers of a rank that is a little behind then seem to wait that little in every bucket.
+    """
+    steps = view.windows.steps
+    return not (steps.overlapped.any() or steps.habits.roles.stages) and steps.window["operations"][-1] > 1
+
+
+def pointing_signal(view: View) -> Array | None:
+    """Return times by step and rank that point to a slow rank where own time may not, if there are any."""
+    steps, seats = view.windows.steps, view.windows.roster.seats
+    if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
+        return steps.window["outside"]
+    # Where every group is the whole job, nobody can hand lateness down.
+    if _may_overcount(view) and seats.channel_size.min() >= view.windows.size:
+        return np.asarray(steps.window["length"][:, None] + steps.window["late_once"])
+    return None
+
+
+def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
+    """Blame a rank on a signal that only points, if it appeared together with a longer step."""
+    least = view.thresholds.straggler_excess_ratio / 2
+    ratio = typical(comparison.excess[-steps:, rank]) / view.windows.steps.window.step_time(steps)
+    # The signal is too loose to trust unless the rank also leads its peers on it.
+    others = view.windows.steps.habits.roles.peers(np.array([rank]))
+    recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
+    rivals = np.fmax.reduce(recent[:, others[~comparison.slow[others]]], axis=1, initial=-np.inf)
+    leads = view.windows.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
+    return bool(leads) and ratio - usual_ratio >= least and _rise(view, steps) >= least * view.pace.usual_s
+
+
+def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
+    """Blame a late host unless it may be waiting for its GPU, which may be waiting for any other."""
+    windows = view.windows
+    window, roles, roster = windows.steps.window, windows.steps.habits.roles, windows.roster
+    ranks = np.array([rank])
+    peers = roles.peers(ranks)
+    excess, step = typical(comparison.excess[-steps:, rank]), window.step_time(steps)
+    clock_error = windows.clock_error(np.append(peers, rank))
+    if np.isnan(clock_error):
+        # With no bound on the clocks, only ranks on the same one can show that it has not drifted.
+        clock_error = typical(comparison.excess[-steps:, peers[roster.node[peers] == roster.node[rank]]])
+    if excess <= 2 * clock_error:
+        return False
+    changed = by_change(view, comparison, rank, steps, usual_ratio)
+    if causes.explain(windows, ranks, peers, excess / step).cause in causes.HOST_CAUSES:
+        return changed or usual_ratio >= _ALWAYS_LATE_RATIO
+
+    # The first or last rank often reads the loss to log it, and is late by as much as any GPU is slow.
+    always_late = usual_ratio >= _ALWAYS_LATE_RATIO
+    if always_late and roster.rank[rank] in (0, windows.size - 1):
+        return False
+    # The GPUs of a tensor group move as one, so a host that is late within it too is not waiting for its own.
+    if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
+        return False
+    pipeline = np.flatnonzero(roles.pipeline == roles.pipeline[rank])
+    if roles.doubly_tied[rank] or (len(pipeline) == 1 and not roles.open_ended[rank]):
+        return True
+    # A last stage reads the loss, and is late whichever stage is slow. Where every stage waits for its GPU,
+    # all are late. So a host must be the only one late before the last, beside one that is on time.
+    pipeline = pipeline[np.argsort(roster.rank[pipeline])]
+    late = median(comparison.excess[-steps:, pipeline]) > excess / 4
+    return not roles.open_ended[rank] and pipeline[:-1][late[:-1]].tolist() == [rank] and not late.all()
+
+
+def measure(
+    view: View, comparison: Comparison, ranks: Array, since: float, steps: int, *, direct: bool
+) -> Figures:
+    """Measure ranks that have been blamed, on own time if `direct`, else on a signal that only points."""
+    window, roles = view.windows.steps.window, view.windows.steps.habits.roles
+    step = window.step_time(steps)
+    excess = typical(comparison.excess[-steps:, ranks])
+    # Where the job was seen before the fault, its cost is measured and not estimated.
+    rise = float(np.maximum(view.pace.rise(window, steps, since), 0))
+    if not direct:
+        size = rise if view.windows.steps.timing != Timing.TIMING_ENQUEUE and rise > 0 else excess
+        return Figures(step, size, step - size if size < step else step, rise)
+
+    # Without these ranks the step would still wait for the slowest of the rest.
+    own, reference = window["own"][-steps:], typical(comparison.reference[-steps:, ranks])
+    others = without(roles.peers(ranks), view.suspects)
+    beyond = np.fmax.reduce(own[:, ranks], axis=1) - np.fmax.reduce(own.take(others, 1), axis=1, initial=0)
+    delay = min(float(mean(np.clip(beyond, 0, 2 * excess))), _waited(view, ranks, steps), 0.99 * step)
+    # In a plain job the estimate is sound, so a step that has not risen means a baseline with a fault in it.
+    plain = not (roles.stages or view.windows.steps.overlapped.any() or _may_overcount(view))
+    if np.isnan(rise) or (plain and rise < delay / 4):
+        return Figures(step, excess, reference, delay, at_most=bool(view.windows.steps.overlapped.any()))
+    if _may_overcount(view) and 0 < 2 * rise < delay:
+        excess, reference = excess * rise / delay, step - rise
+    # No more of the rise is theirs than the time by which they are busier than their peers.
+    outside = window["outside"][-steps:]
+    busier = typical(outside[:, ranks]) - typical(outside.take(others, 1))
+    return Figures(step, excess, reference, min(rise, max(delay, busier)))
+
+
+def _rise(view: View, steps: int) -> float:
+    return view.windows.steps.window.step_time(steps) - view.pace.usual_s
+
+
+def _waited(view: View, ranks: Array, steps: int) -> float:
+    """Return how long others wait for these ranks, or for those that their pipelines make late."""
+    pipeline = view.windows.steps.habits.roles.pipeline
+    late = view.windows.steps.window["late"][-steps:, np.isin(pipeline, pipeline[ranks])]
+    return float(np.fmax.reduce(median(late), initial=0))

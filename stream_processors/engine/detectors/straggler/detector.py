@@ -1,0 +1,200 @@
+"""Names ranks that are slower than their peers, step after step, while others wait for them."""
+
+import msgspec
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration, percent, ranks_on, verb
+from rankwatch.anomalies import Kind
+from rankwatch.v1.events_pb2 import Timing
+from stream_processors.engine.detectors import causes
+from stream_processors.engine.detectors.base import (
+    DEVICE_STRAGGLER,
+    LATE_CALLS,
+    STRAGGLER,
+    Finding,
+    Verdict,
+    View,
+)
+from stream_processors.engine.detectors.straggler import attribution
+from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, Comparison, compare
+from stream_processors.engine.steps.baseline import BASELINE_STEPS
+from stream_processors.engine.support.arrays import distinct, median, or_zero, widen, without
+from stream_processors.engine.support.state_codec import Saved, no_values
+
+
+class _State(Saved):
+    # By rank: when it began to look slow, or NaN; and whether that was by its own time.
+    since: Array = msgspec.field(default_factory=no_values)
+    direct: Array = msgspec.field(default_factory=lambda: no_values(bool))
+    # By rank: its excess on the signal that only points, as a share of a step, when first seen.
+    usual_ratio: Array = msgspec.field(default_factory=no_values)
+    # By rank, with enqueue times on clocks that nothing bounds: how late its node seemed when first seen.
+    node_lateness: Array = msgspec.field(default_factory=no_values)
+
+
+class StragglerDetector:
+    """The slow ranks of one node make one incident."""
+
+    name = STRAGGLER
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+    def evaluate(self, view: View) -> Verdict | None:
+        """Judge the fresh steps."""
+        steps, roster, state = view.windows.steps, view.windows.roster, self.state
+        if view.replaced:
+            state.since[:] = np.nan
+        if not view.pace.steps:
+            state.usual_ratio[:] = state.node_lateness[:] = np.nan
+        if not steps.window.fresh or len(steps.window) < LEAST_STEPS or not steps.habits.roles.peer_sets:
+            return None
+        ranks = len(roster)
+        state.since, state.usual_ratio = widen(state.since, ranks), widen(state.usual_ratio, ranks)
+        state.direct = widen(state.direct, ranks, False)
+        if len(steps.habits.roles.role) < ranks:
+            return None
+
+        comparisons = self._compare(view)
+        guilty = self._blame(view, comparisons)
+        if steps.timing == Timing.TIMING_ENQUEUE:
+            view.late_hosts = np.flatnonzero(comparisons[False].slow & ~guilty)
+        recent = np.full(ranks, np.nan)
+        for direct, comparison in comparisons.items():
+            recent = np.where(
+                (state.direct == direct) | (len(comparisons) == 1), comparison.recent_ratio, recent
+            )
+        named = np.zeros(ranks, bool)
+        named[roster.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
+        least = view.thresholds.straggler_excess_ratio
+        well = ~guilty & (recent < np.where(named, least / 2, least))
+        state.since[well] = np.nan
+        view.suspects = np.flatnonzero(np.isfinite(state.since) & np.isfinite(recent))
+        stirring = np.any([comparison.stirring for comparison in comparisons.values()], axis=0)
+        view.restless |= bool(((stirring | np.isfinite(state.since + recent)) & ~named).any())
+
+        window = steps.window
+        lasted = (
+            window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
+        )
+        culprits = np.flatnonzero((guilty & lasted) | (named & np.isfinite(state.since + recent)))
+        verdict = Verdict()
+        if len(culprits):
+            # Device times know better whether it is the host or the GPU.
+            timed = view.named_by(DEVICE_STRAGGLER)
+            verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
+            culprits = without(culprits, roster.indexes([*timed, *view.named_by(LATE_CALLS)]))
+        for node in distinct(roster.node[culprits]):
+            verdict.findings.append(
+                self._describe(view, comparisons, culprits[roster.node[culprits] == node])
+            )
+        for subject, numbers in view.open.items():
+            indexes = roster.indexes(numbers)
+            # The fastest of a pair has no reference while the other is slow: it is well, then.
+            seen = np.isfinite(window["outside"][-1, indexes])
+            if np.all(np.isnan(state.since[indexes]) & seen):
+                verdict.cleared.add(subject)
+        return verdict
+
+    def _compare(self, view: View) -> dict[bool, Comparison]:
+        """Compare own times (True), and the signal that only points (False), where each is of use."""
+        steps, state = view.windows.steps, self.state
+        window, peer_sets = steps.window, steps.habits.roles.peer_sets
+        comparisons = {}
+        if steps.timing != Timing.TIMING_ENQUEUE:
+            comparisons[True] = compare(window["own"], peer_sets, view.thresholds)
+        signal = attribution.pointing_signal(view)
+        if signal is None:
+            return comparisons
+        if not comparisons and np.isnan(view.windows.clocks.error).any():
+            signal = signal - self._node_lateness(view, signal)
+        unknown = np.isnan(state.usual_ratio) & np.isfinite(signal[-1])
+        learning = unknown.any() and len(window) >= BASELINE_STEPS
+        rise = window.step_time(LEAST_STEPS) / view.pace.usual_s - 1
+        pointed_at = np.any(np.isfinite(state.since) & ~state.direct)
+        if not comparisons or learning or pointed_at or rise >= view.thresholds.straggler_excess_ratio / 2:
+            comparisons[False] = pointing = compare(signal, peer_sets, view.thresholds)
+            ratio = or_zero(median(pointing.excess) / window.step_time())
+            if learning:
+                state.usual_ratio[unknown] = ratio[unknown]
+            # A rank that was slow at first and has recovered is judged from there.
+            recovered = ratio < state.usual_ratio - view.thresholds.straggler_excess_ratio
+            state.usual_ratio[recovered] = ratio[recovered]
+        return comparisons
+
+    def _node_lateness(self, view: View, signal: Array) -> Array:
+        """Return the part of each rank's lateness that may be its node's clock: NaN until that is known."""
+        state, window, node = self.state, view.windows.steps.window, view.windows.roster.node
+        state.node_lateness = widen(state.node_lateness, len(node))
+        if len(window) >= BASELINE_STEPS and np.isnan(state.node_lateness).any():
+            level = median(signal - window["length"][:, None])
+            for number in np.unique(node[np.isnan(state.node_lateness)]):
+                state.node_lateness[node == number] = median(level[node == number], lower=True)
+        return state.node_lateness
+
+    def _blame(self, view: View, comparisons: dict[bool, Comparison]) -> Array:
+        state, window = self.state, view.windows.steps.window
+        guilty = np.zeros(len(state.since), bool)
+        for direct, comparison in comparisons.items():
+            if not direct and np.any(np.isfinite(state.since) & state.direct):
+                break
+            for rank in np.flatnonzero(comparison.slow).tolist():
+                steps = int(comparison.steps[rank])
+                if direct:
+                    guilty[rank] = attribution.by_own_time(view, comparison, rank, steps)
+                else:
+                    rule = attribution.by_change if True in comparisons else attribution.by_host_lateness
+                    guilty[rank] = rule(view, comparison, rank, steps, state.usual_ratio[rank])
+                if guilty[rank]:
+                    state.direct[rank] = direct
+                    state.since[rank] = np.fmin(state.since[rank], window["start"][-steps])
+        return guilty
+
+    def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
+        windows = view.windows
+        roster, roles, window = windows.roster, windows.steps.habits.roles, windows.steps.window
+        started = float(self.state.since[ranks].min())
+        steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
+        direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else True in comparisons
+        figures = attribution.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
+        peers = without(roles.peers(ranks), view.suspects)
+        explanation = causes.explain(windows, ranks, peers, figures.excess / figures.step)
+        numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+        who, their = ranks_on(numbers, nodes), verb(numbers, "its", "their")
+        excess_ratio = figures.excess / max(figures.reference, 1e-9)
+        slowdown = figures.delay / (figures.step - figures.delay)
+
+        enqueued = windows.steps.timing == Timing.TIMING_ENQUEUE
+        if enqueued:
+            queues = verb(numbers, "queues", "queue")
+            summary = f"{who} {queues} {their} collectives {duration(figures.excess)} after {their} peers"
+            summary += f" in each {duration(figures.step)} step"
+        else:
+            works = verb(numbers, "works", "work")
+            summary = f"{who} {works} {percent(excess_ratio)} longer per step than {their} peers"
+        slower = f"{'up to ' * figures.at_most}{percent(slowdown)} slower"
+        summary += f"; the job runs {slower}." if np.isfinite(slowdown) else "."
+        downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
+        return Finding(
+            subject=nodes[0],
+            kind=Kind.STRAGGLER,
+            cause=explanation.cause,
+            started=started,
+            ranks=numbers,
+            nodes=nodes,
+            victims=roster.numbers(without(np.append(peers, downstream), view.suspects)),
+            summary=summary,
+            cost=figures.delay / figures.step if np.isfinite(figures.delay) else None,
+            evidence={
+                "excess_ratio": excess_ratio,
+                "excess_s": figures.excess,
+                "step_time_s": figures.step,
+                "steps": steps,
+                "peers": len(peers),
+                "peer_rank": roster.middle(peers),
+                "clock_error_s": windows.clock_error(np.append(peers, ranks)),
+                **explanation.evidence,
+            },
+            advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=enqueued),
+        )

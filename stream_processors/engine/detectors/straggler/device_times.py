@@ -1,0 +1,212 @@
+"""Names slow ranks by the device times that come beside a job's enqueue times, in a look or all the time."""
+
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.formatting import percent, ranks_on, verb
+from rankwatch.anomalies import Kind
+from stream_processors.engine.detectors import causes
+from stream_processors.engine.detectors.base import (
+    DEVICE_STRAGGLER,
+    LATE_CALLS,
+    STRAGGLER,
+    Finding,
+    Verdict,
+    View,
+)
+from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
+from stream_processors.engine.detectors.straggler import attribution
+from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, Comparison, compare
+from stream_processors.engine.steps.step_window import StepWindow
+from stream_processors.engine.support.arrays import distinct, median, typical, widen, without
+from stream_processors.engine.support.state_codec import Saved, no_values
+
+# Steps of a look from which a rank's usual figures are taken, and after which it can be cleared.
+_ENOUGH_STEPS = 8
+# Overlap hides up to two thirds of a delay from the durations, so a cost may be this many times the excess.
+_MOST_HIDDEN = 4.0
+# Others must wait for it, or for another rank of its pipeline, for this share of its excess.
+_WAITED_FOR_RATIO = 0.35
+# What is left of a rank's excess at the ranks that it makes late is under this share of it.
+_HANDED_DOWN_RATIO = 0.5
+# A host that is late by this share of the delay is the cause. Reading the loss makes it late by a third.
+_LATE_HOST_RATIO = 0.6
+
+
+class _State(Saved):
+    # By rank: when it began to look slow, or NaN.
+    since: Array = msgspec.field(default_factory=no_values)
+    # By rank, as shares of a step when the job ran at its usual pace: its own time, and its excess.
+    usual_own: Array = msgspec.field(default_factory=no_values)
+    usual_excess: Array = msgspec.field(default_factory=no_values)
+    held: Held = msgspec.field(default_factory=dict)
+
+
+class DeviceStragglerDetector:
+    """The slow ranks of one node make one incident, which outlives the look."""
+
+    name = DEVICE_STRAGGLER
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+    def evaluate(self, view: View) -> Verdict | None:
+        """Judge the fresh steps of a look, and keep up what earlier looks found."""
+        state, window = self.state, view.windows.device_window
+        if not (window or len(state.since)):
+            return None
+        ranks = len(view.windows.roster)
+        state.since, state.usual_own, state.usual_excess = (
+            widen(values, ranks) for values in (state.since, state.usual_own, state.usual_excess)
+        )
+        if not view.pace.steps:
+            state.usual_own[:] = state.usual_excess[:] = np.nan
+        if view.replaced or not view.windows.has_device_times:
+            state.since[:] = np.nan
+        roles = view.windows.steps.habits.roles
+        if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
+            self._judge(view, window)
+        view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
+        view.restless |= bool(np.isfinite(state.since).any()) and not view.open
+        return verdict_on(state.held, view)
+
+    def _judge(self, view: View, window: StepWindow) -> None:
+        state, roster, roles = self.state, view.windows.roster, view.windows.steps.habits.roles
+        least = view.thresholds.straggler_excess_ratio
+        rise = window.step_time(LEAST_STEPS) - view.pace.usual_s
+        risen = rise >= least / 2 * view.pace.usual_s
+        own, peer_sets, lone = window["own"].astype(float), roles.peer_sets, roles.lone_stages()
+        if len(lone) > 1:
+            # Stages do different work, so each is compared with the others by how it has changed.
+            own[:, lone] -= window["length"][:, None] * (
+                state.usual_own[lone] - typical(state.usual_own[lone])
+            )
+            peer_sets = (*peer_sets, lone[None])
+        # With a longer step to back it, half of the usual excess will do.
+        thresholds = replace(view.thresholds, straggler_excess_ratio=least / 2) if risen else view.thresholds
+        comparison = compare(own, peer_sets, thresholds)
+        if not risen and len(window) >= _ENOUGH_STEPS:
+            self._learn(window, comparison)
+
+        guilty = np.zeros(len(roster), bool)
+        excess = np.full(len(roster), np.nan)
+        for rank in np.flatnonzero(comparison.slow).tolist():
+            steps = int(comparison.steps[rank])
+            excess[rank] = typical(comparison.excess[-steps:, rank])
+            rule = self._stage_has_changed if rank in lone else self._holds_others_up
+            guilty[rank] = rule(view, window, comparison, rank, rise if risen else np.nan)
+        guilty &= excess >= _HANDED_DOWN_RATIO * excess[guilty].max(initial=0)
+        state.since[guilty] = np.fmin(
+            state.since, window["start"][-np.minimum(comparison.steps, len(window))]
+        )[guilty]
+        state.since[~guilty & ~(comparison.recent_ratio >= least)] = np.nan
+
+        if len(window) >= _ENOUGH_STEPS:
+            for subject, entry in list(state.held.items()):
+                ratios = comparison.recent_ratio[roster.indexes(entry.finding.ranks)]
+                if np.all(ratios < min(least, float(entry.finding.evidence["excess_ratio"] or 0)) / 2):
+                    del state.held[subject]
+        lasted = (
+            window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
+        )
+        culprits = np.flatnonzero(guilty & lasted)
+        for node in distinct(roster.node[culprits]):
+            self._name(view, window, comparison, culprits[roster.node[culprits] == node])
+
+    def _learn(self, window: StepWindow, comparison: Comparison) -> None:
+        state = self.state
+        for usual, values in ((state.usual_own, window["own"]), (state.usual_excess, comparison.excess)):
+            if (unknown := np.isnan(usual)).any():
+                usual[unknown] = median(values[:, unknown] / window["length"][:, None])
+
+    def _holds_others_up(
+        self, view: View, window: StepWindow, comparison: Comparison, rank: int, rise: float
+    ) -> bool:
+        steps = int(comparison.steps[rank])
+        excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.reference))
+        roles = view.windows.steps.habits.roles
+        peers = roles.peers(np.array([rank]))
+        if excess < view.thresholds.straggler_excess_ratio * reference:
+            grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
+            if not _MOST_HIDDEN * grown >= rise:
+                return False
+        # A transfer beside the work that takes longer than the peers' can hold a rank back too.
+        slower_link = typical(window["moving"][-steps:, rank]) - typical(window["moving"][-steps:, peers])
+        # A first stage's peers do their waiting in sends and receives, and only a later stage seems late.
+        late = median(window["late"][-steps:, roles.pipeline == roles.pipeline[rank]])
+        least_wait = _WAITED_FOR_RATIO * excess
+        if roles.stages:
+            # A stage with time to spare passes on only a part of its excess.
+            least_wait = min(least_wait, attribution.LEAST_WAIT_RATIO * window.step_time(steps))
+        return bool(
+            np.fmax.reduce(late) >= least_wait
+            and max(typical(window["waited"][-steps:, rank]), slower_link) < _HANDED_DOWN_RATIO * excess
+        )
+
+    def _stage_has_changed(
+        self, view: View, window: StepWindow, comparison: Comparison, rank: int, rise: float
+    ) -> bool:
+        steps = int(comparison.steps[rank])
+        grown = typical(window["own"][-steps:, rank]) - self.state.usual_own[rank] * view.pace.usual_s
+        return bool(min(grown, typical(comparison.excess[-steps:, rank])) >= rise / 2)
+
+    def _name(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
+        windows, state = view.windows, self.state
+        roster, roles = windows.roster, windows.steps.habits.roles
+        started = float(state.since[ranks].min())
+        steps = max(int(window.since(state.since[ranks].max()).sum()), LEAST_STEPS)
+        step = window.step_time(steps)
+        excess, reference = (typical(v[-steps:, ranks]) for v in (comparison.excess, comparison.reference))
+        rise = step - view.pace.usual_s
+        # A step that has not risen means that the fault is older than the baseline.
+        rise = min(rise, _MOST_HIDDEN * excess) if rise >= excess / _MOST_HIDDEN else np.nan
+        delay = min(rise if rise > 0 else excess, 0.9 * step)
+        if rise > 0:
+            reference = min(reference, step - delay)
+            excess = max(delay, min(excess, 2 * delay) if roles.stages else 0)
+
+        numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+        suspects = np.flatnonzero(np.isfinite(state.since))
+        peers = without(roles.peers(ranks) if len(roles.peers(ranks)) else roles.lone_stages(), suspects)
+        host_late = typical(window["host_late"][-steps:, ranks])
+        if host_late < _LATE_HOST_RATIO * delay:
+            explanation = causes.explain_gpu(windows, ranks, peers)
+        elif nodes[0] not in state.held and any(nodes[0] in view.open_of(n) for n in (STRAGGLER, LATE_CALLS)):
+            # The hosts' own times have named it, and will tell when it recovers.
+            return
+        else:
+            explanation = causes.explain(windows, ranks, peers, excess / step)
+        works = verb(numbers, "works", "work")
+        than = f"{verb(numbers, 'its', 'their')} peers" if len(roles.peers(ranks)) else "before"
+        downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
+        finding = Finding(
+            subject=nodes[0],
+            kind=Kind.STRAGGLER,
+            cause=explanation.cause,
+            started=started,
+            ranks=numbers,
+            nodes=nodes,
+            victims=roster.numbers(without(np.append(peers, downstream), suspects)),
+            summary=(
+                f"{ranks_on(numbers, nodes)} {works} {percent(excess / reference)} longer "
+                f"per step than {than}; the job runs {'' if rise > 0 else 'about '}"
+                f"{percent(delay / (step - delay))} slower."
+            ),
+            cost=delay / step,
+            evidence={
+                "timing": windows.timing,
+                "excess_ratio": excess / reference,
+                "excess_s": excess,
+                "host_lateness_s": host_late,
+                "step_time_s": step,
+                "steps": steps,
+                "peers": len(peers),
+                "peer_rank": roster.middle(peers),
+                **explanation.evidence,
+            },
+            advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=host_late > 0),
+        )
+        hold(state.held, finding, view.now, step, rise)

@@ -1,0 +1,197 @@
+"""Names a host some of whose calls became late as the steps became longer.
+
+It serves where the mean lateness of collectives cannot tell: in graphs, in a stage with no replica, in a last
+stage, whose collectives are late whichever stage is slow, and where hosts wait for their GPUs in mid-step.
+"""
+
+from collections import defaultdict
+
+import msgspec
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration, percent, ranks_on, verb
+from rankwatch.anomalies import Kind
+from rankwatch.v1.events_pb2 import Timing
+from stream_processors.engine.detectors import causes
+from stream_processors.engine.detectors.base import (
+    DEVICE_STRAGGLER,
+    LATE_CALLS,
+    STRAGGLER,
+    Finding,
+    Verdict,
+    View,
+)
+from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
+from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, compare
+from stream_processors.engine.steps import pairing
+from stream_processors.engine.support.arrays import distinct, median, typical, without
+from stream_processors.engine.support.state_codec import Saved
+
+# A host must have become late by this share of what the steps have gained.
+_EXPLAINS_RATIO = 0.6
+# A stage at either end often reads a result in mid-step, and is late from there on whichever stage is slow.
+_EARLIEST_CALLS = 0.1
+# A host that always gained or was late by this share of a step waits for its GPU where its peers do not.
+_HABIT_RATIO = 0.1
+
+
+class _State(Saved):
+    held: Held = msgspec.field(default_factory=dict)
+
+
+class LateCallsDetector:
+    """The late hosts of one node make one incident."""
+
+    name = LATE_CALLS
+
+    def __init__(self) -> None:
+        self.state = _State()
+
+    def evaluate(self, view: View) -> Verdict | None:
+        """Judge the fresh steps."""
+        steps, usual, state = view.windows.steps, view.pace.usual_s, self.state
+        if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
+            return None
+        window = steps.window
+        rise = window.step_time(LEAST_STEPS) - usual
+        risen = window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
+        if risen and steps.timing == Timing.TIMING_ENQUEUE and view.has_steady_steps():
+            view.restless |= not state.held
+            # Kept calls can reach further back than the window, but start again when the cuts move.
+            least = usual + rise / 2, LEAST_STEPS
+            change = steps.calls.change(*least) if steps.calls else None
+            change = change or pairing.find_change(window["start"], window["length"], *least)
+            if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
+                self._look(view, change)
+        # Device times know better whether it is the host or the GPU.
+        superseded = set(view.open_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
+        for subject in superseded:
+            state.held.pop(subject, None)
+        verdict = verdict_on(state.held, view)
+        if verdict:
+            verdict.superseded = superseded
+        return verdict
+
+    def _look(self, view: View, change: pairing.Change) -> None:
+        roster, rise = view.windows.roster, change.after_s - change.before_s
+        if rise < view.thresholds.straggler_excess_ratio * change.before_s:
+            return
+        if view.windows.replays_graphs:
+            late = _late_launches(view, change)
+        else:
+            late = np.fmax(_late_messages(view, change), _late_after_collectives(view, change))
+        culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
+        for node in distinct(roster.node[culprits]):
+            ranks = culprits[roster.node[culprits] == node]
+            others = without(np.flatnonzero(view.windows.live), culprits)
+            finding = _describe(view, ranks, others, typical(late[ranks]), change)
+            hold(self.state.held, finding, view.now, change.after_s, rise)
+
+
+def _late_launches(view: View, change: pairing.Change) -> Array:
+    """Return by rank how much later than the others it has become."""
+    late = np.full(len(view.windows.roster), np.nan)
+    if not view.windows.steps.calls:
+        return late
+    launches = view.windows.steps.calls.launches(view.windows.roster.seats)
+    reference = max(launches.values(), key=len)
+    for rank, times in launches.items():
+        if found := pairing.lateness(times, reference, change):
+            late[rank] = typical(found[1]) - typical(found[0])
+    return np.asarray(late - median(late, lower=True))
+
+
+def _late_messages(view: View, change: pairing.Change) -> Array:
+    """Return how much later each rank in doubt has become, against the partner where that is least."""
+    roster, roles = view.windows.roster, view.windows.steps.habits.roles
+    pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
+    late = np.full(len(roster), np.nan)
+    if not view.windows.steps.calls:
+        return late
+    # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
+    outside = view.windows.steps.window["outside"][-LEAST_STEPS:]
+    uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
+    doubted = distinct(np.concatenate([view.late_hosts, *uncompared]))
+    # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
+    suspects = np.append(view.suspects, roster.indexes(list(view.named_by(STRAGGLER))))
+    if len(doubted) and len(suspects):
+        doubted = doubted[~np.isin(roles.pipeline[doubted], roles.pipeline[suspects])]
+    if not len(doubted):
+        return late
+    ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
+    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats, ranks):
+        if found := pairing.lateness(sends, receives, change):
+            pairs[sender][receiver].append(found)
+            pairs[receiver][sender].append((-found[0], -found[1]))
+    for rank in doubted.tolist():
+        if rank in pairs and not roles.open_ended[rank]:
+            share = 0.5 if len(pairs[rank]) > 1 else _EARLIEST_CALLS
+            late[rank] = min(
+                np.quantile(after, share) - np.quantile(before, share)
+                for directions in pairs[rank].values()
+                for before, after in directions
+            )
+    return late
+
+
+def _late_after_collectives(view: View, change: pairing.Change) -> Array:
+    """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
+    roster, window = view.windows.roster, view.windows.steps.window
+    roles, seats = view.windows.steps.habits.roles, roster.seats
+    late = np.full(len(roster), np.nan)
+    after = window.since(change.onset)
+    before = window.since(change.start) & ~after
+    has_every_rank = window["gained"].shape[1] == len(roles.role) == len(roster)
+    if min(after.sum(), before.sum()) < LEAST_STEPS or not has_every_rank:
+        return late
+    comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
+    usual = median(comparison.excess[before])
+    usually_late = median((window["outside"] - window["length"][:, None])[before])
+    slow = comparison.slow & (np.maximum(usual, usually_late) < _HABIT_RATIO * change.before_s)
+    # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
+    seen = np.bincount(seats.channel, minlength=len(seats.channels))
+    others = np.bincount(seats.channel, ~slow[seats.rank], len(seats.channels))
+    doubtful = (seats.channel_size > 1) & ((others == 0) | (seen < seats.channel_size))
+    slow[seats.rank[doubtful[seats.channel]]] = False
+    # One stage hands its lateness down to the others.
+    slow &= np.bincount(roles.pipeline, slow).take(roles.pipeline) == 1
+    # Another detector has named these, or is about to.
+    slow[view.suspects] = False
+    late[slow] = (median(comparison.excess[after]) - np.maximum(usual, 0))[slow]
+    return late
+
+
+def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pairing.Change) -> Finding:
+    roster = view.windows.roster
+    numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+    explanation = causes.explain(view.windows, ranks, others, late_s / change.after_s)
+    their = verb(numbers, "its", "their")
+    if view.windows.replays_graphs:
+        what = f"{verb(numbers, 'launches', 'launch')} {their} graphs"
+    else:
+        what = f"{verb(numbers, 'queues', 'queue')} some of {their} calls"
+    return Finding(
+        subject=nodes[0],
+        kind=Kind.STRAGGLER,
+        cause=explanation.cause,
+        started=change.onset,
+        ranks=numbers,
+        nodes=nodes,
+        victims=roster.numbers(others),
+        summary=(
+            f"{ranks_on(numbers, nodes)} {what} {duration(late_s)} later than before in each "
+            f"{duration(change.after_s)} step; the job runs "
+            f"{percent(change.after_s / change.before_s - 1)} slower."
+        ),
+        cost=1 - change.before_s / change.after_s,
+        evidence={
+            "excess_ratio": late_s / change.before_s,
+            "excess_s": late_s,
+            "step_time_s": change.after_s,
+            "steps": change.steps,
+            "peer_rank": roster.middle(others),
+            **explanation.evidence,
+        },
+        advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=True),
+    )

@@ -1,0 +1,148 @@
+"""Weighs the evidence that a rank is slower than its peers by more than the job's noise explains.
+
+Each step gives each rank a score: its excess over its peers, in units of the noise, capped. The test bets
+on exp(rate * score), priced by the mean of that over the job's own step-to-step changes, so that spikes such
+as GC pauses make spikes cheap. A fair bet multiplies its stake by e^n in under e^-n of tries, whatever the
+noise looks like, and a large excess gets there in fewer steps than a small one.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._thresholds import Thresholds
+from stream_processors.engine.support.arrays import (
+    MAD_TO_SIGMA,
+    clip,
+    mean,
+    median,
+    or_zero,
+    pick,
+    running_total,
+)
+
+# However strong the evidence, a rank is not slow in fewer steps than this.
+LEAST_STEPS = 5
+_MOST_STEPS = 32
+# A bet for small excesses, and one for large.
+_RATES = np.array([1.25, 2.5])
+_SCORE_CAP = 3.5
+# What each bet costs under normal noise. The job's own noise can only raise that.
+_NORMAL = np.linspace(-6, 6, 241)
+_LEAST_PRICE = np.array(
+    [
+        np.average(np.exp(r * np.clip(_NORMAL, -1, _SCORE_CAP)), weights=np.exp(-(_NORMAL**2) / 2))
+        for r in _RATES
+    ]
+)
+_LEAST_NOISE_RATIO = 0.005
+# A rank that is slow in fewer of its steps than this is only late now and then.
+_PERSISTENT_RATIO = 0.7
+# Steps over which a rank that has been named must look well again.
+_RECOVERY_STEPS = 12
+# Two clearly slow steps give this much evidence, and noise does in one look of fifty.
+_STIRRING_NATS = 4.0
+_THREE = np.arange(3)[:, None, None]
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`excess` and `reference` are by step and rank, the rest by rank. NaN where there are no peers."""
+
+    excess: Array
+    reference: Array
+    # Whether the evidence suffices, and how many steps back it begins.
+    slow: Array
+    steps: Array
+    # The excess over the last few steps, as a share of the reference.
+    recent_ratio: Array
+    # Whether evidence has begun to gather, in however few steps.
+    stirring: Array
+
+
+def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds) -> Comparison:
+    """Compare a time, by step and rank, within each set of peers."""
+    ranks = values.shape[1]
+    reference = np.full(values.shape, np.nan, values.dtype)
+    nats, first_nats, steps = np.zeros(ranks), np.zeros(ranks), np.full(ranks, LEAST_STEPS)
+    for sets in peer_sets:
+        members = values.take(sets, 1)
+        reference[:, sets] = expected = _reference(members, thresholds.straggler_excess_ratio)
+        if len(values) >= LEAST_STEPS:
+            nats[sets], steps[sets], first_nats[sets] = _weigh(
+                members - expected, expected, thresholds.straggler_excess_ratio
+            )
+    excess = values - reference
+
+    slow = nats >= thresholds.straggler_evidence_nats + np.log(ranks)
+    if slow.any():
+        ratio = (excess[:, slow] / np.maximum(reference[:, slow], 1e-9)).astype(float)
+        ratio[np.arange(len(values))[:, None] < len(values) - steps[slow]] = np.nan
+        size = median(ratio)
+        persistent = np.sum(ratio > size / 4, axis=0) >= _PERSISTENT_RATIO * np.sum(ratio == ratio, axis=0)
+        current = median(ratio[-LEAST_STEPS:]) >= size / 2
+        slow[slow] = (size >= thresholds.straggler_excess_ratio) & persistent & current
+    recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(reference[-_RECOVERY_STEPS:], 1e-9))
+    stirring = np.maximum(nats, first_nats) >= _STIRRING_NATS + np.log(ranks)
+    return Comparison(excess, reference, slow, steps, recent, stirring)
+
+
+def _reference(members: Array, least_ratio: float) -> Array:
+    """Return for each step, set and member the median of the other members that look healthy."""
+    # Up to half of a set may be slow at once: a node of two. They must not raise the bar for each other.
+    last = members[-8:]
+    lately = median(last)
+    lower = median(lately, 1, lower=True)[:, None]
+    apart = last - median(last, 2)[..., None]
+    wobble = or_zero(median(mean(np.abs(apart[1:] - apart[:-1])), 1))
+    healthy = np.where(
+        lately > lower + np.maximum(least_ratio * lower, 1.5 * wobble[:, None]), np.nan, members
+    )
+
+    ordered = np.sort(healthy, axis=2)
+    count = (ordered == ordered).sum(2)
+    # Whichever member is left out, the median of the rest lies among the three values from here on.
+    first = (count - 2) // 2
+    low, middle, high = pick(ordered, clip(first + _THREE, 0, members.shape[2] - 1), 2)
+    odd = count % 2 == 1
+    # For a member at or below `low`, one at `middle`, one above that, and one that does not look healthy.
+    one = np.array([middle, low, low, middle])
+    other = np.where(odd, np.array([high, high, middle, middle]), np.array([middle, low, low, low]))
+    choices = (one + other) / 2
+    choices[:3, count <= 1] = np.nan
+    case = (healthy > low[..., None]).view(np.int8) + (healthy > middle[..., None]).view(np.int8)
+    case += 3 * np.isnan(healthy).view(np.int8)
+    rows = np.arange(0, choices.size, len(choices)).reshape(*count.shape, 1)
+    return np.asarray(choices.transpose(1, 2, 0).take(rows + case))
+
+
+def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, Array, Array]:
+    """Return by set and member the evidence in nats, the last steps that give it, and that of fewer."""
+    sets, size = excess.shape[1:]
+    level = median(median(expected[-8:], 2))
+    # Noise grows with the work, so steps from before the whole job slowed down are scaled to today's.
+    excess = excess * clip(level[:, None] / np.maximum(expected, 1e-9), 0.5, 2)
+    # Changes from step to step show the noise and not the fault, which is there in both.
+    changes = (excess[1:] - excess[:-1]).transpose(1, 0, 2).reshape(sets, -1)
+    changes = changes[:, :: max(1, changes.shape[1] // 20_000) | 1] / np.sqrt(2)
+    noise = median(np.abs(changes), 1) * MAD_TO_SIGMA
+    if size > 32:
+        # Unevenness that lasts a few steps shows only across ranks.
+        noise = np.fmax(noise, median(median(np.abs(excess[-8:]), 2, lower=True)) * MAD_TO_SIGMA)
+    noise = np.maximum(noise, _LEAST_NOISE_RATIO * level + 1e-9)[:, None]
+
+    # An excess that is real but too small to matter must not pile up evidence.
+    unimportant = np.maximum(least_ratio * level[:, None] - noise, 0)
+    score = clip((excess[: -_MOST_STEPS - 1 : -1] - unimportant) / noise, -1, _SCORE_CAP)
+    null = clip(changes / noise, -1, _SCORE_CAP)
+    null = null[null == null]
+    total, seen = running_total(or_zero(score)), running_total(score == score, np.int8)
+    best = np.full(score.shape, -np.inf)
+    for rate, least_price in zip(_RATES, _LEAST_PRICE, strict=True):
+        # One spike more than was seen, since a short history may have missed them.
+        price = (np.exp(rate * null).sum() + np.exp(rate * _SCORE_CAP)) / (len(null) + 1)
+        np.maximum(best, rate * total - np.log(max(price, least_price)) * seen, out=best)
+    in_few = best[:LEAST_STEPS].max(0)
+    best[seen < LEAST_STEPS] = -np.inf
+    return best.max(0) - np.log(len(_RATES)), best.argmax(0) + 1, in_few

@@ -1,0 +1,1 @@
+"""Run one job or one node through all the stages, and checkpoint it."""

@@ -1,0 +1,107 @@
+"""What judging a job and judging a node have in common: intake, incidents, silence and checkpoints."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import TypeAlias
+
+from rankwatch._thresholds import Thresholds
+from rankwatch.anomalies import Anomaly
+from rankwatch.v1.events_pb2 import Batch
+from rankwatch.v1.summary_pb2 import Summary
+from stream_processors.engine.detectors import gpu_faults
+from stream_processors.engine.ingest.reorder_buffer import Deliveries, Intake
+from stream_processors.engine.results.incidents import Context, Incident, Incidents
+from stream_processors.engine.support.state_codec import Saved
+
+Result: TypeAlias = Anomaly | Summary
+
+
+class Checkpoint(Saved):
+    """What a replay cannot rebuild of a job or a node."""
+
+    epoch_ns: int
+    judged_ns: int
+    heard_ns: int
+    deliveries: Deliveries
+    incidents: list[Incident]
+    faults: gpu_faults.DeviceFaults
+
+
+class Judge(ABC):
+    """Judges the batches of one key, a boundary at a time."""
+
+    def __init__(self, thresholds: Thresholds, epoch_ns: int, period_s: float = 0) -> None:
+        self.thresholds = thresholds
+        self.epoch_ns = epoch_ns
+        self.intake = Intake(thresholds, period_s)
+        self.incidents = Incidents(thresholds)
+        self.faults = gpu_faults.DeviceFaults()
+        # The last boundary that was judged. After a restore, earlier ones only refill the windows.
+        self.judged_ns = 0
+        self.expired = False
+        # Whether the engine holds so many jobs that calm ones are judged less often.
+        self.crowded = False
+
+    def run(self, *, flush: bool = False) -> Iterator[Result]:
+        """Judge every boundary that is due."""
+        for boundary, batches in self._due(flush=flush):
+            if boundary <= self.judged_ns:
+                self._refill(boundary, batches)
+            else:
+                before, self.judged_ns = self.judged_ns, boundary
+                yield from self._evaluate(before, batches)
+
+    def _due(self, *, flush: bool) -> Iterator[tuple[int, list[Batch]]]:
+        return self.intake.due(flush=flush)
+
+    def admit(self, batch: Batch) -> None:  # noqa: B027
+        """Raise `LimitError` if the batch would take this key past a limit."""
+
+    def context(self, now_ns: int) -> Context:
+        """Return what the records made at this time share."""
+        return Context(now_ns, self.epoch_ns)
+
+    def _device_faults(self, batches: Sequence[Batch], context: Context) -> Iterator[Anomaly]:
+        opened = self.incidents.open_subjects(gpu_faults.NAME)
+        if opened or any(batch.device_events for batch in batches):
+            verdict = self.faults.evaluate(batches, context.now, self.epoch_ns, opened)
+            yield from self.incidents.apply(gpu_faults.NAME, verdict, context)
+
+    @abstractmethod
+    def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
+        """Take in batches that a checkpoint already covers."""
+
+    @abstractmethod
+    def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
+        """Judge the batches of the boundary `judged_ns`, which follows the one at `before_ns`."""
+
+    @abstractmethod
+    def silent(self, silent_ns: int) -> Iterator[Result]:
+        """Note that nothing has arrived for this long."""
+
+    @abstractmethod
+    def finish(self, *, stalled: bool) -> Iterator[Result]:
+        """Judge what is left when a recording ends."""
+
+    @abstractmethod
+    def replay_span_ns(self) -> int:
+        """Return how much event time it takes to refill the windows."""
+
+    def save(self) -> Checkpoint:
+        """Return what a replay cannot rebuild."""
+        intake, incidents = self.intake, self.incidents.save()
+        return Checkpoint(
+            self.epoch_ns, self.judged_ns, intake.heard_ns, intake.deliveries, incidents, self.faults
+        )
+
+    def load(self, saved: Checkpoint) -> None:
+        """Take back what `save` returned."""
+        self.judged_ns = self.intake.restored_ns = saved.judged_ns
+        self.intake.heard_ns, self.intake.deliveries = saved.heard_ns, saved.deliveries
+        self.incidents.load(saved.incidents)
+        self.faults = saved.faults
+
+
+def crossed(before_ns: int, now_ns: int, every_s: int) -> bool:
+    """Tell whether a multiple of a period lies between two boundaries."""
+    return now_ns // (every_s * 10**9) > before_ns // (every_s * 10**9)

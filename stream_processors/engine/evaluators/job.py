@@ -1,0 +1,313 @@
+"""Judges one job: feeds its windows, runs the detectors, and follows it from start to end."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from rankwatch._internal.model.kinds import traits
+from rankwatch._limits import MAX_NODES_PER_JOB, check_limit
+from rankwatch._thresholds import Thresholds
+from rankwatch.anomalies import Anomaly, Reason
+from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
+from rankwatch.v1.summary_pb2 import JobSummary, Summary
+from stream_processors.engine.detectors import DETECTORS
+from stream_processors.engine.detectors.base import View
+from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_rise_warning
+from stream_processors.engine.evaluators.base import Checkpoint, Judge, Result, crossed
+from stream_processors.engine.ingest.coalescing import MOST_NODES, Calm, Postponed
+from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
+from stream_processors.engine.ingest.topology import ENDED, Members
+from stream_processors.engine.results import summaries
+from stream_processors.engine.results.incidents import Context
+from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.stall_snapshot import Standstill
+from stream_processors.engine.steps.baseline import BASELINE_STEPS, Pace
+from stream_processors.engine.steps.step_window import WINDOW_STEPS
+from stream_processors.engine.support.state_codec import Saved
+
+# The nodes of a job restart within this time of each other.
+_ONE_RESTART_S = 60.0
+# Enough to fit the clocks again, and to find a period.
+_LEAST_REPLAY_S = 30.0
+
+
+class _Life(Saved):
+    restarts: int = 0
+    # In job time.
+    restarted: float = -np.inf
+    ended: bool = False
+    dropped_events: int = 0
+    # A detector has asked that the next evaluation not be put off.
+    restless: bool = False
+
+
+class JobCheckpoint(Checkpoint):
+    """What a replay cannot rebuild of a job."""
+
+    job: Job
+    members: Members
+    pace: Pace
+    life: _Life
+    # By name: each detector's `Saved` state, which is checked against that detector's own schema.
+    detectors: dict[str, Any]
+    pacer: int | None = None
+    standstill: Standstill | None = None
+
+
+class JobJudge(Judge):
+    """One for each job."""
+
+    def __init__(self, job: Job, thresholds: Thresholds, epoch_ns: int, *, summarise: bool = True) -> None:
+        super().__init__(thresholds, epoch_ns)
+        self._summarise = summarise
+        self.job = Job()
+        self.job.CopyFrom(job)
+        self.windows = Windows(Members(), epoch_ns, thresholds)
+        self._pace = Pace()
+        # From a checkpoint, until its replay is over.
+        self._standstill: Standstill | None = None
+        self._life = _Life()
+        self._detectors = [build() for build in DETECTORS]
+        self._silence_told_ns = 0
+        self._postponed = Postponed(job.id, thresholds)
+        self._nodes: set[str] = set()
+
+    def admit(self, batch: Batch) -> None:
+        """Refuse a node past the limit."""
+        if batch.node not in self._nodes:
+            check_limit("nodes", "the job", len(self._nodes) + 1, MAX_NODES_PER_JOB)
+            self._nodes.add(batch.node)
+
+    def _due(self, *, flush: bool) -> Iterator[tuple[int, list[Batch]]]:
+        for boundary, batches in self.intake.due(flush=flush):
+            if boundary <= self.judged_ns:
+                yield boundary, batches
+            else:
+                yield from self._postponed.add(boundary, batches, self._calm)
+        if flush:
+            yield from self._postponed.release()
+
+    def _calm(self) -> Calm | None:
+        if not (self.crowded and self.judged_ns) or self._life.restless or len(self._nodes) > MOST_NODES:
+            return None
+        steps = self.windows.steps
+        return Calm(steps.window.step_time(BASELINE_STEPS), steps.cadence.mark if steps.cadence else None)
+
+    def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
+        self.windows.update(batches, (boundary_ns - self.epoch_ns) / 1e9, final=False)
+
+    def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
+        self.job.CopyFrom(batches[-1].job)
+        self._life.dropped_events += sum(batch.dropped_events for batch in batches)
+        self._silence_told_ns = 0
+        was_ended = self._life.ended
+        yield from self._judge(batches)
+        if not self._summarise or (was_ended and self._life.ended):
+            return
+        if crossed(before_ns, self.judged_ns, summaries.DETAIL_EVERY_S):
+            now = (self.judged_ns - self.epoch_ns) / 1e9
+            yield from summaries.of_ranks(self.windows, self.job.id, self.job.name, now, self.judged_ns)
+        if self._life.ended or crossed(before_ns, self.judged_ns, summaries.JOB_EVERY_S):
+            yield self.summary()
+
+    def _judge(
+        self, batches: Sequence[Batch], *, final: bool = False, stalled: bool = False
+    ) -> Iterator[Anomaly]:
+        windows, life, incidents = self.windows, self._life, self.incidents
+        now = (self.judged_ns - self.epoch_ns) / 1e9
+        self._end_replay()
+        samples, replaced = windows.update(batches, now, final=final)
+        life.dropped_events += windows.refused
+        self.intake.complete = 0 < windows.world_size <= int(np.count_nonzero(windows.live))
+        context = self.context(self.judged_ns)
+        if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
+            life.restarts, life.restarted = life.restarts + 1, now
+            yield from incidents.close(self._ending(batches), context)
+            self._pace.restart()
+        if windows.switched:
+            self._pace.restart()
+        yield from self._device_faults(batches, context)
+
+        life.ended = bool(windows.roster.ended.any() and not windows.live.any())
+        if life.ended:
+            yield from incidents.close(self._ending(batches), context)
+            return
+        view = View(
+            now,
+            self.judged_ns / 1e9,
+            self.thresholds,
+            windows,
+            self._pace,
+            samples,
+            replaced,
+            stalled,
+            incidents.open_subjects,
+            job=self.job.name or self.job.id,
+        )
+        troubled = incidents.open_count() > 0
+        for detector in self._detectors:
+            view.open = incidents.open_subjects(detector.name) if troubled else {}
+            verdict = detector.evaluate(view)
+            # Most jobs are well most of the time, and then there is nothing to apply or to add up.
+            if verdict and (troubled := troubled or bool(verdict.findings)):
+                yield from incidents.apply(detector.name, verdict, context)
+            if troubled:
+                view.explained = max(view.explained, incidents.cost(detector.name))
+        window = windows.steps.window
+        # An evaluation without steps says nothing of what the last ones stirred up.
+        life.restless = view.restless or (life.restless and not window.fresh and windows.moved)
+        if window.fresh:
+            self._pace.update(window, troubled=view.explained > 0 or len(view.suspects) > 0)
+        yield from incidents.expire(
+            context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._pace.usual_s))
+        )
+
+    def _end_replay(self) -> None:
+        if self._standstill:
+            self._standstill.after_replay(self.windows)
+            self._standstill = None
+
+    def _ending(self, batches: Sequence[Batch]) -> Reason:
+        states = {
+            *self.windows.roster.members.state,
+            *(p.state for batch in batches for p in batch.layout.processes),
+        }
+        return (
+            Reason.OUT_OF_MEMORY if ProcessState.PROCESS_STATE_OUT_OF_MEMORY in states else Reason.JOB_ENDED
+        )
+
+    def context(self, now_ns: int) -> Context:
+        """Return what the records made at this time share."""
+        return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.windows.size, self._annotate)
+
+    def _annotate(self, record: Anomaly) -> None:
+        roster = self.windows.roster
+        record.labels.update({**self.job.labels, **roster.shared_labels(roster.indexes(record.ranks))})
+        if traits(record.kind).uses_timing and self.windows.timing:
+            # A verdict from a look keeps its timing when the look is over.
+            if "timing" not in record.evidence.fields:
+                record.evidence["timing"] = self.windows.timing
+            if unseen := summaries.blind_spots(self.windows, str(record.evidence["timing"])):
+                record.evidence["not_seen"] = " ".join(unseen)
+
+    def summary(self, state: str = "", time_ns: int = 0) -> Summary:
+        """Return the job's summary, with the state that its data shows unless one is given."""
+        windows, deliveries = self.windows, self.intake.deliveries
+        self._end_replay()
+        step = windows.last_steps.length
+        job = JobSummary(
+            job=self.job,
+            state=state or self._state(),
+            restarts=self._life.restarts,
+            ranks_reporting=0 if state else int(windows.live.sum()),
+            steps=self._pace.total_steps,
+            step_time_s=step if np.isfinite(step) else None,
+            timing=windows.timing or None,
+            open_anomalies=self.incidents.open_count(),
+            clocks=summaries.clocks(windows),
+            warnings=summaries.warnings(windows),
+            late_batches=deliveries.late,
+            repeated_batches=deliveries.repeated,
+            missing_batches=self.intake.missing(),
+            dropped_events=self._life.dropped_events,
+            slower_since_utc_ns=self._slower_since_ns(),
+            replays_graphs=windows.replays_graphs,
+        )
+        if job.state == "unmeasured":
+            job.warnings.extend(summaries.hang_hint(windows, self.job.id))
+        elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
+            job.warnings[:0] = small_rise_warning(windows, self._pace.usual_s, self.job.name or self.job.id)
+        return Summary(
+            format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.judged_ns, job=job
+        )
+
+    def _slower_since_ns(self) -> int:
+        since = next(
+            each for each in self._detectors if isinstance(each, SlowdownDetector)
+        ).state.slower_since
+        # A third of what a slowdown must last: long enough to pass over a hiccup.
+        lasted = (self.judged_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
+        return self.epoch_ns + round(since * 1e9) if lasted else 0
+
+    def _state(self) -> str:
+        if self._life.ended:
+            return "ended"
+        if self.incidents.open_count():
+            return "anomalous"
+        last, measured = self.windows.last_steps, summaries.measured_ranks(self.windows)
+        now = (self.judged_ns - self.epoch_ns) / 1e9
+        # Probes may be detached for most of a minute at a time.
+        if not measured or now - last.start > max(120.0, 5 * last.length):
+            return "unmeasured"
+        return "partial" if measured < self.windows.size else "healthy"
+
+    def silent(self, silent_ns: int) -> Iterator[Result]:
+        """Say that there is no data, and in the end that the job is lost. Silence alone is never a hang."""
+        thresholds = self.thresholds
+        lost = silent_ns >= thresholds.lost_after_s * 1e9
+        if silent_ns < min(thresholds.lateness_s * 1e9, thresholds.lost_after_s * 1e9):
+            return
+        for boundary, batches in self._postponed.release():
+            before, self.judged_ns = self.judged_ns, boundary
+            yield from self._evaluate(before, batches)
+        # The last batches of a job that has ended have no later ones to push the watermark past them.
+        held = self.intake.pending()
+        if lost or any(b.device_events or any(p.state in ENDED for p in b.layout.processes) for b in held):
+            yield from self.run(flush=True)
+        self.expired = lost
+        if self._life.ended or silent_ns < thresholds.silent_after_s * 1e9:
+            return
+        roster, now_ns = self.windows.roster, self.judged_ns + silent_ns
+        if roster.ended.any():
+            # Some ranks were seen to exit and the rest fell silent with them, as when a job is cancelled.
+            self._life.ended = True
+            yield from self.incidents.close(self._ending(()), self.context(now_ns))
+            yield self.summary("ended", now_ns)
+        elif lost:
+            yield from self.incidents.close(Reason.DATA_LOST, self.context(now_ns))
+            yield self.summary("lost", now_ns)
+        elif self.judged_ns and crossed(self._silence_told_ns, now_ns, summaries.DETAIL_EVERY_S):
+            self._silence_told_ns = now_ns
+            yield self.summary("no_data", now_ns)
+
+    def finish(self, *, stalled: bool) -> Iterator[Result]:
+        """Judge the last steps, and publish the final figures of what is still open."""
+        yield from self.run(flush=True)
+        if self.judged_ns and not self._life.ended:
+            yield from self._judge((), final=True, stalled=stalled)
+            yield from self.incidents.flush(self.context(self.judged_ns))
+            yield self.summary()
+
+    def replay_span_ns(self) -> int:
+        """Return the span of a full window."""
+        span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.windows.steps.window.step_time())
+        return min(int(span_s * 1e9) + self._postponed.longest_ns * self.crowded, MAX_REPLAY_NS)
+
+    def save(self) -> JobCheckpoint:
+        """Return what a replay cannot rebuild."""
+        steps = self.windows.steps
+        return JobCheckpoint(
+            **msgspec.structs.asdict(super().save()),
+            job=self.job,
+            members=self.windows.roster.members,
+            pace=self._pace,
+            life=self._life,
+            detectors={detector.name: detector.state for detector in self._detectors},
+            pacer=steps.cadence.pacer if steps.cadence else steps.former_pacer,
+            standstill=self._standstill or Standstill.of(self.windows),
+        )
+
+    def load(self, saved: Checkpoint) -> None:
+        """Take back what `save` returned."""
+        assert isinstance(saved, JobCheckpoint)
+        super().load(saved)
+        self.windows = Windows(saved.members, self.epoch_ns, self.thresholds)
+        self.windows.steps.former_pacer = saved.pacer
+        self._nodes = set(saved.members.nodes)
+        self._pace, self._life, self._standstill = saved.pace, saved.life, saved.standstill
+        if saved.standstill:
+            saved.standstill.before_replay(self.windows)
+        for detector in self._detectors:
+            detector.state.restore(saved.detectors.get(detector.name, {}))

@@ -1,0 +1,98 @@
+"""Chooses the feed that gives a job's steps, and the feed of device times that adds to it."""
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch.v1.events_pb2 import Timing
+from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
+from stream_processors.engine.ingest.topology import Feed, Seats
+from stream_processors.engine.support.arrays import widen
+
+# Best first, by how much each can show.
+_TIMINGS = (
+    Timing.TIMING_DEVICE,
+    Timing.TIMING_BLOCKING,
+    Timing.TIMING_DEVICE_DURATION,
+    Timing.TIMING_ENQUEUE,
+)
+_DEVICE_TIMINGS = (Timing.TIMING_DEVICE, Timing.TIMING_DEVICE_DURATION)
+# Its rows start when the host queued them, so they can stand in for enqueue times. It may end at any time.
+PROBE_DURATIONS = Feed("probe", Timing.TIMING_DEVICE_DURATION)
+# Activity fades over this many evaluations that had operations: a minute, by default, and a few seconds.
+_MEMORY = 60
+_SHORT_MEMORY = 4
+# A feed must reach nearly as many ranks as the widest does.
+_REACH_RATIO = 0.9
+# With fewer of the busiest feed's operations, a feed is a sample, or a side group such as a gloo barrier.
+_FULL_RATIO = 0.5
+# Enough for the feed in use, so that the choice does not flap, and for gloo, which shows everything.
+_KEPT_RATIO = 0.2
+# Device times must be all but complete, since a wait that is not seen passes for work.
+_FULL_DEVICE_RATIO = 0.95
+_KEPT_DEVICE_RATIO = 0.85
+
+
+class Feeds:
+    """Tracks how busy each feed is."""
+
+    def __init__(self) -> None:
+        self.chosen: Feed | None = None
+        # Device times beside a chosen feed that has only the hosts' times. They may be sampled or temporary.
+        self.device: Feed | None = None
+        # By seat, and over the last few evaluations by feed.
+        self._activity = np.zeros(0)
+        self._recent = np.zeros(0)
+
+    def update(self, seats: Seats, active: Array, *, eager: bool) -> None:
+        """Count the seats of new operations. An `eager` job runs its backward passes outside graphs."""
+        feeds = list(seats.feeds)
+        if len(feeds) == 1:
+            self.chosen = feeds[0]
+            self.device = self.chosen if self.chosen == PROBE_DURATIONS else None
+            return
+        counts = np.bincount(active, minlength=len(seats.rank))
+        self._activity = widen(self._activity, len(counts), 0) * (1 - 1 / _MEMORY) + counts
+        self._recent = widen(self._recent, len(feeds), 0) * (1 - 1 / _SHORT_MEMORY)
+        self._recent += np.bincount(seats.feed, counts, len(feeds))
+        recent = dict(zip(feeds, self._recent.tolist(), strict=True))
+        least = max(recent.values()) * (_KEPT_RATIO if self.chosen == GRAPH_FEED else _FULL_RATIO)
+        if not eager and recent.get(GRAPH_FEED, 0) >= least:
+            self.chosen, self.device = GRAPH_FEED, None
+            return
+        self.chosen = min(self._full(seats), key=self._preference)
+        timed = [feed for feed in feeds if feed.timing in _DEVICE_TIMINGS]
+        if step_timing(self.chosen) != Timing.TIMING_ENQUEUE or not timed:
+            self.device = None
+        else:
+            self.device = max(timed, key=lambda feed: recent[feed] * (2 if feed == self.device else 1))
+
+    def _full(self, seats: Seats) -> list[Feed]:
+        """Return the feeds that cover nearly all of the job's ranks and operations, or else the busiest."""
+        numbers = {feed: number for feed, number in seats.feeds.items() if feed != GRAPH_FEED}
+        totals = np.bincount(seats.feed, self._activity, len(seats.feeds))
+        busy = {feed: totals[number] for feed, number in numbers.items()}
+        reach = {
+            feed: len(np.unique(seats.rank[(seats.feed == number) & (self._activity > 0.1)]))
+            for feed, number in numbers.items()
+        }
+        full = [
+            feed
+            for feed in numbers
+            if reach[feed] >= _REACH_RATIO * max(reach.values())
+            and busy[feed] >= max(busy.values()) * self._least_share(feed)
+        ]
+        return full or [max(busy, key=busy.__getitem__)]
+
+    def _least_share(self, feed: Feed) -> float:
+        if feed.timing in _DEVICE_TIMINGS and feed != PROBE_DURATIONS:
+            return _KEPT_DEVICE_RATIO if feed == self.chosen else _FULL_DEVICE_RATIO
+        return _KEPT_RATIO if feed == self.chosen or feed.timing == Timing.TIMING_BLOCKING else _FULL_RATIO
+
+    def _preference(self, feed: Feed) -> tuple[bool, int, bool, str]:
+        order = _TIMINGS.index(feed.timing) if feed.timing in _TIMINGS else len(_TIMINGS)
+        return feed == PROBE_DURATIONS, order, feed != self.chosen, feed.source
+
+
+def step_timing(feed: Feed) -> Timing.ValueType:
+    """Return the kind of timing by which a feed's steps are reduced."""
+    return Timing.TIMING_ENQUEUE if feed == PROBE_DURATIONS else feed.timing

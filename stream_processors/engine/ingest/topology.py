@@ -1,0 +1,220 @@
+"""Who is in a job: its nodes, ranks and groups, each with a dense index for the engine's arrays."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
+from rankwatch.v1.events_pb2 import Batch, Process, ProcessState, Timing
+from stream_processors.engine.support.arrays import distinct
+from stream_processors.engine.support.state_codec import Saved
+
+ENDED = (ProcessState.PROCESS_STATE_EXITED, ProcessState.PROCESS_STATE_OUT_OF_MEMORY)
+_RETIRED_KEPT = 8
+
+
+class Feed(NamedTuple):
+    """One source with one kind of timing. Operations of different feeds are never compared."""
+
+    source: str
+    timing: Timing.ValueType
+
+
+class Channel(NamedTuple):
+    """One counter of one group in one feed: the scope in which a sequence number means something."""
+
+    feed: Feed
+    group: str
+    counter: str
+
+
+class Members(Saved):
+    """The job's ranks, in the order in which they were first seen. This part is checkpointed."""
+
+    nodes: list[str] = msgspec.field(default_factory=list)
+    ranks: list[int] = msgspec.field(default_factory=list)
+    node: list[int] = msgspec.field(default_factory=list)
+    incarnation: list[int] = msgspec.field(default_factory=list)
+    retired: list[list[int]] = msgspec.field(default_factory=list)
+    state: list[int] = msgspec.field(default_factory=list)
+    labels: list[dict[str, str]] = msgspec.field(default_factory=list)
+
+
+class Seats:
+    """The job's groups. A seat is one rank's place in one channel."""
+
+    def __init__(self) -> None:
+        self.feeds: dict[Feed, int] = {}
+        self.channels: dict[Channel, int] = {}
+        # (group, rank in the group) -> rank.
+        self.occupant: dict[tuple[int, int], int] = {}
+        # Whether a seat was left out.
+        self.overfull = False
+        self._groups: dict[tuple[Feed, str], int] = {}
+        self._seats: dict[tuple[int, int], int] = {}
+        self._channel_rows: list[tuple[int, int, int]] = []
+        self._group_ranks: list[int] = []
+        self.rank = self.channel = self.group = self.group_rank = self.feed = np.zeros(0, np.int64)
+        self.channel_size = self.channel_group = np.zeros(0, np.int64)
+
+    def add(self, rank: int, channel: Channel, group_rank: int, size: int) -> int:
+        """Return the index of a seat, or -1 past the limits. `refresh` brings the arrays up to date."""
+        known = self.channels.get(channel)
+        if (known is None and len(self.channels) >= MAX_GROUPS_PER_JOB) or (
+            len(self._seats) >= MAX_SEATS_PER_JOB and (rank, known) not in self._seats
+        ):
+            self.overfull = True
+            return -1
+        group = self._groups.setdefault((channel.feed, channel.group), len(self._groups))
+        index = self.channels.setdefault(channel, len(self.channels))
+        if index == len(self._channel_rows):
+            self._channel_rows.append((group, size, self.feeds.setdefault(channel.feed, len(self.feeds))))
+        seat = self._seats.setdefault((rank, index), len(self._seats))
+        if seat == len(self._group_ranks):
+            self._group_ranks.append(group_rank)
+        if group_rank == self._group_ranks[seat] or len(self.occupant) < MAX_SEATS_PER_JOB:
+            self.occupant[group, group_rank] = rank
+        return seat
+
+    def refresh(self) -> None:
+        """Rebuild the arrays if seats were added."""
+        if len(self._seats) != len(self.rank):
+            self.rank, self.channel = np.array(list(self._seats), np.int64).T.copy()
+            self.channel_group, self.channel_size, feed = np.array(self._channel_rows, np.int64).T.copy()
+            self.group_rank = np.array(self._group_ranks, np.int64)
+            self.group, self.feed = self.channel_group[self.channel], feed[self.channel]
+
+    def group_name(self, channel: int) -> str:
+        """Return the name of a channel's group."""
+        return list(self.channels)[channel].group
+
+
+class Indexes(NamedTuple):
+    """What one batch's tables mean in the job's: -1 for a process that has been replaced."""
+
+    node: int
+    ranks: Array
+    seats: Array
+
+
+class Roster:
+    """Follows the layouts of a job's batches, and notices restarts."""
+
+    def __init__(self, members: Members) -> None:
+        self.members = members
+        self.seats = Seats()
+        self._nodes = {name: index for index, name in enumerate(members.nodes)}
+        self._ranks = {rank: index for index, rank in enumerate(members.ranks)}
+        self._known: dict[str, tuple[bytes, Indexes]] = {}
+        self._refresh()
+
+    def __len__(self) -> int:
+        return len(self.members.ranks)
+
+    def update(self, batches: Sequence[Batch]) -> tuple[list[Indexes], list[int]]:
+        """Return each batch's indexes, and the ranks that a new process has taken over."""
+        layouts = [batch.layout.SerializeToString() for batch in batches]
+        replaced: list[int] = []
+        changed = False
+        for batch, layout in zip(batches, layouts, strict=True):
+            if self._known.get(batch.node, (None,))[0] != layout:
+                changed = True
+                node = self._node(batch.node)
+                for process in sorted(batch.layout.processes, key=lambda process: process.state not in ENDED):
+                    self._note(process, node, replaced)
+                self._known.pop(batch.node, None)
+        if replaced:
+            # A new attempt numbers its groups and collectives afresh.
+            self.seats = Seats()
+            self._known.clear()
+        indexes = []
+        for batch, layout in zip(batches, layouts, strict=True):
+            known = self._known.get(batch.node)
+            if known is None or known[0] != layout:
+                known = self._known[batch.node] = (layout, self._index(batch))
+            indexes.append(known[1])
+        if changed:
+            self._refresh()
+        return indexes, replaced
+
+    def _node(self, name: str) -> int:
+        if name not in self._nodes:
+            self._nodes[name] = len(self._nodes)
+            self.members.nodes.append(name)
+        return self._nodes[name]
+
+    def _note(self, process: Process, node: int, replaced: list[int]) -> None:
+        members = self.members
+        index = self._ranks.setdefault(process.rank, len(self._ranks))
+        if index == len(members.ranks):
+            members.ranks.append(process.rank)
+            members.node.append(node)
+            members.incarnation.append(process.incarnation)
+            members.retired.append([])
+            members.state.append(process.state)
+            members.labels.append({})
+        elif process.incarnation in members.retired[index]:
+            return
+        elif process.incarnation != members.incarnation[index]:
+            members.retired[index] = [*members.retired[index], members.incarnation[index]][-_RETIRED_KEPT:]
+            members.incarnation[index] = process.incarnation
+            replaced.append(index)
+        elif members.state[index] in ENDED:
+            return
+        members.node[index] = node
+        members.state[index] = process.state
+        members.labels[index] = dict(process.labels)
+
+    def _index(self, batch: Batch) -> Indexes:
+        ranks = []
+        for process in batch.layout.processes:
+            index = self._ranks[process.rank]
+            ranks.append(index if self.members.incarnation[index] == process.incarnation else -1)
+        seats = [
+            self.seats.add(
+                ranks[seat.process],
+                Channel(Feed(seat.source, seat.timing), seat.group, seat.counter),
+                seat.group_rank,
+                seat.group_size,
+            )
+            if ranks[seat.process] >= 0
+            else -1
+            for seat in batch.layout.memberships
+        ]
+        return Indexes(self._nodes[batch.node], np.array(ranks, np.int64), np.array(seats, np.int64))
+
+    def _refresh(self) -> None:
+        self.rank = np.array(self.members.ranks, np.int64)
+        self.node = np.array(self.members.node, np.int64)
+        self.state = np.array(self.members.state, np.int64)
+        self.ended = np.isin(self.state, ENDED)
+        self.seats.refresh()
+
+    def numbers(self, ranks: Array) -> tuple[int, ...]:
+        """Return the global ranks of some indexes, in order."""
+        return tuple(distinct(self.rank[ranks]).tolist())
+
+    def middle(self, ranks: Array) -> int | None:
+        """Return the global rank in the middle of some indexes: seldom one that logs or saves."""
+        return int(np.sort(self.rank[ranks])[len(ranks) // 2]) if len(ranks) else None
+
+    def node_names(self, ranks: Array) -> tuple[str, ...]:
+        """Return the nodes of some ranks, in the order of the ranks."""
+        nodes = dict.fromkeys(self.node[ranks[np.argsort(self.rank[ranks])]].tolist())
+        return tuple(self.members.nodes[node] for node in nodes)
+
+    def indexes(self, numbers: Sequence[int]) -> Array:
+        """Return the indexes of some global ranks."""
+        return np.array([self._ranks[number] for number in numbers if number in self._ranks], np.int64)
+
+    def shared_labels(self, ranks: Array) -> dict[str, str]:
+        """Return the labels on which all these ranks agree."""
+        if not len(ranks):
+            return {}
+        first, *others = (self.members.labels[rank] for rank in ranks)
+        return {
+            key: value for key, value in first.items() if all(other.get(key) == value for other in others)
+        }

@@ -1,0 +1,1 @@
+"""Run the same stages on a recording, for `replay` and `analyze`."""

@@ -1,0 +1,244 @@
+"""Cuts a recording into the batches that agents would have sent."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch._batches import FORMAT_VERSION
+from rankwatch._columns import Array, Columns, pack
+from rankwatch.v1.events_pb2 import (
+    Batch,
+    Clock,
+    Job,
+    Layout,
+    Mark,
+    Marks,
+    Membership,
+    Operations,
+    Process,
+    ProcessState,
+    Progress,
+    Samples,
+)
+from stream_processors.engine.ingest.decoding import POINT_TO_POINT
+from stream_processors.engine.offline.layout import Seating, samples_of
+from stream_processors.engine.offline.recording import Recording
+from stream_processors.engine.support.arrays import runs, select
+
+# After its last event a job is followed for this many batches: long enough for any timer to run out.
+_TRAILING_BATCHES = 400
+
+
+@dataclass(frozen=True)
+class Sending:
+    """How the agents send."""
+
+    span_ns: int = 10**9
+    # By node. Times on a node that is left out are UTC, give or take an unknown error.
+    clocks: Mapping[str, Clock] = field(default_factory=dict)
+    world_size: int = 0
+    # rank, mark, time_ns. Without these, the table's steps give the marks.
+    marks: Columns | None = None
+    # Ranks that send nothing, though the recording lists them as members of its groups.
+    without_agent: frozenset[int] = frozenset()
+    # Batches go on until this time in UTC, whether or not there are events.
+    until_ns: int = 0
+
+
+def to_batches(recording: Recording, sending: Sending, seating: Seating | None = None) -> Iterator[Batch]:
+    """Yield every node's batches in the order of time."""
+    seating = seating or Seating(recording, sending.without_agent)
+    if not len(seating.ranks):
+        return
+    clocks = [sending.clocks.get(node, Clock()) for node in seating.nodes]
+    offset_ns = np.array([clock.utc_offset_ns for clock in clocks])
+    span_ns = sending.span_ns
+
+    def slot_of(rank: Array, time_ns: Array) -> Array:
+        slot: Array = -(-(time_ns + offset_ns[seating.node_of(rank)]) // span_ns)
+        return slot
+
+    tables = _tables(recording, seating, sending)
+    for table in tables.values():
+        table["slot"] = slot_of(table["rank"], table.pop("at"))
+    occupied = np.unique(np.concatenate([table["slot"] for table in tables.values()]))
+    if sending.until_ns:
+        occupied = np.union1d(occupied, [sending.until_ns // span_ns])
+    if not len(occupied):
+        occupied = np.array([-(-recording.standings_ns // span_ns)])
+    # A stall shows only in empty batches. Without operations nothing can stall, so none are needed.
+    gaps = np.minimum(
+        np.diff(occupied, append=occupied[-1] + 1), _TRAILING_BATCHES if len(seating.seat_rank) else 1
+    )
+    slots = np.repeat(occupied - np.cumsum(gaps) + gaps, gaps) + np.arange(gaps.sum())
+
+    nodes = len(seating.nodes)
+    bounds = {}
+    for name, table in tables.items():
+        cell = np.searchsorted(slots, table.pop("slot")) * nodes + seating.node_of(table.pop("rank"))
+        order = np.argsort(cell, kind="stable")
+        tables[name] = select(table, order)
+        bounds[name] = np.searchsorted(cell[order], np.arange(len(slots) * nodes + 1)).tolist()
+    standings = _Standings(seating, tables.pop("moves"), bounds.pop("moves"))
+    kinds = {"operations": Operations, "marks": Marks, "process_samples": Samples}
+    job = Job(id=recording.name, name=recording.name, world_size=sending.world_size)
+    templates = [
+        Batch(
+            format_version=FORMAT_VERSION,
+            node=name,
+            stream_id=1,
+            job=job,
+            clock=clock,
+            layout=_layout(seating, node),
+        )
+        for node, (name, clock) in enumerate(zip(seating.nodes, clocks, strict=True))
+    ]
+    previous = int(slots[0]) - 1
+    for number, slot in enumerate(slots.tolist()):
+        standings.advance(number * nodes, (number + 1) * nodes, last=number == len(slots) - 1)
+        for node, template in enumerate(templates):
+            batch = Batch()
+            batch.CopyFrom(template)
+            batch.sequence = number
+            batch.start_ns = previous * span_ns - template.clock.utc_offset_ns
+            batch.end_ns = slot * span_ns - template.clock.utc_offset_ns
+            for name, kind in kinds.items():
+                first, end = bounds[name][number * nodes + node : number * nodes + node + 2]
+                if end > first:
+                    getattr(batch, name).CopyFrom(pack(kind, **select(tables[name], slice(first, end))))
+            standings.fill(batch.progress, node)
+            yield batch
+        previous = slot
+
+
+def _layout(seating: Seating, node: int) -> Layout:
+    ranks = seating.ranks[seating.node == node]
+    seats = np.flatnonzero(seating.node_of(seating.seat_rank) == node).tolist()
+    return Layout(
+        processes=[
+            Process(rank=rank, incarnation=1, state=ProcessState.PROCESS_STATE_RUNNING)
+            for rank in ranks.tolist()
+        ],
+        memberships=[
+            Membership(
+                process=int(seating.process_of(seating.seat_rank[seat])),
+                source="table",
+                group=seating.groups[seating.seat_group[seat]],
+                group_rank=seating.seat_group_rank[seat],
+                group_size=seating.group_size[seating.seat_group[seat]],
+                timing=seating.seat_timing[seat],
+            )
+            for seat in seats
+        ],
+    )
+
+
+def _tables(recording: Recording, seating: Seating, sending: Sending) -> dict[str, Columns]:
+    """Return the rows to send, each with the `rank` that sends it and the time `at` which it is known."""
+    ops = seating.operations
+    done = select(ops, ops["finished"])
+    marks = sending.marks or _step_marks(ops)
+    samples = samples_of(recording)
+    return {
+        "operations": {
+            "rank": done["rank"],
+            "at": done["end_ns"],
+            "membership": seating.seat_index[done["seat"]],
+            **{name: done[name] for name in ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")},
+        },
+        "marks": {
+            "rank": marks["rank"],
+            "at": marks["time_ns"],
+            "process": seating.process_of(marks["rank"]),
+            "mark": marks["mark"],
+            "time_ns": marks["time_ns"],
+        },
+        "process_samples": {
+            "rank": samples["rank"],
+            "at": samples["time_ns"],
+            "subject": seating.process_of(samples["rank"]),
+            "measure": samples["measure"],
+            "value": samples["value"],
+        },
+        "moves": _moves(ops),
+    }
+
+
+def _step_marks(ops: Columns) -> Columns:
+    """Mark each step of each rank at the start of its last operation."""
+    rows = np.flatnonzero(ops["step"] >= 0)
+    rows = rows[np.lexsort((ops["start_ns"][rows], ops["step"][rows], ops["rank"][rows]))]
+    first, count = runs(ops["rank"][rows] << 40 | ops["step"][rows])
+    last = rows[first + count - 1]
+    last = last[ops["finished"][last]]
+    return {
+        "rank": ops["rank"][last],
+        "mark": np.full(len(last), Mark.MARK_STEP),
+        "time_ns": ops["start_ns"][last],
+    }
+
+
+def _moves(ops: Columns) -> Columns:
+    """Return each entry into an operation and each exit from one."""
+    exits = np.flatnonzero(ops["finished"] & ops["has_end"])
+    p2p = POINT_TO_POINT[ops["op"]]
+
+    def both(column: Array) -> Array:
+        return np.concatenate([column, column[exits]])
+
+    return {
+        "rank": both(ops["rank"]),
+        "at": np.concatenate([ops["start_ns"], ops["end_ns"][exits]]),
+        "seat": both(ops["seat"].astype(np.int32)),
+        "seq": both(np.where(p2p, -1, ops["seq"])),
+        "peer": both(np.where(p2p & ops["has_end"], ops["peer"], -1)),
+        "exit": np.arange(len(p2p) + len(exits)) >= len(p2p),
+    }
+
+
+class _Standings:
+    """Plays the moves forward, to know where each seat stands at the end of each batch."""
+
+    def __init__(self, seating: Seating, moves: Columns, bounds: list[int]) -> None:
+        self._seating, self._moves, self._bounds = seating, moves, bounds
+        seats = len(seating.seat_rank)
+        self._entered, self._completed = np.full((2, seats), -1)
+        self._awaited = np.full(seats, -1, np.int32)
+        # Sends and receives under way, for each pair of a seat and a peer.
+        p2p = moves["peer"] >= 0
+        self._pairs, index = np.unique(
+            moves["seat"][p2p].astype(np.int64) << 20 | moves["peer"][p2p], return_inverse=True
+        )
+        self._pair = np.full(len(p2p), -1)
+        self._pair[p2p] = index
+        self._under_way = np.zeros(len(self._pairs), np.int64)
+        node = seating.node_of(seating.seat_rank)
+        self._of_node = [np.flatnonzero((node == n) & seating.recorded) for n in range(len(seating.nodes))]
+
+    def advance(self, first_cell: int, end_cell: int, *, last: bool) -> None:
+        rows = slice(self._bounds[first_cell], self._bounds[end_cell])
+        if rows.stop > rows.start:
+            seat, seq, leaves, pair = (
+                *(self._moves[name][rows] for name in ("seat", "seq", "exit")),
+                self._pair[rows],
+            )
+            np.maximum.at(self._entered, seat, seq)
+            np.maximum.at(self._completed, seat[leaves], seq[leaves])
+            np.add.at(self._under_way, pair[pair >= 0], np.where(leaves[pair >= 0], -1, 1))
+            waiting = self._pairs[self._under_way > 0]
+            self._awaited[:] = -1
+            self._awaited[waiting >> 20] = waiting & ((1 << 20) - 1)
+        if last:
+            for seat_number, standing in self._seating.final_standings().items():
+                self._entered[seat_number], self._completed[seat_number], self._awaited[seat_number] = (
+                    standing
+                )
+
+    def fill(self, progress: Progress, node: int) -> None:
+        seats = self._of_node[node]
+        if len(seats):
+            columns = {"entered": self._entered, "completed": self._completed, "awaited_peer": self._awaited}
+            progress.CopyFrom(
+                pack(Progress, membership=self._seating.seat_index[seats], **select(columns, seats))
+            )

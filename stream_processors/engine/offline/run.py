@@ -1,0 +1,125 @@
+"""Runs the live detectors on a recording."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.formatting import duration
+from rankwatch._thresholds import Policy, Thresholds
+from rankwatch.anomalies import Anomaly
+from rankwatch.v1.summary_pb2 import NodeClock
+from stream_processors.engine.evaluators.base import Result
+from stream_processors.engine.evaluators.job import JobJudge
+from stream_processors.engine.offline.batching import Sending, to_batches
+from stream_processors.engine.offline.initial_offsets import first_offsets
+from stream_processors.engine.offline.layout import Seating, node_name
+from stream_processors.engine.offline.recording import Recording
+from stream_processors.engine.results import summaries
+from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.steps.baseline import BASELINE_STEPS
+
+# A recording is cut into about this many batches at most. Longer batches cost only the precision of times.
+_MAX_BATCHES = 300_000
+# A profile of a few seconds is evaluated this many times, and a fault must last for this share of it.
+_LEAST_EVALUATIONS = 32
+_PERSIST_RATIO = 0.125
+# Six whole buckets of a minute.
+_LEAST_MEMORY_S = 420.0
+
+
+@dataclass(frozen=True)
+class Judgement:
+    """The engine's last word on a recording."""
+
+    # The last record of each id.
+    anomalies: list[Anomaly] = field(default_factory=list)
+    clocks: list[NodeClock] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    unmatched_groups: list[str] = field(default_factory=list)
+    _recording: Recording | None = None
+    _windows: Windows | None = None
+
+    def align(self, rank: int, times_ns: Array) -> Array:
+        """Map times on a rank's clock to the clock of the lowest rank's node."""
+        windows = self._windows
+        name = node_name(self._recording, rank) if self._recording else ""
+        if windows is None or name not in windows.roster.members.nodes:
+            return times_ns
+        node, base_ns, clocks = (
+            windows.roster.members.nodes.index(name),
+            windows.coverage.base_ns,
+            windows.clocks,
+        )
+        job_time = clocks.to_job_time((times_ns + base_ns[node]) / 1e9, node)
+        return np.asarray(
+            np.round((job_time - clocks.shift[clocks.root]) * 1e9).astype(np.int64) - base_ns[clocks.root]
+        )
+
+
+def judge(recording: Recording, policy: Policy | None = None) -> Judgement:
+    """Judge a recording. Operations that it leaves unfinished are taken never to have finished."""
+    seating = Seating(recording)
+    clocks = first_offsets(seating)
+    offsets = np.array([clocks[node].utc_offset_ns if clocks else 0 for node in seating.nodes], np.int64)
+    times_ns = seating.operations["start_ns"] + offsets[seating.node_of(seating.operations["rank"])]
+    thresholds = _fitted((policy or Policy()).for_job(recording.name), times_ns, len(seating.nodes))
+
+    job_judge: JobJudge | None = None
+    results: list[Result] = []
+    for batch in to_batches(recording, Sending(round(thresholds.interval_s * 1e9), clocks), seating):
+        time_ns = batch.end_ns + batch.clock.utc_offset_ns
+        job_judge = job_judge or JobJudge(batch.job, thresholds, time_ns // 10**9 * 10**9, summarise=False)
+        job_judge.intake.add(batch, time_ns)
+        results += job_judge.run()
+    if job_judge is None:
+        return Judgement(warnings=["The recording holds no events."])
+    results += job_judge.finish(stalled=True)
+
+    windows = job_judge.windows
+    warnings = summaries.warnings(windows)
+    steps = len(windows.steps.window)
+    if len(times_ns) and steps < BASELINE_STEPS and not recording.standings:
+        warnings.append(
+            f"The recording is too short to rule out a slow rank: that takes over {BASELINE_STEPS} steps."
+        )
+    if recording.memory and len(memory_ns := recording.memory.time_ns):
+        span_s, readings = np.ptp(memory_ns) / 1e9, len(memory_ns) / len(np.unique(recording.memory.rank))
+        if span_s < _LEAST_MEMORY_S or readings < 7:
+            warnings.append(
+                f"{readings:,.0f} memory readings over {duration(span_s)} are too few to "
+                "rule out a slow "
+                "leak: that takes seven minutes and seven readings."
+            )
+    last = {result.id: result for result in results if isinstance(result, Anomaly)}
+    return Judgement(
+        list(last.values()),
+        summaries.clocks(windows),
+        warnings,
+        windows.unmatched_groups(),
+        recording,
+        windows,
+    )
+
+
+def _fitted(thresholds: Thresholds, times_ns: Array, nodes: int) -> Thresholds:
+    """Scale the times in the thresholds to a recording that is very short, or very long for its nodes."""
+    if not len(times_ns):
+        return thresholds
+    span_s = float(np.ptp(times_ns)) / 1e9
+    busy_s = min(span_s, len(np.unique(times_ns // (60 * 10**9))) * 60.0)
+    interval_s = max(thresholds.interval_s, float(np.ceil(busy_s * nodes / _MAX_BATCHES)))
+    if span_s < _LEAST_EVALUATIONS * thresholds.interval_s:
+        interval_s = max(
+            0.001, thresholds.interval_s / 2 ** np.ceil(np.log2(_LEAST_EVALUATIONS / max(span_s, 0.001)))
+        )
+    longest_s = _PERSIST_RATIO * span_s
+    return replace(
+        thresholds,
+        interval_s=interval_s,
+        lateness_s=interval_s,
+        silent_after_s=max(thresholds.silent_after_s, interval_s),
+        resolve_after_s=min(thresholds.resolve_after_s, longest_s),
+        straggler_persist_s=min(thresholds.straggler_persist_s, longest_s),
+        slowdown_persist_s=min(thresholds.slowdown_persist_s, 2 * longest_s),
+    )

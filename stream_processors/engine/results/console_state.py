@@ -1,0 +1,79 @@
+"""What the console has told an engine that holds for all its jobs: silences, and where its pages are."""
+
+import math
+
+from rankwatch._silences import covers
+from rankwatch.v1.anomaly_pb2 import Anomaly, Silence
+from stream_processors.engine.support.state_codec import Saved
+
+# The engine's key for this state, beside those of jobs and nodes.
+KEY = "notes"
+# A copy from before a silence's end can arrive after it, if the console had to send it twice.
+_REMEMBER_ENDED_NS = 3600 * 10**9
+
+
+class NotesCheckpoint(Saved):
+    """What is stored under `KEY`."""
+
+    link_prefix: str
+    in_force: list[Silence]
+    ended_ns: dict[str, int]
+
+
+class Notes:
+    """Silences run on the clock of arrival, so a backlog is judged as it would have been at the time."""
+
+    def __init__(self) -> None:
+        self.link_prefix = ""
+        # When the first silence in force expires.
+        self.next_expiry_ns = math.inf
+        self._in_force: dict[str, Silence] = {}
+        self._ended_ns: dict[str, int] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self.link_prefix or self._in_force or self._ended_ns)
+
+    def take(self, silence: Silence, now_ns: int) -> bool:
+        """Begin or end a silence, and tell whether that is news."""
+        if silence.HasField("ended_at") or silence.expires_at.ToNanoseconds() <= now_ns:
+            return self._end(silence.id, now_ns)
+        if silence.id in self._in_force or silence.id in self._ended_ns:
+            return False
+        self._begin(silence)
+        return True
+
+    def expire(self, now_ns: int) -> bool:
+        """End the silences whose time is up, and tell whether there were any."""
+        if now_ns < self.next_expiry_ns:
+            return False
+        expiries = {each.id: each.expires_at.ToNanoseconds() for each in self._in_force.values()}
+        self.next_expiry_ns = min((at for at in expiries.values() if at > now_ns), default=math.inf)
+        return sum(self._end(name, now_ns) for name, at in expiries.items() if at <= now_ns) > 0
+
+    def _begin(self, silence: Silence) -> None:
+        # A copy, since a part of a message keeps all of it in memory.
+        self._in_force[silence.id] = Silence.FromString(silence.SerializeToString())
+        self.next_expiry_ns = min(self.next_expiry_ns, silence.expires_at.ToNanoseconds())
+
+    def _end(self, name: str, now_ns: int) -> bool:
+        self._ended_ns = {key: at for key, at in self._ended_ns.items() if at > now_ns - _REMEMBER_ENDED_NS}
+        self._ended_ns[name] = now_ns
+        return self._in_force.pop(name, None) is not None
+
+    def mark(self, record: Anomaly) -> None:
+        """Give a record its link, and the silence that covers it for longest."""
+        if self.link_prefix:
+            record.link = self.link_prefix + record.id
+        record.ClearField("silence")
+        if found := [silence for silence in self._in_force.values() if covers(silence, record)]:
+            record.silence.CopyFrom(max(found, key=lambda each: (each.expires_at.ToNanoseconds(), each.id)))
+
+    def save(self) -> NotesCheckpoint:
+        """Return it all for a checkpoint."""
+        return NotesCheckpoint(self.link_prefix, list(self._in_force.values()), self._ended_ns)
+
+    def load(self, saved: NotesCheckpoint) -> None:
+        """Take back what `save` returned."""
+        self.link_prefix, self._ended_ns = saved.link_prefix, saved.ended_ns
+        for silence in saved.in_force:
+            self._begin(silence)

@@ -1,0 +1,192 @@
+"""Builds the summaries of jobs, ranks and nodes, and says in words what could not be seen."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from rankwatch._columns import MEASURE_NAMES, unpack
+from rankwatch._internal.formatting import counted, listing, verb
+from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
+from rankwatch.v1.events_pb2 import Batch, Timing
+from rankwatch.v1.measures_pb2 import Measure
+from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
+from stream_processors.engine.detectors.hang.wait_graph import spinning_gpus
+from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
+from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.support.arrays import median, widen
+
+FORMAT_VERSION = 1
+JOB_EVERY_S = 2
+DETAIL_EVERY_S = 10
+_RANKS_PER_MESSAGE = 1024
+# So that a job's summary fits in a Kafka message.
+_MAX_CLOCKS = 4096
+_MAX_TROUBLES = 16
+# Heartbeats and watchdogs use less than this share of a core.
+_IDLE_RATIO = 0.03
+# With device times beside the hosts', a rank's figures are the medians of this many steps.
+_DEVICE_STEPS = 8
+_BLIND_TO = {
+    "enqueue": (
+        "Only enqueue times are seen: they show a slow host, but not a slow GPU or a slow transfer. "
+        "Naming those takes device times."
+    ),
+    "device_duration": "Only durations are seen: they show who is late, but clocks rest on round trips.",
+}
+
+
+def clocks(windows: Windows) -> list[NodeClock]:
+    """Return each node's monotonic clock against the root's, as of its newest batch."""
+    base_ns, fit = windows.coverage.base_ns, windows.clocks
+    if fit.root not in base_ns:
+        return []
+    # Nodes report up to a second apart, so all are read at one moment.
+    now = (windows.coverage.until + fit.shift)[fit.root]
+    shift = (fit.shift + fit.drift * (now - np.maximum(windows.coverage.until, -1e18) - fit.shift)).tolist()
+    names, drift, error = windows.roster.members.nodes, fit.drift.tolist(), fit.error.tolist()
+    return [
+        NodeClock(
+            node=names[node],
+            offset_s=(base_ns[fit.root] - base_ns[node]) / 1e9 + shift[fit.root] - shift[node],
+            drift_ppm=round(0.0 - drift[node] * 1e6, 3),
+            error_s=error[node] if math.isfinite(error[node]) else None,
+        )
+        for node in sorted(base_ns, key=names.__getitem__)[:_MAX_CLOCKS]
+    ]
+
+
+def measured_ranks(windows: Windows) -> int:
+    """Return how many ranks had figures in one of the last steps."""
+    return int(np.count_nonzero(widen(windows.last_steps.measured, len(windows.live), False) & windows.live))
+
+
+def blind_spots(windows: Windows, timing: str) -> list[str]:
+    """Return what limits a verdict on this job that rests on one kind of timing."""
+    found = [_BLIND_TO[timing]] if timing in _BLIND_TO else []
+    last = windows.last_steps
+    if last.basis == "graphs" or windows.steps.feed == GRAPH_FEED:
+        found = [
+            "The job replays CUDA graphs, and nothing inside a graph is seen, even with device times: a host "
+            "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."
+        ]
+    elif windows.has_device_times and len(untimed := windows.untimed_ranks()):
+        numbers = windows.roster.numbers(untimed)
+        found.append(
+            f"There are no device times for {verb(numbers, 'rank', 'ranks')} "
+            f"{listing(numbers)}: a slow GPU there cannot be named."
+        )
+    if last.timing == Timing.TIMING_ENQUEUE and (lone := [s[0] for s in last.stages if len(s) == 1]):
+        numbers = windows.roster.numbers(np.array(lone))
+        found.append(
+            f"The pipeline has no replica of {verb(numbers, 'rank', 'ranks')} "
+            f"{listing(numbers)}: a stage with no peer is named only if it is seen to become slow."
+        )
+    if 0 < (measured := measured_ranks(windows)) < windows.size:
+        found.append(
+            f"Only {measured:,} of {windows.size:,} ranks are measured: a fault on another cannot be named."
+        )
+    if groups := windows.unmatched_groups():
+        found.append(
+            f"Collectives could not be matched across ranks in group {listing(groups)}: "
+            "one rank leaves "
+            "before another enters, so their numbers or clocks disagree. No verdict rests on them."
+        )
+    if windows.roster.seats.overfull:
+        found.append(
+            f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_SEATS_PER_JOB:,} memberships in them: "
+            "operations in the rest are dropped."
+        )
+    if (windows.restored_steps or windows.steps).basis == "slices":
+        found.append("No step was found in the job's operations, so slices of time stand in for steps.")
+    return found
+
+
+def warnings(windows: Windows) -> list[str]:
+    """Return the blind spots, and what is wrong with the job's nodes and collectors."""
+    found, roster = blind_spots(windows, windows.timing), windows.roster
+    if silent := roster.node_names(np.flatnonzero(~windows.live & ~roster.ended)):
+        found.append(f"No data comes from {listing(silent)}.")
+    if disputed := [roster.members.nodes[node] for node in np.flatnonzero(windows.clocks.disputed)]:
+        found.append(f"Collectives and round trips disagree on the clock of {listing(disputed)}.")
+    unbounded = roster.node_names(np.flatnonzero(np.isnan(windows.clocks.error)[roster.node] & windows.live))
+    if unbounded and len(windows.steps.window):
+        found.append(
+            f"Nothing bounds the clock of {listing(unbounded)}, so lateness that all "
+            "ranks there share "
+            "cannot be told from an offset."
+        )
+    if windows.clocks.jumps:
+        found.append(
+            f"A clock jumped, and its fit was started again ({counted(windows.clocks.jumps, 'time')})."
+        )
+    troubles = sorted(windows.coverage.troubles().items())[:_MAX_TROUBLES]
+    return found + [f"On {listing(sorted(nodes))}, {trouble}" for trouble, nodes in troubles]
+
+
+def hang_hint(windows: Windows, job_id: str) -> list[str]:
+    """For an unmeasured job with idle ranks, say how to see whether it hung before it was watched."""
+    # A rank that waits for a kernel keeps a core busy.
+    idle = spinning_gpus(windows) | (windows.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO) < _IDLE_RATIO)
+    if windows.size < 2 or not (count := np.count_nonzero(idle & windows.live)):
+        return []
+    return [
+        f"No steps are seen, and {count:,} of {windows.size:,} ranks {'is' if count == 1 else 'are'} idle. "
+        f"The job may have hung before it was watched: `rankwatch capture job={job_id} --dump` shows where "
+        "each rank stands."
+    ]
+
+
+def of_ranks(windows: Windows, job_id: str, job_name: str, now: float, time_ns: int) -> Iterator[Summary]:
+    """Yield the figures of the living ranks."""
+    roster, window = windows.roster, windows.steps.window
+    figures = {MEASURE_NAMES[measure]: values for measure, values in windows.gauges.all_latest().items()}
+    if len(window):
+        ends = window["start"] + window["length"]
+        recent = ends >= min(
+            now - DETAIL_EVERY_S, ends[-1] if now - ends[-1] < 3 * window["length"][-1] else np.inf
+        )
+        own = window["own"][recent].astype(float)
+        figures["own_time_s"] = widen(median(own), len(roster))
+        figures["wait_time_s"] = widen(median(window["length"][recent, None] - own), len(roster))
+    if windows.device and windows.device.flowing and len(windows.device.window):
+        own = median(windows.device.window["own"][-_DEVICE_STEPS:].astype(float))
+        step = windows.device.window.step_time(_DEVICE_STEPS)
+        figures["own_time_s"] = widen(np.clip(own, 0, step), len(roster))
+        figures["wait_time_s"] = step - figures["own_time_s"]
+    living = np.flatnonzero(windows.live)
+    living = living[np.argsort(roster.rank[living])]
+    table = np.array(list(figures.values())).reshape(len(figures), len(roster))
+    for first in range(0, len(living), _RANKS_PER_MESSAGE):
+        part = living[first : first + _RANKS_PER_MESSAGE]
+        ranks = RankSummaries(
+            job_id=job_id,
+            job_name=job_name,
+            ranks=roster.rank[part].tolist(),
+            nodes=[roster.members.nodes[node] for node in roster.node[part].tolist()],
+        )
+        summary = Summary(format_version=FORMAT_VERSION, time_utc_ns=time_ns, ranks=ranks)
+        rows, columns = table.take(part, 1), summary.ranks.figures
+        for name, values, known in zip(figures, rows, np.isfinite(rows).any(axis=1).tolist(), strict=True):
+            if known:
+                columns[name].values.extend(values.tolist())
+        yield summary
+
+
+def of_node(batch: Batch, sampled: Iterable[Batch], time_ns: int) -> Summary:
+    """Return the state of a node's devices and collectors, with the samples of some batches, oldest first."""
+    devices = batch.layout.devices
+    places = {device.id: place for place, device in enumerate(devices)}
+    figures: dict[int, list[float]] = defaultdict(lambda: [math.nan] * len(devices))
+    for each in sampled:
+        place_of = [places.get(device.id) for device in each.layout.devices]
+        columns = (column.tolist() for column in unpack(each.device_samples).values())
+        for subject, measure, value in zip(*columns, strict=True):
+            if (place := place_of[subject]) is not None and measure in MEASURE_NAMES:
+                figures[measure][place] = value
+    summary = Summary(format_version=FORMAT_VERSION, time_utc_ns=time_ns)
+    summary.node.MergeFrom(NodeSummary(node=batch.node, devices=devices, collectors=batch.collectors))
+    for measure, values in figures.items():
+        summary.node.figures[MEASURE_NAMES[measure]].values.extend(values)
+    return summary

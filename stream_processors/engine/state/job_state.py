@@ -1,0 +1,186 @@
+"""All that is known of a job's recent past. A short replay rebuilds it, so no checkpoint holds it."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from rankwatch._thresholds import Thresholds
+from rankwatch.v1.events_pb2 import Batch, Timing
+from stream_processors.engine.clocks.alignment import Clocks
+from stream_processors.engine.ingest.coverage import Coverage
+from stream_processors.engine.ingest.decoding import decode
+from stream_processors.engine.ingest.graph_launches import GRAPH_FEED, Graphs
+from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS, Feeds
+from stream_processors.engine.ingest.topology import Feed, Members, Roster
+from stream_processors.engine.state.gauges import Gauges
+from stream_processors.engine.state.progress import Standings
+from stream_processors.engine.steps.device.segmenter import DeviceSteps
+from stream_processors.engine.steps.segmenter import LastSteps, Steps
+from stream_processors.engine.steps.step_window import StepWindow
+from stream_processors.engine.support.arrays import distinct, select, widen
+
+_TRUE_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
+# Above this share of failed checks, a group's matching is wrong and not just noisy.
+_UNMATCHED_RATIO = 0.25
+# A rank with device times in none of this many steps is not being timed.
+_TIMED_STEPS = 8
+
+
+class Windows:
+    """Runs each evaluation's batches through alignment, matching and the step window."""
+
+    def __init__(self, members: Members, epoch_ns: int, thresholds: Thresholds) -> None:
+        self.roster = Roster(members)
+        self.coverage = Coverage(epoch_ns)
+        self.clocks = Clocks()
+        self.gauges = Gauges()
+        self.world_size = 0
+        # Operations that the last evaluation passed over because the job has too many groups or seats.
+        self.refused = 0
+        # By rank: its process runs, and its node is heard from.
+        self.live = np.zeros(0, bool)
+        self._thresholds = thresholds
+        self._start_attempt()
+        # A restored roster has ranks before any batch has come, and every array must have room for them.
+        self.update((), 0.0, final=False)
+
+    def _start_attempt(self) -> None:
+        self.standings = Standings()
+        self.steps = Steps(Feed("", Timing.TIMING_UNSPECIFIED))
+        # From a checkpoint. It stands in for the window until the next step.
+        self.restored_steps: LastSteps | None = None
+        self.clocks.relink()
+        self._feeds = Feeds()
+        self.graphs = Graphs()
+        self.device: DeviceSteps | None = None
+        # Whether the last evaluation went from eager steps to graphs or back, which take different times.
+        self.switched = False
+        # Whether the last evaluation brought a sign that the job goes on.
+        self.moved = False
+        # Whether it brought a mark: of a step, a backward pass or a graph launch. Loading gives none.
+        self.marked = False
+
+    def update(self, batches: Sequence[Batch], now: float, *, final: bool) -> tuple[Columns, list[int]]:
+        """Take in one evaluation's batches. Return their samples, and the ranks that were replaced."""
+        roster, coverage = self.roster, self.coverage
+        batches = [batch for batch in batches if not coverage.is_stale(batch)]
+        indexes, replaced = roster.update(batches)
+        if replaced:
+            self.gauges.forget(replaced)
+            self._start_attempt()
+        coverage.grow(len(roster.members.nodes))
+        for batch, index in zip(batches, indexes, strict=True):
+            coverage.add(batch, index.node, now)
+        if batches:
+            self.world_size = batches[-1].job.world_size
+        self.live = ~roster.ended & (coverage.heard >= now - self._thresholds.silent_after_s)[roster.node]
+
+        frame = decode(batches, indexes, coverage)
+        self.refused = frame.left_out if roster.seats.overfull else 0
+        self.gauges.update(frame.samples, len(roster), now)
+        operations = self.graphs.add_launches(frame.operations, frame.marks, roster, now)
+        self.standings.update(frame.progress, len(roster.seats.rank), now)
+        self.marked = bool(frame.marks)
+        self._choose_feeds(operations, now)
+        timed = self._of_feed(operations, self.device.feed) if self.device else {}
+        # The probe's device times come seconds after the work, so they do not show that the job still moves.
+        late = timed if self.device and self.device.feed == PROBE_DURATIONS else {}
+        self.moved = self.standings.moved or len(operations.get("seat", ())) > len(late.get("seat", ()))
+        operations = self._of_feed(operations, self.steps.feed)
+        self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, roster, coverage, now)
+        if self._feeds.chosen:
+            self.steps.update(
+                operations,
+                frame.marks,
+                roster,
+                coverage,
+                self.clocks,
+                live=self.live,
+                world_size=self.world_size,
+                final=final,
+            )
+        if self.device:
+            full, role = self.steps.window, self.steps.habits.roles.role
+            self.device.update(timed, frame.marks, full, role, roster, self.clocks, now)
+        if self.steps.window.fresh:
+            self.restored_steps = None
+        coverage.forget(self.steps.oldest_needed(roster, self.clocks), now, self.clocks.shift)
+        return frame.samples, replaced
+
+    def _choose_feeds(self, operations: Columns, now: float) -> None:
+        feeds, before = self._feeds, self.steps
+        self.switched = False
+        if not operations:
+            return
+        feeds.update(self.roster.seats, operations["seat"], eager=self.graphs.is_eager(now))
+        assert feeds.chosen
+        if feeds.chosen != before.feed:
+            self.steps = Steps(feeds.chosen)
+            self.steps.former_pacer = before.former_pacer
+            self.switched = bool(before.timing) and GRAPH_FEED in (before.feed, feeds.chosen)
+        if feeds.device != (self.device and self.device.feed):
+            self.device = DeviceSteps(feeds.device) if feeds.device else None
+
+    def _of_feed(self, operations: Columns, feed: Feed) -> Columns:
+        seats = self.roster.seats
+        if not operations or len(seats.feeds) == 1:
+            return operations
+        chosen = seats.feed[operations["seat"]] == seats.feeds[feed]
+        return select(operations, chosen) if chosen.any() else {}
+
+    @property
+    def has_device_times(self) -> bool:
+        """Whether device times are coming beside the hosts' times."""
+        return bool(self.device and self.device.flowing)
+
+    @property
+    def device_window(self) -> StepWindow | None:
+        """The steps of those device times, if the last evaluation added to them."""
+        return self.device.window if self.device and self.device.window.fresh else None
+
+    def untimed_ranks(self) -> Array:
+        """Return the living ranks that have no figures in the last steps of the latest device times."""
+        timed: Array = np.zeros(0, bool)
+        if self.device and len(self.device.window):
+            timed = np.asarray(np.isfinite(self.device.window["own"][-_TIMED_STEPS:]).any(0))
+        return np.flatnonzero(self.live & ~widen(timed, len(self.live), False))
+
+    @property
+    def replays_graphs(self) -> bool:
+        """Whether the job's steps are launches of CUDA graphs."""
+        return (self.restored_steps or self.steps).basis == "graphs"
+
+    @property
+    def last_steps(self) -> LastSteps:
+        """How the job last went."""
+        return self.restored_steps or self.steps.last()
+
+    @property
+    def timing(self) -> str:
+        """The kind of timing that verdicts rest on, or an empty string before any group was seen."""
+        timing = self.steps.timing or (self.restored_steps or self.steps).timing
+        if self.device and self.device.flowing:
+            timing = self.device.feed.timing
+        # A job that is first seen in a stall has seats, but no operations to choose a feed by.
+        timing = timing or min((feed.timing for feed in self.roster.seats.feeds), default=timing)
+        return (
+            Timing.Name(timing).removeprefix("TIMING_").lower()
+            if timing and timing in Timing.values()
+            else ""
+        )
+
+    @property
+    def size(self) -> int:
+        """How many ranks the job has, measured or not."""
+        return max(self.world_size, len(self.roster))
+
+    def unmatched_groups(self) -> list[str]:
+        """Return the groups in which ranks keep leaving a collective before others have entered it."""
+        channels = np.flatnonzero(self.steps.unsound > _UNMATCHED_RATIO)
+        return sorted({self.roster.seats.group_name(channel) for channel in channels.tolist()})
+
+    def clock_error(self, ranks: Array) -> float:
+        """Return the most that the clocks of these ranks can disagree by, or NaN if nothing bounds it."""
+        nodes = distinct(self.roster.node[ranks])
+        return float(np.sort(self.clocks.error[nodes])[-2:].sum()) if len(nodes) > 1 else 0.0

@@ -1,0 +1,52 @@
+"""Where each seat stands in its group, and when any of them last moved."""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from stream_processors.engine.support.arrays import widen
+
+
+class Standings:
+    """Arrays by seat, with the meanings of the `Progress` message."""
+
+    def __init__(self) -> None:
+        self._numbers = np.zeros((3, 0), np.int64)
+        self.device_queue = np.zeros(0, np.uint8)
+        # In job time.
+        self.reported = np.zeros(0)
+        self.moved = False
+
+    @property
+    def entered(self) -> Array:
+        """The highest collective number entered."""
+        return np.asarray(self._numbers[0])
+
+    @property
+    def completed(self) -> Array:
+        """The highest number up to which all have ended, or -1."""
+        return np.asarray(self._numbers[1])
+
+    @property
+    def awaited_peer(self) -> Array:
+        """The group rank that a send or receive waits for, or -1."""
+        return np.asarray(self._numbers[2])
+
+    def update(self, progress: Columns, seats: int, now: float) -> None:
+        """Take in one evaluation's progress."""
+        self._numbers = widen(self._numbers, seats, -1)
+        self.reported = widen(self.reported, seats, -np.inf)
+        self.device_queue = widen(self.device_queue, seats, 0)
+        self.moved = False
+        if progress:
+            seat = progress["seat"]
+            known = np.isfinite(self.reported.take(seat))
+            for numbers, name in zip(self._numbers, ("entered", "completed", "awaited_peer"), strict=True):
+                before = numbers.take(seat)
+                changed = (before != progress[name]) & known
+                if name == "completed":
+                    # The probe looks this up only once a rank has stalled, which is no sign of progress.
+                    changed &= (before >= 0) & (progress[name] >= 0)
+                self.moved = self.moved or bool(np.count_nonzero(changed))
+                numbers[seat] = progress[name]
+            self.device_queue[seat] = progress["device_queue"]
+            self.reported[seat] = now

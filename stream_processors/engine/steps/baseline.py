@@ -1,0 +1,75 @@
+"""A job's usual step time: the past against which it is judged."""
+
+import numpy as np
+
+from rankwatch._columns import Array
+from stream_processors.engine.steps.step_window import StepWindow
+from stream_processors.engine.support.arrays import typical
+from stream_processors.engine.support.state_codec import Saved
+
+# The fewest steps whose median is a baseline, and how many make the current figure.
+BASELINE_STEPS = 12
+RECENT_STEPS = 32
+# A young job is still warming up, so its baseline follows any gain at once.
+_YOUNG_STEPS = 200
+# Later it follows over the longer of these: slowly enough that an evaluation phase does not move it.
+_FOLLOW_S = 1800.0
+_FOLLOW_STEPS = 500
+# With this many more or fewer operations a step, the job is doing other work, as when its batch is ramped up.
+_OTHER_WORK_RATIO = 1.25
+
+
+def follow(usual: Array, current: Array, window: StepWindow, *, young: bool, steady: Array) -> Array:
+    """Move baselines a little towards their current values, where those are `steady`."""
+    elapsed = float(window["length"][-window.fresh :].sum())
+    weight = min(elapsed / _FOLLOW_S, window.fresh / _FOLLOW_STEPS)
+    moved = np.where(steady & (current == current), usual + weight * (current - usual), usual)
+    gained = (current < 0.95 * usual) & young
+    return np.where(np.isnan(usual) | gained, current, moved)
+
+
+class Pace(Saved):
+    """This is checkpointed."""
+
+    usual_s: float = np.nan
+    operations: float = np.nan
+    # In job time, when the baseline was taken. A fault that began before is part of it.
+    taken: float = np.nan
+    # Since the baseline was last started, and since watching began.
+    steps: int = 0
+    total_steps: int = 0
+    # There was trouble while the baseline was young, so it may hold a fault that is later mended.
+    tainted: bool = False
+
+    @property
+    def young(self) -> bool:
+        """Whether baselines should follow any gain at once."""
+        return self.steps < _YOUNG_STEPS or self.tainted
+
+    def update(self, window: StepWindow, *, troubled: bool) -> None:
+        """Take in the window's fresh steps."""
+        self.steps += window.fresh
+        self.total_steps += window.fresh
+        self.tainted |= troubled and self.young
+        if len(window) < BASELINE_STEPS or self.steps < BASELINE_STEPS:
+            return
+        recent = min(self.steps, RECENT_STEPS)
+        operations = typical(window["operations"][-BASELINE_STEPS:])
+        if max(operations / self.operations, self.operations / operations) > _OTHER_WORK_RATIO:
+            self.restart()
+            return
+        if np.isnan(self.operations):
+            self.operations, self.taken = operations, float(window["start"][-BASELINE_STEPS // 3])
+        current = np.array(window.step_time(recent))
+        self.usual_s = float(
+            follow(np.array(self.usual_s), current, window, young=self.young, steady=np.array(not troubled))
+        )
+
+    def rise(self, window: StepWindow, steps: int, since: float) -> float:
+        """Return how much longer the last steps are than those before a time, or NaN if none were seen."""
+        return window.step_time(steps) - self.usual_s if since >= self.taken else np.nan
+
+    def restart(self) -> None:
+        """Forget the baseline."""
+        self.usual_s = self.operations = self.taken = np.nan
+        self.steps, self.tainted = 0, False

@@ -1,0 +1,188 @@
+"""Decides where a job's steps end.
+
+One rank, the pacer, sets the cuts for all: a step ends when the last collective that the pacer entered in
+it ends. Between two cuts every rank goes through one whole round of its work, whatever its place in a
+pipeline, so no rank's own count of steps is needed.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from rankwatch.v1.events_pb2 import Mark
+from stream_processors.engine.steps.host_pauses import Pauses
+from stream_processors.engine.steps.period import find_period
+from stream_processors.engine.support.arrays import append, select
+
+# Enough for four steps of 2,000 operations.
+_HISTORY = 8192
+# The search for a period ends once it has this much behind it, or a job that logs every hundred steps
+# would in the end be judged in hundreds.
+_SETTLED_S = 30.0
+_SETTLED_STEPS = 16
+_LONGEST_STEP_S = 600.0
+# With neither marks nor a period after this many operations, slices of time stand in for steps.
+_SLICE_AFTER_OPERATIONS = 64
+_SLICE_S = 2.0
+# Backward passes stand among the operations, in a channel of their own.
+_BACKWARD = -1
+# With no pattern after this many of them and this long, the busiest channel's calls vary from step to step.
+_IRREGULAR_AFTER_PASSES = 24
+_IRREGULAR_AFTER_S = 10.0
+# A channel is thinned when this many of its numbers are missing from one evaluation, and a quarter of all.
+_THINNED_NUMBERS = 32
+_MARKED = (Mark.MARK_GRADIENTS_QUEUED, Mark.MARK_STEP)
+
+
+class Cadence:
+    """Follows one pacer. All times are on its node's clock."""
+
+    def __init__(self, pacer: int) -> None:
+        self.pacer = pacer
+        # marks, backward (a pattern with backward passes), pattern or slices. Empty until known.
+        self.basis = ""
+        # Channels in which the pacer was seen to work on while its collectives ran.
+        self.overlapped: set[int] = set()
+        self.pauses = Pauses()
+        self._history: Columns = {}
+        self._marks = {mark: np.zeros(0) for mark in (*_MARKED, Mark.MARK_BACKWARD)}
+        self.mark: Mark.ValueType | None = None
+        self._period: int | None = None
+        self._settled = False
+        self._ignored: list[int] = []
+        self._seen = self._searched_at = 0
+        self._trains = False
+        self._search_by = -np.inf
+        # The start of the operation that ended the last step.
+        self._cut_after = -np.inf
+
+    def add(self, operations: Columns, marks: Columns) -> None:
+        """Take in the pacer's operations (channel, token, p2p, start, end) and its marks."""
+        if marks:
+            for mark, times in self._marks.items():
+                self._marks[mark] = np.append(times, marks["time"][marks["mark"] == mark])[-_HISTORY:]
+            self.mark = next((m for m in _MARKED if m == self.mark or len(self._marks[m])), None)
+        if not operations or not len(operations["start"]):
+            return
+        if self.mark is None:
+            passes = self._backward_passes(operations["start"].max())
+            if self._ignored:
+                operations = select(operations, ~np.isin(operations["channel"], self._ignored))
+            operations = append(passes, operations)
+        if len(operations["start"]):
+            self._seen += len(operations["start"])
+            history = append(self._history, operations)
+            self._history = select(history, np.argsort(history["start"], kind="stable"))
+
+    def _backward_passes(self, until: float) -> Columns:
+        """Return as operations the passes up to a time. Marks may come sooner than the rows before them."""
+        times = self._marks[Mark.MARK_BACKWARD]
+        if not len(times):
+            return {}
+        times, self._marks[Mark.MARK_BACKWARD] = times[times <= until], times[times > until]
+        if len(times) and not self._trains:
+            self._trains = True
+            self._search_again()
+        same = np.full(len(times), _BACKWARD)
+        return {"channel": same, "token": same, "p2p": same > 0, "start": times, "end": times}
+
+    def note_numbers(self, channel: Array, seq: Array) -> None:
+        """Go by backward passes in place of a channel whose rows are thinned, since those have no pattern."""
+        if self.mark is not None or not self._trains or len(seq) < _THINNED_NUMBERS:
+            return
+        for each in np.setdiff1d(channel, self._ignored).tolist():
+            numbers = seq[(channel == each) & (seq >= 0)]
+            skips = np.count_nonzero(np.diff(np.sort(numbers)) > 1)
+            if skips >= max(_THINNED_NUMBERS / 2, len(numbers) / 4):
+                self._ignore(each)
+                self._search_again()
+
+    def _ignore(self, channel: int) -> None:
+        self._ignored.append(channel)
+        if self._history:
+            self._history = select(self._history, self._history["channel"] != channel)
+            self._seen = self._searched_at = len(self._history["start"])
+
+    def _search_again(self) -> None:
+        self._settled, self._period, self._searched_at = False, None, 0
+        self.basis = "slices" if self.basis == "slices" else ""
+
+    def cuts(self, subgroups: Callable[[], Array], *, final: bool) -> tuple[Array, bool]:
+        """Return the new ends of steps, and whether earlier steps were cut by another rule.
+
+        `subgroups` gives the pacer's channels that are smaller than the job.
+        """
+        if not self._history or not len(self._history["start"]):
+            return np.zeros(0), False
+        rule = (self.basis, self._period)
+        if self.mark is None:
+            self._search(subgroups)
+        else:
+            self.basis, self._period, self._settled = "marks", None, True
+        start = self._history["start"]
+        first = int(np.searchsorted(start, self._cut_after, "right"))
+        if self.mark is not None:
+            last = self._marked(self.mark, final)
+        elif self._period:
+            last = np.arange(first + (self._period - 1 if first else 0), len(start), self._period)
+        elif self.basis:
+            last = np.flatnonzero(np.diff(start // _SLICE_S))
+        else:
+            last = np.zeros(0, np.int64)
+        last = last[last >= first]
+        ends = np.maximum.accumulate(self._history["end"])[last]
+        if len(last):
+            self._cut_after = start[last[-1]]
+        keep = max(int(np.searchsorted(start, self._cut_after)), 0) if self._settled else 0
+        self._history = select(self._history, slice(max(keep, len(start) - _HISTORY), None))
+        return ends, bool(rule[0]) and rule != (self.basis, self._period)
+
+    def _marked(self, mark: Mark.ValueType, final: bool) -> Array:
+        start, times = self._history["start"], self._marks[mark]
+        # An operation under way at the mark is reported only when it ends: a later one proves that it has.
+        ready = np.full(len(times), True) if final else times < start[-1]
+        self._marks[mark] = times[~ready]
+        last = np.searchsorted(start, times[ready], "right") - 1
+        if mark == Mark.MARK_GRADIENTS_QUEUED:
+            under_way = (last >= 0) & (self._history["end"][last] > times[ready])
+            self.overlapped.update(self._history["channel"][last[under_way]].tolist())
+        return np.unique(last)
+
+    def _search(self, subgroups: Callable[[], Array]) -> None:
+        start, channel = self._history["start"], self._history["channel"]
+        due = self._seen >= 1.2 * self._searched_at or start[-1] >= self._search_by
+        if self._settled or not due:
+            return
+        self._searched_at, self._search_by = self._seen, start[-1] + _LONGEST_STEP_S
+        period = find_period(self._history["token"], start, self._history["end"])
+        # A pattern that leaves out one of the pacer's groups is only a layer or a microbatch, unless that
+        # group has lain unused for longer than a step can be.
+        span = start[-1] - start[0]
+        in_use = (
+            subgroups()
+            if span < _LONGEST_STEP_S
+            else np.intersect1d(subgroups(), channel[start > start[-1] - _LONGEST_STEP_S])
+        )
+        in_use = np.setdiff1d(in_use, self._ignored)
+        passes = np.count_nonzero(channel == _BACKWARD)
+        if passes:
+            in_use = np.append(in_use, _BACKWARD)
+        whole = np.isin(in_use, channel[-period:] if period else channel).all()
+        pipelined = self._history["p2p"].any()
+        if period and whole:
+            self.basis, self._period = "backward" if passes else "pattern", period
+            enough = (
+                span >= (_LONGEST_STEP_S if pipelined else _SETTLED_S)
+                and len(start) >= _SETTLED_STEPS * period
+            )
+            self._settled = bool(enough) or len(start) >= _HISTORY
+        elif not self._period and self._seen >= _SLICE_AFTER_OPERATIONS:
+            crowded = len(start) >= _HISTORY
+            irregular = passes >= _IRREGULAR_AFTER_PASSES and span >= _IRREGULAR_AFTER_S and not pipelined
+            if (crowded or (irregular and not period)) and len(np.unique(channel)) > 1:
+                # A tensor group's thousands of calls leave no room for whole steps: go by the other groups.
+                self._ignore(int(np.bincount(channel[channel != _BACKWARD]).argmax()))
+            elif not pipelined and (crowded or span >= _LONGEST_STEP_S or irregular or not len(in_use)):
+                # Never in a pipeline, where a slice is a part of a step in which stages do different things.
+                self.basis = "slices"

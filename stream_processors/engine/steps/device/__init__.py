@@ -1,0 +1,1 @@
+"""The same figures from device times that arrive beside enqueue times."""

@@ -1,0 +1,127 @@
+"""Tells which collectives hold up a GPU's work and which run beside it, from the order of the host's calls.
+
+Durations alone cannot: peers that are a little ahead wait that little in every gradient bucket, just as they
+would in every all-reduce of a tensor group. But gradients are reduced only in the backward pass, and a
+collective of the forward pass is needed at once, unless it gathers weights ahead of their use.
+"""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from rankwatch.v1.events_pb2 import Mark, Op
+from stream_processors.engine.ingest.topology import Seats
+from stream_processors.engine.support.arrays import runs, select, widen
+
+BLOCKING, GRADIENTS, PREFETCH = range(3)
+_REDUCTIONS = (Op.OP_ALL_REDUCE, Op.OP_REDUCE_SCATTER)
+# A job may reduce its loss and a metric before the next backward pass. Layers make more calls than that,
+# or this share of the step's.
+_FORWARD_CALLS = 3
+_FORWARD_RATIO = 0.3
+# Losses and metrics are small, too. A pipeline stage of one layer makes only two calls, each of full size.
+_FULL_SIZED_CALLS = 2
+# The pause at the end of a step is at least this share of the longest, and this many usual ones.
+_PAUSE_RATIO = 0.25
+_USUAL_PAUSES = 3.0
+
+
+class Overlap:
+    """One member of each channel is asked, and its answers add up."""
+
+    def __init__(self) -> None:
+        # By kind of reduction and channel: how often it was seen in a forward pass, and how often not.
+        self._votes = np.zeros((2, len(_REDUCTIONS), 0))
+        # By channel: it carries DDP's buckets; it has reduce-scatters.
+        self._ddp = self._scatters = np.zeros(0, bool)
+        # Whether a step is known to have a single backward pass.
+        self.single_pass = False
+
+    def learn(self, operations: Columns, marks: Columns, seats: Seats, step_s: float) -> None:
+        """Look at operations (seat, op, size, start) and marks (rank, mark, time) of more than a step."""
+        channels = len(seats.channels)
+        self._votes = widen(self._votes, channels, 0)
+        self._ddp, self._scatters = widen(self._ddp, channels, False), widen(self._scatters, channels, False)
+        rows = select(operations, np.isin(operations["op"], _REDUCTIONS))
+        channel = seats.channel[rows["seat"]]
+        self._scatters[channel[rows["op"] == Op.OP_REDUCE_SCATTER]] = True
+        if not marks or not len(channel):
+            return
+        asked = np.zeros(channels, np.int64)
+        asked[channel] = rows["seat"]
+        rows = select(rows, rows["seat"] == asked[channel])
+        rows = select(rows, np.lexsort((rows["start"], rows["op"], rows["seat"])))
+        marks = select(marks, np.lexsort((marks["time"], marks["rank"])))
+        passes = select(marks, marks["mark"] == Mark.MARK_BACKWARD)
+        if len(gaps := np.diff(passes["time"])[np.diff(passes["rank"]) == 0]):
+            self.single_pass = bool(np.quantile(gaps, 0.25) > 0.75 * step_s)
+        for first, count in zip(*runs(rows["seat"] << 8 | rows["op"]), strict=True):
+            seat, op, calls = rows["seat"][first], rows["op"][first], slice(first, first + count)
+            own = slice(*marks["rank"].searchsorted([seats.rank[seat], seats.rank[seat] + 1]))
+            time, mark = marks["time"][own], marks["mark"][own]
+            forward = _in_forward_pass(
+                rows["start"][calls], rows["size"][calls], time[mark == Mark.MARK_BACKWARD], step_s
+            )
+            if forward is not None:
+                self._votes[int(not forward), _REDUCTIONS.index(op), seats.channel[seat]] += 1
+        self._find_buckets(operations, select(marks, marks["mark"] == Mark.MARK_GRADIENTS_QUEUED), seats)
+
+    def _find_buckets(self, operations: Columns, marks: Columns, seats: Seats) -> None:
+        """Note the channel of each rank's last all-reduce before DDP's mark."""
+        rows = select(operations, operations["op"] == Op.OP_ALL_REDUCE)
+        if not (len(marks["time"]) and len(rows["start"])):
+            return
+        # With the ranks laid end to end on one axis, one search serves them all.
+        span = 2 * max(np.abs(rows["start"]).max(), np.abs(marks["time"]).max()) + 1
+        rank = seats.rank[rows["seat"]]
+        order = np.lexsort((rows["start"], rank))
+        after = (rank * span + rows["start"])[order].searchsorted(
+            marks["rank"] * span + marks["time"], "right"
+        )
+        # Only a later row of that rank proves that all before the mark have been reported.
+        rank = np.concatenate([[-1], rank[order], [-1]])
+        known = (rank[after] == marks["rank"]) & (rank[after + 1] == marks["rank"])
+        self._ddp[seats.channel[rows["seat"][order[after[known] - 1]]]] = True
+
+    def kinds(self, channel: Array, op: Array, seats: Seats) -> Array:
+        """Return BLOCKING, GRADIENTS or PREFETCH for operations of these kinds in these channels."""
+        channels = len(seats.channels)
+        yes, no = widen(self._votes, channels, 0)
+        reduces_layers, scatters_layers = yes > no
+        # With no marks, a group that is smaller than the job is taken for a tensor group.
+        reduces_layers |= (yes + no == 0)[0] & (seats.channel_size <= seats.rank.max())
+        reduces_layers &= ~widen(self._ddp, channels, False)
+        # Sequence parallelism scatters what it gathers in every layer. Sharding scatters only gradients.
+        return np.select(
+            [
+                (op == Op.OP_ALL_REDUCE) & ~reduces_layers[channel],
+                (op == Op.OP_REDUCE_SCATTER) & ~scatters_layers[channel],
+                (op == Op.OP_ALL_GATHER)
+                & (widen(self._scatters, channels, False) & ~scatters_layers)[channel],
+            ],
+            [GRADIENTS, GRADIENTS, PREFETCH],
+            BLOCKING,
+        )
+
+
+def _in_forward_pass(starts: Array, sizes: Array, backward: Array, step_s: float) -> bool | None:
+    """Tell whether calls come between the end of a step and its next backward pass. None if it is unknown."""
+    before = starts.searchsorted(backward)
+    before = before[(before > 0) & (before < len(starts))]
+    span = starts[-1] - starts[0]
+    if not len(before) or span < step_s:
+        return None
+    pauses = np.diff(starts)
+    plain = pauses.copy()
+    plain[before - 1] = 0
+    step_end = int(plain.argmax())
+    if plain[step_end] < max(_PAUSE_RATIO * pauses.max(), _USUAL_PAUSES * float(np.median(pauses))):
+        return False
+    later = before[before > step_end]
+    if not len(later):
+        return None
+    calls_a_step = len(starts) / np.ceil(span / step_s)
+    forward, usual = sizes[step_end + 1 : later[0]], np.median(sizes)
+    return bool(
+        len(forward) >= min(_FORWARD_CALLS, _FORWARD_RATIO * calls_a_step)
+        or (usual > 0 and np.count_nonzero(forward == usual) >= _FULL_SIZED_CALLS)
+    )

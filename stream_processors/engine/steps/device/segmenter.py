@@ -1,0 +1,215 @@
+"""Reduces a feed of device times, which may be late, sampled or temporary, on the steps of the full feed."""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from stream_processors.engine.clocks.alignment import Clocks
+from stream_processors.engine.ingest.decoding import POINT_TO_POINT
+from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS
+from stream_processors.engine.ingest.topology import Feed, Roster, Seats
+from stream_processors.engine.steps.device import device_waits
+from stream_processors.engine.steps.device.overlap import Overlap
+from stream_processors.engine.steps.step_window import StepWindow
+from stream_processors.engine.support.arrays import append, median, select, widen
+
+# Rows come up to 3 s after the GPU has finished, and a batch takes a second.
+REPORTED_WITHIN_S = 5.0
+# A host may queue steps ahead of its peers, and its next row is due only when its GPU has run it.
+_OVERDUE_STEPS = 5
+# A look is over, or a rank has left it, when no row has come for this long, and for three steps.
+_ENDED_AFTER_S = 10.0
+# Rows that no step has claimed are dropped beyond this many for each rank.
+_MAX_HELD_PER_RANK = 20_000
+# Which collectives overlap work is learnt over this many steps at the start of a look.
+_LEARNING_STEPS = 8
+# The cuts move when the hosts' calls have moved by this share of a step.
+_PHASE_SLACK = 0.15
+_PHASE_WEIGHT = 0.3
+_BUNCHED = 0.2
+# With fewer of a group's collectives than this, a rank's rows are samples.
+_SAMPLED_RATIO = 0.8
+# A step of samples must then have each group that is sampled this often, against the rank's busiest.
+_USUALLY_RATIO = 0.25
+_USE_DECAY = 0.95
+
+
+class DeviceSteps:
+    """Its `window` holds the steps of the latest look. NaN is what could not be seen.
+
+    By step: `start` and `length` of the full feed's step. By step and channel, as in `StepWindow`.
+    By step and rank:
+      `own`       the time that it did not spend waiting in communication;
+      `late`      how much less it waited than the other members, in the group where that is greatest;
+      `waited`    its longest wait in a group of its role in which it waited like most members, or the
+                  waits that it can have caused in one by getting its messages later than they do;
+      `moving`    the time in which transfers ran beside its work;
+      `host_late` the most by which its host queued a collective after the other members' hosts.
+    """
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self.window = StepWindow()
+        # Whether rows are still coming.
+        self.flowing = False
+        self._overlap = Overlap()
+        self._held: Columns = {}
+        self._marks: Columns = {}
+        # The full feed's steps that are still to be reduced, and the end of the last that was taken.
+        self._steps: Columns = {}
+        self._taken = -np.inf
+        # By rank, in job time: the start of its first and last row in this look, and when the last came.
+        self._first, self._latest, self._heard = np.zeros((3, 0))
+        # Where in a step it is cut, as a share of it, and the end of the last step that was reduced.
+        self._phase, self._cut = 0.5, np.nan
+        # The running mean of the calls' places in a step, as points on a circle.
+        self._calls_at = 0j
+        self._role = np.zeros(0, np.int64)
+        # By seat, in how many of the last steps it had rows.
+        self._use = np.zeros(0)
+        # By channel, the highest number in that step.
+        self._highest = np.zeros(0, np.int64)
+
+    def update(
+        self,
+        operations: Columns,
+        marks: Columns,
+        full: StepWindow,
+        role: Array,
+        roster: Roster,
+        clocks: Clocks,
+        now: float,
+    ) -> None:
+        """Take in one evaluation's rows, and reduce each step of `full` whose rows have all come."""
+        self.window.fresh = 0
+        self._first, self._latest = widen(self._first, len(roster)), widen(self._latest, len(roster))
+        self._heard = widen(self._heard, len(roster), -np.inf)
+        self._role = widen(role, len(roster), -1)
+        step_s = np.nan_to_num(full.step_time())
+        left = self._heard < now - max(_ENDED_AFTER_S, 3 * step_s)
+        self._first[left], self._latest[left], self._heard[left] = np.nan, np.nan, -np.inf
+        if left.all():
+            self.flowing, self._held, self._steps, self._marks = False, {}, {}, {}
+            if not operations:
+                return
+            self.window, self._cut = StepWindow(), np.nan
+        self.flowing = True
+        if operations:
+            self._hold(operations, roster, clocks, now)
+        if marks and len(self.window) < _LEARNING_STEPS:
+            marks = {**marks, "time": clocks.to_job_time(marks["time"], roster.node[marks["rank"]])}
+            self._marks = select(append(self._marks, marks), slice(-_MAX_HELD_PER_RANK * len(roster), None))
+        if len(full):
+            new = full.since(self._taken)
+            self._steps = append(self._steps, {name: full[name][new] for name in ("start", "length")})
+            self._taken = float(full["start"][-1] + full["length"][-1])
+        if self._steps and len(self._steps["start"]) and len(self._held["seat"]):
+            self._cut_steps(roster, now, step_s)
+
+    def _hold(self, operations: Columns, roster: Roster, clocks: Clocks, now: float) -> None:
+        rank = roster.seats.rank[operations["seat"]]
+        start = clocks.to_job_time(operations["start"], roster.node[rank])
+        rows = {name: operations[name] for name in ("seat", "op", "seq", "size")}
+        rows |= {"start": start, "duration": operations["end"] - operations["start"]}
+        self._held = select(append(self._held, rows), slice(-_MAX_HELD_PER_RANK * len(roster), None))
+        np.fmin.at(self._first, rank, start)
+        np.fmax.at(self._latest, rank, start)
+        self._heard[rank] = now
+
+    def _cut_steps(self, roster: Roster, now: float, step_s: float) -> None:
+        seats, steps = roster.seats, self._steps
+        cuts = steps["start"] + self._phase * steps["length"]
+        # A rank reports in order, so a row from after a cut shows that those before it have come.
+        reported = max(np.nanmin(self._latest), now - REPORTED_WITHIN_S - _OVERDUE_STEPS * step_s)
+        ready = int(cuts.searchsorted(reported))
+        if not ready:
+            return
+        if len(self.window) < _LEARNING_STEPS:
+            self._overlap.learn(self._held, self._marks, seats, step_s)
+        steps, self._steps = select(steps, slice(ready)), select(steps, slice(ready, None))
+        cuts = np.append(np.fmin(self._cut, cuts[0]), cuts[:ready])
+        self._cut = cuts[-1]
+        rows = device_waits.match_durations(self._held, seats)
+        if self.feed != PROBE_DURATIONS:
+            # Other feeds' rows start when the GPU began them, which says nothing of the host.
+            rows["host_late"][:] = np.nan
+        rows["step"] = cuts.searchsorted(rows["time"]) - 1
+        # One step more is kept while learning, which needs more than a step to look at.
+        spare = step_s * 2 * (len(self.window) < _LEARNING_STEPS)
+        self._held = select(self._held, rows["time"] > cuts[-1] - spare)
+        rows = select(rows, (rows["step"] >= 0) & (rows["step"] < ready))
+        if len(rows["step"]):
+            self._reduce(rows, cuts, steps, roster)
+            self._follow_phase((rows["time"] - steps["start"][rows["step"]]) / steps["length"][rows["step"]])
+
+    def _follow_phase(self, phases: Array) -> None:
+        """Cut opposite the mean of the hosts' calls, so that their jitter moves no row to another step."""
+        self._calls_at += _PHASE_WEIGHT * (np.exp(2j * np.pi * phases).mean() - self._calls_at)
+        best = (np.angle(self._calls_at) / (2 * np.pi) + 0.5) % 1
+        # Calls that are spread over the whole step leave no better place than the present one.
+        if abs((best - self._phase + 0.5) % 1 - 0.5) > _PHASE_SLACK and abs(self._calls_at) > _BUNCHED:
+            self._phase = best
+
+    def _reduce(self, rows: Columns, cuts: Array, steps: Columns, roster: Roster) -> None:
+        seats, length = roster.seats, steps["length"]
+        shape = (len(length), len(roster))
+        timed = np.isfinite(self._latest)
+        # A collective that lacks a row of a rank in the look cannot be compared.
+        regular = (seats.feed == seats.feeds[self.feed]) & timed[seats.rank]
+        expected = np.bincount(seats.channel[regular], minlength=len(seats.channels))
+        channel = seats.channel[rows["seat"]]
+        whole = (rows["members"] == 0) | (rows["members"] >= expected[channel])
+        rows["weight"] = self._weights(rows, whole, seats, len(length))
+        used = self._used(rows, seats, len(length))
+        rows = select(rows, whole)
+
+        by_rank = device_waits.rank_figures(rows, seats, shape, self._overlap, self._role)
+        kept = self._used(rows, seats, len(length))
+        sampled = (rows["weight"] > 1 / _SAMPLED_RATIO).any()
+        # Without one of its groups, a rank's waits there would pass for work.
+        lacking = np.zeros(shape, bool)
+        step, seat = np.nonzero((used | (self._usually_used(used, seats) & sampled)) & ~kept)
+        lacking[step, seats.rank[seat]] = True
+        present = np.zeros(shape, bool)
+        present[rows["step"], seats.rank[rows["seat"]]] = True
+        seen = present & ~lacking & (self._first <= cuts[:-1, None]) & (self._latest >= cuts[1:, None])
+
+        inside = np.where(seen, by_rank.pop("inside"), np.nan)
+        # Sends and receives that run beside the work can add up to more than a step. Differences still hold.
+        by_rank["own"] = np.fmax(length, median(inside, 1) + length / 2)[:, None] - inside
+        figures = {
+            **steps,
+            **{name: np.where(seen, values, np.nan).astype(np.float32) for name, values in by_rank.items()},
+            **device_waits.channel_figures(rows, seats, len(length)),
+        }
+        # A step that follows a gap or a move of the cuts holds more or less than one round of the work.
+        usable = (np.abs(np.diff(cuts) / length - 1) < 0.5) & (2 * seen.sum(1) > timed.sum())
+        if usable.any():
+            self.window.add(select(figures, usable))
+
+    @staticmethod
+    def _used(rows: Columns, seats: Seats, steps: int) -> Array:
+        """Tell by step and seat whether there is a row."""
+        used = np.zeros((steps, len(seats.rank)), bool)
+        used[rows["step"], rows["seat"]] = True
+        return used
+
+    def _usually_used(self, used: Array, seats: Seats) -> Array:
+        """Tell by seat whether it has rows nearly as often as its rank's busiest seat."""
+        self._use = widen(self._use, len(seats.rank), 0) * _USE_DECAY ** len(used) + used.sum(0)
+        most = np.zeros(seats.rank.max() + 1)
+        np.maximum.at(most, seats.rank, self._use)
+        return np.asarray(self._use > _USUALLY_RATIO * most[seats.rank])
+
+    def _weights(self, rows: Columns, whole: Array, seats: Seats, steps: int) -> Array:
+        """Return how many operations each row stands for, by the numbers that its channel has skipped."""
+        channel, shape = seats.channel[rows["seat"]], (steps, len(seats.channels))
+        numbered = (rows["seq"] >= 0) & ~POINT_TO_POINT[rows["op"]]
+        highest = np.full((steps + 1, shape[1]), -1)
+        highest[0] = widen(self._highest, shape[1], -1)
+        np.maximum.at(highest, (rows["step"][numbered] + 1, channel[numbered]), rows["seq"][numbered])
+        self._highest = highest[-1]
+        made = np.where(highest[:-1] >= 0, np.diff(highest, axis=0), 0)
+        by_seat = np.zeros((steps, len(seats.rank)))
+        np.add.at(by_seat, (rows["step"], rows["seat"]), numbered & whole)
+        weight = made[rows["step"], channel] / np.maximum(by_seat[rows["step"], rows["seat"]], 1)
+        return np.where(numbered & (weight > 1 / _SAMPLED_RATIO), weight, 1.0)

@@ -1,0 +1,164 @@
+"""Reduces the operations of some steps to a few figures for each rank and each channel.
+
+An operation's `step` is the one in which it began: -1 before the first cut, and one too many after the last.
+"""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from rankwatch.v1.events_pb2 import Timing
+from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
+from stream_processors.engine.ingest.topology import Roster
+from stream_processors.engine.steps.matching import Collectives
+from stream_processors.engine.support.arrays import clip, order_in_time, runs, select
+
+# A channel overlaps its collectives with work if this share of them began before the one before had ended.
+_OVERLAP_RATIO = 0.05
+
+
+def overlapping_channels(operations: Columns, channels: int) -> Array:
+    """Tell for each channel whether ranks keep working while its collectives run."""
+    rows = SHOWS_LATENESS.take(operations["op"]).nonzero()[0]
+    rank, group = operations["rank"].take(rows), operations["group"].take(rows)
+    order, same = order_in_time(rank * (group.max(initial=0) + 1) + group, operations["start"].take(rows))
+    rows = rows.take(order)
+    start, end, channel = (operations[name].take(rows) for name in ("start", "end", "channel"))
+    # By a real margin, not by the rounding of a table.
+    early = same & (start[1:] < end[:-1] - 0.1 * (end - start)[:-1] - 1e-5)
+    overlaps = np.bincount(channel[:-1][early], minlength=channels)
+    found: Array = overlaps > _OVERLAP_RATIO * np.bincount(channel, minlength=channels)
+    return found
+
+
+def rank_figures(
+    operations: Columns,
+    matched: Collectives | None,
+    cuts: Array,
+    roster: Roster,
+    timing: Timing.ValueType,
+    overlapped: Array,
+) -> Columns:
+    """Return `own`, `outside`, `late` and `late_once` by step and rank. `StepWindow` says what they mean."""
+    shape = (len(cuts) - 1, len(roster))
+    length = (cuts[1:] - cuts[:-1])[:, None]
+    if timing == Timing.TIMING_ENQUEUE:
+        arrival, late = _host_lateness(operations, matched, shape, roster)
+        unknown = np.full(shape, np.nan)
+        return {"own": unknown, "outside": length + arrival, "late": late, "late_once": unknown}
+
+    waits_in = ~(overlapped.take(operations["channel"]) & SHOWS_LATENESS.take(operations["op"]))
+    late, late_once = np.full((2, *shape), np.nan)
+    if matched:
+        # Of collectives that run beside the work, only the one with the longest wait held the step up.
+        beside = overlapped[matched.channel]
+        held_up = ~beside | _longest_wait(matched) if beside.any() else True
+        counted = (held_up & matched.sound)[matched.collective]
+        row, lateness = matched.row[counted], matched.lateness[counted]
+        waits_in[row] = True
+        seat, step = operations["seat"][row], matched.step[matched.collective[counted]]
+        cell = step * shape[1] + roster.seats.rank[seat]
+        np.fmax.at(late_once.ravel(), cell, lateness)
+        by_seat = step * len(roster.seats.rank) + seat
+        np.fmax.at(late.ravel(), cell, np.bincount(by_seat, lateness)[by_seat])
+
+    inside = _time_inside if timing != Timing.TIMING_DEVICE_DURATION else _durations
+    outside = length - inside(operations, cuts, shape)
+    own = outside if waits_in.all() else length - inside(select(operations, waits_in), cuts, shape)
+    folded = _by_start(operations, operations["folded"], shape) if operations["folded"].any() else 0.0
+    own, outside = np.maximum(own - folded, 0), np.maximum(outside - folded, 0)
+    return {"own": own, "outside": outside, "late": late, "late_once": late_once}
+
+
+def channel_figures(matched: Collectives | None, steps: int, roster: Roster) -> Columns:
+    """Return `transfer`, `size` and `count` by step and channel: NaN unless every member was seen."""
+    sizes = roster.seats.channel_size
+    shape = (steps, len(sizes))
+    if not matched:
+        return {name: np.full(shape, np.nan) for name in ("transfer", "size", "count")}
+    whole = matched.sound & (matched.members >= sizes[matched.channel])
+    step, channel = matched.step[whole], matched.channel[whole]
+    count = _total(step, channel, None, shape)
+    unseen = np.where(count > 0, 0.0, np.nan)
+    return {
+        "transfer": _total(step, channel, matched.transfer[whole], shape) + unseen,
+        "size": _total(step, channel, matched.size[whole], shape) + unseen,
+        "count": count + unseen,
+    }
+
+
+def operation_counts(operations: Columns, cuts: Array, ranks: int) -> Array:
+    """Return how many operations each rank began in each step."""
+    return _by_start(operations, None, (len(cuts) - 1, ranks))
+
+
+def longest_stretch(operations: Columns, cuts: Array, rank: int) -> Array:
+    """Return for each step the longest time for which a rank worked between two operations."""
+    rows = np.flatnonzero(operations["rank"] == rank)
+    rows = rows[np.argsort(operations["start"][rows])]
+    start = operations["start"][rows]
+    free_since = np.maximum.accumulate(np.concatenate([cuts[:1], operations["end"][rows]]))[:-1]
+    longest = np.zeros(len(cuts) + 1)
+    np.maximum.at(longest, np.searchsorted(cuts, start, "left"), start - free_since)
+    return longest[1:-1]
+
+
+def _total(step: Array, subject: Array, values: Array | None, shape: tuple[int, ...]) -> Array:
+    return np.bincount(step * shape[1] + subject, values, shape[0] * shape[1]).reshape(shape)
+
+
+def _by_start(operations: Columns, values: Array | None, shape: tuple[int, int]) -> Array:
+    return _total(operations["step"] + 1, operations["rank"], values, (shape[0] + 2, shape[1]))[1:-1]
+
+
+def _durations(operations: Columns, _cuts: Array, shape: tuple[int, int]) -> Array:
+    return _by_start(operations, operations["end"] - operations["start"], shape)
+
+
+def _time_inside(operations: Columns, cuts: Array, shape: tuple[int, int]) -> Array:
+    """Return the length of the union of each rank's operations within each step."""
+    if not len(operations["rank"]):
+        return np.zeros(shape)
+    # With the ranks laid end to end on one axis, one running sum serves them all.
+    span = cuts[-1] - cuts[0]
+    lane = operations["rank"] * (span + 1)
+    start = clip(operations["start"] - cuts[0], 0, span) + lane
+    reach = clip(operations["end"] - cuts[0], 0, span) + lane
+    # The union is the same whichever start goes with which end, and two sorts beat one `argsort`.
+    start.sort()
+    reach.sort()
+    covered = (reach - np.maximum(start, np.concatenate([start[:1], reach[:-1]]))).cumsum()
+    at = (cuts - cuts[0])[:, None] + np.arange(shape[1]) * (span + 1)
+    before = start.searchsorted(at, "right") - 1
+    total = np.where(before >= 0, covered[before] - np.maximum(reach[before] - at, 0), 0.0)
+    return np.asarray(total[1:] - total[:-1])
+
+
+def _longest_wait(matched: Collectives) -> Array:
+    key = matched.step * (matched.channel.max() + 1) + matched.channel
+    order = np.lexsort((matched.wait, key))
+    first, count = runs(key[order])
+    longest = np.zeros(len(key), bool)
+    longest[order[first + count - 1]] = True
+    return longest
+
+
+def _host_lateness(
+    operations: Columns, matched: Collectives | None, shape: tuple[int, int], roster: Roster
+) -> tuple[Array, Array]:
+    """Return each rank's mean lateness in the group where it is greatest, and in that where it is least."""
+    most, least = np.full(shape, np.nan), np.full(shape, np.nan)
+    if not matched:
+        return most, least
+    seats = roster.seats
+    by_seat = (shape[0], len(seats.rank))
+    step, seat = matched.step[matched.collective], operations["seat"][matched.row]
+    count = _total(step, seat, None, by_seat)
+    lateness = _total(step, seat, matched.lateness, by_seat) / np.maximum(count, 1)
+    step, seat = np.nonzero(count)
+    np.fmax.at(most, (step, seats.rank[seat]), lateness[step, seat])
+    np.fmin.at(least, (step, seats.rank[seat]), lateness[step, seat])
+    # A rank may be waiting for a member of its group that has no agent.
+    active = np.bincount(operations["seat"][SHOWS_LATENESS[operations["op"]]], minlength=by_seat[1]) > 0
+    alone = active & ~count.any(axis=0) & (seats.channel_size[seats.channel] > 1)
+    least[:, seats.rank[alone]] = 0.0
+    return most, least

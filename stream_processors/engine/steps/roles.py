@@ -1,0 +1,161 @@
+"""Works out from who talks to whom which ranks do the same work, and which form a pipeline.
+
+Sends and receives link a pipeline. A group with two ranks of one pipeline spans stages and says nothing
+about roles. Every other group (data, tensor, expert, sharded) joins ranks of one stage.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from stream_processors.engine.ingest.decoding import POINT_TO_POINT
+from stream_processors.engine.ingest.topology import Roster
+from stream_processors.engine.support.arrays import distinct
+
+# The weight that a habit keeps from one step to the next.
+_DECAY = 0.85
+_PEER_BITS = 20
+_PEER_FLAG = 1 << _PEER_BITS
+
+
+@dataclass(frozen=True)
+class Roles:
+    """Arrays by rank."""
+
+    # -1 for a rank that takes no regular part.
+    role: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    # Equal for the ranks of one pipeline. A rank outside any has a number of its own.
+    pipeline: Array = field(default_factory=lambda: np.zeros(0, np.int64))
+    # Whether its pipeline leads to a rank that is not measured.
+    open_ended: Array = field(default_factory=lambda: np.zeros(0, bool))
+    # Whether it is in two groups of its role with different members, as a tensor and a data group are.
+    doubly_tied: Array = field(default_factory=lambda: np.zeros(0, bool))
+    # The roles of two ranks or more: a matrix for each size, with a row for each role.
+    peer_sets: tuple[Array, ...] = ()
+    # The ranks of each role that lies on a pipeline, in the order of their lowest ranks.
+    stages: tuple[Array, ...] = ()
+
+    def peers(self, ranks: Array) -> Array:
+        """Return the other ranks in the roles of these."""
+        alike = np.isin(self.role, self.role[ranks])
+        alike[ranks] = False
+        return np.flatnonzero(alike)
+
+    def lone_stages(self) -> Array:
+        """Return the ranks that are a whole pipeline stage, and so have no peer."""
+        return np.array([stage[0] for stage in self.stages if len(stage) == 1], np.int64)
+
+
+class Habits:
+    """Keeps what each seat does in most steps. A gather for a checkpoint must not make a pipeline."""
+
+    def __init__(self) -> None:
+        self.roles = Roles()
+        self._habits: Array = np.zeros(0, np.int64)
+        self._regular = self._habits
+        self._seats = 0
+        self._weights: Array = np.zeros(0)
+        self._total = 0.0
+
+    def update(self, operations: Columns, cuts: Array, roster: Roster, world_size: int) -> None:
+        """Count the habits of some steps, and work the roles out again if the regular ones have changed."""
+        steps, step = len(cuts) - 1, operations["step"]
+        what = np.where(
+            POINT_TO_POINT.take(operations["op"]), _PEER_FLAG | (operations["peer"] + 1), operations["op"]
+        )
+        habit = operations["seat"] << (_PEER_BITS + 1) | what
+        once_a_step = distinct((habit * steps + step)[(step >= 0) & (step < steps)]) // steps
+        kept = _DECAY**steps
+        both = np.concatenate([self._habits, once_a_step])
+        habits = distinct(both)
+        index = habits.searchsorted(both)
+        added = np.full(len(once_a_step), (1 - kept) / steps)
+        weights = np.bincount(index, np.concatenate([self._weights * kept, added]))
+        self._total = self._total * kept + 1 - kept
+        self._habits, self._weights = habits[weights > 0.01], weights[weights > 0.01]
+        regular = self._habits[self._weights >= 0.5 * self._total]
+        known = len(self.roles.role) == len(roster) and self._seats == len(roster.seats.rank)
+        if not (known and np.array_equal(regular, self._regular)):
+            self._regular, self._seats = regular, len(roster.seats.rank)
+            self.roles = _work_out(regular, roster, max(world_size, len(roster)))
+
+
+def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
+    leader = list(range(size))
+
+    def find(member: int) -> int:
+        while leader[member] != member:
+            leader[member] = leader[leader[member]]
+            member = leader[member]
+        return member
+
+    for one, other in links:
+        leader[find(one)] = find(other)
+    return np.array([find(member) for member in range(size)], np.int64)
+
+
+def _pipelines(seat: Array, peer: Array, roster: Roster, world_size: int) -> tuple[Array, Array, Array]:
+    """Return by rank its pipeline, whether a partner is unmeasured, and its partners below and above it."""
+    seats, ranks = roster.seats, len(roster)
+    links: list[tuple[int, int]] = []
+    unseen = np.zeros(ranks, bool)
+    first_in: dict[int, int] = {}
+    rows = (seats.rank[seat], seats.group[seat], seats.channel_size[seats.channel[seat]], peer)
+    for rank, group, size, partner in zip(*(column.tolist() for column in rows), strict=True):
+        other = seats.occupant.get((group, partner))
+        if other is not None:
+            links.append((rank, other))
+            continue
+        unseen[rank] = True
+        if size < world_size:
+            links.append((rank, first_in.setdefault(group, rank)))
+    partners = np.zeros((ranks, 2), np.int64)
+    np.add.at(partners, (seats.rank[seat], (peer > seats.group_rank[seat]).astype(np.int64)), 1)
+    return _components(ranks, links), unseen, partners
+
+
+def _work_out(habits: Array, roster: Roster, world_size: int) -> Roles:
+    seats, ranks = roster.seats, len(roster)
+    seat, what = habits >> (_PEER_BITS + 1), habits & (2 * _PEER_FLAG - 1)
+    p2p = what >= _PEER_FLAG
+    pipeline, unseen, partners = _pipelines(seat[p2p], what[p2p] - _PEER_FLAG - 1, roster, world_size)
+
+    # Groups that are used only now and then join ranks too: gradients may be reduced once in many steps.
+    members: dict[tuple[int, int], set[int]] = {}
+    size = seats.channel_size[seats.channel]
+    for group, group_size, rank in zip(seats.group.tolist(), size.tolist(), seats.rank.tolist(), strict=True):
+        members.setdefault((group, group_size), set()).add(rank)
+    within_stage = {
+        group: list(ranks_in)
+        for (group, group_size), ranks_in in members.items()
+        if len(set(pipeline[list(ranks_in)].tolist())) == len(ranks_in)
+        and not (group_size >= world_size and p2p.any())
+    }
+    component = _components(ranks, ((rank, group[0]) for group in within_stage.values() for rank in group))
+    signature: list[set[tuple[int, int]]] = [set() for _ in range(ranks)]
+    rows = (seats.rank[seat], seats.group[seat], size[seat], what)
+    for rank, group, group_size, op in zip(*(column[~p2p].tolist() for column in rows), strict=True):
+        if group in within_stage:
+            signature[rank].add((group_size, op))
+
+    by_role: dict[object, list[int]] = {}
+    for rank in np.argsort(roster.rank).tolist():
+        below, above = partners[rank].tolist()
+        if signature[rank] or below or above:
+            by_role.setdefault((component[rank], below, above, frozenset(signature[rank])), []).append(rank)
+    tied = [rank for group in set(map(frozenset, within_stage.values())) if len(group) > 1 for rank in group]
+    role = np.full(ranks, -1)
+    by_size: dict[int, list[list[int]]] = {}
+    for number, peers in enumerate(by_role.values()):
+        role[peers] = number
+        by_size.setdefault(len(peers), []).append(peers)
+    return Roles(
+        role=role,
+        pipeline=pipeline,
+        open_ended=np.isin(pipeline, pipeline[unseen]),
+        doubly_tied=np.bincount(np.array(tied, np.int64), minlength=ranks) > 1,
+        peer_sets=tuple(np.array(sets) for length, sets in by_size.items() if length > 1),
+        stages=tuple(np.array(peers) for peers in by_role.values() if partners[peers[0]].any()),
+    )

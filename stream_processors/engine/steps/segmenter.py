@@ -1,0 +1,278 @@
+"""Operations wait here until their step has ended, and are then reduced into the window of steps."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from rankwatch.v1.events_pb2 import Timing
+from stream_processors.engine.clocks.alignment import Clocks
+from stream_processors.engine.ingest.coverage import Coverage
+from stream_processors.engine.ingest.decoding import POINT_TO_POINT
+from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
+from stream_processors.engine.ingest.timing_sources import step_timing
+from stream_processors.engine.ingest.topology import Feed, Roster
+from stream_processors.engine.steps import reduction
+from stream_processors.engine.steps.boundaries import Cadence
+from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
+from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
+from stream_processors.engine.steps.host_pauses import Pauses
+from stream_processors.engine.steps.matching import Collectives, match, needed_rows
+from stream_processors.engine.steps.pairing import Calls
+from stream_processors.engine.steps.roles import Habits
+from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow
+from stream_processors.engine.support.arrays import distinct, place_among, select, widen
+
+# A host can queue this many steps before its slowest peer does.
+_RUN_AHEAD_STEPS = 4
+# Peers queue a step's last call at the moment of its cut, give or take their clocks. It belongs to that step.
+_SAME_MOMENT_S = 0.005
+# Operations that no step has claimed are dropped beyond this many for each rank.
+_MAX_HELD_PER_RANK = 20_000
+# Steps times seats that are reduced at once. Older steps would fall out of the window unjudged anyway.
+_MAX_CELLS = 1 << 24
+# When this share of the operations belongs to later steps, leaving them out costs less than reducing them.
+_AHEAD_RATIO = 0.25
+# The pacer is replaced when others have gone on without it for this long, or for ten steps.
+_PACER_IDLE_S = 30.0
+
+
+class LastSteps(NamedTuple):
+    """What summaries and the verdict on a hang need to know of a job's last steps."""
+
+    # NaN before the first: their usual length, and when the very last began, in job time.
+    length: float
+    start: float
+    # By rank, whether it had figures in any.
+    measured: Array
+    # As in `Steps`, and the ranks of each pipeline stage.
+    timing: Timing.ValueType
+    basis: str
+    stages: Sequence[Array]
+
+
+class Steps:
+    """Cuts one feed's operations into steps."""
+
+    def __init__(self, feed: Feed) -> None:
+        self.feed = feed
+        self.timing = step_timing(feed)
+        self.window = StepWindow()
+        self.habits = Habits()
+        self.cadence: Cadence | None = None
+        # With enqueue times, the calls that are paired by their order, and the ranks that made them.
+        self.calls = Calls()
+        self._paired = np.zeros(0, np.int64)
+        self.overlapped = np.zeros(0, bool)
+        # By channel, the recent share of collectives whose match failed its check.
+        self.unsound = np.zeros(0)
+        self._held: list[Columns] = []
+        self._rows = 0
+        # After a restore, the rank to follow again: the job's baseline rests on its operations.
+        self.former_pacer: int | None = None
+        # In the pacer's node time. The first is the start of the next step to reduce.
+        self._cuts = np.zeros(0)
+        # By rank, in node time.
+        self._latest_start = np.zeros(0)
+
+    def update(
+        self,
+        operations: Columns,
+        marks: Columns,
+        roster: Roster,
+        coverage: Coverage,
+        clocks: Clocks,
+        *,
+        live: Array,
+        world_size: int,
+        final: bool,
+    ) -> None:
+        """Take in one evaluation's operations, and reduce every step that all `live` ranks have passed."""
+        self.window.fresh = 0
+        self._latest_start = widen(self._latest_start, len(roster), -np.inf)
+        if operations:
+            operations = {**operations, "rank": roster.seats.rank.take(operations["seat"])}
+            if self.timing != self.feed.timing:
+                operations["end"] = operations["start"]
+            np.maximum.at(self._latest_start, operations["rank"], operations["start"])
+            self._hold(operations, len(roster))
+        latest = self._latest_start + clocks.shift[roster.node]
+        patience = np.fmax(_PACER_IDLE_S, 10 * self.window.step_time())
+        active = live & np.isfinite(latest) & (latest >= latest.max(initial=-np.inf) - patience)
+        if not active.any():
+            return
+        if self.former_pacer is not None and active[self.former_pacer]:
+            self.cadence, self._cuts, self.former_pacer = Cadence(self.former_pacer), np.zeros(0), None
+        if self.cadence is None or not active[self.cadence.pacer]:
+            # Not the lowest rank, whose logging and checkpoints break the rhythm.
+            self.cadence = Cadence(int(np.flatnonzero(active)[np.argsort(roster.rank[active])[:2][-1]]))
+            self._cuts = np.zeros(0)
+        self._follow(self.cadence, operations, marks, roster, final)
+
+        node = int(roster.node[self.cadence.pacer])
+        cuts = clocks.to_job_time(self._cuts, node)
+        ready = len(cuts)
+        if not final and ready > 1:
+            # Operations under way at a cut have been reported once every rank has begun a later one.
+            reported = (coverage.until + clocks.shift)[roster.node[active]].min()
+            overdue = (
+                cuts[-2] if self.timing == self.feed.timing else min(cuts[-2], reported - REPORTED_WITHIN_S)
+            )
+            passed = max(latest[active].min(), overdue)
+            ready = int(np.searchsorted(cuts, min(passed, reported), "right"))
+        if ready > 1:
+            starts = self._cuts[: ready - 1] + coverage.offset[node]
+            self._reduce(cuts[:ready], starts, self.cadence, roster, coverage, clocks, world_size)
+            self._cuts = self._cuts[ready - 1 :]
+
+    @property
+    def basis(self) -> str:
+        """What the steps are cut by: marks, backward, pattern, graphs or slices. Empty until known."""
+        basis = self.cadence.basis if self.cadence else ""
+        return "graphs" if self.feed == GRAPH_FEED and basis != "slices" else basis
+
+    def last(self) -> LastSteps:
+        """Sum up the last steps."""
+        window, start, measured = self.window, np.nan, np.zeros(0, bool)
+        if len(window):
+            start, measured = (
+                float(window["start"][-1]),
+                np.asarray(np.isfinite(window["outside"][-8:]).any(axis=0)),
+            )
+            measured[self._paired[self._paired < len(measured)]] = True
+        return LastSteps(
+            window.step_time(16), start, measured, self.timing, self.basis, self.habits.roles.stages
+        )
+
+    def oldest_needed(self, roster: Roster, clocks: Clocks) -> float:
+        """Return the job time before which no step is still to be reduced."""
+        if self.cadence is None or not len(self._cuts):
+            return -np.inf
+        return float(self._cuts[0] + clocks.shift[roster.node[self.cadence.pacer]])
+
+    def _hold(self, operations: Columns, ranks: int) -> None:
+        self._held.append(operations)
+        self._rows += len(operations["seat"])
+        while self._rows > _MAX_HELD_PER_RANK * ranks and len(self._held) > 1:
+            self._rows -= len(self._held.pop(0)["seat"])
+            self._cuts = np.zeros(0)
+
+    def _follow(
+        self, cadence: Cadence, operations: Columns, marks: Columns, roster: Roster, final: bool
+    ) -> None:
+        own: Columns = {}
+        if operations:
+            rows = np.flatnonzero(operations["rank"] == cadence.pacer)
+            channel = roster.seats.channel[operations["seat"][rows]]
+            token = (channel << 8 | operations["op"][rows]) << 20 | (operations["peer"][rows] + 1)
+            start, end = operations["start"][rows], operations["end"][rows]
+            p2p = POINT_TO_POINT[operations["op"][rows]]
+            own = {"channel": channel, "token": token, "p2p": p2p, "start": start, "end": end}
+            cadence.note_numbers(channel[~p2p], operations["seq"][rows][~p2p])
+        cadence.add(own, marks and select(marks, marks["rank"] == cadence.pacer))
+        if not (final or (own and len(own["start"]))):
+            return
+        cuts, changed = cadence.cuts(lambda: self._subgroups(cadence.pacer, roster), final=final)
+        if changed:
+            self.window, self.habits, self._cuts = StepWindow(), Habits(), np.zeros(0)
+            self.calls, cadence.pauses = Calls(), Pauses()
+        if self.timing == Timing.TIMING_ENQUEUE and cadence.basis != "slices":
+            cuts, began = cadence.pauses.move(cuts, own["start"] if own else np.zeros(0))
+            if began:
+                self._cuts, self.calls = np.zeros(0), Calls()
+        self._cuts = distinct(np.concatenate([self._cuts, cuts]))
+        self._cuts = self._cuts[-max(_MAX_CELLS // len(roster.seats.rank), WINDOW_STEPS) :]
+
+    def _subgroups(self, rank: int, roster: Roster) -> Array:
+        seats = roster.seats
+        channels = seats.channel[(seats.rank == rank) & (seats.feed == seats.feeds[self.feed])]
+        return np.asarray(
+            channels[(seats.channel_size[channels] > 1) & (seats.channel_size[channels] < len(roster))]
+        )
+
+    def _reduce(
+        self,
+        cuts: Array,
+        starts: Array,
+        cadence: Cadence,
+        roster: Roster,
+        coverage: Coverage,
+        clocks: Clocks,
+        world_size: int,
+    ) -> None:
+        length = cuts[1:] - cuts[:-1]
+        enqueued = self.timing == Timing.TIMING_ENQUEUE
+        operations = self._release(cuts, roster, clocks, enqueued=enqueued)
+        counts = reduction.operation_counts(operations, cuts, len(roster))
+        covered = coverage.covers(cuts, clocks.shift)[:, roster.node]
+        seen = covered & (counts > 0)
+        watched = seen[:, cadence.pacer]
+        if self.calls and not covered[:, self._paired].all():
+            self.calls = Calls()
+        if not watched.any():
+            return
+        channels = len(roster.seats.channels)
+        self.overlapped = widen(self.overlapped, channels, False)
+        self.overlapped[list(cadence.overlapped)] = True
+        if self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
+            self.overlapped |= reduction.overlapping_channels(operations, channels)
+        matched = match(operations, cuts, self.timing)
+        self._check(matched, channels)
+        if watched.all():
+            self.habits.update(operations, cuts, roster, world_size)
+        if enqueued and (self.feed == GRAPH_FEED or self.habits.roles.stages):
+            self._keep_calls(operations, cuts, covered)
+        by_rank = reduction.rank_figures(operations, matched, cuts, roster, self.timing, self.overlapped)
+        if enqueued:
+            wanted = matched if needs_gained_lateness(self.window, length) else None
+            by_rank["gained"] = gained_lateness(operations, wanted, seen.shape, self.habits.roles.role)
+        figures = {
+            "start": starts,
+            "length": length,
+            "operations": counts[:, cadence.pacer],
+            "stretch": reduction.longest_stretch(operations, cuts, cadence.pacer),
+            **{name: np.where(seen, values, np.nan).astype(np.float32) for name, values in by_rank.items()},
+            **reduction.channel_figures(None if enqueued else matched, len(length), roster),
+        }
+        self.window.add(figures if watched.all() else select(figures, watched))
+
+    def _keep_calls(self, operations: Columns, cuts: Array, covered: Array) -> None:
+        roles, within = self.habits.roles, (operations["step"] >= 0) & (operations["step"] < len(covered))
+        if self.feed == GRAPH_FEED:
+            ranks = np.flatnonzero(np.isfinite(self._latest_start))
+        else:
+            # A host in a tensor group as well as a data group is judged well enough by those.
+            ranks = np.concatenate(roles.stages)
+            ranks = ranks[~roles.doubly_tied[ranks]]
+            within &= POINT_TO_POINT.take(operations["op"])
+        self._paired = ranks[covered[-1, ranks]]
+        if len(self._paired) and covered[:, self._paired].all():
+            self.calls.add(cuts, select(operations, within))
+
+    def _release(self, cuts: Array, roster: Roster, clocks: Clocks, *, enqueued: bool) -> Columns:
+        """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""
+        seats = roster.seats
+        held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
+        node = roster.node.take(held["rank"])
+        start, end = clocks.to_job_time(held["start"], node), clocks.to_job_time(held["end"], node)
+        kept = end >= cuts[-1] - (cuts[-1] - cuts[-2]) * (_RUN_AHEAD_STEPS if enqueued else 0.05)
+        self._held, self._rows = [select(held, kept)], int(np.count_nonzero(kept))
+
+        operations = {**held, "start": start, "end": end, "channel": seats.channel.take(held["seat"])}
+        if not enqueued and self._rows > _AHEAD_RATIO * len(kept):
+            rows = needed_rows(operations, cuts[-1], len(seats.channels)).nonzero()[0]
+            operations, node = select(operations, rows), node.take(rows)
+        margin = min(_SAME_MOMENT_S, 0.05 * (cuts[-1] - cuts[-2])) if enqueued else 0.0
+        operations["step"] = place_among(cuts + margin, operations["start"]) - 1
+        operations["error"] = np.fmin(clocks.error, np.inf).take(node)
+        operations["group"] = seats.group.take(operations["seat"])
+        return operations
+
+    def _check(self, matched: Collectives | None, channels: int) -> None:
+        self.unsound = widen(self.unsound, channels, 0)
+        if matched:
+            total = np.bincount(matched.channel, minlength=channels)
+            failed = np.bincount(matched.channel[~matched.sound], minlength=channels)
+            weight = 1 - 0.9**total
+            self.unsound += weight * (failed / np.maximum(total, 1) - self.unsound)

@@ -1,0 +1,58 @@
+"""The figures of a job's last steps, which the detectors read."""
+
+import numpy as np
+
+from rankwatch._columns import Array, Columns
+from stream_processors.engine.support.arrays import typical, widen
+
+WINDOW_STEPS = 64
+
+
+class StepWindow:
+    """The last steps, oldest first. NaN is what could not be seen.
+
+    By step: `start` in job time, `length`, and the pacer's count of `operations` and longest `stretch`.
+    By step and rank:
+      `own`      the time that it did not spend waiting in communication;
+      `outside`  the time with no operation under way at all; with enqueue times, the step's length plus
+                 how late its host was. It points to a slow rank, but its size is not the delay;
+      `late`     its lateness in the group where that is greatest; with enqueue times, least;
+      `late_once` its greatest lateness at any one collective;
+      `gained`   only with enqueue times: the most lateness that it gained from a collective to its next call,
+                 in long steps and in a sample of the others.
+    By step and channel: the `transfer` time, `size` and `count` of the collectives.
+    """
+
+    def __init__(self) -> None:
+        self._figures: Columns = {"start": np.zeros(0)}
+        self._step_times: dict[int, float] = {}
+        # How many steps the last evaluation added.
+        self.fresh = 0
+
+    def __len__(self) -> int:
+        return len(self._figures["start"])
+
+    def __getitem__(self, name: str) -> Array:
+        return self._figures[name]
+
+    def add(self, figures: Columns) -> None:
+        """Append steps, and drop the oldest."""
+        self.fresh = len(figures["start"])
+        self._step_times.clear()
+        old = min(len(self), WINDOW_STEPS - self.fresh)
+        for name, values in figures.items():
+            parts = [values[-WINDOW_STEPS:]]
+            if old > 0:
+                before = self._figures[name][-old:]
+                parts.insert(0, widen(before, values.shape[1]) if values.ndim > 1 else before)
+            self._figures[name] = np.concatenate(parts)
+
+    def since(self, start: float) -> Array:
+        """Tell which steps began at or after one did. A new fit of the clocks moves their starts a little."""
+        return np.asarray(self["start"] + self["length"] / 2 >= start)
+
+    def step_time(self, steps: int = WINDOW_STEPS) -> float:
+        """Return the median length of the last steps."""
+        if steps not in self._step_times:
+            self._step_times[steps] = typical(self["length"][-steps:]) if len(self) else np.nan
+        return self._step_times[steps]

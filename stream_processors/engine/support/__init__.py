@@ -1,0 +1,1 @@
+"""Array helpers and the checkpoint format, which all stages use."""
