@@ -7,21 +7,21 @@ from pathlib import Path
 
 import numpy as np
 
-from profile_analysis.alignment import Cohort, form_cohorts
-from profile_analysis.counters import Counter, Traffic, counters_of
+from profile_analysis.cross_rank.alignment import Cohort, form_cohorts
+from profile_analysis.cross_rank.stack_groups import StackGroup, group_dumps
 from profile_analysis.findings import compute, host, memory, ranks, steps
 from profile_analysis.findings.finding import Finding, ranked
 from profile_analysis.findings.python import loader_wait, sampled_findings
 from profile_analysis.findings.serving import service_findings
-from profile_analysis.memory import Pool
-from profile_analysis.rank import RankProfile
+from profile_analysis.model.counters import Counter, Traffic, counters_of
+from profile_analysis.model.memory import Pool
+from profile_analysis.model.samples import Samples
+from profile_analysis.model.series import GPU_UTILIZATION, Series
+from profile_analysis.model.services import GpuUse, ServiceProfile
+from profile_analysis.model.trace import Trace
+from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.readers.inputs import Inputs, Watcher, read_inputs
-from profile_analysis.requests import Requests
-from profile_analysis.samples import Samples
-from profile_analysis.series import GPU_UTILIZATION, Series
-from profile_analysis.services import GpuUse, ServiceProfile
-from profile_analysis.stack_groups import StackGroup, group_dumps
-from profile_analysis.trace import Trace
+from profile_analysis.readers.otlp import Requests
 from rankwatch._internal.formatting import counted
 from rankwatch.anomalies import Anomaly
 

@@ -12,16 +12,16 @@ from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
 
-from profile_analysis import request_changes
 from profile_analysis.analysis import Analysis
-from profile_analysis.comparison import FIGURES, VERDICTS
-from profile_analysis.document import Document, top_functions
-from profile_analysis.frames import Frame, brief, culprit, parse_frame
-from profile_analysis.idle import DESCRIPTIONS
-from profile_analysis.kernel_names import short_name
-from profile_analysis.rank import RankProfile
+from profile_analysis.diff import request_changes
+from profile_analysis.diff.comparison import FIGURES, VERDICTS
+from profile_analysis.export.document import Document, top_functions
+from profile_analysis.model.frames import Frame, brief, culprit, parse_frame
+from profile_analysis.model.samples import Samples
+from profile_analysis.per_rank.idle import DESCRIPTIONS
+from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.readers.inputs import Watcher
-from profile_analysis.samples import Samples
+from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch_cli.stack_groups import print_groups
 from rankwatch_cli.terminal import new_console, plain, print_table

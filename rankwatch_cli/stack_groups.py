@@ -5,9 +5,9 @@ from pathlib import Path
 from rich.console import Console
 from rich.text import Text
 
-from profile_analysis.frames import brief, is_own
+from profile_analysis.cross_rank.stack_groups import StackGroup, conclusion, group_dumps, in_reading_order
+from profile_analysis.model.frames import brief, is_own
 from profile_analysis.readers.py_spy import read_json_dump
-from profile_analysis.stack_groups import StackGroup, conclusion, group_dumps, in_reading_order
 from rankwatch_cli.terminal import plain
 
 _MAX_GROUPS = 16

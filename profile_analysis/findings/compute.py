@@ -4,13 +4,13 @@ import re
 
 import numpy as np
 
-from profile_analysis.calls import pick
 from profile_analysis.findings.finding import Finding, of_time, share
-from profile_analysis.kernel_names import short_name
-from profile_analysis.kernels import DENSE
-from profile_analysis.rank import RankProfile
-from profile_analysis.roofline import TF32_KERNEL, peaks_of
-from profile_analysis.trace import Work
+from profile_analysis.model.calls import pick
+from profile_analysis.model.trace import Work
+from profile_analysis.per_rank.kernels import DENSE
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.per_rank.roofline import TF32_KERNEL, peaks_of
+from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us
 
 # Of the GPU's working time. In a balanced model no operator other than a matrix product comes near it.

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from profile_analysis.rank import RankProfile
+from profile_analysis.per_rank.rank import RankProfile
 from rankwatch._internal.formatting import duration_us, precise_size
 
 # Below a tenth of the time a fix is lost in the noise of most jobs, and healthy ones have many such parts.

@@ -4,12 +4,12 @@ import numpy as np
 
 from profile_analysis.findings.finding import Finding, of_time, share
 from profile_analysis.findings.python import MORE_WORKERS, advice_for, workers_line
-from profile_analysis.frames import Stack, culprit, place, stack_document
-from profile_analysis.idle import MEMORY_CALL, IdleCause
-from profile_analysis.intervals import Intervals
-from profile_analysis.rank import RankProfile
-from profile_analysis.trace import DATA_LOADER, Host, Work
-from profile_analysis.waits import in_worker
+from profile_analysis.model.frames import Stack, culprit, place, stack_document
+from profile_analysis.model.trace import DATA_LOADER, Host, Work
+from profile_analysis.model.waits import in_worker
+from profile_analysis.per_rank.idle import MEMORY_CALL, IdleCause
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.formatting import counted, duration_us
 
 # About what the host needs to dispatch and launch a kernel. It cannot keep a GPU fed with shorter ones.

@@ -3,9 +3,9 @@
 import numpy as np
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.frames import culprit, stack_document
-from profile_analysis.ledger import Ledger
-from profile_analysis.memory import HOST, Holding, Pool
+from profile_analysis.model.frames import culprit, stack_document
+from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.memory import HOST, Holding, Pool
 from rankwatch._internal.formatting import counted, precise_size
 
 # The last step's gradients and outputs always stay, and the first step's optimizer state. A leak is a stack

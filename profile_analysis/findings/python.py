@@ -5,10 +5,10 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.frames import Stack, culprit, place, stack_document
-from profile_analysis.samples import Sampled, Samples, is_on_helper
-from profile_analysis.thread_time import ThreadTime, heaviest
-from profile_analysis.waits import Wait, wait_of, worker_idles
+from profile_analysis.model.frames import Stack, culprit, place, stack_document
+from profile_analysis.model.samples import Sampled, Samples, is_on_helper
+from profile_analysis.model.thread_time import ThreadTime, heaviest
+from profile_analysis.model.waits import Wait, wait_of, worker_idles
 from rankwatch._internal.formatting import duration_us
 
 # Eager PyTorch holds the GIL for up to half of the time while it dispatches, and drops it inside operators.

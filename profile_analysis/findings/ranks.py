@@ -1,10 +1,10 @@
 """Time that ranks lose to each other: communication that nothing hides, and waiting for a slow rank."""
 
-from profile_analysis.alignment import Cohort
+from profile_analysis.cross_rank.alignment import Cohort
 from profile_analysis.findings import host
 from profile_analysis.findings.finding import Finding, of_time, share
-from profile_analysis.intervals import Intervals
-from profile_analysis.rank import RankProfile
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.formatting import duration_us
 from rankwatch.anomalies import Kind, to_dict
 

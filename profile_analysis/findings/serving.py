@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.services import ServiceProfile, quantile_s
+from profile_analysis.model.services import ServiceProfile, quantile_s
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch._serving.roles import Role
 from rankwatch._serving.tallies import OTHER_STAGES, Stage, Tally

@@ -3,8 +3,8 @@
 import numpy as np
 
 from profile_analysis.findings.finding import Finding, of_time
-from profile_analysis.kernel_names import short_name
-from profile_analysis.rank import RankProfile
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us
 
 _MAX_LISTED_STEPS = 20

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import numpy as np
 
-from profile_analysis.counters import Traffic
-from profile_analysis.owners import is_in_process_folder
+from profile_analysis.model.counters import Traffic
 from profile_analysis.readers.source import ProfileSource, own_json_reader
+from profile_analysis.support.owners import is_in_process_folder
 from rankwatch._internal.io.cells import NS_PER_S, Names
 from rankwatch._internal.io.operations import NEVER, OP_NAMES, REQUIRED, read_operations
 from rankwatch._internal.io.readers import ForeignFileError, table_reader

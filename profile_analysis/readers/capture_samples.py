@@ -7,13 +7,13 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from profile_analysis.calls import MAX_DEPTH
-from profile_analysis.frames import Frame, Stack
+from profile_analysis.model.calls import MAX_DEPTH
+from profile_analysis.model.frames import Frame, Stack
+from profile_analysis.model.samples import Sampled, Samples
+from profile_analysis.model.stack_spans import StackSpans
+from profile_analysis.model.waits import in_worker
+from profile_analysis.readers.otlp import Pause
 from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
-from profile_analysis.requests import Pause
-from profile_analysis.samples import Sampled, Samples
-from profile_analysis.stack_spans import StackSpans
-from profile_analysis.waits import in_worker
 from rankwatch.errors import FormatError
 
 FORMAT, PAUSES_FORMAT = "rankwatch.samples", "rankwatch.pauses"

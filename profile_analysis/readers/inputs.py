@@ -6,18 +6,26 @@ from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
-from profile_analysis import requests
-from profile_analysis.counters import Traffic
-from profile_analysis.memory import Pool
-from profile_analysis.owners import is_in_process_folder
-from profile_analysis.readers import capture, capture_samples, kineto, ledgers, py_spy, side_files, snapshot
+from profile_analysis.model.counters import Traffic
+from profile_analysis.model.memory import Pool
+from profile_analysis.model.samples import Samples
+from profile_analysis.model.series import Series
+from profile_analysis.model.stack_spans import StackSpans
+from profile_analysis.model.trace import Trace
+from profile_analysis.readers import (
+    allocator_snapshot,
+    capture,
+    capture_samples,
+    heap_history,
+    kineto,
+    otlp,
+    py_spy,
+    series_files,
+)
 from profile_analysis.readers.event_stream import Progress
+from profile_analysis.readers.otlp import Pause, RequestFile, Requests
 from profile_analysis.readers.source import ProfileSource
-from profile_analysis.requests import Pause, RequestFile, Requests
-from profile_analysis.samples import Samples
-from profile_analysis.series import Series
-from profile_analysis.stack_spans import StackSpans
-from profile_analysis.trace import Trace
+from profile_analysis.support.owners import is_in_process_folder
 from rankwatch._files import InputFile, list_files, read_start
 from rankwatch._internal.formatting import counted
 from rankwatch._internal.io.readers import ForeignFileError, Reader, best_reader, list_formats
@@ -34,16 +42,16 @@ _UNLISTED_PAUSE_NS = 60 * 10**9
 READERS: tuple[Reader[ProfileSource, Iterable[object]], ...] = (
     kineto.READER,
     py_spy.READER,
-    requests.READER,
-    side_files.SERIES_READER,
-    side_files.STEP_TABLE_READER,
-    side_files.NVIDIA_SMI_READER,
-    ledgers.READER,
+    otlp.READER,
+    series_files.SERIES_READER,
+    series_files.STEP_TABLE_READER,
+    series_files.NVIDIA_SMI_READER,
+    heap_history.READER,
     capture_samples.SAMPLES_READER,
     capture_samples.PAUSES_READER,
     capture.MANIFEST_READER,
     capture.OPERATIONS_READER,
-    snapshot.READER,
+    allocator_snapshot.READER,
 )
 
 _Item = TypeVar("_Item")

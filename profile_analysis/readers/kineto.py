@@ -11,11 +11,8 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from profile_analysis.calls import Calls
-from profile_analysis.readers.event_stream import EventStream, Progress
-from profile_analysis.readers.source import ProfileSource
-from profile_analysis.readers.trace_metadata import read_metadata, recorded_series
-from profile_analysis.trace import (
+from profile_analysis.model.calls import Calls
+from profile_analysis.model.trace import (
     CollectiveNote,
     GpuEvents,
     Host,
@@ -25,6 +22,9 @@ from profile_analysis.trace import (
     Work,
     element_bytes,
 )
+from profile_analysis.readers.event_stream import EventStream, Progress
+from profile_analysis.readers.source import ProfileSource
+from profile_analysis.readers.trace_metadata import read_metadata, recorded_series
 from rankwatch._columns import Array, Columns
 from rankwatch._internal.formatting import counted
 from rankwatch._internal.io.readers import ForeignFileError, Match, Reader

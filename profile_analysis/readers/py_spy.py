@@ -13,10 +13,10 @@ from pathlib import Path
 
 import msgspec
 
-from profile_analysis.calls import MAX_DEPTH
-from profile_analysis.frames import Frame
+from profile_analysis.model.calls import MAX_DEPTH
+from profile_analysis.model.frames import Frame
+from profile_analysis.model.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
 from profile_analysis.readers.source import ProfileSource
-from profile_analysis.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
 from rankwatch._internal.io.readers import Match, Reader
 from rankwatch._internal.io.text import open_text
 from rankwatch.errors import FormatError

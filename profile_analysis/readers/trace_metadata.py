@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from profile_analysis.owners import rank_in_name
-from profile_analysis.readers.side_files import series_from_document
-from profile_analysis.series import Series, scalar_name
+from profile_analysis.model.series import Series, scalar_name
+from profile_analysis.readers.series_files import series_from_document
+from profile_analysis.support.owners import rank_in_name
 from rankwatch.errors import FormatError
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**24)]

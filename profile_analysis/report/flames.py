@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from profile_analysis.document import Document
-from profile_analysis.frames import Frame, parse_frame
-from profile_analysis.rank import RankProfile
+from profile_analysis.export.document import Document
+from profile_analysis.model.frames import Frame, parse_frame
+from profile_analysis.model.samples import Sampled, Samples
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.per_rank.stacks import ROOT, CallTree, ThreadStacks
 from profile_analysis.report.packing import Strings, listed, pruned
-from profile_analysis.samples import Sampled, Samples
-from profile_analysis.stacks import ROOT, CallTree, ThreadStacks
 from rankwatch._columns import Array
 
 # A screen is 2,000 pixels wide, and this leaves room to zoom in.

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from profile_analysis.frames import Frame, brief, is_native, is_own
-from profile_analysis.stacks import CallTree
+from profile_analysis.model.frames import Frame, brief, is_native, is_own
+from profile_analysis.per_rank.stacks import CallTree
 from rankwatch._columns import Array
 
 

@@ -9,17 +9,17 @@ import msgspec
 import numpy as np
 from markupsafe import Markup
 
-from profile_analysis import request_changes
 from profile_analysis.analysis import Analysis
-from profile_analysis.comparison import FIGURES, VERDICTS
-from profile_analysis.document import Document
-from profile_analysis.frames import Frame, culprit, is_own
-from profile_analysis.idle import DESCRIPTIONS
-from profile_analysis.kernel_names import short_name
-from profile_analysis.outputs import replacing
-from profile_analysis.rank import RankProfile
+from profile_analysis.cross_rank.stack_groups import conclusion, in_reading_order
+from profile_analysis.diff import request_changes
+from profile_analysis.diff.comparison import FIGURES, VERDICTS
+from profile_analysis.export.document import Document
+from profile_analysis.export.outputs import replacing
+from profile_analysis.model.frames import Frame, culprit, is_own
+from profile_analysis.per_rank.idle import DESCRIPTIONS
+from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.report.views import MAX_RANKS, page_data, shown_profiles
-from profile_analysis.stack_groups import conclusion, in_reading_order
+from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal import assets as shared_assets
 from rankwatch._internal import formatting
 

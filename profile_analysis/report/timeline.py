@@ -2,21 +2,21 @@
 
 import numpy as np
 
-from profile_analysis.alignment import Cohort
-from profile_analysis.calls import pick
-from profile_analysis.document import Document
-from profile_analysis.frames import Stack, culprit
-from profile_analysis.kernel_names import short_name
-from profile_analysis.rank import RankProfile
+from profile_analysis.cross_rank.alignment import Cohort
+from profile_analysis.export.document import Document
+from profile_analysis.model.calls import pick
+from profile_analysis.model.frames import Stack, culprit
+from profile_analysis.model.series import Series
+from profile_analysis.model.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
+from profile_analysis.model.waits import Wait, wait_of, worker_idles
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.per_rank.request_lanes import request_lanes
+from profile_analysis.per_rank.stacks import ThreadStacks
+from profile_analysis.per_rank.trace_memory import allocator_calls
+from profile_analysis.readers.otlp import Requests
 from profile_analysis.report.flames import trace_flames
 from profile_analysis.report.packing import Strings, largest, listed, outline
-from profile_analysis.request_lanes import request_lanes
-from profile_analysis.requests import Requests
-from profile_analysis.series import Series
-from profile_analysis.stacks import ThreadStacks
-from profile_analysis.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
-from profile_analysis.trace_memory import allocator_calls
-from profile_analysis.waits import Wait, wait_of, worker_idles
+from profile_analysis.support.kernel_names import short_name
 from rankwatch._columns import Array
 
 # The colours of spans, in the order of the numbers in `colour`. The first four are those of `Work`.

@@ -5,15 +5,15 @@ from dataclasses import asdict
 import numpy as np
 
 from profile_analysis.analysis import Analysis
-from profile_analysis.document import TOP, Document, as_json, steps_document
-from profile_analysis.frames import Stack, brief, culprit, is_own
-from profile_analysis.kernel_names import short_name
-from profile_analysis.memory import Burst, Pool
-from profile_analysis.rank import RankProfile
+from profile_analysis.export.document import TOP, Document, as_json, steps_document
+from profile_analysis.model.frames import Stack, brief, culprit, is_own
+from profile_analysis.model.memory import Burst, Pool
+from profile_analysis.model.trace import Host, Work
+from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.report.flames import sampled_flame
 from profile_analysis.report.packing import Strings, largest, listed, outline
 from profile_analysis.report.timeline import COLOURS, RankTimeline
-from profile_analysis.trace import Host, Work
+from profile_analysis.support.kernel_names import short_name
 
 # Spans in all timelines together. A browser parses and draws this many in a fraction of a second.
 _SPAN_BUDGET = 240_000

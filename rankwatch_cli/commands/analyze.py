@@ -6,8 +6,8 @@ from typing import Annotated
 import typer
 
 from profile_analysis.analysis import analyze
-from profile_analysis.document import analysis_document
-from profile_analysis.outputs import check_output
+from profile_analysis.export.document import analysis_document
+from profile_analysis.export.outputs import check_output
 from rankwatch_cli.options import Json
 from rankwatch_cli.profiles import Html, print_analysis, reading
 from rankwatch_cli.terminal import new_console, plain, print_json
@@ -34,7 +34,7 @@ def command(
 
             write_report(analysis, html)
         if perfetto:
-            from profile_analysis.perfetto import write_merged
+            from profile_analysis.export.perfetto import write_merged
 
             write_merged(analysis, perfetto)
     for refusal in analysis.refusals:

@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from profile_analysis.comparison import compare
-from profile_analysis.outputs import check_output
+from profile_analysis.diff.comparison import compare
+from profile_analysis.export.outputs import check_output
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.options import Json
 from rankwatch_cli.profiles import Html, print_comparison, reading

@@ -4,7 +4,7 @@ import json
 import pickle
 from itertools import accumulate, count
 
-from profile_analysis.frames import parse_frame
+from profile_analysis.model.frames import parse_frame
 
 GEMM = "sm80_xmma_gemm_bf16bf16_bf16f32_f32_tn_n"
 ALL_REDUCE = "ncclDevKernel_AllReduce_Sum_f32_RING_LL(ncclDevKernelArgsStorage<4096ul>)"

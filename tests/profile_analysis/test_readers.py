@@ -5,9 +5,9 @@ import math
 
 import pytest
 
-from profile_analysis.counters import Traffic
+from profile_analysis.model.counters import Traffic
+from profile_analysis.model.series import Series
 from profile_analysis.readers import inputs
-from profile_analysis.series import Series
 from rankwatch._internal.io.readers import Match, Reader
 from tests.profile_analysis.made import steady
 

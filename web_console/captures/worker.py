@@ -16,7 +16,7 @@ TIMEOUT_S = 300
 
 def write_analysis(folder: Path, document: Path, page: Path) -> None:
     from profile_analysis.analysis import analyze
-    from profile_analysis.document import analysis_document
+    from profile_analysis.export.document import analysis_document
     from profile_analysis.report.page import write_report
 
     analysis = analyze([folder])
@@ -25,7 +25,7 @@ def write_analysis(folder: Path, document: Path, page: Path) -> None:
 
 
 def write_comparison(base: Path, new: Path, document: Path, page: Path) -> None:
-    from profile_analysis.comparison import compare
+    from profile_analysis.diff.comparison import compare
     from profile_analysis.report import page as pages
 
     comparison = compare([base, new])
@@ -34,7 +34,7 @@ def write_comparison(base: Path, new: Path, document: Path, page: Path) -> None:
 
 
 def _write_json(document: object, path: Path) -> None:
-    from profile_analysis.outputs import replacing
+    from profile_analysis.export.outputs import replacing
 
     with replacing(path) as file:
         file.write(json.dumps(document, allow_nan=False).encode())

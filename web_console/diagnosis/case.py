@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profile_analysis.analysis import Analysis, analyze
-from profile_analysis.frames import Stack, is_own
+from profile_analysis.model.frames import Stack, is_own
 from rankwatch._captures import RankCapture
 from rankwatch.anomalies import Anomaly, DiagnosisState
 from rankwatch.errors import RankwatchError

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from profile_analysis.findings.python import is_blocking_io
-from profile_analysis.frames import Frame, Stack, brief, is_own, place, portable
-from profile_analysis.thread_time import ThreadTime
-from profile_analysis.waits import Wait, wait_of
+from profile_analysis.model.frames import Frame, Stack, brief, is_own, place, portable
+from profile_analysis.model.thread_time import ThreadTime
+from profile_analysis.model.waits import Wait, wait_of
 
 # Among some tens of functions, chance alone goes this far in about one capture of a hundred.
 _STANDARD_ERRORS = 3.5

@@ -4,8 +4,8 @@ from collections import Counter
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.findings.memory import FRAGMENTATION_ADVICE
-from profile_analysis.frames import Stack, culprit
-from profile_analysis.memory import HOST
+from profile_analysis.model.frames import Stack, culprit
+from profile_analysis.model.memory import HOST
 from rankwatch._internal.formatting import precise_size
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import found

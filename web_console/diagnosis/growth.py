@@ -4,9 +4,9 @@ import math
 from collections import defaultdict
 
 from profile_analysis.analysis import Analysis
-from profile_analysis.frames import Stack, culprit
-from profile_analysis.ledger import Ledger
-from profile_analysis.memory import HOST
+from profile_analysis.model.frames import Stack, culprit
+from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.memory import HOST
 from rankwatch._internal.formatting import percent, precise_size
 from rankwatch.anomalies import Cause
 from rankwatch.errors import RankwatchError

@@ -2,10 +2,10 @@
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.findings.python import MORE_WORKERS, specific_advice
-from profile_analysis.frames import culprit
-from profile_analysis.kernel_names import short_name
-from profile_analysis.thread_time import ThreadTime
-from profile_analysis.waits import FOR_OTHERS, Wait, worker_idles
+from profile_analysis.model.frames import culprit
+from profile_analysis.model.thread_time import ThreadTime
+from profile_analysis.model.waits import FOR_OTHERS, Wait, worker_idles
+from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import percent
 from rankwatch.anomalies import Cause, DiagnosisState
 from rankwatch.errors import RankwatchError

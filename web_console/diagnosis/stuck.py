@@ -1,8 +1,6 @@
 """Where the ranks of a hung job stand, grouped by stack."""
 
-from profile_analysis.frames import culprit
-from profile_analysis.readers.inputs import read_inputs
-from profile_analysis.stack_groups import (
+from profile_analysis.cross_rank.stack_groups import (
     Position,
     StackGroup,
     group_positions,
@@ -10,7 +8,9 @@ from profile_analysis.stack_groups import (
     positions_in,
     standing_apart,
 )
-from profile_analysis.waits import Wait
+from profile_analysis.model.frames import culprit
+from profile_analysis.model.waits import Wait
+from profile_analysis.readers.inputs import read_inputs
 from rankwatch.anomalies import Cause
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis

@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from profile_analysis.services import QUANTILES, figures
+from profile_analysis.model.services import QUANTILES, figures
 from rankwatch._backoff import Backoff
 from rankwatch._metrics import catalogue
 from rankwatch._metrics import services as metrics

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
-from profile_analysis.services import GpuUse
+from profile_analysis.model.services import GpuUse
 from rankwatch.v1.summary_pb2 import Summary
 from sinks.sink import Result
 

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from profile_analysis.outputs import replacing
+from profile_analysis.export.outputs import replacing
 from rankwatch._captures import Capture, RankCapture
 from rankwatch._serving.messages import decode_group
 from rankwatch._serving.spans import UNPLACED_KEY, traces_document

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from profile_analysis.findings.serving import service_findings
-from profile_analysis.services import ServiceProfile, figures, quantile_s
+from profile_analysis.model.services import ServiceProfile, figures, quantile_s
 from rankwatch._serving.messages import WINDOW_NS
 from rankwatch._serving.tallies import Stage, Tally
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall

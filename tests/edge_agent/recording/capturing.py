@@ -11,7 +11,7 @@ from pathlib import Path
 
 from edge_agent.recording import Plan, Subject, record
 from profile_analysis.analysis import analyze
-from profile_analysis.document import analysis_document
+from profile_analysis.export.document import analysis_document
 from tests.edge_agent.probe.listening import run_prefix
 from tests.jobs import wait_until
 

@@ -1,0 +1,1 @@
+"""Analysis across the ranks of one job."""

@@ -1,0 +1,137 @@
+"""One side of a comparison: all the profiles under one path, reduced to what can be compared."""
+
+import re
+from collections import defaultdict
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from profile_analysis.analysis import profiles_of
+from profile_analysis.diff.request_changes import Served
+from profile_analysis.model.frames import Stack
+from profile_analysis.model.memory import HOST, Pool
+from profile_analysis.per_rank.rank import RankProfile
+from profile_analysis.per_rank.steps import Costs, Steps
+from profile_analysis.readers.inputs import Watcher, read_inputs
+from rankwatch._columns import Array
+from rankwatch.errors import FormatError
+
+# The operators that a batch meets first, and which of their arguments it is.
+_TAKES_THE_BATCH = {
+    "aten::conv1d": 0,
+    "aten::conv2d": 0,
+    "aten::conv3d": 0,
+    "aten::linear": 0,
+    "aten::embedding": 1,
+}
+
+
+@dataclass(frozen=True)
+class Run:
+    path: Path
+    # Every step of every trace. A trace with no steps counts as one.
+    step_us: Array
+    has_steps: bool
+    # Microseconds in each of those steps, by name.
+    kernels: dict[str, Array]
+    operators: dict[str, Array]
+    kernel_operators: dict[str, str | None]
+    on_gpu: bool
+    # The share of the time in which the GPU worked, or with none, in which an operator ran.
+    utilization_ratio: float | None
+    batch_size: int | None
+    # Of the fullest GPU, or with none, of the host.
+    peak_bytes: int | None
+    peak_by_stack: dict[Stack, int]
+    # From py-spy: each function's own share of the samples.
+    functions: dict[str, float]
+    served: Served | None
+    warnings: list[str]
+
+
+def read_run(path: Path, watcher: Watcher | None = None) -> Run:
+    inputs = read_inputs([path], watcher)
+    if inputs.refusals:
+        # Part of a run would make a gate pass or fail for the wrong reason.
+        raise FormatError(inputs.refusals[0])
+    profiles = profiles_of(inputs)
+    requests = inputs.joined_requests()
+    served = Served.of(requests) if requests.judged else None
+    # A server works when it is asked to, so what repeats in its trace is no step, and is timed by the load.
+    stepping = [profile for profile in profiles if not served or profile.steps.source == "markers"]
+    steps = [profile.steps if len(profile.steps) else _one_step(profile) for profile in stepping]
+    warnings = (
+        inputs.warnings
+        + requests.warnings
+        + [
+            f"{profile.trace.path} has no steps, so the whole of it counts as one."
+            for profile in stepping
+            if not len(profile.steps)
+        ]
+    )
+    pools = inputs.pools or [pool for profile in profiles for pool in profile.pools]
+    fullest = max(pools, key=lambda pool: (pool.device != HOST, pool.peak_bytes), default=None)
+    busy_us = sum(
+        ((p.activity.gpu_busy if p.activity.on_gpu else p.activity.compute) & p.window).total
+        for p in profiles
+    )
+    window_us = sum(profile.window.total for profile in profiles)
+    functions: defaultdict[str, float] = defaultdict(float)
+    for samples in inputs.samples:
+        weight = 1 / samples.total_s / len(inputs.samples)
+        for stack, seconds in samples.seconds.items():
+            functions[_without_line(stack.frames[-1])] += seconds * weight
+    return Run(
+        path=path,
+        step_us=np.concatenate([one.duration for one in steps] or [np.zeros(0)]),
+        has_steps=any(len(profile.steps) for profile in stepping),
+        kernels=_pooled([one.kernel_costs for one in steps]),
+        operators=_pooled([one.host_costs for one in steps]),
+        kernel_operators={kernel.name: kernel.operator for profile in profiles for kernel in profile.kernels},
+        on_gpu=any(profile.activity.on_gpu for profile in profiles),
+        utilization_ratio=busy_us / window_us if window_us else None,
+        batch_size=_batch_size(stepping[0]) if stepping else None,
+        peak_bytes=fullest.peak_bytes if fullest else None,
+        peak_by_stack=_peak_by_stack(fullest),
+        functions=functions,
+        served=served,
+        warnings=warnings,
+    )
+
+
+def _without_line(frame: str) -> str:
+    return re.sub(r":\d+\)$", ")", frame)
+
+
+def _one_step(profile: RankProfile) -> Steps:
+    extent = profile.trace.extent
+    return Steps(profile.activity, None, np.zeros(1, np.int64), extent.start, extent.end)
+
+
+def _pooled(tables: list[Costs]) -> dict[str, Array]:
+    columns: defaultdict[str, Array] = defaultdict(
+        lambda: np.zeros(sum(len(table.time_us) for table in tables))
+    )
+    first = 0
+    for table in tables:
+        for name, column in zip(table.names, table.time_us.T, strict=True):
+            columns[name][first : first + len(column)] = column
+        first += len(table.time_us)
+    return dict(columns)
+
+
+def _peak_by_stack(pool: Pool | None) -> dict[Stack, int]:
+    return {holding.stack: holding.size_bytes for holding in pool.at_peak} if pool else {}
+
+
+def _batch_size(profile: RankProfile) -> int | None:
+    """The one in the trace's metadata, or else the leading dimension that the first layer is given."""
+    trace = profile.trace
+    rows = np.flatnonzero(trace.host_named(f"^({'|'.join(_TAKES_THE_BATCH)})$"))
+    if trace.batch_size or not len(rows):
+        return trace.batch_size
+    first = rows[trace.host.start[rows].argmin()]
+    argument = _TAKES_THE_BATCH[trace.names[trace.host.name[first]]]
+    shapes = trace.inputs[trace.host_inputs[first]].shapes
+    return shapes[argument][0] if len(shapes) > argument and len(shapes[argument]) > 1 else None

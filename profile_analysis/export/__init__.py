@@ -1,0 +1,1 @@
+"""An analysis as JSON, or as one trace for Perfetto."""

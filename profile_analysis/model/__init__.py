@@ -1,0 +1,1 @@
+"""The data that readers produce: traces, samples, memory and series."""

@@ -1,0 +1,172 @@
+"""One pool of memory over time: its blocks with their stacks, what stayed, and what was reserved."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from profile_analysis.model.frames import Stack
+from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.support.owners import owner_label, rank_in_name
+from rankwatch._columns import Array
+
+HOST = "host"
+# Calls to the driver that are closer than this belong to one burst: about the time that one can take.
+_BURST_GAP_US = 10_000
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """In order of allocation. `start` is -inf for a block older than the history, `end` inf if it stayed."""
+
+    start: Array
+    end: Array
+    size_bytes: Array
+    # Indexes into `Pool.stacks`.
+    stack: Array
+
+
+class Holding(NamedTuple):
+    """The blocks of one stack."""
+
+    size_bytes: int
+    blocks: int
+    stack: Stack
+    # Their rows in `Blocks`; none if they were counted in a ledger.
+    rows: Array
+
+
+class Burst(NamedTuple):
+    """Calls to `cudaMalloc` in quick succession. A trace gives their duration, a snapshot their size."""
+
+    start_us: float
+    calls: int
+    total_us: float | None
+    size_bytes: int | None
+    # The stack that made most of them.
+    stack: Stack
+
+
+class OutOfMemory(NamedTuple):
+    requested_bytes: int
+    free_bytes: int | None
+    stack: Stack
+
+
+@dataclass(frozen=True)
+class Pool:
+    """The memory of one GPU or of the host. Times are microseconds, as in the trace that it came from."""
+
+    path: Path
+    device: str
+    blocks: Blocks
+    stacks: list[Stack]
+    # Totals after each event. `reserved` is None where it was not recorded.
+    time: Array
+    allocated: Array
+    reserved: Array | None
+    # At the end.
+    allocated_bytes: int
+    reserved_bytes: int | None
+    # The edges of its steps, where it has any.
+    step_edges: Array
+    # From snapshots only.
+    largest_inactive_block_bytes: int | None = None
+    # Free, but in segments that are partly in use, and so cannot be returned or joined.
+    inactive_split_bytes: int | None = None
+    bursts: tuple[Burst, ...] = ()
+    out_of_memory: tuple[OutOfMemory, ...] = ()
+    # The snapshot's history has no times, and its events are numbered instead.
+    untimed: bool = False
+    # From a capture or a memory history. Its stacks are among `stacks`.
+    ledger: Ledger | None = None
+
+    @property
+    def rank(self) -> int | None:
+        return rank_in_name(self.path)
+
+    @property
+    def label(self) -> str:
+        return owner_label(self.path)
+
+    @cached_property
+    def peak_bytes(self) -> int:
+        return int(self.allocated.max(initial=self.allocated_bytes))
+
+    @cached_property
+    def growth(self) -> list[Holding]:
+        """What was allocated and not freed, largest first. With no history, that is every live block.
+
+        With a ledger it is net of what the stack held at the start, so that a step's gradients do not count.
+        """
+        if ledger := self.ledger:
+            sizes, blocks = ledger.growth_bytes, np.maximum(ledger.blocks[-1] - ledger.blocks[0], 1)
+            return [
+                Holding(int(sizes[column]), int(blocks[column]), ledger.stacks[column], np.zeros(0, np.int64))
+                for column in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 0)]
+            ]
+        stayed = np.isposinf(self.blocks.end)
+        return self._by_stack(stayed & np.isfinite(self.blocks.start) if len(self.time) else stayed)
+
+    @cached_property
+    def at_peak(self) -> list[Holding]:
+        """What was live when the most was allocated, largest first."""
+        peak = self.time[self.allocated.argmax()] if len(self.time) else 0.0
+        return self._by_stack((self.blocks.start <= peak) & (self.blocks.end > peak))
+
+    def _by_stack(self, chosen: Array) -> list[Holding]:
+        rows = np.flatnonzero(chosen)
+        rows = rows[np.argsort(self.blocks.stack[rows], kind="stable")]
+        holdings = [
+            Holding(
+                int(self.blocks.size_bytes[part].sum()),
+                len(part),
+                self.stacks[self.blocks.stack[part[0]]],
+                part,
+            )
+            for part in np.split(rows, np.flatnonzero(np.diff(self.blocks.stack[rows])) + 1)
+            if len(part)
+        ]
+        return sorted(holdings, key=lambda holding: -holding.size_bytes)
+
+
+def pair_blocks(time: Array, address: Array, change_bytes: Array, stack: Array, no_stack: int) -> Blocks:
+    """Match each allocation to the next free of its address. Events are in order, and frees are negative."""
+    order = np.argsort(address, kind="stable")
+    allocates = change_bytes > 0
+    reused = address[order][:-1] == address[order][1:]
+    opened, closed = order[:-1][reused], order[1:][reused]
+    # An address that is allocated twice in a row was freed unseen, on a thread that was not profiled.
+    closed, opened = closed[allocates[opened]], opened[allocates[opened]]
+    end = np.full(len(time), np.inf)
+    end[opened] = time[closed]
+    older = change_bytes < 0
+    older[closed] = False
+    return Blocks(
+        start=np.append(np.full(older.sum(), -np.inf), time[allocates]),
+        end=np.append(time[older], end[allocates]),
+        size_bytes=np.append(-change_bytes[older], change_bytes[allocates]).astype(np.int64),
+        stack=np.append(np.full(older.sum(), no_stack), stack[allocates]).astype(np.int64),
+    )
+
+
+def find_bursts(
+    start: Array, stack: Array, stacks: list[Stack], duration: Array | None, size_bytes: Array | None
+) -> tuple[Burst, ...]:
+    """Group calls to the driver's allocator into bursts, the costliest first."""
+    order = np.argsort(start, kind="stable")
+    ends = start[order] + (0 if duration is None else duration[order])
+    bursts = [
+        Burst(
+            float(start[rows[0]]),
+            len(rows),
+            None if duration is None else float(duration[rows].sum()),
+            None if size_bytes is None else int(size_bytes[rows].sum()),
+            stacks[np.bincount(stack[rows]).argmax()],
+        )
+        for rows in np.split(order, np.flatnonzero(start[order][1:] - ends[:-1] > _BURST_GAP_US) + 1)
+        if len(rows)
+    ]
+    return tuple(sorted(bursts, key=lambda burst: -(burst.total_us or burst.size_bytes or 0)))

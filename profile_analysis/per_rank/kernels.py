@@ -1,0 +1,139 @@
+"""Kernels and host operators by their total time."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from profile_analysis.model.calls import pick
+from profile_analysis.model.trace import Host, Trace, Work
+from profile_analysis.per_rank import roofline
+from rankwatch._columns import Array
+
+# Matrix products, convolutions, attention and recurrent layers: the arithmetic that a GPU is bought for.
+# FBGEMM, despite its name, is mostly embedding lookups.
+DENSE = (
+    r"(?i)(?<!fb)gemm|matmul|conv(?!ert)|scudnn|[dw]grad|fprop|winograd|cutlass|nvjet|^Cijk_|xmma"
+    r"|flash|fmha|attn|attention|rnn_layer|RNN_blockPersist|::(add|badd)?b?mm$"
+)
+# These do a few operations for each element, whatever their shapes.
+_STREAMING = re.compile(
+    r"(?i)elementwise|reduce_kernel|softmax|norm|\bbn_|copy|transpose|n[chw]{3}to|index|gather|scatter|embedding"
+    r"|pool|dropout|multi_tensor_apply|triton_(poi|red|per)"
+)
+# Starting a kernel takes about this long, so a shorter one is limited by neither arithmetic nor memory.
+LATENCY_US = 5.0
+# The share of a kernel's time whose calls must agree on what limits it.
+_AGREEMENT = 0.75
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    total_us: float
+    count: int
+    # The one that launched most of its time.
+    operator: str | None
+    # The profiler's estimate, weighted by time.
+    occupancy_ratio: float | None
+    # `compute`, `memory`, `latency` or `network`, and what that rests on: `shapes`, `kind` or `duration`.
+    bound: str | None
+    bound_basis: str | None
+    # The data sheet's time over the measured time.
+    efficiency_ratio: float | None
+
+
+@dataclass(frozen=True)
+class Operator:
+    name: str
+    # On the host, outside the calls that it made.
+    self_us: float
+    count: int
+    # Of the kernels that it launched itself.
+    gpu_us: float
+
+
+def kernel_table(trace: Trace) -> list[Kernel]:
+    """Return every kernel, the one with the most time first."""
+    gpu = trace.gpu
+    rows = np.flatnonzero(gpu.work <= Work.COMM)
+    rows = rows[np.argsort(gpu.name[rows], kind="stable")]
+    operator = pick(trace.host.name, trace.gpu_operator, -1)
+    bound, least_us = _by_shapes(trace, operator)
+    kernels = []
+    for part in np.split(rows, np.flatnonzero(np.diff(gpu.name[rows])) + 1) if len(rows) else []:
+        name, duration = trace.names[gpu.name[part[0]]], gpu.duration[part]
+        total_us = float(duration.sum())
+        callers, place = np.unique(operator[part], return_inverse=True)
+        caller = callers[np.bincount(place, duration).argmax()]
+        verdict: tuple[str | None, str | None] = None, None
+        votes = np.bincount(bound[part], duration, minlength=len(_BOUNDS))
+        if gpu.work[part[0]] == Work.COMM:
+            verdict = "network", "kind"
+        elif total_us < LATENCY_US * len(part):
+            verdict = "latency", "duration"
+        elif votes.argmax() and votes.max() >= _AGREEMENT * total_us:
+            verdict = _BOUNDS[votes.argmax()], "shapes"
+        elif _STREAMING.search(name) and not re.search(DENSE, name):
+            verdict = "memory", "kind"
+        # Kineto writes 0 where it cannot estimate, as for kernels with much shared memory.
+        rated = gpu.occupancy_ratio[part] > 0
+        timed = np.isfinite(least_us[part])
+        timed &= duration[timed].sum() >= _AGREEMENT * total_us
+        kernels.append(
+            Kernel(
+                name,
+                total_us,
+                len(part),
+                trace.names[caller] if caller >= 0 else None,
+                _share((gpu.occupancy_ratio[part] * duration)[rated].sum(), duration[rated].sum()),
+                *verdict,
+                _share(least_us[part][timed].sum(), duration[timed].sum()),
+            )
+        )
+    return sorted(kernels, key=lambda kernel: -kernel.total_us)
+
+
+_BOUNDS = (None, "compute", "memory")
+
+
+def _share(part: float, whole: float) -> float | None:
+    return min(float(part / whole), 1.0) if whole > 0 else None
+
+
+def _by_shapes(trace: Trace, operator: Array) -> tuple[Array, Array]:
+    """Return each GPU event's index into `_BOUNDS`, and the least time that it could take."""
+    gpu, caller = trace.gpu, trace.gpu_operator
+    bound, least_us = np.zeros(len(gpu), np.int64), np.full(len(gpu), np.nan)
+    # An operator's load belongs to its longest kernel; the others prepare or finish it.
+    rows = np.flatnonzero((caller >= 0) & (gpu.work == Work.COMPUTE))
+    rows = rows[np.lexsort((-gpu.duration[rows], caller[rows]))]
+    rows = rows[np.diff(caller[rows], prepend=-1) != 0]
+    rows = rows[trace.named(DENSE)[gpu.name[rows]]]
+    width, peaks = len(trace.inputs), roofline.peaks_of(trace.gpu_name)
+    calls = operator[rows].astype(np.int64) * width + trace.host_inputs[caller[rows]]
+    keys, place = np.unique(
+        2 * calls + trace.named(roofline.TF32_KERNEL)[gpu.name[rows]], return_inverse=True
+    )
+    loads = [
+        roofline.loads(trace.names[call // width], trace.inputs[call % width], bool(tf32))
+        for call, tf32 in (divmod(key, 2) for key in keys.tolist())
+    ]
+    bound[rows] = np.array([_BOUNDS.index(roofline.bound(load, peaks)) for load in loads], np.int64)[place]
+    least_us[rows] = np.array([roofline.least_us(load, peaks) for load in loads])[place]
+    return bound, least_us
+
+
+def operator_table(trace: Trace) -> list[Operator]:
+    """Return every operator, by its time on the GPU and then on the host."""
+    host, width = trace.host, len(trace.names)
+    rows = trace.host_kind == Host.OPERATOR
+    counts = np.bincount(host.name[rows], minlength=width)
+    self_us = np.bincount(host.name[rows], host.self_time[rows], width)
+    launched = (trace.gpu_operator >= 0) & (trace.gpu.work <= Work.COMM)
+    gpu_us = np.bincount(host.name[trace.gpu_operator[launched]], trace.gpu.duration[launched], width)
+    operators = [
+        Operator(trace.names[name], float(self_us[name]), int(counts[name]), float(gpu_us[name]))
+        for name in np.flatnonzero(counts)
+    ]
+    return sorted(operators, key=lambda operator: (-operator.gpu_us, -operator.self_us))

@@ -1,0 +1,95 @@
+"""Steps that stand out, and what they did differently from a typical one."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from profile_analysis.per_rank.steps import Steps
+from rankwatch._columns import Array
+
+# With fewer, the median says nothing of what is typical.
+_MIN_STEPS = 4
+# Standard deviations above the median. Step times have a long tail, so three would flag healthy runs.
+_SIGMAS = 6
+# However steady the others are, a step must lose this share of a step's time to be worth a look.
+_MIN_EXCESS_RATIO = 0.25
+# A loss or gradient norm must also rise by this share of its neighbours' level.
+_MIN_RISE_RATIO = 0.5
+# Steps on either side that give a falling loss its local level.
+_NEIGHBOURS = 4
+_DIFFERENCES = 5
+# A kernel or operator that adds less of the step than this does not explain it.
+_MIN_DIFFERENCE_RATIO = 0.02
+_MAD_TO_SIGMA = 1.4826
+
+
+@dataclass(frozen=True)
+class Difference:
+    name: str
+    # `gpu` or `host`.
+    where: str
+    time_us: float
+    typical_us: float
+
+
+@dataclass(frozen=True)
+class Outlier:
+    # Of `slow`, `comm_spike`, `loss_spike`, `loss_not_finite`, `grad_norm_spike`, `grad_norm_not_finite`.
+    reasons: list[str]
+    differences: list[Difference]
+
+
+def spread(values: Array) -> float:
+    """Return a standard deviation that outliers do not move."""
+    return _MAD_TO_SIGMA * float(np.median(np.abs(values - np.median(values))))
+
+
+def find_outliers(steps: Steps, scalars: dict[str, list[float | None]]) -> dict[int, Outlier]:
+    """Return the outliers by their row in `steps`."""
+    flags = {}
+    if len(steps) >= _MIN_STEPS:
+        least = _MIN_EXCESS_RATIO * float(np.median(steps.duration))
+        for reason, times in (("slow", steps.duration), ("comm_spike", steps.comm_us)):
+            flags[reason] = times - np.median(times) > max(_SIGMAS * spread(times), least)
+    for name, values in scalars.items():
+        flags[f"{name}_not_finite"] = np.array([v is not None and not math.isfinite(v) for v in values], bool)
+        flags[f"{name}_spike"] = _spikes(np.array(values, float))
+    rows = np.flatnonzero(np.any(list(flags.values()), axis=0)).tolist()
+    tables = (
+        [
+            (where, costs, np.median(costs.time_us, axis=0))
+            for where, costs in (("gpu", steps.kernel_costs), ("host", steps.host_costs))
+        ]
+        if rows
+        else []
+    )
+    outliers = {}
+    for row in rows:
+        differences = [
+            Difference(costs.names[column], where, float(costs.time_us[row, column]), float(typical[column]))
+            for where, costs, typical in tables
+            for column in np.argsort(typical - costs.time_us[row])[:_DIFFERENCES]
+            if costs.time_us[row, column] - typical[column] > _MIN_DIFFERENCE_RATIO * steps.duration[row]
+        ]
+        differences.sort(key=lambda difference: difference.typical_us - difference.time_us)
+        outliers[row] = Outlier(
+            [reason for reason, flag in flags.items() if flag[row]], differences[:_DIFFERENCES]
+        )
+    return outliers
+
+
+def _spikes(values: Array) -> Array:
+    rows = np.flatnonzero(np.isfinite(values))
+    spikes = np.zeros(len(values), bool)
+    if len(rows) < _MIN_STEPS:
+        return spikes
+    known = values[rows]
+    windows = np.lib.stride_tricks.sliding_window_view(
+        np.pad(known, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1
+    )
+    level = np.median(windows, axis=1)
+    least = np.maximum(_SIGMAS * spread(np.diff(known)) / math.sqrt(2), _MIN_RISE_RATIO * np.abs(level))
+    # A spike is a rise: the first steps of a steep descent are high too.
+    spikes[rows] = (known - level > least) & (known - np.minimum.accumulate(known) > least)
+    return spikes

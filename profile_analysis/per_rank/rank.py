@@ -1,0 +1,160 @@
+"""All that one trace says of its rank. Each part is worked out when it is first asked for."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from profile_analysis.model.memory import Burst, Pool
+from profile_analysis.model.series import GRAD_NORM, LOSS, Series
+from profile_analysis.model.stack_spans import StackSpans
+from profile_analysis.model.trace import Trace
+from profile_analysis.per_rank.activity import Activity
+from profile_analysis.per_rank.idle import Gap, IdleCause, idle_causes, longest_gaps
+from profile_analysis.per_rank.kernels import Kernel, Operator, kernel_table, operator_table
+from profile_analysis.per_rank.outliers import Outlier, find_outliers
+from profile_analysis.per_rank.stacks import TraceStacks
+from profile_analysis.per_rank.steps import split_steps
+from profile_analysis.per_rank.trace_memory import allocator_bursts, trace_pools
+from profile_analysis.support.intervals import Intervals
+from profile_analysis.support.owners import is_in_process_folder, owner_label
+from rankwatch._columns import Array
+
+# Time zones differ from UTC by whole quarters of an hour, and by 14 hours at most.
+_ZONE_STEP_NS = 900 * 10**9
+_MAX_ZONE_STEPS = 56
+
+
+class RankProfile:
+    def __init__(self, trace: Trace, beside: list[Series], spans: Sequence[StackSpans] = ()) -> None:
+        self.trace = trace
+        self.activity = Activity(trace)
+        self.steps = split_steps(self.activity)
+        self.stacks = TraceStacks(trace, spans)
+        self.series = trace.series + [self._in_zone(series) for series in beside if self._owns(series)]
+
+    @property
+    def label(self) -> str:
+        return owner_label(self.trace.path) if self.trace.rank is None else f"rank {self.trace.rank}"
+
+    @cached_property
+    def window(self) -> Intervals:
+        """What findings are measured against: the steps and all GPU work, or else the whole trace."""
+        known = Intervals.of(self.steps.start, self.steps.end) | self.activity.gpu_busy
+        return known.hull() if len(known) else self.trace.extent
+
+    @cached_property
+    def idle_causes(self) -> dict[IdleCause, Intervals]:
+        """Over the whole window, and so with the host's work before the first kernel."""
+        return idle_causes(self.activity, self.idle, self.waiting) if self.activity.on_gpu else {}
+
+    @cached_property
+    def waiting(self) -> Intervals:
+        return self.stacks.waiting(self.trace.main_thread)
+
+    @cached_property
+    def trains(self) -> bool:
+        """A server or an evaluation has no backward pass and no optimizer."""
+        return bool(self.trace.named(r"^autograd::|^Optimizer\.step").any())
+
+    @cached_property
+    def idle(self) -> Intervals:
+        """The parts of the window in which the GPU did nothing."""
+        return self.window - self.activity.gpu_busy
+
+    def idle_us_by_cause(self, span: Intervals) -> dict[IdleCause, float]:
+        """Return the idle time within the span, largest first."""
+        parts = {cause: (times & span).total for cause, times in self.idle_causes.items()}
+        return {
+            cause: parts[cause] for cause in sorted(parts, key=lambda cause: -parts[cause]) if parts[cause]
+        }
+
+    @cached_property
+    def gaps(self) -> list[Gap]:
+        return (
+            longest_gaps(self.activity, self.idle, self.idle_causes, self.stacks) if self.idle_causes else []
+        )
+
+    @cached_property
+    def kernels(self) -> list[Kernel]:
+        return kernel_table(self.trace)
+
+    @cached_property
+    def operators(self) -> list[Operator]:
+        return operator_table(self.trace)
+
+    @cached_property
+    def scalars(self) -> dict[str, list[float | None]]:
+        return {name: self.steps.scalars(self.series, name) for name in (LOSS, GRAD_NORM)}
+
+    @cached_property
+    def outliers(self) -> dict[int, Outlier]:
+        return find_outliers(self.steps, self.scalars)
+
+    @cached_property
+    def slow_steps(self) -> Intervals:
+        """These are a finding of their own, and say nothing of the others."""
+        rows = [row for row, outlier in self.outliers.items() if "slow" in outlier.reasons]
+        return Intervals.of(self.steps.start[rows], self.steps.end[rows])
+
+    @cached_property
+    def pools(self) -> list[Pool]:
+        return trace_pools(self.stacks, self.steps)
+
+    @cached_property
+    def bursts(self) -> tuple[Burst, ...]:
+        return allocator_bursts(self.stacks)
+
+    def during_trace(self, series: Series) -> tuple[Array, Array]:
+        """Return a series' times and values within the trace, led by the reading that held at its start."""
+        if series.time_ns is None:
+            return np.zeros(0), np.zeros(0)
+        real, extent = np.isfinite(series.values), self.trace.extent
+        times, values = self.trace.local_time(series.time_ns[real]), series.values[real]
+        first, last = np.searchsorted(times, [extent.start[0], extent.end[0]], side="right")
+        # A series that ended before the trace began says nothing of it.
+        rows = slice(max(first - 1, 0), last if first < len(times) else 0)
+        return np.maximum(times[rows], extent.start[0]), values[rows]
+
+    def gaps_in_the_record(self) -> list[str]:
+        """Say what the trace lacks, so that silence on it is not taken for health."""
+        trace, lacks = self.trace, []
+        if not self.activity.on_gpu:
+            lacks.append("no GPU events, so compute and communication are those of the host")
+        elif not len(trace.host):
+            lacks.append("no host events, so idle time has no causes; add ProfilerActivity.CPU")
+        if len(np.unique(trace.gpu.device)) > 1:
+            lacks.append("several GPUs in one process, which count as idle only while all of them are")
+        if self.steps.source is None:
+            lacks.append(
+                "no step markers and no repeating pattern; give the profiler a schedule and call step()"
+            )
+        elif self.steps.source != "markers":
+            lacks.append(f"no step markers, so steps follow the {self.steps.source} and count from 0")
+        if (trace.world_size or 1) > 1 and not self.activity.comm_rows.any():
+            lacks.append(f"no communication, though the job has {trace.world_size} ranks")
+        if any(one.time_ns is not None and not len(self.during_trace(one)[0]) for one in self.series):
+            lacks.append("series beside it that were not recorded at the same time, and are not shown")
+        if not np.isfinite(trace.memory.address).all():
+            lacks.append(
+                "memory events with no addresses or totals, so memory is counted from its lowest point and "
+                "has no blocks"
+            )
+        return lacks
+
+    def _owns(self, series: Series) -> bool:
+        if series.path and is_in_process_folder(series.path) and is_in_process_folder(self.trace.path):
+            return series.path.absolute().parent == self.trace.path.absolute().parent
+        return series.rank is None or series.rank == (self.trace.rank or 0)
+
+    def _in_zone(self, series: Series) -> Series:
+        """Move local times by the time zone that brings them nearest to the trace, if they miss it."""
+        if series.time_ns is None or not series.zone_unknown:
+            return series
+        first, last = (int(series.time_ns[index]) - self.trace.origin_ns for index in (0, -1))
+        if first <= self.trace.extent.end[0] * 1e3 and last >= 0:
+            return series
+        zone = -math.floor((first + last) / 2 / _ZONE_STEP_NS + 0.5)
+        return replace(series, time_ns=series.time_ns + zone * _ZONE_STEP_NS * (abs(zone) <= _MAX_ZONE_STEPS))

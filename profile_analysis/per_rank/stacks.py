@@ -1,0 +1,209 @@
+"""The stack of any thread at any moment of a trace.
+
+Python's calls give it where they were recorded (`with_stack=True`). Traces of 2021 and 2022 keep it as text
+on each operator instead, and a capture has samples beside its trace. With none of these, the nesting of
+operators stands in.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from functools import cache, cached_property, reduce
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+
+from profile_analysis.model.calls import MAX_DEPTH, Calls, pick
+from profile_analysis.model.frames import Frame, Stack, parse_frame
+from profile_analysis.model.stack_spans import StackSpans
+from profile_analysis.model.thread_time import heaviest
+from profile_analysis.model.trace import Trace
+from profile_analysis.support.intervals import Intervals
+from rankwatch._columns import Array
+
+ROOT = 0
+_VARYING = re.compile(r" at 0x[0-9a-f]+(?=>)|(?<=^ProfilerStep)#\d+$")
+_BLOCKING_BUILT_IN = (
+    r"^<built-in (function (sleep|select|waitpid)|method (acquire|poll|_accept|recv\w*) of "
+    r"|method get of _queue)"
+)
+
+
+class CallTree:
+    """Every distinct stack is a node. A node's number is above its parent's."""
+
+    def __init__(self) -> None:
+        self.parent = [-1]
+        self.frame = [Frame("", 0, "all")]
+        self._children: dict[tuple[int, Frame], int] = {}
+
+    def child(self, parent: int, frame: Frame) -> int:
+        node = self._children.setdefault((parent, frame), len(self.parent))
+        if node == len(self.parent):
+            self.parent.append(parent)
+            self.frame.append(frame)
+        return node
+
+    def stack(self, node: int) -> Stack:
+        """Return the node's frames that have a file, or all of them if none has."""
+        frames = []
+        while node > ROOT:
+            frames.append(self.frame[node])
+            node = self.parent[node]
+        return tuple([frame for frame in frames if frame.file] or frames)
+
+
+class ThreadStacks(NamedTuple):
+    """The calls that best tell one thread's stacks. Its rows among them have these nodes."""
+
+    name: str
+    calls: Calls
+    thread: int
+    rows: Array
+    nodes: Array
+
+
+class TraceStacks:
+    def __init__(self, trace: Trace, beside: Sequence[StackSpans] = ()) -> None:
+        self.trace = trace
+        self.tree = CallTree()
+        self._frame = cache(lambda name: parse_frame(_VARYING.sub("", trace.names[name])))
+        self._sampled = cache(self._from_spans)
+        # By the number of the trace's track. Threads that it lacks, such as workers', get further numbers.
+        self.spans = {} if len(trace.python) else _by_track(trace, beside)
+
+    @cached_property
+    def traces_python(self) -> bool:
+        """Python's calls were traced, which slows them."""
+        in_trace = len(self.trace.python) > 0 or any(self.trace.call_stacks)
+        return in_trace or any(spans.is_exact.any() for spans in self.spans.values())
+
+    @property
+    def has_python(self) -> bool:
+        return self.traces_python or bool(self.spans)
+
+    def nodes_at(self, thread: Array | int, times: Array, *, exact: bool = False) -> Array:
+        """Return the node of `tree` for each time. It is `ROOT` where nothing was running.
+
+        A sample may be of some milliseconds earlier. For an event that is briefer, ask for `exact` stacks.
+        """
+        threads = np.broadcast_to(thread, times.shape)
+        nodes = pick(self._python_nodes, self.trace.python.at(threads, times), ROOT)
+        for track in self.spans.keys() & set(np.unique(threads).tolist()):
+            sampled, asked = self._sampled(track), threads == track
+            known = np.where(self.spans[track].is_exact | (not exact), sampled.nodes, ROOT)
+            nodes[asked] = pick(known, sampled.calls.at(track, times[asked]), ROOT)
+        if (missing := nodes == ROOT).any():
+            nodes[missing] = pick(
+                self._host_nodes, self.trace.host.at(threads[missing], times[missing]), ROOT
+            )
+        return nodes
+
+    def stacks_at(self, thread: Array, times: Array, *, exact: bool) -> tuple[Array, list[Stack]]:
+        """Return for each time an index into the list of stacks, whose first is the empty one."""
+        nodes, place = np.unique(self.nodes_at(thread, times, exact=exact), return_inverse=True)
+        numbers: dict[Stack, int] = {(): 0}
+        found = [numbers.setdefault(self.tree.stack(node), len(numbers)) for node in nodes.tolist()]
+        return np.array(found, np.int64)[place], list(numbers)
+
+    def stack_during(self, thread: int, times: Intervals) -> Stack:
+        """Return the stack that stands for these times.
+
+        One sample may just miss them, so of samples it is the line that has most of them. Otherwise it is
+        the stack in the middle of the longest.
+        """
+        if by_stack := self.time_by_stack([thread], times):
+            return heaviest(by_stack)[0]
+        return self.tree.stack(int(self.nodes_at(thread, times.longest_middle())[0]))
+
+    def time_by_stack(self, threads: Iterable[int], times: Intervals) -> dict[Stack, float]:
+        """Return how much of these times the sampled threads spent in each stack."""
+        totals: defaultdict[Stack, float] = defaultdict(float)
+        for spans in (self.spans[thread] for thread in threads if thread in self.spans):
+            inside = np.bincount(spans.stack, times.within(*self.edges(spans)))
+            for number in np.flatnonzero(inside > 0).tolist():
+                totals[spans.stacks[number]] += float(inside[number])
+        return totals
+
+    def waiting(self, thread: int) -> Intervals:
+        """Return when a thread is known to have waited in Python: for a queue, a lock, I/O or a timer."""
+        if spans := self.spans.get(thread):
+            return Intervals.of(*self.edges(spans.rows(spans.is_waiting)))
+        python = self.trace.python
+        return python.cover((python.thread == thread) & self.trace.named(_BLOCKING_BUILT_IN)[python.name])
+
+    def edges(self, spans: StackSpans) -> tuple[Array, Array]:
+        return self.trace.local_time(spans.start_ns), self.trace.local_time(spans.end_ns)
+
+    def of_thread(self, thread: int) -> ThreadStacks:
+        if thread in self.spans:
+            return self._sampled(thread)
+        trace = self.trace
+        calls, nodes = (
+            (trace.python, self._python_nodes)
+            if thread in trace.python.thread
+            else (trace.host, self._host_nodes)
+        )
+        rows = np.flatnonzero(calls.thread == thread)
+        name = "main thread" if thread == trace.main_thread else f"thread {trace.tracks[thread]}"
+        return ThreadStacks(name, calls, thread, rows, nodes[rows])
+
+    def _from_spans(self, thread: int) -> ThreadStacks:
+        spans = self.spans[thread]
+        used, place = np.unique(spans.stack, return_inverse=True)
+        nodes = [reduce(self.tree.child, reversed(spans.stacks[number]), ROOT) for number in used.tolist()]
+        flat = np.full(len(place), thread), np.full(len(place), -1), np.zeros(len(place), np.int16)
+        name = "main thread" if thread == self.trace.main_thread else f"thread {spans.name}"
+        return ThreadStacks(
+            f"worker {spans.pid}" if spans.is_worker else name,
+            Calls(*self.edges(spans), spans.stack, *flat),
+            thread,
+            np.arange(len(place)),
+            np.array(nodes, np.int64)[place],
+        )
+
+    @cached_property
+    def _python_nodes(self) -> Array:
+        return self._nodes(self.trace.python, np.zeros(len(self.trace.python), np.int64))
+
+    @cached_property
+    def _host_nodes(self) -> Array:
+        bases = []
+        for text in self.trace.call_stacks:
+            node = ROOT
+            for line in reversed(text.split(";")[:MAX_DEPTH]):
+                node = self.tree.child(node, parse_frame(line)) if line else node
+            bases.append(node)
+        return self._nodes(self.trace.host, np.array(bases, np.int64)[self.trace.host_call_stack])
+
+    def _nodes(self, calls: Calls, base: Array) -> Array:
+        """A call hangs from its caller's node, or from its own recorded stack where that is another."""
+        nodes = np.zeros(len(calls), np.int64)
+        order = np.argsort(calls.depth, kind="stable")
+        width = len(self.trace.names)
+        for rows in np.split(order, np.flatnonzero(np.diff(calls.depth[order])) + 1):
+            parent = calls.parent[rows]
+            own_stack = (base[rows] != ROOT) & (base[rows] != pick(base, parent, ROOT))
+            above = np.where(own_stack, base[rows], pick(nodes, parent, ROOT))
+            keys, place = np.unique(above * width + calls.name[rows], return_inverse=True)
+            found = [self.tree.child(key // width, self._frame(key % width)) for key in keys.tolist()]
+            nodes[rows] = np.array(found, np.int64)[place]
+        return nodes
+
+
+def _by_track(trace: Trace, beside: Sequence[StackSpans]) -> dict[int, StackSpans]:
+    """Return the spans within the trace, with traced calls in place of samples where there are both."""
+    start_ns, end_ns = trace.unix_ns(np.append(trace.extent.start, trace.extent.end)).tolist()
+    tracks = {trace.tracks[track]: track for track in np.unique(trace.host.thread).tolist()}
+    further: defaultdict[tuple[int, int, str], int] = defaultdict(count(len(trace.tracks)).__next__)
+    found: dict[int, StackSpans] = {}
+    for whole in sorted(beside, key=lambda spans: bool(spans.is_exact[0])):
+        spans = whole.within(start_ns, end_ns)
+        if not len(spans.stack) or (spans.is_worker and not spans.is_main):
+            continue
+        track = trace.main_thread if spans.is_main and not spans.tid else tracks.get(str(spans.tid), -1)
+        if spans.is_worker or track < 0:
+            track = further[spans.pid, spans.tid, "" if spans.tid else spans.name]
+        found[track] = found[track].with_calls(spans) if track in found and spans.is_exact[0] else spans
+    return found

@@ -1,0 +1,213 @@
+"""Snapshots of PyTorch's caching allocator, from `torch.cuda.memory._dump_snapshot`."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+
+from profile_analysis.model.frames import Frame, Stack, is_native
+from profile_analysis.model.memory import Blocks, OutOfMemory, Pool, find_bursts, pair_blocks
+from profile_analysis.readers.heap_history import with_ledgers
+from profile_analysis.readers.source import ProfileSource
+from profile_analysis.readers.unpacking import read_whole
+from profile_analysis.support.patterns import find_repeats
+from rankwatch._columns import Array
+from rankwatch._internal.io.readers import ForeignFileError, Match, Reader
+from rankwatch._pickles import MAX_PICKLE_BYTES, is_pickle, load_pickle
+from rankwatch.errors import FormatError
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]
+_Large = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
+# The native frames that tell apart the allocations of a backward pass, which has no Python frames.
+_AUTOGRAD_NODE = re.compile(r"autograd::(generated::|AccumulateGrad|PyNode)")
+_UNWINDER = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|CachingAllocator")
+
+
+class _Block(msgspec.Struct):
+    size: _Size
+    state: str
+    address: _Large | None = None
+    frames: Any = ()
+    # Where torch 2.0 and earlier kept the frames.
+    history: list[dict[str, Any]] = []
+
+
+class _Segment(msgspec.Struct):
+    address: _Large
+    total_size: _Size
+    blocks: list[_Block]
+    device: int = 0
+
+
+class _Action(msgspec.Struct):
+    action: str
+    addr: _Large = 0
+    size: _Size = 0
+    time_us: _Large | None = None
+    device_free: _Size = 0
+    frames: Any = ()
+
+
+class _Snapshot(msgspec.Struct):
+    segments: list[_Segment]
+    device_traces: list[list[_Action]] = []
+
+
+class _Stacks:
+    """Numbers stacks. Number 0 is the empty one."""
+
+    def __init__(self) -> None:
+        self.numbers: dict[Stack, int] = {(): 0}
+        # PyTorch shares one dict among all uses of a frame, so identity finds most stacks again.
+        self._seen: dict[tuple[int, ...], int] = {}
+
+    def number(self, frames: Any) -> int:
+        key = tuple(map(id, frames))
+        if key not in self._seen:
+            stack = [
+                Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames
+            ]
+            python = [
+                frame for frame in stack if frame.file and not is_native(frame) and "::" not in frame.function
+            ]
+            native = [frame for frame in stack if _AUTOGRAD_NODE.search(frame.function)]
+            kept = native or [frame for frame in stack if not _UNWINDER.search(frame.function)]
+            self._seen[key] = self.numbers.setdefault(tuple(python or map(_bare, kept)), len(self.numbers))
+        return self._seen[key]
+
+
+def _bare(frame: Frame) -> Frame:
+    """Return a C++ frame without its arguments, which run to hundreds of characters."""
+    function = frame.function.removeprefix("void ").replace("(anonymous namespace)::", "")
+    return frame._replace(function=re.split(r"(?<=\w)[<(]", function, maxsplit=1)[0])
+
+
+def _match(source: ProfileSource) -> Match:
+    if is_pickle(source.start):
+        return Match.MARKER
+    return Match.WEAK.when(source.head.lstrip().startswith("{") and '"segments"' in source.head)
+
+
+def _read(source: ProfileSource) -> list[Pool]:
+    path, pickled = source.path, is_pickle(source.start)
+    document = load_pickle(read_whole(path, MAX_PICKLE_BYTES), str(path)) if pickled else source.json()
+    if not _is_snapshot(document):
+        raise ForeignFileError(
+            f"{path} is no memory snapshot; `rankwatch replay` reads Flight Recorder dumps"
+        )
+    return with_ledgers(read_snapshot(document, path), document, path)
+
+
+READER = Reader("a memory snapshot", _match, _read)
+
+
+def _is_snapshot(document: object) -> bool:
+    """`torch.cuda.memory_snapshot()` gives the segments alone, as a list."""
+    if isinstance(document, list):
+        return bool(document) and isinstance(document[0], dict) and "total_size" in document[0]
+    return isinstance(document, dict) and "segments" in document
+
+
+def read_snapshot(document: object, path: Path) -> list[Pool]:
+    """Return a pool for each GPU that has segments or a history."""
+    try:
+        snapshot = msgspec.convert(
+            {"segments": document} if isinstance(document, list) else document, _Snapshot
+        )
+        histories = {device: actions for device, actions in enumerate(snapshot.device_traces) if actions}
+        devices = sorted({segment.device for segment in snapshot.segments} | histories.keys())
+        pools = [
+            _pool(
+                path, device, [s for s in snapshot.segments if s.device == device], histories.get(device, [])
+            )
+            for device in devices
+        ]
+    except (msgspec.ValidationError, KeyError, TypeError, ValueError, OverflowError) as error:
+        raise FormatError(f"{path} is a malformed memory snapshot ({error}): dump it again") from error
+    if not pools:
+        raise FormatError(f"{path} is an empty memory snapshot: dump it after the job has used the GPU")
+    return pools
+
+
+def _pool(path: Path, device: int, segments: list[_Segment], actions: list[_Action]) -> Pool:
+    stacks = _Stacks()
+    untimed = any(action.time_us is None for action in actions)
+    time = np.array([index if untimed else action.time_us for index, action in enumerate(actions)], np.int64)
+    time = np.maximum.accumulate(time - time[:1].sum()).astype(float)
+    size = np.array([action.size for action in actions], np.int64)
+    stack = np.array(
+        [0 if a.action.startswith("free") else stacks.number(a.frames) for a in actions], np.int64
+    )
+    address = np.array([action.addr for action in actions], np.int64)
+    # A block stops counting as allocated when its free is asked for. Early versions have one `free`.
+    change = size * np.array(
+        [(a.action == "alloc") - (a.action in ("free_requested", "free")) for a in actions], int
+    )
+    reserving = size * np.array([_SEGMENT_SIGNS.get(action.action, 0) for action in actions], int)
+    moved = change != 0
+    blocks = pair_blocks(time[moved], address[moved], change[moved], stack[moved], 0)
+    blocks = _with_older(blocks, segments, set(address[change > 0].tolist()), stacks)
+
+    allocated = sum(b.size for segment in segments for b in segment.blocks if b.state == "active_allocated")
+    reserved = sum(segment.total_size for segment in segments)
+    inactive = [[block.size for block in segment.blocks if block.state == "inactive"] for segment in segments]
+    listed = list(stacks.numbers)
+    grows = reserving > 0
+    return Pool(
+        path=path,
+        device=f"cuda:{device}",
+        blocks=blocks,
+        stacks=listed,
+        time=time,
+        allocated=_ending_at(change, allocated),
+        reserved=_ending_at(reserving, reserved),
+        allocated_bytes=allocated,
+        reserved_bytes=reserved,
+        step_edges=_step_edges(time[change > 0], stack[change > 0]),
+        largest_inactive_block_bytes=max((size for sizes in inactive for size in sizes), default=0),
+        inactive_split_bytes=sum(
+            sum(sizes)
+            for sizes, segment in zip(inactive, segments, strict=True)
+            if len(sizes) < len(segment.blocks)
+        ),
+        bursts=find_bursts(time[grows], stack[grows], listed, None, size[grows]),
+        out_of_memory=tuple(
+            OutOfMemory(action.size, action.device_free, listed[stack[row]])
+            for row, action in enumerate(actions)
+            if action.action == "oom"
+        ),
+        untimed=untimed,
+    )
+
+
+def _ending_at(change: Array, final: int) -> Array:
+    """The history may begin at any moment, so totals are counted back from the state at its end."""
+    return np.asarray(np.maximum(final + np.cumsum(change) - change.sum(), 0))
+
+
+def _step_edges(time: Array, stack: Array) -> Array:
+    edges = find_repeats(stack)
+    return np.asarray(np.append(time, time[-1:] + 1)[edges])
+
+
+def _with_older(blocks: Blocks, segments: list[_Segment], seen: set[int], stacks: _Stacks) -> Blocks:
+    """Add the live blocks that were allocated before the history began."""
+    sizes, numbers = [], []
+    for segment in segments:
+        address = segment.address
+        for block in segment.blocks:
+            if block.state == "active_allocated" and (block.address or address) not in seen:
+                sizes.append(block.size)
+                numbers.append(
+                    stacks.number(block.history[0].get("frames", ()) if block.history else block.frames)
+                )
+            address += block.size
+    return Blocks(
+        np.append(np.full(len(sizes), -np.inf), blocks.start),
+        np.append(np.full(len(sizes), np.inf), blocks.end),
+        np.append(np.array(sizes, np.int64), blocks.size_bytes),
+        np.append(np.array(numbers, np.int64), blocks.stack),
+    )

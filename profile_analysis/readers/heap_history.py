@@ -1,0 +1,161 @@
+"""The censuses of memory that a capture or `rankwatch run --memory-history` writes."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated
+
+import msgspec
+import numpy as np
+
+from profile_analysis.model.frames import Frame, Stack
+from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.memory import HOST, Blocks, OutOfMemory, Pool
+from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
+from rankwatch._internal.formatting import precise_size
+from rankwatch.errors import FormatError
+
+FORMAT = "rankwatch.memory"
+FORMAT_VERSION = 1
+# The key of a snapshot that holds its GPUs' ledgers.
+SNAPSHOT_KEY = "rankwatch"
+# Tracing takes up to half of this itself.
+_MIN_UNTRACED_BYTES = 64 << 20
+
+_Size = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
+_Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+_Stack = list[tuple[str, int, str]]
+
+
+class _Census(msgspec.Struct):
+    time_ns: _Time
+    reserved_bytes: _Size
+    # The stack's number, its bytes and its blocks.
+    held: Annotated[list[tuple[_Size, _Size, _Size]], msgspec.Meta(max_length=1000)]
+    step: _Size | None = None
+    steps_seen: _Size | None = None
+    busy_ns: _Time = 0
+
+
+class _Failure(msgspec.Struct):
+    requested_bytes: _Size
+    stack: _Stack
+
+
+class _Document(msgspec.Struct):
+    device: str
+    # The limits are well above what a probe writes, and keep the table within 100 MB.
+    stacks: Annotated[list[_Stack], msgspec.Meta(max_length=20_000)]
+    censuses: Annotated[list[_Census], msgspec.Meta(max_length=256)]
+    out_of_memory: _Failure | None = None
+
+
+def _untraced_growth(pool: Pool) -> list[str]:
+    """Silence on memory that no stack accounts for must not pass for health."""
+    grown = int(pool.ledger.reserved_bytes[-1] - pool.ledger.reserved_bytes[0]) if pool.ledger else 0
+    traced = sum(holding.size_bytes for holding in pool.growth)
+    if grown - traced < max(_MIN_UNTRACED_BYTES, grown / 2):
+        return []
+    return [
+        f"The resident memory of {pool.label} grew by {precise_size(grown)}, and only "
+        f"{precise_size(traced)} of that has a stack. The rest is held by native code, such as a kept "
+        "autograd graph, or by malloc's cache."
+    ]
+
+
+def _read(document: object, source: ProfileSource) -> list[Pool]:
+    path = source.path
+    parsed = _parse(document, path)
+    if not parsed.censuses:
+        raise FormatError(f"{path} holds no census: record for longer")
+    ledger, failure = _ledger(parsed, path), parsed.out_of_memory
+    time, allocated = (ledger.time_s - ledger.time_s[0]) * 1e6, ledger.size_bytes.sum(axis=1)
+    pool = Pool(
+        path=path,
+        device=HOST,
+        blocks=_layers(ledger, time),
+        stacks=ledger.stacks,
+        time=time,
+        allocated=allocated,
+        reserved=None,
+        allocated_bytes=int(allocated[-1]),
+        reserved_bytes=None,
+        step_edges=np.zeros(0),
+        out_of_memory=(OutOfMemory(failure.requested_bytes, None, _stack(failure.stack)),) if failure else (),
+        ledger=ledger,
+    )
+    source.warnings += _untraced_growth(pool)
+    return [pool]
+
+
+READER = own_json_reader("a memory history", FORMAT, _read)
+
+
+def with_ledgers(pools: list[Pool], snapshot: object, path: Path) -> list[Pool]:
+    """Give each GPU of a snapshot its ledger, which reaches further back than the allocator's events."""
+    documents = snapshot.get(SNAPSHOT_KEY) if isinstance(snapshot, dict) else None
+    parsed = [_parse(each, path) for each in documents] if isinstance(documents, list) else []
+    ledgers = {each.device: _ledger(each, path) for each in parsed if each.censuses}
+    return [
+        replace(pool, ledger=ledger, stacks=list(dict.fromkeys(pool.stacks + ledger.stacks)))
+        if (ledger := ledgers.get(pool.device))
+        else pool
+        for pool in pools
+    ]
+
+
+def _parse(document: object, path: Path) -> _Document:
+    return parse_versioned(document, _Document, FORMAT_VERSION, path, "memory history")
+
+
+def _stack(frames: _Stack) -> Stack:
+    return tuple(map(Frame._make, frames))
+
+
+def _ledger(document: _Document, path: Path) -> Ledger:
+    censuses = document.censuses
+    numbers: dict[Stack, int] = {(): 0}
+    columns = [numbers.setdefault(_stack(frames), len(numbers)) for frames in document.stacks]
+    amounts = np.zeros((2, len(censuses), len(numbers)), np.int64)
+    for row, census in enumerate(censuses):
+        for number, size_bytes, blocks in census.held:
+            if number >= len(columns):
+                raise FormatError(f"{path} is a malformed memory history (it has no stack {number})")
+            amounts[:, row, columns[number]] += size_bytes, blocks
+    steps = [census.step for census in censuses]
+    seen = [census.step if census.steps_seen is None else census.steps_seen for census in censuses]
+    # The probe gives no count until it has seen a step end.
+    if before := next((row for row, count in enumerate(seen) if count is not None), 0):
+        seen[:before] = [0] * before
+    time_ns = np.maximum.accumulate([census.time_ns for census in censuses])
+    return Ledger(
+        time_s=(time_ns - time_ns[0]) / 1e9,
+        step=None if None in steps else np.array(steps),
+        busy_s=np.array([census.busy_ns / 1e9 for census in censuses]),
+        reserved_bytes=np.array([census.reserved_bytes for census in censuses]),
+        stacks=list(numbers),
+        size_bytes=amounts[0],
+        blocks=amounts[1],
+        ran_out=document.out_of_memory is not None,
+        steps_seen=None if None in seen else np.array(seen),
+    )
+
+
+def _layers(ledger: Ledger, time: np.ndarray) -> Blocks:
+    """Each rise of a stack becomes a block, and each fall ends the newest ones."""
+    rows: list[tuple[float, float, int, int]] = []
+    changes = np.diff(ledger.size_bytes, axis=0, prepend=0)
+    for column in range(len(ledger.stacks)):
+        layers: list[tuple[float, int]] = []
+        for census in np.flatnonzero(changes[:, column]).tolist():
+            change = int(changes[census, column])
+            if change > 0:
+                layers.append((time[census] if census else -np.inf, change))
+            while change < 0:
+                start, size_bytes = layers.pop()
+                rows.append((start, time[census], min(size_bytes, -change), column))
+                if size_bytes > -change:
+                    layers.append((start, size_bytes + change))
+                change += size_bytes
+        rows += [(start, np.inf, size_bytes, column) for start, size_bytes in layers]
+    table = np.array(sorted(rows), float).reshape(-1, 4)
+    return Blocks(table[:, 0], table[:, 1], table[:, 2].astype(np.int64), table[:, 3].astype(np.int64))

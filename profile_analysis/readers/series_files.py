@@ -1,0 +1,141 @@
+"""Series that lie beside a trace: rankwatch's own series file, `nvidia-smi` CSV, and a CSV of losses."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import numpy as np
+
+from profile_analysis.model.series import GPU_UTILIZATION, Series, scalar_name
+from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
+from profile_analysis.support.owners import is_in_process_folder, rank_in_name
+from rankwatch._columns import Array
+from rankwatch._internal.io import nvidia_smi
+from rankwatch._internal.io.cells import Numbers, is_empty
+from rankwatch._internal.io.readers import table_reader
+from rankwatch._internal.io.tables import Column, Header, Table
+from rankwatch.errors import FormatError
+
+FORMAT = "rankwatch.series"
+FORMAT_VERSION = 1
+
+_Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+# The series for each of nvidia-smi's fields.
+_SMI_SERIES = {
+    "utilization.gpu": GPU_UTILIZATION,
+    "utilization.memory": "gpu_memory_activity_ratio",
+    "memory.used": "gpu_memory_used_bytes",
+    "power.draw": "gpu_power_w",
+    "temperature.gpu": "gpu_temperature_c",
+    "clocks.sm": "gpu_sm_clock_hz",
+    "clocks.current.sm": "gpu_sm_clock_hz",
+}
+_STEP_COLUMNS = ("step", "global_step", "iteration", "iter")
+# Stands for an empty cell, since NaN is a value that a loss can really have.
+_NO_VALUE = float(np.finfo(float).min)
+
+
+class _Entry(msgspec.Struct):
+    name: str
+    # Text for `nan` and `inf`, which JSON lacks.
+    values: list[float | Literal["nan", "inf", "-inf"] | None]
+    label: str = ""
+    time_ns: list[_Whole] | None = None
+    step: list[_Whole] | None = None
+
+
+class _Document(msgspec.Struct):
+    series: list[_Entry]
+    rank: _Whole | None = None
+
+
+def series_from_document(document: object, path: Path) -> list[Series]:
+    parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "series")
+    series = []
+    for entry in parsed.series:
+        axes = {
+            axis: keys
+            for axis, keys in (("time_ns", entry.time_ns), ("step", entry.step))
+            if keys is not None
+        }
+        if [len(keys) for keys in axes.values()] != [len(entry.values)]:
+            raise FormatError(f"{path}: `{entry.name}` needs either `time_ns` or `step`, as long as `values`")
+        ((axis, keys),) = axes.items()
+        values = np.array([_NO_VALUE if value is None else float(value) for value in entry.values])
+        one = Series(entry.name, values, label=entry.label, rank=parsed.rank)
+        series += _in_order(one, axis, np.array(keys, np.int64), values != _NO_VALUE)
+    return series
+
+
+def _in_order(series: Series, axis: str, keys: Array, present: Array) -> list[Series]:
+    """Return the series with only its present values, sorted by `step` or `time_ns`, if there are any."""
+    order = np.flatnonzero(present)[np.argsort(keys[present], kind="stable")]
+    step, time_ns = (keys[order], None) if axis == "step" else (None, keys[order])
+    return [replace(series, values=series.values[order], step=step, time_ns=time_ns)] if len(order) else []
+
+
+def _read_series(document: object, source: ProfileSource) -> list[Series]:
+    rank = rank_in_name(source.path) if is_in_process_folder(source.path) else None
+    return [
+        replace(one, path=source.path, rank=rank if one.rank is None else one.rank)
+        for one in series_from_document(document, source.path)
+    ]
+
+
+def _scalars(header: Header) -> dict[str, str]:
+    """Return the scalar in each column that has one. A unit may follow its name, as in `loss [nats]`."""
+    found = (scalar_name(cell.partition("[")[0]) for cell in header.cells)
+    return {name: scalar for name, scalar in zip(header.names, found, strict=True) if scalar}
+
+
+def _step_column(header: Header) -> str:
+    """Return the column of steps in a table of scalars, and nothing for any other table."""
+    return next((name for name in _STEP_COLUMNS if name in header.names and _scalars(header)), "")
+
+
+def _read_step_table(table: Table, source: ProfileSource) -> list[Series]:
+    step, scalars = _step_column(table.header), _scalars(table.header)
+    # No loss is in the thousands, so `2.345` has decimals whatever the separator.
+    table.numbers = numbers = Numbers(usual_mark=".")
+    columns = {name: Column(partial(_scalar, numbers), np.float64) for name in scalars}
+    rows = table.read({step: Column(partial(numbers.whole, limit=2**62, empty=-1)), **columns}, ragged=True)
+    found = []
+    for name, scalar in scalars.items():
+        present = (rows[step] >= 0) & (rows[name] != _NO_VALUE)
+        found += _in_order(Series(scalar, rows[name]), "step", rows[step], present)
+    return _from_table(found, source.path)
+
+
+def _scalar(numbers: Numbers, cell: str) -> float:
+    text = cell.strip().lower()
+    if text.lstrip("+-") in ("nan", "inf", "infinity"):
+        return float(text)
+    return _NO_VALUE if is_empty(text) or text.startswith("[") else float(numbers.decimal(text))
+
+
+def _has_smi_field(header: Header) -> bool:
+    return any(nvidia_smi.field_of(name) in _SMI_SERIES for name in header.names)
+
+
+def _read_smi_log(table: Table, source: ProfileSource) -> list[Series]:
+    found = []
+    for gpu in nvidia_smi.read_log(table, _SMI_SERIES, for_charts=True):
+        label = f"GPU {gpu.name}".strip()
+        for field, name in _SMI_SERIES.items():
+            if (values := gpu.rows.get(field)) is not None:
+                series = Series(name, values, label=label, zone_unknown=table.numbers.zone_unknown)
+                found += _in_order(series, "time_ns", gpu.rows["timestamp"], ~np.isnan(values))
+    return _from_table(found, source.path)
+
+
+def _from_table(found: list[Series], path: Path) -> list[Series]:
+    if not found:
+        raise FormatError(f"{path} has a header and no readings")
+    return [replace(one, path=path, rank=rank_in_name(path)) for one in found]
+
+
+SERIES_READER = own_json_reader("a series file", FORMAT, _read_series)
+STEP_TABLE_READER = table_reader("a CSV of losses by step", (), _read_step_table, _step_column)
+NVIDIA_SMI_READER = table_reader("an nvidia-smi log", ("timestamp",), _read_smi_log, _has_smi_field)
