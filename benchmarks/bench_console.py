@@ -25,7 +25,7 @@ from playwright.sync_api import Browser
 from benchmarks.console_fleet import Fleet, figures_by_name
 from benchmarks.console_kept import kept_fleet
 from benchmarks.console_site import full_console
-from sinks.history_series import Series, open_series
+from sinks.store.series import Series, open_series
 from tests.browser import chromium, visit
 from tests.servers import start_up
 from tests.web_console.made import own_times, readings

@@ -20,7 +20,7 @@ from rankwatch._columns import Array
 from rankwatch.anomalies import Kind
 from stream_processors.engine.offline.recording import MemoryTable, Recording
 from stream_processors.engine.offline.run import judge
-from stream_processors.recorded import read_recording
+from stream_processors.readers import read_recording
 
 LEAK_RATIO_PER_S = 0.01 / 60
 DEADLINE_S = 600

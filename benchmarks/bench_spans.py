@@ -18,7 +18,7 @@ from pathlib import Path
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client import CollectorRegistry, Counter
 
-from ingest_gateway.otlp import KafkaSpanStore
+from ingest_gateway.otlp.exports import KafkaSpanStore
 from rankwatch import _topics
 from rankwatch._brokers import Brokers
 from rankwatch._metrics import services as metrics
@@ -27,11 +27,11 @@ from rankwatch._serving.otlp import from_json, from_protobuf
 from rankwatch._serving.spans import span_groups, traces_document
 from rankwatch._serving.trees import nodes_of
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
-from sinks.services import open_services
-from sinks.services_topic import encode_window
-from sinks.topics import TopicSink
-from stream_processors.serving.counting import SpanCounter
-from stream_processors.serving.kafka import count_spans
+from sinks.kafka.results import TopicSink
+from sinks.kafka.services import encode_window
+from sinks.store.services import open_services
+from stream_processors.spans.counting import SpanCounter
+from stream_processors.spans.kafka import count_spans
 from tests.spans import S, served
 
 STAGES = {"parse request": 1, "preprocess": 8, "queue": 5, "worker/forward": 40, "serialize": 1}

@@ -15,8 +15,8 @@ import numpy as np
 
 from rankwatch.v1.events_pb2 import OP_ALL_REDUCE, TIMING_BLOCKING
 from stream_processors.engine.offline.recording import OperationTable, Recording
-from stream_processors.recorded import read_recording
-from stream_processors.recorded.writing import write_operations
+from stream_processors.readers import read_recording
+from stream_processors.readers.writing import write_operations
 
 ROWS = 1_000_000
 RANKS = 64

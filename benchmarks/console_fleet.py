@@ -19,8 +19,8 @@ from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_OK, COLLECTOR_STATE_UNAVAILABLE, Batch, Samples
 from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import Summary
-from sinks.history import open_history
-from sinks.sink import Result
+from sinks.base import Result
+from sinks.store.history import open_history
 from stream_processors.engine.engine import Engine
 from stream_processors.simulator.runs import run
 from stream_processors.simulator.scenario import Fault, FaultKind, Layout, Scenario

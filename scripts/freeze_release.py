@@ -44,9 +44,9 @@ from edge_agent.kubernetes import watch
 from edge_agent.kubernetes.pods import Metadata, Reference
 from edge_agent.kubernetes.settings import KubernetesSettings
 from edge_agent.spool import Spool
-from ingest_gateway.otlp import KafkaSpanStore
-from ingest_gateway.relay_topic import OrderTopic
-from ingest_gateway.stores import KafkaStore
+from ingest_gateway.batches.stores import KafkaStore
+from ingest_gateway.otlp.exports import KafkaSpanStore
+from ingest_gateway.relay.topic import OrderTopic
 from rankwatch._batches import key_of
 from rankwatch._channels import Endpoint
 from rankwatch._security.credentials import Credentials
@@ -57,17 +57,17 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.capture_pb2 import Order
 from rankwatch.v1.events_pb2 import DiagnosisNote, Envelope, Note
 from rankwatch.v1.measures_pb2 import MEASURE_GPU_ALLOCATED_BYTES, MEASURE_GPU_MEMORY_BYTES
-from sinks.encoding import decode
-from sinks.line_protocol import lines_of
-from sinks.services_topic import WindowTopic
-from sinks.topics import TopicSink
+from sinks.delivery.encoding import decode
+from sinks.influx.line_protocol import lines_of
+from sinks.kafka.results import TopicSink
+from sinks.kafka.services import WindowTopic
 from stream_processors.engine import Engine
 from stream_processors.live import kafka_log
 from stream_processors.live.meters import Meters
 from stream_processors.live.partition import Partition
-from stream_processors.serving.counting import SpanCounter
 from stream_processors.simulator import Fault, Scenario, runs, simulate
 from stream_processors.simulator.sending import send
+from stream_processors.spans.counting import SpanCounter
 from tests.receiver import Receiver
 from tests.spans import served
 from tests.stream_processors.engine.feeding import feed, records, utc_ns

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from rankwatch._metrics import CATALOGUE, MEASUREMENTS
-from sinks.sink import MAX_CULPRIT_SERIES, STALE_AFTER_S
+from sinks.base import MAX_CULPRIT_SERIES, STALE_AFTER_S
 
 PAGE = Path(__file__).parent.parent / "docs/reference/metrics.md"
 

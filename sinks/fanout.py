@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from sinks.sink import Result, Sink
+from sinks.base import Result, Sink
 
 
 class Fanout:

@@ -7,7 +7,7 @@ from google.protobuf.descriptor import FieldDescriptor
 from pydantic import BaseModel, WithJsonSchema
 
 from rankwatch import anomalies
-from sinks.history import History, JobOrder
+from sinks.store.history import History, JobOrder
 from web_console.fleet import fleet_router
 from web_console.jobs import Job, JobState, describe_jobs, find_job
 from web_console.paging import Paging, Search

@@ -10,9 +10,9 @@ from fastapi import APIRouter, HTTPException, Query
 from pydantic import BaseModel, Field
 
 from rankwatch.v1.summary_pb2 import Summary
-from sinks.history import History
-from sinks.history_series import Kind
-from sinks.sink import STALE_AFTER_S, collector_state, figure_rows
+from sinks.base import STALE_AFTER_S, collector_state, figure_rows
+from sinks.store.history import History
+from sinks.store.series import Kind
 from web_console import series
 from web_console.jobs import MissingSource
 from web_console.paging import Paging, Search

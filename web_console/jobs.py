@@ -10,9 +10,9 @@ from fastapi import HTTPException
 from pydantic import BaseModel, Field
 
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
-from sinks.history import History
-from sinks.history_series import Kind
-from sinks.sink import FINAL_JOB_STATES, STALE_AFTER_S, collector_state, optional
+from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, collector_state, optional
+from sinks.store.history import History
+from sinks.store.series import Kind
 
 JobState = Literal["healthy", "anomalous", "partial", "unmeasured", "no_data", "ended", "lost"]
 

@@ -7,8 +7,8 @@ import numpy as np
 from fastapi import APIRouter, HTTPException, Path, Query
 from pydantic import BaseModel, Field
 
-from sinks.history import History
-from sinks.history_series import Kind
+from sinks.store.history import History
+from sinks.store.series import Kind
 from web_console import series
 from web_console.jobs import find_job
 from web_console.paging import Paging

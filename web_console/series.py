@@ -12,7 +12,7 @@ from fastapi import Depends, HTTPException, Query
 from pydantic import BaseModel, Field
 
 from rankwatch._columns import Array
-from sinks.history_series import INTERVAL_S, Kind, Series
+from sinks.store.series import INTERVAL_S, Kind, Series
 
 # Until the year 2286. A larger number is surely in milliseconds.
 UnixTime = Annotated[float, Field(ge=0, lt=1e10)]

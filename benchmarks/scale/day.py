@@ -17,8 +17,8 @@ from rankwatch._batches import encode_envelopes
 from rankwatch._thresholds import Policy, Thresholds
 from rankwatch.anomalies import Anomaly, Kind
 from rankwatch.v1.events_pb2 import Batch
-from sinks.prometheus import PrometheusSink, exposition
-from sinks.sink import Result
+from sinks.base import Result
+from sinks.prometheus.sink import PrometheusSink, exposition
 from stream_processors.live.checkpoint import Checkpoint
 from stream_processors.live.meters import Meters
 from stream_processors.live.partition import Partition

@@ -14,7 +14,7 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 
 from benchmarks.scale.load import SECOND_NS, Fleet, operations_in, sent_with, utc_ns
 from benchmarks.scale.servers import cpu_s, peak_bytes
-from ingest_gateway.stores import LINGER_S, partition_of
+from ingest_gateway.batches.stores import LINGER_S, partition_of
 from rankwatch import _topics
 from rankwatch._batches import encode_envelopes, key_of
 from rankwatch.v1.events_pb2 import Batch

@@ -1,7 +1,7 @@
 """Take batches from agents and put them in Kafka."""
 
+from ingest_gateway.batches.stores import KafkaStore
 from ingest_gateway.server import GrpcPort
-from ingest_gateway.stores import KafkaStore
 from rankwatch_cli.options import ANY_LOOPBACK_PORT, DEFAULT_GRPC, Grpc, Http, Kafka
 from rankwatch_cli.security_options import ServerOptions
 from rankwatch_cli.service import Service, run_service

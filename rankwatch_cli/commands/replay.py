@@ -14,7 +14,7 @@ from rankwatch_cli.options import Json, Thresholds
 from rankwatch_cli.terminal import new_console, plain, print_anomalies, print_json
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.offline.run import judge
-from stream_processors.recorded import read_recording
+from stream_processors.readers import read_recording
 
 # Those furthest off. `--json` has them all.
 _CLOCKS_SHOWN = 8

@@ -16,7 +16,7 @@ from rankwatch._internal.formatting import counted, duration
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.security_options import ClientOptions
 from rankwatch_cli.terminal import new_console, plain
-from stream_processors.recorded.writing import write_memory, write_operations
+from stream_processors.readers.writing import write_memory, write_operations
 from stream_processors.simulator import Fault, Run, Scenario, run
 from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Times
 

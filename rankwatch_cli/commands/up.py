@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
+from ingest_gateway.batches.stores import KafkaStore, Store
 from ingest_gateway.server import GrpcPort
-from ingest_gateway.stores import KafkaStore, Store
 from rankwatch._thresholds import load_policy
 from rankwatch_cli.local_agent import AgentFlags, agent_arguments, keep_agent_running
 from rankwatch_cli.options import (

@@ -5,10 +5,10 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-from ingest_gateway.relay import Relay
-from ingest_gateway.relay_console import RemoteDesk
-from ingest_gateway.relay_files import FileRelay
-from ingest_gateway.relay_topic import OrderTopic, follow_orders
+from ingest_gateway.relay.console import RemoteDesk
+from ingest_gateway.relay.files import FileRelay
+from ingest_gateway.relay.orders import Relay
+from ingest_gateway.relay.topic import OrderTopic, follow_orders
 from ingest_gateway.server import GrpcPort
 from rankwatch._http import Api
 from rankwatch._orders import Desk
@@ -19,7 +19,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.retrying import FollowerMeters
+from sinks.delivery.retry import FollowerMeters
 from web_console.captures.desk import ConsoleDesk
 from web_console.captures.downloads import downloads_router
 from web_console.captures.internal import internal_router

@@ -12,12 +12,12 @@ import typer
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
+from sinks.base import Sink
+from sinks.delivery.retry import FollowerMeters
 from sinks.fanout import Fanout
-from sinks.history import History, open_history
-from sinks.history_series import DEFAULT_MAX_BYTES
-from sinks.retrying import FollowerMeters
-from sinks.sink import Sink
-from sinks.topics import follow
+from sinks.kafka.results import follow
+from sinks.store.history import History, open_history
+from sinks.store.series import DEFAULT_MAX_BYTES
 from web_console.api import api_router
 from web_console.pages.routes import pages_router
 

@@ -5,10 +5,10 @@ from pathlib import Path
 from rankwatch import _topics
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.outbox import open_outbox
-from sinks.retrying import FollowerMeters
-from sinks.sink import Sink
-from sinks.topics import RESULT_TOPICS, follow
+from sinks.base import Sink
+from sinks.delivery.outbox import open_outbox
+from sinks.delivery.retry import FollowerMeters
+from sinks.kafka.results import RESULT_TOPICS, follow
 
 
 def add_follower(

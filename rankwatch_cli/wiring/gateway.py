@@ -1,9 +1,9 @@
 """Taking batches from agents."""
 
-from ingest_gateway.ingest import Gateway
-from ingest_gateway.relay import Relay
+from ingest_gateway.batches.service import Gateway
+from ingest_gateway.batches.stores import Store
+from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
-from ingest_gateway.stores import Store
 from rankwatch_cli.service import Service
 
 

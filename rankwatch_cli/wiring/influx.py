@@ -10,10 +10,10 @@ from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.influx import InfluxSink, influx_sink
-from sinks.influx_server import DATABASE, RETENTION_DAYS, InfluxServer
-from sinks.retrying import FollowerMeters
-from sinks.sink import Sink
+from sinks.base import Sink
+from sinks.delivery.retry import FollowerMeters
+from sinks.influx.server import DATABASE, RETENTION_DAYS, InfluxServer
+from sinks.influx.sink import InfluxSink, influx_sink
 
 _FOLLOWER = "influx"
 # InfluxDB counts a duration in 64 bits of nanoseconds.

@@ -7,14 +7,14 @@ from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._thresholds import Policy
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.services_topic import encode_window
-from sinks.sink import Sink
-from sinks.topics import TopicSink
+from sinks.base import Sink
+from sinks.kafka.results import TopicSink
+from sinks.kafka.services import encode_window
 from stream_processors.live.kafka_log import FETCH_BYTES
 from stream_processors.live.kafka_processor import GROUP, KafkaProcessor
 from stream_processors.live.local import LocalProcessor, local_processor
 from stream_processors.live.meters import Meters
-from stream_processors.serving.kafka import count_spans
+from stream_processors.spans.kafka import count_spans
 
 
 async def add_kafka_processor(service: Service, cluster: Cluster, policy: Policy) -> None:

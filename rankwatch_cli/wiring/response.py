@@ -18,11 +18,11 @@ from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.history import History
-from sinks.sink import Sink
-from sinks.webhook import webhook_sink
-from sinks.webhook_news import open_news
-from sinks.webhook_slack import slack_message
+from sinks.base import Sink
+from sinks.store.history import History
+from sinks.webhook.notifications import open_news
+from sinks.webhook.sink import webhook_sink
+from sinks.webhook.slack import slack_message
 from stream_processors.live.local import LocalProcessor
 from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.service import Captures

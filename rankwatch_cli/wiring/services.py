@@ -6,19 +6,19 @@ import functools
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from ingest_gateway.otlp import KafkaSpanStore, Receiver, SpanStore
-from ingest_gateway.otlp_grpc import add_otlp_services
-from ingest_gateway.otlp_http import otlp_router
+from ingest_gateway.otlp.exports import KafkaSpanStore, Receiver, SpanStore
+from ingest_gateway.otlp.grpc_service import add_otlp_services
+from ingest_gateway.otlp.http_routes import otlp_router
 from ingest_gateway.server import GrpcPort
 from rankwatch._captures import Capture
 from rankwatch._metrics import services as metrics
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.influx import InfluxOptions, open_influx
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.services import ServiceStore, open_services
-from sinks.services_topic import follow_windows, received_spans
-from sinks.sink import Sink
-from stream_processors.serving.local import LocalSpans
+from sinks.base import Sink
+from sinks.kafka.services import follow_windows, received_spans
+from sinks.store.services import ServiceStore, open_services
+from stream_processors.spans.local import LocalSpans
 
 if TYPE_CHECKING:
     from web_console.captures.service import Captures

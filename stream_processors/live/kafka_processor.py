@@ -12,10 +12,10 @@ from rankwatch._internal.kafka.partition_host import Group, PartitionHost
 from rankwatch._thresholds import Policy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
-from sinks.encoding import encode
-from sinks.prometheus import exposition
-from sinks.sink import Result, Sink
-from sinks.topics import TopicSink
+from sinks.base import Result, Sink
+from sinks.delivery.encoding import encode
+from sinks.kafka.results import TopicSink
+from sinks.prometheus.sink import exposition
 from stream_processors.live.kafka_log import KafkaLog
 from stream_processors.live.meters import Meters
 from stream_processors.live.partition import TICK_S, Partition

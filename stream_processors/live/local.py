@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry
 from rankwatch._batches import join_envelopes
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch._thresholds import Policy
-from sinks.prometheus import exposition
-from sinks.sink import Sink
+from sinks.base import Sink
+from sinks.prometheus.sink import exposition
 from stream_processors.live.checkpoint import Checkpoint
 from stream_processors.live.meters import Meters
 from stream_processors.live.partition import TICK_S, Partition

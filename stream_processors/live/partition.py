@@ -12,9 +12,9 @@ from rankwatch._thresholds import Policy
 from rankwatch.anomalies import Anomaly, Change, Reason, State
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope
-from sinks.encoding import key_of_anomaly
-from sinks.prometheus import PrometheusSink
-from sinks.sink import Result, Sink
+from sinks.base import Result, Sink
+from sinks.delivery.encoding import key_of_anomaly
+from sinks.prometheus.sink import PrometheusSink
 from stream_processors.engine import Engine
 from stream_processors.live.checkpoint import Checkpoint, DamagedCheckpointError
 from stream_processors.live.meters import Meters

@@ -23,10 +23,10 @@ from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.sender import Sender
 from edge_agent.settings import AgentSettings
 from edge_agent.spool import Spool
-from ingest_gateway.ingest import Gateway
-from ingest_gateway.relay import Relay
-from ingest_gateway.relay_console import RemoteDesk
-from ingest_gateway.relay_files import FileRelay
+from ingest_gateway.batches.service import Gateway
+from ingest_gateway.relay.console import RemoteDesk
+from ingest_gateway.relay.files import FileRelay
+from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
 from rankwatch._channels import Endpoint
 from rankwatch._http import Api
@@ -34,7 +34,7 @@ from rankwatch._security.credentials import Credentials
 from rankwatch._security.guard import Guard
 from rankwatch.client import CaptureRequest, Client
 from rankwatch.v1.events_pb2 import PROCESS_STATE_RUNNING
-from sinks.history import open_history
+from sinks.store.history import open_history
 from tests.ingest_gateway.serving import ListStore
 from tests.jobs import DEADLINE_S, free_port
 from web_console.access import Access

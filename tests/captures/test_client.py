@@ -20,7 +20,7 @@ from rankwatch.client import ApiError, Client, UnreachableError, anomalies_from_
 from rankwatch.errors import RankwatchError
 from rankwatch_cli import main
 from rankwatch_cli.wiring.captures import RelayOptions
-from sinks.encoding import encode
+from sinks.delivery.encoding import encode
 from tests.captures.fleet import Threaded, rank_of, until
 from tests.jobs import EXAMPLES
 from tests.security.conftest import pki  # noqa: F401

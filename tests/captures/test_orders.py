@@ -16,7 +16,7 @@ from edge_agent.captures import assignment, disturbance, runner
 from edge_agent.captures.outbox import Outbox
 from edge_agent.captures.settings import Policy
 from edge_agent.kubernetes.annotations import Profiling
-from ingest_gateway.relay_files import FileRelay
+from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.server import GrpcPort
 from rankwatch._captures import Mode, read_manifest
 from rankwatch._channels import Endpoint

@@ -7,7 +7,7 @@ import pytest
 
 from rankwatch.v1.ingest_pb2 import ACK_STATUS_REJECTED, ACK_STATUS_STORED
 from rankwatch_cli import main
-from stream_processors.recorded.writing import write_operations
+from stream_processors.readers.writing import write_operations
 from stream_processors.simulator import run
 from tests.end_to_end.watching import Watched
 from tests.ingest_gateway.serving import upload

@@ -13,8 +13,8 @@ import pytest
 from prometheus_client import CollectorRegistry, Counter
 
 from rankwatch.anomalies import to_dict
-from sinks.influx import influx_sink
-from sinks.influx_server import InfluxServer
+from sinks.influx.server import InfluxServer
+from sinks.influx.sink import influx_sink
 from stream_processors.simulator import runs, simulate
 from tests.faults import recorded_agent
 from tests.faults.cable import Cable

@@ -6,7 +6,7 @@ import contextlib
 import grpc
 from prometheus_client import CollectorRegistry
 
-from ingest_gateway.ingest import Gateway
+from ingest_gateway.batches.service import Gateway
 from ingest_gateway.server import GrpcPort
 from rankwatch._security.guard import Guard
 from rankwatch.v1.events_pb2 import Batch

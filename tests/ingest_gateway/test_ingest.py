@@ -6,7 +6,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client import CollectorRegistry
 
-from ingest_gateway import ingest
+from ingest_gateway.batches import service
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Batch, Job, Operations
 from rankwatch.v1.ingest_pb2 import ACK_STATUS_REJECTED, ACK_STATUS_STORED, ClockProbe, ConnectRequest
@@ -52,7 +52,7 @@ async def test_a_clock_probe_gets_the_gateways_time():
 
 
 async def test_a_store_that_is_down_acknowledges_nothing_and_shows_in_health(monkeypatch):
-    monkeypatch.setattr(ingest, "_CHECK_INTERVAL_S", 0.05)
+    monkeypatch.setattr(service, "_CHECK_INTERVAL_S", 0.05)
     store = ListStore()
     answers = health_pb2.HealthCheckResponse
     async with gateway(store) as address, grpc.aio.insecure_channel(address) as channel:
@@ -72,7 +72,7 @@ async def test_a_store_that_is_down_acknowledges_nothing_and_shows_in_health(mon
 async def test_a_slow_store_holds_back_the_agent_and_loses_nothing(limit, monkeypatch):
     batches = [batch(sequence) for sequence in range(1, 101)]
     held = 10 * batches[0].ByteSize()
-    monkeypatch.setattr(ingest, limit, held if limit == "MAX_PENDING_BYTES" else 10)
+    monkeypatch.setattr(service, limit, held if limit == "MAX_PENDING_BYTES" else 10)
     store, registry = ListStore(), CollectorRegistry()
     store.flowing.clear()
 

@@ -5,9 +5,9 @@ import pytest
 from aiokafka.partitioner import DefaultPartitioner
 from prometheus_client import CollectorRegistry
 
-from ingest_gateway import answers, ingest
-from ingest_gateway.rates import Allowance
-from ingest_gateway.stores import partition_of
+from ingest_gateway.batches import ack_writer, service
+from ingest_gateway.batches.rates import Allowance
+from ingest_gateway.batches.stores import partition_of
 from rankwatch import _limits as limits
 from rankwatch._batches import (
     MAX_BATCH_BYTES,
@@ -165,8 +165,8 @@ async def test_the_uploads_of_a_message_are_answered_together_and_rejected_alone
 async def test_a_busy_gateway_holds_answers_until_there_are_enough_or_time_is_up(
     monkeypatch, messages, held_s
 ):
-    monkeypatch.setattr(ingest, "BUSY_STREAMS", 0)
-    monkeypatch.setattr(answers, "_HELD_S", held_s)
+    monkeypatch.setattr(service, "BUSY_STREAMS", 0)
+    monkeypatch.setattr(ack_writer, "_HELD_S", held_s)
     requests = [together(2 * number, 2 * number + 1) for number in range(messages)]
     registry = CollectorRegistry()
     async with (

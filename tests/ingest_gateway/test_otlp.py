@@ -16,9 +16,9 @@ from opentelemetry.sdk.metrics.export import InMemoryMetricReader
 from opentelemetry.sdk.metrics.view import ExponentialBucketHistogramAggregation, View
 from prometheus_client import CollectorRegistry
 
-from ingest_gateway import otlp
-from ingest_gateway.otlp_grpc import add_otlp_services
-from ingest_gateway.otlp_http import MAX_BODY_BYTES, otlp_router
+from ingest_gateway.otlp import exports
+from ingest_gateway.otlp.grpc_service import add_otlp_services
+from ingest_gateway.otlp.http_routes import MAX_BODY_BYTES, otlp_router
 from ingest_gateway.server import MAX_MESSAGE_BYTES, GrpcPort
 from rankwatch._security.guard import Guard
 from tests.spans import Export, served
@@ -54,7 +54,7 @@ async def gateway():
         gateway.groups += groups
 
     registry, port = CollectorRegistry(), GrpcPort(Guard())
-    receiver, app = otlp.Receiver(SimpleNamespace(store=store), registry), new_app(registry, [], [])
+    receiver, app = exports.Receiver(SimpleNamespace(store=store), registry), new_app(registry, [], [])
     add_otlp_services(port, receiver)
     app.include_router(otlp_router(receiver))
     async with (
@@ -143,7 +143,7 @@ async def test_a_body_of_unstated_length_and_the_number_of_spans_are_bounded(gat
             yield bytes(1 << 20)
 
     assert (await gateway.post(endless())).status_code == 413
-    monkeypatch.setattr(otlp, "MAX_ITEMS", 8)
+    monkeypatch.setattr(exports, "MAX_ITEMS", 8)
     assert (await gateway.post(GOOD)).status_code == 413
 
 
@@ -164,7 +164,7 @@ async def test_grpc_refuses_with_codes_that_are_not_retried(gateway, size, compr
 @pytest.mark.parametrize("trouble", ["down", "busy"])
 async def test_senders_are_told_to_try_again(gateway, monkeypatch, trouble):
     with monkeypatch.context() as patch:
-        patch.setattr(*((gateway, "down", True) if trouble == "down" else (otlp, "MAX_PENDING_BYTES", 10)))
+        patch.setattr(*((gateway, "down", True) if trouble == "down" else (exports, "MAX_PENDING_BYTES", 10)))
         answer = await gateway.post(GOOD)
         assert (answer.status_code, answer.headers["retry-after"]) == (503, "2")
         with pytest.raises(grpc.RpcError) as refusal:

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from rankwatch_cli.main import run
-from tests.stream_processors.recorded.files import EPOCH_S
+from tests.stream_processors.readers.files import EPOCH_S
 
 
 @pytest.fixture

@@ -17,12 +17,12 @@ from rankwatch._serving.messages import decode_group, decode_window
 from rankwatch._thresholds import Policy
 from rankwatch.anomalies import Anomaly, to_dict
 from rankwatch.v1.capture_pb2 import Order
-from sinks.encoding import decode, encode
-from sinks.line_protocol import lines_of
+from sinks.delivery.encoding import decode, encode
+from sinks.influx.line_protocol import lines_of
 from stream_processors.live.kafka_log import KafkaLog
 from stream_processors.live.meters import Meters
 from stream_processors.live.partition import Partition
-from stream_processors.serving.counting import SpanCounter
+from stream_processors.spans.counting import SpanCounter
 from tests.released.stored import assert_same, missing_points, read_json
 
 MESSAGES = read_json("topics/messages.json.xz")

@@ -8,7 +8,7 @@ import grpc
 import httpx
 import pytest
 
-from ingest_gateway.otlp import SIGNALS
+from ingest_gateway.otlp.exports import SIGNALS
 from rankwatch._addresses import Address
 from rankwatch._channels import Endpoint, once_admitted
 from rankwatch._orders import FILE_ROUTE, REPORTS_ROUTE

@@ -7,9 +7,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from rankwatch._metrics import CATALOGUE
 from rankwatch.v1.events_pb2 import Batch, DeviceEvent, SpoolDepth
 from rankwatch.v1.summary_pb2 import Figures
-from sinks.node_series import KEEP_SILENT_NODES_S
-from sinks.prometheus import MAX_RANKS_PER_JOB, PrometheusSink, exposition
-from sinks.sink import STALE_AFTER_S, decimals
+from sinks.base import STALE_AFTER_S, decimals
+from sinks.prometheus.node_series import KEEP_SILENT_NODES_S
+from sinks.prometheus.sink import MAX_RANKS_PER_JOB, PrometheusSink, exposition
 from tests.sinks.results import AWKWARD_NAME, NOW_NS, anomaly, job_summary, node_summary, rank_summaries
 
 SECOND_NS = 10**9
@@ -94,7 +94,7 @@ async def test_a_large_job_is_capped_with_its_culprits_kept_and_partitions_share
 
 
 async def test_the_ranks_of_many_jobs_are_capped_with_those_of_troubled_jobs_kept(monkeypatch):
-    monkeypatch.setattr("sinks.prometheus.MAX_RANKS_PER_PROCESS", 3)
+    monkeypatch.setattr("sinks.prometheus.sink.MAX_RANKS_PER_PROCESS", 3)
     sink = PrometheusSink()
     await sink.write([*(rank_summaries(job_id=name) for name in "abc"), anomaly(job_id="c")])
     assert [each.labels["job_id"] for each in scrape(sink, name="rank_new_figure_hz")] == ["c", "c", "a"]
@@ -102,7 +102,7 @@ async def test_the_ranks_of_many_jobs_are_capped_with_those_of_troubled_jobs_kep
 
 
 async def test_devices_are_capped_with_those_of_blamed_nodes_kept(monkeypatch):
-    monkeypatch.setattr("sinks.prometheus.MAX_DEVICES_PER_PROCESS", 4)
+    monkeypatch.setattr("sinks.prometheus.sink.MAX_DEVICES_PER_PROCESS", 4)
     nodes, jobs = PrometheusSink(), PrometheusSink()
     await nodes.write([node_summary(name) for name in "dcba"])
     await jobs.write([anomaly(nodes=["c"])])

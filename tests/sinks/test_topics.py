@@ -14,10 +14,10 @@ from rankwatch._brokers import Brokers
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.services_pb2 import ServiceWindow
-from sinks.encoding import decode, encode
-from sinks.retrying import FollowerMeters
-from sinks.services_topic import encode_window
-from sinks.topics import RESULT_TOPICS, TopicSink, follow
+from sinks.delivery.encoding import decode, encode
+from sinks.delivery.retry import FollowerMeters
+from sinks.kafka.results import RESULT_TOPICS, TopicSink, follow
+from sinks.kafka.services import encode_window
 from tests.jobs import DEADLINE_S, soon
 from tests.sinks.kafka import kafka_admin
 from tests.sinks.results import AWKWARD_NAME, ListSink, anomaly, job_summary, rank_summaries

@@ -12,10 +12,10 @@ from rankwatch._security.secrets import Secret
 from rankwatch.anomalies import Severity, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
-from sinks.retrying import write_with_retry
-from sinks.webhook import WebhookSink, webhook_sink
-from sinks.webhook_news import open_news
-from sinks.webhook_slack import slack_message
+from sinks.delivery.retry import write_with_retry
+from sinks.webhook.notifications import open_news
+from sinks.webhook.sink import WebhookSink, webhook_sink
+from sinks.webhook.slack import slack_message
 from tests.receiver import SECRET_PATH, Receiver
 from tests.sinks.results import anomaly, job_summary
 

@@ -2,7 +2,7 @@ import httpx
 import pytest
 from prometheus_client import CollectorRegistry
 
-from sinks.history import open_history
+from sinks.store.history import open_history
 from web_console.api import api_router
 from web_console.operations import new_app
 

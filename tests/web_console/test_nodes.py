@@ -5,7 +5,7 @@ import httpx
 import pytest
 from prometheus_client import CollectorRegistry
 
-from sinks.history import open_history
+from sinks.store.history import open_history
 from tests.sinks.results import anomaly
 from web_console.nodes import NodeCollector, Ranking, nodes_router
 from web_console.nodes.commands import drain_commands

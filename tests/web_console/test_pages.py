@@ -17,7 +17,7 @@ from playwright.sync_api import expect
 
 from rankwatch._captures import DEFAULT_TYPES, CaptureType
 from rankwatch._internal.formatting import precise_size
-from sinks.history import open_history
+from sinks.store.history import open_history
 from tests.browser import card, chromium, visit, watched_page
 from tests.jobs import wait_until
 from tests.profile_analysis.made import MIB, frames, save_snapshot, segment, steady

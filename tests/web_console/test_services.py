@@ -17,8 +17,8 @@ from rankwatch._metrics import services as metrics
 from rankwatch._serving.spans import UNPLACED_KEY
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
 from rankwatch.v1.summary_pb2 import Summary
-from sinks import services
-from stream_processors.serving import counting, local
+from sinks.store import services
+from stream_processors.spans import counting, local
 from tests.spans import S, served
 from web_console.operations import new_app
 from web_console.services.exports import ServiceSeries

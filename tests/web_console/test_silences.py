@@ -8,7 +8,7 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from rankwatch.v1.events_pb2 import Envelope, Note
-from sinks.history import open_history
+from sinks.store.history import open_history
 from tests.jobs import soon
 from tests.sinks.results import AWKWARD_NAME, anomaly
 from web_console.operations import new_app

@@ -16,7 +16,7 @@ from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.summary_pb2 import JobSummary
-from sinks.history import History
+from sinks.store.history import History
 from web_console.captures.device_timing import DeviceTiming
 from web_console.diagnosis.policy import Policy
 

@@ -25,8 +25,8 @@ from rankwatch.anomalies import Anomaly, Change, DiagnosisState, Kind, Severity,
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from rankwatch.v1.events_pb2 import DiagnosisNote, Note
-from sinks.encoding import key_of_anomaly
-from sinks.history import History
+from sinks.delivery.encoding import key_of_anomaly
+from sinks.store.history import History
 from web_console.captures.errors import BusyError
 from web_console.captures.service import Captures
 from web_console.diagnosis.device_looks import DeviceLooks

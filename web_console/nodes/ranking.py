@@ -10,7 +10,7 @@ from pydantic import BaseModel, Field
 
 from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind, State
-from sinks.history import History
+from sinks.store.history import History
 from web_console.nodes.commands import Command, drain_commands
 
 DEFAULT_DAYS = 7

@@ -12,10 +12,10 @@ from rankwatch._metrics import catalogue
 from rankwatch._metrics import services as metrics
 from rankwatch._serving.messages import WINDOW_NS, WINDOW_S
 from rankwatch._serving.tallies import Stage, Tally
-from sinks.exposition import Exposition, labels_of
-from sinks.line_protocol import line
-from sinks.services import ServiceStore
-from sinks.sink import STALE_AFTER_S, optional
+from sinks.base import STALE_AFTER_S, optional
+from sinks.influx.line_protocol import line
+from sinks.prometheus.exposition import Exposition, labels_of
+from sinks.store.services import ServiceStore
 from web_console.services.views import READING_FIGURES, ServiceViews
 
 _log = logging.getLogger(__name__)

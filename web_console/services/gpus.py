@@ -8,7 +8,7 @@ import numpy as np
 
 from profile_analysis.model.services import GpuUse
 from rankwatch.v1.summary_pb2 import Summary
-from sinks.sink import Result
+from sinks.base import Result
 
 _WATCHED_NS = 15 * 60 * 10**9
 # Loading a model, or a lull between requests, leaves a GPU idle for a few minutes.

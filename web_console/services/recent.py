@@ -16,7 +16,7 @@ from rankwatch._serving.spans import UNPLACED_KEY, traces_document
 from rankwatch._serving.trees import Node, Origin, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
-from sinks.services import ServiceStore
+from sinks.store.services import ServiceStore
 from web_console.services.gpus import is_named, is_replica
 
 FILE_NAME = "requests.otlp.json"

@@ -11,8 +11,8 @@ from profile_analysis.model.services import ServiceProfile, figures, quantile_s
 from rankwatch._serving.messages import WINDOW_NS
 from rankwatch._serving.tallies import Stage, Tally
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
-from sinks.services import COARSE_WINDOW_NS, FINE_NS, ServiceStore
-from sinks.sink import STALE_AFTER_S, optional
+from sinks.base import STALE_AFTER_S, optional
+from sinks.store.services import COARSE_WINDOW_NS, FINE_NS, ServiceStore
 from web_console.services import models
 from web_console.services.gpus import GpuWatch
 

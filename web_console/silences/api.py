@@ -10,7 +10,7 @@ from pydantic import BaseModel, ValidationError
 from rankwatch._silences import covers
 from rankwatch.anomalies import Kind, State
 from rankwatch.v1 import anomaly_pb2
-from sinks.history import History
+from sinks.store.history import History
 from web_console.access import caller_name
 from web_console.captures.bodies import CaptureRoute, read_body
 from web_console.paging import Paging

@@ -16,7 +16,7 @@ from edge_agent.attach.target import Target
 from edge_agent.recording import TYPES, Plan, Subject, dump_stacks, find_subjects, latest, line, record
 from profile_analysis.analysis import analyze
 from profile_analysis.report.page import write_report
-from stream_processors.recorded import read_recording
+from stream_processors.readers import read_recording
 from tests.edge_agent.probe.listening import RANKWATCH
 from tests.edge_agent.recording.capturing import capture, first_growth, leaks_in, place_of, report_on
 from tests.jobs import EXAMPLES, Job, wait_until

@@ -15,7 +15,7 @@ from rankwatch._thresholds import Policy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope
-from sinks.prometheus import exposition
+from sinks.prometheus.sink import exposition
 from stream_processors.engine import Engine
 from stream_processors.live.checkpoint import Checkpoint, DamagedCheckpointError
 from stream_processors.live.meters import Meters

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from sinks.history import open_history
+from sinks.store.history import open_history
 from tests.sinks.results import anomaly, job_summary
 from web_console.diagnosis import device_looks
 from web_console.diagnosis.device_looks import DeviceLooks

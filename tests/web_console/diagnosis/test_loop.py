@@ -13,7 +13,7 @@ from rankwatch._captures import Capture, CaptureFile, CaptureState, RankCapture,
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.events_pb2 import Envelope
-from sinks.history import open_history
+from sinks.store.history import open_history
 from tests.sinks.results import anomaly
 from web_console.captures.errors import BusyError
 from web_console.diagnosis import loop

@@ -1,0 +1,1 @@
+"""Taking batches from agents: validate, store, acknowledge."""

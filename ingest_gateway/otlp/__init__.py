@@ -1,0 +1,1 @@
+"""Taking OTLP spans and metrics from inference servers."""

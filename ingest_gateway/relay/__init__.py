@@ -1,0 +1,1 @@
+"""Passing the console's orders to agents, and their capture files back."""

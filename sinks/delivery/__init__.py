@@ -1,0 +1,1 @@
+"""Getting results to a sink that may be slow or down."""

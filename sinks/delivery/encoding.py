@@ -1,0 +1,55 @@
+"""Results as the messages of their topics: anomalies in JSON, summaries in protobuf."""
+
+import json
+from typing import NamedTuple
+
+from google.protobuf.message import DecodeError
+
+from rankwatch import _topics, anomalies
+from rankwatch._batches import job_key, node_key
+from rankwatch._internal.versions import check_version
+from rankwatch.errors import FormatError
+from rankwatch.v1.anomaly_pb2 import Anomaly
+from rankwatch.v1.summary_pb2 import Summary
+from sinks.base import Result
+
+_SUMMARY_VERSION = 1
+
+
+class Message(NamedTuple):
+    """Keyed so that each job's results stay in order."""
+
+    topic: str
+    value: bytes
+    key: bytes
+
+
+def key_of_anomaly(anomaly: Anomaly) -> str:
+    """Return the key of the anomaly's job, or of its node when it has no job."""
+    return job_key(anomaly.job_id) if anomaly.job_id else node_key("".join(anomaly.nodes[:1]))
+
+
+def encode(result: Result) -> Message:
+    """Return the message for a result."""
+    if isinstance(result, Anomaly):
+        document = json.dumps(anomalies.to_dict(result))
+        return Message(_topics.ANOMALIES, document.encode(), key_of_anomaly(result).encode())
+    job_id = result.job.job.id or result.ranks.job_id
+    key = job_key(job_id) if job_id else node_key(result.node.node)
+    return Message(_topics.SUMMARIES, result.SerializeToString(), key.encode())
+
+
+def decode(topic: str, data: bytes) -> Result:
+    """Read a message of a result topic, or raise `FormatError`."""
+    try:
+        if topic == _topics.ANOMALIES:
+            if not isinstance(document := json.loads(data), dict):
+                raise FormatError("it is not an anomaly record")
+            anomaly = anomalies.from_dict(document)
+            check_version("anomaly", anomaly.format_version, anomalies.FORMAT_VERSION)
+            return anomaly
+        summary = Summary.FromString(data)
+    except (ValueError, RecursionError, DecodeError) as error:
+        raise FormatError("it is not a result of rankwatch") from error
+    check_version("summary", summary.format_version, _SUMMARY_VERSION)
+    return summary

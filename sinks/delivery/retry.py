@@ -1,0 +1,40 @@
+"""What every follower of the results needs: retries through an outage, and metrics of what was lost."""
+
+import functools
+from collections.abc import Sequence
+from typing import TypeVar
+from weakref import WeakKeyDictionary
+
+from prometheus_client import CollectorRegistry, Counter, Gauge
+
+from rankwatch._backoff import retry
+from rankwatch._metrics import pipeline as metrics
+from sinks.base import SinkOf
+
+T = TypeVar("T")
+
+# A registry takes each metric once, and a process has several followers.
+_REGISTERED: WeakKeyDictionary[CollectorRegistry, tuple[Gauge, Counter]] = WeakKeyDictionary()
+
+
+class FollowerMeters:
+    """The series of one follower."""
+
+    def __init__(self, registry: CollectorRegistry, name: str) -> None:
+        if registry not in _REGISTERED:
+            _REGISTERED[registry] = (
+                metrics.FOLLOWER_LAG.gauge(registry),
+                metrics.FOLLOWER_DROPPED.counter(registry),
+            )
+        lag, dropped = _REGISTERED[registry]
+        self.name = name
+        self.lag = lag.labels(name)
+        self.dropped = functools.partial(dropped.labels, name)
+        self.overflow, self.expired, self.unreadable, self.refused = map(
+            self.dropped, ("overflow", "expired", "unreadable", "refused")
+        )
+
+
+async def write_with_retry(sink: SinkOf[T], items: Sequence[T]) -> None:
+    """Write the items, for as long as it takes."""
+    await retry(lambda: sink.write(items), "Its results are kept until it is back.")

@@ -1,0 +1,295 @@
+"""Recent jobs, nodes and anomalies in SQLite. Long history belongs to InfluxDB."""
+
+import asyncio
+import contextlib
+import json
+import math
+import sqlite3
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from rankwatch._internal.sqlite import open_database, transaction
+from rankwatch.anomalies import Anomaly
+from rankwatch.v1.summary_pb2 import Summary
+from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, Result, collector_state
+from sinks.store.series import DEFAULT_MAX_BYTES, Kind, Series, open_series
+
+JobOrder: TypeAlias = Literal["updated", "loss", "name"]
+
+_SCHEMA = Path(__file__).with_name("history")
+_DAY_NS = 86_400 * 10**9
+# As long as the anomaly topic keeps them. An open anomaly is kept whatever its age.
+_KEEP_ANOMALIES_NS = 30 * _DAY_NS
+# Long enough to look on Monday at what ended on Friday.
+_KEEP_SUMMARIES_NS = 7 * _DAY_NS
+# An open anomaly is revised every minute: these keep how it began, and its last hours.
+_KEEP_FIRST_REVISIONS, _KEEP_LAST_REVISIONS = 20, 180
+# Keeps lists quick, and the file within a gigabyte or so, in a fleet that has a very bad month.
+_MAX_RESOLVED = 50_000
+# Packing a backlog would keep requests waiting. This many take a tenth of a second at most.
+_SUMMARIES_PER_TURN = 32
+
+_RUNNING = f"state NOT IN {FINAL_JOB_STATES}"
+_CURRENT_STATE = f"iif({_RUNNING} AND time_ns < :stale_ns, 'no_data', state)"
+_CONDITIONS = {
+    "anomalies": {
+        "state": "state = :state",
+        "kind": "kind = :kind",
+        "severity": "severity = :severity",
+        "job": ":job IN (job, job_id)",
+        "node": ":node IN (SELECT value FROM json_each(nodes))",
+        "since_s": "(state = 'open' OR time_ns >= :since_s * 1e9)",
+        "text": "instr(words, :text)",
+    },
+    "jobs_with_losses": {
+        "job": ":job IN (name, id)",
+        "state": f"{_CURRENT_STATE} = :state",
+        "running": f"({_RUNNING}) = :running",
+        "text": "instr(words, :text)",
+    },
+    "nodes": {
+        "node": "id = :node",
+        "reporting": "(time_ns >= :stale_ns) = :reporting",
+        "text": "instr(words, :text)",
+    },
+}
+_JOB_ORDERS = {
+    "updated": "time_ns DESC",
+    "name": "name",
+    # Ties go by what does not change, so that the rows of a live list stay where they are.
+    "loss": f"{_RUNNING} DESC, gpus_losing DESC, state = 'anomalous' DESC, {_CURRENT_STATE} = 'healthy', "
+    f"iif({_RUNNING}, ranks, time_ns) DESC, name",
+}
+
+
+class Loss(NamedTuple):
+    """What a job's anomalies cost."""
+
+    gpus_losing: float
+    gpu_hours_lost: float
+
+
+def _words(*texts: str) -> str:
+    return "\n".join(texts).casefold()
+
+
+def _figure(anomaly: Anomaly, name: str) -> float:
+    value = anomaly.evidence.fields[name].number_value if name in anomaly.evidence.fields else 0.0
+    return value if math.isfinite(value) else 0.0
+
+
+class History:
+    """A sink that can be asked. Each write keeps whichever record is newer."""
+
+    def __init__(self, database: sqlite3.Connection, series: Series) -> None:
+        self._database = database
+        self.series = series
+        self.id: str = database.execute("SELECT id FROM identity").fetchone()[0]
+
+    async def write(self, results: Sequence[Result]) -> None:
+        with transaction(self._database):
+            for result in results:
+                if isinstance(result, Anomaly):
+                    self._put_anomaly(result)
+                elif result.HasField("job"):
+                    self._put_job(result)
+                elif result.HasField("node"):
+                    self._put_node(result)
+        summaries = [result for result in results if isinstance(result, Summary)]
+        for first in range(0, len(summaries), _SUMMARIES_PER_TURN):
+            if first:
+                await asyncio.sleep(0)
+            self.series.write(summaries[first : first + _SUMMARIES_PER_TURN])
+
+    def _put(self, table: str, newer: str, **row: object) -> None:
+        self._database.execute(
+            f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join(f':{name}' for name in row)}) "
+            f"ON CONFLICT DO UPDATE SET {', '.join(f'{name} = :{name}' for name in row if name != 'id')} "
+            f"WHERE :{newer} >= {newer}",
+            row,
+        )
+
+    def _put_anomaly(self, anomaly: Anomaly) -> None:
+        record = anomaly.SerializeToString()
+        names = anomaly.id, anomaly.job, anomaly.kind, anomaly.cause
+        self._put(
+            "anomalies",
+            "revision",
+            **{name: getattr(anomaly, name) for name in ("id", "revision", "state", "kind", "severity")},
+            job=anomaly.job,
+            job_id=anomaly.job_id,
+            nodes=json.dumps(list(anomaly.nodes)),
+            words=_words(*names, anomaly.summary, *anomaly.nodes, *anomaly.labels.values()),
+            step_share_ratio=_figure(anomaly, "step_share_ratio"),
+            gpu_hours_lost=_figure(anomaly, "gpu_hours_lost"),
+            time_ns=anomaly.updated_at.ToNanoseconds(),
+            record=record,
+        )
+        self._database.execute(
+            "REPLACE INTO revisions VALUES (?, ?, ?)", (anomaly.id, anomaly.revision, record)
+        )
+        self._database.execute(
+            "DELETE FROM revisions WHERE id = ?1 AND revision > ?2 "
+            "AND revision <= (SELECT revision FROM anomalies WHERE id = ?1) - ?3",
+            (anomaly.id, _KEEP_FIRST_REVISIONS, _KEEP_LAST_REVISIONS),
+        )
+
+    def _put_job(self, summary: Summary) -> None:
+        job = summary.job.job
+        self._put(
+            "jobs",
+            "time_ns",
+            id=job.id,
+            name=job.name,
+            state=summary.job.state,
+            ranks=job.world_size or summary.job.ranks_reporting,
+            words=_words(job.id, job.name, *job.labels.values()),
+            time_ns=summary.time_utc_ns,
+            record=summary.SerializeToString(),
+        )
+
+    def _put_node(self, summary: Summary) -> None:
+        node = summary.node
+        gpus = [device for device in node.devices if device.kind == "gpu"]
+        states = [
+            (collector.name, collector_state(collector), collector.detail) for collector in node.collectors
+        ]
+        names = {name for device in node.devices for name in (device.id, device.model, *device.jobs)}
+        self._put(
+            "nodes",
+            "time_ns",
+            id=node.node,
+            gpus=len(gpus),
+            gpus_in_use=sum(bool(gpu.jobs) for gpu in gpus),
+            troubles=json.dumps([state for state in states if state[1] != "ok"]),
+            words=_words(node.node, *names),
+            time_ns=summary.time_utc_ns,
+            record=summary.SerializeToString(),
+        )
+
+    def prune(self) -> None:
+        """Forget the records that are no longer recent."""
+        now_ns = time.time_ns()
+        with transaction(self._database):
+            self._database.execute(
+                "DELETE FROM anomalies WHERE state != 'open' AND time_ns < max(?, coalesce((SELECT time_ns "
+                "FROM anomalies WHERE state = 'resolved' ORDER BY time_ns DESC LIMIT 1 OFFSET ?), 0))",
+                (now_ns - _KEEP_ANOMALIES_NS, _MAX_RESOLVED - 1),
+            )
+            for table in ("jobs", "nodes"):
+                self._database.execute(
+                    f"DELETE FROM {table} WHERE time_ns < ?", (now_ns - _KEEP_SUMMARIES_NS,)
+                )
+
+    def _select(
+        self, columns: str, table: str, filters: Mapping[str, Any], ending: str = ""
+    ) -> Iterable[Any]:
+        given = {name: value for name, value in filters.items() if value is not None}
+        where = " AND ".join(_CONDITIONS[table][name] for name in given) or "1"
+        given |= {"text": given.get("text", "").casefold(), "stale_ns": time.time_ns() - STALE_AFTER_S * 1e9}
+        return self._database.execute(f"SELECT {columns} FROM {table} WHERE {where} {ending}", given)
+
+    def _count(self, table: str, filters: Mapping[str, Any]) -> int:
+        [(count,)] = self._select("count(*)", table, filters)
+        return int(count)
+
+    def _page(
+        self, table: str, filters: Mapping[str, Any], order: str, limit: int, offset: int
+    ) -> list[bytes]:
+        # Ordering the ids alone spares SQLite from sorting the records too.
+        ids = self._select("id", table, filters, f"ORDER BY {order}, id LIMIT {limit:d} OFFSET {offset:d}")
+        return [record for (name,) in list(ids) if (record := self._record(table, name))]
+
+    def _record(self, table: str, name: str) -> bytes | None:
+        row = self._database.execute(f"SELECT record FROM {table} WHERE id = ?", (name,)).fetchone()
+        return row[0] if row else None
+
+    def anomalies(
+        self,
+        limit: int,
+        state: str | None = None,
+        kind: str | None = None,
+        job: str | None = None,
+        *,
+        offset: int = 0,
+        **filters: Any,
+    ) -> list[Anomaly]:
+        """Return the latest record of each id: open ones first, then the most recently changed."""
+        filters |= {"state": state, "kind": kind, "job": job}
+        records = self._page("anomalies", filters, "state != 'open', time_ns DESC", limit, offset)
+        return [Anomaly.FromString(record) for record in records]
+
+    def count_anomalies(self, **filters: Any) -> int:
+        """Return how many anomalies pass the filters."""
+        return self._count("anomalies", filters)
+
+    def open_by_severity(self) -> dict[str, int]:
+        """Return how many anomalies are open."""
+        return dict(self._select("severity, count(*)", "anomalies", {"state": "open"}, "GROUP BY 1"))
+
+    def anomaly(self, anomaly_id: str) -> Anomaly | None:
+        """Return the latest record of an anomaly."""
+        return Anomaly.FromString(record) if (record := self._record("anomalies", anomaly_id)) else None
+
+    def revisions(self, anomaly_id: str) -> list[Anomaly]:
+        """Return the revisions of an anomaly that are kept, in order."""
+        query = "SELECT record FROM revisions WHERE id = ? ORDER BY revision"
+        return [Anomaly.FromString(record) for (record,) in self._database.execute(query, (anomaly_id,))]
+
+    def jobs(
+        self, limit: int, *, offset: int = 0, order: JobOrder = "updated", **filters: Any
+    ) -> list[Summary]:
+        """Return the latest summary of each job."""
+        records = self._page("jobs_with_losses", filters, _JOB_ORDERS[order], limit, offset)
+        return [Summary.FromString(record) for record in records]
+
+    def count_jobs(self, **filters: Any) -> int:
+        """Return how many jobs pass the filters."""
+        return self._count("jobs_with_losses", filters)
+
+    def running_by_state(self) -> list[tuple[str, int, int, float]]:
+        """Return, for each state of running jobs, their number, their ranks and the GPUs they are losing."""
+        columns = f"{_CURRENT_STATE}, count(*), sum(ranks), total(gpus_losing)"
+        return list(self._select(columns, "jobs_with_losses", {"running": True}, "GROUP BY 1"))
+
+    def job(self, job_id: str) -> Summary | None:
+        """Return the latest summary of a job."""
+        return Summary.FromString(record) if (record := self._record("jobs", job_id)) else None
+
+    def loss(self, job_id: str) -> Loss:
+        """Return what a job is losing now, and what it has lost."""
+        query = "SELECT gpus_losing, gpu_hours_lost FROM jobs_with_losses WHERE id = ?"
+        return Loss(*self._database.execute(query, (job_id,)).fetchone() or (0.0, 0.0))
+
+    def placement(self, job_id: str) -> dict[int, str]:
+        """Return the node of each rank, as of the latest reading."""
+        reading = self.series.read(Kind.RANKS, job_id, self.series.last_time(Kind.RANKS, job_id) or 0, ())
+        return dict(zip(reading.members.tolist(), reading.nodes.tolist(), strict=True))
+
+    def nodes(self, limit: int, *, offset: int = 0, **filters: Any) -> list[Summary]:
+        """Return the latest summary of each node, by name."""
+        return [Summary.FromString(record) for record in self._page("nodes", filters, "id", limit, offset)]
+
+    def count_nodes(self, **filters: Any) -> int:
+        """Return how many nodes pass the filters."""
+        return self._count("nodes", filters)
+
+    def node_states(self) -> list[tuple[str, int, int, int, str]]:
+        """Return each node's name, latest time, GPUs, GPUs in use, and troubled collectors as JSON."""
+        return list(self._select("id, time_ns, gpus, gpus_in_use, troubles", "nodes", {}, "ORDER BY id"))
+
+    def node(self, name: str) -> Summary | None:
+        """Return the latest summary of a node."""
+        return Summary.FromString(record) if (record := self._record("nodes", name)) else None
+
+
+@contextlib.contextmanager
+def open_history(data_dir: Path, max_series_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[History]:
+    """Yield the history that is kept in a data folder."""
+    with (
+        open_database(data_dir / "history.sqlite", _SCHEMA) as database,
+        open_series(data_dir, max_series_bytes) as series,
+    ):
+        yield History(database, series)

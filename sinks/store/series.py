@@ -1,0 +1,270 @@
+"""The figures of ranks, jobs and devices over recent hours, in a SQLite file of bounded size.
+
+A row for each value would be 50,000 rows a second for a 16,384-rank job. So each summary is kept as
+compressed columns, and a read unpacks only those that it needs.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import math
+import sqlite3
+import time
+import zlib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from enum import StrEnum
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwatch._columns import Array
+from rankwatch._internal.sqlite import open_database, transaction
+from rankwatch.v1.summary_pb2 import Figures, JobSummary, Summary
+
+_SCHEMA = Path(__file__).with_name("series")
+KEEP_S = 24 * 3600
+DEFAULT_MAX_BYTES = 2000 * 10**6
+# One figure of a full message of ranks. A small job has all its figures in one chunk.
+_VALUES_PER_CHUNK = 1024
+_CHUNKS_PER_FRAME = 256
+# Deleting this many takes some milliseconds.
+_FRAMES_PER_PRUNE = 100
+
+
+class Kind(StrEnum):
+    """What a series is of."""
+
+    JOB = "job"
+    RANKS = "ranks"
+    DEVICES = "devices"
+
+
+# Ranks are summarised every 10 s. They carry the figures of their own GPU, so devices can be kept less often.
+INTERVAL_S = {Kind.JOB: 10, Kind.RANKS: 10, Kind.DEVICES: 30}
+# Where one reading must stand for several, it is the one with the highest value of this figure.
+_PEAK_FIGURE = {Kind.JOB: "step_time_s", Kind.RANKS: "own_time_s", Kind.DEVICES: "gpu_temperature_celsius"}
+
+
+class Reading(NamedTuple):
+    """The figures of a subject's members at one time, NaN where a member has none."""
+
+    time_s: int
+    members: Array
+    nodes: Array
+    figures: dict[str, Array]
+
+
+class _Layout(NamedTuple):
+    figures: list[str]
+    members: Array
+    nodes: Array
+
+
+def _hash(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little", signed=True)
+
+
+def _pack(values: Array) -> bytes:
+    """Round floats to their upper three bytes, which is five digits, and put like bytes together."""
+    bits = values.astype("<f4").ravel().view("<u4") + 0x80
+    return zlib.compress(bits.view("u1").reshape(-1, 4).T[1:].tobytes(), 1)
+
+
+def _unpack(packed: bytes) -> Array:
+    planes = np.frombuffer(zlib.decompress(packed), "u1").reshape(3, -1)
+    whole = np.zeros((planes.shape[1], 4), "u1")
+    # Several times faster than assigning their transpose.
+    whole[:, 1], whole[:, 2], whole[:, 3] = planes
+    return whole.view("<f4").ravel()
+
+
+def _figures_per_chunk(members: int) -> int:
+    return max(1, _VALUES_PER_CHUNK // members)
+
+
+def _columns(figures: Mapping[str, Figures], count: int) -> dict[str, Sequence[float]]:
+    return {name: column.values for name, column in figures.items() if len(column.values) == count}
+
+
+def _job_columns(job: JobSummary) -> dict[str, Sequence[float]]:
+    errors = (clock.error_s for clock in job.clocks if clock.HasField("error_s"))
+    return {
+        "step_time_s": [job.step_time_s if job.HasField("step_time_s") else math.nan],
+        "clock_error_s": [max(errors, default=math.nan)],
+        "ranks_reporting": [job.ranks_reporting],
+    }
+
+
+class Series:
+    """The store. Its subjects are the ids of jobs and the names of nodes."""
+
+    def __init__(self, database: sqlite3.Connection, max_bytes: int) -> None:
+        self._database = database
+        self._max_bytes = max_bytes
+        self._layout = functools.lru_cache(maxsize=256)(self._load_layout)
+
+    def write(self, summaries: Sequence[Summary]) -> None:
+        """Keep the first summary of each interval, so that a repeat changes nothing."""
+        with transaction(self._database):
+            for summary in summaries:
+                time_s = summary.time_utc_ns // 10**9
+                if summary.HasField("job"):
+                    self._put(Kind.JOB, summary.job.job.id, time_s, [0], [], summary)
+                elif summary.ranks.ranks and len(summary.ranks.ranks) == len(summary.ranks.nodes):
+                    ranks = summary.ranks
+                    self._put(Kind.RANKS, ranks.job_id, time_s, ranks.ranks, ranks.nodes, summary)
+                elif devices := [device.id for device in summary.node.devices]:
+                    self._put(Kind.DEVICES, summary.node.node, time_s, devices, [], summary)
+
+    def _put(
+        self,
+        kind: Kind,
+        subject: str,
+        time_s: int,
+        members: Sequence[int] | Sequence[str],
+        nodes: Sequence[str],
+        summary: Summary,
+    ) -> None:
+        now_s = time.time()
+        part = members[0] if kind == Kind.RANKS else 0
+        place = _hash(kind + subject), time_s - time_s % INTERVAL_S[kind], part
+        held = "SELECT 1 FROM frames WHERE subject = ? AND time_s = ? AND part = ?"
+        if time_s < now_s - KEEP_S or self._database.execute(held, place).fetchone():
+            return
+        if kind == Kind.JOB:
+            columns = _job_columns(summary.job)
+        else:
+            columns = _columns(summary.ranks.figures or summary.node.figures, len(members))
+        figures = sorted(columns)[:_CHUNKS_PER_FRAME]
+        values = np.array([np.asarray(columns[name]) for name in figures], float).reshape(-1, len(members))
+        values[~(np.abs(values) < 1e38)] = np.nan
+        worst = [row for row, name in enumerate(figures) if name == _PEAK_FIGURE[kind]]
+        peak = float(np.fmax.reduce(values[worst], axis=None, initial=0))
+        hour, names = int(now_s // 3600), json.dumps([figures, list(members), list(nodes)])
+        layout = _hash(f"{hour}{names}")
+        self._database.execute("INSERT OR IGNORE INTO layouts VALUES (?, ?, ?)", (layout, hour, names))
+        frame = self._database.execute(
+            "INSERT INTO frames VALUES (NULL, ?, ?, ?, ?, ?, ?)", (*place, peak, layout, hour)
+        ).lastrowid
+        step = _figures_per_chunk(len(members))
+        self._database.executemany(
+            f"INSERT INTO chunks VALUES (? * {_CHUNKS_PER_FRAME} + ?, ?)",
+            ((frame, row // step, _pack(values[row : row + step])) for row in range(0, len(figures), step)),
+        )
+
+    def size_bytes(self) -> int:
+        """Return what is in use. The file does not shrink, but reuses its free pages."""
+        query = (
+            "SELECT (page_count - freelist_count) * page_size "
+            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
+        )
+        return int(self._database.execute(query).fetchone()[0])
+
+    def prune_some(self) -> bool:
+        """Forget a few frames if they are too old or the file is too large. Return whether there were any."""
+        old_hour = math.inf if self.size_bytes() > self._max_bytes else (time.time() - KEEP_S) // 3600
+        [last] = self._database.execute(
+            "SELECT max(id) FROM (SELECT id, stored_hour FROM frames ORDER BY id LIMIT ?) "
+            "WHERE stored_hour < ?",
+            (_FRAMES_PER_PRUNE, old_hour),
+        ).fetchone()
+        with transaction(self._database):
+            if last is None:
+                self._database.execute(
+                    "DELETE FROM layouts WHERE stored_hour < "
+                    "coalesce((SELECT stored_hour FROM frames ORDER BY id LIMIT 1), stored_hour + 1)"
+                )
+                return False
+            self._database.execute("DELETE FROM frames WHERE id <= ?", (last,))
+            self._database.execute("DELETE FROM chunks WHERE id < ?", ((last + 1) * _CHUNKS_PER_FRAME,))
+        return True
+
+    def first_time(self, kind: Kind, subject: str) -> int | None:
+        """Return the time of the earliest reading."""
+        query = "SELECT min(time_s) FROM frames WHERE subject = ?"
+        found: int | None = self._database.execute(query, (_hash(kind + subject),)).fetchone()[0]
+        return found
+
+    def last_time(self, kind: Kind, subject: str, until_s: float = math.inf) -> int | None:
+        """Return the time of the latest reading that is not after `until_s`."""
+        query = "SELECT max(time_s) FROM frames WHERE subject = ? AND time_s <= ?"
+        found: int | None = self._database.execute(query, (_hash(kind + subject), until_s)).fetchone()[0]
+        return found
+
+    def worst_time(self, kind: Kind, subject: str, from_s: int, before_s: int) -> int | None:
+        """Return the moment of a span at which the slowest rank was slowest, or the hottest GPU hottest."""
+        row = self._database.execute(
+            "SELECT time_s FROM frames WHERE subject = ? AND time_s >= ? AND time_s < ? "
+            "ORDER BY peak DESC, time_s DESC LIMIT 1",
+            (_hash(kind + subject), from_s, before_s),
+        ).fetchone()
+        return row[0] if row else None
+
+    def count_parts(self, kind: Kind, subject: str, time_s: int) -> int:
+        """Return how many summaries a reading has so far. They never change, but more may come."""
+        query = "SELECT count(*) FROM frames WHERE subject = ? AND time_s = ?"
+        return int(self._database.execute(query, (_hash(kind + subject), time_s)).fetchone()[0])
+
+    def read(
+        self,
+        kind: Kind,
+        subject: str,
+        time_s: int,
+        figures: Collection[str] | None = None,
+        near_rank: int | None = None,
+    ) -> Reading:
+        """Return a reading, with all its figures or some. `near_rank` spares the parts without that rank."""
+        query = (
+            "SELECT id, layout FROM frames WHERE subject = ?1 AND time_s = ?2 AND part <= ?3 ORDER BY part"
+        )
+        frames = self._database.execute(
+            query if near_rank is None else f"{query} DESC LIMIT 1",
+            (_hash(kind + subject), time_s, math.inf if near_rank is None else near_rank),
+        ).fetchall()
+        layouts = [self._layout(layout) for _, layout in frames]
+        parts = [
+            self._read_frame(row[0], layout, figures) for row, layout in zip(frames, layouts, strict=True)
+        ]
+        if len(parts) == 1:
+            return Reading(time_s, layouts[0].members, layouts[0].nodes, parts[0])
+        members = np.concatenate([layout.members for layout in layouts] or [np.zeros(0, int)])
+        joined = {
+            name: np.full(len(members), np.nan, np.float32) for name in sorted(set[str]().union(*parts))
+        }
+        start = 0
+        for layout, part in zip(layouts, parts, strict=True):
+            for name, values in part.items():
+                joined[name][start : start + len(values)] = values
+            start += len(layout.members)
+        nodes = np.concatenate([layout.nodes for layout in layouts] or [np.zeros(0, object)])
+        return Reading(time_s, members, nodes, joined)
+
+    def _read_frame(self, frame: int, layout: _Layout, wanted: Collection[str] | None) -> dict[str, Array]:
+        step = _figures_per_chunk(len(layout.members))
+        chunks: dict[int, Array] = {}
+        found = {}
+        for row, name in enumerate(layout.figures):
+            if wanted is None or name in wanted:
+                if (number := row // step) not in chunks:
+                    query, chunk = (
+                        "SELECT packed FROM chunks WHERE id = ?",
+                        frame * _CHUNKS_PER_FRAME + number,
+                    )
+                    [packed] = self._database.execute(query, (chunk,)).fetchone()
+                    chunks[number] = _unpack(packed).reshape(-1, len(layout.members))
+                found[name] = chunks[number][row % step]
+        return found
+
+    def _load_layout(self, layout: int) -> _Layout:
+        [names] = self._database.execute("SELECT names FROM layouts WHERE id = ?", (layout,)).fetchone()
+        figures, members, nodes = json.loads(names)
+        return _Layout(figures, np.array(members), np.array(nodes, object))
+
+
+@contextlib.contextmanager
+def open_series(data_dir: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[Series]:
+    """Yield the series that are kept in a data folder."""
+    with open_database(data_dir / "series.sqlite", _SCHEMA) as database:
+        yield Series(database, max_bytes)

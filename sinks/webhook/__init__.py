@@ -1,0 +1,1 @@
+"""Anomalies as messages to a URL."""

@@ -1,0 +1,143 @@
+"""Posts anomalies to a URL. Whoever knows a webhook's URL can post to it, so nothing here shows it."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from http import HTTPStatus
+from typing import Any
+
+import httpx
+from prometheus_client import CollectorRegistry
+
+from rankwatch._addresses import Address
+from rankwatch._metrics import response as metrics
+from rankwatch._security.secrets import Secret
+from rankwatch.anomalies import Anomaly
+from rankwatch.errors import RankwatchError
+from sinks.base import Result
+from sinks.webhook.notifications import News
+
+_log = logging.getLogger(__name__)
+
+_TIMEOUT_S = 10.0
+_LONGEST_RETRY_AFTER_S = 60.0
+_BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+# A 500 may be the receiver's answer to this one message, which must not hold up the rest for ever.
+_PATIENCE_WITH_500_S = 900.0
+
+Render = Callable[[Anomaly], dict[str, Any]]
+
+
+class WebhookSink:
+    """One message for each piece of news, in order. After an `OSError` it goes on where it stopped."""
+
+    def __init__(
+        self,
+        client: httpx.AsyncClient,
+        url: Secret,
+        render: Render,
+        news: News,
+        registry: CollectorRegistry,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._client = client
+        self._url = url
+        self._render = render
+        self._news = news
+        self._clock = clock
+        messages = metrics.WEBHOOK_MESSAGES.counter(registry)
+        self._delivered, self._refused, self._silenced = map(
+            messages.labels, ("delivered", "refused", "silenced")
+        )
+        self._retries = metrics.WEBHOOK_RETRIES.counter(registry)
+        self._failing = metrics.WEBHOOK_FAILING.gauge(registry)
+        self._not_before_s = 0.0
+        self._first_500_s: float | None = None
+
+    async def write(self, results: Sequence[Result]) -> None:
+        for record in results:
+            if not isinstance(record, Anomaly) or not self._news.is_news(record):
+                continue
+            if self._news.is_silenced(record):
+                self._silenced.inc()
+                self._news.settle(record, sent=False)
+                continue
+            try:
+                delivered = await self._deliver(record)
+            except OSError:
+                self._retries.inc()
+                self._failing.set(1)
+                raise
+            self._first_500_s = None
+            self._failing.set(not delivered)
+            (self._delivered if delivered else self._refused).inc()
+            self._news.settle(record, sent=delivered)
+
+    async def _deliver(self, record: Anomaly) -> bool:
+        await asyncio.sleep(self._not_before_s - self._clock())
+        answer = await self._post(record)
+        if answer.is_success:
+            return True
+        status, now_s = answer.status_code, self._clock()
+        retry_after = answer.headers.get("retry-after", "")
+        if retry_after.isascii() and retry_after.isdigit():
+            self._not_before_s = now_s + min(float(retry_after), _LONGEST_RETRY_AFTER_S)
+        if status == HTTPStatus.INTERNAL_SERVER_ERROR:
+            self._first_500_s = now_s if self._first_500_s is None else self._first_500_s
+            again = now_s - self._first_500_s < _PATIENCE_WITH_500_S
+        else:
+            again = answer.is_server_error or status in _BUSY
+        if again:
+            raise ConnectionError(f"The webhook answered {status}")
+        _log.warning(
+            "The webhook refused anomaly %s with status %d. Check its URL and --webhook-format.",
+            record.id,
+            status,
+        )
+        return False
+
+    async def _post(self, record: Anomaly) -> httpx.Response:
+        try:
+            # Read each time, so that a replaced secret needs no restart.
+            url = _read_url(self._url)
+        except RankwatchError as error:
+            raise ConnectionError(str(error).rstrip(".")) from None
+        headers = {"Idempotency-Key": f"{record.id}-{record.revision}"}
+        try:
+            async with (
+                asyncio.timeout(_TIMEOUT_S),
+                # The answer's body is never read, so its size cannot matter.
+                self._client.stream("POST", url, json=self._render(record), headers=headers) as answer,
+            ):
+                return answer
+        except (httpx.HTTPError, httpx.InvalidURL, OSError) as error:
+            # The library's own message may hold the URL.
+            untrusted = "CERTIFICATE_VERIFY_FAILED" in str(error)
+            why = "its certificate is not trusted; see --webhook-ca" if untrusted else type(error).__name__
+            raise ConnectionError(f"Cannot reach the webhook ({why})") from None
+
+
+def _read_url(secret: Secret) -> httpx.URL:
+    with contextlib.suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(secret.read_word())
+        if url.scheme in ("http", "https") and url.host and (url.port or 0) < 1 << 16:
+            return url
+    raise RankwatchError(f"{secret.origin} must hold one URL that begins with https:// or http://.")
+
+
+@contextlib.asynccontextmanager
+async def webhook_sink(
+    url: Secret, render: Render, news: News, tls: ssl.SSLContext, registry: CollectorRegistry
+) -> AsyncIterator[WebhookSink]:
+    """Yield a sink for the URL that the secret holds."""
+    # It logs each request's URL.
+    logging.getLogger("httpx").setLevel(logging.WARNING)
+    # Most clusters reach the outside through HTTPS_PROXY, which cannot reach this machine's loopback.
+    proxied = not Address(_read_url(url).host, 0).is_loopback
+    async with httpx.AsyncClient(
+        verify=tls, trust_env=proxied, timeout=None, headers={"User-Agent": "rankwatch"}
+    ) as client:
+        yield WebhookSink(client, url, render, news, registry)

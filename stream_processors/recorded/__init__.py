@@ -1,5 +1,0 @@
-"""Recorded files as input for the engine: tables, `nvidia-smi` logs and Flight Recorder dumps."""
-
-from stream_processors.recorded.reading import read_recording
-
-__all__ = ["read_recording"]
