@@ -19,7 +19,7 @@ import psutil
 import pytest
 
 from edge_agent.recording import TYPES, Plan, StackSampler, Subject, record
-from rankwatch._captures import CaptureRequest, checked
+from rankwatch._internal.captures.model import CaptureRequest, checked
 from tests.edge_agent.probe.listening import run_prefix
 from tests.jobs import FRAMEWORKS, Job
 from tests.timed_gpu import TimedGpus, TimedJob

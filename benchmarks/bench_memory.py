@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Kind
 from stream_processors.engine.offline.recording import MemoryTable, Recording
 from stream_processors.engine.offline.run import judge

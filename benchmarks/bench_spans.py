@@ -19,13 +19,13 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from prometheus_client import CollectorRegistry, Counter
 
 from ingest_gateway.otlp.exports import KafkaSpanStore
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
-from rankwatch._metrics import services as metrics
-from rankwatch._serving.messages import decode_group
-from rankwatch._serving.otlp import from_json, from_protobuf
-from rankwatch._serving.spans import span_groups, traces_document
-from rankwatch._serving.trees import nodes_of
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
+from rankwatch._internal.metrics import services as metrics
+from rankwatch._internal.spans.messages import decode_group
+from rankwatch._internal.spans.otlp import from_json, from_protobuf
+from rankwatch._internal.spans.spans import span_groups, traces_document
+from rankwatch._internal.spans.trees import nodes_of
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
 from sinks.kafka.results import TopicSink
 from sinks.kafka.services import encode_window
@@ -88,8 +88,8 @@ async def _store(results: Sequence[bytes]) -> None:
 
 
 async def _through_kafka(brokers: Brokers, exports: Sequence[bytes]) -> float:
-    await _topics.create_topics(brokers)
-    async with _topics.connected(_topics.new_producer(brokers)) as producer:
+    await topics.create_topics(brokers)
+    async with topics.connected(topics.new_producer(brokers)) as producer:
         began = time.process_time()
         for export in exports:
             await KafkaSpanStore(producer).store(_groups(export))

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwatch._columns import Array, pack, unpack
+from rankwatch._internal.model.columns import Array, pack, unpack
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_OK, COLLECTOR_STATE_UNAVAILABLE, Batch, Samples
 from rankwatch.v1.measures_pb2 import Measure

@@ -14,9 +14,9 @@ from edge_agent.clock import NS_PER_S
 from edge_agent.collector import DeviceReading, Position, Rank, RankReading, Seat, Tick
 from edge_agent.node_reports import NodeReports
 from edge_agent.thinning import thin
-from rankwatch._batches import FORMAT_VERSION, MAX_BATCH_BYTES
-from rankwatch._columns import Array, Columns, pack, pack_rows, unpack, unpack_all
-from rankwatch._limits import MAX_MEMBERSHIPS
+from rankwatch._internal.model.batches import FORMAT_VERSION, MAX_BATCH_BYTES
+from rankwatch._internal.model.columns import Array, Columns, pack, pack_rows, unpack, unpack_all
+from rankwatch._internal.model.limits import MAX_MEMBERSHIPS
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.events_pb2 import Batch, CollectorHealth, Marks, Operations, ProcessState, Progress, Samples
 

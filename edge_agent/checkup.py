@@ -22,7 +22,7 @@ from edge_agent.isolation import report
 from edge_agent.observer import Observer
 from edge_agent.sender import measure_clock
 from edge_agent.settings import AgentSettings
-from rankwatch._channels import Endpoint
+from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.v1.events_pb2 import (
     COLLECTOR_STATE_DEGRADED,
     COLLECTOR_STATE_FAILED,

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple, Protocol, runtime_checkable
 
-from rankwatch._columns import Columns
+from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import CollectorState, Device, DeviceEvent, DeviceQueue, Mark, Timing
 from rankwatch.v1.measures_pb2 import Measure
 

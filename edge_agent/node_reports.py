@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import DeviceReading, Tick
-from rankwatch._batches import NODE_BATCH_PERIOD_S
+from rankwatch._internal.model.batches import NODE_BATCH_PERIOD_S
 from rankwatch.v1.events_pb2 import CollectorHealth
 
 # Ticks are a second long, give or take.

@@ -14,8 +14,8 @@ import grpc
 from edge_agent.clock import NS_PER_S, GatewayClock
 from edge_agent.collector import Health
 from edge_agent.spool import Spool
-from rankwatch._backoff import Backoff
-from rankwatch._channels import Endpoint, once_admitted
+from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Offer, Order
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, Clock

@@ -9,7 +9,7 @@ from edge_agent.captures.settings import CaptureSettings
 from edge_agent.collector import Roots
 from edge_agent.discovery import Scope
 from edge_agent.kubernetes.settings import KubernetesSettings
-from rankwatch._channels import Endpoint
+from rankwatch._internal.net.grpc_channel import Endpoint
 
 # Some hours of a node with eight ranks.
 DEFAULT_SPOOL_BYTES = 256_000_000

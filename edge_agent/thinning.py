@@ -5,7 +5,7 @@ import zlib
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 
 # More collectives of one group than this in a second add volume and no evidence.
 MAX_OPERATIONS_PER_S = 256

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 
-from rankwatch._addresses import Address, address_of
-from rankwatch._channels import ADMITTED
-from rankwatch._security.guard import Guard, RefusedError
-from rankwatch._security.rights import Right
+from rankwatch._internal.addresses import Address, address_of
+from rankwatch._internal.net.grpc_channel import ADMITTED
+from rankwatch._internal.security.guard import Guard, RefusedError
+from rankwatch._internal.security.rights import Right
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import ingest_pb2
 

@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from rankwatch._captures import Capture, CaptureState, RankCapture, RankState
+from rankwatch._internal.captures.model import Capture, CaptureState, RankCapture, RankState
 from rankwatch_cli.terminal import new_console, plain
 
 # More ranks than this are counted by state, and only those with something to say get a line.

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from rankwatch._security.credentials import Credentials
-from rankwatch._security.guard import Guard
-from rankwatch._security.secrets import Secret
-from rankwatch._security.tls import key_pair
+from rankwatch._internal.security.credentials import Credentials
+from rankwatch._internal.security.guard import Guard
+from rankwatch._internal.security.secrets import Secret
+from rankwatch._internal.security.tls import key_pair
 from rankwatch_cli.option_groups import options_in
 
 _option = options_in("Security")

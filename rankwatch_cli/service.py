@@ -20,9 +20,9 @@ from prometheus_client import CollectorRegistry, ProcessCollector, disable_creat
 from starlette.responses import PlainTextResponse
 from starlette.types import Receive, Scope, Send
 
-from rankwatch._addresses import address_of
-from rankwatch._security.guard import Guard
-from rankwatch._security.tls import KeyPair, server_context
+from rankwatch._internal.addresses import address_of
+from rankwatch._internal.security.guard import Guard
+from rankwatch._internal.security.tls import KeyPair, server_context
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.stack.targets import announced
 from rankwatch_cli.terminal import plain

@@ -47,10 +47,10 @@ from edge_agent.spool import Spool
 from ingest_gateway.batches.stores import KafkaStore
 from ingest_gateway.otlp.exports import KafkaSpanStore
 from ingest_gateway.relay.topic import OrderTopic
-from rankwatch._batches import key_of
-from rankwatch._channels import Endpoint
-from rankwatch._security.credentials import Credentials
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.batches import key_of
+from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.net.grpc_channel import Endpoint
+from rankwatch._internal.security.credentials import Credentials
 from rankwatch.anomalies import Anomaly, to_dict
 from rankwatch.client import Client
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence

@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from rankwatch._metrics import CATALOGUE, MEASUREMENTS
+from rankwatch._internal.metrics import CATALOGUE, MEASUREMENTS
 from sinks.base import MAX_CULPRIT_SERIES, STALE_AFTER_S
 
 PAGE = Path(__file__).parent.parent / "docs/reference/metrics.md"
 
 _INTRODUCTION = f"""\
-<!-- Generated from rankwatch/_metrics/ by `python -m scripts.write_metrics_doc`. -->
+<!-- Generated from rankwatch/_internal/metrics/ by `python -m scripts.write_metrics_doc`. -->
 # Metrics
 
 A *figure* is `own_time_s` or `wait_time_s` per step, or any `Measure` in

@@ -7,8 +7,8 @@ import random
 
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 
-from rankwatch._serving.spans import span_groups, traces_document
-from rankwatch._serving.trees import nodes_of
+from rankwatch._internal.spans.spans import span_groups, traces_document
+from rankwatch._internal.spans.trees import nodes_of
 
 S = 10**9
 MS = 10**6

@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from rankwatch._addresses import Address
-from rankwatch._security.guard import Guard, RefusedError
-from rankwatch._security.rights import Right
+from rankwatch._internal.addresses import Address
+from rankwatch._internal.security.guard import Guard, RefusedError
+from rankwatch._internal.security.rights import Right
 from web_console.errors import error_response
 
 _log = logging.getLogger(__name__)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from rankwatch._batches import FORMAT_VERSION
+from rankwatch._internal.model.batches import FORMAT_VERSION
 from rankwatch.v1.events_pb2 import Envelope, Note
 
 # The largest silence has about 8 KB, so these fit a Kafka message.

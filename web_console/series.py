@@ -11,7 +11,7 @@ import numpy as np
 from fastapi import Depends, HTTPException, Query
 from pydantic import BaseModel, Field
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from sinks.store.series import INTERVAL_S, Kind, Series
 
 # Until the year 2286. A larger number is surely in milliseconds.

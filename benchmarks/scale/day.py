@@ -13,8 +13,8 @@ import psutil
 from prometheus_client import CollectorRegistry
 
 from benchmarks.scale.load import SECOND_NS, node_batch, utc_ns
-from rankwatch._batches import encode_envelopes
-from rankwatch._thresholds import Policy, Thresholds
+from rankwatch._internal.model.batches import encode_envelopes
+from rankwatch._internal.model.thresholds import Policy, Thresholds
 from rankwatch.anomalies import Anomaly, Kind
 from rankwatch.v1.events_pb2 import Batch
 from sinks.base import Result

@@ -13,19 +13,19 @@ from aiokafka import AIOKafkaProducer
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
 
 from benchmarks.scale.load import Fleet
-from rankwatch import _topics
-from rankwatch._batches import decode_envelope
-from rankwatch._columns import pack, unpack, unpack_all
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.model.batches import decode_envelope
+from rankwatch._internal.model.columns import pack, unpack, unpack_all
 from rankwatch.v1.events_pb2 import Operations
 from stream_processors.engine.support.arrays import select
 
 _SINGLE_EVENTS = "bench.single-events"
-_EVENTS = {_topics.EVENTS: 3_000_000, _SINGLE_EVENTS: 20_000}
+_EVENTS = {topics.EVENTS: 3_000_000, _SINGLE_EVENTS: 20_000}
 
 
 def decoding_only(kafka: str) -> float:
     """Return the events per CPU-second of an agent that decodes what is on the events topic."""
-    return _in_a_process(kafka, _topics.EVENTS)
+    return _in_a_process(kafka, topics.EVENTS)
 
 
 def message_per_event(kafka: str, fleet: Fleet) -> float:

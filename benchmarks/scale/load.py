@@ -11,8 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwatch._batches import FORMAT_VERSION, NODE_BATCH_PERIOD_S
-from rankwatch._columns import MEASURE_NAMES, Array, Columns, pack
+from rankwatch._internal.model.batches import FORMAT_VERSION, NODE_BATCH_PERIOD_S
+from rankwatch._internal.model.columns import MEASURE_NAMES, Array, Columns, pack
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.events_pb2 import Batch, Envelope, Mark, Marks, Operations, Progress, Samples
 from stream_processors.engine.support.arrays import append, select

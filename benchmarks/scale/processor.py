@@ -15,8 +15,8 @@ from aiokafka import AIOKafkaConsumer, AIOKafkaProducer
 from benchmarks.scale.load import SECOND_NS, Fleet, operations_in, sent_with, utc_ns
 from benchmarks.scale.servers import cpu_s, peak_bytes
 from ingest_gateway.batches.stores import LINGER_S, partition_of
-from rankwatch import _topics
-from rankwatch._batches import encode_envelopes, key_of
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.model.batches import encode_envelopes, key_of
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.summary_pb2 import Summary
 from tests.servers import Running, get, influx_rows
@@ -73,7 +73,7 @@ class _Run:
     async def run(self, start_ns: int) -> None:
         last_ns = start_ns + (self._fleet.seconds - _TAIL_S) * SECOND_NS
         results = AIOKafkaConsumer(
-            _topics.ANOMALIES, _topics.SUMMARIES, bootstrap_servers=self._kafka, auto_offset_reset="earliest"
+            topics.ANOMALIES, topics.SUMMARIES, bootstrap_servers=self._kafka, auto_offset_reset="earliest"
         )
         producer = AIOKafkaProducer(bootstrap_servers=self._kafka)
         async with producer, results, asyncio.TaskGroup() as tasks:
@@ -84,7 +84,7 @@ class _Run:
 
     async def _feed(self, producer: AIOKafkaProducer, start_ns: int) -> None:
         """Send what a gateway would: for each linger, the batches of each partition."""
-        partitions = len(await producer.partitions_for(_topics.EVENTS))
+        partitions = len(await producer.partitions_for(topics.EVENTS))
         for number, second in enumerate(self._fleet.read(start_ns), 1):
             if 0 <= self._fleet.seconds - _TAIL_S - number < MEASURED_S:
                 self.outcome.operations_per_s += sum(map(operations_in, second)) / MEASURED_S
@@ -95,7 +95,7 @@ class _Run:
             for (received_ns, _), batches in sorted(due.items(), key=lambda item: item[0]):
                 await asyncio.sleep(max(received_ns - time.time_ns(), 0) / 1e9)
                 for envelope in encode_envelopes(batches, received_ns):
-                    await producer.send(_topics.EVENTS, envelope, key_of(batches[0]).encode())
+                    await producer.send(topics.EVENTS, envelope, key_of(batches[0]).encode())
             self.outcome.feed_lag_s = (time.time_ns() - received_ns) / 1e9
 
     async def _scrape(self) -> None:
@@ -110,7 +110,7 @@ class _Run:
         begun: tuple[int, float] | None = None
         reached: dict[int, int] = {}
         async for message in results:
-            if message.topic == _topics.ANOMALIES:
+            if message.topic == topics.ANOMALIES:
                 record = json.loads(message.value)
                 outcome.blamed |= {(record["kind"], record["job"], rank) for rank in record["ranks"] or [-1]}
                 started_s, updated_s = (

@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 from deploy.monitoring import CONSOLE_URL, RUNBOOK_URL
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.thresholds import Thresholds
 
 Rule = dict[str, Any]
 

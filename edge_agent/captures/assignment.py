@@ -15,8 +15,8 @@ from edge_agent.captures import statuses
 from edge_agent.captures.disturbance import disturbs
 from edge_agent.captures.outbox import Outbox
 from edge_agent.collector import Rank, Roots
-from rankwatch._captures import MAX_EVENTS, RankState
-from rankwatch._orders import UnwantedError
+from rankwatch._internal.captures.model import MAX_EVENTS, RankState
+from rankwatch._internal.captures.orders import UnwantedError
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Cue, Start, Status
 

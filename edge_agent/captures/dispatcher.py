@@ -20,8 +20,8 @@ from edge_agent.clock import GatewayClock
 from edge_agent.collector import Health, Rank
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.settings import AgentSettings
-from rankwatch._captures import Mode
-from rankwatch._orders import FORMAT_VERSION, is_id
+from rankwatch._internal.captures.model import Mode
+from rankwatch._internal.captures.orders import FORMAT_VERSION, is_id
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.capture_pb2 import (

@@ -9,7 +9,7 @@ from edge_agent import recording
 from edge_agent.captures import statuses
 from edge_agent.captures.disturbance import disturbs, shown_to_agents
 from edge_agent.captures.outbox import files_in
-from rankwatch._captures import (
+from rankwatch._internal.captures.model import (
     Capture,
     CaptureState,
     RankCapture,
@@ -17,8 +17,8 @@ from rankwatch._captures import (
     describe_file,
     write_manifest,
 )
-from rankwatch._orders import apply_status
-from rankwatch._targets import most_ranks, target_of
+from rankwatch._internal.captures.orders import apply_status
+from rankwatch._internal.captures.targets import most_ranks, target_of
 from rankwatch.errors import RankwatchError
 
 

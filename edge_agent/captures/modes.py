@@ -11,7 +11,7 @@ from typing import TypeVar
 from edge_agent.captures.settings import CaptureSettings, Policy
 from edge_agent.captures.stacks import Stacks
 from edge_agent.collector import Rank
-from rankwatch._captures import Mode
+from rankwatch._internal.captures.model import Mode
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Due
 

@@ -12,11 +12,11 @@ from pathlib import Path
 import grpc
 from google.protobuf.message import DecodeError
 
-from rankwatch._backoff import Backoff
-from rankwatch._captures import RankState, describe_file
-from rankwatch._channels import Endpoint, once_admitted
-from rankwatch._drafts import drafting
-from rankwatch._orders import FORMAT_VERSION, UnwantedError, is_id, is_name
+from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.captures.model import RankState, describe_file
+from rankwatch._internal.captures.orders import FORMAT_VERSION, UnwantedError, is_id, is_name
+from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Chunk, FileHead, ReportRequest, SendFileRequest, Status, Statuses
 from rankwatch.v1.capture_pb2_grpc import CaptureServiceStub

@@ -15,8 +15,8 @@ from edge_agent.captures.statuses import failure
 from edge_agent.clock import GatewayClock, node_utc_offset_ns
 from edge_agent.collector import Rank, Tick
 from edge_agent.settings import AgentSettings
-from rankwatch._captures import spare_bytes
-from rankwatch._orders import is_name
+from rankwatch._internal.captures.model import spare_bytes
+from rankwatch._internal.captures.orders import is_name
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Start, Status, Subject
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from edge_agent.collector import Rank
 from edge_agent.kubernetes.annotations import Profiling
-from rankwatch._captures import DEFAULT_TYPES, CaptureType, Mode, parse_types
+from rankwatch._internal.captures.model import DEFAULT_TYPES, CaptureType, Mode, parse_types
 from rankwatch.errors import RankwatchError
 
 

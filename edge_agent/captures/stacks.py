@@ -13,7 +13,7 @@ import msgspec
 from edge_agent import recording
 from edge_agent.captures.statuses import failure
 from edge_agent.collector import Rank
-from rankwatch._captures import RankState
+from rankwatch._internal.captures.model import RankState
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status, Window

@@ -8,7 +8,7 @@ from pathlib import Path
 from edge_agent.recording import Outcome, Progress, Start, Subject, dump_stacks
 from edge_agent.recording.subjects import Examined
 from edge_agent.recording.types import WITHOUT_PYTHON
-from rankwatch._captures import RankState
+from rankwatch._internal.captures.model import RankState
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status

@@ -11,7 +11,7 @@ from edge_agent.collector import DeviceReading, Health, Roots, Tick
 from edge_agent.collectors.nvml import RANK_MEASURES
 from edge_agent.collectors.sampling import Pace
 from edge_agent.isolation import DeadlineThread
-from rankwatch._addresses import Address
+from rankwatch._internal.addresses import Address
 from rankwatch._internal.net import http_client
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import (

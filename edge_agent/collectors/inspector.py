@@ -10,7 +10,7 @@ import numpy as np
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import Health, Rank, RankReading, Roots, Seat, Tick
 from edge_agent.collectors.inspector_log import Log, find_log
-from rankwatch._batches import MAX_RANKS, MAX_SEQ, MAX_TIME_NS
+from rankwatch._internal.model.batches import MAX_RANKS, MAX_SEQ, MAX_TIME_NS
 from rankwatch.v1 import events_pb2 as events
 
 SOURCE = "inspector"

@@ -11,8 +11,8 @@ from edge_agent.collector import Position, RankReading, Seat
 from edge_agent.probe import wire
 from edge_agent.probe.groups import MAX_GROUPS
 from edge_agent.probe.journal import MAX_MARKS
-from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
-from rankwatch._columns import Array
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
+from rankwatch._internal.model.columns import Array
 from rankwatch.v1 import measures_pb2 as measures
 from rankwatch.v1.events_pb2 import DeviceQueue, Mark, Timing
 

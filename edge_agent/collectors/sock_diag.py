@@ -6,7 +6,7 @@ from collections.abc import Container
 from typing import NamedTuple
 
 from edge_agent.namespaces import socket_in
-from rankwatch._internal.net.sock_diag import aligned, open_channel, query
+from rankwatch._internal.sock_diag import aligned, open_channel, query
 
 # From linux/inet_diag.h.
 _INET_DIAG_INFO = 2

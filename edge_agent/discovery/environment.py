@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from edge_agent.discovery.foreign import read_foreign
 from edge_agent.discovery.procfs import read_text
-from rankwatch._batches import MAX_RANKS
+from rankwatch._internal.model.batches import MAX_RANKS
 
 KEPT_KEYS = frozenset(
     (

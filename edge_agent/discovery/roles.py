@@ -9,7 +9,7 @@ from typing import NamedTuple
 from edge_agent.discovery import commands, procfs
 from edge_agent.discovery.environment import number, read_nccl_conf
 from edge_agent.discovery.table import Process, ProcessTable, read_arguments
-from rankwatch._batches import MAX_RANKS
+from rankwatch._internal.model.batches import MAX_RANKS
 
 # Workers without a rank of their own are numbered by start order, so all must be known first. They come
 # up within seconds of each other: past this wait, a sibling that does no work is something else.

@@ -8,7 +8,7 @@ import numpy as np
 from edge_agent.collector import Rank, RankReading, Seat
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
-from rankwatch._batches import MAX_RANKS
+from rankwatch._internal.model.batches import MAX_RANKS
 from rankwatch.v1 import events_pb2 as pb
 
 # Far above any real job. It bounds the agent's memory when a job makes groups without end.

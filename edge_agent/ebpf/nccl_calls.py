@@ -6,7 +6,7 @@ from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.groups import Group, Groups
 from edge_agent.ebpf.plan import Site
-from rankwatch._batches import MAX_SEQ
+from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as pb
 
 # NCCL counts each of these by itself, and takes the size of one rank's share for the second set.

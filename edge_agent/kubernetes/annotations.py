@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple
 
-from rankwatch._captures import CaptureType, Mode
+from rankwatch._internal.captures.model import CaptureType, Mode
 
 _DOMAIN = "rankwatch.io"
 ENABLED, MODE, TYPES = KEYS = tuple(f"{_DOMAIN}/profiling-{name}" for name in ("enabled", "mode", "types"))

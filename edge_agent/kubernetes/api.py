@@ -14,10 +14,10 @@ import msgspec
 
 from edge_agent.kubernetes.pods import KnownPod, Metadata
 from edge_agent.kubernetes.settings import KubernetesSettings
-from rankwatch._addresses import Address
+from rankwatch._internal.addresses import Address
 from rankwatch._internal.io.text import open_text
 from rankwatch._internal.net import http_client
-from rankwatch._security.secrets import is_word
+from rankwatch._internal.security.secrets import is_word
 
 _TIMEOUT_S = 15
 # The server ends a watch after this long, so a longer silence means a dead connection.

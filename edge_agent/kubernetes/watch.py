@@ -14,7 +14,7 @@ from edge_agent.collector import Health
 from edge_agent.kubernetes.api import Api, ApiError
 from edge_agent.kubernetes.pods import KnownPod, known_pod
 from edge_agent.kubernetes.settings import KubernetesSettings
-from rankwatch._drafts import drafting
+from rankwatch._internal.io.atomic_write import drafting
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED

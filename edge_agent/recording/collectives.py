@@ -11,7 +11,7 @@ from edge_agent.collector import RankReading, Seat
 from edge_agent.collectors.probe_reports import Reports
 from edge_agent.recording.line import LineError, Message
 from edge_agent.recording.subjects import Subject
-from rankwatch._columns import Columns
+from rankwatch._internal.model.columns import Columns
 from rankwatch.v1 import events_pb2 as events
 
 FILE = "collectives.csv"

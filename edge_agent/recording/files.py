@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from rankwatch._drafts import drafting
+from rankwatch._internal.io.atomic_write import drafting
 from rankwatch.errors import RankwatchError
 
 # Several times faster than gzip's default, and a trace still shrinks to a fifteenth.

@@ -14,7 +14,7 @@ from edge_agent.recording.files import Files
 from edge_agent.recording.line import Line, LineError, Message, printable
 from edge_agent.recording.plan import ANSWER_S, WHOLE_STEP_S, Plan
 from edge_agent.recording.subjects import Subject
-from rankwatch._batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
 from rankwatch.errors import RankwatchError
 
 PAUSES_FILE = "pauses.json"

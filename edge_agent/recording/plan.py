@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from rankwatch._captures import MAX_SECONDS, MAX_STEPS, CaptureType
+from rankwatch._internal.captures.model import MAX_SECONDS, MAX_STEPS, CaptureType
 from rankwatch.errors import RankwatchError
 
 TYPES = tuple(each.value for each in CaptureType)

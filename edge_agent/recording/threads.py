@@ -11,7 +11,7 @@ import numpy as np
 from edge_agent.discovery import procfs
 from edge_agent.discovery.table import DATA_WORKER
 from edge_agent.recording.subjects import Examined
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 
 # Where glibc keeps the kernel's id in the structure that a `pthread_t` points to.

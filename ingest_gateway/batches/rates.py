@@ -3,8 +3,8 @@
 import time
 from collections.abc import Callable
 
-from rankwatch import _limits as limits
-from rankwatch._limits import LimitError
+from rankwatch._internal.model import limits
+from rankwatch._internal.model.limits import LimitError
 
 
 class Allowance:

@@ -18,11 +18,11 @@ from ingest_gateway.batches.stores import Store
 from ingest_gateway.batches.validation import Rounds
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
-from rankwatch._batches import key_of
-from rankwatch._limits import MAX_UPLOADS_PER_MESSAGE, LimitError, check_limit
-from rankwatch._metrics import pipeline as metrics
-from rankwatch._metrics.limits import GATEWAY_LIMITED
-from rankwatch._security.rights import Right
+from rankwatch._internal.metrics import pipeline as metrics
+from rankwatch._internal.metrics.limits import GATEWAY_LIMITED
+from rankwatch._internal.model.batches import key_of
+from rankwatch._internal.model.limits import MAX_UPLOADS_PER_MESSAGE, LimitError, check_limit
+from rankwatch._internal.security.rights import Right
 from rankwatch.errors import FormatError
 from rankwatch.v1 import ingest_pb2_grpc
 from rankwatch.v1.events_pb2 import Batch

@@ -9,8 +9,8 @@ from typing import Protocol
 from aiokafka import AIOKafkaProducer
 from aiokafka.partitioner import murmur2
 
-from rankwatch import _topics
-from rankwatch._batches import join_envelopes
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.model.batches import join_envelopes
 
 # Faust's cost is per message, so batches wait this long for others to share an envelope.
 LINGER_S = 0.1
@@ -76,15 +76,13 @@ class KafkaStore:
         await asyncio.sleep(LINGER_S)
         batches, _ = self._filling.pop(route)
         envelopes = join_envelopes(batches, time.time_ns())
-        async with _topics.kafka_timeout():
-            await _topics.send_all(
-                self._producer, ((_topics.EVENTS, each, key.encode()) for each in envelopes)
-            )
-            self._partitions = len(await self._producer.partitions_for(_topics.EVENTS))
+        async with topics.kafka_timeout():
+            await topics.send_all(self._producer, ((topics.EVENTS, each, key.encode()) for each in envelopes))
+            self._partitions = len(await self._producer.partitions_for(topics.EVENTS))
 
     async def reject(self, data: bytes, reason: str) -> None:
-        await _topics.send_rejected(self._producer, data, reason, "gateway")
+        await topics.send_rejected(self._producer, data, reason, "gateway")
 
     async def check(self) -> None:
-        async with _topics.kafka_timeout():
+        async with topics.kafka_timeout():
             await self._producer.client.fetch_all_metadata()

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from rankwatch._batches import MAX_ENVELOPE_BYTES, decode_batches
+from rankwatch._internal.model.batches import MAX_ENVELOPE_BYTES, decode_batches
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch
 

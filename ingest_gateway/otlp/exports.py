@@ -16,11 +16,11 @@ from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metr
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_service
 from prometheus_client import CollectorRegistry
 
-from rankwatch import _topics
-from rankwatch._metrics import services as metrics
-from rankwatch._serving.otlp import Rejections
-from rankwatch._serving.readings import count_points, reading_groups
-from rankwatch._serving.spans import count_spans, span_groups
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.metrics import services as metrics
+from rankwatch._internal.spans.otlp import Rejections
+from rankwatch._internal.spans.readings import count_points, reading_groups
+from rankwatch._internal.spans.spans import count_spans, span_groups
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 
@@ -102,12 +102,12 @@ class KafkaSpanStore:
         self._producer = producer
 
     async def store(self, groups: Sequence[SpanGroup]) -> None:
-        await _topics.send_all(self._producer, map(_message, groups))
+        await topics.send_all(self._producer, map(_message, groups))
 
 
 def _message(group: SpanGroup) -> tuple[str, bytes, bytes]:
     key = group.trace_id.hex() or group.origins[0].service
-    return _topics.SPANS, group.SerializeToString(), key.encode()
+    return topics.SPANS, group.SerializeToString(), key.encode()
 
 
 class Receiver:

@@ -5,8 +5,8 @@ from typing import Any
 
 from ingest_gateway.otlp.exports import SIGNALS, ExportError, Receiver, Signal
 from ingest_gateway.server import GrpcPort
-from rankwatch._security.rights import Right
-from rankwatch._serving.otlp import from_protobuf
+from rankwatch._internal.security.rights import Right
+from rankwatch._internal.spans.otlp import from_protobuf
 
 
 def add_otlp_services(port: GrpcPort, receiver: Receiver) -> None:

@@ -13,7 +13,7 @@ from google.rpc.status_pb2 import Status
 from starlette.requests import ClientDisconnect
 
 from ingest_gateway.otlp.exports import SIGNALS, ExportError, Failure, Receiver, Signal
-from rankwatch._serving.otlp import from_json, from_protobuf
+from rankwatch._internal.spans.otlp import from_json, from_protobuf
 
 # Before and after gzip. Twice gRPC's limit, since JSON takes about twice the room.
 MAX_BODY_BYTES = 8 << 20

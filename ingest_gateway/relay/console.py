@@ -8,10 +8,10 @@ from typing import Any
 import httpx
 from google.protobuf.message import DecodeError
 
-from rankwatch._addresses import Address
-from rankwatch._http import Api, problem_in
-from rankwatch._orders import FILE_ROUTE, REPORTS_ROUTE, UnwantedError
-from rankwatch._security.credentials import Credentials
+from rankwatch._internal.addresses import Address
+from rankwatch._internal.captures.orders import FILE_ROUTE, REPORTS_ROUTE, UnwantedError
+from rankwatch._internal.net.console_api import Api, problem_in
+from rankwatch._internal.security.credentials import Credentials
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest, ReportResponse
 

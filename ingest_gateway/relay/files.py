@@ -11,9 +11,9 @@ from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
 
 from ingest_gateway.server import GrpcPort
-from rankwatch._metrics import captures as metrics
-from rankwatch._orders import DamagedError, Desk, UnwantedError, is_id, is_name
-from rankwatch._security.rights import Right
+from rankwatch._internal.captures.orders import DamagedError, Desk, UnwantedError, is_id, is_name
+from rankwatch._internal.metrics import captures as metrics
+from rankwatch._internal.security.rights import Right
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import capture_pb2
 from rankwatch.v1.capture_pb2 import ReportRequest, SendFileRequest, SendFileResponse

@@ -12,8 +12,8 @@ from dataclasses import dataclass, field
 import grpc
 from prometheus_client import CollectorRegistry
 
-from rankwatch._metrics import captures as metrics
-from rankwatch._orders import FORMAT_VERSION, Desk, asks_for_offers
+from rankwatch._internal.captures.orders import FORMAT_VERSION, Desk, asks_for_offers
+from rankwatch._internal.metrics import captures as metrics
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Located, Offer, Order, ReportRequest
 from rankwatch.v1.ingest_pb2 import ConnectRequest, ConnectResponse

@@ -8,11 +8,11 @@ from aiokafka import AIOKafkaProducer
 from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._internal.versions import check_version
-from rankwatch._orders import FORMAT_VERSION, OrderBus
 from rankwatch.errors import FormatError
 from rankwatch.v1.capture_pb2 import Order
 
@@ -37,9 +37,9 @@ class OrderTopic:
 
     async def send(self, order: Order) -> None:
         order.console_url = self._console_url
-        async with _topics.kafka_timeout(_SEND_TIMEOUT_S):
+        async with topics.kafka_timeout(_SEND_TIMEOUT_S):
             await self._producer.send_and_wait(
-                _topics.ORDERS, order.SerializeToString(), order.capture_id.encode()
+                topics.ORDERS, order.SerializeToString(), order.capture_id.encode()
             )
 
 
@@ -58,7 +58,7 @@ async def follow_orders(
             order.ClearField("console_url")
             await relay.send(order)
 
-    async with open_consumer(brokers, [_topics.ORDERS], dropped=dropped) as consumer:
+    async with open_consumer(brokers, [topics.ORDERS], dropped=dropped) as consumer:
         await consumer.follow(_decode, pass_on)
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from profile_analysis.cross_rank.collectives import Collective, Matching, match
 from profile_analysis.model.trace import Work
 from profile_analysis.per_rank.rank import RankProfile
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import counted
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.summary_pb2 import NodeClock

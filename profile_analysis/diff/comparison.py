@@ -13,8 +13,8 @@ from profile_analysis.diff.significance import MIN_STEPS, shift
 from profile_analysis.export.document import TOP, Document, as_json
 from profile_analysis.model.frames import Stack, stack_document
 from profile_analysis.readers.inputs import Watcher
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import duration_us, percent, precise_size
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 
 FORMAT_VERSION = 1

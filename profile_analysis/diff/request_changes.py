@@ -8,7 +8,7 @@ import numpy as np
 from profile_analysis.diff.significance import MIN_STEPS, shift, tail_shift
 from profile_analysis.export.document import TOP, Document
 from profile_analysis.readers.otlp import Requests
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # With fewer, p99 is only the slowest request.
 _MIN_REQUESTS = 100

@@ -14,7 +14,7 @@ from profile_analysis.model.memory import HOST, Pool
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.per_rank.steps import Costs, Steps
 from profile_analysis.readers.inputs import Watcher, read_inputs
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
 # The operators that a batch meets first, and which of their arguments it is.

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # With fewer steps on either side, no order of them is unlikely enough to count as evidence.
 MIN_STEPS = 3

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from profile_analysis.readers.kineto import MERGED_KEY
-from rankwatch._files import read_start
+from rankwatch._internal.io.files import read_start
 from rankwatch.errors import RankwatchError
 
 _OUR_OPENINGS = (b"<!doctype html>", f'{{"{MERGED_KEY}"'.encode())

@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from profile_analysis.findings.finding import Finding
 from profile_analysis.model.services import ServiceProfile, quantile_s
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
-from rankwatch._serving.roles import Role
-from rankwatch._serving.tallies import OTHER_STAGES, Stage, Tally
+from rankwatch._internal.spans.roles import Role
+from rankwatch._internal.spans.tallies import OTHER_STAGES, Stage, Tally
 
 # The first few requests warm caches and compile kernels.
 _MIN_REQUESTS = 20

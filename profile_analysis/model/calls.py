@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from profile_analysis.support.intervals import Intervals
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # Times are written to the nanosecond, and a start plus a duration is off by up to two of them.
 _ROUNDING_US = 0.0025

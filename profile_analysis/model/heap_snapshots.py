@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profile_analysis.model.frames import Stack
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # A leak leaves more behind in at least this many intervals between censuses, and in this share of them.
 _MIN_RISES = 3

@@ -10,7 +10,7 @@ import numpy as np
 from profile_analysis.model.frames import Stack
 from profile_analysis.model.heap_snapshots import Ledger
 from profile_analysis.support.owners import owner_label, rank_in_name
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 HOST = "host"
 # Calls to the driver that are closer than this belong to one burst: about the time that one can take.

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 LOSS = "loss"
 GRAD_NORM = "grad_norm"

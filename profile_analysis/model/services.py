@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rankwatch._internal.formatting import counted, percent
-from rankwatch._serving.tallies import MAX_STAGES, OTHER_STAGES, Stage, Tally
+from rankwatch._internal.spans.tallies import MAX_STAGES, OTHER_STAGES, Stage, Tally
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
 
 QUANTILES = {"p50_s": 0.5, "p90_s": 0.9, "p99_s": 0.99}

@@ -8,7 +8,7 @@ import numpy as np
 
 from profile_analysis.model.frames import Stack
 from profile_analysis.model.waits import surely_waits
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ import numpy as np
 from profile_analysis.model.calls import Calls, pick
 from profile_analysis.model.series import Series
 from profile_analysis.support.intervals import Intervals
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 
 class Host(IntEnum):

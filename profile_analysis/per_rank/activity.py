@@ -9,7 +9,7 @@ import numpy as np
 from profile_analysis.model.calls import pick
 from profile_analysis.model.trace import DATA_LOADER, HOST_COLLECTIVE, Host, Trace, Work
 from profile_analysis.support.intervals import Intervals
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 _DIRECTIONS = {"HtoD": "h2d", "DtoH": "d2h", "DtoD": "d2d", "PtoP": "d2d", "HtoH": "h2h"}
 

@@ -8,7 +8,7 @@ import numpy as np
 from profile_analysis.model.calls import pick
 from profile_analysis.model.trace import Host, Trace, Work
 from profile_analysis.per_rank import roofline
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # Matrix products, convolutions, attention and recurrent layers: the arithmetic that a GPU is bought for.
 # FBGEMM, despite its name, is mostly embedding lookups.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from profile_analysis.per_rank.steps import Steps
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # With fewer, the median says nothing of what is typical.
 _MIN_STEPS = 4

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from profile_analysis.model.trace import Trace
-from rankwatch._serving.trees import Node
+from rankwatch._internal.spans.trees import Node
 
 
 class Placed(NamedTuple):

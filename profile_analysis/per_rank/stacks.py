@@ -20,7 +20,7 @@ from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.thread_time import heaviest
 from profile_analysis.model.trace import Trace
 from profile_analysis.support.intervals import Intervals
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 ROOT = 0
 _VARYING = re.compile(r" at 0x[0-9a-f]+(?=>)|(?<=^ProfilerStep)#\d+$")

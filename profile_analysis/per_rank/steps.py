@@ -11,7 +11,7 @@ from profile_analysis.model.trace import STEP_MARKER, Host, Trace
 from profile_analysis.per_rank.activity import Activity
 from profile_analysis.support.intervals import Intervals
 from profile_analysis.support.patterns import find_repeats
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 OUTSIDE_OPERATORS = "(outside operators)"
 # A table of costs keeps the costliest names that fit in this many cells: 32 MB.

@@ -6,7 +6,7 @@ from profile_analysis.model.memory import HOST, Burst, Pool, find_bursts, pair_b
 from profile_analysis.model.trace import ALLOCATOR_CALL, Host, Trace
 from profile_analysis.per_rank.stacks import TraceStacks
 from profile_analysis.per_rank.steps import Steps
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 
 def allocator_calls(trace: Trace) -> Array:

@@ -13,9 +13,9 @@ from profile_analysis.readers.heap_history import with_ledgers
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.readers.unpacking import read_whole
 from profile_analysis.support.patterns import find_repeats
-from rankwatch._columns import Array
-from rankwatch._internal.io.readers import ForeignFileError, Match, Reader
-from rankwatch._pickles import MAX_PICKLE_BYTES, is_pickle, load_pickle
+from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader
+from rankwatch._internal.io.pickles import MAX_PICKLE_BYTES, is_pickle, load_pickle
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]

@@ -26,9 +26,9 @@ from profile_analysis.readers.event_stream import Progress
 from profile_analysis.readers.otlp import Pause, RequestFile, Requests
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.support.owners import is_in_process_folder
-from rankwatch._files import InputFile, list_files, read_start
+from rankwatch._internal.formats.readers import ForeignFileError, Reader, best_reader, list_formats
 from rankwatch._internal.formatting import counted
-from rankwatch._internal.io.readers import ForeignFileError, Reader, best_reader, list_formats
+from rankwatch._internal.io.files import InputFile, list_files, read_start
 from rankwatch.errors import FormatError, RankwatchError
 
 # Called with the file being read, the bytes read of all files, and their total.

@@ -25,10 +25,10 @@ from profile_analysis.model.trace import (
 from profile_analysis.readers.event_stream import EventStream, Progress
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.readers.trace_metadata import read_metadata, recorded_series
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader
 from rankwatch._internal.formatting import counted
-from rankwatch._internal.io.readers import ForeignFileError, Match, Reader
 from rankwatch._internal.io.text import open_text
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.errors import FormatError
 
 # What `--perfetto` writes first. Read back, it would count every rank twice.

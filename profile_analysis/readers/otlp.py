@@ -13,14 +13,14 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 
 from profile_analysis.model.services import GpuUse, ServiceProfile
 from profile_analysis.readers.source import ProfileSource
+from rankwatch._internal.formats.readers import Match, Reader
 from rankwatch._internal.formatting import counted
-from rankwatch._internal.io.readers import Match, Reader
-from rankwatch._serving.messages import WINDOW_NS
-from rankwatch._serving.otlp import Rejections, from_document
-from rankwatch._serving.roles import Role
-from rankwatch._serving.spans import UNPLACED_KEY, span_groups
-from rankwatch._serving.tallies import Tally, settle
-from rankwatch._serving.trees import Node, arrange, nodes_of
+from rankwatch._internal.spans.messages import WINDOW_NS
+from rankwatch._internal.spans.otlp import Rejections, from_document
+from rankwatch._internal.spans.roles import Role
+from rankwatch._internal.spans.spans import UNPLACED_KEY, span_groups
+from rankwatch._internal.spans.tallies import Tally, settle
+from rankwatch._internal.spans.trees import Node, arrange, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 

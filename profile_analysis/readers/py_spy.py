@@ -17,7 +17,7 @@ from profile_analysis.model.calls import MAX_DEPTH
 from profile_analysis.model.frames import Frame
 from profile_analysis.model.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
 from profile_analysis.readers.source import ProfileSource
-from rankwatch._internal.io.readers import Match, Reader
+from rankwatch._internal.formats.readers import Match, Reader
 from rankwatch._internal.io.text import open_text
 from rankwatch.errors import FormatError
 

@@ -11,11 +11,11 @@ import numpy as np
 from profile_analysis.model.series import GPU_UTILIZATION, Series, scalar_name
 from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
 from profile_analysis.support.owners import is_in_process_folder, rank_in_name
-from rankwatch._columns import Array
-from rankwatch._internal.io import nvidia_smi
-from rankwatch._internal.io.cells import Numbers, is_empty
-from rankwatch._internal.io.readers import table_reader
-from rankwatch._internal.io.tables import Column, Header, Table
+from rankwatch._internal.formats import nvidia_smi
+from rankwatch._internal.formats.cells import Numbers, is_empty
+from rankwatch._internal.formats.readers import table_reader
+from rankwatch._internal.formats.tables import Column, Header, Table
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
 FORMAT = "rankwatch.series"

@@ -11,8 +11,8 @@ import msgspec
 
 from profile_analysis.readers.event_stream import Progress
 from profile_analysis.readers.unpacking import read_whole
-from rankwatch._internal.io.readers import ForeignFileError, Match, Reader, Source
-from rankwatch._internal.io.tables import Header, Table
+from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader, Source
+from rankwatch._internal.formats.tables import Header, Table
 from rankwatch._internal.io.text import open_text
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from rankwatch._files import read_chunks
 from rankwatch._internal.formatting import precise_size
+from rankwatch._internal.io.files import read_chunks
 from rankwatch.errors import FormatError
 
 # Small enough for the objects decoded from one to stay in the processor's cache.

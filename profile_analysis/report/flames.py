@@ -8,7 +8,7 @@ from profile_analysis.model.samples import Sampled, Samples
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.per_rank.stacks import ROOT, CallTree, ThreadStacks
 from profile_analysis.report.packing import Strings, listed, pruned
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # A screen is 2,000 pixels wide, and this leaves room to zoom in.
 _MAX_NODES = 6000

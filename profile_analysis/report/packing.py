@@ -6,7 +6,7 @@ import numpy as np
 
 from profile_analysis.model.frames import Frame, brief, is_native, is_own
 from profile_analysis.per_rank.stacks import CallTree
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 
 class Strings:

@@ -17,7 +17,7 @@ from profile_analysis.readers.otlp import Requests
 from profile_analysis.report.flames import trace_flames
 from profile_analysis.report.packing import Strings, largest, listed, outline
 from profile_analysis.support.kernel_names import short_name
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # The colours of spans, in the order of the numbers in `colour`. The first four are those of `Work`.
 COLOURS = (

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # Two alike halves are often chance: forward and backward, or a warm-up and a run.
 _MIN_REPEATS = 3

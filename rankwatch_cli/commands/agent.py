@@ -14,8 +14,8 @@ import typer
 from edge_agent.collector import Roots
 from edge_agent.discovery import Scope
 from edge_agent.settings import DEFAULT_BUDGET_RATIO, DEFAULT_SPOOL_BYTES, AgentSettings
-from rankwatch._batches import MAX_NAME_LENGTH
-from rankwatch._channels import Endpoint
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH
+from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.kubernetes_options import KubernetesOptions
 from rankwatch_cli.options import DEFAULT_DATA_DIR, DEFAULT_GRPC, DataDir

@@ -18,7 +18,7 @@ from typing import Annotated
 import msgspec
 import typer
 
-from rankwatch._captures import (
+from rankwatch._internal.captures.model import (
     DEFAULT_TYPES,
     MANIFEST,
     Capture,
@@ -30,7 +30,7 @@ from rankwatch._captures import (
     checked,
     parse_types,
 )
-from rankwatch._targets import target_of
+from rankwatch._internal.captures.targets import target_of
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.api_options import ApiOptions, connect
 from rankwatch_cli.capture_progress import print_outcome, showing_progress

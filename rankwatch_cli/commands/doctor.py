@@ -10,7 +10,7 @@ from edge_agent.checkup import check
 from edge_agent.collector import Roots
 from edge_agent.isolation import state_word
 from edge_agent.settings import AgentSettings
-from rankwatch._channels import Endpoint
+from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch_cli.commands.agent import DcgmUrl, OnlyTree, ProcRoot, SysRoot, checked_roots
 from rankwatch_cli.options import DEFAULT_DATA_DIR, DataDir, Json
 from rankwatch_cli.security_options import ClientOptions

@@ -1,6 +1,6 @@
 """Judge the events in Kafka and publish the results."""
 
-from rankwatch._thresholds import load_policy
+from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.options import ANY_LOOPBACK_PORT, Http, Kafka, Thresholds
 from rankwatch_cli.security_options import ServerOptions
 from rankwatch_cli.service import Service, run_service

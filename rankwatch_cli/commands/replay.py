@@ -7,7 +7,7 @@ import numpy as np
 import typer
 
 from rankwatch._internal.formatting import counted, duration
-from rankwatch._thresholds import load_policy
+from rankwatch._internal.model.thresholds import load_policy
 from rankwatch.anomalies import to_dict
 from rankwatch.v1.summary_pb2 import NodeClock
 from rankwatch_cli.options import Json, Thresholds

@@ -11,8 +11,8 @@ from typing import Annotated
 
 import typer
 
-from rankwatch._channels import Endpoint
 from rankwatch._internal.formatting import counted, duration
+from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.security_options import ClientOptions
 from rankwatch_cli.terminal import new_console, plain

@@ -6,7 +6,7 @@ import typer
 
 from ingest_gateway.batches.stores import KafkaStore, Store
 from ingest_gateway.server import GrpcPort
-from rankwatch._thresholds import load_policy
+from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.local_agent import AgentFlags, agent_arguments, keep_agent_running
 from rankwatch_cli.options import (
     DEFAULT_DATA_DIR,

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from rankwatch._drafts import drafting
+from rankwatch._internal.io.atomic_write import drafting
 from rankwatch._internal.net import http_client
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, RankwatchError

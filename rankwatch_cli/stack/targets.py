@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from rankwatch._addresses import Address
+from rankwatch._internal.addresses import Address
 from rankwatch_cli.options import DEFAULT_DATA_DIR
 
 

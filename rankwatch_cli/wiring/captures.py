@@ -10,11 +10,11 @@ from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.relay.topic import OrderTopic, follow_orders
 from ingest_gateway.server import GrpcPort
-from rankwatch._http import Api
-from rankwatch._orders import Desk
-from rankwatch._security.credentials import Credentials
-from rankwatch._security.secrets import Secret
-from rankwatch._security.tls import client_context
+from rankwatch._internal.captures.orders import Desk
+from rankwatch._internal.net.console_api import Api
+from rankwatch._internal.security.credentials import Credentials
+from rankwatch._internal.security.secrets import Secret
+from rankwatch._internal.security.tls import client_context
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics as _topics
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.base import Sink

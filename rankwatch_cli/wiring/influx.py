@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from rankwatch._security.secrets import Secret
-from rankwatch._security.tls import client_context
+from rankwatch._internal.security.secrets import Secret
+from rankwatch._internal.security.tls import client_context
 from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower

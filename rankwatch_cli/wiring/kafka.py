@@ -7,11 +7,11 @@ from typing import Annotated, NamedTuple
 
 from aiokafka import AIOKafkaProducer
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers, Login
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers, Login
 from rankwatch._internal.kafka.private_api import producer_check
-from rankwatch._security.secrets import Secret
-from rankwatch._security.tls import client_context, key_pair
+from rankwatch._internal.security.secrets import Secret
+from rankwatch._internal.security.tls import client_context, key_pair
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.option_groups import options_in
 from rankwatch_cli.service import Service
@@ -66,7 +66,7 @@ class Cluster(NamedTuple):
 async def connect(service: Service, servers: str, options: KafkaOptions) -> Cluster:
     """Connect to Kafka, and create the topics that are missing."""
     brokers = options.brokers(servers)
-    await _topics.create_topics(brokers)
-    producer = await service.parts.enter_async_context(_topics.connected(_topics.new_producer(brokers)))
+    await topics.create_topics(brokers)
+    producer = await service.parts.enter_async_context(topics.connected(topics.new_producer(brokers)))
     service.liveness.append(producer_check(producer))
     return Cluster(brokers, producer)

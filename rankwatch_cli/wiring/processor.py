@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.consumer import open_consumer
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.base import Sink
@@ -25,7 +25,7 @@ async def add_kafka_processor(service: Service, cluster: Cluster, policy: Policy
     brokers, producer = cluster
     enter, meters = service.parts.enter_async_context, Meters(service.registry)
     reader = await enter(open_consumer(brokers, max_partition_fetch_bytes=FETCH_BYTES))
-    group = await enter(faust_group(brokers, GROUP, _topics.EVENTS, reader))
+    group = await enter(faust_group(brokers, GROUP, topics.EVENTS, reader))
     processor = KafkaProcessor(group, reader, producer, policy, meters)
     service.liveness.append(processor.stalled)
     service.readiness.append(processor.unready)

@@ -7,10 +7,10 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
-from rankwatch import _topics
-from rankwatch._metrics import response as metrics
-from rankwatch._security.secrets import Secret, is_word
-from rankwatch._security.tls import client_context
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.security.secrets import Secret, is_word
+from rankwatch._internal.security.tls import client_context
 from rankwatch.anomalies import Severity, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Note
@@ -152,11 +152,11 @@ def _way_to(engine: Cluster | LocalProcessor) -> Tell:
             await engine.tell(envelope)
             return
         producer = engine.producer
-        async with _topics.kafka_timeout():
+        async with topics.kafka_timeout():
             if key:
-                await producer.send_and_wait(_topics.EVENTS, envelope, key.encode())
+                await producer.send_and_wait(topics.EVENTS, envelope, key.encode())
                 return
-            numbers = await producer.partitions_for(_topics.EVENTS)
-            await _topics.send_all(producer, ((_topics.EVENTS, envelope, None, n) for n in numbers))
+            numbers = await producer.partitions_for(topics.EVENTS)
+            await topics.send_all(producer, ((topics.EVENTS, envelope, None, n) for n in numbers))
 
     return tell

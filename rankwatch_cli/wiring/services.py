@@ -10,8 +10,8 @@ from ingest_gateway.otlp.exports import KafkaSpanStore, Receiver, SpanStore
 from ingest_gateway.otlp.grpc_service import add_otlp_services
 from ingest_gateway.otlp.http_routes import otlp_router
 from ingest_gateway.server import GrpcPort
-from rankwatch._captures import Capture
-from rankwatch._metrics import services as metrics
+from rankwatch._internal.captures.model import Capture
+from rankwatch._internal.metrics import services as metrics
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.influx import InfluxOptions, open_influx
 from rankwatch_cli.wiring.kafka import Cluster

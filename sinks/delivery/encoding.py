@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from google.protobuf.message import DecodeError
 
-from rankwatch import _topics, anomalies
-from rankwatch._batches import job_key, node_key
+from rankwatch import anomalies
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.model.batches import job_key, node_key
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 from rankwatch.v1.anomaly_pb2 import Anomaly
@@ -33,16 +34,16 @@ def encode(result: Result) -> Message:
     """Return the message for a result."""
     if isinstance(result, Anomaly):
         document = json.dumps(anomalies.to_dict(result))
-        return Message(_topics.ANOMALIES, document.encode(), key_of_anomaly(result).encode())
+        return Message(topics.ANOMALIES, document.encode(), key_of_anomaly(result).encode())
     job_id = result.job.job.id or result.ranks.job_id
     key = job_key(job_id) if job_id else node_key(result.node.node)
-    return Message(_topics.SUMMARIES, result.SerializeToString(), key.encode())
+    return Message(topics.SUMMARIES, result.SerializeToString(), key.encode())
 
 
 def decode(topic: str, data: bytes) -> Result:
     """Read a message of a result topic, or raise `FormatError`."""
     try:
-        if topic == _topics.ANOMALIES:
+        if topic == topics.ANOMALIES:
             if not isinstance(document := json.loads(data), dict):
                 raise FormatError("it is not an anomaly record")
             anomaly = anomalies.from_dict(document)

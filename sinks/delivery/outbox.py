@@ -7,8 +7,8 @@ import sqlite3
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from rankwatch import _topics
-from rankwatch._backoff import retry
+from rankwatch._internal.backoff import retry
+from rankwatch._internal.kafka import topics as _topics
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import FormatError
 from sinks.base import Result, Sink

@@ -7,8 +7,8 @@ from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
-from rankwatch._backoff import retry
-from rankwatch._metrics import pipeline as metrics
+from rankwatch._internal.backoff import retry
+from rankwatch._internal.metrics import pipeline as metrics
 from sinks.base import SinkOf
 
 T = TypeVar("T")

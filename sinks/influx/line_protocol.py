@@ -5,8 +5,8 @@ import math
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from rankwatch._metrics import Measurement
-from rankwatch._metrics import pipeline as metrics
+from rankwatch._internal.metrics import Measurement
+from rankwatch._internal.metrics import pipeline as metrics
 from rankwatch.v1.anomaly_pb2 import Anomaly
 from rankwatch.v1.summary_pb2 import Figures, JobSummary, NodeSummary, RankSummaries
 from sinks.base import Result, culprit_labels, decimals, optional

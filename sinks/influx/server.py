@@ -6,7 +6,7 @@ import ssl
 import urllib.parse
 from dataclasses import dataclass
 
-from rankwatch._security.secrets import Secret
+from rankwatch._internal.security.secrets import Secret
 from rankwatch.errors import RankwatchError
 
 DATABASE = "rankwatch"

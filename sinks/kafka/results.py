@@ -9,9 +9,9 @@ from typing import Generic, TypeVar
 from aiokafka import AIOKafkaProducer
 from prometheus_client import Counter
 
-from rankwatch import _topics
-from rankwatch._backoff import retry
-from rankwatch._brokers import Brokers
+from rankwatch._internal.backoff import retry
+from rankwatch._internal.kafka import topics as _topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
 from sinks.base import Sink
 from sinks.delivery.encoding import Message, decode

@@ -4,10 +4,10 @@ import contextlib
 import functools
 from collections.abc import AsyncGenerator
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
-from rankwatch._serving.messages import decode_window
+from rankwatch._internal.spans.messages import decode_window
 from rankwatch.v1.services_pb2 import ServiceWindow
 from sinks.delivery.encoding import Message
 from sinks.delivery.retry import write_with_retry
@@ -16,21 +16,21 @@ from sinks.store.services import ServiceStore
 
 def encode_window(window: ServiceWindow) -> Message:
     """Return a message keyed by service, so that each source's windows of it stay in order."""
-    return Message(_topics.SERVICES, window.SerializeToString(), window.service.encode())
+    return Message(topics.SERVICES, window.SerializeToString(), window.service.encode())
 
 
 async def follow_windows(brokers: Brokers, store: ServiceStore) -> None:
     """Feed the store until cancelled, committing only what it has stored."""
     group, write = f"rankwatch-services-{store.id}", functools.partial(write_with_retry, store)
-    async with open_consumer(brokers, [_topics.SERVICES], group, store.drops.labels) as consumer:
+    async with open_consumer(brokers, [topics.SERVICES], group, store.drops.labels) as consumer:
         await consumer.follow(lambda _, data: decode_window(data), write, max_records=200)
 
 
 async def received_spans(brokers: Brokers, since_ns: int, until_ns: int) -> AsyncGenerator[list[bytes]]:
     """Yield the messages that gateways put on the spans topic in that time, a partition after another."""
     async with open_consumer(brokers) as reader:
-        ends = await reader.end_offsets(_topics.SPANS)
-        async with _topics.kafka_timeout():
+        ends = await reader.end_offsets(topics.SPANS)
+        async with topics.kafka_timeout():
             firsts, lasts = [
                 await reader.client.offsets_for_times(dict.fromkeys(ends, time_ns // 10**6))
                 for time_ns in (since_ns, until_ns + 10**6)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from prometheus_client.utils import floatToGoString
 
-from rankwatch._metrics import Metric
+from rankwatch._internal.metrics import Metric
 from rankwatch.v1.summary_pb2 import Figures
 from sinks.base import decimals
 

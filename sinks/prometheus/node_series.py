@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rankwatch._metrics import pipeline as metrics
+from rankwatch._internal.metrics import pipeline as metrics
 from rankwatch.v1.events_pb2 import Batch
 from sinks.prometheus.exposition import Exposition, labels_of
 

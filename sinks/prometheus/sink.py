@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
-from rankwatch._metrics import pipeline as metrics
+from rankwatch._internal.metrics import pipeline as metrics
 from rankwatch.anomalies import Anomaly, State
 from rankwatch.v1.summary_pb2 import JobSummary, NodeSummary, RankSummaries, Summary
 from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, Result, collector_state, culprit_labels

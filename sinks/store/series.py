@@ -19,7 +19,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.v1.summary_pb2 import Figures, JobSummary, Summary
 

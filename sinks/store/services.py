@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 from prometheus_client import Counter
 
+from rankwatch._internal.spans.tallies import MAX_STAGES, OTHER_STAGES, Tally
 from rankwatch._internal.sqlite import open_database, transaction
-from rankwatch._serving.tallies import MAX_STAGES, OTHER_STAGES, Tally
 from rankwatch.v1.services_pb2 import Reading, ServiceWindow, Waterfall
 
 _SCHEMA = Path(__file__).with_name("services")

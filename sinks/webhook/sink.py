@@ -12,9 +12,9 @@ from typing import Any
 import httpx
 from prometheus_client import CollectorRegistry
 
-from rankwatch._addresses import Address
-from rankwatch._metrics import response as metrics
-from rankwatch._security.secrets import Secret
+from rankwatch._internal.addresses import Address
+from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.security.secrets import Secret
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import RankwatchError
 from sinks.base import Result

@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import msgspec
 
-from rankwatch._batches import MAX_TIME_NS, is_job_key, key_of
-from rankwatch._limits import MAX_JOBS_PER_PARTITION, MAX_NODES_PER_PARTITION, check_limit
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.batches import MAX_TIME_NS, is_job_key, key_of
+from rankwatch._internal.model.limits import MAX_JOBS_PER_PARTITION, MAX_NODES_PER_PARTITION, check_limit
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch.anomalies import Reason
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Job, Note

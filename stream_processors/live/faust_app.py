@@ -13,7 +13,7 @@ from typing import Any
 import faust
 from aiokafka import TopicPartition
 
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import SESSION_TIMEOUT_S, Consumer
 from rankwatch._internal.kafka.partition_host import PartitionHost
 from rankwatch._internal.kafka.private_api import private_attribute

@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Awaitable, Callable
 from aiokafka import AIOKafkaProducer, TopicPartition
 from prometheus_client import Counter
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.consumer import Consumer
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, NewerFormatError
@@ -52,19 +52,19 @@ class KafkaLog:
         self._copying: set[asyncio.Task[None]] = set()
 
     async def read(self, start: int, stop: int) -> AsyncGenerator[tuple[int, bytes], None]:
-        partition = TopicPartition(_topics.EVENTS, self._number)
+        partition = TopicPartition(topics.EVENTS, self._number)
         async with contextlib.aclosing(self._reader.read_range(partition, start, stop)) as batches:
             async for messages in batches:
                 for message in messages:
                     yield message.offset, message.value or b""
 
     async def end_offset(self) -> int:
-        [end] = (await self._reader.end_offsets(_topics.EVENTS, [self._number])).values()
+        [end] = (await self._reader.end_offsets(topics.EVENTS, [self._number])).values()
         return end
 
     async def load_checkpoint(self) -> bytes | None:
         latest: dict[bytes, bytes] = {}
-        [(partition, end)] = (await self._reader.end_offsets(_topics.CHECKPOINTS, [self._number])).items()
+        [(partition, end)] = (await self._reader.end_offsets(topics.CHECKPOINTS, [self._number])).items()
         async for messages in self._reader.read_range(partition, 0, end):
             for message in messages:
                 latest.pop(message.key, None)
@@ -98,8 +98,8 @@ class KafkaLog:
         self._stored = current
 
     async def _put(self, values: dict[bytes, bytes | None]) -> None:
-        messages = ((_topics.CHECKPOINTS, value, key, self._number) for key, value in values.items())
-        await _topics.send_all(self._producer, messages)
+        messages = ((topics.CHECKPOINTS, value, key, self._number) for key, value in values.items())
+        await topics.send_all(self._producer, messages)
 
     def reject(self, data: bytes, reason: str) -> None:
         if len(self._copying) >= _MAX_COPIES_UNDER_WAY:
@@ -111,7 +111,7 @@ class KafkaLog:
 
     async def _copy(self, data: bytes, reason: str) -> None:
         try:
-            await _topics.send_rejected(self._producer, data, reason, "processor")
+            await topics.send_rejected(self._producer, data, reason, "processor")
         except OSError:
             self._uncopied.inc()
 

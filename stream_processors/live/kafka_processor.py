@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics as _topics
 from rankwatch._internal.kafka.consumer import Consumer
 from rankwatch._internal.kafka.partition_host import Group, PartitionHost
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
 from sinks.base import Result, Sink

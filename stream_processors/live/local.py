@@ -10,9 +10,9 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
-from rankwatch._batches import join_envelopes
+from rankwatch._internal.model.batches import join_envelopes
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch._internal.sqlite import open_database, transaction
-from rankwatch._thresholds import Policy
 from sinks.base import Sink
 from sinks.prometheus.sink import exposition
 from stream_processors.live.checkpoint import Checkpoint

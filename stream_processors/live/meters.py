@@ -4,7 +4,7 @@ import time
 
 from prometheus_client import CollectorRegistry
 
-from rankwatch._metrics import pipeline as metrics
+from rankwatch._internal.metrics import pipeline as metrics
 
 # The engine waits up to 3 s for late batches, and results go out twice a second.
 _DELAY_BUCKETS_S = (0.5, 1, 2, 3, 4, 5, 7.5, 10, 30, 60, 300)

@@ -7,8 +7,8 @@ from collections import deque
 from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
-from rankwatch._batches import all_valid, decode_envelope, key_of, validate
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.batches import all_valid, decode_envelope, key_of, validate
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch.anomalies import Anomaly, Change, Reason, State
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
-from rankwatch._internal.io.readers import Match, Source
+from rankwatch._internal.formats.readers import Match, Source
+from rankwatch._internal.io.pickles import is_pickle, load_pickle
 from rankwatch._internal.io.text import encodable, open_text
-from rankwatch._pickles import is_pickle, load_pickle
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
 from rankwatch.errors import FormatError
 from rankwatch.v1 import events_pb2 as events
 from stream_processors.readers.memory import stem

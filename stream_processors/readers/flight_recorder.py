@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from rankwatch._internal.formats.readers import Reader
 from rankwatch._internal.formatting import listing, verb
-from rankwatch._internal.io.readers import Reader
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import TIMING_DEVICE_DURATION, TIMING_ENQUEUE
 from stream_processors.engine.offline.recording import OperationTable, Recording

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwatch._batches import MAX_NAME_LENGTH, MAX_RANKS
-from rankwatch._columns import Columns
-from rankwatch._internal.io.cells import Names
-from rankwatch._internal.io.readers import table_reader
-from rankwatch._internal.io.tables import Column, Table, split_rows
+from rankwatch._internal.formats.cells import Names
+from rankwatch._internal.formats.readers import table_reader
+from rankwatch._internal.formats.tables import Column, Table, split_rows
 from rankwatch._internal.io.text import encodable
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS
+from rankwatch._internal.model.columns import Columns
 from rankwatch.errors import FormatError
 from stream_processors.engine.offline.recording import MemoryTable, Recording
 from stream_processors.readers.nodes import place_ranks

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rankwatch._columns import Columns
-from rankwatch._internal.io.cells import Names
-from rankwatch._internal.io.tables import Table
+from rankwatch._internal.formats.cells import Names
+from rankwatch._internal.formats.tables import Table
+from rankwatch._internal.model.columns import Columns
 
 
 def place_ranks(table: Table, rows: Columns, names: Names, nodes: dict[int, str]) -> None:

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from rankwatch._internal.io.nvidia_smi import read_log
-from rankwatch._internal.io.readers import table_reader
-from rankwatch._internal.io.tables import Table
+from rankwatch._internal.formats.nvidia_smi import read_log
+from rankwatch._internal.formats.readers import table_reader
+from rankwatch._internal.formats.tables import Table
 from stream_processors.readers.memory import MemoryPart, Series, stem
 from stream_processors.readers.source import ReplaySource
 

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from rankwatch._batches import MAX_RANKS
-from rankwatch._columns import Array, Columns
-from rankwatch._internal.io.cells import Names
-from rankwatch._internal.io.operations import NEVER, REQUIRED, UNNAMED_GROUP, read_operations
-from rankwatch._internal.io.readers import table_reader
-from rankwatch._internal.io.tables import Table
+from rankwatch._internal.formats.cells import Names
+from rankwatch._internal.formats.operations import NEVER, REQUIRED, UNNAMED_GROUP, read_operations
+from rankwatch._internal.formats.readers import table_reader
+from rankwatch._internal.formats.tables import Table
+from rankwatch._internal.model.batches import MAX_RANKS
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_ENQUEUE
 from stream_processors.engine.offline.recording import OperationTable, Recording

@@ -4,11 +4,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from rankwatch._files import InputFile, list_files, read_bytes, read_start
+from rankwatch._internal.formats.readers import ForeignFileError, best_reader, list_formats, missing_columns
+from rankwatch._internal.formats.tables import MAX_ROWS, MAX_TABLE_BYTES, START_BYTES
 from rankwatch._internal.formatting import listing
-from rankwatch._internal.io.readers import ForeignFileError, best_reader, list_formats, missing_columns
-from rankwatch._internal.io.tables import MAX_ROWS, MAX_TABLE_BYTES, START_BYTES
-from rankwatch._pickles import is_pickle, load_pickle
+from rankwatch._internal.io.files import InputFile, list_files, read_bytes, read_start
+from rankwatch._internal.io.pickles import is_pickle, load_pickle
 from rankwatch.errors import FormatError, RankwatchError
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.readers import flight_recorder, memory, nvidia_smi, operations

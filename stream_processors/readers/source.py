@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
-from rankwatch._files import read_bytes
-from rankwatch._internal.io.readers import Source
-from rankwatch._internal.io.tables import MAX_TABLE_BYTES, Header, Table
+from rankwatch._internal.formats.readers import Source
+from rankwatch._internal.formats.tables import MAX_TABLE_BYTES, Header, Table
+from rankwatch._internal.io.files import read_bytes
 from stream_processors.engine.offline.recording import Recording
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from rankwatch._columns import Array
-from rankwatch._internal.io.cells import NS_PER_S
-from rankwatch._internal.io.operations import OP_NAMES, TIMING_NAMES
+from rankwatch._internal.formats.cells import NS_PER_S
+from rankwatch._internal.formats.operations import OP_NAMES, TIMING_NAMES
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import TIMING_ENQUEUE
 from stream_processors.engine.offline.recording import Recording

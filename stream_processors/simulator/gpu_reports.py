@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns, pack, unpack
+from rankwatch._internal.model.columns import Array, Columns, pack, unpack
 from rankwatch.v1.events_pb2 import Batch, DeviceQueue, Operations, Progress, Timing
 from stream_processors.engine.support.arrays import append, select
 from stream_processors.simulator.looks import Looks

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.simulator.scenario import FaultKind, HostSync, Scenario

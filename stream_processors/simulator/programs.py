@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.simulator.machine import PLACE, REPLICA, STAGE, Machine
 from stream_processors.simulator.scenario import Layout

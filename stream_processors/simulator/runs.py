@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Batch, Clock, Mark, ProcessState, Timing
 from stream_processors.engine import Engine
 from stream_processors.engine.evaluators.base import Result

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterable
 
 import grpc
 
-from rankwatch._channels import Endpoint, once_admitted
+from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.ingest_pb2 import AckStatus, ConnectRequest, Upload

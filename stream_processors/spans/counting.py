@@ -8,9 +8,9 @@ import heapq
 from collections import Counter
 from dataclasses import dataclass, field
 
-from rankwatch._serving.messages import FORMAT_VERSION, WINDOW_NS, decode_group
-from rankwatch._serving.tallies import Tally, settle
-from rankwatch._serving.trees import Node, arrange, nodes_of
+from rankwatch._internal.spans.messages import FORMAT_VERSION, WINDOW_NS, decode_group
+from rankwatch._internal.spans.tallies import Tally, settle
+from rankwatch._internal.spans.trees import Node, arrange, nodes_of
 from rankwatch.v1.services_pb2 import ServiceWindow
 
 _S = 10**9

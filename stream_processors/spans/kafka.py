@@ -11,12 +11,12 @@ from aiokafka import ConsumerRebalanceListener, TopicPartition
 from aiokafka.errors import KafkaError
 from prometheus_client import CollectorRegistry, Counter
 
-from rankwatch import _topics
-from rankwatch._backoff import retry
-from rankwatch._brokers import Brokers
+from rankwatch._internal.backoff import retry
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._internal.kafka.partition_host import PartitionHost
-from rankwatch._metrics import services as metrics
+from rankwatch._internal.metrics import services as metrics
 from rankwatch.v1.services_pb2 import ServiceWindow
 from sinks.base import SinkOf
 from stream_processors.spans.partition import FLUSH_S, SpanPartition
@@ -30,7 +30,7 @@ class _AiokafkaGroup(ConsumerRebalanceListener):  # type: ignore[misc]
     """A `Group` without Faust. After a rebalance it reads each partition again from the committed offset."""
 
     def __init__(self, brokers: Brokers, dropped: Callable[[str], Counter]) -> None:
-        self._opening = open_consumer(brokers, [_topics.SPANS], GROUP, dropped, listener=self)
+        self._opening = open_consumer(brokers, [topics.SPANS], GROUP, dropped, listener=self)
 
     async def run(self, host: PartitionHost[Any]) -> None:
         async def read() -> None:
@@ -99,6 +99,6 @@ async def count_spans(brokers: Brokers, sink: SinkOf[ServiceWindow], registry: C
     async with open_consumer(brokers) as reader:
         group = _AiokafkaGroup(brokers, outcomes.labels)
         host: PartitionHost[_SpanHandler] = PartitionHost(
-            _topics.SPANS, group, reader, open_handler, FLUSH_S, lag
+            topics.SPANS, group, reader, open_handler, FLUSH_S, lag
         )
         await host.run()

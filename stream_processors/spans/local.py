@@ -9,7 +9,7 @@ from collections.abc import AsyncGenerator, Sequence
 
 from prometheus_client import CollectorRegistry
 
-from rankwatch._metrics import services as metrics
+from rankwatch._internal.metrics import services as metrics
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
 from sinks.base import SinkOf
 from stream_processors.spans.partition import FLUSH_S, SpanPartition

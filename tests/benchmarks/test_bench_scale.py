@@ -1,6 +1,6 @@
 from benchmarks.scale import day
 from benchmarks.scale.load import Fleet, operations_in
-from rankwatch._batches import validate
+from rankwatch._internal.model.batches import validate
 from tests.stream_processors.engine.feeding import feed, incidents
 
 

@@ -28,10 +28,10 @@ from ingest_gateway.relay.console import RemoteDesk
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
-from rankwatch._channels import Endpoint
-from rankwatch._http import Api
-from rankwatch._security.credentials import Credentials
-from rankwatch._security.guard import Guard
+from rankwatch._internal.net.console_api import Api
+from rankwatch._internal.net.grpc_channel import Endpoint
+from rankwatch._internal.security.credentials import Credentials
+from rankwatch._internal.security.guard import Guard
 from rankwatch.client import CaptureRequest, Client
 from rankwatch.v1.events_pb2 import PROCESS_STATE_RUNNING
 from sinks.store.history import open_history

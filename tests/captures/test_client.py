@@ -13,9 +13,9 @@ import time
 import pytest
 from aiokafka.admin import NewTopic
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
-from rankwatch._security.guard import Guard
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
+from rankwatch._internal.security.guard import Guard
 from rankwatch.client import ApiError, Client, UnreachableError, anomalies_from_kafka
 from rankwatch.errors import RankwatchError
 from rankwatch_cli import main
@@ -167,10 +167,10 @@ async def test_top_follows_keys_and_gives_the_terminal_back(fleet):
 @pytest.mark.live
 async def test_anomalies_come_from_kafka_past_a_bad_message_and_a_group_goes_on(stack, monkeypatch):
     brokers, topic = Brokers.parse(stack.kafka), f"anomalies-{secrets.token_hex(4)}"
-    monkeypatch.setattr(_topics, "ANOMALIES", topic)
+    monkeypatch.setattr(topics, "ANOMALIES", topic)
     async with kafka_admin(stack) as admin:
         await admin.create_topics([NewTopic(topic, 1, 1)])
-    async with _topics.connected(_topics.new_producer(brokers)) as producer:
+    async with topics.connected(topics.new_producer(brokers)) as producer:
         for value in (b"not JSON", *(encode(anomaly(revision)).value for revision in (1, 2))):
             await producer.send_and_wait(topic, value)
 

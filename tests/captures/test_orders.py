@@ -18,9 +18,9 @@ from edge_agent.captures.settings import Policy
 from edge_agent.kubernetes.annotations import Profiling
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.server import GrpcPort
-from rankwatch._captures import Mode, read_manifest
-from rankwatch._channels import Endpoint
-from rankwatch._security.guard import Guard
+from rankwatch._internal.captures.model import Mode, read_manifest
+from rankwatch._internal.net.grpc_channel import Endpoint
+from rankwatch._internal.security.guard import Guard
 from rankwatch.client import ApiError
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Chunk, FileHead, Order, SendFileRequest

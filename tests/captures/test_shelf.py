@@ -9,7 +9,14 @@ from datetime import timedelta
 import httpx
 import pytest
 
-from rankwatch._captures import Capture, CaptureRequest, Origin, RankCapture, RankState, conclude
+from rankwatch._internal.captures.model import (
+    Capture,
+    CaptureRequest,
+    Origin,
+    RankCapture,
+    RankState,
+    conclude,
+)
 from rankwatch.client import ApiError
 from rankwatch.errors import FormatError, RankwatchError
 from web_console.captures.shelf import Limits, Shelf

@@ -10,8 +10,8 @@ import numpy as np
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
 
-from rankwatch._batches import FORMAT_VERSION
-from rankwatch._columns import pack_rows
+from rankwatch._internal.model.batches import FORMAT_VERSION
+from rankwatch._internal.model.columns import pack_rows
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.simulator import Fault, Scenario, run

@@ -12,8 +12,8 @@ import tomllib
 import pytest
 import yaml
 
-from rankwatch._security.rights import Tokens
-from rankwatch._security.secrets import Secret
+from rankwatch._internal.security.rights import Tokens
+from rankwatch._internal.security.secrets import Secret
 from rankwatch_cli.settings import variable_of
 from scripts.fetch_test_programs import find
 from scripts.write_config_doc import commands

@@ -9,7 +9,7 @@ import yaml
 from deploy.monitoring.__main__ import FOLDER, render
 from deploy.monitoring.boards import BOARDS
 from deploy.monitoring.rules import GROUPS
-from rankwatch._metrics import CATALOGUE, MEASUREMENTS
+from rankwatch._internal.metrics import CATALOGUE, MEASUREMENTS
 from rankwatch.anomalies import Kind
 from rankwatch.v1.measures_pb2 import Measure
 from scripts.fetch_test_programs import find

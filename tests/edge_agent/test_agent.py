@@ -13,7 +13,7 @@ import pytest
 
 from edge_agent.clock import NS_PER_S
 from edge_agent.isolation import state_word
-from rankwatch._columns import unpack
+from rankwatch._internal.model.columns import unpack
 from rankwatch.v1 import events_pb2 as pb
 from rankwatch.v1.measures_pb2 import MEASURE_HOST_MEMORY_BYTES
 from rankwatch_cli.main import run

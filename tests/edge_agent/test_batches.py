@@ -5,8 +5,8 @@ import numpy as np
 from edge_agent.batches import Batcher, Observation
 from edge_agent.clock import NS_PER_S
 from edge_agent.collector import DeviceReading, JobIdentity, Position, Rank, RankReading, Seat, Tick
-from rankwatch._batches import decode_batch
-from rankwatch._columns import unpack, unpack_all
+from rankwatch._internal.model.batches import decode_batch
+from rankwatch._internal.model.columns import unpack, unpack_all
 from rankwatch.v1 import events_pb2 as pb
 from rankwatch.v1.measures_pb2 import MEASURE_GPU_TEMPERATURE_CELSIUS, MEASURE_HOST_MEMORY_BYTES
 

@@ -7,7 +7,7 @@ from edge_agent.collector import Health, Roots
 from edge_agent.isolation import DeadlineThread, state_word
 from edge_agent.process_state import is_stopped
 from edge_agent.settings import AgentSettings
-from rankwatch._channels import Endpoint
+from rankwatch._internal.net.grpc_channel import Endpoint
 
 
 class Scripted:

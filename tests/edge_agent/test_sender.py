@@ -7,7 +7,7 @@ import pytest
 from edge_agent.clock import GatewayClock, node_utc_offset_ns
 from edge_agent.sender import Sender
 from edge_agent.spool import Spool
-from rankwatch._channels import Endpoint
+from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK, Batch
 from tests.ingest_gateway.serving import ListStore, gateway
 from tests.jobs import free_port, soon

@@ -10,7 +10,7 @@ from unittest import mock
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics
 from rankwatch.v1.events_pb2 import Envelope
 from rankwatch.v1.summary_pb2 import Summary
 from rankwatch_cli.stack import downloads, servers
@@ -94,13 +94,13 @@ class Fleet(contextlib.ExitStack):
 
         def shared():
             held = [total(processor, "processor_partitions") for processor in processors]
-            return all(held) and sum(held) == _topics.DEFAULT_PARTITIONS
+            return all(held) and sum(held) == topics.DEFAULT_PARTITIONS
 
         wait_until(shared, f"{len(processors)} processors to share the partitions")
 
     def anomalies(self):
         """Return every record on the topic, each job's in order."""
-        return [json.loads(message.value) for message in messages_of(self, _topics.ANOMALIES)]
+        return [json.loads(message.value) for message in messages_of(self, topics.ANOMALIES)]
 
     def incidents(self):
         """Return the highest revision of each id."""
@@ -109,13 +109,13 @@ class Fleet(contextlib.ExitStack):
 
     def job_summaries(self):
         """Return the last summary of each job."""
-        summaries = [Summary.FromString(message.value) for message in messages_of(self, _topics.SUMMARIES)]
+        summaries = [Summary.FromString(message.value) for message in messages_of(self, topics.SUMMARIES)]
         return {each.job.job.id: each.job for each in summaries if each.HasField("job")}
 
     def stored_batches(self):
         """Return the batches on the events topic by their identities."""
         found = {}
-        for message in messages_of(self, _topics.EVENTS):
+        for message in messages_of(self, topics.EVENTS):
             if message.value.startswith(b"\x08\x01"):
                 found |= {identity(batch): batch for batch in Envelope.FromString(message.value).batches}
         return found

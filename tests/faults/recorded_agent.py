@@ -13,8 +13,8 @@ from pathlib import Path
 from edge_agent.clock import GatewayClock
 from edge_agent.sender import Sender
 from edge_agent.spool import Spool
-from rankwatch._channels import Endpoint
-from rankwatch._security.credentials import Credentials
+from rankwatch._internal.net.grpc_channel import Endpoint
+from rankwatch._internal.security.credentials import Credentials
 
 TICK_S = 0.1
 

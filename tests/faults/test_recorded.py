@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import pytest
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from stream_processors.simulator import Fault, Scenario
 from tests.faults.cable import reserved_port
 from tests.faults.fleet import Fleet, identity, series, total
@@ -122,9 +122,9 @@ class Play:
 
 
 async def send_junk(kafka):
-    async with _topics.connected(_topics.new_producer(Brokers.parse(kafka))) as producer:
-        for number in range(_topics.DEFAULT_PARTITIONS):
-            await producer.send_and_wait(_topics.EVENTS, b"\xff junk", partition=number)
+    async with topics.connected(topics.new_producer(Brokers.parse(kafka))) as producer:
+        for number in range(topics.DEFAULT_PARTITIONS):
+            await producer.send_and_wait(topics.EVENTS, b"\xff junk", partition=number)
 
 
 @FORMS
@@ -186,7 +186,7 @@ def test_a_fleet_loses_nothing_and_repeats_no_incident(form, tmp_path):
         second.process.send_signal(signal.SIGCONT)
 
         play.act()
-        wait_until(lambda: total(third, "processor_partitions") < _topics.DEFAULT_PARTITIONS, "a rebalance")
+        wait_until(lambda: total(third, "processor_partitions") < topics.DEFAULT_PARTITIONS, "a rebalance")
         fleet.wait_for_shares(second, third)
         if form is FULL:
             # Neither waking up nor an orderly handover repeats a revision.
@@ -215,7 +215,7 @@ def test_a_fleet_loses_nothing_and_repeats_no_incident(form, tmp_path):
         } == dict.fromkeys(jobs, (0, 0))
         recording.assert_same_verdicts(fleet.incidents)
         rejected = {
-            (each.value, dict(each.headers)["source"]) for each in messages_of(fleet, _topics.REJECTED)
+            (each.value, dict(each.headers)["source"]) for each in messages_of(fleet, topics.REJECTED)
         }
         assert rejected == {(b"\xff junk", b"processor")}
         assert total(second, "processor_dropped_total") == total(second, "follower_dropped_total") == 0

@@ -6,7 +6,7 @@ from collections import namedtuple
 
 from google.protobuf import proto
 
-from rankwatch._columns import unpack
+from rankwatch._internal.model.columns import unpack
 from rankwatch.v1.events_pb2 import Envelope
 
 

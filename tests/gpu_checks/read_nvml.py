@@ -7,7 +7,7 @@ from contextlib import closing
 
 from edge_agent.collectors.nvml_driver import Driver
 from edge_agent.collectors.sampling import Pace
-from rankwatch._columns import MEASURE_NAMES
+from rankwatch._internal.model.columns import MEASURE_NAMES
 
 started, call_ms = {}, {}
 

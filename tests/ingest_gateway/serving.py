@@ -8,7 +8,7 @@ from prometheus_client import CollectorRegistry
 
 from ingest_gateway.batches.service import Gateway
 from ingest_gateway.server import GrpcPort
-from rankwatch._security.guard import Guard
+from rankwatch._internal.security.guard import Guard
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.ingest_pb2 import ConnectRequest, Upload
 from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub

@@ -8,8 +8,8 @@ from prometheus_client import CollectorRegistry
 from ingest_gateway.batches import ack_writer, service
 from ingest_gateway.batches.rates import Allowance
 from ingest_gateway.batches.stores import partition_of
-from rankwatch import _limits as limits
-from rankwatch._batches import (
+from rankwatch._internal.model import limits
+from rankwatch._internal.model.batches import (
     MAX_BATCH_BYTES,
     MAX_RANKS,
     all_valid,
@@ -17,8 +17,8 @@ from rankwatch._batches import (
     decode_envelope,
     encode_envelopes,
 )
-from rankwatch._columns import pack
-from rankwatch._limits import LimitError
+from rankwatch._internal.model.columns import pack
+from rankwatch._internal.model.limits import LimitError
 from rankwatch.v1.events_pb2 import Batch, Marks
 from rankwatch.v1.ingest_pb2 import ACK_STATUS_REJECTED, ACK_STATUS_STORED, ConnectRequest, Upload
 from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub

@@ -20,7 +20,7 @@ from ingest_gateway.otlp import exports
 from ingest_gateway.otlp.grpc_service import add_otlp_services
 from ingest_gateway.otlp.http_routes import MAX_BODY_BYTES, otlp_router
 from ingest_gateway.server import MAX_MESSAGE_BYTES, GrpcPort
-from rankwatch._security.guard import Guard
+from rankwatch._internal.security.guard import Guard
 from tests.spans import Export, served
 from web_console.operations import new_app
 

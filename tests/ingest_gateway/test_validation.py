@@ -3,7 +3,12 @@ import asyncio
 import pytest
 
 from ingest_gateway.batches.validation import Rounds
-from rankwatch._batches import MAX_BATCH_BYTES, decode_batches, decode_envelope, encode_envelopes
+from rankwatch._internal.model.batches import (
+    MAX_BATCH_BYTES,
+    decode_batches,
+    decode_envelope,
+    encode_envelopes,
+)
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch
 

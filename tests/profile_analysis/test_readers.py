@@ -8,7 +8,7 @@ import pytest
 from profile_analysis.model.counters import Traffic
 from profile_analysis.model.series import Series
 from profile_analysis.readers import inputs
-from rankwatch._internal.io.readers import Match, Reader
+from rankwatch._internal.formats.readers import Match, Reader
 from tests.profile_analysis.made import steady
 
 

@@ -1,6 +1,6 @@
 import asyncio
 
-from rankwatch._backoff import Backoff
+from rankwatch._internal.backoff import Backoff
 
 
 async def test_pauses_double_up_to_a_limit_with_jitter_and_start_again_after_a_success(monkeypatch):

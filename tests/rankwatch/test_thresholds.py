@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from rankwatch._thresholds import Thresholds, load_policy
+from rankwatch._internal.model.thresholds import Thresholds, load_policy
 from rankwatch.errors import RankwatchError
 
 EXAMPLE = """

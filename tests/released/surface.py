@@ -9,8 +9,9 @@ import inspect
 
 import typer
 
-from rankwatch import _topics, anomalies, client, errors
-from rankwatch._metrics import CATALOGUE, MEASUREMENTS
+from rankwatch import anomalies, client, errors
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.metrics import CATALOGUE, MEASUREMENTS
 from rankwatch_cli import main
 
 
@@ -71,7 +72,7 @@ def lines():
     yield from command_lines("command", typer.main.get_command(main._app))
     for name in main._command_names():
         yield from command_lines(f"command {name}", main._load(name))
-    for value in vars(_topics).values():
+    for value in vars(topics).values():
         if isinstance(value, str) and value.startswith("rankwatch.") and "_" not in value:
             yield f"topic {value}"
     for metric in (metric for section in CATALOGUE.values() for metric in section):

@@ -11,10 +11,10 @@ from unittest import mock
 from aiokafka import TopicPartition
 from prometheus_client import CollectorRegistry
 
-from rankwatch import _topics
-from rankwatch._batches import decode_envelope, key_of, validate
-from rankwatch._serving.messages import decode_group, decode_window
-from rankwatch._thresholds import Policy
+from rankwatch._internal.kafka import topics as _topics
+from rankwatch._internal.model.batches import decode_envelope, key_of, validate
+from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.spans.messages import decode_group, decode_window
 from rankwatch.anomalies import Anomaly, to_dict
 from rankwatch.v1.capture_pb2 import Order
 from sinks.delivery.encoding import decode, encode

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from cryptography.hazmat.primitives import serialization
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.stack.downloads import MAVEN_CENTRAL, fetch, find_java
 from rankwatch_cli.wiring.kafka import KafkaOptions, Mechanism
@@ -77,7 +77,7 @@ async def test_only_a_certificate_of_the_authority_gets_in(broker, pki):
     def presenting(pair):
         return KafkaOptions(kafka_ca=pki.ca, kafka_cert=pair.cert, kafka_key=pair.key).brokers(broker.mutual)
 
-    await _topics.create_topics(presenting(pki.client))
+    await topics.create_topics(presenting(pki.client))
     lacking = KafkaOptions(kafka_ca=pki.ca), KafkaOptions(kafka_tls=True), KafkaOptions()
     for brokers in presenting(pki.stranger), *(options.brokers(broker.mutual) for options in lacking):
         with pytest.raises(RankwatchError, match="certificate"):

@@ -8,10 +8,10 @@ import httpx
 import pytest
 from starlette.responses import Response
 
-from rankwatch._addresses import address_of
-from rankwatch._security.guard import Guard, RefusedError
-from rankwatch._security.peers import peer_uid
-from rankwatch._security.rights import Right
+from rankwatch._internal.addresses import address_of
+from rankwatch._internal.security.guard import Guard, RefusedError
+from rankwatch._internal.security.peers import peer_uid
+from rankwatch._internal.security.rights import Right
 from tests.servers import start_up
 from web_console.access import Access
 

@@ -9,12 +9,12 @@ import httpx
 import pytest
 
 from ingest_gateway.otlp.exports import SIGNALS
-from rankwatch._addresses import Address
-from rankwatch._channels import Endpoint, once_admitted
-from rankwatch._orders import FILE_ROUTE, REPORTS_ROUTE
-from rankwatch._security.credentials import Credentials
-from rankwatch._security.rights import Right
-from rankwatch._security.tls import KeyPair
+from rankwatch._internal.addresses import Address
+from rankwatch._internal.captures.orders import FILE_ROUTE, REPORTS_ROUTE
+from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
+from rankwatch._internal.security.credentials import Credentials
+from rankwatch._internal.security.rights import Right
+from rankwatch._internal.security.tls import KeyPair
 from rankwatch.v1 import capture_pb2, ingest_pb2
 from rankwatch.v1.ingest_pb2 import ClockProbe, ConnectRequest
 from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub

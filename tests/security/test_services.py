@@ -5,8 +5,8 @@ import contextlib
 import httpx
 import pytest
 
-from rankwatch._channels import Endpoint
-from rankwatch._security.credentials import Credentials
+from rankwatch._internal.net.grpc_channel import Endpoint
+from rankwatch._internal.security.credentials import Credentials
 from tests.faults.cable import reserved_port
 from tests.jobs import free_port, wait_until
 from tests.security.test_ports import WRONG, bearer, status_of

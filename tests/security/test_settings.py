@@ -2,13 +2,13 @@
 
 import pytest
 
-from rankwatch._channels import Endpoint
-from rankwatch._security import rights
-from rankwatch._security.credentials import Credentials
-from rankwatch._security.guard import Guard
-from rankwatch._security.rights import Caller, Right, Tokens
-from rankwatch._security.secrets import Secret
-from rankwatch._security.tls import KeyPair
+from rankwatch._internal.net.grpc_channel import Endpoint
+from rankwatch._internal.security import rights
+from rankwatch._internal.security.credentials import Credentials
+from rankwatch._internal.security.guard import Guard
+from rankwatch._internal.security.rights import Caller, Right, Tokens
+from rankwatch._internal.security.secrets import Secret
+from rankwatch._internal.security.tls import KeyPair
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.security_options import ClientOptions, ServerOptions
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from prometheus_client.parser import text_string_to_metric_families
 
-from rankwatch._metrics import CATALOGUE
+from rankwatch._internal.metrics import CATALOGUE
 from rankwatch.v1.events_pb2 import Batch, DeviceEvent, SpoolDepth
 from rankwatch.v1.summary_pb2 import Figures
 from sinks.base import STALE_AFTER_S, decimals

@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry, Counter
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.services_pb2 import ServiceWindow
@@ -52,13 +52,13 @@ def test_a_spoilt_result_is_read_or_refused(result, at, noise):
 def test_an_anomaly_with_any_value_in_a_field_is_read_or_refused(field, value):
     document = json.loads(encode(anomaly()).value) | {field: value}
     with contextlib.suppress(FormatError):
-        assert decode(_topics.ANOMALIES, json.dumps(document).encode()).format_version == 1
+        assert decode(topics.ANOMALIES, json.dumps(document).encode()).format_version == 1
 
 
 def test_unknown_fields_pass_and_a_newer_format_is_refused():
     document = json.loads(encode(anomaly()).value)
-    assert decode(_topics.ANOMALIES, json.dumps(document | {"later": {"x": 1}}).encode()) == anomaly()
-    assert decode(_topics.SUMMARIES, encode(job_summary()).value + b"\xf8\x3f\x01").job == job_summary().job
+    assert decode(topics.ANOMALIES, json.dumps(document | {"later": {"x": 1}}).encode()) == anomaly()
+    assert decode(topics.SUMMARIES, encode(job_summary()).value + b"\xf8\x3f\x01").job == job_summary().job
     for result in (anomaly(), job_summary()):
         result.format_version = 2
         with pytest.raises(NewerFormatError, match="format 2"):
@@ -67,8 +67,8 @@ def test_unknown_fields_pass_and_a_newer_format_is_refused():
 
 @pytest.fixture
 async def producer(stack):
-    await _topics.create_topics(Brokers.parse(stack.kafka))
-    async with _topics.connected(_topics.new_producer(Brokers.parse(stack.kafka))) as producer:
+    await topics.create_topics(Brokers.parse(stack.kafka))
+    async with topics.connected(topics.new_producer(Brokers.parse(stack.kafka))) as producer:
         yield producer
 
 

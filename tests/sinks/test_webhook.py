@@ -8,7 +8,7 @@ import httpx
 import pytest
 from prometheus_client import CollectorRegistry
 
-from rankwatch._security.secrets import Secret
+from rankwatch._internal.security.secrets import Secret
 from rankwatch.anomalies import Severity, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence

@@ -15,7 +15,7 @@ from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTrace
 from opentelemetry.proto.trace.v1.trace_pb2 import Span
 from playwright.sync_api import expect
 
-from rankwatch._captures import DEFAULT_TYPES, CaptureType
+from rankwatch._internal.captures.model import DEFAULT_TYPES, CaptureType
 from rankwatch._internal.formatting import precise_size
 from sinks.store.history import open_history
 from tests.browser import card, chromium, visit, watched_page

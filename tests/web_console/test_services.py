@@ -12,9 +12,9 @@ import pytest
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from rankwatch._captures import Capture, CaptureFile, CaptureRequest, RankCapture
-from rankwatch._metrics import services as metrics
-from rankwatch._serving.spans import UNPLACED_KEY
+from rankwatch._internal.captures.model import Capture, CaptureFile, CaptureRequest, RankCapture
+from rankwatch._internal.metrics import services as metrics
+from rankwatch._internal.spans.spans import UNPLACED_KEY
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
 from rankwatch.v1.summary_pb2 import Summary
 from sinks.store import services

@@ -10,7 +10,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 
-from rankwatch._orders import UnwantedError
+from rankwatch._internal.captures.orders import UnwantedError
 from web_console.captures.errors import CaptureError, TooLargeError
 
 _T = TypeVar("_T")

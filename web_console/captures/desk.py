@@ -3,9 +3,9 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 
-from rankwatch._captures import MAX_RANKS, Capture, CaptureState, Origin, RankState, conclude
+from rankwatch._internal.captures.model import MAX_RANKS, Capture, CaptureState, Origin, RankState, conclude
+from rankwatch._internal.captures.orders import FORMAT_VERSION, UnwantedError, apply_status, is_name
 from rankwatch._internal.versions import check_version
-from rankwatch._orders import FORMAT_VERSION, UnwantedError, apply_status, is_name
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest, ReportResponse, Statuses
 from web_console.captures.errors import NotFoundError

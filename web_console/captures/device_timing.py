@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from rankwatch._orders import FORMAT_VERSION, OrderBus
-from rankwatch._targets import spans
+from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
+from rankwatch._internal.captures.targets import spans
 from rankwatch.v1.capture_pb2 import Located, Offer, Order, TimeOnDevice
 from rankwatch.v1.summary_pb2 import JobSummary
 from web_console.captures.errors import BusyError, ConflictError

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 
-from rankwatch._captures import MANIFEST
+from rankwatch._internal.captures.model import MANIFEST
 from web_console.captures.archive import archive
 from web_console.captures.bodies import CaptureRoute
 from web_console.captures.errors import NotFoundError

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from google.protobuf.message import DecodeError
 
-from rankwatch._orders import FILE_ROUTE, REPORTS_ROUTE, Desk
+from rankwatch._internal.captures.orders import FILE_ROUTE, REPORTS_ROUTE, Desk
 from rankwatch.errors import FormatError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest
 from web_console.captures.bodies import CaptureRoute, read_body

@@ -14,7 +14,7 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from rankwatch._captures import Capture
+from rankwatch._internal.captures.model import Capture
 from rankwatch.errors import RankwatchError
 from web_console.captures import worker
 from web_console.captures.errors import BusyError, ConflictError

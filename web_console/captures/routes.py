@@ -6,7 +6,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Query, Request
 
-from rankwatch._captures import DEFAULT_TYPES, Capture, CaptureRequest, CaptureState, CaptureType, Origin
+from rankwatch._internal.captures.model import (
+    DEFAULT_TYPES,
+    Capture,
+    CaptureRequest,
+    CaptureState,
+    CaptureType,
+    Origin,
+)
 from web_console.access import caller_name
 from web_console.captures import uploads
 from web_console.captures.bodies import CaptureRoute, documented, read_json

@@ -8,9 +8,9 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from rankwatch._captures import Capture, CaptureState, Origin, RankState
-from rankwatch._orders import FORMAT_VERSION, OrderBus
-from rankwatch._targets import target_of
+from rankwatch._internal.captures.model import Capture, CaptureState, Origin, RankState
+from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
+from rankwatch._internal.captures.targets import target_of
 from rankwatch.v1.capture_pb2 import Cue, Locate, Order, Start, Statuses, Subject, Window
 from web_console.captures import search
 

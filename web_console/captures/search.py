@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import NamedTuple
 
-from rankwatch._captures import Capture, Origin, RankCapture, RankState
-from rankwatch._targets import Target, most_ranks, spans
+from rankwatch._internal.captures.model import Capture, Origin, RankCapture, RankState
+from rankwatch._internal.captures.targets import Target, most_ranks, spans
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Candidate, Located, Subject
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from prometheus_client import CollectorRegistry
 
-from rankwatch._captures import (
+from rankwatch._internal.captures.model import (
     Capture,
     CaptureRequest,
     CaptureState,
@@ -22,9 +22,9 @@ from rankwatch._captures import (
     conclude,
     describe_file,
 )
-from rankwatch._metrics import captures as metrics
-from rankwatch._orders import OrderBus
-from rankwatch._targets import target_of
+from rankwatch._internal.captures.orders import OrderBus
+from rankwatch._internal.captures.targets import target_of
+from rankwatch._internal.metrics import captures as metrics
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Due
 from web_console.captures.device_timing import DeviceTiming

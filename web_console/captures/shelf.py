@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
-from rankwatch._captures import (
+from rankwatch._internal.captures.model import (
     MANIFEST,
     Capture,
     CaptureFile,
@@ -22,7 +22,7 @@ from rankwatch._captures import (
     spare_bytes,
     write_manifest,
 )
-from rankwatch._orders import DamagedError, is_id, is_name
+from rankwatch._internal.captures.orders import DamagedError, is_id, is_name
 from rankwatch.errors import RankwatchError
 from web_console.captures.errors import NotFoundError, TooLargeError
 

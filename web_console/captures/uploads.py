@@ -3,7 +3,7 @@
 import re
 from collections.abc import AsyncIterable
 
-from rankwatch._captures import (
+from rankwatch._internal.captures.model import (
     MAX_RANKS,
     Capture,
     CaptureRequest,

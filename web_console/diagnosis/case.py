@@ -6,7 +6,7 @@ from pathlib import Path
 
 from profile_analysis.analysis import Analysis, analyze
 from profile_analysis.model.frames import Stack, is_own
-from rankwatch._captures import RankCapture
+from rankwatch._internal.captures.model import RankCapture
 from rankwatch.anomalies import Anomaly, DiagnosisState
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import anomaly_pb2

@@ -5,7 +5,7 @@ from typing import Any
 
 from google.protobuf import json_format
 
-from rankwatch._captures import read_manifest
+from rankwatch._internal.captures.model import read_manifest
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch.anomalies import from_dict
 from rankwatch.errors import RankwatchError

@@ -15,12 +15,12 @@ from typing import Any
 from google.protobuf import json_format
 from prometheus_client import CollectorRegistry
 
-from rankwatch._backoff import Backoff
-from rankwatch._captures import Capture, Origin
-from rankwatch._diagnoses import is_about_others
+from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.captures.model import Capture, Origin
 from rankwatch._internal.io.text import encodable
+from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.model.diagnoses import is_about_others
 from rankwatch._internal.model.kinds import Method, traits
-from rankwatch._metrics import response as metrics
 from rankwatch.anomalies import Anomaly, Change, DiagnosisState, Kind, Severity, State, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis

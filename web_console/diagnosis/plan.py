@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 from typing import Any
 
-from rankwatch._captures import CaptureRequest, CaptureType
+from rankwatch._internal.captures.model import CaptureRequest, CaptureType
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch.anomalies import Anomaly, to_dict
 

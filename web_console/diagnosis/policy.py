@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from rankwatch._internal.model.kinds import Method, traits
-from rankwatch._silences import matches
+from rankwatch._internal.model.silences import matches
 from rankwatch.anomalies import Anomaly, Cause, Kind
 from rankwatch.errors import RankwatchError
 

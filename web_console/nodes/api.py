@@ -9,9 +9,9 @@ from prometheus_client.metrics_core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from pydantic import BaseModel
 
-from rankwatch._batches import MAX_NAME_LENGTH
-from rankwatch._metrics import response as metrics
-from rankwatch._silences import matches
+from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH
+from rankwatch._internal.model.silences import matches
 from web_console.nodes.ranking import DEFAULT_DAYS, MAX_DAYS, Node, Ranking
 from web_console.paging import Paging
 

@@ -7,11 +7,11 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from profile_analysis.model.services import QUANTILES, figures
-from rankwatch._backoff import Backoff
-from rankwatch._metrics import catalogue
-from rankwatch._metrics import services as metrics
-from rankwatch._serving.messages import WINDOW_NS, WINDOW_S
-from rankwatch._serving.tallies import Stage, Tally
+from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.metrics import catalogue
+from rankwatch._internal.metrics import services as metrics
+from rankwatch._internal.spans.messages import WINDOW_NS, WINDOW_S
+from rankwatch._internal.spans.tallies import Stage, Tally
 from sinks.base import STALE_AFTER_S, optional
 from sinks.influx.line_protocol import line
 from sinks.prometheus.exposition import Exposition, labels_of

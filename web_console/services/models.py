@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from rankwatch._serving.roles import Role
+from rankwatch._internal.spans.roles import Role
 
 
 class Figures(BaseModel):

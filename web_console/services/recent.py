@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from profile_analysis.export.outputs import replacing
-from rankwatch._captures import Capture, RankCapture
-from rankwatch._serving.messages import decode_group
-from rankwatch._serving.spans import UNPLACED_KEY, traces_document
-from rankwatch._serving.trees import Node, Origin, nodes_of
+from rankwatch._internal.captures.model import Capture, RankCapture
+from rankwatch._internal.spans.messages import decode_group
+from rankwatch._internal.spans.spans import UNPLACED_KEY, traces_document
+from rankwatch._internal.spans.trees import Node, Origin, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 from sinks.store.services import ServiceStore

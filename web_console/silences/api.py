@@ -7,7 +7,7 @@ from fastapi import APIRouter, HTTPException, Query, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
-from rankwatch._silences import covers
+from rankwatch._internal.model.silences import covers
 from rankwatch.anomalies import Kind, State
 from rankwatch.v1 import anomaly_pb2
 from sinks.store.history import History

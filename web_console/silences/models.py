@@ -7,7 +7,7 @@ from typing import Annotated, Self
 from google.protobuf import json_format
 from pydantic import AwareDatetime, BaseModel, ConfigDict, Field, StringConstraints, model_validator
 
-from rankwatch._batches import MAX_NAME_LENGTH
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch.anomalies import Kind
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import anomaly_pb2

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from rankwatch._backoff import Backoff
+from rankwatch._internal.backoff import Backoff
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Silence

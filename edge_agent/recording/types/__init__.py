@@ -3,7 +3,7 @@
 import importlib
 
 from edge_agent.recording.types.base import RECORDERS
-from rankwatch._captures import CaptureType
+from rankwatch._internal.captures.model import CaptureType
 
 __all__ = ["RECORDERS", "WITHOUT_PYTHON"]
 

@@ -10,9 +10,9 @@ from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
 from aiokafka.errors import KafkaError
 from prometheus_client import Counter, Gauge
 
-from rankwatch._backoff import retry
-from rankwatch._brokers import Brokers
-from rankwatch._topics import RETRY_BACKOFF_MS, connected, kafka_timeout
+from rankwatch._internal.backoff import retry
+from rankwatch._internal.kafka.brokers import Brokers
+from rankwatch._internal.kafka.topics import RETRY_BACKOFF_MS, connected, kafka_timeout
 from rankwatch.errors import FormatError
 
 _log = logging.getLogger(__name__)

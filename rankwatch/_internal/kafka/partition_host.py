@@ -12,7 +12,7 @@ from aiokafka.errors import CommitFailedError
 from prometheus_client import Gauge
 
 from rankwatch._internal.kafka.consumer import Consumer
-from rankwatch._topics import kafka_timeout
+from rankwatch._internal.kafka.topics import kafka_timeout
 
 _log = logging.getLogger(__name__)
 

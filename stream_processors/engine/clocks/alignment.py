@@ -6,7 +6,7 @@ keeps the offset from its round trips to the gateway.
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.clocks.fit import ClockFit
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import SYNCHRONISES, collective_key

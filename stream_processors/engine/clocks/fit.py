@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from stream_processors.engine.support.arrays import MAD_TO_SIGMA, median, medians_by, widen
 
 # One point for each evaluation that had samples: a minute or more, over which drift is constant.

@@ -7,8 +7,8 @@ from typing import Protocol
 import msgspec
 import numpy as np
 
-from rankwatch._columns import Array, Columns
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.columns import Array, Columns
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Cause, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import Windows

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES, Array
 from rankwatch._internal.formatting import listing, percent, verb
+from rankwatch._internal.model.columns import MEASURE_NAMES, Array
 from rankwatch.anomalies import Cause
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import Windows

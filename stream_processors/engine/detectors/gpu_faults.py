@@ -4,8 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from rankwatch._columns import unpack
 from rankwatch._internal.formatting import counted, listing, ranks_on, verb
+from rankwatch._internal.model.columns import unpack
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.events_pb2 import Batch, DeviceEvent
 from stream_processors.engine.detectors.base import Finding, Verdict

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import percent
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES
 from rankwatch._internal.formatting import listing, percent, ranks_on
+from rankwatch._internal.model.columns import MEASURE_NAMES
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.causes import Explanation
 from stream_processors.engine.state.job_state import Windows

@@ -3,8 +3,8 @@
 import msgspec
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES, Array
 from rankwatch._internal.formatting import listing, percent, verb
+from rankwatch._internal.model.columns import MEASURE_NAMES, Array
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure

@@ -3,8 +3,8 @@
 import msgspec
 import numpy as np
 
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import percent, ranks_on, verb
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Cause, Kind
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import Finding, Verdict, View

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.summary_pb2 import Summary

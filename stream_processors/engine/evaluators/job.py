@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 
 from rankwatch._internal.model.kinds import traits
-from rankwatch._limits import MAX_NODES_PER_JOB, check_limit
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.limits import MAX_NODES_PER_JOB, check_limit
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from rankwatch._batches import NODE_BATCH_PERIOD_S
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.batches import NODE_BATCH_PERIOD_S
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Reason
 from rankwatch.v1.events_pb2 import Batch
 from stream_processors.engine.evaluators.base import Judge, Result, crossed

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from struct import iter_unpack
 from typing import NamedTuple
 
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
 
 # A partition with more jobs than this is crowded. With fewer, judging each every second costs little.

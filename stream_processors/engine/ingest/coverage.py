@@ -6,7 +6,7 @@ starts near job time. Job time is UTC less the job's epoch; the clock fit maps t
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Batch, CollectorState
 from stream_processors.engine.support.arrays import widen
 

@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns, unpack_all
+from rankwatch._internal.model.columns import Array, Columns, unpack_all
 from rankwatch.v1.events_pb2 import Batch, Marks, Op, Operations, Progress, Samples
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.topology import Indexes

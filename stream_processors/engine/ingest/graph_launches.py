@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Columns
+from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import Mark, Op, Timing
 from stream_processors.engine.ingest.topology import Channel, Feed, Roster
 from stream_processors.engine.support.arrays import append, distinct, select, widen

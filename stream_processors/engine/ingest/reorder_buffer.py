@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
 from stream_processors.engine.support.state_codec import Saved
 

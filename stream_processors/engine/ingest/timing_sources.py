@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
 from stream_processors.engine.ingest.topology import Feed, Seats

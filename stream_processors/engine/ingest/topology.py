@@ -6,8 +6,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rankwatch._columns import Array
-from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
+from rankwatch._internal.model.columns import Array
+from rankwatch._internal.model.limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch, Process, ProcessState, Timing
 from stream_processors.engine.support.arrays import distinct
 from stream_processors.engine.support.state_codec import Saved

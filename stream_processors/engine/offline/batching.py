@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rankwatch._batches import FORMAT_VERSION
-from rankwatch._columns import Array, Columns, pack
+from rankwatch._internal.model.batches import FORMAT_VERSION
+from rankwatch._internal.model.columns import Array, Columns, pack
 from rankwatch.v1.events_pb2 import (
     Batch,
     Clock,

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 import numpy as np
 
-from rankwatch._columns import Columns
+from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import Clock, Op, Timing
 from stream_processors.engine.ingest.decoding import SYNCHRONISES
 from stream_processors.engine.offline.layout import Seating

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.offline.recording import Recording

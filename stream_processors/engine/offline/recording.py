@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import duration
-from rankwatch._thresholds import Policy, Thresholds
+from rankwatch._internal.model.columns import Array
+from rankwatch._internal.model.thresholds import Policy, Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.summary_pb2 import NodeClock
 from stream_processors.engine.evaluators.base import Result

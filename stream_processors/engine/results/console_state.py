@@ -2,7 +2,7 @@
 
 import math
 
-from rankwatch._silences import covers
+from rankwatch._internal.model.silences import covers
 from rankwatch.v1.anomaly_pb2 import Anomaly, Silence
 from stream_processors.engine.support.state_codec import Saved
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from rankwatch import anomalies
 from rankwatch._internal.model.kinds import traits
-from rankwatch._thresholds import OFF, Thresholds
+from rankwatch._internal.model.thresholds import OFF, Thresholds
 from rankwatch.anomalies import Anomaly, Cause, Kind, Reason, Severity, State
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from stream_processors.engine.detectors.base import Finding, Verdict

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from rankwatch._diagnoses import is_about_others
+from rankwatch._internal.model.diagnoses import is_about_others
 from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState, Kind
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 

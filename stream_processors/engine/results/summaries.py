@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES, unpack
 from rankwatch._internal.formatting import counted, listing, verb
-from rankwatch._limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
+from rankwatch._internal.model.columns import MEASURE_NAMES, unpack
+from rankwatch._internal.model.limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES, Array, Columns
+from rankwatch._internal.model.columns import MEASURE_NAMES, Array, Columns
 from stream_processors.engine.support.arrays import distinct, widen
 
 # About as long as a rank must be slow before it is named, so the cause is known by then.

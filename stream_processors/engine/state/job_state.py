@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.columns import Array, Columns
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch, Timing
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.coverage import Coverage

@@ -1,6 +1,6 @@
 """What a checkpoint keeps of a job that stands still, whose last steps may be older than any replay."""
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from stream_processors.engine.clocks.alignment import SavedClocks
 from stream_processors.engine.state.job_state import Windows
 from stream_processors.engine.steps.segmenter import LastSteps

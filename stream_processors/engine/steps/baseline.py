@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import typical
 from stream_processors.engine.support.state_codec import Saved

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Mark
 from stream_processors.engine.steps.host_pauses import Pauses
 from stream_processors.engine.steps.period import find_period

@@ -6,7 +6,7 @@ A host that sleeps at the start of a step is then late for a few calls only, whi
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.steps.matching import Collectives
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow

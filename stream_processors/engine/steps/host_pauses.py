@@ -6,7 +6,7 @@ wait does not vary: it follows the GPU. And in the pause, jitter moves no peer's
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # A host waits for its GPU if, in so many steps running, one pause is this share of the step.
 _STEPS = 3

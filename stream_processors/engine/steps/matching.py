@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS, SYNCHRONISES, collective_key
 from stream_processors.engine.support.arrays import order_by, runs, sort_runs

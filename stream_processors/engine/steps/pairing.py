@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.engine.ingest.topology import Seats
 from stream_processors.engine.steps.step_window import WINDOW_STEPS

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 
 # A pattern must have come round this often to be believed.
 _REPEATS = 4

@@ -5,7 +5,7 @@ An operation's `step` is the one in which it began: -1 before the first cut, and
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
 from stream_processors.engine.ingest.topology import Roster

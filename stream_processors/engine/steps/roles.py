@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.topology import Roster
 from stream_processors.engine.support.arrays import distinct

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.coverage import Coverage

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.support.arrays import typical, widen
 
 WINDOW_STEPS = 64

@@ -10,7 +10,7 @@ import numpy as np
 from google.protobuf import json_format
 from google.protobuf.message import Message
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from edge_agent.collector import Position, RankReading
 from edge_agent.collectors.probe_reports import Reports
 from edge_agent.probe import wire
-from rankwatch._batches import MAX_SEQ
+from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.measures_pb2 import MEASURE_DATA_WAIT_RATIO, MEASURE_LOSS
 from tests.edge_agent.probe.listening import Listener

@@ -57,7 +57,7 @@ def test_a_type_takes_a_file_and_a_line_and_inside_the_job_a_stage(tmp_path):
     source, out = tmp_path / "source", tmp_path / "out"
     for package in ("edge_agent", "rankwatch", "rankwatch_cli"):
         shutil.copytree(Path(edge_agent.__file__).parents[1] / package, source / package)
-    table = source / "rankwatch/_captures.py"
+    table = source / "rankwatch/_internal/captures/model.py"
     table.write_text(table.read_text().replace('    NETWORK = "', f'{TABLE_LINES}    NETWORK = "'))
     (source / "edge_agent/recording/types/open_files.py").write_text(FROM_OUTSIDE)
     (source / "edge_agent/recording/types/modules.py").write_text(FROM_INSIDE)

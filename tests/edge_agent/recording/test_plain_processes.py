@@ -25,7 +25,13 @@ from edge_agent.recording import (
 )
 from edge_agent.recording.files import Files
 from edge_agent.recording.starts import propose
-from rankwatch._captures import MANIFEST, Capture, CaptureRequest, read_manifest, write_manifest
+from rankwatch._internal.captures.model import (
+    MANIFEST,
+    Capture,
+    CaptureRequest,
+    read_manifest,
+    write_manifest,
+)
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
 from tests.edge_agent.collectors.nvml_stand_in import StandIn, recorded_capture

@@ -8,8 +8,8 @@ import pickle
 import numpy as np
 import pytest
 
-from rankwatch._pickles import load_pickle
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.io.pickles import load_pickle
+from rankwatch._internal.model.thresholds import Thresholds
 from stream_processors.engine.detectors.memory.detector import MemoryDetector
 from stream_processors.engine.detectors.memory.lower_envelope import Floors
 from tests.profile_analysis.made import MIB, kinds

@@ -2,7 +2,7 @@ import asyncio
 
 from prometheus_client import CollectorRegistry
 
-from rankwatch import _topics
+from rankwatch._internal.kafka import topics
 from sinks.delivery.outbox import open_outbox
 from sinks.delivery.retry import FollowerMeters
 from sinks.kafka.results import RESULT_TOPICS
@@ -28,7 +28,7 @@ async def test_results_outlast_an_outage_and_a_restart_and_summaries_overflow_fi
     assert (shown("lag_messages"), shown("dropped_total", reason="overflow")) == (4, 2)
 
     behind.down = False
-    with open_outbox(tmp_path, FollowerMeters(registry, "x"), [_topics.ANOMALIES]) as outbox:
+    with open_outbox(tmp_path, FollowerMeters(registry, "x"), [topics.ANOMALIES]) as outbox:
         feeding = asyncio.create_task(outbox.feed(behind))
         await soon(lambda: behind.results, "what was left")
         await outbox.write([job_summary(), anomaly(3)])

@@ -1,6 +1,6 @@
 """Runs batches through the engine, as if each arrived the moment that it ended."""
 
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch.anomalies import Anomaly
 from stream_processors.engine import Engine
 from stream_processors.simulator import Scenario, simulate

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rankwatch._batches import decode_batch, decode_envelope, encode_envelopes
+from rankwatch._internal.model.batches import decode_batch, decode_envelope, encode_envelopes
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope
 from stream_processors.engine import Engine

@@ -9,8 +9,8 @@ from aiokafka import TopicPartition
 from aiokafka.admin import NewTopic
 from faust.transport.drivers.aiokafka import AIOKafkaConsumerThread
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._internal.kafka.private_api import producer_check
 from rankwatch.errors import RankwatchError
@@ -26,7 +26,7 @@ async def test_it_joins_delivers_and_commits(stack):
     host = mock.Mock(deliver=mock.AsyncMock(), revoke=mock.AsyncMock())
     async with (
         kafka_admin(stack) as admin,
-        _topics.connected(_topics.new_producer(brokers)) as producer,
+        topics.connected(topics.new_producer(brokers)) as producer,
         open_consumer(brokers) as reader,
         faust_group(brokers, name, name, reader) as group,
     ):
@@ -53,12 +53,12 @@ async def test_it_does_not_start_without_a_private_attribute(stack, monkeypatch,
             AIOKafkaConsumerThread if name == "_ensure_consumer" else reader.client._fetcher, name
         )
         with pytest.raises(RankwatchError, match=f"{name}, which the installed aiokafka or Faust lacks"):
-            async with faust_group(brokers, "test-unfit", _topics.EVENTS, reader):
+            async with faust_group(brokers, "test-unfit", topics.EVENTS, reader):
                 pass
 
 
 async def test_a_producer_that_has_stopped_fails_its_check(stack):
-    async with _topics.connected(_topics.new_producer(Brokers.parse(stack.kafka))) as producer:
+    async with topics.connected(topics.new_producer(Brokers.parse(stack.kafka))) as producer:
         check = producer_check(producer)
         assert check() is None
     assert check() == "the Kafka producer has failed"

@@ -5,8 +5,8 @@ import pytest
 from aiokafka.admin import NewTopic
 from prometheus_client import CollectorRegistry, Counter
 
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch.errors import NewerFormatError
 from stream_processors.live.checkpoint import Checkpoint
@@ -19,11 +19,11 @@ pytestmark = pytest.mark.live
 @pytest.fixture
 async def producer(stack, monkeypatch, request):
     """Checkpoints go to a topic of this test's own."""
-    monkeypatch.setattr(_topics, "CHECKPOINTS", f"test.{request.node.name}")
+    monkeypatch.setattr(topics, "CHECKPOINTS", f"test.{request.node.name}")
     async with kafka_admin(stack) as admin:
-        await admin.create_topics([NewTopic(_topics.CHECKPOINTS, 1, 1)])
-    async with _topics.connected(_topics.new_producer(Brokers.parse(stack.kafka))) as producer:
-        await producer.send_and_wait(_topics.CHECKPOINTS, None, b"proves that the topic is ready")
+        await admin.create_topics([NewTopic(topics.CHECKPOINTS, 1, 1)])
+    async with topics.connected(topics.new_producer(Brokers.parse(stack.kafka))) as producer:
+        await producer.send_and_wait(topics.CHECKPOINTS, None, b"proves that the topic is ready")
         yield producer
 
 
@@ -93,7 +93,7 @@ async def test_a_former_owner_that_still_writes_spoils_nothing(take_over, produc
 
 async def test_a_newer_manifest_is_refused(take_over, producer):
     await producer.send_and_wait(
-        _topics.CHECKPOINTS, json.dumps({"format_version": 2}).encode(), b"manifest/x"
+        topics.CHECKPOINTS, json.dumps({"format_version": 2}).encode(), b"manifest/x"
     )
     with pytest.raises(NewerFormatError, match="format 2"):
         await take_over()

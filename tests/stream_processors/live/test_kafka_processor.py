@@ -8,11 +8,11 @@ from aiokafka.admin import NewTopic
 from aiokafka.errors import CommitFailedError
 from prometheus_client import CollectorRegistry
 
-from rankwatch import _topics
-from rankwatch._batches import encode_envelopes
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.batches import encode_envelopes
+from rankwatch._internal.model.thresholds import Policy
 from stream_processors.live import kafka_processor
 from stream_processors.live.meters import Meters
 from tests.jobs import soon
@@ -28,9 +28,9 @@ async def test_it_reads_past_a_silent_faust_publishes_only_as_the_owner_and_repo
 ):
     names = ("EVENTS", "CHECKPOINTS", "ANOMALIES", "SUMMARIES")
     for name in names:
-        monkeypatch.setattr(_topics, name, f"test.silent.{name.lower()}")
+        monkeypatch.setattr(topics, name, f"test.silent.{name.lower()}")
     async with kafka_admin(stack) as admin:
-        await admin.create_topics([NewTopic(getattr(_topics, name), 1, 1) for name in names])
+        await admin.create_topics([NewTopic(getattr(topics, name), 1, 1) for name in names])
     monkeypatch.setattr(kafka_processor, "_OVERDUE_NS", 0)
     monkeypatch.setattr(kafka_processor, "TICK_S", 0.05)
     commit = mock.AsyncMock(side_effect=CommitFailedError)
@@ -38,16 +38,16 @@ async def test_it_reads_past_a_silent_faust_publishes_only_as_the_owner_and_repo
     brokers, registry = Brokers.parse(stack.kafka), CollectorRegistry()
 
     async def published():
-        return await asyncio.to_thread(messages_of, stack, _topics.ANOMALIES)
+        return await asyncio.to_thread(messages_of, stack, topics.ANOMALIES)
 
     async with (
-        _topics.connected(_topics.new_producer(brokers)) as producer,
+        topics.connected(topics.new_producer(brokers)) as producer,
         open_consumer(brokers) as reader,
     ):
         for name in names[1:]:
-            await producer.partitions_for(getattr(_topics, name))
+            await producer.partitions_for(getattr(topics, name))
         for batch in halves("silent")[0]:
-            await producer.send(_topics.EVENTS, next(encode_envelopes([batch], utc_ns(batch))))
+            await producer.send(topics.EVENTS, next(encode_envelopes([batch], utc_ns(batch))))
         await producer.flush()
         processor = kafka_processor.KafkaProcessor(group, reader, producer, Policy(), Meters(registry))
         processor.host.assign([0], 1)

@@ -10,8 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
-from rankwatch._batches import encode_envelopes
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.batches import encode_envelopes
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope

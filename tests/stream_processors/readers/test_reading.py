@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from rankwatch._internal.io.readers import table_reader
-from rankwatch._internal.io.tables import Column
+from rankwatch._internal.formats.readers import table_reader
+from rankwatch._internal.formats.tables import Column
 from rankwatch.errors import RankwatchError
 from stream_processors.readers import read_recording, reading
 from stream_processors.readers.source import Part

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from rankwatch._internal.io import tables
+from rankwatch._internal.formats import tables
 from rankwatch.errors import FormatError, RankwatchError
 from tests.stream_processors.readers.files import (
     as_csv,

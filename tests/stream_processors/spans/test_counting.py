@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from prometheus_client import CollectorRegistry
 
-from rankwatch._metrics import services as metrics
-from rankwatch._serving.tallies import MAX_STAGES, Tally
+from rankwatch._internal.metrics import services as metrics
+from rankwatch._internal.spans.tallies import MAX_STAGES, Tally
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 from sinks.store import services

@@ -10,11 +10,11 @@ import pytest
 from prometheus_client import CollectorRegistry
 
 from ingest_gateway.otlp.exports import KafkaSpanStore
-from rankwatch import _topics
-from rankwatch._brokers import Brokers
+from rankwatch._internal.kafka import topics
+from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.partition_host import PartitionHost
-from rankwatch._metrics import services as metrics
-from rankwatch._serving.messages import decode_group
+from rankwatch._internal.metrics import services as metrics
+from rankwatch._internal.spans.messages import decode_group
 from sinks.influx.server import InfluxServer
 from sinks.influx.sink import influx_sink
 from sinks.kafka.results import TopicSink
@@ -39,7 +39,7 @@ def influx_count(stack, name):
 async def test_a_rebalance_and_a_restart_count_nothing_twice(stack, tmp_path, monkeypatch):
     monkeypatch.setattr(counting, "_WITH_ROOT_NS", S // 5)
     brokers, name, began_ns = Brokers.parse(stack.kafka), f"api-{secrets.token_hex(4)}", time.time_ns()
-    await _topics.create_topics(brokers)
+    await topics.create_topics(brokers)
     drops, tasks = metrics.SERVICE_DROPS.counter(CollectorRegistry()), []
 
     hosts, run = [], PartitionHost.run
@@ -65,7 +65,7 @@ async def test_a_rebalance_and_a_restart_count_nothing_twice(stack, tmp_path, mo
         await until(lambda: any(each[:2] == (name, "") and each.spans >= total for each in store.totals()))
 
     async with contextlib.AsyncExitStack() as parts:
-        producer = await parts.enter_async_context(_topics.connected(_topics.new_producer(brokers)))
+        producer = await parts.enter_async_context(topics.connected(topics.new_producer(brokers)))
         influx = await parts.enter_async_context(influx_sink(InfluxServer(stack.influx), drops.labels("x")))
         store = parts.enter_context(open_services(tmp_path, drops))
         parts.push_async_callback(lambda: stop(*tasks))

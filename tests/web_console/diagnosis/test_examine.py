@@ -6,7 +6,13 @@ import random
 import pytest
 from google.protobuf import json_format
 
-from rankwatch._captures import Capture, CaptureFile, CaptureRequest, RankCapture, write_manifest
+from rankwatch._internal.captures.model import (
+    Capture,
+    CaptureFile,
+    CaptureRequest,
+    RankCapture,
+    write_manifest,
+)
 from rankwatch.anomalies import to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis

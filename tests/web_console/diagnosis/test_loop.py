@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import CollectorRegistry
 
-from rankwatch._captures import Capture, CaptureFile, CaptureState, RankCapture, checked
+from rankwatch._internal.captures.model import Capture, CaptureFile, CaptureState, RankCapture, checked
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.events_pb2 import Envelope

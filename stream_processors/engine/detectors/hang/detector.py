@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import counted, duration, listing, ranks_on, verb
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.events_pb2 import DeviceQueue, ProcessState, Timing
 from rankwatch.v1.measures_pb2 import Measure

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import DeviceQueue, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import Windows

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from rankwatch._columns import MEASURE_NAMES, Array, Columns
 from rankwatch._internal.formatting import duration, ranks_on, size, verb
+from rankwatch._internal.model.columns import MEASURE_NAMES, Array, Columns
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.base import Finding, Verdict, View

@@ -3,8 +3,8 @@
 import msgspec
 import numpy as np
 
-from rankwatch._columns import Array
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.columns import Array
+from rankwatch._internal.model.thresholds import Thresholds
 from stream_processors.engine.support.arrays import typical, widen
 from stream_processors.engine.support.state_codec import Saved
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch._columns import Array
+from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import View

@@ -3,8 +3,8 @@
 import msgspec
 import numpy as np
 
-from rankwatch._columns import Array
 from rankwatch._internal.formatting import duration, percent, ranks_on, verb
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Kind
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from rankwatch._columns import Array
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.columns import Array
+from rankwatch._internal.model.thresholds import Thresholds
 from stream_processors.engine.support.arrays import (
     MAD_TO_SIGMA,
     clip,

@@ -5,7 +5,7 @@ Members of a collective leave it together, so whoever stayed longer than the sho
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT, SHOWS_LATENESS, collective_key
 from stream_processors.engine.ingest.topology import Seats

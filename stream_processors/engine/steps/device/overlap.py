@@ -7,7 +7,7 @@ collective of the forward pass is needed at once, unless it gathers weights ahea
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Mark, Op
 from stream_processors.engine.ingest.topology import Seats
 from stream_processors.engine.support.arrays import runs, select, widen

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from rankwatch._columns import Array, Columns
+from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rankwatch._batches import key_of, validate
-from rankwatch._columns import pack, unpack
+from rankwatch._internal.model.batches import key_of, validate
+from rankwatch._internal.model.columns import pack, unpack
 from rankwatch.v1.events_pb2 import Operations, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import Engine

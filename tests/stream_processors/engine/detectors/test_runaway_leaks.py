@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from rankwatch._batches import FORMAT_VERSION, key_of
-from rankwatch._columns import pack_rows
+from rankwatch._internal.model.batches import FORMAT_VERSION, key_of
+from rankwatch._internal.model.columns import pack_rows
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1 import measures_pb2 as m
 from stream_processors.engine import Engine

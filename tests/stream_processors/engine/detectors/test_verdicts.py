@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from rankwatch._columns import pack
+from rankwatch._internal.model.columns import pack
 from rankwatch.v1.events_pb2 import Samples
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.simulator import Fault, Scenario, simulate

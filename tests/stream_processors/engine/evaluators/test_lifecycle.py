@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from rankwatch._batches import key_of, validate
-from rankwatch._columns import pack
-from rankwatch._thresholds import Policy
+from rankwatch._internal.model.batches import key_of, validate
+from rankwatch._internal.model.columns import pack
+from rankwatch._internal.model.thresholds import Policy
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Device, DeviceEvent, Layout, ProcessState, Samples
 from stream_processors.engine import Engine

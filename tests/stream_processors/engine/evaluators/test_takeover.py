@@ -7,7 +7,7 @@ from unittest import mock
 
 import pytest
 
-from rankwatch._batches import key_of
+from rankwatch._internal.model.batches import key_of
 from rankwatch.anomalies import Anomaly
 from stream_processors.engine import Engine
 from stream_processors.simulator import Fault, Scenario, runs, simulate

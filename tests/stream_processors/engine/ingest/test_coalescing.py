@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from rankwatch._batches import key_of
+from rankwatch._internal.model.batches import key_of
 from rankwatch.v1.events_pb2 import Batch, Job
 from stream_processors.engine import Engine
 from stream_processors.engine.ingest.coalescing import CROWDED_JOBS

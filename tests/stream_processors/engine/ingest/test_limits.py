@@ -2,7 +2,7 @@
 
 import pytest
 
-from rankwatch._limits import LimitError
+from rankwatch._internal.model.limits import LimitError
 from rankwatch.v1.events_pb2 import Batch, Job
 from stream_processors.engine import Engine, engine
 from stream_processors.engine.evaluators import job as job_judge

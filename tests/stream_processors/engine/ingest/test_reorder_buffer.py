@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rankwatch._batches import key_of
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.batches import key_of
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from stream_processors.engine import Engine

@@ -2,8 +2,8 @@
 
 import pytest
 
-from rankwatch._silences import covers
-from rankwatch._thresholds import Thresholds
+from rankwatch._internal.model.silences import covers
+from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Kind, from_dict, to_dict
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.events_pb2 import DiagnosisNote, Note

@@ -1,0 +1,1 @@
+"""What the console, the gateways and the agents agree on about a capture."""

@@ -1,0 +1,301 @@
+"""A capture: what can be asked for, and the record that is both its manifest and its JSON in the API."""
+
+import dataclasses
+import hashlib
+import secrets
+import shutil
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from enum import StrEnum
+from pathlib import Path
+
+import msgspec
+
+from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.files import read_bytes
+from rankwatch.errors import FormatError, NewerFormatError, RankwatchError
+
+FORMAT = "rankwatch.capture"
+FORMAT_VERSION = 1
+MANIFEST = "capture.json"
+
+MAX_STEPS = 1000
+MAX_SECONDS = 300
+MAX_PAST_S = 86_400
+# The job needs 6 GB to write a trace of this many.
+MAX_EVENTS = 2_000_000
+# More traces than this make a report that no browser opens.
+MAX_RANKS = 64
+# A dump is a few kilobytes, and a hang needs to know where every rank is.
+MAX_DUMPED_RANKS = 4096
+MAX_TEXT_LENGTH = 512
+# With neither steps nor seconds, a capture ends with whichever of these comes first.
+DEFAULT_STEPS = 10
+DEFAULT_SECONDS = 10.0
+
+_MAX_MANIFEST_BYTES = 64 << 20
+# Jobs, the spool and the console's history write to the same volume, and matter more.
+_RESERVE_BYTES = 256 << 20
+
+
+class CaptureType(StrEnum):
+    """What to record."""
+
+    # Its name, then its label and its hint in the pages. `edge_agent/recording/types/` has a file for each.
+    CPU = "cpu", "CPU", "Python stacks and the GIL"
+    GPU = "gpu", "GPU", "Utilisation, clocks and power"
+    GPU_KERNEL = "gpu_kernel", "GPU kernels", "Kernels, operators and idle gaps"
+    MEMORY = "memory", "Memory", "Allocations, by line"
+    NETWORK = "network", "Network", "Collectives and counters"
+
+    label: str
+    hint: str
+
+    def __new__(cls, name: str, label: str = "", hint: str = "") -> "CaptureType":
+        member = str.__new__(cls, name)
+        member._value_, member.label, member.hint = name, label, hint
+        return member
+
+
+DEFAULT_TYPES = (CaptureType.CPU, CaptureType.GPU_KERNEL)
+
+
+class Mode(StrEnum):
+    """When an agent profiles a workload."""
+
+    # Never, also when ordered to.
+    OFF = "off"
+    ONDEMAND = "ondemand"
+    PERIODIC = "periodic"
+    CONTINUOUS = "continuous"
+
+
+class CaptureState(StrEnum):
+    """How far a capture has come."""
+
+    LOCATING = "locating"
+    RUNNING = "running"
+    DONE = "done"
+    # Some ranks or types failed, and the rest is there.
+    PARTIAL = "partial"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+class RankState(StrEnum):
+    """How far one of its processes has come."""
+
+    WAITING = "waiting"
+    RECORDING = "recording"
+    UPLOADING = "uploading"
+    DONE = "done"
+    PARTIAL = "partial"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_outcome(self) -> bool:
+        """Whether nothing follows it."""
+        return self not in (RankState.WAITING, RankState.RECORDING, RankState.UPLOADING)
+
+
+class Origin(StrEnum):
+    """What a capture came from."""
+
+    USER = "user"
+    ANOMALY = "anomaly"
+    PERIODIC = "periodic"
+    UPLOAD = "upload"
+    LOCAL = "local"
+
+
+@dataclass
+class CaptureRequest:
+    """What to capture. `docs/captures.md` explains each field."""
+
+    target: str
+    node: str = ""
+    ranks: list[int] = field(default_factory=list)
+    types: list[CaptureType] = field(default_factory=list)
+    steps: int | None = None
+    seconds: float | None = None
+    native: bool = False
+    dump: bool = False
+    past_s: float | None = None
+    until: datetime | None = None
+    note: str = ""
+    anomaly_id: str = ""
+    max_events: int | None = None
+    python_calls: bool = False
+
+
+@dataclass
+class CaptureFile:
+    """One of a capture's files."""
+
+    name: str
+    size_bytes: int
+    sha256: str
+
+
+@dataclass
+class RankCapture:
+    """One process of a capture. `folder` holds its files, and `notes` say what each type has to tell."""
+
+    folder: str
+    rank: int | None = None
+    node: str = ""
+    pid: int | None = None
+    job: str = ""
+    state: RankState = RankState.WAITING
+    message: str = ""
+    progress_ratio: float = 0.0
+    steps: int = 0
+    started_at: datetime | None = None
+    ended_at: datetime | None = None
+    notes: list[str] = field(default_factory=list)
+    files: list[CaptureFile] = field(default_factory=list)
+    # Those that gave nothing. One that only ended early is not among them.
+    failed_types: list[CaptureType] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has its outcome."""
+        return self.state.is_outcome
+
+
+@dataclass(kw_only=True)
+class Capture:
+    """A capture. A baseline has no `expires_at`, and `files` are those that belong to no one rank."""
+
+    format: str = FORMAT
+    format_version: int = FORMAT_VERSION
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    state: CaptureState = CaptureState.LOCATING
+    message: str = ""
+    request: CaptureRequest
+    origin: Origin = Origin.USER
+    ordered_by: str = ""
+    created_at: datetime = field(default_factory=lambda: datetime.now(UTC))
+    finished_at: datetime | None = None
+    expires_at: datetime | None = None
+    job: str = ""
+    job_id: str = ""
+    baseline: bool = False
+    size_bytes: int = 0
+    warnings: list[str] = field(default_factory=list)
+    ranks: list[RankCapture] = field(default_factory=list)
+    files: list[CaptureFile] = field(default_factory=list)
+
+    @property
+    def finished(self) -> bool:
+        """Whether it has its outcome."""
+        return self.state not in (CaptureState.LOCATING, CaptureState.RUNNING)
+
+    @property
+    def has_files(self) -> bool:
+        """Whether there is anything to analyse."""
+        return any(rank.files for rank in self.ranks)
+
+
+def parse_types(text: str, flag: str) -> list[CaptureType]:
+    """Read a list such as `cpu,gpu_kernel`."""
+    words = text.lower().replace("-", "_").replace(",", " ").split()
+    if not words or set(words) - set(CaptureType):
+        raise RankwatchError(f"{flag} takes some of {', '.join(CaptureType)}, and is {text[:100]!r}.")
+    return [kind for kind in CaptureType if kind in words]
+
+
+def checked(request: CaptureRequest) -> CaptureRequest:
+    """Return the request with its defaults filled in, or say what is wrong with it."""
+    for name in ("target", "node", "note", "anomaly_id"):
+        if len(text := getattr(request, name)) > MAX_TEXT_LENGTH or not text.isprintable():
+            raise RankwatchError(f"`{name}` must be at most {MAX_TEXT_LENGTH} printable characters.")
+    limits = {"steps": MAX_STEPS, "seconds": MAX_SECONDS, "past_s": MAX_PAST_S, "max_events": MAX_EVENTS}
+    for name, limit in limits.items():
+        if (value := getattr(request, name)) is not None and not 0 < value <= limit:
+            raise RankwatchError(f"`{name}` must be above 0 and at most {limit:,}.")
+    if unknown := set(request.types) - set(CaptureType):
+        raise RankwatchError(f"There is no type {min(unknown)!r}. They are: {', '.join(CaptureType)}.")
+    if request.until and not (request.past_s and request.until.tzinfo):
+        raise RankwatchError("`until` goes with a past window, and needs a time zone.")
+    is_traced = CaptureType.GPU_KERNEL in (request.types or DEFAULT_TYPES) and not (
+        request.dump or request.past_s
+    )
+    if (request.max_events or request.python_calls) and not is_traced:
+        raise RankwatchError(
+            "`max_events` and `python_calls` belong to a recording of the type `gpu_kernel`."
+        )
+    if request.dump or request.past_s:
+        records = request.steps or request.seconds or request.native or set(request.types) - {CaptureType.CPU}
+        if records or (request.dump and request.past_s):
+            raise RankwatchError(
+                "A dump or a past window stands alone: give no types, steps or seconds with it."
+            )
+        return dataclasses.replace(request, types=[CaptureType.CPU])
+    types = [kind for kind in CaptureType if kind in (request.types or DEFAULT_TYPES)]
+    if request.native and CaptureType.CPU not in types:
+        raise RankwatchError("Native stacks belong to the type `cpu`: add it.")
+    if request.steps is None and request.seconds is None:
+        return dataclasses.replace(request, types=types, steps=DEFAULT_STEPS, seconds=DEFAULT_SECONDS)
+    return dataclasses.replace(request, types=types)
+
+
+def conclude(capture: Capture) -> None:
+    """Give a capture the outcome that its ranks add up to."""
+    ranks = capture.ranks
+    troubled = [rank for rank in ranks if rank.state != RankState.DONE]
+    capture.finished_at = capture.finished_at or datetime.now(UTC)
+    files = capture.files + [file for rank in ranks for file in rank.files]
+    capture.size_bytes = sum(file.size_bytes for file in files)
+    if capture.state == CaptureState.CANCELLED or not ranks:
+        return
+    if not troubled:
+        capture.state, capture.message = CaptureState.DONE, ""
+        return
+    usable = any(rank.state in (RankState.DONE, RankState.PARTIAL) for rank in ranks)
+    capture.state = CaptureState.PARTIAL if usable else CaptureState.FAILED
+    first = troubled[0]
+    others = f" and {len(troubled) - 1:,} more" if len(troubled) > 1 else ""
+    capture.message = f"{first.folder}{others}: {first.message}"
+
+
+def spare_bytes(folder: Path) -> int:
+    """Return how much more the folder's volume can give to captures. Raises `OSError`."""
+    return shutil.disk_usage(folder).free - _RESERVE_BYTES
+
+
+def describe_file(path: Path) -> CaptureFile:
+    """Return a file's entry in a manifest. Raises `OSError`."""
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+        return CaptureFile(path.name, file.tell(), digest.hexdigest())
+
+
+def write_manifest(capture: Capture, folder: Path) -> None:
+    """Replace the folder's manifest in one step. Raises `OSError`."""
+    with drafting(folder, "", MANIFEST) as file:
+        file.write(msgspec.json.format(msgspec.json.encode(capture), indent=1))
+
+
+def capture_from(document: object, source: object) -> Capture:
+    """Read a record from its JSON, passing over fields that a later release added."""
+    try:
+        version = msgspec.convert(msgspec.convert(document, dict).get("format_version"), int)
+        if version > FORMAT_VERSION:
+            raise NewerFormatError(
+                f"{source} has a capture of format {version} and this release reads up to {FORMAT_VERSION}: "
+                "upgrade rankwatch."
+            )
+        return msgspec.convert(document, Capture)
+    except msgspec.ValidationError as error:
+        raise FormatError(f"{source} does not describe a capture: {error}.") from error
+
+
+def read_manifest(folder: Path) -> Capture:
+    """Return the capture that a folder holds."""
+    path = folder / MANIFEST
+    try:
+        return capture_from(msgspec.json.decode(read_bytes(path, _MAX_MANIFEST_BYTES)), path)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged: {error}.") from error

@@ -1,0 +1,149 @@
+"""Logs of `nvidia-smi --query-gpu=... --format=csv`."""
+
+import math
+import re
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from rankwatch._internal.formats.cells import CellError, Names, Numbers, is_empty
+from rankwatch._internal.formats.tables import Column, Table, split_rows
+from rankwatch._internal.model.batches import MAX_RANKS
+from rankwatch._internal.model.columns import Array, Columns
+
+_BYTES = {"mib": 1 << 20, "kib": 1 << 10, "gib": 1 << 30, "b": 1}
+# Each field's units, with their factors to bytes, ratios, watts, degrees Celsius and hertz. The first unit
+# holds where the log names none.
+_UNITS: dict[str, Mapping[str, float]] = {
+    "memory.used": _BYTES,
+    "memory.total": _BYTES,
+    "utilization.gpu": {"%": 0.01},
+    "utilization.memory": {"%": 0.01},
+    "power.draw": {"w": 1},
+    "temperature.gpu": {"c": 1},
+    "clocks.sm": {"mhz": 1e6},
+    "clocks.current.sm": {"mhz": 1e6},
+}
+# The field and factor for each way to write a column's name, without its punctuation.
+_SPELLINGS = {
+    field.replace(".", "") + unit: (field, factor)
+    for field, units in _UNITS.items()
+    for unit, factor in [("", next(iter(units.values()))), *units.items()]
+}
+# [N/A], [Not Supported], [Insufficient Permissions], [GPU is lost], [Unknown Error] and the like.
+_NO_READING = re.compile(r"\[.*\]|err!|not supported")
+# The fields that tell GPUs apart, best first. Each can also be asked for with `gpu_` before it.
+_IDENTITIES = ("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "serial", "gpu_serial")
+# The rows of one round of a loop come within milliseconds; rounds are much further apart.
+_SAME_ROUND_RATIO = 0.2
+# Even with 32 GPUs, this quantile of the gaps between rows is a gap between rounds.
+_ROUND_QUANTILE = 0.98
+_NO_TIME = -(2**63)
+
+
+class Gpu(NamedTuple):
+    """The rows of one GPU in a log."""
+
+    number: int
+    # Its index or UUID. Empty for the only GPU of a log that has neither.
+    name: str
+    # `line`, `timestamp` in Unix nanoseconds, and each field, with NaN where there is no reading.
+    rows: Columns
+
+
+def field_of(name: str) -> str:
+    """Return the field that a column name stands for: `memory_used_mib` is `memory.used`."""
+    return _SPELLINGS.get(name.replace("_", ""), (name,))[0]
+
+
+def read_log(table: Table, wanted: Collection[str], *, for_charts: bool = False) -> list[Gpu]:
+    """Return the readings of each GPU. The log must have a `timestamp` and one of the wanted fields.
+
+    No verdict rests on a log that is read `for_charts`. So it may have short rows, rows with no time, times
+    with no seconds, and GPUs that cannot be told apart.
+    """
+    numbers, names, ids = table.numbers, table.header.names, Names()
+    present = {field_of(name): name for name in names}
+    fields = {field: present[field] for field in _UNITS if field in wanted and field in present}
+    identity = next((name for name in _IDENTITIES if name in names), "")
+    columns = {
+        "timestamp": Column(partial(_rough_time_ns, numbers) if for_charts else numbers.time_ns),
+        "index": Column(partial(numbers.whole, limit=MAX_RANKS, empty=-1 if for_charts else None)),
+    }
+    for field, name in fields.items():
+        _, factor = _SPELLINGS[name.replace("_", "")]
+        columns[name] = Column(partial(_amount, numbers, _UNITS[field], factor), np.float64)
+    if identity:
+        columns[identity] = Column(ids.code, numeric=False)
+    read = table.read(columns, has_messages=True, ragged=for_charts)
+    complete = (read["timestamp"] != _NO_TIME) & (read.get("index", 0) >= 0)
+    rows = {field_of(name): cells[complete] for name, cells in read.items()}
+
+    first_field = next(iter(fields))
+    if "index" in rows:
+        if identity and not for_charts:
+            _check_one_node(table, rows, identity, first_field)
+        return [Gpu(gpu, str(gpu), part) for gpu, part in split_rows(rows, rows["index"]).items()]
+    if len(ids.found) > 1:
+        by_name = sorted(split_rows(rows, rows[identity]).items(), key=lambda pair: ids.found[pair[0]])
+        return [Gpu(gpu, ids.found[code], part) for gpu, (code, part) in enumerate(by_name)]
+    parts = split_rows(rows, _places_in_rounds(table, rows, first_field, for_charts))
+    return [Gpu(gpu, str(gpu) if len(parts) > 1 else "".join(ids.found), part) for gpu, part in parts.items()]
+
+
+def _rough_time_ns(numbers: Numbers, cell: str) -> int:
+    return _NO_TIME if is_empty(cell) else numbers.time_ns(cell.strip() + ":00" * (cell.count(":") == 1))
+
+
+def _amount(numbers: Numbers, units: Mapping[str, float], header_factor: float, cell: str) -> float:
+    text = cell.strip().lower()
+    if _NO_READING.fullmatch(text):
+        return math.nan
+    unit = next((unit for unit in units if text.endswith(unit)), "")
+    number = text.removesuffix(unit).strip()
+    if unit and not number:
+        raise CellError("is not an amount such as 1024 MiB")
+    numbers.learn([number])
+    return numbers.amount(number) * units.get(unit, header_factor)
+
+
+def _check_one_node(table: Table, cells: Columns, identity: str, field: str) -> None:
+    for gpu, part in split_rows(cells, cells["index"]).items():
+        other = part[identity] != part[identity][0]
+        # A GPU that is lost gives an error for every field but its index, and no reading.
+        if (other := other & ~np.isnan(part[field]) & ~np.isnan(part[field][0])).any():
+            raise table.error(
+                part["line"][other.argmax()],
+                f"GPU {gpu} has another `{identity}` than before: give each node's log a file of its own",
+            )
+
+
+def _places_in_rounds(table: Table, rows: Columns, field: str, for_charts: bool) -> Array:
+    """Return each row's GPU in a log that names none: every round lists the GPUs in the same order."""
+    times = rows["timestamp"]
+    index = np.zeros(len(times), np.int64)
+    if len(times) < 2:
+        return index
+    order = np.argsort(times, kind="stable")
+    gaps = np.diff(times[order])
+    same_round = gaps <= _SAME_ROUND_RATIO * np.quantile(gaps, _ROUND_QUANTILE, method="lower")
+    repeats = (gaps == 0) & (np.diff(np.nan_to_num(rows[field][order])) == 0)
+    # With two GPUs, half of all rows follow another in their round.
+    if (same_round & ~repeats).sum() <= (~same_round).sum() / 2:
+        return index
+    starts = np.flatnonzero(np.append(True, ~same_round))
+    sizes = np.diff(starts, append=len(times))
+    uneven = np.append(sizes[:-1] != sizes[0], sizes[-1] > sizes[0])
+    if uneven.any():
+        problem = "the log seems to hold several GPUs that cannot be told apart: add `index` to --query-gpu"
+        if not for_charts:
+            raise table.error(rows["line"][order[starts[uneven.argmax()]]], problem)
+        table.warn(f"{problem}.")
+        return index
+    if len(sizes) == 1 and gaps.any():
+        return index
+    table.warn(f"there is no `index` column; each {sizes[0]} rows in a row are read as {sizes[0]} GPUs.")
+    index[order] = np.arange(len(times)) % sizes[0]
+    return index

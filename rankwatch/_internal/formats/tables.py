@@ -1,0 +1,224 @@
+"""CSV as people save it: finding its separator and header, and reading its columns."""
+
+import csv
+import difflib
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from rankwatch._internal.formats.cells import CellError, Numbers
+from rankwatch._internal.io.text import open_text
+from rankwatch._internal.model.columns import Array, Columns
+from rankwatch.errors import FormatError
+
+MAX_TABLE_BYTES = 1 << 30
+# Of all files together. Ten million operations take about 3 GB while they are read.
+MAX_ROWS = 10_000_000
+# The header must lie within this much of the file. `nvidia-smi` with every field writes 8 KB a line.
+START_BYTES = 1 << 16
+_MAX_TITLE_LINES = 100
+# Rows held as text at once.
+_CHUNK_ROWS = 1 << 13
+_DELIMITERS = ",;\t|"
+
+
+@dataclass(frozen=True)
+class Header:
+    """A line that may be a table's header."""
+
+    line: int
+    delimiter: str
+    cells: tuple[str, ...]
+    # In lower case, with words joined by underscores: `Start (s)` is `start_s`.
+    names: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Column:
+    """How to read one column."""
+
+    parse: Callable[[str], float]
+    dtype: type = np.int64
+    # Its cells are numbers, and may show which decimal mark the file has.
+    numeric: bool = True
+
+
+def header_candidates(start: str) -> Iterator[Header]:
+    """Yield each of a file's first lines, split in each way that gives several cells."""
+    for number, line in zip(
+        range(1, _MAX_TITLE_LINES + 2), start.split("\n", _MAX_TITLE_LINES + 1), strict=False
+    ):
+        for delimiter in _DELIMITERS:
+            if delimiter in line and "\0" not in line:
+                cells = tuple(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))
+                yield Header(number, delimiter, cells, tuple(map(_column_name, cells)))
+
+
+def _column_name(cell: str) -> str:
+    return "_".join(re.findall(r"[^\W_]+", cell.lower()))
+
+
+class Table:
+    """One CSV file whose header has been found."""
+
+    def __init__(self, path: Path, data: bytes, header: Header, warnings: list[str]) -> None:
+        self.path = path
+        self.header = header
+        self.numbers = Numbers("," if header.delimiter == ";" else ".")
+        self._data = data
+        self._warnings = warnings
+
+    def error(self, line: int, cause: str) -> FormatError:
+        """Return the error for one line."""
+        return FormatError(f"{self.path}, line {line}: {cause}")
+
+    def warn(self, text: str) -> None:
+        """Add a warning about this file."""
+        self._warnings.append(f"{self.path}: {text}")
+
+    def warn_of_misspelling(self, known: Collection[str]) -> None:
+        """Warn of each unknown column that looks like a known one which is absent."""
+        absent = [name for name in known if name not in self.header.names]
+        for name in self.header.names:
+            if name not in known and (close := difflib.get_close_matches(name, absent, 1, cutoff=0.7)):
+                self.warn(f"column `{name}` is not read; if it means `{close[0]}`, rename it.")
+
+    def read(
+        self, columns: Mapping[str, Column], *, has_messages: bool = False, ragged: bool = False
+    ) -> Columns:
+        """Return those of the columns that the file has, and as `line` the line of each row.
+
+        With `has_messages`, lines that hold no separator are the writer's own messages and are passed over.
+        With `ragged`, a row may end early and its cells vary in length, so neither shows a damaged file.
+        """
+        names = self.header.names
+        places = {name: names.index(name) for name in columns if name in names}
+        for name in places:
+            if names.count(name) > 1:
+                raise self.error(self.header.line, f"the header has the column `{name}` twice")
+        parts: dict[str, list[Array]] = {name: [] for name in ("line", *places)}
+        for lines, rows in self._chunks(sorted(places.values()), has_messages, ragged):
+            cells = {name: [row[place] for row in rows] for name, place in places.items()}
+            parts["line"].append(np.array(lines, np.int64))
+            for name in places:
+                if columns[name].numeric:
+                    self.numbers.learn(cells[name])
+            for name in places:
+                parts[name].append(self._convert(name, columns[name], cells[name], lines))
+        return {name: np.concatenate(arrays) for name, arrays in parts.items()}
+
+    def _convert(self, name: str, column: Column, cells: list[str], lines: list[int]) -> Array:
+        values: dict[str, float] = dict.fromkeys(cells, 0)
+        for cell in values:
+            try:
+                values[cell] = column.parse(cell)
+            except CellError as error:
+                shown = f" {cell[:40]!r}" if cell.strip() else ""
+                raise self.error(lines[cells.index(cell)], f"`{name}`{shown} {error}") from None
+        return np.fromiter(map(values.__getitem__, cells), column.dtype, len(cells))
+
+    def _chunks(
+        self, used: list[int], has_messages: bool, ragged: bool
+    ) -> Iterator[tuple[list[int], list[list[str]]]]:
+        """Yield rows that reach the last used column, with their lines. There is always one chunk."""
+        header, last_used = self.header, used[-1]
+        width, title = len(header.cells), header.cells[last_used]
+        lines: list[int] = []
+        rows: list[list[str]] = []
+        messages: list[int] = []
+        short: tuple[int, list[str]] | None = None
+        count = 0
+        for line, row in self._rows():
+            # Nearly every row passes this first test, so the others cost nothing.
+            if len(row) != width or row[0][:1] in "# \t" or row[last_used] == title:
+                if not "".join(row).strip() or self._repeats_header(row, used):
+                    continue
+                # A full row that begins with `#DIV/0!` is no comment.
+                if row[0].startswith("#" if len(row) != width else "# "):
+                    continue
+                if has_messages and len(row) == 1:
+                    messages.append(line)
+                    continue
+                if "".join(row[width:]).strip():
+                    raise self._width_error(line, len(row))
+            if short:
+                if not ragged:
+                    raise self._width_error(short[0], len(short[1]))
+                lines.append(short[0])
+                rows.append(short[1] + [""] * width)
+                short = None
+            if len(row) < width and any(header.names[len(row) :]):
+                short = line, row
+                continue
+            if len(rows) >= _CHUNK_ROWS:
+                count += len(rows)
+                yield lines, rows
+                lines, rows = [], []
+                if count >= MAX_ROWS:
+                    raise self.error(
+                        line, f"the table passes the limit of {MAX_ROWS:,} rows: split it by time"
+                    )
+            lines.append(line)
+            rows.append(row)
+        if messages:
+            self.warn(f"{len(messages)} lines that are not rows were left out, first line {messages[0]}.")
+        if short:
+            self._warn_of_cut(short[0])
+        elif not ragged and last_used == width - 1 and self._ends_mid_cell(rows, last_used):
+            self._warn_of_cut(lines.pop())
+            rows.pop()
+        yield lines, rows
+
+    def _repeats_header(self, row: list[str], used: list[int]) -> bool:
+        return len(row) > used[-1] and all(_column_name(row[at]) == self.header.names[at] for at in used)
+
+    def _rows(self) -> Iterator[tuple[int, list[str]]]:
+        for at in range(START_BYTES, len(self._data), START_BYTES):
+            if all(self._data.find(end, at - START_BYTES, at) < 0 for end in (b"\n", b"\r")):
+                line = self._data.count(b"\n", 0, at) + 1
+                raise self.error(line, f"the line is longer than the limit of {START_BYTES:,} bytes")
+        text = open_text(self._data, allow_cp1252=True)
+        for _ in range(self.header.line):
+            text.readline()
+        reader = csv.reader(text, delimiter=self.header.delimiter, skipinitialspace=True)
+        separators = len(self.header.cells) - 1
+        first = line = self.header.line + 1
+        try:
+            for row in reader:
+                after = first + reader.line_num
+                # A quote left open swallows the rows below it. A note of two lines holds no such row.
+                if after - line > 1 and "".join(row).count(self.header.delimiter) >= separators:
+                    raise self.error(line, "a quote is left open")
+                yield line, row
+                line = after
+        except csv.Error as error:
+            raise self.error(line, f"a quote is left open ({error})") from error
+
+    def _ends_mid_cell(self, rows: Sequence[list[str]], place: int) -> bool:
+        """Tell a file that was cut in its last cell from one that only lacks its final line break."""
+        if len(rows) < 2 or self._data[-4:].rstrip(b"\0").endswith((b"\n", b"\r", b'"')):
+            return False
+        last = rows[-1][place]
+        others = {row[place] for row in rows[:-1]}
+        return last not in others and len(last) < min((len(cell) for cell in others if cell), default=0)
+
+    def _warn_of_cut(self, line: int) -> None:
+        self.warn(f"the last row, line {line}, looks cut off and was left out.")
+
+    def _width_error(self, line: int, found: int) -> FormatError:
+        expected = len(self.header.cells)
+        hint = ": quote cells that hold the separator, such as decimal commas" if found > expected else ""
+        return self.error(line, f"the row has {found} cells and the header has {expected}{hint}")
+
+
+def split_rows(rows: Columns, codes: Array) -> dict[int, Columns]:
+    """Return the rows of each code."""
+    order = np.argsort(codes, kind="stable")
+    found, starts = np.unique(codes[order], return_index=True)
+    return {
+        int(code): {name: column[part] for name, column in rows.items()}
+        for code, part in zip(found, np.split(order, starts[1:]), strict=False)
+    }

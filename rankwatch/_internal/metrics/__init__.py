@@ -1,0 +1,12 @@
+"""Every metric that rankwatch exports, in a file for each area. `docs/metrics.md` is generated from them."""
+
+import importlib
+import pkgutil
+
+from rankwatch._internal.metrics.catalogue import CATALOGUE, MEASUREMENTS, Measurement, Metric
+
+__all__ = ["CATALOGUE", "MEASUREMENTS", "Measurement", "Metric"]
+
+# In one order, whichever area a program asks for first.
+for _area in sorted(module.name for module in pkgutil.iter_modules(__path__)):
+    importlib.import_module(f"{__name__}.{_area}")

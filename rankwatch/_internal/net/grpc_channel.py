@@ -1,0 +1,96 @@
+"""A client's gRPC channel to a gateway."""
+
+import asyncio
+import ssl
+from collections.abc import AsyncIterable, AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import grpc
+
+from rankwatch._internal.addresses import Address
+from rankwatch._internal.security.credentials import Credentials
+
+# The header with which a gateway lets an agent in.
+ADMITTED = "rankwatch-admitted"
+
+_UNIX = "unix:"
+_OPTIONS = (
+    # A node's http_proxy is meant for the internet, not for the cluster's own gateway.
+    ("grpc.enable_http_proxy", 0),
+    # Otherwise a new channel inherits the old one's wait before dialling.
+    ("grpc.use_local_subchannel_pool", 1),
+)
+
+
+def once_admitted(method: Callable[..., Any], requests: AsyncIterable[Any], **options: Any) -> Any:
+    """Start a streaming call that writes only once it is let in.
+
+    A write that crosses a refusal fails, and gRPC then gives INTERNAL in place of the refusal's reason.
+    """
+
+    async def held() -> AsyncIterator[Any]:
+        if ADMITTED in await call.initial_metadata():
+            async for request in requests:
+                yield request
+        else:
+            await call.code()
+
+    call = method(held(), **options)
+    return call
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    """A gateway, as HOST:PORT or `unix:PATH`. Its methods raise `RankwatchError` for an unusable file."""
+
+    target: str
+    credentials: Credentials = field(default_factory=Credentials)
+
+    @classmethod
+    def parse(cls, text: str, credentials: Credentials) -> "Endpoint":
+        """Read `--gateway`, and check now that the credentials can be used."""
+        target = text if text.startswith(_UNIX) else str(Address.parse(text, "--gateway"))
+        endpoint = cls(target, credentials)
+        endpoint.metadata()
+        endpoint._channel_credentials()
+        return endpoint
+
+    def __str__(self) -> str:
+        return self.target
+
+    @asynccontextmanager
+    async def channel(self) -> AsyncIterator[grpc.aio.Channel]:
+        """Open a new channel. Each call on it must be given `metadata()`."""
+        task = asyncio.current_task()
+        assert task
+        cancellations = task.cancelling()
+        if credentials := self._channel_credentials():
+            channel = grpc.aio.secure_channel(self.target, credentials, _OPTIONS)
+        else:
+            channel = grpc.aio.insecure_channel(self.target, _OPTIONS)
+        try:
+            async with channel:
+                yield channel
+        finally:
+            # gRPC swallows a cancellation that comes just as a call ends, and a loop would then try for ever.
+            if task.cancelling() > cancellations:
+                raise asyncio.CancelledError
+
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """Return the metadata that carries the token."""
+        address = None if self.target.startswith(_UNIX) else Address.parse(self.target, "--gateway")
+        return tuple(self.credentials.headers(address, tls=self.credentials.tls).items())
+
+    def _channel_credentials(self) -> grpc.ChannelCredentials | None:
+        if not self.credentials.tls:
+            return None
+        # gRPC would take a bad file without a word, and fail each connection.
+        self.credentials.ssl_context()
+        # It would also trust a list of its own in place of the system's.
+        ca = self.credentials.ca or ssl.get_default_verify_paths().cafile
+        identity = self.credentials.identity
+        pair = (identity.key.read_bytes(), identity.cert.read_bytes()) if identity else ()
+        return grpc.ssl_channel_credentials(Path(ca).read_bytes() if ca else None, *pair)

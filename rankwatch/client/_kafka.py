@@ -1,0 +1,37 @@
+"""Reading the anomaly topic, for programs outside rankwatch."""
+
+import json
+import logging
+from collections.abc import AsyncIterator
+from typing import Any
+
+from rankwatch.anomalies import Anomaly, from_dict
+from rankwatch.errors import FormatError, NewerFormatError
+
+_log = logging.getLogger(__name__)
+
+
+async def anomalies_from_kafka(
+    servers: str, *, group: str | None = None, from_start: bool = False, **options: Any
+) -> AsyncIterator[Anomaly]:
+    """Yield every revision on the anomaly topic. It needs the `server` extra.
+
+    With a `group` it goes on where it left off, and a record counts as read once the next is asked for.
+    `options` go to aiokafka's consumer, for TLS and SASL.
+    """
+    # Imported here, so that the rest of the client works without aiokafka.
+    from rankwatch._internal.kafka import topics
+    from rankwatch._internal.kafka.brokers import Brokers
+    from rankwatch._internal.kafka.consumer import open_consumer
+
+    options |= {"bootstrap_servers": servers, "auto_offset_reset": "earliest" if from_start else "latest"}
+    async with open_consumer(Brokers(()), [topics.ANOMALIES], group, **options) as consumer:
+        async for [message] in consumer.batches(max_records=1):
+            try:
+                anomaly = from_dict(json.loads(message.value or b""))
+            except NewerFormatError:
+                raise
+            except (ValueError, RecursionError, FormatError) as error:
+                _log.warning("Skipped offset %d of %s: %s", message.offset, message.topic, error)
+            else:
+                yield anomaly
