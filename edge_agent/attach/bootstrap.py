@@ -20,7 +20,8 @@ class _Importer:
     def find_spec(self, name: str, *_: object) -> ModuleSpec | None:
         if name not in self._sources:
             return None
-        return ModuleSpec(name, self, is_package=name == PACKAGE)  # type: ignore[arg-type]
+        is_package = any(other.startswith(f"{name}.") for other in self._sources)
+        return ModuleSpec(name, self, is_package=is_package)  # type: ignore[arg-type]
 
     def create_module(self, _: ModuleSpec) -> None:
         return None

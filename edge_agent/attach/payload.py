@@ -17,10 +17,10 @@ except Exception:
 
 def starting(sockets: Sequence[str], device_timing: bool) -> str:
     """Return the call that starts the probe."""
-    sources = {
-        f"{bootstrap.PACKAGE}.{path.stem}".removesuffix(".__init__"): path.read_text(encoding="utf-8")
-        for path in Path(probe.__file__).parent.glob("*.py")
-    }
+    folder, sources = Path(probe.__file__).parent, {}
+    for path in folder.rglob("*.py"):
+        name = ".".join([bootstrap.PACKAGE, *path.relative_to(folder).with_suffix("").parts])
+        sources[name.removesuffix(".__init__")] = path.read_text(encoding="utf-8")
     return f"start({sources!a}, {list(sockets)!a}, {device_timing})"
 
 

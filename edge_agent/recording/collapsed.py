@@ -11,7 +11,8 @@ from edge_agent.probe.capture_wire import is_probe_file
 # The format states no rate, and readers assume py-spy's default.
 SAMPLES_PER_S = 100
 
-_CAPTURING = re.compile(r"/edge_agent/probe/schedule\.py|<_rankwatch_probe\.schedule>")
+# A job that an earlier release started has this module at the top of its probe.
+_CAPTURING = re.compile(r"/edge_agent/probe/(capture/)?schedule\.py|<_rankwatch_probe\.(capture\.)?schedule>")
 
 # Seconds by stack.
 Seconds = dict[str, float]
