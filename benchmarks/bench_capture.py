@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from edge_agent.recording import TYPES, Plan, StackSampler, Subject, record
+from edge_agent.captures.recorder import TYPES, Plan, StackSampler, Subject, record
 from rankwatch._internal.captures.model import CaptureRequest, checked
 from tests.edge_agent.probe.listening import run_prefix
 from tests.jobs import FRAMEWORKS, Job

@@ -19,12 +19,12 @@ import psutil
 import pytest
 
 from edge_agent.collector import RankReading, Roots, Tick
-from edge_agent.collectors.cgroup import CgroupCollector
-from edge_agent.collectors.infiniband import InfinibandCollector
-from edge_agent.collectors.memory import MemoryCollector
-from edge_agent.collectors.nvml import NvmlCollector
-from edge_agent.collectors.scheduler import SchedulerCollector
-from edge_agent.collectors.tcp import TcpCollector
+from edge_agent.collectors.gpu.nvml import NvmlCollector
+from edge_agent.collectors.host.cgroup import CgroupCollector
+from edge_agent.collectors.host.memory import MemoryCollector
+from edge_agent.collectors.host.scheduler import SchedulerCollector
+from edge_agent.collectors.network.infiniband import InfinibandCollector
+from edge_agent.collectors.network.tcp import TcpCollector
 from edge_agent.discovery import Discovery
 from tests.edge_agent.collectors.nvml_stand_in import StandIn, recorded_capture
 from tests.edge_agent.collectors.ticks import MAP_TORCH, puppet

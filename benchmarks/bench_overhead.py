@@ -18,11 +18,11 @@ import psutil
 
 from benchmarks.uprobe_hits import hit_costs_ns
 from edge_agent import attach
-from edge_agent.clock import NS_PER_S
-from edge_agent.collectors.uprobes import HIT_COST_NS
-from edge_agent.governor import Governor, Load
+from edge_agent.collectors.collectives.uprobes import HIT_COST_NS
+from edge_agent.collectors.overhead_budget import Governor, Load
 from edge_agent.probe.wire import socket_path
 from edge_agent.settings import DEFAULT_BUDGET_RATIO
+from edge_agent.support.clock import NS_PER_S
 from tests.edge_agent.ebpf.watching import Watcher
 from tests.edge_agent.probe.listening import Listener
 from tests.ingest_gateway.serving import ListStore, gateway

@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from edge_agent.collectors.probe import CALL_COST_NS
+from edge_agent.collectors.collectives.probe import CALL_COST_NS
 from edge_agent.probe.wire import THREAD_NAME
 from tests.edge_agent.probe.listening import Listener, run_prefix
 from tests.jobs import Job

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from edge_agent.probe.hooks import Hooks
-from edge_agent.probe.journal import Journal
+from edge_agent.probe.monitoring.event_queue import Journal
+from edge_agent.probe.monitoring.hooks import Hooks
 
 PAIRS = 40
 BLOCK = 40

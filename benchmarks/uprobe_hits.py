@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edge_agent.collector import Roots
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.rehearsal import rehearsal
+from edge_agent.ebpf.selftest import rehearsal
 from edge_agent.ebpf.toolchain import compile_programs
 
 CALLS = 2000

@@ -7,14 +7,14 @@ import time
 from collections.abc import Iterable
 from contextlib import aclosing, closing, suppress
 
-from edge_agent.batches import Batcher, Observation
-from edge_agent.captures.dispatcher import Dispatcher
-from edge_agent.clock import NS_PER_S, GatewayClock, node_utc_offset_ns
-from edge_agent.isolation import report, state_word
+from edge_agent.batching.batches import Batcher, Observation
+from edge_agent.captures.orders.dispatcher import Dispatcher
 from edge_agent.observer import Observer
-from edge_agent.sender import Sender
 from edge_agent.settings import AgentSettings
-from edge_agent.spool import Spool
+from edge_agent.support.clock import NS_PER_S, GatewayClock, node_utc_offset_ns
+from edge_agent.support.isolation import report, state_word
+from edge_agent.transport.sender import Sender
+from edge_agent.transport.spool import Spool
 from rankwatch.v1.events_pb2 import CollectorHealth, CollectorState
 
 __all__ = ["AgentSettings", "run_agent"]

@@ -6,23 +6,23 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
 
-from edge_agent.batches import Observation
+from edge_agent.batching.batches import Observation
 from edge_agent.collector import Collector, Health, Intrusive, Rank, RankReading, Tick
-from edge_agent.collectors.cgroup import CgroupCollector
-from edge_agent.collectors.dcgm import DcgmCollector
-from edge_agent.collectors.infiniband import InfinibandCollector
-from edge_agent.collectors.inspector import InspectorCollector
-from edge_agent.collectors.memory import MemoryCollector
-from edge_agent.collectors.nvml import NvmlCollector
-from edge_agent.collectors.probe import ProbeCollector
-from edge_agent.collectors.scheduler import SchedulerCollector
-from edge_agent.collectors.tcp import TcpCollector
-from edge_agent.collectors.uprobes import UprobeCollector
+from edge_agent.collectors.collectives.inspector import InspectorCollector
+from edge_agent.collectors.collectives.probe import ProbeCollector
+from edge_agent.collectors.collectives.uprobes import UprobeCollector
+from edge_agent.collectors.gpu.dcgm import DcgmCollector
+from edge_agent.collectors.gpu.nvml import NvmlCollector
+from edge_agent.collectors.host.cgroup import CgroupCollector
+from edge_agent.collectors.host.memory import MemoryCollector
+from edge_agent.collectors.host.scheduler import SchedulerCollector
+from edge_agent.collectors.network.infiniband import InfinibandCollector
+from edge_agent.collectors.network.tcp import TcpCollector
 from edge_agent.discovery import Discovery
-from edge_agent.isolation import DEADLINE_S, DeadlineThread, report
+from edge_agent.discovery.process_state import is_stopped
 from edge_agent.kubernetes import PodWatch
-from edge_agent.process_state import is_stopped
 from edge_agent.settings import AgentSettings
+from edge_agent.support.isolation import DEADLINE_S, DeadlineThread, report
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import events_pb2 as events
 

@@ -14,7 +14,7 @@ import zlib
 from pathlib import Path
 
 PROBE = Path(__file__).parent.parent / "edge_agent/probe"
-OUTPUT = PROBE / "binaries.py"
+OUTPUT = PROBE / "native/binaries.py"
 MACHINES = "x86_64", "aarch64"
 # Zig's clang and linker build for both machines anywhere, and the same bytes each time.
 ZIG = sys.executable, "-m", "uv", "tool", "run", "--from", "ziglang==0.17.0", "python-zig"

@@ -38,12 +38,12 @@ import httpx
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from edge_agent.captures.stacks import Stacks
+from edge_agent.captures.orders.continuous import Stacks
 from edge_agent.collector import JobIdentity, Rank
 from edge_agent.kubernetes import watch
 from edge_agent.kubernetes.pods import Metadata, Reference
 from edge_agent.kubernetes.settings import KubernetesSettings
-from edge_agent.spool import Spool
+from edge_agent.transport.spool import Spool
 from ingest_gateway.batches.stores import KafkaStore
 from ingest_gateway.otlp.exports import KafkaSpanStore
 from ingest_gateway.relay.topic import OrderTopic
@@ -225,7 +225,7 @@ def freeze_agent(work):
 
     stacks = Stacks(work / "stacks.sqlite", 3600)
     rank = Rank(4242, 2**63 + 7, 3, JobIdentity("j1", "team/llama", 8, {"user": "ann"}), 1000, {"pod": "p"})
-    with mock.patch("edge_agent.recording.StackSampler") as sampler:
+    with mock.patch("edge_agent.captures.recorder.StackSampler") as sampler:
         sampler().take.return_value = {"main (train.py:9);load (data.py:4)": 7.5, "main (train.py:10)": 2.5}
         for second in (0, 10):
             stacks.follow([rank], (START_S + second) * 10**9)

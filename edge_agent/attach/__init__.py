@@ -13,8 +13,8 @@ from pathlib import Path
 from edge_agent.attach import aarch64, payload, x86_64
 from edge_agent.attach.injection import Frame, inject
 from edge_agent.attach.target import NotPermittedError, Target
-from edge_agent.namespaces import socket_in
 from edge_agent.probe import wire
+from edge_agent.support.namespaces import socket_in
 from rankwatch.errors import RankwatchError
 
 __all__ = ["NotPermittedError", "UnansweredError", "attach", "connect", "remove"]

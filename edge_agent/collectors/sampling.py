@@ -4,7 +4,7 @@ import time
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 
-from edge_agent.clock import NS_PER_S
+from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1.measures_pb2 import Measure
 
 Samples = dict[Measure.ValueType, float]

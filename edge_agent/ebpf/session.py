@@ -16,8 +16,8 @@ from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.libraries import Mapped, mapped_libraries, open_library
 from edge_agent.ebpf.memory import Memory
 from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Field, Plan, Probe, Site
-from edge_agent.ebpf.process_groups import GroupMemory
 from edge_agent.ebpf.toolchain import Programs
+from edge_agent.ebpf.tracking.process_groups import GroupMemory
 
 # 13,000 events: more than a second's worth at rates far beyond the overhead budget.
 _RING_BYTES = 1 << 20

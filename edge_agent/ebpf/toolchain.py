@@ -91,7 +91,7 @@ def compile_programs(roots: Roots) -> Programs:
 def plan_library(descriptor: int, kind: str) -> Plan:
     """Return the plan for an open library."""
     try:
-        document = _run("planner", kind, stdin=descriptor)
+        document = _run("disassembly.planner", kind, stdin=descriptor)
     except UnavailableError as error:
         return Plan(notes=[f"it could not be analysed ({error})"])
     return Plan(

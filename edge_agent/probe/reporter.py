@@ -13,16 +13,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from . import allocations, stacks, wire
+from . import wire
+from .capture import stacks
+from .capture.session import Session, is_record
 from .channel import Channel, Order
-from .device_timing import DeviceTiming
-from .flight_recorder import FlightRecorder
-from .history import History, HistorySettings
-from .hooks import Hooks
-from .journal import Journal
-from .patches import Patches, on_module_call
-from .pauses import GcPauses
-from .session import Session, is_record
+from .memory import allocations
+from .memory.history import History, HistorySettings
+from .monitoring.device_timing import DeviceTiming
+from .monitoring.event_queue import Journal
+from .monitoring.flight_recorder import FlightRecorder
+from .monitoring.gc_pauses import GcPauses
+from .monitoring.hooks import Hooks
+from .support.patches import Patches, on_module_call
 
 # Each report takes the GIL from the job for a moment, and delays events by up to this much.
 REPORT_INTERVAL_NS = 250_000_000

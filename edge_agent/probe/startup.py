@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from types import ModuleType
     from typing import Any
 
-    from .history import HistorySettings
+    from .memory.history import HistorySettings
 
 # The agents' sockets to try, one a line.
 _SOCKETS_VARIABLE = "RANKWATCH_PROBE_SOCKETS"

@@ -183,7 +183,7 @@ def _folder(out: Path | None) -> Iterator[None]:
 
 
 def _remedy(request: CaptureRequest, out: Path | None) -> str:
-    from edge_agent.recording.types import WITHOUT_PYTHON
+    from edge_agent.captures.recorder.types import WITHOUT_PYTHON
 
     # sudo has a PATH of its own.
     words = ["sudo", sys.executable, *sys.orig_argv[1:]]
@@ -195,7 +195,7 @@ def _remedy(request: CaptureRequest, out: Path | None) -> str:
 
 def _capture_here(capture: Capture, out: Path, remedy: str) -> None:
     # Ordering from a laptop needs none of the agent's libraries.
-    from edge_agent.captures.local import capture_here
+    from edge_agent.captures.orders.local import capture_here
 
     cancel = threading.Event()
     with _interruptible(), _folder(out), showing_progress() as show, ThreadPoolExecutor(1) as thread:

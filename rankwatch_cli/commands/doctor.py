@@ -6,10 +6,10 @@ import typer
 from rich.table import Table
 from rich.text import Text
 
-from edge_agent.checkup import check
 from edge_agent.collector import Roots
-from edge_agent.isolation import state_word
+from edge_agent.doctor import check
 from edge_agent.settings import AgentSettings
+from edge_agent.support.isolation import state_word
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch_cli.commands.agent import DcgmUrl, OnlyTree, ProcRoot, SysRoot, checked_roots
 from rankwatch_cli.options import DEFAULT_DATA_DIR, DataDir, Json

@@ -14,15 +14,15 @@ from pathlib import Path
 import uvicorn
 from prometheus_client import CollectorRegistry
 
-from edge_agent.batches import Observation
-from edge_agent.captures.dispatcher import Dispatcher
-from edge_agent.captures.settings import CaptureSettings
-from edge_agent.clock import GatewayClock
+from edge_agent.batching.batches import Observation
+from edge_agent.captures.orders.dispatcher import Dispatcher
+from edge_agent.captures.orders.settings import CaptureSettings
 from edge_agent.collector import JobIdentity, Rank, RankReading, Tick
 from edge_agent.kubernetes.annotations import Profiling
-from edge_agent.sender import Sender
 from edge_agent.settings import AgentSettings
-from edge_agent.spool import Spool
+from edge_agent.support.clock import GatewayClock
+from edge_agent.transport.sender import Sender
+from edge_agent.transport.spool import Spool
 from ingest_gateway.batches.service import Gateway
 from ingest_gateway.relay.console import RemoteDesk
 from ingest_gateway.relay.files import FileRelay

@@ -11,10 +11,10 @@ import grpc
 import pytest
 from prometheus_client import CollectorRegistry
 
-from edge_agent import recording
-from edge_agent.captures import assignment, disturbance, runner
-from edge_agent.captures.outbox import Outbox
-from edge_agent.captures.settings import Policy
+from edge_agent.captures import recorder
+from edge_agent.captures.orders import assignment, disturbance, runner
+from edge_agent.captures.orders.settings import Policy
+from edge_agent.captures.orders.uploader import Outbox
 from edge_agent.kubernetes.annotations import Profiling
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.server import GrpcPort
@@ -67,12 +67,12 @@ async def test_only_the_ranks_of_one_job_share_a_collective(fleet, monkeypatch, 
     starts = []
 
     def record(subjects, plan, folder, *, agree, **_):
-        starts.append(agree(recording.Start(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
+        starts.append(agree(recorder.Start(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
         refusal = f"Run: {plan.remedy}"
-        types = (recording.TypeOutcome("cpu", "failed", refusal),)
-        return [recording.Outcome(each, types, 0, 0, 0, None, "") for each in subjects]
+        types = (recorder.TypeOutcome("cpu", "failed", refusal),)
+        return [recorder.Outcome(each, types, 0, 0, 0, None, "") for each in subjects]
 
-    monkeypatch.setattr(recording, "record", record)
+    monkeypatch.setattr(recorder, "record", record)
     ranks = [rank_of(2**22 + 1 + number, number, job, pod="pod") for number, job in enumerate(jobs)]
     for name in set(nodes):
         await fleet.agent(name, [rank for rank, node in zip(ranks, nodes, strict=True) if node == name])

@@ -11,8 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from edge_agent.clock import NS_PER_S
-from edge_agent.isolation import state_word
+from edge_agent.support.clock import NS_PER_S
+from edge_agent.support.isolation import state_word
 from rankwatch._internal.model.columns import unpack
 from rankwatch.v1 import events_pb2 as pb
 from rankwatch.v1.measures_pb2 import MEASURE_HOST_MEMORY_BYTES

@@ -4,9 +4,9 @@ from contextlib import closing
 
 from edge_agent import observer
 from edge_agent.collector import Health, Roots
-from edge_agent.isolation import DeadlineThread, state_word
-from edge_agent.process_state import is_stopped
+from edge_agent.discovery.process_state import is_stopped
 from edge_agent.settings import AgentSettings
+from edge_agent.support.isolation import DeadlineThread, state_word
 from rankwatch._internal.net.grpc_channel import Endpoint
 
 

@@ -10,9 +10,9 @@ import sys
 import time
 from pathlib import Path
 
-from edge_agent.clock import GatewayClock
-from edge_agent.sender import Sender
-from edge_agent.spool import Spool
+from edge_agent.support.clock import GatewayClock
+from edge_agent.transport.sender import Sender
+from edge_agent.transport.spool import Spool
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch._internal.security.credentials import Credentials
 

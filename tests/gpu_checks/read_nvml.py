@@ -5,7 +5,7 @@ import sys
 import time
 from contextlib import closing
 
-from edge_agent.collectors.nvml_driver import Driver
+from edge_agent.collectors.gpu.nvml_driver import Driver
 from edge_agent.collectors.sampling import Pace
 from rankwatch._internal.model.columns import MEASURE_NAMES
 

@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from tests import timed_gpu
-from tests.edge_agent.recording.capturing import first_growth, place_of
+from tests.edge_agent.captures.capturing import first_growth, place_of
 from tests.gpu_checks.rig import note
 from tests.jobs import wait_until
 

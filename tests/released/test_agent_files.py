@@ -5,10 +5,10 @@ import hashlib
 import shutil
 import socket
 
-from edge_agent.captures.stacks import Stacks
+from edge_agent.captures.orders.continuous import Stacks
 from edge_agent.kubernetes.settings import KubernetesSettings
 from edge_agent.kubernetes.watch import PodWatch
-from edge_agent.spool import Spool
+from edge_agent.transport.spool import Spool
 from rankwatch.v1.capture_pb2 import Window
 from tests.released.stored import V1, read_json, unpack
 

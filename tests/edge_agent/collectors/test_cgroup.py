@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from edge_agent.collector import Roots
-from edge_agent.collectors.cgroup import CgroupCollector
+from edge_agent.collectors.host.cgroup import CgroupCollector
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.ticks import collect, need_root, puppet, rank_of, write_tree

@@ -4,8 +4,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from edge_agent.collector import DeviceReading, RankReading, Roots, Tick
-from edge_agent.collectors import dcgm
-from edge_agent.collectors.dcgm import DcgmCollector
+from edge_agent.collectors.gpu import dcgm
+from edge_agent.collectors.gpu.dcgm import DcgmCollector
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.ticks import collect, rank_of

@@ -4,8 +4,8 @@ import subprocess
 import pytest
 
 from edge_agent.collector import Roots
-from edge_agent.collectors import infiniband
-from edge_agent.collectors.infiniband import InfinibandCollector
+from edge_agent.collectors.network import infiniband
+from edge_agent.collectors.network.infiniband import InfinibandCollector
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.ticks import collect, rank_of, write_tree

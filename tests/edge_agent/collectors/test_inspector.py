@@ -7,8 +7,12 @@ import time
 import pytest
 
 from edge_agent.collector import JobIdentity, Position, Rank, RankReading, Roots, Seat, Tick
-from edge_agent.collectors.inspector import InspectorCollector
-from edge_agent.collectors.inspector_log import MAX_BYTES_PER_READ, MAX_LINE_BYTES, MAX_LINES_PER_READ
+from edge_agent.collectors.collectives.inspector import InspectorCollector
+from edge_agent.collectors.collectives.inspector_log import (
+    MAX_BYTES_PER_READ,
+    MAX_LINE_BYTES,
+    MAX_LINES_PER_READ,
+)
 from rankwatch.v1 import events_pb2 as events
 
 COMMUNICATOR = "0x7f8c496ae9f661"

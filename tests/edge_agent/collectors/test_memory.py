@@ -3,7 +3,7 @@ import itertools
 import pytest
 
 from edge_agent.collector import Roots
-from edge_agent.collectors.memory import MemoryCollector
+from edge_agent.collectors.host.memory import MemoryCollector
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.ticks import collect, puppet, rank_of
 

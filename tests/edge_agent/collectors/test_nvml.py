@@ -10,8 +10,8 @@ import pynvml
 import pytest
 
 from edge_agent.collector import Roots
-from edge_agent.collectors import nvml
-from edge_agent.collectors.nvml import NvmlCollector
+from edge_agent.collectors.gpu import nvml
+from edge_agent.collectors.gpu.nvml import NvmlCollector
 from edge_agent.observer import COLLECTORS, Observer
 from edge_agent.settings import AgentSettings
 from rankwatch.v1 import events_pb2 as e

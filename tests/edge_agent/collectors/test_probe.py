@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_agent.collector import Position, RankReading
-from edge_agent.collectors.probe_reports import Reports
+from edge_agent.collectors.collectives.probe_reports import Reports
 from edge_agent.probe import wire
 from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as events

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from edge_agent.collector import Roots
-from edge_agent.collectors.scheduler import SchedulerCollector
+from edge_agent.collectors.host.scheduler import SchedulerCollector
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.ticks import collect, puppet, rank_of, write_tree

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from edge_agent.collector import Roots
-from edge_agent.collectors.tcp import TcpCollector
+from edge_agent.collectors.network.tcp import TcpCollector
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1 import measures_pb2 as m
 from tests.edge_agent.collectors.ticks import collect, need_root, puppet, rank_of

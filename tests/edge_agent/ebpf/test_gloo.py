@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from edge_agent.collector import Position
-from edge_agent.collectors.uprobes import HIT_COST_NS
+from edge_agent.collectors.collectives.uprobes import HIT_COST_NS
 from edge_agent.ebpf import kernel, toolchain
 from edge_agent.ebpf.plan import Field
 from rankwatch.v1 import events_pb2 as pb

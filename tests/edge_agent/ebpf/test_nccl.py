@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from edge_agent.collector import Position
+from edge_agent.ebpf.disassembly.planner import plan_for
 from edge_agent.ebpf.plan import Field
-from edge_agent.ebpf.planner import plan_for
 from rankwatch.v1 import events_pb2 as pb
 from rankwatch.v1.measures_pb2 import MEASURE_CUDA_FREES_PER_S, MEASURE_CUDA_MALLOCS_PER_S
 from tests.edge_agent.ebpf.nccl_truth import CUDART, NCCL, truth

@@ -10,11 +10,11 @@ import pytest
 
 from edge_agent.collector import Roots
 from edge_agent.ebpf import toolchain
-from edge_agent.ebpf.dataflow import Value, trace
-from edge_agent.ebpf.elf import Library
+from edge_agent.ebpf.disassembly.dataflow import Value, trace
+from edge_agent.ebpf.disassembly.elf import Library
+from edge_agent.ebpf.disassembly.planner import plan_for
 from edge_agent.ebpf.libraries import mapped_libraries, open_library
 from edge_agent.ebpf.plan import Field, Site
-from edge_agent.ebpf.planner import plan_for
 from edge_agent.ebpf.toolchain import plan_library
 from tests.edge_agent.collectors.ticks import need_root
 from tests.edge_agent.ebpf.nccl_truth import CUDART, NCCL, PACKAGES, truth
@@ -173,7 +173,7 @@ def test_a_broken_file_gives_a_note_and_no_probe(tmp_path, length):
 
 def test_a_jobs_library_is_read_without_root():
     need_root()
-    code = "import os, runpy; runpy.run_module('edge_agent.ebpf.planner', None, '__main__')\n"
+    code = "import os, runpy; runpy.run_module('edge_agent.ebpf.disassembly.planner', None, '__main__')\n"
     code += "print(os.getuid())"
     with CUDART.open("rb") as library:
         output = subprocess.check_output([sys.executable, "-c", code, "cuda"], stdin=library, text=True)

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from edge_agent.collector import Position
-from edge_agent.collectors.uprobes import HIT_COST_NS
-from edge_agent.ebpf import overlap
+from edge_agent.collectors.collectives.uprobes import HIT_COST_NS
+from edge_agent.ebpf import deduplication
 from edge_agent.ebpf.plan import Site
 from edge_agent.ebpf.session import Session
 from rankwatch.v1 import events_pb2 as pb
@@ -268,7 +268,7 @@ def test_nccl_is_not_probed_too_until_the_job_calls_it_itself(job, monkeypatch):
     monkeypatch.setattr(Session, "take", counted)
     once = [Site.NCCL2_BEGIN, Site.NCCL2_ENQUEUE] if job.nccl2 else [Site.TORCH_ENQUEUE]
     job.watcher.until(lambda: hits_of(ALL_REDUCE) == once * 3, "NCCL's probes to rest")
-    monkeypatch.setattr(overlap, "_REST_NS", 0)
+    monkeypatch.setattr(deduplication, "_REST_NS", 0)
     both = f"""
         {ALL_REDUCE}
         buffer = floats(9).data_ptr()

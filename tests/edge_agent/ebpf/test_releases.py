@@ -6,8 +6,8 @@ from importlib.metadata import distributions
 
 import pytest
 
+from edge_agent.ebpf.disassembly.planner import plan_for
 from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Field, Site
-from edge_agent.ebpf.planner import plan_for
 from tests.edge_agent.ebpf import torch_truth
 from tests.edge_agent.ebpf.nccl_truth import truth
 from tests.edge_agent.ebpf.releases import LONG

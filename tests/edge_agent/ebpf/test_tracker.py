@@ -5,9 +5,9 @@ import pytest
 from edge_agent.collector import JobIdentity, Position, Rank, RankReading
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.torch_groups import _device_queue
-from edge_agent.ebpf.tracker import Tracker
-from edge_agent.ebpf.work_queue import Snapshot, Work
+from edge_agent.ebpf.tracking.torch_groups import _device_queue
+from edge_agent.ebpf.tracking.tracker import Tracker
+from edge_agent.ebpf.tracking.work_queue import Snapshot, Work
 from rankwatch.v1 import events_pb2 as pb
 
 THREAD = 77

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import pytest
 
 from edge_agent.collector import JobIdentity, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.uprobes import UprobeCollector
+from edge_agent.collectors.collectives.uprobes import UprobeCollector
 from edge_agent.ebpf.libraries import mapped_libraries, open_library
 from edge_agent.ebpf.toolchain import UnavailableError, compile_programs
 from tests.jobs import wait_until

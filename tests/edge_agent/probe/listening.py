@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from edge_agent.collector import JobIdentity, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.probe import ProbeCollector
+from edge_agent.collectors.collectives.probe import ProbeCollector
 from edge_agent.probe import wire
 from tests.jobs import wait_until
 

@@ -2,8 +2,8 @@ import os
 
 from edge_agent.probe import wire
 from edge_agent.probe.channel import Channel
-from edge_agent.probe.groups import MAX_GROUPS
-from edge_agent.probe.journal import MAX_MARKS, MAX_ROWS, Journal
+from edge_agent.probe.monitoring.event_queue import MAX_MARKS, MAX_ROWS, Journal
+from edge_agent.probe.monitoring.groups import MAX_GROUPS
 from rankwatch.v1 import events_pb2 as events
 from tests.edge_agent.probe.listening import Listener
 

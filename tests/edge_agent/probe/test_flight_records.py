@@ -3,7 +3,7 @@
 import pytest
 
 from edge_agent.probe import wire
-from edge_agent.probe.flight_records import Queue, Record
+from edge_agent.probe.monitoring.flight_records import Queue, Record
 
 
 def entry(name, collective, message=0, state="completed"):

@@ -11,7 +11,7 @@ import pytest
 from edge_agent.attach import attach, remove
 from edge_agent.attach.target import Target
 from edge_agent.collector import Position
-from edge_agent.collectors import probe as collector
+from edge_agent.collectors.collectives import probe as collector
 from edge_agent.probe import wire
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1 import measures_pb2 as measures

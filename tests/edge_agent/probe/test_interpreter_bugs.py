@@ -12,7 +12,9 @@ LOAD = f"""
 import gc, sys, threading, time, tracemalloc, types
 sys.modules["probe"] = types.ModuleType("probe")
 sys.modules["probe"].__path__ = [{str(Path(probe.__file__).parent)!r}]
-from probe import allocations, capture_wire, stacks
+from probe import capture_wire
+from probe.capture import stacks
+from probe.memory import allocations
 """
 
 

@@ -1,6 +1,6 @@
 """What an agent sends for a node with one idle GPU."""
 
-from edge_agent.batches import Batcher, Observation
+from edge_agent.batching.batches import Batcher, Observation
 from edge_agent.collector import DeviceReading, Tick
 from rankwatch.v1.events_pb2 import Clock, Device, DeviceEvent
 from rankwatch.v1.measures_pb2 import MEASURE_GPU_TEMPERATURE_CELSIUS

@@ -1,0 +1,1 @@
+"""From the collectors' readings to batches."""

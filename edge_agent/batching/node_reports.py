@@ -1,0 +1,44 @@
+"""When the node's own batch is sent, and what it gathers meanwhile."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from edge_agent.collector import DeviceReading, Tick
+from edge_agent.support.clock import NS_PER_S
+from rankwatch._internal.model.batches import NODE_BATCH_PERIOD_S
+from rankwatch.v1.events_pb2 import CollectorHealth
+
+# Ticks are a second long, give or take.
+_DUE_NS = NODE_BATCH_PERIOD_S * NS_PER_S - NS_PER_S // 2
+
+
+class NodeReports:
+    """A report is due each tick for a while after any news, since a batch is judged when later ones come."""
+
+    def __init__(self) -> None:
+        self._start_ns: int | None = None
+        self._news_ns = 0
+        self._gist: object = None
+        self._readings: dict[str, DeviceReading] = {}
+
+    def add(self, tick: Tick, health: Sequence[CollectorHealth]) -> Tick | None:
+        """Take in a tick. If a report is due, return all ticks since the last as one."""
+        start_ns = tick.start_ns if self._start_ns is None else self._start_ns
+        gist = (
+            set(tick.devices),
+            {rank.job.id for rank in tick.ranks},
+            [(each.name, each.state) for each in health],
+        )
+        if gist != self._gist or any(reading.events for reading in tick.devices.values()):
+            self._gist, self._news_ns = gist, tick.end_ns
+        readings = dict(tick.devices)
+        # Some measures are not read in every tick.
+        for name in readings.keys() & self._readings.keys():
+            readings[name] = replace(
+                readings[name], samples=self._readings[name].samples | readings[name].samples
+            )
+        if tick.end_ns - start_ns < _DUE_NS < tick.end_ns - self._news_ns:
+            self._start_ns, self._readings = start_ns, readings
+            return None
+        self._start_ns, self._readings = None, {}
+        return replace(tick, start_ns=start_ns, devices=readings)

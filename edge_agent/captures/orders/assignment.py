@@ -1,0 +1,152 @@
+"""This node's part in one capture: recording, and keeping the console told."""
+
+import asyncio
+import queue
+import shlex
+import sys
+import threading
+from collections.abc import Mapping
+from pathlib import Path
+
+import grpc
+
+from edge_agent.captures import recorder
+from edge_agent.captures.orders import statuses
+from edge_agent.captures.orders.disturbance import disturbs
+from edge_agent.captures.orders.uploader import Outbox
+from edge_agent.collector import Rank, Roots
+from rankwatch._internal.captures.model import MAX_EVENTS, RankState
+from rankwatch._internal.captures.orders import UnwantedError
+from rankwatch.errors import RankwatchError
+from rankwatch.v1.capture_pb2 import Cue, Start, Status
+
+_PROGRESS_INTERVAL_S = 0.3
+# The console gives up on an agent that stays silent for many of these.
+_HEARTBEAT_S = 4.0
+# The console sends the cue within 15 s, and the recorder waits 20.
+_CUE_TIMEOUT_S = 18.0
+# The way to the console and back through Kafka, with room for a busy machine.
+_CUED_LEAD_S = 3.0
+
+
+class Assignment:
+    """`ranks` are by label. `record` runs in a thread, and all else on the event loop."""
+
+    def __init__(self, capture_id: str, start: Start, ranks: Mapping[str, Rank]) -> None:
+        self.capture_id = capture_id
+        self.ranks = ranks
+        self.disturbing = disturbs(start.types, native=start.native)
+        # Set once nobody wants the files.
+        self.cancelled = False
+        self._start = start
+        self._stop = threading.Event()
+        self._stop_reason = ""
+        self._cues: queue.SimpleQueue[Cue | None] = queue.SimpleQueue()
+        self._proposal: Cue | None = None
+        self._uncued = False
+        self._progress = {label: Status(label=label, state=RankState.WAITING) for label in ranks}
+
+    def cue(self, cue: Cue) -> None:
+        self._cues.put(cue)
+
+    def stop(self, reason: str) -> None:
+        """End the recording early, and keep what there is."""
+        self._stop_reason = self._stop_reason or reason
+        self._stop.set()
+        self._cues.put(None)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        self.stop("It was cancelled.")
+
+    def record(self, folder: Path, max_bytes: int, roots: Roots, utc_correction_ns: int) -> list[Status]:
+        """Return each rank's outcome."""
+        start = self._start
+        subjects = [recorder.Subject(rank.pid, rank.rank, label) for label, rank in self.ranks.items()]
+        if start.dump:
+            return [
+                statuses.dump_status(subject, folder, self._remedy(subject.pid), utc_correction_ns)
+                for subject in subjects
+            ]
+        lead_s = _CUED_LEAD_S if start.cued else recorder.Plan.lead_s
+        plan = recorder.Plan(
+            statuses.fitting_types(start.types, subjects),
+            start.steps,
+            start.seconds,
+            start.native,
+            max_bytes,
+            lead_s=lead_s,
+            remedy=self._remedy(subjects[0].pid),
+            max_events=min(start.max_events, MAX_EVENTS),
+            python_calls=start.python_calls,
+        )
+        outcomes = recorder.record(
+            subjects,
+            plan,
+            folder,
+            agree=self._agree,
+            on_progress=self._note_progress,
+            cancel=self._stop,
+            utc_correction_ns=utc_correction_ns,
+            roots=roots,
+        )
+        results = list(map(statuses.outcome_status, outcomes))
+        for subject, result in zip(subjects, results, strict=True):
+            # A plan has one remedy, and each rank needs that for its own PID.
+            result.message, *result.notes[:] = (
+                text.replace(plan.remedy, self._remedy(subject.pid))
+                for text in (result.message, *result.notes)
+            )
+            if self._stop_reason and result.state != RankState.DONE:
+                result.message = self._stop_reason
+            if self._uncued:
+                result.notes.append(
+                    "The common start did not arrive, so its steps may differ from other nodes'."
+                )
+        return results
+
+    def _remedy(self, pid: int) -> str:
+        start = self._start
+        words = ["sudo", sys.executable, "-P", "-m", "rankwatch_cli", "capture", str(pid)]
+        words += ["--dump"] if start.dump else [f"--types={','.join(start.types)}"]
+        words += [f"--steps={start.steps}"] * bool(start.steps) + ["--native"] * start.native
+        words += [f"--seconds={start.seconds:g}"] * bool(start.seconds)
+        words += [f"--max-events={start.max_events}"] * bool(start.max_events)
+        words += ["--python-calls"] * start.python_calls
+        return f"`{shlex.join(words)}` on its node, or start the agent as root."
+
+    def _note_progress(self, progress: recorder.Progress) -> None:
+        self._progress[progress.subject.folder] = statuses.progress_status(progress)
+
+    def _agree(self, own: recorder.Start) -> recorder.Start:
+        if len({rank.job.id for rank in self.ranks.values()}) > 1:
+            own = statuses.by_the_clock(own)
+        if not self._start.cued:
+            return own
+        self._proposal = Cue(utc_ns=own.utc_ns, group=own.group, seq=own.number)
+        try:
+            cue = self._cues.get(timeout=_CUE_TIMEOUT_S)
+        except queue.Empty:
+            cue, self._uncued = None, True
+        return recorder.Start(cue.utc_ns, cue.group, cue.seq) if cue else own
+
+    async def keep_told(self, outbox: Outbox) -> None:
+        """Report progress until cancelled. Its failure costs the recording nothing."""
+        while True:
+            try:
+                async with outbox.link() as link:
+                    told, quiet_s = None, 0.0
+                    while True:
+                        report = outbox.report_of(self.capture_id, list(self._progress.values()))
+                        if self._proposal:
+                            report.statuses.proposal.CopyFrom(self._proposal)
+                        if report.statuses != told or quiet_s >= _HEARTBEAT_S:
+                            await link.report(report)
+                            told, quiet_s = report.statuses, 0.0
+                        await asyncio.sleep(_PROGRESS_INTERVAL_S)
+                        quiet_s += _PROGRESS_INTERVAL_S
+            except UnwantedError:
+                self.cancel()
+                return
+            except (grpc.aio.AioRpcError, RankwatchError):
+                await asyncio.sleep(1)

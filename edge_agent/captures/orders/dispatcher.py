@@ -1,0 +1,196 @@
+"""Takes the orders that come down the agent's stream, and carries out each once."""
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+import grpc
+
+from edge_agent.batching.batches import Observation
+from edge_agent.captures.orders.matching import matching
+from edge_agent.captures.orders.modes import Modes
+from edge_agent.captures.orders.runner import Runner
+from edge_agent.captures.orders.settings import Policy
+from edge_agent.captures.orders.uploader import Outbox, reason_of
+from edge_agent.collector import Health, Rank
+from edge_agent.kubernetes.annotations import Profiling
+from edge_agent.settings import AgentSettings
+from edge_agent.support.clock import GatewayClock
+from rankwatch._internal.captures.model import Mode
+from rankwatch._internal.captures.orders import FORMAT_VERSION, is_id
+from rankwatch.errors import RankwatchError
+from rankwatch.v1 import events_pb2 as events
+from rankwatch.v1.capture_pb2 import (
+    Candidate,
+    Due,
+    Locate,
+    Offer,
+    Order,
+    ReportRequest,
+    TimeOnDevice,
+)
+
+_log = logging.getLogger(__name__)
+
+# Those that wait for an absent console count too.
+_MAX_TASKS = 256
+_LIVING = (events.PROCESS_STATE_RUNNING, events.PROCESS_STATE_STOPPED)
+_OFF = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
+
+
+def _candidate(rank: Rank, refusal: str) -> Candidate:
+    return Candidate(
+        pid=rank.pid,
+        incarnation=rank.incarnation,
+        rank=rank.rank,
+        job_id=rank.job.id,
+        job_name=rank.job.name,
+        world_size=rank.job.world_size,
+        refusal=refusal,
+    )
+
+
+class Dispatcher:
+    """Runs on the event loop. No failure of a capture reaches the agent."""
+
+    def __init__(
+        self,
+        settings: AgentSettings,
+        clock: GatewayClock,
+        profiling: Callable[[Rank], Profiling],
+        time_on_device: Callable[[Rank, float], Future[str]],
+    ) -> None:
+        self._time_on_device = time_on_device
+        self.node = settings.node
+        self._settings = settings
+        self._clock = clock
+        self._profiling = profiling
+        self._outbox = Outbox(settings.data_dir / "outbox", settings.gateway, settings.node)
+        self._modes = Modes(settings.captures, settings.data_dir)
+        self._runner = Runner(settings, clock, self._outbox, self._modes, self._refusal)
+        self._policies: dict[Rank, Policy] = {}
+        self._detached = False
+        self._has_looked = asyncio.Event()
+        # Until when each order could come again.
+        self._seen: dict[str, int] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        for capture_id, outcomes in self._outbox.left_over().items():
+            self._runner.held.add(capture_id)
+            self._spawn(self._runner.deliver(capture_id, outcomes))
+
+    def _now_ns(self) -> int:
+        now_ns = time.monotonic_ns()
+        return now_ns + self._clock.read(now_ns).utc_offset_ns
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()):
+            _log.error("A capture order failed", exc_info=error)
+
+    def follow(self, observation: Observation) -> None:
+        """Learn of a tick's ranks, and mark those that a capture disturbed during it."""
+        self._detached = os.path.lexists(self._settings.detach_switch)
+        self._policies = {
+            rank: Policy(Mode.OFF)
+            if self._detached
+            else self._settings.captures.policy(rank, self._profiling(rank))
+            for rank, state in observation.states.items()
+            if state in _LIVING
+        }
+        self._has_looked.set()
+        self._runner.follow(observation.tick)
+        for due in self._modes.follow(self._policies, self._now_ns()):
+            self._spawn(self._tell_due(due))
+
+    def health(self) -> Health:
+        """Say whether stacks are sampled and captures get through."""
+        if self._modes.problem:
+            return Health(events.COLLECTOR_STATE_DEGRADED, f"no continuous stacks: {self._modes.problem}")
+        if problem := next(iter(self._outbox.problems.values()), ""):
+            return Health(
+                events.COLLECTOR_STATE_DEGRADED, f"keeping captures until they can be sent: {problem}"
+            )
+        return Health()
+
+    def _refusal(self, rank: Rank) -> str:
+        if self._detached:
+            return (
+                f"The agent on {self.node} leaves all jobs alone while {self._settings.detach_switch} exists."
+            )
+        return _OFF if self._policies.get(rank, Policy()).mode == Mode.OFF else ""
+
+    async def _tell_due(self, due: Due) -> None:
+        try:
+            async with self._outbox.link() as link:
+                await link.report(ReportRequest(due=due))
+        except (grpc.aio.AioRpcError, RankwatchError) as error:
+            _log.warning("A periodic capture was left out: %s", reason_of(error))
+
+    def take(self, order: Order, answer: Callable[[Offer], None]) -> None:
+        """Begin to carry out an order."""
+        if order.format_version > FORMAT_VERSION:
+            _log.warning("Passed over an order of format %d: upgrade this agent.", order.format_version)
+        elif is_id(order.capture_id) and len(self._tasks) < _MAX_TASKS:
+            self._spawn(self._obey(order, answer))
+
+    async def _obey(self, order: Order, answer: Callable[[Offer], None]) -> None:
+        await self._has_looked.wait()
+        now_ns, capture_id = self._now_ns(), order.capture_id
+        self._seen = {each: until_ns for each, until_ns in self._seen.items() if until_ns > now_ns}
+        if order.expires_utc_ns <= now_ns or order.id in self._seen:
+            return
+        # Looking changes nothing, and the first answer may have gone down with its stream.
+        if order.HasField("locate"):
+            answer(Offer(capture_id=capture_id, node=self.node, candidates=await self._locate(order.locate)))
+            return
+        self._seen[order.id] = order.expires_utc_ns
+        if order.HasField("time_on_device"):
+            timed = await self._time(order.time_on_device)
+            answer(Offer(capture_id=capture_id, node=self.node, candidates=timed))
+        elif order.HasField("start") and capture_id not in self._runner.held:
+            await self._runner.carry_out(capture_id, order.start, self._policies)
+        elif capture_id in self._runner.recording and order.HasField("cue"):
+            self._runner.recording[capture_id].cue(order.cue)
+        elif capture_id in self._runner.recording and order.HasField("cancel"):
+            self._runner.recording[capture_id].cancel()
+
+    async def _locate(self, locate: Locate) -> list[Candidate]:
+        ranks = [
+            rank
+            for rank, policy in self._policies.items()
+            if policy.mode == Mode.PERIODIC or not locate.periodic
+        ]
+        if locate.HasField("past"):
+            ranks = await self._modes.with_stacks(lambda stacks: stacks.ranks_in(locate.past, self._now_ns()))
+        return [
+            _candidate(rank, "" if locate.HasField("past") else self._refusal(rank))
+            for rank in matching(locate, ranks, self.node, self._settings.roots)
+        ]
+
+    async def _time(self, order: TimeOnDevice) -> list[Candidate]:
+        async def begin(rank: Rank) -> Candidate:
+            refusal = self._refusal(rank) or await asyncio.wrap_future(
+                self._time_on_device(rank, order.seconds)
+            )
+            return _candidate(rank, refusal)
+
+        return await asyncio.gather(*[begin(rank) for rank in self._policies if rank.job.id == order.job_id])
+
+    async def aclose(self) -> None:
+        """Stop recording. What is on disk is sent by the next run."""
+        self._runner.cancel()
+        for task in self._tasks:
+            task.cancel()
+        # Left to the interpreter's exit, the recorders could start no thread to tidy up with.
+        await asyncio.gather(
+            asyncio.to_thread(self._runner.join), asyncio.to_thread(self._modes.close, self._now_ns())
+        )

@@ -1,0 +1,97 @@
+"""Knowing when a capture slows a rank, so that its batches can say so and detectors look away.
+
+`rankwatch capture PID` has no way to the agent, so it listens on an abstract socket that is named after the
+process. That needs no shared folder, the kernel says whose it is, and it ends when its owner does.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+import time
+from collections.abc import Collection, Iterable, Iterator
+
+from edge_agent.captures.recorder.types import RECORDERS
+from edge_agent.collector import Rank, Tick
+
+# Steps that were under way when the capture ended are slow too.
+_AFTERMATH_NS = 2_000_000_000
+# Longer than the agent's tick.
+_MIN_SHOWN_S = 1.3
+_CREDENTIALS = struct.Struct("iII")
+
+
+def disturbs(types: Collection[str], *, native: bool) -> bool:
+    """For types that only sample from outside, detectors stay on, as an incident may be open."""
+    return native or any(name not in RECORDERS or RECORDERS[name].disturbs for name in types)
+
+
+def _address(pid: int) -> str:
+    return f"\0rankwatch-capturing-{pid}"
+
+
+@contextlib.contextmanager
+def shown_to_agents(pids: Iterable[int]) -> Iterator[None]:
+    """Let the agents of this machine see that these processes are being captured."""
+    until_s = time.monotonic() + _MIN_SHOWN_S
+    with contextlib.ExitStack() as signs:
+        for pid in pids:
+            sign = signs.enter_context(socket.socket(socket.AF_UNIX))
+            # Another capture has it, and this one is about to be refused.
+            with contextlib.suppress(OSError):
+                sign.bind(_address(pid))
+                sign.listen()
+        yield
+        time.sleep(max(0.0, until_s - time.monotonic()))
+
+
+class Disturbances:
+    """Marks each tick that a capture touched."""
+
+    def __init__(self) -> None:
+        # A connection that is never accepted lasts exactly as long as its listener.
+        self._signs: dict[Rank, socket.socket] = {}
+        self._until_ns: dict[Rank, int] = {}
+
+    def note(self, ranks: Iterable[Rank]) -> None:
+        """Say that a capture is at work on these ranks now."""
+        self._until_ns |= dict.fromkeys(ranks, time.monotonic_ns() + _AFTERMATH_NS)
+
+    def mark(self, tick: Tick) -> None:
+        self.note(list(self._signs))
+        for rank, sign in list(self._signs.items()):
+            if rank not in tick.ranks or not _stands(sign):
+                self._signs.pop(rank).close()
+        for rank in tick.ranks.keys() - self._signs.keys():
+            if found := _sign_on(rank):
+                self._signs[rank] = found
+                self.note([rank])
+        self._until_ns = {rank: end_ns for rank, end_ns in self._until_ns.items() if end_ns > tick.start_ns}
+        for rank, reading in tick.ranks.items():
+            reading.disturbed = rank in self._until_ns
+
+    def close(self) -> None:
+        while self._signs:
+            self._signs.popitem()[1].close()
+
+
+def _sign_on(rank: Rank) -> socket.socket | None:
+    with contextlib.ExitStack() as held, contextlib.suppress(OSError):
+        sign = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+        if sign.connect_ex(_address(rank.pid)) == 0:
+            _, uid, _ = _CREDENTIALS.unpack(
+                sign.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            )
+            # Another user could not capture the rank, and must not blind its detectors.
+            if uid in (0, rank.uid, os.geteuid()):
+                held.pop_all()
+                return sign
+    return None
+
+
+def _stands(sign: socket.socket) -> bool:
+    try:
+        sign.recv(1)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

@@ -1,0 +1,70 @@
+"""A capture of processes on this machine, with no agent and no server."""
+
+import contextlib
+import socket
+import threading
+from pathlib import Path
+
+from edge_agent.captures import recorder
+from edge_agent.captures.orders import statuses
+from edge_agent.captures.orders.disturbance import disturbs, shown_to_agents
+from edge_agent.captures.orders.uploader import files_in
+from rankwatch._internal.captures.model import (
+    Capture,
+    CaptureState,
+    RankCapture,
+    conclude,
+    describe_file,
+    write_manifest,
+)
+from rankwatch._internal.captures.orders import apply_status
+from rankwatch._internal.captures.targets import most_ranks, target_of
+from rankwatch.errors import RankwatchError
+
+
+def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.Event) -> None:
+    """Carry out the capture's request, which names a PID, and keep the record current meanwhile."""
+    request, target = capture.request, target_of(capture.request)
+    found = recorder.find_subjects(int(target.name))
+    subjects = [each for each in found if not target.ranks or each.rank in target.ranks]
+    if not subjects:
+        raise RankwatchError(f"There is no {target}.")
+    if len(subjects) > most_ranks(request):
+        raise RankwatchError(
+            f"Process {target.name} has {len(subjects)} workers, and a capture takes {most_ranks(request)}."
+        )
+    ranks = {
+        each.folder: RankCapture(each.folder, each.rank, socket.gethostname(), each.pid) for each in subjects
+    }
+    capture.ranks, capture.state = list(ranks.values()), CaptureState.RUNNING
+    if request.dump:
+        outcomes = [statuses.dump_status(subject, folder, remedy) for subject in subjects]
+    else:
+        types = statuses.fitting_types(request.types, subjects)
+        plan = recorder.Plan(
+            types,
+            request.steps or 0,
+            request.seconds or 0,
+            request.native,
+            remedy=remedy,
+            max_events=request.max_events or 0,
+            python_calls=request.python_calls,
+        )
+
+        def show(progress: recorder.Progress) -> None:
+            apply_status(ranks[progress.subject.folder], statuses.progress_status(progress))
+
+        disturbing = disturbs(request.types, native=request.native)
+        # Processes that share a rank's number are left without one, and belong to several jobs.
+        agree = statuses.by_the_clock if any(each.rank is None for each in subjects) else None
+        with shown_to_agents(each.pid for each in subjects) if disturbing else contextlib.nullcontext():
+            recorded = recorder.record(subjects, plan, folder, agree=agree, on_progress=show, cancel=cancel)
+        outcomes = list(map(statuses.outcome_status, recorded))
+    for outcome in outcomes:
+        apply_status(ranks[outcome.label], outcome)
+        ranks[outcome.label].files = list(map(describe_file, files_in(folder / outcome.label)))
+    if cancel.is_set():
+        capture.state, capture.message = CaptureState.CANCELLED, "Cancelled."
+    conclude(capture)
+    if capture.has_files:
+        write_manifest(capture, folder)

@@ -1,0 +1,148 @@
+"""Runs the captures that were ordered on this node, within its limits, and hands their files on."""
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+
+from edge_agent.captures.orders.assignment import Assignment
+from edge_agent.captures.orders.disturbance import Disturbances
+from edge_agent.captures.orders.modes import Modes
+from edge_agent.captures.orders.statuses import failure
+from edge_agent.captures.orders.uploader import Outbox
+from edge_agent.collector import Rank, Tick
+from edge_agent.settings import AgentSettings
+from edge_agent.support.clock import GatewayClock, node_utc_offset_ns
+from rankwatch._internal.captures.model import spare_bytes
+from rankwatch._internal.captures.orders import is_name
+from rankwatch.errors import RankwatchError
+from rankwatch.v1.capture_pb2 import Start, Status, Subject
+
+_log = logging.getLogger(__name__)
+
+_MAX_RECORDING = 4
+_MAX_RANK_BYTES = 512 << 20
+_MIN_RANK_BYTES = 1 << 20
+
+
+class Runner:
+    """Runs on the event loop, and records on threads. `refusal` says why a rank may not be captured."""
+
+    def __init__(
+        self,
+        settings: AgentSettings,
+        clock: GatewayClock,
+        outbox: Outbox,
+        modes: Modes,
+        refusal: Callable[[Rank], str],
+    ) -> None:
+        # By capture id: those that are being recorded, and those that are being recorded or delivered.
+        self.recording: dict[str, Assignment] = {}
+        self.held: set[str] = set()
+        self._settings = settings
+        self._clock = clock
+        self._outbox = outbox
+        self._modes = modes
+        self._refusal = refusal
+        self._promised_bytes = 0
+        self._disturbances = Disturbances()
+        self._threads = ThreadPoolExecutor(_MAX_RECORDING, "capture")
+
+    def follow(self, tick: Tick) -> None:
+        """Stop the captures that are no longer allowed, and mark the ranks that any has disturbed."""
+        for assignment in self.recording.values():
+            if reason := next(filter(None, map(self._refusal, assignment.ranks.values())), ""):
+                assignment.stop(reason)
+            if assignment.disturbing:
+                self._disturbances.note(assignment.ranks.values())
+        self._disturbances.mark(tick)
+
+    async def carry_out(self, capture_id: str, start: Start, living: Iterable[Rank]) -> None:
+        """Record this node's part of a capture, and deliver it. A failure ends in the outcomes."""
+        node = self._settings.node
+        subjects = [each for each in start.subjects if each.node == node and is_name(each.label)]
+        if not subjects:
+            return
+        self.held.add(capture_id)
+        try:
+            # What the next run reports, should this one not live to say more.
+            stopped = f"The agent on {node} was stopped in the midst of it."
+            self._outbox.keep(capture_id, [failure(each.label, stopped) for each in subjects])
+            outcomes = await self._outcomes(capture_id, start, subjects, living)
+        except Exception as error:
+            if not isinstance(error, RankwatchError | OSError):
+                _log.exception("Capture %s failed", capture_id)
+            outcomes = [failure(each.label, f"The agent on {node}: {error}") for each in subjects]
+        with contextlib.suppress(OSError):
+            self._outbox.keep(capture_id, outcomes)
+        await self.deliver(capture_id, outcomes)
+
+    async def deliver(self, capture_id: str, outcomes: list[Status]) -> None:
+        """Send a capture that is held, and let go of it."""
+        await self._outbox.deliver(capture_id, outcomes)
+        self.held.remove(capture_id)
+
+    async def _outcomes(
+        self, capture_id: str, start: Start, subjects: list[Subject], living: Iterable[Rank]
+    ) -> list[Status]:
+        if start.HasField("past"):
+            folder = self._outbox.folder(capture_id)
+            return await self._modes.with_stacks(
+                lambda stacks: [
+                    stacks.write(each.incarnation, start.past, folder / each.label) for each in subjects
+                ]
+            )
+        known = {(rank.pid, rank.incarnation): rank for rank in living}
+        ranks, refused = {}, []
+        for subject in subjects:
+            if (rank := known.get((subject.pid, subject.incarnation))) is None:
+                refused.append(failure(subject.label, f"Process {subject.pid} has ended."))
+            elif reason := self._refusal(rank):
+                refused.append(failure(subject.label, reason))
+            else:
+                ranks[subject.label] = rank
+        return refused + (await self._record(Assignment(capture_id, start, ranks)) if ranks else [])
+
+    async def _record(self, assignment: Assignment) -> list[Status]:
+        capture_id, count = assignment.capture_id, len(assignment.ranks)
+        if len(self.recording) >= _MAX_RECORDING:
+            raise RankwatchError(
+                f"{_MAX_RECORDING} captures are under way there: try again when one has ended."
+            )
+        allowed = self._settings.captures.disk_bytes - self._outbox.used_bytes()
+        spare = spare_bytes(self._settings.data_dir)
+        free = min(allowed, spare) - self._promised_bytes
+        # Half of what is free stays so, for a capture that is ordered meanwhile.
+        rank_bytes = min(_MAX_RANK_BYTES, free // (2 * count))
+        if rank_bytes < _MIN_RANK_BYTES:
+            advice = "Raise --agent-captures-mb" if allowed <= spare else "Make room under its --data-dir"
+            raise RankwatchError(f"its disk for captures is full. {advice}.")
+        _log.info(
+            "capture %s: %s", capture_id, ", ".join(f"PID {rank.pid}" for rank in assignment.ranks.values())
+        )
+        self.recording[capture_id] = assignment
+        self._promised_bytes += rank_bytes * count
+        telling = asyncio.create_task(assignment.keep_told(self._outbox))
+        correction_ns = self._clock.read(time.monotonic_ns()).utc_offset_ns - node_utc_offset_ns()
+        arguments = self._outbox.folder(capture_id), rank_bytes, self._settings.roots, correction_ns
+        try:
+            outcomes = await asyncio.wrap_future(self._threads.submit(assignment.record, *arguments))
+        finally:
+            telling.cancel()
+            del self.recording[capture_id]
+            self._promised_bytes -= rank_bytes * count
+            if assignment.disturbing:
+                self._disturbances.note(assignment.ranks.values())
+        return [] if assignment.cancelled else outcomes
+
+    def cancel(self) -> None:
+        """Stop every recording, without waiting."""
+        for assignment in self.recording.values():
+            assignment.cancel()
+        self._disturbances.close()
+
+    def join(self) -> None:
+        """Block until the recordings have tidied up. Call it off the event loop."""
+        self._threads.shutdown()

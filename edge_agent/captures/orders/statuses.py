@@ -1,0 +1,89 @@
+"""Between a capture and the recorder: what to ask for, and progress and outcomes as statuses."""
+
+import contextlib
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from edge_agent.captures.recorder import Outcome, Progress, Start, Subject, dump_stacks
+from edge_agent.captures.recorder.processes import Examined
+from edge_agent.captures.recorder.types import WITHOUT_PYTHON
+from rankwatch._internal.captures.model import RankState
+from rankwatch._internal.io.text import encodable
+from rankwatch.errors import RankwatchError
+from rankwatch.v1.capture_pb2 import Status
+
+_PHASES = {
+    "preparing": (RankState.WAITING, "Getting ready."),
+    "waiting": (RankState.WAITING, "Waiting for the first step."),
+    "recording": (RankState.RECORDING, ""),
+}
+_STATES = {"ok": RankState.DONE, "partial": RankState.PARTIAL, "failed": RankState.FAILED}
+
+
+def failure(label: str, message: str) -> Status:
+    return Status(label=label, state=RankState.FAILED, message=_text(message))
+
+
+def fitting_types(types: Sequence[str], subjects: Sequence[Subject]) -> list[str]:
+    """Processes that are not Python get the types that need none, rather than nothing."""
+    with contextlib.suppress(RankwatchError):
+        if not (set(types) & set(WITHOUT_PYTHON) or any(Examined(each).is_python for each in subjects)):
+            return [*types, *WITHOUT_PYTHON]
+    return list(types)
+
+
+def by_the_clock(start: Start) -> Start:
+    """Each job has a group 0 with a count of its own, and a young one would wait for an old one's number."""
+    return Start(start.utc_ns)
+
+
+def progress_status(progress: Progress) -> Status:
+    state, message = _PHASES.get(progress.phase, (RankState.RECORDING, "Saving."))
+    return Status(
+        label=progress.subject.folder, state=state, message=message, progress_ratio=progress.done_ratio
+    )
+
+
+def outcome_status(outcome: Outcome) -> Status:
+    """Types that say the same share a note. Where the rank is not whole, the worst is its message."""
+    said: dict[str, list[str]] = {}
+    for each in sorted(outcome.types, key=lambda each: each.state not in ("failed", "partial")):
+        if each.message:
+            said.setdefault(each.message, []).append(each.type)
+    notes = [f"{', '.join(types)}: {message}" for message, types in said.items()]
+    if not any(outcome.message in message for message in said) and outcome.message:
+        notes.append(outcome.message)
+    message = notes.pop(0) if notes and outcome.state != "ok" else ""
+    return Status(
+        label=outcome.subject.folder,
+        state=_STATES[outcome.state],
+        message=_text(message),
+        progress_ratio=float(outcome.state != "failed"),
+        steps=outcome.steps,
+        started_utc_ns=outcome.start_utc_ns,
+        ended_utc_ns=outcome.end_utc_ns,
+        notes=map(_text, notes),
+        failed_types=[each.type for each in outcome.types if each.state == "failed"],
+    )
+
+
+def dump_status(subject: Subject, folder: Path, remedy: str, utc_correction_ns: int = 0) -> Status:
+    """Dump the stacks of a process into the folder."""
+    now_ns = time.time_ns() + utc_correction_ns
+    try:
+        dump_stacks(subject, folder, remedy=remedy)
+    except (RankwatchError, OSError) as error:
+        return failure(subject.folder, str(error))
+    return Status(
+        label=subject.folder,
+        state=RankState.DONE,
+        progress_ratio=1,
+        started_utc_ns=now_ns,
+        ended_utc_ns=now_ns,
+    )
+
+
+def _text(message: str) -> str:
+    """A message may quote a file name that is not UTF-8."""
+    return encodable(message, "backslashreplace")

@@ -1,0 +1,29 @@
+"""Recording deep profiles of this node's processes. It needs no agent and no server."""
+
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.outcomes import Outcome, Progress, TypeOutcome
+from edge_agent.captures.recorder.plan import TYPES, Plan
+from edge_agent.captures.recorder.processes import Subject, find_subjects
+from edge_agent.captures.recorder.stacks.collapsed import Frame, write_stacks
+from edge_agent.captures.recorder.stacks.dumps import Dump, Thread, dump_stacks
+from edge_agent.captures.recorder.stacks.sampling import StackSampler
+from edge_agent.captures.recorder.starts import Start, latest
+
+__all__ = [
+    "TYPES",
+    "Dump",
+    "Frame",
+    "Outcome",
+    "Plan",
+    "Progress",
+    "StackSampler",
+    "Start",
+    "Subject",
+    "Thread",
+    "TypeOutcome",
+    "dump_stacks",
+    "find_subjects",
+    "latest",
+    "record",
+    "write_stacks",
+]

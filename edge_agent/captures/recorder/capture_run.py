@@ -1,0 +1,48 @@
+"""The state of one process's capture, which its types read."""
+
+import threading
+import time
+from dataclasses import dataclass, field
+
+from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.in_process.session import Inside
+from edge_agent.captures.recorder.plan import Plan
+from edge_agent.captures.recorder.processes import Examined, Subject
+from rankwatch.errors import RankwatchError
+
+POLL_S = 0.05
+# A dying process closes its sockets before the kernel shows it as ended.
+_DYING_S = 1.0
+
+
+@dataclass
+class Course:
+    """What has become of one process's capture so far."""
+
+    subject: Subject
+    process: Examined
+    plan: Plan
+    files: Files
+    cancel: threading.Event
+    # How many windows are recorded, one after another.
+    windows: int
+    inside: Inside | None = None
+    by_steps: bool = False
+    # Why its probe cannot be used, and why the capture was cut short.
+    probe_problem: str = ""
+    cut: str = ""
+    notes: list[str] = field(default_factory=list)
+    # The window that the types share, in Unix time, and whether a cut came only after it.
+    start_ns: int = 0
+    end_ns: int = 0
+    is_whole: bool = False
+
+    def lose_probe(self, error: RankwatchError) -> None:
+        """Go on without the probe, and note whether the process has gone with it."""
+        self.by_steps, until = False, time.monotonic() + _DYING_S
+        while self.inside and self.process.is_alive and time.monotonic() < until:
+            time.sleep(POLL_S)
+        if self.process.is_alive:
+            self.probe_problem = str(error)
+        else:
+            self.probe_problem = self.cut = f"PID {self.subject.pid} exited during the capture."

@@ -1,0 +1,1 @@
+"""The agent's side of a capture that the probe records inside a job."""

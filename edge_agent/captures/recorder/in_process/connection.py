@@ -1,0 +1,131 @@
+"""A connection to the probe in a process. The job can send anything, so all is bounded and checked."""
+
+import os
+import select
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import NamedTuple, TypeVar
+
+import msgspec
+
+from edge_agent import attach
+from edge_agent.captures.recorder.plan import ANSWER_S
+from edge_agent.captures.recorder.processes import Examined, refusal
+from edge_agent.probe import wire
+from rankwatch.errors import RankwatchError
+
+_RETRY_S = 0.1
+_MAX_TEXT_LENGTH = 500
+
+_T = TypeVar("_T")
+
+
+class LineError(RankwatchError):
+    """The probe cannot be heard, or has sent what no probe sends."""
+
+
+class HangUpError(LineError):
+    """The probe has closed the connection."""
+
+
+class Message(NamedTuple):
+    """As `wire.split` gives it."""
+
+    kind: int
+    text: bytes
+    data: bytes
+
+    def body(self, shape: type[_T]) -> _T:
+        """Return the JSON, which has to have that shape."""
+        try:
+            return msgspec.json.decode(self.text, type=shape)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise LineError(f"The probe sent a malformed message: {printable(str(error))}.") from error
+
+
+def printable(text: str) -> str:
+    """Return the job's text as one short line."""
+    return "".join(each if each.isprintable() else " " for each in text[:_MAX_TEXT_LENGTH])
+
+
+class Line:
+    """While one is open, a probe that came only for a capture stays."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._connection = connection
+
+    def release(self) -> socket.socket:
+        """Hand the connection to a caller that reads it in its own way."""
+        return self._connection
+
+    def send(self, kind: wire.Kind, body: Mapping[str, object]) -> None:
+        """Send an order. If the probe has gone, the next `receive` says so."""
+        with suppress(OSError):
+            self._connection.send(wire.encode(kind, body), socket.MSG_NOSIGNAL)
+
+    def receive(self, timeout_s: float) -> Message | None:
+        """Return the next message, or None if none comes in time."""
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        if not poller.poll(timeout_s * 1000):
+            return None
+        try:
+            message = self._connection.recv(wire.MAX_MESSAGE_BYTES + 1)
+        except ConnectionResetError:
+            # It left an order unread. Its last messages wait behind this error, which comes only once.
+            return self.receive(timeout_s)
+        except OSError as error:
+            raise LineError(f"The probe cannot be heard: {error.strerror}.") from error
+        if not message:
+            raise HangUpError("The probe hung up.")
+        try:
+            return Message(*wire.split(message))
+        except ValueError as error:
+            raise LineError(f"A message of the probe was refused: {error}.") from error
+
+    def close(self) -> None:
+        """Hang up, which ends whatever the probe was doing for this line."""
+        self._connection.close()
+
+
+def open_line(process: Examined, *, may_attach: bool, remedy: str) -> Line:
+    """Connect to the probe that is there, or to one attached for as long as it has callers."""
+    target, pid = process.target, process.pid
+    if os.geteuid() not in (0, target.uid):
+        raise refusal(pid, remedy)
+    if process.state == "stopped":
+        raise RankwatchError(f"PID {pid} is stopped, and can do nothing until `kill -CONT {pid}`.")
+    # The probe of the capture before may be leaving, and has then closed its socket.
+    until = time.monotonic() + ANSWER_S
+    while time.monotonic() < until:
+        if not target.has_probe():
+            _attach(process, may_attach, remedy)
+        if connection := attach.connect(target):
+            return Line(connection)
+        time.sleep(_RETRY_S)
+    raise RankwatchError(
+        f"The probe in PID {pid} cannot be reached. From outside its network namespace that needs root, "
+        "with CAP_SYS_ADMIN."
+    )
+
+
+def _attach(process: Examined, may_attach: bool, remedy: str) -> None:
+    if not process.may_trace:
+        raise refusal(process.pid, remedy)
+    if not may_attach:
+        raise RankwatchError(
+            f"PID {process.pid} has no probe, and attaching is switched off: start the job with "
+            "`rankwatch run -- COMMAND`."
+        )
+    try:
+        attach.attach(process.pid, [], timeout_s=ANSWER_S)
+    except attach.NotPermittedError as error:
+        raise refusal(process.pid, remedy) from error
+    except attach.UnansweredError as error:
+        raise RankwatchError(
+            f"PID {process.pid} ran no Python code for {ANSWER_S:g} s, so the probe could not start: it "
+            "hangs, or waits in a long call. A job started with `rankwatch run -- COMMAND` can be recorded "
+            "even then."
+        ) from error

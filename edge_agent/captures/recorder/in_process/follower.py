@@ -1,0 +1,123 @@
+"""Waiting through a capture's windows, and switching its types on and off."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from edge_agent.captures.recorder.capture_run import POLL_S, Course
+from edge_agent.captures.recorder.in_process.connection import printable
+from edge_agent.captures.recorder.in_process.session import Inside
+from edge_agent.captures.recorder.starts import Start
+from edge_agent.captures.recorder.types import RECORDERS
+from edge_agent.captures.recorder.types.base import TypeRecorder
+from edge_agent.probe.capture_wire import DONE, RECORDING, WAITING, Begin
+from edge_agent.support.clock import NS_PER_S
+from rankwatch.errors import RankwatchError
+
+# py-spy takes about this long to find its way into a process.
+_LEAD_NS = 300_000_000
+# For a cancelled capture to reach the end of a step and send its files.
+_CANCEL_S = 15.0
+
+
+class Follower:
+    """Sets the course's window and `cut`. `tell` is given the phase, and how much is done."""
+
+    def __init__(
+        self, course: Course, recorders: Sequence[TypeRecorder], tell: Callable[[str, float], None]
+    ) -> None:
+        self._course = course
+        self._tell = tell
+        self._to_start, self._to_stop = list(recorders), list(recorders)
+
+    def follow(self, start: Start) -> None:
+        """Return once the windows are over: by the probe's word if it can be heard, or else by the clock."""
+        course = self._course
+        try:
+            if course.inside and not course.probe_problem:
+                self._follow_probe(course.inside, start)
+            else:
+                self._follow_clock(start)
+        finally:
+            self._stop_types()
+
+    def _start_types(self) -> None:
+        while self._to_start:
+            self._to_start.pop(0).start()
+
+    def _stop_types(self) -> None:
+        self._to_start.clear()
+        while self._to_stop:
+            self._to_stop.pop(0).stop()
+
+    def _follow_probe(self, inside: Inside, start: Start) -> None:
+        course, plan = self._course, self._course.plan
+        steps, span_ns = plan.steps * course.by_steps, round(plan.span_s(course.by_steps) * NS_PER_S)
+        inside.begin(
+            Begin(steps=steps, span_ns=span_ns, start_ns=start.utc_ns, group=start.group, number=start.number)
+        )
+        wait_s = max(start.utc_ns - time.time_ns(), 0) / NS_PER_S
+        deadline = time.monotonic() + wait_s + plan.running_s(course.by_steps, course.windows)
+        shared = (each for each in plan.types if inside.window(each) and not RECORDERS[each].has_own_window)
+        timed, is_cancelled = next(shared, ""), False
+        try:
+            while inside.status["phase"] != DONE:
+                if course.cancel.is_set() and not is_cancelled:
+                    inside.stop()
+                    deadline, is_cancelled = time.monotonic() + _CANCEL_S, True
+                if time.monotonic() > deadline:
+                    raise _overdue(inside)
+                if self._is_stopped():
+                    raise RankwatchError(f"PID {course.subject.pid} was stopped during the capture.")
+                inside.listen(POLL_S)
+                if window := inside.window(timed):
+                    course.start_ns, course.end_ns = window["start_ns"], window["end_ns"]
+                # The probe says nothing while it waits for a trace to be written.
+                is_over = course.start_ns and not steps and time.time_ns() > course.start_ns + span_ns
+                if course.end_ns or is_over or is_cancelled:
+                    self._stop_types()
+                elif course.start_ns or time.time_ns() >= start.utc_ns - _LEAD_NS:
+                    self._start_types()
+                if inside.status["phase"] != DONE:
+                    self._tell(inside.status["phase"], inside.status["done_ratio"])
+            course.cut = printable(inside.status["cut"])
+        except RankwatchError as error:
+            course.lose_probe(error)
+            course.cut = course.probe_problem
+        course.is_whole = bool(course.end_ns) and any(w["start_ns"] for w in inside.status["windows"][1:])
+        course.start_ns, course.end_ns = course.start_ns or start.utc_ns, course.end_ns or time.time_ns()
+
+    def _is_stopped(self) -> bool:
+        """py-spy's own pauses are too short to be seen again and again."""
+        for _ in range(10):
+            if self._course.process.state != "stopped":
+                return False
+            time.sleep(POLL_S * 4)
+        return True
+
+    def _follow_clock(self, start: Start) -> None:
+        course, plan = self._course, self._course.plan
+        has_work = any(not RECORDERS[each].probe_files for each in plan.types)
+        course.start_ns = max(start.utc_ns, time.time_ns())
+        span_ns = round(plan.span_s(False) * NS_PER_S) * has_work
+        # The wall clock may be set back.
+        deadline = time.monotonic() + (course.start_ns + span_ns - time.time_ns()) / NS_PER_S
+        while (left_s := deadline - time.monotonic()) > 0 and has_work and not course.cancel.is_set():
+            if not course.process.is_alive:
+                course.cut = f"PID {course.subject.pid} exited during the capture."
+                break
+            done_ns = span_ns - left_s * NS_PER_S
+            if done_ns >= -_LEAD_NS:
+                self._start_types()
+            self._tell(RECORDING if done_ns >= 0 else WAITING, max(done_ns / span_ns, 0))
+            course.cancel.wait(min(POLL_S, left_s))
+        course.end_ns = time.time_ns()
+
+
+def _overdue(inside: Inside) -> RankwatchError:
+    """Once a type has begun inside the job, the silence may be the capture's own doing."""
+    in_job = {name for name, kind in RECORDERS.items() if kind.probe_files}
+    if any(window["start_ns"] and in_job & set(window["types"]) for window in inside.status["windows"]):
+        return RankwatchError(
+            "The capture did not finish in time, and may itself have held the job up: record fewer events."
+        )
+    return RankwatchError("The probe did not finish in time: a thread holds the GIL and keeps it.")

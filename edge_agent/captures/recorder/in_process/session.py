@@ -1,0 +1,155 @@
+"""The caller's side of a capture inside a process."""
+
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+
+from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.in_process.collectives import Collectives
+from edge_agent.captures.recorder.in_process.connection import Line, LineError, Message, printable
+from edge_agent.captures.recorder.plan import ANSWER_S, WHOLE_STEP_S, Plan
+from edge_agent.captures.recorder.processes import Subject
+from edge_agent.probe import capture_wire as names
+from edge_agent.probe import wire
+from edge_agent.probe.capture_wire import Begin, Data, Pace, Record, Status, Window
+from edge_agent.support.clock import NS_PER_S
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
+from rankwatch.errors import RankwatchError
+
+PAUSES_FILE = "pauses.json"
+
+_STATES = names.OK, names.PARTIAL, names.SKIPPED, names.FAILED
+# A flood of messages must not keep the caller from its deadlines.
+_MAX_MESSAGES_AT_ONCE = 64
+
+# Is given a file's name, some of its bytes, and whether those are the last.
+TakePart = Callable[[str, bytes, bool], None]
+
+
+class Inside:
+    """Owns the line. Its methods raise `RankwatchError` once the probe cannot be heard."""
+
+    def __init__(
+        self,
+        line: Line,
+        subject: Subject,
+        plan: Plan,
+        windows: int,
+        files: Files,
+        takers: Mapping[str, TakePart],
+    ) -> None:
+        self.collectives = Collectives(subject)
+        self._line = line
+        self._files = files
+        self._pid = subject.pid
+        self._takers = takers
+        order = Record(
+            types=list(plan.types),
+            limit_ns=round(plan.limit_s(windows) * NS_PER_S),
+            max_events=plan.max_events,
+            python_calls=plan.python_calls,
+        )
+        line.send(wire.Kind.RECORD, order)
+        first = line.receive(ANSWER_S)
+        if first is None:
+            raise LineError(
+                f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it."
+            )
+        if first.kind == wire.Kind.BUSY:
+            raise RankwatchError(f"Another capture of PID {subject.pid} is under way: wait for it to end.")
+        self.status = _checked(first)
+        if "pauses" not in self.status and takers:
+            raise RankwatchError(
+                f"PID {subject.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
+                f"job. Take it out with `rankwatch probe remove {subject.pid}`, or restart the job."
+            )
+
+    @property
+    def pace(self) -> Pace | None:
+        """The latest step, if a whole one has been seen."""
+        return next(iter(self.status["pace"]), None)
+
+    def window(self, kind: str) -> Window | None:
+        """Return the window in which a type is recorded."""
+        return next((window for window in self.status["windows"] if kind in window["types"]), None)
+
+    def remark(self, kind: str) -> tuple[str, str] | None:
+        """Return the state and the reason that the probe gives for a type."""
+        state, text = self.status["remarks"].get(kind, ("", ""))
+        return (state, printable(text)) if state in _STATES else None
+
+    def pauses(self) -> bytes:
+        """Return the file that says when the capture held the job up, or nothing if it has not."""
+        spans = [
+            {"start_ns": start_ns, "end_ns": end_ns, "reason": printable(reason)}
+            for start_ns, end_ns, reason in self.status.get("pauses", [])
+        ]
+        document = {"format": "rankwatch.pauses", "version": 1, "pauses": spans}
+        return json.dumps(document).encode() if spans else b""
+
+    def begin(self, order: Begin) -> None:
+        """Say when to start."""
+        self._line.send(wire.Kind.BEGIN, order)
+
+    def stop(self) -> None:
+        """Have it end early, and send what there is."""
+        self._line.send(wire.Kind.STOP, {})
+
+    def listen(self, timeout_s: float) -> bool:
+        """Take in what has come, waiting at most so long for the first. Tells whether more may be waiting."""
+        for count in range(_MAX_MESSAGES_AT_ONCE):
+            if self.status["phase"] == names.DONE:
+                return False
+            if (message := self._line.receive(0 if count else timeout_s)) is None:
+                return False
+            if message.kind == wire.Kind.STATUS:
+                self.status = _checked(message)
+            elif message.kind == wire.Kind.REPORT:
+                self.collectives.add(message)
+            elif message.kind == wire.Kind.DATA:
+                self._store(message.body(Data), message.data)
+        return True
+
+    def close(self) -> None:
+        """Hang up. After a whole capture, first wait for the probe to be ready for the next."""
+        until = time.monotonic() + ANSWER_S
+        with suppress(LineError):
+            while self.status["phase"] == names.DONE and time.monotonic() < until:
+                self._line.receive(ANSWER_S)
+        self._line.close()
+        self._files.discard()
+
+    def _store(self, part: Data, data: bytes) -> None:
+        name = part["file"]
+        if name not in self._takers or name in self._files.names:
+            raise LineError(f"The probe in PID {self._pid} sent a file that was not asked for.")
+        self._takers[name](name, data, part["whole"])
+
+
+def _checked(message: Message) -> Status:
+    status = message.body(Status)
+    now_ns = time.time_ns()
+    times = [window[key] for window in status["windows"] for key in ("start_ns", "end_ns", "steps")]
+    times += [each for pause in status.get("pauses", []) for each in pause[:2]]
+    is_sound = (
+        status["phase"] in names.PHASES
+        and 0 <= status["done_ratio"] <= 1
+        and all(0 <= each < MAX_TIME_NS for each in times)
+        and all(-1 <= window["number"] < MAX_SEQ for window in status["windows"])
+    )
+    if not is_sound:
+        raise LineError("The probe sent a status that cannot be true.")
+    # One rank's word sets the start for all, so a pace that would put it far off is passed over.
+    limit_ns = round(WHOLE_STEP_S * NS_PER_S)
+    status["pace"] = [
+        pace
+        for pace in status["pace"][:1]
+        if 0 < pace["step_ns"] <= limit_ns
+        and now_ns - 4 * limit_ns <= pace["end_ns"] <= now_ns + NS_PER_S
+        and all(
+            len(name) <= MAX_NAME_LENGTH and name.isprintable() and 0 <= rise <= number < MAX_SEQ
+            for name, (number, rise, _) in pace["groups"].items()
+        )
+    ]
+    return status

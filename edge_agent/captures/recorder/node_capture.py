@@ -1,0 +1,79 @@
+"""Recording several processes of this node over the same steps."""
+
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+
+from edge_agent.captures.recorder.outcomes import Outcome, Progress
+from edge_agent.captures.recorder.plan import AGREE_S, WHOLE_STEP_S, Plan
+from edge_agent.captures.recorder.process_capture import Recording
+from edge_agent.captures.recorder.processes import Subject
+from edge_agent.captures.recorder.starts import Start, propose
+from edge_agent.captures.recorder.types import RECORDERS
+from edge_agent.collector import Roots
+from edge_agent.support.clock import NS_PER_S
+from rankwatch.errors import RankwatchError
+
+# Each has a few threads and two runs of py-spy. The largest nodes have 16 ranks.
+MAX_SUBJECTS = 64
+
+
+def record(
+    subjects: Sequence[Subject],
+    plan: Plan,
+    folder: Path,
+    *,
+    agree: Callable[[Start], Start] | None = None,
+    on_progress: Callable[[Progress], None] | None = None,
+    cancel: threading.Event | None = None,
+    utc_correction_ns: int = 0,
+    roots: Roots | None = None,
+) -> list[Outcome]:
+    """Record each subject into a folder of its own, and return their outcomes in order.
+
+    `agree` is given this node's proposal once its ranks are ready, and returns the start for all nodes.
+    Both are in UTC as `utc_correction_ns` corrects it. `on_progress` is called from several threads.
+    """
+    if not 0 < len(subjects) <= MAX_SUBJECTS:
+        raise RankwatchError(f"A capture takes 1 to {MAX_SUBJECTS} processes of a node, not {len(subjects)}.")
+    if len({subject.folder for subject in subjects}) < len(subjects):
+        raise RankwatchError(
+            "Two processes have the same rank, and would share a folder: capture them apart."
+        )
+    cancel = cancel or threading.Event()
+    recordings = [Recording(each, plan, folder, on_progress or (lambda _: None), cancel) for each in subjects]
+    with ExitStack() as held, ThreadPoolExecutor(len(recordings), "capture") as pool:
+        counters = {
+            name: held.enter_context(closing(RECORDERS[name].counters_class(subjects, roots or Roots())))
+            for name in plan.types
+        }
+        try:
+            list(pool.map(lambda each: each.prepare(counters), recordings))
+            for sampling in counters.values():
+                sampling.wait_until_ready()
+            start = _choose_start(recordings, plan, agree, utc_correction_ns)
+            outcomes = list(pool.map(lambda each: each.run(start, utc_correction_ns), recordings))
+        except BaseException:
+            cancel.set()
+            pool.shutdown()
+            raise
+        finally:
+            with ThreadPoolExecutor(len(recordings), "capture") as closers:
+                list(closers.map(Recording.close, recordings))
+    return outcomes
+
+
+def _choose_start(
+    recordings: list[Recording], plan: Plan, agree: Callable[[Start], Start] | None, correction_ns: int
+) -> Start:
+    paces = [pace for each in recordings if (pace := each.pace())]
+    own = propose(paces, time.time_ns(), plan.lead_s)
+    if agree is None:
+        return own
+    agreed = agree(replace(own, utc_ns=own.utc_ns + correction_ns))
+    latest_ns = own.utc_ns + round((AGREE_S + WHOLE_STEP_S) * NS_PER_S)
+    return replace(agreed, utc_ns=min(max(agreed.utc_ns - correction_ns, time.time_ns()), latest_ns))

@@ -1,0 +1,128 @@
+"""The processes of a capture: finding them from a PID, and what can be done with each."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from edge_agent.attach.target import NotPermittedError, Target
+from edge_agent.collector import Roots
+from edge_agent.discovery import Discovery, commands, procfs
+from edge_agent.discovery.process_state import is_stopped
+from edge_agent.discovery.table import Process, ProcessTable, read_arguments
+from rankwatch.errors import RankwatchError
+
+_FOLDER = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
+_PYTHON = re.compile(r"/(lib)?python[23]?[^/\s]*( \(deleted\))?$", re.MULTILINE)
+# Python's and PyTorch's own servants, which are nobody's workers.
+_SERVANTS = ("resource_tracker", "compile_worker", "torch_shm_manager")
+
+
+@dataclass(frozen=True)
+class Subject:
+    """A process to record."""
+
+    pid: int
+    rank: int | None = None
+    name: str = ""
+
+    def __post_init__(self) -> None:
+        if self.name and not _FOLDER.fullmatch(self.name):
+            raise RankwatchError(
+                f"{self.name!r} cannot name a folder: use letters, digits, `.`, `_` and `-`."
+            )
+
+    @property
+    def folder(self) -> str:
+        """The name of the folder for its files."""
+        return self.name or (f"pid{self.pid}" if self.rank is None else f"rank{self.rank}")
+
+
+def find_subjects(pid: int) -> list[Subject]:
+    """Return a rank itself, a parent's workers, or else the process. Only its own tree is looked at."""
+    Target(pid).check_alive()
+    ranks = Discovery(Roots(), node="", only_tree=pid).scan()
+    if ranks and all(rank.pid != pid for rank in ranks):
+        found = [Subject(rank.pid, rank.rank) for rank in ranks]
+    else:
+        table = ProcessTable(Roots(), pid)
+        table.refresh(frozenset(), ())
+        chosen = [p for p in table.processes.values() if p.pid == pid] if ranks else _workers(table, pid)
+        # A worker's number among its siblings cannot be told from inside its own tree.
+        found = [Subject(p.pid, p.claim.rank if p.claim else None) for p in chosen] or [Subject(pid)]
+    numbers = [subject.rank for subject in found]
+    return [each if numbers.count(each.rank) == 1 else Subject(each.pid) for each in found]
+
+
+def _workers(table: ProcessTable, pid: int) -> list[Process]:
+    """In a tree with no ranks, return what has loaded torch. Under a shell, that failing, any Python."""
+
+    def works(process: Process) -> bool:
+        arguments = read_arguments(process)
+        is_servant = any(name in word for word in arguments for name in _SERVANTS)
+        return not (process.loads_data or is_servant or commands.is_launcher(arguments))
+
+    candidates = sorted(filter(works, table.processes.values()), key=lambda process: process.pid)
+    if with_torch := [process for process in candidates if process.recognised]:
+        return with_torch
+    return [process for process in candidates if _PYTHON.search(procfs.read_text(f"{process.folder}/maps"))]
+
+
+class Examined:
+    """A subject's process as it is now. Building it raises `RankwatchError` if there is none."""
+
+    def __init__(self, subject: Subject) -> None:
+        self.pid = subject.pid
+        self.target = Target(subject.pid)
+        self.target.check_alive()
+        self._folder = f"/proc/{subject.pid}"
+        with self.target.looking():
+            self._start_ticks = procfs.read_stat(self._folder).start_ticks
+        maps = procfs.read_text(f"{self._folder}/maps")
+        self.may_trace = self._may_trace()
+        # What may not be looked at is given the benefit of the doubt, and is then refused with the remedy.
+        self.has_torch = "/libtorch_cpu.so" in maps or not maps
+        self.is_python = bool(_PYTHON.search(maps)) or not maps or self._embeds_python()
+
+    @property
+    def is_alive(self) -> bool:
+        """Whether it is still there, and its PID not another's."""
+        try:
+            stat = procfs.read_stat(self._folder)
+        except OSError:
+            return False
+        return not stat.dead and stat.start_ticks == self._start_ticks
+
+    @property
+    def state(self) -> str:
+        """What its main thread is doing: `running`, `sleeping`, `stopped` or `disk_wait`."""
+        if is_stopped(Roots(), self.pid):
+            return "stopped"
+        letter = procfs.read_text(f"{self._folder}/stat").rpartition(") ")[2][:1]
+        return {"R": "running", "D": "disk_wait"}.get(letter, "sleeping")
+
+    def _may_trace(self) -> bool:
+        try:
+            Path(self._folder, "mem").open("rb").close()
+        except OSError:
+            return False
+        return True
+
+    def _embeds_python(self) -> bool:
+        try:
+            self.target.interpreter()
+        except RankwatchError as error:
+            return isinstance(error, NotPermittedError)
+        return True
+
+
+def refusal(pid: int, remedy: str) -> RankwatchError:
+    """Return the error for a process that this user may not trace, with the command that would work."""
+    if os.geteuid() == 0:
+        advice = "Root needs CAP_SYS_PTRACE, and kernel.yama.ptrace_scope under 3."
+    else:
+        advice = f"Run: {remedy}" if remedy else "Run this as root."
+    return NotPermittedError(
+        f"This user may not trace PID {pid}. A job of your own that was started with "
+        f"`rankwatch run -- COMMAND` needs no privileges. {advice}"
+    )

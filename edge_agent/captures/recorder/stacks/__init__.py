@@ -1,0 +1,1 @@
+"""Python stacks, from py-spy or from the probe."""

@@ -1,0 +1,44 @@
+"""Choosing a start at which all ranks are between the same two steps."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from edge_agent.probe.capture_wire import Pace
+from edge_agent.support.clock import NS_PER_S
+
+
+@dataclass(frozen=True)
+class Start:
+    """The first end of a step at which the group has reached the number. With no group, after the time."""
+
+    utc_ns: int
+    group: str = ""
+    number: int = 0
+
+
+def latest(proposals: Iterable[Start]) -> Start:
+    """Return the start that lies ahead for all who proposed one."""
+    proposals = list(proposals)
+    utc_ns = max(each.utc_ns for each in proposals)
+    if len({each.group for each in proposals}) > 1:
+        return Start(utc_ns)
+    return Start(utc_ns, proposals[0].group, max(each.number for each in proposals))
+
+
+def propose(paces: Sequence[Pace], now_ns: int, lead_s: float) -> Start:
+    """Return a start that is `lead_s` and a whole step ahead of each of these ranks."""
+    soonest_ns = now_ns + round(lead_s * NS_PER_S)
+    if not paces:
+        return Start(soonest_ns)
+    shared = set.intersection(*(set(pace["groups"]) for pace in paces))
+    # The widest group is the likeliest to be that of other nodes' ranks too.
+    group = min(shared, key=lambda name: (-paces[0]["groups"][name][2], len(name), name), default="")
+    starts = []
+    for pace in paces:
+        steps = max(math.ceil((soonest_ns - pace["end_ns"]) / pace["step_ns"]), 1) + 1
+        number, per_step, _ = pace["groups"][group] if group else (0, 0, 0)
+        # In the middle of a step, where ranks whose clocks differ still agree on which end comes next.
+        utc_ns = pace["end_ns"] + steps * pace["step_ns"] - pace["step_ns"] // 2
+        starts.append(Start(utc_ns, group, number + steps * per_step))
+    return latest(starts)

@@ -1,0 +1,101 @@
+"""The contract between a capture and its types. To add a type:
+
+1. Add a line to `rankwatch._internal.captures.model.CaptureType`. Flags, annotations, the API and the pages read that.
+2. Write `NAME.py` in this folder, with a subclass of `TypeRecorder` whose `name` is NAME.
+3. Only if it needs code inside the job: subclass `ProbeRecorder` instead, and add a `Stage` of that name to
+   `edge_agent/probe/capture/stages.py`.
+"""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar
+
+from edge_agent.captures.recorder.capture_run import Course
+from edge_agent.captures.recorder.counters import Counters
+from edge_agent.captures.recorder.outcomes import TypeOutcome
+from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL, SKIPPED
+from rankwatch.errors import RankwatchError
+
+# By name. A subclass enters itself.
+RECORDERS: dict[str, type["TypeRecorder"]] = {}
+
+
+class TypeRecorder(ABC):
+    """Records one type for one process, in one capture.
+
+    `Recording` builds it, and calls `wants_probe`, `start`, `stop` and `save` in that order, at most once
+    each. The calls come on the capture's threads, never two at once. Only `save` may block or raise.
+    """
+
+    name: ClassVar[str]
+    # If so, it is skipped for any other process, and not built.
+    needs_python: ClassVar[bool] = False
+    # It may slow the job, so detectors pass over the steps that it records.
+    disturbs: ClassVar[bool] = True
+    # The files that the probe sends for it, if it is recorded inside the job.
+    probe_files: ClassVar[tuple[str, ...]] = ()
+    # It is recorded alone, after the window that the other types share. Its `Stage` must say the same.
+    has_own_window: ClassVar[bool] = False
+    # One of these samples the node's devices throughout the capture, for all processes together.
+    counters_class: ClassVar[type[Counters]] = Counters
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            RECORDERS[cls.name] = cls
+
+    def __init__(self, course: Course, counters: Counters) -> None:
+        self.course = course
+        self.counters = counters
+
+    def wants_probe(self) -> bool:
+        """Tell whether the probe must be reached, and attached if need be. It then is `course.inside`."""
+        return False
+
+    def start(self) -> None:  # noqa: B027
+        """Start, up to 0.3 s before the shared window. It is not called if the capture ends before that."""
+
+    def stop(self) -> None:  # noqa: B027
+        """Stop, at the end of that window. It is called however the capture ends, even without `start`."""
+
+    @abstractmethod
+    def save(self) -> TypeOutcome:
+        """Write to `course.files`, and say how it went. A `RankwatchError` fails this type alone."""
+
+
+class ProbeRecorder(TypeRecorder):
+    """A type that a `Stage` records inside the job. A subclass needs only `name` and `probe_files`."""
+
+    needs_python = True
+    has_own_window = True
+    # Why its file was not kept.
+    _refusal = ""
+
+    def wants_probe(self) -> bool:
+        return True
+
+    def take_part(self, name: str, data: bytes, is_last: bool) -> None:
+        """Store a part of one of `probe_files`. It is called as the parts arrive, before `save`."""
+        if not self._refusal:
+            try:
+                self.course.files.append(name, data, is_last=is_last)
+            except RankwatchError as error:
+                self._refusal = str(error)
+
+    def save(self) -> TypeOutcome:
+        course = self.course
+        if course.inside is None:
+            return TypeOutcome(self.name, FAILED, course.probe_problem)
+        files = tuple(name for name in self.probe_files if name in course.files.names)
+        state, message = course.inside.remark(self.name) or (OK, "")
+        if self._refusal:
+            state, message = FAILED, self._refusal
+        if files:
+            return TypeOutcome(self.name, PARTIAL if state == FAILED else state, message, files)
+        if state in (FAILED, SKIPPED):
+            return TypeOutcome(self.name, state, message)
+        if reason := course.probe_problem or course.cut:
+            return TypeOutcome(self.name, FAILED, reason)
+        return self.without_file()
+
+    def without_file(self) -> TypeOutcome:
+        """Return the outcome if no file has come, and nothing says why."""
+        return TypeOutcome(self.name, FAILED, "The probe sent no file.")

@@ -1,0 +1,195 @@
+"""The type `cpu`: Python's stacks over time, in a rank and its workers, and which of them held the GIL."""
+
+import re
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+from edge_agent.captures.recorder.capture_run import Course
+from edge_agent.captures.recorder.counters import Counters
+from edge_agent.captures.recorder.outcomes import TypeOutcome
+from edge_agent.captures.recorder.processes import Examined, Subject
+from edge_agent.captures.recorder.stacks import collapsed, py_spy
+from edge_agent.captures.recorder.stacks.collapsed import Frame
+from edge_agent.captures.recorder.stacks.sampling import Asker, SpyRuns, StackSource, label_of
+from edge_agent.captures.recorder.stacks.threads import Clocks, tid_of_pthread, workers_of
+from edge_agent.captures.recorder.stacks.timeline import Timeline, Track
+from edge_agent.captures.recorder.types.base import TypeRecorder
+from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL, Thread
+from edge_agent.support.clock import NS_PER_S
+from rankwatch.errors import RankwatchError
+
+FILE, GIL_FILE, SAMPLES_FILE = "cpu.txt", "cpu.gil.txt", "samples.json"
+
+# Each of these samples pauses the process, or takes its GIL.
+_NATIVE_RATE_HZ = 25
+_ASKING_RATE_HZ = 50
+# A batch takes a worker long enough to show at this rate.
+_WORKER_RATE_HZ = 25
+_MAX_WORKERS = 16
+# Threads' clocks are read this often, unless that would take more than this share of a core.
+_POLL_S = 0.02
+_POLLING_RATIO = 0.03
+_POLLS_PER_SEARCH = 5
+_TIMED = "--format", "chrometrace", "--idle"
+_TID = re.compile(r"thread \((\d{1,10})\)")
+
+# A run of py-spy takes tens of megabytes to parse, so ranks take turns.
+_parsing = threading.Lock()
+
+
+class CpuRecorder(TypeRecorder):
+    """Samples on a thread of its own from `start` until `stop`. A failure to sample ends in the outcome."""
+
+    name = "cpu"
+    needs_python = True
+    disturbs = False
+
+    def __init__(self, course: Course, counters: Counters) -> None:
+        super().__init__(course, counters)
+        # Otherwise it only gives a trace its Python.
+        self._is_asked_for = self.name in course.plan.types
+        self._process = process = course.process
+        self._timeline = Timeline(process.pid)
+        self._gil_seconds: defaultdict[str, float] = defaultdict(float)
+        self._clocks = {process.pid: Clocks(process.pid)}
+        self._gil: SpyRuns | None = None
+        self._workers: dict[int, SpyRuns] = {}
+        # These two are known once the sampling has ended.
+        self._problem = ""
+        self._losses: list[str] = []
+        self._notes: dict[str, None] = {}
+        self._stopping = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="capture-stacks", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._stopping.set()
+
+    def save(self) -> TypeOutcome:
+        """Write the files. Where `cpu` was not asked for, only the one that goes with a trace."""
+        files = self.course.files
+        if self._thread.ident is not None:
+            self._thread.join()
+        with _parsing:
+            if not (contents := collapsed.as_bytes(self._timeline.seconds())):
+                return TypeOutcome(self.name, FAILED, self._problem or "It ended before the first sample.")
+            if self._is_asked_for:
+                files.write(FILE, contents)
+            files.write(SAMPLES_FILE, self._timeline.contents(self._clocks))
+        if self._gil and not self._gil.problem:
+            with suppress(RankwatchError):
+                files.write(GIL_FILE, collapsed.as_bytes(self._gil_seconds))
+        losses = self._losses
+        if self._timeline.is_full:
+            losses.insert(0, "It has more different stacks than are kept, so the samples end early.")
+        # A worker that ended with its epoch has taken its sampler along.
+        if failed := [runs for runs in self._workers.values() if runs.problem and runs.process.is_alive]:
+            losses.append(f"{len(failed)} of its workers could not be sampled: {failed[0].problem}")
+        names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
+        return TypeOutcome(self.name, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
+
+    def _run(self) -> None:
+        process, polls, wait_s = self._process, 0, 0.0
+        # A stopped process cannot be paused, and would be left running.
+        is_native = self.course.plan.native and process.state != "stopped"
+        rank = StackSource(
+            process,
+            lambda: self._timed_runs(process, is_native),
+            lambda line: Asker(line, _ASKING_RATE_HZ, self._take_answer),
+            self.course.plan.remedy,
+        )
+        try:
+            if rank.runs and self._is_asked_for:
+                flags = "--format", "raw", "--gil", "--nonblocking"
+                self._gil = SpyRuns(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
+            while not self._stopping.wait(wait_s) and not self._timeline.is_full:
+                began_s = time.thread_time()
+                # Do with less once py-spy has failed: without native frames, and then by asking the probe.
+                if is_native and rank.runs and rank.runs.problem:
+                    self._notes[f"There are no native frames: {rank.runs.problem}"] = None
+                    rank.runs, is_native = self._timed_runs(process), False
+                rank.fall_back()
+                if polls % _POLLS_PER_SEARCH == 0 and not rank.asker:
+                    self._follow_workers()
+                for pid in (process.pid, *(pid for pid, runs in self._workers.items() if runs.is_on)):
+                    self._clocks[pid].read()
+                polls, wait_s = polls + 1, max(_POLL_S, (time.thread_time() - began_s) / _POLLING_RATIO)
+                for runs in self._all_runs(rank):
+                    runs.keep_going()
+        finally:
+            rank.stop()
+            for runs in self._all_runs(rank):
+                runs.stop()
+            self._clocks[process.pid].read()
+            for runs in self._all_runs(rank):
+                runs.finish()
+            self._note_ending(rank)
+
+    def _all_runs(self, rank: StackSource) -> list[SpyRuns]:
+        return [runs for runs in (rank.runs, self._gil, *self._workers.values()) if runs]
+
+    def _note_ending(self, rank: StackSource) -> None:
+        self._problem = rank.problem or (rank.runs.problem if rank.runs else "")
+        if rank.asker:
+            note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
+            self._notes[note] = None
+        if rank.runs and rank.runs.was_slowed:
+            self._notes[f"Its stacks are costly to read: they were sampled at {rank.runs.rate_hz} Hz."] = None
+        if self._problem and not rank.asker:
+            self._losses.append(f"The samples end early: {self._problem}")
+
+    def _timed_runs(self, process: Examined, is_native: bool = False) -> SpyRuns:
+        rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
+        flags = *_TIMED, "--native" if is_native else "--nonblocking"
+        return SpyRuns(
+            process, _NATIVE_RATE_HZ if is_native else rate_hz, flags, partial(self._take, process)
+        )
+
+    def _follow_workers(self) -> None:
+        for pid in workers_of(self._process.pid) if self._process.has_torch else ():
+            if pid in self._workers:
+                continue
+            if sum(runs.is_on for runs in self._workers.values()) >= _MAX_WORKERS or not py_spy.has_room():
+                self._notes["It has more workers than can be sampled at once: `--dump` shows them."] = None
+                return
+            with suppress(RankwatchError):
+                worker = Examined(Subject(pid))
+                self._clocks[pid] = Clocks(pid)
+                self._workers[pid] = self._timed_runs(worker)
+
+    def _take(self, process: Examined, output: py_spy.Output, rate_hz: int) -> None:
+        self._clocks[process.pid].read()
+        with _parsing:
+            self._timeline.add_chrome_trace(output, self._track_finder(process, NS_PER_S // rate_hz))
+
+    def _track_finder(self, process: Examined, period_ns: int) -> Callable[[str, int], tuple[Track, int]]:
+        clocks, own_pid = self._clocks[process.pid], process.target.own_pid
+
+        def find(label: str, pthread: int) -> tuple[Track, int]:
+            named = _TID.match(label)
+            tid = int(named[1]) if named else tid_of_pthread(process, pthread)
+            # A forked worker keeps the id and the name that its thread had in the parent.
+            is_main = tid == own_pid or label.endswith(": MainThread")
+            track = self._timeline.track(process.pid, label, own_pid if is_main else tid, is_main, period_ns)
+            # One that came and went between two readings of the clocks gets a single period.
+            is_unseen = clocks.by_tid and track.tid not in clocks.by_tid and (named or not track.tid)
+            return track, 0 if is_unseen else clocks.ended_ns.get(track.tid, time.time_ns())
+
+        return find
+
+    def _take_gil(self, output: py_spy.Output, rate_hz: int) -> None:
+        for stack, seconds in collapsed.parse(output.contents, rate_hz).items():
+            self._gil_seconds[stack] += seconds
+
+    def _take_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
+        with _parsing:
+            for thread in () if self._stopping.is_set() else threads:
+                about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _ASKING_RATE_HZ
+                track = self._timeline.track(self._process.pid, *about)
+                self._timeline.add(track, start_ns, end_ns, list(map(Frame._make, thread["frames"])))

@@ -1,0 +1,39 @@
+"""The type `gpu`: the utilisation, clocks, power and memory of a process's GPUs, from NVML."""
+
+from edge_agent.captures.recorder.counters import TROUBLED, Counters
+from edge_agent.captures.recorder.outcomes import TypeOutcome
+from edge_agent.captures.recorder.types.base import TypeRecorder
+from edge_agent.collectors.gpu.nvml import NvmlCollector
+from edge_agent.probe.capture_wire import FAILED, OK, SKIPPED
+
+_FILE = "gpu.json"
+
+
+class _GpuCounters(Counters):
+    collectors = (NvmlCollector,)
+    own_series = ("gpu_memory_used_bytes",)
+
+    def has_answered(self) -> bool:
+        return "not answered yet" not in self.health("nvml").detail
+
+
+class GpuRecorder(TypeRecorder):
+    """The counters sample all the time, so it only cuts out the window."""
+
+    name = "gpu"
+    disturbs = False
+    counters_class = _GpuCounters
+
+    def save(self) -> TypeOutcome:
+        course, health = self.course, self.counters.health("nvml")
+        # NVML's PIDs mean nothing inside some containers.
+        is_listed = any(each.startswith(("GPU", "MIG")) for each in self.counters.devices_of(course.subject))
+        contents = self.counters.contents(course, all_devices=not is_listed)
+        if not contents:
+            state = FAILED if health.state in TROUBLED else SKIPPED
+            return TypeOutcome(self.name, state, f"No GPU could be read: {health.detail or course.cut}.")
+        course.files.write(_FILE, contents)
+        notes = [health.detail and f"Some figures are missing: {health.detail}."]
+        if not is_listed:
+            notes.append("The driver does not list this process, so all of the node's GPUs were sampled.")
+        return TypeOutcome(self.name, OK, " ".join(filter(None, notes)), (_FILE,))

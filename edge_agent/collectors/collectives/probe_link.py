@@ -1,0 +1,58 @@
+"""The agent's connection with the probe in one rank."""
+
+import socket
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+
+from edge_agent.collector import Rank, RankReading, Roots
+from edge_agent.collectors.collectives.probe_reports import Reports
+from edge_agent.probe import wire
+from edge_agent.support.clock import namespace_offset_ns
+
+# A probe sends five messages a second. Whatever lies beyond these limits waits in the sender's own buffer.
+_MAX_MESSAGES_PER_TICK = 32
+_MAX_BYTES_PER_TICK = 1 << 20
+
+
+class Link:
+    """It never blocks."""
+
+    def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
+        connection.setblocking(False)
+        self.connection = connection
+        offset_ns = 0
+        # The process may be ending.
+        with suppress(OSError, StopIteration):
+            offset_ns = namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns()
+        self.reports = Reports(offset_ns)
+
+    def order(self, kind: wire.Kind, body: Mapping[str, object] | None = None) -> bool:
+        """Send an order, and tell whether there was room for it."""
+        try:
+            self.connection.send(wire.encode(kind, body or {}), socket.MSG_NOSIGNAL)
+        except OSError:
+            return False
+        return True
+
+    def read(self, reading: RankReading) -> bool:
+        """Take in what has arrived, and tell whether the probe is still there. Raises `ValueError`."""
+        room = _MAX_BYTES_PER_TICK
+        for _ in range(_MAX_MESSAGES_PER_TICK):
+            try:
+                message = self.connection.recv(wire.MAX_MESSAGE_BYTES + 1)
+            except BlockingIOError:
+                break
+            except ConnectionResetError:
+                # It left an order unread. Its last reports wait behind this error.
+                continue
+            if not message:
+                return False
+            kind, text, rows = wire.split(message)
+            if kind == wire.Kind.REPORT:
+                self.reports.add(text, rows, reading, time.monotonic_ns())
+            elif kind == wire.Kind.DEVICE_TIMES:
+                self.reports.add_device_times(text, rows, reading, time.monotonic_ns())
+            if (room := room - len(message)) <= 0:
+                break
+        return True

@@ -1,0 +1,256 @@
+"""Turns the reports of a rank's probe into readings. The job can send anything, so all is checked."""
+
+import math
+from collections.abc import Sequence
+from typing import TypeVar, cast
+
+import msgspec
+import numpy as np
+
+from edge_agent.collector import Position, RankReading, Seat
+from edge_agent.probe import wire
+from edge_agent.probe.monitoring.event_queue import MAX_MARKS
+from edge_agent.probe.monitoring.groups import MAX_GROUPS
+from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
+from rankwatch._internal.model.columns import Array
+from rankwatch.v1 import measures_pb2 as measures
+from rankwatch.v1.events_pb2 import DeviceQueue, Mark, Timing
+
+SOURCE = "probe"
+
+_ROW = np.dtype(
+    [
+        *(("group", "<u4"), ("timing", "u1"), ("op", "u1"), ("seq", "<i8")),
+        *(("start_ns", "<i8"), ("end_ns", "<i8"), ("peer", "<i4"), ("size_bytes", "<i8")),
+    ]
+)
+_TIMINGS = (wire.BLOCKING, wire.ENQUEUE, wire.DEVICE_DURATION)
+_PHASES = {
+    "data_wait": measures.MEASURE_DATA_WAIT_RATIO,
+    "forward": measures.MEASURE_FORWARD_RATIO,
+    "backward": measures.MEASURE_BACKWARD_RATIO,
+    "optimizer": measures.MEASURE_OPTIMIZER_RATIO,
+    "gc_pause": measures.MEASURE_GC_PAUSE_RATIO,
+}
+_GAUGES = {
+    "loss": measures.MEASURE_LOSS,
+    "gpu_allocated_bytes": measures.MEASURE_GPU_ALLOCATED_BYTES,
+    "gpu_reserved_bytes": measures.MEASURE_GPU_RESERVED_BYTES,
+}
+# Longer than any timeout on a collective that is in use.
+_MAX_AGE_NS = 24 * 3600 * 10**9
+# Far above what a rank can do between two ticks. It keeps a false count from overflowing a batch's sum.
+_MAX_COUNT = 1 << 32
+_MAX_FAULT_LENGTH = 300
+_UNNUMBERED = (
+    "the numbers of a gloo group's collectives cannot be matched with other ranks': "
+    "start the job with `rankwatch run`, or leave the Flight Recorder on"
+)
+_IMPOSSIBLE_GROUP = "a group has an impossible name, size or number"
+# A probe that is silent for this long is in a stopped process, or behind a GIL that is never let go.
+_SILENCE_NS = 2 * 10**9
+# The probe's mark of a launch comes within this time of the uprobe's.
+_UPROBES_TRUSTED_NS = 5 * 10**9
+
+_T = TypeVar("_T")
+
+
+class Reports:
+    """The reports of one connection. `clock_offset_ns` is the job's monotonic clock less the agent's."""
+
+    def __init__(self, clock_offset_ns: int) -> None:
+        self._offset_ns = clock_offset_ns
+        self._latest: wire.Report | None = None
+        self._phases_read: dict[str, tuple[int, int]] = {}
+        self._calls = self._watched_ns = self._partial_until_ns = 0
+        self._rows: dict[Seat, list[Array]] = {}
+        self._marks: list[tuple[Mark.ValueType, int]] = []
+        # Until then the uprobes are taken to mark the launches of graphs.
+        self._uprobe_launches_until_ns = 0
+        self._seats: set[Seat] = set()
+        self._unnumbered = ""
+        # The last that the probe said about device timing.
+        self.device_times: wire.DeviceTimes | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether a report has come."""
+        return self._latest is not None
+
+    @property
+    def fault(self) -> str:
+        """What the probe says that it has switched off."""
+        text = "; ".join(self._latest["faults"])[:_MAX_FAULT_LENGTH] if self._latest else ""
+        if not text and self.device_fault:
+            text = f"collectives cannot be timed on the GPU: {self.device_fault}"
+        return _printable(text or self._unnumbered)
+
+    @property
+    def device_fault(self) -> str:
+        """Why the probe times nothing on the GPU, though it was asked to."""
+        return _printable(self.device_times["fault"][:_MAX_FAULT_LENGTH]) if self.device_times else ""
+
+    def add(self, text: bytes, rows: bytes, reading: RankReading, now_ns: int) -> None:
+        """Take in a report. `ValueError` says what is wrong with it, and then nothing of it is kept."""
+        report = _decode(text, wire.Report)
+        _check(report)
+        earliest_ns, latest_ns = now_ns + self._offset_ns - _MAX_AGE_NS, now_ns + self._offset_ns
+        if not earliest_ns <= report["time_ns"] <= latest_ns:
+            raise ValueError("its clock is not the one that the process has")
+        previous, self._latest = self._latest, report
+        if previous is None:
+            self._phases_read = report["phases"].copy()
+        else:
+            reading.dropped_events += min(max(report["dropped"] - previous["dropped"], 0), _MAX_COUNT)
+            if report["watched"]:
+                self._calls += max(report["calls"] - previous["calls"], 0)
+                self._watched_ns += max(report["time_ns"] - previous["time_ns"], 0)
+        # A job that stands still hides nothing, and its hang must not pass for a gap in the data.
+        is_unseen = not report["watched"] and (previous is None or _moved(previous, report))
+        self._partial_until_ns = now_ns + _SILENCE_NS if is_unseen else 0
+        reading.partial |= is_unseen
+        self._marks += [
+            (Mark.ValueType(mark), time_ns - self._offset_ns)
+            for mark, time_ns in report["marks"]
+            if wire.STEP <= mark <= wire.GRAPH_LAUNCH and earliest_ns <= time_ns <= latest_ns
+        ]
+        for name, value in report["gauges"].items():
+            if name in _GAUGES and math.isfinite(value) and (value >= 0 or name == "loss"):
+                reading.samples[_GAUGES[name]] = value
+        self._keep(rows, report["groups"], reading, now_ns)
+
+    def add_device_times(self, text: bytes, rows: bytes, reading: RankReading, now_ns: int) -> None:
+        """As `add`, for the lengths of operations on the GPU."""
+        times = _decode(text, wire.DeviceTimes)
+        _check_places(times["groups"])
+        self.device_times = times
+        self._keep(rows, times["groups"], reading, now_ns)
+
+    def _sound_rows(self, table: Array, now_ns: int) -> Array:
+        earliest_ns, latest_ns = now_ns + self._offset_ns - _MAX_AGE_NS, now_ns + self._offset_ns
+        starts, ends = table["start_ns"], table["end_ns"]
+        sound = (earliest_ns <= starts) & (starts <= ends) & (ends <= latest_ns) & (table["size_bytes"] >= 0)
+        sound &= (table["op"] >= wire.ALL_REDUCE) & (table["op"] <= wire.SCATTER)
+        sound &= (table["seq"] >= -1) & (table["seq"] < MAX_SEQ) & (table["peer"] >= -1)
+        return np.asarray(table[sound])
+
+    def finish(self, reading: RankReading, now_ns: int) -> tuple[int, int]:
+        """Add the tick's operations, shares and progress. Returns the calls timed, and in how long."""
+        for seat, parts in self._rows.items():
+            table = np.concatenate(parts)
+            columns = {name: table[name].copy() for name in ("op", "seq", "peer", "size_bytes")}
+            times = {name: table[name] - self._offset_ns for name in ("start_ns", "end_ns")}
+            reading.operations[seat] = columns | times
+        self._rows = {}
+        self._hand_over_marks(reading, now_ns)
+        if self._latest is None:
+            return 0, 0
+        report = self._latest
+        for group in report["groups"]:
+            # A group that was never used is no evidence of anything.
+            if group["entered"] > 0 or group["awaited_peer"] >= 0 or group.get("device_queue"):
+                entered, completed = (_shared(group[key], group["base"]) for key in ("entered", "completed"))
+                if place := self._seat(group, group["timing"]):
+                    queue = DeviceQueue.ValueType(group.get("device_queue", wire.QUEUE_UNSPECIFIED))
+                    reading.progress[place] = Position(entered, completed, group["awaited_peer"], queue)
+        for name, measure in _PHASES.items():
+            if name in report["phases"]:
+                total_ns, time_ns = report["phases"][name]
+                before_ns, since_ns = self._phases_read.get(name, (total_ns, time_ns))
+                self._phases_read[name] = total_ns, time_ns
+                if time_ns > since_ns:
+                    reading.samples[measure] = min(max((total_ns - before_ns) / (time_ns - since_ns), 0), 1)
+        reading.partial |= now_ns < self._partial_until_ns
+        load, self._calls, self._watched_ns = (self._calls, self._watched_ns), 0, 0
+        return load
+
+    def _hand_over_marks(self, reading: RankReading, now_ns: int) -> None:
+        """Launches of graphs are counted, so each must come from one source. The uprobes run first."""
+        if any(mark == wire.GRAPH_LAUNCH for mark, _ in reading.marks):
+            self._uprobe_launches_until_ns = now_ns + _UPROBES_TRUSTED_NS
+        repeated = wire.GRAPH_LAUNCH if now_ns < self._uprobe_launches_until_ns else None
+        reading.marks += [(mark, time_ns) for mark, time_ns in self._marks if mark != repeated]
+        self._marks = []
+
+    def _seat(self, group: wire.GroupPlace, timing: int) -> Seat | None:
+        counter = str(group.get("counter", ""))
+        seat = Seat(SOURCE, group["name"], counter, group["rank"], group["size"], Timing.ValueType(timing))
+        if len(self._seats) < MAX_GROUPS * len(_TIMINGS):
+            self._seats.add(seat)
+        return seat if seat in self._seats else None
+
+    def _keep(
+        self, packed: bytes, groups: Sequence[wire.GroupPlace], reading: RankReading, now_ns: int
+    ) -> None:
+        sent = np.frombuffer(packed, _ROW)
+        table, kept = self._sound_rows(sent, now_ns), 0
+        by_id = {group["id"]: group for group in groups}
+        for group_id in by_id.keys() & set(table["group"].tolist()):
+            group = by_id[group_id]
+            of_group = table[(table["group"] == group_id) & (table["peer"] < group["size"])]
+            collectives = (of_group["op"] != wire.SEND) & (of_group["op"] != wire.RECV)
+            base = cast(int, group.get("base", 0))
+            of_group["seq"][collectives] = (
+                np.maximum(of_group["seq"][collectives] - base, -1) if base >= 0 else -1
+            )
+            if collectives.any():
+                self._unnumbered = "" if base >= 0 else _UNNUMBERED
+            for timing in _TIMINGS:
+                rows = of_group[of_group["timing"] == timing]
+                if len(rows) and (seat := self._seat(group, timing)):
+                    self._rows.setdefault(seat, []).append(rows)
+                    kept += len(rows)
+        reading.dropped_events += len(sent) - kept
+
+
+def _decode(text: bytes, kind: type[_T]) -> _T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ValueError(f"it is malformed: {error}") from error
+
+
+def _printable(text: str) -> str:
+    return "".join(character if character.isprintable() else " " for character in text)
+
+
+def _moved(before: wire.Report, after: wire.Report) -> bool:
+    first, second = ([r["messages"], *(group["entered"] for group in r["groups"])] for r in (before, after))
+    return first != second
+
+
+def _shared(number: int, base: int) -> int:
+    return max(number - base, -1) if base >= 0 else -1
+
+
+def _check(report: wire.Report) -> None:
+    _check_places(report["groups"])
+    if len(report["marks"]) > MAX_MARKS:
+        raise ValueError("it has more marks than a probe sends")
+    totals = [report["calls"], report["dropped"], *(n for pair in report["phases"].values() for n in pair)]
+    if not all(0 <= total < MAX_TIME_NS for total in totals):
+        raise ValueError("a total is out of range")
+    for group in report["groups"]:
+        if not (
+            -1 <= group["awaited_peer"] < group["size"]
+            and all(
+                -1 <= number < MAX_SEQ for number in (group["base"], group["entered"], group["completed"])
+            )
+            and group["timing"] in _TIMINGS
+            and group.get("device_queue", 0) in DeviceQueue.values()
+            and _is_name(group["counter"])
+        ):
+            raise ValueError(_IMPOSSIBLE_GROUP)
+
+
+def _check_places(groups: Sequence[wire.GroupPlace]) -> None:
+    if len(groups) > 2 * MAX_GROUPS:
+        raise ValueError("it has more groups than a probe sends")
+    if not all(
+        0 <= group["rank"] < group["size"] <= MAX_RANKS and _is_name(group["name"]) for group in groups
+    ):
+        raise ValueError(_IMPOSSIBLE_GROUP)
+
+
+def _is_name(text: str) -> bool:
+    return len(text) <= MAX_NAME_LENGTH and text.isprintable()

@@ -1,0 +1,139 @@
+"""Profiling counters from a dcgm-exporter that already runs, for GPUs whose NVML has none."""
+
+import math
+import time
+from http import HTTPStatus
+from urllib.parse import urlsplit
+
+from prometheus_client.parser import text_string_to_metric_families
+
+from edge_agent.collector import DeviceReading, Health, Roots, Tick
+from edge_agent.collectors.gpu.nvml import RANK_MEASURES
+from edge_agent.collectors.sampling import Pace
+from edge_agent.support.isolation import DeadlineThread
+from rankwatch._internal.addresses import Address
+from rankwatch._internal.net import http_client
+from rankwatch.v1 import measures_pb2 as m
+from rankwatch.v1.events_pb2 import (
+    COLLECTOR_STATE_DEGRADED,
+    COLLECTOR_STATE_FAILED,
+    COLLECTOR_STATE_UNAVAILABLE,
+    Device,
+)
+
+# All are gauges, whatever type the exporter's settings give them.
+_MEASURES = {
+    "DCGM_FI_PROF_SM_ACTIVE": m.MEASURE_GPU_SM_ACTIVE_RATIO,
+    "DCGM_FI_PROF_SM_OCCUPANCY": m.MEASURE_GPU_SM_OCCUPANCY_RATIO,
+    "DCGM_FI_PROF_PIPE_TENSOR_ACTIVE": m.MEASURE_GPU_TENSOR_ACTIVE_RATIO,
+    "DCGM_FI_PROF_DRAM_ACTIVE": m.MEASURE_GPU_DRAM_ACTIVE_RATIO,
+    "DCGM_FI_PROF_PCIE_RX_BYTES": m.MEASURE_GPU_PCIE_RECEIVE_BYTES_PER_S,
+    "DCGM_FI_PROF_PCIE_TX_BYTES": m.MEASURE_GPU_PCIE_TRANSMIT_BYTES_PER_S,
+    "DCGM_FI_PROF_NVLINK_RX_BYTES": m.MEASURE_GPU_NVLINK_RECEIVE_BYTES_PER_S,
+    "DCGM_FI_PROF_NVLINK_TX_BYTES": m.MEASURE_GPU_NVLINK_TRANSMIT_BYTES_PER_S,
+}
+# The exporter refreshes every 30 s by default.
+_PERIOD_S = 15.0
+_CPU_RATIO = 0.001
+_WAIT_S = 0.1
+_TIMEOUT_S = 5.0
+# A node's page is some 100 KB.
+_MAX_PAGE_BYTES = 4 << 20
+# DCGM marks a missing value with a number from here up.
+_BLANK = float(1 << 47)
+_NO_SM_ACTIVITY = (
+    "dcgm-exporter gives no SM activity, as is its default: add DCGM_FI_PROF_SM_ACTIVE and "
+    "DCGM_FI_PROF_SM_OCCUPANCY to its counters file"
+)
+
+_Scrape = tuple[Health, dict[str, DeviceReading]]
+
+
+class DcgmCollector:
+    """Asks only the address that it is given: no default, no proxy and no redirect. Runs after NVML."""
+
+    name = "dcgm"
+
+    def __init__(self, roots: Roots, *, url: str = "") -> None:
+        self._url = url
+        if url:
+            # Charged to the first scrape, the import would put the second off by minutes.
+            http_client.preload()
+        self._pace = Pace(_PERIOD_S, _CPU_RATIO)
+        self._reader = DeadlineThread("dcgm-reader")
+        self._health = Health(COLLECTOR_STATE_DEGRADED, "dcgm-exporter has not answered yet")
+
+    def collect(self, tick: Tick) -> Health:
+        """Add the counters that NVML did not give, to each GPU and its ranks."""
+        if not self._url:
+            return Health(COLLECTOR_STATE_UNAVAILABLE, "no address of a dcgm-exporter is set")
+        wanted = self._reader.busy or self._pace.due(tick.end_ns)
+        if wanted and (scrape := self._reader.poll(self._scrape, tick.end_ns, _WAIT_S)):
+            self._health, readings = scrape
+            for uuid, reading in readings.items():
+                known = tick.devices.setdefault(uuid, reading)
+                known.samples = reading.samples | known.samples
+            for rank in tick.ranks.values():
+                if own := readings.get(rank.labels.get("gpu_uuid", "")):
+                    rank.samples = {k: v for k, v in own.samples.items() if k in RANK_MEASURES} | rank.samples
+        return self._health
+
+    def close(self) -> None:
+        """End the reading thread."""
+        self._reader.close()
+
+    def _scrape(self, now_ns: int) -> _Scrape:
+        with self._pace.spending(now_ns):
+            try:
+                readings = _parse(_fetch(self._url))
+            except (OSError, ValueError) as error:
+                return Health(COLLECTOR_STATE_FAILED, f"cannot read dcgm-exporter: {str(error)[:200]}"), {}
+        if not readings:
+            detail = (
+                "dcgm-exporter has no DCGM_FI_PROF_* field for a whole GPU: add them to its counters file"
+            )
+            return Health(COLLECTOR_STATE_DEGRADED, detail), {}
+        if not any(m.MEASURE_GPU_SM_ACTIVE_RATIO in reading.samples for reading in readings.values()):
+            return Health(detail=_NO_SM_ACTIVITY), readings
+        return Health(), readings
+
+
+def _fetch(url: str) -> str:
+    parts = urlsplit(url if "//" in url else f"http://{url}")
+    if parts.scheme not in ("http", "https") or not parts.hostname:
+        raise ValueError("its address must look like http://HOST:9400/metrics")
+    address = Address(parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+    path = parts.path if parts.path.strip("/") else "/metrics"
+    page, deadline = bytearray(), time.monotonic() + _TIMEOUT_S
+    with http_client.request(f"{parts.scheme}://{address}{path}", _TIMEOUT_S) as answer:
+        if answer.status != HTTPStatus.OK:
+            raise ValueError(f"it answered with status {answer.status}")
+        while chunk := answer.body.read1(1 << 16):
+            page += chunk
+            if len(page) > _MAX_PAGE_BYTES or time.monotonic() > deadline:
+                raise ValueError(f"its page takes over {_MAX_PAGE_BYTES >> 20} MiB or {_TIMEOUT_S:.0f} s")
+    return page.decode(errors="replace")
+
+
+def _parse(page: str) -> dict[str, DeviceReading]:
+    # The parser is slow, and most of the page is of no use here. The exporter's old namespace has the same
+    # names, and the label UUID, in lower case.
+    lines = "\n".join(line for line in page.splitlines() if line.partition("{")[0].upper() in _MEASURES)
+    readings: dict[str, DeviceReading] = {}
+    for family in text_string_to_metric_families(lines):
+        for sample in family.samples:
+            labels = sample.labels
+            uuid = labels.get("UUID", labels.get("uuid", ""))[:96]
+            # A MIG instance's rows carry its parent's UUID, and are no figure for that GPU.
+            if (
+                uuid
+                and not labels.get("GPU_I_ID")
+                and math.isfinite(sample.value)
+                and 0 <= sample.value < _BLANK
+            ):
+                index = int(labels.get("gpu", "0"))
+                device = Device(id=uuid, kind="gpu", model=labels.get("modelName", "")[:96], index=index)
+                # A GPU that pods share has a row for each, all with the same value.
+                reading = readings.setdefault(uuid, DeviceReading(device))
+                reading.samples[_MEASURES[sample.name.upper()]] = sample.value
+    return readings

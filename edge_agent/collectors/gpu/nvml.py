@@ -1,0 +1,138 @@
+"""NVIDIA GPUs, and which rank uses which."""
+
+from collections.abc import Mapping
+
+from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
+from edge_agent.collectors.gpu.nvml_driver import Driver, Snapshot
+from edge_agent.collectors.sampling import Pace
+from edge_agent.discovery import procfs
+from edge_agent.support.isolation import DeadlineThread
+from rankwatch.v1 import measures_pb2 as m
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
+
+# The state of a GPU is each of its ranks' too. Power, traffic and error counts stay with the device:
+# summed over ranks that share it, they would count twice.
+RANK_MEASURES = (
+    *(m.MEASURE_GPU_MEMORY_LIMIT_BYTES, m.MEASURE_GPU_MEMORY_AVAILABLE_BYTES),
+    *(m.MEASURE_GPU_UTILIZATION_RATIO, m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO),
+    *(m.MEASURE_GPU_SM_CLOCK_HZ, m.MEASURE_GPU_MAX_SM_CLOCK_HZ, m.MEASURE_GPU_THROTTLE_REASONS),
+    *(m.MEASURE_GPU_TEMPERATURE_CELSIUS, m.MEASURE_GPU_SM_ACTIVE_RATIO, m.MEASURE_GPU_TENSOR_ACTIVE_RATIO),
+    m.MEASURE_GPU_DRAM_ACTIVE_RATIO,
+)
+# A slower answer is used at a later tick.
+_WAIT_S = 0.3
+# Without persistence mode, starting NVML takes a second or two for each GPU.
+_HUNG_AFTER_S = 20.0
+_RELEASED = Health(
+    COLLECTOR_STATE_DEGRADED, "the GPUs are released, for as long as the data folder has a file `detach`"
+)
+
+
+class NvmlCollector:
+    """Talks to the driver on another thread, so that a hung GPU stops no other collector.
+
+    While `detached`, it has no session with the driver, since an open one keeps a GPU from being reset.
+    """
+
+    name = "nvml"
+
+    def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
+        self.detached = False
+        self.utc_correction_ns = 0
+        self._proc = str(roots.proc)
+        self._driver = Driver(pace)
+        self._reader = DeadlineThread("nvml-reader")
+        self._latest = Snapshot(Health(COLLECTOR_STATE_DEGRADED, "the NVIDIA driver has not answered yet"))
+        # Kept when a GPU is lost or an Xid kills the rank, which is when they are needed. The main one first.
+        self._device_ids: dict[Rank, list[str]] = {}
+        self._inner_pids: dict[Rank, int | None] = {}
+
+    def gpu_pids(self) -> set[int]:
+        """Return the processes that held GPU memory at the last tick."""
+        return {pid for processes in self._latest.processes.values() for pid in processes}
+
+    def collect(self, tick: Tick) -> Health:
+        """Add each device, and to each rank the state of the GPU on which it holds the most."""
+        if not self._reader.busy and (health := self._driver.closed_because(tick.end_ns)):
+            return health
+        fresh = self._reader.poll(self._read, tick.end_ns, _WAIT_S)
+        if fresh:
+            self._latest = fresh
+            tick.devices.update(fresh.devices)
+        self._inner_pids = {
+            rank: self._inner_pids[rank] if rank in self._inner_pids else self._inner_pid(rank)
+            for rank in tick.ranks
+        }
+        held = self._attribute(fresh, tick.ranks) if fresh else {}
+        self._device_ids = {rank: ids for rank, ids in self._device_ids.items() if rank in tick.ranks}
+        for rank, amounts in held.items():
+            self._device_ids[rank] = sorted(amounts, key=lambda device_id: -(amounts[device_id] or 0))
+        for rank, device_ids in self._device_ids.items():
+            self._describe(tick.ranks[rank], device_ids, fresh, held.get(rank, {}).get(device_ids[0]))
+        if (waited_s := self._reader.waited_s(tick.end_ns)) > _HUNG_AFTER_S:
+            detail = f"the NVIDIA driver has not answered for {waited_s:.0f} s: look for Xids in dmesg"
+            return Health(COLLECTOR_STATE_FAILED, detail)
+        return self._latest.health
+
+    def close(self) -> None:
+        """End the session with the driver, unless a call is stuck in it."""
+        self._reader.close()
+        if not self._reader.busy:
+            self._driver.close()
+
+    def _read(self, now_ns: int) -> Snapshot:
+        if not self.detached:
+            return self._driver.read(now_ns)
+        self._driver.close()
+        return Snapshot(_RELEASED)
+
+    def _inner_pid(self, rank: Rank) -> int | None:
+        """Return a rank's PID in the agent's own namespace, where that is not the namespace of /proc.
+
+        Drivers give either the host's PIDs or the caller's. Other containers' numbers are never meant.
+        """
+        namespace = procfs.link(f"{self._proc}/{rank.pid}/ns/pid")
+        if not namespace or namespace != procfs.link(f"{self._proc}/self/ns/pid"):
+            return None
+        return procfs.innermost_id(f"{self._proc}/{rank.pid}")
+
+    def _attribute(
+        self, snapshot: Snapshot, ranks: Mapping[Rank, RankReading]
+    ) -> dict[Rank, dict[str, int | None]]:
+        owners = {pid: rank for rank, pid in self._inner_pids.items() if pid}
+        owners |= {pid: rank for rank in ranks for pid in (rank.pid, *rank.helper_pids)}
+        held: dict[Rank, dict[str, int | None]] = {}
+        for device_id, processes in snapshot.processes.items():
+            unattributed = 0
+            for pid, used in processes.items():
+                if pid in owners:
+                    amounts = held.setdefault(owners[pid], {})
+                    before = amounts.get(device_id)
+                    amounts[device_id] = before if used is None else used + (before or 0)
+                else:
+                    unattributed += used or 0
+            if unattributed:
+                snapshot.devices[device_id].samples[m.MEASURE_GPU_UNATTRIBUTED_MEMORY_BYTES] = unattributed
+        return held
+
+    def _describe(
+        self, reading: RankReading, device_ids: list[str], fresh: Snapshot | None, used: int | None
+    ) -> None:
+        parents, devices = self._latest.parents, self._latest.devices
+        reading.device_ids.update(
+            each for own in device_ids for each in (own, parents.get(own, own)) if each in devices
+        )
+        main = device_ids[0]
+        if main not in devices:
+            return
+        physical = parents.get(main, main)
+        reading.labels.update(gpu_uuid=physical, gpu_index=str(devices[physical].device.index))
+        if physical != main:
+            reading.labels["mig_uuid"] = main
+        if fresh:
+            samples = devices[physical].samples | devices[main].samples
+            reading.samples.update(
+                (measure, samples[measure]) for measure in RANK_MEASURES if measure in samples
+            )
+        if used is not None:
+            reading.samples[m.MEASURE_GPU_MEMORY_BYTES] = used

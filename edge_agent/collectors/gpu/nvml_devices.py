@@ -1,0 +1,248 @@
+"""One GPU or MIG instance, read through NVML. A reading that fails is left out, and the rest go on."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import pynvml
+
+from edge_agent.collectors.sampling import Rates, Samples, present
+from edge_agent.support.clock import NS_PER_S
+from rankwatch.v1 import measures_pb2 as m
+from rankwatch.v1.events_pb2 import Device
+
+_MHZ = 1e6
+_MILLI = 1e-3
+_PERCENT = 1e-2
+
+_ALL_LINKS = 0xFFFF_FFFF
+# Measure, field, scope, and bytes per unit. nvmlDeviceGetPcieThroughput would block 20 ms for each.
+_TRAFFIC = (
+    (m.MEASURE_GPU_PCIE_TRANSMIT_BYTES_PER_S, pynvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES, 0, 1),
+    (m.MEASURE_GPU_PCIE_RECEIVE_BYTES_PER_S, pynvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES, 0, 1),
+    (
+        m.MEASURE_GPU_NVLINK_TRANSMIT_BYTES_PER_S,
+        pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
+        _ALL_LINKS,
+        1024,
+    ),
+    (
+        m.MEASURE_GPU_NVLINK_RECEIVE_BYTES_PER_S,
+        pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
+        _ALL_LINKS,
+        1024,
+    ),
+)
+# PCIe 5 fills a 32-bit count of bytes in 67 ms, so two readings further apart than this say nothing.
+_MAX_NARROW_SPAN_NS = 60_000_000
+_ACTIVITY = (
+    (m.MEASURE_GPU_SM_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_SM_UTIL),
+    (m.MEASURE_GPU_SM_OCCUPANCY_RATIO, pynvml.NVML_GPM_METRIC_SM_OCCUPANCY),
+    (m.MEASURE_GPU_TENSOR_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL),
+    (m.MEASURE_GPU_DRAM_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL),
+)
+# These say what a device or driver never offers, not that something went wrong.
+_NOT_OFFERED = (
+    pynvml.NVML_ERROR_NOT_SUPPORTED,
+    pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
+    pynvml.NVML_ERROR_NOT_FOUND,
+)
+
+
+def _scaled(value: float | None, unit: float) -> float | None:
+    return None if value is None else value * unit
+
+
+class Gpu:
+    """A physical GPU, or, with a parent, one of its MIG instances."""
+
+    def __init__(self, handle: Any, index: int, parent: "Gpu | None" = None) -> None:
+        self.handle = handle
+        self.parent = parent
+        self.lost = False
+        # What went wrong in this round of reading.
+        self.problem = ""
+        self.device = Device(
+            id=pynvml.nvmlDeviceGetUUID(handle),
+            kind="mig" if parent else "gpu",
+            model=self.ask(pynvml.nvmlDeviceGetName) or "",
+            index=index,
+        )
+        self.instance_id: int | None = self.ask(pynvml.nvmlDeviceGetGpuInstanceId) if parent else None
+        self.instances: list[Gpu] = []
+        self._max_clock_hz: float | None = None
+        self._rates = Rates()
+        self._narrow: dict[m.Measure.ValueType, int] = {}
+        self._narrow_ns = 0
+        support = (parent or self).ask(pynvml.nvmlGpmQueryDeviceSupport)
+        self._has_activity = bool(support and support.isSupportedDevice)
+        self._activity_sample: Any = None
+
+    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call an NVML function on this device, and return None if it fails."""
+        try:
+            return function(self.handle, *arguments)
+        except pynvml.NVMLError as error:
+            self._note(error)
+            return None
+
+    def _note(self, error: Any) -> None:
+        self.lost |= error.value == pynvml.NVML_ERROR_GPU_IS_LOST
+        # The parent of MIG instances keeps its totals from a caller without CAP_SYS_ADMIN.
+        withheld = self.instances and error.value == pynvml.NVML_ERROR_NO_PERMISSION
+        if error.value not in _NOT_OFFERED and not withheld:
+            self.problem = str(error)
+
+    def find_instances(self) -> None:
+        """Catch up with the way that the GPU is split, which may change at any time."""
+        mode = self.ask(pynvml.nvmlDeviceGetMigMode)
+        known = {instance.device.id: instance for instance in self.instances}
+        self.instances = []
+        if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
+            for index in range(self.ask(pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
+                if handle := self.ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, index):
+                    try:
+                        uuid = pynvml.nvmlDeviceGetUUID(handle)
+                        instance = known.pop(uuid, None) or Gpu(handle, self.device.index, self)
+                    except pynvml.NVMLError as error:
+                        self._note(error)
+                    else:
+                        instance.handle = handle
+                        self.instances.append(instance)
+        for gone in known.values():
+            gone.close()
+
+    def processes(self) -> dict[int, int | None]:
+        """Return the memory of each compute process, None where the driver does not tell."""
+        found = [] if self.instances else self.ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
+        return {process.pid: process.usedGpuMemory for process in found}
+
+    def read_fast(self) -> Samples:
+        """Read what verdicts rest on."""
+        self.lost, self.problem = False, ""
+        samples: Samples = {}
+        # Only the second version leaves the driver's own reserve out of what is used, as nvidia-smi does.
+        memory = self.ask(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
+        if memory := memory or self.ask(pynvml.nvmlDeviceGetMemoryInfo):
+            samples[m.MEASURE_GPU_MEMORY_BYTES] = memory.used
+            samples[m.MEASURE_GPU_MEMORY_LIMIT_BYTES] = memory.total
+            samples[m.MEASURE_GPU_MEMORY_AVAILABLE_BYTES] = memory.free
+        if self.parent or self.lost:
+            return samples
+        if busy := self.ask(pynvml.nvmlDeviceGetUtilizationRates):
+            samples[m.MEASURE_GPU_UTILIZATION_RATIO] = busy.gpu * _PERCENT
+            samples[m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO] = busy.memory * _PERCENT
+        reasons = self.ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
+        if reasons is None:
+            # Its name before driver 535.
+            reasons = self.ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+        if self._max_clock_hz is None:
+            self._max_clock_hz = _scaled(
+                self.ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM), _MHZ
+            )
+        clock_mhz = self.ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
+        celsius = self.ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU)
+        return samples | present(
+            {
+                m.MEASURE_GPU_THROTTLE_REASONS: reasons,
+                m.MEASURE_GPU_SM_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
+                m.MEASURE_GPU_MAX_SM_CLOCK_HZ: self._max_clock_hz,
+                m.MEASURE_GPU_TEMPERATURE_CELSIUS: celsius,
+            }
+        )
+
+    def read_slow(self, now_ns: int) -> Samples:
+        """Read what changes slowly or costs more."""
+        if self.parent:
+            return self._activity()
+        clock_mhz = self.ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM)
+        corrected, uncorrected = (
+            self.ask(pynvml.nvmlDeviceGetTotalEccErrors, kind, pynvml.NVML_VOLATILE_ECC)
+            for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
+        )
+        samples = {
+            m.MEASURE_GPU_MEMORY_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
+            m.MEASURE_GPU_POWER_WATTS: _scaled(self.ask(pynvml.nvmlDeviceGetPowerUsage), _MILLI),
+            m.MEASURE_GPU_POWER_LIMIT_WATTS: _scaled(
+                self.ask(pynvml.nvmlDeviceGetEnforcedPowerLimit), _MILLI
+            ),
+            m.MEASURE_GPU_ECC_CORRECTED_TOTAL: corrected,
+            m.MEASURE_GPU_ECC_UNCORRECTED_TOTAL: uncorrected,
+        }
+        self._rates.begin(now_ns)
+        activity = self._activity()
+        self._narrow_ns = time.monotonic_ns()
+        wide, self._narrow = self._traffic()
+        samples |= {measure: self._rates.per_s(measure, count) for measure, count in wide.items()}
+        return present(samples) | activity
+
+    @property
+    def has_narrow_counters(self) -> bool:
+        """Whether `read_narrow` must follow `read_slow`."""
+        return bool(self._narrow)
+
+    def read_narrow(self) -> Samples:
+        """Return the rates of 32-bit counters since `read_slow`, a moment ago: they wrap within a tick."""
+        before, self._narrow = self._narrow, {}
+        _, counts = self._traffic()
+        span_ns = time.monotonic_ns() - self._narrow_ns
+        return {
+            measure: (count - before[measure]) % (1 << 32) * NS_PER_S / span_ns
+            for measure, count in counts.items()
+            if measure in before and span_ns <= _MAX_NARROW_SPAN_NS
+        }
+
+    def _traffic(self) -> tuple[dict[m.Measure.ValueType, int], dict[m.Measure.ValueType, int]]:
+        wide, narrow = {}, {}
+        fields = self.ask(pynvml.nvmlDeviceGetFieldValues, [row[1:3] for row in _TRAFFIC]) or ()
+        for (measure, _, _, unit), field in zip(_TRAFFIC, fields, strict=False):
+            if field.nvmlReturn != pynvml.NVML_SUCCESS:
+                continue
+            if field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT and unit == 1:
+                narrow[measure] = field.value.uiVal
+            elif field.valueType in (
+                pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG,
+                pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG,
+            ):
+                wide[measure] = field.value.ullVal * unit
+        return wide, narrow
+
+    def _activity(self) -> Samples:
+        if not self._has_activity or self.instances:
+            return {}
+        before, self._activity_sample = self._activity_sample, None
+        try:
+            self._activity_sample = pynvml.nvmlGpmSampleAlloc()
+            if self.parent:
+                pynvml.nvmlGpmMigSampleGet(self.parent.handle, self.instance_id, self._activity_sample)
+            else:
+                pynvml.nvmlGpmSampleGet(self.handle, self._activity_sample)
+            return _activity_between(before, self._activity_sample) if before else {}
+        except pynvml.NVMLError as error:
+            self._note(error)
+            self.close()
+            return {}
+        finally:
+            if before:
+                pynvml.nvmlGpmSampleFree(before)
+
+    def close(self) -> None:
+        """Free what NVML has allocated for it."""
+        sample, self._activity_sample = self._activity_sample, None
+        if sample:
+            pynvml.nvmlGpmSampleFree(sample)
+
+
+def _activity_between(before: Any, after: Any) -> Samples:
+    request = pynvml.c_nvmlGpmMetricsGet_t(
+        version=pynvml.NVML_GPM_METRICS_GET_VERSION, numMetrics=len(_ACTIVITY), sample1=before, sample2=after
+    )
+    metrics = request.metrics[: len(_ACTIVITY)]
+    for metric, (_, metric_id) in zip(metrics, _ACTIVITY, strict=True):
+        metric.metricId = metric_id
+    pynvml.nvmlGpmMetricsGet(request)
+    return {
+        measure: metric.value * _PERCENT
+        for metric, (measure, _) in zip(metrics, _ACTIVITY, strict=True)
+        if metric.nvmlReturn == pynvml.NVML_SUCCESS and metric.value >= 0
+    }

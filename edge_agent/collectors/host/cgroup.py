@@ -1,0 +1,189 @@
+"""What a rank's container uses, and the limits that hold it back."""
+
+import functools
+import re
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from edge_agent.collector import Health, Rank, Roots, Tick
+from edge_agent.collectors.host.cgroup_files import Cgroup, Quota, cgroups_of
+from edge_agent.collectors.sampling import Pace, Rates, Samples, present
+from edge_agent.discovery import procfs
+from edge_agent.support.clock import NS_PER_S
+from rankwatch.v1 import measures_pb2 as m
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED
+
+# Limits can be set, and a process moved, at any time, so each round looks them up anew.
+_PERIOD_S = 2.0
+_CPU_RATIO = 0.003
+# A killed process with much memory takes seconds to go.
+_OOM_DEATH_NS = 10 * NS_PER_S
+# A path inside a container, a pod or a Slurm job. Other cgroups, such as a login session's or the one
+# that holds all pods, hold much that is not the job's.
+_CONTAINER = re.compile(r"[0-9a-f]{64}|pod[-_0-9a-f]{32}|/job_\d+|/lxc[./]")
+_POD = re.compile(r"pod[-_0-9a-f]{32,36}(\.slice)?$")
+
+Limit = TypeVar("Limit", int, Quota)
+
+
+class _Place(NamedTuple):
+    samples: Samples
+    # Where a kill shows. A container's cgroup goes with its last process, and its pod's stays.
+    oom_counters: tuple[Cgroup, ...]
+
+
+class CgroupCollector:
+    """Reads each cgroup once, however many ranks are in it."""
+
+    name = "cgroup"
+
+    def __init__(self, roots: Roots) -> None:
+        self._proc = str(roots.proc)
+        self._sys = str(roots.sys)
+        self._pace = Pace(_PERIOD_S, _CPU_RATIO)
+        self._rates = Rates()
+        self._health = Health()
+        self._oom_counters: dict[Rank, tuple[Cgroup, ...]] = {}
+        self._oom_kills: dict[Cgroup, int | None] = {}
+        self._killed_ns: dict[Cgroup, int] = {}
+
+    def collect(self, tick: Tick) -> Health:
+        """Add the figures of each rank's cgroup, and mark the ranks that the kernel killed."""
+        self._oom_counters = {rank: self._oom_counters.get(rank, ()) for rank in tick.ranks}
+        if self._pace.due(tick.end_ns):
+            with self._pace.spending(tick.end_ns):
+                self._health = self._read(tick)
+        self._mark_killed(tick)
+        return self._health
+
+    def close(self) -> None:
+        """It keeps nothing open."""
+
+    def _read(self, tick: Tick) -> Health:
+        self._rates.begin(tick.end_ns)
+        quota_of, memory_limit_of = functools.cache(Cgroup.quota), functools.cache(Cgroup.memory_limit_bytes)
+        memory_of = functools.cache(Cgroup.memory_and_swap_bytes)
+        places: dict[str, _Place | None] = {}
+        networks: dict[str, Samples] = {procfs.link(f"{self._proc}/self/ns/net"): {}, "": {}}
+        health = Health()
+        for rank, reading in tick.ranks.items():
+            folder = f"{self._proc}/{rank.pid}"
+            listing = procfs.read_text(f"{folder}/cgroup")
+            # An exiting process is shown in the root cgroup.
+            if not listing or self._has_ended(rank):
+                continue
+            if listing not in places:
+                cgroups = cgroups_of(listing, f"{self._sys}/fs/cgroup")
+                places[listing] = (
+                    self._place(cgroups, quota_of, memory_limit_of, memory_of) if cgroups else None
+                )
+            if place := places[listing]:
+                reading.samples.update(place.samples)
+                self._oom_counters[rank] = place.oom_counters
+            else:
+                detail = (
+                    f"cannot see the cgroup of process {rank.pid}: use the host's /sys and cgroup namespace"
+                )
+                health = Health(COLLECTOR_STATE_DEGRADED, detail)
+            namespace = procfs.link(f"{folder}/ns/net")
+            if namespace not in networks:
+                networks[namespace] = self._network(namespace, folder)
+            reading.samples.update(networks[namespace])
+        return health
+
+    def _place(
+        self,
+        cgroups: dict[str, Cgroup],
+        quota_of: Callable[[Cgroup], Quota | None],
+        memory_limit_of: Callable[[Cgroup], int | None],
+        memory_of: Callable[[Cgroup], tuple[int | None, int | None]],
+    ) -> _Place:
+        values: dict[m.Measure.ValueType, float | None] = {}
+        oom_counters: list[Cgroup] = []
+        own = any(_CONTAINER.search(cgroup.path) for cgroup in cgroups.values())
+        if cpu := cgroups.get("cpu"):
+            limited, quota = _tightest(list(cpu.lineage()), quota_of)
+            values[m.MEASURE_CPU_THROTTLED_RATIO] = self._throttled_ratio(limited, quota) if quota else 0.0
+            values[m.MEASURE_CGROUP_CPU_LIMIT_RATIO] = quota.cores if quota else None
+            if accounts := cgroups.get("cpuacct"):
+                # Use is compared with the limit, so it is read at the same level.
+                level = accounts._replace(path=limited.path) if accounts.path == cpu.path else accounts
+                if (own and level.path) or (quota and level.path == limited.path):
+                    values[m.MEASURE_CGROUP_CPU_USED_RATIO] = self._rates.per_s((level, "cpu"), level.cpu_s())
+        if memory := cgroups.get("memory"):
+            levels = [each for each in memory.lineage() if each == memory or _CONTAINER.search(each.path)]
+            limited, limit_bytes = _tightest(levels, memory_limit_of)
+            oom_counters = [memory, limited, *(each for each in levels if _POD.search(each.path))]
+            if limit_bytes or (own and memory.path):
+                values[m.MEASURE_CGROUP_MEMORY_BYTES], values[m.MEASURE_CGROUP_SWAP_BYTES] = memory_of(
+                    limited
+                )
+                values[m.MEASURE_CGROUP_MEMORY_LIMIT_BYTES] = limit_bytes
+                values[m.MEASURE_CGROUP_OOM_KILLS_TOTAL] = self._oom_kills.get(
+                    limited if limited.unified else memory
+                )
+        if (disks := cgroups.get("blkio")) and disks.path:
+            values |= self._disk(disks)
+        return _Place(present(values), tuple(dict.fromkeys(oom_counters)))
+
+    def _throttled_ratio(self, cgroup: Cgroup, quota: Quota) -> float | None:
+        periods, held_s = cgroup.throttling()
+        periods_per_s = self._rates.per_s((cgroup, "periods"), periods)
+        held = self._rates.per_s((cgroup, "held"), held_s)
+        if periods_per_s is None or held is None:
+            return None
+        # Each overstates it: one adds up the cores, the other counts a period as lost whole.
+        return min(held, periods_per_s * quota.period_s, 1.0)
+
+    def _disk(self, cgroup: Cgroup) -> Samples:
+        samples: Samples = {}
+        measures = (m.MEASURE_CGROUP_DISK_READ_BYTES_PER_S, m.MEASURE_CGROUP_DISK_WRITE_BYTES_PER_S)
+        for device, counts in cgroup.disk_bytes().items():
+            # RAID and LVM volumes count again what the disks below them count.
+            if not procfs.names(f"{self._sys}/dev/block/{device}/slaves"):
+                for measure, count in zip(measures, counts, strict=True):
+                    if (rate := self._rates.per_s((cgroup, device, measure), count)) is not None:
+                        samples[measure] = samples.get(measure, 0) + rate
+        return samples
+
+    def _network(self, namespace: str, folder: str) -> Samples:
+        rows = (line.partition(":") for line in procfs.read_text(f"{folder}/net/dev").splitlines()[2:])
+        counts = [figures.split() for name, _, figures in rows if name.strip() != "lo"]
+        columns = {m.MEASURE_NETWORK_RECEIVE_BYTES_PER_S: 0, m.MEASURE_NETWORK_TRANSMIT_BYTES_PER_S: 8}
+        return present(
+            {
+                measure: self._rates.per_s((namespace, measure), sum(int(row[column]) for row in counts))
+                for measure, column in columns.items()
+                if counts
+            }
+        )
+
+    def _mark_killed(self, tick: Tick) -> None:
+        before = self._oom_kills
+        self._oom_kills = {each: each.oom_kills() for each in set().union(*self._oom_counters.values())}
+        self._killed_ns = {
+            each: ns for each, ns in self._killed_ns.items() if tick.end_ns - ns < _OOM_DEATH_NS
+        }
+        for cgroup, kills in self._oom_kills.items():
+            if kills and (earlier := before.get(cgroup)) is not None and kills > earlier:
+                self._killed_ns[cgroup] = tick.end_ns
+        for rank, counters in self._oom_counters.items() if self._killed_ns else ():
+            if not self._killed_ns.keys().isdisjoint(counters) and self._has_ended(rank):
+                tick.ranks[rank].out_of_memory = True
+
+    def _has_ended(self, rank: Rank) -> bool:
+        try:
+            return procfs.read(f"{self._proc}/{rank.pid}/statm").startswith(b"0 ")
+        except OSError:
+            return True
+
+
+def _tightest(
+    levels: list[Cgroup], limit_of: Callable[[Cgroup], Limit | None]
+) -> tuple[Cgroup, Limit | None]:
+    """Return the level whose limit binds. Of equal limits the outer one does, as it holds more."""
+    level, tightest = levels[0], None
+    for each in levels:
+        if (limit := limit_of(each)) is not None and (tightest is None or limit <= tightest):
+            level, tightest = each, limit
+    return level, tightest

@@ -1,0 +1,117 @@
+"""Round trips and retransmits on each rank's own TCP connections."""
+
+import socket
+from collections import defaultdict
+
+from edge_agent.collector import Health, Rank, Roots, Tick
+from edge_agent.collectors.network import sock_diag
+from edge_agent.collectors.sampling import Pace, Rates, Samples
+from edge_agent.discovery import procfs
+from edge_agent.support.clock import NS_PER_S
+from rankwatch.v1 import measures_pb2 as m
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED
+
+# A dump walks every connection of the machine, so its cost grows with the node's load.
+_PERIOD_S = 2.0
+_CPU_RATIO = 0.002
+# Descriptors are looked up once. This is how long one that was closed and reused can go unnoticed.
+_RELIST_NS = 60 * NS_PER_S
+_SOCKET = "socket:["
+
+
+class TcpCollector:
+    """Asks the kernel, in each rank's network namespace. It touches no connection."""
+
+    name = "tcp"
+
+    def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
+        self._proc = str(roots.proc)
+        self._pace = pace or Pace(_PERIOD_S, _CPU_RATIO)
+        self._rates = Rates()
+        self._health = Health()
+        self._channels: dict[str, socket.socket] = {}
+        # By descriptor: a socket's inode, or 0 for another file.
+        self._inodes: dict[Rank, dict[str, int]] = {}
+        self._listed_ns = 0
+
+    def collect(self, tick: Tick) -> Health:
+        """Add figures for the ranks that have connections."""
+        if not tick.ranks:
+            # An open channel keeps a finished job's namespace alive.
+            self.close()
+            self._health = Health()
+        elif self._pace.due(tick.end_ns):
+            with self._pace.spending(tick.end_ns):
+                self._health = self._read(tick)
+        return self._health
+
+    def close(self) -> None:
+        """Leave all namespaces."""
+        while self._channels:
+            self._channels.popitem()[1].close()
+
+    def _read(self, tick: Tick) -> Health:
+        self._rates.begin(tick.end_ns)
+        if tick.end_ns - self._listed_ns > _RELIST_NS:
+            self._inodes, self._listed_ns = {}, tick.end_ns
+        self._inodes = {rank: self._list(rank) for rank in tick.ranks}
+        namespaces = defaultdict(list)
+        for rank in tick.ranks:
+            if namespace := procfs.link(f"{self._proc}/{rank.pid}/ns/net"):
+                namespaces[namespace].append(rank)
+        for namespace in self._channels.keys() - namespaces.keys():
+            self._channels.pop(namespace).close()
+        health = Health()
+        for namespace, ranks in namespaces.items():
+            try:
+                found = self._dump(namespace, ranks)
+            except OSError as error:
+                if channel := self._channels.pop(namespace, None):
+                    channel.close()
+                advice = (
+                    "run as root" if isinstance(error, PermissionError) else "it needs the tcp_diag module"
+                )
+                detail = f"no TCP figures for process {ranks[0].pid} ({error.strerror or error}): {advice}"
+                health = Health(COLLECTOR_STATE_DEGRADED, detail)
+                continue
+            for rank in ranks:
+                own = {inode: found[inode] for inode in self._inodes[rank].values() if inode in found}
+                tick.ranks[rank].samples.update(self._summarise(own))
+        return health
+
+    def _list(self, rank: Rank) -> dict[str, int]:
+        known, files = self._inodes.get(rank, {}), f"{self._proc}/{rank.pid}/fd"
+        descriptors = procfs.names(files)
+        if len(descriptors) == len(known) and all(map(known.__contains__, descriptors)):
+            return known
+        # A starting job closes files and opens sockets under the same numbers, so any change renews all.
+        targets = {fd: procfs.link(f"{files}/{fd}") for fd in descriptors}
+        return {fd: int(to[len(_SOCKET) : -1]) if to.startswith(_SOCKET) else 0 for fd, to in targets.items()}
+
+    def _dump(self, namespace: str, ranks: list[Rank]) -> dict[int, sock_diag.Connection]:
+        inodes = {inode for rank in ranks for inode in self._inodes[rank].values()} - {0}
+        if not inodes:
+            return {}
+        if namespace not in self._channels:
+            ours = namespace == procfs.link("/proc/thread-self/ns/net")
+            self._channels[namespace] = sock_diag.open_in(
+                None if ours else f"{self._proc}/{ranks[0].pid}/ns/net"
+            )
+        return sock_diag.connections(self._channels[namespace], inodes)
+
+    def _summarise(self, connections: dict[int, sock_diag.Connection]) -> Samples:
+        measured, retransmits, segments, weighted_rtt_us = False, 0.0, 0.0, 0.0
+        for inode, connection in connections.items():
+            resent = self._rates.per_s(-inode, connection.retransmits)
+            sent = self._rates.per_s(inode, connection.segments)
+            if resent is not None and sent is not None:
+                measured = True
+                retransmits += resent
+                segments += sent
+                # An idle connection's round trip is from long ago.
+                weighted_rtt_us += sent * connection.rtt_us
+        samples: Samples = {m.MEASURE_TCP_RETRANSMITS_PER_S: retransmits} if measured else {}
+        if segments:
+            samples[m.MEASURE_TCP_RTT_S] = weighted_rtt_us / segments / 1e6
+            samples[m.MEASURE_TCP_RETRANSMIT_RATIO] = min(retransmits / segments, 1.0)
+        return samples

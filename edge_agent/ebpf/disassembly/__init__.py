@@ -1,0 +1,1 @@
+"""Finds in a library's machine code where to put uprobes, and what they should read."""

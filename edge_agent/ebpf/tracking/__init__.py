@@ -1,0 +1,1 @@
+"""Turns one rank's uprobe events into operations, marks and progress."""

@@ -1,0 +1,117 @@
+"""What torch's two implementations of a NCCL process group have in common. Both are the source `torch`."""
+
+import errno
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping
+from typing import Generic, NamedTuple, TypeVar
+
+from edge_agent.collector import Position, RankReading
+from edge_agent.ebpf import events
+from edge_agent.ebpf.events import Event
+from edge_agent.ebpf.memory import Memory
+from edge_agent.ebpf.plan import NCCL2_SITES, UNSPLIT_COLOR, Field, Site
+from edge_agent.ebpf.tracking.groups import Group, Groups
+from rankwatch.v1 import events_pb2 as pb
+
+SOURCE = "torch"
+# Sends and receives that are remembered for each group: more than a batch or the GPU's queue holds.
+MAX_TRANSFERS = 4096
+
+_State = TypeVar("_State")
+
+
+class GroupMemory(NamedTuple):
+    """A process's memory, and where its process groups keep their members."""
+
+    memory: Memory
+    offsets: Mapping[Field, int]
+
+    def uid(self, group: Event) -> str:
+        """Return torch's name. Raises `OSError` if the object is no longer the group that the probe saw."""
+        memory, offsets = self
+        place = memory.unpack("<2i", group.address + offsets[Field.GROUP_RANK])
+        if memory.word(group.address) == group.caller and place == (group.rank, group.size):
+            text = memory.word(group.address + offsets[Field.GROUP_NAME])
+            uid = memory.read(text, events.MAX_NAME_BYTES).partition(b"\0")[0]
+            if events.name_key(uid) == group.name:
+                return uid.decode("latin-1")
+        raise OSError(errno.ENOENT, "the group has been destroyed")
+
+    def name(self, group: Event) -> str:
+        """Return the group's name. The parts of a split may share torch's, so they add their first rank."""
+        memory, offsets = self
+        uid, first = self.uid(group), 0
+        if Field.TORCH_OPTIONS in offsets and group.site not in NCCL2_SITES:
+            options = memory.word(group.address + offsets[Field.TORCH_OPTIONS])
+            start, end = memory.unpack("<2Q", options + offsets[Field.TORCH_OPTIONS_RANKS])
+            (color,) = memory.unpack("<i", options + offsets[Field.TORCH_OPTIONS_COLOR])
+            if color != UNSPLIT_COLOR and end - start == 8 * group.size:
+                first = memory.word(start)
+        return f"{uid}@{first}" if first else uid
+
+
+def add_transfers(group: Group, calls: Iterable[Event], time_ns: int) -> int:
+    """Add a row for each send and receive of one work. Return their peer if they have only one, else -1."""
+    peers = set()
+    for call in calls:
+        if 0 <= call.peer < call.size:
+            op = pb.OP_SEND if call.site in (Site.TORCH_SEND, Site.NCCL2_SEND) else pb.OP_RECV
+            group.add_instant(op, -1, time_ns, call.peer, events.torch_bytes(call))
+            peers.add(call.peer)
+    return peers.pop() if len(peers) == 1 else -1
+
+
+class ProcessGroups(ABC, Generic[_State]):
+    """One rank's process groups of one implementation."""
+
+    new_state: Callable[[], _State]
+
+    def __init__(self, groups: Groups) -> None:
+        self.groups = groups
+        # With each group's first event, which says where it is in the job's memory.
+        self.states: dict[Group, tuple[Event, _State]] = {}
+        # Set once the process's libtorch_cuda has been understood.
+        self.job: GroupMemory | None = None
+        self._seen = False
+
+    @property
+    def working(self) -> bool:
+        """Whether the job's calls have been seen to pass through here."""
+        return self._seen and self.groups.trusts(SOURCE)
+
+    @abstractmethod
+    def interrupt(self) -> None:
+        """Say that events were missed."""
+
+    @abstractmethod
+    def take(self, group: Group, state: _State, event: Event) -> None:
+        """Take in a call whose group has passed its checks."""
+
+    @abstractmethod
+    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> Position:
+        """Say where the group at that address stands. May raise `OSError`."""
+
+    def add(self, event: Event) -> None:
+        """Take in a call."""
+        if event.failed:
+            self.groups.distrust(SOURCE, "a work does not agree with its group")
+        try:
+            group = self.groups.find(SOURCE, "", event, self.job.name) if self.job else None
+        except OSError:
+            return
+        if group:
+            if group not in self.states:
+                self.states[group] = event, self.new_state()
+            self._seen = True
+            self.take(group, self.states[group][1], event)
+
+    def fill(self, reading: RankReading) -> None:
+        """Say where each group stands, and forget those that have been destroyed."""
+        for group, (origin, state) in self.states.items():
+            try:
+                if self.job and not group.gone:
+                    self.job.uid(origin)
+                    reading.progress[group.seat] = self.position(group, state, self.job, origin.address)
+            except OSError:
+                group.gone = True
+        self.states = {group: each for group, each in self.states.items() if not group.gone}

@@ -1,0 +1,1 @@
+"""What the probe records during a capture."""

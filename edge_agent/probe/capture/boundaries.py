@@ -1,0 +1,142 @@
+"""The moments between steps, at which a capture starts and stops, and the pace that they show."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..capture_wire import Pace
+from ..memory.heap_snapshots import Ledger
+from ..monitoring.groups import Group, Groups
+from ..monitoring.steps import Steps
+from ..support.device import is_capturing_graph
+from ..support.heap import family, instances
+from ..support.patches import Function, Patches, compile_check
+
+_OPTIMIZER_RANGE = "Optimizer.step#"
+# An optimizer that has not been seen to step in this long is compiled, or is not in use.
+_OPTIMIZER_PATIENCE_NS = 30 * 10**9
+
+
+class Boundaries:
+    """A step ends as the optimizer's own range in a trace does. With no optimizer, as a backward pass does.
+
+    Both callbacks run on the training thread. `on_boundary` is given the optimizer, if there is one.
+    """
+
+    def __init__(
+        self,
+        torch: Any,
+        steps: Steps,
+        groups: Groups | None,
+        on_loss: Callable[[Any], None],
+        on_boundary: Callable[[Any], None],
+    ) -> None:
+        self.patches = Patches("steps of a capture")
+        self.backward_passes = 0
+        self.by_backward = False
+        self._torch = torch
+        self._steps = steps
+        self._groups = groups
+        self._on_loss = on_loss
+        self._on_boundary = on_boundary
+        self._compiling = compile_check(torch)
+        self._built_ns = time.monotonic_ns()
+        self._has_optimizer: bool | None = None
+        self._stepped: Any = None
+        self._depth = 0
+        # The time and the groups' own numbers, at the last two boundaries.
+        self._latest: list[tuple[int, dict[Group, int]]] = []
+        ranges = torch.autograd.profiler.record_function
+        self.patches.wrap(ranges, "__enter__", self._entering)
+        self.patches.wrap(ranges, "__exit__", self._leaving)
+        self.patches.apply(True)
+        steps.listener = self
+
+    def close(self) -> None:
+        """Take the hooks out."""
+        self._steps.listener = None
+        Ledger.steps_seen = None
+        self.patches.discard()
+
+    def number(self, name: str, back: int = 0) -> int:
+        """Return a group's shared number at the latest boundary or the one before, or -1."""
+        numbers = self._latest[-1 - back][1] if len(self._latest) > back else {}
+        return next((n - g.base for g, n in numbers.items() if g.base >= 0 and _name(g) == name), -1)
+
+    def pace(self) -> list[Pace]:
+        """Return the latest step, if a whole one has been seen."""
+        if len(latest := self._latest) < 2:
+            return []
+        (start_ns, before), (end_ns, after) = latest
+        # The numbers of a group that is older than the probe are known within a report or two.
+        if any(group.skips is not None and n > before.get(group, n) for group, n in after.items()):
+            return []
+        groups = {
+            _name(group): (number - group.base, number - before[group], group.size)
+            for group, number in after.items()
+            if group.base >= 0 and number > before.get(group, number)
+        }
+        return [Pace(end_ns=end_ns, step_ns=end_ns - start_ns, groups=groups)]
+
+    def reconsider(self) -> None:
+        """Fall back on backward passes in a job that shows no optimizer's step."""
+        if self.backward_passes < 2 or self._latest or self.by_backward:
+            return
+        if self._has_optimizer is None:
+            self._has_optimizer = instances(*family(self._torch.optim.Optimizer)) != []
+        is_overdue = time.monotonic_ns() - self._built_ns > _OPTIMIZER_PATIENCE_NS
+        self.by_backward = is_overdue or not self._has_optimizer
+
+    def before_backward(self, loss: Any) -> None:
+        """Hear from `Steps`."""
+        self.patches.attempt(self._on_loss, loss)
+
+    def after_backward(self) -> None:
+        """Hear from `Steps`."""
+        self.backward_passes += 1
+        if self.by_backward:
+            self.patches.attempt(self._cross, None)
+
+    def after_optimizer(self, optimizer: Any) -> None:
+        """Hear from `Steps`."""
+        if not self.by_backward:
+            self._stepped = optimizer
+
+    def _cross(self, optimizer: Any) -> None:
+        # Nothing of a capture may become part of the job's graph.
+        if is_capturing_graph(self._torch):
+            return
+        numbers = {group: group.number() for group in self._groups.known()} if self._groups else {}
+        self._latest = [*self._latest[-1:], (time.time_ns(), numbers)]
+        Ledger.steps_seen = (Ledger.steps_seen or 0) + 1
+        self._on_boundary(optimizer)
+
+    def _is_optimizers(self, span: Any) -> bool:
+        return not self._compiling() and type(span.name) is str and span.name.startswith(_OPTIMIZER_RANGE)
+
+    def _entering(self, original: Function) -> Function:
+        def enter(span: Any) -> Any:
+            if self._is_optimizers(span):
+                self._depth += 1
+            return original(span)
+
+        return enter
+
+    def _leaving(self, original: Function) -> Function:
+        def leave(span: Any, *error: Any) -> Any:
+            result = original(span, *error)
+            # One optimizer may step inside another's step.
+            if self._is_optimizers(span):
+                self._depth = max(self._depth - 1, 0)
+                if not self._depth and self._stepped is not None:
+                    optimizer, self._stepped = self._stepped, None
+                    self.patches.attempt(self._cross, optimizer)
+            return result
+
+        return leave
+
+
+def _name(group: Group) -> str:
+    return f"{group.name}:{group.counter}" if group.counter else group.name

@@ -1,0 +1,180 @@
+"""Takes a capture's stages through their windows: by steps on the training thread, or by the clock."""
+
+from __future__ import annotations
+
+import _thread
+import time
+from collections import deque
+from typing import Any
+
+from ..capture_wire import PREPARING, RECORDING, SAVING, WAITING, Begin
+from .boundaries import Boundaries
+from .stages import CENSUSES, Stage
+
+# A job has stopped stepping when a step takes this long, and so many times the one before.
+_STALL_NS = 10 * 10**9
+_STALL_STEPS = 5
+# By the clock, a stage is armed this long before it begins, for the blocks in everyday use to be seen.
+_WARM_UP_NS = 200_000_000
+
+
+class Schedule:
+    """`on_loss` and `on_boundary` are for the training thread, and the rest for the capture's own."""
+
+    def __init__(self, stages: list[Stage]) -> None:
+        self.stages = stages
+        self.boundaries: Boundaries | None = None
+        # Stages that have ended, and whose files have not been taken.
+        self.ended: deque[Stage] = deque()
+        # Why it was cut short.
+        self.cut = ""
+        self.was_late = False
+        self._order: Begin | None = None
+        self._pending = deque(stages)
+        self._done = 0
+        self._is_armed = False
+        self._boundaries_armed = 0
+        self._start_ns = 0
+        self._moved_ns = 0
+        # Held while a stage changes. A signal handler that exits may interrupt the holder.
+        self._lock = _thread.RLock()
+
+    @property
+    def phase(self) -> str:
+        """Where it stands."""
+        if not self._pending:
+            return SAVING
+        if self._order is None:
+            return PREPARING
+        return RECORDING if self.stages[0].window["start_ns"] else WAITING
+
+    @property
+    def done_ratio(self) -> float:
+        """How much of all windows has passed."""
+        total = (self._order and self._order["steps"]) or CENSUSES
+        return min((len(self.stages) - len(self._pending) + self._done / total) / max(len(self.stages), 1), 1)
+
+    def begin(self, order: Begin) -> None:
+        """Take the order to start."""
+        if self._order is None and self._pending:
+            self._arm()
+            self._start_ns = self._moved_ns = order["start_ns"]
+            if not order["steps"] and len(self.stages) == 1:
+                self._start_ns = max(self._start_ns, time.time_ns() + _WARM_UP_NS)
+            self._order = order
+
+    def on_loss(self, loss: Any) -> None:
+        """Pass on the loss."""
+        if self.stages and self.stages[0].window["start_ns"]:
+            self.stages[0].on_loss(loss)
+
+    def on_boundary(self, optimizer: Any) -> None:
+        """Move on by a step."""
+        order = self._order
+        if order is None or not order["steps"]:
+            return
+        with self._lock:
+            if not self._pending:
+                self.halt()
+            elif self._pending[0].window["start_ns"]:
+                window = self._pending[0].window
+                window["steps"] += 1
+                is_over = 0 < order["span_ns"] <= time.time_ns() - window["start_ns"] or self.cut
+                self._advance(window["steps"] if is_over else order["steps"], optimizer)
+            elif not self.cut and self._is_armed and self._is_due(order):
+                self._pending[0].window["number"] = self._number(order["group"])
+                self._pending[0].begin(by_steps=True)
+            self._moved_ns = max(time.time_ns(), self._start_ns)
+
+    def tick(self) -> None:
+        """Move on by the clock, and watch the limits."""
+        order, now_ns = self._order, time.time_ns()
+        for stage in list(self._pending)[:1]:
+            stage.observe()
+        if order is None:
+            if self.boundaries:
+                self.boundaries.reconsider()
+            return
+        # While the training thread is at work here, it has not stalled.
+        if not self._lock.acquire(False):
+            return
+        try:
+            if self._pending:
+                self.cut = self.cut or self._pending[0].excess() or self._stall(order, now_ns)
+            # Writing the trace of the stage before would show in the next one's memory.
+            if self._pending and not self._is_armed and not self.ended and not self.cut:
+                self._arm()
+                self._start_ns = time.time_ns() + _WARM_UP_NS
+            if self._pending and self._is_armed and not order["steps"] and not self.cut:
+                self._follow_clock(order, now_ns)
+        finally:
+            self._lock.release()
+
+    def excuse(self) -> None:
+        """Saving files may hold the GIL, and that is no stall of the job's."""
+        self._moved_ns = max(self._moved_ns, time.time_ns())
+
+    def can_end_at_a_step(self) -> bool:
+        """Tell whether a stage is under way that the training thread would end better."""
+        is_begun = any(stage.window["start_ns"] for stage in list(self._pending)[:1])
+        return is_begun and self._order is not None and self._order["steps"] > 0
+
+    def halt(self) -> None:
+        """End what is under way as far as this thread can, and begin nothing more."""
+        with self._lock:
+            for stage in self.stages:
+                if stage.is_lingering and stage not in self._pending:
+                    stage.end()
+            while self._pending:
+                stage = self._pending.popleft()
+                if stage.window["start_ns"]:
+                    stage.end()
+                    self.ended.append(stage)
+
+    def _follow_clock(self, order: Begin, now_ns: int) -> None:
+        stage = self._pending[0]
+        if not stage.window["start_ns"]:
+            if now_ns >= self._start_ns:
+                stage.begin(by_steps=False)
+        elif (due := (now_ns - stage.window["start_ns"]) * CENSUSES // order["span_ns"]) > self._done:
+            # A slice that was missed is not made up for.
+            self._done = min(due, CENSUSES) - 1
+            self._advance(CENSUSES, None)
+
+    def _advance(self, total: int, optimizer: Any) -> None:
+        stage = self._pending[0]
+        self._done += 1
+        stage.between(self._done, total, optimizer)
+        if self._done >= total:
+            stage.end()
+            self.ended.append(stage)
+            self._pending.popleft()
+            self._done, self._is_armed = 0, False
+            if self.cut:
+                self._pending.clear()
+
+    def _arm(self) -> None:
+        self._pending[0].arm()
+        self._is_armed, self._boundaries_armed = True, 0
+
+    def _number(self, group: str, back: int = 0) -> int:
+        return self.boundaries.number(group, back) if self.boundaries and group else -1
+
+    def _is_due(self, order: Begin) -> bool:
+        if self._pending[0] is not self.stages[0]:
+            # The blocks that each step renews have then all been seen.
+            self._boundaries_armed += 1
+            return self._boundaries_armed > 1
+        if (number := self._number(order["group"])) < 0:
+            return time.time_ns() >= order["start_ns"]
+        self.was_late = self._number(order["group"], back=1) >= order["number"]
+        return number >= order["number"]
+
+    def _stall(self, order: Begin, now_ns: int) -> str:
+        if not order["steps"] or not self.boundaries:
+            return ""
+        step_ns = max((pace["step_ns"] for pace in self.boundaries.pace()), default=0)
+        waited_ns = now_ns - self._moved_ns
+        if waited_ns > max(_STALL_NS, _STALL_STEPS * step_ns):
+            return f"The process made no step for {waited_ns / 1e9:.0f} s: it hangs, or has left its loop."
+        return self.boundaries.patches.fault and f"The {self.boundaries.patches.fault}."

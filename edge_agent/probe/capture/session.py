@@ -1,0 +1,228 @@
+"""One capture: a thread that talks to the caller, and takes everything out again however that ends."""
+
+from __future__ import annotations
+
+import _thread
+import json
+import select
+import socket
+import sys
+import time
+from collections import deque
+from contextlib import suppress
+from typing import Any
+
+from .. import capture_wire, wire
+from ..capture_wire import Data, Record, Status
+from ..monitoring.hooks import Hooks
+from .boundaries import Boundaries
+from .budget import Pauses
+from .schedule import Schedule
+from .stages import Remarks, Stage, stages_for
+
+# Each turn takes the GIL from the job for a moment.
+_TURN_S = 0.05
+_STATUS_INTERVAL_S = 0.25
+# A caller that takes nothing for this long is stopped or stuck.
+_SEND_TIMEOUT_S = 20.0
+# How long a capture that is cut short waits for the end of the step, where the profiler can be stopped.
+_LAST_STEP_S = 3.0
+# And then for any call of a module, in a job that has left its loop.
+_LAST_CALL_S = 1.0
+# How long a job that exits is held up for its files to be sent.
+_EXIT_WAIT_S = 10.0
+# The probe reports four times a second.
+_LAST_REPORT_S = 1.0
+_MAX_REPORTS = 64
+
+
+def is_record(body: Any) -> bool:
+    """Tell whether it is a well-formed order to record."""
+    types = body.get("types") if isinstance(body, dict) else None
+    is_listed = isinstance(types, list) and all(type(each) is str for each in types)
+    return is_listed and type(body.get("limit_ns")) is type(body.get("max_events", 0)) is int
+
+
+def _is_begin(body: Any) -> bool:
+    numbers = ("steps", "span_ns", "start_ns", "number")
+    is_typed = isinstance(body, dict) and all(
+        type(body.get(key)) is int and body[key] >= 0 for key in numbers
+    )
+    return is_typed and type(body.get("group")) is str and body["steps"] + body["span_ns"] > 0
+
+
+class Session:
+    """It owns the connection."""
+
+    def __init__(self, connection: socket.socket, order: Record, hooks: Hooks | None) -> None:
+        self.has_ended = False
+        # While true, the probe times each collective and leaves its reports in `reports`.
+        self.wants_reports = capture_wire.NETWORK in order["types"] and hooks is not None
+        self.reports: deque[bytes] = deque(maxlen=_MAX_REPORTS)
+        self._connection = connection
+        self._hooks = hooks
+        self._deadline = time.monotonic() + order["limit_ns"] / 1e9
+        self._remarks: Remarks = {}
+        self._pauses = Pauses()
+        self._schedule = Schedule(stages_for(order, hooks and hooks.torch, self._remarks, self._pauses))
+        self._told = (0.0, "", 0)
+        self._forwarded = 0
+        self._talking = _thread.allocate_lock()
+        self._talking.acquire()
+        _thread.start_new_thread(self._run, ())
+
+    def cut_short(self, reason: str) -> None:
+        """Have it end, and wait for its files to go. On the training thread this stops the profiler too."""
+        if self.has_ended:
+            return
+        self._schedule.cut = self._schedule.cut or reason
+        self._schedule.halt()
+        stages = list(self._schedule.stages)
+        if self._talking.acquire(timeout=_EXIT_WAIT_S):
+            self._talking.release()
+        # A process that exits under a thread in PyTorch's C++ aborts.
+        for stage in stages:
+            stage.wait()
+
+    def after_fork(self) -> None:
+        """In a child, let go of all that was inherited."""
+        self._connection.close()
+        if self._schedule.boundaries:
+            self._schedule.boundaries.close()
+        for stage in self._schedule.stages:
+            stage.after_fork()
+
+    def _run(self) -> None:
+        schedule, hooks = self._schedule, self._hooks
+        try:
+            # PyTorch's profiler starts a thread that stays, and it must not pass for a probe.
+            wire.name_thread("rankwatch-work")
+            self._connection.settimeout(_SEND_TIMEOUT_S)
+            if hooks and hooks.steps:
+                schedule.boundaries = Boundaries(
+                    hooks.torch, hooks.steps, hooks.known_groups, schedule.on_loss, schedule.on_boundary
+                )
+            self._record()
+        except (OSError, EOFError):
+            pass
+        except Exception as error:
+            print(f"rankwatch: a capture has failed, and the job goes on: {error!r}", file=sys.stderr)
+        finally:
+            with suppress(Exception):
+                self._clear_away()
+            self.has_ended = True
+
+    def _record(self) -> None:
+        schedule = self._schedule
+        while schedule.phase != capture_wire.SAVING and not schedule.cut:
+            self._turn()
+            schedule.tick()
+            self._deliver()
+            if time.monotonic() > self._deadline:
+                schedule.cut = schedule.cut or "The capture reached its time limit."
+        until = time.monotonic() + _LAST_STEP_S
+        while schedule.can_end_at_a_step() and time.monotonic() < until:
+            self._turn()
+        schedule.halt()
+        until = time.monotonic() + _LAST_CALL_S
+        while any(stage.is_lingering for stage in schedule.stages) and time.monotonic() < until:
+            self._turn()
+        self._deliver()
+        # One report may have been under way at the end, so the last collectives are in the second.
+        until, wanted = time.monotonic() + _LAST_REPORT_S, self._forwarded + len(self.reports) + 2
+        while (
+            self.wants_reports and self._forwarded < wanted and time.monotonic() < until and not schedule.cut
+        ):
+            self._turn()
+        self._forward()
+        self._send(wire.Kind.STATUS, self._status(capture_wire.DONE))
+
+    def _clear_away(self) -> None:
+        schedule = self._schedule
+        try:
+            self.wants_reports = False
+            schedule.cut = schedule.cut or "The capture is over."
+            schedule.halt()
+            for stage in schedule.stages:
+                stage.close()
+            while any(stage.is_lingering for stage in schedule.stages):
+                self._hang_up()
+                time.sleep(_TURN_S)
+        finally:
+            if schedule.boundaries:
+                schedule.boundaries.close()
+            schedule.stages.clear()
+            schedule.ended.clear()
+            # The caller takes the end of the connection for word that another capture may begin.
+            self.has_ended = True
+            self._hang_up()
+
+    def _hang_up(self) -> None:
+        if self._connection.fileno() >= 0:
+            self._connection.close()
+            self._talking.release()
+
+    def _turn(self) -> None:
+        self._tell()
+        self._forward()
+        poller = select.poll()
+        poller.register(self._connection, select.POLLIN)
+        if not poller.poll(_TURN_S * 1000):
+            return
+        message = self._connection.recv(wire.MAX_ORDER_BYTES)
+        if not message:
+            raise EOFError
+        kind, text, _ = wire.split(message)
+        if kind == wire.Kind.BEGIN and _is_begin(body := json.loads(text)):
+            self._schedule.begin(body)
+        elif kind == wire.Kind.STOP:
+            self._schedule.cut = self._schedule.cut or "The capture was cancelled."
+
+    def _tell(self) -> None:
+        now, phase, ended = time.monotonic(), self._schedule.phase, len(self._schedule.ended)
+        if now - self._told[0] > _STATUS_INTERVAL_S or (phase, ended) != self._told[1:]:
+            self._told = now, phase, ended
+            self._send(wire.Kind.STATUS, self._status(phase))
+
+    def _forward(self) -> None:
+        while self.reports:
+            self._connection.send(self.reports.popleft(), socket.MSG_NOSIGNAL)
+            self._forwarded += 1
+
+    def _deliver(self) -> None:
+        while self._schedule.ended:
+            self._tell()
+            self._send_files(self._schedule.ended[0])
+            self._schedule.ended.popleft().close()
+            self._schedule.excuse()
+
+    def _send_files(self, stage: Stage) -> None:
+        size = capture_wire.CHUNK_BYTES
+        for name, data, is_last in stage.parts():
+            for start in range(0, max(len(data), 1), size):
+                self._send(wire.Kind.DATA, Data(file=name, whole=is_last), data[start : start + size])
+            self._forward()
+
+    def _send(self, kind: wire.Kind, body: Status | Data, data: bytes = b"") -> None:
+        self._connection.send(wire.encode(kind, body, data), socket.MSG_NOSIGNAL)
+
+    def _status(self, phase: str) -> Status:
+        schedule, boundaries = self._schedule, self._schedule.boundaries
+        notes = {
+            "It shows no optimizer's step, so each backward pass counts as a step.": (
+                boundaries and boundaries.by_backward
+            ),
+            "The order to start came late, so its steps may not be the other ranks'.": schedule.was_late,
+        }
+        return Status(
+            phase=phase,
+            done_ratio=schedule.done_ratio,
+            has_torch=self._hooks is not None,
+            backward_passes=boundaries.backward_passes if boundaries else 0,
+            pace=boundaries.pace() if boundaries else [],
+            windows=[stage.window for stage in schedule.stages],
+            remarks=self._remarks.copy(),
+            pauses=self._pauses.spans,
+            cut=schedule.cut,
+            note=" ".join(note for note, applies in notes.items() if applies),
+        )

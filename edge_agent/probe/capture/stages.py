@@ -1,0 +1,287 @@
+"""What a capture does inside the job. The profiler allocates too, so tracing memory has a stage to itself."""
+
+from __future__ import annotations
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from .. import capture_wire as names
+from ..capture_wire import FAILED, GPU_KERNEL, MEMORY, OK, PARTIAL, SKIPPED, Record, UnavailableError, Window
+from ..memory.gpu_memory import GpuMemory
+from ..memory.host_memory import HostMemory, resident_bytes
+from ..support.patches import raise_if_the_jobs
+from .budget import DEFAULT_MAX_EVENTS, Pauses
+from .calls import Calls
+from .profiler import Profiler
+from .scalars import Scalars
+
+# Each census holds the job up for a few milliseconds.
+CENSUSES = 10
+# Enough to get from an operator in a deep model back to the job's own code.
+_FRAMES = 64
+# The allocator's events take up to a few kilobytes each, and this many hold the job up for 0.2 s.
+_GPU_EVENTS = 20_000
+
+Remarks = dict[str, tuple[str, str]]
+File = tuple[str, Iterable[bytes]]
+
+
+class Stage:
+    """A window in which nothing is done here, for the types that are recorded from outside.
+
+    A subclass records the type of its `name` inside the job, and `stages_for` finds it by that name.
+    `Schedule` calls `arm`, `begin`, `between` and `end`. `Session` takes `parts`, and always calls `close`.
+    With steps, `begin`, `on_loss`, `between` and `end` run on the training thread. All else runs on the
+    capture's own, except `wait` at exit and `after_fork`. No method may raise: use `failing_alone`. Each
+    holds the GIL, so it must be short, or else report the pause with `_pauses.during`.
+    """
+
+    name = ""
+    # Only the profiler shares the first window with the types from outside.
+    has_own_window = True
+
+    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:
+        self.window = Window(types=types, start_ns=0, end_ns=0, steps=0, number=-1)
+        self._pauses = pauses
+        self._remarks = remarks
+
+    @property
+    def is_lingering(self) -> bool:
+        """Whether something is still on that only the training thread can switch off."""
+        return False
+
+    def observe(self) -> None:
+        """Look at the job, many times a second."""
+
+    def arm(self) -> None:
+        """Get ready, a whole step before the start."""
+
+    def begin(self, by_steps: bool) -> None:
+        """Start."""
+        self.window["start_ns"] = time.time_ns()
+
+    def on_loss(self, loss: Any) -> None:
+        """Take the scalar from which a backward pass begins. Only the first stage is given it."""
+
+    def between(self, done: int, total: int, optimizer: Any) -> None:
+        """Mark the end of a step, or of a slice of time."""
+
+    def end(self) -> None:
+        """Stop, as far as this thread can. It may be called again."""
+        self.window["end_ns"] = self.window["end_ns"] or time.time_ns()
+
+    def excess(self) -> str:
+        """Say which limit it has reached, if any."""
+        return ""
+
+    def parts(self) -> Iterator[tuple[str, bytes, bool]]:
+        """Yield what was recorded: a file's name, some of its bytes, and whether that was all."""
+        with self.failing_alone():
+            for name, parts in self._files():
+                for part in parts:
+                    yield name, part, False
+                yield name, b"", True
+
+    def wait(self) -> None:
+        """Once it has ended, wait for work that goes on in the background."""
+
+    def close(self) -> None:
+        """Leave nothing behind."""
+
+    def after_fork(self) -> None:
+        """In a child, switch off what it has inherited."""
+
+    @contextmanager
+    def failing_alone(self) -> Iterator[None]:
+        """Turn an error into this type's outcome."""
+        try:
+            yield
+        except UnavailableError as error:
+            self._remarks[self.name] = FAILED, str(error)
+        except Exception as error:
+            raise_if_the_jobs(error)
+            self._remarks[self.name] = FAILED, f"Recording it failed inside the job: {error!r}"
+
+    def _files(self) -> Iterator[File]:
+        return iter(())
+
+
+class ProfilerStage(Stage):
+    """The type `gpu_kernel`, in the same window as the types from outside."""
+
+    name = GPU_KERNEL
+    has_own_window = False
+
+    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses, torch: Any, order: Record) -> None:
+        super().__init__(types, remarks, pauses)
+        self._torch = torch
+        self._max_events = order.get("max_events", 0)
+        self._wants_calls = order.get("python_calls", False)
+        self._profiler: Profiler | None = None
+        self._scalars: Scalars | None = None
+        self._calls: Calls | None = None
+        # The least and the most memory that the job has had while it waited.
+        self._least_bytes = self._most_bytes = resident_bytes()
+
+    @property
+    def is_lingering(self) -> bool:
+        return self._profiler is not None and self._profiler.is_running
+
+    def observe(self) -> None:
+        if not self.window["start_ns"]:
+            now_bytes = resident_bytes()
+            self._least_bytes = min(self._least_bytes, now_bytes)
+            self._most_bytes = max(self._most_bytes, now_bytes)
+
+    def begin(self, by_steps: bool) -> None:
+        # Memory that swings within a step may swing further than was seen.
+        usual_bytes = self._most_bytes + (self._most_bytes - self._least_bytes) // 2
+        with self.failing_alone(), self._pauses.during("starting the profiler"):
+            self._profiler = Profiler(self._torch, by_steps, self._max_events, usual_bytes, self._pauses)
+            self._scalars = Scalars(self._torch)
+            self._scalars.patches.apply(True)
+            if self._wants_calls:
+                self._calls = Calls(self._torch, self._max_events or DEFAULT_MAX_EVENTS)
+            if by_steps:
+                self._scalars.step = 0
+                self._profiler.mark(0)
+        super().begin(by_steps)
+        if by_steps and self._calls:
+            self._calls.follow_this_thread()
+
+    def on_loss(self, loss: Any) -> None:
+        if self._scalars and not self.window["end_ns"]:
+            self._scalars.patches.attempt(self._scalars.read, "loss", loss)
+
+    def between(self, done: int, total: int, optimizer: Any) -> None:
+        if self._profiler and self._scalars and self._scalars.step is not None:
+            with self.failing_alone(), self._pauses.during("ending a step of the trace"):
+                self._profiler.mark(None)
+                self._scalars.patches.attempt(self._scalars.end_step, optimizer)
+                self._scalars.step = done
+                if done < total:
+                    self._profiler.mark(done)
+                else:
+                    self._profiler.stop(after_gpu=True)
+
+    def end(self) -> None:
+        super().end()
+        with self.failing_alone():
+            self._unhook()
+            if self._profiler:
+                self._profiler.stop()
+
+    def _files(self) -> Iterator[File]:
+        if self.is_lingering:
+            self._remarks[GPU_KERNEL] = (
+                FAILED,
+                "Only the training thread can stop the profiler, and it will when it next runs the model. "
+                "The trace is lost.",
+            )
+        elif self._profiler and self._scalars:
+            cuts = [self._profiler.cut]
+            if self._calls and self._calls.events_left <= 0:
+                cuts.append("Python's calls end early, at their budget of events: --max-events raises that.")
+            if any(cuts):
+                self._remarks[GPU_KERNEL] = PARTIAL, " ".join(filter(None, cuts))
+            yield names.TRACE_FILE, self._profiler.export()
+            if scalars := self._scalars.contents():
+                yield names.STEPS_FILE, [scalars]
+            with self._pauses.during("saving Python's calls"):
+                calls = self._calls and self._calls.contents()
+            if calls:
+                yield names.CALLS_FILE, [calls]
+
+    def wait(self) -> None:
+        if self._profiler:
+            self._profiler.wait()
+
+    def close(self) -> None:
+        with self.failing_alone():
+            self._unhook()
+            if self._profiler:
+                self._profiler.close()
+
+    def after_fork(self) -> None:
+        self._unhook()
+        if self._profiler:
+            self._profiler.after_fork()
+
+    def _unhook(self) -> None:
+        if self._scalars:
+            self._scalars.patches.discard()
+        if self._calls:
+            self._calls.close()
+
+
+class MemoryStage(Stage):
+    """The type `memory`."""
+
+    name = MEMORY
+
+    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:
+        super().__init__(types, remarks, pauses)
+        self._pools: list[HostMemory | GpuMemory] = []
+        self._by_steps = False
+
+    def arm(self) -> None:
+        torch = sys.modules.get("torch")
+        with self.failing_alone():
+            if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
+                self._pools.append(GpuMemory(torch, _GPU_EVENTS))
+        with self.failing_alone(), self._pauses.during("starting to trace memory"):
+            self._pools.append(HostMemory(_FRAMES))
+
+    def begin(self, by_steps: bool) -> None:
+        self._by_steps = by_steps
+        super().begin(by_steps)
+        self._count(0)
+
+    def between(self, done: int, total: int, optimizer: Any) -> None:
+        if done * CENSUSES // total > (done - 1) * CENSUSES // total:
+            self._count(done)
+
+    def excess(self) -> str:
+        is_full = any(isinstance(pool, HostMemory) and pool.sampler.is_full for pool in self._pools)
+        return "The job holds more new blocks of memory than can be traced." if is_full else ""
+
+    def _files(self) -> Iterator[File]:
+        for pool in self._pools:
+            if isinstance(pool, HostMemory):
+                pool.close()
+        for pool in self._pools:
+            with self.failing_alone():
+                with self._pauses.during("saving the censuses of memory"):
+                    contents = pool.contents()
+                yield pool.file, [contents]
+
+    def close(self) -> None:
+        while self._pools:
+            with self.failing_alone():
+                self._pools.pop().close()
+
+    def _count(self, step: int) -> None:
+        for pool in self._pools:
+            with self.failing_alone(), self._pauses.during("a census of memory"):
+                pool.count(step if self._by_steps else None)
+
+
+def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[Stage]:
+    """Return the stages that record these types, in order."""
+    types = order["types"]
+    alone = {each.name: each for each in Stage.__subclasses__() if each.has_own_window and each.name in types}
+    timed = [each for each in types if each not in alone]
+    stages: list[Stage] = []
+    if GPU_KERNEL in timed and torch is None:
+        remarks[GPU_KERNEL] = SKIPPED, "The process has not imported torch."
+        timed.remove(GPU_KERNEL)
+    if GPU_KERNEL in timed:
+        stages.append(ProfilerStage(timed, remarks, pauses, torch, order))
+    elif timed:
+        stages.append(Stage(timed, remarks, pauses))
+    if GPU_KERNEL in timed and not torch.cuda.is_initialized():
+        remarks[GPU_KERNEL] = OK, "The process uses no GPU, so the trace has its operators alone."
+    return stages + [build([name], remarks, pauses) for name, build in alone.items()]

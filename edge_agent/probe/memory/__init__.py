@@ -1,0 +1,1 @@
+"""Which lines of the job hold its memory."""

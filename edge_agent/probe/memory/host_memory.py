@@ -1,0 +1,64 @@
+"""Which lines hold the host's memory: Python's own blocks, NumPy's, and the storage of tensors."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from ..capture_wire import HOST_MEMORY_FILE, is_probe_file
+from . import allocations
+from .heap_snapshots import MAX_STACKS, Held, Ledger, Stack
+
+# Stacks that differ within a line become one, and the probe's own are dropped, so more are looked at.
+_STACKS_A_CENSUS = 2 * MAX_STACKS
+
+
+def resident_bytes() -> int:
+    """Return how much of this process is in memory."""
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+class HostMemory:
+    """Traces from when it is built until `close`."""
+
+    file = HOST_MEMORY_FILE
+
+    def __init__(self, frames: int) -> None:
+        self.ledger = Ledger("host")
+        self.sampler = allocations.acquire(frames)
+        self._sampling_bytes = 0
+        self._is_open = True
+
+    def start_over(self) -> None:
+        """Forget all blocks and censuses."""
+        self.sampler.start()
+        self.ledger = Ledger("host")
+
+    def count(self, step: int | None = None) -> None:
+        """Take a census."""
+        held: Held = {}
+        for stack, size, blocks in self.sampler.census(_STACKS_A_CENSUS):
+            # The probe's wrappers lie in the middle of the job's stacks. Its own work is at either end.
+            if not stack or not (is_probe_file(stack[0][0]) or is_probe_file(stack[-1][0])):
+                before = held.get(stack, (0, 0))
+                held[stack] = before[0] + size, before[1] + blocks
+        self._sampling_bytes = self.sampler.sampling_bytes
+        self.ledger.enter(held, resident_bytes(), step)
+
+    def contents(self) -> bytes:
+        """Return the file."""
+        document = self.ledger.document()
+        document["stacks"] = list(map(_without_probe, document["stacks"]))
+        document["sampling_bytes"] = self._sampling_bytes
+        return json.dumps(document, separators=(",", ":")).encode()
+
+    def close(self) -> None:
+        """Stop tracing. The file can still be had."""
+        if self._is_open:
+            self._is_open = False
+            allocations.release()
+
+
+def _without_probe(stack: Stack) -> Stack:
+    return tuple(frame for frame in stack if not is_probe_file(frame[0]))

@@ -1,0 +1,1 @@
+"""What the probe reports all the time: collectives, steps and device times."""

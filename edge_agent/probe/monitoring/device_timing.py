@@ -1,0 +1,104 @@
+"""How long NCCL's operations take on the GPU, by PyTorch's own timing.
+
+Once that is on for a group, PyTorch records a start event for each operation beside the end event that it
+always records, and its watchdog leaves the length in the Flight Recorder. That covers calls from C++ too.
+PyTorch has no way to switch it off again.
+"""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Iterator
+
+from .. import wire
+from .event_queue import MAX_ROWS
+from .flight_recorder import FlightRecorder, NcclGroup
+from .flight_records import Record
+from .groups import MAX_GROUPS, UNKNOWN
+
+_INTERVAL_NS = 10**9
+_UNSAFE_WATCHDOG = (
+    "before PyTorch 2.9, timing that stays on can break a later capture of a CUDA graph: "
+    "start the job with `rankwatch run --device-timing`"
+)
+_RECORDER_OFF = "the Flight Recorder is off: start the job with TORCH_FR_BUFFER_SIZE=2000"
+# After so many collectives, a Flight Recorder that has no entry for any is off.
+_COLLECTIVES_TO_TELL = 8
+
+
+class DeviceTiming:
+    """For the probe's thread. `stays` is true if the probe will be there for as long as the job runs."""
+
+    def __init__(self, recorder: FlightRecorder, *, stays: bool) -> None:
+        self._recorder = recorder
+        self._stays = stays
+        self._fault = ""
+        self._since_ns = time.time_ns()
+        self._due_ns = 0
+        self._dumps = recorder.dumps
+        # The works in the last dump that have had their rows.
+        self._reported: set[tuple[int, int]] = set()
+
+    def poll(self, *, is_heard: bool, is_last: bool) -> bytes | None:
+        """Time any new group, and return a message with the lengths that have come in, if one is due."""
+        if time.monotonic_ns() < self._due_ns and not is_last:
+            return None
+        # A little early, so that it falls on the same one of the probe's reports each second.
+        self._due_ns = time.monotonic_ns() + int(0.9 * _INTERVAL_NS)
+        places: list[wire.GroupPlace] = []
+        rows: list[bytes] = []
+        try:
+            groups = self._recorder.groups()[:MAX_GROUPS]
+            if groups and not self._refusal():
+                places = [_place(group) for group in groups]
+                self._switch_on(groups)
+                rows = self._read(groups, is_last) if is_heard else []
+        except Exception as error:
+            self._fault = f"it is off after {error!r}"[:300]
+            groups = []
+        fault = self._refusal() if groups or self._fault else ""
+        body: wire.DeviceTimes = {"groups": places, "fault": fault}
+        return wire.encode(wire.Kind.DEVICE_TIMES, body, b"".join(rows[-MAX_ROWS:]))
+
+    def _refusal(self) -> str:
+        is_on_already = os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
+        if not (self._stays or is_on_already or self._recorder.has_safe_watchdog):
+            return _UNSAFE_WATCHDOG
+        return self._fault or self._recorder.refusal()
+
+    def _switch_on(self, groups: list[NcclGroup]) -> None:
+        collectives = sum(group.backend._get_sequence_number_for_group() for group in groups)
+        if collectives >= _COLLECTIVES_TO_TELL and not self._recorder.has_entries():
+            self._fault = _RECORDER_OFF
+            return
+        self._recorder.is_timing = True
+        for group in groups:
+            group.process_group._enable_collectives_timing()
+
+    def _read(self, groups: list[NcclGroup], is_last: bool) -> list[bytes]:
+        record = self._recorder.read(is_last=is_last)
+        if record is None or self._dumps == self._recorder.dumps:
+            return []
+        self._dumps = self._recorder.dumps
+        return [row for _, row in sorted(self._new_rows(record, {group.backend.uid for group in groups}))]
+
+    def _new_rows(self, record: Record, groups: set[int]) -> Iterator[tuple[int, bytes]]:
+        """A row starts when the host queued the operation: PyTorch does not keep when the GPU began it."""
+        reported, self._reported = self._reported, set(record.timed)
+        to_monotonic_ns = time.monotonic_ns() - time.time_ns()
+        for key, (group, op, number, queued_ns, length_ns, peer, size) in record.timed.items():
+            if op and key not in reported and queued_ns >= self._since_ns and group in groups:
+                start_ns = queued_ns + to_monotonic_ns
+                row = (op, UNKNOWN if number is None else number, start_ns, start_ns + length_ns, peer, size)
+                yield start_ns, wire.ROW.pack(group, wire.DEVICE_DURATION, *row)
+
+
+def _place(group: NcclGroup) -> wire.GroupPlace:
+    process_group = group.process_group
+    return {
+        "id": group.backend.uid,
+        "name": group.name,
+        "rank": process_group.rank(),
+        "size": process_group.size(),
+    }

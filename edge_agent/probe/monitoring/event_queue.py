@@ -1,0 +1,47 @@
+"""Where the job's threads leave events for the probe's thread. A deque needs no lock between them."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TypeVar
+
+from .. import wire
+
+# What one report carries at most: 118 KB of rows and 12 KB of marks. More are dropped and counted.
+MAX_ROWS = 2800
+MAX_MARKS = 512
+
+_T = TypeVar("_T")
+
+
+class Journal:
+    """Operations and marks that have not been reported yet."""
+
+    def __init__(self) -> None:
+        self._rows: deque[bytes] = deque()
+        self._marks: deque[tuple[int, int]] = deque()
+        self.dropped = 0
+
+    def operation(
+        self, group: int, timing: int, op: int, number: int, start: int, end: int, peer: int, size: int
+    ) -> None:
+        """Add a row."""
+        if len(self._rows) < MAX_ROWS:
+            self._rows.append(wire.ROW.pack(group, timing, op, number, start, end, peer, size))
+        else:
+            self.dropped += 1
+
+    def mark(self, mark: int, time_ns: int) -> None:
+        """Add a mark."""
+        if len(self._marks) < MAX_MARKS:
+            self._marks.append((mark, time_ns))
+        else:
+            self.dropped += 1
+
+    def take(self) -> tuple[list[bytes], list[tuple[int, int]]]:
+        """Remove and return the rows and marks."""
+        return _drain(self._rows), _drain(self._marks)
+
+
+def _drain(queue: deque[_T]) -> list[_T]:
+    return [queue.popleft() for _ in range(len(queue))]

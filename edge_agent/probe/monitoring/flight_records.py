@@ -1,0 +1,145 @@
+"""What a dump of NCCL's Flight Recorder says: lengths of operations on the GPU, and which are unfinished."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any, NamedTuple, Optional
+
+from .. import wire
+
+Entry = dict[str, Any]
+# Group, operation (or 0), number (none for a message), Unix time of queueing, length, peer and bytes.
+Timed = tuple[int, int, Optional[int], int, int, int, int]
+
+# Looked for in this order in a name without underscores, since `all_reduce_barrier` is a barrier.
+_OPS = (
+    *(("barrier", wire.BARRIER), ("allreduce", wire.ALL_REDUCE), ("allgather", wire.ALL_GATHER)),
+    *(("reducescatter", wire.REDUCE_SCATTER), ("alltoall", wire.ALL_TO_ALL), ("broadcast", wire.BROADCAST)),
+    *(("reduce", wire.REDUCE), ("gather", wire.GATHER), ("scatter", wire.SCATTER)),
+    *(("send", wire.SEND), ("recv", wire.RECV)),
+)
+# Any other type has one byte.
+_ELEMENT_BYTES = {"Half": 2, "BFloat16": 2, "Short": 2, "Float": 4, "Int": 4, "Double": 8, "Long": 8}
+# `send 0->1` and `recv 1<-0` both name the other side last.
+_PEER = re.compile(r"(?:->|<-)(\d+)$")
+
+
+class Work:
+    """One launch on the GPU. A batch has an entry for each operation, then one with the state and length."""
+
+    __slots__ = ("entries",)
+
+    def __init__(self, entry: Entry) -> None:
+        self.entries = [entry]
+
+    @property
+    def outcome(self) -> Entry:
+        return self.entries[-1]
+
+    @property
+    def is_message(self) -> bool:
+        return bool(self.entries[0]["is_p2p"])
+
+    @property
+    def number(self) -> int:
+        """Its place among the group's collectives, or among this rank's sends and receives."""
+        return int(self.outcome["p2p_seq_id" if self.is_message else "collective_seq_id"])
+
+    def describe(self) -> tuple[int, int, int]:
+        """Return its operation (or 0), peer and bytes. A batch counts as its first receive, if it has one."""
+        names = [entry["profiling_name"] for entry in self.entries]
+        name = next((name for name in names if ":recv" in name), names[0])
+        letters = name.lower().replace("_", "")
+        peer = _PEER.search(name)
+        size = sum(
+            math.prod(shape) * _ELEMENT_BYTES.get(dtype, 1)
+            for entry in self.entries
+            for shape, dtype in zip(entry["input_sizes"], entry["input_dtypes"])
+        )
+        return next((op for word, op in _OPS if word in letters), 0), int(peer[1]) if peer else -1, size
+
+
+class Queue(NamedTuple):
+    """How far the GPU has got in one group."""
+
+    state: int
+    # The number of the oldest collective that has not ended.
+    first_unfinished: int | None = None
+    # The other side of the oldest send or receive that has not ended.
+    awaited_peer: int = -1
+
+
+class Record:
+    """What one dump says. A group is known by the `uid` of its backend.
+
+    It keeps none of the dump's containers, and its own are plain tuples, which the collector does not track.
+    Thousands of long-lived containers a second would bring on full garbage collections in the job.
+    """
+
+    def __init__(self, dump: dict[str, Any], previous: Record | None = None) -> None:
+        self.statuses: dict[str, dict[str, int]] = dump.get("pg_status", {})
+        by_group: dict[int, list[Work]] = {}
+        for entry in dump.get("entries", ()):
+            works = by_group.setdefault(entry["pg_id"], [])
+            if works and _numbers(works[-1].outcome) == _numbers(entry):
+                works[-1].entries.append(entry)
+            else:
+                works.append(Work(entry))
+        self._queues = {
+            int(group): _queue(status, by_group.get(int(group), []))
+            for group, status in self.statuses.items()
+        }
+        # Each finished work whose length is known, under a key that is the same in every dump.
+        self.timed: dict[tuple[int, int], Timed] = {}
+        known = previous.timed if previous else {}
+        for group, works in by_group.items():
+            for work in works:
+                if "duration_ms" in (outcome := work.outcome):
+                    key = outcome["record_id"], outcome["time_created_ns"]
+                    self.timed[key] = known.get(key) or _timed(group, work)
+
+    def has_unfinished_work(self) -> bool:
+        """Tell whether a later dump could say more, even if the host queues nothing."""
+        return any(queue.state > wire.QUEUE_EMPTY for queue in self._queues.values())
+
+    def queue(self, group: int) -> Queue:
+        """Return how far the GPU has got."""
+        return self._queues.get(group, Queue(wire.QUEUE_UNSPECIFIED))
+
+
+def _timed(group: int, work: Work) -> Timed:
+    op, peer, size = work.describe()
+    length_ns = max(int(work.outcome["duration_ms"] * 1e6), 0)
+    number = None if work.is_message else work.number
+    return group, op, number, work.outcome["time_created_ns"], length_ns, peer, size
+
+
+def _queue(status: dict[str, int], works: list[Work]) -> Queue:
+    last = status["last_enqueued_collective"]
+    # What comes after the last work that was queued went into a graph, or is still being launched.
+    queued = max((place + 1 for place, work in enumerate(works) if work.number == last), default=0)
+    if not queued:
+        # Other groups' entries have pushed this group's out.
+        return Queue(
+            wire.QUEUE_EMPTY if last == status["last_completed_collective"] else wire.QUEUE_UNSPECIFIED
+        )
+    retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
+    # Unbatched messages have streams of their own, so later work can pass them. But they look the same
+    # when they went into a graph. Collectives end in order.
+    passed = [work for work in works[:retired] if work.is_message and not work.outcome["retired"]]
+    unfinished = [work for work in passed if work.outcome["state"] == "started"] + works[retired:queued]
+    if not unfinished:
+        return Queue(wire.QUEUE_UNSPECIFIED if passed else wire.QUEUE_EMPTY)
+    state = wire.QUEUE_PENDING
+    if any(work.outcome["state"] == "started" for work in unfinished):
+        state = wire.QUEUE_STARTED
+    # Untimed work never shows as started. Timing stays on, so all work after timed work is timed.
+    elif status.get("last_started_collective", -1) >= 0 and unfinished[0].outcome["state"] == "scheduled":
+        state = wire.QUEUE_NOT_STARTED
+    collective = next((work.number for work in unfinished if not work.is_message), None)
+    return Queue(state, collective, unfinished[0].describe()[1])
+
+
+def _numbers(entry: Entry) -> tuple[int, int]:
+    return entry["collective_seq_id"], entry["p2p_seq_id"]

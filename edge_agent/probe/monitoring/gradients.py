@@ -1,0 +1,102 @@
+"""DDP's wait for its gradients.
+
+DDP issues its all-reduces from C++ while the backward pass goes on, and waits for them in a callback that
+it queues with the autograd engine. Callbacks run in the order of queueing, so one queued at the start of
+the pass runs just before that wait.
+"""
+
+from __future__ import annotations
+
+import sys
+import weakref
+from time import monotonic_ns
+from typing import Any, NamedTuple
+
+from .. import wire
+from ..support.patches import Function, Patches, compile_check
+from .collectives import record_wait
+from .event_queue import Journal
+from .groups import Group, Groups
+
+
+class _Arrival(NamedTuple):
+    time_ns: int
+    numbers: list[int]
+
+
+class GradientWait:
+    """Follows the backward passes that come after a DDP forward pass."""
+
+    def __init__(self, torch: Any, groups: Groups, journal: Journal) -> None:
+        self.patches = Patches("waits for DDP's gradients")
+        self._torch = torch
+        self._groups = groups
+        self._journal = journal
+        self._compiling = compile_check(torch)
+        self._engine = torch.autograd.Variable._execution_engine
+        # Bytes of gradient, and whether they are on a GPU, for each DDP module.
+        self._payloads: weakref.WeakKeyDictionary[Any, tuple[int, bool]] = weakref.WeakKeyDictionary()
+        # The groups that are about to reduce gradients: their latest number, and the bytes.
+        self._expected: weakref.WeakKeyDictionary[Group, tuple[int, int]] = weakref.WeakKeyDictionary()
+        self._arrivals: list[_Arrival] = []
+        self.patches.wrap(torch.nn.parallel.DistributedDataParallel, "_post_forward", self._post_forward)
+
+    def before_backward(self, root: Any) -> Any:
+        """Arrange to see the end of a pass's own work. Returns a handle to remove afterwards, or None."""
+        if not self._expected:
+            return None
+        compiled = sys.modules.get("torch._dynamo.compiled_autograd")
+        node = root.grad_fn if isinstance(root, self._torch.Tensor) else None
+        # Compiled autograd would trace the hook into its graph.
+        if node is None or getattr(compiled, "compiled_autograd_enabled", False):
+            return None
+        return node.register_prehook(self._queue_callback)
+
+    def after_backward(self, end_ns: int) -> bool:
+        """Record the wait at the end of an outermost pass, and tell whether there was one."""
+        arrivals, self._arrivals = self._arrivals, []
+        if not arrivals:
+            return False
+        expected = list(self._expected.items())
+        numbers = [group.number() for group, _ in expected]
+        # Under reentrant checkpointing the wait can fall at the end of an inner pass.
+        arrival = next((each for each in arrivals if each.numbers == numbers), arrivals[-1])
+        waited = False
+        for (group, (before, size)), number in zip(expected, numbers):
+            if number > before:
+                waited = True
+                del self._expected[group]
+                record_wait(self._journal, group, wire.ALL_REDUCE, arrival.time_ns, end_ns, size)
+        if waited:
+            self._journal.mark(wire.GRADIENTS_QUEUED, arrival.time_ns)
+        return waited
+
+    def _post_forward(self, original: Function) -> Function:
+        def post_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._compiling():
+                self.patches.attempt(self._expect, ddp)
+            return original(ddp, *args, **kwargs)
+
+        return post_forward
+
+    def _expect(self, ddp: Any) -> None:
+        if not (ddp.require_backward_grad_sync and self._torch.is_grad_enabled()):
+            return
+        if ddp not in self._payloads:
+            trained = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
+            self._payloads[ddp] = sum(p.numel() * p.element_size() for p in trained), ddp.device_type != "cpu"
+        size, on_gpu = self._payloads[ddp]
+        group = self._groups.find(ddp.process_group, on_gpu)
+        if group:
+            self._expected[group] = group.number(), size
+
+    def _queue_callback(self, _gradients: Any) -> None:
+        self.patches.attempt(self._engine.queue_callback, self._callback)
+
+    def _callback(self) -> None:
+        self.patches.attempt(self._arrive)
+
+    def _arrive(self) -> None:
+        numbers = [group.number() for group in self._expected]
+        if not self._arrivals or self._arrivals[-1].numbers != numbers:
+            self._arrivals.append(_Arrival(monotonic_ns(), numbers))

@@ -1,0 +1,270 @@
+"""The job's process groups, and numbers for their collectives that are equal on all ranks.
+
+Numbers come from each backend's own counter, which also counts what C++ code such as DDP issues. Gloo adds
+sends and receives to it, and those differ between ranks, so they are taken out again.
+"""
+
+from __future__ import annotations
+
+import itertools
+import pickle
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from .. import wire
+from .flight_recorder import FlightRecorder, NcclGroup
+from .flight_records import Queue
+
+# Megatron makes a few dozen groups a rank. The limit keeps a report within one message.
+MAX_GROUPS = 128
+UNKNOWN = -1
+# Reading the Flight Recorder's entries takes some 50 ms, so it waits until a group has stood for two seconds.
+_REPORTS_BEFORE_ENTRIES = 8
+# NCCL's is read only once nothing at all has moved for five seconds, which is rare in a healthy job.
+_REPORTS_BEFORE_NCCL_ENTRIES = 20
+
+_UNKNOWN_QUEUE = Queue(wire.QUEUE_UNSPECIFIED)
+
+_ids = itertools.count()
+
+
+class Group:
+    """One backend of one process group."""
+
+    def __init__(self, id_: int, process_group: Any, backend: Any, counter: str, seen_made: bool) -> None:
+        self.id = id_
+        self.counter = counter
+        self.rank, self.size = process_group.rank(), process_group.size()
+        self.is_gloo = backend.name() == "gloo"
+        self.name = str(process_group.group_name) if self.is_gloo else NcclGroup(process_group, backend).name
+        # Gloo's `wait` holds the host until the end. The others only order GPU streams.
+        self.timing = wire.BLOCKING if self.is_gloo else wire.ENQUEUE
+        self.read_counter = backend._get_sequence_number_for_group
+        # What NCCL's Flight Recorder calls it, and how far the GPU has got.
+        self.uid = UNKNOWN if self.is_gloo else getattr(backend, "uid", UNKNOWN)
+        self.queue = _UNKNOWN_QUEUE
+        self.first_count = 0 if seen_made else self.read_counter()
+        # How far sends and receives have moved the counter, and whether one is moving it now.
+        self.skipped = 0
+        self.skipping = False
+        self.per_message: int | None = None
+        # (counter, skipped) after each of those, kept until the base is known.
+        self.skips: list[tuple[int, int]] | None = [] if self.is_gloo and self.first_count else None
+        self.base = 0 if self.skips is None else UNKNOWN
+        # True where the base could not be looked up, and holds only if no send or receive came before.
+        self.base_is_assumed = False
+        # Per (op, peer). None where messages may have passed unseen, so that counts would not match.
+        untouched = seen_made or (self.is_gloo and not self.first_count)
+        self.messages: dict[tuple[int, int], int] | None = {} if untouched else None
+        # The peer of each send or receive that may be unfinished, by a weak reference to its work.
+        self.exchanges: dict[int, tuple[Any, int]] = {}
+        self.entered = UNKNOWN
+        self.reports_unmoved = 0
+        self.completed = 0 if seen_made and self.is_gloo else UNKNOWN
+        # The highest number that has a row.
+        self.recorded = UNKNOWN
+
+    def number(self) -> int:
+        """Return the number of the latest collective, before the base is taken off."""
+        return self.read_counter() - self.skipped  # type: ignore[no-any-return]
+
+    def skip(self, count_before: int, collectives: int) -> None:
+        """Take out of the numbering what a call has added to the counter, but for so many collectives."""
+        count = self.read_counter()
+        self.skipped += count - count_before - collectives
+        skips = self.skips
+        if skips is not None:
+            skips.append((count, self.skipped))
+        elif self.base_is_assumed and count != count_before:
+            self.base = UNKNOWN
+        self.skipping = False
+
+    def skip_message(self, count_before: int) -> None:
+        """As `skip`, and learn what each message adds, unless the base still depends on every one."""
+        skipped = self.skipped
+        self.skip(count_before, 0)
+        if self.skips is None:
+            self.per_message = self.skipped - skipped
+
+    def lose_count(self) -> None:
+        """Give up on numbers, after a call that failed at an unknown point."""
+        self.messages, self.skips, self.skipping = None, None, False
+        if self.is_gloo:
+            self.base = UNKNOWN
+
+    def advance(self) -> bool:
+        """Bring `entered` up to date from the probe's thread, and tell whether it moved."""
+        skipped, was, old_skips = self.skipped, self.entered, len(self.skips or ())
+        if not self.skipping:
+            number = self.number()
+            if not self.skipping and self.skipped == skipped:
+                self.entered = number
+                if self.skips and number == self.first_count:
+                    del self.skips[: max(old_skips - 1, 0)]
+        self.reports_unmoved = self.reports_unmoved + 1 if self.entered == was else 0
+        return self.entered != was
+
+    def awaited_peer(self) -> int:
+        """Return the peer of the oldest unfinished send or receive."""
+        for key, (reference, peer) in self.exchanges.copy().items():
+            work = reference()
+            if work is not None and not work.is_completed():
+                return peer
+            if self.exchanges.get(key, (None,))[0] is reference:
+                self.exchanges.pop(key, None)
+        return self.queue.awaited_peer
+
+    def take_queue(self, queue: Queue) -> None:
+        """Learn how far the GPU has got in an NCCL group."""
+        self.queue = queue
+        if queue.state == wire.QUEUE_UNSPECIFIED:
+            self.completed = UNKNOWN
+        else:
+            self.completed = self.entered if queue.first_unfinished is None else queue.first_unfinished - 1
+
+
+class Groups:
+    """Every group of the process. It holds none alive after the job has destroyed it."""
+
+    def __init__(self, torch: Any, recorder: FlightRecorder, on_new: Callable[[], None]) -> None:
+        self._recorder = recorder
+        self._messages = self._reports_unmoved = 0
+        self._on_new = on_new
+        self._is_closed = False
+        self._native = torch._C._distributed_c10d
+        self._c10d = torch.distributed.distributed_c10d
+        self._older = weakref.WeakSet(self._registered())
+        # By the process group's `id`: its backends for the CPU and the GPU, and weak references to it.
+        self._known: dict[int, tuple[Group | None, Group | None, Any]] = {}
+        # Likewise, for those that have only one backend.
+        self.sole: dict[int, Group] = {}
+
+    def find(self, process_group: Any, on_gpu: bool) -> Group | None:
+        """Return the backend that serves a call, unless it keeps no counter."""
+        return (self._known.get(id(process_group)) or self._add(process_group))[on_gpu]
+
+    def known(self) -> list[Group]:
+        """Return the groups that have been found so far."""
+        return list(dict.fromkeys(g for entry in self._known.copy().values() for g in entry[:2] if g))
+
+    def survey(self, messages: int) -> list[wire.GroupState]:
+        """Return where each group stands, given the count of sends and receives. It works in a hang."""
+        for process_group in self._registered():
+            self.find(process_group, False)
+        groups = self.known()
+        unmoved = [group for group in groups if not group.advance()]
+        standing = [group for group in unmoved if group.is_gloo and group.completed < group.entered]
+        self._settle(standing)
+        self._confirm([group for group in standing if group.reports_unmoved == _REPORTS_BEFORE_ENTRIES])
+        on_gpu = [group for group in groups if not group.is_gloo]
+        has_moved = messages != self._messages or not all(group.reports_unmoved for group in on_gpu)
+        self._messages, self._reports_unmoved = messages, 0 if has_moved else self._reports_unmoved + 1
+        self._follow_queues(on_gpu)
+        self._find_bases(
+            [group for group in groups if group.skips is not None and group.entered > group.first_count]
+        )
+        return [
+            {
+                "id": group.id,
+                "name": group.name,
+                "counter": group.counter,
+                "rank": group.rank,
+                "size": group.size,
+                "timing": group.timing,
+                "base": group.base,
+                "entered": group.entered,
+                "completed": min(group.completed, group.entered),
+                "awaited_peer": group.awaited_peer(),
+                "device_queue": group.queue.state,
+            }
+            for group in groups
+        ]
+
+    def close(self) -> None:
+        """Let go of the backends. A wrapper that the job still holds then finds no group."""
+        self._is_closed = True
+        self._known.clear()
+        self.sole.clear()
+
+    def _registered(self) -> list[Any]:
+        return list(self._c10d._world.pg_map)
+
+    def _add(self, process_group: Any) -> tuple[Group | None, Group | None, Any]:
+        key, known = id(process_group), self._known
+        # A group that torch has not registered has no name that its ranks are known to share.
+        if self._is_closed or process_group not in self._c10d._world.pg_map or len(known) >= MAX_GROUPS:
+            return None, None, None
+        self._on_new()
+        backends = {}
+        for device in getattr(process_group, "_device_types", ()):
+            backend = process_group._get_backend(device)
+            if backend.name() in ("gloo", "nccl"):
+                backends[backend.name()] = backend
+        seen_made = process_group not in self._older
+        made = {
+            name: Group(next(_ids), process_group, backend, name * (len(backends) > 1), seen_made)
+            for name, backend in backends.items()
+        }
+        gloo, nccl = made.get("gloo"), made.get("nccl")
+        # `dict.pop` takes the dead reference as its default, so no Python code runs in the callback.
+        references = [weakref.ref(process_group, partial(table.pop, key)) for table in (known, self.sole)]
+        entry = known.setdefault(key, (gloo or nccl, nccl or gloo, references))
+        if entry[0] is not None and entry[0] is entry[1]:
+            self.sole[key] = entry[0]
+        return entry
+
+    def _follow_queues(self, on_gpu: list[Group]) -> None:
+        """No host sees NCCL's operations end, so ask the Flight Recorder each second while nothing moves."""
+        overdue = self._reports_unmoved - _REPORTS_BEFORE_NCCL_ENTRIES
+        record = self._recorder.read() if on_gpu and overdue >= 0 and overdue % 4 == 0 else None
+        if record or overdue < 0:
+            for group in on_gpu:
+                group.take_queue(record.queue(group.uid) if record else _UNKNOWN_QUEUE)
+
+    def _gloo_record(self, with_entries: bool) -> dict[str, Any]:
+        function = getattr(self._native, "_dump_fr_trace", None)
+        return pickle.loads(function(with_entries, False, False)) if function else {}
+
+    def _settle(self, standing: list[Group]) -> None:
+        """Ask gloo's Flight Recorder about ends that the probe has not seen."""
+        if not standing:
+            return
+        statuses = [
+            (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
+            for status in self._gloo_record(False).get("pg_status", {}).values()
+        ]
+        for group in (group for group in standing if not group.skipping):
+            # Statuses carry no group name. Of several at the same count, believe the one furthest behind.
+            count = group.entered + group.skipped
+            behind = [queued - max(done, 0) for queued, done in statuses if queued == count]
+            if behind or (statuses and all(queued == done for queued, done in statuses)):
+                group.completed = max(group.completed, group.entered - max(behind, default=0))
+
+    def _confirm(self, standing: list[Group]) -> None:
+        """Gloo's status names the collective that ended last, and that need not be the newest."""
+        doubtful = [group for group in standing if group.completed < group.entered]
+        if not doubtful:
+            return
+        entries = self._gloo_record(True).get("entries", ())
+        for group in doubtful:
+            own = [entry for entry in entries if entry["process_group"][0] == group.name]
+            if own and not group.skipping:
+                unfinished = sum(not entry["retired"] for entry in own)
+                group.completed = max(group.completed, group.entered - unfinished)
+
+    def _find_bases(self, groups: list[Group]) -> None:
+        """For gloo groups older than the probe, find how many sends and receives their counters hold."""
+        if not groups:
+            return
+        entries = self._gloo_record(True).get("entries", ())
+        latest = {entry["process_group"][0]: entry for entry in entries}
+        for group in groups:
+            skips, entry = group.skips or [], latest.get(group.name)
+            if entry is not None and entry["op_id"] > group.first_count:
+                skipped = [0] + [total for after, total in skips if after < entry["op_id"]]
+                group.base = entry["op_id"] - skipped[-1] - entry["collective_seq_id"]
+            elif not skips:
+                group.base, group.base_is_assumed = 0, True
+            group.skips = None

@@ -1,0 +1,110 @@
+"""All that the probe puts into torch. A part that fails, or that this torch cannot carry, is off alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+from .. import wire
+from ..support.patches import Patches, hide_from_compiler
+from .collectives import Collectives
+from .event_queue import Journal
+from .flight_recorder import FlightRecorder
+from .gradients import GradientWait
+from .groups import Groups
+from .messages import Messages
+from .steps import Steps
+
+_T = TypeVar("_T")
+
+
+class Hooks:
+    """Installs them when built. From then on only the probe's thread calls it."""
+
+    def __init__(
+        self, torch: Any, journal: Journal, recorder: FlightRecorder, on_use: Callable[[], None]
+    ) -> None:
+        self.torch = torch
+        self._faults: dict[str, str] = {}
+        self.known_groups: Groups | None = None
+        self._collectives: Collectives | None = None
+        self._messages: Messages | None = None
+        self.steps: Steps | None = None
+        self._patches: list[Patches] = []
+        self._attempt("hooks in torch", lambda: self._install(journal, recorder, on_use))
+
+    @property
+    def calls(self) -> int:
+        """How many calls have been timed."""
+        return self._collectives.calls if self._collectives else 0
+
+    @property
+    def messages(self) -> int:
+        """How many sends and receives there have been, timed or not."""
+        return self._messages.count if self._messages else 0
+
+    def faults(self) -> list[str]:
+        """Say what is off, and why."""
+        return [*self._faults.values(), *(patches.fault for patches in self._patches if patches.fault)]
+
+    def time_calls(self, wanted: bool) -> None:
+        """Start or stop timing each collective, and take out whatever has failed."""
+        for patches in self._patches:
+            if patches.fault:
+                patches.apply(False)
+        if self._collectives:
+            self._collectives.time_calls(wanted)
+
+    def groups(self) -> list[wire.GroupState]:
+        """Return where each group stands."""
+        # Once sends and receives go uncounted, the numbers would be wrong.
+        if not (self.known_groups and self._collectives and self._messages) or self._messages.patches.fault:
+            return []
+        self._collectives.sweep()
+        return self._attempt("collectives", partial(self.known_groups.survey, self.messages)) or []
+
+    def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
+        """Return the totals of the step's phases."""
+        return self.steps.phases(now_ns) if self.steps and not self.steps.patches.fault else {}
+
+    def gauges(self) -> dict[str, float]:
+        """Return the loss and the allocator's figures, where there are new ones."""
+        if not self.steps:
+            return {}
+        losses = self._attempt("losses", self.steps.loss.take)
+        return {**(losses or {}), **(self._attempt("memory figures", self.steps.allocator.take) or {})}
+
+    def remove(self) -> None:
+        """Put torch back as it was."""
+        self.time_calls(False)
+        for patches in self._patches:
+            patches.discard()
+        if self.known_groups:
+            self.known_groups.close()
+
+    def _install(self, journal: Journal, recorder: FlightRecorder, on_use: Callable[[], None]) -> None:
+        torch = self.torch
+        hide_from_compiler(torch)
+        gradients = None
+        if torch.distributed.is_available():
+            groups = self.known_groups = Groups(torch, recorder, on_use)
+            self._collectives = Collectives(torch, groups, journal)
+            self._messages = Messages(torch, groups, journal, self._collectives)
+            gradients = GradientWait(torch, groups, journal)
+            self._patches += [self._messages.patches, self._collectives.buffers, gradients.patches]
+        self.steps = Steps(torch, journal, gradients, on_use)
+        self._patches.append(self.steps.patches)
+        for patches in self._patches:
+            patches.apply(True)
+        if self._collectives:
+            self._patches.append(self._collectives.patches)
+
+    def _attempt(self, part: str, function: Callable[[], _T]) -> _T | None:
+        if part in self._faults:
+            return None
+        try:
+            return function()
+        except Exception as error:
+            self._faults[part] = f"{part} are off after {error!r}"
+            return None

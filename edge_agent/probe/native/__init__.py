@@ -1,0 +1,1 @@
+"""The two small native libraries, and how they are loaded."""

@@ -1,0 +1,1 @@
+"""Safe ways to patch torch, search the heap and read CUDA."""

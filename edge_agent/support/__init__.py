@@ -1,0 +1,1 @@
+"""Clocks, namespaces and deadline threads, which all parts of the agent use."""

@@ -1,0 +1,234 @@
+"""The stream to the gateway: it empties the spool, measures the clock, and brings orders."""
+
+import asyncio
+import logging
+import math
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Protocol
+
+import grpc
+
+from edge_agent.collector import Health
+from edge_agent.support.clock import NS_PER_S, GatewayClock
+from edge_agent.transport.spool import Spool
+from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
+from rankwatch.errors import RankwatchError
+from rankwatch.v1.capture_pb2 import Offer, Order
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, Clock
+from rankwatch.v1.ingest_pb2 import (
+    ACK_STATUS_REJECTED,
+    ACK_STATUS_STORED,
+    Ack,
+    ClockProbe,
+    ConnectRequest,
+    Hello,
+    Upload,
+    Uploads,
+)
+from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub
+
+# Enough to catch up quickly over a slow round trip, and well inside what the gateway allows.
+_MAX_UNANSWERED = 32
+# A message is closed once it holds this much, so that one more batch of any valid size still fits.
+_MESSAGE_BYTES = 1 << 20
+# Longer than the gateway waits for Kafka. It also ends a connection that died without a word.
+_ANSWER_TIMEOUT_S = 60.0
+_FIRST_BACKOFF_S = 0.25
+_MAX_BACKOFF_S = 10.0
+# The first probe of a burst wakes both ends; those that follow find them awake and are the fast ones.
+_PROBES_PER_BURST = 3
+_BURST_PERIOD_NS = 4 * NS_PER_S
+# However busy the gateway says it is: a clock can drift by 3 ms in this time.
+_LONGEST_BURST_PERIOD_NS = 60 * NS_PER_S
+# Someone is waiting at a terminal.
+_CHECK_TIMEOUT_S = 5.0
+
+_log = logging.getLogger(__name__)
+
+
+class OrderTaker(Protocol):
+    """Carries out the orders for a node."""
+
+    node: str
+
+    def take(self, order: Order, answer: Callable[[Offer], None]) -> None:
+        """Return at once. An answer goes up the stream."""
+
+
+def _probe() -> ConnectRequest:
+    return ConnectRequest(clock_probe=ClockProbe(sent_ns=time.monotonic_ns()))
+
+
+async def measure_clock(gateway: Endpoint) -> Clock:
+    """Make one burst of round trips, sending no batch. Raises `AioRpcError`."""
+    clock = GatewayClock()
+    answered = asyncio.Semaphore(1)
+
+    async def probes() -> AsyncIterator[ConnectRequest]:
+        for _ in range(_PROBES_PER_BURST):
+            await answered.acquire()
+            yield _probe()
+
+    async with gateway.channel() as channel:
+        connect = IngestServiceStub(channel).Connect
+        call = once_admitted(connect, probes(), timeout=_CHECK_TIMEOUT_S, metadata=gateway.metadata())
+        async for response in call:
+            reply = response.clock_reply
+            clock.add(reply.sent_ns, reply.gateway_utc_ns, time.monotonic_ns())
+            answered.release()
+    return clock.read(time.monotonic_ns())
+
+
+class Sender:
+    """Delivers each batch at least once, oldest first, reconnecting for as long as it runs."""
+
+    def __init__(
+        self,
+        gateway: Endpoint,
+        spool: Spool,
+        clock: GatewayClock,
+        answer_timeout_s: float = _ANSWER_TIMEOUT_S,
+        orders: OrderTaker | None = None,
+    ) -> None:
+        self._orders = orders
+        self._offers: deque[Offer] = deque()
+        self._gateway = gateway
+        self._spool = spool
+        self._clock = clock
+        self._answer_timeout_s = answer_timeout_s
+        self._work = asyncio.Event()
+        self._emptied = asyncio.Event()
+        # When each upload that has no answer yet was sent, oldest first.
+        self._unanswered: dict[int, float] = {}
+        self._probes_due = 0
+        self._burst_period_ns = _BURST_PERIOD_NS
+        self._probing = False
+        self._backoff = Backoff(_FIRST_BACKOFF_S, _MAX_BACKOFF_S)
+        self._error = ""
+        self._rejected = 0
+        self._rejection = ""
+        self._rejecting = False
+
+    def wake(self) -> None:
+        """Say that the spool has new batches."""
+        self._work.set()
+
+    async def flush(self, timeout_s: float) -> None:
+        """Wait a while for the spool to empty, unless the gateway is known to be away."""
+        if len(self._spool) and not self._error:
+            self._emptied.clear()
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._emptied.wait(), timeout_s)
+
+    def health(self) -> Health:
+        """Say whether batches get through."""
+        if self._error:
+            return Health(COLLECTOR_STATE_DEGRADED, self._error)
+        if not self._rejected:
+            return Health()
+        detail = f"the gateway rejected {self._rejected:,} batches, the last because {self._rejection}"
+        return Health(COLLECTOR_STATE_DEGRADED, detail) if self._rejecting else Health(detail=detail)
+
+    async def run(self) -> None:
+        """Keep a stream open until cancelled."""
+        while True:
+            try:
+                await self._stream()
+                reason = "it closed the stream"
+            except grpc.aio.AioRpcError as error:
+                reason = error.details() or error.code().name
+            except RankwatchError as error:
+                reason = str(error)
+            except TimeoutError:
+                reason = f"no answer for {self._answer_timeout_s:g} s"
+            finally:
+                # gRPC leaves a broken stream's writer waiting. It ends when it finds its event replaced.
+                ended, self._work = self._work, asyncio.Event()
+                ended.set()
+            self._error = f"cannot deliver to the gateway at {self._gateway} ({reason}); spooling meanwhile"
+            await self._backoff.wait()
+
+    async def _stream(self) -> None:
+        self._unanswered = {}
+        self._probing = False
+        async with (
+            self._gateway.channel() as channel,
+            asyncio.timeout(self._answer_timeout_s) as deadline,
+        ):
+            stub, metadata = IngestServiceStub(channel), self._gateway.metadata()
+            async for response in once_admitted(stub.Connect, self._requests(self._work), metadata=metadata):
+                if response.HasField("clock_reply"):
+                    reply = response.clock_reply
+                    self._clock.add(reply.sent_ns, reply.gateway_utc_ns, time.monotonic_ns())
+                    self._probing = False
+                    pause_ns = min(reply.pause_ns, _LONGEST_BURST_PERIOD_NS)
+                    self._burst_period_ns = max(_BURST_PERIOD_NS, pause_ns)
+                elif response.HasField("acks"):
+                    for ack in response.acks.acks:
+                        self._answered(ack)
+                elif response.HasField("order") and self._orders:
+                    self._orders.take(response.order, self._offer)
+                waiting_since = next(iter(self._unanswered.values()), asyncio.get_running_loop().time())
+                deadline.reschedule(waiting_since + self._answer_timeout_s)
+                self._work.set()
+
+    async def _requests(self, work: asyncio.Event) -> AsyncIterator[ConnectRequest]:
+        last_id = 0
+        last_burst_ns = -math.inf
+        if self._orders:
+            yield ConnectRequest(hello=Hello(node=self._orders.node))
+        while work is self._work:
+            work.clear()
+            # A probe behind an upload would measure the upload.
+            if not self._unanswered and time.monotonic_ns() >= last_burst_ns + self._burst_period_ns:
+                self._probes_due = _PROBES_PER_BURST
+                last_burst_ns = time.monotonic_ns()
+            if self._probing:
+                await work.wait()
+            elif self._offers:
+                yield ConnectRequest(offer=self._offers.popleft())
+            elif self._probes_due:
+                self._probes_due -= 1
+                self._probing = True
+                yield _probe()
+            elif uploads := self._uploads_after(last_id):
+                last_id = uploads[-1].id
+                yield ConnectRequest(uploads=Uploads(uploads=uploads))
+            else:
+                await work.wait()
+
+    def _uploads_after(self, last_id: int) -> list[Upload]:
+        uploads: list[Upload] = []
+        size = 0
+        while len(self._unanswered) < _MAX_UNANSWERED and size < _MESSAGE_BYTES:
+            if not (waiting := self._spool.next_after(last_id)):
+                break
+            last_id, data = waiting
+            self._unanswered[last_id] = asyncio.get_running_loop().time()
+            uploads.append(Upload(id=last_id, batch=data))
+            size += len(data)
+        return uploads
+
+    def _offer(self, offer: Offer) -> None:
+        self._offers.append(offer)
+        self._work.set()
+
+    def _answered(self, ack: Ack) -> None:
+        if ack.id not in self._unanswered or ack.status not in (ACK_STATUS_STORED, ACK_STATUS_REJECTED):
+            return
+        del self._unanswered[ack.id]
+        self._spool.remove(ack.id)
+        self._error = ""
+        self._backoff.reset()
+        self._rejecting = ack.status == ACK_STATUS_REJECTED
+        if self._rejecting:
+            if ack.reason != self._rejection:
+                _log.warning("The gateway rejected a batch: %r", ack.reason)
+            self._rejected += 1
+            self._rejection = ack.reason
+        if not len(self._spool):
+            self._emptied.set()
