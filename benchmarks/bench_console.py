@@ -29,7 +29,7 @@ from sinks.store.series import Series, open_series
 from tests.browser import chromium, visit
 from tests.servers import start_up
 from tests.web_console.made import own_times, readings
-from web_console.series import Span, heat_map
+from web_console.api.series import Span, heat_map
 
 TARGET_S = 2.0
 REPEATS = 5

@@ -23,7 +23,7 @@ from typing import Any
 from edge_agent.collector import Roots
 from edge_agent.ebpf.toolchain import UnavailableError, compile_programs
 from rankwatch.anomalies import from_dict
-from rankwatch_cli.terminal import new_console, plain, print_anomaly
+from rankwatch_cli.output.terminal import new_console, plain, print_anomaly
 
 RANKS = 4
 PLANTED = {"straggler": [2], "memory_growth": [1]}

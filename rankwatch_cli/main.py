@@ -13,9 +13,10 @@ import typer
 from typer.core import TyperCommand, TyperGroup
 
 from rankwatch.errors import RankwatchError
-from rankwatch_cli import commands, settings
-from rankwatch_cli.option_groups import flattened
-from rankwatch_cli.terminal import plain
+from rankwatch_cli import commands
+from rankwatch_cli.options import settings
+from rankwatch_cli.options.groups import flattened
+from rankwatch_cli.output.terminal import plain
 
 BAD_INPUT = 2
 

@@ -10,7 +10,7 @@ from typing import Any
 from typer.core import TyperGroup, TyperOption
 
 from rankwatch_cli import main
-from rankwatch_cli.options import DEFAULT_DATA_DIR
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR
 
 PAGE = Path(__file__).parent.parent / "docs/reference/configuration.md"
 

@@ -17,11 +17,11 @@ from edge_agent.settings import DEFAULT_BUDGET_RATIO, DEFAULT_SPOOL_BYTES, Agent
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.kubernetes_options import KubernetesOptions
-from rankwatch_cli.options import DEFAULT_DATA_DIR, DEFAULT_GRPC, DataDir
-from rankwatch_cli.profiling_options import ProfilingOptions
-from rankwatch_cli.security_options import ClientOptions
-from rankwatch_cli.terminal import plain
+from rankwatch_cli.options.kubernetes import KubernetesOptions
+from rankwatch_cli.options.profiling import ProfilingOptions
+from rankwatch_cli.options.security import ClientOptions
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DEFAULT_GRPC, DataDir
+from rankwatch_cli.output.terminal import plain
 
 _MB = 1_000_000
 

@@ -8,9 +8,9 @@ import typer
 from profile_analysis.analysis import analyze
 from profile_analysis.export.document import analysis_document
 from profile_analysis.export.outputs import check_output
-from rankwatch_cli.options import Json
-from rankwatch_cli.profiles import Html, print_analysis, reading
-from rankwatch_cli.terminal import new_console, plain, print_json
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.profiles import Html, print_analysis, reading
+from rankwatch_cli.output.terminal import new_console, plain, print_json
 
 
 def command(

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from rankwatch.anomalies import to_dict
-from rankwatch_cli.api_options import ApiOptions, connect
-from rankwatch_cli.options import Json
-from rankwatch_cli.terminal import new_console, print_anomalies, print_anomaly, print_json
+from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.terminal import new_console, print_anomalies, print_anomaly, print_json
 
 
 def command(

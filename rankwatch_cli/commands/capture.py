@@ -32,10 +32,10 @@ from rankwatch._internal.captures.model import (
 )
 from rankwatch._internal.captures.targets import target_of
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.api_options import ApiOptions, connect
-from rankwatch_cli.capture_progress import print_outcome, showing_progress
-from rankwatch_cli.options import Json
-from rankwatch_cli.terminal import new_console, plain, print_json
+from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.capture_progress import print_outcome, showing_progress
+from rankwatch_cli.output.terminal import new_console, plain, print_json
 
 _PARTLY_FAILED = 1
 _INTERRUPTED = 130
@@ -233,7 +233,7 @@ def _tell(capture: Capture, out: Path | None, url: str, as_json: bool, files: Pa
     if failed:
         raise RankwatchError(capture.message)
     if capture.request.dump and files and not as_json:
-        from rankwatch_cli.stack_groups import print_dump
+        from rankwatch_cli.output.stack_groups import print_dump
 
         print_dump(console, files)
     if capture.has_files and url:

@@ -1,7 +1,7 @@
 """Serve a fleet's pages and API."""
 
-from rankwatch_cli.options import DEFAULT_DATA_DIR, DEFAULT_HTTP, DataDir, Http, Kafka
-from rankwatch_cli.security_options import ServerOptions
+from rankwatch_cli.options.security import ServerOptions
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DEFAULT_HTTP, DataDir, Http, Kafka
 from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.captures import CaptureOptions, add_captures
 from rankwatch_cli.wiring.console import ConsoleOptions, add_console, feed_console

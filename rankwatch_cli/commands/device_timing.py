@@ -8,9 +8,9 @@ import typer
 
 from rankwatch._internal.model.device_timing import VERDICT_S
 from rankwatch.anomalies import State, to_dict
-from rankwatch_cli.api_options import ApiOptions, connect
-from rankwatch_cli.options import Json
-from rankwatch_cli.terminal import new_console, plain, print_anomaly, print_json
+from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.terminal import new_console, plain, print_anomaly, print_json
 
 
 def command(

@@ -9,9 +9,9 @@ import typer
 from profile_analysis.diff.comparison import compare
 from profile_analysis.export.outputs import check_output
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.options import Json
-from rankwatch_cli.profiles import Html, print_comparison, reading
-from rankwatch_cli.terminal import new_console, print_json
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.profiles import Html, print_comparison, reading
+from rankwatch_cli.output.terminal import new_console, print_json
 
 
 def _ratio(limit: str) -> float:

@@ -12,9 +12,9 @@ from edge_agent.settings import AgentSettings
 from edge_agent.support.isolation import state_word
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch_cli.commands.agent import DcgmUrl, OnlyTree, ProcRoot, SysRoot, checked_roots
-from rankwatch_cli.options import DEFAULT_DATA_DIR, DataDir, Json
-from rankwatch_cli.security_options import ClientOptions
-from rankwatch_cli.terminal import new_console, plain, print_json
+from rankwatch_cli.options.security import ClientOptions
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DataDir, Json
+from rankwatch_cli.output.terminal import new_console, plain, print_json
 
 _COLOURS = {"ok": "green", "degraded": "yellow", "unavailable": "yellow", "failed": "red"}
 

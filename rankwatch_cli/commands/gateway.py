@@ -2,8 +2,8 @@
 
 from ingest_gateway.batches.stores import KafkaStore
 from ingest_gateway.server import GrpcPort
-from rankwatch_cli.options import ANY_LOOPBACK_PORT, DEFAULT_GRPC, Grpc, Http, Kafka
-from rankwatch_cli.security_options import ServerOptions
+from rankwatch_cli.options.security import ServerOptions
+from rankwatch_cli.options.shared import ANY_LOOPBACK_PORT, DEFAULT_GRPC, Grpc, Http, Kafka
 from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.captures import RelayOptions, add_relay
 from rankwatch_cli.wiring.gateway import add_gateway, open_port

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import typer
 
-from rankwatch_cli.api_options import ApiOptions, connect
-from rankwatch_cli.options import Json
-from rankwatch_cli.terminal import new_console, plain, print_json, print_table
+from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.terminal import new_console, plain, print_json, print_table
 
 # Draining is a decision about a few machines. `--json` has the command for each.
 _COMMANDS_SHOWN = 3

@@ -12,8 +12,8 @@ import typer
 
 from edge_agent import attach as attaching
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.probe_options import AgentDataDir, DeviceTiming, agent_sockets
-from rankwatch_cli.terminal import plain
+from rankwatch_cli.options.probe import AgentDataDir, DeviceTiming, agent_sockets
+from rankwatch_cli.output.terminal import plain
 
 command = typer.Typer(help="Put the in-process probe into a running job, or take it out.")
 

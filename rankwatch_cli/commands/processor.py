@@ -1,8 +1,8 @@
 """Judge the events in Kafka and publish the results."""
 
 from rankwatch._internal.model.thresholds import load_policy
-from rankwatch_cli.options import ANY_LOOPBACK_PORT, Http, Kafka, Thresholds
-from rankwatch_cli.security_options import ServerOptions
+from rankwatch_cli.options.security import ServerOptions
+from rankwatch_cli.options.shared import ANY_LOOPBACK_PORT, Http, Kafka, Thresholds
 from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.influx import InfluxOptions, add_influx
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect

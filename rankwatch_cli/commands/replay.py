@@ -10,8 +10,8 @@ from rankwatch._internal.formatting import counted, duration
 from rankwatch._internal.model.thresholds import load_policy
 from rankwatch.anomalies import to_dict
 from rankwatch.v1.summary_pb2 import NodeClock
-from rankwatch_cli.options import Json, Thresholds
-from rankwatch_cli.terminal import new_console, plain, print_anomalies, print_json
+from rankwatch_cli.options.shared import Json, Thresholds
+from rankwatch_cli.output.terminal import new_console, plain, print_anomalies, print_json
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.offline.run import judge
 from stream_processors.readers import read_recording

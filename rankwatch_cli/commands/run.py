@@ -10,7 +10,7 @@ import typer
 
 from edge_agent.probe import startup
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.probe_options import AgentDataDir, DeviceTiming, agent_sockets
+from rankwatch_cli.options.probe import AgentDataDir, DeviceTiming, agent_sockets
 
 _MIN_HISTORY_PERIOD_S, _MAX_HISTORY_PERIOD_S = 0.5, 86_400
 

@@ -9,10 +9,10 @@ import typer
 
 from rankwatch.anomalies import Kind
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.api_options import ApiOptions, connect
-from rankwatch_cli.option_groups import flattened
-from rankwatch_cli.options import Json
-from rankwatch_cli.terminal import new_console, plain, print_json, print_table
+from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.groups import flattened
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.terminal import new_console, plain, print_json, print_table
 
 command = typer.Typer(help=__doc__, add_completion=False)
 

@@ -14,8 +14,8 @@ import typer
 from rankwatch._internal.formatting import counted, duration
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.security_options import ClientOptions
-from rankwatch_cli.terminal import new_console, plain
+from rankwatch_cli.options.security import ClientOptions
+from rankwatch_cli.output.terminal import new_console, plain
 from stream_processors.readers.writing import write_memory, write_operations
 from stream_processors.simulator import Fault, Run, Scenario, run
 from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Times

@@ -4,10 +4,10 @@ from typing import Annotated
 
 import typer
 
-from rankwatch_cli.options import DEFAULT_DATA_DIR, DataDir, Json
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DataDir, Json
+from rankwatch_cli.output.terminal import print_json
 from rankwatch_cli.stack import downloads
 from rankwatch_cli.stack.servers import Stack
-from rankwatch_cli.terminal import print_json
 
 command = typer.Typer(help=__doc__, add_completion=False)
 

@@ -19,10 +19,10 @@ from rich.text import Text
 from rankwatch.anomalies import to_dict
 from rankwatch.client import Client
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.api_options import ApiOptions, connect
-from rankwatch_cli.options import Json
-from rankwatch_cli.terminal import new_console, plain, print_json
-from rankwatch_cli.top_view import View, look, render
+from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.shared import Json
+from rankwatch_cli.output.terminal import new_console, plain, print_json
+from rankwatch_cli.output.top_view import View, look, render
 
 # A look that is printed has no screen to fill.
 _PRINTED_RANKS = 64

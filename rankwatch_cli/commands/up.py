@@ -8,7 +8,8 @@ from ingest_gateway.batches.stores import KafkaStore, Store
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.local_agent import AgentFlags, agent_arguments, keep_agent_running
-from rankwatch_cli.options import (
+from rankwatch_cli.options.security import ServerOptions
+from rankwatch_cli.options.shared import (
     DEFAULT_DATA_DIR,
     DEFAULT_GRPC,
     DEFAULT_HTTP,
@@ -17,7 +18,6 @@ from rankwatch_cli.options import (
     Http,
     Thresholds,
 )
-from rankwatch_cli.security_options import ServerOptions
 from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.captures import CaptureOptions, add_captures, add_local_relay
 from rankwatch_cli.wiring.console import ConsoleOptions, add_console, feed_console

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from rankwatch._internal.addresses import Address
-from rankwatch_cli.options import DEFAULT_DATA_DIR
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR
 
 
 def targets_folder() -> Path:

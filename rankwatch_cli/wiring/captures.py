@@ -16,17 +16,17 @@ from rankwatch._internal.security.credentials import Credentials
 from rankwatch._internal.security.secrets import Secret
 from rankwatch._internal.security.tls import client_context
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.delivery.retry import FollowerMeters
-from web_console.captures.desk import ConsoleDesk
 from web_console.captures.downloads import downloads_router
 from web_console.captures.internal import internal_router
 from web_console.captures.log import open_log
+from web_console.captures.receiver import ConsoleDesk
 from web_console.captures.routes import captures_router
 from web_console.captures.service import Captures
-from web_console.captures.shelf import Limits
+from web_console.captures.store import Limits
 
 _MB = 1_000_000
 

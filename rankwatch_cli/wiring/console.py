@@ -18,7 +18,7 @@ from sinks.fanout import Fanout
 from sinks.kafka.results import follow
 from sinks.store.history import History, open_history
 from sinks.store.series import DEFAULT_MAX_BYTES
-from web_console.api import api_router
+from web_console.api.routes import api_router
 from web_console.pages.routes import pages_router
 
 # The series of a large fleet grow by some megabytes in this time.

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from rankwatch._internal.security.secrets import Secret
 from rankwatch._internal.security.tls import client_context
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster

@@ -13,7 +13,7 @@ from rankwatch._internal.kafka.private_api import producer_check
 from rankwatch._internal.security.secrets import Secret
 from rankwatch._internal.security.tls import client_context, key_pair
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 from rankwatch_cli.service import Service
 
 

@@ -14,7 +14,7 @@ from rankwatch._internal.security.tls import client_context
 from rankwatch.anomalies import Severity, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Note
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster
@@ -26,10 +26,10 @@ from sinks.webhook.slack import slack_message
 from stream_processors.live.local import LocalProcessor
 from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.service import Captures
+from web_console.control_events import Tell
 from web_console.diagnosis.loop import DiagnosisLoop
 from web_console.diagnosis.policy import KINDS, Policy, Rule
 from web_console.nodes import NodeCollector, Ranking, nodes_router
-from web_console.notes import Tell
 from web_console.silences import open_silences, silences_router
 
 

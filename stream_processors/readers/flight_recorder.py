@@ -12,8 +12,8 @@ from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import TIMING_DEVICE_DURATION, TIMING_ENQUEUE
 from stream_processors.engine.offline.recording import OperationTable, Recording
 from stream_processors.readers.dumps import MAX_DUMP_BYTES, Dump, match_dump, read_dump
+from stream_processors.readers.progress import find_standings
 from stream_processors.readers.source import Part, ReplaySource
-from stream_processors.readers.standings import find_standings
 
 _DEFAULT_GROUP = "0"
 

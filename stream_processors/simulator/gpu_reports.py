@@ -5,8 +5,8 @@ import numpy as np
 from rankwatch._internal.model.columns import Array, Columns, pack, unpack
 from rankwatch.v1.events_pb2 import Batch, DeviceQueue, Operations, Progress, Timing
 from stream_processors.engine.support.arrays import append, select
-from stream_processors.simulator.looks import Looks
 from stream_processors.simulator.scenario import DeviceTimes, Scenario
+from stream_processors.simulator.timing_windows import Looks
 
 # A rank reports an operation this long after its GPU has finished it.
 _REPORTED_AFTER_S = (0.5, 3.0)

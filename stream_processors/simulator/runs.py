@@ -14,10 +14,10 @@ from stream_processors.engine.offline.batching import Sending, to_batches
 from stream_processors.engine.offline.recording import MemoryTable, OperationTable, Recording
 from stream_processors.engine.support.arrays import append, select
 from stream_processors.simulator.gpu_reports import GpuReports
-from stream_processors.simulator.looks import Looks
 from stream_processors.simulator.machine import STAGE, Machine, check_size
 from stream_processors.simulator.programs import PROGRAMS
 from stream_processors.simulator.scenario import DeviceTimes, FaultKind, HostSync, Layout, Scenario, Times
+from stream_processors.simulator.timing_windows import Looks
 
 # How long a hung job is watched.
 _HUNG_S = 240.0

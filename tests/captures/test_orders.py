@@ -26,7 +26,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Chunk, FileHead, Order, SendFileRequest
 from rankwatch.v1.capture_pb2_grpc import CaptureServiceStub
 from tests.captures.fleet import rank_of, until
-from web_console.captures import run, search
+from web_console.captures import capture_run, search
 
 
 def states(capture):
@@ -184,7 +184,7 @@ async def test_a_silent_agent_fails_its_rank_and_may_still_have_the_last_word(fl
     await fleet.agent("n0", ranks)
     capture = await fleet.recording("team/llama")
     await fleet.stop("n0")
-    monkeypatch.setattr(run, "_SILENCE_S", 0)
+    monkeypatch.setattr(capture_run, "_SILENCE_S", 0)
     await fleet.captures.wait(capture.id)
     assert (capture.state, "silent" in capture.message) == ("failed", True)
     await fleet.agent("n0", ranks)

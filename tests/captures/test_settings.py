@@ -2,7 +2,7 @@ import pytest
 
 from edge_agent.kubernetes.annotations import Profiling
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.profiling_options import ProfilingOptions
+from rankwatch_cli.options.profiling import ProfilingOptions
 from tests.captures.fleet import rank_of
 
 RULES = ["prod/*=off", "team/llama*=Periodic:memory,cpu", "team/*=continuous"]

@@ -13,7 +13,7 @@ from edge_agent.kubernetes.annotations import ENABLED, MODE, TYPES, Profiling
 from edge_agent.kubernetes.settings import KubernetesSettings
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, COLLECTOR_STATE_OK
-from rankwatch_cli.security_options import ClientOptions
+from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.stack.downloads import MAVEN_CENTRAL
 from rankwatch_cli.stack.servers import Stack
 from tests.deploy import fleet

@@ -1,7 +1,7 @@
 import pytest
 
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
-from rankwatch_cli.terminal import new_console, print_anomalies
+from rankwatch_cli.output.terminal import new_console, print_anomalies
 from tests.sinks.results import AWKWARD_NAME, NOW_NS, anomaly
 
 

@@ -10,7 +10,7 @@ from rankwatch._internal.security.rights import Caller, Right, Tokens
 from rankwatch._internal.security.secrets import Secret
 from rankwatch._internal.security.tls import KeyPair
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.security_options import ClientOptions, ServerOptions
+from rankwatch_cli.options.security import ClientOptions, ServerOptions
 
 TOKEN = "secret-0123456789abcdef"
 

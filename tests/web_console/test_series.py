@@ -86,7 +86,7 @@ async def test_a_span_that_makes_no_sense_is_refused(client, span):
 
 
 async def test_a_long_read_lets_others_run(get, monkeypatch):
-    monkeypatch.setattr("web_console.series._TURN_S", 0)
+    monkeypatch.setattr("web_console.api.series._TURN_S", 0)
     reading, turns = asyncio.create_task(get("heatmap", **HOUR, points=361)), 0
     while not reading.done():
         await asyncio.sleep(0)
@@ -149,5 +149,5 @@ async def test_a_spread_is_worked_out_once_unless_more_ranks_arrive(history, cli
     assert await highest() == [1]
     await history.write([late])
     assert await highest() == [2]
-    monkeypatch.delattr("web_console.series._min_median_max")
+    monkeypatch.delattr("web_console.api.series._min_median_max")
     assert await highest() == [2]

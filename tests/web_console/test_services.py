@@ -20,7 +20,7 @@ from rankwatch.v1.summary_pb2 import Summary
 from sinks.store import services
 from stream_processors.spans import counting, local
 from tests.spans import S, served
-from web_console.operations import new_app
+from web_console.base.service_routes import new_app
 from web_console.services.exports import ServiceSeries
 from web_console.services.gpus import GpuWatch
 from web_console.services.recent import FILE_NAME, RecentRequests

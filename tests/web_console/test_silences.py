@@ -11,7 +11,7 @@ from rankwatch.v1.events_pb2 import Envelope, Note
 from sinks.store.history import open_history
 from tests.jobs import soon
 from tests.sinks.results import AWKWARD_NAME, anomaly
-from web_console.operations import new_app
+from web_console.base.service_routes import new_app
 from web_console.silences import open_silences, silences_router, store
 
 ROUTE = "/api/v1/silences"

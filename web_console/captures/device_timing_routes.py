@@ -8,7 +8,7 @@ from fastapi import APIRouter, Request
 
 from rankwatch._internal.model.device_timing import LONGEST_S, window_seconds
 from sinks.store.history import History
-from web_console.access import caller_name
+from web_console.base.access import caller_name
 from web_console.captures.bodies import CaptureRoute, documented, read_json
 from web_console.captures.device_timing import DeviceTiming, DeviceTimingOutcome
 from web_console.captures.errors import ConflictError, NotFoundError

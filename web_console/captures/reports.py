@@ -18,7 +18,7 @@ from rankwatch._internal.captures.model import Capture
 from rankwatch.errors import RankwatchError
 from web_console.captures import worker
 from web_console.captures.errors import BusyError, ConflictError
-from web_console.captures.shelf import Shelf
+from web_console.captures.store import Shelf
 
 _log = logging.getLogger(__name__)
 

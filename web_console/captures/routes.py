@@ -14,12 +14,12 @@ from rankwatch._internal.captures.model import (
     CaptureType,
     Origin,
 )
-from web_console.access import caller_name
+from web_console.base.access import caller_name
+from web_console.base.paging import Paging
 from web_console.captures import uploads
 from web_console.captures.bodies import CaptureRoute, documented, read_json
 from web_console.captures.log import Action
 from web_console.captures.service import Captures
-from web_console.paging import Paging
 
 
 @dataclass

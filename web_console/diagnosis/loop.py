@@ -29,11 +29,11 @@ from sinks.delivery.encoding import key_of_anomaly
 from sinks.store.history import History
 from web_console.captures.errors import BusyError
 from web_console.captures.service import Captures
-from web_console.diagnosis.device_looks import DeviceLooks
+from web_console.control_events import Tell, send_notes
 from web_console.diagnosis.examine import examine
 from web_console.diagnosis.plan import plan_capture, plan_second_look
 from web_console.diagnosis.policy import Policy
-from web_console.notes import Tell, send_notes
+from web_console.diagnosis.timing_windows import DeviceLooks
 
 _log = logging.getLogger(__name__)
 

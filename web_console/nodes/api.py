@@ -12,8 +12,8 @@ from pydantic import BaseModel
 from rankwatch._internal.metrics import response as metrics
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.model.silences import matches
+from web_console.base.paging import Paging
 from web_console.nodes.ranking import DEFAULT_DAYS, MAX_DAYS, Node, Ranking
-from web_console.paging import Paging
 
 # Nobody drains more in a week, and each has several series.
 _MAX_EXPORTED = 1000

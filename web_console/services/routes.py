@@ -5,7 +5,7 @@ from typing import Annotated
 
 from fastapi import APIRouter, HTTPException, Path, Query, Response
 
-from web_console.paging import Paging
+from web_console.base.paging import Paging
 from web_console.services.models import RequestWaterfall, ServiceDetail, Services
 from web_console.services.recent import FILE_NAME, RecentRequests
 from web_console.services.views import DEFAULT_MINUTES, ServiceViews

@@ -11,9 +11,9 @@ from rankwatch._internal.model.silences import covers
 from rankwatch.anomalies import Kind, State
 from rankwatch.v1 import anomaly_pb2
 from sinks.store.history import History
-from web_console.access import caller_name
+from web_console.base.access import caller_name
+from web_console.base.paging import Paging
 from web_console.captures.bodies import CaptureRoute, read_body
-from web_console.paging import Paging
 from web_console.silences.models import NewSilence, Silence, SilenceState
 from web_console.silences.store import Silences
 

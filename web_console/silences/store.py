@@ -15,7 +15,7 @@ from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Silence
 from rankwatch.v1.events_pb2 import Note
-from web_console.notes import Tell, send_notes
+from web_console.control_events import Tell, send_notes
 from web_console.silences.models import NewSilence
 
 _log = logging.getLogger(__name__)

@@ -206,7 +206,7 @@ def test_one_trace_needs_neither_the_report_nor_the_engine(tmp_path):
 
 
 def test_a_long_read_shows_progress_on_a_terminal_only(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("rankwatch_cli.profiles._BAR_AFTER_S", 0)
+    monkeypatch.setattr("rankwatch_cli.output.profiles._BAR_AFTER_S", 0)
     path = steady().save(tmp_path / "trace.json")
     assert cli("analyze", path, "--json")[2] == ""
     monkeypatch.setenv("FORCE_COLOR", "1")

@@ -15,7 +15,7 @@ from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import Engine
 from stream_processors.engine.support.arrays import select
 from stream_processors.simulator import Fault, Scenario, run, simulate, watch
-from stream_processors.simulator.looks import Looks
+from stream_processors.simulator.timing_windows import Looks
 from tests.stream_processors.engine.detectors.test_verdicts import slow, with_samples
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, utc_ns, verdicts
 

@@ -9,7 +9,7 @@ from rankwatch._internal.security.credentials import Credentials
 from rankwatch._internal.security.guard import Guard
 from rankwatch._internal.security.secrets import Secret
 from rankwatch._internal.security.tls import key_pair
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 
 _option = options_in("Security")
 _file = functools.partial(_option, metavar="FILE")

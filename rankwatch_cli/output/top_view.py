@@ -11,7 +11,7 @@ from rich.text import Text
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch.anomalies import Anomaly, State
 from rankwatch.client import Client, Job, RankReading
-from rankwatch_cli.terminal import plain
+from rankwatch_cli.output.terminal import plain
 
 _STATES = {"healthy": "green", "anomalous": "bold red", "partial": "yellow", "no_data": "yellow"}
 _MAX_ANOMALIES = 4

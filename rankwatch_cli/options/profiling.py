@@ -6,7 +6,7 @@ from typing import Annotated
 from edge_agent.captures.orders.settings import CaptureSettings, Policy, Rule
 from rankwatch._internal.captures.model import DEFAULT_TYPES, MAX_PAST_S, Mode, parse_types
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 
 _MB = 1_000_000
 _MAX_MINUTES = MAX_PAST_S // 60

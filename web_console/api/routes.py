@@ -8,11 +8,11 @@ from pydantic import BaseModel, WithJsonSchema
 
 from rankwatch import anomalies
 from sinks.store.history import History, JobOrder
-from web_console.fleet import fleet_router
-from web_console.jobs import Job, JobState, describe_jobs, find_job
-from web_console.paging import Paging, Search
-from web_console.ranks import ranks_router
-from web_console.series import UnixTime
+from web_console.api.fleet import fleet_router
+from web_console.api.jobs import Job, JobState, describe_jobs, find_job
+from web_console.api.ranks import ranks_router
+from web_console.api.series import UnixTime
+from web_console.base.paging import Paging, Search
 
 _JobFilter = Annotated[str | None, Query(description="A job's name or id.")]
 _JSON_TYPES = {

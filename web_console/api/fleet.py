@@ -13,10 +13,10 @@ from rankwatch.v1.summary_pb2 import Summary
 from sinks.base import STALE_AFTER_S, collector_state, figure_rows
 from sinks.store.history import History
 from sinks.store.series import Kind
-from web_console import series
-from web_console.jobs import MissingSource
-from web_console.paging import Paging, Search
-from web_console.ranks import FigureNames
+from web_console.api import series
+from web_console.api.jobs import MissingSource
+from web_console.api.ranks import FigureNames
+from web_console.base.paging import Paging, Search
 
 
 class Fleet(BaseModel):

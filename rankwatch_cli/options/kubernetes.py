@@ -8,7 +8,7 @@ from typing import Annotated
 
 from edge_agent.kubernetes.settings import SERVICE_ACCOUNT, KubernetesSettings
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.option_groups import options_in
+from rankwatch_cli.options.groups import options_in
 
 _HTTPS_PORT = 443
 

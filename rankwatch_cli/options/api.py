@@ -7,8 +7,8 @@ import typer
 
 from rankwatch.client import Client
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.options import DEFAULT_HTTP
-from rankwatch_cli.security_options import ClientOptions
+from rankwatch_cli.options.security import ClientOptions
+from rankwatch_cli.options.shared import DEFAULT_HTTP
 
 # Someone is waiting at a terminal.
 _TIMEOUT_S = 30.0

@@ -23,8 +23,8 @@ from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.readers.inputs import Watcher
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
-from rankwatch_cli.stack_groups import print_groups
-from rankwatch_cli.terminal import new_console, plain, print_table
+from rankwatch_cli.output.stack_groups import print_groups
+from rankwatch_cli.output.terminal import new_console, plain, print_table
 
 Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report that opens offline.")]
 

@@ -9,10 +9,10 @@ from pydantic import BaseModel, Field
 
 from sinks.store.history import History
 from sinks.store.series import Kind
-from web_console import series
-from web_console.jobs import find_job
-from web_console.paging import Paging
-from web_console.series import Figures, HeatMap, JobSeries, Spanned, UnixTime
+from web_console.api import series
+from web_console.api.jobs import find_job
+from web_console.api.series import Figures, HeatMap, JobSeries, Spanned, UnixTime
+from web_console.base.paging import Paging
 
 # Above any job, and a heat map of this many still fits in memory.
 _MAX_RANK = 2**20 - 1

@@ -7,7 +7,7 @@ import typer
 
 from edge_agent.probe.wire import socket_path
 from rankwatch.errors import RankwatchError
-from rankwatch_cli.options import DEFAULT_DATA_DIR
+from rankwatch_cli.options.shared import DEFAULT_DATA_DIR
 
 _SYSTEM_DATA_DIR = Path("/var/lib/rankwatch")
 

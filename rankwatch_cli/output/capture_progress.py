@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rankwatch._internal.captures.model import Capture, CaptureState, RankCapture, RankState
-from rankwatch_cli.terminal import new_console, plain
+from rankwatch_cli.output.terminal import new_console, plain
 
 # More ranks than this are counted by state, and only those with something to say get a line.
 _MAX_LINES = 16

@@ -8,9 +8,9 @@ import pytest
 
 from sinks.store.history import open_history
 from tests.sinks.results import anomaly, job_summary
-from web_console.diagnosis import device_looks
-from web_console.diagnosis.device_looks import DeviceLooks
+from web_console.diagnosis import timing_windows
 from web_console.diagnosis.policy import Policy, Rule
+from web_console.diagnosis.timing_windows import DeviceLooks
 
 
 class Console:
@@ -50,7 +50,7 @@ class Console:
             setattr(summary.job, name, value)
         await self.history.write([summary])
 
-    async def due(self, *records, busy=(), after_s=device_looks._LIST_JOBS_EVERY_S):
+    async def due(self, *records, busy=(), after_s=timing_windows._LIST_JOBS_EVERY_S):
         self.now_s += after_s
         self.orders = []
         self.looks.order_due(records, busy, self)
@@ -97,7 +97,7 @@ async def test_early_looks_go_a_few_at_a_time_and_a_slowdown_does_not_wait_for_t
     console.start()
     for job_id in ("j", *map(str, range(20))):
         await console.has(job_id)
-    assert len(await console.due()) == device_looks._MAX_FIRST_LOOKS_AT_ONCE
+    assert len(await console.due()) == timing_windows._MAX_FIRST_LOOKS_AT_ONCE
     assert await console.due(slowdown()) == ["j"]
 
 

@@ -19,7 +19,7 @@ from rankwatch._internal.captures.model import (
 )
 from rankwatch.client import ApiError
 from rankwatch.errors import FormatError, RankwatchError
-from web_console.captures.shelf import Limits, Shelf
+from web_console.captures.store import Limits, Shelf
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -155,7 +155,7 @@ async def test_periodic_and_old_captures_give_way_and_a_baseline_never(tmp_path)
 
 async def test_a_volume_that_is_smaller_than_the_limit_is_never_filled(tmp_path, monkeypatch):
     shelf = Shelf(tmp_path, Limits())
-    monkeypatch.setattr("web_console.captures.shelf.spare_bytes", lambda _: 250_000 - shelf.used_bytes)
+    monkeypatch.setattr("web_console.captures.store.spare_bytes", lambda _: 250_000 - shelf.used_bytes)
     made = [await shelve(shelf, 100_000) for _ in range(3)]
     assert shelf.all() == [made[2], made[1]]
     with pytest.raises(OSError, match="volume"):

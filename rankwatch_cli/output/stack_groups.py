@@ -8,7 +8,7 @@ from rich.text import Text
 from profile_analysis.cross_rank.stack_groups import StackGroup, conclusion, group_dumps, in_reading_order
 from profile_analysis.model.frames import brief, is_own
 from profile_analysis.readers.py_spy import read_json_dump
-from rankwatch_cli.terminal import plain
+from rankwatch_cli.output.terminal import plain
 
 _MAX_GROUPS = 16
 # The innermost frames say what a stack waits for, and the user's own say why.

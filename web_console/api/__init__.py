@@ -1,0 +1,1 @@
+"""`/api/v1/` for jobs, ranks, anomalies and the fleet."""
