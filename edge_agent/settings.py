@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edge_agent.captures.orders.settings import CaptureSettings
+from edge_agent.captures.settings import CaptureSettings
 from edge_agent.collector import Roots
 from edge_agent.discovery import Scope
 from edge_agent.kubernetes.settings import KubernetesSettings

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from edge_agent.captures.orders.settings import CaptureSettings, Policy, Rule
+from edge_agent.captures.settings import CaptureSettings, Policy, Rule
 from rankwatch._internal.captures.model import DEFAULT_TYPES, MAX_PAST_S, Mode, parse_types
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.groups import options_in

@@ -16,7 +16,7 @@ from prometheus_client import CollectorRegistry
 
 from edge_agent.batching.batches import Observation
 from edge_agent.captures.orders.dispatcher import Dispatcher
-from edge_agent.captures.orders.settings import CaptureSettings
+from edge_agent.captures.settings import CaptureSettings
 from edge_agent.collector import JobIdentity, Rank, RankReading, Tick
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.settings import AgentSettings

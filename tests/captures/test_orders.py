@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry
 
 from edge_agent.captures import recorder
 from edge_agent.captures.orders import assignment, disturbance, runner
-from edge_agent.captures.orders.settings import Policy
 from edge_agent.captures.orders.uploader import Outbox
+from edge_agent.captures.settings import Policy
 from edge_agent.kubernetes.annotations import Profiling
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.server import GrpcPort

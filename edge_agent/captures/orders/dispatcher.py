@@ -14,8 +14,8 @@ from edge_agent.batching.batches import Observation
 from edge_agent.captures.orders.matching import matching
 from edge_agent.captures.orders.modes import Modes
 from edge_agent.captures.orders.runner import Runner
-from edge_agent.captures.orders.settings import Policy
 from edge_agent.captures.orders.uploader import Outbox, reason_of
+from edge_agent.captures.settings import Policy
 from edge_agent.collector import Health, Rank
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.settings import AgentSettings

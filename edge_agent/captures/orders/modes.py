@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from edge_agent.captures.orders.continuous import Stacks
-from edge_agent.captures.orders.settings import CaptureSettings, Policy
+from edge_agent.captures.settings import CaptureSettings, Policy
 from edge_agent.collector import Rank
 from rankwatch._internal.captures.model import Mode
 from rankwatch.errors import RankwatchError

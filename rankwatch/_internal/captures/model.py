@@ -41,7 +41,8 @@ _RESERVE_BYTES = 256 << 20
 class CaptureType(StrEnum):
     """What to record."""
 
-    # Its name, then its label and its hint in the pages. `edge_agent/captures/recorder/types/` has a file for each.
+    # Its name, then its label and its hint in the pages.
+    # `edge_agent/captures/recorder/types/` has a file for each.
     CPU = "cpu", "CPU", "Python stacks and the GIL"
     GPU = "gpu", "GPU", "Utilisation, clocks and power"
     GPU_KERNEL = "gpu_kernel", "GPU kernels", "Kernels, operators and idle gaps"

@@ -14,13 +14,13 @@ from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
 from stream_processors.engine.ingest.timing_sources import step_timing
 from stream_processors.engine.ingest.topology import Feed, Roster
 from stream_processors.engine.steps import reduction
-from stream_processors.engine.steps.boundaries import Cadence
 from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
 from stream_processors.engine.steps.host_pauses import Pauses
 from stream_processors.engine.steps.matching import Collectives, match, needed_rows
 from stream_processors.engine.steps.pairing import Calls
 from stream_processors.engine.steps.roles import Habits
+from stream_processors.engine.steps.step_cuts import Cadence
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow
 from stream_processors.engine.support.arrays import distinct, place_among, select, widen
 

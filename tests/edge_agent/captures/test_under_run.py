@@ -101,7 +101,8 @@ def test_a_trace_ends_at_its_budget_and_the_capture_goes_on(job, tmp_path, opera
 )
 def test_with_an_older_torch_the_job_is_paused_and_the_capture_says_when(job, tmp_path, missing):
     module, assignment = missing.split(".", 1)
-    job.do(f"part = sys.modules['_rankwatch_probe.{module}']; real = dict(vars(part)); part.{assignment}")
+    job.do(f"part = sys.modules['_rankwatch_probe.capture.{module}']")
+    job.do(f"real = dict(vars(part)); part.{assignment}")
     job.switch_to("lambda: train_with_tiny_operators(20_000)")
     outcome, types = capture(job.pid, tmp_path, "gpu_kernel", steps=2)
     job.do("vars(part).update(real)")
@@ -120,9 +121,8 @@ def test_a_trace_ends_when_the_job_has_grown_too_much(job, tmp_path):
 
 
 def test_a_profiler_whose_budget_cannot_be_kept_is_stopped(job, tmp_path):
-    job.do(
-        "part = sys.modules['_rankwatch_probe.capture.profiler']; real = part.TraceBudget; part.TraceBudget = None"
-    )
+    job.do("part = sys.modules['_rankwatch_probe.capture.profiler']")
+    job.do("real = part.TraceBudget; part.TraceBudget = None")
     job.switch_to("train")
     _, types = capture(job.pid, tmp_path, "gpu_kernel", steps=2)
     job.do("part.TraceBudget = real")
@@ -274,7 +274,8 @@ def test_every_type_works_without_privileges(job, tmp_path):
     assert "aten::repeat" in json.dumps(report["ranks"][0]["top_operators"])
     assert "puppet.py" in report["cpu"][0]["top_functions"][0]["name"]
     assert report["counters"]
-    dump = f"from edge_agent.captures.recorder import *; print(dump_stacks(Subject({job.pid})).threads[0].frames[-1])"
+    dump = "from edge_agent.captures.recorder import *\n"
+    dump += f"print(dump_stacks(Subject({job.pid})).threads[0].frames[-1])"
     assert "puppet.py" in subprocess.check_output(
         [*WITHOUT_PRIVILEGES, sys.executable, "-c", dump], text=True
     )

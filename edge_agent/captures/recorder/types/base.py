@@ -1,6 +1,6 @@
 """The contract between a capture and its types. To add a type:
 
-1. Add a line to `rankwatch._internal.captures.model.CaptureType`. Flags, annotations, the API and the pages read that.
+1. Add a line to `CaptureType`. Flags, annotations, the API and the pages read that.
 2. Write `NAME.py` in this folder, with a subclass of `TypeRecorder` whose `name` is NAME.
 3. Only if it needs code inside the job: subclass `ProbeRecorder` instead, and add a `Stage` of that name to
    `edge_agent/probe/capture/stages.py`.
