@@ -134,7 +134,7 @@ assert 0.7 < held(sampler, "create_string_buffer")[0] / 1e8 < 1.3
 
 def test_a_heap_that_is_too_large_is_not_searched():
     code = """
-from probe import heap
+from probe.support import heap
 class Needle: pass
 needle = Needle()
 assert heap.instances(Needle) == [needle]
