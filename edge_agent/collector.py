@@ -44,7 +44,7 @@ class Rank:
     helper_pids: tuple[int, ...] = field(default=(), compare=False)
 
 
-class Seat(NamedTuple):
+class Membership(NamedTuple):
     """A rank's place in a group: the fields of the `Membership` message."""
 
     source: str
@@ -55,8 +55,8 @@ class Seat(NamedTuple):
     timing: Timing.ValueType
 
 
-class Position(NamedTuple):
-    """Where a seat stands: a row of the `Progress` message."""
+class GroupProgress(NamedTuple):
+    """Where a membership stands: a row of the `Progress` message."""
 
     entered: int = -1
     completed: int = -1
@@ -70,9 +70,9 @@ class RankReading:
 
     samples: dict[Measure.ValueType, float] = field(default_factory=dict)
     # The columns of the `Operations` message, less `membership`. Those with a default may be left out.
-    operations: dict[Seat, Columns] = field(default_factory=dict)
-    # Every known seat at every tick, whether or not it moved.
-    progress: dict[Seat, Position] = field(default_factory=dict)
+    operations: dict[Membership, Columns] = field(default_factory=dict)
+    # Every known membership at every tick, whether or not it moved.
+    progress: dict[Membership, GroupProgress] = field(default_factory=dict)
     marks: list[tuple[Mark.ValueType, int]] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     # The devices that it uses: their events go into its job's batch.

@@ -12,7 +12,7 @@ import numpy as np
 
 from edge_agent.batching.node_reports import NodeReports
 from edge_agent.batching.thinning import thin
-from edge_agent.collector import DeviceReading, Position, Rank, RankReading, Seat, Tick
+from edge_agent.collector import DeviceReading, GroupProgress, Membership, Rank, RankReading, Tick
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import FORMAT_VERSION, MAX_BATCH_BYTES
 from rankwatch._internal.model.columns import Array, Columns, pack, pack_rows, unpack, unpack_all
@@ -40,7 +40,7 @@ class _Stream:
     sequence: int = 0
     has_failed: bool = False
     # Time inside thinned operations that has no row to ride on yet.
-    carried_ns: dict[tuple[Rank, Seat], int] = field(default_factory=dict)
+    carried_ns: dict[tuple[Rank, Membership], int] = field(default_factory=dict)
 
 
 class Batcher:
@@ -130,22 +130,22 @@ def _add_operations(batch: Batch, readings: Mapping[Rank, RankReading], stream: 
     span_s = (batch.end_ns - batch.start_ns) / NS_PER_S
     parts: list[Operations] = []
     progress: list[tuple[int, ...]] = []
-    carried_ns: dict[tuple[Rank, Seat], int] = {}
+    carried_ns: dict[tuple[Rank, Membership], int] = {}
     for process, (rank, reading) in enumerate(readings.items()):
-        for seat in sorted(reading.progress.keys() | reading.operations.keys()):
+        for membership in sorted(reading.progress.keys() | reading.operations.keys()):
             index = len(progress)
-            operations = reading.operations.get(seat)
+            operations = reading.operations.get(membership)
             if index == MAX_MEMBERSHIPS:
                 batch.dropped_events += len(operations["op"]) if operations else 0
                 continue
-            batch.layout.memberships.add(process=process, **seat._asdict())
-            progress.append((index, *reading.progress.get(seat, Position())))
-            left_ns = stream.carried_ns.get((rank, seat), 0)
+            batch.layout.memberships.add(process=process, **membership._asdict())
+            progress.append((index, *reading.progress.get(membership, GroupProgress())))
+            left_ns = stream.carried_ns.get((rank, membership), 0)
             if operations:
-                kept, left_ns = thin(seat.group, operations, span_s, left_ns)
+                kept, left_ns = thin(membership.group, operations, span_s, left_ns)
                 parts.append(pack(Operations, membership=np.full(len(kept["op"]), index), **kept))
             if left_ns:
-                carried_ns[rank, seat] = left_ns
+                carried_ns[rank, membership] = left_ns
     stream.carried_ns = carried_ns
     batch.progress.CopyFrom(pack_rows(Progress, progress))
     if parts:

@@ -92,7 +92,7 @@ static __always_inline int emit_work(u8 site, u64 work, u64 address) {
     return layout ? emit(&event, layout) : 0;
 }
 
-static __always_inline void read_seat(struct event *event, u64 address, u64 rank_offset) {
+static __always_inline void read_membership(struct event *event, u64 address, u64 rank_offset) {
     u64 both = word(address + rank_offset);
     event->address = address;
     event->rank = both;
@@ -119,7 +119,7 @@ static __always_inline u64 read_name(u64 string) {
 }
 
 static __always_inline void read_group(struct event *event, struct layout *layout, u64 group) {
-    read_seat(event, group, layout->offsets[FIELD_GROUP_RANK]);
+    read_membership(event, group, layout->offsets[FIELD_GROUP_RANK]);
     event->name = read_name(group + layout->offsets[FIELD_GROUP_NAME]);
 }
 
@@ -314,7 +314,7 @@ static __always_inline int nccl(struct context *ctx, u8 site, int counter, u64 e
     if (!layout)
         return 0;
     u64 rank = layout->offsets[FIELD_NCCL_RANK], counters = layout->offsets[FIELD_NCCL_COUNTERS];
-    read_seat(&event, communicator, rank);
+    read_membership(&event, communicator, rank);
     event.name = word(communicator + rank - 8);
     event.elements = elements;
     event.dtype = dtype < UNKNOWN_DTYPE ? dtype : UNKNOWN_DTYPE;

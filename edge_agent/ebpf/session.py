@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from edge_agent.collector import Seat
+from edge_agent.collector import Membership
 from edge_agent.discovery import procfs
 from edge_agent.ebpf import events, kernel
 from edge_agent.ebpf.events import Event
@@ -216,9 +216,9 @@ class Session:
         self.hot |= {event.site for event in taken}
         return taken, self._lost - before
 
-    def read_counter(self, seat: Seat, last: Event) -> int:
+    def read_counter(self, membership: Membership, last: Event) -> int:
         """Return the number of the group's latest collective from the job's memory, or -1."""
-        is_gloo = seat.source == "gloo"
+        is_gloo = membership.source == "gloo"
         rank_field, counter_field = (
             (Field.GROUP_RANK, Field.GLOO_COUNTER) if is_gloo else (Field.NCCL_RANK, Field.NCCL_COUNTERS)
         )
@@ -227,7 +227,7 @@ class Session:
                 if counter_field not in offsets:
                     continue
                 place = self.memory.unpack("<2i", last.address + offsets[rank_field])
-                if place != (seat.group_rank, seat.group_size):
+                if place != (membership.group_rank, membership.group_size):
                     continue
                 # gloo counts a collective before it is queued, and NCCL after.
                 address = last.address + offsets[counter_field] if is_gloo else last.work

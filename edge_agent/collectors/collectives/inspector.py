@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from edge_agent.collector import Health, Rank, RankReading, Roots, Seat, Tick
+from edge_agent.collector import Health, Membership, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.collectives.inspector_log import Log, find_log
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import MAX_RANKS, MAX_SEQ, MAX_TIME_NS
@@ -33,7 +33,7 @@ _SEARCH_INTERVAL_NS = 5 * NS_PER_S
 # The engine has judged older events' windows already.
 _MAX_AGE_NS = 60 * NS_PER_S
 # A few dozen communicators, times the kinds of collective.
-_MAX_SEATS = 512
+_MAX_MEMBERSHIPS = 512
 _OVERRUN = (
     "the Inspector's log grows too fast to read all of it: raise "
     "NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS, or unset NCCL_INSPECTOR_DUMP_VERBOSE"
@@ -99,7 +99,7 @@ _decoder = msgspec.json.Decoder(_Record)
 class _Follower:
     log: Log | None = None
     search_due_ns: int = 0
-    seats: set[Seat] = field(default_factory=set)
+    memberships: set[Membership] = field(default_factory=set)
     problem: str = ""
 
 
@@ -176,7 +176,7 @@ def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> int:
     now_ns = time.monotonic_ns()
     # The plugin reads the wall clock, which time namespaces leave alone.
     utc_offset_ns = time.time_ns() - now_ns
-    rows: dict[Seat, list[tuple[int, ...]]] = {}
+    rows: dict[Membership, list[tuple[int, ...]]] = {}
     for line in filter(bytes.strip, lines):
         try:
             parsed = _parse(line, utc_offset_ns)
@@ -187,18 +187,18 @@ def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> int:
         if parsed is None:
             continue
         follower.problem = ""
-        seat, row = parsed
-        if len(follower.seats) < _MAX_SEATS:
-            follower.seats.add(seat)
-        if seat in follower.seats and abs(now_ns - row[_COLUMNS.index("end_ns")]) < _MAX_AGE_NS:
-            rows.setdefault(seat, []).append(row)
-    for seat, table in rows.items():
-        reading.operations[seat] = dict(zip(_COLUMNS, np.array(table, np.int64).T, strict=True))
+        membership, row = parsed
+        if len(follower.memberships) < _MAX_MEMBERSHIPS:
+            follower.memberships.add(membership)
+        if membership in follower.memberships and abs(now_ns - row[_COLUMNS.index("end_ns")]) < _MAX_AGE_NS:
+            rows.setdefault(membership, []).append(row)
+    for membership, table in rows.items():
+        reading.operations[membership] = dict(zip(_COLUMNS, np.array(table, np.int64).T, strict=True))
     return bad_lines
 
 
-def _parse(line: bytes, utc_offset_ns: int) -> tuple[Seat, tuple[int, ...]] | None:
-    """Return a record's seat and row, or None for a kind of record that is not used.
+def _parse(line: bytes, utc_offset_ns: int) -> tuple[Membership, tuple[int, ...]] | None:
+    """Return a record's membership and row, or None for a kind of record that is not used.
 
     Errors never quote the line: the agent may be able to read what the viewer of its health may not.
     """
@@ -227,5 +227,5 @@ def _parse(line: bytes, utc_offset_ns: int) -> tuple[Seat, tuple[int, ...]] | No
     if any(stops):
         timing, end_us = events.TIMING_DEVICE, max(stops)
     end_ns = end_us * 1000 - utc_offset_ns
-    seat = Seat(SOURCE, header.id, kind if seq >= 0 else "", header.rank, header.n_ranks, timing)
-    return seat, (_OPS[kind], seq, end_ns - perf.exec_time_us * 1000, end_ns, peer, perf.msg_size_bytes)
+    membership = Membership(SOURCE, header.id, kind if seq >= 0 else "", header.rank, header.n_ranks, timing)
+    return membership, (_OPS[kind], seq, end_ns - perf.exec_time_us * 1000, end_ns, peer, perf.msg_size_bytes)

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import msgspec
 import numpy as np
 
-from edge_agent.collector import Position, RankReading, Seat
+from edge_agent.collector import GroupProgress, Membership, RankReading
 from edge_agent.probe import wire
 from edge_agent.probe.monitoring.event_queue import MAX_MARKS
 from edge_agent.probe.monitoring.groups import MAX_GROUPS
@@ -63,11 +63,11 @@ class Reports:
         self._latest: wire.Report | None = None
         self._phases_read: dict[str, tuple[int, int]] = {}
         self._calls = self._watched_ns = self._partial_until_ns = 0
-        self._rows: dict[Seat, list[Array]] = {}
+        self._rows: dict[Membership, list[Array]] = {}
         self._marks: list[tuple[Mark.ValueType, int]] = []
         # Until then the uprobes are taken to mark the launches of graphs.
         self._uprobe_launches_until_ns = 0
-        self._seats: set[Seat] = set()
+        self._memberships: set[Membership] = set()
         self._unnumbered = ""
         # The last that the probe said about device timing.
         self.device_times: wire.DeviceTimes | None = None
@@ -136,11 +136,11 @@ class Reports:
 
     def finish(self, reading: RankReading, now_ns: int) -> tuple[int, int]:
         """Add the tick's operations, shares and progress. Returns the calls timed, and in how long."""
-        for seat, parts in self._rows.items():
+        for membership, parts in self._rows.items():
             table = np.concatenate(parts)
             columns = {name: table[name].copy() for name in ("op", "seq", "peer", "size_bytes")}
             times = {name: table[name] - self._offset_ns for name in ("start_ns", "end_ns")}
-            reading.operations[seat] = columns | times
+            reading.operations[membership] = columns | times
         self._rows = {}
         self._hand_over_marks(reading, now_ns)
         if self._latest is None:
@@ -150,9 +150,9 @@ class Reports:
             # A group that was never used is no evidence of anything.
             if group["entered"] > 0 or group["awaited_peer"] >= 0 or group.get("device_queue"):
                 entered, completed = (_shared(group[key], group["base"]) for key in ("entered", "completed"))
-                if place := self._seat(group, group["timing"]):
+                if place := self._membership(group, group["timing"]):
                     queue = DeviceQueue.ValueType(group.get("device_queue", wire.QUEUE_UNSPECIFIED))
-                    reading.progress[place] = Position(entered, completed, group["awaited_peer"], queue)
+                    reading.progress[place] = GroupProgress(entered, completed, group["awaited_peer"], queue)
         for name, measure in _PHASES.items():
             if name in report["phases"]:
                 total_ns, time_ns = report["phases"][name]
@@ -172,12 +172,14 @@ class Reports:
         reading.marks += [(mark, time_ns) for mark, time_ns in self._marks if mark != repeated]
         self._marks = []
 
-    def _seat(self, group: wire.GroupPlace, timing: int) -> Seat | None:
+    def _membership(self, group: wire.GroupPlace, timing: int) -> Membership | None:
         counter = str(group.get("counter", ""))
-        seat = Seat(SOURCE, group["name"], counter, group["rank"], group["size"], Timing.ValueType(timing))
-        if len(self._seats) < MAX_GROUPS * len(_TIMINGS):
-            self._seats.add(seat)
-        return seat if seat in self._seats else None
+        membership = Membership(
+            SOURCE, group["name"], counter, group["rank"], group["size"], Timing.ValueType(timing)
+        )
+        if len(self._memberships) < MAX_GROUPS * len(_TIMINGS):
+            self._memberships.add(membership)
+        return membership if membership in self._memberships else None
 
     def _keep(
         self, packed: bytes, groups: Sequence[wire.GroupPlace], reading: RankReading, now_ns: int
@@ -197,8 +199,8 @@ class Reports:
                 self._unnumbered = "" if base >= 0 else _UNNUMBERED
             for timing in _TIMINGS:
                 rows = of_group[of_group["timing"] == timing]
-                if len(rows) and (seat := self._seat(group, timing)):
-                    self._rows.setdefault(seat, []).append(rows)
+                if len(rows) and (membership := self._membership(group, timing)):
+                    self._rows.setdefault(membership, []).append(rows)
                     kept += len(rows)
         reading.dropped_events += len(sent) - kept
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from edge_agent.collector import Rank, RankReading, Seat
+from edge_agent.collector import Membership, Rank, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from rankwatch._internal.model.batches import MAX_RANKS
@@ -20,7 +20,7 @@ _COLUMNS = ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")
 class Group:
     """A membership, and its rows that have not been handed over."""
 
-    seat: Seat
+    membership: Membership
     # Its latest numbered collective, and whether the probes have been on ever since.
     last: Event | None = None
     current: bool = False
@@ -69,7 +69,7 @@ class Groups:
             timing = pb.TIMING_BLOCKING if source == "gloo" else pb.TIMING_ENQUEUE
             if len(self._groups) == _MAX_GROUPS:
                 self._groups.pop(next(iter(self._groups))).gone = True
-            self._groups[key] = Group(Seat(source, name, counter, event.rank, event.size, timing))
+            self._groups[key] = Group(Membership(source, name, counter, event.rank, event.size, timing))
         return self._groups[key]
 
     def _check(self, source: str, name: str, event: Event) -> bool:
@@ -97,7 +97,7 @@ class Groups:
         """Turn a source off for good."""
         self._distrusted.add(source)
         for group in self:
-            if group.seat.source == source:
+            if group.membership.source == source:
                 group.gone, group.rows = True, []
         self.notes.add(f"{source} operations are off: {reason}, so its layout is in doubt")
 
@@ -108,6 +108,6 @@ class Groups:
                 columns = dict(zip(_COLUMNS, np.array(group.rows, np.int64).T, strict=True))
                 columns["start_ns"] += clock_offset_ns
                 columns["end_ns"] += clock_offset_ns
-                reading.operations[group.seat] = columns
+                reading.operations[group.membership] = columns
                 group.rows = []
         self._groups = {key: group for key, group in self._groups.items() if not group.gone}

@@ -9,7 +9,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from edge_agent.collector import Position
+from edge_agent.collector import GroupProgress
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import NCCL2_FIRST_QUEUE, NCCL2_QUEUE_ENDS, Field, Site
@@ -103,16 +103,16 @@ class Nccl2Groups(ProcessGroups[_State]):
         elif group.rows and group.rows[-1][1] == event.seq:
             group.rows[-1] = (*group.rows[-1][:-1], group.rows[-1][-1] + size)
 
-    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> Position:
+    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group stands."""
         counter = job.memory.word(address + job.offsets[Field.NCCL2_COUNTER])
         # The counter also counts what is captured into a graph.
         entered = group.last.seq if group.last and group.current and group.last.seq <= counter else counter
         works = _oldest_works(job, address)
         if works is None:
-            return Position(entered)
+            return GroupProgress(entered)
         if not works:
-            return Position(entered, entered, -1, pb.DEVICE_QUEUE_EMPTY)
+            return GroupProgress(entered, entered, -1, pb.DEVICE_QUEUE_EMPTY)
         # A collective comes before the sends that share its number.
         oldest = min(works, key=lambda work: (work.seq, state.peers.get(work[:2]) is not None))
         entered = max(entered, *(work.seq for work in works))
@@ -131,7 +131,7 @@ class Nccl2Groups(ProcessGroups[_State]):
             queue = pb.DEVICE_QUEUE_STARTED
         elif oldest.status == _NOT_STARTED and free and state.unchanged_ticks >= _TICKS_TO_BE_SURE:
             queue = pb.DEVICE_QUEUE_NOT_STARTED
-        return Position(entered, completed, -1 if peer is None else peer, queue)
+        return GroupProgress(entered, completed, -1 if peer is None else peer, queue)
 
 
 def _oldest_works(job: GroupMemory, group: int) -> list[_Work] | None:

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
-from edge_agent.collector import Position, RankReading
+from edge_agent.collector import GroupProgress, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.memory import Memory
@@ -88,7 +88,7 @@ class ProcessGroups(ABC, Generic[_State]):
         """Take in a call whose group has passed its checks."""
 
     @abstractmethod
-    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> Position:
+    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group at that address stands. May raise `OSError`."""
 
     def add(self, event: Event) -> None:
@@ -111,7 +111,7 @@ class ProcessGroups(ABC, Generic[_State]):
             try:
                 if self.job and not group.gone:
                     self.job.uid(origin)
-                    reading.progress[group.seat] = self.position(group, state, self.job, origin.address)
+                    reading.progress[group.membership] = self.position(group, state, self.job, origin.address)
             except OSError:
                 group.gone = True
         self.states = {group: each for group, each in self.states.items() if not group.gone}

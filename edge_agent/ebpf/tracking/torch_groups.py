@@ -6,7 +6,7 @@ A row is made when torch queues a work for its watchdog, which it does not while
 from collections import deque
 from dataclasses import dataclass, field
 
-from edge_agent.collector import Position
+from edge_agent.collector import GroupProgress
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
@@ -62,31 +62,31 @@ class TorchGroups(ProcessGroups[_State]):
         if len(state.peers) > MAX_TRANSFERS:
             del state.peers[next(iter(state.peers))]
 
-    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> Position:
+    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group stands."""
         now = snapshot(job, address)
         position = self._position(group, state, now)
         state.previous = now
         return position
 
-    def _position(self, group: Group, state: _State, now: Snapshot) -> Position:
+    def _position(self, group: Group, state: _State, now: Snapshot) -> GroupProgress:
         state.entered = entered = _entered(group, state, now)
         if now.last_enqueued < 0 and now.works is not None and now.collectives + now.transfers > 1:
             self.groups.notes.add(
                 "ends of NCCL operations are not seen: the job has TORCH_NCCL_BLOCKING_WAIT"
             )
         if now.works is None or now.last_enqueued < 0:
-            return Position(entered)
+            return GroupProgress(entered)
         completed = min(entered, now.last_enqueued) if now.last_enqueued > now.transfers else entered
         if not now.works:
-            return Position(entered, completed, -1, pb.DEVICE_QUEUE_EMPTY)
+            return GroupProgress(entered, completed, -1, pb.DEVICE_QUEUE_EMPTY)
         oldest, newest = now.works[0], now.works[-1]
         if not newest.is_p2p:
             state.entered = entered = max(entered, newest.seq)
             completed = newest.seq - 1
-        partner = 1 - group.seat.group_rank if group.seat.group_size == 2 else -1
+        partner = 1 - group.membership.group_rank if group.membership.group_size == 2 else -1
         peer = state.peers.get(oldest.seq, partner) if oldest.is_p2p else -1
-        return Position(entered, completed, peer, _device_queue(oldest, now, state.previous))
+        return GroupProgress(entered, completed, peer, _device_queue(oldest, now, state.previous))
 
 
 def _entered(group: Group, state: _State, now: Snapshot) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 
-from edge_agent.collector import Position, Rank, RankReading, Seat
+from edge_agent.collector import GroupProgress, Membership, Rank, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Site
@@ -22,8 +22,8 @@ _MARKS = {
     Site.GRAPH_LAUNCH: pb.MARK_GRAPH_LAUNCH,
 }
 
-# Given a seat and its last collective, returns the number that the job's memory holds now, or -1.
-CounterReader = Callable[[Seat, Event], int]
+# Given a membership and its last collective, returns the number that the job's memory holds now, or -1.
+CounterReader = Callable[[Membership, Event], int]
 
 
 class Tracker:
@@ -69,7 +69,7 @@ class Tracker:
     def forget_nccl_calls(self) -> None:
         """Drop the groups that only NCCL's own calls have shown. Their numbers would stand still."""
         for group in self._groups:
-            group.gone |= group.seat.source == "nccl"
+            group.gone |= group.membership.source == "nccl"
 
     def add(self, happened: Iterable[Event]) -> None:
         """Take in events, in the order of the ring."""
@@ -97,14 +97,14 @@ class Tracker:
         waits = (self._transfers[work] for work in self._awaited)
         peers = {group: event.peer for group, event in sorted(waits, key=lambda wait: -wait[1].time_ns)}
         for group in self._groups:
-            if group.gone or group.seat.source == SOURCE:
+            if group.gone or group.membership.source == SOURCE:
                 continue
             entered = completed = -1
             if group.last:
-                entered = group.last.seq if group.current else read_counter(group.seat, group.last)
+                entered = group.last.seq if group.current else read_counter(group.membership, group.last)
                 if group.ends_seen:
                     completed = oldest.get(group, entered + 1) - 1
-            reading.progress[group.seat] = Position(entered, completed, peers.get(group, -1))
+            reading.progress[group.membership] = GroupProgress(entered, completed, peers.get(group, -1))
         for each in self._torch:
             each.fill(reading)
         self._groups.hand_over(reading, clock_offset_ns)

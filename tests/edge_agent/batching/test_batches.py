@@ -3,7 +3,15 @@ from itertools import pairwise
 import numpy as np
 
 from edge_agent.batching.batches import Batcher, Observation
-from edge_agent.collector import DeviceReading, JobIdentity, Position, Rank, RankReading, Seat, Tick
+from edge_agent.collector import (
+    DeviceReading,
+    GroupProgress,
+    JobIdentity,
+    Membership,
+    Rank,
+    RankReading,
+    Tick,
+)
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import decode_batch
 from rankwatch._internal.model.columns import unpack, unpack_all
@@ -12,7 +20,7 @@ from rankwatch.v1.measures_pb2 import MEASURE_GPU_TEMPERATURE_CELSIUS, MEASURE_H
 
 JOB_A, JOB_B = JobIdentity("a", "job-a", 4, {"user": "ann"}), JobIdentity("b", "job-b", 1)
 A0, A1, B0 = Rank(10, 1, 0, JOB_A), Rank(11, 2, 1, JOB_A), Rank(12, 3, 0, JOB_B)
-SEAT = Seat("gloo", "0", "", 1, 4, pb.TIMING_BLOCKING)
+MEMBERSHIP = Membership("gloo", "0", "", 1, 4, pb.TIMING_BLOCKING)
 HEALTH = [pb.CollectorHealth(name="memory", state=pb.COLLECTOR_STATE_OK)]
 
 
@@ -37,8 +45,8 @@ def test_a_capture_of_one_rank_marks_its_job_and_no_other():
 def test_each_job_has_a_batch_and_so_has_the_node():
     busy = RankReading(
         samples={MEASURE_HOST_MEMORY_BYTES: 5e9},
-        operations={SEAT: rows(2, seq=np.array([7, 8]))},
-        progress={SEAT: Position(9, 8)},
+        operations={MEMBERSHIP: rows(2, seq=np.array([7, 8]))},
+        progress={MEMBERSHIP: GroupProgress(9, 8)},
         marks=[(pb.MARK_STEP, 123)],
         labels={"gpu_index": "3"},
         dropped_events=2,
@@ -62,8 +70,10 @@ def test_each_job_has_a_batch_and_so_has_the_node():
 
 
 def test_sources_that_give_different_columns_share_a_batch():
-    other = SEAT._replace(source="probe")
-    reading = RankReading(operations={SEAT: rows(1, peer=np.array([2])), other: rows(1, seq=np.array([5]))})
+    other = MEMBERSHIP._replace(source="probe")
+    reading = RankReading(
+        operations={MEMBERSHIP: rows(1, peer=np.array([2])), other: rows(1, seq=np.array([5]))}
+    )
     operations = unpack(batches(Batcher("n1"), {A1: reading})[0].operations)
     assert (operations["peer"].tolist(), operations["seq"].tolist()) == ([2, -1], [-1, 5])
 
@@ -93,7 +103,10 @@ def test_a_device_event_goes_to_the_node_and_to_the_jobs_on_that_device():
 def test_a_batch_that_is_too_large_is_split_with_nothing_lost():
     sent = rows(120_000)
     reading = RankReading(
-        {MEASURE_HOST_MEMORY_BYTES: 1}, {SEAT: sent}, {SEAT: Position(3, 3)}, dropped_events=4
+        {MEASURE_HOST_MEMORY_BYTES: 1},
+        {MEMBERSHIP: sent},
+        {MEMBERSHIP: GroupProgress(3, 3)},
+        dropped_events=4,
     )
     *parts, _ = batches(Batcher("n1"), {A1: reading}, states={A1: pb.PROCESS_STATE_EXITED})
     assert len(parts) > 2
@@ -111,7 +124,7 @@ def test_a_batch_that_is_too_large_is_split_with_nothing_lost():
 
 
 def test_a_very_busy_group_is_thinned():
-    reading = RankReading(operations={SEAT: rows(3000, seq=np.arange(3000))})
+    reading = RankReading(operations={MEMBERSHIP: rows(3000, seq=np.arange(3000))})
     operations = unpack(batches(Batcher("n1"), {A1: reading})[0].operations)
     assert len(operations["seq"]) < 300
     assert operations["folded_ns"].sum() > 5 * 2500

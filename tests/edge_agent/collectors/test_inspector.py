@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from edge_agent.collector import JobIdentity, Position, Rank, RankReading, Roots, Seat, Tick
+from edge_agent.collector import GroupProgress, JobIdentity, Membership, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.collectives.inspector import InspectorCollector
 from edge_agent.collectors.collectives.inspector_log import (
     MAX_BYTES_PER_READ,
@@ -86,9 +86,9 @@ def test_each_kind_of_record_gets_an_honest_timing(log, tail):
     assert tail.health.state == events.COLLECTOR_STATE_OK
     plain, verbose, sent = tail.reading.operations.values()
     assert list(tail.reading.operations) == [
-        Seat("inspector", COMMUNICATOR, "AllReduce", 2, 8, events.TIMING_DEVICE_DURATION),
-        Seat("inspector", COMMUNICATOR, "AllGather", 2, 8, events.TIMING_DEVICE),
-        Seat("inspector", COMMUNICATOR, "", 2, 8, events.TIMING_DEVICE_DURATION),
+        Membership("inspector", COMMUNICATOR, "AllReduce", 2, 8, events.TIMING_DEVICE_DURATION),
+        Membership("inspector", COMMUNICATOR, "AllGather", 2, 8, events.TIMING_DEVICE),
+        Membership("inspector", COMMUNICATOR, "", 2, 8, events.TIMING_DEVICE_DURATION),
     ]
     assert plain["end_ns"] - plain["start_ns"] == 250_000
     assert (plain["end_ns"] - verbose["end_ns"])[0] >= 2e9
@@ -129,7 +129,7 @@ def test_a_backlog_and_an_endless_line_are_skipped(log, tail):
 
 
 def test_an_overrun_or_a_bad_line_makes_no_gap_in_the_other_sources(log, tail):
-    uprobes = {Seat("nccl", "0", "", 2, 8, events.TIMING_ENQUEUE): Position(entered=9)}
+    uprobes = {Membership("nccl", "0", "", 2, 8, events.TIMING_ENQUEUE): GroupProgress(entered=9)}
     log.write(b"".join(map(line, range(MAX_LINES_PER_READ + 100))) + b"no record\n")
     assert tail.numbers(progress=uprobes) == list(range(101, MAX_LINES_PER_READ + 100))
     assert (tail.reading.partial, tail.reading.dropped_events) == (False, 0)

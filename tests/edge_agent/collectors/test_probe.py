@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from edge_agent.collector import Position, RankReading
+from edge_agent.collector import GroupProgress, RankReading
 from edge_agent.collectors.collectives.probe_reports import Reports
 from edge_agent.probe import wire
 from rankwatch._internal.model.batches import MAX_SEQ
@@ -64,7 +64,7 @@ def test_reports_become_readings(link):
     listener.tick()
     (heard,) = listener.heard
     assert [(row.seq, row.peer, row.end_ns) for row in heard.rows] == [(6, -1, now - 5), (3, 0, now - 2)]
-    assert heard.progress == {"0": Position(7, 6, -1)}
+    assert heard.progress == {"0": GroupProgress(7, 6, -1)}
     assert heard.samples == {MEASURE_DATA_WAIT_RATIO: [0.25], MEASURE_LOSS: [-1.5]}
     assert (heard.dropped, heard.partial) == (3, [False, False])
     assert listener.health.detail.endswith("a [2Jb")

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_agent.collector import Position
+from edge_agent.collector import GroupProgress
 from edge_agent.collectors.collectives.uprobes import HIT_COST_NS
 from edge_agent.ebpf import kernel, toolchain
 from edge_agent.ebpf.plan import Field
@@ -73,20 +73,27 @@ def test_members_agree_on_numbers_though_they_send_and_receive_unequally(seen):
 
 
 def test_subgroups_have_one_name_on_all_members_and_their_own_ranks(seen):
-    seats = {
-        (rank, rows[0].size_bytes): seat
+    memberships = {
+        (rank, rows[0].size_bytes): membership
         for rank in range(3)
-        for seat, rows in seen.rows[rank].items()
-        if seat.group_size == 2
+        for membership, rows in seen.rows[rank].items()
+        if membership.group_size == 2
     }
-    assert {key: seat.group_rank for key, seat in seats.items()} == {
+    assert {key: membership.group_rank for key, membership in memberships.items()} == {
         (1, 56): 0,
         (2, 56): 1,
         (1, 18): 0,
         (2, 18): 1,
     }
-    assert seats[1, 56].group == seats[2, 56].group != seats[1, 18].group == seats[2, 18].group
-    assert {(seat.source, seat.timing) for seat in seats.values()} == {("gloo", pb.TIMING_BLOCKING)}
+    assert (
+        memberships[1, 56].group
+        == memberships[2, 56].group
+        != memberships[1, 18].group
+        == memberships[2, 18].group
+    )
+    assert {(membership.source, membership.timing) for membership in memberships.values()} == {
+        ("gloo", pb.TIMING_BLOCKING)
+    }
 
 
 def test_sends_and_receives_have_their_peer_their_size_and_their_true_end(seen):
@@ -108,7 +115,12 @@ def test_a_step_with_two_backward_passes_has_one_step_mark(seen):
 
 
 def world_positions(watcher):
-    return [place for each in watcher.latest for seat, place in each.progress.items() if seat.group == "0"]
+    return [
+        place
+        for each in watcher.latest
+        for membership, place in each.progress.items()
+        if membership.group == "0"
+    ]
 
 
 def test_progress_shows_who_waits_for_whom_in_a_hang(job):
@@ -116,9 +128,9 @@ def test_progress_shows_who_waits_for_whom_in_a_hang(job):
         stalled, receiver, ahead = world_positions(watcher)
         last = stalled.entered
         return (stalled, receiver, ahead) == (
-            Position(last, last),
-            Position(last, last, 0),
-            Position(last + 1, last),
+            GroupProgress(last, last),
+            GroupProgress(last, last, 0),
+            GroupProgress(last + 1, last),
         )
 
     with Watcher(job.pids) as watcher:

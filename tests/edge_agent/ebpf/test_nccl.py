@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_agent.collector import Position
+from edge_agent.collector import GroupProgress
 from edge_agent.ebpf.disassembly.planner import plan_for
 from edge_agent.ebpf.plan import Field
 from rankwatch.v1 import events_pb2 as pb
@@ -97,9 +97,14 @@ def test_the_derived_offsets_are_those_in_the_debugging_information():
 )
 def test_each_call_is_one_row_with_its_communicator(watcher, function, arguments, op, size_bytes, peer):
     [row] = watcher.run(f"call('{function}', {arguments}, comm, 0)")
-    [seat] = watcher.rows[0]
+    [membership] = watcher.rows[0]
     assert (row.op, row.size_bytes, row.peer, row.end_ns) == (op, size_bytes, peer, row.start_ns)
-    assert (seat.source, seat.group_rank, seat.group_size, seat.timing) == ("nccl", 2, 4, pb.TIMING_ENQUEUE)
+    assert (membership.source, membership.group_rank, membership.group_size, membership.timing) == (
+        "nccl",
+        2,
+        4,
+        pb.TIMING_ENQUEUE,
+    )
 
 
 @pytest.mark.parametrize(
@@ -120,10 +125,10 @@ def test_numbers_are_nccls_own_for_each_kind_and_grouped_calls_share_none(
     watcher.run(
         f"other = communicator({before}, 0, 2); " + launched % before + 3 * once + launched % 3 + once
     )
-    [(seat, rows)] = watcher.rows[0].items()
-    assert (seat.group, seat.counter) == (f"{before:016x}", counter)
+    [(membership, rows)] = watcher.rows[0].items()
+    assert (membership.group, membership.counter) == (f"{before:016x}", counter)
     assert [row.seq for row in rows] == [before, -1, -1, before + 3]
-    assert watcher.latest[0].progress[seat] == Position(before + 3)
+    assert watcher.latest[0].progress[membership] == GroupProgress(before + 3)
 
 
 def group_call(sends, receives):
@@ -155,7 +160,7 @@ def test_a_pipelines_exchange_a_scatter_and_a_gather_stay_sends_and_receives(wat
 
 def test_a_process_with_several_gpus_has_communicators_larger_than_its_job(watcher):
     watcher.run("call('AllReduce', 0, 0, 1, 7, 0, communicator(77, 40, 64), 0)")
-    assert [(seat.group_rank, seat.group_size) for seat in watcher.rows[0]] == [(40, 64)]
+    assert [(membership.group_rank, membership.group_size) for membership in watcher.rows[0]] == [(40, 64)]
     assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 
-from edge_agent.collector import Position
+from edge_agent.collector import GroupProgress
 from edge_agent.collectors.collectives.uprobes import HIT_COST_NS
 from edge_agent.ebpf import deduplication
 from edge_agent.ebpf.plan import Site
@@ -66,7 +66,10 @@ class Commanded:
 
     def positions(self, group="0"):
         return [
-            next((at for seat, at in reading.progress.items() if seat[:2] == ("torch", group)), None)
+            next(
+                (at for membership, at in reading.progress.items() if membership[:2] == ("torch", group)),
+                None,
+            )
             for reading in self.watcher.latest
         ]
 
@@ -158,12 +161,12 @@ def test_each_collective_is_one_row_with_the_flight_recorders_number(job, code, 
     job.run(code + "\nsave_flight_record()")
     for rank in job.ranks:
         entry = json.loads((job.folder / f"flight{rank}.json").read_text())["entries"][-1]
-        [(seat, [row])] = job.watcher.rows[rank].items()
-        assert seat == ("torch", entry["process_group"][0], "", rank, 3, pb.TIMING_ENQUEUE)
+        [(membership, [row])] = job.watcher.rows[rank].items()
+        assert membership == ("torch", entry["process_group"][0], "", rank, 3, pb.TIMING_ENQUEUE)
         assert (row.op, row.seq) == (op, entry["collective_seq_id"])
         # nccl2 gives a work other tensors, so some other sizes are unknown.
         assert row.size_bytes == size_bytes or (job.nccl2 and not (row.size_bytes and size_bytes))
-    job.reach(*[Position(row.seq, row.seq, -1, EMPTY)] * 3)
+    job.reach(*[GroupProgress(row.seq, row.seq, -1, EMPTY)] * 3)
     assert job.watcher.health.state == pb.COLLECTOR_STATE_OK
 
 
@@ -177,33 +180,33 @@ def test_sends_and_receives_have_their_peers_and_leave_the_numbers_alone(job):
     assert job.calls(0) == [(pb.OP_SEND, 2, 20), (pb.OP_SEND, 1, 24), (pb.OP_RECV, 2, 24)]
     assert job.calls(2) == [(pb.OP_RECV, 0, 20), (pb.OP_SEND, 0, 24), (pb.OP_RECV, 1, 24)]
     assert {row.seq for row in job.watcher.group(1, "0")} == {-1}
-    job.reach(*[Position(before, before, -1, EMPTY)] * 3)
+    job.reach(*[GroupProgress(before, before, -1, EMPTY)] * 3)
 
 
 def test_an_absent_host_and_an_awaited_peer_show_in_progress(job):
     last = job.settle()
     job.run(f"if rank != 1: {ALL_REDUCE}")
-    waiting = Position(last + 1, last, -1, job.inside)
-    job.reach(waiting, Position(last, last, -1, EMPTY), waiting)
+    waiting = GroupProgress(last + 1, last, -1, job.inside)
+    job.reach(waiting, GroupProgress(last, last, -1, EMPTY), waiting)
     job.run(f"if rank == 1: {ALL_REDUCE}\nif rank == 2: exchange((dist.irecv, 1, 1))")
-    done = Position(last + 1, last + 1, -1, EMPTY)
-    job.reach(done, done, Position(last + 1, last + 1, 1, job.inside))
+    done = GroupProgress(last + 1, last + 1, -1, EMPTY)
+    job.reach(done, done, GroupProgress(last + 1, last + 1, 1, job.inside))
     job.run("if rank == 1: exchange((dist.isend, 1, 2))")
     job.reach(done, done, done)
 
 
 def test_with_timing_on_only_the_stuck_gpu_has_not_started(job):
     job.run("timed = dist.new_group(); dist.all_reduce(floats(1), group=timed); torch.cuda.synchronize()")
-    [name] = {seat.group for seat in job.watcher.rows[0]}
+    [name] = {membership.group for membership in job.watcher.rows[0]}
     step = "floats(10).zero_(); floats(10).add_(1); [dist.all_reduce(floats(1), group=timed) for _ in 'ab']"
     with job.stuck_gpu(1):
         job.run(step)
-        inside = Position(3, 1, -1, job.inside)
-        job.reach(inside, Position(3, 1, -1, job.behind), inside, group=name)
+        inside = GroupProgress(3, 1, -1, job.inside)
+        job.reach(inside, GroupProgress(3, 1, -1, job.behind), inside, group=name)
     with job.stuck_gpu(1):
         job.run(f"timed._enable_collectives_timing(); {step}")
-        inside = Position(5, 3, -1, pb.DEVICE_QUEUE_STARTED)
-        job.reach(inside, Position(5, 3, -1, pb.DEVICE_QUEUE_NOT_STARTED), inside, group=name)
+        inside = GroupProgress(5, 3, -1, pb.DEVICE_QUEUE_STARTED)
+        job.reach(inside, GroupProgress(5, 3, -1, pb.DEVICE_QUEUE_NOT_STARTED), inside, group=name)
     job.run("dist.destroy_process_group(timed); del timed")
     job.reach(None, None, None, group=name)
 
@@ -217,8 +220,10 @@ def test_parts_of_a_split_that_share_a_name_are_told_apart(job):
         part._set_group_name("a name that is too long for one word")
         dist.all_reduce(floats(1), group=part)
     """)
-    seats = [next(iter(rows)) for rows in job.watcher.rows]
-    assert [(seat.group, seat.group_rank, seat.group_size) for seat in seats] == [
+    memberships = [next(iter(rows)) for rows in job.watcher.rows]
+    assert [
+        (membership.group, membership.group_rank, membership.group_size) for membership in memberships
+    ] == [
         ("a name that is too long for one word", 0, 1),
         ("a name that is too long for one word@1", 0, 2),
         ("a name that is too long for one word@1", 1, 2),
@@ -233,7 +238,7 @@ def test_what_is_captured_is_no_row_and_each_replay_is_a_mark(job):
     assert (job.watcher.rows, job.watcher.marks(0)) == ([{}] * 3, [])
     job.run("for _ in range(5): graph.replay()")
     assert (job.watcher.rows, job.watcher.marks(0)) == ([{}] * 3, [pb.MARK_GRAPH_LAUNCH] * 5)
-    assert job.positions() == [Position(last, last, -1, EMPTY)] * 3
+    assert job.positions() == [GroupProgress(last, last, -1, EMPTY)] * 3
     job.run(ring.format(3))
     assert job.calls(0) == [(pb.OP_SEND, 1, 12), (pb.OP_RECV, 2, 12)]
 
@@ -278,7 +283,10 @@ def test_nccl_is_not_probed_too_until_the_job_calls_it_itself(job, monkeypatch):
     monkeypatch.undo()
     for _ in range(3):
         job.run(both)
-        seen = {seat.source: [row.size_bytes for row in rows] for seat, rows in job.watcher.rows[0].items()}
+        seen = {
+            membership.source: [row.size_bytes for row in rows]
+            for membership, rows in job.watcher.rows[0].items()
+        }
         assert seen == {"torch": [40], "nccl": [36]}
         assert not any(reading.partial for reading in job.watcher.readings[0])
     assert "NCCL sequence numbers are off" in job.watcher.health.detail
@@ -294,11 +302,11 @@ def test_a_hang_shows_while_the_governor_has_the_probes_off(watched_job, monkeyp
         job.watcher.until(lambda: job.run(ALL_REDUCE) or job.watcher.latest[0].partial, "probes to be shed")
         last = job.settle()
         job.run(f"for _ in range(300): {ALL_REDUCE}\n{ring}")
-        job.reach(*[Position(last + 300, last + 300, -1, EMPTY)] * 3)
+        job.reach(*[GroupProgress(last + 300, last + 300, -1, EMPTY)] * 3)
         with job.stuck_gpu(2):
             job.run(f"floats(10).add_(1); {ALL_REDUCE}")
             # nccl2 does not say whether a work that the probes missed is a collective or a send.
-            at = Position(last + 301, -1 if job.nccl2 else last + 300, -1, job.inside)
+            at = GroupProgress(last + 301, -1 if job.nccl2 else last + 300, -1, job.inside)
             job.reach(at, at, at._replace(device_queue=job.behind))
             assert job.watcher.rows == [{}] * 3
 
@@ -311,5 +319,5 @@ def test_with_blocking_wait_there_are_numbers_and_a_message_but_no_ends(tmp_path
         job.watcher.attach()
         job.run(f"for _ in range(3): {ALL_REDUCE}")
         assert [row.seq for row in job.watcher.group(0, "0")] == [1, 2, 3]
-        assert job.positions() == [Position(3)]
+        assert job.positions() == [GroupProgress(3)]
         assert "TORCH_NCCL_BLOCKING_WAIT" in job.watcher.health.detail

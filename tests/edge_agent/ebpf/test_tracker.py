@@ -2,7 +2,7 @@
 
 import pytest
 
-from edge_agent.collector import JobIdentity, Position, Rank, RankReading
+from edge_agent.collector import GroupProgress, JobIdentity, Rank, RankReading
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
 from edge_agent.ebpf.tracking.torch_groups import _device_queue
@@ -31,7 +31,7 @@ def after(tracker, *events):
     """Return the numbers of the rows, and the positions."""
     reading = RankReading()
     tracker.add(events)
-    tracker.fill(reading, 0, lambda seat, last: -1)
+    tracker.fill(reading, 0, lambda membership, last: -1)
     return [seq for rows in reading.operations.values() for seq in rows["seq"]], list(
         reading.progress.values()
     )
@@ -39,21 +39,21 @@ def after(tracker, *events):
 
 def test_completed_waits_for_the_oldest_collective_when_they_end_out_of_order(tracker):
     queued = [event(Site.GLOO_ENQUEUE, work, seq=work) for work in (5, 6, 7)]
-    assert after(tracker, *queued) == ([], [Position(7, -1, -1)])
-    assert after(tracker, event(Site.GLOO_FINISH, 6)) == ([6], [Position(7, 4, -1)])
-    assert after(tracker, event(Site.GLOO_FINISH, 5)) == ([5], [Position(7, 6, -1)])
+    assert after(tracker, *queued) == ([], [GroupProgress(7, -1, -1)])
+    assert after(tracker, event(Site.GLOO_FINISH, 6)) == ([6], [GroupProgress(7, 4, -1)])
+    assert after(tracker, event(Site.GLOO_FINISH, 5)) == ([5], [GroupProgress(7, 6, -1)])
 
 
 def test_after_a_gap_nothing_looks_stuck_and_an_end_without_its_start_is_no_row(tracker):
     after(tracker, event(Site.GLOO_ENQUEUE, 5, seq=5), *receive(8, 3), event(Site.GLOO_WAIT, 8))
     tracker.interrupt()
-    assert after(tracker, event(Site.GLOO_FINISH, 5)) == ([], [Position(-1, -1, -1)])
+    assert after(tracker, event(Site.GLOO_FINISH, 5)) == ([], [GroupProgress(-1, -1, -1)])
 
 
 def test_only_a_receive_that_is_waited_on_awaits_its_peer_and_a_failed_one_is_no_row(tracker):
-    assert after(tracker, *receive(8, 3), *receive(9, 2)) == ([], [Position(-1, -1, -1)])
-    assert after(tracker, event(Site.GLOO_WAIT, 9)) == ([], [Position(-1, -1, 2)])
-    assert after(tracker, event(Site.GLOO_WAITED, 9, failed=1)) == ([], [Position(-1, -1, -1)])
+    assert after(tracker, *receive(8, 3), *receive(9, 2)) == ([], [GroupProgress(-1, -1, -1)])
+    assert after(tracker, event(Site.GLOO_WAIT, 9)) == ([], [GroupProgress(-1, -1, 2)])
+    assert after(tracker, event(Site.GLOO_WAITED, 9, failed=1)) == ([], [GroupProgress(-1, -1, -1)])
 
 
 def test_a_rank_that_is_not_the_one_that_discovery_found_turns_its_source_off(tracker):
@@ -72,7 +72,7 @@ def test_endless_groups_and_requests_take_bounded_room(tracker):
 
 def test_a_build_whose_waits_end_unseen_gets_a_message_and_no_awaited_peer(tracker):
     twice = [*receive(8, 3), event(Site.GLOO_WAIT, 8)] * 2
-    assert after(tracker, *twice) == ([], [Position(-1, -1, -1)])
+    assert after(tracker, *twice) == ([], [GroupProgress(-1, -1, -1)])
     assert "ends are not seen" in tracker.notes.pop()
 
 

@@ -80,7 +80,7 @@ class Watcher:
         self.collector.close()
 
     def forget(self):
-        # For each rank: its rows by seat, and its readings.
+        # For each rank: its rows by membership, and its readings.
         self.rows = [defaultdict(list) for _ in self.ranks]
         self.readings = [[] for _ in self.ranks]
 
@@ -91,8 +91,8 @@ class Watcher:
         self.latest = list(tick.ranks.values())
         for reading, rows, readings in zip(self.latest, self.rows, self.readings, strict=True):
             readings.append(reading)
-            for seat, columns in reading.operations.items():
-                rows[seat] += map(
+            for membership, columns in reading.operations.items():
+                rows[membership] += map(
                     Row._make, zip(*(columns[name].tolist() for name in Row._fields), strict=True)
                 )
 
@@ -106,7 +106,9 @@ class Watcher:
 
     def group(self, rank, name):
         """The rank's rows in the group of that name."""
-        return [row for seat, rows in self.rows[rank].items() if seat.group == name for row in rows]
+        return [
+            row for membership, rows in self.rows[rank].items() if membership.group == name for row in rows
+        ]
 
     def marks(self, rank):
         return [mark for reading in self.readings[rank] for mark, _ in reading.marks]

@@ -32,13 +32,15 @@ class Heard:
         self.partial = []
 
     def add(self, reading):
-        for seat, columns in reading.operations.items():
+        for membership, columns in reading.operations.items():
             for values in zip(*(column.tolist() for column in columns.values()), strict=True):
-                self.rows.append(SimpleNamespace(seat=seat, **dict(zip(columns, values, strict=True))))
+                self.rows.append(
+                    SimpleNamespace(membership=membership, **dict(zip(columns, values, strict=True)))
+                )
         self.marks += reading.marks
         for measure, value in reading.samples.items():
             self.samples[measure].append(value)
-        self.progress = {seat.group: position for seat, position in reading.progress.items()}
+        self.progress = {membership.group: position for membership, position in reading.progress.items()}
         self.dropped += reading.dropped_events
         self.partial.append(reading.partial)
 
@@ -48,9 +50,9 @@ class Heard:
     def collectives(self, timing=wire.BLOCKING):
         """The numbered rows, by group and number."""
         return {
-            (row.seat.group, row.seq): row
+            (row.membership.group, row.seq): row
             for row in self.rows
-            if row.op not in (wire.SEND, wire.RECV) and row.seq >= 0 and row.seat.timing == timing
+            if row.op not in (wire.SEND, wire.RECV) and row.seq >= 0 and row.membership.timing == timing
         }
 
 

@@ -87,7 +87,7 @@ def test_a_pipeline_that_calls_the_autograd_engine_itself(tmp_path):
         assert answers(listener, 60) == ["", ""]
 
         def messages(heard):
-            return [row for row in heard.rows if row.seat.timing == ON_DEVICE and row.peer >= 0]
+            return [row for row in heard.rows if row.membership.timing == ON_DEVICE and row.peer >= 0]
 
         listener.until(lambda heard: len(messages(heard)) > 20, "timed sends and receives")
         for rank, heard in enumerate(listener.heard):
@@ -130,7 +130,7 @@ def test_a_running_job_is_timed_for_a_while_by_a_probe_that_then_leaves(tmp_path
         listener.until(lambda _: not any(Target(pid).has_probe() for pid in pids(job)), "the probes to leave")
         for heard in listener.heard:
             # DTensor's collectives come from C++. Nothing else is reported, so the job's other feed goes on.
-            assert {row.seat.timing for row in heard.rows} == {ON_DEVICE}
+            assert {row.membership.timing for row in heard.rows} == {ON_DEVICE}
             assert median(row.end_ns - row.start_ns for row in heard.rows) > 0
             assert not (heard.marks or heard.progress or any(heard.partial))
         job.wait_for_steps(3)

@@ -10,7 +10,7 @@ import pytest
 
 from edge_agent.attach import attach, remove
 from edge_agent.attach.target import Target
-from edge_agent.collector import Position
+from edge_agent.collector import GroupProgress
 from edge_agent.collectors.collectives import probe as collector
 from edge_agent.probe import wire
 from rankwatch.v1 import events_pb2 as events
@@ -77,7 +77,7 @@ def test_numbers_and_times_match_across_ranks(listener):
     for key in shared:
         a, b = first[key], second[key]
         assert (a.op, a.size_bytes) == (b.op, b.size_bytes)
-        assert (a.seat.group_rank, b.seat.group_rank, a.seat.group_size) == (0, 1, 2)
+        assert (a.membership.group_rank, b.membership.group_rank, a.membership.group_size) == (0, 1, 2)
         # DDP's last bucket can be under way, and end elsewhere, before this rank starts to wait for it.
         if a.op != events.OP_BROADCAST and a.size_bytes != GRADIENT_BYTES:
             assert max(a.start_ns, b.start_ns) <= min(a.end_ns, b.end_ns)
@@ -134,7 +134,7 @@ def test_progress_shows_who_waits_for_whom(listener, running, monkeypatch, is_sh
 
     def stands_at(expected):
         def check(_):
-            waiting, absent = (heard.progress.get("0", Position()) for heard in listener.heard)
+            waiting, absent = (heard.progress.get("0", GroupProgress()) for heard in listener.heard)
             return absent.entered == absent.completed > 0 and expected(waiting, absent.entered)
 
         return check
@@ -144,7 +144,7 @@ def test_progress_shows_who_waits_for_whom(listener, running, monkeypatch, is_sh
             stands_at(lambda rank0, last: rank0.entered > rank0.completed == last), "a wait in DDP"
         )
     with told(running, "before-send"):
-        listener.until(stands_at(lambda rank0, last: rank0 == Position(last, last, 1)), "a wait in recv")
+        listener.until(stands_at(lambda rank0, last: rank0 == GroupProgress(last, last, 1)), "a wait in recv")
 
 
 def test_the_switch_removes_every_probe(listener, running):

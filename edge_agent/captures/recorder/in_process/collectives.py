@@ -8,7 +8,7 @@ from pathlib import Path
 
 from edge_agent.captures.recorder.in_process.connection import LineError, Message
 from edge_agent.captures.recorder.processes import Subject
-from edge_agent.collector import RankReading, Seat
+from edge_agent.collector import Membership, RankReading
 from edge_agent.collectors.collectives.probe_reports import Reports
 from edge_agent.support.clock import NS_PER_S, namespace_offset_ns, node_utc_offset_ns
 from rankwatch._internal.model.columns import Columns
@@ -29,7 +29,7 @@ class Collectives:
         self.dropped = 0
         self._subject = subject
         self._rows = 0
-        self._parts: list[tuple[Seat, Columns]] = []
+        self._parts: list[tuple[Membership, Columns]] = []
         offset_ns = 0
         with suppress(OSError):
             offset_ns = namespace_offset_ns(Path(f"/proc/{subject.pid}")) - namespace_offset_ns()
@@ -44,32 +44,34 @@ class Collectives:
             raise LineError(f"A report of the probe was refused: {error}.") from error
         self._reports.finish(reading, now_ns)
         self.dropped += reading.dropped_events
-        for seat, columns in reading.operations.items():
+        for membership, columns in reading.operations.items():
             if self._rows >= _MAX_ROWS:
                 self.dropped += len(columns["op"])
-            elif seat.timing in _TIMINGS:
+            elif membership.timing in _TIMINGS:
                 self._rows += len(columns["op"])
-                self._parts.append((seat, columns))
+                self._parts.append((membership, columns))
 
     def contents(self, start_ns: int, end_ns: int) -> bytes:
         """Return the table of those that began between two Unix times, or nothing if none did."""
         offset_ns, rank, rows = node_utc_offset_ns(), self._subject.rank, []
-        for seat, columns in self._parts:
-            group = f"{seat.group}:{seat.counter}" if seat.counter else seat.group
+        for membership, columns in self._parts:
+            group = f"{membership.group}:{membership.counter}" if membership.counter else membership.group
             names = "op", "seq", "peer", "size_bytes", "start_ns", "end_ns"
             for op, seq, peer, size, began, ended in zip(*(columns[n].tolist() for n in names), strict=True):
                 if start_ns <= began + offset_ns <= end_ns:
                     rows.append(
                         (
-                            seat.group_rank if rank is None else rank,
+                            membership.group_rank if rank is None else rank,
                             events.Op.Name(op).removeprefix("OP_").lower(),
-                            _TIMINGS[seat.timing],
+                            _TIMINGS[membership.timing],
                             _as_text(group),
                             seq if seq >= 0 else "",
                             peer if peer >= 0 else "",
                             size,
                             _seconds(began + offset_ns),
-                            _seconds(ended + offset_ns) if seat.timing == events.TIMING_BLOCKING else "",
+                            _seconds(ended + offset_ns)
+                            if membership.timing == events.TIMING_BLOCKING
+                            else "",
                         )
                     )
         text = io.StringIO()
