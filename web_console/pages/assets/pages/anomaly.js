@@ -1,7 +1,7 @@
 // The page of one anomaly: its summary, evidence, advice and history.
 
-import { loadTypes, typesText } from "../capture-forms.js";
 import { chain, comparisons, culpritOf, overTime } from "../charts/evidence.js";
+import { loadTypes, typesText } from "../components/capture-forms.js";
 import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, relativeTime, stack, status } from "../components/parts.js";
 import { badges, jobLink } from "../components/records.js";
 import { to } from "../lib/address.js";

@@ -1,6 +1,6 @@
 // The page of one capture: its progress, findings and files, and its comparison with another capture.
 
-import { captureName, isFinished, loadTypes, progressOf, typesText } from "../capture-forms.js";
+import { captureName, isFinished, loadTypes, progressOf, typesText } from "../components/capture-forms.js";
 import { button, card, columns, empty, facts, filter, findingList, frameText, heading, link, meta, paging, prose, relativeTime, status, table } from "../components/parts.js";
 import { go, refresh, to } from "../lib/address.js";
 import { apiUrl, get, getWithoutTimeout, list, route, send } from "../lib/api.js";

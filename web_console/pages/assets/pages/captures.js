@@ -1,6 +1,6 @@
 // The list of stored captures, and the forms that start new ones.
 
-import { FORMS, captureName, isFinished, loadTypes, progressOf, typesText } from "../capture-forms.js";
+import { FORMS, captureName, isFinished, loadTypes, progressOf, typesText } from "../components/capture-forms.js";
 import { card, chip, columns, empty, filter, heading, link, paging, relativeTime, search, segments, status, table } from "../components/parts.js";
 import { to } from "../lib/address.js";
 import { list } from "../lib/api.js";

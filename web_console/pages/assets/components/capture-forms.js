@@ -1,21 +1,21 @@
-// Ordering a capture, a past flame graph, or an upload. The address can fill in each form.
+// The forms that order a capture, fetch a past flame graph, or upload traces. The URL's query can prefill them.
 
-import { go, to } from "./lib/address.js";
-import { getCached, route, send } from "./lib/api.js";
-import { h } from "./shared/dom.js";
-import { field, form, prose, select } from "./components/parts.js";
+import { go, to } from "../lib/address.js";
+import { getCached, route, send } from "../lib/api.js";
+import { h } from "../shared/dom.js";
+import { field, form, prose, select } from "./parts.js";
 
 const DUMP = { name: "dump", label: "Stack dump", hint: "Where each rank hangs" };
 const WINDOWS = [[60, "1 minute"], [300, "5 minutes"], [900, "15 minutes"], [1800, "30 minutes"]];
 const MAX_RANKS = 4096;
 
-// The server's capture types. A page awaits `loadTypes` before it uses `FORMS` or `typesText`.
+// The capture types come from the server. A page must await `loadTypes` before it uses `FORMS` or `typesText`.
 let types = [];
 export async function loadTypes() {
   ({ types } = await getCached(0, "captures/types"));
 }
 
-// "0, 4-7" is [0, 4, 5, 6, 7].
+// Turns "0, 4-7" into [0, 4, 5, 6, 7].
 function parseRanks(text) {
   return text.replace(/\s*[-–]\s*/g, "-").split(/[\s,]+/).filter(Boolean).flatMap((part) => {
     const [, first, last = first] = part.match(/^(\d+)(?:-(\d+))?$/) ?? [];
@@ -48,7 +48,7 @@ function recordForm(query, jobs) {
   function submit(data) {
     const chosen = data.getAll("types");
     if (!chosen.length) throw new Error("Choose at least one type.");
-    if (chosen.includes("dump") && chosen.length > 1) throw new Error("A stack dump stands alone: untick the other types.");
+    if (chosen.includes("dump") && chosen.length > 1) throw new Error("A stack dump cannot be combined with anything else: untick the other types.");
     const what = chosen.includes("dump") ? { dump: true } : { types: chosen, steps: numberIn(data, "steps"), seconds: numberIn(data, "seconds") };
     return order(data, query, { ...what, note: data.get("note") });
   }
@@ -81,7 +81,7 @@ function uploadForm() {
       say("Reading the files…");
       await send("POST", `captures/${id}/finish`);
     } catch (error) {
-      // The first failure is the one to tell of.
+      // Report the upload's error, even if the clean-up fails too.
       await send("DELETE", `captures/${id}`).catch(() => {});
       throw error;
     }
