@@ -4,7 +4,7 @@ import httpx
 import pytest
 from prometheus_client import CollectorRegistry
 
-from rankwatch.anomalies import to_dict
+from rankwatch.anomalies import Kind, to_dict
 from rankwatch.errors import RankwatchError
 from tests.sinks.results import AWKWARD_NAME, anomaly, job_summary, node_summary
 from web_console.base.service_routes import new_app
@@ -31,6 +31,13 @@ async def test_an_anomaly_has_its_latest_record_and_its_revisions(history, clien
     assert (await client.get("/api/v1/anomalies/a1")).json() == to_dict(anomaly(2))
     revisions = (await client.get("/api/v1/anomalies/a1/revisions")).json()
     assert revisions == {"revisions": [to_dict(anomaly(1)), to_dict(anomaly(2))]}
+
+
+async def test_each_kind_is_listed_with_its_diagnosis_method(client):
+    kinds = (await client.get("/api/v1/anomalies/kinds")).json()["kinds"]
+    methods = {kind["name"]: kind["diagnosis_method"] for kind in kinds}
+    assert list(methods) == list(Kind)
+    assert (methods["hang"], methods["memory_growth"], methods["gpu_fault"]) == ("stack_dump", "memory", None)
 
 
 async def test_following_the_links_gives_a_filtered_list_once_and_whole(history, client):

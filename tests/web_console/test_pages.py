@@ -17,6 +17,7 @@ from playwright.sync_api import expect
 
 from rankwatch._internal.captures.model import DEFAULT_TYPES, CaptureType
 from rankwatch._internal.formatting import precise_size
+from rankwatch.anomalies import Kind
 from sinks.store.history import open_history
 from tests.browser import card, chromium, visit, watched_page
 from tests.jobs import wait_until
@@ -274,6 +275,16 @@ def test_the_form_offers_the_servers_capture_types(page):
     visit(page, "/captures")
     offered = page.locator("input[name=types]").evaluate_all("all => all.map(e => [e.value, e.checked])")
     assert offered == [[name, name in DEFAULT_TYPES] for name in (*CaptureType, "dump")]
+
+
+def test_the_pages_take_the_kinds_of_anomaly_from_the_server(page):
+    for path in ("/anomalies", "/silences"):
+        visit(page, path)
+        offered = page.get_by_label("Kind").locator("option").evaluate_all("all => all.map(e => e.value)")
+        assert offered == ["", *Kind]
+    visit(page, "/anomalies/leak")
+    order = page.locator("main").get_by_role("link", name="Capture", exact=True)
+    expect(order).to_have_attribute("href", re.compile("ranks=7&types=memory"))
 
 
 def test_a_form_says_what_is_wrong_with_it(page):

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, HTTPException, Query
 from google.protobuf.descriptor import FieldDescriptor
-from pydantic import BaseModel, WithJsonSchema
+from pydantic import BaseModel, Field, WithJsonSchema
 
 from rankwatch import anomalies
+from rankwatch._internal.model.kinds import traits
 from sinks.store.history import History, JobOrder
 from web_console.api.fleet import fleet_router
 from web_console.api.jobs import Job, JobState, describe_jobs, find_job
@@ -54,6 +55,15 @@ class Revisions(BaseModel):
     """The first and the latest records of one anomaly, in order."""
 
     revisions: list[_Record]
+
+
+class KindEntry(BaseModel):
+    name: anomalies.Kind
+    diagnosis_method: str | None = Field(description="compare_ranks, stack_dump, memory or network, if any.")
+
+
+class KindList(BaseModel):
+    kinds: list[KindEntry]
 
 
 class Jobs(BaseModel):
@@ -106,6 +116,15 @@ def api_router(history: History) -> APIRouter:
         page.count(history.count_anomalies(**filters))
         records = history.anomalies(page.limit, offset=page.offset, **filters)
         return Anomalies(anomalies=[anomalies.to_dict(record) for record in records])
+
+    @router.get("/anomalies/kinds")
+    async def list_anomaly_kinds(page: Paging) -> KindList:
+        """The kinds of anomaly, each with the method by which an automatic capture diagnoses it."""
+        methods = {kind: traits(kind).diagnosis for kind in anomalies.Kind}
+        entries = [
+            KindEntry(name=k, diagnosis_method=m.name.lower() if m else None) for k, m in methods.items()
+        ]
+        return KindList(kinds=page.of(entries))
 
     def find_anomaly(anomaly_id: str) -> anomalies.Anomaly:
         if record := history.anomaly(anomaly_id):

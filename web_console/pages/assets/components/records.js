@@ -1,12 +1,16 @@
 // The lists of anomalies and of missing data that several pages show.
 
 import { to } from "../lib/address.js";
+import { getCached } from "../lib/api.js";
 import { count, number, plural, title } from "../lib/format.js";
 import { h } from "../shared/dom.js";
-import { frameText, link, meta, nodeLinks, prose, relativeTime, status } from "./parts.js";
+import { frameText, link, meta, nodeLinks, prose, relativeTime, status, wordOptions } from "./parts.js";
 
-export const KINDS = ["straggler", "imbalance", "slowdown", "hang", "memory_growth", "gpu_fault", "network_fault"];
 export const SEVERITIES = ["critical", "warning", "info"];
+
+// The kinds of anomaly come from the server, so that a new kind needs no change here.
+export const getKinds = async () => (await getCached(0, "anomalies/kinds")).kinds;
+export const kindOptions = (any, kinds) => wordOptions(any, kinds.map((kind) => kind.name));
 
 export const gpuHours = (hours) => (hours >= 0.01 ? number(hours, 2) : hours ? "<0.01" : "–");
 export const jobLink = (record, query) => record.job_id && link(to("jobs", record.job_id, query), record.job || record.job_id);

@@ -1,16 +1,16 @@
 // The list of the anomalies of the last 30 days.
 
 import { card, chip, empty, filter, heading, paging, search, wordOptions } from "../components/parts.js";
-import { KINDS, SEVERITIES, anomalyList, worstFirst } from "../components/records.js";
+import { SEVERITIES, anomalyList, getKinds, kindOptions, worstFirst } from "../components/records.js";
 import { list } from "../lib/api.js";
 
 export default async function (_, { q, state, kind, severity, job, node }) {
   const page = paging(50), filters = { q, state, kind, severity, job, node };
-  const records = await list("anomalies", { ...filters, ...page.query });
+  const [records, kinds] = await Promise.all([list("anomalies", { ...filters, ...page.query }), getKinds()]);
   const controls = [
     chip("job"), chip("node"), search("Search anomalies"),
     filter("State", "state", wordOptions("Any state", ["open", "resolved"])),
-    filter("Kind", "kind", wordOptions("Any kind", KINDS)),
+    filter("Kind", "kind", kindOptions("Any kind", kinds)),
     filter("Severity", "severity", wordOptions("Any severity", SEVERITIES)),
   ];
   // The API's order changes when an open anomaly is revised, which is every minute. Sorting keeps the list still.

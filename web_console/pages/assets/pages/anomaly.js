@@ -3,23 +3,25 @@
 import { chain, comparisons, culpritOf, overTime } from "../charts/evidence.js";
 import { loadTypes, typesText } from "../components/capture-forms.js";
 import { action, adviceList, card, columns, facts, figureFacts, frameText, heading, link, meta, prose, relativeTime, stack, status } from "../components/parts.js";
-import { badges, jobLink } from "../components/records.js";
+import { badges, getKinds, jobLink } from "../components/records.js";
 import { to } from "../lib/address.js";
 import { apiUrl, get, getCached, list, route } from "../lib/api.js";
 import { clockTime, known, plural, ranksText, roughDuration, seconds, title } from "../lib/format.js";
 import { h } from "../shared/dom.js";
 
 const DIAGNOSIS = { running: "Capturing", done: "Found", inconclusive: "Inconclusive", failed: "Failed" };
-const REPORT_VIEWS = { memory_growth: "#memory", hang: "#cpu" };
+// By the diagnosis method of the anomaly's kind: the capture type to offer, and the report view to open.
+const CAPTURE_TYPES = { memory: "memory", stack_dump: "dump", network: "network" };
+const REPORT_VIEWS = { memory: "#memory", stack_dump: "#cpu" };
 const MAX_CAPTURED = 8;
 
-function rootCause({ state, summary, location, stack: frames, groups, advice, capture_id, ranks, peers }, captures, kind) {
+function rootCause({ state, summary, location, stack: frames, groups, advice, capture_id, ranks, peers }, captures, method) {
   // Captures are deleted sooner than anomalies, so this one may be gone.
   const kept = captures.some((capture) => capture.id === capture_id);
   const controls = [
     status(state, DIAGNOSIS[state]),
     kept && link(to("captures", capture_id), "Capture"),
-    kept && ["done", "inconclusive"].includes(state) && h("a.button.primary", { href: apiUrl(route`captures/${capture_id}/report`) + (REPORT_VIEWS[kind] ?? "") }, "Open the report"),
+    kept && ["done", "inconclusive"].includes(state) && h("a.button.primary", { href: apiUrl(route`captures/${capture_id}/report`) + (REPORT_VIEWS[method] ?? "") }, "Open the report"),
   ];
   return card("Root cause", { controls },
     h("p.lead", prose(summary || "The culprit is being captured.")),
@@ -51,20 +53,21 @@ function history(record, revisions) {
     !record.changes.length && entry("latest", record.updated_at, "Latest figures"));
 }
 
-function captureAddress(record) {
-  const types = { memory_growth: "memory", hang: "dump", network_fault: "network" }[record.kind];
-  const ranks = record.kind === "hang" ? null : record.ranks.slice(0, MAX_CAPTURED).join(",");
-  return to("captures", "", { target: `job=${record.job_id}`, ranks, types, anomaly: record.id });
+function captureAddress(record, method) {
+  const ranks = method === "stack_dump" ? null : record.ranks.slice(0, MAX_CAPTURED).join(",");
+  return to("captures", "", { target: `job=${record.job_id}`, ranks, types: CAPTURE_TYPES[method], anomaly: record.id });
 }
 
 export default async function (id) {
   const record = await get(route`anomalies/${id}`);
-  const [{ revisions }, { times, charts }, captures] = await Promise.all([
+  const [{ revisions }, { times, charts }, captures, kinds] = await Promise.all([
     getCached(record.revision, route`anomalies/${id}/revisions`),
     overTime(record),
     list("captures", { anomaly_id: id, limit: 20 }),
+    getKinds(),
     loadTypes(),
   ]);
+  const method = kinds.find((kind) => kind.name === record.kind)?.diagnosis_method;
   const { silence, diagnosis, evidence: { not_seen, ...figures } } = record, open = record.state === "open", rank = culpritOf(record);
   const lasted = record.resolved_at && record.started_at && `Lasted ${roughDuration(seconds(record.resolved_at) - seconds(record.started_at))}`;
   const pictures = [chain(record), comparisons(record), charts].flat(2).filter(Boolean);
@@ -75,13 +78,13 @@ export default async function (id) {
       below: meta(badges(record), jobLink(record), record.started_at && ["Began ", relativeTime(record.started_at)], record.reason && title(record.reason), lasted),
       actions: [
         times && action(to("jobs", record.job_id, { rank, ...(open ? {} : times) }), known(rank) ? `Rank ${rank} in the job` : "Open the job"),
-        open && record.job_id && action(captureAddress(record), "Capture"),
+        open && record.job_id && action(captureAddress(record, method), "Capture"),
         open && !silence && action(to("silences", "", { anomaly: id }), "Silence"),
       ],
     }),
     silence && h("p.notice", { "data-key": "silence" }, link("silences", "Silenced"), ` by ${silence.author} until ${clockTime(seconds(silence.expires_at), { withSeconds: false })}: ${silence.reason}`),
     columns("body", [
-      diagnosis && rootCause(diagnosis, captures, record.kind),
+      diagnosis && rootCause(diagnosis, captures, method),
       card("Evidence", {}, pictures.length ? pictures : h("p.dim", "There is nothing to draw: the figures are all that is known."), not_seen && h("p.hint", `Not seen: ${not_seen}`)),
     ], [
       card("What to do", {}, adviceList(record.advice.length ? record.advice : diagnosis?.advice ?? []), !diagnosis && open && record.job_id

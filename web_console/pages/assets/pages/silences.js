@@ -1,7 +1,7 @@
 // The list of silences, and the form that creates one.
 
 import { button, card, columns, empty, field, filter, form, heading, link, paging, relativeTime, select, status, table, toast, wordOptions } from "../components/parts.js";
-import { KINDS } from "../components/records.js";
+import { getKinds, kindOptions } from "../components/records.js";
 import { go, to } from "../lib/address.js";
 import { list, route, send } from "../lib/api.js";
 import { title } from "../lib/format.js";
@@ -22,7 +22,7 @@ function ending(silence) {
   return [status(silence.state), h("small", relativeTime(silence.ended_at ?? silence.expires_at), silence.ended_by && ` by ${silence.ended_by}`)];
 }
 
-function newSilence(query) {
+function newSilence(query, kinds) {
   async function submit(data, _, element) {
     const given = Object.fromEntries([...data].map(([name, value]) => [name, value.trim()]).filter(([, value]) => value));
     if (!(given.job || given.node || given.kind || given.anomaly_id)) throw new Error("Give a job, a node, a kind or an anomaly.");
@@ -35,13 +35,14 @@ function newSilence(query) {
   return form("Silence", submit,
     h("p.dim", "It covers the anomalies that match all that you fill in. They stay listed, and raise no alert, webhook or automatic capture."),
     h("div.pair", field("Job", input("job", query.job, "team-a/*")), field("Node", input("node", query.node, "gpu-1*"))),
-    h("div.pair", field("Kind", select({ name: "kind" }, wordOptions("Any", KINDS), query.kind ?? "")), field("Anomaly id", input("anomaly_id", query.anomaly))),
+    h("div.pair", field("Kind", select({ name: "kind" }, kindOptions("Any", kinds), query.kind ?? "")), field("Anomaly id", input("anomaly_id", query.anomaly))),
     field("Reason", input("reason", null, "Required", true)),
     h("div.pair", field("For", select({ name: "duration_s" }, DURATIONS, 2 * HOUR_S)), field("Author", input("author", null, "Your login"))));
 }
 
 export default async function (_, query) {
-  const page = paging(20), silences = await list("silences", { state: query.state, ...page.query });
+  const page = paging(20);
+  const [silences, kinds] = await Promise.all([list("silences", { state: query.state, ...page.query }), getKinds()]);
   const rows = table(silences, (silence) => silence.id, [
     ["Covers", covers, "name"],
     ["Reason", (silence) => [silence.reason, h("small", `${silence.author}, `, relativeTime(silence.created_at))], "name"],
@@ -52,7 +53,7 @@ export default async function (_, query) {
   const content = [
     heading({ name: "Silences" }),
     columns(query.job || query.node || query.anomaly ? "form first" : "body",
-      card("Current and past", { flush: true, controls }, silences.length ? rows : nothing, page.links(silences)), card("New silence", {}, newSilence(query))),
+      card("Current and past", { flush: true, controls }, silences.length ? rows : nothing, page.links(silences)), card("New silence", {}, newSilence(query, kinds))),
   ];
   return { name: "Silences", content };
 }
