@@ -23,7 +23,7 @@ from sinks.delivery.retry import FollowerMeters
 from web_console.captures.downloads import downloads_router
 from web_console.captures.internal import internal_router
 from web_console.captures.log import open_log
-from web_console.captures.receiver import ConsoleDesk
+from web_console.captures.receiver import ConsoleReceiver
 from web_console.captures.routes import captures_router
 from web_console.captures.service import Captures
 from web_console.captures.store import Limits
@@ -97,7 +97,7 @@ def add_captures(
     captures = Captures(data_dir / "captures", log, limits, service.registry)
     for router in (captures_router, downloads_router):
         service.app.include_router(router(captures))
-    service.app.include_router(internal_router(ConsoleDesk(captures)))
+    service.app.include_router(internal_router(ConsoleReceiver(captures)))
     service.spawn(captures.run())
     if cluster:
         topic = OrderTopic(cluster.producer, service.url)
@@ -108,7 +108,7 @@ def add_captures(
 
 def add_local_relay(service: Service, port: GrpcPort, captures: Captures, cluster: Cluster | None) -> Relay:
     """Relay for the console in this process."""
-    relay = _add_relay(service, port, ConsoleDesk(captures))
+    relay = _add_relay(service, port, ConsoleReceiver(captures))
     if cluster:
         service.spawn(
             follow_orders(cluster.brokers, relay, FollowerMeters(service.registry, "orders").dropped)

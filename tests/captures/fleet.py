@@ -44,7 +44,7 @@ from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.downloads import downloads_router
 from web_console.captures.internal import internal_router
 from web_console.captures.log import open_log
-from web_console.captures.receiver import ConsoleDesk
+from web_console.captures.receiver import ConsoleReceiver
 from web_console.captures.routes import captures_router
 from web_console.captures.service import Captures
 from web_console.captures.store import Limits
@@ -179,8 +179,8 @@ class Fleet:
         app = new_app(self.registry, [], [])
         for router in (captures_router, downloads_router):
             app.include_router(router(self.captures))
-        self.desk = ConsoleDesk(self.captures)
-        app.include_router(internal_router(self.desk))
+        self.receiver = ConsoleReceiver(self.captures)
+        app.include_router(internal_router(self.receiver))
         self.history = part.enter_context(open_history(self.folder))
         app.include_router(api_router(self.history))
         app.include_router(device_timing_router(self.captures.device_timing, self.history))

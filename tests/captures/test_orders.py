@@ -166,7 +166,7 @@ async def test_files_outlast_a_restart_of_the_console_the_gateway_and_the_agent(
     async def fail(*_):
         raise OSError("The volume is away.")
 
-    fleet.desk.receive = fail
+    fleet.receiver.receive = fail
     capture = await fleet.order("team/llama", dump=True)
     await until(lambda: "The volume is away" in node.dispatcher.health().detail)
     for part in ("n0", "gateway", "console"):
@@ -225,7 +225,7 @@ async def test_a_damaged_or_misnamed_file_is_never_stored(fleet, pids):
     for changes in ({"name": "../x"}, {"name": ".cache"}, {"label": "rank9"}):
         assert await send(**changes) == "FAILED_PRECONDITION"
     assert await send(capture_id="0" * 16) == "NOT_FOUND"
-    assert [path.name for path in fleet.captures.shelf.files(capture.id)] == ["stacks.json"]
+    assert [path.name for path in fleet.captures.store.files(capture.id)] == ["stacks.json"]
     assert await send() == "OK"
 
 

@@ -19,7 +19,7 @@ from rankwatch._internal.captures.model import (
 )
 from rankwatch.client import ApiError
 from rankwatch.errors import FormatError, RankwatchError
-from web_console.captures.store import Limits, Shelf
+from web_console.captures.store import CaptureStore, Limits
 
 MARKUP = "<script>alert(1)</script>"
 
@@ -36,14 +36,14 @@ async def content(data):
     yield data
 
 
-async def shelve(shelf, size_bytes=10, **fields):
+async def add_capture(store, size_bytes=10, **fields):
     capture = Capture(
         request=CaptureRequest("llama"), ranks=[RankCapture("rank0", state=RankState.DONE)], **fields
     )
-    shelf.add(capture)
-    await shelf.receive(capture, capture.ranks[0], "cpu.txt", content(b"x" * size_bytes), size_bytes)
+    store.add(capture)
+    await store.receive(capture, capture.ranks[0], "cpu.txt", content(b"x" * size_bytes), size_bytes)
     conclude(capture)
-    shelf.save(capture)
+    store.save(capture)
     return capture
 
 
@@ -126,7 +126,7 @@ async def test_a_bad_order_is_refused_by_name(fleet, http):
 
 
 async def test_the_list_is_filtered_and_paged(fleet):
-    made = [await shelve(fleet.captures.shelf, job=job) for job in ("llama", "bert", "llama")]
+    made = [await add_capture(fleet.captures.store, job=job) for job in ("llama", "bert", "llama")]
     assert await fleet.api.captures(limit=1) == made[::-1]
     assert await fleet.api.captures(job="llama", state="done") == [made[2], made[0]]
     assert await fleet.api.captures(q="BER") == [made[1]]
@@ -134,33 +134,33 @@ async def test_the_list_is_filtered_and_paged(fleet):
 
 
 async def test_periodic_and_old_captures_give_way_and_a_baseline_never(tmp_path):
-    shelf = Shelf(tmp_path, Limits(disk_bytes=400_000))
-    baseline, old = await shelve(shelf, 100_000, baseline=True), await shelve(shelf, 100_000)
-    await shelve(shelf, 100_000, origin=Origin.PERIODIC)
-    newer = await shelve(shelf, 100_000)
-    assert shelf.all() == [newer, old, baseline]
-    newest = await shelve(shelf, 100_000)
-    assert shelf.all() == [newest, newer, baseline]
+    store = CaptureStore(tmp_path, Limits(disk_bytes=400_000))
+    baseline, old = await add_capture(store, 100_000, baseline=True), await add_capture(store, 100_000)
+    await add_capture(store, 100_000, origin=Origin.PERIODIC)
+    newer = await add_capture(store, 100_000)
+    assert store.all() == [newer, old, baseline]
+    newest = await add_capture(store, 100_000)
+    assert store.all() == [newest, newer, baseline]
     with pytest.raises(RankwatchError, match="--captures-mb"):
-        await shelve(shelf, 350_000)
-    assert newer in shelf.all()
+        await add_capture(store, 350_000)
+    assert newer in store.all()
 
-    manifest = shelf.folder(newest.id) / "capture.json"
+    manifest = store.folder(newest.id) / "capture.json"
     manifest.write_text(manifest.read_text().replace('"format_version": 1', '"format_version": 2'))
-    shelf = Shelf(tmp_path, Limits(keep=timedelta(0)))
-    shelf.expire()
-    assert [each for each in shelf.all() if each.finished] == [baseline]
+    store = CaptureStore(tmp_path, Limits(keep=timedelta(0)))
+    store.expire()
+    assert [each for each in store.all() if each.finished] == [baseline]
     assert manifest.exists()
 
 
 async def test_a_volume_that_is_smaller_than_the_limit_is_never_filled(tmp_path, monkeypatch):
-    shelf = Shelf(tmp_path, Limits())
-    monkeypatch.setattr("web_console.captures.store.spare_bytes", lambda _: 250_000 - shelf.used_bytes)
-    made = [await shelve(shelf, 100_000) for _ in range(3)]
-    assert shelf.all() == [made[2], made[1]]
+    store = CaptureStore(tmp_path, Limits())
+    monkeypatch.setattr("web_console.captures.store.spare_bytes", lambda _: 250_000 - store.used_bytes)
+    made = [await add_capture(store, 100_000) for _ in range(3)]
+    assert store.all() == [made[2], made[1]]
     with pytest.raises(OSError, match="volume"):
-        await shelve(shelf, 300_000)
-    assert shelf.all()[1:] == [made[2], made[1]]
+        await add_capture(store, 300_000)
+    assert store.all()[1:] == [made[2], made[1]]
 
 
 async def test_an_analysis_that_runs_out_of_memory_costs_only_itself(fleet):

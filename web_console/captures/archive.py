@@ -1,4 +1,4 @@
-"""A capture as one .tar.gz, made while it is sent."""
+"""A capture as one .tar.gz, files while it is sent."""
 
 import os
 import tarfile

@@ -25,7 +25,7 @@ class CaptureRoute(APIRoute):
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
 
-        async def handle_refusals(request: Request) -> Response:
+        async def handle_errors(request: Request) -> Response:
             try:
                 return await handle(request)
             except CaptureError as error:
@@ -35,7 +35,7 @@ class CaptureRoute(APIRoute):
             except ClientDisconnect as error:
                 raise HTTPException(HTTPStatus.BAD_REQUEST, "The body was cut off.") from error
 
-        return handle_refusals
+        return handle_errors
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

@@ -21,21 +21,21 @@ _LONGEST_S = 1800.0
 # Agents wait 20 s for their cue. Attaching and importing the profiler takes a few.
 _READY_S = 15.0
 _CUE_LEAD_S = 2.0
-_ORDER_LIFE_S = 30.0
+_ORDER_TTL_S = 30.0
 # An agent gets the subjects of a few other nodes with its own, and a large job is still few messages.
 _NODES_PER_ORDER = 32
 _CHECK_S = 0.1
 _LATEST_NS = 2**62
 
 
-class Run:
+class CaptureRun:
     """Follows the agents' reports in the capture's record."""
 
     def __init__(self, capture: Capture, bus: OrderBus, *, sole_gateway: bool) -> None:
         self.capture = capture
-        self.search = search.Search(capture, target_of(capture.request), sole_gateway=sole_gateway)
+        self.search = search.TargetSearch(capture, target_of(capture.request), sole_gateway=sole_gateway)
         self._bus = bus
-        self._heard_s: dict[str, float] = {}
+        self._last_seen_s: dict[str, float] = {}
         self._proposals: dict[str, Cue] = {}
 
     async def start(self) -> None:
@@ -95,7 +95,7 @@ class Run:
             for rank in self.capture.ranks:
                 if rank.finished:
                     continue
-                if time.monotonic() > self._heard_s.get(rank.node, began_s) + _SILENCE_S:
+                if time.monotonic() > self._last_seen_s.get(rank.node, began_s) + _SILENCE_S:
                     reason = f"The agent on {rank.node} has been silent for {_SILENCE_S:g} s."
                 elif elapsed_s > _LONGEST_S:
                     reason = f"It had not arrived after {_LONGEST_S / 60:g} minutes."
@@ -106,26 +106,26 @@ class Run:
 
         await _until(ended)
 
-    async def call_off(self, nodes: Iterable[str]) -> None:
+    async def cancel(self, nodes: Iterable[str]) -> None:
         """Tell the agents to stop. Those that miss it learn so from the answer to their next report."""
         with contextlib.suppress(OSError):
             await self._send(nodes, _CUE_LEAD_S, cancel={})
 
-    def hear(self, node: str, statuses: Statuses | None = None) -> None:
+    def note_activity(self, node: str, statuses: Statuses | None = None) -> None:
         """Note a sign of life."""
-        self._heard_s[node] = time.monotonic()
+        self._last_seen_s[node] = time.monotonic()
         if statuses and statuses.HasField("proposal"):
             self._proposals[node] = statuses.proposal
 
     def _busy_nodes(self) -> set[str]:
         return {rank.node for rank in self.capture.ranks if not rank.finished}
 
-    async def _send(self, nodes: Iterable[str], life_s: float = _ORDER_LIFE_S, **kind: Any) -> None:
+    async def _send(self, nodes: Iterable[str], ttl_s: float = _ORDER_TTL_S, **kind: Any) -> None:
         order = Order(
             format_version=FORMAT_VERSION,
             id=secrets.token_hex(8),
             capture_id=self.capture.id,
-            expires_utc_ns=time.time_ns() + int(life_s * 1e9),
+            expires_utc_ns=time.time_ns() + int(ttl_s * 1e9),
             nodes=nodes,
             **kind,
         )

@@ -87,7 +87,7 @@ class DeviceTiming:
             del self._waiting[order.capture_id]
         return _outcome(job, seconds, waiting)
 
-    def hear(self, order_id: str, located: Located) -> bool:
+    def add_offers(self, order_id: str, located: Located) -> bool:
         """Take a gateway's offers, and tell whether they answer an order of these."""
         if waiting := self._waiting.get(order_id):
             waiting.offers.update((offer.node, offer) for offer in located.offers)

@@ -22,7 +22,7 @@ _Base = Annotated[str | None, Query(description="The capture to compare with. De
 def downloads_router(captures: Captures) -> APIRouter:
     """Return the routes."""
     router = APIRouter(prefix="/api/v1/captures/{capture_id}", tags=["captures"], route_class=CaptureRoute)
-    reports, shelf = captures.reports, captures.shelf
+    reports, store = captures.reports, captures.store
 
     @router.get("/report", response_class=HTMLResponse)
     async def get_report(capture_id: str) -> Response:
@@ -37,19 +37,19 @@ def downloads_router(captures: Captures) -> APIRouter:
     @router.get("/comparison")
     async def get_comparison(capture_id: str, base: _Base = None) -> Response:
         """The JSON of `rankwatch diff`."""
-        made = await reports.comparison(base or captures.baseline_for(capture_id).id, capture_id)
-        return FileResponse(made.document)
+        files = await reports.comparison(base or captures.baseline_for(capture_id).id, capture_id)
+        return FileResponse(files.document)
 
     @router.get("/comparison/report", response_class=HTMLResponse)
     async def get_comparison_report(capture_id: str, base: _Base = None) -> Response:
         """The same as a page."""
-        made = await reports.comparison(base or captures.baseline_for(capture_id).id, capture_id)
-        return FileResponse(made.page, headers=_PAGE_HEADERS)
+        files = await reports.comparison(base or captures.baseline_for(capture_id).id, capture_id)
+        return FileResponse(files.page, headers=_PAGE_HEADERS)
 
     @router.get("/files/{path:path}", response_class=FileResponse)
     async def get_file(capture_id: str, path: str) -> Response:
         """One file, as FOLDER/NAME."""
-        if (file := shelf.file(capture_id, path)) is None:
+        if (file := store.file(capture_id, path)) is None:
             raise NotFoundError(f"Capture {capture_id} has no file {path[:200]}.")
         return FileResponse(file, media_type="application/octet-stream", filename=file.name)
 
@@ -58,7 +58,7 @@ def downloads_router(captures: Captures) -> APIRouter:
         """The whole capture as a .tar.gz. Unpacked, `rankwatch analyze` reads it."""
         reports.check(captures.get(capture_id))
         return StreamingResponse(
-            archive([shelf.folder(capture_id) / MANIFEST, *shelf.files(capture_id)], shelf.root),
+            archive([store.folder(capture_id) / MANIFEST, *store.files(capture_id)], store.root),
             media_type="application/gzip",
             headers={"Content-Disposition": f'attachment; filename="capture-{capture_id}.tar.gz"'},
         )

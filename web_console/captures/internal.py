@@ -14,7 +14,7 @@ from web_console.captures.bodies import CaptureRoute, read_body
 _MAX_REPORT_BYTES = 32 << 20
 
 
-def internal_router(desk: Desk) -> APIRouter:
+def internal_router(receiver: Desk) -> APIRouter:
     """Return the routes."""
     router = APIRouter(include_in_schema=False, route_class=CaptureRoute)
 
@@ -24,7 +24,9 @@ def internal_router(desk: Desk) -> APIRouter:
             message = ReportRequest.FromString(await read_body(request, _MAX_REPORT_BYTES))
         except DecodeError as error:
             raise FormatError("The body is no report.") from error
-        return Response((await desk.report(message)).SerializeToString(), media_type="application/x-protobuf")
+        return Response(
+            (await receiver.report(message)).SerializeToString(), media_type="application/x-protobuf"
+        )
 
     @router.put(FILE_ROUTE)
     async def receive(
@@ -36,6 +38,6 @@ def internal_router(desk: Desk) -> APIRouter:
         size_bytes: Annotated[int, Query(ge=0, lt=2**64)],
     ) -> None:
         head = FileHead(capture_id=capture_id, label=label, name=name, size_bytes=size_bytes, sha256=sha256)
-        await desk.receive(head, request.stream())
+        await receiver.receive(head, request.stream())
 
     return router

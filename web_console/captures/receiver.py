@@ -14,7 +14,7 @@ from web_console.captures.service import Captures
 _LARGE_SAVE_DELAY_S = 5.0
 
 
-class ConsoleDesk:
+class ConsoleReceiver:
     """Meets `Desk`. What comes after a capture's outcome revises that."""
 
     def __init__(self, captures: Captures) -> None:
@@ -26,7 +26,7 @@ class ConsoleDesk:
         if report.HasField("due"):
             await self._captures.order_periodic(report.due)
             return ReportResponse()
-        if self._captures.device_timing.hear(report.capture_id, report.located):
+        if self._captures.device_timing.add_offers(report.capture_id, report.located):
             return ReportResponse()
         try:
             capture = self._wanted(report.capture_id)
@@ -44,14 +44,14 @@ class ConsoleDesk:
         if not (rank and is_name(head.name) and head.sha256):
             raise RankwatchError(f"Capture {capture.id} has no place for {head.label!r}/{head.name!r}.")
 
-        async def heard() -> AsyncIterator[bytes]:
+        async def tracked() -> AsyncIterator[bytes]:
             async for chunk in content:
                 if run := self._captures.run_of(self._wanted(capture.id).id):
-                    run.hear(rank.node)
+                    run.note_activity(rank.node)
                 yield chunk
 
-        await self._captures.shelf.receive(capture, rank, head.name, heard(), head.size_bytes, head.sha256)
-        self._secure(capture)
+        await self._captures.store.receive(capture, rank, head.name, tracked(), head.size_bytes, head.sha256)
+        self._persist(capture)
 
     def _wanted(self, capture_id: str) -> Capture:
         try:
@@ -69,21 +69,21 @@ class ConsoleDesk:
         if all(rank.state in (RankState.DONE, RankState.PARTIAL) for rank in ranks.values()):
             return False
         if run := self._captures.run_of(capture.id):
-            run.hear(node, statuses)
+            run.note_activity(node, statuses)
         known = [status for status in statuses.statuses if status.label in ranks]
         for status in known:
             apply_status(ranks[status.label], status)
         if any(ranks[status.label].finished for status in known):
-            self._secure(capture)
+            self._persist(capture)
         return True
 
-    def _secure(self, capture: Capture) -> None:
+    def _persist(self, capture: Capture) -> None:
         """Write the manifest before the answer lets an agent drop its copy.
 
         A dump of thousands of ranks would write a large one thousands of times, and is cheap to take again.
         """
         if len(capture.ranks) <= MAX_RANKS:
-            self._captures.shelf.save(_revised(capture))
+            self._captures.store.save(_revised(capture))
         elif capture.id not in self._unsaved:
             self._unsaved.add(capture.id)
             asyncio.get_running_loop().call_later(_LARGE_SAVE_DELAY_S, self._save_large, capture)

@@ -1,4 +1,4 @@
-"""Analyses and comparisons: made in another process when first asked for, and kept beside the capture."""
+"""Analyses and comparisons: files in another process when first asked for, and kept beside the capture."""
 
 import asyncio
 import contextlib
@@ -18,7 +18,7 @@ from rankwatch._internal.captures.model import Capture
 from rankwatch.errors import RankwatchError
 from web_console.captures import worker
 from web_console.captures.errors import BusyError, ConflictError
-from web_console.captures.store import Shelf
+from web_console.captures.store import CaptureStore
 
 _log = logging.getLogger(__name__)
 
@@ -28,17 +28,17 @@ _MAX_WAITING = 32
 _MAX_KEPT_FILES = 8
 
 
-class Made(NamedTuple):
+class ReportFiles(NamedTuple):
     document: Path
     page: Path
 
 
 class Reports:
-    def __init__(self, shelf: Shelf) -> None:
-        self._shelf = shelf
+    def __init__(self, store: CaptureStore) -> None:
+        self._store = store
         self._workers = asyncio.Semaphore(_WORKERS)
         self._waiting = 0
-        self._making: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+        self._locks: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
         self._release = metadata.version("rankwatch")
 
     @staticmethod
@@ -51,42 +51,42 @@ class Reports:
 
     async def analysis(self, capture_id: str) -> Path:
         """Return the file with the JSON of `rankwatch analyze`."""
-        return (await self._made(worker.write_analysis, capture_id)).document
+        return (await self._checked_build(worker.write_analysis, capture_id)).document
 
     async def report(self, capture_id: str) -> Path:
         """Return the HTML report."""
-        return (await self._made(worker.write_analysis, capture_id)).page
+        return (await self._checked_build(worker.write_analysis, capture_id)).page
 
-    async def comparison(self, base_id: str, capture_id: str) -> Made:
+    async def comparison(self, base_id: str, capture_id: str) -> ReportFiles:
         """Return the JSON and the page of `rankwatch diff`."""
-        return await self._made(worker.write_comparison, base_id, capture_id)
+        return await self._checked_build(worker.write_comparison, base_id, capture_id)
 
     async def analyse_upload(self, capture_id: str) -> None:
         """Analyse a capture whose outcome depends on that."""
-        await self._make(worker.write_analysis, capture_id)
+        await self._build(worker.write_analysis, capture_id)
 
-    async def _made(self, write: Callable[..., None], *capture_ids: str) -> Made:
+    async def _checked_build(self, write: Callable[..., None], *capture_ids: str) -> ReportFiles:
         for capture_id in capture_ids:
-            self.check(self._shelf.get(capture_id))
-        return await self._make(write, *capture_ids)
+            self.check(self._store.get(capture_id))
+        return await self._build(write, *capture_ids)
 
-    async def _make(self, write: Callable[..., None], *capture_ids: str) -> Made:
+    async def _build(self, write: Callable[..., None], *capture_ids: str) -> ReportFiles:
         key = self._fingerprint(capture_ids)
-        cache = self._shelf.folder(capture_ids[-1]) / ".cache"
-        made = Made(cache / f"{key}.json", cache / f"{key}.html")
-        async with self._making.setdefault(key, asyncio.Lock()):
-            if not all(map(Path.exists, made)):
+        cache = self._store.folder(capture_ids[-1]) / ".cache"
+        files = ReportFiles(cache / f"{key}.json", cache / f"{key}.html")
+        async with self._locks.setdefault(key, asyncio.Lock()):
+            if not all(map(Path.exists, files)):
                 cache.mkdir(exist_ok=True)
                 # Relative, so that no report shows where the console keeps its files.
-                await self.run(write, *map(Path, capture_ids), *made)
+                await self.run(write, *map(Path, capture_ids), *files)
                 kept = sorted(cache.glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)
                 for old in kept[:-_MAX_KEPT_FILES]:
                     old.unlink()
-                self._shelf.measure(capture_ids[-1])
-        return made
+                self._store.measure(capture_ids[-1])
+        return files
 
     def _fingerprint(self, capture_ids: tuple[str, ...]) -> str:
-        files = [(path, path.stat()) for each in capture_ids for path in self._shelf.files(each)]
+        files = [(path, path.stat()) for each in capture_ids for path in self._store.files(each)]
         parts = [self._release, *((str(path), stat.st_size, stat.st_mtime_ns) for path, stat in files)]
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
@@ -108,7 +108,7 @@ class Reports:
         # -P keeps the working folder, which is full of others' files, off its path.
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", worker.__name__),
-            cwd=self._shelf.root,
+            cwd=self._store.root,
             env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             stdin=asyncio.subprocess.PIPE,
             stdout=asyncio.subprocess.PIPE,
@@ -117,7 +117,7 @@ class Reports:
         )
         advice = "Download the capture, and run `rankwatch analyze` on it."
         try:
-            answer, complaints = await asyncio.wait_for(process.communicate(call), worker.TIMEOUT_S)
+            answer, stderr = await asyncio.wait_for(process.communicate(call), worker.TIMEOUT_S)
         except TimeoutError:
             raise RankwatchError(f"The analysis took more than {worker.TIMEOUT_S} s. {advice}") from None
         finally:
@@ -125,6 +125,6 @@ class Reports:
                 process.kill()
             await process.wait()
         if process.returncode:
-            _log.warning("An analysis failed: %s", complaints[-2000:].decode(errors="replace"))
+            _log.warning("An analysis failed: %s", stderr[-2000:].decode(errors="replace"))
             raise RankwatchError(f"The analysis ended with status {process.returncode}. {advice}")
         return json.loads(answer)

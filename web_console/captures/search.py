@@ -24,7 +24,7 @@ class _Found(NamedTuple):
     process: Candidate
 
 
-class Search:
+class TargetSearch:
     """With `sole_gateway`, as under `up`, nobody else can answer."""
 
     def __init__(self, capture: Capture, target: Target, *, sole_gateway: bool) -> None:
@@ -65,7 +65,7 @@ class Search:
         """Enter the ranks in the capture, and return those to record. Raises `RankwatchError` for none."""
         capture = self._capture
         if not self._found:
-            raise RankwatchError(self._why_not())
+            raise RankwatchError(self._not_found_message())
         found = sorted(self._found.values(), key=lambda f: (f.process.job_name, f.process.rank, f.node))
         nodes = sorted({node for node, _ in found})
         if self._target.kind == "pid" and len(nodes) > 1:
@@ -110,7 +110,7 @@ class Search:
         elif missing and capture.origin != Origin.PERIODIC:
             capture.warnings.append(f"No agent offered these ranks: {spans(missing)}.")
 
-    def _why_not(self) -> str:
+    def _not_found_message(self) -> str:
         asked, answered = map(sum, zip((0, 0), *self._gateways.values(), strict=True))
         request = self._capture.request
         node = request.node or (self._target.name if self._target.kind == "node" else "")

@@ -27,17 +27,17 @@ from rankwatch._internal.captures.targets import target_of
 from rankwatch._internal.metrics import captures as metrics
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Due
-from web_console.captures.capture_run import Run
+from web_console.captures.capture_run import CaptureRun
 from web_console.captures.device_timing import DeviceTiming
 from web_console.captures.errors import BusyError, ConflictError
 from web_console.captures.log import ActionLog
 from web_console.captures.reports import Reports
-from web_console.captures.store import Limits, Shelf
+from web_console.captures.store import CaptureStore, Limits
 
 _log = logging.getLogger(__name__)
 
 _HOOK_TIMEOUT_S = 30.0
-_UPKEEP_S = 60.0
+_CLEANUP_INTERVAL_S = 60.0
 # A browser that was closed in the midst of an upload leaves one behind.
 _ABANDONED_UPLOAD = timedelta(hours=1)
 
@@ -46,20 +46,20 @@ class Captures:
     """Runs on the event loop. Call `connect` before ordering."""
 
     def __init__(self, root: Path, log: ActionLog, limits: Limits, registry: CollectorRegistry) -> None:
-        self.shelf = Shelf(root, limits)
-        self.reports = Reports(self.shelf)
+        self.store = CaptureStore(root, limits)
+        self.reports = Reports(self.store)
         self.log = log
         self.device_timing = DeviceTiming(log)
-        self.get, self.all, self.folder = self.shelf.get, self.shelf.all, self.shelf.folder
+        self.get, self.all, self.folder = self.store.get, self.store.all, self.store.folder
         self._limits = limits
         self._bus: OrderBus | None = None
         self._sole_gateway = False
-        self._runs: dict[str, tuple[Run, asyncio.Task[None]]] = {}
+        self._runs: dict[str, tuple[CaptureRun, asyncio.Task[None]]] = {}
         self._hooks: list[Callable[[Capture], Awaitable[None]]] = []
         self._outcomes = metrics.CAPTURES.counter(registry)
         self._rank_outcomes = metrics.CAPTURE_RANKS.counter(registry)
         metrics.CAPTURES_RUNNING.gauge(registry).set_function(lambda: len(self._runs))
-        metrics.CAPTURES_STORED.gauge(registry).set_function(lambda: self.shelf.used_bytes)
+        metrics.CAPTURES_STORED.gauge(registry).set_function(lambda: self.store.used_bytes)
 
     def connect(self, bus: OrderBus, *, sole_gateway: bool = False) -> None:
         """Send orders this way, and take up the captures that were under way before a restart."""
@@ -87,9 +87,9 @@ class Captures:
                         and not capture.finished
                         and capture.created_at < abandoned
                     ):
-                        self.shelf.remove(capture.id)
-                self.shelf.expire()
-                await asyncio.sleep(_UPKEEP_S)
+                        self.store.remove(capture.id)
+                self.store.expire()
+                await asyncio.sleep(_CLEANUP_INTERVAL_S)
         finally:
             for run, task in list(self._runs.values()):
                 task.cancel()
@@ -105,18 +105,18 @@ class Captures:
             )
         capture = Capture(request=request, origin=origin, ordered_by=by)
         self.log.add(by, "order", capture.id, _describe(request))
-        self.shelf.add(capture)
+        self.store.add(capture)
         self._launch(capture)
         return capture
 
     def _launch(self, capture: Capture) -> None:
         assert self._bus
-        run = Run(capture, self._bus, sole_gateway=self._sole_gateway)
-        task = asyncio.create_task(self._see_through(run))
+        run = CaptureRun(capture, self._bus, sole_gateway=self._sole_gateway)
+        task = asyncio.create_task(self._complete(run))
         task.add_done_callback(lambda _: self._runs.pop(capture.id))
         self._runs[capture.id] = run, task
 
-    async def _see_through(self, run: Run) -> None:
+    async def _complete(self, run: CaptureRun) -> None:
         capture = run.capture
         try:
             if capture.state == CaptureState.LOCATING:
@@ -142,7 +142,7 @@ class Captures:
             except Exception:
                 _log.exception("Something that follows capture %s failed", capture.id)
         with contextlib.suppress(OSError):
-            added = [path for path in self.shelf.files(capture.id) if path.parent == self.folder(capture.id)]
+            added = [path for path in self.store.files(capture.id) if path.parent == self.folder(capture.id)]
             capture.files = [await asyncio.to_thread(describe_file, path) for path in added]
         self.finish(capture)
 
@@ -157,7 +157,7 @@ class Captures:
     def save(self, capture: Capture) -> None:
         """Write the manifest. If that fails, the capture goes on in memory."""
         try:
-            self.shelf.save(capture)
+            self.store.save(capture)
         except OSError as error:
             _log.warning("Cannot write the manifest of capture %s: %s", capture.id, error)
 
@@ -183,14 +183,14 @@ class Captures:
             run, task = self._runs[capture_id]
             task.cancel()
             if busy:
-                await run.call_off({rank.node for rank in busy})
+                await run.cancel({rank.node for rank in busy})
         return capture
 
     async def delete(self, capture_id: str, by: str) -> None:
         """Remove a capture, stopping it if it is under way."""
         await self.cancel(capture_id, by)
         self.log.add(by, "delete", self.get(capture_id).id)
-        self.shelf.remove(capture_id)
+        self.store.remove(capture_id)
 
     def mark_baseline(self, capture_id: str, by: str, *, on: bool) -> Capture:
         """A job has one baseline, and it does not expire."""
@@ -201,7 +201,7 @@ class Captures:
         for each in self.all():
             if each is capture or (on and each.baseline and each.job == capture.job):
                 each.baseline = on and each is capture
-                self.shelf.save(each)
+                self.store.save(each)
         return capture
 
     def baseline_for(self, capture_id: str) -> Capture:
@@ -212,7 +212,7 @@ class Captures:
             raise ConflictError("No other capture is marked as a baseline: mark one, or name one as `base`.")
         return next((each for each in baselines if each.job == capture.job), baselines[0])
 
-    def run_of(self, capture_id: str) -> Run | None:
+    def run_of(self, capture_id: str) -> CaptureRun | None:
         """Return what follows a capture while it is under way."""
         return self._runs[capture_id][0] if capture_id in self._runs else None
 

@@ -34,7 +34,7 @@ _MAX_FILES_PER_FOLDER = 256
 # Every manifest is held in memory.
 _MAX_CAPTURES = 5000
 _WRITE_BYTES = 1 << 20
-_DRAFT = ".arriving-"
+_TEMPORARY_PREFIX = ".arriving-"
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Limits:
     running: int = 16
 
 
-class Shelf:
+class CaptureStore:
     """The manifests are the only record, so a folder that is copied in is there after a restart."""
 
     def __init__(self, root: Path, limits: Limits) -> None:
@@ -73,10 +73,10 @@ class Shelf:
             _log.warning("Left a capture alone: %s", error)
             return
         capture.id = folder.name
-        for draft in folder.glob(f"{_DRAFT}*"):
-            draft.unlink()
+        for temporary in folder.glob(f"{_TEMPORARY_PREFIX}*"):
+            temporary.unlink()
         self._captures[capture.id] = capture
-        self._date(capture)
+        self._set_expiry(capture)
         self.measure(capture.id)
 
     @property
@@ -116,12 +116,12 @@ class Shelf:
     def save(self, capture: Capture) -> None:
         """Write the manifest. Raises `OSError`."""
         if capture.id in self._captures:
-            self._date(capture)
+            self._set_expiry(capture)
             write_manifest(capture, self.root / capture.id)
             if capture.finished:
                 self.measure(capture.id)
 
-    def _date(self, capture: Capture) -> None:
+    def _set_expiry(self, capture: Capture) -> None:
         kept = capture.baseline or not capture.finished_at
         capture.expires_at = None if kept else (capture.finished_at or capture.created_at) + self._limits.keep
 
@@ -139,7 +139,7 @@ class Shelf:
         self._used.pop(capture_id, None)
         shutil.rmtree(self.root / capture_id, ignore_errors=True)
 
-    def _expendable(self) -> Iterator[Capture]:
+    def _evictable(self) -> Iterator[Capture]:
         """Periodic captures come again, so they give way before those that somebody wanted."""
         finished = (each for each in self._captures.values() if each.finished and not each.baseline)
         return iter(sorted(finished, key=lambda each: (each.origin != Origin.PERIODIC, each.created_at)))
@@ -150,7 +150,7 @@ class Shelf:
         for capture in list(self._captures.values()):
             if capture.expires_at and capture.expires_at <= now:
                 self.remove(capture.id)
-        for capture in self._expendable():
+        for capture in self._evictable():
             if len(self._captures) < _MAX_CAPTURES and self.used_bytes <= self._limits.disk_bytes:
                 break
             self.remove(capture.id)
@@ -161,7 +161,7 @@ class Shelf:
         if lacking <= 0:
             return
         going = []
-        for capture in self._expendable():
+        for capture in self._evictable():
             if lacking > 0 and capture.id != own_id:
                 going.append(capture.id)
                 lacking -= self._used.get(capture.id, 0)
@@ -192,18 +192,18 @@ class Shelf:
                 f"A folder holds at most {_MAX_FILES_PER_FOLDER} files of {MAX_FILE_BYTES >> 30} GiB."
             )
         self._make_room(size_bytes, capture.id)
-        draft = self.folder(capture.id) / f"{_DRAFT}{secrets.token_hex(4)}"
+        temporary = self.folder(capture.id) / f"{_TEMPORARY_PREFIX}{secrets.token_hex(4)}"
         self._arriving_bytes += size_bytes
         try:
-            digest = await _write(draft, content, size_bytes)
+            digest = await _write(temporary, content, size_bytes)
             if sha256 and digest != sha256:
                 raise DamagedError(f"{rank.folder}/{name} does not match its checksum.")
             path = self.folder(capture.id) / rank.folder / name
             path.parent.mkdir(exist_ok=True)
-            draft.replace(path)
+            temporary.replace(path)
         finally:
             self._arriving_bytes -= size_bytes
-            draft.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
         rank.files = [
             *(file for file in rank.files if file.name != name),
             CaptureFile(name, size_bytes, digest),

@@ -29,7 +29,7 @@ def begin(captures: Captures, by: str, job: str, note: str) -> Capture:
         request=request, state=CaptureState.RUNNING, origin=Origin.UPLOAD, ordered_by=by, job=job
     )
     captures.log.add(by, "upload", capture.id, note)
-    captures.shelf.add(capture)
+    captures.store.add(capture)
     return capture
 
 
@@ -39,15 +39,15 @@ async def put(
     """Add NAME or FOLDER/NAME."""
     capture = _open(captures, capture_id)
     parent, _, name = path.rpartition("/")
-    folder, name = _plain(parent or "files").replace(".", "_"), _plain(name)
+    folder, name = _safe_name(parent or "files").replace(".", "_"), _safe_name(name)
     if not (rank := next((each for each in capture.ranks if each.folder == folder), None)):
         if len(capture.ranks) >= MAX_RANKS:
             raise TooLargeError(f"An upload has at most {MAX_RANKS} folders.")
         capture.ranks.append(rank := RankCapture(folder, job=capture.job, state=RankState.UPLOADING))
     if any(file.name == name for file in rank.files):
         raise ConflictError(f"The upload already has a file {folder}/{name}: give this one another name.")
-    await captures.shelf.receive(capture, rank, name, content, size_bytes)
-    captures.shelf.save(capture)
+    await captures.store.receive(capture, rank, name, content, size_bytes)
+    captures.store.save(capture)
     return capture
 
 
@@ -78,6 +78,6 @@ def _open(captures: Captures, capture_id: str) -> Capture:
     return capture
 
 
-def _plain(name: str) -> str:
+def _safe_name(name: str) -> str:
     """Keep the end, where the rank and the suffix are."""
     return re.sub(r"^[.+-]|[^A-Za-z0-9_.+-]", "_", name[-_MAX_NAME_LENGTH:]) or "_"
