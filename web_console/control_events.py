@@ -11,15 +11,15 @@ from rankwatch.v1.events_pb2 import Envelope, Note
 _NOTES_PER_ENVELOPE = 100
 
 
-class Tell(Protocol):
+class Publish(Protocol):
     async def __call__(self, envelope: bytes, key: str | None) -> None:
         """Store an envelope for the partition of a key, or with none for all. `OSError` means try again."""
 
 
-async def send_notes(tell: Tell, notes: Sequence[Note], key: str | None = None) -> None:
+async def publish_events(publish: Publish, notes: Sequence[Note], key: str | None = None) -> None:
     """Return once the engine is sure to get the notes."""
     for envelope in _envelopes(notes):
-        await tell(envelope, key)
+        await publish(envelope, key)
 
 
 def _envelopes(notes: Sequence[Note]) -> Iterator[bytes]:

@@ -26,7 +26,7 @@ from sinks.webhook.slack import slack_message
 from stream_processors.live.local import LocalProcessor
 from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.service import Captures
-from web_console.control_events import Tell
+from web_console.control_events import Publish
 from web_console.diagnosis.loop import DiagnosisLoop
 from web_console.diagnosis.policy import KINDS, Policy, Rule
 from web_console.nodes import NodeCollector, Ranking, nodes_router
@@ -125,18 +125,18 @@ def add_response(
     engine: Cluster | LocalProcessor,
 ) -> None:
     """Serve silences, device timing and the ranking of nodes, and diagnose what the policy covers."""
-    tell, url = _way_to(engine), (options.public_url or _own_url(service)).rstrip("/")
+    publish, url = _way_to(engine), (options.public_url or _own_url(service)).rstrip("/")
     silences = service.parts.enter_context(open_silences(data_dir))
     service.app.include_router(silences_router(silences, history))
     metrics.SILENCES_ACTIVE.gauge(service.registry).set_function(silences.active_count)
-    service.spawn(silences.keep_telling(tell, [Note(link_prefix=f"{url}/anomalies/")]))
+    service.spawn(silences.sync_loop(publish, [Note(link_prefix=f"{url}/anomalies/")]))
 
     service.app.include_router(device_timing_router(captures.device_timing, history))
 
     ranking = Ranking(history)
     service.app.include_router(nodes_router(ranking))
     service.registry.register(NodeCollector(ranking))
-    service.spawn(DiagnosisLoop(history, captures, tell, options.policy(), url, service.registry).run())
+    service.spawn(DiagnosisLoop(history, captures, publish, options.policy(), url, service.registry).run())
 
 
 def _own_url(service: Service) -> str:
@@ -146,8 +146,8 @@ def _own_url(service: Service) -> str:
     )
 
 
-def _way_to(engine: Cluster | LocalProcessor) -> Tell:
-    async def tell(envelope: bytes, key: str | None) -> None:
+def _way_to(engine: Cluster | LocalProcessor) -> Publish:
+    async def publish(envelope: bytes, key: str | None) -> None:
         if isinstance(engine, LocalProcessor):
             await engine.tell(envelope)
             return
@@ -159,4 +159,4 @@ def _way_to(engine: Cluster | LocalProcessor) -> Tell:
             numbers = await producer.partitions_for(topics.EVENTS)
             await topics.send_all(producer, ((topics.EVENTS, envelope, None, n) for n in numbers))
 
-    return tell
+    return publish

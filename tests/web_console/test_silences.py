@@ -117,18 +117,18 @@ async def test_only_so_many_are_in_force_and_old_ones_are_forgotten(console, mon
 async def told_by(console, *standing, failures=0):
     engine = SimpleNamespace(notes=[], failures=failures)
 
-    async def tell(envelope, key):
+    async def publish(envelope, key):
         assert key is None
         if engine.failures:
             engine.failures -= 1
             raise ConnectionError("Kafka is unavailable")
         engine.notes += Envelope.FromString(envelope).notes
 
-    telling = asyncio.create_task(console.silences.keep_telling(tell, standing))
+    syncing = asyncio.create_task(console.silences.sync_loop(publish, standing))
     try:
         yield engine
     finally:
-        telling.cancel()
+        syncing.cancel()
 
 
 async def test_the_engine_hears_of_each_change_despite_an_outage_and_a_restart(tmp_path):

@@ -26,7 +26,7 @@ class Page:
         self.offset = offset
 
     def count(self, total: int) -> None:
-        """Tell the caller how long the whole list is, and where it goes on."""
+        """Publish the caller how long the whole list is, and where it goes on."""
         self._response.headers["X-Total-Count"] = str(total)
         if (following := self.offset + self.limit) < total:
             # Relative, so that it holds behind a proxy too.

@@ -107,7 +107,7 @@ class CaptureRun:
         await _until(ended)
 
     async def cancel(self, nodes: Iterable[str]) -> None:
-        """Tell the agents to stop. Those that miss it learn so from the answer to their next report."""
+        """Publish the agents to stop. Those that miss it learn so from the answer to their next report."""
         with contextlib.suppress(OSError):
             await self._send(nodes, _CUE_LEAD_S, cancel={})
 

@@ -29,7 +29,7 @@ from sinks.delivery.encoding import key_of_anomaly
 from sinks.store.history import History
 from web_console.captures.errors import BusyError
 from web_console.captures.service import Captures
-from web_console.control_events import Tell, send_notes
+from web_console.control_events import Publish, publish_events
 from web_console.diagnosis.examine import examine
 from web_console.diagnosis.plan import plan_capture, plan_second_look
 from web_console.diagnosis.policy import Policy
@@ -63,7 +63,7 @@ class DiagnosisLoop:
         self,
         history: History,
         captures: Captures,
-        tell: Tell,
+        publish: Publish,
         policy: Policy,
         console_url: str,
         registry: CollectorRegistry,
@@ -71,7 +71,7 @@ class DiagnosisLoop:
     ) -> None:
         self._history = history
         self._captures = captures
-        self._tell = tell
+        self._publish = publish
         self._policy = policy
         self._console_url = console_url
         self._clock = clock
@@ -79,9 +79,9 @@ class DiagnosisLoop:
         self._waiting = metrics.DIAGNOSES_WAITING.gauge(registry)
         self._tasks = asyncio.TaskGroup()
         self._device_looks = DeviceLooks(history, captures.device_timing, policy, clock)
-        # By id: the anomalies being diagnosed, and the last that was said of each.
+        # By id: the anomalies being diagnosed, and the last that was announced of each.
         self._running: dict[str, Anomaly] = {}
-        self._said: dict[str, Diagnosis] = {}
+        self._announced: dict[str, Diagnosis] = {}
         # The time and the job of each attempt of the last hour.
         self._attempts: deque[tuple[float, str]] = deque()
 
@@ -117,8 +117,10 @@ class DiagnosisLoop:
         now_s = self._clock()
         while self._attempts and self._attempts[0][0] < now_s - _HOUR_S:
             self._attempts.popleft()
-        self._said = {
-            key: said for key, said in self._said.items() if said.updated_at.seconds > now_s - _REMEMBER_S
+        self._announced = {
+            key: announced
+            for key, announced in self._announced.items()
+            if announced.updated_at.seconds > now_s - _REMEMBER_S
         }
         records = self._history.anomalies(_MAX_OPEN, State.OPEN)
         self._device_looks.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
@@ -140,8 +142,8 @@ class DiagnosisLoop:
         self._waiting.set(sum([not (self._has_room(record) and await self._begin(record)) for record in due]))
 
     def _last(self, record: Anomaly) -> Diagnosis:
-        said = self._said.get(record.id)
-        return said if said and said.attempt >= record.diagnosis.attempt else record.diagnosis
+        announced = self._announced.get(record.id)
+        return announced if announced and announced.attempt >= record.diagnosis.attempt else record.diagnosis
 
     def _is_due(self, record: Anomaly, now_s: float) -> bool:
         if record.id in self._running or record.HasField("silence") or not self._policy.allows(record):
@@ -218,7 +220,7 @@ class DiagnosisLoop:
         anomaly = to_dict(record)
         # The pace from before the capture, which may slow the job.
         anomaly["evidence"].setdefault("step_time_s", self._step_time_s(record))
-        await self._say(record, running)
+        await self._announce(record, running)
         try:
             capture = await self._captures.wait(capture.id)
             if not capture.has_files:
@@ -242,19 +244,19 @@ class DiagnosisLoop:
         await self._finish(record, diagnosis)
 
     async def _finish(self, record: Anomaly, diagnosis: Diagnosis) -> None:
-        await self._say(record, diagnosis)
+        await self._announce(record, diagnosis)
         self._outcomes.labels(record.kind, diagnosis.state).inc()
 
-    async def _say(self, record: Anomaly, diagnosis: Diagnosis) -> None:
+    async def _announce(self, record: Anomaly, diagnosis: Diagnosis) -> None:
         diagnosis.summary = diagnosis.summary[:_MAX_TEXT_LENGTH]
         diagnosis.advice[:] = [advice[:_MAX_TEXT_LENGTH] for advice in diagnosis.advice]
         diagnosis.updated_at.FromMilliseconds(int(self._clock() * 1000))
-        self._said[record.id] = diagnosis
+        self._announced[record.id] = diagnosis
         key, backoff = key_of_anomaly(record), Backoff(0.5, 10.0)
         note = Note(diagnosis=DiagnosisNote(key=key, anomaly_id=record.id, diagnosis=diagnosis))
         while True:
             try:
-                return await send_notes(self._tell, [note], key)
+                return await publish_events(self._publish, [note], key)
             except OSError as error:
                 _log.warning("%s. Diagnoses are kept until it is back.", error)
             await backoff.wait()

@@ -44,7 +44,7 @@ class Policy:
     cooldown_s: float = 600.0
 
     def allows(self, record: Anomaly) -> bool:
-        """Tell whether the rules want this anomaly diagnosed."""
+        """Publish whether the rules want this anomaly diagnosed."""
         # With no rank to compare with, a capture adds nothing to a cause that is known.
         is_dump = traits(record.kind).diagnosis is Method.STACK_DUMP
         if not is_dump and not record.ranks and record.cause != Cause.UNKNOWN:
@@ -52,7 +52,7 @@ class Policy:
         return self.covers(record.job, record.kind)
 
     def covers(self, job: str, kind: str) -> bool:
-        """Tell whether the rules name this kind for the job of that name."""
+        """Publish whether the rules name this kind for the job of that name."""
         for rule in reversed(self.rules):
             if matches(job, rule.pattern):
                 return kind in rule.kinds

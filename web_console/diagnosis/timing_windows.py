@@ -62,7 +62,7 @@ class DeviceLooks:
         self._under_way = 0
 
     def holds_back(self, record: Anomaly) -> bool:
-        """Tell whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
+        """Publish whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
         looks = self._jobs.get(record.job_id)
         return record.kind == Kind.SLOWDOWN and looks is not None and looks.is_under_way
 

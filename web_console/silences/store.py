@@ -15,7 +15,7 @@ from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Silence
 from rankwatch.v1.events_pb2 import Note
-from web_console.control_events import Tell, send_notes
+from web_console.control_events import Publish, publish_events
 from web_console.silences.models import NewSilence
 
 _log = logging.getLogger(__name__)
@@ -101,17 +101,19 @@ class Silences:
             )
         self._changed.set()
 
-    async def keep_telling(self, tell: Tell, standing: Sequence[Note] = ()) -> None:
-        """Send each change at once, and all that is in force, with the `standing` notes, now and then."""
+    async def sync_loop(self, publish: Publish, constant: Sequence[Note] = ()) -> None:
+        """Send each change at once, and all that is in force, with the `constant` notes, now and then."""
         backoff, repeat_at_s = Backoff(0.5, 10.0), 0.0
         while True:
             self._changed.clear()
             try:
                 if time.monotonic() >= repeat_at_s:
-                    await self._tell(tell, self._select("NOT told OR until_ns > ?", self._clock()), standing)
+                    await self._publish(
+                        publish, self._select("NOT told OR until_ns > ?", self._clock()), constant
+                    )
                     repeat_at_s = time.monotonic() + _REPEAT_S
                 else:
-                    await self._tell(tell, self._select("NOT told"), ())
+                    await self._publish(publish, self._select("NOT told"), ())
             except OSError as error:
                 _log.warning("%s. Silences take effect when it is back.", error)
                 await backoff.wait()
@@ -121,10 +123,10 @@ class Silences:
                 async with asyncio.timeout(repeat_at_s - time.monotonic()):
                     await self._changed.wait()
 
-    async def _tell(self, tell: Tell, silences: Sequence[Silence], standing: Sequence[Note]) -> None:
+    async def _publish(self, publish: Publish, silences: Sequence[Silence], constant: Sequence[Note]) -> None:
         # Those that begin go first: where one replaces another, no alert slips through in between.
         ordered = sorted(silences, key=lambda silence: silence.HasField("ended_at"))
-        await send_notes(tell, [*standing, *(Note(silence=silence) for silence in ordered)])
+        await publish_events(publish, [*constant, *(Note(silence=silence) for silence in ordered)])
         with transaction(self._database):
             # One that was ended meanwhile has another record, and stays to be told.
             self._database.executemany(

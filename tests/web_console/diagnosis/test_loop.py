@@ -59,7 +59,7 @@ class Console:
     async def examine(self, _, folder, record):
         return {"state": self.outcome, "ranks": record["ranks"][:1]}
 
-    async def tell(self, envelope, key):
+    async def publish(self, envelope, key):
         if self.outage:
             raise self.outage
         [note] = Envelope.FromString(envelope).notes
@@ -96,7 +96,7 @@ class Console:
     @contextlib.asynccontextmanager
     async def looping(self, rules=EVERYTHING, **limits):
         self.registry = CollectorRegistry()
-        parts = self.history, self, self.tell, Policy(rules, **limits), "http://c", self.registry
+        parts = self.history, self, self.publish, Policy(rules, **limits), "http://c", self.registry
         task = asyncio.create_task(loop.DiagnosisLoop(*parts, clock=lambda: self.now_s).run())
         yield
         task.cancel()
