@@ -28,7 +28,7 @@ from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.service import Captures
 from web_console.control_events import Publish
 from web_console.diagnosis.loop import DiagnosisLoop
-from web_console.diagnosis.policy import KINDS, Policy, Rule
+from web_console.diagnosis.policy import KINDS, DiagnosisPolicy, Rule
 from web_console.nodes import NodeCollector, Ranking, nodes_router
 from web_console.silences import open_silences, silences_router
 
@@ -61,11 +61,13 @@ class ResponseOptions:
         ),
     ] = None
     diagnose_per_hour: Annotated[int, _option("The most automatic captures in an hour.", min=1)] = (
-        Policy.per_hour
+        DiagnosisPolicy.per_hour
     )
-    diagnose_per_job_hour: Annotated[int, _option("The same for any one job.", min=1)] = Policy.per_job_hour
+    diagnose_per_job_hour: Annotated[int, _option("The same for any one job.", min=1)] = (
+        DiagnosisPolicy.per_job_hour
+    )
     diagnose_cooldown_s: Annotated[int, _option("The wait before an anomaly is tried again.", min=0)] = int(
-        Policy.cooldown_s
+        DiagnosisPolicy.cooldown_s
     )
     webhook_url_file: Annotated[
         Path | None, _option("Post anomalies to the URL in it, or set RANKWATCH_WEBHOOK_URL.", metavar="FILE")
@@ -87,10 +89,12 @@ class ResponseOptions:
                 "--public-url must be like https://rankwatch.example.com, with no user, password or query."
             )
 
-    def policy(self) -> Policy:
+    def policy(self) -> DiagnosisPolicy:
         """Return the policy of diagnosis."""
         rules = [Rule("*", KINDS)] * self.diagnose + [Rule.parse(text) for text in self.diagnose_rule or ()]
-        return Policy(rules, self.diagnose_per_hour, self.diagnose_per_job_hour, self.diagnose_cooldown_s)
+        return DiagnosisPolicy(
+            rules, self.diagnose_per_hour, self.diagnose_per_job_hour, self.diagnose_cooldown_s
+        )
 
 
 def _is_base_url(text: str) -> bool:

@@ -86,7 +86,7 @@ async def test_a_span_that_makes_no_sense_is_refused(client, span):
 
 
 async def test_a_long_read_lets_others_run(get, monkeypatch):
-    monkeypatch.setattr("web_console.api.series._TURN_S", 0)
+    monkeypatch.setattr("web_console.api.series._YIELD_EVERY_S", 0)
     reading, turns = asyncio.create_task(get("heatmap", **HOUR, points=361)), 0
     while not reading.done():
         await asyncio.sleep(0)

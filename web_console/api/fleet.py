@@ -141,7 +141,7 @@ def fleet_router(history: History) -> APIRouter:
     async def device_series(
         name: str,
         device: Annotated[str, Query(description="Its id.")],
-        span: series.Spanned,
+        span: series.SpanQuery,
         figure: FigureNames = None,
     ) -> series.Figures:
         """One device's figures over time: all, or those named."""

@@ -11,7 +11,7 @@ from sinks.store.history import History
 from sinks.store.series import Kind
 from web_console.api import series
 from web_console.api.jobs import find_job
-from web_console.api.series import Figures, HeatMap, JobSeries, Spanned, UnixTime
+from web_console.api.series import Figures, HeatMap, JobSeries, SpanQuery, UnixTime
 from web_console.base.paging import Paging
 
 # Above any job, and a heat map of this many still fits in memory.
@@ -62,7 +62,7 @@ def ranks_router(history: History) -> APIRouter:
         if rank:
             order = order[np.isin(reading.members[order], rank)]
         chosen = page.of(order.tolist())
-        columns = {name: series.listed(values[chosen]) for name, values in reading.figures.items()}
+        columns = {name: series.json_values(values[chosen]) for name, values in reading.figures.items()}
         return Ranks(
             ranks=[
                 Rank(
@@ -77,14 +77,14 @@ def ranks_router(history: History) -> APIRouter:
 
     @router.get("/ranks/{rank}/series")
     async def rank_series(
-        job_id: str, rank: Annotated[_RankNumber, Path()], span: Spanned, figure: FigureNames = None
+        job_id: str, rank: Annotated[_RankNumber, Path()], span: SpanQuery, figure: FigureNames = None
     ) -> Figures:
         """One rank's figures over time: all, or those named."""
         find_job(history, job_id)
         return await series.member_series(store, Kind.RANKS, job_id, rank, span, figure)
 
     @router.get("/series")
-    async def job_series(job_id: str, span: Spanned, figure: FigureNames = None) -> JobSeries:
+    async def job_series(job_id: str, span: SpanQuery, figure: FigureNames = None) -> JobSeries:
         """The job's figures over time, and the spread across its ranks of each figure that is named."""
         find_job(history, job_id)
         return await series.job_series(spreads, job_id, span, figure or ["own_time_s", "wait_time_s"])
@@ -92,7 +92,7 @@ def ranks_router(history: History) -> APIRouter:
     @router.get("/heatmap")
     async def heat_map(
         job_id: str,
-        span: Spanned,
+        span: SpanQuery,
         figure: str = "own_time_s",
         keep: Annotated[Literal["highest", "lowest"], Query(description="Of a row's ranks.")] = "highest",
         rows: Annotated[int, Query(ge=1, le=256, description="The most rows to return.")] = 64,

@@ -21,7 +21,7 @@ Values = list[float | None]
 _DEFAULT_SPAN_S = 900
 # A thread would wait for the interpreter's lock at every chunk while the loop is busy. So reads run on the
 # loop, and let others run this often.
-_TURN_S = 0.01
+_YIELD_EVERY_S = 0.01
 # As many as the store keeps.
 _DIGITS = 5
 # Some twenty different views of jobs, in about 15 MB.
@@ -48,7 +48,7 @@ async def _span(
     return Span(from_s, to_s, points)
 
 
-Spanned = Annotated[Span, Depends(_span)]
+SpanQuery = Annotated[Span, Depends(_span)]
 
 
 class Grid(BaseModel):
@@ -90,7 +90,7 @@ class HeatMap(Grid):
     ranks: list[list[int]] = Field(description="The rank that each value belongs to, or -1.")
 
 
-def listed(values: Array) -> Values:
+def json_values(values: Array) -> Values:
     """Return an array as JSON values, without the digits that storing has made up."""
     values = values.astype(float)
     scale = 10.0 ** (_DIGITS - np.ceil(np.log10(np.fmax(np.abs(values), 1e-30))))
@@ -105,15 +105,15 @@ def _grid(kind: Kind, span: Span) -> Grid:
     return Grid(interval_s=interval_s, times_s=list(range(first_s, int(span.to_s) + 1, interval_s)))
 
 
-async def _moments(store: Series, kind: Kind, subject: str, grid: Grid) -> AsyncIterator[tuple[int, int]]:
+async def _columns(store: Series, kind: Kind, owner: str, grid: Grid) -> AsyncIterator[tuple[int, int]]:
     """Yield each column that has data, and the time of the reading that stands for it."""
-    turn_ends_s = time.monotonic() + _TURN_S
+    yield_at_s = time.monotonic() + _YIELD_EVERY_S
     for column, start_s in enumerate(grid.times_s):
-        if (time_s := store.worst_time(kind, subject, start_s, start_s + grid.interval_s)) is not None:
+        if (time_s := store.worst_time(kind, owner, start_s, start_s + grid.interval_s)) is not None:
             yield column, time_s
-        if time.monotonic() > turn_ends_s:
+        if time.monotonic() > yield_at_s:
             await asyncio.sleep(0)
-            turn_ends_s = time.monotonic() + _TURN_S
+            yield_at_s = time.monotonic() + _YIELD_EVERY_S
 
 
 def _min_median_max(name: str, values: Array) -> tuple[float, float, float]:
@@ -145,20 +145,22 @@ class Spreads:
 
 
 async def member_series(
-    store: Series, kind: Kind, subject: str, member: int | str, span: Span, figures: Collection[str] | None
+    store: Series, kind: Kind, owner: str, member: int | str, span: Span, figures: Collection[str] | None
 ) -> Figures:
     """Return the figures of one rank or device."""
     grid = _grid(kind, span)
     found: dict[str, Array] = {}
     near_rank = member if isinstance(member, int) else None
-    async for column, time_s in _moments(store, kind, subject, grid):
-        reading = store.read(kind, subject, time_s, figures, near_rank)
+    async for column, time_s in _columns(store, kind, owner, grid):
+        reading = store.read(kind, owner, time_s, figures, near_rank)
         for place in np.flatnonzero(reading.members == member)[:1]:
             for name, values in reading.figures.items():
                 if name not in found:
                     found[name] = np.full(len(grid.times_s), np.nan)
                 found[name][column] = values[place]
-    known = {name: listed(values) for name, values in sorted(found.items()) if not np.isnan(values).all()}
+    known = {
+        name: json_values(values) for name, values in sorted(found.items()) if not np.isnan(values).all()
+    }
     return Figures(**dict(grid), figures=known)
 
 
@@ -166,11 +168,11 @@ async def job_series(kept: Spreads, job_id: str, span: Span, figures: Collection
     """Return the job's own figures, and the spread of some figures across its ranks."""
     own = await member_series(kept.store, Kind.JOB, job_id, 0, span, None)
     found = {name: np.full((3, len(own.times_s)), np.nan) for name in figures}
-    async for column, time_s in _moments(kept.store, Kind.RANKS, job_id, own):
+    async for column, time_s in _columns(kept.store, Kind.RANKS, job_id, own):
         for rows, spread in zip(found.values(), kept.at(job_id, time_s, found), strict=True):
             rows[:, column] = spread
     spreads = {
-        name: Spread(min=listed(rows[0]), median=listed(rows[1]), max=listed(rows[2]))
+        name: Spread(min=json_values(rows[0]), median=json_values(rows[1]), max=json_values(rows[2]))
         for name, rows in found.items()
         if not np.isnan(rows).all()
     }
@@ -192,7 +194,7 @@ async def heat_map(
     rows, sign = math.ceil(len(shown) / per_row), 1 if keep == "highest" else -1
     median = np.full(len(grid.times_s), np.nan)
     values, ranks = np.full((rows, len(median)), np.nan), np.full((rows, len(median)), -1)
-    async for column, time_s in _moments(store, Kind.RANKS, job_id, grid):
+    async for column, time_s in _columns(store, Kind.RANKS, job_id, grid):
         reading = store.read(Kind.RANKS, job_id, time_s, [figure])
         if (found := reading.figures.get(figure)) is None:
             continue
@@ -210,7 +212,7 @@ async def heat_map(
         first_rank=shown.start,
         last_rank=shown.stop - 1,
         ranks_per_row=per_row,
-        median=listed(median),
-        values=[listed(row) for row in values],
+        median=json_values(median),
+        values=[json_values(row) for row in values],
         ranks=ranks.tolist(),
     )

@@ -35,17 +35,17 @@ def new_app(
     @app.get("/healthz", response_class=PlainTextResponse)
     async def liveness_probe() -> Response:
         """503 when the process should be restarted."""
-        return _verdict(liveness)
+        return _check_response(liveness)
 
     @app.get("/readyz", response_class=PlainTextResponse)
     async def readiness_probe() -> Response:
         """503, with the reason, while the service cannot do its work."""
-        return _verdict([*liveness, *readiness])
+        return _check_response([*liveness, *readiness])
 
     return app
 
 
-def _verdict(checks: Sequence[Check]) -> Response:
+def _check_response(checks: Sequence[Check]) -> Response:
     problems = dict.fromkeys(problem for check in checks if (problem := check()))
     status = HTTPStatus.SERVICE_UNAVAILABLE if problems else HTTPStatus.OK
     return PlainTextResponse("\n".join(problems or ["ok"]) + "\n", status)

@@ -46,10 +46,10 @@ class Case:
         """Analyse one rank's files, or say why it has none."""
         captured = self.captured[rank]
         if not captured.files:
-            raise RankwatchError(f"Rank {rank} could not be captured: {self.trouble(rank)}")
+            raise RankwatchError(f"Rank {rank} could not be captured: {self.failure_reason(rank)}")
         return analyze([self.folder / captured.folder])
 
-    def trouble(self, rank: int) -> str:
+    def failure_reason(self, rank: int) -> str:
         """Say what went wrong in recording a rank."""
         captured = self.captured[rank]
         return captured.message or " ".join(captured.notes) or "it gave no files."

@@ -24,15 +24,15 @@ _LEAST_EXPECTED_SAMPLES = 12
 
 
 class _Key(NamedTuple):
-    """What a stack is doing comes first: under `trainer.train()`, every kind of wait has one user's line."""
+    """The wait is part of the key: under `trainer.train()`, all kinds of wait share one user line."""
 
     wait: Wait | None
     # With line 0, the whole function: its time may be spread thin.
     frame: Frame
 
 
-def doing(stack: Stack) -> Wait | None:
-    """Return the wait that is not the stack's own doing. Code that blocks on a lock or a file is."""
+def external_wait(stack: Stack) -> Wait | None:
+    """Return the stack's wait. Blocking on a lock or a file counts as its own work, so gives None."""
     wait = wait_of(stack)
     return None if wait == Wait.BLOCKED else wait
 
@@ -43,7 +43,7 @@ def _own_frame(stack: Stack) -> Frame:
 
 def _keys(stack: Stack) -> tuple[_Key, _Key]:
     line = portable(_own_frame(stack))
-    return _Key(doing(stack), line), _Key(doing(stack), line._replace(line=0))
+    return _Key(external_wait(stack), line), _Key(external_wait(stack), line._replace(line=0))
 
 
 def _shares(time: ThreadTime, keys_of: Callable[[Stack], set[_Key]]) -> defaultdict[_Key, float]:
@@ -56,7 +56,7 @@ def _shares(time: ThreadTime, keys_of: Callable[[Stack], set[_Key]]) -> defaultd
 
 
 def _keys_of_all_frames(stack: Stack) -> set[_Key]:
-    wait = doing(stack)
+    wait = external_wait(stack)
     return {_Key(wait, each) for frame in map(portable, stack) for each in (frame, frame._replace(line=0))}
 
 
@@ -123,7 +123,7 @@ class Excess:
         A starved rank spends longer in its usual functions, so the wait for a core is taken out first. Where
         the capture lacks that, each frame loses all of `starved_ratio`, the share that the agent saw.
         """
-        if doing(self.stack) or not self.theirs.sample_count or is_blocking_io(self.stack):
+        if external_wait(self.stack) or not self.theirs.sample_count or is_blocking_io(self.stack):
             return False
         here, there = (_shares(time, _keys_of_all_frames) for time in (self.ours, self.theirs))
         factor = _SLOW_CORE_FACTOR if self.is_running and not may_wait_for_gpu else _SLOW_DEVICE_FACTOR

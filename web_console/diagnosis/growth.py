@@ -17,7 +17,7 @@ from web_console.diagnosis.fragmentation import explain_fragmentation
 # A line that holds less than this share of the growth is another matter.
 _EXPLAINED_RATIO = 0.1
 # With this many, a line must rise steadily too. With fewer, its size is all there is to go by.
-_CENSUSES_FOR_A_TREND = 5
+_SNAPSHOTS_FOR_A_TREND = 5
 _EVEN_RATIO = 0.8
 # And one that gains this many times what the whole rank does was caught with a step's tensors in hand.
 _IN_FLIGHT_RATIO = 10
@@ -55,7 +55,9 @@ def explain_growth(case: Case) -> Diagnosis:
             return fragmented
         if not any(pool.ledger and (pool.device != HOST) == on_gpu for pool in analysis.pools):
             pool = "GPU" if on_gpu else "host"
-            raise RankwatchError(f"The {pool} memory of rank {rank} was not traced: {case.trouble(rank)}")
+            raise RankwatchError(
+                f"The {pool} memory of rank {rank} was not traced: {case.failure_reason(rank)}"
+            )
         outside = "NCCL, or a library's own CUDA allocator" if on_gpu else "native code, or a child process"
         summary = f"No Python stack of rank {rank} kept enough during the capture to account for the growth."
         return inconclusive(
@@ -98,7 +100,7 @@ def _rates(analysis: Analysis, on_gpu: bool, growth: float, step_time_s: float) 
 def _is_steady(ledger: Ledger, stack: Stack, *, fits: bool) -> bool:
     if stack in ledger.climbs:
         return True
-    if len(ledger.time_s) < _CENSUSES_FOR_A_TREND:
+    if len(ledger.time_s) < _SNAPSHOTS_FOR_A_TREND:
         return fits
     # A climb must have some size, which a slow leak lacks after seconds. It then has to be all the more even.
     return ledger.rising_ratio(stack) >= _EVEN_RATIO

@@ -31,9 +31,9 @@ from web_console.captures.errors import BusyError
 from web_console.captures.service import Captures
 from web_console.control_events import Publish, publish_events
 from web_console.diagnosis.examine import examine
-from web_console.diagnosis.plan import plan_capture, plan_second_look
-from web_console.diagnosis.policy import Policy
-from web_console.diagnosis.timing_windows import DeviceLooks
+from web_console.diagnosis.plan import plan_capture, plan_resampling
+from web_console.diagnosis.policy import DiagnosisPolicy
+from web_console.diagnosis.timing_windows import TimingWindows
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ _MAX_AT_ONCE = 8
 _STALE_S = 300.0
 # A capture that met another, or an agent's restart, works a moment later. A lack of privileges stays.
 _FIRST_RETRY_S = 30.0
-_MAX_FRUITLESS_ATTEMPTS = 3
+_MAX_FAILED_ATTEMPTS = 3
 # Agents and gateways find a restarted console within this.
 _SETTLING_S = 10.0
 # The record that shows a diagnosis is back from the engine long before this.
@@ -64,7 +64,7 @@ class DiagnosisLoop:
         history: History,
         captures: Captures,
         publish: Publish,
-        policy: Policy,
+        policy: DiagnosisPolicy,
         console_url: str,
         registry: CollectorRegistry,
         clock: Callable[[], float] = time.time,
@@ -78,7 +78,7 @@ class DiagnosisLoop:
         self._outcomes = metrics.DIAGNOSES.counter(registry)
         self._waiting = metrics.DIAGNOSES_WAITING.gauge(registry)
         self._tasks = asyncio.TaskGroup()
-        self._device_looks = DeviceLooks(history, captures.device_timing, policy, clock)
+        self._timing_windows = TimingWindows(history, captures.device_timing, policy, clock)
         # By id: the anomalies being diagnosed, and the last that was announced of each.
         self._running: dict[str, Anomaly] = {}
         self._announced: dict[str, Diagnosis] = {}
@@ -92,7 +92,7 @@ class DiagnosisLoop:
             await asyncio.sleep(_SETTLING_S)
             while self._policy.rules:
                 started_s = time.monotonic()
-                await self._look()
+                await self._poll()
                 # With thousands of open anomalies, looking must not take much of a core.
                 await asyncio.sleep(max(_POLL_S, min(20 * (time.monotonic() - started_s), 10 * _POLL_S)))
 
@@ -113,7 +113,7 @@ class DiagnosisLoop:
             elif last.capture_id != capture.id and last.updated_at.ToDatetime(UTC) < capture.created_at:
                 self._start(record, self._conclude(record, capture, last.attempt + 1))
 
-    async def _look(self) -> None:
+    async def _poll(self) -> None:
         now_s = self._clock()
         while self._attempts and self._attempts[0][0] < now_s - _HOUR_S:
             self._attempts.popleft()
@@ -123,7 +123,7 @@ class DiagnosisLoop:
             if announced.updated_at.seconds > now_s - _REMEMBER_S
         }
         records = self._history.anomalies(_MAX_OPEN, State.OPEN)
-        self._device_looks.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
+        self._timing_windows.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
         hung = {record.job_id for record in records if record.kind == Kind.HANG}
         # A job that stands still shows no slow function and no leak.
         due = [
@@ -158,7 +158,7 @@ class DiagnosisLoop:
             stalled_s = record.evidence.fields["stalled_s"].number_value
             if record.updated_at.seconds - stalled_s > last.updated_at.seconds:
                 return True
-        wait_s = 0 if _needs_second_look(record, last) else self._policy.cooldown_s
+        wait_s = 0 if _needs_resampling(record, last) else self._policy.cooldown_s
         if (last.state, last.attempt) == (DiagnosisState.FAILED, 1):
             wait_s = min(wait_s, _FIRST_RETRY_S)
         if now_s < last.updated_at.seconds + wait_s:
@@ -169,7 +169,7 @@ class DiagnosisLoop:
             return False
         if last.state == DiagnosisState.INCONCLUSIVE and not _may_show_a_cause(record):
             return False
-        return last.attempt < _MAX_FRUITLESS_ATTEMPTS or last.state == DiagnosisState.RUNNING
+        return last.attempt < _MAX_FAILED_ATTEMPTS or last.state == DiagnosisState.RUNNING
 
     def _has_room(self, record: Anomaly) -> bool:
         # A dump only looks, and cannot wait for a capture that the hang itself is holding up.
@@ -178,7 +178,7 @@ class DiagnosisLoop:
         )
         return not (
             in_use
-            or self._device_looks.holds_back(record)
+            or self._timing_windows.holds_back(record)
             or len(self._running) >= _MAX_AT_ONCE
             or len(self._attempts) >= self._policy.per_hour
             or sum(job_id == record.job_id for _, job_id in self._attempts) >= self._policy.per_job_hour
@@ -191,8 +191,8 @@ class DiagnosisLoop:
     async def _begin(self, record: Anomaly) -> bool:
         step_time_s = self._step_time_s(record)
         last, ranks = self._last(record), self._history.placement(record.job_id)
-        again, attempt = _needs_second_look(record, last), last.attempt + 1
-        request = plan_second_look(record, ranks) if again else plan_capture(record, ranks, step_time_s)
+        again, attempt = _needs_resampling(record, last), last.attempt + 1
+        request = plan_resampling(record, ranks) if again else plan_capture(record, ranks, step_time_s)
         try:
             capture = await self._captures.order(request, by="diagnosis", origin=Origin.ANOMALY)
         except BusyError:
@@ -262,7 +262,7 @@ class DiagnosisLoop:
             await backoff.wait()
 
 
-def _needs_second_look(record: Anomaly, last: Diagnosis) -> bool:
+def _needs_resampling(record: Anomaly, last: Diagnosis) -> bool:
     """More samples may show what few could not, and taking them does not disturb the job."""
     is_first_miss = (last.state, last.attempt) == (DiagnosisState.INCONCLUSIVE, 1)
     return is_first_miss and record.kind == Kind.STRAGGLER and not is_about_others(last, record)

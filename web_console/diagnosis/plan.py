@@ -62,7 +62,7 @@ def uses_gpus(record: Anomaly) -> bool:
     return "gpu_uuid" in record.labels or dict(record.evidence.items()).get("timing") in _GPU_TIMINGS
 
 
-def plan_second_look(record: Anomaly, ranks: Collection[int]) -> CaptureRequest:
+def plan_resampling(record: Anomaly, ranks: Collection[int]) -> CaptureRequest:
     """Return the request for a straggler whose first capture showed nothing: stacks alone, for long."""
     request = plan_capture(record, ranks, 0.0)
     # A trace of kernels would end the sampling with its last step.

@@ -33,7 +33,7 @@ class Rule(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Policy:
+class DiagnosisPolicy:
     """The last rule that matches a job decides. With none, the job is left alone."""
 
     rules: Sequence[Rule] = ()

@@ -11,7 +11,7 @@ from rankwatch.anomalies import Cause, DiagnosisState
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import Case, found, inconclusive
-from web_console.diagnosis.excess import Excess, doing
+from web_console.diagnosis.excess import Excess, external_wait
 from web_console.diagnosis.plan import uses_gpus
 
 # A difference must account for this much of what the anomaly costs, and for this share of the time.
@@ -82,10 +82,10 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
     ours, theirs = ThreadTime.of_main(our_files.samples), ThreadTime.of_main(their_files.samples)
     for number, time in ((rank, ours), (peer, theirs)):
         if not time.seconds:
-            raise RankwatchError(f"Rank {number} gave no Python stacks: {case.trouble(number)}")
+            raise RankwatchError(f"Rank {number} gave no Python stacks: {case.failure_reason(number)}")
     # Waits for others move about with the delay, so they come after what the rank does itself.
-    own = Excess.largest(ours, theirs, lambda stack: doing(stack) not in FOR_OTHERS)
-    for_others = Excess.largest(ours, theirs, lambda stack: doing(stack) in FOR_OTHERS)
+    own = Excess.largest(ours, theirs, lambda stack: external_wait(stack) not in FOR_OTHERS)
+    for_others = Excess.largest(ours, theirs, lambda stack: external_wait(stack) in FOR_OTHERS)
     candidates = [each for each in (own, for_others) if each]
     excess = next((each for each in candidates if each.share >= max(least, each.noise)), None)
     if excess is None:
@@ -96,7 +96,7 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
             f"{theirs.sample_count:,.0f} samples, it takes {percent(max(least, largest.noise))} to name one.",
             ["The fault may come and go, or lie below Python: capture both ranks again with --native."],
         )
-    wait = doing(excess.stack)
+    wait = external_wait(excess.stack)
     if wait == Wait.LOADER:
         return _by_workers(case, excess, our_files, their_files)
     summary = (
@@ -105,7 +105,9 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
     )
     # A slow backward pass is told from a wait in it by a peer that waits for it in a collective.
     on_peer = Excess.largest(theirs, ours, lambda _: True)
-    if wait == Wait.COLLECTIVE or (wait and not (on_peer and doing(on_peer.stack) == Wait.COLLECTIVE)):
+    if wait == Wait.COLLECTIVE or (
+        wait and not (on_peer and external_wait(on_peer.stack) == Wait.COLLECTIVE)
+    ):
         return inconclusive(
             f"{summary} That is where a rank waits for its GPU or for others.",
             ["The fault may have passed before the capture. If not, look at the rank's GPU and network."],

@@ -28,7 +28,7 @@ def explain_hang(case: Case) -> Diagnosis:
     """Name where the absent ranks are. If the engine named none, they are the few that stand apart."""
     blamed, positions = set(case.record.ranks), _positions(case)
     if not positions:
-        raise RankwatchError(f"No rank gave a stack: {case.trouble(min(case.captured))}")
+        raise RankwatchError(f"No rank gave a stack: {case.failure_reason(min(case.captured))}")
     absent = group_positions({rank: each for rank, each in positions.items() if rank in blamed})
     waiting = group_positions({rank: each for rank, each in positions.items() if rank not in blamed})
     if not blamed:
@@ -88,7 +88,7 @@ def _nobody_seen_absent(case: Case, waiting: list[StackGroup]) -> Diagnosis:
     places = " ".join(map(_waits, waiting[:2]))
     if case.record.ranks:
         rank = case.record.ranks[0]
-        unexplained = case.trouble(rank) if rank in case.captured else "no agent found it."
+        unexplained = case.failure_reason(rank) if rank in case.captured else "no agent found it."
         why = _GONE.get(case.record.cause, unexplained)
         return inconclusive(f"Rank {rank} gave no stack: {why} {places}")
     if len(waiting) > 1:

@@ -1,8 +1,8 @@
 """Decides when an NCCL job is timed on its GPUs without anybody asking.
 
-From outside, such a job shows only when its hosts queue work, which cannot name a slow GPU or link. A look
+From outside, such a job shows only when its hosts queue work, which cannot name a slow GPU or link. A window
 is a short spell of device timing. A job gets one early on, one whenever its steps grow for no known reason,
-and more while a verdict rests on a look.
+and more while a verdict rests on a window.
 """
 
 import asyncio
@@ -18,21 +18,21 @@ from rankwatch.errors import RankwatchError
 from rankwatch.v1.summary_pb2 import JobSummary
 from sinks.store.history import History
 from web_console.captures.device_timing import DeviceTiming
-from web_console.diagnosis.policy import Policy
+from web_console.diagnosis.policy import DiagnosisPolicy
 
 _log = logging.getLogger(__name__)
 
 _BY = "diagnosis"
 # Starting with --diagnose on a full fleet must not attach to every job in the same minute.
-_MAX_FIRST_LOOKS_AT_ONCE = 8
-_MAX_LOOKS_AT_ONCE = 32
-_MAX_LOOKS_FOR_A_SLOWDOWN = 3
+_MAX_FIRST_WINDOWS_AT_ONCE = 8
+_MAX_WINDOWS_AT_ONCE = 32
+_MAX_WINDOWS_PER_SLOWDOWN = 3
 _MAX_JOBS = 10_000
 _LIST_JOBS_EVERY_S = 5.0
 
 
 @dataclass
-class _Looks:
+class _JobWindows:
     """What has been ordered for one run of a job."""
 
     restarts: int | None
@@ -41,36 +41,38 @@ class _Looks:
     # The slowdown that they were for, and how many it has had.
     slowdown: tuple[str, float] = ("", 0.0)
     count: int = 0
-    # The last rise in step time that has had a look, and when.
+    # The last rise in step time that has had a window, and when.
     slower_since_ns: int = 0
-    slower_look_s: float = -math.inf
+    slower_window_s: float = -math.inf
 
 
-class DeviceLooks:
+class TimingWindows:
     """Called by the diagnosis loop, on the event loop."""
 
     def __init__(
-        self, history: History, timing: DeviceTiming, policy: Policy, clock: Callable[[], float]
+        self, history: History, timing: DeviceTiming, policy: DiagnosisPolicy, clock: Callable[[], float]
     ) -> None:
         self._history = history
         self._timing = timing
         self._policy = policy
         self._clock = clock
-        # A console that restarts does not look at every job again.
-        self._jobs = {job: _Looks(None, at_s) for job, at_s in timing.last_ordered(_BY, _MAX_JOBS).items()}
+        # A console that restarts does not window at every job again.
+        self._jobs = {
+            job: _JobWindows(None, at_s) for job, at_s in timing.last_ordered(_BY, _MAX_JOBS).items()
+        }
         self._listed_s = -_LIST_JOBS_EVERY_S
         self._under_way = 0
 
     def holds_back(self, record: Anomaly) -> bool:
         """Publish whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
-        looks = self._jobs.get(record.job_id)
-        return record.kind == Kind.SLOWDOWN and looks is not None and looks.is_under_way
+        windows = self._jobs.get(record.job_id)
+        return record.kind == Kind.SLOWDOWN and windows is not None and windows.is_under_way
 
     def order_due(self, records: Sequence[Anomaly], busy: Collection[str], tasks: asyncio.TaskGroup) -> None:
-        """Order the looks that are due, given the open anomalies. Jobs that are `busy` are being captured."""
+        """Order the windows that are due. `records` are the open anomalies, and `busy` the captured jobs."""
         left_alone = {*busy, *(record.job_id for record in records if record.kind == Kind.HANG)}
         for record in records:
-            if record.job_id not in left_alone and self._under_way < _MAX_LOOKS_AT_ONCE:
+            if record.job_id not in left_alone and self._under_way < _MAX_WINDOWS_AT_ONCE:
                 self._consider(record, tasks)
         if self._clock() >= self._listed_s + _LIST_JOBS_EVERY_S:
             self._listed_s = self._clock()
@@ -78,66 +80,66 @@ class DeviceLooks:
                 summary.job.job.id: summary.job for summary in self._history.jobs(_MAX_JOBS, running=True)
             }
             self._jobs = {
-                key: looks for key, looks in self._jobs.items() if key in jobs or looks.is_under_way
+                key: windows for key, windows in self._jobs.items() if key in jobs or windows.is_under_way
             }
             for key, job in jobs.items():
                 if key not in left_alone:
                     self._consider_job(job, tasks)
 
     def _consider_job(self, job: JobSummary, tasks: asyncio.TaskGroup) -> None:
-        if not (_has_use_for_a_look(job) and self._policy.covers(job.job.name, Kind.STRAGGLER)):
+        if not (_needs_device_timing(job) and self._policy.covers(job.job.name, Kind.STRAGGLER)):
             return
-        if self._under_way < _MAX_LOOKS_AT_ONCE and self._has_become_slower(job):
-            self._begin(job, tasks).slower_look_s = self._clock()
-        elif self._under_way < _MAX_FIRST_LOOKS_AT_ONCE and self._is_new(job):
+        if self._under_way < _MAX_WINDOWS_AT_ONCE and self._has_become_slower(job):
+            self._begin(job, tasks).slower_window_s = self._clock()
+        elif self._under_way < _MAX_FIRST_WINDOWS_AT_ONCE and self._is_new(job):
             self._begin(job, tasks)
 
     def _has_become_slower(self, job: JobSummary) -> bool:
         """A slow GPU in a pipeline can lengthen the step by less than a `slowdown` needs."""
-        looks = self._jobs.get(job.job.id) or _Looks(job.restarts, 0.0)
-        is_new = job.slower_since_utc_ns not in (0, looks.slower_since_ns) and not looks.is_under_way
-        return is_new and self._clock() >= looks.slower_look_s + self._policy.cooldown_s
+        windows = self._jobs.get(job.job.id) or _JobWindows(job.restarts, 0.0)
+        is_new = job.slower_since_utc_ns not in (0, windows.slower_since_ns) and not windows.is_under_way
+        return is_new and self._clock() >= windows.slower_window_s + self._policy.cooldown_s
 
     def _is_new(self, job: JobSummary) -> bool:
-        if looks := self._jobs.get(job.job.id):
-            if looks.restarts is None:
-                looks.restarts = job.restarts
-            if looks.restarts == job.restarts or looks.is_under_way:
+        if windows := self._jobs.get(job.job.id):
+            if windows.restarts is None:
+                windows.restarts = job.restarts
+            if windows.restarts == job.restarts or windows.is_under_way:
                 return False
         return job.state in ("healthy", "anomalous", "partial") and job.steps >= STEPS_BEFORE_FIRST_WINDOW
 
     def _consider(self, record: Anomaly, tasks: asyncio.TaskGroup) -> None:
         is_slowdown = record.kind == Kind.SLOWDOWN and record.cause == Cause.UNKNOWN
         timing = record.evidence.fields["timing"].string_value if "timing" in record.evidence.fields else ""
-        rests_on_look = traits(record.kind).found_by_device_times and timing == "device_duration"
-        if not (is_slowdown or rests_on_look) or record.HasField("silence"):
+        rests_on_window = traits(record.kind).found_by_device_times and timing == "device_duration"
+        if not (is_slowdown or rests_on_window) or record.HasField("silence"):
             return
-        looks, summary = self._jobs.get(record.job_id), self._history.job(record.job_id)
+        windows, summary = self._jobs.get(record.job_id), self._history.job(record.job_id)
         if not (
-            summary and _has_use_for_a_look(summary.job) and self._policy.covers(record.job, record.kind)
+            summary and _needs_device_timing(summary.job) and self._policy.covers(record.job, record.kind)
         ):
             return
         slowdown = (record.id, record.started_at.seconds)
-        is_first = is_slowdown and (looks is None or looks.slowdown != slowdown)
-        if looks and looks.is_under_way:
+        is_first = is_slowdown and (windows is None or windows.slowdown != slowdown)
+        if windows and windows.is_under_way:
             return
-        if looks and not is_first:
-            has_had_enough = is_slowdown and looks.count >= _MAX_LOOKS_FOR_A_SLOWDOWN
-            if has_had_enough or self._clock() < looks.last_s + self._policy.cooldown_s:
+        if windows and not is_first:
+            has_had_enough = is_slowdown and windows.count >= _MAX_WINDOWS_PER_SLOWDOWN
+            if has_had_enough or self._clock() < windows.last_s + self._policy.cooldown_s:
                 return
-        looks = self._begin(summary.job, tasks)
+        windows = self._begin(summary.job, tasks)
         if is_slowdown:
-            looks.slowdown, looks.count = slowdown, 1 if is_first else looks.count + 1
+            windows.slowdown, windows.count = slowdown, 1 if is_first else windows.count + 1
 
-    def _begin(self, job: JobSummary, tasks: asyncio.TaskGroup) -> _Looks:
-        looks = self._jobs.setdefault(job.job.id, _Looks(job.restarts, 0.0))
-        looks.restarts, looks.last_s, looks.is_under_way = job.restarts, self._clock(), True
-        looks.slower_since_ns = job.slower_since_utc_ns
+    def _begin(self, job: JobSummary, tasks: asyncio.TaskGroup) -> _JobWindows:
+        windows = self._jobs.setdefault(job.job.id, _JobWindows(job.restarts, 0.0))
+        windows.restarts, windows.last_s, windows.is_under_way = job.restarts, self._clock(), True
+        windows.slower_since_ns = job.slower_since_utc_ns
         self._under_way += 1
-        tasks.create_task(self._look(job, looks))
-        return looks
+        tasks.create_task(self._run_window(job, windows))
+        return windows
 
-    async def _look(self, job: JobSummary, looks: _Looks) -> None:
+    async def _run_window(self, job: JobSummary, windows: _JobWindows) -> None:
         seconds = window_seconds(job.step_time_s)
         try:
             outcome = await self._timing.order(job, seconds, _BY)
@@ -148,9 +150,9 @@ class DeviceLooks:
         except (RankwatchError, OSError) as error:
             _log.warning("Device timing of %s could not be ordered: %s", job.job.name, error)
         finally:
-            looks.is_under_way = False
+            windows.is_under_way = False
             self._under_way -= 1
 
 
-def _has_use_for_a_look(job: JobSummary) -> bool:
+def _needs_device_timing(job: JobSummary) -> bool:
     return job.timing == "enqueue" and job.step_time_s > 0 and not job.replays_graphs

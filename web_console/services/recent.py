@@ -27,7 +27,7 @@ _MAX_TRACES = 25_000
 EXPORT_DELAY_S = 6.0
 # A span is sent when it ends, so the other spans of a request come before and after the time of interest.
 _MARGIN_NS = 30 * 10**9
-_AT_A_TIME = 500
+_YIELD_EVERY = 500
 
 # Yields the messages of spans that were received between two times.
 SpanSource = Callable[[int, int], AsyncGenerator[list[bytes]]]
@@ -53,19 +53,19 @@ class RecentRequests:
     def __init__(self, source: SpanSource, store: ServiceStore) -> None:
         self._source = source
         self._store = store
-        self._turn = asyncio.Lock()
+        self._lock = asyncio.Lock()
 
     async def _scan(
         self, start_ns: int, end_ns: int, wanted: Callable[[SpanGroup], bool]
     ) -> AsyncGenerator[tuple[bytes, list[Node]]]:
         received = self._source(start_ns - _MARGIN_NS, min(time.time_ns(), end_ns + _MARGIN_NS))
-        async with self._turn, contextlib.aclosing(received) as pieces:
+        async with self._lock, contextlib.aclosing(received) as pieces:
             async for piece in pieces:
                 for number, data in enumerate(piece):
                     with contextlib.suppress(FormatError):
                         if wanted(group := decode_group(data)):
                             yield group.trace_id, nodes_of(group)
-                    if not number % _AT_A_TIME:
+                    if not number % _YIELD_EVERY:
                         await asyncio.sleep(0)
 
     async def _traces(

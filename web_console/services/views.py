@@ -22,10 +22,10 @@ _SLOW_REQUESTS = 20
 # As many as a chart can tell apart.
 _CHARTED_STAGES = 12
 # Up to this long after its last span, a service's silence is taken for spans that are on their way.
-_ON_THEIR_WAY_NS = 30 * 10**9
+_IN_TRANSIT_NS = 30 * 10**9
 
 
-def _moment(time_ns: int) -> datetime:
+def _datetime(time_ns: int) -> datetime:
     return datetime.fromtimestamp(time_ns / 1e9, UTC)
 
 
@@ -54,14 +54,14 @@ class ServiceViews:
             step_ns,
             self._store.slowest(name, since_ns, _SLOW_REQUESTS),
             self._gpus.use(jobs),
-            now_ns if now_ns - _last_span_ns(windows) > _ON_THEIR_WAY_NS else 0,
+            now_ns if now_ns - _last_span_ns(windows) > _IN_TRANSIT_NS else 0,
         )
 
     def _describe(self, profile: ServiceProfile, last_ns: int) -> dict[str, Any]:
         silent_s = (self._store.clock() - _last_span_ns(profile.windows)) / 1e9
         return profile.document() | {
             "state": "idle" if silent_s > STALE_AFTER_S else "active",
-            "last_seen_at": _moment(last_ns),
+            "last_seen_at": _datetime(last_ns),
             "findings": [asdict(finding) for finding in service_findings(profile)],
         }
 
@@ -90,7 +90,7 @@ class ServiceViews:
             processes=[models.Process(host=host or None, pid=pid or None) for host, pid in processes],
             metrics=[
                 models.OwnMetric(
-                    time=_moment(reading.time_utc_ns),
+                    time=_datetime(reading.time_utc_ns),
                     **{
                         key: optional(reading, key)
                         for key in ("name", "labels", "unit", "kind", *READING_FIGURES)
@@ -129,7 +129,7 @@ def _series(profile: ServiceProfile) -> models.Series:
     rows = [figures(step.requests, seconds(time_ns)) for time_ns, step in zip(times, steps, strict=True)]
     return models.Series(
         step_s=step_ns // 10**9,
-        times=[_moment(time_ns) for time_ns in times],
+        times=[_datetime(time_ns) for time_ns in times],
         stages=[of_stage(stage) for stage in profile.total.parts[:_CHARTED_STAGES]],
         **{key: [row[key] for row in rows] for key in ("rate_per_s", "error_ratio", "p50_s", "p99_s")},
     )
@@ -140,7 +140,7 @@ def _slow_request(kept: Waterfall) -> models.SlowRequest:
     return models.SlowRequest(
         trace_id=kept.trace_id.hex(),
         name=kept.name,
-        started_at=_moment(kept.start_utc_ns),
+        started_at=_datetime(kept.start_utc_ns),
         duration_s=kept.duration_s,
         error=kept.error,
         slowest_service=kept.origins[slowest.origin].service,
@@ -172,7 +172,7 @@ def _waterfall(kept: Waterfall) -> models.RequestWaterfall:
         )
     return models.RequestWaterfall(
         trace_id=kept.trace_id.hex(),
-        started_at=_moment(start_ns),
+        started_at=_datetime(start_ns),
         duration_s=max(span.offset_s + span.duration_s for span in spans),
         omitted_spans=kept.omitted_spans,
         spans=spans,

@@ -18,7 +18,7 @@ from tests.sinks.results import anomaly
 from web_console.captures.errors import BusyError
 from web_console.diagnosis import loop
 from web_console.diagnosis.plan import plan_capture
-from web_console.diagnosis.policy import Policy, Rule
+from web_console.diagnosis.policy import DiagnosisPolicy, Rule
 
 EVERYTHING = [Rule.parse("*=all")]
 
@@ -96,7 +96,7 @@ class Console:
     @contextlib.asynccontextmanager
     async def looping(self, rules=EVERYTHING, **limits):
         self.registry = CollectorRegistry()
-        parts = self.history, self, self.publish, Policy(rules, **limits), "http://c", self.registry
+        parts = self.history, self, self.publish, DiagnosisPolicy(rules, **limits), "http://c", self.registry
         task = asyncio.create_task(loop.DiagnosisLoop(*parts, clock=lambda: self.now_s).run())
         yield
         task.cancel()
