@@ -14,7 +14,7 @@ from edge_agent.collector import Health
 from edge_agent.kubernetes.api import Api, ApiError
 from edge_agent.kubernetes.pods import KnownPod, known_pod
 from edge_agent.kubernetes.settings import KubernetesSettings
-from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
@@ -134,5 +134,5 @@ class PodWatch:
 
     def _remember(self, pods: dict[str, KnownPod]) -> None:
         path = self._memory_file
-        with contextlib.suppress(OSError), drafting(path.parent, "", path.name, mode=0o600) as file:
+        with contextlib.suppress(OSError), atomic_write(path.parent, "", path.name, mode=0o600) as file:
             file.write(msgspec.json.encode(_Memory(_FORMAT_VERSION, pods)))

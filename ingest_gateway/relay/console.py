@@ -22,7 +22,7 @@ _FINAL = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 class RemoteDesk:
-    """Meets `Desk`. Told of no console, it uses one on this machine that announces itself."""
+    """Meets `CaptureDestination`. Told of no console, it uses one on this machine that announces itself."""
 
     def __init__(self, console: Api | None) -> None:
         self._console = console

@@ -11,7 +11,13 @@ from google.protobuf.message import DecodeError
 from prometheus_client import CollectorRegistry
 
 from ingest_gateway.server import GrpcPort
-from rankwatch._internal.captures.orders import DamagedError, Desk, UnwantedError, is_id, is_name
+from rankwatch._internal.captures.orders import (
+    CaptureDestination,
+    DamagedError,
+    UnwantedError,
+    is_id,
+    is_name,
+)
 from rankwatch._internal.metrics import captures as metrics
 from rankwatch._internal.security.rights import Right
 from rankwatch.errors import RankwatchError
@@ -26,7 +32,7 @@ _SERVICE = capture_pb2.DESCRIPTOR.services_by_name["CaptureService"].full_name
 class FileRelay:
     """Keeps nothing: it answers only once the console has, and reads no faster than the console writes."""
 
-    def __init__(self, port: GrpcPort, desk: Desk, registry: CollectorRegistry) -> None:
+    def __init__(self, port: GrpcPort, desk: CaptureDestination, registry: CollectorRegistry) -> None:
         port.add_unary(_SERVICE, "Report", Right.AGENT, self._report)
         sending: Any = grpc.stream_unary_rpc_method_handler(
             self._send_file, SendFileRequest.FromString, SendFileResponse.SerializeToString

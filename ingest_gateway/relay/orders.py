@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import grpc
 from prometheus_client import CollectorRegistry
 
-from rankwatch._internal.captures.orders import FORMAT_VERSION, Desk, asks_for_offers
+from rankwatch._internal.captures.orders import FORMAT_VERSION, CaptureDestination, asks_for_offers
 from rankwatch._internal.metrics import captures as metrics
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Located, Offer, Order, ReportRequest
@@ -76,7 +76,7 @@ class Line:
 class Relay:
     """Holds each order until it expires, for agents that connect meanwhile. Meets `OrderBus`."""
 
-    def __init__(self, desk: Desk | None, registry: CollectorRegistry) -> None:
+    def __init__(self, desk: CaptureDestination | None, registry: CollectorRegistry) -> None:
         self._desk = desk
         self._id = secrets.token_hex(8)
         self._lines: set[Line] = set()
@@ -159,7 +159,7 @@ class Relay:
                 self._news.set()
                 await asyncio.sleep(_RETRY_S)
 
-    async def _tell(self, desk: Desk, capture_id: str, search: _Search) -> None:
+    async def _tell(self, desk: CaptureDestination, capture_id: str, search: _Search) -> None:
         located = Located(
             gateway_id=self._id, asked=len(search.asked), answered=len(search.answered), offers=search.offers
         )

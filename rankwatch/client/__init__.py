@@ -27,7 +27,7 @@ from rankwatch._internal.captures.model import (
     write_manifest,
 )
 from rankwatch._internal.captures.orders import is_name
-from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.net.console_api import Api
 from rankwatch._internal.security.credentials import Credentials
 from rankwatch._internal.security.secrets import Secret
@@ -237,7 +237,7 @@ class Client(Session):
                 if not all(map(is_name, parts)):
                     raise FormatError(f"Capture {capture.id} names a file outside its folder.")
                 route = f"{_route(capture_id)}/files/{'/'.join(parts)}"
-                with drafting(Path(folder), "".join(parts[:-1]), file.name) as draft:
+                with atomic_write(Path(folder), "".join(parts[:-1]), file.name) as draft:
                     if self._download(route, draft) != file.sha256:
                         raise FormatError(f"{file.name} does not match its checksum: download it again.")
             write_manifest(capture, Path(folder))

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import psutil
 
-from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.net import http_client
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, RankwatchError
@@ -116,7 +116,7 @@ class Stack:
 
     def _write(self, servers: dict[str, Server]) -> None:
         state = {"format_version": _FORMAT_VERSION, "servers": [asdict(each) for each in servers.values()]}
-        with drafting(self._folder, "", self._state.name) as file:
+        with atomic_write(self._folder, "", self._state.name) as file:
             file.write(json.dumps(state, indent=2).encode())
 
     def _process(self, server: Server) -> psutil.Process | None:

@@ -10,7 +10,7 @@ from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.relay.topic import OrderTopic, follow_orders
 from ingest_gateway.server import GrpcPort
-from rankwatch._internal.captures.orders import Desk
+from rankwatch._internal.captures.orders import CaptureDestination
 from rankwatch._internal.net.console_api import Api
 from rankwatch._internal.security.credentials import Credentials
 from rankwatch._internal.security.secrets import Secret
@@ -128,7 +128,7 @@ def add_relay(service: Service, port: GrpcPort, options: RelayOptions, cluster: 
     return relay
 
 
-def _add_relay(service: Service, port: GrpcPort, desk: Desk) -> Relay:
+def _add_relay(service: Service, port: GrpcPort, desk: CaptureDestination) -> Relay:
     FileRelay(port, desk, service.registry)
     relay = Relay(desk, service.registry)
     service.spawn(relay.run())

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Request, Response
 from google.protobuf.message import DecodeError
 
-from rankwatch._internal.captures.orders import FILE_ROUTE, REPORTS_ROUTE, Desk
+from rankwatch._internal.captures.orders import FILE_ROUTE, REPORTS_ROUTE, CaptureDestination
 from rankwatch.errors import FormatError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest
 from web_console.captures.bodies import CaptureRoute, read_body
@@ -14,7 +14,7 @@ from web_console.captures.bodies import CaptureRoute, read_body
 _MAX_REPORT_BYTES = 32 << 20
 
 
-def internal_router(receiver: Desk) -> APIRouter:
+def internal_router(receiver: CaptureDestination) -> APIRouter:
     """Return the routes."""
     router = APIRouter(include_in_schema=False, route_class=CaptureRoute)
 

@@ -15,7 +15,7 @@ _LARGE_SAVE_DELAY_S = 5.0
 
 
 class ConsoleReceiver:
-    """Meets `Desk`. What comes after a capture's outcome revises that."""
+    """Meets `CaptureDestination`. What comes after a capture's outcome revises that."""
 
     def __init__(self, captures: Captures) -> None:
         self._captures = captures

@@ -15,7 +15,7 @@ from google.protobuf.message import DecodeError
 from rankwatch._internal.backoff import Backoff
 from rankwatch._internal.captures.model import RankState, describe_file
 from rankwatch._internal.captures.orders import FORMAT_VERSION, UnwantedError, is_id, is_name
-from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Chunk, FileHead, ReportRequest, SendFileRequest, Status, Statuses
@@ -89,7 +89,7 @@ class Outbox:
         """Write down what to report. Raises `OSError`."""
         self._root.mkdir(0o700, exist_ok=True)
         report = ReportRequest(format_version=FORMAT_VERSION, statuses=Statuses(statuses=outcomes))
-        with drafting(self._root, capture_id, _OUTCOMES) as file:
+        with atomic_write(self._root, capture_id, _OUTCOMES) as file:
             file.write(report.SerializeToString())
 
     def left_over(self) -> dict[str, list[Status]]:

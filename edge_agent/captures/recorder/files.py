@@ -5,7 +5,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO
 
-from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch.errors import RankwatchError
 
 # Several times faster than gzip's default, and a trace still shrinks to a fifteenth.
@@ -61,7 +61,7 @@ class Files:
             raise InterruptedError
 
     def _begin(self, name: str) -> tuple[str, IO[bytes], gzip.GzipFile | None]:
-        file = self._open.enter_context(drafting(self._folder.parent, self._folder.name, name))
+        file = self._open.enter_context(atomic_write(self._folder.parent, self._folder.name, name))
         if not name.endswith(".gz"):
             return name, file, None
         return name, file, self._open.enter_context(gzip.GzipFile("", "wb", _GZIP_LEVEL, file))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import msgspec
 
-from rankwatch._internal.io.atomic_write import drafting
+from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.io.files import read_bytes
 from rankwatch.errors import FormatError, NewerFormatError, RankwatchError
 
@@ -275,7 +275,7 @@ def describe_file(path: Path) -> CaptureFile:
 
 def write_manifest(capture: Capture, folder: Path) -> None:
     """Replace the folder's manifest in one step. Raises `OSError`."""
-    with drafting(folder, "", MANIFEST) as file:
+    with atomic_write(folder, "", MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(capture), indent=1))
 
 

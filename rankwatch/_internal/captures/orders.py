@@ -34,7 +34,7 @@ class OrderBus(Protocol):
         """Raises `OSError` if it cannot."""
 
 
-class Desk(Protocol):
+class CaptureDestination(Protocol):
     """The console, as a gateway sees it. `OSError` means try again, and `RankwatchError` means do not."""
 
     async def report(self, report: ReportRequest) -> ReportResponse:

@@ -9,7 +9,7 @@ from typing import BinaryIO
 
 
 @contextlib.contextmanager
-def drafting(folder: Path, subfolder: str, name: str, mode: int = 0o666) -> Iterator[BinaryIO]:
+def atomic_write(folder: Path, subfolder: str, name: str, mode: int = 0o666) -> Iterator[BinaryIO]:
     """Yield a hidden file, which gets its name if the block ends well. Raises `OSError`.
 
     Root captures other people's jobs, so no link below `folder` is followed, even one made meanwhile.
