@@ -48,7 +48,7 @@ from ingest_gateway.batches.stores import KafkaStore
 from ingest_gateway.otlp.exports import KafkaSpanStore
 from ingest_gateway.relay.topic import OrderTopic
 from rankwatch._internal.model.batches import key_of
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch._internal.security.credentials import Credentials
 from rankwatch.anomalies import Anomaly, to_dict
@@ -255,7 +255,7 @@ async def topic_messages():
 
     producer.send = producer.send_and_wait = record
     store, log = KafkaStore(producer), kafka_log.KafkaLog(0, None, producer, mock.AsyncMock(), unused)
-    partition = Partition(log, TopicSink(producer, unused), Policy(), Meters(CollectorRegistry()))
+    partition = Partition(log, TopicSink(producer, unused), ThresholdPolicy(), Meters(CollectorRegistry()))
     batches = sorted(job("team/llama", SLOW, steps=50) + idle_node(START_S, 110, 5), key=utc_ns)
     for offset, batch in enumerate(batches):
         with mock.patch("time.time_ns", return_value=utc_ns(batch)):

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 
 from benchmarks.scale.load import SECOND_NS, node_batch, utc_ns
 from rankwatch._internal.model.batches import encode_envelopes
-from rankwatch._internal.model.thresholds import Policy, Thresholds
+from rankwatch._internal.model.thresholds import ThresholdPolicy, Thresholds
 from rankwatch.anomalies import Anomaly, Kind
 from rankwatch.v1.events_pb2 import Batch
 from sinks.base import Result
@@ -69,7 +69,7 @@ def weigh_rounds(rounds: int, lanes: int, batch_s: int) -> Iterator[Weight]:
     """Run one job after another in each lane, each with a straggler. Yield a weight after each round."""
     thresholds = Thresholds(interval_s=batch_s, lateness_s=batch_s, silent_after_s=2 * batch_s)
     outside, now_ns = _Outside(), _START_S * SECOND_NS
-    partition = Partition(outside, outside, Policy(thresholds), Meters(CollectorRegistry()))
+    partition = Partition(outside, outside, ThresholdPolicy(thresholds), Meters(CollectorRegistry()))
     partition.metrics = PrometheusSink(lambda: now_ns)
     jobs, weigh_at_ns = set(), now_ns + ROUND_S * SECOND_NS
     with asyncio.Runner() as runner:

@@ -8,7 +8,7 @@ from profile_analysis.findings.finding import Finding
 from profile_analysis.model.services import ServiceProfile, quantile_s
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch._internal.spans.roles import Role
-from rankwatch._internal.spans.tallies import OTHER_STAGES, Stage, Tally
+from rankwatch._internal.spans.tallies import OTHER_STAGES, StageTally, Tally
 
 # The first few requests warm caches and compile kernels.
 _MIN_REQUESTS = 20
@@ -55,16 +55,21 @@ def _time(seconds: float) -> str:
     return duration_us(seconds * 1e6)
 
 
-def _named(stage: Stage, service: ServiceProfile) -> str:
+def _named(stage: StageTally, service: ServiceProfile) -> str:
     return f"`{stage.name}`" + f" in {stage.service}" * (stage.service != service.name)
 
 
-def _where(stage: Stage) -> str:
+def _where(stage: StageTally) -> str:
     return f"{stage.service}: {stage.name}"
 
 
 def _finding(
-    kind: str, stage: Stage, summary: str, evidence: dict[str, object], advice: list[str], cost_ratio: float
+    kind: str,
+    stage: StageTally,
+    summary: str,
+    evidence: dict[str, object],
+    advice: list[str],
+    cost_ratio: float,
 ) -> list[Finding]:
     where = {"where": _where(stage), "service": stage.service, "stage": stage.name}
     return [Finding(kind, summary, where | evidence, advice, min(cost_ratio, 1.0))]
@@ -78,12 +83,12 @@ def _mostly(steps: Sequence[Tally], holds: Callable[[Tally], bool]) -> bool:
     return sum(map(holds, steps)) > len(steps) / 2
 
 
-def _takes_long(tally: Tally, stage: Stage) -> bool:
+def _takes_long(tally: Tally, stage: StageTally) -> bool:
     own_s, working_s = tally.part(stage).own_s, tally.own_s - _own_s(tally, Role.QUEUE)
     return own_s >= max(_MIN_STAGE_S * tally.requests.count, _MIN_SHARES[stage.role] * working_s)
 
 
-def _lasts(steps: Sequence[Tally], stage: Stage) -> bool:
+def _lasts(steps: Sequence[Tally], stage: StageTally) -> bool:
     """One burst that overruns a server can hold most of the time of a quarter of an hour."""
     return sum(_takes_long(step, stage) for step in steps) > min(_MIN_STEPS, len(steps) / 2)
 
@@ -112,7 +117,7 @@ def slow_stages(service: ServiceProfile) -> list[Finding]:
     return findings
 
 
-def _one_at_a_time(service: ServiceProfile, model: Stage) -> bool:
+def _one_at_a_time(service: ServiceProfile, model: StageTally) -> bool:
     def saturated(step: Tally) -> bool:
         part = step.part(model)
         seconds = (part.last_ns - part.first_ns) / 1e9 + part.total_s / max(part.count, 1)
@@ -185,7 +190,7 @@ def tail(service: ServiceProfile) -> list[Finding]:
         for row in each.rows:
             key = each.origins[row.span.origin].service, row.span.name
             spent[key] += row.own_s * row.in_request / each.duration_s
-    stage = total.part(Stage(*max(spent, key=spent.__getitem__)))
+    stage = total.part(StageTally(*max(spent, key=spent.__getitem__)))
     ratio = spent[stage.service, stage.name] / len(slow)
     # Long answers take a language model longer, and a stage that is always slow has a finding of its own.
     always = (

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from rankwatch._internal.formatting import counted, percent
-from rankwatch._internal.spans.tallies import MAX_STAGES, OTHER_STAGES, Stage, Tally
+from rankwatch._internal.spans.tallies import MAX_STAGES, OTHER_STAGES, StageTally, Tally
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
 
 QUANTILES = {"p50_s": 0.5, "p90_s": 0.9, "p99_s": 0.99}
@@ -30,12 +30,12 @@ def add_up(service: str, windows: Iterable[ServiceWindow], step_ns: int) -> list
     return [Tally.of(service, some, start_ns) for start_ns, some in steps]
 
 
-def quantile_s(stage: Stage, share: float) -> float:
+def quantile_s(stage: StageTally, share: float) -> float:
     """Return a quantile of its durations, or zero if it has none."""
     return stage.latencies.quantiles_s([share])[0] or 0.0
 
 
-def figures(stage: Stage, seconds: float) -> dict[str, Any]:
+def figures(stage: StageTally, seconds: float) -> dict[str, Any]:
     """Return the figures that requests and stages both have."""
     return {
         "count": stage.count,
@@ -66,7 +66,7 @@ class ServiceProfile:
         """Those that have requests."""
         return [step for step in add_up(self.name, self.windows, self.step_ns) if step.requests.count]
 
-    def seconds(self, stage: Stage) -> float:
+    def seconds(self, stage: StageTally) -> float:
         """The time that a stage's rate is over. Requests are counted some seconds after their stages."""
         stages = [stage] if stage is self.total.requests else list(self.total.stages.values())
         first_ns, last_ns = min(each.first_ns for each in stages), max(each.last_ns for each in stages)
@@ -75,11 +75,11 @@ class ServiceProfile:
     def document(self) -> dict[str, Any]:
         total, own_s = self.total, self.total.own_s
 
-        def share(stage: Stage) -> dict[str, Any]:
+        def share(stage: StageTally) -> dict[str, Any]:
             ratio = stage.own_s / own_s if own_s else None
             return {"name": stage.name, "role": stage.role.value, "own_s": stage.own_s, "share_ratio": ratio}
 
-        def described(stage: Stage) -> dict[str, Any]:
+        def described(stage: StageTally) -> dict[str, Any]:
             mean_s = stage.total_s / stage.count if stage.count else None
             more = {"mean_s": mean_s, "batch_size": stage.batch_size}
             return share(stage) | figures(stage, self.seconds(stage)) | more

@@ -5,14 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from profile_analysis.model.trace import Trace
-from rankwatch._internal.spans.trees import Node
+from rankwatch._internal.spans.trees import SpanNode
 
 
 class Placed(NamedTuple):
     """A span on a trace's own clock."""
 
     trace_id: bytes
-    node: Node
+    node: SpanNode
     start_us: float
     end_us: float
     row: int
@@ -20,7 +20,7 @@ class Placed(NamedTuple):
     here: bool
 
 
-def _rows(trace_id: bytes, ordered: Sequence[Node], trace: Trace, pids: set[int]) -> list[Placed]:
+def _rows(trace_id: bytes, ordered: Sequence[SpanNode], trace: Trace, pids: set[int]) -> list[Placed]:
     # Spans were moved onto their caller's clock, and the profile is on that of its own host.
     zero_ns = trace.origin_ns + next((node.shift_ns for node in ordered if node.origin.pid in pids), 0)
     reached: dict[int, int] = {}
@@ -36,7 +36,7 @@ def _rows(trace_id: bytes, ordered: Sequence[Node], trace: Trace, pids: set[int]
 
 
 def request_lanes(
-    traces: Mapping[bytes, Sequence[Node]], trace: Trace, max_lanes: int, max_spans: int
+    traces: Mapping[bytes, Sequence[SpanNode]], trace: Trace, max_lanes: int, max_spans: int
 ) -> tuple[list[list[Placed]], bool]:
     """Return lanes of requests that follow one another, slowest first, and whether some found no room."""
     # A process's main thread has its PID. Where a request says so, only those that it served are its own.

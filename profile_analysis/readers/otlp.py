@@ -20,7 +20,7 @@ from rankwatch._internal.spans.otlp import Rejections, from_document
 from rankwatch._internal.spans.roles import Role
 from rankwatch._internal.spans.spans import UNPLACED_KEY, span_groups
 from rankwatch._internal.spans.tallies import Tally, settle
-from rankwatch._internal.spans.trees import Node, arrange, nodes_of
+from rankwatch._internal.spans.trees import SpanNode, arrange, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 
@@ -46,7 +46,7 @@ class Pause(NamedTuple):
     # 0 if it is not known.
     pid: int = 0
 
-    def delayed(self, node: Node) -> bool:
+    def delayed(self, node: SpanNode) -> bool:
         # What piled up meanwhile takes about as long again to clear, in a server that is half busy.
         during = node.start_ns < 2 * self.end_ns - self.start_ns and node.end_ns > self.start_ns
         elsewhere = self.pid and node.origin.pid not in (0, self.pid)
@@ -94,7 +94,7 @@ class Requests:
     def __init__(self, files: Sequence[RequestFile], pauses: Sequence[Pause] = ()) -> None:
         self.paths = [file.path for file in files]
         self.judged = not any(file.unplaced for file in files)
-        spans: dict[bytes, dict[tuple[int, int], Node]] = {}
+        spans: dict[bytes, dict[tuple[int, int], SpanNode]] = {}
         for group in (group for file in files for group in file.groups):
             spans.setdefault(group.trace_id, {}).update({(n.id, n.start_ns): n for n in nodes_of(group)})
         self.traces = {trace_id: arrange(list(nodes.values())) for trace_id, nodes in spans.items()}
@@ -115,7 +115,7 @@ class Requests:
         """Return each service, the one that most requests come in by first. That one gets the GPU's use."""
         tallies: dict[tuple[str, int], Tally] = {}
 
-        def tally_of(node: Node) -> Tally:
+        def tally_of(node: SpanNode) -> Tally:
             key = node.service, node.counted_ns - node.counted_ns % WINDOW_NS
             return tallies.get(key) or tallies.setdefault(key, Tally(*key))
 
@@ -143,10 +143,10 @@ class Requests:
             if n.is_request and not n.depth
         )
 
-    def outermost(self) -> list[tuple[Node, list[Node]]]:
+    def outermost(self) -> list[tuple[SpanNode, list[SpanNode]]]:
         """Return the requests to the service that most come in by, each with the spans that served it."""
         service = max(sorted(self._entries), key=self._entries.__getitem__, default=None)
-        served: dict[Node, list[Node]] = {}
+        served: dict[SpanNode, list[SpanNode]] = {}
         for node in (node for ordered in self.undisturbed.values() for node in ordered):
             for request in node.requests:
                 if request.service == service:

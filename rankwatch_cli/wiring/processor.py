@@ -4,7 +4,7 @@ from pathlib import Path
 
 from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.consumer import open_consumer
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.base import Sink
@@ -17,7 +17,7 @@ from stream_processors.live.meters import Meters
 from stream_processors.spans.kafka import count_spans
 
 
-async def add_kafka_processor(service: Service, cluster: Cluster, policy: Policy) -> None:
+async def add_kafka_processor(service: Service, cluster: Cluster, policy: ThresholdPolicy) -> None:
     """Judge the events topic, and count the spans topic."""
     # Importing Faust takes a second, which the other services can spare themselves.
     from stream_processors.live.faust_app import faust_group
@@ -34,7 +34,9 @@ async def add_kafka_processor(service: Service, cluster: Cluster, policy: Policy
     service.spawn(count_spans(brokers, TopicSink(producer, encode_window, meters.oversize), service.registry))
 
 
-async def add_local_processor(service: Service, data_dir: Path, sink: Sink, policy: Policy) -> LocalProcessor:
+async def add_local_processor(
+    service: Service, data_dir: Path, sink: Sink, policy: ThresholdPolicy
+) -> LocalProcessor:
     """Judge what is stored in the returned processor."""
     making = local_processor(data_dir, sink, policy, service.registry)
     processor = await service.parts.enter_async_context(making)

@@ -6,7 +6,7 @@ import msgspec
 
 from rankwatch._internal.model.batches import MAX_TIME_NS, is_job_key, key_of
 from rankwatch._internal.model.limits import MAX_JOBS_PER_PARTITION, MAX_NODES_PER_PARTITION, check_limit
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Reason
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Job, Note
@@ -23,11 +23,11 @@ class Engine:
     """The same batches give the same anomalies, however they arrive within the allowed lateness."""
 
     def __init__(
-        self, policy: Policy | None = None, on_error: Callable[[str, Exception], None] | None = None
+        self, policy: ThresholdPolicy | None = None, on_error: Callable[[str, Exception], None] | None = None
     ) -> None:
         """With `on_error`, a key whose judging raises is reported to it and started afresh."""
         self._on_error = on_error
-        self._policy = policy or Policy()
+        self._policy = policy or ThresholdPolicy()
         self._judges: dict[str, Judge] = {}
         self._jobs: set[str] = set()
         self._notes = console_state.Notes()

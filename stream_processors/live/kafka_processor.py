@@ -9,7 +9,7 @@ from aiokafka import AIOKafkaProducer
 from rankwatch._internal.kafka import topics as _topics
 from rankwatch._internal.kafka.consumer import Consumer
 from rankwatch._internal.kafka.partition_host import Group, PartitionHost
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
 from sinks.base import Result, Sink
@@ -80,7 +80,12 @@ class KafkaProcessor:
     """Restores each partition that the group assigns, and reports the health of them all."""
 
     def __init__(
-        self, group: Group, reader: Consumer, producer: AIOKafkaProducer, policy: Policy, meters: Meters
+        self,
+        group: Group,
+        reader: Consumer,
+        producer: AIOKafkaProducer,
+        policy: ThresholdPolicy,
+        meters: Meters,
     ) -> None:
         self._reader = reader
         self._producer = producer

@@ -11,7 +11,7 @@ from pathlib import Path
 from prometheus_client import CollectorRegistry
 
 from rankwatch._internal.model.batches import join_envelopes
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch._internal.sqlite import open_database, transaction
 from sinks.base import Sink
 from sinks.prometheus.sink import exposition
@@ -118,7 +118,7 @@ class LocalProcessor:
 
 @contextlib.asynccontextmanager
 async def local_processor(
-    data_dir: Path, sink: Sink, policy: Policy, registry: CollectorRegistry
+    data_dir: Path, sink: Sink, policy: ThresholdPolicy, registry: CollectorRegistry
 ) -> AsyncIterator[LocalProcessor]:
     """Yield a processor that carries on from whatever the data folder holds."""
     with open_database(data_dir / "journal.sqlite", _SCHEMA) as database:

@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator, Sequence
 from typing import Protocol
 
 from rankwatch._internal.model.batches import all_valid, decode_envelope, key_of, validate
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Anomaly, Change, Reason, State
 from rankwatch.errors import FormatError, NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope
@@ -58,7 +58,7 @@ class Partition:
     Calls must not overlap. After an `OSError` a call can be made again, and nothing is lost.
     """
 
-    def __init__(self, log: Log, sink: Sink, policy: Policy, meters: Meters) -> None:
+    def __init__(self, log: Log, sink: Sink, policy: ThresholdPolicy, meters: Meters) -> None:
         self._log = log
         self._sink = sink
         self._engine = Engine(policy, on_error=_log_failure)

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from rankwatch._internal.spans.messages import FORMAT_VERSION, WINDOW_NS, decode_group
 from rankwatch._internal.spans.tallies import Tally, settle
-from rankwatch._internal.spans.trees import Node, arrange, nodes_of
+from rankwatch._internal.spans.trees import SpanNode, arrange, nodes_of
 from rankwatch.v1.services_pb2 import ServiceWindow
 
 _S = 10**9
@@ -37,7 +37,7 @@ class _Trace:
     first_ns: int
     wait_ns: int = _MAX_WAIT_NS
     due_ns: int = 0
-    nodes: list[Node] = field(default_factory=list)
+    nodes: list[SpanNode] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -101,7 +101,7 @@ class SpanCounter:
             self.outcomes["processed"] += added
             self._hold(trace_id, trace)
 
-    def _count(self, trace_id: bytes, trace: _Trace, node: Node, came_ns: int) -> bool:
+    def _count(self, trace_id: bytes, trace: _Trace, node: SpanNode, came_ns: int) -> bool:
         key = hash((trace_id, node.id, node.start_ns))
         if key in self._seen:
             self.outcomes["repeated"] += 1

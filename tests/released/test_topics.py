@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry
 
 from rankwatch._internal.kafka import topics as _topics
 from rankwatch._internal.model.batches import decode_envelope, key_of, validate
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch._internal.spans.messages import decode_group, decode_window
 from rankwatch.anomalies import Anomaly, to_dict
 from rankwatch.v1.capture_pb2 import Order
@@ -65,7 +65,7 @@ async def test_a_processor_takes_over_from_the_last_checkpoint_and_the_events():
     sink, registry = mock.AsyncMock(), CollectorRegistry()
     log = KafkaLog(0, StoredTopics(), mock.AsyncMock(), mock.AsyncMock(), mock.Mock())
     log.save_checkpoint = mock.AsyncMock()
-    partition = Partition(log, sink, Policy(), Meters(registry))
+    partition = Partition(log, sink, ThresholdPolicy(), Meters(registry))
     await partition.restore()
     assert partition.next_offset == 153
     await partition.catch_up(162)

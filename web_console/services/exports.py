@@ -11,7 +11,7 @@ from rankwatch._internal.backoff import Backoff
 from rankwatch._internal.metrics import catalogue
 from rankwatch._internal.metrics import services as metrics
 from rankwatch._internal.spans.messages import WINDOW_NS, WINDOW_S
-from rankwatch._internal.spans.tallies import Stage, Tally
+from rankwatch._internal.spans.tallies import StageTally, Tally
 from sinks.base import STALE_AFTER_S, optional
 from sinks.influx.line_protocol import line
 from sinks.prometheus.exposition import Exposition, labels_of
@@ -89,7 +89,7 @@ class ServiceSeries:
             yield metrics.SERVICE_FINDING, labels, 1
 
 
-def _quantiles(metric: catalogue.Metric, labels: Sequence[str], stage: Stage) -> Iterator[_Sample]:
+def _quantiles(metric: catalogue.Metric, labels: Sequence[str], stage: StageTally) -> Iterator[_Sample]:
     shares = list(QUANTILES.values())
     for share, seconds in zip(shares, stage.latencies.quantiles_s(shares), strict=True):
         if seconds is not None:
@@ -99,7 +99,7 @@ def _quantiles(metric: catalogue.Metric, labels: Sequence[str], stage: Stage) ->
 def _lines(store: ServiceStore, service: str, start_ns: int) -> Iterator[str]:
     """Yield a window's points, or for a start of 0 the readings. A later write of either replaces them."""
 
-    def fields(stage: Stage) -> dict[str, Any]:
+    def fields(stage: StageTally) -> dict[str, Any]:
         return {key: value for key, value in figures(stage, WINDOW_S).items() if key != "error_ratio"}
 
     if not start_ns:

@@ -13,7 +13,7 @@ from profile_analysis.export.outputs import replacing
 from rankwatch._internal.captures.model import Capture, RankCapture
 from rankwatch._internal.spans.messages import decode_group
 from rankwatch._internal.spans.spans import UNPLACED_KEY, traces_document
-from rankwatch._internal.spans.trees import Node, Origin, nodes_of
+from rankwatch._internal.spans.trees import Origin, SpanNode, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 from sinks.store.services import ServiceStore
@@ -57,7 +57,7 @@ class RecentRequests:
 
     async def _scan(
         self, start_ns: int, end_ns: int, wanted: Callable[[SpanGroup], bool]
-    ) -> AsyncGenerator[tuple[bytes, list[Node]]]:
+    ) -> AsyncGenerator[tuple[bytes, list[SpanNode]]]:
         received = self._source(start_ns - _MARGIN_NS, min(time.time_ns(), end_ns + _MARGIN_NS))
         async with self._lock, contextlib.aclosing(received) as pieces:
             async for piece in pieces:
@@ -70,7 +70,7 @@ class RecentRequests:
 
     async def _traces(
         self, start_ns: int, end_ns: int, wanted: Callable[[Origin], bool]
-    ) -> dict[bytes, list[Node]]:
+    ) -> dict[bytes, list[SpanNode]]:
         """Return the traces that have a wanted span in that time. Of too many the earliest, so rates hold."""
         wanted, starts = functools.cache(wanted), dict[bytes, int]()
 
@@ -83,7 +83,7 @@ class RecentRequests:
                 starts[trace_id] = min(starts.get(trace_id, end_ns), *(node.start_ns for node in nodes))
                 if len(starts) > 2 * _MAX_TRACES:
                     starts = {key: starts[key] for key in earliest()}
-        traces: dict[bytes, list[Node]] = {trace_id: [] for trace_id in earliest()}
+        traces: dict[bytes, list[SpanNode]] = {trace_id: [] for trace_id in earliest()}
         held = 0
         async for trace_id, nodes in self._scan(start_ns, end_ns, lambda group: group.trace_id in traces):
             traces[trace_id] += nodes
@@ -119,10 +119,10 @@ class RecentRequests:
             await asyncio.to_thread(_save, folder / FILE_NAME, traces, {} if placed else {UNPLACED_KEY: True})
 
 
-def _encode(traces: dict[bytes, list[Node]], notes: dict[str, Any]) -> bytes:
+def _encode(traces: dict[bytes, list[SpanNode]], notes: dict[str, Any]) -> bytes:
     return json.dumps(notes | traces_document(traces.items()), separators=(",", ":")).encode()
 
 
-def _save(path: Path, traces: dict[bytes, list[Node]], notes: dict[str, Any]) -> None:
+def _save(path: Path, traces: dict[bytes, list[SpanNode]], notes: dict[str, Any]) -> None:
     with replacing(path) as file:
         file.write(_encode(traces, notes))

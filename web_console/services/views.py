@@ -9,7 +9,7 @@ from typing import Any
 from profile_analysis.findings.serving import service_findings
 from profile_analysis.model.services import ServiceProfile, figures, quantile_s
 from rankwatch._internal.spans.messages import WINDOW_NS
-from rankwatch._internal.spans.tallies import Stage, Tally
+from rankwatch._internal.spans.tallies import StageTally, Tally
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
 from sinks.base import STALE_AFTER_S, optional
 from sinks.store.services import COARSE_WINDOW_NS, FINE_NS, ServiceStore
@@ -117,7 +117,7 @@ def _series(profile: ServiceProfile) -> models.Series:
         end_ns = min(time_ns + step_ns, max(whole.last_ns, profile.until_ns))
         return max((end_ns - max(time_ns, whole.first_ns)) / 1e9, 1.0)
 
-    def of_stage(stage: Stage) -> models.StageSeries:
+    def of_stage(stage: StageTally) -> models.StageSeries:
         parts = [(step.part(stage), step.requests.count) for step in steps]
         return models.StageSeries(
             service=stage.service,

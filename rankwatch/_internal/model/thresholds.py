@@ -97,7 +97,7 @@ class Thresholds:
 
 
 @dataclass(frozen=True)
-class Policy:
+class ThresholdPolicy:
     """Thresholds for every job, and overrides for those whose name matches a pattern."""
 
     defaults: Thresholds = field(default_factory=Thresholds)
@@ -117,10 +117,10 @@ def _apply(thresholds: Thresholds, values: Mapping[str, Any]) -> Thresholds:
     return replace(thresholds, **{**values, "severity": severity})
 
 
-def load_policy(path: Path | None) -> Policy:
+def load_policy(path: Path | None) -> ThresholdPolicy:
     """Read a thresholds file. With none, return the defaults."""
     if path is None:
-        return Policy()
+        return ThresholdPolicy()
     document = read_toml(path, "the thresholds file")
     jobs = document.pop("job", [])
     if not isinstance(jobs, list) or not all(isinstance(job, dict) for job in jobs):
@@ -133,7 +133,7 @@ def load_policy(path: Path | None) -> Policy:
                 f'{path}: [[job]] number {number} needs a pattern, as in match = "team-a/*".'
             )
         overrides.append((pattern, _checked(job, f"{path}, [[job]] number {number}")))
-    return Policy(_apply(Thresholds(), _checked(document, str(path))), tuple(overrides))
+    return ThresholdPolicy(_apply(Thresholds(), _checked(document, str(path))), tuple(overrides))
 
 
 def _checked(values: dict[str, Any], where: str) -> dict[str, Any]:

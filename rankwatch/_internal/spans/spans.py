@@ -11,7 +11,7 @@ from opentelemetry.proto.trace.v1 import trace_pb2
 from rankwatch._internal.spans.messages import FORMAT_VERSION
 from rankwatch._internal.spans.otlp import Rejections, label, origin_of, scalar
 from rankwatch._internal.spans.roles import ROLES
-from rankwatch._internal.spans.trees import Node, Origin
+from rankwatch._internal.spans.trees import Origin, SpanNode
 from rankwatch.v1.services_pb2 import Span, SpanGroup
 
 # Marks a capture's requests as only made at the same time, by services that do not say where they run.
@@ -160,7 +160,7 @@ def _span_document(trace_id: bytes, span: Span) -> dict[str, Any]:
     }
 
 
-def traces_document(traces: Iterable[tuple[bytes, Sequence[Node]]]) -> dict[str, Any]:
+def traces_document(traces: Iterable[tuple[bytes, Sequence[SpanNode]]]) -> dict[str, Any]:
     """Return the spans of these traces as OTLP JSON."""
     by_origin: dict[Origin, list[dict[str, Any]]] = {}
     for trace_id, nodes in traces:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from rankwatch._internal.spans.latencies import Latencies
 from rankwatch._internal.spans.messages import FORMAT_VERSION
 from rankwatch._internal.spans.roles import PRECEDENCE, ROLES, Role, role_of
-from rankwatch._internal.spans.trees import Node, Origin, waterfall
+from rankwatch._internal.spans.trees import Origin, SpanNode, waterfall
 from rankwatch.v1.services_pb2 import ServiceWindow, StageFigures, Waterfall
 
 # Span names that hold an id would otherwise each be a stage. The rest are counted together under this name.
@@ -23,7 +23,7 @@ def _checksum(origin: Origin) -> int:
     return zlib.crc32(repr(origin).encode())
 
 
-class Stage:
+class StageTally:
     """The spans of one name in one service."""
 
     __slots__ = (
@@ -51,7 +51,7 @@ class Stage:
         """The mean, where its spans give one."""
         return self.batch_total / self.batch_count if self.batch_count else None
 
-    def count_span(self, node: Node) -> None:
+    def count_span(self, node: SpanNode) -> None:
         """Count all of a span but its own time."""
         duration_ns = node.end_ns - node.start_ns
         self.count += 1
@@ -111,15 +111,15 @@ class Tally:
 
     def __init__(self, service: str, start_ns: int = 0) -> None:
         self.service, self.start_ns = service, start_ns
-        self.requests = Stage(service, "")
-        self.stages: dict[str, Stage] = {}
-        self.downstream: dict[tuple[str, str], Stage] = {}
+        self.requests = StageTally(service, "")
+        self.stages: dict[str, StageTally] = {}
+        self.downstream: dict[tuple[str, str], StageTally] = {}
         self.origins: set[Origin] = set()
         self.orphans = self.late = 0
         # Of the spans counted here: how many, and how many of those are in a trace that has been settled.
         self.counted = self.settled = 0
         # Slowest first. The trace is let go once its waterfall has been taken.
-        self._slowest: list[tuple[int, tuple[bytes, Sequence[Node], Node] | None]] = []
+        self._slowest: list[tuple[int, tuple[bytes, Sequence[SpanNode], SpanNode] | None]] = []
 
     @classmethod
     def of(cls, service: str, windows: Iterable[ServiceWindow], start_ns: int = 0) -> "Tally":
@@ -130,7 +130,7 @@ class Tally:
         return tally
 
     @property
-    def parts(self) -> list[Stage]:
+    def parts(self) -> list[StageTally]:
         """Every stage that requests spend time in, here or downstream, the most own time first."""
         return sorted((*self.stages.values(), *self.downstream.values()), key=lambda stage: -stage.own_s)
 
@@ -139,33 +139,33 @@ class Tally:
         """The time of all parts, of which each has its share."""
         return sum(stage.own_s for stage in self.parts)
 
-    def part(self, like: Stage) -> Stage:
+    def part(self, like: StageTally) -> StageTally:
         """Return this tally's figures for a stage of another, which may be empty."""
         key = like.service, like.name
         found = self.stages.get(like.name) if like.service == self.service else self.downstream.get(key)
-        return found or Stage(*key)
+        return found or StageTally(*key)
 
-    def stage(self, service: str, name: str) -> Stage:
+    def stage(self, service: str, name: str) -> StageTally:
         """Return the figures for a span of this name."""
         if service == self.service:
             if known := self.stages.get(name):
                 return known
             if len(self.stages) >= MAX_STAGES:
                 name = OTHER_STAGES
-            return self.stages.get(name) or self.stages.setdefault(name, Stage(service, name))
+            return self.stages.get(name) or self.stages.setdefault(name, StageTally(service, name))
         key = service, name
         if key not in self.downstream and len(self.downstream) >= MAX_STAGES:
             key = OTHER_STAGES, OTHER_STAGES
-        return self.downstream.get(key) or self.downstream.setdefault(key, Stage(*key))
+        return self.downstream.get(key) or self.downstream.setdefault(key, StageTally(*key))
 
-    def count_span(self, node: Node) -> None:
+    def count_span(self, node: SpanNode) -> None:
         """Count a span as it comes. The rest waits for `settle`."""
         self.counted += 1
         self.stage(self.service, node.name).count_span(node)
         if len(self.origins) < MAX_ORIGINS:
             self.origins.add(node.origin)
 
-    def count_request(self, trace_id: bytes, ordered: Sequence[Node], request: Node) -> None:
+    def count_request(self, trace_id: bytes, ordered: Sequence[SpanNode], request: SpanNode) -> None:
         """Count a request, and keep its trace if it is among the slowest."""
         self.requests.count_span(request)
         duration_ns = request.end_ns - request.start_ns
@@ -206,7 +206,7 @@ class Tally:
         )
 
 
-def settle(trace_id: bytes, ordered: Sequence[Node], tally_of: Callable[[Node], Tally]) -> int:
+def settle(trace_id: bytes, ordered: Sequence[SpanNode], tally_of: Callable[[SpanNode], Tally]) -> int:
     """Count the requests and the own times of an arranged trace. Return how many spans lack their parent.
 
     Own time goes to the window of the request that it served, so that each window's shares add up.

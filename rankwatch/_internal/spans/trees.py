@@ -37,7 +37,7 @@ class Origin(NamedTuple):
         return SpanOrigin(**self._asdict())
 
 
-class Node:
+class SpanNode:
     """A span. `arrange` fills in what follows from its place in the trace."""
 
     __slots__ = (
@@ -66,7 +66,7 @@ class Node:
         self.own_ns = self.shift_ns = 0
         self.role = ROLES.get(span.role) or role_of(self.name)
         # The request that it serves in each service on the way to it, its own service's last.
-        self.requests: tuple[Node, ...] = ()
+        self.requests: tuple[SpanNode, ...] = ()
 
     @property
     def may_enter(self) -> bool:
@@ -78,7 +78,7 @@ class Node:
         """Whether a request enters its service here."""
         return bool(self.requests) and self.requests[-1] is self
 
-    def own_within_ns(self, request: "Node") -> int:
+    def own_within_ns(self, request: "SpanNode") -> int:
         """Return its own time, less what the request did not wait for."""
         return max(
             0, min(self.own_ns, min(self.end_ns, request.end_ns) - max(self.start_ns, request.start_ns))
@@ -90,24 +90,24 @@ def _origin(data: bytes) -> Origin:
     return Origin.of(SpanOrigin.FromString(data))
 
 
-def nodes_of(group: SpanGroup) -> list[Node]:
+def nodes_of(group: SpanGroup) -> list[SpanNode]:
     """Return the spans of a message."""
     origins = [_origin(origin.SerializeToString()) for origin in group.origins]
     try:
-        return [Node(span, origins[span.origin]) for span in group.spans]
+        return [SpanNode(span, origins[span.origin]) for span in group.spans]
     except IndexError as error:
         raise FormatError("a span names no service") from error
 
 
-def arrange(nodes: Sequence[Node]) -> list[Node]:
+def arrange(nodes: Sequence[SpanNode]) -> list[SpanNode]:
     """Return the spans of one trace, each parent before its children. Call it once for any node."""
     nodes = sorted(nodes, key=_START)
     ids = {node.id for node in nodes}
-    roots: list[Node] = []
-    families: dict[int, list[Node]] = {}
+    roots: list[SpanNode] = []
+    families: dict[int, list[SpanNode]] = {}
     for node in nodes:
         (families.setdefault(node.parent_id, []) if node.parent_id in ids else roots).append(node)
-    ordered: list[Node] = []
+    ordered: list[SpanNode] = []
     # Spans that are each other's parents hang from no root, and come last.
     for root in roots + nodes:
         if root.depth < 0:
@@ -123,7 +123,7 @@ def arrange(nodes: Sequence[Node]) -> list[Node]:
     return ordered
 
 
-def _adopt(parent: Node, children: list[Node]) -> None:
+def _adopt(parent: SpanNode, children: list[SpanNode]) -> None:
     if parent.is_request and not parent.span.role:
         parent.role = Role.REQUEST
     for child in children:
@@ -149,7 +149,7 @@ def _adopt(parent: Node, children: list[Node]) -> None:
             modelled |= child.role is Role.MODEL or child.service != parent.service
 
 
-def _skew_ns(parent: Node, child: Node) -> int:
+def _skew_ns(parent: SpanNode, child: SpanNode) -> int:
     """A call lies within its caller, so if it seems not to, the two hosts' clocks differ."""
     here, there = parent.origin.host, child.origin.host
     if here and here == there:
@@ -160,7 +160,7 @@ def _skew_ns(parent: Node, child: Node) -> int:
     return parent.start_ns + slack_ns // 2 - child.start_ns if awaited and not fits and slack_ns >= 0 else 0
 
 
-def waterfall(trace_id: bytes, ordered: Sequence[Node], request: Node) -> Waterfall:
+def waterfall(trace_id: bytes, ordered: Sequence[SpanNode], request: SpanNode) -> Waterfall:
     """Return an arranged trace as a message. Of a large one it keeps the longest spans."""
     longest = set(sorted(ordered, key=lambda node: node.start_ns - node.end_ns)[:_MAX_WATERFALL_SPANS])
     message = Waterfall(

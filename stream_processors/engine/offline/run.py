@@ -6,7 +6,7 @@ import numpy as np
 
 from rankwatch._internal.formatting import duration
 from rankwatch._internal.model.columns import Array
-from rankwatch._internal.model.thresholds import Policy, Thresholds
+from rankwatch._internal.model.thresholds import ThresholdPolicy, Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.summary_pb2 import NodeClock
 from stream_processors.engine.evaluators.base import Result
@@ -57,13 +57,13 @@ class Judgement:
         )
 
 
-def judge(recording: Recording, policy: Policy | None = None) -> Judgement:
+def judge(recording: Recording, policy: ThresholdPolicy | None = None) -> Judgement:
     """Judge a recording. Operations that it leaves unfinished are taken never to have finished."""
     seating = Seating(recording)
     clocks = first_offsets(seating)
     offsets = np.array([clocks[node].utc_offset_ns if clocks else 0 for node in seating.nodes], np.int64)
     times_ns = seating.operations["start_ns"] + offsets[seating.node_of(seating.operations["rank"])]
-    thresholds = _fitted((policy or Policy()).for_job(recording.name), times_ns, len(seating.nodes))
+    thresholds = _fitted((policy or ThresholdPolicy()).for_job(recording.name), times_ns, len(seating.nodes))
 
     job_judge: JobJudge | None = None
     results: list[Result] = []

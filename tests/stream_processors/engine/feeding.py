@@ -1,6 +1,6 @@
 """Runs batches through the engine, as if each arrived the moment that it ended."""
 
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Anomaly
 from stream_processors.engine import Engine
 from stream_processors.simulator import Scenario, simulate
@@ -29,7 +29,7 @@ def job_summaries(results):
     return [result.job for result in results if not isinstance(result, Anomaly) and result.HasField("job")]
 
 
-def judged(policy: Policy | None = None, **scenario):
+def judged(policy: ThresholdPolicy | None = None, **scenario):
     return incidents(feed(simulate(Scenario(**scenario)), Engine(policy)))
 
 

@@ -12,7 +12,7 @@ from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._internal.model.batches import encode_envelopes
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from stream_processors.live import kafka_processor
 from stream_processors.live.meters import Meters
 from tests.jobs import soon
@@ -49,7 +49,9 @@ async def test_it_reads_past_a_silent_faust_publishes_only_as_the_owner_and_repo
         for batch in halves("silent")[0]:
             await producer.send(topics.EVENTS, next(encode_envelopes([batch], utc_ns(batch))))
         await producer.flush()
-        processor = kafka_processor.KafkaProcessor(group, reader, producer, Policy(), Meters(registry))
+        processor = kafka_processor.KafkaProcessor(
+            group, reader, producer, ThresholdPolicy(), Meters(registry)
+        )
         processor.host.assign([0], 1)
         running = asyncio.create_task(processor.host.run())
         try:

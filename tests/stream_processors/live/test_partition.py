@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from prometheus_client import CollectorRegistry
 
 from rankwatch._internal.model.batches import encode_envelopes
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope
@@ -58,7 +58,7 @@ class ListLog:
 
 
 async def restored(log, sink, registry=None):
-    partition = Partition(log, sink, Policy(), Meters(registry or CollectorRegistry()))
+    partition = Partition(log, sink, ThresholdPolicy(), Meters(registry or CollectorRegistry()))
     await partition.restore()
     return partition
 

@@ -7,7 +7,7 @@ import pytest
 
 from rankwatch._internal.model.batches import key_of, validate
 from rankwatch._internal.model.columns import pack
-from rankwatch._internal.model.thresholds import Policy
+from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Device, DeviceEvent, Layout, ProcessState, Samples
 from stream_processors.engine import Engine
@@ -210,7 +210,7 @@ def test_a_job_that_cannot_be_judged_harms_no_other():
 
 
 def test_thresholds_and_severities_apply_by_job():
-    policy = Policy(
+    policy = ThresholdPolicy(
         overrides=(
             ("calm-*", {"straggler_excess_ratio": 0.5, "severity": {"slowdown": "off"}}),
             ("loud-*", {"severity": {"straggler": "critical"}}),
