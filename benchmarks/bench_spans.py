@@ -23,9 +23,10 @@ from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.metrics import services as metrics
 from rankwatch._internal.spans.messages import decode_group
-from rankwatch._internal.spans.otlp import from_json, from_protobuf
+from rankwatch._internal.spans.otlp import from_json
 from rankwatch._internal.spans.spans import span_groups, traces_document
 from rankwatch._internal.spans.trees import nodes_of
+from rankwatch._internal.versions import parse_message
 from rankwatch.v1.services_pb2 import ServiceWindow, SpanGroup
 from sinks.kafka.results import TopicSink
 from sinks.kafka.services import encode_window
@@ -55,7 +56,7 @@ def _exports() -> list[bytes]:
 
 
 def _groups(
-    export: bytes, parse: Callable[..., ExportTraceServiceRequest] = from_protobuf
+    export: bytes, parse: Callable[..., ExportTraceServiceRequest] = parse_message
 ) -> list[SpanGroup]:
     request = parse(export, ExportTraceServiceRequest)
     return span_groups(request, request.resource_spans[0].scope_spans[0].spans[-1].end_time_unix_nano)[0]

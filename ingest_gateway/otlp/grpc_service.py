@@ -6,7 +6,7 @@ from typing import Any
 from ingest_gateway.otlp.exports import SIGNALS, ExportError, Receiver, Signal
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.security.rights import Right
-from rankwatch._internal.spans.otlp import from_protobuf
+from rankwatch._internal.versions import parse_message
 
 
 def add_otlp_services(port: GrpcPort, receiver: Receiver) -> None:
@@ -16,7 +16,7 @@ def add_otlp_services(port: GrpcPort, receiver: Receiver) -> None:
         try:
             with receiver.handling(signal) as hold:
                 hold(len(data))
-                return (await receiver.export(signal, data, from_protobuf)).SerializeToString()
+                return (await receiver.export(signal, data, parse_message)).SerializeToString()
         except ExportError as error:
             await context.abort(error.failure.code, str(error))
             raise

@@ -13,7 +13,8 @@ from google.rpc.status_pb2 import Status
 from starlette.requests import ClientDisconnect
 
 from ingest_gateway.otlp.exports import SIGNALS, ExportError, Failure, Receiver, Signal
-from rankwatch._internal.spans.otlp import from_json, from_protobuf
+from rankwatch._internal.spans.otlp import from_json
+from rankwatch._internal.versions import parse_message
 
 # Before and after gzip. Twice gRPC's limit, since JSON takes about twice the room.
 MAX_BODY_BYTES = 8 << 20
@@ -21,7 +22,7 @@ MAX_BODY_BYTES = 8 << 20
 _READ_TIMEOUT_S = 30.0
 _RETRY_AFTER_S = 2
 _JSON, _PROTOBUF = "application/json", "application/x-protobuf"
-_PARSERS = {_JSON: from_json, _PROTOBUF: from_protobuf}
+_PARSERS = {_JSON: from_json, _PROTOBUF: parse_message}
 
 
 def _oversize() -> ExportError:

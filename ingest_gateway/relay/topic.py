@@ -5,15 +5,13 @@ import contextlib
 from collections.abc import Callable
 
 from aiokafka import AIOKafkaProducer
-from google.protobuf.message import DecodeError
 from prometheus_client import Counter
 
 from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
 from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
-from rankwatch._internal.versions import check_version
-from rankwatch.errors import FormatError
+from rankwatch._internal.versions import parse_message
 from rankwatch.v1.capture_pb2 import Order
 
 # Someone is waiting for the capture, and its first order lives no longer.
@@ -63,9 +61,4 @@ async def follow_orders(
 
 
 def _decode(_topic: str, data: bytes) -> Order:
-    try:
-        order = Order.FromString(data)
-    except DecodeError as error:
-        raise FormatError("it is not an order") from error
-    check_version("order", order.format_version, FORMAT_VERSION)
-    return order
+    return parse_message(data, Order, FORMAT_VERSION)

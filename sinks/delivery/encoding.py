@@ -3,12 +3,10 @@
 import json
 from typing import NamedTuple
 
-from google.protobuf.message import DecodeError
-
 from rankwatch import anomalies
 from rankwatch._internal.kafka import topics
 from rankwatch._internal.model.batches import job_key, node_key
-from rankwatch._internal.versions import check_version
+from rankwatch._internal.versions import check_version, parse_message
 from rankwatch.errors import FormatError
 from rankwatch.v1.anomaly_pb2 import Anomaly
 from rankwatch.v1.summary_pb2 import Summary
@@ -42,15 +40,13 @@ def encode(result: Result) -> Message:
 
 def decode(topic: str, data: bytes) -> Result:
     """Read a message of a result topic, or raise `FormatError`."""
+    if topic != topics.ANOMALIES:
+        return parse_message(data, Summary, _SUMMARY_VERSION)
     try:
-        if topic == topics.ANOMALIES:
-            if not isinstance(document := json.loads(data), dict):
-                raise FormatError("it is not an anomaly record")
-            anomaly = anomalies.from_dict(document)
-            check_version("anomaly", anomaly.format_version, anomalies.FORMAT_VERSION)
-            return anomaly
-        summary = Summary.FromString(data)
-    except (ValueError, RecursionError, DecodeError) as error:
+        if not isinstance(document := json.loads(data), dict):
+            raise FormatError("it is not an anomaly record")
+        anomaly = anomalies.from_dict(document)
+    except (ValueError, RecursionError) as error:
         raise FormatError("it is not a result of rankwatch") from error
-    check_version("summary", summary.format_version, _SUMMARY_VERSION)
-    return summary
+    check_version("anomaly", anomaly.format_version, anomalies.FORMAT_VERSION)
+    return anomaly

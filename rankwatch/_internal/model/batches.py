@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from rankwatch._internal.model import limits
 from rankwatch._internal.model.columns import Array, Columns, unpack_all
 from rankwatch._internal.model.limits import LimitError, check_limit
-from rankwatch._internal.versions import check_version
+from rankwatch._internal.versions import check_version, parse_message
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Envelope, Job, Layout
 
@@ -272,9 +272,4 @@ def join_envelopes(serialized: Iterable[bytes], received_utc_ns: int) -> Iterato
 
 def decode_envelope(data: bytes) -> Envelope:
     """Parse a Kafka message. Its batches are not validated here."""
-    try:
-        envelope = Envelope.FromString(data)
-    except DecodeError as error:
-        raise FormatError("the message is not a protobuf Envelope") from error
-    check_version("envelope", envelope.format_version, FORMAT_VERSION)
-    return envelope
+    return parse_message(data, Envelope, FORMAT_VERSION)

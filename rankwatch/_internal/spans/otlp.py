@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from google.protobuf.message import DecodeError, Message
+from google.protobuf.message import Message
 from opentelemetry.proto.common.v1.common_pb2 import AnyValue, KeyValue
 from opentelemetry.proto.resource.v1.resource_pb2 import Resource
 
@@ -28,14 +28,6 @@ class Rejections(Counter[str]):
 
     def __str__(self) -> str:
         return "; ".join(f"{count:,} {reason}" for reason, count in self.most_common())
-
-
-def from_protobuf(data: bytes, kind: type[_Request]) -> _Request:
-    """Parse a request."""
-    try:
-        return kind.FromString(data)
-    except DecodeError as error:
-        raise FormatError(f"it is not a protobuf {kind.__name__}") from error
 
 
 def from_json(data: bytes, kind: type[_Request]) -> _Request:
