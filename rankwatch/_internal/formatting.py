@@ -6,6 +6,7 @@ Measured bytes are always in decimal units (MB, GB). Verdicts have about two dig
 from collections.abc import Sequence
 
 _LISTED = 6
+_MAX_RANGES = 8
 _BYTE_UNITS = (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3))
 
 
@@ -15,6 +16,24 @@ def listing(items: Sequence[object]) -> str:
     if len(items) > _LISTED:
         words.append(f"{len(items) - _LISTED:,} more")
     return " and ".join([", ".join(words[:-1]), words[-1]] if len(words) > 1 else words)
+
+
+def first_few(items: Sequence[object], shown: int = 1) -> str:
+    """Return the first items and a count of the rest: "a and 4 more", or "a, b and 3 more"."""
+    more = f" and {len(items) - shown:,} more" if len(items) > shown else ""
+    return ", ".join(map(str, items[:shown])) + more
+
+
+def rank_ranges(ranks: Sequence[int]) -> str:
+    """Return sorted ranks as "0,4-7", cut short if there are many ranges."""
+    runs: list[list[int]] = []
+    for rank in ranks:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
+    return ",".join(words[:_MAX_RANGES]) + ",…" * (len(words) > _MAX_RANGES)
 
 
 def ranks_on(ranks: Sequence[int], nodes: Sequence[str]) -> str:
@@ -57,6 +76,11 @@ def duration_us(microseconds: float) -> str:
     """Return a time from a profile, with three digits."""
     unit, factor = _unit_for(microseconds, (("s", 1e6), ("ms", 1e3), ("µs", 1)))
     return f"{_three_digits(microseconds / factor)} {unit}"
+
+
+def precise_duration(seconds: float) -> str:
+    """Like `duration_us`, for a time in seconds."""
+    return duration_us(seconds * 1e6)
 
 
 def size(count_bytes: float) -> str:

@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 import typer
 
+from rankwatch._internal.formatting import first_few
 from rankwatch._internal.model.device_timing import VERDICT_S
 from rankwatch.anomalies import State, to_dict
 from rankwatch_cli.options.api import ApiOptions, connect
@@ -54,8 +55,9 @@ def _print_outcome(outcome: dict[str, Any]) -> None:
     for refusal in outcome["refusals"]:
         print(plain(f"Not timed, rank {refusal['ranks']}: {refusal['reason']}"))
     if silent := outcome["silent_nodes"]:
-        more = f" and {len(silent) - 1:,} more" if len(silent) > 1 else ""
-        print(plain(f"No answer from {silent[0]}{more}: check that its agent runs, and is of this release."))
+        print(
+            plain(f"No answer from {first_few(silent)}: check that its agent runs, and is of this release.")
+        )
     if count := outcome["ranks_timed"]:
         until = datetime.fromisoformat(outcome["ends_at"])
         print(plain(f"Timing {count:,} ranks of {outcome['job']} until {until:%H:%M:%S} UTC."), flush=True)

@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from rankwatch._internal.formatting import first_few
 from rankwatch.anomalies import Anomaly, Cause, DiagnosisState, Severity, State
 
 _COLOURS: dict[str, str] = {Severity.INFO: "cyan", Severity.WARNING: "yellow", Severity.CRITICAL: "red"}
@@ -107,10 +108,7 @@ def print_anomaly(console: Console, anomaly: Anomaly) -> None:
 
 
 def _listed(noun: str, items: Sequence[object]) -> str:
-    if not items:
-        return ""
-    more = f" and {len(items) - _MAX_LISTED:,} more" if len(items) > _MAX_LISTED else ""
-    return f"{noun}{'s' * (len(items) > 1)} {', '.join(map(str, items[:_MAX_LISTED]))}{more}"
+    return f"{noun}{'s' * (len(items) > 1)} {first_few(items, _MAX_LISTED)}" if items else ""
 
 
 def _history(anomaly: Anomaly) -> str:

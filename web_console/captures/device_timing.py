@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
-from rankwatch._internal.captures.targets import spans
+from rankwatch._internal.formatting import rank_ranges
 from rankwatch.v1.capture_pb2 import Located, Offer, Order, TimeOnDevice
 from rankwatch.v1.summary_pb2 import JobSummary
 from web_console.captures.errors import BusyError, ConflictError
@@ -116,6 +116,6 @@ def _outcome(job: JobSummary, seconds: int, waiting: _Waiting) -> DeviceTimingOu
         job_id=job.job.id,
         ends_at=datetime.now(UTC) + timedelta(seconds=seconds if timed else 0),
         ranks_timed=len(timed),
-        refusals=[Refusal(spans(sorted(ranks)), reason) for reason, ranks in commonest],
+        refusals=[Refusal(rank_ranges(sorted(ranks)), reason) for reason, ranks in commonest],
         silent_nodes=sorted(waiting.nodes - waiting.offers.keys()),
     )

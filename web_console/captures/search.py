@@ -4,7 +4,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from rankwatch._internal.captures.model import Capture, Origin, RankCapture, RankState
-from rankwatch._internal.captures.targets import Target, most_ranks, spans
+from rankwatch._internal.captures.targets import Target, most_ranks
+from rankwatch._internal.formatting import rank_ranges
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Candidate, Located, Subject
 
@@ -108,7 +109,7 @@ class TargetSearch:
                 for rank in missing or ()
             ]
         elif missing and capture.origin != Origin.PERIODIC:
-            capture.warnings.append(f"No agent offered these ranks: {spans(missing)}.")
+            capture.warnings.append(f"No agent offered these ranks: {rank_ranges(missing)}.")
 
     def _not_found_message(self) -> str:
         asked, answered = map(sum, zip((0, 0), *self._gateways.values(), strict=True))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from rankwatch._internal.formatting import first_few
 from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.io.files import read_bytes
 from rankwatch.errors import FormatError, NewerFormatError, RankwatchError
@@ -256,9 +257,7 @@ def conclude(capture: Capture) -> None:
         return
     usable = any(rank.state in (RankState.DONE, RankState.PARTIAL) for rank in ranks)
     capture.state = CaptureState.PARTIAL if usable else CaptureState.FAILED
-    first = troubled[0]
-    others = f" and {len(troubled) - 1:,} more" if len(troubled) > 1 else ""
-    capture.message = f"{first.folder}{others}: {first.message}"
+    capture.message = f"{first_few([rank.folder for rank in troubled])}: {troubled[0].message}"
 
 
 def spare_bytes(folder: Path) -> int:

@@ -4,6 +4,7 @@ import re
 from typing import NamedTuple
 
 from rankwatch._internal.captures.model import MAX_DUMPED_RANKS, MAX_RANKS, CaptureRequest
+from rankwatch._internal.formatting import rank_ranges
 from rankwatch.errors import RankwatchError
 
 _EXPLICIT = re.compile(r"(job|pod|node|pid)=(.*)")
@@ -24,7 +25,7 @@ class Target(NamedTuple):
         noun = {"name": "job, pod or node", "pid": "process"}.get(self.kind, self.kind)
         if not self.ranks:
             return f"{noun} {self.name}"
-        return f"rank{'s' * (len(self.ranks) > 1)} {spans(self.ranks)} of {noun} {self.name}"
+        return f"rank{'s' * (len(self.ranks) > 1)} {rank_ranges(self.ranks)} of {noun} {self.name}"
 
 
 def target_of(request: CaptureRequest) -> Target:
@@ -58,15 +59,3 @@ def _ranks(text: str) -> set[int]:
             raise RankwatchError(f"{text!r} is no list of ranks. Write it as 3, or 0,4-7.")
         ranks.update(range(int(span[1]), last + 1)[: MAX_DUMPED_RANKS + 1])
     return ranks
-
-
-def spans(ranks: tuple[int, ...] | list[int], most: int = 8) -> str:
-    """Return sorted ranks as `0,4-7`."""
-    runs: list[list[int]] = []
-    for rank in ranks:
-        if runs and runs[-1][1] == rank - 1:
-            runs[-1][1] = rank
-        else:
-            runs.append([rank, rank])
-    words = [str(first) if first == last else f"{first}-{last}" for first, last in runs]
-    return ",".join(words[:most]) + ",…" * (len(words) > most)
