@@ -19,8 +19,8 @@ _INTRODUCTION = """\
 # Commands and flags
 
 A flag overrides the variable `RANKWATCH_<FLAG>`, which overrides the TOML file named by `--config` or
-`RANKWATCH_CONFIG`. The file has a table for each command, and an unknown key is an error. Its text encoding
-is detected automatically.
+`RANKWATCH_CONFIG`. The file has a table for each command, and an unknown key is an error. Files of settings,
+thresholds and secrets may be UTF-8, UTF-16 or UTF-32, and up to 1 MiB.
 
 ```sh
 rankwatch agent --exclude-user ci --exclude-user 'build-*' --spool-mb 512
