@@ -30,7 +30,7 @@ services:
     environment:
       RANKWATCH_NODE: ${NODE_NAME:?run ./make-env.sh}
       RANKWATCH_TOKEN: ${AGENT_TOKEN}
-    # docs/deployment.md explains each privilege.
+    # docs/how-to/deploy-a-fleet.md explains each privilege.
     pid: host
     cgroup: host
     cap_drop: [ALL]

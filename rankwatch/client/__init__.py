@@ -1,4 +1,4 @@
-"""A typed client for the HTTP API, and for the anomaly topic. `docs/client.md` has examples."""
+"""A typed client for the HTTP API, and for the anomaly topic. `docs/reference/client.md` has examples."""
 
 import contextlib
 import hashlib

@@ -4,7 +4,7 @@
         job.wait_for_steps(5)
         job.slow_gpu(1, 1.2)
 
-docs/gpu-testing.md says what they can and cannot show.
+docs/internals/timed-gpu.md says what they can and cannot show.
 """
 
 from tests.timed_gpu.frameworks import FRAMEWORK_LAYOUTS

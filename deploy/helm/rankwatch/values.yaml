@@ -11,7 +11,7 @@ images:
 cluster: ""
 # How people reach the console, for the links in anomalies, alerts and boards. Default: a port-forward.
 publicUrl: ""
-# The text of a thresholds file: see docs/thresholds.md.
+# The text of a thresholds file: see docs/reference/thresholds.md.
 thresholds: ""
 
 kafka:
@@ -50,7 +50,7 @@ tls:
   extraNames: []
 
 tokens:
-  # Has `tokens` (see docs/security.md), and under `agent` and `read` one of its tokens with that right.
+  # Has `tokens` (see docs/how-to/secure-a-fleet.md), and under `agent` and `read` one of its tokens with that right.
   # Default: the chart makes `admin`, `read`, `agent` and `otlp`.
   existingSecret: ""
 
@@ -107,7 +107,7 @@ processor:
 
 console:
   serviceType: ClusterIP
-  # Capture the culprits of an anomaly and name the line of code: see docs/diagnosis.md.
+  # Capture the culprits of an anomaly and name the line of code: see docs/how-to/find-root-causes.md.
   diagnose: false
   webhook:
     # Has `url`.

@@ -113,7 +113,7 @@ class Origin(StrEnum):
 
 @dataclass
 class CaptureRequest:
-    """What to capture. `docs/captures.md` explains each field."""
+    """What to capture. `docs/reference/api.md` lists the fields."""
 
     target: str
     node: str = ""

@@ -1,4 +1,4 @@
-"""Every metric that rankwatch exports, in a file for each area. `docs/metrics.md` is generated from them."""
+"""Every metric that rankwatch exports, a file for each area. They generate `docs/reference/metrics.md`."""
 
 import importlib
 import pkgutil

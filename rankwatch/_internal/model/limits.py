@@ -1,4 +1,4 @@
-"""How much one batch, stream, job and partition may hold. `docs/scale.md` lists what happens past each."""
+"""How much one batch, stream, job and partition may hold. See `docs/reference/limits.md`."""
 
 from rankwatch.errors import FormatError
 

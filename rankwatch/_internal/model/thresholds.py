@@ -141,7 +141,7 @@ def _checked(values: dict[str, Any], where: str) -> dict[str, Any]:
     for name, value in values.items():
         if name not in known:
             near = difflib.get_close_matches(name, known, 1)
-            hint = f"Did you mean {near[0]}?" if near else "docs/thresholds.md lists them."
+            hint = f"Did you mean {near[0]}?" if near else "docs/reference/thresholds.md lists them."
             raise RankwatchError(f"{where}: there is no setting {name!r}. {hint}")
         if name == "severity":
             _check_severities(value, where)

@@ -1,1 +1,1 @@
-"""Secrets, TLS, and who may do what. `docs/security.md` has the model."""
+"""Secrets, TLS, and who may do what. `SECURITY.md` has the model."""
