@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from edge_agent.attach import aarch64, payload, x86_64
-from edge_agent.attach.injection import Frame, inject
+from edge_agent.attach.injection import SignalFrame, inject
 from edge_agent.attach.target import NotPermittedError, Target
 from edge_agent.probe import wire
 from edge_agent.support.namespaces import socket_in
@@ -22,7 +22,7 @@ __all__ = ["NotPermittedError", "UnansweredError", "attach", "connect", "remove"
 # A pending call waits for the main thread, which may be in a long collective.
 DEFAULT_TIMEOUT_S = 30.0
 _POLL_S = 0.002
-_MACHINES: dict[str, type[Frame]] = {"x86_64": x86_64.Frame, "aarch64": aarch64.Frame}
+_MACHINES: dict[str, type[SignalFrame]] = {"x86_64": x86_64.X86Frame, "aarch64": aarch64.ArmFrame}
 _REMOTE_EXEC = "import sys; sys.remote_exec(int(sys.argv[1]), sys.argv[2])"
 _FIRST_WITH_REMOTE_EXEC = (3, 14)
 
@@ -91,7 +91,7 @@ def _order_removal(target: Target) -> bool:
         return False
     with connection:
         try:
-            connection.send(wire.encode(wire.Kind.REMOVE, {}), socket.MSG_NOSIGNAL)
+            connection.send(wire.encode(wire.MessageKind.REMOVE, {}), socket.MSG_NOSIGNAL)
         except OSError:
             return False
     return True

@@ -26,8 +26,8 @@ _FPSIMD, _SVE, _STREAMING_SVE, _GUARDED_STACK = 2, 0x405, 0x40B, 0x410
 _SVE_FLAGS_AT, _GUARDED_STACK_FLAGS_AT = 12, 0
 
 
-class Frame:
-    """See `injection.Frame`. Here the kernel has already wound an interrupted system call back."""
+class ArmFrame:
+    """See `injection.SignalFrame`. Here the kernel has already wound an interrupted system call back."""
 
     # mov x8, #139; svc #0
     SIGRETURN: ClassVar[tuple[bytes, ...]] = (struct.pack("<II", 0xD2801168, 0xD4000001),)

@@ -26,7 +26,7 @@ _MAX_ERRNO = 4095
 _SPARE_BYTES = 64
 
 
-class Frame(Protocol):
+class SignalFrame(Protocol):
     """A stopped thread's state as a signal frame, for one kind of processor."""
 
     # Instructions that make the system call `rt_sigreturn`.
@@ -48,7 +48,7 @@ class Frame(Protocol):
         """Return the result register, if the thread stands at an `mmap` system call of that length."""
 
 
-def inject(target: Target, interpreter: Interpreter, machine: type[Frame], call: str) -> None:
+def inject(target: Target, interpreter: Interpreter, machine: type[SignalFrame], call: str) -> None:
     """Queue a call from `payload` in the target. Its main thread makes it when it next runs Python."""
     sigreturn = target.find_code(machine.SIGRETURN)
     if sigreturn is None or target.has_shadow_stack():
@@ -58,7 +58,9 @@ def inject(target: Target, interpreter: Interpreter, machine: type[Frame], call:
         tracer.submit(_trace, target, interpreter, machine, sigreturn, call).result()
 
 
-def _trace(target: Target, interpreter: Interpreter, machine: type[Frame], sigreturn: int, call: str) -> None:
+def _trace(
+    target: Target, interpreter: Interpreter, machine: type[SignalFrame], sigreturn: int, call: str
+) -> None:
     length = len(payload.from_memory(call, 0, 0)) + _SPARE_BYTES
     stack = next((mapping for mapping in target.mappings() if mapping.path == "[stack]"), None)
     tracee = Tracee(target.pid)
@@ -91,7 +93,7 @@ def _trace(target: Target, interpreter: Interpreter, machine: type[Frame], sigre
     tracee.detach(stop)
 
 
-def _run_to_mmap(tracee: Tracee, frame: Frame, stop: Stop, length: int) -> tuple[Stop, int]:
+def _run_to_mmap(tracee: Tracee, frame: SignalFrame, stop: Stop, length: int) -> tuple[Stop, int]:
     # A signal handler may run first, and make system calls of its own.
     for _ in range(_TRIES):
         stop = tracee.run_to_syscall(stop)

@@ -36,8 +36,8 @@ _MAGIC1, _MAGIC2 = 0x46505853, struct.pack("<I", 0x46505845)
 _TILE_DATA, _TILE_DATA_BYTES = 1 << 18, 8192
 
 
-class Frame:
-    """See `injection.Frame`."""
+class X86Frame:
+    """See `injection.SignalFrame`."""
 
     # mov $15, %rax; syscall. And the same with %eax.
     SIGRETURN: ClassVar[tuple[bytes, ...]] = (

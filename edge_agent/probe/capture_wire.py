@@ -49,7 +49,7 @@ class Begin(TypedDict):
     number: int
 
 
-class Pace(TypedDict):
+class LatestStep(TypedDict):
     """The latest step."""
 
     end_ns: int
@@ -81,8 +81,8 @@ class Status(_Costs):
     done_ratio: float
     has_torch: bool
     backward_passes: int
-    # It holds one `Pace` once a whole step has been seen.
-    pace: list[Pace]
+    # It holds one `LatestStep` once a whole step has been seen.
+    pace: list[LatestStep]
     windows: list[Window]
     # A state and its reason, for each type of which there is something to say.
     remarks: dict[str, tuple[str, str]]

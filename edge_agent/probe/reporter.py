@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from . import wire
 from .capture import stacks
-from .capture.session import Session, is_record
+from .capture.session import CaptureSession, is_record
 from .channel import Channel, Order
 from .memory import allocations
 from .memory.history import History, HistorySettings
@@ -95,7 +95,7 @@ class _Probe:
         self._timer: DeviceTiming | None = None
         self._timing_request: _TimingRequest | None = None
         self._watch: wire.Watch | None = None
-        self._session: Session | None = None
+        self._session: CaptureSession | None = None
         self._history_settings = history
         self._history = History(*history) if history else None
         self._waker: Patches | None = None
@@ -223,23 +223,23 @@ class _Probe:
 
     def _obey(self, order: Order, channel: Channel) -> None:
         kind, body, caller = order
-        if kind == wire.Kind.REMOVE:
+        if kind == wire.MessageKind.REMOVE:
             if self._session:
                 self._session.cut_short("The probe was removed.")
             self._is_stopping = True
-        elif kind == wire.Kind.WATCH and _is_watch(body):
+        elif kind == wire.MessageKind.WATCH and _is_watch(body):
             self._watch = body
-        elif kind == wire.Kind.TIME_ON_DEVICE and _is_timing_request(body):
+        elif kind == wire.MessageKind.TIME_ON_DEVICE and _is_timing_request(body):
             seconds = min(body["seconds"], _LONGEST_DEVICE_TIMING_S)
             self._timing_request = _TimingRequest(time.monotonic_ns() + int(seconds * 1e9), caller)
-        elif kind == wire.Kind.STACKS and caller:
+        elif kind == wire.MessageKind.STACKS and caller:
             channel.answer(caller, stacks.answer())
-        elif kind == wire.Kind.RECORD and caller and is_record(body):
+        elif kind == wire.MessageKind.RECORD and caller and is_record(body):
             if self._is_capturing():
-                channel.answer(caller, wire.encode(wire.Kind.BUSY, {}))
+                channel.answer(caller, wire.encode(wire.MessageKind.BUSY, {}))
             else:
                 self.hook_torch(for_capture=True)
-                self._session = Session(caller, body, self._hooks)
+                self._session = CaptureSession(caller, body, self._hooks)
                 channel.hand_over(caller)
                 self._follow_window()
 
@@ -281,7 +281,7 @@ class _Probe:
             "groups": groups,
             "faults": [fault[:300] for fault in hooks.faults()] if hooks else [],
         }
-        message = wire.encode(wire.Kind.REPORT, report, b"".join(rows))
+        message = wire.encode(wire.MessageKind.REPORT, report, b"".join(rows))
         if capture:
             capture.reports.append(message)
         if self._watch is not None and not channel.send(message):

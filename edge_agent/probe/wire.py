@@ -37,7 +37,7 @@ STEP, BACKWARD, GRADIENTS_QUEUED, GRAPH_LAUNCH = range(1, 5)
 QUEUE_UNSPECIFIED, QUEUE_EMPTY, QUEUE_PENDING, QUEUE_NOT_STARTED, QUEUE_STARTED = range(5)
 
 
-class Kind(enum.IntEnum):
+class MessageKind(enum.IntEnum):
     """What a message holds. Those from `RECORD` to `BUSY` are described in `capture_wire`."""
 
     REPORT = 1
@@ -69,7 +69,7 @@ class TimeOnDevice(TypedDict):
     seconds: float
 
 
-class GroupPlace(TypedDict):
+class GroupMembership(TypedDict):
     """The rank's place in one group, on one backend."""
 
     id: int
@@ -81,7 +81,7 @@ class GroupPlace(TypedDict):
 class DeviceTimes(TypedDict):
     """Comes with a row for each operation that has ended on the GPU since the message before."""
 
-    groups: list[GroupPlace]
+    groups: list[GroupMembership]
     # Why nothing is timed.
     fault: str
 
@@ -91,7 +91,7 @@ class _QueueState(TypedDict, total=False):
     device_queue: int
 
 
-class GroupState(GroupPlace, _QueueState):
+class GroupState(GroupMembership, _QueueState):
     """Where the rank stands in one group."""
 
     counter: str
@@ -122,7 +122,7 @@ class Report(TypedDict):
     faults: list[str]
 
 
-def encode(kind: Kind, body: Mapping[str, object], rows: bytes = b"") -> bytes:
+def encode(kind: MessageKind, body: Mapping[str, object], rows: bytes = b"") -> bytes:
     """Build a message."""
     text = json.dumps(body, separators=(",", ":")).encode()
     return _HEADER.pack(VERSION, kind, len(text)) + text + rows
@@ -136,7 +136,7 @@ def split(message: bytes) -> tuple[int, bytes, bytes]:
     if version != VERSION:
         raise ValueError(f"it has format {version} and this release reads {VERSION}: upgrade the older side")
     end = _HEADER.size + length
-    if end > len(message) or (kind != Kind.DATA and (len(message) - end) % ROW.size):
+    if end > len(message) or (kind != MessageKind.DATA and (len(message) - end) % ROW.size):
         raise ValueError("the message is cut short")
     return kind, message[_HEADER.size : end], message[end:]
 

@@ -21,7 +21,7 @@ from edge_agent.captures.recorder.stacks import dumps
 from edge_agent.captures.recorder.starts import Start
 from edge_agent.captures.recorder.types import RECORDERS
 from edge_agent.captures.recorder.types.base import ProbeRecorder, TypeRecorder
-from edge_agent.probe.capture_wire import DONE, FAILED, OK, PARTIAL, PREPARING, SAVING, SKIPPED, Pace
+from edge_agent.probe.capture_wire import DONE, FAILED, OK, PARTIAL, PREPARING, SAVING, SKIPPED, LatestStep
 from rankwatch.errors import RankwatchError
 
 _CANCELLED = "The capture was cancelled."
@@ -81,7 +81,7 @@ class Recording:
         if is_stuck and process.is_python and not self._cancel.is_set():
             _note_stack(course)
 
-    def pace(self) -> Pace | None:
+    def pace(self) -> LatestStep | None:
         """Return the latest step, if the capture goes by steps."""
         course = self._course
         if not (course and course.inside and course.by_steps):

@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from edge_agent.probe.capture_wire import Pace
+from edge_agent.probe.capture_wire import LatestStep
 from edge_agent.support.clock import NS_PER_S
 
 
@@ -26,7 +26,7 @@ def latest(proposals: Iterable[Start]) -> Start:
     return Start(utc_ns, proposals[0].group, max(each.number for each in proposals))
 
 
-def propose(paces: Sequence[Pace], now_ns: int, lead_s: float) -> Start:
+def propose(paces: Sequence[LatestStep], now_ns: int, lead_s: float) -> Start:
     """Return a start that is `lead_s` and a whole step ahead of each of these ranks."""
     soonest_ns = now_ns + round(lead_s * NS_PER_S)
     if not paces:

@@ -103,7 +103,7 @@ class DeviceTiming:
             request.connecting, request.sent_s = self._threads.submit(_connect, rank.pid), None
         elif request.sent_s is None:
             link.reports.device_times = None
-            if link.order(wire.Kind.TIME_ON_DEVICE, wire.TimeOnDevice(seconds=request.seconds)):
+            if link.order(wire.MessageKind.TIME_ON_DEVICE, wire.TimeOnDevice(seconds=request.seconds)):
                 request.sent_s = time.monotonic()
         elif (times := link.reports.device_times) is None:
             if time.monotonic() > request.sent_s + _ANSWER_S:

@@ -149,7 +149,7 @@ class ProbeCollector:
     def _serve(self, rank: Rank, reading: RankReading) -> str:
         link = self._links[rank]
         if self.detached:
-            link.order(wire.Kind.REMOVE)
+            link.order(wire.MessageKind.REMOVE)
         try:
             is_open = link.read(reading)
         except ValueError as error:
@@ -184,5 +184,5 @@ class ProbeCollector:
             # Rounded, so that each small refinement does not make a new order.
             utc_correction_ns=round(self.utc_correction_ns, -7),
         )
-        if watch != link.watch and link.order(wire.Kind.WATCH, watch):
+        if watch != link.watch and link.order(wire.MessageKind.WATCH, watch):
             link.watch = watch

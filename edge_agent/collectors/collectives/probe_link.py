@@ -27,7 +27,7 @@ class Link:
             offset_ns = namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns()
         self.reports = Reports(offset_ns)
 
-    def order(self, kind: wire.Kind, body: Mapping[str, object] | None = None) -> bool:
+    def order(self, kind: wire.MessageKind, body: Mapping[str, object] | None = None) -> bool:
         """Send an order, and tell whether there was room for it."""
         try:
             self.connection.send(wire.encode(kind, body or {}), socket.MSG_NOSIGNAL)
@@ -49,9 +49,9 @@ class Link:
             if not message:
                 return False
             kind, text, rows = wire.split(message)
-            if kind == wire.Kind.REPORT:
+            if kind == wire.MessageKind.REPORT:
                 self.reports.add(text, rows, reading, time.monotonic_ns())
-            elif kind == wire.Kind.DEVICE_TIMES:
+            elif kind == wire.MessageKind.DEVICE_TIMES:
                 self.reports.add_device_times(text, rows, reading, time.monotonic_ns())
             if (room := room - len(message)) <= 0:
                 break

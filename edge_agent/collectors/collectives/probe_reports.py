@@ -172,7 +172,7 @@ class Reports:
         reading.marks += [(mark, time_ns) for mark, time_ns in self._marks if mark != repeated]
         self._marks = []
 
-    def _membership(self, group: wire.GroupPlace, timing: int) -> Membership | None:
+    def _membership(self, group: wire.GroupMembership, timing: int) -> Membership | None:
         counter = str(group.get("counter", ""))
         membership = Membership(
             SOURCE, group["name"], counter, group["rank"], group["size"], Timing.ValueType(timing)
@@ -182,7 +182,7 @@ class Reports:
         return membership if membership in self._memberships else None
 
     def _keep(
-        self, packed: bytes, groups: Sequence[wire.GroupPlace], reading: RankReading, now_ns: int
+        self, packed: bytes, groups: Sequence[wire.GroupMembership], reading: RankReading, now_ns: int
     ) -> None:
         sent = np.frombuffer(packed, _ROW)
         table, kept = self._sound_rows(sent, now_ns), 0
@@ -245,7 +245,7 @@ def _check(report: wire.Report) -> None:
             raise ValueError(_IMPOSSIBLE_GROUP)
 
 
-def _check_places(groups: Sequence[wire.GroupPlace]) -> None:
+def _check_places(groups: Sequence[wire.GroupMembership]) -> None:
     if len(groups) > 2 * MAX_GROUPS:
         raise ValueError("it has more groups than a probe sends")
     if not all(

@@ -6,10 +6,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from ..capture_wire import Pace
+from ..capture_wire import LatestStep
 from ..memory.heap_snapshots import Ledger
 from ..monitoring.groups import Group, Groups
-from ..monitoring.steps import Steps
+from ..monitoring.steps import StepHooks
 from ..support.device import is_capturing_graph
 from ..support.heap import family, instances
 from ..support.patches import Function, Patches, compile_check
@@ -19,7 +19,7 @@ _OPTIMIZER_RANGE = "Optimizer.step#"
 _OPTIMIZER_PATIENCE_NS = 30 * 10**9
 
 
-class Boundaries:
+class StepBoundaries:
     """A step ends as the optimizer's own range in a trace does. With no optimizer, as a backward pass does.
 
     Both callbacks run on the training thread. `on_boundary` is given the optimizer, if there is one.
@@ -28,7 +28,7 @@ class Boundaries:
     def __init__(
         self,
         torch: Any,
-        steps: Steps,
+        steps: StepHooks,
         groups: Groups | None,
         on_loss: Callable[[Any], None],
         on_boundary: Callable[[Any], None],
@@ -65,7 +65,7 @@ class Boundaries:
         numbers = self._latest[-1 - back][1] if len(self._latest) > back else {}
         return next((n - g.base for g, n in numbers.items() if g.base >= 0 and _name(g) == name), -1)
 
-    def pace(self) -> list[Pace]:
+    def pace(self) -> list[LatestStep]:
         """Return the latest step, if a whole one has been seen."""
         if len(latest := self._latest) < 2:
             return []
@@ -78,7 +78,7 @@ class Boundaries:
             for group, number in after.items()
             if group.base >= 0 and number > before.get(group, number)
         }
-        return [Pace(end_ns=end_ns, step_ns=end_ns - start_ns, groups=groups)]
+        return [LatestStep(end_ns=end_ns, step_ns=end_ns - start_ns, groups=groups)]
 
     def reconsider(self) -> None:
         """Fall back on backward passes in a job that shows no optimizer's step."""
@@ -90,17 +90,17 @@ class Boundaries:
         self.by_backward = is_overdue or not self._has_optimizer
 
     def before_backward(self, loss: Any) -> None:
-        """Hear from `Steps`."""
+        """Hear from `StepHooks`."""
         self.patches.attempt(self._on_loss, loss)
 
     def after_backward(self) -> None:
-        """Hear from `Steps`."""
+        """Hear from `StepHooks`."""
         self.backward_passes += 1
         if self.by_backward:
             self.patches.attempt(self._cross, None)
 
     def after_optimizer(self, optimizer: Any) -> None:
-        """Hear from `Steps`."""
+        """Hear from `StepHooks`."""
         if not self.by_backward:
             self._stepped = optimizer
 

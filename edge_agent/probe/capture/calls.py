@@ -20,7 +20,7 @@ from ..support.patches import on_module_call
 _FRAMES_AN_EVENT = 8
 _BUILT_IN = "<built-in>"
 
-Frame = tuple[str, int, str]
+CallFrame = tuple[str, int, str]
 
 
 class Calls:
@@ -30,7 +30,7 @@ class Calls:
         self.events_left: float = max_events
         self._is_open = True
         # The tree of stacks: each caller's number and frame give a number. 0 is the empty stack.
-        self._numbers: dict[tuple[int, Frame], int] = {}
+        self._numbers: dict[tuple[int, CallFrame], int] = {}
         self._built_in: set[int] = set()
         self._threads: dict[threading.Thread, tuple[list[int], list[int]]] = {}
         self._hook = on_module_call(torch, self.follow_this_thread)
@@ -73,7 +73,7 @@ class Calls:
 
     def contents(self) -> bytes:
         """Return the file, in the format of the samples."""
-        frames: dict[Frame, int] = {}
+        frames: dict[CallFrame, int] = {}
         stacks: list[list[int]] = [[]]
         for caller, frame in list(self._numbers):
             own = [] if is_probe_file(frame[0]) else [frames.setdefault(frame, len(frames))]
@@ -98,7 +98,7 @@ class Calls:
         tables = {"frames": list(frames), "stacks": stacks, "threads": threads}
         return json.dumps({"format": SAMPLES_FORMAT, "version": 1, **tables}).encode() if threads else b""
 
-    def _number(self, stack: list[int], frame: Frame) -> int:
+    def _number(self, stack: list[int], frame: CallFrame) -> int:
         key = stack[-1], frame
         if (number := self._numbers.get(key)) is None:
             number = self._numbers.setdefault(key, len(self._numbers) + 1)
@@ -108,6 +108,6 @@ class Calls:
         return number
 
 
-def _place(frame: FrameType) -> Frame:
+def _place(frame: FrameType) -> CallFrame:
     code = frame.f_code
     return code.co_filename, code.co_firstlineno, code.co_name

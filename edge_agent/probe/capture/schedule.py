@@ -8,8 +8,8 @@ from collections import deque
 from typing import Any
 
 from ..capture_wire import PREPARING, RECORDING, SAVING, WAITING, Begin
-from .boundaries import Boundaries
-from .stages import CENSUSES, Stage
+from .boundaries import StepBoundaries
+from .stages import CENSUSES, CaptureStage
 
 # A job has stopped stepping when a step takes this long, and so many times the one before.
 _STALL_NS = 10 * 10**9
@@ -21,11 +21,11 @@ _WARM_UP_NS = 200_000_000
 class Schedule:
     """`on_loss` and `on_boundary` are for the training thread, and the rest for the capture's own."""
 
-    def __init__(self, stages: list[Stage]) -> None:
+    def __init__(self, stages: list[CaptureStage]) -> None:
         self.stages = stages
-        self.boundaries: Boundaries | None = None
+        self.boundaries: StepBoundaries | None = None
         # Stages that have ended, and whose files have not been taken.
-        self.ended: deque[Stage] = deque()
+        self.ended: deque[CaptureStage] = deque()
         # Why it was cut short.
         self.cut = ""
         self.was_late = False

@@ -15,10 +15,10 @@ from typing import Any
 from .. import capture_wire, wire
 from ..capture_wire import Data, Record, Status
 from ..monitoring.hooks import Hooks
-from .boundaries import Boundaries
+from .boundaries import StepBoundaries
 from .budget import Pauses
 from .schedule import Schedule
-from .stages import Remarks, Stage, stages_for
+from .stages import CaptureStage, Remarks, stages_for
 
 # Each turn takes the GIL from the job for a moment.
 _TURN_S = 0.05
@@ -51,7 +51,7 @@ def _is_begin(body: Any) -> bool:
     return is_typed and type(body.get("group")) is str and body["steps"] + body["span_ns"] > 0
 
 
-class Session:
+class CaptureSession:
     """It owns the connection."""
 
     def __init__(self, connection: socket.socket, order: Record, hooks: Hooks | None) -> None:
@@ -99,7 +99,7 @@ class Session:
             wire.name_thread("rankwatch-work")
             self._connection.settimeout(_SEND_TIMEOUT_S)
             if hooks and hooks.steps:
-                schedule.boundaries = Boundaries(
+                schedule.boundaries = StepBoundaries(
                     hooks.torch, hooks.steps, hooks.known_groups, schedule.on_loss, schedule.on_boundary
                 )
             self._record()
@@ -135,7 +135,7 @@ class Session:
         ):
             self._turn()
         self._forward()
-        self._send(wire.Kind.STATUS, self._status(capture_wire.DONE))
+        self._send(wire.MessageKind.STATUS, self._status(capture_wire.DONE))
 
     def _clear_away(self) -> None:
         schedule = self._schedule
@@ -173,16 +173,16 @@ class Session:
         if not message:
             raise EOFError
         kind, text, _ = wire.split(message)
-        if kind == wire.Kind.BEGIN and _is_begin(body := json.loads(text)):
+        if kind == wire.MessageKind.BEGIN and _is_begin(body := json.loads(text)):
             self._schedule.begin(body)
-        elif kind == wire.Kind.STOP:
+        elif kind == wire.MessageKind.STOP:
             self._schedule.cut = self._schedule.cut or "The capture was cancelled."
 
     def _tell(self) -> None:
         now, phase, ended = time.monotonic(), self._schedule.phase, len(self._schedule.ended)
         if now - self._told[0] > _STATUS_INTERVAL_S or (phase, ended) != self._told[1:]:
             self._told = now, phase, ended
-            self._send(wire.Kind.STATUS, self._status(phase))
+            self._send(wire.MessageKind.STATUS, self._status(phase))
 
     def _forward(self) -> None:
         while self.reports:
@@ -196,14 +196,14 @@ class Session:
             self._schedule.ended.popleft().close()
             self._schedule.excuse()
 
-    def _send_files(self, stage: Stage) -> None:
+    def _send_files(self, stage: CaptureStage) -> None:
         size = capture_wire.CHUNK_BYTES
         for name, data, is_last in stage.parts():
             for start in range(0, max(len(data), 1), size):
-                self._send(wire.Kind.DATA, Data(file=name, whole=is_last), data[start : start + size])
+                self._send(wire.MessageKind.DATA, Data(file=name, whole=is_last), data[start : start + size])
             self._forward()
 
-    def _send(self, kind: wire.Kind, body: Status | Data, data: bytes = b"") -> None:
+    def _send(self, kind: wire.MessageKind, body: Status | Data, data: bytes = b"") -> None:
         self._connection.send(wire.encode(kind, body, data), socket.MSG_NOSIGNAL)
 
     def _status(self, phase: str) -> Status:

@@ -34,7 +34,7 @@ def answer() -> bytes:
         for ident, frames in stacks.items()
     ]
     threads.sort(key=lambda thread: not thread["is_main"])
-    while len(message := wire.encode(wire.Kind.STACKS, {"threads": threads})) > wire.MAX_MESSAGE_BYTES:
+    while len(message := wire.encode(wire.MessageKind.STACKS, {"threads": threads})) > wire.MAX_MESSAGE_BYTES:
         del threads[len(threads) // 2 :]
     return message
 

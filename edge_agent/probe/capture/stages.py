@@ -29,11 +29,11 @@ Remarks = dict[str, tuple[str, str]]
 File = tuple[str, Iterable[bytes]]
 
 
-class Stage:
+class CaptureStage:
     """A window in which nothing is done here, for the types that are recorded from outside.
 
     A subclass records the type of its `name` inside the job, and `stages_for` finds it by that name.
-    `Schedule` calls `arm`, `begin`, `between` and `end`. `Session` takes `parts`, and always calls `close`.
+    `Schedule` calls `arm`, `begin`, `between` and `end`. `CaptureSession` takes `parts`, and always calls `close`.
     With steps, `begin`, `on_loss`, `between` and `end` run on the training thread. All else runs on the
     capture's own, except `wait` at exit and `after_fork`. No method may raise: use `failing_alone`. Each
     holds the GIL, so it must be short, or else report the pause with `_pauses.during`.
@@ -109,7 +109,7 @@ class Stage:
         return iter(())
 
 
-class ProfilerStage(Stage):
+class ProfilerStage(CaptureStage):
     """The type `gpu_kernel`, in the same window as the types from outside."""
 
     name = GPU_KERNEL
@@ -217,7 +217,7 @@ class ProfilerStage(Stage):
             self._calls.close()
 
 
-class MemoryStage(Stage):
+class MemoryStage(CaptureStage):
     """The type `memory`."""
 
     name = MEMORY
@@ -269,19 +269,23 @@ class MemoryStage(Stage):
                 pool.count(step if self._by_steps else None)
 
 
-def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[Stage]:
+def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[CaptureStage]:
     """Return the stages that record these types, in order."""
     types = order["types"]
-    alone = {each.name: each for each in Stage.__subclasses__() if each.has_own_window and each.name in types}
+    alone = {
+        each.name: each
+        for each in CaptureStage.__subclasses__()
+        if each.has_own_window and each.name in types
+    }
     timed = [each for each in types if each not in alone]
-    stages: list[Stage] = []
+    stages: list[CaptureStage] = []
     if GPU_KERNEL in timed and torch is None:
         remarks[GPU_KERNEL] = SKIPPED, "The process has not imported torch."
         timed.remove(GPU_KERNEL)
     if GPU_KERNEL in timed:
         stages.append(ProfilerStage(timed, remarks, pauses, torch, order))
     elif timed:
-        stages.append(Stage(timed, remarks, pauses))
+        stages.append(CaptureStage(timed, remarks, pauses))
     if GPU_KERNEL in timed and not torch.cuda.is_initialized():
         remarks[GPU_KERNEL] = OK, "The process uses no GPU, so the trace has its operators alone."
     return stages + [build([name], remarks, pauses) for name, build in alone.items()]

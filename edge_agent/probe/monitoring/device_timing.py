@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from .. import wire
 from .event_queue import MAX_ROWS
 from .flight_recorder import FlightRecorder, NcclGroup
-from .flight_records import Record
+from .flight_records import FlightRecord
 from .groups import MAX_GROUPS, UNKNOWN
 
 _INTERVAL_NS = 10**9
@@ -46,7 +46,7 @@ class DeviceTiming:
             return None
         # A little early, so that it falls on the same one of the probe's reports each second.
         self._due_ns = time.monotonic_ns() + int(0.9 * _INTERVAL_NS)
-        places: list[wire.GroupPlace] = []
+        places: list[wire.GroupMembership] = []
         rows: list[bytes] = []
         try:
             groups = self._recorder.groups()[:MAX_GROUPS]
@@ -59,7 +59,7 @@ class DeviceTiming:
             groups = []
         fault = self._refusal() if groups or self._fault else ""
         body: wire.DeviceTimes = {"groups": places, "fault": fault}
-        return wire.encode(wire.Kind.DEVICE_TIMES, body, b"".join(rows[-MAX_ROWS:]))
+        return wire.encode(wire.MessageKind.DEVICE_TIMES, body, b"".join(rows[-MAX_ROWS:]))
 
     def _refusal(self) -> str:
         is_on_already = os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
@@ -83,7 +83,7 @@ class DeviceTiming:
         self._dumps = self._recorder.dumps
         return [row for _, row in sorted(self._new_rows(record, {group.backend.uid for group in groups}))]
 
-    def _new_rows(self, record: Record, groups: set[int]) -> Iterator[tuple[int, bytes]]:
+    def _new_rows(self, record: FlightRecord, groups: set[int]) -> Iterator[tuple[int, bytes]]:
         """A row starts when the host queued the operation: PyTorch does not keep when the GPU began it."""
         reported, self._reported = self._reported, set(record.timed)
         to_monotonic_ns = time.monotonic_ns() - time.time_ns()
@@ -94,7 +94,7 @@ class DeviceTiming:
                 yield start_ns, wire.ROW.pack(group, wire.DEVICE_DURATION, *row)
 
 
-def _place(group: NcclGroup) -> wire.GroupPlace:
+def _place(group: NcclGroup) -> wire.GroupMembership:
     process_group = group.process_group
     return {
         "id": group.backend.uid,

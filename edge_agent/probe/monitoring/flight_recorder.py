@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from ..support.device import prepare_thread
 from ..support.patches import Function, Patches
-from .flight_records import Record
+from .flight_records import FlightRecord
 
 # Dumps may take this share of a core. The default buffer of 2,000 entries takes 25 ms.
 _BUDGET_RATIO = 0.02
@@ -65,7 +65,7 @@ class FlightRecorder:
         self.is_timing = False
         self._torch = torch
         self._version: tuple[int, ...] = ()
-        self._record: Record | None = None
+        self._record: FlightRecord | None = None
         self._next_dump_s = 0.0
         self._lock = threading.Lock()
         self._capturing: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -119,7 +119,7 @@ class FlightRecorder:
         """Tell whether it has recorded anything."""
         return bool(self._statuses())
 
-    def read(self, *, is_last: bool = False) -> Record | None:
+    def read(self, *, is_last: bool = False) -> FlightRecord | None:
         """Return a record that is true now, or None if none may be taken now. The last one need not wait."""
         if self.refusal() or not self.groups():
             return None
@@ -141,7 +141,7 @@ class FlightRecorder:
             data = self._dump(with_entries=True)
             held_s = time.monotonic() - held_since_s
         with _room_for_garbage(len(data) // _BYTES_PER_CONTAINER):
-            record = self._record = Record(self._load(data), record)
+            record = self._record = FlightRecord(self._load(data), record)
         self._queued = _queued(record.statuses)
         self.dumps += 1
         cost_s = time.thread_time() - started_s

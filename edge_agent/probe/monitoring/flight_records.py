@@ -70,14 +70,14 @@ class Queue(NamedTuple):
     awaited_peer: int = -1
 
 
-class Record:
+class FlightRecord:
     """What one dump says. A group is known by the `uid` of its backend.
 
     It keeps none of the dump's containers, and its own are plain tuples, which the collector does not track.
     Thousands of long-lived containers a second would bring on full garbage collections in the job.
     """
 
-    def __init__(self, dump: dict[str, Any], previous: Record | None = None) -> None:
+    def __init__(self, dump: dict[str, Any], previous: FlightRecord | None = None) -> None:
         self.statuses: dict[str, dict[str, int]] = dump.get("pg_status", {})
         by_group: dict[int, list[Work]] = {}
         for entry in dump.get("entries", ()):

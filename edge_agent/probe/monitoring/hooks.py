@@ -14,7 +14,7 @@ from .flight_recorder import FlightRecorder
 from .gradients import GradientWait
 from .groups import Groups
 from .messages import Messages
-from .steps import Steps
+from .steps import StepHooks
 
 _T = TypeVar("_T")
 
@@ -30,7 +30,7 @@ class Hooks:
         self.known_groups: Groups | None = None
         self._collectives: Collectives | None = None
         self._messages: Messages | None = None
-        self.steps: Steps | None = None
+        self.steps: StepHooks | None = None
         self._patches: list[Patches] = []
         self._attempt("hooks in torch", lambda: self._install(journal, recorder, on_use))
 
@@ -93,7 +93,7 @@ class Hooks:
             self._messages = Messages(torch, groups, journal, self._collectives)
             gradients = GradientWait(torch, groups, journal)
             self._patches += [self._messages.patches, self._collectives.buffers, gradients.patches]
-        self.steps = Steps(torch, journal, gradients, on_use)
+        self.steps = StepHooks(torch, journal, gradients, on_use)
         self._patches.append(self.steps.patches)
         for patches in self._patches:
             patches.apply(True)

@@ -27,7 +27,7 @@ _MAX_PARTS_OF_A_STEP = 64
 _GRAPH_MARK_INTERVAL_NS = 2_000_000
 
 
-class Listener(Protocol):
+class StepListener(Protocol):
     """A capture, which hears of each step on the training thread."""
 
     def before_backward(self, loss: Any) -> None: ...
@@ -54,7 +54,7 @@ class _Stopwatch:
         return total_ns + (max(now_ns - since_ns, 0) if since_ns else 0)
 
 
-class Steps:
+class StepHooks:
     """The hooks and their totals. `on_step` is called in each backward pass and optimizer step."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Steps:
         self.patches = Patches("step phases")
         self.loss = Loss(torch)
         self.allocator = Allocator(torch)
-        self.listener: Listener | None = None
+        self.listener: StepListener | None = None
         self._journal = journal
         self._gradients = gradients
         self._on_step = on_step

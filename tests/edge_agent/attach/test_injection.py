@@ -116,7 +116,7 @@ class StoppedArm:
 
 def test_the_aarch64_frame_has_the_kernels_layout():
     thread = StoppedArm()
-    frame = aarch64.Frame(thread, 0x9000)
+    frame = aarch64.ArmFrame(thread, 0x9000)
     context = frame.data[128:]
     assert struct.unpack_from("<Q", context, 40) == (0x800,)
     assert context[184:456] == thread.sets[1]
@@ -129,4 +129,4 @@ def test_the_aarch64_frame_has_the_kernels_layout():
     assert frame.address % 16 == 0
     assert frame.address + len(frame.data) <= 0x7FFF0008
     assert frame.is_complete
-    assert not aarch64.Frame(StoppedArm(**{str(0x405): bytes(12) + b"\1\0\0\0"}), 0).is_complete
+    assert not aarch64.ArmFrame(StoppedArm(**{str(0x405): bytes(12) + b"\1\0\0\0"}), 0).is_complete

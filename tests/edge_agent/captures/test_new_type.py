@@ -9,7 +9,7 @@ from pathlib import Path
 
 import edge_agent
 from edge_agent.captures.recorder.types import RECORDERS
-from edge_agent.probe.capture.stages import Stage
+from edge_agent.probe.capture.stages import CaptureStage
 from tests.edge_agent.attach.targets import IDLE, target
 
 TABLE_LINES = """\
@@ -45,7 +45,7 @@ class Modules(ProbeRecorder):
 """
 STAGE = """
 
-class ModulesStage(Stage):
+class ModulesStage(CaptureStage):
     name = "modules"
 
     def _files(self):
@@ -82,6 +82,6 @@ def test_a_type_takes_a_file_and_a_line_and_inside_the_job_a_stage(tmp_path):
 
 
 def test_each_type_inside_the_job_has_a_stage_that_agrees_on_its_window():
-    assert {each.name: each.has_own_window for each in Stage.__subclasses__()} == {
+    assert {each.name: each.has_own_window for each in CaptureStage.__subclasses__()} == {
         name: kind.has_own_window for name, kind in RECORDERS.items() if kind.probe_files
     }

@@ -65,7 +65,7 @@ status = dict(phase="recording", done_ratio=0, has_torch=False, backward_passes=
               remarks={}, pauses=[], cut="", note="")
 print(flush=True)
 anchor, line = listener.accept()[0], listener.accept()[0]
-line.send(wire.encode(wire.Kind.STATUS, status))
+line.send(wire.encode(wire.MessageKind.STATUS, status))
 while True:
     line.send(%s)
 """
@@ -195,9 +195,9 @@ workers = [subprocess.Popen([sys.executable, "-c", {worker!r}], stdout=subproces
 @pytest.mark.parametrize(
     ("message", "words"),
     [
-        ("wire.encode(wire.Kind.DATA, dict(file='../escaped', whole=True), b'x')", "not asked for"),
-        ("wire.encode(wire.Kind.STATUS, status | dict(done_ratio=7))", "cannot be true"),
-        ("wire.encode(wire.Kind.STATUS, {'phase': []})", "malformed"),
+        ("wire.encode(wire.MessageKind.DATA, dict(file='../escaped', whole=True), b'x')", "not asked for"),
+        ("wire.encode(wire.MessageKind.STATUS, status | dict(done_ratio=7))", "cannot be true"),
+        ("wire.encode(wire.MessageKind.STATUS, {'phase': []})", "malformed"),
         ("b'\\x09' + bytes(9)", "format 9"),
     ],
 )

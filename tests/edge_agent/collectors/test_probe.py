@@ -30,7 +30,7 @@ def report(rows=b"", **changes):
         "phases": {},
     }
     body |= {"gauges": {}, "marks": [], "groups": [GROUP], "faults": []}
-    return wire.encode(wire.Kind.REPORT, body | changes, rows)
+    return wire.encode(wire.MessageKind.REPORT, body | changes, rows)
 
 
 def connect(data_dir):
@@ -44,7 +44,7 @@ def connect(data_dir):
 def link(tmp_path):
     with Listener(tmp_path, [os.getpid()]) as listener, connect(tmp_path) as connection:
         listener.tick()
-        assert wire.split(connection.recv(999))[0] == wire.Kind.WATCH
+        assert wire.split(connection.recv(999))[0] == wire.MessageKind.WATCH
         listener.forget()
         yield listener, connection
 

@@ -32,7 +32,7 @@ def test_the_fullest_report_fits_in_a_message():
     assert journal.dropped == 5 + (MAX_ROWS + 5 - MAX_MARKS)
     group = dict.fromkeys(wire.GroupState.__annotations__, 10**8) | {"name": "f" * 40, "counter": "nccl"}
     body = {"marks": marks, "groups": [group] * 2 * MAX_GROUPS, "faults": ["x" * 300] * 7}
-    assert len(wire.encode(wire.Kind.REPORT, body, b"".join(rows))) < wire.MAX_MESSAGE_BYTES - 1000
+    assert len(wire.encode(wire.MessageKind.REPORT, body, b"".join(rows))) < wire.MAX_MESSAGE_BYTES - 1000
 
 
 def test_its_numbers_are_those_of_the_protocol():

@@ -3,7 +3,7 @@
 import pytest
 
 from edge_agent.probe import wire
-from edge_agent.probe.monitoring.flight_records import Queue, Record
+from edge_agent.probe.monitoring.flight_records import FlightRecord, Queue
 
 
 def entry(name, collective, message=0, state="completed"):
@@ -57,11 +57,13 @@ CASES = {
 @pytest.mark.parametrize(("entries", "numbers", "expected"), CASES.values(), ids=CASES)
 def test_the_queue(entries, numbers, expected):
     names = (f"last_{stage}_collective" for stage in ("enqueued", "started", "completed"))
-    record = Record({"entries": entries, "pg_status": {"0": dict(zip(names, numbers, strict=True))}})
+    record = FlightRecord({"entries": entries, "pg_status": {"0": dict(zip(names, numbers, strict=True))}})
     assert record.queue(0) == expected
 
 
 def test_a_batch_is_one_timed_work():
     entries = batch(5, "completed")
     entries[-1] |= {"duration_ms": 1.5, "record_id": 7, "time_created_ns": 1000}
-    assert Record({"entries": entries}).timed == {(7, 1000): (0, wire.RECV, None, 1000, 1_500_000, 2, 24)}
+    assert FlightRecord({"entries": entries}).timed == {
+        (7, 1000): (0, wire.RECV, None, 1000, 1_500_000, 2, 24)
+    }

@@ -60,7 +60,7 @@ class Line:
         """Hand the connection to a caller that reads it in its own way."""
         return self._connection
 
-    def send(self, kind: wire.Kind, body: Mapping[str, object]) -> None:
+    def send(self, kind: wire.MessageKind, body: Mapping[str, object]) -> None:
         """Send an order. If the probe has gone, the next `receive` says so."""
         with suppress(OSError):
             self._connection.send(wire.encode(kind, body), socket.MSG_NOSIGNAL)

@@ -12,7 +12,7 @@ from edge_agent.captures.recorder.plan import ANSWER_S, WHOLE_STEP_S, Plan
 from edge_agent.captures.recorder.processes import Subject
 from edge_agent.probe import capture_wire as names
 from edge_agent.probe import wire
-from edge_agent.probe.capture_wire import Begin, Data, Pace, Record, Status, Window
+from edge_agent.probe.capture_wire import Begin, Data, LatestStep, Record, Status, Window
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
 from rankwatch.errors import RankwatchError
@@ -50,13 +50,13 @@ class Inside:
             max_events=plan.max_events,
             python_calls=plan.python_calls,
         )
-        line.send(wire.Kind.RECORD, order)
+        line.send(wire.MessageKind.RECORD, order)
         first = line.receive(ANSWER_S)
         if first is None:
             raise LineError(
                 f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it."
             )
-        if first.kind == wire.Kind.BUSY:
+        if first.kind == wire.MessageKind.BUSY:
             raise RankwatchError(f"Another capture of PID {subject.pid} is under way: wait for it to end.")
         self.status = _checked(first)
         if "pauses" not in self.status and takers:
@@ -66,7 +66,7 @@ class Inside:
             )
 
     @property
-    def pace(self) -> Pace | None:
+    def pace(self) -> LatestStep | None:
         """The latest step, if a whole one has been seen."""
         return next(iter(self.status["pace"]), None)
 
@@ -90,11 +90,11 @@ class Inside:
 
     def begin(self, order: Begin) -> None:
         """Say when to start."""
-        self._line.send(wire.Kind.BEGIN, order)
+        self._line.send(wire.MessageKind.BEGIN, order)
 
     def stop(self) -> None:
         """Have it end early, and send what there is."""
-        self._line.send(wire.Kind.STOP, {})
+        self._line.send(wire.MessageKind.STOP, {})
 
     def listen(self, timeout_s: float) -> bool:
         """Take in what has come, waiting at most so long for the first. Tells whether more may be waiting."""
@@ -103,11 +103,11 @@ class Inside:
                 return False
             if (message := self._line.receive(0 if count else timeout_s)) is None:
                 return False
-            if message.kind == wire.Kind.STATUS:
+            if message.kind == wire.MessageKind.STATUS:
                 self.status = _checked(message)
-            elif message.kind == wire.Kind.REPORT:
+            elif message.kind == wire.MessageKind.REPORT:
                 self.collectives.add(message)
-            elif message.kind == wire.Kind.DATA:
+            elif message.kind == wire.MessageKind.DATA:
                 self._store(message.body(Data), message.data)
         return True
 

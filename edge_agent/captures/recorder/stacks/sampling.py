@@ -31,9 +31,9 @@ _ASKED_FRAME_S = 2e-6
 
 def ask_for_stacks(line: Line) -> list[Thread]:
     """Return each thread's stack, as the probe sees it."""
-    line.send(wire.Kind.STACKS, {})
+    line.send(wire.MessageKind.STACKS, {})
     message = line.receive(ANSWER_S)
-    if message is None or message.kind != wire.Kind.STACKS:
+    if message is None or message.kind != wire.MessageKind.STACKS:
         raise LineError(f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it.")
     return message.body(Stacks)["threads"]
 

@@ -2,7 +2,7 @@
 
 1. Add a line to `CaptureType`. Flags, annotations, the API and the pages read that.
 2. Write `NAME.py` in this folder, with a subclass of `TypeRecorder` whose `name` is NAME.
-3. Only if it needs code inside the job: subclass `ProbeRecorder` instead, and add a `Stage` of that name to
+3. Only if it needs code inside the job: subclass `ProbeRecorder` instead, and add a `CaptureStage` of that name to
    `edge_agent/probe/capture/stages.py`.
 """
 
@@ -33,7 +33,7 @@ class TypeRecorder(ABC):
     disturbs: ClassVar[bool] = True
     # The files that the probe sends for it, if it is recorded inside the job.
     probe_files: ClassVar[tuple[str, ...]] = ()
-    # It is recorded alone, after the window that the other types share. Its `Stage` must say the same.
+    # It is recorded alone, after the window that the other types share. Its `CaptureStage` must say the same.
     has_own_window: ClassVar[bool] = False
     # One of these samples the node's devices throughout the capture, for all processes together.
     counters_class: ClassVar[type[Counters]] = Counters
@@ -62,7 +62,7 @@ class TypeRecorder(ABC):
 
 
 class ProbeRecorder(TypeRecorder):
-    """A type that a `Stage` records inside the job. A subclass needs only `name` and `probe_files`."""
+    """A type that a `CaptureStage` records inside the job. A subclass needs only `name` and `probe_files`."""
 
     needs_python = True
     has_own_window = True
