@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from edge_agent.probe.monitoring.event_queue import Journal
+from edge_agent.probe.monitoring.event_queue import EventQueue
 from edge_agent.probe.monitoring.hooks import Hooks
 
 PAIRS = 40
@@ -47,7 +47,7 @@ def measure(hit, is_timed: bool) -> tuple[float, float, float]:
     without, added = [], []
     for _ in range(PAIRS):
         without.append(block_us(hit))
-        hooks = Hooks(torch, Journal(), False, lambda: None)
+        hooks = Hooks(torch, EventQueue(), False, lambda: None)
         hooks.time_calls(is_timed)
         added.append(block_us(hit) - without[-1])
         hooks.remove()

@@ -20,7 +20,7 @@ from .channel import Channel, Order
 from .memory import allocations
 from .memory.history import History, HistorySettings
 from .monitoring.device_timing import DeviceTiming
-from .monitoring.event_queue import Journal
+from .monitoring.event_queue import EventQueue
 from .monitoring.flight_recorder import FlightRecorder
 from .monitoring.gc_pauses import GcPauses
 from .monitoring.hooks import Hooks
@@ -87,7 +87,7 @@ class _Probe:
         self.has_ended = False
         self._sockets = sockets
         self._device_timing = device_timing
-        self._journal = Journal()
+        self._events = EventQueue()
         self._pauses: GcPauses | None = None
         self._channel: Channel | None = None
         self._hooks: Hooks | None = None
@@ -158,7 +158,7 @@ class _Probe:
             if self._recorder is None and torch:
                 self._recorder = FlightRecorder(torch)
             if self._hooks is None and self._recorder and torch and (self._sockets or for_capture):
-                self._hooks = Hooks(torch, self._journal, self._recorder, self.ensure_thread)
+                self._hooks = Hooks(torch, self._events, self._recorder, self.ensure_thread)
 
     def _run(self) -> None:
         try:
@@ -259,7 +259,7 @@ class _Probe:
 
     def _report(self, channel: Channel) -> None:
         hooks = self._hooks
-        rows, marks = self._journal.take()
+        rows, marks = self._events.take()
         # Even with nobody listening: this is what keeps the groups' own tables short.
         groups = hooks.groups() if hooks else []
         now_ns = time.monotonic_ns()
@@ -274,7 +274,7 @@ class _Probe:
             "watched": self._is_timing,
             "calls": hooks.calls if hooks else 0,
             "messages": hooks.messages if hooks else 0,
-            "dropped": self._journal.dropped,
+            "dropped": self._events.dropped,
             "phases": phases,
             "gauges": hooks.gauges() if hooks else {},
             "marks": marks,
@@ -285,7 +285,7 @@ class _Probe:
         if capture:
             capture.reports.append(message)
         if self._watch is not None and not channel.send(message):
-            self._journal.dropped += len(rows) + len(marks)
+            self._events.dropped += len(rows) + len(marks)
 
     def _report_device_times(self, channel: Channel) -> None:
         request = self._timing_request

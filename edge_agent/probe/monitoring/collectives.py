@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import wire
 from ..support.patches import Function, Patches, dynamo_check
-from .event_queue import MAX_ROWS, Journal
+from .event_queue import MAX_ROWS, EventQueue
 from .groups import UNKNOWN, Group, Groups
 
 # Each method's operation, and which argument holds what this rank contributes.
@@ -46,12 +46,12 @@ _COLLECTIVES = {
 class Collectives:
     """The wrappers, which are in only while calls are timed. They run with cold caches, so they stay flat."""
 
-    def __init__(self, torch: Any, groups: Groups, journal: Journal) -> None:
+    def __init__(self, torch: Any, groups: Groups, events: EventQueue) -> None:
         self.patches = Patches("times of collectives")
         self.is_timing = False
         self.calls = 0
         self._groups = groups
-        self._journal = journal
+        self._events = events
         self._compiling = dynamo_check(torch)
         self._plain_tensors = (torch.Tensor, torch.nn.Parameter)
         self._c10d_globals = vars(torch.distributed.distributed_c10d)
@@ -102,7 +102,7 @@ class Collectives:
         """Take note of a call. Where the host will see its end, the row has to wait for that."""
         self.calls += 1
         if not group.is_gloo or work is None:
-            self._journal.operation(group.id, wire.ENQUEUE, op, number, start_ns, start_ns, peer, size)
+            self._events.operation(group.id, wire.ENQUEUE, op, number, start_ns, start_ns, peer, size)
         elif len(self._pending) < MAX_ROWS:
             key = id(work)
             # Work that was dropped leaves its `id` to the next.
@@ -110,7 +110,7 @@ class Collectives:
                 self._record_enqueued(*abandoned[1:])
             self._pending[key] = weakref.ref(work), group, op, number, start_ns, peer, size
         else:
-            self._journal.dropped += 1
+            self._events.dropped += 1
 
     def _collective(self, op: int, position: int, original: Function) -> Function:
         compiling, find, patches = self._compiling, self._groups.find, self.patches
@@ -139,7 +139,7 @@ class Collectives:
 
     def _wait(self, original: Function) -> Function:
         compiling, take, patches = self._compiling, self._pending.pop, self.patches
-        record, c10d_globals = self._journal.operation, self._c10d_globals
+        record, c10d_globals = self._events.operation, self._c10d_globals
 
         def wait(work: Any, /, *args: Any, **kwargs: Any) -> Any:
             pending = None if compiling() else take(id(work), None)
@@ -178,7 +178,7 @@ class Collectives:
             size, on_gpu = self.describe(tensors)
             group = self._groups.find(process_group, on_gpu)
             if group:
-                record_wait(self._journal, group, wire.BROADCAST, start_ns, monotonic_ns(), size)
+                record_wait(self._events, group, wire.BROADCAST, start_ns, monotonic_ns(), size)
 
         def broadcast(*args: Any, **kwargs: Any) -> Any:
             if self._compiling() or len(args) < 2:
@@ -193,10 +193,10 @@ class Collectives:
     def _record_enqueued(
         self, group: Group, op: int, number: int, start_ns: int, peer: int, size: int
     ) -> None:
-        self._journal.operation(group.id, wire.ENQUEUE, op, number, start_ns, start_ns, peer, size)
+        self._events.operation(group.id, wire.ENQUEUE, op, number, start_ns, start_ns, peer, size)
 
 
-def record_wait(journal: Journal, group: Group, op: int, start_ns: int, end_ns: int, size: int) -> None:
+def record_wait(events: EventQueue, group: Group, op: int, start_ns: int, end_ns: int, size: int) -> None:
     """Record a wait for collectives that C++ code issued, under the number of the last of them."""
     number = group.number()
     if group.is_gloo:
@@ -205,4 +205,4 @@ def record_wait(journal: Journal, group: Group, op: int, start_ns: int, end_ns: 
         end_ns = start_ns
     if number > group.recorded:
         group.recorded = number
-        journal.operation(group.id, group.timing, op, number, start_ns, end_ns, UNKNOWN, size)
+        events.operation(group.id, group.timing, op, number, start_ns, end_ns, UNKNOWN, size)

@@ -14,7 +14,7 @@ MAX_MARKS = 512
 _T = TypeVar("_T")
 
 
-class Journal:
+class EventQueue:
     """Operations and marks that have not been reported yet."""
 
     def __init__(self) -> None:

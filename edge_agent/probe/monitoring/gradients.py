@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from .. import wire
 from ..support.patches import Function, Patches, compile_check
 from .collectives import record_wait
-from .event_queue import Journal
+from .event_queue import EventQueue
 from .groups import Group, Groups
 
 
@@ -27,11 +27,11 @@ class _Arrival(NamedTuple):
 class GradientWait:
     """Follows the backward passes that come after a DDP forward pass."""
 
-    def __init__(self, torch: Any, groups: Groups, journal: Journal) -> None:
+    def __init__(self, torch: Any, groups: Groups, events: EventQueue) -> None:
         self.patches = Patches("waits for DDP's gradients")
         self._torch = torch
         self._groups = groups
-        self._journal = journal
+        self._events = events
         self._compiling = compile_check(torch)
         self._engine = torch.autograd.Variable._execution_engine
         # Bytes of gradient, and whether they are on a GPU, for each DDP module.
@@ -66,9 +66,9 @@ class GradientWait:
             if number > before:
                 waited = True
                 del self._expected[group]
-                record_wait(self._journal, group, wire.ALL_REDUCE, arrival.time_ns, end_ns, size)
+                record_wait(self._events, group, wire.ALL_REDUCE, arrival.time_ns, end_ns, size)
         if waited:
-            self._journal.mark(wire.GRADIENTS_QUEUED, arrival.time_ns)
+            self._events.mark(wire.GRADIENTS_QUEUED, arrival.time_ns)
         return waited
 
     def _post_forward(self, original: Function) -> Function:

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 from .. import wire
 from ..support.patches import Patches, hide_from_compiler
 from .collectives import Collectives
-from .event_queue import Journal
+from .event_queue import EventQueue
 from .flight_recorder import FlightRecorder
 from .gradients import GradientWait
 from .groups import Groups
@@ -23,7 +23,7 @@ class Hooks:
     """Installs them when built. From then on only the probe's thread calls it."""
 
     def __init__(
-        self, torch: Any, journal: Journal, recorder: FlightRecorder, on_use: Callable[[], None]
+        self, torch: Any, events: EventQueue, recorder: FlightRecorder, on_use: Callable[[], None]
     ) -> None:
         self.torch = torch
         self._faults: dict[str, str] = {}
@@ -32,7 +32,7 @@ class Hooks:
         self._messages: Messages | None = None
         self.steps: StepHooks | None = None
         self._patches: list[Patches] = []
-        self._attempt("hooks in torch", lambda: self._install(journal, recorder, on_use))
+        self._attempt("hooks in torch", lambda: self._install(events, recorder, on_use))
 
     @property
     def calls(self) -> int:
@@ -83,17 +83,17 @@ class Hooks:
         if self.known_groups:
             self.known_groups.close()
 
-    def _install(self, journal: Journal, recorder: FlightRecorder, on_use: Callable[[], None]) -> None:
+    def _install(self, events: EventQueue, recorder: FlightRecorder, on_use: Callable[[], None]) -> None:
         torch = self.torch
         hide_from_compiler(torch)
         gradients = None
         if torch.distributed.is_available():
             groups = self.known_groups = Groups(torch, recorder, on_use)
-            self._collectives = Collectives(torch, groups, journal)
-            self._messages = Messages(torch, groups, journal, self._collectives)
-            gradients = GradientWait(torch, groups, journal)
+            self._collectives = Collectives(torch, groups, events)
+            self._messages = Messages(torch, groups, events, self._collectives)
+            gradients = GradientWait(torch, groups, events)
             self._patches += [self._messages.patches, self._collectives.buffers, gradients.patches]
-        self.steps = StepHooks(torch, journal, gradients, on_use)
+        self.steps = StepHooks(torch, events, gradients, on_use)
         self._patches.append(self.steps.patches)
         for patches in self._patches:
             patches.apply(True)

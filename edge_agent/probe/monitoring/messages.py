@@ -10,7 +10,7 @@ from weakref import ref
 from .. import wire
 from ..support.patches import Function, Patches, dynamo_check
 from .collectives import Collectives, record_wait
-from .event_queue import MAX_ROWS, Journal
+from .event_queue import MAX_ROWS, EventQueue
 from .groups import UNKNOWN, Group, Groups
 
 # Gloo's own count of collectives rises by two for a monitored barrier, which it builds from messages.
@@ -20,11 +20,11 @@ _MONITORED_BARRIER_NUMBERS = 2
 class Messages:
     """Counts each message, and has it timed while collectives are."""
 
-    def __init__(self, torch: Any, groups: Groups, journal: Journal, collectives: Collectives) -> None:
+    def __init__(self, torch: Any, groups: Groups, events: EventQueue, collectives: Collectives) -> None:
         self.patches = Patches("sends and receives")
         self.count = 0
         self._groups = groups
-        self._journal = journal
+        self._events = events
         self._collectives = collectives
         self._compiling = dynamo_check(torch)
         owner = torch._C._distributed_c10d.ProcessGroup
@@ -97,7 +97,7 @@ class Messages:
 
         def leave(group: Group, count: int, start_ns: int) -> None:
             group.skip(count, _MONITORED_BARRIER_NUMBERS)
-            record_wait(self._journal, group, wire.BARRIER, start_ns, monotonic_ns(), 0)
+            record_wait(self._events, group, wire.BARRIER, start_ns, monotonic_ns(), 0)
 
         def barrier(process_group: Any, /, *args: Any, **kwargs: Any) -> Any:
             entered = self.patches.attempt(enter, process_group)

@@ -15,7 +15,7 @@ from typing import Any, Protocol
 from .. import wire
 from ..support.device import Allocator, Loss
 from ..support.patches import Function, Patches, compile_check
-from .event_queue import Journal
+from .event_queue import EventQueue
 from .gradients import GradientWait
 
 # One optimizer marks the steps. Another takes over once the others have stepped so often without it.
@@ -58,13 +58,13 @@ class StepHooks:
     """The hooks and their totals. `on_step` is called in each backward pass and optimizer step."""
 
     def __init__(
-        self, torch: Any, journal: Journal, gradients: GradientWait | None, on_step: Callable[[], None]
+        self, torch: Any, events: EventQueue, gradients: GradientWait | None, on_step: Callable[[], None]
     ) -> None:
         self.patches = Patches("step phases")
         self.loss = Loss(torch)
         self.allocator = Allocator(torch)
         self.listener: StepListener | None = None
-        self._journal = journal
+        self._events = events
         self._gradients = gradients
         self._on_step = on_step
         self._compiling = compile_check(torch)
@@ -153,7 +153,7 @@ class StepHooks:
             now_ns = monotonic_ns()
             if now_ns >= self._graph_marked_ns + _GRAPH_MARK_INTERVAL_NS:
                 self._graph_marked_ns = now_ns
-                self._journal.mark(wire.GRAPH_LAUNCH, now_ns)
+                self._events.mark(wire.GRAPH_LAUNCH, now_ns)
                 self.patches.attempt(self.allocator.observe, self.loss.device)
             return original(graph)
 
@@ -165,7 +165,7 @@ class StepHooks:
         now_ns = monotonic_ns()
         self._forward_ns += self._cross_boundary(now_ns)
         self._backward.start(now_ns)
-        self._journal.mark(wire.BACKWARD, now_ns)
+        self._events.mark(wire.BACKWARD, now_ns)
         self._steps_since_backward = 0
         self.loss.observe(loss)
         self.allocator.observe(self.loss.device)
@@ -206,7 +206,7 @@ class StepHooks:
         if 1 < self._steps_since_backward <= _MAX_PARTS_OF_A_STEP:
             return
         if not self._is_marked:
-            self._journal.mark(wire.STEP, now_ns)
+            self._events.mark(wire.STEP, now_ns)
         self._is_marked = False
         if listener := self.listener:
             listener.after_optimizer(optimizer)

@@ -2,7 +2,7 @@ import os
 
 from edge_agent.probe import wire
 from edge_agent.probe.channel import Channel
-from edge_agent.probe.monitoring.event_queue import MAX_MARKS, MAX_ROWS, Journal
+from edge_agent.probe.monitoring.event_queue import MAX_MARKS, MAX_ROWS, EventQueue
 from edge_agent.probe.monitoring.groups import MAX_GROUPS
 from rankwatch.v1 import events_pb2 as events
 from tests.edge_agent.probe.listening import Listener
@@ -24,12 +24,12 @@ def test_an_absent_slow_or_dead_agent_never_blocks(tmp_path):
 
 
 def test_the_fullest_report_fits_in_a_message():
-    journal = Journal()
+    queue = EventQueue()
     for _ in range(MAX_ROWS + 5):
-        journal.operation(0, 1, 1, 1, 1, 1, -1, 0)
-        journal.mark(1, 10**16)
-    rows, marks = journal.take()
-    assert journal.dropped == 5 + (MAX_ROWS + 5 - MAX_MARKS)
+        queue.operation(0, 1, 1, 1, 1, 1, -1, 0)
+        queue.mark(1, 10**16)
+    rows, marks = queue.take()
+    assert queue.dropped == 5 + (MAX_ROWS + 5 - MAX_MARKS)
     group = dict.fromkeys(wire.GroupState.__annotations__, 10**8) | {"name": "f" * 40, "counter": "nccl"}
     body = {"marks": marks, "groups": [group] * 2 * MAX_GROUPS, "faults": ["x" * 300] * 7}
     assert len(wire.encode(wire.MessageKind.REPORT, body, b"".join(rows))) < wire.MAX_MESSAGE_BYTES - 1000

@@ -54,13 +54,13 @@ def train(model, steps=2):
 
 
 def marks_of(action):
-    journal = reporter._current._journal
+    queue = reporter._current._events
     seen = []
-    journal.mark = lambda mark, _: seen.append(mark)
+    queue.mark = lambda mark, _: seen.append(mark)
     try:
         action()
     finally:
-        del journal.mark
+        del queue.mark
     return [mark for mark in seen if mark != wire.BACKWARD]
 
 
