@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..capture_wire import LatestStep
-from ..memory.heap_snapshots import Ledger
+from ..memory.heap_snapshots import HeapSnapshots
 from ..monitoring.groups import Group, Groups
 from ..monitoring.steps import StepHooks
 from ..support.device import is_capturing_graph
@@ -57,7 +57,7 @@ class StepBoundaries:
     def close(self) -> None:
         """Take the hooks out."""
         self._steps.listener = None
-        Ledger.steps_seen = None
+        HeapSnapshots.steps_seen = None
         self.patches.discard()
 
     def number(self, name: str, back: int = 0) -> int:
@@ -110,7 +110,7 @@ class StepBoundaries:
             return
         numbers = {group: group.number() for group in self._groups.known()} if self._groups else {}
         self._latest = [*self._latest[-1:], (time.time_ns(), numbers)]
-        Ledger.steps_seen = (Ledger.steps_seen or 0) + 1
+        HeapSnapshots.steps_seen = (HeapSnapshots.steps_seen or 0) + 1
         self._on_boundary(optimizer)
 
     def _is_optimizers(self, span: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..capture_wire import PREPARING, RECORDING, SAVING, WAITING, Begin
 from .boundaries import StepBoundaries
-from .stages import CENSUSES, CaptureStage
+from .stages import SNAPSHOTS, CaptureStage
 
 # A job has stopped stepping when a step takes this long, and so many times the one before.
 _STALL_NS = 10 * 10**9
@@ -51,7 +51,7 @@ class Schedule:
     @property
     def done_ratio(self) -> float:
         """How much of all windows has passed."""
-        total = (self._order and self._order["steps"]) or CENSUSES
+        total = (self._order and self._order["steps"]) or SNAPSHOTS
         return min((len(self.stages) - len(self._pending) + self._done / total) / max(len(self.stages), 1), 1)
 
     def begin(self, order: Begin) -> None:
@@ -136,10 +136,10 @@ class Schedule:
         if not stage.window["start_ns"]:
             if now_ns >= self._start_ns:
                 stage.begin(by_steps=False)
-        elif (due := (now_ns - stage.window["start_ns"]) * CENSUSES // order["span_ns"]) > self._done:
+        elif (due := (now_ns - stage.window["start_ns"]) * SNAPSHOTS // order["span_ns"]) > self._done:
             # A slice that was missed is not made up for.
-            self._done = min(due, CENSUSES) - 1
-            self._advance(CENSUSES, None)
+            self._done = min(due, SNAPSHOTS) - 1
+            self._advance(SNAPSHOTS, None)
 
     def _advance(self, total: int, optimizer: Any) -> None:
         stage = self._pending[0]

@@ -19,7 +19,7 @@ from .profiler import Profiler
 from .scalars import Scalars
 
 # Each census holds the job up for a few milliseconds.
-CENSUSES = 10
+SNAPSHOTS = 10
 # Enough to get from an operator in a deep model back to the job's own code.
 _FRAMES = 64
 # The allocator's events take up to a few kilobytes each, and this many hold the job up for 0.2 s.
@@ -238,11 +238,11 @@ class MemoryStage(CaptureStage):
     def begin(self, by_steps: bool) -> None:
         self._by_steps = by_steps
         super().begin(by_steps)
-        self._count(0)
+        self._take_snapshots(0)
 
     def between(self, done: int, total: int, optimizer: Any) -> None:
-        if done * CENSUSES // total > (done - 1) * CENSUSES // total:
-            self._count(done)
+        if done * SNAPSHOTS // total > (done - 1) * SNAPSHOTS // total:
+            self._take_snapshots(done)
 
     def excess(self) -> str:
         is_full = any(isinstance(pool, HostMemory) and pool.sampler.is_full for pool in self._pools)
@@ -263,10 +263,10 @@ class MemoryStage(CaptureStage):
             with self.failing_alone():
                 self._pools.pop().close()
 
-    def _count(self, step: int) -> None:
+    def _take_snapshots(self, step: int) -> None:
         for pool in self._pools:
             with self.failing_alone(), self._pauses.during("a census of memory"):
-                pool.count(step if self._by_steps else None)
+                pool.take_snapshot(step if self._by_steps else None)
 
 
 def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[CaptureStage]:

@@ -153,7 +153,7 @@ class Sampler:
         self._hooks.stop()
         self._stacks, self._torch = {}, None
 
-    def census(self, max_stacks: int) -> list[tuple[Stack, int, int]]:
+    def snapshot(self, max_stacks: int) -> list[tuple[Stack, int, int]]:
         """Return the stacks that hold most, with their bytes and blocks."""
         with _changing:
             if not self.is_on:
@@ -161,7 +161,7 @@ class Sampler:
             self._watch_libraries()
             if self._torch:
                 self._measure(self._hooks.new_tensors())
-            count = self._hooks.census(self._rows, self._max_rows)
+            count = self._hooks.snapshot(self._rows, self._max_rows)
             rows = _ROW.iter_unpack(memoryview(self._rows)[: count * _ROW.size].tobytes())
             largest = heapq.nlargest(max_stacks, rows, key=itemgetter(1))
             return [(self._stack(node), size, blocks) for node, size, blocks in largest]

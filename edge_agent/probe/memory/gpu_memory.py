@@ -16,14 +16,14 @@ from typing import Any, ClassVar
 
 from ..capture_wire import GPU_MEMORY_FILE, UnavailableError
 from ..support.patches import Function, Patches
-from .heap_snapshots import Held, Ledger, Stack
+from .heap_snapshots import HeapSnapshots, Held, Stack
 
 # The key of a snapshot under which the ledgers go. PyTorch's own viewer passes over it.
-LEDGERS_KEY = "rankwatch"
+SNAPSHOTS_KEY = "rankwatch"
 
 # One step may meet both the last census and the file's snapshot, and together they stay under a second. The
 # file is allowed more, so that censuses that were taken are not lost to a few more blocks.
-_MAX_CENSUS_S = 0.35
+_MAX_SNAPSHOT_S = 0.35
 _MAX_FILE_S = 0.5
 # What a block adds to a census, until that has been measured: with no stack, and with one of 100 frames.
 _BARE_BLOCK_S = 2.5e-6
@@ -47,7 +47,7 @@ class GpuMemory:
     def __init__(self, torch: Any, events: int) -> None:
         self._torch = torch
         self._memory = torch.cuda.memory
-        self._ledgers: dict[int, Ledger] = {}
+        self._snapshots: dict[int, HeapSnapshots] = {}
         self._guard = Patches("guards for the job's own memory history")
         # The blocks at the last census, and the seconds that it took.
         self._measured = 0, 0.0
@@ -68,9 +68,9 @@ class GpuMemory:
             self._guard.wrap(self._memory, name, _giving_way)
         self._guard.apply(GpuMemory._owner is self)
 
-    def count(self, step: int | None = None, *, at_any_cost: bool = False) -> None:
+    def take_snapshot(self, step: int | None = None, *, at_any_cost: bool = False) -> None:
         """Take a census of each GPU that the allocator has used, unless that would take too long."""
-        if not at_any_cost and self._obstacle(_MAX_CENSUS_S):
+        if not at_any_cost and self._obstacle(_MAX_SNAPSHOT_S):
             return
         blocks, started_s = self._blocks(), time.thread_time()
         expected_s = self._expected_s(blocks)
@@ -79,23 +79,25 @@ class GpuMemory:
                 segments = self._memory.memory_snapshot(include_traces=False)
             except TypeError:  # Older releases always gather the events too.
                 segments = self._memory.memory_snapshot()
-        reserved = dict.fromkeys(self._ledgers, 0)
+        reserved = dict.fromkeys(self._snapshots, 0)
         for segment in segments:
             reserved[segment["device"]] = reserved.get(segment["device"], 0) + segment["total_size"]
         for device, total in reserved.items():
             held = _by_stack([segment for segment in segments if segment["device"] == device])
-            self._ledgers.setdefault(device, Ledger(f"cuda:{device}")).enter(held, total, step)
+            self._snapshots.setdefault(device, HeapSnapshots(f"cuda:{device}")).add(held, total, step)
         # A garbage collection that falls into one census must not bar all later ones.
         self._measured = blocks, min(time.thread_time() - started_s, 2 * expected_s)
 
     def contents(self, *, at_any_cost: bool = False) -> bytes:
         """Return the file: a snapshot as `_dump_snapshot` writes it, with the ledgers."""
-        if not at_any_cost and (obstacle := self._obstacle(_MAX_FILE_S if self._ledgers else _MAX_CENSUS_S)):
+        if not at_any_cost and (
+            obstacle := self._obstacle(_MAX_FILE_S if self._snapshots else _MAX_SNAPSHOT_S)
+        ):
             raise UnavailableError(obstacle)
-        ledgers = [ledger.document() for ledger in self._ledgers.values()]
+        documents = [snapshots.document() for snapshots in self._snapshots.values()]
         with self._importing_nothing():
             snapshot = self._memory._snapshot()
-        return pickle.dumps({**snapshot, LEDGERS_KEY: ledgers}, protocol=4)
+        return pickle.dumps({**snapshot, SNAPSHOTS_KEY: documents}, protocol=4)
 
     def close(self) -> None:
         """Stop recording, unless the job has since asked for a history itself."""

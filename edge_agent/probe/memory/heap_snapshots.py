@@ -15,10 +15,10 @@ Held = dict[Stack, tuple[int, int]]
 
 MAX_STACKS = 200
 # Past this every other census goes, so that a history of any length keeps its start.
-_MAX_CENSUSES = 64
+_MAX_SNAPSHOTS = 64
 
 
-class Ledger:
+class HeapSnapshots:
     """It stays within a few megabytes."""
 
     # The steps that the process has made during a capture, for the censuses of all its pools.
@@ -27,27 +27,27 @@ class Ledger:
     def __init__(self, device: str) -> None:
         self.device = device
         self.failure: dict[str, Any] | None = None
-        self._censuses: list[tuple[int, int, int | None, int | None, int, Held]] = []
+        self._snapshots: list[tuple[int, int, int | None, int | None, int, Held]] = []
         self._stacks: dict[Stack, Stack] = {}
 
     def __len__(self) -> int:
-        return len(self._censuses)
+        return len(self._snapshots)
 
-    def enter(self, held: Held, reserved_bytes: int, step: int | None) -> None:
+    def add(self, held: Held, reserved_bytes: int, step: int | None) -> None:
         """Add a census. `reserved_bytes` is what the process has of the device, used or not."""
-        if len(self._censuses) >= _MAX_CENSUSES:
-            self._censuses = self._censuses[::2]
-            self._stacks = {stack: stack for *_, earlier in self._censuses for stack in earlier}
+        if len(self._snapshots) >= _MAX_SNAPSHOTS:
+            self._snapshots = self._snapshots[::2]
+            self._stacks = {stack: stack for *_, earlier in self._snapshots for stack in earlier}
         largest = sorted(held.items(), key=lambda item: -item[1][0])[:MAX_STACKS]
         kept = {self._stacks.setdefault(stack, stack): amounts for stack, amounts in largest}
         # What the other threads have used tells an idle spell from a leak that has ended.
         busy_ns = max(time.process_time_ns() - time.thread_time_ns(), 0)
-        self._censuses.append((time.time_ns(), busy_ns, step, self.steps_seen, reserved_bytes, kept))
+        self._snapshots.append((time.time_ns(), busy_ns, step, self.steps_seen, reserved_bytes, kept))
 
     def document(self) -> dict[str, Any]:
         """Return it as plain data."""
         numbers: dict[Stack, int] = {(): 0}
-        censuses = [
+        snapshots = [
             {
                 "time_ns": time_ns,
                 "busy_ns": busy_ns,
@@ -56,13 +56,13 @@ class Ledger:
                 "reserved_bytes": reserved_bytes,
                 "held": [[numbers.setdefault(stack, len(numbers)), *held[stack]] for stack in held],
             }
-            for time_ns, busy_ns, step, steps_seen, reserved_bytes, held in self._censuses
+            for time_ns, busy_ns, step, steps_seen, reserved_bytes, held in self._snapshots
         ]
         return {
             "format": FORMAT,
             "version": VERSION,
             "device": self.device,
             "stacks": [[list(frame) for frame in stack] for stack in numbers],
-            "censuses": censuses,
+            "censuses": snapshots,
             "out_of_memory": self.failure,
         }

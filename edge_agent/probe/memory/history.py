@@ -29,7 +29,7 @@ _MIN_INTERVAL_S = 2.0
 # The kernel gives no warning before it kills a process for its memory, so growth brings a census forward.
 _GROWTH_RATIO = 0.1
 # Fewer are not worth a folder for a short-lived process, nor the file from before starting over.
-_MIN_CENSUSES = 3
+_MIN_SNAPSHOTS = 3
 # A job may catch the error and try again many times a second.
 _MIN_FAILURE_INTERVAL_S = 10.0
 _EXIT_WAIT_S = 5.0
@@ -68,7 +68,7 @@ class History:
         self._is_stopping = True
         with suppress(Exception):
             if self._host and (failure := _host_failure(getattr(sys, "last_value", None))):
-                self._host.ledger.failure = failure
+                self._host.snapshots.failure = failure
                 self._save()
         self._lock.release()
 
@@ -154,7 +154,7 @@ class History:
 
     def _save(self, *, at_any_cost: bool = False) -> None:
         if gpu := self._gpu:
-            gpu.count(at_any_cost=at_any_cost)
+            gpu.take_snapshot(at_any_cost=at_any_cost)
             try:
                 self._write(gpu.file, gpu.contents(at_any_cost=at_any_cost))
             except UnavailableError as error:
@@ -162,9 +162,9 @@ class History:
                     _say(str(error))
                 self._has_told_of_gpu = True
         if host := self._host:
-            host.count()
+            host.take_snapshot()
             is_full = host.sampler.is_full
-            if len(host.ledger) >= _MIN_CENSUSES or host.ledger.failure or is_full:
+            if len(host.snapshots) >= _MIN_SNAPSHOTS or host.snapshots.failure or is_full:
                 self._write(host.file, host.contents())
             if is_full:
                 host.start_over()

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from ..capture_wire import HOST_MEMORY_FILE, is_probe_file
 from . import allocations
-from .heap_snapshots import MAX_STACKS, Held, Ledger, Stack
+from .heap_snapshots import MAX_STACKS, HeapSnapshots, Held, Stack
 
 # Stacks that differ within a line become one, and the probe's own are dropped, so more are looked at.
-_STACKS_A_CENSUS = 2 * MAX_STACKS
+_STACKS_PER_SNAPSHOT = 2 * MAX_STACKS
 
 
 def resident_bytes() -> int:
@@ -25,7 +25,7 @@ class HostMemory:
     file = HOST_MEMORY_FILE
 
     def __init__(self, frames: int) -> None:
-        self.ledger = Ledger("host")
+        self.snapshots = HeapSnapshots("host")
         self.sampler = allocations.acquire(frames)
         self._sampling_bytes = 0
         self._is_open = True
@@ -33,22 +33,22 @@ class HostMemory:
     def start_over(self) -> None:
         """Forget all blocks and censuses."""
         self.sampler.start()
-        self.ledger = Ledger("host")
+        self.snapshots = HeapSnapshots("host")
 
-    def count(self, step: int | None = None) -> None:
+    def take_snapshot(self, step: int | None = None) -> None:
         """Take a census."""
         held: Held = {}
-        for stack, size, blocks in self.sampler.census(_STACKS_A_CENSUS):
+        for stack, size, blocks in self.sampler.snapshot(_STACKS_PER_SNAPSHOT):
             # The probe's wrappers lie in the middle of the job's stacks. Its own work is at either end.
             if not stack or not (is_probe_file(stack[0][0]) or is_probe_file(stack[-1][0])):
                 before = held.get(stack, (0, 0))
                 held[stack] = before[0] + size, before[1] + blocks
         self._sampling_bytes = self.sampler.sampling_bytes
-        self.ledger.enter(held, resident_bytes(), step)
+        self.snapshots.add(held, resident_bytes(), step)
 
     def contents(self) -> bytes:
         """Return the file."""
-        document = self.ledger.document()
+        document = self.snapshots.document()
         document["stacks"] = list(map(_without_probe, document["stacks"]))
         document["sampling_bytes"] = self._sampling_bytes
         return json.dumps(document, separators=(",", ":")).encode()

@@ -423,7 +423,7 @@ EXPORT void measure(uintptr_t tensor, uintptr_t storage, uint64_t bytes) {
 }
 
 // Fills `rows` with the node, bytes and blocks of each stack that holds something, and returns how many.
-EXPORT uint32_t census(int64_t (*rows)[3], uint32_t max_rows) {
+EXPORT uint32_t snapshot(int64_t (*rows)[3], uint32_t max_rows) {
     uint32_t count = 0;
     for (uint32_t each = 0; each < node_count && count < max_rows; each++) {
         if (!nodes[each].bytes) continue;

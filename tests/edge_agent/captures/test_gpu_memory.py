@@ -140,7 +140,7 @@ from edge_agent.probe.memory.gpu_memory import GpuMemory
 torch.cuda.init()
 memory, look_up = GpuMemory(torch, 100), torch.__getattr__
 kept, modules = torch.empty(1, device="cuda"), set(sys.modules)
-memory.count()
+memory.take_snapshot()
 assert b"<string>" in memory.contents()
 assert (set(sys.modules), torch.__getattr__) == (modules, look_up)
 assert "torch._inductor" not in modules

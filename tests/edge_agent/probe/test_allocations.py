@@ -6,7 +6,7 @@ from tests.edge_agent.probe.test_interpreter_bugs import PYTHONS, run
 
 PRELUDE = """
 def held(sampler, function):
-    rows = [row for row in sampler.census(1000) if row[0] and row[0][0][2] == function]
+    rows = [row for row in sampler.snapshot(1000) if row[0] and row[0][0][2] == function]
     return sum(row[1] for row in rows), sum(row[2] for row in rows)
 """
 LEAKS = """
@@ -27,7 +27,7 @@ def descend(depth):
     return descend(depth - 1) if depth else kept.append(next(generate()))
 sampler = allocations.acquire(8)
 small(), churn(), descend(500)
-(stack,) = [stack for stack, size, _ in sampler.census(10) if size == sys.getsizeof(kept[-1].data)]
+(stack,) = [stack for stack, size, _ in sampler.snapshot(10) if size == sys.getsizeof(kept[-1].data)]
 first = Entry.__init__.__code__.co_firstlineno
 places = [(line - first, function) for _, line, function in stack[:3]]
 assert places == [(1, "__init__"), (10, "generate"), (12, "descend")], stack
@@ -51,7 +51,7 @@ threads = [threading.Thread(target=unpack) for _ in range(3)]
 [thread.start() for thread in threads]
 sys.setswitchinterval(1e-5)
 for _ in range(100):
-    allocations.acquire(64).census(10)
+    allocations.acquire(64).snapshot(10)
     allocations.release()
 going = False
 """
@@ -72,7 +72,7 @@ tracemalloc.start(3)
 sampler = allocations.acquire(8)
 tracemalloc.stop()
 try:
-    sampler.census(10)
+    sampler.snapshot(10)
     sys.exit("a census was taken of frees that went unseen")
 except capture_wire.UnavailableError:
     allocations.release()
@@ -92,7 +92,7 @@ def tensors():
 def rotate():
     queue.append(torch.ones(1000))
 sampler = allocations.acquire(8)
-unknown = lambda: sum(size for stack, size, _ in sampler.census(1000) if not stack)
+unknown = lambda: sum(size for stack, size, _ in sampler.snapshot(1000) if not stack)
 before, kept = unknown(), [arrays(), tensors(), rotate()]
 near = lambda size, expected: (size - expected) in (0, sampler.sampling_bytes, 2 * sampler.sampling_bytes)
 assert near(held(sampler, "ones")[0], 160_000) and near(held(sampler, "arrays")[0], 0)
