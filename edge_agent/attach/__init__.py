@@ -57,7 +57,7 @@ def remove(pid: int, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> bool:
     target = Target(pid)
     if not target.has_probe():
         return False
-    if not _order_removal(target):
+    if not _request_removal(target):
         _run_in(target, payload.stopping())
     _wait(target, lambda: not target.has_probe(), timeout_s, "stop")
     return True
@@ -86,7 +86,7 @@ def connect(target: Target) -> socket.socket | None:
     return connection
 
 
-def _order_removal(target: Target) -> bool:
+def _request_removal(target: Target) -> bool:
     if (connection := connect(target)) is None:
         return False
     with connection:

@@ -19,7 +19,7 @@ _SEND_BUFFER_BYTES = 1 << 20
 _MAX_CALLERS = 8
 
 
-class Order(NamedTuple):
+class Request(NamedTuple):
     """A message, with its connection if that is a local caller's and not the agent's."""
 
     kind: int
@@ -87,7 +87,7 @@ class Channel:
             return False
         return True
 
-    def wait_for_orders(self, timeout_s: float) -> list[Order]:
+    def wait_for_requests(self, timeout_s: float) -> list[Request]:
         """Return each order, as soon as there is one or the time is up."""
         speakers = self._callers + ([self._agent] if self._agent else [])
         poller = select.poll()
@@ -96,8 +96,8 @@ class Channel:
         ready = dict(poller.poll(max(timeout_s, 0) * 1000))
         if self._listener.fileno() in ready:
             self._admit()
-        orders = (self._read(each) for each in speakers if each.fileno() in ready)
-        return [order for order in orders if order]
+        requests = (self._read(each) for each in speakers if each.fileno() in ready)
+        return [request for request in requests if request]
 
     def wake(self) -> None:
         """End the wait for orders, now and from now on."""
@@ -122,10 +122,10 @@ class Channel:
         else:
             caller.close()
 
-    def _read(self, speaker: socket.socket) -> Order | None:
+    def _read(self, speaker: socket.socket) -> Request | None:
         try:
             kind, text, _ = wire.split(speaker.recv(wire.MAX_ORDER_BYTES))
-            return Order(kind, json.loads(text), None if speaker is self._agent else speaker)
+            return Request(kind, json.loads(text), None if speaker is self._agent else speaker)
         except BlockingIOError:
             return None
         except ConnectionResetError:

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from . import wire
 from .capture import stacks
 from .capture.session import CaptureSession, is_record
-from .channel import Channel, Order
+from .channel import Channel, Request
 from .memory import allocations
 from .memory.history import History, HistorySettings
 from .monitoring.device_timing import DeviceTiming
@@ -208,8 +208,8 @@ class _Probe:
                 self._report(channel)
                 self._report_device_times(channel)
                 report_due_ns = time.monotonic_ns() + self._follow_window()
-            for order in channel.wait_for_orders((report_due_ns - time.monotonic_ns()) / 1e9):
-                self._obey(order, channel)
+            for request in channel.wait_for_requests((report_due_ns - time.monotonic_ns()) / 1e9):
+                self._handle(request, channel)
             if channel.has_callers or self._is_capturing():
                 leave_ns = 0
             elif not self._sockets and time.monotonic_ns() > leave_ns:
@@ -221,8 +221,8 @@ class _Probe:
             self._session = None
         return self._session is not None
 
-    def _obey(self, order: Order, channel: Channel) -> None:
-        kind, body, caller = order
+    def _handle(self, request: Request, channel: Channel) -> None:
+        kind, body, caller = request
         if kind == wire.MessageKind.REMOVE:
             if self._session:
                 self._session.cut_short("The probe was removed.")

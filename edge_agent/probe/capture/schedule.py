@@ -29,7 +29,7 @@ class Schedule:
         # Why it was cut short.
         self.cut = ""
         self.was_late = False
-        self._order: Begin | None = None
+        self._request: Begin | None = None
         self._pending = deque(stages)
         self._done = 0
         self._is_armed = False
@@ -44,24 +44,24 @@ class Schedule:
         """Where it stands."""
         if not self._pending:
             return SAVING
-        if self._order is None:
+        if self._request is None:
             return PREPARING
         return RECORDING if self.stages[0].window["start_ns"] else WAITING
 
     @property
     def done_ratio(self) -> float:
         """How much of all windows has passed."""
-        total = (self._order and self._order["steps"]) or SNAPSHOTS
+        total = (self._request and self._request["steps"]) or SNAPSHOTS
         return min((len(self.stages) - len(self._pending) + self._done / total) / max(len(self.stages), 1), 1)
 
-    def begin(self, order: Begin) -> None:
+    def begin(self, request: Begin) -> None:
         """Take the order to start."""
-        if self._order is None and self._pending:
+        if self._request is None and self._pending:
             self._arm()
-            self._start_ns = self._moved_ns = order["start_ns"]
-            if not order["steps"] and len(self.stages) == 1:
+            self._start_ns = self._moved_ns = request["start_ns"]
+            if not request["steps"] and len(self.stages) == 1:
                 self._start_ns = max(self._start_ns, time.time_ns() + _WARM_UP_NS)
-            self._order = order
+            self._request = request
 
     def on_loss(self, loss: Any) -> None:
         """Pass on the loss."""
@@ -70,8 +70,8 @@ class Schedule:
 
     def on_boundary(self, optimizer: Any) -> None:
         """Move on by a step."""
-        order = self._order
-        if order is None or not order["steps"]:
+        request = self._request
+        if request is None or not request["steps"]:
             return
         with self._lock:
             if not self._pending:
@@ -79,19 +79,19 @@ class Schedule:
             elif self._pending[0].window["start_ns"]:
                 window = self._pending[0].window
                 window["steps"] += 1
-                is_over = 0 < order["span_ns"] <= time.time_ns() - window["start_ns"] or self.cut
-                self._advance(window["steps"] if is_over else order["steps"], optimizer)
-            elif not self.cut and self._is_armed and self._is_due(order):
-                self._pending[0].window["number"] = self._number(order["group"])
+                is_over = 0 < request["span_ns"] <= time.time_ns() - window["start_ns"] or self.cut
+                self._advance(window["steps"] if is_over else request["steps"], optimizer)
+            elif not self.cut and self._is_armed and self._is_due(request):
+                self._pending[0].window["number"] = self._number(request["group"])
                 self._pending[0].begin(by_steps=True)
             self._moved_ns = max(time.time_ns(), self._start_ns)
 
     def tick(self) -> None:
         """Move on by the clock, and watch the limits."""
-        order, now_ns = self._order, time.time_ns()
+        request, now_ns = self._request, time.time_ns()
         for stage in list(self._pending)[:1]:
             stage.observe()
-        if order is None:
+        if request is None:
             if self.boundaries:
                 self.boundaries.reconsider()
             return
@@ -100,13 +100,13 @@ class Schedule:
             return
         try:
             if self._pending:
-                self.cut = self.cut or self._pending[0].excess() or self._stall(order, now_ns)
+                self.cut = self.cut or self._pending[0].excess() or self._stall(request, now_ns)
             # Writing the trace of the stage before would show in the next one's memory.
             if self._pending and not self._is_armed and not self.ended and not self.cut:
                 self._arm()
                 self._start_ns = time.time_ns() + _WARM_UP_NS
-            if self._pending and self._is_armed and not order["steps"] and not self.cut:
-                self._follow_clock(order, now_ns)
+            if self._pending and self._is_armed and not request["steps"] and not self.cut:
+                self._follow_clock(request, now_ns)
         finally:
             self._lock.release()
 
@@ -117,7 +117,7 @@ class Schedule:
     def can_end_at_a_step(self) -> bool:
         """Tell whether a stage is under way that the training thread would end better."""
         is_begun = any(stage.window["start_ns"] for stage in list(self._pending)[:1])
-        return is_begun and self._order is not None and self._order["steps"] > 0
+        return is_begun and self._request is not None and self._request["steps"] > 0
 
     def halt(self) -> None:
         """End what is under way as far as this thread can, and begin nothing more."""
@@ -131,12 +131,12 @@ class Schedule:
                     stage.end()
                     self.ended.append(stage)
 
-    def _follow_clock(self, order: Begin, now_ns: int) -> None:
+    def _follow_clock(self, request: Begin, now_ns: int) -> None:
         stage = self._pending[0]
         if not stage.window["start_ns"]:
             if now_ns >= self._start_ns:
                 stage.begin(by_steps=False)
-        elif (due := (now_ns - stage.window["start_ns"]) * SNAPSHOTS // order["span_ns"]) > self._done:
+        elif (due := (now_ns - stage.window["start_ns"]) * SNAPSHOTS // request["span_ns"]) > self._done:
             # A slice that was missed is not made up for.
             self._done = min(due, SNAPSHOTS) - 1
             self._advance(SNAPSHOTS, None)
@@ -160,18 +160,18 @@ class Schedule:
     def _number(self, group: str, back: int = 0) -> int:
         return self.boundaries.number(group, back) if self.boundaries and group else -1
 
-    def _is_due(self, order: Begin) -> bool:
+    def _is_due(self, request: Begin) -> bool:
         if self._pending[0] is not self.stages[0]:
             # The blocks that each step renews have then all been seen.
             self._boundaries_armed += 1
             return self._boundaries_armed > 1
-        if (number := self._number(order["group"])) < 0:
-            return time.time_ns() >= order["start_ns"]
-        self.was_late = self._number(order["group"], back=1) >= order["number"]
-        return number >= order["number"]
+        if (number := self._number(request["group"])) < 0:
+            return time.time_ns() >= request["start_ns"]
+        self.was_late = self._number(request["group"], back=1) >= request["number"]
+        return number >= request["number"]
 
-    def _stall(self, order: Begin, now_ns: int) -> str:
-        if not order["steps"] or not self.boundaries:
+    def _stall(self, request: Begin, now_ns: int) -> str:
+        if not request["steps"] or not self.boundaries:
             return ""
         step_ns = max((pace["step_ns"] for pace in self.boundaries.pace()), default=0)
         waited_ns = now_ns - self._moved_ns

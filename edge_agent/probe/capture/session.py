@@ -54,17 +54,17 @@ def _is_begin(body: Any) -> bool:
 class CaptureSession:
     """It owns the connection."""
 
-    def __init__(self, connection: socket.socket, order: Record, hooks: Hooks | None) -> None:
+    def __init__(self, connection: socket.socket, request: Record, hooks: Hooks | None) -> None:
         self.has_ended = False
         # While true, the probe times each collective and leaves its reports in `reports`.
-        self.wants_reports = capture_wire.NETWORK in order["types"] and hooks is not None
+        self.wants_reports = capture_wire.NETWORK in request["types"] and hooks is not None
         self.reports: deque[bytes] = deque(maxlen=_MAX_REPORTS)
         self._connection = connection
         self._hooks = hooks
-        self._deadline = time.monotonic() + order["limit_ns"] / 1e9
+        self._deadline = time.monotonic() + request["limit_ns"] / 1e9
         self._remarks: Remarks = {}
         self._pauses = Pauses()
-        self._schedule = Schedule(stages_for(order, hooks and hooks.torch, self._remarks, self._pauses))
+        self._schedule = Schedule(stages_for(request, hooks and hooks.torch, self._remarks, self._pauses))
         self._told = (0.0, "", 0)
         self._forwarded = 0
         self._talking = _thread.allocate_lock()

@@ -115,11 +115,13 @@ class ProfilerStage(CaptureStage):
     name = GPU_KERNEL
     has_own_window = False
 
-    def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses, torch: Any, order: Record) -> None:
+    def __init__(
+        self, types: list[str], remarks: Remarks, pauses: Pauses, torch: Any, request: Record
+    ) -> None:
         super().__init__(types, remarks, pauses)
         self._torch = torch
-        self._max_events = order.get("max_events", 0)
-        self._wants_calls = order.get("python_calls", False)
+        self._max_events = request.get("max_events", 0)
+        self._wants_calls = request.get("python_calls", False)
         self._profiler: Profiler | None = None
         self._scalars: Scalars | None = None
         self._calls: Calls | None = None
@@ -269,9 +271,9 @@ class MemoryStage(CaptureStage):
                 pool.take_snapshot(step if self._by_steps else None)
 
 
-def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[CaptureStage]:
+def stages_for(request: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> list[CaptureStage]:
     """Return the stages that record these types, in order."""
-    types = order["types"]
+    types = request["types"]
     alone = {
         each.name: each
         for each in CaptureStage.__subclasses__()
@@ -283,7 +285,7 @@ def stages_for(order: Record, torch: Any, remarks: Remarks, pauses: Pauses) -> l
         remarks[GPU_KERNEL] = SKIPPED, "The process has not imported torch."
         timed.remove(GPU_KERNEL)
     if GPU_KERNEL in timed:
-        stages.append(ProfilerStage(timed, remarks, pauses, torch, order))
+        stages.append(ProfilerStage(timed, remarks, pauses, torch, request))
     elif timed:
         stages.append(CaptureStage(timed, remarks, pauses))
     if GPU_KERNEL in timed and not torch.cuda.is_initialized():

@@ -18,7 +18,7 @@ def test_an_absent_slow_or_dead_agent_never_blocks(tmp_path):
         assert (sent[0], sent[-1]) == (True, False)
     assert not channel.send(b"x")
     for _ in range(2):
-        assert channel.wait_for_orders(0) == []
+        assert channel.wait_for_requests(0) == []
     assert not channel.connected
     channel.close()
 
