@@ -41,7 +41,11 @@ def attach(
     target = Target(pid)
     if target.has_probe():
         return False
-    if sockets and not target.shares("mnt") and not any(target.sees(Path(path).parent) for path in sockets):
+    if (
+        sockets
+        and not target.shares_namespace("mnt")
+        and not any(target.has_folder(Path(path).parent) for path in sockets)
+    ):
         folder = Path(sockets[-1]).parent
         raise RankwatchError(
             f"PID {pid} is in a container that cannot see {folder}, where the agent listens. Mount that "
@@ -68,14 +72,14 @@ def connect(target: Target) -> socket.socket | None:
     if os.geteuid() not in (0, target.uid):
         return None
     try:
-        pid_namespace, is_near = target.namespace("pid"), target.shares("net")
+        pid_namespace, shares_network = target.namespace("pid"), target.shares_namespace("net")
     except NotPermittedError:
         # A process that has made itself undumpable hides its namespaces, which may yet be ours.
-        pid_namespace, is_near = Target(os.getpid()).namespace("pid"), True
+        pid_namespace, shares_network = Target(os.getpid()).namespace("pid"), True
     address = wire.control_address(pid_namespace, target.own_pid)
     try:
         connection = (
-            wire.new_socket() if is_near else socket_in(f"/proc/{target.pid}/ns/net", wire.new_socket)
+            wire.new_socket() if shares_network else socket_in(f"/proc/{target.pid}/ns/net", wire.new_socket)
         )
     except OSError:
         return None
@@ -118,7 +122,7 @@ def _remote_exec(target: Target, code: str) -> bool:
     A set-user-ID program lets any process pass for root's for a moment, so the file has to be ours too.
     """
     program = target.program()
-    is_ours = target.uid == os.geteuid() and all(map(target.shares, ("mnt", "user")))
+    is_ours = target.uid == os.geteuid() and all(map(target.shares_namespace, ("mnt", "user")))
     if not is_ours or not program.name.startswith("python") or not _is_closed_to_others(program):
         return False
     descriptor, script = tempfile.mkstemp(".py", "rankwatch-")

@@ -54,7 +54,7 @@ def inject(target: Target, interpreter: Interpreter, machine: type[SignalFrame],
     if sigreturn is None or target.has_shadow_stack():
         raise _unsuitable(target)
     # The kernel detaches when the tracing thread ends, also from a thread that never stopped.
-    with target.looking(), ThreadPoolExecutor(1) as tracer:
+    with target.translate_errors(), ThreadPoolExecutor(1) as tracer:
         tracer.submit(_trace, target, interpreter, machine, sigreturn, call).result()
 
 

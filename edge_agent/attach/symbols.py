@@ -11,7 +11,7 @@ _MAX_BYTES = 16 << 20
 _END_OF_USER_SPACE = 1 << 57
 
 
-class _Rationed(io.FileIO):
+class _BoundedReader(io.FileIO):
     """A table that claims to be huge, or whose chain is a loop, runs out of reads."""
 
     _reads = _bytes = 0
@@ -26,7 +26,7 @@ class _Rationed(io.FileIO):
 
 def addresses(descriptor: int, start: int, names: Sequence[str]) -> dict[str, int]:
     """Look the names up in a file that is mapped at `start`, and close it. A broken one has none."""
-    with _Rationed(descriptor) as file:
+    with _BoundedReader(descriptor) as file:
         try:
             return _look_up(ELFFile(file), start, names)
         except Exception:  # The parser raises errors of many kinds on what is no sound ELF file.

@@ -84,25 +84,25 @@ class Target:
 
     def namespace(self, kind: str) -> int:
         """Return the number of one of its namespaces."""
-        with self.looking():
+        with self.translate_errors():
             return (self._folder / "ns" / kind).stat().st_ino
 
-    def shares(self, kind: str) -> bool:
+    def shares_namespace(self, kind: str) -> bool:
         """Tell whether it is in the same namespace of that kind as this process."""
         return self.namespace(kind) == Path("/proc/self/ns", kind).stat().st_ino
 
-    def sees(self, folder: Path) -> bool:
+    def has_folder(self, folder: Path) -> bool:
         """Tell whether a folder exists in its own view of the file system."""
         return os.path.isdir(f"{self._folder}/root{folder}")  # noqa: PTH112
 
     def program(self) -> Path:
         """Return the file that it runs."""
-        with self.looking():
+        with self.translate_errors():
             return (self._folder / "exe").readlink()
 
     def mappings(self) -> list[Mapping]:
         """Return its named mappings."""
-        with self.looking():
+        with self.translate_errors():
             lines = os.fsdecode((self._folder / "maps").read_bytes()).split("\n")
         found = []
         for span, permissions, offset, _, _, path in (
@@ -125,12 +125,12 @@ class Target:
 
     def read(self, address: int, length: int) -> bytes:
         """Return some of its memory."""
-        with self.looking(), (self._folder / "mem").open("rb", buffering=0) as memory:
+        with self.translate_errors(), (self._folder / "mem").open("rb", buffering=0) as memory:
             return os.pread(memory.fileno(), length, address)
 
     def write(self, address: int, data: bytes) -> None:
         """Change some of its memory."""
-        with self.looking(), (self._folder / "mem").open("r+b", buffering=0) as memory:
+        with self.translate_errors(), (self._folder / "mem").open("r+b", buffering=0) as memory:
             if os.pwrite(memory.fileno(), data, address) != len(data):
                 raise RankwatchError(f"Cannot write to the memory of PID {self.pid}: try again.")
 
@@ -161,7 +161,7 @@ class Target:
         )
 
     @contextmanager
-    def looking(self) -> Iterator[None]:
+    def translate_errors(self) -> Iterator[None]:
         """Turn the errors of looking at it, or tracing it, into messages."""
         try:
             yield
@@ -173,7 +173,7 @@ class Target:
             raise RankwatchError(f"Cannot reach into PID {self.pid}: {error.strerror}.") from error
 
     def _status(self) -> dict[str, str]:
-        with self.looking():
+        with self.translate_errors():
             text = (self._folder / "status").read_text(errors="replace")
         return {key: value.strip() for key, _, value in (line.partition(":") for line in text.split("\n"))}
 

@@ -34,7 +34,7 @@ class Channel:
         self._paths = paths
         self._agent: socket.socket | None = None
         self._callers: list[socket.socket] = []
-        self._alarm, self._waker = socket.socketpair()
+        self._wake_reader, self._wake_writer = socket.socketpair()
         self._listener = wire.new_socket()
         self._listeners: list[socket.socket] = []
         # Without it the probe can still be removed, by the agent or through ptrace.
@@ -89,29 +89,29 @@ class Channel:
 
     def wait_for_requests(self, timeout_s: float) -> list[Request]:
         """Return each order, as soon as there is one or the time is up."""
-        speakers = self._callers + ([self._agent] if self._agent else [])
+        connections = self._callers + ([self._agent] if self._agent else [])
         poller = select.poll()
-        for each in (self._alarm, *self._listeners, *speakers):
+        for each in (self._wake_reader, *self._listeners, *connections):
             poller.register(each, select.POLLIN)
         ready = dict(poller.poll(max(timeout_s, 0) * 1000))
         if self._listener.fileno() in ready:
-            self._admit()
-        requests = (self._read(each) for each in speakers if each.fileno() in ready)
+            self._accept()
+        requests = (self._read(each) for each in connections if each.fileno() in ready)
         return [request for request in requests if request]
 
     def wake(self) -> None:
         """End the wait for orders, now and from now on."""
         with suppress(OSError):
-            self._waker.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
+            self._wake_writer.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
         """Close this process's descriptors. After a fork, the parent's stay as they are."""
-        for each in (self._agent, self._listener, self._alarm, self._waker, *self._callers):
+        for each in (self._agent, self._listener, self._wake_reader, self._wake_writer, *self._callers):
             if each is not None:
                 with suppress(OSError):
                     each.close()
 
-    def _admit(self) -> None:
+    def _accept(self) -> None:
         try:
             caller, _ = self._listener.accept()
         except OSError:
@@ -122,19 +122,19 @@ class Channel:
         else:
             caller.close()
 
-    def _read(self, speaker: socket.socket) -> Request | None:
+    def _read(self, connection: socket.socket) -> Request | None:
         try:
-            kind, text, _ = wire.split(speaker.recv(wire.MAX_ORDER_BYTES))
-            return Request(kind, json.loads(text), None if speaker is self._agent else speaker)
+            kind, text, _ = wire.split(connection.recv(wire.MAX_ORDER_BYTES))
+            return Request(kind, json.loads(text), None if connection is self._agent else connection)
         except BlockingIOError:
             return None
         except ConnectionResetError:
             # The other end left reports unread. Its last order may still wait behind this error.
             return None
         except (OSError, ValueError):
-            speaker.close()
-            if speaker is self._agent:
+            connection.close()
+            if connection is self._agent:
                 self._agent = None
             else:
-                self._callers.remove(speaker)
+                self._callers.remove(connection)
             return None

@@ -33,12 +33,12 @@ _CONNECT_INTERVAL_NS = 500_000_000
 # At exit the thread has to be out of torch's C++ code, or the process aborts as Python ends it.
 _EXIT_WAIT_S = 2.0
 # A probe that came for a capture waits this long for its caller, which may have given up on a hung rank.
-_VISIT_WAIT_NS = 5 * 10**9
+_FIRST_CALLER_WAIT_NS = 5 * 10**9
 # Device timing that was asked for ends by itself, whatever becomes of the one who asked.
-_LONGEST_DEVICE_TIMING_S = 3600
+_MAX_DEVICE_TIMING_S = 3600
 
 _current: _Probe | None = None
-_changing = _thread.allocate_lock()
+_lock = _thread.allocate_lock()
 
 
 def start(
@@ -49,7 +49,7 @@ def start(
     Pass `torch` from within the import of torch.
     """
     global _current  # noqa: PLW0603
-    with _changing:
+    with _lock:
         if _current is None or _current.has_ended:
             _current = _Probe(sockets, device_timing, history)
         _current.hook_torch(torch)
@@ -63,8 +63,8 @@ def stop() -> None:
 
 
 def _after_fork() -> None:
-    global _current, _changing  # noqa: PLW0603
-    _changing = _thread.allocate_lock()
+    global _current, _lock  # noqa: PLW0603
+    _lock = _thread.allocate_lock()
     allocations.after_fork()
     if _current is not None and not _current.has_ended:
         with suppress(Exception):
@@ -98,8 +98,8 @@ class _Probe:
         self._session: CaptureSession | None = None
         self._history_settings = history
         self._history = History(*history) if history else None
-        self._waker: Patches | None = None
-        self._hooking = _thread.allocate_lock()
+        self._wake_hook: Patches | None = None
+        self._hook_lock = _thread.allocate_lock()
         self._is_timing = False
         self._is_stopping = False
         self._started = _thread.allocate_lock()
@@ -140,12 +140,12 @@ class _Probe:
         child = _Probe(self._sockets, self._device_timing, self._history_settings)
         child.hook_torch()
         if child._hooks:
-            child._waker = on_module_call(child._hooks.torch, child._wake)
+            child._wake_hook = on_module_call(child._hooks.torch, child._wake)
         return child
 
     def _wake(self) -> None:
-        if self._waker and self._hooks:
-            self._waker.discard()
+        if self._wake_hook and self._hooks:
+            self._wake_hook.discard()
             if self._hooks.torch.utils.data.get_worker_info() is None:
                 self.ensure_thread()
 
@@ -154,7 +154,7 @@ class _Probe:
         loaded = sys.modules.get("torch")
         if loaded and not getattr(loaded.__spec__, "_initializing", False):
             torch = loaded
-        with self._hooking:
+        with self._hook_lock:
             if self._recorder is None and torch:
                 self._recorder = FlightRecorder(torch)
             if self._hooks is None and self._recorder and torch and (self._sockets or for_capture):
@@ -184,8 +184,8 @@ class _Probe:
         self._running.release()
 
     def _release(self) -> None:
-        if self._waker:
-            self._waker.discard()
+        if self._wake_hook:
+            self._wake_hook.discard()
         if self._hooks:
             self._hooks.remove()
             self._hooks = None
@@ -195,7 +195,7 @@ class _Probe:
 
     def _serve(self, channel: Channel) -> None:
         report_due_ns = connect_due_ns = 0
-        leave_ns = time.monotonic_ns() + _VISIT_WAIT_NS
+        leave_ns = time.monotonic_ns() + _FIRST_CALLER_WAIT_NS
         while not self._is_stopping:
             now_ns = time.monotonic_ns()
             if not channel.connected:
@@ -230,7 +230,7 @@ class _Probe:
         elif kind == wire.MessageKind.WATCH and _is_watch(body):
             self._watch = body
         elif kind == wire.MessageKind.TIME_ON_DEVICE and _is_timing_request(body):
-            seconds = min(body["seconds"], _LONGEST_DEVICE_TIMING_S)
+            seconds = min(body["seconds"], _MAX_DEVICE_TIMING_S)
             self._timing_request = _TimingRequest(time.monotonic_ns() + int(seconds * 1e9), caller)
         elif kind == wire.MessageKind.STACKS and caller:
             channel.answer(caller, stacks.answer())
@@ -296,8 +296,8 @@ class _Probe:
         if self._recorder is None or not (request or self._device_timing):
             self._timer = None
             return
-        self._timer = self._timer or DeviceTiming(self._recorder, stays=self._device_timing)
-        if message := self._timer.poll(is_heard=bool(caller) or channel.connected, is_last=is_last):
+        self._timer = self._timer or DeviceTiming(self._recorder, is_permanent=self._device_timing)
+        if message := self._timer.poll(has_reader=bool(caller) or channel.connected, is_last=is_last):
             if caller:
                 channel.answer(caller, message)
             else:

@@ -76,7 +76,7 @@ class Examined:
         self.target = Target(subject.pid)
         self.target.check_alive()
         self._folder = f"/proc/{subject.pid}"
-        with self.target.looking():
+        with self.target.translate_errors():
             self._start_ticks = procfs.read_stat(self._folder).start_ticks
         maps = procfs.read_text(f"{self._folder}/maps")
         self.may_trace = self._may_trace()

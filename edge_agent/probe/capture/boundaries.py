@@ -11,12 +11,12 @@ from ..memory.heap_snapshots import HeapSnapshots
 from ..monitoring.groups import Group, Groups
 from ..monitoring.steps import StepHooks
 from ..support.device import is_capturing_graph
-from ..support.heap import family, instances
+from ..support.heap import instances, with_subclasses
 from ..support.patches import Function, Patches, compile_check
 
 _OPTIMIZER_RANGE = "Optimizer.step#"
 # An optimizer that has not been seen to step in this long is compiled, or is not in use.
-_OPTIMIZER_PATIENCE_NS = 30 * 10**9
+_OPTIMIZER_TIMEOUT_NS = 30 * 10**9
 
 
 class StepBoundaries:
@@ -80,13 +80,13 @@ class StepBoundaries:
         }
         return [LatestStep(end_ns=end_ns, step_ns=end_ns - start_ns, groups=groups)]
 
-    def reconsider(self) -> None:
+    def check_fallback(self) -> None:
         """Fall back on backward passes in a job that shows no optimizer's step."""
         if self.backward_passes < 2 or self._latest or self.by_backward:
             return
         if self._has_optimizer is None:
-            self._has_optimizer = instances(*family(self._torch.optim.Optimizer)) != []
-        is_overdue = time.monotonic_ns() - self._built_ns > _OPTIMIZER_PATIENCE_NS
+            self._has_optimizer = instances(*with_subclasses(self._torch.optim.Optimizer)) != []
+        is_overdue = time.monotonic_ns() - self._built_ns > _OPTIMIZER_TIMEOUT_NS
         self.by_backward = is_overdue or not self._has_optimizer
 
     def before_backward(self, loss: Any) -> None:
@@ -97,14 +97,14 @@ class StepBoundaries:
         """Hear from `StepHooks`."""
         self.backward_passes += 1
         if self.by_backward:
-            self.patches.attempt(self._cross, None)
+            self.patches.attempt(self._end_step, None)
 
     def after_optimizer(self, optimizer: Any) -> None:
         """Hear from `StepHooks`."""
         if not self.by_backward:
             self._stepped = optimizer
 
-    def _cross(self, optimizer: Any) -> None:
+    def _end_step(self, optimizer: Any) -> None:
         # Nothing of a capture may become part of the job's graph.
         if is_capturing_graph(self._torch):
             return
@@ -113,12 +113,12 @@ class StepBoundaries:
         HeapSnapshots.steps_seen = (HeapSnapshots.steps_seen or 0) + 1
         self._on_boundary(optimizer)
 
-    def _is_optimizers(self, span: Any) -> bool:
+    def _is_optimizer_range(self, span: Any) -> bool:
         return not self._compiling() and type(span.name) is str and span.name.startswith(_OPTIMIZER_RANGE)
 
     def _entering(self, original: Function) -> Function:
         def enter(span: Any) -> Any:
-            if self._is_optimizers(span):
+            if self._is_optimizer_range(span):
                 self._depth += 1
             return original(span)
 
@@ -128,11 +128,11 @@ class StepBoundaries:
         def leave(span: Any, *error: Any) -> Any:
             result = original(span, *error)
             # One optimizer may step inside another's step.
-            if self._is_optimizers(span):
+            if self._is_optimizer_range(span):
                 self._depth = max(self._depth - 1, 0)
                 if not self._depth and self._stepped is not None:
                     optimizer, self._stepped = self._stepped, None
-                    self.patches.attempt(self._cross, optimizer)
+                    self.patches.attempt(self._end_step, optimizer)
             return result
 
         return leave

@@ -19,7 +19,7 @@ _MAX_EVENT_BYTES = 2000
 # The kernels of a CUDA graph come with no operator and cannot be counted, so its time counts at this rate.
 _GRAPH_EVENTS_PER_S = 50_000
 # PyTorch keeps operators in blocks, and counts the blocks to number them. Compilers differ in the name.
-_EVENTS_A_BLOCK = 512
+_EVENTS_PER_BLOCK = 512
 _BLOCK_COUNTERS = [
     "_ZZN5torch8profiler4impl19ThreadLocalSubqueue14TorchOpStorage10EventBlockINS1_21KinetoObserverContext"
     f"5EventELm512EE{constructor}EvE8counter_"
@@ -90,10 +90,10 @@ class TraceBudget:
         """The time since the start."""
         return time.monotonic() - self._began
 
-    def excess(self, ahead_ratio: float = 1) -> str:
+    def limit_reached(self, ahead_ratio: float = 1) -> str:
         """Say which limit has been reached, or would be with so many times the events, if any."""
         grown_bytes = resident_bytes() - self._usual_bytes
-        events = 0 if self._counter is None else (self._counter.value - self._first_block) * _EVENTS_A_BLOCK
+        events = 0 if self._counter is None else (self._counter.value - self._first_block) * _EVENTS_PER_BLOCK
         # Kernels are not counted, and Triton or cuDNN can launch many with no operator.
         if self._counter is None or self._on_gpu:
             events = max(events, grown_bytes / _RECORDED_EVENT_BYTES)

@@ -17,7 +17,7 @@ from ..capture_wire import SAMPLES_FORMAT, is_probe_file
 from ..support.patches import on_module_call
 
 # A stack is written with all its frames, so deep ones use the budget up sooner.
-_FRAMES_AN_EVENT = 8
+_FRAMES_PER_EVENT = 8
 _BUILT_IN = "<built-in>"
 
 CallFrame = tuple[str, int, str]
@@ -47,14 +47,14 @@ class Calls:
             frame = frame.f_back
         stack = [0]
         for frame in reversed(frames):
-            stack.append(self._number(stack, _place(frame)))
+            stack.append(self._number(stack, _call_frame(frame)))
 
         def trace(frame: FrameType, event: str, callee: Any) -> None:
             if not self._is_open or self.events_left <= 0:
                 sys.setprofile(None)
                 return
             if event == "call":
-                stack.append(self._number(stack, _place(frame)))
+                stack.append(self._number(stack, _call_frame(frame)))
             elif event == "c_call":
                 stack.append(self._number(stack, (_BUILT_IN, 0, callee.__name__)))
             elif len(stack) > 1 and (event == "return" or stack[-1] in self._built_in):
@@ -102,12 +102,12 @@ class Calls:
         key = stack[-1], frame
         if (number := self._numbers.get(key)) is None:
             number = self._numbers.setdefault(key, len(self._numbers) + 1)
-            self.events_left -= len(stack) / _FRAMES_AN_EVENT
+            self.events_left -= len(stack) / _FRAMES_PER_EVENT
             if frame[0] == _BUILT_IN:
                 self._built_in.add(number)
         return number
 
 
-def _place(frame: FrameType) -> CallFrame:
+def _call_frame(frame: FrameType) -> CallFrame:
     code = frame.f_code
     return code.co_filename, code.co_firstlineno, code.co_name

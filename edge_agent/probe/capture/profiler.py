@@ -14,7 +14,7 @@ from typing import Any
 
 from ..capture_wire import CHUNK_BYTES, UnavailableError
 from ..support.device import is_capturing_graph
-from ..support.heap import family, instances
+from ..support.heap import instances, with_subclasses
 from ..support.patches import Function, Patches, on_module_call
 from .budget import Pauses, TraceBudget
 from .trace_writer import TraceWriter
@@ -28,7 +28,7 @@ _POLL_S = 0.001
 _BUDGET_POLL_S = 0.01
 
 
-class _Farewell:
+class _OnThreadExit:
     """As a thread's local value, it calls back on that thread as it ends."""
 
     def __init__(self, callback: Function) -> None:
@@ -59,7 +59,7 @@ class Profiler:
         self._on_gpu = torch.cuda.is_initialized()
         self._guard = Patches("guards for the job's own profiler")
         for name in ("_prepare_profiler", "_enable_profiler"):
-            self._guard.wrap(torch.autograd.profiler, name, self._giving_way)
+            self._guard.wrap(torch.autograd.profiler, name, self._yield_to_job)
         self._folder = _scratch_folder()
         self._check_free()
         config = _config_for_all_threads(torch)
@@ -86,7 +86,7 @@ class Profiler:
         if self._owner:
             # Nothing could stop it once its thread has ended.
             self._local: Any = _thread._local()
-            self._local.farewell = _Farewell(partial(self._guard.attempt, self.stop))
+            self._local.on_exit = _OnThreadExit(partial(self._guard.attempt, self.stop))
         # How analysis matches the ranks' collectives. Older releases lack parts of it.
         with suppress(Exception):
             if about := torch.profiler.profile._get_distributed_info(None):
@@ -102,7 +102,7 @@ class Profiler:
         marker, self._marker = self._marker, None
         if marker is not None:
             marker.__exit__(None, None, None)
-        if step and self.is_running and (reason := self._budget.excess(ahead_ratio=(step + 1) / step)):
+        if step and self.is_running and (reason := self._budget.limit_reached(ahead_ratio=(step + 1) / step)):
             self.cut = f"The trace ends after {step:,} step{'s' * (step > 1)}, {reason}"
             self.stop(after_gpu=True)
         if step is not None and self.is_running:
@@ -158,7 +158,7 @@ class Profiler:
             try:
                 while self.is_running:
                     time.sleep(_BUDGET_POLL_S)
-                    if self.is_running and not self.cut and (reason := self._budget.excess()):
+                    if self.is_running and not self.cut and (reason := self._budget.limit_reached()):
                         self.cut = f"The trace ends after {self._budget.elapsed_s:.2g} s, {reason}"
                         self.stop()
             finally:
@@ -201,7 +201,7 @@ class Profiler:
         # One that is only warming up shows in no flag, and a second would silently empty it. It has been
         # registered here, though, which spares all other jobs the search.
         if not is_taken and "ProfilerStep" in profiler.KinetoStepTracker._step_dict:
-            others = instances(*family(profiler.profile))
+            others = instances(*with_subclasses(profiler.profile))
             is_taken = others is None or any(
                 vars(other).get("entered") and vars(other).get("kineto_results") is None for other in others
             )
@@ -245,7 +245,7 @@ class Profiler:
                 while not cuda.current_stream().query() and time.monotonic() < until:
                     time.sleep(_POLL_S)
 
-    def _giving_way(self, original: Function) -> Function:
+    def _yield_to_job(self, original: Function) -> Function:
         def start(*args: Any, **kwargs: Any) -> Any:
             if self.is_running:
                 self.cut = self.cut or "The trace ends where the job started its own profiler."

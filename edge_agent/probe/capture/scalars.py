@@ -24,9 +24,9 @@ class Scalars:
         self.step: int | None = None
         self._torch = torch
         self._compiling = compile_check(torch)
-        # Name, step, time, and the value: None if it is to land in the row of `_landing`.
+        # Name, step, time, and the value: None if it is to land in the row of `_pinned_copy`.
         self._readings: list[tuple[str, int | None, int, float | None]] = []
-        self._landing: Any = None
+        self._pinned_copy: Any = None
         self._has_norm = False
         # Jobs import the first by name. Since torch 2.6 it calls the second.
         self.patches.wrap(torch.nn.utils, "clip_grad_norm_", self._clipping)
@@ -40,9 +40,9 @@ class Scalars:
         if tensor.is_cpu:
             self._readings.append((name, self.step, time.time_ns(), tensor.item()))
         elif tensor.is_cuda and not torch.cuda.is_current_stream_capturing():
-            if self._landing is None:
-                self._landing = pinned_buffer(torch, _MAX_READINGS)
-            self._landing[row].copy_(tensor.detach().reshape(()).float(), non_blocking=True)
+            if self._pinned_copy is None:
+                self._pinned_copy = pinned_buffer(torch, _MAX_READINGS)
+            self._pinned_copy[row].copy_(tensor.detach().reshape(()).float(), non_blocking=True)
             self._readings.append((name, self.step, time.time_ns(), None))
 
     def end_step(self, optimizer: Any) -> None:
@@ -62,12 +62,12 @@ class Scalars:
 
     def contents(self) -> bytes:
         """Return the series file. The losses of a step's backward passes are added up."""
-        landed = [] if self._landing is None else self._landing.tolist()
+        copied = [] if self._pinned_copy is None else self._pinned_copy.tolist()
         series: dict[str, dict[int, float]] = {}
         for row, (name, step, time_ns, value) in enumerate(self._readings):
             values, key = series.setdefault(name, {}), time_ns if step is None else step
             earlier = values.get(key, 0.0) if name == "loss" else 0.0
-            values[key] = earlier + (landed[row] if value is None else value)
+            values[key] = earlier + (copied[row] if value is None else value)
         axis = "time_ns" if self.step is None else "step"
         entries = [
             {

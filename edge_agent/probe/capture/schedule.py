@@ -93,14 +93,14 @@ class Schedule:
             stage.observe()
         if request is None:
             if self.boundaries:
-                self.boundaries.reconsider()
+                self.boundaries.check_fallback()
             return
         # While the training thread is at work here, it has not stalled.
         if not self._lock.acquire(False):
             return
         try:
             if self._pending:
-                self.cut = self.cut or self._pending[0].excess() or self._stall(request, now_ns)
+                self.cut = self.cut or self._pending[0].limit_reached() or self._stall(request, now_ns)
             # Writing the trace of the stage before would show in the next one's memory.
             if self._pending and not self._is_armed and not self.ended and not self.cut:
                 self._arm()
@@ -110,7 +110,7 @@ class Schedule:
         finally:
             self._lock.release()
 
-    def excuse(self) -> None:
+    def reset_stall_timer(self) -> None:
         """Saving files may hold the GIL, and that is no stall of the job's."""
         self._moved_ns = max(self._moved_ns, time.time_ns())
 
@@ -123,7 +123,7 @@ class Schedule:
         """End what is under way as far as this thread can, and begin nothing more."""
         with self._lock:
             for stage in self.stages:
-                if stage.is_lingering and stage not in self._pending:
+                if stage.is_still_recording and stage not in self._pending:
                     stage.end()
             while self._pending:
                 stage = self._pending.popleft()

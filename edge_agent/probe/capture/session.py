@@ -21,7 +21,7 @@ from .schedule import Schedule
 from .stages import CaptureStage, Remarks, stages_for
 
 # Each turn takes the GIL from the job for a moment.
-_TURN_S = 0.05
+_POLL_S = 0.05
 _STATUS_INTERVAL_S = 0.25
 # A caller that takes nothing for this long is stopped or stuck.
 _SEND_TIMEOUT_S = 20.0
@@ -65,10 +65,10 @@ class CaptureSession:
         self._remarks: Remarks = {}
         self._pauses = Pauses()
         self._schedule = Schedule(stages_for(request, hooks and hooks.torch, self._remarks, self._pauses))
-        self._told = (0.0, "", 0)
+        self._last_status = (0.0, "", 0)
         self._forwarded = 0
-        self._talking = _thread.allocate_lock()
-        self._talking.acquire()
+        self._connected = _thread.allocate_lock()
+        self._connected.acquire()
         _thread.start_new_thread(self._run, ())
 
     def cut_short(self, reason: str) -> None:
@@ -78,8 +78,8 @@ class CaptureSession:
         self._schedule.cut = self._schedule.cut or reason
         self._schedule.halt()
         stages = list(self._schedule.stages)
-        if self._talking.acquire(timeout=_EXIT_WAIT_S):
-            self._talking.release()
+        if self._connected.acquire(timeout=_EXIT_WAIT_S):
+            self._connected.release()
         # A process that exits under a thread in PyTorch's C++ aborts.
         for stage in stages:
             stage.wait()
@@ -109,35 +109,35 @@ class CaptureSession:
             print(f"rankwatch: a capture has failed, and the job goes on: {error!r}", file=sys.stderr)
         finally:
             with suppress(Exception):
-                self._clear_away()
+                self._clean_up()
             self.has_ended = True
 
     def _record(self) -> None:
         schedule = self._schedule
         while schedule.phase != capture_wire.SAVING and not schedule.cut:
-            self._turn()
+            self._poll()
             schedule.tick()
             self._deliver()
             if time.monotonic() > self._deadline:
                 schedule.cut = schedule.cut or "The capture reached its time limit."
         until = time.monotonic() + _LAST_STEP_S
         while schedule.can_end_at_a_step() and time.monotonic() < until:
-            self._turn()
+            self._poll()
         schedule.halt()
         until = time.monotonic() + _LAST_CALL_S
-        while any(stage.is_lingering for stage in schedule.stages) and time.monotonic() < until:
-            self._turn()
+        while any(stage.is_still_recording for stage in schedule.stages) and time.monotonic() < until:
+            self._poll()
         self._deliver()
         # One report may have been under way at the end, so the last collectives are in the second.
         until, wanted = time.monotonic() + _LAST_REPORT_S, self._forwarded + len(self.reports) + 2
         while (
             self.wants_reports and self._forwarded < wanted and time.monotonic() < until and not schedule.cut
         ):
-            self._turn()
+            self._poll()
         self._forward()
         self._send(wire.MessageKind.STATUS, self._status(capture_wire.DONE))
 
-    def _clear_away(self) -> None:
+    def _clean_up(self) -> None:
         schedule = self._schedule
         try:
             self.wants_reports = False
@@ -145,9 +145,9 @@ class CaptureSession:
             schedule.halt()
             for stage in schedule.stages:
                 stage.close()
-            while any(stage.is_lingering for stage in schedule.stages):
-                self._hang_up()
-                time.sleep(_TURN_S)
+            while any(stage.is_still_recording for stage in schedule.stages):
+                self._disconnect()
+                time.sleep(_POLL_S)
         finally:
             if schedule.boundaries:
                 schedule.boundaries.close()
@@ -155,19 +155,19 @@ class CaptureSession:
             schedule.ended.clear()
             # The caller takes the end of the connection for word that another capture may begin.
             self.has_ended = True
-            self._hang_up()
+            self._disconnect()
 
-    def _hang_up(self) -> None:
+    def _disconnect(self) -> None:
         if self._connection.fileno() >= 0:
             self._connection.close()
-            self._talking.release()
+            self._connected.release()
 
-    def _turn(self) -> None:
-        self._tell()
+    def _poll(self) -> None:
+        self._send_status()
         self._forward()
         poller = select.poll()
         poller.register(self._connection, select.POLLIN)
-        if not poller.poll(_TURN_S * 1000):
+        if not poller.poll(_POLL_S * 1000):
             return
         message = self._connection.recv(wire.MAX_ORDER_BYTES)
         if not message:
@@ -178,10 +178,10 @@ class CaptureSession:
         elif kind == wire.MessageKind.STOP:
             self._schedule.cut = self._schedule.cut or "The capture was cancelled."
 
-    def _tell(self) -> None:
+    def _send_status(self) -> None:
         now, phase, ended = time.monotonic(), self._schedule.phase, len(self._schedule.ended)
-        if now - self._told[0] > _STATUS_INTERVAL_S or (phase, ended) != self._told[1:]:
-            self._told = now, phase, ended
+        if now - self._last_status[0] > _STATUS_INTERVAL_S or (phase, ended) != self._last_status[1:]:
+            self._last_status = now, phase, ended
             self._send(wire.MessageKind.STATUS, self._status(phase))
 
     def _forward(self) -> None:
@@ -191,10 +191,10 @@ class CaptureSession:
 
     def _deliver(self) -> None:
         while self._schedule.ended:
-            self._tell()
+            self._send_status()
             self._send_files(self._schedule.ended[0])
             self._schedule.ended.popleft().close()
-            self._schedule.excuse()
+            self._schedule.reset_stall_timer()
 
     def _send_files(self, stage: CaptureStage) -> None:
         size = capture_wire.CHUNK_BYTES

@@ -12,7 +12,7 @@ from .. import capture_wire as names
 from ..capture_wire import FAILED, GPU_KERNEL, MEMORY, OK, PARTIAL, SKIPPED, Record, UnavailableError, Window
 from ..memory.gpu_memory import GpuMemory
 from ..memory.host_memory import HostMemory, resident_bytes
-from ..support.patches import raise_if_the_jobs
+from ..support.patches import reraise_if_from_job
 from .budget import DEFAULT_MAX_EVENTS, Pauses
 from .calls import Calls
 from .profiler import Profiler
@@ -35,7 +35,7 @@ class CaptureStage:
     A subclass records the type of its `name` inside the job, and `stages_for` finds it by that name.
     `Schedule` calls `arm`, `begin`, `between` and `end`. `CaptureSession` takes `parts`, and always calls `close`.
     With steps, `begin`, `on_loss`, `between` and `end` run on the training thread. All else runs on the
-    capture's own, except `wait` at exit and `after_fork`. No method may raise: use `failing_alone`. Each
+    capture's own, except `wait` at exit and `after_fork`. No method may raise: use `isolate_errors`. Each
     holds the GIL, so it must be short, or else report the pause with `_pauses.during`.
     """
 
@@ -49,7 +49,7 @@ class CaptureStage:
         self._remarks = remarks
 
     @property
-    def is_lingering(self) -> bool:
+    def is_still_recording(self) -> bool:
         """Whether something is still on that only the training thread can switch off."""
         return False
 
@@ -73,13 +73,13 @@ class CaptureStage:
         """Stop, as far as this thread can. It may be called again."""
         self.window["end_ns"] = self.window["end_ns"] or time.time_ns()
 
-    def excess(self) -> str:
+    def limit_reached(self) -> str:
         """Say which limit it has reached, if any."""
         return ""
 
     def parts(self) -> Iterator[tuple[str, bytes, bool]]:
         """Yield what was recorded: a file's name, some of its bytes, and whether that was all."""
-        with self.failing_alone():
+        with self.isolate_errors():
             for name, parts in self._files():
                 for part in parts:
                     yield name, part, False
@@ -95,14 +95,14 @@ class CaptureStage:
         """In a child, switch off what it has inherited."""
 
     @contextmanager
-    def failing_alone(self) -> Iterator[None]:
+    def isolate_errors(self) -> Iterator[None]:
         """Turn an error into this type's outcome."""
         try:
             yield
         except UnavailableError as error:
             self._remarks[self.name] = FAILED, str(error)
         except Exception as error:
-            raise_if_the_jobs(error)
+            reraise_if_from_job(error)
             self._remarks[self.name] = FAILED, f"Recording it failed inside the job: {error!r}"
 
     def _files(self) -> Iterator[File]:
@@ -129,7 +129,7 @@ class ProfilerStage(CaptureStage):
         self._least_bytes = self._most_bytes = resident_bytes()
 
     @property
-    def is_lingering(self) -> bool:
+    def is_still_recording(self) -> bool:
         return self._profiler is not None and self._profiler.is_running
 
     def observe(self) -> None:
@@ -141,7 +141,7 @@ class ProfilerStage(CaptureStage):
     def begin(self, by_steps: bool) -> None:
         # Memory that swings within a step may swing further than was seen.
         usual_bytes = self._most_bytes + (self._most_bytes - self._least_bytes) // 2
-        with self.failing_alone(), self._pauses.during("starting the profiler"):
+        with self.isolate_errors(), self._pauses.during("starting the profiler"):
             self._profiler = Profiler(self._torch, by_steps, self._max_events, usual_bytes, self._pauses)
             self._scalars = Scalars(self._torch)
             self._scalars.patches.apply(True)
@@ -160,7 +160,7 @@ class ProfilerStage(CaptureStage):
 
     def between(self, done: int, total: int, optimizer: Any) -> None:
         if self._profiler and self._scalars and self._scalars.step is not None:
-            with self.failing_alone(), self._pauses.during("ending a step of the trace"):
+            with self.isolate_errors(), self._pauses.during("ending a step of the trace"):
                 self._profiler.mark(None)
                 self._scalars.patches.attempt(self._scalars.end_step, optimizer)
                 self._scalars.step = done
@@ -171,13 +171,13 @@ class ProfilerStage(CaptureStage):
 
     def end(self) -> None:
         super().end()
-        with self.failing_alone():
+        with self.isolate_errors():
             self._unhook()
             if self._profiler:
                 self._profiler.stop()
 
     def _files(self) -> Iterator[File]:
-        if self.is_lingering:
+        if self.is_still_recording:
             self._remarks[GPU_KERNEL] = (
                 FAILED,
                 "Only the training thread can stop the profiler, and it will when it next runs the model. "
@@ -202,7 +202,7 @@ class ProfilerStage(CaptureStage):
             self._profiler.wait()
 
     def close(self) -> None:
-        with self.failing_alone():
+        with self.isolate_errors():
             self._unhook()
             if self._profiler:
                 self._profiler.close()
@@ -231,10 +231,10 @@ class MemoryStage(CaptureStage):
 
     def arm(self) -> None:
         torch = sys.modules.get("torch")
-        with self.failing_alone():
+        with self.isolate_errors():
             if torch and hasattr(torch, "cuda") and torch.cuda.is_initialized():
                 self._pools.append(GpuMemory(torch, _GPU_EVENTS))
-        with self.failing_alone(), self._pauses.during("starting to trace memory"):
+        with self.isolate_errors(), self._pauses.during("starting to trace memory"):
             self._pools.append(HostMemory(_FRAMES))
 
     def begin(self, by_steps: bool) -> None:
@@ -246,7 +246,7 @@ class MemoryStage(CaptureStage):
         if done * SNAPSHOTS // total > (done - 1) * SNAPSHOTS // total:
             self._take_snapshots(done)
 
-    def excess(self) -> str:
+    def limit_reached(self) -> str:
         is_full = any(isinstance(pool, HostMemory) and pool.sampler.is_full for pool in self._pools)
         return "The job holds more new blocks of memory than can be traced." if is_full else ""
 
@@ -255,19 +255,19 @@ class MemoryStage(CaptureStage):
             if isinstance(pool, HostMemory):
                 pool.close()
         for pool in self._pools:
-            with self.failing_alone():
+            with self.isolate_errors():
                 with self._pauses.during("saving the censuses of memory"):
                     contents = pool.contents()
                 yield pool.file, [contents]
 
     def close(self) -> None:
         while self._pools:
-            with self.failing_alone():
+            with self.isolate_errors():
                 self._pools.pop().close()
 
     def _take_snapshots(self, step: int) -> None:
         for pool in self._pools:
-            with self.failing_alone(), self._pauses.during("a census of memory"):
+            with self.isolate_errors(), self._pauses.during("a census of memory"):
                 pool.take_snapshot(step if self._by_steps else None)
 
 

@@ -43,13 +43,13 @@ _ROW = struct.Struct("3q")
 _users = 0
 _sampler: Sampler | None = None
 # Also held for a census, during which nothing may be cleared.
-_changing = _thread.RLock()
+_lock = _thread.RLock()
 
 
 def acquire(frames: int) -> Sampler:
     """Have allocations sampled until `release`. A memory history and a capture share one sampler."""
     global _users, _sampler  # noqa: PLW0603
-    with _changing:
+    with _lock:
         if _sampler is None:
             _sampler = Sampler(frames)
         elif not _sampler.is_on:
@@ -61,7 +61,7 @@ def acquire(frames: int) -> Sampler:
 def release() -> None:
     """Undo one `acquire`."""
     global _users, _sampler  # noqa: PLW0603
-    with _changing:
+    with _lock:
         _users = max(_users - 1, 0)
         if _sampler and not _users:
             _sampler.stop()
@@ -70,8 +70,8 @@ def release() -> None:
 
 def after_fork() -> None:
     """In a child, end what the parent had started."""
-    global _users, _changing
-    _users, _changing = 0, _thread.RLock()
+    global _users, _lock
+    _users, _lock = 0, _thread.RLock()
     release()
 
 
@@ -138,7 +138,7 @@ class Sampler:
 
     def start(self) -> None:
         """Begin, or forget all and begin again."""
-        with _changing:
+        with _lock:
             self.stop()
             mask = (1 << (64 if _HAS_ADDRESSES else 32)) - 1
             self._hooks.start(struct.pack("6Q", *_LAYOUTS[sys.version_info[:2]], mask), self._frames)
@@ -155,7 +155,7 @@ class Sampler:
 
     def snapshot(self, max_stacks: int) -> list[tuple[Stack, int, int]]:
         """Return the stacks that hold most, with their bytes and blocks."""
-        with _changing:
+        with _lock:
             if not self.is_on:
                 raise UnavailableError("The job changed Python's allocator, which ended the tracing.")
             self._watch_libraries()

@@ -28,7 +28,7 @@ _MAX_FILE_S = 0.5
 # What a block adds to a census, until that has been measured: with no stack, and with one of 100 frames.
 _BARE_BLOCK_S = 2.5e-6
 _TRACED_BLOCK_S = 15e-6
-_JOBS_OWN = (
+_JOB_HAS_HISTORY = (
     "The GPU's memory is not traced, as the job keeps a history of its own, and reading that can stop it for "
     "seconds. Give a file from `torch.cuda.memory._dump_snapshot` to `rankwatch analyze`."
 )
@@ -65,16 +65,16 @@ class GpuMemory:
                 f"The GPU's memory is not traced, as its allocator keeps no history: {error}"
             ) from error
         for name in ("_record_memory_history_impl", "_record_memory_history_legacy"):
-            self._guard.wrap(self._memory, name, _giving_way)
+            self._guard.wrap(self._memory, name, _yield_to_job)
         self._guard.apply(GpuMemory._owner is self)
 
     def take_snapshot(self, step: int | None = None, *, at_any_cost: bool = False) -> None:
         """Take a census of each GPU that the allocator has used, unless that would take too long."""
-        if not at_any_cost and self._obstacle(_MAX_SNAPSHOT_S):
+        if not at_any_cost and self._refusal(_MAX_SNAPSHOT_S):
             return
         blocks, started_s = self._blocks(), time.thread_time()
         expected_s = self._expected_s(blocks)
-        with self._importing_nothing():
+        with self._block_inductor_import():
             try:
                 segments = self._memory.memory_snapshot(include_traces=False)
             except TypeError:  # Older releases always gather the events too.
@@ -91,11 +91,11 @@ class GpuMemory:
     def contents(self, *, at_any_cost: bool = False) -> bytes:
         """Return the file: a snapshot as `_dump_snapshot` writes it, with the ledgers."""
         if not at_any_cost and (
-            obstacle := self._obstacle(_MAX_FILE_S if self._snapshots else _MAX_SNAPSHOT_S)
+            refusal := self._refusal(_MAX_FILE_S if self._snapshots else _MAX_SNAPSHOT_S)
         ):
-            raise UnavailableError(obstacle)
+            raise UnavailableError(refusal)
         documents = [snapshots.document() for snapshots in self._snapshots.values()]
-        with self._importing_nothing():
+        with self._block_inductor_import():
             snapshot = self._memory._snapshot()
         return pickle.dumps({**snapshot, SNAPSHOTS_KEY: documents}, protocol=4)
 
@@ -121,11 +121,11 @@ class GpuMemory:
             took_s * blocks / counted if blocks < counted else took_s + (blocks - counted) * _TRACED_BLOCK_S
         )
 
-    def _obstacle(self, limit_s: float) -> str:
+    def _refusal(self, limit_s: float) -> str:
         """Say why no snapshot can be taken in that time, if so."""
         # The job's history may have any number of events, and C++ frames whose names must be looked up.
         if GpuMemory._owner is None and self._torch._C._cuda_isHistoryEnabled():
-            return _JOBS_OWN
+            return _JOB_HAS_HISTORY
         if self._expected_s(blocks := self._blocks()) <= limit_s:
             return ""
         return (
@@ -134,7 +134,7 @@ class GpuMemory:
         )
 
     @contextmanager
-    def _importing_nothing(self) -> Iterator[None]:
+    def _block_inductor_import(self) -> Iterator[None]:
         """Keep this thread from loading `torch._inductor`, which a snapshot asks torch for.
 
         In a job that has not loaded it, that brings some 900 modules, takes seconds, and changes torch.
@@ -160,7 +160,7 @@ class GpuMemory:
             patches.discard()
 
 
-def _giving_way(original: Function) -> Function:
+def _yield_to_job(original: Function) -> Function:
     def record(*args: Any, **kwargs: Any) -> Any:
         GpuMemory._owner = None
         return original(*args, **kwargs)

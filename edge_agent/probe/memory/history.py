@@ -49,7 +49,7 @@ class History:
         self._host: HostMemory | None = None
         self._gpu: GpuMemory | None = None
         self._has_tried_gpu = False
-        self._has_told_of_gpu = False
+        self._has_warned_of_gpu = False
         # When the host's tracing began, and how many modules there were.
         self._traced_from = 0.0, 0
         self._is_stopping = False
@@ -91,7 +91,7 @@ class History:
         modules = resident = 0
         wire.name_thread("rankwatch-work")
         try:
-            while not self._is_stopping and not _loads_data():
+            while not self._is_stopping and not _is_loader_worker():
                 with self._lock:
                     if self._is_stopping:
                         return
@@ -99,13 +99,13 @@ class History:
                     is_new = self._switch_on(is_settled=modules == before)
                     waited_s, age_s = time.monotonic() - counted, time.monotonic() - born
                     is_due = waited_s >= min(self._period_s, max(_MIN_INTERVAL_S, age_s * _AGE_RATIO))
-                    is_pressed = resident_bytes() > resident or (self._host and self._host.sampler.is_full)
-                    if is_new or is_due or (is_pressed and waited_s >= _MIN_INTERVAL_S):
+                    is_urgent = resident_bytes() > resident or (self._host and self._host.sampler.is_full)
+                    if is_new or is_due or (is_urgent and waited_s >= _MIN_INTERVAL_S):
                         self._save()
                         counted, resident = time.monotonic(), int(resident_bytes() * (1 + _GROWTH_RATIO))
                 time.sleep(_POLL_S)
         except Exception as error:
-            _say(f"It has stopped, and the job goes on: {error!r}")
+            _warn(f"It has stopped, and the job goes on: {error!r}")
         if not self._is_stopping:
             self.close()
 
@@ -118,7 +118,7 @@ class History:
                 self._gpu = GpuMemory(torch, _GPU_EVENTS)
                 torch._C._cuda_attach_out_of_memory_observer(self._on_gpu_failure)
             except UnavailableError as error:
-                _say(str(error))
+                _warn(str(error))
             return True
         # What imports allocate stays for ever, and would look like a leak.
         if self._host:
@@ -133,7 +133,7 @@ class History:
                 self._host = HostMemory(self._frames)
             except UnavailableError as error:
                 self._frames = 0
-                _say(str(error))
+                _warn(str(error))
             self._traced_from = time.monotonic(), len(sys.modules)
             return True
         return False
@@ -158,9 +158,9 @@ class History:
             try:
                 self._write(gpu.file, gpu.contents(at_any_cost=at_any_cost))
             except UnavailableError as error:
-                if not self._has_told_of_gpu:
-                    _say(str(error))
-                self._has_told_of_gpu = True
+                if not self._has_warned_of_gpu:
+                    _warn(str(error))
+                self._has_warned_of_gpu = True
         if host := self._host:
             host.take_snapshot()
             is_full = host.sampler.is_full
@@ -179,7 +179,7 @@ class History:
             draft.replace(self._folder / name)
 
 
-def _say(text: str) -> None:
+def _warn(text: str) -> None:
     with suppress(OSError, ValueError):
         print(f"rankwatch --memory-history: {text}", file=sys.stderr)
 
@@ -199,7 +199,7 @@ def _new_folder(root: Path) -> Path:
             return folder
 
 
-def _loads_data() -> bool:
+def _is_loader_worker() -> bool:
     """A data loader's worker runs little but Python, and would starve the job if that were slowed."""
     return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
 

@@ -123,7 +123,7 @@ class Collectives:
                 size, on_gpu = self.describe(args[position] if len(args) > position else kwargs.get("opts"))
                 group = find(process_group, on_gpu)
             except Exception as error:
-                patches.absorb(error)
+                patches.handle_error(error)
             start_ns = monotonic_ns()
             work = original(process_group, *args, **kwargs)
             try:
@@ -132,7 +132,7 @@ class Collectives:
                     group.recorded = number
                     self.issued(work, group, op, number, start_ns, UNKNOWN, size)
             except Exception as error:
-                patches.absorb(error)
+                patches.handle_error(error)
             return work
 
         return collective
@@ -166,7 +166,7 @@ class Collectives:
                 if not is_message and number > group.completed:
                     group.completed = number
             except Exception as error:
-                patches.absorb(error)
+                patches.handle_error(error)
             return result
 
         return wait

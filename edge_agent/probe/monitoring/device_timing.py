@@ -24,15 +24,15 @@ _UNSAFE_WATCHDOG = (
 )
 _RECORDER_OFF = "the Flight Recorder is off: start the job with TORCH_FR_BUFFER_SIZE=2000"
 # After so many collectives, a Flight Recorder that has no entry for any is off.
-_COLLECTIVES_TO_TELL = 8
+_COLLECTIVES_BEFORE_CHECK = 8
 
 
 class DeviceTiming:
-    """For the probe's thread. `stays` is true if the probe will be there for as long as the job runs."""
+    """For the probe's thread. `is_permanent` is true if the probe will be there for as long as the job runs."""
 
-    def __init__(self, recorder: FlightRecorder, *, stays: bool) -> None:
+    def __init__(self, recorder: FlightRecorder, *, is_permanent: bool) -> None:
         self._recorder = recorder
-        self._stays = stays
+        self._is_permanent = is_permanent
         self._fault = ""
         self._since_ns = time.time_ns()
         self._due_ns = 0
@@ -40,36 +40,36 @@ class DeviceTiming:
         # The works in the last dump that have had their rows.
         self._reported: set[tuple[int, int]] = set()
 
-    def poll(self, *, is_heard: bool, is_last: bool) -> bytes | None:
+    def poll(self, *, has_reader: bool, is_last: bool) -> bytes | None:
         """Time any new group, and return a message with the lengths that have come in, if one is due."""
         if time.monotonic_ns() < self._due_ns and not is_last:
             return None
         # A little early, so that it falls on the same one of the probe's reports each second.
         self._due_ns = time.monotonic_ns() + int(0.9 * _INTERVAL_NS)
-        places: list[wire.GroupMembership] = []
+        memberships: list[wire.GroupMembership] = []
         rows: list[bytes] = []
         try:
             groups = self._recorder.groups()[:MAX_GROUPS]
             if groups and not self._refusal():
-                places = [_place(group) for group in groups]
+                memberships = [_membership(group) for group in groups]
                 self._switch_on(groups)
-                rows = self._read(groups, is_last) if is_heard else []
+                rows = self._read(groups, is_last) if has_reader else []
         except Exception as error:
             self._fault = f"it is off after {error!r}"[:300]
             groups = []
         fault = self._refusal() if groups or self._fault else ""
-        body: wire.DeviceTimes = {"groups": places, "fault": fault}
+        body: wire.DeviceTimes = {"groups": memberships, "fault": fault}
         return wire.encode(wire.MessageKind.DEVICE_TIMES, body, b"".join(rows[-MAX_ROWS:]))
 
     def _refusal(self) -> str:
         is_on_already = os.environ.get("TORCH_NCCL_ENABLE_TIMING") == "1"
-        if not (self._stays or is_on_already or self._recorder.has_safe_watchdog):
+        if not (self._is_permanent or is_on_already or self._recorder.has_safe_watchdog):
             return _UNSAFE_WATCHDOG
         return self._fault or self._recorder.refusal()
 
     def _switch_on(self, groups: list[NcclGroup]) -> None:
         collectives = sum(group.backend._get_sequence_number_for_group() for group in groups)
-        if collectives >= _COLLECTIVES_TO_TELL and not self._recorder.has_entries():
+        if collectives >= _COLLECTIVES_BEFORE_CHECK and not self._recorder.has_entries():
             self._fault = _RECORDER_OFF
             return
         self._recorder.is_timing = True
@@ -94,7 +94,7 @@ class DeviceTiming:
                 yield start_ns, wire.ROW.pack(group, wire.DEVICE_DURATION, *row)
 
 
-def _place(group: NcclGroup) -> wire.GroupMembership:
+def _membership(group: NcclGroup) -> wire.GroupMembership:
     process_group = group.process_group
     return {
         "id": group.backend.uid,

@@ -25,9 +25,9 @@ _BUDGET_RATIO = 0.02
 # A dump holds the GIL while it waits for a lock or a core, too. In all it may hold it for this share.
 _HELD_RATIO = 0.05
 # Up to this much unused time is saved, so that one slow dump leaves no gap in the times.
-_MOST_SAVED_S = 10.0
+_MAX_SAVED_S = 10.0
 # A dump that takes longer than this is not repeated. That is a buffer of about 40,000 entries.
-_LONGEST_DUMP_S = 0.5
+_MAX_DUMP_S = 0.5
 # A dump unpacks into a container for each 12 to 15 of its bytes.
 _BYTES_PER_CONTAINER = 8
 # The collector keeps its thresholds in a C int.
@@ -140,13 +140,13 @@ class FlightRecorder:
             held_since_s = time.monotonic()
             data = self._dump(with_entries=True)
             held_s = time.monotonic() - held_since_s
-        with _room_for_garbage(len(data) // _BYTES_PER_CONTAINER):
+        with _delay_gc(len(data) // _BYTES_PER_CONTAINER):
             record = self._record = FlightRecord(self._load(data), record)
         self._queued = _queued(record.statuses)
         self.dumps += 1
         cost_s = time.thread_time() - started_s
         self._next_dump_s = next_dump_s(self._next_dump_s, time.monotonic(), cost_s, held_s)
-        if cost_s > _LONGEST_DUMP_S:
+        if cost_s > _MAX_DUMP_S:
             self.fault = f"a dump of the Flight Recorder takes {cost_s:.1f} s: lower TORCH_FR_BUFFER_SIZE"
         return record
 
@@ -203,7 +203,7 @@ class FlightRecorder:
 
 
 @contextmanager
-def _room_for_garbage(containers: int) -> Iterator[None]:
+def _delay_gc(containers: int) -> Iterator[None]:
     """Put off garbage collection while so many containers come and go.
 
     Each that lived through one would count towards a full collection, which stops a job for 0.1 s or more.
@@ -221,7 +221,7 @@ def _room_for_garbage(containers: int) -> Iterator[None]:
 
 def next_dump_s(due_s: float, now_s: float, cpu_s: float, held_s: float) -> float:
     """Return when the dump after this one is due. As in a token bucket, some unused time is saved."""
-    return max(due_s, now_s - _MOST_SAVED_S) + max(cpu_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
+    return max(due_s, now_s - _MAX_SAVED_S) + max(cpu_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
 
 
 def _queued(statuses: dict[str, dict[str, int]]) -> dict[str, int]:

@@ -33,7 +33,7 @@ _ids = itertools.count()
 class Group:
     """One backend of one process group."""
 
-    def __init__(self, id_: int, process_group: Any, backend: Any, counter: str, seen_made: bool) -> None:
+    def __init__(self, id_: int, process_group: Any, backend: Any, counter: str, saw_creation: bool) -> None:
         self.id = id_
         self.counter = counter
         self.rank, self.size = process_group.rank(), process_group.size()
@@ -45,7 +45,7 @@ class Group:
         # What NCCL's Flight Recorder calls it, and how far the GPU has got.
         self.uid = UNKNOWN if self.is_gloo else getattr(backend, "uid", UNKNOWN)
         self.queue = _UNKNOWN_QUEUE
-        self.first_count = 0 if seen_made else self.read_counter()
+        self.first_count = 0 if saw_creation else self.read_counter()
         # How far sends and receives have moved the counter, and whether one is moving it now.
         self.skipped = 0
         self.skipping = False
@@ -56,13 +56,13 @@ class Group:
         # True where the base could not be looked up, and holds only if no send or receive came before.
         self.base_is_assumed = False
         # Per (op, peer). None where messages may have passed unseen, so that counts would not match.
-        untouched = seen_made or (self.is_gloo and not self.first_count)
+        untouched = saw_creation or (self.is_gloo and not self.first_count)
         self.messages: dict[tuple[int, int], int] | None = {} if untouched else None
         # The peer of each send or receive that may be unfinished, by a weak reference to its work.
         self.exchanges: dict[int, tuple[Any, int]] = {}
         self.entered = UNKNOWN
         self.reports_unmoved = 0
-        self.completed = 0 if seen_made and self.is_gloo else UNKNOWN
+        self.completed = 0 if saw_creation and self.is_gloo else UNKNOWN
         # The highest number that has a row.
         self.recorded = UNKNOWN
 
@@ -116,7 +116,7 @@ class Group:
                 self.exchanges.pop(key, None)
         return self.queue.awaited_peer
 
-    def take_queue(self, queue: Queue) -> None:
+    def set_queue(self, queue: Queue) -> None:
         """Learn how far the GPU has got in an NCCL group."""
         self.queue = queue
         if queue.state == wire.QUEUE_UNSPECIFIED:
@@ -149,15 +149,17 @@ class Groups:
         """Return the groups that have been found so far."""
         return list(dict.fromkeys(g for entry in self._known.copy().values() for g in entry[:2] if g))
 
-    def survey(self, messages: int) -> list[wire.GroupState]:
+    def states(self, messages: int) -> list[wire.GroupState]:
         """Return where each group stands, given the count of sends and receives. It works in a hang."""
         for process_group in self._registered():
             self.find(process_group, False)
         groups = self.known()
         unmoved = [group for group in groups if not group.advance()]
-        standing = [group for group in unmoved if group.is_gloo and group.completed < group.entered]
-        self._settle(standing)
-        self._confirm([group for group in standing if group.reports_unmoved == _REPORTS_BEFORE_ENTRIES])
+        stalled = [group for group in unmoved if group.is_gloo and group.completed < group.entered]
+        self._complete_from_statuses(stalled)
+        self._complete_from_entries(
+            [group for group in stalled if group.reports_unmoved == _REPORTS_BEFORE_ENTRIES]
+        )
         on_gpu = [group for group in groups if not group.is_gloo]
         has_moved = messages != self._messages or not all(group.reports_unmoved for group in on_gpu)
         self._messages, self._reports_unmoved = messages, 0 if has_moved else self._reports_unmoved + 1
@@ -202,9 +204,9 @@ class Groups:
             backend = process_group._get_backend(device)
             if backend.name() in ("gloo", "nccl"):
                 backends[backend.name()] = backend
-        seen_made = process_group not in self._older
+        saw_creation = process_group not in self._older
         made = {
-            name: Group(next(_ids), process_group, backend, name * (len(backends) > 1), seen_made)
+            name: Group(next(_ids), process_group, backend, name * (len(backends) > 1), saw_creation)
             for name, backend in backends.items()
         }
         gloo, nccl = made.get("gloo"), made.get("nccl")
@@ -221,30 +223,30 @@ class Groups:
         record = self._recorder.read() if on_gpu and overdue >= 0 and overdue % 4 == 0 else None
         if record or overdue < 0:
             for group in on_gpu:
-                group.take_queue(record.queue(group.uid) if record else _UNKNOWN_QUEUE)
+                group.set_queue(record.queue(group.uid) if record else _UNKNOWN_QUEUE)
 
     def _gloo_record(self, with_entries: bool) -> dict[str, Any]:
         function = getattr(self._native, "_dump_fr_trace", None)
         return pickle.loads(function(with_entries, False, False)) if function else {}
 
-    def _settle(self, standing: list[Group]) -> None:
+    def _complete_from_statuses(self, stalled: list[Group]) -> None:
         """Ask gloo's Flight Recorder about ends that the probe has not seen."""
-        if not standing:
+        if not stalled:
             return
         statuses = [
             (int(status["last_enqueued_collective"]), int(status["last_completed_collective"]))
             for status in self._gloo_record(False).get("pg_status", {}).values()
         ]
-        for group in (group for group in standing if not group.skipping):
+        for group in (group for group in stalled if not group.skipping):
             # Statuses carry no group name. Of several at the same count, believe the one furthest behind.
             count = group.entered + group.skipped
             behind = [queued - max(done, 0) for queued, done in statuses if queued == count]
             if behind or (statuses and all(queued == done for queued, done in statuses)):
                 group.completed = max(group.completed, group.entered - max(behind, default=0))
 
-    def _confirm(self, standing: list[Group]) -> None:
+    def _complete_from_entries(self, stalled: list[Group]) -> None:
         """Gloo's status names the collective that ended last, and that need not be the newest."""
-        doubtful = [group for group in standing if group.completed < group.entered]
+        doubtful = [group for group in stalled if group.completed < group.entered]
         if not doubtful:
             return
         entries = self._gloo_record(True).get("entries", ())

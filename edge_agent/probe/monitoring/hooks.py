@@ -62,7 +62,7 @@ class Hooks:
         if not (self.known_groups and self._collectives and self._messages) or self._messages.patches.fault:
             return []
         self._collectives.sweep()
-        return self._attempt("collectives", partial(self.known_groups.survey, self.messages)) or []
+        return self._attempt("collectives", partial(self.known_groups.states, self.messages)) or []
 
     def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
         """Return the totals of the step's phases."""

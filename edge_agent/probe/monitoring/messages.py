@@ -49,7 +49,7 @@ class Messages:
                 # Once its effect on the counter is known, a message needs no call into the backend.
                 count = group.read_counter() if group and group.per_message is None else None
             except Exception as error:
-                patches.absorb(error)
+                patches.handle_error(error)
                 group = None
             if group is None:
                 return original(process_group, *args, **kwargs)
@@ -80,7 +80,7 @@ class Messages:
                 if is_timing:
                     collectives.issued(work, group, op, number, start_ns, peer, size)
             except Exception as error:
-                patches.absorb(error)
+                patches.handle_error(error)
             return work
 
         return message

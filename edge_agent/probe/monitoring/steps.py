@@ -19,7 +19,7 @@ from .event_queue import EventQueue
 from .gradients import GradientWait
 
 # One optimizer marks the steps. Another takes over once the others have stepped so often without it.
-_MAX_STEPS_WITHOUT_LEAD = 16
+_MAX_OTHER_STEPS = 16
 # ZeRO-3 steps its optimizer once for each part of the model. After so many steps with no backward pass in
 # between, the job gets its gradients in some other way.
 _MAX_PARTS_OF_A_STEP = 64
@@ -73,9 +73,9 @@ class StepHooks:
         # The time since this, less any wait for data, belongs to the phase whose end comes next.
         self._boundary = (0, 0)
         self._forward_ns = self._optimizer_ns = 0
-        self._settled: dict[str, tuple[int, int]] = {}
-        self._lead = 0
-        self._steps_without_lead = _MAX_STEPS_WITHOUT_LEAD
+        self._last_totals: dict[str, tuple[int, int]] = {}
+        self._main_optimizer = 0
+        self._other_steps = _MAX_OTHER_STEPS
         self._is_marked = False
         self._steps_since_backward = _MAX_PARTS_OF_A_STEP
         self._graph_marked_ns = 0
@@ -94,7 +94,7 @@ class StepHooks:
         return {
             "data_wait": (self._data.read(now_ns), now_ns),
             "backward": (self._backward.read(now_ns), now_ns),
-            **self._settled,
+            **self._last_totals,
         }
 
     def _fetch(self, original: Function) -> Function:
@@ -197,11 +197,11 @@ class StepHooks:
         self._on_step()
         now_ns = monotonic_ns()
         self._optimizer_ns += self._cross_boundary(now_ns)
-        if id(optimizer) != self._lead and self._steps_without_lead < _MAX_STEPS_WITHOUT_LEAD:
-            self._steps_without_lead += 1
+        if id(optimizer) != self._main_optimizer and self._other_steps < _MAX_OTHER_STEPS:
+            self._other_steps += 1
             return
-        self._lead, self._steps_without_lead = id(optimizer), 0
-        self._settled = {"forward": (self._forward_ns, now_ns), "optimizer": (self._optimizer_ns, now_ns)}
+        self._main_optimizer, self._other_steps = id(optimizer), 0
+        self._last_totals = {"forward": (self._forward_ns, now_ns), "optimizer": (self._optimizer_ns, now_ns)}
         self._steps_since_backward += 1
         if 1 < self._steps_since_backward <= _MAX_PARTS_OF_A_STEP:
             return

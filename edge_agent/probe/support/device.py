@@ -101,7 +101,7 @@ class Loss:
     def __init__(self, torch: Any) -> None:
         self._torch = torch
         self._value = math.nan
-        self._landing: Any = None
+        self._pinned_copy: Any = None
         self._wanted = True
         self.device: int | None = None
 
@@ -112,10 +112,10 @@ class Loss:
             return
         if loss.is_cuda:
             self.device = loss.get_device()
-            if self._landing is not None and not torch.cuda.is_current_stream_capturing():
+            if self._pinned_copy is not None and not torch.cuda.is_current_stream_capturing():
                 # A copy into pinned memory does not wait. This reads an earlier one that has landed.
-                self._value = self._landing.item()
-                self._landing.copy_(loss.detach().reshape(()).float(), non_blocking=True)
+                self._value = self._pinned_copy.item()
+                self._pinned_copy.copy_(loss.detach().reshape(()).float(), non_blocking=True)
         elif loss.device.type == "cpu":
             self._value = loss.item()
         self._wanted = False
@@ -123,9 +123,9 @@ class Loss:
     def take(self) -> dict[str, float]:
         """Return the loss as a gauge, if a new and finite one has been read. For the probe's thread."""
         torch = self._torch
-        if self.device is not None and self._landing is None:
+        if self.device is not None and self._pinned_copy is None:
             # Pinning memory can wait for the GPU, which must not hold up the training thread.
             prepare_thread(torch)
-            self._landing = pinned_buffer(torch)
+            self._pinned_copy = pinned_buffer(torch)
         value, self._value, self._wanted = self._value, math.nan, True
         return {"loss": value} if math.isfinite(value) else {}

@@ -24,10 +24,10 @@ def instances(*classes: type) -> list[Any] | None:
     return [each for each in gc.get_referrers(*classes) if id(type(each)) in wanted]
 
 
-def family(base: type) -> list[type]:
+def with_subclasses(base: type) -> list[type]:
     """Return a class and all that derive from it."""
     children: list[type] = type.__subclasses__(base)
-    return [base, *(each for child in children for each in family(child))]
+    return [base, *(each for child in children for each in with_subclasses(child))]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:

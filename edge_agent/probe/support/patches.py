@@ -34,14 +34,14 @@ class Patches:
         """Prepare to replace a function of a module or Python class, if this torch has it."""
         original = vars(owner).get(name)
         if original is not None:
-            self._entries.append((owner, name, original, _disguise(make(original), original, name)))
+            self._entries.append((owner, name, original, _copy_identity(make(original), original, name)))
 
     def wrap_native(self, owner: type, name: str, make: Callable[[Function], Function]) -> None:
         """Prepare to replace a method of a C++ class, if this torch has it."""
         original = vars(owner).get(name)
         if original is not None:
             function = getattr(owner, name)
-            method = _ExactMethod(owner, original, _disguise(make(function), function, name))
+            method = _ExactMethod(owner, original, _copy_identity(make(function), function, name))
             self._entries.append((owner, name, original, method))
 
     def apply(self, wanted: bool) -> None:
@@ -65,12 +65,12 @@ class Patches:
         try:
             return function(*args)
         except Exception as error:
-            self.absorb(error)
+            self.handle_error(error)
             return None
 
-    def absorb(self, error: Exception) -> None:
+    def handle_error(self, error: Exception) -> None:
         """Keep an error in the probe from the job. The probe's thread then takes these patches out."""
-        raise_if_the_jobs(error)
+        reraise_if_from_job(error)
         self.give_up(error)
 
     def give_up(self, error: Exception) -> None:
@@ -78,7 +78,7 @@ class Patches:
         self.fault = self.fault or f"{self.name} are off after {error!r}"
 
 
-def raise_if_the_jobs(error: Exception) -> None:
+def reraise_if_from_job(error: Exception) -> None:
     """A signal handler runs in whichever frame of the main thread is current: pass on what it raised."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module = frame.f_globals.get("__name__", "")
@@ -123,7 +123,7 @@ class _ExactMethod:
         return chosen.__get__(instance, owner)
 
 
-def _disguise(replacement: Any, original: Function, name: str) -> Any:
+def _copy_identity(replacement: Any, original: Function, name: str) -> Any:
     # Pickle finds a function by its module and qualified name.
     for attribute in ("__module__", "__name__", "__qualname__", "__doc__"):
         setattr(replacement, attribute, getattr(original, attribute, name))

@@ -1,4 +1,4 @@
-"""The probe beside what jobs do. The checks themselves are in jobs/habits.py, which runs once."""
+"""The probe beside what jobs do. The checks themselves are in jobs/training_patterns.py, which runs once."""
 
 import json
 import re
@@ -10,7 +10,7 @@ from tests.edge_agent.probe.listening import JOBS, Listener, run_prefix
 
 pytestmark = pytest.mark.live
 
-SCRIPT = JOBS / "habits.py"
+SCRIPT = JOBS / "training_patterns.py"
 
 
 def run_checks(folder, job_python, *flags):
@@ -27,11 +27,11 @@ def run_checks(folder, job_python, *flags):
 
 @pytest.fixture(scope="module")
 def found(tmp_path_factory, job_python):
-    return run_checks(tmp_path_factory.mktemp("habits"), job_python)
+    return run_checks(tmp_path_factory.mktemp("patterns"), job_python)
 
 
 @pytest.mark.parametrize("name", re.findall(r"@check\ndef (\w+)", SCRIPT.read_text()))
-def test_habit(found, name):
+def test_pattern(found, name):
     assert found[name] == "passed", found[name]
 
 
