@@ -33,7 +33,7 @@ class CaptureStage:
     """A window in which nothing is done here, for the types that are recorded from outside.
 
     A subclass records the type of its `name` inside the job, and `stages_for` finds it by that name.
-    `Schedule` calls `arm`, `begin`, `between` and `end`. `CaptureSession` takes `parts`, and always calls `close`.
+    `Schedule` calls `arm`, `begin`, `between` and `end`. The session takes `parts`, and calls `close`.
     With steps, `begin`, `on_loss`, `between` and `end` run on the training thread. All else runs on the
     capture's own, except `wait` at exit and `after_fork`. No method may raise: use `isolate_errors`. Each
     holds the GIL, so it must be short, or else report the pause with `_pauses.during`.

@@ -28,7 +28,7 @@ _COLLECTIVES_BEFORE_CHECK = 8
 
 
 class DeviceTiming:
-    """For the probe's thread. `is_permanent` is true if the probe will be there for as long as the job runs."""
+    """For the probe's thread. `is_permanent` is true if the probe stays until the job ends."""
 
     def __init__(self, recorder: FlightRecorder, *, is_permanent: bool) -> None:
         self._recorder = recorder

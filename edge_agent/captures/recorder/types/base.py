@@ -2,7 +2,7 @@
 
 1. Add a line to `CaptureType`. Flags, annotations, the API and the pages read that.
 2. Write `NAME.py` in this folder, with a subclass of `TypeRecorder` whose `name` is NAME.
-3. Only if it needs code inside the job: subclass `ProbeRecorder` instead, and add a `CaptureStage` of that name to
+3. Only if it needs code inside the job: subclass `ProbeRecorder` instead, and add a `CaptureStage` to
    `edge_agent/probe/capture/stages.py`.
 """
 
