@@ -117,13 +117,13 @@ def job_seconds(
         layout="pipeline", ranks=ranks, stages=2, group_size=min(ranks // 4, 8), step_s=work_s, spread=0
     )
     random, nodes = np.random.default_rng(seed), ranks // PER_NODE
-    seats, steps = _program(scenario, faults, random)
-    templates = [_template(name, ranks, node, seats) for node in range(nodes)]
+    memberships, steps = _program(scenario, faults, random)
+    templates = [_template(name, ranks, node, memberships) for node in range(nodes)]
     ahead_ns = random.integers(10**12, 10**15, nodes)
     for template, ahead in zip(templates, ahead_ns.tolist(), strict=True):
         template.clock.utc_offset_ns = int(random.integers(-(10**5), 10**5)) - ahead
     tick_ns = ((phase + np.arange(nodes) / nodes) * SECOND_NS).astype(np.int64)
-    newest = np.full((nodes, len(seats["rank"]) // nodes), -1)
+    newest = np.full((nodes, len(memberships["rank"]) // nodes), -1)
     held = next(steps)
     for second in range(1 << 62):
         while held["start_ns"][-1] < (second + 3) * SECOND_NS:
@@ -174,7 +174,7 @@ def node_batch(batch: Batch) -> Batch:
 def _program(
     scenario: Scenario, faults: tuple[Fault, ...], random: np.random.Generator
 ) -> tuple[Columns, Iterator[Columns]]:
-    """Return the job's seats in the order of their ranks, and its operations, some steps at a time."""
+    """Return the job's memberships in the order of their ranks, and its operations, some steps at a time."""
 
     def simulated(first: int, steps: int, start_s: float) -> tuple[Columns, list[Array], float]:
         begun = tuple(replace(fault, onset=max(fault.onset - first, 0)) for fault in faults)
@@ -189,7 +189,12 @@ def _program(
     keys = np.unique(sample["rank"] << 32 | sample["group"])
     rank, group = keys >> 32, keys & 0xFFFFFFFF
     place = np.array([np.searchsorted(groups[g], r) for r, g in zip(rank, group, strict=True)])
-    seats = {"rank": rank, "group": group, "place": place, "size": np.array([len(groups[g]) for g in group])}
+    memberships = {
+        "rank": rank,
+        "group": group,
+        "place": place,
+        "size": np.array([len(groups[g]) for g in group]),
+    }
     per_step = np.zeros(len(groups), np.int64)
     np.maximum.at(per_step, sample["group"], sample["seq"] + 1)
     at_once = int(np.clip(_ROWS_AT_ONCE // len(sample["rank"]), 1, 32))
@@ -199,23 +204,23 @@ def _program(
         for first in range(0, 1 << 62, at_once):
             rows, _, start_s = simulated(first, at_once, start_s)
             p2p = rows["peer"] >= 0
-            seat = np.searchsorted(keys, rows["rank"] << 32 | rows["group"])
+            membership = np.searchsorted(keys, rows["rank"] << 32 | rows["group"])
             yield {
                 "node": (rows["rank"] // PER_NODE).astype(np.int16),
                 "last": rows["last"],
-                "membership": (seat % (len(keys) * PER_NODE // scenario.ranks)).astype(np.uint16),
+                "membership": (membership % (len(keys) * PER_NODE // scenario.ranks)).astype(np.uint16),
                 "op": rows["op"].astype(np.uint8),
                 "seq": np.where(p2p, -1, rows["seq"] + first * per_step[rows["group"]]),
                 "start_ns": (rows["start"] * 1e9).astype(np.int64),
                 "end_ns": (rows["end"] * 1e9).astype(np.int64),
-                "peer": np.where(p2p, 1 - place[seat], -1).astype(np.int32),
+                "peer": np.where(p2p, 1 - place[membership], -1).astype(np.int32),
                 "size_bytes": rows["size"],
             }
 
-    return seats, operations()
+    return memberships, operations()
 
 
-def _template(name: str, ranks: int, node: int, seats: Columns) -> Batch:
+def _template(name: str, ranks: int, node: int, memberships: Columns) -> Batch:
     labels = {"cluster": "bench", "namespace": "team-a", "user": "someone"}
     job = events.Job(id=name, name=name, world_size=ranks, labels=labels)
     batch = Batch(format_version=FORMAT_VERSION, node=f"{name}-node-{node:04d}", stream_id=1, job=job)
@@ -231,8 +236,10 @@ def _template(name: str, ranks: int, node: int, seats: Columns) -> Batch:
             state=events.PROCESS_STATE_RUNNING,
             labels={"pod": batch.node, "container": "trainer", "gpu_uuid": gpu, "gpu_index": str(index)},
         )
-    own = slice(*np.searchsorted(seats["rank"], [node * PER_NODE, (node + 1) * PER_NODE]))
-    for rank, group, place, size in zip(*(column[own].tolist() for column in seats.values()), strict=True):
+    own = slice(*np.searchsorted(memberships["rank"], [node * PER_NODE, (node + 1) * PER_NODE]))
+    for rank, group, place, size in zip(
+        *(column[own].tolist() for column in memberships.values()), strict=True
+    ):
         batch.layout.memberships.add(
             process=rank % PER_NODE,
             source="nccl",

@@ -131,11 +131,11 @@ def _direction(rows: Columns) -> Array:
 
 
 def _check(table: Table, rows: Columns) -> None:
-    _, seats = np.unique(rows["group"] * MAX_RANKS + rows["rank"], return_index=True)
-    if (crowded := np.bincount(rows["rank"][seats]) > _MAX_GROUPS_PER_RANK).any():
+    _, memberships = np.unique(rows["group"] * MAX_RANKS + rows["rank"], return_index=True)
+    if (crowded := np.bincount(rows["rank"][memberships]) > _MAX_GROUPS_PER_RANK).any():
         rank = crowded.argmax()
         raise table.error(
-            np.sort(rows["line"][seats][rows["rank"][seats] == rank])[_MAX_GROUPS_PER_RANK],
+            np.sort(rows["line"][memberships][rows["rank"][memberships] == rank])[_MAX_GROUPS_PER_RANK],
             f"rank {rank} is in more than {_MAX_GROUPS_PER_RANK:,} groups: is `group` the process group?",
         )
     # Without a peer, a number that counts per pair identifies nothing.

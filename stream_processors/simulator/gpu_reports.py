@@ -12,7 +12,7 @@ from stream_processors.simulator.timing_windows import Looks
 _REPORTED_AFTER_S = (0.5, 3.0)
 # Ranks begin and end a look up to this far apart.
 _APART_S = 2.0
-# Later than any job ends. Seats lie this far apart on one axis, so that one search serves them all.
+# Later than any job ends. Memberships lie this far apart on one axis, so that one search serves them all.
 _NEVER_S = 1e7
 
 
@@ -43,15 +43,15 @@ class GpuReports:
         if not spans or spans[0][0] > now:
             return
 
-        seats = len(memberships)
+        memberships = len(memberships)
         memberships.extend(list(memberships))
-        for membership in memberships[seats:]:
+        for membership in memberships[memberships:]:
             membership.source, membership.timing = "probe", Timing.TIMING_DEVICE_DURATION
         queued = rows["start"] - self._behind[rows["rank"]]
         rows = select(rows, np.any([(begin <= queued) & (queued < end) for begin, end in spans], axis=0))
         lengths_ns = ((rows["gpu_end"] - rows["gpu_start"]) * 1e9).astype(np.int64)
         added = {
-            "membership": rows["seat"] + seats,
+            "membership": rows["membership"] + memberships,
             **{name: rows[name] for name in ("op", "seq", "start_ns")},
             "end_ns": rows["start_ns"] + lengths_ns,
             "peer": rows["group_peer"],
@@ -61,7 +61,7 @@ class GpuReports:
 
 
 class _Node:
-    """One node's operations, by seat and by the time at which they are reported."""
+    """One node's operations, by membership and by the time at which they are reported."""
 
     def __init__(self, batch: Batch, rows: Columns) -> None:
         layout = batch.layout
@@ -69,12 +69,12 @@ class _Node:
             [int(m.group) << 20 | layout.processes[m.process].rank for m in layout.memberships], int
         )
         order = keys.argsort()
-        rows["seat"] = order[keys[order].searchsorted(rows["group"] << 20 | rows["rank"])]
+        rows["membership"] = order[keys[order].searchsorted(rows["group"] << 20 | rows["rank"])]
         self._reports, self._sent = select(rows, rows["reported"].argsort()), 0
-        self._rows = rows = select(rows, np.lexsort((rows["call"], rows["step"], rows["seat"])))
-        self._first = rows["seat"].searchsorted(np.arange(len(keys)))
+        self._rows = rows = select(rows, np.lexsort((rows["call"], rows["step"], rows["membership"])))
+        self._first = rows["membership"].searchsorted(np.arange(len(keys)))
         self._times = [
-            np.sort(rows["seat"] * 2 * _NEVER_S + np.minimum(rows[name], _NEVER_S))
+            np.sort(rows["membership"] * 2 * _NEVER_S + np.minimum(rows[name], _NEVER_S))
             for name in ("start", "gpu_start", "gpu_end")
         ]
 
@@ -84,12 +84,14 @@ class _Node:
         return select(self._reports, slice(before, self._sent))
 
     def fill(self, progress: Progress, now: float, *, timed: bool) -> None:
-        """Say how far each seat's GPU has got."""
+        """Say how far each membership's GPU has got."""
         columns, rows = unpack(progress), self._rows
-        seat: Array = columns["membership"].astype(int)
-        if not len(rows["seat"]) or not len(seat):
+        membership: Array = columns["membership"].astype(int)
+        if not len(rows["membership"]) or not len(membership):
             return
-        queued, started, ended = (times.searchsorted(seat * 2 * _NEVER_S + now) for times in self._times)
+        queued, started, ended = (
+            times.searchsorted(membership * 2 * _NEVER_S + now) for times in self._times
+        )
         unfinished = np.where(
             started > ended, DeviceQueue.DEVICE_QUEUE_STARTED, DeviceQueue.DEVICE_QUEUE_NOT_STARTED
         )
@@ -98,7 +100,7 @@ class _Node:
             unfinished if timed else DeviceQueue.DEVICE_QUEUE_PENDING,
             DeviceQueue.DEVICE_QUEUE_EMPTY,
         )
-        oldest = np.minimum(ended, len(rows["seat"]) - 1)
+        oldest = np.minimum(ended, len(rows["membership"]) - 1)
         columns["awaited_peer"] = np.where(queued > ended, rows["group_peer"][oldest], -1)
-        columns["completed"] = np.minimum(ended - self._first[seat] - 1, columns["entered"])
+        columns["completed"] = np.minimum(ended - self._first[membership] - 1, columns["entered"])
         progress.CopyFrom(pack(Progress, **columns))

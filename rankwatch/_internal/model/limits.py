@@ -21,10 +21,10 @@ BURST_S = 4.0
 # Each counts as a message.
 MAX_UPLOADS_PER_MESSAGE = 64
 
-# In one job. Nodes count over its whole life, groups and seats since its last restart.
+# In one job. Nodes count over its whole life, groups and memberships since its last restart.
 MAX_NODES_PER_JOB = 1 << 16
 MAX_GROUPS_PER_JOB = 1 << 17
-MAX_SEATS_PER_JOB = 1 << 20
+MAX_MEMBERSHIPS_PER_JOB = 1 << 20
 
 # In one partition of the events topic, or in one `up`.
 MAX_JOBS_PER_PARTITION = 2048

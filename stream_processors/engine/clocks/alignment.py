@@ -80,8 +80,8 @@ class Clocks:
         if operations and nodes > 1:
             usable = np.flatnonzero(SYNCHRONISES.take(operations["op"]) & (operations["seq"] >= 0))
             if len(usable):
-                ends = {name: operations[name].take(usable) for name in ("seat", "seq", "end")}
-                self._choose_links(ends["seat"], roster)
+                ends = {name: operations[name].take(usable) for name in ("membership", "seq", "end")}
+                self._choose_links(ends["membership"], roster)
                 self._sample(ends, roster, coverage, now)
         self._compose(coverage)
 
@@ -105,11 +105,11 @@ class Clocks:
         return aligned
 
     def _choose_links(self, active: Array, roster: Roster) -> None:
-        seats = roster.seats
-        self._activity = widen(self._activity, len(seats.rank), 0) * 0.98
-        self._activity += np.bincount(active, minlength=len(seats.rank))
-        linked_by = widen(self._linked_by, len(seats.rank), False)
-        # A seat joins above one bar and leaves below a lower one, so that the tree does not flap.
+        memberships = roster.memberships
+        self._activity = widen(self._activity, len(memberships.rank), 0) * 0.98
+        self._activity += np.bincount(active, minlength=len(memberships.rank))
+        linked_by = widen(self._linked_by, len(memberships.rank), False)
+        # A membership joins above one bar and leaves below a lower one, so that the tree does not flap.
         usable = self._activity > np.where(linked_by, 0.1, 1) * min(self._activity.max() / _RARE, 0.9)
         if (
             len(self._linked_by) == len(usable)
@@ -127,14 +127,14 @@ class Clocks:
         self._levels = [np.flatnonzero(depths == level) for level in range(1, depths.max() + 1)]
 
     def _sample(self, ends: Columns, roster: Roster, coverage: Coverage, now: float) -> None:
-        seats = roster.seats
+        memberships = roster.memberships
 
         def held(before: Columns, wanted: Array) -> Columns:
-            rows = select(ends, wanted.take(ends["seat"]))
-            rows["key"] = collective_key(seats.channel[rows["seat"]], rows["seq"])
+            rows = select(ends, wanted.take(ends["membership"]))
+            rows["key"] = collective_key(memberships.channel[rows["membership"]], rows["seq"])
             rows["since"] = np.full(len(rows["key"]), now)
             rows = append(before, rows)
-            return select(rows, (rows["since"] > now - _PAIRING_S) & wanted.take(rows["seat"]))
+            return select(rows, (rows["since"] > now - _PAIRING_S) & wanted.take(rows["membership"]))
 
         self._children = children = held(self._children, self._is_child)
         hubs = held(self._hubs, self._is_hub)
@@ -149,7 +149,7 @@ class Clocks:
         found = keys[match] == children["key"]
         if found.any():
             end, match = children["end"][found], match[found]
-            node = roster.node[seats.rank[children["seat"][found]]]
+            node = roster.node[memberships.rank[children["membership"][found]]]
             order = order_by(match, node)
             first = runs(node[order] << 32 | match[order])[0]
             node, end = node[order[first]], np.minimum.reduceat(end[order], first)
@@ -176,7 +176,10 @@ class Clocks:
     def _forget_unpaired(self, roster: Roster, now: float) -> None:
         """Drop the fit of a node whose ends no longer meet its parent's: its clock may have jumped far."""
         self._paired = widen(self._paired, len(self._parent), -np.inf)
-        node, since = roster.node[roster.seats.rank[self._children["seat"]]], self._children["since"]
+        node, since = (
+            roster.node[roster.memberships.rank[self._children["membership"]]],
+            self._children["since"],
+        )
         waiting = (since > self._paired[node]) & (since < now - _UNPAIRED_S)
         self._fit.forget(np.flatnonzero(np.bincount(node[waiting]) >= _UNPAIRED_ENDS))
 
@@ -213,15 +216,15 @@ def _root(roster: Roster, coverage: Coverage) -> int:
 
 
 def _grow_tree(usable: Array, roster: Roster, root: int, nodes: int) -> tuple[Array, Array, Array, Array]:
-    """Return each node's parent and depth, and for each seat whether it is a parent's or a child's link."""
-    seats = roster.seats
+    """Return each node's parent and depth, and for each membership whether it is a parent's or a child's link."""
+    memberships = roster.memberships
     on_channel: dict[int, dict[int, list[int]]] = {}
     on_node: dict[int, dict[int, None]] = {}
     candidates = np.flatnonzero(usable)
-    candidates = candidates[np.argsort(roster.rank[seats.rank[candidates]], kind="stable")]
-    rows = (candidates, seats.channel[candidates], roster.node[seats.rank[candidates]])
-    for seat, channel, node in zip(*(column.tolist() for column in rows), strict=True):
-        on_channel.setdefault(channel, {}).setdefault(node, []).append(seat)
+    candidates = candidates[np.argsort(roster.rank[memberships.rank[candidates]], kind="stable")]
+    rows = (candidates, memberships.channel[candidates], roster.node[memberships.rank[candidates]])
+    for membership, channel, node in zip(*(column.tolist() for column in rows), strict=True):
+        on_channel.setdefault(channel, {}).setdefault(node, []).append(membership)
         on_node.setdefault(node, {})[channel] = None
 
     parent, depth, links = [-1] * nodes, [-1] * nodes, [0] * nodes
@@ -234,11 +237,11 @@ def _grow_tree(usable: Array, roster: Roster, root: int, nodes: int) -> tuple[Ar
         for hub in queue:
             for channel in on_node.get(hub, ()):
                 members = on_channel.pop(channel, {})
-                for node, its_seats in members.items():
+                for node, its_memberships in members.items():
                     if depth[node] < 0:
                         parent[node], depth[node] = hub, depth[hub] + 1
                         queue.append(node)
                     if parent[node] == hub and links[node] < _LINKS:
                         links[node] += 1
-                        is_child[its_seats[:_LINKS]] = is_hub[members[hub][:_LINKS]] = True
+                        is_child[its_memberships[:_LINKS]] = is_hub[members[hub][:_LINKS]] = True
     return np.array(parent), np.array(depth), is_hub, is_child

@@ -121,22 +121,22 @@ class NetworkDetector:
         )
 
     def _columns_of(self, view: View) -> Array:
-        seats, state = view.windows.roster.seats, self.state
-        if self._numbered_for is not seats or len(self._columns) < len(seats.channels):
+        memberships, state = view.windows.roster.memberships, self.state
+        if self._numbered_for is not memberships or len(self._columns) < len(memberships.channels):
             known = {name: column for column, name in enumerate(state.channels)}
             names = [
                 "/".join(map(str, (*channel.feed, channel.counter, channel.group)))
-                for channel in seats.channels
+                for channel in memberships.channels
             ]
             self._columns = np.array([known.setdefault(name, len(known)) for name in names], np.int64)
-            self._numbered_for = seats
+            self._numbered_for = memberships
             state.channels, state.usual = list(known), widen(state.usual, len(known))
         return self._columns
 
 
 def _ranks_in(view: View, channels: Array) -> Array:
-    seats = view.windows.roster.seats
-    return distinct(seats.rank[widen(channels, len(seats.channels), False)[seats.channel]])
+    memberships = view.windows.roster.memberships
+    return distinct(memberships.rank[widen(channels, len(memberships.channels), False)[memberships.channel]])
 
 
 def _starved(view: View, slow: Array) -> bool:
@@ -162,7 +162,7 @@ def _common_nodes(view: View, slower: Array, fine: Array) -> set[int]:
     roster = view.windows.roster
     nodes: dict[int, set[int]] = {}
     for channel, node in zip(
-        roster.seats.channel.tolist(), roster.node[roster.seats.rank].tolist(), strict=True
+        roster.memberships.channel.tolist(), roster.node[roster.memberships.rank].tolist(), strict=True
     ):
         nodes.setdefault(channel, set()).add(node)
     touched = [nodes[channel] for channel in np.flatnonzero(slower).tolist()]
@@ -185,7 +185,7 @@ def _describe(
     roster = windows.roster
     affected = _ranks_in(view, slower)
     ranks = affected[np.isin(roster.node[affected], list(_common_nodes(view, slower, fine)))]
-    groups = sorted({roster.seats.group_name(channel) for channel in np.flatnonzero(slow)[:64]})
+    groups = sorted({roster.memberships.group_name(channel) for channel in np.flatnonzero(slow)[:64]})
     ratio = transfer[0] / max(transfer[1], 1e-9)
     evidence = {"transfer_ratio": ratio, "transfer_s": transfer[0], "usual_transfer_s": transfer[1]}
     counter = _counter(view, ranks)

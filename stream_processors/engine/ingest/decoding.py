@@ -34,22 +34,22 @@ def collective_key(channel: Array, seq: Array) -> Array:
 class Frame:
     """Each table is an empty dict when it has no rows."""
 
-    # seat, op, seq, start, end, peer, size, folded.
+    # membership, op, seq, start, end, peer, size, folded.
     operations: Columns
     # rank, mark, time.
     marks: Columns
-    # seat, entered, completed, awaited_peer, device_queue, in the order of the batches.
+    # membership, entered, completed, awaited_peer, device_queue, in the order of the batches.
     progress: Columns
     # rank, measure, value, in the order of the batches.
     samples: Columns
-    # Operations of processes that have been replaced, and of seats past the job's limits.
+    # Operations of processes that have been replaced, and of memberships past the job's limits.
     left_out: int
 
 
 def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Coverage) -> Frame:
     """Decode all batches at once, so that no Python runs for each event."""
     base_ns = np.array([coverage.base_ns[index.node] for index in indexes], np.int64)
-    ranks, seats = [index.ranks for index in indexes], [index.seats for index in indexes]
+    ranks, memberships = [index.ranks for index in indexes], [index.memberships for index in indexes]
     operations: Columns = {}
     marks: Columns = {}
     progress: Columns = {}
@@ -59,7 +59,7 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
         raw, counts = unpack_all(Operations, [batch.operations for batch in batches])
         base = base_ns.repeat(counts)
         operations = {
-            "seat": _look_up(seats, raw["membership"], counts),
+            "membership": _look_up(memberships, raw["membership"], counts),
             # Wide, since it serves as an index many times over.
             "op": raw["op"].astype(np.intp),
             "seq": raw["seq"],
@@ -75,7 +75,7 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
         marks = {"rank": _look_up(ranks, raw["process"], counts), "mark": raw["mark"], "time": time}
     if any(batch.progress.membership for batch in batches):
         progress, counts = unpack_all(Progress, [batch.progress for batch in batches])
-        progress["seat"] = _look_up(seats, progress.pop("membership"), counts)
+        progress["membership"] = _look_up(memberships, progress.pop("membership"), counts)
     if any(batch.process_samples.subject for batch in batches):
         samples, counts = unpack_all(Samples, [batch.process_samples for batch in batches])
         samples["rank"] = _look_up(ranks, samples.pop("subject"), counts)
@@ -84,11 +84,11 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
             # The profiler's own CPU time and memory are no cause and no leak.
             samples["rank"][np.repeat(disturbed, counts)] = -1
     return Frame(
-        _known(operations, "seat"),
+        _known(operations, "membership"),
         _known(marks, "rank"),
-        _known(progress, "seat"),
+        _known(progress, "membership"),
         _known(samples, "rank"),
-        int(np.count_nonzero(operations["seat"] < 0)) if operations else 0,
+        int(np.count_nonzero(operations["membership"] < 0)) if operations else 0,
     )
 
 

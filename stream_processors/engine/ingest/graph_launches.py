@@ -21,7 +21,7 @@ class Graphs:
 
     def __init__(self) -> None:
         # By rank, -1 before its first launch.
-        self._seat = np.zeros(0, np.int64)
+        self._membership = np.zeros(0, np.int64)
         # In job time.
         self._marked = -np.inf
         self._gap_s = 0.0
@@ -48,12 +48,12 @@ class Graphs:
         if not count:
             return operations
         launches = select(marks, is_launch)
-        self._seat = widen(self._seat, len(roster), -1)
-        for rank in distinct(launches["rank"][self._seat[launches["rank"]] < 0]).tolist():
-            self._seat[rank] = roster.seats.add(rank, _CHANNEL, int(roster.rank[rank]), 0)
-        roster.seats.refresh()
+        self._membership = widen(self._membership, len(roster), -1)
+        for rank in distinct(launches["rank"][self._membership[launches["rank"]] < 0]).tolist():
+            self._membership[rank] = roster.memberships.add(rank, _CHANNEL, int(roster.rank[rank]), 0)
+        roster.memberships.refresh()
         rows = {
-            "seat": self._seat[launches["rank"]],
+            "membership": self._membership[launches["rank"]],
             "op": np.full(count, Op.OP_UNSPECIFIED),
             "seq": np.full(count, -1),
             "start": launches["time"],
@@ -62,5 +62,5 @@ class Graphs:
             "size": np.zeros(count, np.int64),
             "folded": np.zeros(count),
         }
-        operations = append(operations, select(rows, rows["seat"] >= 0))
-        return operations if len(operations["seat"]) else {}
+        operations = append(operations, select(rows, rows["membership"] >= 0))
+        return operations if len(operations["membership"]) else {}

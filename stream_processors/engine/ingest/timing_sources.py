@@ -5,7 +5,7 @@ import numpy as np
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
-from stream_processors.engine.ingest.topology import Feed, Seats
+from stream_processors.engine.ingest.topology import Feed, Memberships
 from stream_processors.engine.support.arrays import widen
 
 # Best first, by how much each can show.
@@ -39,40 +39,40 @@ class Feeds:
         self.chosen: Feed | None = None
         # Device times beside a chosen feed that has only the hosts' times. They may be sampled or temporary.
         self.device: Feed | None = None
-        # By seat, and over the last few evaluations by feed.
+        # By membership, and over the last few evaluations by feed.
         self._activity = np.zeros(0)
         self._recent = np.zeros(0)
 
-    def update(self, seats: Seats, active: Array, *, eager: bool) -> None:
-        """Count the seats of new operations. An `eager` job runs its backward passes outside graphs."""
-        feeds = list(seats.feeds)
+    def update(self, memberships: Memberships, active: Array, *, eager: bool) -> None:
+        """Count the memberships of new operations. An `eager` job runs its backward passes outside graphs."""
+        feeds = list(memberships.feeds)
         if len(feeds) == 1:
             self.chosen = feeds[0]
             self.device = self.chosen if self.chosen == PROBE_DURATIONS else None
             return
-        counts = np.bincount(active, minlength=len(seats.rank))
+        counts = np.bincount(active, minlength=len(memberships.rank))
         self._activity = widen(self._activity, len(counts), 0) * (1 - 1 / _MEMORY) + counts
         self._recent = widen(self._recent, len(feeds), 0) * (1 - 1 / _SHORT_MEMORY)
-        self._recent += np.bincount(seats.feed, counts, len(feeds))
+        self._recent += np.bincount(memberships.feed, counts, len(feeds))
         recent = dict(zip(feeds, self._recent.tolist(), strict=True))
         least = max(recent.values()) * (_KEPT_RATIO if self.chosen == GRAPH_FEED else _FULL_RATIO)
         if not eager and recent.get(GRAPH_FEED, 0) >= least:
             self.chosen, self.device = GRAPH_FEED, None
             return
-        self.chosen = min(self._full(seats), key=self._preference)
+        self.chosen = min(self._full(memberships), key=self._preference)
         timed = [feed for feed in feeds if feed.timing in _DEVICE_TIMINGS]
         if step_timing(self.chosen) != Timing.TIMING_ENQUEUE or not timed:
             self.device = None
         else:
             self.device = max(timed, key=lambda feed: recent[feed] * (2 if feed == self.device else 1))
 
-    def _full(self, seats: Seats) -> list[Feed]:
+    def _full(self, memberships: Memberships) -> list[Feed]:
         """Return the feeds that cover nearly all of the job's ranks and operations, or else the busiest."""
-        numbers = {feed: number for feed, number in seats.feeds.items() if feed != GRAPH_FEED}
-        totals = np.bincount(seats.feed, self._activity, len(seats.feeds))
+        numbers = {feed: number for feed, number in memberships.feeds.items() if feed != GRAPH_FEED}
+        totals = np.bincount(memberships.feed, self._activity, len(memberships.feeds))
         busy = {feed: totals[number] for feed, number in numbers.items()}
         reach = {
-            feed: len(np.unique(seats.rank[(seats.feed == number) & (self._activity > 0.1)]))
+            feed: len(np.unique(memberships.rank[(memberships.feed == number) & (self._activity > 0.1)]))
             for feed, number in numbers.items()
         }
         full = [

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
-from rankwatch._internal.model.limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
+from rankwatch._internal.model.limits import MAX_GROUPS_PER_JOB, MAX_MEMBERSHIPS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch, Process, ProcessState, Timing
 from stream_processors.engine.support.arrays import distinct
 from stream_processors.engine.support.state_codec import Saved
@@ -43,28 +43,28 @@ class Members(Saved):
     labels: list[dict[str, str]] = msgspec.field(default_factory=list)
 
 
-class Seats:
-    """The job's groups. A seat is one rank's place in one channel."""
+class Memberships:
+    """The job's groups. A membership is one rank's place in one channel."""
 
     def __init__(self) -> None:
         self.feeds: dict[Feed, int] = {}
         self.channels: dict[Channel, int] = {}
         # (group, rank in the group) -> rank.
         self.occupant: dict[tuple[int, int], int] = {}
-        # Whether a seat was left out.
+        # Whether a membership was left out.
         self.overfull = False
         self._groups: dict[tuple[Feed, str], int] = {}
-        self._seats: dict[tuple[int, int], int] = {}
+        self._memberships: dict[tuple[int, int], int] = {}
         self._channel_rows: list[tuple[int, int, int]] = []
         self._group_ranks: list[int] = []
         self.rank = self.channel = self.group = self.group_rank = self.feed = np.zeros(0, np.int64)
         self.channel_size = self.channel_group = np.zeros(0, np.int64)
 
     def add(self, rank: int, channel: Channel, group_rank: int, size: int) -> int:
-        """Return the index of a seat, or -1 past the limits. `refresh` brings the arrays up to date."""
+        """Return the index of a membership, or -1 past the limits. `refresh` brings the arrays up to date."""
         known = self.channels.get(channel)
         if (known is None and len(self.channels) >= MAX_GROUPS_PER_JOB) or (
-            len(self._seats) >= MAX_SEATS_PER_JOB and (rank, known) not in self._seats
+            len(self._memberships) >= MAX_MEMBERSHIPS_PER_JOB and (rank, known) not in self._memberships
         ):
             self.overfull = True
             return -1
@@ -72,17 +72,17 @@ class Seats:
         index = self.channels.setdefault(channel, len(self.channels))
         if index == len(self._channel_rows):
             self._channel_rows.append((group, size, self.feeds.setdefault(channel.feed, len(self.feeds))))
-        seat = self._seats.setdefault((rank, index), len(self._seats))
-        if seat == len(self._group_ranks):
+        membership = self._memberships.setdefault((rank, index), len(self._memberships))
+        if membership == len(self._group_ranks):
             self._group_ranks.append(group_rank)
-        if group_rank == self._group_ranks[seat] or len(self.occupant) < MAX_SEATS_PER_JOB:
+        if group_rank == self._group_ranks[membership] or len(self.occupant) < MAX_MEMBERSHIPS_PER_JOB:
             self.occupant[group, group_rank] = rank
-        return seat
+        return membership
 
     def refresh(self) -> None:
-        """Rebuild the arrays if seats were added."""
-        if len(self._seats) != len(self.rank):
-            self.rank, self.channel = np.array(list(self._seats), np.int64).T.copy()
+        """Rebuild the arrays if memberships were added."""
+        if len(self._memberships) != len(self.rank):
+            self.rank, self.channel = np.array(list(self._memberships), np.int64).T.copy()
             self.channel_group, self.channel_size, feed = np.array(self._channel_rows, np.int64).T.copy()
             self.group_rank = np.array(self._group_ranks, np.int64)
             self.group, self.feed = self.channel_group[self.channel], feed[self.channel]
@@ -97,7 +97,7 @@ class Indexes(NamedTuple):
 
     node: int
     ranks: Array
-    seats: Array
+    memberships: Array
 
 
 class Roster:
@@ -105,7 +105,7 @@ class Roster:
 
     def __init__(self, members: Members) -> None:
         self.members = members
-        self.seats = Seats()
+        self.memberships = Memberships()
         self._nodes = {name: index for index, name in enumerate(members.nodes)}
         self._ranks = {rank: index for index, rank in enumerate(members.ranks)}
         self._known: dict[str, tuple[bytes, Indexes]] = {}
@@ -128,7 +128,7 @@ class Roster:
                 self._known.pop(batch.node, None)
         if replaced:
             # A new attempt numbers its groups and collectives afresh.
-            self.seats = Seats()
+            self.memberships = Memberships()
             self._known.clear()
         indexes = []
         for batch, layout in zip(batches, layouts, strict=True):
@@ -173,25 +173,25 @@ class Roster:
         for process in batch.layout.processes:
             index = self._ranks[process.rank]
             ranks.append(index if self.members.incarnation[index] == process.incarnation else -1)
-        seats = [
-            self.seats.add(
-                ranks[seat.process],
-                Channel(Feed(seat.source, seat.timing), seat.group, seat.counter),
-                seat.group_rank,
-                seat.group_size,
+        memberships = [
+            self.memberships.add(
+                ranks[membership.process],
+                Channel(Feed(membership.source, membership.timing), membership.group, membership.counter),
+                membership.group_rank,
+                membership.group_size,
             )
-            if ranks[seat.process] >= 0
+            if ranks[membership.process] >= 0
             else -1
-            for seat in batch.layout.memberships
+            for membership in batch.layout.memberships
         ]
-        return Indexes(self._nodes[batch.node], np.array(ranks, np.int64), np.array(seats, np.int64))
+        return Indexes(self._nodes[batch.node], np.array(ranks, np.int64), np.array(memberships, np.int64))
 
     def _refresh(self) -> None:
         self.rank = np.array(self.members.ranks, np.int64)
         self.node = np.array(self.members.node, np.int64)
         self.state = np.array(self.members.state, np.int64)
         self.ended = np.isin(self.state, ENDED)
-        self.seats.refresh()
+        self.memberships.refresh()
 
     def numbers(self, ranks: Array) -> tuple[int, ...]:
         """Return the global ranks of some indexes, in order."""

@@ -22,7 +22,7 @@ from rankwatch.v1.events_pb2 import (
     Samples,
 )
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
-from stream_processors.engine.offline.layout import Seating, samples_of
+from stream_processors.engine.offline.layout import RecordingLayout, samples_of
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.support.arrays import runs, select
 
@@ -46,20 +46,22 @@ class Sending:
     until_ns: int = 0
 
 
-def to_batches(recording: Recording, sending: Sending, seating: Seating | None = None) -> Iterator[Batch]:
+def to_batches(
+    recording: Recording, sending: Sending, layout: RecordingLayout | None = None
+) -> Iterator[Batch]:
     """Yield every node's batches in the order of time."""
-    seating = seating or Seating(recording, sending.without_agent)
-    if not len(seating.ranks):
+    layout = layout or RecordingLayout(recording, sending.without_agent)
+    if not len(layout.ranks):
         return
-    clocks = [sending.clocks.get(node, Clock()) for node in seating.nodes]
+    clocks = [sending.clocks.get(node, Clock()) for node in layout.nodes]
     offset_ns = np.array([clock.utc_offset_ns for clock in clocks])
     span_ns = sending.span_ns
 
     def slot_of(rank: Array, time_ns: Array) -> Array:
-        slot: Array = -(-(time_ns + offset_ns[seating.node_of(rank)]) // span_ns)
+        slot: Array = -(-(time_ns + offset_ns[layout.node_of(rank)]) // span_ns)
         return slot
 
-    tables = _tables(recording, seating, sending)
+    tables = _tables(recording, layout, sending)
     for table in tables.values():
         table["slot"] = slot_of(table["rank"], table.pop("at"))
     occupied = np.unique(np.concatenate([table["slot"] for table in tables.values()]))
@@ -69,18 +71,18 @@ def to_batches(recording: Recording, sending: Sending, seating: Seating | None =
         occupied = np.array([-(-recording.standings_ns // span_ns)])
     # A stall shows only in empty batches. Without operations nothing can stall, so none are needed.
     gaps = np.minimum(
-        np.diff(occupied, append=occupied[-1] + 1), _TRAILING_BATCHES if len(seating.seat_rank) else 1
+        np.diff(occupied, append=occupied[-1] + 1), _TRAILING_BATCHES if len(layout.membership_rank) else 1
     )
     slots = np.repeat(occupied - np.cumsum(gaps) + gaps, gaps) + np.arange(gaps.sum())
 
-    nodes = len(seating.nodes)
+    nodes = len(layout.nodes)
     bounds = {}
     for name, table in tables.items():
-        cell = np.searchsorted(slots, table.pop("slot")) * nodes + seating.node_of(table.pop("rank"))
+        cell = np.searchsorted(slots, table.pop("slot")) * nodes + layout.node_of(table.pop("rank"))
         order = np.argsort(cell, kind="stable")
         tables[name] = select(table, order)
         bounds[name] = np.searchsorted(cell[order], np.arange(len(slots) * nodes + 1)).tolist()
-    standings = _Standings(seating, tables.pop("moves"), bounds.pop("moves"))
+    standings = _Standings(layout, tables.pop("moves"), bounds.pop("moves"))
     kinds = {"operations": Operations, "marks": Marks, "process_samples": Samples}
     job = Job(id=recording.name, name=recording.name, world_size=sending.world_size)
     templates = [
@@ -90,9 +92,9 @@ def to_batches(recording: Recording, sending: Sending, seating: Seating | None =
             stream_id=1,
             job=job,
             clock=clock,
-            layout=_layout(seating, node),
+            layout=_layout(layout, node),
         )
-        for node, (name, clock) in enumerate(zip(seating.nodes, clocks, strict=True))
+        for node, (name, clock) in enumerate(zip(layout.nodes, clocks, strict=True))
     ]
     previous = int(slots[0]) - 1
     for number, slot in enumerate(slots.tolist()):
@@ -112,9 +114,9 @@ def to_batches(recording: Recording, sending: Sending, seating: Seating | None =
         previous = slot
 
 
-def _layout(seating: Seating, node: int) -> Layout:
-    ranks = seating.ranks[seating.node == node]
-    seats = np.flatnonzero(seating.node_of(seating.seat_rank) == node).tolist()
+def _layout(layout: RecordingLayout, node: int) -> Layout:
+    ranks = layout.ranks[layout.node == node]
+    memberships = np.flatnonzero(layout.node_of(layout.membership_rank) == node).tolist()
     return Layout(
         processes=[
             Process(rank=rank, incarnation=1, state=ProcessState.PROCESS_STATE_RUNNING)
@@ -122,21 +124,21 @@ def _layout(seating: Seating, node: int) -> Layout:
         ],
         memberships=[
             Membership(
-                process=int(seating.process_of(seating.seat_rank[seat])),
+                process=int(layout.process_of(layout.membership_rank[membership])),
                 source="table",
-                group=seating.groups[seating.seat_group[seat]],
-                group_rank=seating.seat_group_rank[seat],
-                group_size=seating.group_size[seating.seat_group[seat]],
-                timing=seating.seat_timing[seat],
+                group=layout.groups[layout.membership_group[membership]],
+                group_rank=layout.membership_group_rank[membership],
+                group_size=layout.group_size[layout.membership_group[membership]],
+                timing=layout.membership_timing[membership],
             )
-            for seat in seats
+            for membership in memberships
         ],
     )
 
 
-def _tables(recording: Recording, seating: Seating, sending: Sending) -> dict[str, Columns]:
+def _tables(recording: Recording, layout: RecordingLayout, sending: Sending) -> dict[str, Columns]:
     """Return the rows to send, each with the `rank` that sends it and the time `at` which it is known."""
-    ops = seating.operations
+    ops = layout.operations
     done = select(ops, ops["finished"])
     marks = sending.marks or _step_marks(ops)
     samples = samples_of(recording)
@@ -144,20 +146,20 @@ def _tables(recording: Recording, seating: Seating, sending: Sending) -> dict[st
         "operations": {
             "rank": done["rank"],
             "at": done["end_ns"],
-            "membership": seating.seat_index[done["seat"]],
+            "membership": layout.membership_index[done["membership"]],
             **{name: done[name] for name in ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")},
         },
         "marks": {
             "rank": marks["rank"],
             "at": marks["time_ns"],
-            "process": seating.process_of(marks["rank"]),
+            "process": layout.process_of(marks["rank"]),
             "mark": marks["mark"],
             "time_ns": marks["time_ns"],
         },
         "process_samples": {
             "rank": samples["rank"],
             "at": samples["time_ns"],
-            "subject": seating.process_of(samples["rank"]),
+            "subject": layout.process_of(samples["rank"]),
             "measure": samples["measure"],
             "value": samples["value"],
         },
@@ -190,7 +192,7 @@ def _moves(ops: Columns) -> Columns:
     return {
         "rank": both(ops["rank"]),
         "at": np.concatenate([ops["start_ns"], ops["end_ns"][exits]]),
-        "seat": both(ops["seat"].astype(np.int32)),
+        "membership": both(ops["membership"].astype(np.int32)),
         "seq": both(np.where(p2p, -1, ops["seq"])),
         "peer": both(np.where(p2p & ops["has_end"], ops["peer"], -1)),
         "exit": np.arange(len(p2p) + len(exits)) >= len(p2p),
@@ -198,47 +200,53 @@ def _moves(ops: Columns) -> Columns:
 
 
 class _Standings:
-    """Plays the moves forward, to know where each seat stands at the end of each batch."""
+    """Plays the moves forward, to know where each membership stands at the end of each batch."""
 
-    def __init__(self, seating: Seating, moves: Columns, bounds: list[int]) -> None:
-        self._seating, self._moves, self._bounds = seating, moves, bounds
-        seats = len(seating.seat_rank)
-        self._entered, self._completed = np.full((2, seats), -1)
-        self._awaited = np.full(seats, -1, np.int32)
-        # Sends and receives under way, for each pair of a seat and a peer.
+    def __init__(self, layout: RecordingLayout, moves: Columns, bounds: list[int]) -> None:
+        self._seating, self._moves, self._bounds = layout, moves, bounds
+        memberships = len(layout.membership_rank)
+        self._entered, self._completed = np.full((2, memberships), -1)
+        self._awaited = np.full(memberships, -1, np.int32)
+        # Sends and receives under way, for each pair of a membership and a peer.
         p2p = moves["peer"] >= 0
         self._pairs, index = np.unique(
-            moves["seat"][p2p].astype(np.int64) << 20 | moves["peer"][p2p], return_inverse=True
+            moves["membership"][p2p].astype(np.int64) << 20 | moves["peer"][p2p], return_inverse=True
         )
         self._pair = np.full(len(p2p), -1)
         self._pair[p2p] = index
         self._under_way = np.zeros(len(self._pairs), np.int64)
-        node = seating.node_of(seating.seat_rank)
-        self._of_node = [np.flatnonzero((node == n) & seating.recorded) for n in range(len(seating.nodes))]
+        node = layout.node_of(layout.membership_rank)
+        self._of_node = [np.flatnonzero((node == n) & layout.recorded) for n in range(len(layout.nodes))]
 
     def advance(self, first_cell: int, end_cell: int, *, last: bool) -> None:
         rows = slice(self._bounds[first_cell], self._bounds[end_cell])
         if rows.stop > rows.start:
-            seat, seq, leaves, pair = (
-                *(self._moves[name][rows] for name in ("seat", "seq", "exit")),
+            membership, seq, leaves, pair = (
+                *(self._moves[name][rows] for name in ("membership", "seq", "exit")),
                 self._pair[rows],
             )
-            np.maximum.at(self._entered, seat, seq)
-            np.maximum.at(self._completed, seat[leaves], seq[leaves])
+            np.maximum.at(self._entered, membership, seq)
+            np.maximum.at(self._completed, membership[leaves], seq[leaves])
             np.add.at(self._under_way, pair[pair >= 0], np.where(leaves[pair >= 0], -1, 1))
             waiting = self._pairs[self._under_way > 0]
             self._awaited[:] = -1
             self._awaited[waiting >> 20] = waiting & ((1 << 20) - 1)
         if last:
-            for seat_number, standing in self._seating.final_standings().items():
-                self._entered[seat_number], self._completed[seat_number], self._awaited[seat_number] = (
-                    standing
-                )
+            for membership_number, standing in self._seating.final_standings().items():
+                (
+                    self._entered[membership_number],
+                    self._completed[membership_number],
+                    self._awaited[membership_number],
+                ) = standing
 
     def fill(self, progress: Progress, node: int) -> None:
-        seats = self._of_node[node]
-        if len(seats):
+        memberships = self._of_node[node]
+        if len(memberships):
             columns = {"entered": self._entered, "completed": self._completed, "awaited_peer": self._awaited}
             progress.CopyFrom(
-                pack(Progress, membership=self._seating.seat_index[seats], **select(columns, seats))
+                pack(
+                    Progress,
+                    membership=self._seating.membership_index[memberships],
+                    **select(columns, memberships),
+                )
             )

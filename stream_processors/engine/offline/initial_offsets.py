@@ -7,27 +7,27 @@ import numpy as np
 from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import Clock, Op, Timing
 from stream_processors.engine.ingest.decoding import SYNCHRONISES
-from stream_processors.engine.offline.layout import Seating
+from stream_processors.engine.offline.layout import RecordingLayout
 from stream_processors.engine.support.arrays import medians_by, runs, select
 
 # The first collectives only: the engine follows drift and jumps from there.
 _FIRST = 32
 
 
-def first_offsets(seating: Seating) -> dict[str, Clock]:
+def first_offsets(layout: RecordingLayout) -> dict[str, Clock]:
     """Return what to add to each node's times to put them on the clock of the lowest rank's node."""
-    ops = seating.operations
+    ops = layout.operations
     ops = select(
         ops,
         ops["finished"]
         & (ops["seq"] >= 0)
         & np.isin(ops["timing"], (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)),
     )
-    if len(seating.nodes) < 2:
+    if len(layout.nodes) < 2:
         return {}
-    ops["node"] = seating.node_of(ops["rank"])
+    ops["node"] = layout.node_of(ops["rank"])
     shared = _by_collectives(select(ops, SYNCHRONISES[ops["op"]]))
-    bounded = _by_round_trips(select(ops, ops["peer"] >= 0), seating)
+    bounded = _by_round_trips(select(ops, ops["peer"] >= 0), layout)
 
     # Nodes that share collectives first. A pipeline's sends, which only bound a clock, join what is left.
     clocks = {0: Clock(error_ns=0)}
@@ -58,13 +58,13 @@ def first_offsets(seating: Seating) -> dict[str, Clock]:
                 error,
             )
             frontier = [other]
-        elif unlinked := [node for node in range(len(seating.nodes)) if node not in clocks]:
+        elif unlinked := [node for node in range(len(layout.nodes)) if node not in clocks]:
             clocks[unlinked[0]], loose[unlinked[0]] = Clock(), 1 << 60
             frontier = unlinked[:1]
     for clock in clocks.values():
         if clock.error_ns >= 1 << 60:
             clock.ClearField("error_ns")
-    return {seating.nodes[node]: clock for node, clock in clocks.items()}
+    return {layout.nodes[node]: clock for node, clock in clocks.items()}
 
 
 def _by_collectives(ops: Columns) -> dict[int, dict[int, int]]:
@@ -86,11 +86,11 @@ def _by_collectives(ops: Columns) -> dict[int, dict[int, int]]:
     return ahead
 
 
-def _by_round_trips(ops: Columns, seating: Seating) -> dict[int, dict[int, tuple[int, int]]]:
+def _by_round_trips(ops: Columns, layout: RecordingLayout) -> dict[int, dict[int, tuple[int, int]]]:
     """Return the same with a bound on its error, since no receive ends before its send starts."""
     found: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
     sends = ops["op"] == Op.OP_SEND
-    own = seating.seat_group_rank[ops["seat"]]
+    own = layout.membership_group_rank[ops["membership"]]
     route = (ops["group"] << 20 | np.where(sends, own, ops["peer"])) << 20 | np.where(sends, ops["peer"], own)
     order = np.lexsort((~sends, ops["seq"], route))
     send, recv = order[:-1], order[1:]

@@ -1,4 +1,4 @@
-"""Works out a recording's nodes, groups and seats: the identity tables that its batches need."""
+"""Works out a recording's nodes, groups and memberships: the identity tables that its batches need."""
 
 import numpy as np
 
@@ -45,8 +45,8 @@ def _place_among(keys: Array) -> Array:
     return place
 
 
-class Seating:
-    """A seat is one rank in one group with one kind of timing. Ranks are global ranks here."""
+class RecordingLayout:
+    """A membership is one rank in one group with one kind of timing. Ranks are global ranks here."""
 
     def __init__(self, recording: Recording, without_agent: frozenset[int] = frozenset()) -> None:
         self._recording = recording
@@ -61,8 +61,8 @@ class Seating:
         self.groups = list(dict.fromkeys([*(table.groups if table else ()), *stated]))
         self._group_index = {name: index for index, name in enumerate(self.groups)}
 
-        # A stated member with no rows has a seat too, with the timing of its group: its silence is evidence.
-        seen, ops["seat"] = np.unique(
+        # A stated member with no rows has a membership too, with the timing of its group: its silence is evidence.
+        seen, ops["membership"] = np.unique(
             (ops["group"] << 3 | ops["timing"]) << _RANK_BITS | ops["rank"], return_inverse=True
         )
         timing = np.full(len(self.groups), Timing.TIMING_ENQUEUE)
@@ -73,11 +73,14 @@ class Seating:
         standing = [(self._group_index[standing.group], standing.rank) for standing in recording.standings]
         group, rank = np.array([*listed, *standing], np.int64).reshape(-1, 2).T
         extra = (group << 3 | timing[group]) << _RANK_BITS | rank
-        self._seats = np.union1d(seen, extra[~np.isin(rank, list(without_agent))])
-        ops["seat"] = np.searchsorted(self._seats, seen)[ops["seat"]]
-        self.seat_rank, self.seat_group = self._seats & _RANK_MASK, self._seats >> (_RANK_BITS + 3)
-        self.seat_timing = self._seats >> _RANK_BITS & 7
-        self.recorded = np.isin(self.seat_rank, np.union1d(seen & _RANK_MASK, rank[len(listed) :]))
+        self._memberships = np.union1d(seen, extra[~np.isin(rank, list(without_agent))])
+        ops["membership"] = np.searchsorted(self._memberships, seen)[ops["membership"]]
+        self.membership_rank, self.membership_group = (
+            self._memberships & _RANK_MASK,
+            self._memberships >> (_RANK_BITS + 3),
+        )
+        self.membership_timing = self._memberships >> _RANK_BITS & 7
+        self.recorded = np.isin(self.membership_rank, np.union1d(seen & _RANK_MASK, rank[len(listed) :]))
 
         # A peer that has no rows of its own still has a place in its group.
         p2p = np.flatnonzero(ops["peer"] >= 0)
@@ -90,7 +93,7 @@ class Seating:
         self._members = np.unique(
             np.concatenate(
                 [
-                    self.seat_group << _RANK_BITS | self.seat_rank,
+                    self.membership_group << _RANK_BITS | self.membership_rank,
                     group << _RANK_BITS | rank,
                     peers,
                     np.array(awaited, np.int64),
@@ -98,22 +101,22 @@ class Seating:
             )
         )
         self.group_size = np.bincount(self._members >> _RANK_BITS, minlength=len(self.groups))
-        self.seat_group_rank = self._group_rank(self.seat_group, self.seat_rank)
+        self.membership_group_rank = self._group_rank(self.membership_group, self.membership_rank)
         ops["peer"] = ops["peer"].copy()
         ops["peer"][p2p] = self._group_rank(ops["group"][p2p], ops["peer"][p2p])
         self.operations = ops
 
-        self.ranks = np.union1d(self.seat_rank, recording.memory.rank if recording.memory else none).astype(
-            np.int64
-        )
+        self.ranks = np.union1d(
+            self.membership_rank, recording.memory.rank if recording.memory else none
+        ).astype(np.int64)
         of_rank = [node_name(recording, rank) for rank in self.ranks.tolist()]
         self.nodes = list(dict.fromkeys(of_rank))
         index = {name: number for number, name in enumerate(self.nodes)}
         self.node = np.array([index[name] for name in of_rank], np.int64)
         self._node_by_rank, self._process_by_rank = np.zeros((2, self.ranks.max(initial=0) + 1), np.int64)
         self._node_by_rank[self.ranks], self._process_by_rank[self.ranks] = self.node, _place_among(self.node)
-        # Each seat's index among those of its node.
-        self.seat_index = _place_among(self.node_of(self.seat_rank))
+        # Each membership's index among those of its node.
+        self.membership_index = _place_among(self.node_of(self.membership_rank))
 
     def node_of(self, ranks: Array) -> Array:
         """Return the index of each rank's node."""
@@ -128,10 +131,12 @@ class Seating:
         return np.asarray(np.searchsorted(self._members, group << _RANK_BITS | rank) - first)
 
     def final_standings(self) -> dict[int, tuple[int, int, int]]:
-        """Return by seat the entered and completed numbers and the awaited peer that a dump states."""
-        seats: dict[tuple[int, int], list[int]] = {}
-        for seat, key in enumerate(zip(self.seat_group.tolist(), self.seat_rank.tolist(), strict=True)):
-            seats.setdefault(key, []).append(seat)
+        """Return by membership the entered and completed numbers and the awaited peer that a dump states."""
+        memberships: dict[tuple[int, int], list[int]] = {}
+        for membership, key in enumerate(
+            zip(self.membership_group.tolist(), self.membership_rank.tolist(), strict=True)
+        ):
+            memberships.setdefault(key, []).append(membership)
         found = {}
         for standing in self._recording.standings:
             group = self._group_index[standing.group]
@@ -140,6 +145,6 @@ class Seating:
                 if standing.awaited_peer >= 0
                 else -1
             )
-            for seat in seats[group, standing.rank]:
-                found[seat] = (standing.entered, standing.completed, int(peer))
+            for membership in memberships[group, standing.rank]:
+                found[membership] = (standing.entered, standing.completed, int(peer))
         return found

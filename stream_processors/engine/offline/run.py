@@ -13,7 +13,7 @@ from stream_processors.engine.evaluators.base import Result
 from stream_processors.engine.evaluators.job import JobJudge
 from stream_processors.engine.offline.batching import Sending, to_batches
 from stream_processors.engine.offline.initial_offsets import first_offsets
-from stream_processors.engine.offline.layout import Seating, node_name
+from stream_processors.engine.offline.layout import RecordingLayout, node_name
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.results import summaries
 from stream_processors.engine.state.job_state import Windows
@@ -59,15 +59,15 @@ class Judgement:
 
 def judge(recording: Recording, policy: ThresholdPolicy | None = None) -> Judgement:
     """Judge a recording. Operations that it leaves unfinished are taken never to have finished."""
-    seating = Seating(recording)
-    clocks = first_offsets(seating)
-    offsets = np.array([clocks[node].utc_offset_ns if clocks else 0 for node in seating.nodes], np.int64)
-    times_ns = seating.operations["start_ns"] + offsets[seating.node_of(seating.operations["rank"])]
-    thresholds = _fitted((policy or ThresholdPolicy()).for_job(recording.name), times_ns, len(seating.nodes))
+    layout = RecordingLayout(recording)
+    clocks = first_offsets(layout)
+    offsets = np.array([clocks[node].utc_offset_ns if clocks else 0 for node in layout.nodes], np.int64)
+    times_ns = layout.operations["start_ns"] + offsets[layout.node_of(layout.operations["rank"])]
+    thresholds = _fitted((policy or ThresholdPolicy()).for_job(recording.name), times_ns, len(layout.nodes))
 
     job_judge: JobJudge | None = None
     results: list[Result] = []
-    for batch in to_batches(recording, Sending(round(thresholds.interval_s * 1e9), clocks), seating):
+    for batch in to_batches(recording, Sending(round(thresholds.interval_s * 1e9), clocks), layout):
         time_ns = batch.end_ns + batch.clock.utc_offset_ns
         job_judge = job_judge or JobJudge(batch.job, thresholds, time_ns // 10**9 * 10**9, summarise=False)
         job_judge.intake.add(batch, time_ns)

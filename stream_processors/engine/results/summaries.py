@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwatch._internal.formatting import counted, listing, verb
 from rankwatch._internal.model.columns import MEASURE_NAMES, unpack
-from rankwatch._internal.model.limits import MAX_GROUPS_PER_JOB, MAX_SEATS_PER_JOB
+from rankwatch._internal.model.limits import MAX_GROUPS_PER_JOB, MAX_MEMBERSHIPS_PER_JOB
 from rankwatch.v1.events_pb2 import Batch, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
@@ -93,9 +93,9 @@ def blind_spots(windows: Windows, timing: str) -> list[str]:
             "one rank leaves "
             "before another enters, so their numbers or clocks disagree. No verdict rests on them."
         )
-    if windows.roster.seats.overfull:
+    if windows.roster.memberships.overfull:
         found.append(
-            f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_SEATS_PER_JOB:,} memberships in them: "
+            f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_MEMBERSHIPS_PER_JOB:,} memberships in them: "
             "operations in the rest are dropped."
         )
     if (windows.restored_steps or windows.steps).basis == "slices":

@@ -36,7 +36,7 @@ class Windows:
         self.clocks = Clocks()
         self.gauges = Gauges()
         self.world_size = 0
-        # Operations that the last evaluation passed over because the job has too many groups or seats.
+        # Operations that the last evaluation passed over because the job has too many groups or memberships.
         self.refused = 0
         # By rank: its process runs, and its node is heard from.
         self.live = np.zeros(0, bool)
@@ -77,16 +77,18 @@ class Windows:
         self.live = ~roster.ended & (coverage.heard >= now - self._thresholds.silent_after_s)[roster.node]
 
         frame = decode(batches, indexes, coverage)
-        self.refused = frame.left_out if roster.seats.overfull else 0
+        self.refused = frame.left_out if roster.memberships.overfull else 0
         self.gauges.update(frame.samples, len(roster), now)
         operations = self.graphs.add_launches(frame.operations, frame.marks, roster, now)
-        self.standings.update(frame.progress, len(roster.seats.rank), now)
+        self.standings.update(frame.progress, len(roster.memberships.rank), now)
         self.marked = bool(frame.marks)
         self._choose_feeds(operations, now)
         timed = self._of_feed(operations, self.device.feed) if self.device else {}
         # The probe's device times come seconds after the work, so they do not show that the job still moves.
         late = timed if self.device and self.device.feed == PROBE_DURATIONS else {}
-        self.moved = self.standings.moved or len(operations.get("seat", ())) > len(late.get("seat", ()))
+        self.moved = self.standings.moved or len(operations.get("membership", ())) > len(
+            late.get("membership", ())
+        )
         operations = self._of_feed(operations, self.steps.feed)
         self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, roster, coverage, now)
         if self._feeds.chosen:
@@ -113,7 +115,7 @@ class Windows:
         self.switched = False
         if not operations:
             return
-        feeds.update(self.roster.seats, operations["seat"], eager=self.graphs.is_eager(now))
+        feeds.update(self.roster.memberships, operations["membership"], eager=self.graphs.is_eager(now))
         assert feeds.chosen
         if feeds.chosen != before.feed:
             self.steps = Steps(feeds.chosen)
@@ -123,10 +125,10 @@ class Windows:
             self.device = DeviceSteps(feeds.device) if feeds.device else None
 
     def _of_feed(self, operations: Columns, feed: Feed) -> Columns:
-        seats = self.roster.seats
-        if not operations or len(seats.feeds) == 1:
+        memberships = self.roster.memberships
+        if not operations or len(memberships.feeds) == 1:
             return operations
-        chosen = seats.feed[operations["seat"]] == seats.feeds[feed]
+        chosen = memberships.feed[operations["membership"]] == memberships.feeds[feed]
         return select(operations, chosen) if chosen.any() else {}
 
     @property
@@ -162,8 +164,8 @@ class Windows:
         timing = self.steps.timing or (self.restored_steps or self.steps).timing
         if self.device and self.device.flowing:
             timing = self.device.feed.timing
-        # A job that is first seen in a stall has seats, but no operations to choose a feed by.
-        timing = timing or min((feed.timing for feed in self.roster.seats.feeds), default=timing)
+        # A job that is first seen in a stall has memberships, but no operations to choose a feed by.
+        timing = timing or min((feed.timing for feed in self.roster.memberships.feeds), default=timing)
         return (
             Timing.Name(timing).removeprefix("TIMING_").lower()
             if timing and timing in Timing.values()
@@ -178,7 +180,7 @@ class Windows:
     def unmatched_groups(self) -> list[str]:
         """Return the groups in which ranks keep leaving a collective before others have entered it."""
         channels = np.flatnonzero(self.steps.unsound > _UNMATCHED_RATIO)
-        return sorted({self.roster.seats.group_name(channel) for channel in channels.tolist()})
+        return sorted({self.roster.memberships.group_name(channel) for channel in channels.tolist()})
 
     def clock_error(self, ranks: Array) -> float:
         """Return the most that the clocks of these ranks can disagree by, or NaN if nothing bounds it."""

@@ -1,4 +1,4 @@
-"""Where each seat stands in its group, and when any of them last moved."""
+"""Where each membership stands in its group, and when any of them last moved."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from stream_processors.engine.support.arrays import widen
 
 
 class Standings:
-    """Arrays by seat, with the meanings of the `Progress` message."""
+    """Arrays by membership, with the meanings of the `Progress` message."""
 
     def __init__(self) -> None:
         self._numbers = np.zeros((3, 0), np.int64)
@@ -31,22 +31,22 @@ class Standings:
         """The group rank that a send or receive waits for, or -1."""
         return np.asarray(self._numbers[2])
 
-    def update(self, progress: Columns, seats: int, now: float) -> None:
+    def update(self, progress: Columns, memberships: int, now: float) -> None:
         """Take in one evaluation's progress."""
-        self._numbers = widen(self._numbers, seats, -1)
-        self.reported = widen(self.reported, seats, -np.inf)
-        self.device_queue = widen(self.device_queue, seats, 0)
+        self._numbers = widen(self._numbers, memberships, -1)
+        self.reported = widen(self.reported, memberships, -np.inf)
+        self.device_queue = widen(self.device_queue, memberships, 0)
         self.moved = False
         if progress:
-            seat = progress["seat"]
-            known = np.isfinite(self.reported.take(seat))
+            membership = progress["membership"]
+            known = np.isfinite(self.reported.take(membership))
             for numbers, name in zip(self._numbers, ("entered", "completed", "awaited_peer"), strict=True):
-                before = numbers.take(seat)
+                before = numbers.take(membership)
                 changed = (before != progress[name]) & known
                 if name == "completed":
                     # The probe looks this up only once a rank has stalled, which is no sign of progress.
                     changed &= (before >= 0) & (progress[name] >= 0)
                 self.moved = self.moved or bool(np.count_nonzero(changed))
-                numbers[seat] = progress[name]
-            self.device_queue[seat] = progress["device_queue"]
-            self.reported[seat] = now
+                numbers[membership] = progress[name]
+            self.device_queue[membership] = progress["device_queue"]
+            self.reported[membership] = now

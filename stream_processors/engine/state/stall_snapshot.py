@@ -19,7 +19,7 @@ class Standstill(Saved):
     @classmethod
     def of(cls, windows: Windows) -> "Standstill | None":
         """Return None while the job moves, because a replay then rebuilds all of this."""
-        if windows.moved or not len(windows.roster.seats.rank):
+        if windows.moved or not len(windows.roster.memberships.rank):
             return None
         coverage = windows.coverage
         return cls(list(coverage.base_ns.items()), coverage.save(), windows.clocks.save(), windows.last_steps)

@@ -12,7 +12,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Op
-from stream_processors.engine.ingest.topology import Seats
+from stream_processors.engine.ingest.topology import Memberships
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
 from stream_processors.engine.support.arrays import runs, select, typical
 
@@ -36,7 +36,7 @@ class Change(NamedTuple):
 
 
 class Calls:
-    """The calls (seat, op, peer, start) of the last steps, in job time and with no hole."""
+    """The calls (membership, op, peer, start) of the last steps, in job time and with no hole."""
 
     def __init__(self) -> None:
         self._parts: deque[tuple[Array, Columns]] = deque()
@@ -47,15 +47,15 @@ class Calls:
 
     def add(self, cuts: Array, calls: Columns) -> None:
         """Append the calls between some cuts, and drop the oldest."""
-        self._parts.append((cuts, {name: calls[name] for name in ("seat", "op", "peer", "start")}))
+        self._parts.append((cuts, {name: calls[name] for name in ("membership", "op", "peer", "start")}))
         self._steps += len(cuts) - 1
-        self._calls += len(calls["seat"])
+        self._calls += len(calls["membership"])
         while self._calls > _MAX_CALLS or (
             self._steps > 2 * WINDOW_STEPS and cuts[-1] - self._parts[0][0][-1] > _KEPT_S
         ):
             old_cuts, old = self._parts.popleft()
             self._steps -= len(old_cuts) - 1
-            self._calls -= len(old["seat"])
+            self._calls -= len(old["membership"])
 
     def change(self, least_s: float, least_steps: int) -> Change | None:
         """Return `find_change` of its steps."""
@@ -64,32 +64,38 @@ class Calls:
         return find_change(start, length, least_s, least_steps)
 
     def _sides(self, wanted: Array) -> dict[tuple[int, int, int], Array]:
-        """Return the times of each wanted seat's calls, by kind and peer."""
+        """Return the times of each wanted membership's calls, by kind and peer."""
         rows = {name: np.concatenate([part[name] for _, part in self._parts]) for name in self._parts[0][1]}
-        rows = select(rows, wanted[rows["seat"]])
-        rows = select(rows, np.lexsort((rows["start"], rows["peer"], rows["op"], rows["seat"])))
-        firsts, counts = runs((rows["seat"] << 8 | rows["op"]) << 21 | (rows["peer"] + 1))
+        rows = select(rows, wanted[rows["membership"]])
+        rows = select(rows, np.lexsort((rows["start"], rows["peer"], rows["op"], rows["membership"])))
+        firsts, counts = runs((rows["membership"] << 8 | rows["op"]) << 21 | (rows["peer"] + 1))
         return {
-            (int(rows["seat"][at]), int(rows["op"][at]), int(rows["peer"][at])): rows["start"][
+            (int(rows["membership"][at]), int(rows["op"][at]), int(rows["peer"][at])): rows["start"][
                 at : at + count
             ]
             for at, count in zip(firsts.tolist(), counts.tolist(), strict=True)
         }
 
-    def messages(self, seats: Seats, ranks: Array) -> Iterator[tuple[int, int, Array, Array]]:
+    def messages(self, memberships: Memberships, ranks: Array) -> Iterator[tuple[int, int, Array, Array]]:
         """Yield each sender and receiver among some ranks, with the times of their sends and receives."""
-        sides = self._sides(np.isin(seats.rank, ranks))
+        sides = self._sides(np.isin(memberships.rank, ranks))
         by_place = {
-            (int(seats.group[seat]), int(seats.group_rank[seat]), op, peer): (int(seats.rank[seat]), times)
-            for (seat, op, peer), times in sides.items()
+            (int(memberships.group[membership]), int(memberships.group_rank[membership]), op, peer): (
+                int(memberships.rank[membership]),
+                times,
+            )
+            for (membership, op, peer), times in sides.items()
         }
         for (group, place, op, peer), (sender, sends) in by_place.items():
             if op == Op.OP_SEND and (other := by_place.get((group, peer, Op.OP_RECV, place))):
                 yield sender, other[0], sends, other[1]
 
-    def launches(self, seats: Seats) -> dict[int, Array]:
+    def launches(self, memberships: Memberships) -> dict[int, Array]:
         """Return the times of each rank's launches."""
-        return {int(seats.rank[seat]): times for (seat, _, _), times in self._sides(seats.rank >= 0).items()}
+        return {
+            int(memberships.rank[membership]): times
+            for (membership, _, _), times in self._sides(memberships.rank >= 0).items()
+        }
 
 
 def find_change(start: Array, length: Array, least_s: float, least_steps: int) -> Change | None:

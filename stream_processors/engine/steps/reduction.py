@@ -55,11 +55,11 @@ def rank_figures(
         counted = (held_up & matched.sound)[matched.collective]
         row, lateness = matched.row[counted], matched.lateness[counted]
         waits_in[row] = True
-        seat, step = operations["seat"][row], matched.step[matched.collective[counted]]
-        cell = step * shape[1] + roster.seats.rank[seat]
+        membership, step = operations["membership"][row], matched.step[matched.collective[counted]]
+        cell = step * shape[1] + roster.memberships.rank[membership]
         np.fmax.at(late_once.ravel(), cell, lateness)
-        by_seat = step * len(roster.seats.rank) + seat
-        np.fmax.at(late.ravel(), cell, np.bincount(by_seat, lateness)[by_seat])
+        by_membership = step * len(roster.memberships.rank) + membership
+        np.fmax.at(late.ravel(), cell, np.bincount(by_membership, lateness)[by_membership])
 
     inside = _time_inside if timing != Timing.TIMING_DEVICE_DURATION else _durations
     outside = length - inside(operations, cuts, shape)
@@ -71,7 +71,7 @@ def rank_figures(
 
 def channel_figures(matched: Collectives | None, steps: int, roster: Roster) -> Columns:
     """Return `transfer`, `size` and `count` by step and channel: NaN unless every member was seen."""
-    sizes = roster.seats.channel_size
+    sizes = roster.memberships.channel_size
     shape = (steps, len(sizes))
     if not matched:
         return {name: np.full(shape, np.nan) for name in ("transfer", "size", "count")}
@@ -149,16 +149,19 @@ def _host_lateness(
     most, least = np.full(shape, np.nan), np.full(shape, np.nan)
     if not matched:
         return most, least
-    seats = roster.seats
-    by_seat = (shape[0], len(seats.rank))
-    step, seat = matched.step[matched.collective], operations["seat"][matched.row]
-    count = _total(step, seat, None, by_seat)
-    lateness = _total(step, seat, matched.lateness, by_seat) / np.maximum(count, 1)
-    step, seat = np.nonzero(count)
-    np.fmax.at(most, (step, seats.rank[seat]), lateness[step, seat])
-    np.fmin.at(least, (step, seats.rank[seat]), lateness[step, seat])
+    memberships = roster.memberships
+    by_membership = (shape[0], len(memberships.rank))
+    step, membership = matched.step[matched.collective], operations["membership"][matched.row]
+    count = _total(step, membership, None, by_membership)
+    lateness = _total(step, membership, matched.lateness, by_membership) / np.maximum(count, 1)
+    step, membership = np.nonzero(count)
+    np.fmax.at(most, (step, memberships.rank[membership]), lateness[step, membership])
+    np.fmin.at(least, (step, memberships.rank[membership]), lateness[step, membership])
     # A rank may be waiting for a member of its group that has no agent.
-    active = np.bincount(operations["seat"][SHOWS_LATENESS[operations["op"]]], minlength=by_seat[1]) > 0
-    alone = active & ~count.any(axis=0) & (seats.channel_size[seats.channel] > 1)
-    least[:, seats.rank[alone]] = 0.0
+    active = (
+        np.bincount(operations["membership"][SHOWS_LATENESS[operations["op"]]], minlength=by_membership[1])
+        > 0
+    )
+    alone = active & ~count.any(axis=0) & (memberships.channel_size[memberships.channel] > 1)
+    least[:, memberships.rank[alone]] = 0.0
     return most, least

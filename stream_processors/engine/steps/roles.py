@@ -49,13 +49,13 @@ class Roles:
 
 
 class Habits:
-    """Keeps what each seat does in most steps. A gather for a checkpoint must not make a pipeline."""
+    """Keeps what each membership does in most steps. A gather for a checkpoint must not make a pipeline."""
 
     def __init__(self) -> None:
         self.roles = Roles()
         self._habits: Array = np.zeros(0, np.int64)
         self._regular = self._habits
-        self._seats = 0
+        self._memberships = 0
         self._weights: Array = np.zeros(0)
         self._total = 0.0
 
@@ -65,7 +65,7 @@ class Habits:
         what = np.where(
             POINT_TO_POINT.take(operations["op"]), _PEER_FLAG | (operations["peer"] + 1), operations["op"]
         )
-        habit = operations["seat"] << (_PEER_BITS + 1) | what
+        habit = operations["membership"] << (_PEER_BITS + 1) | what
         once_a_step = distinct((habit * steps + step)[(step >= 0) & (step < steps)]) // steps
         kept = _DECAY**steps
         both = np.concatenate([self._habits, once_a_step])
@@ -76,9 +76,9 @@ class Habits:
         self._total = self._total * kept + 1 - kept
         self._habits, self._weights = habits[weights > 0.01], weights[weights > 0.01]
         regular = self._habits[self._weights >= 0.5 * self._total]
-        known = len(self.roles.role) == len(roster) and self._seats == len(roster.seats.rank)
+        known = len(self.roles.role) == len(roster) and self._memberships == len(roster.memberships.rank)
         if not (known and np.array_equal(regular, self._regular)):
-            self._regular, self._seats = regular, len(roster.seats.rank)
+            self._regular, self._memberships = regular, len(roster.memberships.rank)
             self.roles = _work_out(regular, roster, max(world_size, len(roster)))
 
 
@@ -96,15 +96,20 @@ def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
     return np.array([find(member) for member in range(size)], np.int64)
 
 
-def _pipelines(seat: Array, peer: Array, roster: Roster, world_size: int) -> tuple[Array, Array, Array]:
+def _pipelines(membership: Array, peer: Array, roster: Roster, world_size: int) -> tuple[Array, Array, Array]:
     """Return by rank its pipeline, whether a partner is unmeasured, and its partners below and above it."""
-    seats, ranks = roster.seats, len(roster)
+    memberships, ranks = roster.memberships, len(roster)
     links: list[tuple[int, int]] = []
     unseen = np.zeros(ranks, bool)
     first_in: dict[int, int] = {}
-    rows = (seats.rank[seat], seats.group[seat], seats.channel_size[seats.channel[seat]], peer)
+    rows = (
+        memberships.rank[membership],
+        memberships.group[membership],
+        memberships.channel_size[memberships.channel[membership]],
+        peer,
+    )
     for rank, group, size, partner in zip(*(column.tolist() for column in rows), strict=True):
-        other = seats.occupant.get((group, partner))
+        other = memberships.occupant.get((group, partner))
         if other is not None:
             links.append((rank, other))
             continue
@@ -112,20 +117,26 @@ def _pipelines(seat: Array, peer: Array, roster: Roster, world_size: int) -> tup
         if size < world_size:
             links.append((rank, first_in.setdefault(group, rank)))
     partners = np.zeros((ranks, 2), np.int64)
-    np.add.at(partners, (seats.rank[seat], (peer > seats.group_rank[seat]).astype(np.int64)), 1)
+    np.add.at(
+        partners,
+        (memberships.rank[membership], (peer > memberships.group_rank[membership]).astype(np.int64)),
+        1,
+    )
     return _components(ranks, links), unseen, partners
 
 
 def _work_out(habits: Array, roster: Roster, world_size: int) -> Roles:
-    seats, ranks = roster.seats, len(roster)
-    seat, what = habits >> (_PEER_BITS + 1), habits & (2 * _PEER_FLAG - 1)
+    memberships, ranks = roster.memberships, len(roster)
+    membership, what = habits >> (_PEER_BITS + 1), habits & (2 * _PEER_FLAG - 1)
     p2p = what >= _PEER_FLAG
-    pipeline, unseen, partners = _pipelines(seat[p2p], what[p2p] - _PEER_FLAG - 1, roster, world_size)
+    pipeline, unseen, partners = _pipelines(membership[p2p], what[p2p] - _PEER_FLAG - 1, roster, world_size)
 
     # Groups that are used only now and then join ranks too: gradients may be reduced once in many steps.
     members: dict[tuple[int, int], set[int]] = {}
-    size = seats.channel_size[seats.channel]
-    for group, group_size, rank in zip(seats.group.tolist(), size.tolist(), seats.rank.tolist(), strict=True):
+    size = memberships.channel_size[memberships.channel]
+    for group, group_size, rank in zip(
+        memberships.group.tolist(), size.tolist(), memberships.rank.tolist(), strict=True
+    ):
         members.setdefault((group, group_size), set()).add(rank)
     within_stage = {
         group: list(ranks_in)
@@ -135,7 +146,7 @@ def _work_out(habits: Array, roster: Roster, world_size: int) -> Roles:
     }
     component = _components(ranks, ((rank, group[0]) for group in within_stage.values() for rank in group))
     signature: list[set[tuple[int, int]]] = [set() for _ in range(ranks)]
-    rows = (seats.rank[seat], seats.group[seat], size[seat], what)
+    rows = (memberships.rank[membership], memberships.group[membership], size[membership], what)
     for rank, group, group_size, op in zip(*(column[~p2p].tolist() for column in rows), strict=True):
         if group in within_stage:
             signature[rank].add((group_size, op))

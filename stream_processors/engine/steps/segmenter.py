@@ -30,7 +30,7 @@ _RUN_AHEAD_STEPS = 4
 _SAME_MOMENT_S = 0.005
 # Operations that no step has claimed are dropped beyond this many for each rank.
 _MAX_HELD_PER_RANK = 20_000
-# Steps times seats that are reduced at once. Older steps would fall out of the window unjudged anyway.
+# Steps times memberships that are reduced at once. Older steps would fall out of the window unjudged anyway.
 _MAX_CELLS = 1 << 24
 # When this share of the operations belongs to later steps, leaving them out costs less than reducing them.
 _AHEAD_RATIO = 0.25
@@ -92,7 +92,7 @@ class Steps:
         self.window.fresh = 0
         self._latest_start = widen(self._latest_start, len(roster), -np.inf)
         if operations:
-            operations = {**operations, "rank": roster.seats.rank.take(operations["seat"])}
+            operations = {**operations, "rank": roster.memberships.rank.take(operations["membership"])}
             if self.timing != self.feed.timing:
                 operations["end"] = operations["start"]
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
@@ -153,9 +153,9 @@ class Steps:
 
     def _hold(self, operations: Columns, ranks: int) -> None:
         self._held.append(operations)
-        self._rows += len(operations["seat"])
+        self._rows += len(operations["membership"])
         while self._rows > _MAX_HELD_PER_RANK * ranks and len(self._held) > 1:
-            self._rows -= len(self._held.pop(0)["seat"])
+            self._rows -= len(self._held.pop(0)["membership"])
             self._cuts = np.zeros(0)
 
     def _follow(
@@ -164,7 +164,7 @@ class Steps:
         own: Columns = {}
         if operations:
             rows = np.flatnonzero(operations["rank"] == cadence.pacer)
-            channel = roster.seats.channel[operations["seat"][rows]]
+            channel = roster.memberships.channel[operations["membership"][rows]]
             token = (channel << 8 | operations["op"][rows]) << 20 | (operations["peer"][rows] + 1)
             start, end = operations["start"][rows], operations["end"][rows]
             p2p = POINT_TO_POINT[operations["op"][rows]]
@@ -182,13 +182,17 @@ class Steps:
             if began:
                 self._cuts, self.calls = np.zeros(0), Calls()
         self._cuts = distinct(np.concatenate([self._cuts, cuts]))
-        self._cuts = self._cuts[-max(_MAX_CELLS // len(roster.seats.rank), WINDOW_STEPS) :]
+        self._cuts = self._cuts[-max(_MAX_CELLS // len(roster.memberships.rank), WINDOW_STEPS) :]
 
     def _subgroups(self, rank: int, roster: Roster) -> Array:
-        seats = roster.seats
-        channels = seats.channel[(seats.rank == rank) & (seats.feed == seats.feeds[self.feed])]
+        memberships = roster.memberships
+        channels = memberships.channel[
+            (memberships.rank == rank) & (memberships.feed == memberships.feeds[self.feed])
+        ]
         return np.asarray(
-            channels[(seats.channel_size[channels] > 1) & (seats.channel_size[channels] < len(roster))]
+            channels[
+                (memberships.channel_size[channels] > 1) & (memberships.channel_size[channels] < len(roster))
+            ]
         )
 
     def _reduce(
@@ -212,7 +216,7 @@ class Steps:
             self.calls = Calls()
         if not watched.any():
             return
-        channels = len(roster.seats.channels)
+        channels = len(roster.memberships.channels)
         self.overlapped = widen(self.overlapped, channels, False)
         self.overlapped[list(cadence.overlapped)] = True
         if self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
@@ -252,21 +256,26 @@ class Steps:
 
     def _release(self, cuts: Array, roster: Roster, clocks: Clocks, *, enqueued: bool) -> Columns:
         """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""
-        seats = roster.seats
+        memberships = roster.memberships
         held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
         node = roster.node.take(held["rank"])
         start, end = clocks.to_job_time(held["start"], node), clocks.to_job_time(held["end"], node)
         kept = end >= cuts[-1] - (cuts[-1] - cuts[-2]) * (_RUN_AHEAD_STEPS if enqueued else 0.05)
         self._held, self._rows = [select(held, kept)], int(np.count_nonzero(kept))
 
-        operations = {**held, "start": start, "end": end, "channel": seats.channel.take(held["seat"])}
+        operations = {
+            **held,
+            "start": start,
+            "end": end,
+            "channel": memberships.channel.take(held["membership"]),
+        }
         if not enqueued and self._rows > _AHEAD_RATIO * len(kept):
-            rows = needed_rows(operations, cuts[-1], len(seats.channels)).nonzero()[0]
+            rows = needed_rows(operations, cuts[-1], len(memberships.channels)).nonzero()[0]
             operations, node = select(operations, rows), node.take(rows)
         margin = min(_SAME_MOMENT_S, 0.05 * (cuts[-1] - cuts[-2])) if enqueued else 0.0
         operations["step"] = place_among(cuts + margin, operations["start"]) - 1
         operations["error"] = np.fmin(clocks.error, np.inf).take(node)
-        operations["group"] = seats.group.take(operations["seat"])
+        operations["group"] = memberships.group.take(operations["membership"])
         return operations
 
     def _check(self, matched: Collectives | None, channels: int) -> None:

@@ -87,8 +87,10 @@ class HangDetector:
     def evaluate(self, view: View) -> Verdict | None:
         """Judge how long the job has stood still."""
         windows, state = view.windows, self.state
-        seats = windows.roster.seats
-        unwatched = windows.coverage.partial[windows.roster.node[seats.rank]] & windows.live[seats.rank]
+        memberships = windows.roster.memberships
+        unwatched = (
+            windows.coverage.partial[windows.roster.node[memberships.rank]] & windows.live[memberships.rank]
+        )
         capturing = bool((windows.coverage.disturbed[windows.roster.node] & windows.live).any())
         if not view.stalled and (windows.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
             if windows.moved and not (view.open or capturing) and view.pace.total_steps:
@@ -106,8 +108,8 @@ class HangDetector:
             )
         )
         near = abs(still - patience) <= view.thresholds.calm_interval_s
-        view.restless |= near and len(seats.rank) > 0
-        if not len(seats.rank) or not (view.stalled or still >= patience):
+        view.restless |= near and len(memberships.rank) > 0
+        if not len(memberships.rank) or not (view.stalled or still >= patience):
             return None
 
         waits = trace_waits(windows, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
@@ -172,7 +174,7 @@ class HangDetector:
         roster = view.windows.roster
         started = float(np.fmin(self.state.moved, view.now))
         numbers, nodes = roster.numbers(np.flatnonzero(culprits)), roster.node_names(np.flatnonzero(culprits))
-        group = roster.seats.group_name(waits.channel) if waits.channel >= 0 else None
+        group = roster.memberships.group_name(waits.channel) if waits.channel >= 0 else None
         waiting = int(victims.sum())
         summary = (
             "The job is hung"

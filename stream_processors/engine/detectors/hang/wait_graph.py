@@ -41,26 +41,26 @@ class Waits:
 
 def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Waits:
     """Read the standings reported since a time. With `ends_only`, not those of sources that see no ends."""
-    seats, standings = windows.roster.seats, windows.standings
+    memberships, standings = windows.roster.memberships, windows.standings
     entered, completed = standings.entered, standings.completed
-    fresh = (standings.reported >= fresh_since) & ~windows.roster.ended[seats.rank]
+    fresh = (standings.reported >= fresh_since) & ~windows.roster.ended[memberships.rank]
 
     def highest(values: Array, among: Array) -> Array:
-        found = np.full(len(seats.channels), -1)
-        np.maximum.at(found, seats.channel[among], values[among])
-        return found[seats.channel]
+        found = np.full(len(memberships.channels), -1)
+        np.maximum.at(found, memberships.channel[among], values[among])
+        return found[memberships.channel]
 
     def ranks(chosen: Array) -> Array:
-        return np.bincount(seats.rank[chosen], minlength=len(windows.roster)) > 0
+        return np.bincount(memberships.rank[chosen], minlength=len(windows.roster)) > 0
 
     left = highest(completed, fresh)
     # Others have left a collective that it never entered: its record is out of date, not the rank behind.
     current = fresh & ((entered >= left) | (entered < 0))
-    blocking = np.array([channel.feed.timing in _SEES_ENDS for channel in seats.channels], bool)[
-        seats.channel
+    blocking = np.array([channel.feed.timing in _SEES_ENDS for channel in memberships.channels], bool)[
+        memberships.channel
     ]
     # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
-    whole = ~windows.coverage.partial[windows.roster.node[seats.rank]]
+    whole = ~windows.coverage.partial[windows.roster.node[memberships.rank]]
     sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
     queue = np.where(fresh, standings.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
     has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
@@ -74,8 +74,10 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         waiting = ranks(pending | on_peer)
         behind = current & (entered < highest(entered, pending)) & ((entered >= 0) | (left < 0) | ends_only)
         awaited = ranks(behind)
-        for seat in np.flatnonzero(on_peer).tolist():
-            peer = seats.occupant.get((int(seats.group[seat]), int(standings.awaited_peer[seat])))
+        for membership in np.flatnonzero(on_peer).tolist():
+            peer = memberships.occupant.get(
+                (int(memberships.group[membership]), int(standings.awaited_peer[membership]))
+            )
             if peer is not None:
                 awaited[peer] = True
         # A rank that has not said what has completed may be waiting wherever it is ahead of another.
@@ -98,17 +100,17 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         pipelined = any(
             absent[stage].any() for stage in windows.last_steps.stages if stage.max() < len(absent)
         )
-        level = current & ~(highest(entered, pending) >= 0) & absent[seats.rank]
-        if pipelined or np.bincount(seats.channel[level]).max(initial=0) > 1:
+        level = current & ~(highest(entered, pending) >= 0) & absent[memberships.rank]
+        if pipelined or np.bincount(memberships.channel[level]).max(initial=0) > 1:
             absent = stuck
 
     if not pending.any():
         return Waits(waiting, absent, stuck, np.zeros(len(waiting), bool), *on_gpus)
-    near = np.isin(seats.channel, seats.channel[(absent | stuck | not_started)[seats.rank]])
-    chosen = pending & near & ~(stuck | not_started)[seats.rank]
+    near = np.isin(memberships.channel, memberships.channel[(absent | stuck | not_started)[memberships.rank]])
+    chosen = pending & near & ~(stuck | not_started)[memberships.rank]
     chosen = chosen if chosen.any() else pending
-    channel = int(np.bincount(seats.channel[chosen]).argmax())
-    there = chosen & (seats.channel == channel)
+    channel = int(np.bincount(memberships.channel[chosen]).argmax())
+    there = chosen & (memberships.channel == channel)
     seq = int(completed[there].max() + 1 if completed[there].max() >= 0 else entered[there].min())
     unrecorded = ranks(unrecorded & (highest(entered, pending) >= 0)) & ~ranks(~unrecorded)
     return Waits(
@@ -130,27 +132,29 @@ def spinning_gpus(windows: Windows) -> Array:
 
 def _not_started(windows: Windows, queue: Array) -> Array:
     """Tell by rank whether its GPU has reached none of the operations that its host has queued."""
-    seats, ranks = windows.roster.seats, len(windows.roster)
+    memberships, ranks = windows.roster.memberships, len(windows.roster)
     found = np.zeros(ranks, bool)
     unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
     # A GPU that waits inside a graph has not reached what its host queued after the graph, either.
     if windows.replays_graphs or not unreached.any():
         return found
     # One source may know of a group what another does not.
-    group = np.unique([channel.group for channel in seats.channels], return_inverse=True)[1][seats.channel]
-    place = group * ranks + seats.rank
+    group = np.unique([channel.group for channel in memberships.channels], return_inverse=True)[1][
+        memberships.channel
+    ]
+    place = group * ranks + memberships.rank
     unknown = (queue == DeviceQueue.DEVICE_QUEUE_PENDING) & ~np.isin(place, place[unreached])
-    may_wait = seats.rank[unknown | (queue == DeviceQueue.DEVICE_QUEUE_STARTED)]
-    found[seats.rank[unreached]] = True
+    may_wait = memberships.rank[unknown | (queue == DeviceQueue.DEVICE_QUEUE_STARTED)]
+    found[memberships.rank[unreached]] = True
     found[may_wait] = False
     # If no GPU waits in an operation, all of them have stopped elsewhere.
     return np.asarray(found & bool(len(may_wait)))
 
 
 def _lowest(windows: Windows, among: Array) -> Array:
-    """Return for each seat the lowest number that any member of its channel has entered."""
-    seats, entered = windows.roster.seats, windows.standings.entered
+    """Return for each membership the lowest number that any member of its channel has entered."""
+    memberships, entered = windows.roster.memberships, windows.standings.entered
     among = among & (entered >= 0)
-    found = np.full(len(seats.channels), np.iinfo(np.int64).max)
-    np.minimum.at(found, seats.channel[among], entered[among])
-    return found[seats.channel]
+    found = np.full(len(memberships.channels), np.iinfo(np.int64).max)
+    np.minimum.at(found, memberships.channel[among], entered[among])
+    return found[memberships.channel]

@@ -147,7 +147,7 @@ class MemoryDetector:
         stepped = windows.marked or windows.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
         marking_since = _follow_run(state.marking, view, goes_on=windows.marked)
-        settled = view.pace.steps > 0 or bool(state.stepping) or not len(windows.roster.seats.rank)
+        settled = view.pace.steps > 0 or bool(state.stepping) or not len(windows.roster.memberships.rank)
         closed = False
         for measure in _TRACKED:
             name = MEASURE_NAMES[measure]

@@ -81,11 +81,11 @@ def _may_overcount(view: View) -> bool:
 
 def pointing_signal(view: View) -> Array | None:
     """Return times by step and rank that point to a slow rank where own time may not, if there are any."""
-    steps, seats = view.windows.steps, view.windows.roster.seats
+    steps, memberships = view.windows.steps, view.windows.roster.memberships
     if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
         return steps.window["outside"]
     # Where every group is the whole job, nobody can hand lateness down.
-    if _may_overcount(view) and seats.channel_size.min() >= view.windows.size:
+    if _may_overcount(view) and memberships.channel_size.min() >= view.windows.size:
         return np.asarray(steps.window["length"][:, None] + steps.window["late_once"])
     return None
 

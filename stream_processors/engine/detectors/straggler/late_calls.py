@@ -94,7 +94,7 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
     late = np.full(len(view.windows.roster), np.nan)
     if not view.windows.steps.calls:
         return late
-    launches = view.windows.steps.calls.launches(view.windows.roster.seats)
+    launches = view.windows.steps.calls.launches(view.windows.roster.memberships)
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
         if found := pairing.lateness(times, reference, change):
@@ -120,7 +120,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     if not len(doubted):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
-    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.seats, ranks):
+    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.memberships, ranks):
         if found := pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
@@ -138,7 +138,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
 def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
     roster, window = view.windows.roster, view.windows.steps.window
-    roles, seats = view.windows.steps.habits.roles, roster.seats
+    roles, memberships = view.windows.steps.habits.roles, roster.memberships
     late = np.full(len(roster), np.nan)
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
@@ -150,10 +150,10 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     usually_late = median((window["outside"] - window["length"][:, None])[before])
     slow = comparison.slow & (np.maximum(usual, usually_late) < _HABIT_RATIO * change.before_s)
     # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
-    seen = np.bincount(seats.channel, minlength=len(seats.channels))
-    others = np.bincount(seats.channel, ~slow[seats.rank], len(seats.channels))
-    doubtful = (seats.channel_size > 1) & ((others == 0) | (seen < seats.channel_size))
-    slow[seats.rank[doubtful[seats.channel]]] = False
+    seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
+    others = np.bincount(memberships.channel, ~slow[memberships.rank], len(memberships.channels))
+    doubtful = (memberships.channel_size > 1) & ((others == 0) | (seen < memberships.channel_size))
+    slow[memberships.rank[doubtful[memberships.channel]]] = False
     # One stage hands its lateness down to the others.
     slow &= np.bincount(roles.pipeline, slow).take(roles.pipeline) == 1
     # Another detector has named these, or is about to.

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT, SHOWS_LATENESS, collective_key
-from stream_processors.engine.ingest.topology import Seats
+from stream_processors.engine.ingest.topology import Memberships
 from stream_processors.engine.steps.device.overlap import BLOCKING, GRADIENTS, PREFETCH, Overlap
 from stream_processors.engine.support.arrays import mean_of_others, runs, select
 
@@ -16,8 +16,8 @@ from stream_processors.engine.support.arrays import mean_of_others, runs, select
 _WAITS_ALIKE_RATIO = 0.75
 
 
-def match_durations(operations: Columns, seats: Seats) -> Columns:
-    """Add to operations (seat, op, seq, start, duration) what the other members' rows say.
+def match_durations(operations: Columns, memberships: Memberships) -> Columns:
+    """Add to operations (membership, op, seq, start, duration) what the other members' rows say.
 
     `time` is the last member's start; `members` counts the rows, and is 0 where lateness does not show;
     `transfer` is the shortest stay; `host_late` is how long after the others its host queued it.
@@ -31,7 +31,7 @@ def match_durations(operations: Columns, seats: Seats) -> Columns:
     }
     rows = np.flatnonzero(SHOWS_LATENESS[operations["op"]] & (operations["seq"] >= 0))
     if len(rows):
-        key = collective_key(seats.channel[operations["seat"][rows]], operations["seq"][rows])
+        key = collective_key(memberships.channel[operations["membership"][rows]], operations["seq"][rows])
         order = key.argsort(kind="stable")
         rows = rows[order]
         first, count = runs(key[order])
@@ -45,14 +45,14 @@ def match_durations(operations: Columns, seats: Seats) -> Columns:
 
 
 def rank_figures(
-    operations: Columns, seats: Seats, shape: tuple[int, int], overlap: Overlap, role: Array
+    operations: Columns, memberships: Memberships, shape: tuple[int, int], overlap: Overlap, role: Array
 ) -> Columns:
     """Return the figures by step and rank that `DeviceSteps` describes, with `inside` in place of `own`.
 
     The operations are those of `match_durations`, with their `step`, and the `weight` of a sampled row.
     """
     size = shape[0] * shape[1]
-    cell = operations["step"] * shape[1] + seats.rank[operations["seat"]]
+    cell = operations["step"] * shape[1] + memberships.rank[operations["membership"]]
     inside = operations["duration"] * operations["weight"]
     figures = {name: np.zeros(size) for name in ("late", "waited", "moving")}
     figures["host_late"] = np.full(size, np.nan)
@@ -63,15 +63,15 @@ def rank_figures(
     if len(rows):
         wait = (operations["duration"] - operations["transfer"])[rows]
         # A run is one rank's collectives of one kind, in one channel and step, from the shortest wait up.
-        key = (operations["step"][rows] * len(seats.rank) + operations["seat"][rows]) << 8 | operations["op"][
-            rows
-        ]
+        key = (
+            operations["step"][rows] * len(memberships.rank) + operations["membership"][rows]
+        ) << 8 | operations["op"][rows]
         order = np.lexsort((wait, key))
         rows, wait = rows[order], wait[order]
         first, count = runs(key[order])
         run = select({**operations, "cell": cell}, rows[first])
-        channel = seats.channel[run["seat"]]
-        kind = np.where(count * run["weight"] > 1, overlap.kinds(channel, run["op"], seats), BLOCKING)
+        channel = memberships.channel[run["membership"]]
+        kind = np.where(count * run["weight"] > 1, overlap.kinds(channel, run["op"], memberships), BLOCKING)
         total = np.add.reduceat(wait, first) * run["weight"]
         lead = wait[first + count - 1]
         # Rows that were thinned out at random leave wider gaps, by this much on average.
@@ -90,12 +90,12 @@ def rank_figures(
         np.add.at(figures["moving"], run["cell"][overlapped], moving[overlapped])
 
         _, group = np.unique(
-            (run["step"] * len(seats.channels) + channel) << 8 | run["op"], return_inverse=True
+            (run["step"] * len(memberships.channels) + channel) << 8 | run["op"], return_inverse=True
         )
         np.maximum.at(figures["late"], run["cell"], mean_of_others(delay, group, 0) - delay)
         least, most = _extremes(total, group)
         # In a group that spans a pipeline, the last stages always wait for the first.
-        one_role = np.equal(*_extremes(role[seats.rank[run["seat"]]], group))
+        one_role = np.equal(*_extremes(role[memberships.rank[run["membership"]]], group))
         alike = one_role & (total >= _WAITS_ALIKE_RATIO * most) & (total >= 2 * least)
         np.maximum.at(figures["waited"], run["cell"][alike], total[alike])
         layers = one_role & (kind == BLOCKING)
@@ -154,10 +154,10 @@ def _lead_gained(wait: Array, first: Array, count: Array) -> Array:
     return np.asarray(gain * count)
 
 
-def channel_figures(operations: Columns, seats: Seats, steps: int) -> Columns:
+def channel_figures(operations: Columns, memberships: Memberships, steps: int) -> Columns:
     """Return `transfer`, `size` and `count` by step and channel: NaN unless every member was seen."""
-    channel, shape = seats.channel[operations["seat"]], (steps, len(seats.channels))
-    whole = operations["members"] >= np.maximum(seats.channel_size[channel], 2)
+    channel, shape = memberships.channel[operations["membership"]], (steps, len(memberships.channels))
+    whole = operations["members"] >= np.maximum(memberships.channel_size[channel], 2)
     rows = select({**operations, "channel": channel}, whole)
     cell, share = rows["step"] * shape[1] + rows["channel"], rows["weight"] / rows["members"]
     totals = {

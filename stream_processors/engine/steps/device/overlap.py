@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Mark, Op
-from stream_processors.engine.ingest.topology import Seats
+from stream_processors.engine.ingest.topology import Memberships
 from stream_processors.engine.support.arrays import runs, select, widen
 
 BLOCKING, GRADIENTS, PREFETCH = range(3)
@@ -36,43 +36,47 @@ class Overlap:
         # Whether a step is known to have a single backward pass.
         self.single_pass = False
 
-    def learn(self, operations: Columns, marks: Columns, seats: Seats, step_s: float) -> None:
-        """Look at operations (seat, op, size, start) and marks (rank, mark, time) of more than a step."""
-        channels = len(seats.channels)
+    def learn(self, operations: Columns, marks: Columns, memberships: Memberships, step_s: float) -> None:
+        """Look at operations (membership, op, size, start) and marks (rank, mark, time) of more than a step."""
+        channels = len(memberships.channels)
         self._votes = widen(self._votes, channels, 0)
         self._ddp, self._scatters = widen(self._ddp, channels, False), widen(self._scatters, channels, False)
         rows = select(operations, np.isin(operations["op"], _REDUCTIONS))
-        channel = seats.channel[rows["seat"]]
+        channel = memberships.channel[rows["membership"]]
         self._scatters[channel[rows["op"] == Op.OP_REDUCE_SCATTER]] = True
         if not marks or not len(channel):
             return
         asked = np.zeros(channels, np.int64)
-        asked[channel] = rows["seat"]
-        rows = select(rows, rows["seat"] == asked[channel])
-        rows = select(rows, np.lexsort((rows["start"], rows["op"], rows["seat"])))
+        asked[channel] = rows["membership"]
+        rows = select(rows, rows["membership"] == asked[channel])
+        rows = select(rows, np.lexsort((rows["start"], rows["op"], rows["membership"])))
         marks = select(marks, np.lexsort((marks["time"], marks["rank"])))
         passes = select(marks, marks["mark"] == Mark.MARK_BACKWARD)
         if len(gaps := np.diff(passes["time"])[np.diff(passes["rank"]) == 0]):
             self.single_pass = bool(np.quantile(gaps, 0.25) > 0.75 * step_s)
-        for first, count in zip(*runs(rows["seat"] << 8 | rows["op"]), strict=True):
-            seat, op, calls = rows["seat"][first], rows["op"][first], slice(first, first + count)
-            own = slice(*marks["rank"].searchsorted([seats.rank[seat], seats.rank[seat] + 1]))
+        for first, count in zip(*runs(rows["membership"] << 8 | rows["op"]), strict=True):
+            membership, op, calls = rows["membership"][first], rows["op"][first], slice(first, first + count)
+            own = slice(
+                *marks["rank"].searchsorted([memberships.rank[membership], memberships.rank[membership] + 1])
+            )
             time, mark = marks["time"][own], marks["mark"][own]
             forward = _in_forward_pass(
                 rows["start"][calls], rows["size"][calls], time[mark == Mark.MARK_BACKWARD], step_s
             )
             if forward is not None:
-                self._votes[int(not forward), _REDUCTIONS.index(op), seats.channel[seat]] += 1
-        self._find_buckets(operations, select(marks, marks["mark"] == Mark.MARK_GRADIENTS_QUEUED), seats)
+                self._votes[int(not forward), _REDUCTIONS.index(op), memberships.channel[membership]] += 1
+        self._find_buckets(
+            operations, select(marks, marks["mark"] == Mark.MARK_GRADIENTS_QUEUED), memberships
+        )
 
-    def _find_buckets(self, operations: Columns, marks: Columns, seats: Seats) -> None:
+    def _find_buckets(self, operations: Columns, marks: Columns, memberships: Memberships) -> None:
         """Note the channel of each rank's last all-reduce before DDP's mark."""
         rows = select(operations, operations["op"] == Op.OP_ALL_REDUCE)
         if not (len(marks["time"]) and len(rows["start"])):
             return
         # With the ranks laid end to end on one axis, one search serves them all.
         span = 2 * max(np.abs(rows["start"]).max(), np.abs(marks["time"]).max()) + 1
-        rank = seats.rank[rows["seat"]]
+        rank = memberships.rank[rows["membership"]]
         order = np.lexsort((rows["start"], rank))
         after = (rank * span + rows["start"])[order].searchsorted(
             marks["rank"] * span + marks["time"], "right"
@@ -80,15 +84,15 @@ class Overlap:
         # Only a later row of that rank proves that all before the mark have been reported.
         rank = np.concatenate([[-1], rank[order], [-1]])
         known = (rank[after] == marks["rank"]) & (rank[after + 1] == marks["rank"])
-        self._ddp[seats.channel[rows["seat"][order[after[known] - 1]]]] = True
+        self._ddp[memberships.channel[rows["membership"][order[after[known] - 1]]]] = True
 
-    def kinds(self, channel: Array, op: Array, seats: Seats) -> Array:
+    def kinds(self, channel: Array, op: Array, memberships: Memberships) -> Array:
         """Return BLOCKING, GRADIENTS or PREFETCH for operations of these kinds in these channels."""
-        channels = len(seats.channels)
+        channels = len(memberships.channels)
         yes, no = widen(self._votes, channels, 0)
         reduces_layers, scatters_layers = yes > no
         # With no marks, a group that is smaller than the job is taken for a tensor group.
-        reduces_layers |= (yes + no == 0)[0] & (seats.channel_size <= seats.rank.max())
+        reduces_layers |= (yes + no == 0)[0] & (memberships.channel_size <= memberships.rank.max())
         reduces_layers &= ~widen(self._ddp, channels, False)
         # Sequence parallelism scatters what it gathers in every layer. Sharding scatters only gradients.
         return np.select(

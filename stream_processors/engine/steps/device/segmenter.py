@@ -6,7 +6,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS
-from stream_processors.engine.ingest.topology import Feed, Roster, Seats
+from stream_processors.engine.ingest.topology import Feed, Memberships, Roster
 from stream_processors.engine.steps.device import device_waits
 from stream_processors.engine.steps.device.overlap import Overlap
 from stream_processors.engine.steps.step_window import StepWindow
@@ -64,7 +64,7 @@ class DeviceSteps:
         # The running mean of the calls' places in a step, as points on a circle.
         self._calls_at = 0j
         self._role = np.zeros(0, np.int64)
-        # By seat, in how many of the last steps it had rows.
+        # By membership, in how many of the last steps it had rows.
         self._use = np.zeros(0)
         # By channel, the highest number in that step.
         self._highest = np.zeros(0, np.int64)
@@ -102,13 +102,13 @@ class DeviceSteps:
             new = full.since(self._taken)
             self._steps = append(self._steps, {name: full[name][new] for name in ("start", "length")})
             self._taken = float(full["start"][-1] + full["length"][-1])
-        if self._steps and len(self._steps["start"]) and len(self._held["seat"]):
+        if self._steps and len(self._steps["start"]) and len(self._held["membership"]):
             self._cut_steps(roster, now, step_s)
 
     def _hold(self, operations: Columns, roster: Roster, clocks: Clocks, now: float) -> None:
-        rank = roster.seats.rank[operations["seat"]]
+        rank = roster.memberships.rank[operations["membership"]]
         start = clocks.to_job_time(operations["start"], roster.node[rank])
-        rows = {name: operations[name] for name in ("seat", "op", "seq", "size")}
+        rows = {name: operations[name] for name in ("membership", "op", "seq", "size")}
         rows |= {"start": start, "duration": operations["end"] - operations["start"]}
         self._held = select(append(self._held, rows), slice(-_MAX_HELD_PER_RANK * len(roster), None))
         np.fmin.at(self._first, rank, start)
@@ -116,7 +116,7 @@ class DeviceSteps:
         self._heard[rank] = now
 
     def _cut_steps(self, roster: Roster, now: float, step_s: float) -> None:
-        seats, steps = roster.seats, self._steps
+        memberships, steps = roster.memberships, self._steps
         cuts = steps["start"] + self._phase * steps["length"]
         # A rank reports in order, so a row from after a cut shows that those before it have come.
         reported = max(np.nanmin(self._latest), now - REPORTED_WITHIN_S - _OVERDUE_STEPS * step_s)
@@ -124,11 +124,11 @@ class DeviceSteps:
         if not ready:
             return
         if len(self.window) < _LEARNING_STEPS:
-            self._overlap.learn(self._held, self._marks, seats, step_s)
+            self._overlap.learn(self._held, self._marks, memberships, step_s)
         steps, self._steps = select(steps, slice(ready)), select(steps, slice(ready, None))
         cuts = np.append(np.fmin(self._cut, cuts[0]), cuts[:ready])
         self._cut = cuts[-1]
-        rows = device_waits.match_durations(self._held, seats)
+        rows = device_waits.match_durations(self._held, memberships)
         if self.feed != PROBE_DURATIONS:
             # Other feeds' rows start when the GPU began them, which says nothing of the host.
             rows["host_late"][:] = np.nan
@@ -150,27 +150,27 @@ class DeviceSteps:
             self._phase = best
 
     def _reduce(self, rows: Columns, cuts: Array, steps: Columns, roster: Roster) -> None:
-        seats, length = roster.seats, steps["length"]
+        memberships, length = roster.memberships, steps["length"]
         shape = (len(length), len(roster))
         timed = np.isfinite(self._latest)
         # A collective that lacks a row of a rank in the look cannot be compared.
-        regular = (seats.feed == seats.feeds[self.feed]) & timed[seats.rank]
-        expected = np.bincount(seats.channel[regular], minlength=len(seats.channels))
-        channel = seats.channel[rows["seat"]]
+        regular = (memberships.feed == memberships.feeds[self.feed]) & timed[memberships.rank]
+        expected = np.bincount(memberships.channel[regular], minlength=len(memberships.channels))
+        channel = memberships.channel[rows["membership"]]
         whole = (rows["members"] == 0) | (rows["members"] >= expected[channel])
-        rows["weight"] = self._weights(rows, whole, seats, len(length))
-        used = self._used(rows, seats, len(length))
+        rows["weight"] = self._weights(rows, whole, memberships, len(length))
+        used = self._used(rows, memberships, len(length))
         rows = select(rows, whole)
 
-        by_rank = device_waits.rank_figures(rows, seats, shape, self._overlap, self._role)
-        kept = self._used(rows, seats, len(length))
+        by_rank = device_waits.rank_figures(rows, memberships, shape, self._overlap, self._role)
+        kept = self._used(rows, memberships, len(length))
         sampled = (rows["weight"] > 1 / _SAMPLED_RATIO).any()
         # Without one of its groups, a rank's waits there would pass for work.
         lacking = np.zeros(shape, bool)
-        step, seat = np.nonzero((used | (self._usually_used(used, seats) & sampled)) & ~kept)
-        lacking[step, seats.rank[seat]] = True
+        step, membership = np.nonzero((used | (self._usually_used(used, memberships) & sampled)) & ~kept)
+        lacking[step, memberships.rank[membership]] = True
         present = np.zeros(shape, bool)
-        present[rows["step"], seats.rank[rows["seat"]]] = True
+        present[rows["step"], memberships.rank[rows["membership"]]] = True
         seen = present & ~lacking & (self._first <= cuts[:-1, None]) & (self._latest >= cuts[1:, None])
 
         inside = np.where(seen, by_rank.pop("inside"), np.nan)
@@ -179,7 +179,7 @@ class DeviceSteps:
         figures = {
             **steps,
             **{name: np.where(seen, values, np.nan).astype(np.float32) for name, values in by_rank.items()},
-            **device_waits.channel_figures(rows, seats, len(length)),
+            **device_waits.channel_figures(rows, memberships, len(length)),
         }
         # A step that follows a gap or a move of the cuts holds more or less than one round of the work.
         usable = (np.abs(np.diff(cuts) / length - 1) < 0.5) & (2 * seen.sum(1) > timed.sum())
@@ -187,29 +187,29 @@ class DeviceSteps:
             self.window.add(select(figures, usable))
 
     @staticmethod
-    def _used(rows: Columns, seats: Seats, steps: int) -> Array:
-        """Tell by step and seat whether there is a row."""
-        used = np.zeros((steps, len(seats.rank)), bool)
-        used[rows["step"], rows["seat"]] = True
+    def _used(rows: Columns, memberships: Memberships, steps: int) -> Array:
+        """Tell by step and membership whether there is a row."""
+        used = np.zeros((steps, len(memberships.rank)), bool)
+        used[rows["step"], rows["membership"]] = True
         return used
 
-    def _usually_used(self, used: Array, seats: Seats) -> Array:
-        """Tell by seat whether it has rows nearly as often as its rank's busiest seat."""
-        self._use = widen(self._use, len(seats.rank), 0) * _USE_DECAY ** len(used) + used.sum(0)
-        most = np.zeros(seats.rank.max() + 1)
-        np.maximum.at(most, seats.rank, self._use)
-        return np.asarray(self._use > _USUALLY_RATIO * most[seats.rank])
+    def _usually_used(self, used: Array, memberships: Memberships) -> Array:
+        """Tell by membership whether it has rows nearly as often as its rank's busiest membership."""
+        self._use = widen(self._use, len(memberships.rank), 0) * _USE_DECAY ** len(used) + used.sum(0)
+        most = np.zeros(memberships.rank.max() + 1)
+        np.maximum.at(most, memberships.rank, self._use)
+        return np.asarray(self._use > _USUALLY_RATIO * most[memberships.rank])
 
-    def _weights(self, rows: Columns, whole: Array, seats: Seats, steps: int) -> Array:
+    def _weights(self, rows: Columns, whole: Array, memberships: Memberships, steps: int) -> Array:
         """Return how many operations each row stands for, by the numbers that its channel has skipped."""
-        channel, shape = seats.channel[rows["seat"]], (steps, len(seats.channels))
+        channel, shape = memberships.channel[rows["membership"]], (steps, len(memberships.channels))
         numbered = (rows["seq"] >= 0) & ~POINT_TO_POINT[rows["op"]]
         highest = np.full((steps + 1, shape[1]), -1)
         highest[0] = widen(self._highest, shape[1], -1)
         np.maximum.at(highest, (rows["step"][numbered] + 1, channel[numbered]), rows["seq"][numbered])
         self._highest = highest[-1]
         made = np.where(highest[:-1] >= 0, np.diff(highest, axis=0), 0)
-        by_seat = np.zeros((steps, len(seats.rank)))
-        np.add.at(by_seat, (rows["step"], rows["seat"]), numbered & whole)
-        weight = made[rows["step"], channel] / np.maximum(by_seat[rows["step"], rows["seat"]], 1)
+        by_membership = np.zeros((steps, len(memberships.rank)))
+        np.add.at(by_membership, (rows["step"], rows["membership"]), numbered & whole)
+        weight = made[rows["step"], channel] / np.maximum(by_membership[rows["step"], rows["membership"]], 1)
         return np.where(numbered & (weight > 1 / _SAMPLED_RATIO), weight, 1.0)

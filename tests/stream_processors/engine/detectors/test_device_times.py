@@ -50,7 +50,9 @@ def keep_rows(batches, chosen):
     """Keep the rows for which `chosen(rows, is_device_time)` is true."""
     for batch in batches:
         rows = unpack(batch.operations)
-        timed = np.array([seat.timing != Timing.TIMING_ENQUEUE for seat in batch.layout.memberships])
+        timed = np.array(
+            [membership.timing != Timing.TIMING_ENQUEUE for membership in batch.layout.memberships]
+        )
         batch.operations.CopyFrom(pack(Operations, **select(rows, chosen(rows, timed[rows["membership"]]))))
         yield batch
 
@@ -193,8 +195,13 @@ def test_a_slow_link_is_a_network_fault_that_outlives_the_look():
 def test_sampled_device_times_add_to_the_full_feed(every, named):
     job = replace(CUDA, layout="tensor", group_size=8, layers=10, device_times="always", steps=70)
     batches = list(simulate(replace(job, faults=slow(5, size=0.3))))
-    for seat in (seat for batch in batches for seat in batch.layout.memberships if seat.source == "probe"):
-        seat.source = "inspector"
+    for membership in (
+        membership
+        for batch in batches
+        for membership in batch.layout.memberships
+        if membership.source == "probe"
+    ):
+        membership.source = "inspector"
     results = feed(keep_rows(batches, lambda rows, timed: ~timed | (rows["seq"] % every == 0)))
     assert job_summaries(results)[-1].step_time_s == pytest.approx(0.5 * 1.39, rel=0.05)
     assert {rank for record in records(results) for rank in record.ranks} in ({5}, set(named or ()))

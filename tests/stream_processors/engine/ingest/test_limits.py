@@ -40,7 +40,7 @@ def test_one_too_many_is_refused_until_there_is_room(monkeypatch, module, settin
     assert len(judging.keys()) == 1
 
 
-@pytest.mark.parametrize(("setting", "most"), [("MAX_GROUPS_PER_JOB", 3), ("MAX_SEATS_PER_JOB", 10)])
+@pytest.mark.parametrize(("setting", "most"), [("MAX_GROUPS_PER_JOB", 3), ("MAX_MEMBERSHIPS_PER_JOB", 10)])
 def test_groups_past_the_limit_are_dropped_counted_and_named(monkeypatch, setting, most):
     monkeypatch.setattr(topology, setting, most)
     results = feed(simulate(Scenario(layout="tensor", steps=20)))
