@@ -56,8 +56,8 @@ def _join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Record
         name,
         operations=_operations(dumps, members),
         members=members,
-        standings=find_standings(dumps, members),
-        standings_ns=max((entry.created_ns for dump in dumps for entry in dump.entries), default=0),
+        progress=find_standings(dumps, members),
+        progress_ns=max((entry.created_ns for dump in dumps for entry in dump.entries), default=0),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankwatch.v1 import events_pb2 as events
-from stream_processors.engine.offline.recording import Standing
+from stream_processors.engine.offline.recording import FinalProgress
 from stream_processors.readers.dumps import Dump, Entry
 
 # No rank can leave these before all have entered.
@@ -23,7 +23,9 @@ _MAX_LEAD = 2000
 _TIMED_OUT_WINDOW_S = (-0.1, 30.0)
 
 
-def find_standings(dumps: Sequence[Dump], members: Mapping[str, tuple[int, ...]]) -> tuple[Standing, ...]:
+def find_standings(
+    dumps: Sequence[Dump], members: Mapping[str, tuple[int, ...]]
+) -> tuple[FinalProgress, ...]:
     """Return a standing for each member with a dump, in each group that any dump has entries of.
 
     Entries come first. The numbers in `pg_status` mix collectives with sends and recvs, which differ from
@@ -35,10 +37,10 @@ def find_standings(dumps: Sequence[Dump], members: Mapping[str, tuple[int, ...]]
             entries[entry.group][dump.rank].append(entry)
     by_rank = {dump.rank: dump for dump in dumps}
     pg_ids = {dump.rank: _pg_ids(dump) for dump in dumps}
-    standings = []
+    progress = []
     for group, seen in sorted(entries.items()):
         known = [_from_entries(rank, group, own, members[group]) for rank, own in seen.items()]
-        lowest = min(standing.completed for standing in known)
+        lowest = min(final.completed for final in known)
         peer_ids = {own[0].pg_id for own in seen.values()}
         counts_collectives = not any(own[-1].p2p_seq or own[-1].on_gloo for own in seen.values())
         for rank in members[group]:
@@ -47,23 +49,23 @@ def find_standings(dumps: Sequence[Dump], members: Mapping[str, tuple[int, ...]]
                 if count is None or (count and not counts_collectives):
                     # It has nothing pending here, and nothing shows that it got further than the others.
                     count = lowest
-                known.append(Standing(rank, group, count, count))
-        reached = min(standing.entered for standing in known)
-        for standing in sorted(known, key=lambda standing: standing.rank):
+                known.append(FinalProgress(rank, group, count, count))
+        reached = min(final.entered for final in known)
+        for final in sorted(known, key=lambda final: final.rank):
             failed = _failed(
-                by_rank[standing.rank], group, reached, member_absent=len(known) < len(members[group])
+                by_rank[final.rank], group, reached, member_absent=len(known) < len(members[group])
             )
-            completed = min(standing.completed, standing.entered - 1) if failed else standing.completed
-            standings.append(replace(standing, completed=completed))
-    return tuple(standings)
+            completed = min(final.completed, final.entered - 1) if failed else final.completed
+            progress.append(replace(final, completed=completed))
+    return tuple(progress)
 
 
-def _from_entries(rank: int, group: str, entries: list[Entry], members: tuple[int, ...]) -> Standing:
+def _from_entries(rank: int, group: str, entries: list[Entry], members: tuple[int, ...]) -> FinalProgress:
     entered = max(entry.seq for entry in entries)
     pending = [entry for entry in entries if not entry.finished]
     completed = min((max(entry.seq - 1, 0) for entry in pending if not entry.is_p2p), default=entered)
     awaited = next((members[entry.peer] for entry in pending if 0 <= entry.peer < len(members)), -1)
-    return Standing(rank, group, entered, completed, awaited)
+    return FinalProgress(rank, group, entered, completed, awaited)
 
 
 def _pg_ids(dump: Dump) -> dict[str, int]:

@@ -56,7 +56,7 @@ class Verdict:
 
     findings: list[Finding] = field(default_factory=list)
     # Subjects that are as they were, and those that are well again.
-    standing: set[str] = field(default_factory=set)
+    unchanged: set[str] = field(default_factory=set)
     cleared: set[str] = field(default_factory=set)
     # Those that another detector's incident now explains.
     superseded: set[str] = field(default_factory=set)

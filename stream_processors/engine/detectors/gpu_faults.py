@@ -90,7 +90,7 @@ class DeviceFaults(Saved):
             if now - last > _QUIET_S and not subject.startswith(_LOST):
                 self._forget(subject)
         verdict.cleared = {subject for subject in opened if subject not in self.last}
-        verdict.standing = set(self.last)
+        verdict.unchanged = set(self.last)
         return verdict
 
     def _forget(self, subject: str) -> None:

@@ -68,7 +68,7 @@ def to_batches(
     if sending.until_ns:
         occupied = np.union1d(occupied, [sending.until_ns // span_ns])
     if not len(occupied):
-        occupied = np.array([-(-recording.standings_ns // span_ns)])
+        occupied = np.array([-(-recording.progress_ns // span_ns)])
     # A stall shows only in empty batches. Without operations nothing can stall, so none are needed.
     gaps = np.minimum(
         np.diff(occupied, append=occupied[-1] + 1), _TRAILING_BATCHES if len(layout.membership_rank) else 1
@@ -82,7 +82,7 @@ def to_batches(
         order = np.argsort(cell, kind="stable")
         tables[name] = select(table, order)
         bounds[name] = np.searchsorted(cell[order], np.arange(len(slots) * nodes + 1)).tolist()
-    standings = _Standings(layout, tables.pop("moves"), bounds.pop("moves"))
+    progress_replay = _ProgressReplay(layout, tables.pop("moves"), bounds.pop("moves"))
     kinds = {"operations": Operations, "marks": Marks, "process_samples": Samples}
     job = Job(id=recording.name, name=recording.name, world_size=sending.world_size)
     templates = [
@@ -98,7 +98,7 @@ def to_batches(
     ]
     previous = int(slots[0]) - 1
     for number, slot in enumerate(slots.tolist()):
-        standings.advance(number * nodes, (number + 1) * nodes, last=number == len(slots) - 1)
+        progress_replay.advance(number * nodes, (number + 1) * nodes, last=number == len(slots) - 1)
         for node, template in enumerate(templates):
             batch = Batch()
             batch.CopyFrom(template)
@@ -109,7 +109,7 @@ def to_batches(
                 first, end = bounds[name][number * nodes + node : number * nodes + node + 2]
                 if end > first:
                     getattr(batch, name).CopyFrom(pack(kind, **select(tables[name], slice(first, end))))
-            standings.fill(batch.progress, node)
+            progress_replay.fill(batch.progress, node)
             yield batch
         previous = slot
 
@@ -199,7 +199,7 @@ def _moves(ops: Columns) -> Columns:
     }
 
 
-class _Standings:
+class _ProgressReplay:
     """Plays the moves forward, to know where each membership stands at the end of each batch."""
 
     def __init__(self, layout: RecordingLayout, moves: Columns, bounds: list[int]) -> None:
@@ -232,12 +232,12 @@ class _Standings:
             self._awaited[:] = -1
             self._awaited[waiting >> 20] = waiting & ((1 << 20) - 1)
         if last:
-            for membership_number, standing in self._seating.final_standings().items():
+            for membership_number, final in self._seating.final_progress().items():
                 (
                     self._entered[membership_number],
                     self._completed[membership_number],
                     self._awaited[membership_number],
-                ) = standing
+                ) = final
 
     def fill(self, progress: Progress, node: int) -> None:
         memberships = self._of_node[node]

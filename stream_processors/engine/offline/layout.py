@@ -57,7 +57,7 @@ class RecordingLayout:
         ops["finished"] = np.asarray(table.finished if table else none, bool)
         ops["has_end"] = ops["timing"] != Timing.TIMING_ENQUEUE
         ops["end_ns"] = np.where(ops["has_end"] & ops["finished"], ops["end_ns"], ops["start_ns"])
-        stated = [*recording.members, *(standing.group for standing in recording.standings)]
+        stated = [*recording.members, *(final.group for final in recording.progress)]
         self.groups = list(dict.fromkeys([*(table.groups if table else ()), *stated]))
         self._group_index = {name: index for index, name in enumerate(self.groups)}
 
@@ -70,8 +70,8 @@ class RecordingLayout:
         listed = [
             (self._group_index[name], rank) for name, ranks in recording.members.items() for rank in ranks
         ]
-        standing = [(self._group_index[standing.group], standing.rank) for standing in recording.standings]
-        group, rank = np.array([*listed, *standing], np.int64).reshape(-1, 2).T
+        final = [(self._group_index[final.group], final.rank) for final in recording.progress]
+        group, rank = np.array([*listed, *final], np.int64).reshape(-1, 2).T
         extra = (group << 3 | timing[group]) << _RANK_BITS | rank
         self._memberships = np.union1d(seen, extra[~np.isin(rank, list(without_agent))])
         ops["membership"] = np.searchsorted(self._memberships, seen)[ops["membership"]]
@@ -87,7 +87,7 @@ class RecordingLayout:
         peers = ops["group"][p2p] << _RANK_BITS | ops["peer"][p2p]
         awaited = [
             self._group_index[s.group] << _RANK_BITS | s.awaited_peer
-            for s in recording.standings
+            for s in recording.progress
             if s.awaited_peer >= 0
         ]
         self._members = np.unique(
@@ -130,7 +130,7 @@ class RecordingLayout:
         first = np.searchsorted(self._members, group << _RANK_BITS)
         return np.asarray(np.searchsorted(self._members, group << _RANK_BITS | rank) - first)
 
-    def final_standings(self) -> dict[int, tuple[int, int, int]]:
+    def final_progress(self) -> dict[int, tuple[int, int, int]]:
         """Return by membership the entered and completed numbers and the awaited peer that a dump states."""
         memberships: dict[tuple[int, int], list[int]] = {}
         for membership, key in enumerate(
@@ -138,13 +138,13 @@ class RecordingLayout:
         ):
             memberships.setdefault(key, []).append(membership)
         found = {}
-        for standing in self._recording.standings:
-            group = self._group_index[standing.group]
+        for final in self._recording.progress:
+            group = self._group_index[final.group]
             peer = (
-                self._group_rank(np.array(group), np.array(standing.awaited_peer))
-                if standing.awaited_peer >= 0
+                self._group_rank(np.array(group), np.array(final.awaited_peer))
+                if final.awaited_peer >= 0
                 else -1
             )
-            for membership in memberships[group, standing.rank]:
-                found[membership] = (standing.entered, standing.completed, int(peer))
+            for membership in memberships[group, final.rank]:
+                found[membership] = (final.entered, final.completed, int(peer))
         return found

@@ -47,7 +47,7 @@ class MemoryTable:
 
 
 @dataclass(frozen=True)
-class Standing:
+class FinalProgress:
     """Where one rank stood in one group when the recording ended. The numbers are those of `Progress`."""
 
     rank: int
@@ -70,6 +70,6 @@ class Recording:
     # The global ranks of each group, where the source states them. Otherwise those seen in it.
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # From dumps. For the ranks and groups listed, it replaces what `operations` implies.
-    standings: tuple[Standing, ...] = ()
+    progress: tuple[FinalProgress, ...] = ()
     # Unix nanoseconds of the newest event that the standings rest on.
-    standings_ns: int = 0
+    progress_ns: int = 0

@@ -79,7 +79,7 @@ def judge(recording: Recording, policy: ThresholdPolicy | None = None) -> Judgem
     windows = job_judge.windows
     warnings = summaries.warnings(windows)
     steps = len(windows.steps.window)
-    if len(times_ns) and steps < BASELINE_STEPS and not recording.standings:
+    if len(times_ns) and steps < BASELINE_STEPS and not recording.progress:
         warnings.append(
             f"The recording is too short to rule out a slow rank: that takes over {BASELINE_STEPS} steps."
         )

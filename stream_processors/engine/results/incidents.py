@@ -100,7 +100,7 @@ class Incidents:
                 continue
             if incident.subject in verdict.superseded:
                 yield self._resolve(incident, Reason.SUPERSEDED, context)
-            elif incident.subject in verdict.standing:
+            elif incident.subject in verdict.unchanged:
                 incident.judged = now
             elif incident.subject in verdict.cleared:
                 incident.judged = now

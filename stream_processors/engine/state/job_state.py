@@ -14,7 +14,7 @@ from stream_processors.engine.ingest.graph_launches import GRAPH_FEED, Graphs
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS, Feeds
 from stream_processors.engine.ingest.topology import Feed, Members, Roster
 from stream_processors.engine.state.gauges import Gauges
-from stream_processors.engine.state.progress import Standings
+from stream_processors.engine.state.progress import ProgressTable
 from stream_processors.engine.steps.device.segmenter import DeviceSteps
 from stream_processors.engine.steps.segmenter import LastSteps, Steps
 from stream_processors.engine.steps.step_window import StepWindow
@@ -46,7 +46,7 @@ class Windows:
         self.update((), 0.0, final=False)
 
     def _start_attempt(self) -> None:
-        self.standings = Standings()
+        self.progress = ProgressTable()
         self.steps = Steps(Feed("", Timing.TIMING_UNSPECIFIED))
         # From a checkpoint. It stands in for the window until the next step.
         self.restored_steps: LastSteps | None = None
@@ -80,13 +80,13 @@ class Windows:
         self.refused = frame.left_out if roster.memberships.overfull else 0
         self.gauges.update(frame.samples, len(roster), now)
         operations = self.graphs.add_launches(frame.operations, frame.marks, roster, now)
-        self.standings.update(frame.progress, len(roster.memberships.rank), now)
+        self.progress.update(frame.progress, len(roster.memberships.rank), now)
         self.marked = bool(frame.marks)
         self._choose_feeds(operations, now)
         timed = self._of_feed(operations, self.device.feed) if self.device else {}
         # The probe's device times come seconds after the work, so they do not show that the job still moves.
         late = timed if self.device and self.device.feed == PROBE_DURATIONS else {}
-        self.moved = self.standings.moved or len(operations.get("membership", ())) > len(
+        self.moved = self.progress.moved or len(operations.get("membership", ())) > len(
             late.get("membership", ())
         )
         operations = self._of_feed(operations, self.steps.feed)

@@ -6,7 +6,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.support.arrays import widen
 
 
-class Standings:
+class ProgressTable:
     """Arrays by membership, with the meanings of the `Progress` message."""
 
     def __init__(self) -> None:

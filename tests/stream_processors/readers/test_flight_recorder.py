@@ -16,8 +16,8 @@ from tests.stream_processors.readers.files import EPOCH_S, assert_same, read_tex
 START_NS = EPOCH_S * 10**9
 
 
-def standings(recording, group):
-    return {s.rank: (s.entered, s.completed, s.awaited_peer) for s in recording.standings if s.group == group}
+def progress(recording, group):
+    return {s.rank: (s.entered, s.completed, s.awaited_peer) for s in recording.progress if s.group == group}
 
 
 def verdicts(recording):
@@ -38,7 +38,7 @@ class TestRealGlooJob:
     def test_a_job_that_is_well_has_no_hang(self, gloo_dumps, form):
         recording, warnings = read_recording([gloo_dumps / "well" / form])
         assert recording.members == {"0": (0, 1, 2), "1": (0, 1)}
-        assert standings(recording, "0") == dict.fromkeys(range(3), (4, 4, -1))
+        assert progress(recording, "0") == dict.fromkeys(range(3), (4, 4, -1))
         table = recording.operations
         assert list(table.op[table.rank == 2]) == [events.OP_ALL_REDUCE] * 3 + [events.OP_BARRIER]
         assert list(table.size_bytes[table.rank == 2]) == [16, 16, 16, 0]
@@ -47,7 +47,7 @@ class TestRealGlooJob:
     @pytest.mark.parametrize("moment", ["waiting", "timed_out"])
     def test_the_rank_that_stayed_away_is_named(self, gloo_dumps, form, moment):
         recording, _ = read_recording([gloo_dumps / moment / form])
-        assert standings(recording, "0") == {0: (5, 4, -1), 1: (4, 4, -1), 2: (5, 4, -1)}
+        assert progress(recording, "0") == {0: (5, 4, -1), 1: (4, 4, -1), 2: (5, 4, -1)}
         assert verdicts(recording) == [("hang", [1])]
 
     def test_a_rank_with_no_dump_is_named(self, gloo_dumps, form):
@@ -66,24 +66,24 @@ def test_a_gloo_dump_written_at_the_deadline_shows_a_timeout(tmp_path, written_a
     last = entry(0, "", 5, profiling_name="gloo:all_reduce", timeout_ms=600_000)
     (tmp_path / "dump_0").write_bytes(pickle.dumps(dump([last])))
     os.utime(tmp_path / "dump_0", (0, EPOCH_S + written_after_s))
-    assert standings(read_recording([tmp_path])[0], "0") == {0: (5, completed, -1)}
+    assert progress(read_recording([tmp_path])[0], "0") == {0: (5, completed, -1)}
 
 
 def test_real_nccl_dumps_give_members_and_standings(data):
     recording, _ = read_recording([data / "flightrec_gpu_error_2nd"])
     assert recording.members["72"] == tuple(range(8, 16))
-    assert standings(recording, "72")[8] == (44796, 44790, -1)
-    assert standings(recording, "72")[9] == (44790, 44787, -1)
+    assert progress(recording, "72")[8] == (44796, 44790, -1)
+    assert progress(recording, "72")[9] == (44790, 44787, -1)
     # `recv 1<-0` counts within the group, and `pg_status` there counts sends and recvs.
-    assert standings(recording, "42") == {1: (29, 29, 9), 9: (29, 29, 1)}
+    assert progress(recording, "42") == {1: (29, 29, 9), 9: (29, 29, 1)}
     assert set(recording.operations.timing) == {events.TIMING_ENQUEUE}
-    assert recording.standings_ns == recording.operations.start_ns.max()
+    assert recording.progress_ns == recording.operations.start_ns.max()
 
 
 def test_a_real_dump_with_no_entries_gets_its_standings_from_pg_status(data):
     recording, warnings = read_recording([data / "flightrec_lock_gil_1st"])
-    assert standings(recording, "72")[9] == (45264, 45264, -1)
-    assert standings(recording, "0")[9] == (194, 194, -1)
+    assert progress(recording, "72")[9] == (45264, 45264, -1)
+    assert progress(recording, "0")[9] == (194, 194, -1)
     assert "no entries in the dump of ranks 9 and 14" in warnings[0]
 
 
@@ -165,7 +165,7 @@ def test_a_collective_that_nccl_gave_up_on_is_still_pending(tmp_path):
     recording = read_dumps(
         tmp_path, dump([entry(0, "all_reduce", 5, done=False, retired=True)], None, {0: (5, 5)})
     )
-    assert standings(recording, "0") == {0: (5, 4, -1)}
+    assert progress(recording, "0") == {0: (5, 4, -1)}
 
 
 @pytest.mark.parametrize("closing", ["listed", "left out"])
@@ -175,7 +175,7 @@ def test_batched_sends_share_the_outcome_of_their_batch(tmp_path, closing, done)
     if closing == "listed":
         entries.append(entry(2, "coalesced", 3, 7, done=done))
     recording = read_dumps(tmp_path, dump(entries, None, {0: (7, 7 if done else 6)}))
-    assert standings(recording, "0") == {0: (3, 3, -1 if done else 1)}
+    assert progress(recording, "0") == {0: (3, 3, -1 if done else 1)}
     assert list(recording.operations.peer) == [1, 1]
 
 
@@ -185,7 +185,7 @@ def test_a_hashed_group_without_entries_is_found_through_its_peers(tmp_path):
         [entry(0, "all_reduce", 8, done=False, group="9f3a", pg_id=1)], groups, {0: (2, 2), 1: (8, 7)}
     )
     recording = read_dumps(tmp_path, stuck, dump([], groups, {0: (2, 2), 1: (8, 8)}))
-    assert standings(recording, "9f3a") == {0: (8, 7, -1), 1: (8, 8, -1)}
+    assert progress(recording, "9f3a") == {0: (8, 7, -1), 1: (8, 8, -1)}
 
 
 def test_groups_that_share_a_name_stay_apart(tmp_path):

@@ -75,7 +75,7 @@ def test_tables_and_dumps_join_into_one_recording(data, tmp_path):
     table = recording.operations
     assert {table.groups[code] for code in table.group[table.rank == 0]} == {"dp", "pp"}
     assert {table.groups[code] for code in table.group[table.rank == 9]} == {
-        s.group for s in recording.standings
+        s.group for s in recording.progress
     }
     assert len(recording.memory.rank) == 16
 

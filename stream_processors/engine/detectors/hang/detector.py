@@ -228,7 +228,7 @@ def _how_to_find(view: View, waits: Waits) -> str:
             "network and the ranks that are not measured; if not, they called collectives in different "
             "orders."
         )
-    if np.any(view.windows.standings.device_queue == DeviceQueue.DEVICE_QUEUE_STARTED):
+    if np.any(view.windows.progress.device_queue == DeviceQueue.DEVICE_QUEUE_STARTED):
         return (
             "The GPUs wait inside their collectives. Check the network and the ranks that are not measured, "
             "and whether ranks call their collectives in different orders."

@@ -41,9 +41,9 @@ class Waits:
 
 def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Waits:
     """Read the standings reported since a time. With `ends_only`, not those of sources that see no ends."""
-    memberships, standings = windows.roster.memberships, windows.standings
-    entered, completed = standings.entered, standings.completed
-    fresh = (standings.reported >= fresh_since) & ~windows.roster.ended[memberships.rank]
+    memberships, progress = windows.roster.memberships, windows.progress
+    entered, completed = progress.entered, progress.completed
+    fresh = (progress.reported >= fresh_since) & ~windows.roster.ended[memberships.rank]
 
     def highest(values: Array, among: Array) -> Array:
         found = np.full(len(memberships.channels), -1)
@@ -62,21 +62,21 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
     # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
     whole = ~windows.coverage.partial[windows.roster.node[memberships.rank]]
     sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
-    queue = np.where(fresh, standings.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
+    queue = np.where(fresh, progress.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
     has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
     queued = has_queue & (queue != DeviceQueue.DEVICE_QUEUE_EMPTY)
     pending = np.where(has_queue, queued, current & sees_ends & (entered > completed))
     not_started = _not_started(windows, queue) & ~ranks(pending & ~has_queue)
     on_gpus = (not_started, ranks(has_queue), ranks(queued))
-    on_peer = fresh & (standings.awaited_peer >= 0)
-    unrecorded = np.isinf(standings.reported)
+    on_peer = fresh & (progress.awaited_peer >= 0)
+    unrecorded = np.isinf(progress.reported)
     if pending.any() or on_peer.any() or ends_only or (has_queue.any() and has_queue[current].all()):
         waiting = ranks(pending | on_peer)
         behind = current & (entered < highest(entered, pending)) & ((entered >= 0) | (left < 0) | ends_only)
         awaited = ranks(behind)
         for membership in np.flatnonzero(on_peer).tolist():
             peer = memberships.occupant.get(
-                (int(memberships.group[membership]), int(standings.awaited_peer[membership]))
+                (int(memberships.group[membership]), int(progress.awaited_peer[membership]))
             )
             if peer is not None:
                 awaited[peer] = True
@@ -153,7 +153,7 @@ def _not_started(windows: Windows, queue: Array) -> Array:
 
 def _lowest(windows: Windows, among: Array) -> Array:
     """Return for each membership the lowest number that any member of its channel has entered."""
-    memberships, entered = windows.roster.memberships, windows.standings.entered
+    memberships, entered = windows.roster.memberships, windows.progress.entered
     among = among & (entered >= 0)
     found = np.full(len(memberships.channels), np.iinfo(np.int64).max)
     np.minimum.at(found, memberships.channel[among], entered[among])
