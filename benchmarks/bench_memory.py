@@ -19,7 +19,7 @@ import numpy as np
 from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Kind
 from stream_processors.engine.offline.recording import MemoryTable, Recording
-from stream_processors.engine.offline.run import judge
+from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.readers import read_recording
 
 LEAK_RATIO_PER_S = 0.01 / 60
@@ -73,7 +73,7 @@ def rankwatch(series: Series) -> list[tuple[float, float]]:
     table = MemoryTable(np.zeros_like(time_ns), time_ns, series.used_bytes, unknown, unknown)
     return [
         (anomaly.detected_at.ToNanoseconds() / 1e9, anomaly.evidence.fields["bytes_per_s"].number_value)
-        for anomaly in judge(Recording(series.name, memory=table), None).anomalies
+        for anomaly in evaluate_recording(Recording(series.name, memory=table), None).anomalies
         if anomaly.kind == Kind.MEMORY_GROWTH
     ]
 

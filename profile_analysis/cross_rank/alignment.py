@@ -78,9 +78,9 @@ def _aligned(by_rank: dict[int, RankProfile], warnings: list[str]) -> Cohort:
         return cohort
 
     # The engine takes longer to import than a small trace takes to analyse.
-    from stream_processors.engine.offline.run import judge
+    from stream_processors.engine.offline.run import evaluate_recording
 
-    judgement = judge(_recording(by_rank, matching), None)
+    judgement = evaluate_recording(_recording(by_rank, matching), None)
     warnings += judgement.warnings
     if judgement.unmatched_groups:
         warnings.append(_no_verdict(by_rank, "do not fit together in time, whatever the clocks"))

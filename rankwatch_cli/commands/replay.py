@@ -13,7 +13,7 @@ from rankwatch.v1.summary_pb2 import NodeClock
 from rankwatch_cli.options.shared import Json, Thresholds
 from rankwatch_cli.output.terminal import new_console, plain, print_anomalies, print_json
 from stream_processors.engine.offline.recording import Recording
-from stream_processors.engine.offline.run import judge
+from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.readers import read_recording
 
 # Those furthest off. `--json` has them all.
@@ -35,7 +35,7 @@ def command(
     """Run the live detectors on recorded tables or Flight Recorder dumps."""
     policy = load_policy(thresholds)
     recording, warnings = read_recording(paths)
-    judgement = judge(recording, policy)
+    judgement = evaluate_recording(recording, policy)
     warnings += judgement.warnings
     if json:
         print_json(

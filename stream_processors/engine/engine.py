@@ -10,9 +10,9 @@ from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Reason
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Job, Note
-from stream_processors.engine.evaluators.base import Checkpoint, Judge, Result
-from stream_processors.engine.evaluators.job import JobCheckpoint, JobJudge
-from stream_processors.engine.evaluators.node import NodeJudge
+from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result
+from stream_processors.engine.evaluators.job import JobCheckpoint, JobEvaluator
+from stream_processors.engine.evaluators.node import NodeEvaluator
 from stream_processors.engine.ingest.coalescing import CROWDED_JOBS
 from stream_processors.engine.ingest.reorder_buffer import SECOND_NS
 from stream_processors.engine.results import console_state
@@ -28,32 +28,34 @@ class Engine:
         """With `on_error`, a key whose judging raises is reported to it and started afresh."""
         self._on_error = on_error
         self._policy = policy or ThresholdPolicy()
-        self._judges: dict[str, Judge] = {}
+        self._evaluators: dict[str, Evaluator] = {}
         self._jobs: set[str] = set()
         self._notes = console_state.Notes()
 
     def ingest(self, batch: Batch, received_utc_ns: int) -> list[Result]:
         """Take in a batch that has passed validation, with the time at which a gateway received it."""
         key = key_of(batch)
-        judge = self._judges.get(key)
-        if judge is None:
+        evaluator = self._evaluators.get(key)
+        if evaluator is None:
             self._check_room(key)
             epoch_ns = min(batch.end_ns + batch.clock.utc_offset_ns, received_utc_ns) // SECOND_NS * SECOND_NS
-            judge = self._build(batch.job if batch.HasField("job") else None, epoch_ns)
-            self._keep(key, judge)
-        judge.admit(batch)
-        judge.crowded = len(self._jobs) > CROWDED_JOBS
-        judge.intake.add(batch, received_utc_ns)
+            evaluator = self._build(batch.job if batch.HasField("job") else None, epoch_ns)
+            self._keep(key, evaluator)
+        evaluator.admit(batch)
+        evaluator.crowded = len(self._jobs) > CROWDED_JOBS
+        evaluator.intake.add(batch, received_utc_ns)
         # Only now, so that a batch which is refused takes no revision with it.
         results = self._mark_again() if self._notes.expire(received_utc_ns) else []
-        return results + self._collect(key, judge.run())
+        return results + self._collect(key, evaluator.run())
 
     def note(self, note: Note, received_utc_ns: int) -> list[Result]:
         """Take in a note from the console. One that a checkpoint covers is not to be fed again."""
         match note.WhichOneof("kind"):
-            case "diagnosis" if judge := self._judges.get(note.diagnosis.key):
+            case "diagnosis" if evaluator := self._evaluators.get(note.diagnosis.key):
                 told = note.diagnosis
-                return list(judge.incidents.diagnose(told.anomaly_id, told.diagnosis, judge.judged_ns))
+                return list(
+                    evaluator.incidents.diagnose(told.anomaly_id, told.diagnosis, evaluator.evaluated_ns)
+                )
             case "silence" if self._notes.take(note.silence, received_utc_ns):
                 return self._mark_again()
             case "link_prefix":
@@ -63,8 +65,8 @@ class Engine:
     def _mark_again(self) -> list[Result]:
         return [
             record
-            for judge in self._judges.values()
-            for record in judge.incidents.mark_again(judge.judged_ns)
+            for evaluator in self._evaluators.values()
+            for record in evaluator.incidents.mark_again(evaluator.evaluated_ns)
         ]
 
     def advance(self, now_utc_ns: int, *, awaited_before_ns: int = 0) -> list[Result]:
@@ -73,32 +75,34 @@ class Engine:
         Keys last heard before `awaited_before_ns` are not taken for silent: their agents are reconnecting.
         """
         results = self._mark_again() if self._notes.expire(now_utc_ns) else []
-        for key, judge in list(self._judges.items()):
-            if judge.intake.heard_ns < awaited_before_ns:
+        for key, evaluator in list(self._evaluators.items()):
+            if evaluator.intake.heard_ns < awaited_before_ns:
                 continue
-            results += self._collect(key, judge.silent(now_utc_ns - judge.intake.heard_ns))
-            if judge.expired:
+            results += self._collect(key, evaluator.silent(now_utc_ns - evaluator.intake.heard_ns))
+            if evaluator.expired:
                 self.drop(key)
         return results
 
     def finish(self) -> list[Result]:
         """Judge all that is held, at the end of a recording. Open incidents stay open."""
-        return [result for judge in self._judges.values() for result in judge.finish(stalled=False)]
+        return [
+            result for evaluator in self._evaluators.values() for result in evaluator.finish(stalled=False)
+        ]
 
     def keys(self) -> list[str]:
         """Return the keys of the jobs and nodes that it holds, and that of the notes if it has any."""
-        return [*self._judges, console_state.KEY] if self._notes else list(self._judges)
+        return [*self._evaluators, console_state.KEY] if self._notes else list(self._evaluators)
 
     def checkpoint(self, key: str) -> bytes:
         """Return the state of a key that a replay from `replay_from_ns` cannot rebuild."""
-        return state_codec.encode((self._notes if key == console_state.KEY else self._judges[key]).save())
+        return state_codec.encode((self._notes if key == console_state.KEY else self._evaluators[key]).save())
 
     def replay_from_ns(self, key: str) -> int:
         """Return the time of arrival from which a key's batches must be fed again after `restore`."""
         if key == console_state.KEY:
             return MAX_TIME_NS
-        judge = self._judges[key]
-        return judge.intake.arrived_since(judge.replay_span_ns())
+        evaluator = self._evaluators[key]
+        return evaluator.intake.arrived_since(evaluator.replay_span_ns())
 
     def restore(self, key: str, data: bytes) -> None:
         """Continue from a checkpoint. Batches that it covers refill the windows and give no results."""
@@ -108,19 +112,19 @@ class Engine:
                 self._notes.load(state_codec.convert(document, console_state.NotesCheckpoint))
                 return
             saved = state_codec.convert(document, JobCheckpoint if is_job_key(key) else Checkpoint)
-            judge = self._build(saved.job if isinstance(saved, JobCheckpoint) else None, saved.epoch_ns)
-            judge.load(saved)
+            evaluator = self._build(saved.job if isinstance(saved, JobCheckpoint) else None, saved.epoch_ns)
+            evaluator.load(saved)
         except msgspec.ValidationError as error:
             raise FormatError(f"the checkpoint of {key} does not fit its schema: {error}") from error
-        self._keep(key, judge)
+        self._keep(key, evaluator)
 
     def drop(self, key: str) -> None:
         """Forget a key that another engine takes over."""
-        self._judges.pop(key, None)
+        self._evaluators.pop(key, None)
         self._jobs.discard(key)
 
-    def _keep(self, key: str, judge: Judge) -> None:
-        self._judges[key] = judge
+    def _keep(self, key: str, evaluator: Evaluator) -> None:
+        self._evaluators[key] = evaluator
         if is_job_key(key):
             self._jobs.add(key)
 
@@ -128,27 +132,29 @@ class Engine:
         if is_job_key(key):
             check_limit("jobs", "its partition", len(self._jobs) + 1, MAX_JOBS_PER_PARTITION)
         else:
-            nodes = len(self._judges) - len(self._jobs)
+            nodes = len(self._evaluators) - len(self._jobs)
             check_limit("nodes", "its partition", nodes + 1, MAX_NODES_PER_PARTITION)
 
-    def _collect(self, key: str, judging: Iterator[Result]) -> list[Result]:
+    def _collect(self, key: str, evaluation: Iterator[Result]) -> list[Result]:
         results: list[Result] = []
         try:
-            results.extend(judging)
+            results.extend(evaluation)
         except Exception as error:
             if self._on_error is None:
                 raise
             self._on_error(key, error)
-            judge = self._judges[key]
+            evaluator = self._evaluators[key]
             self.drop(key)
-            results.extend(judge.incidents.close(Reason.DATA_LOST, judge.context(judge.judged_ns)))
+            results.extend(
+                evaluator.incidents.close(Reason.DATA_LOST, evaluator.context(evaluator.evaluated_ns))
+            )
         return results
 
-    def _build(self, job: Job | None, epoch_ns: int) -> Judge:
-        judge = (
-            NodeJudge(self._policy.defaults, epoch_ns)
+    def _build(self, job: Job | None, epoch_ns: int) -> Evaluator:
+        evaluator = (
+            NodeEvaluator(self._policy.defaults, epoch_ns)
             if job is None
-            else JobJudge(job, self._policy.for_job(job.name), epoch_ns)
+            else JobEvaluator(job, self._policy.for_job(job.name), epoch_ns)
         )
-        judge.incidents.notes = self._notes
-        return judge
+        evaluator.incidents.notes = self._notes
+        return evaluator

@@ -52,12 +52,12 @@ class NetworkDetector:
         """Judge the fresh steps. Beside enqueue times, only device times show transfers."""
         windows, state = view.windows, self.state
         if windows.steps.timing != Timing.TIMING_ENQUEUE:
-            return self._judge(view, windows.steps.window)
+            return self._decide(view, windows.steps.window)
         if not (windows.device or state.held or view.open):
             return None
         if not windows.has_device_times:
             state.since = np.nan
-        if (window := windows.device_window) and (verdict := self._judge(view, window)):
+        if (window := windows.device_window) and (verdict := self._decide(view, window)):
             step = window.step_time(BASELINE_STEPS)
             if verdict.cleared:
                 state.held.clear()
@@ -68,7 +68,7 @@ class NetworkDetector:
                 hold(state.held, timed, view.now, step, (finding.cost or 0) * step)
         return verdict_on(state.held, view)
 
-    def _judge(self, view: View, window: StepWindow) -> Verdict | None:
+    def _decide(self, view: View, window: StepWindow) -> Verdict | None:
         state, thresholds = self.state, view.thresholds
         if not window.fresh or len(window) < BASELINE_STEPS or view.windows.steps.basis == "slices":
             return None

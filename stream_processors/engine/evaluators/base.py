@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
+import msgspec
+
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
@@ -20,14 +22,14 @@ class Checkpoint(Saved):
     """What a replay cannot rebuild of a job or a node."""
 
     epoch_ns: int
-    judged_ns: int
+    evaluated_ns: int = msgspec.field(name="judged_ns")
     heard_ns: int
     deliveries: Deliveries
     incidents: list[Incident]
     faults: gpu_faults.DeviceFaults
 
 
-class Judge(ABC):
+class Evaluator(ABC):
     """Judges the batches of one key, a boundary at a time."""
 
     def __init__(self, thresholds: Thresholds, epoch_ns: int, period_s: float = 0) -> None:
@@ -37,7 +39,7 @@ class Judge(ABC):
         self.incidents = Incidents(thresholds)
         self.faults = gpu_faults.DeviceFaults()
         # The last boundary that was judged. After a restore, earlier ones only refill the windows.
-        self.judged_ns = 0
+        self.evaluated_ns = 0
         self.expired = False
         # Whether the engine holds so many jobs that calm ones are judged less often.
         self.crowded = False
@@ -45,10 +47,10 @@ class Judge(ABC):
     def run(self, *, flush: bool = False) -> Iterator[Result]:
         """Judge every boundary that is due."""
         for boundary, batches in self._due(flush=flush):
-            if boundary <= self.judged_ns:
+            if boundary <= self.evaluated_ns:
                 self._refill(boundary, batches)
             else:
-                before, self.judged_ns = self.judged_ns, boundary
+                before, self.evaluated_ns = self.evaluated_ns, boundary
                 yield from self._evaluate(before, batches)
 
     def _due(self, *, flush: bool) -> Iterator[tuple[int, list[Batch]]]:
@@ -73,7 +75,7 @@ class Judge(ABC):
 
     @abstractmethod
     def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
-        """Judge the batches of the boundary `judged_ns`, which follows the one at `before_ns`."""
+        """Judge the batches of the boundary `evaluated_ns`, which follows the one at `before_ns`."""
 
     @abstractmethod
     def silent(self, silent_ns: int) -> Iterator[Result]:
@@ -91,12 +93,12 @@ class Judge(ABC):
         """Return what a replay cannot rebuild."""
         intake, incidents = self.intake, self.incidents.save()
         return Checkpoint(
-            self.epoch_ns, self.judged_ns, intake.heard_ns, intake.deliveries, incidents, self.faults
+            self.epoch_ns, self.evaluated_ns, intake.heard_ns, intake.deliveries, incidents, self.faults
         )
 
     def load(self, saved: Checkpoint) -> None:
         """Take back what `save` returned."""
-        self.judged_ns = self.intake.restored_ns = saved.judged_ns
+        self.evaluated_ns = self.intake.restored_ns = saved.evaluated_ns
         self.intake.heard_ns, self.intake.deliveries = saved.heard_ns, saved.deliveries
         self.incidents.load(saved.incidents)
         self.faults = saved.faults

@@ -15,7 +15,7 @@ from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from stream_processors.engine.detectors import DETECTORS
 from stream_processors.engine.detectors.base import View
 from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_rise_warning
-from stream_processors.engine.evaluators.base import Checkpoint, Judge, Result, crossed
+from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result, crossed
 from stream_processors.engine.ingest.coalescing import MOST_NODES, Calm, Postponed
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import ENDED, Members
@@ -56,7 +56,7 @@ class JobCheckpoint(Checkpoint):
     standstill: Standstill | None = None
 
 
-class JobJudge(Judge):
+class JobEvaluator(Evaluator):
     """One for each job."""
 
     def __init__(self, job: Job, thresholds: Thresholds, epoch_ns: int, *, summarise: bool = True) -> None:
@@ -82,7 +82,7 @@ class JobJudge(Judge):
 
     def _due(self, *, flush: bool) -> Iterator[tuple[int, list[Batch]]]:
         for boundary, batches in self.intake.due(flush=flush):
-            if boundary <= self.judged_ns:
+            if boundary <= self.evaluated_ns:
                 yield boundary, batches
             else:
                 yield from self._postponed.add(boundary, batches, self._calm)
@@ -90,7 +90,7 @@ class JobJudge(Judge):
             yield from self._postponed.release()
 
     def _calm(self) -> Calm | None:
-        if not (self.crowded and self.judged_ns) or self._life.restless or len(self._nodes) > MOST_NODES:
+        if not (self.crowded and self.evaluated_ns) or self._life.restless or len(self._nodes) > MOST_NODES:
             return None
         steps = self.windows.steps
         return Calm(steps.window.step_time(BASELINE_STEPS), steps.cadence.mark if steps.cadence else None)
@@ -103,25 +103,25 @@ class JobJudge(Judge):
         self._life.dropped_events += sum(batch.dropped_events for batch in batches)
         self._silence_told_ns = 0
         was_ended = self._life.ended
-        yield from self._judge(batches)
+        yield from self._run_detectors(batches)
         if not self._summarise or (was_ended and self._life.ended):
             return
-        if crossed(before_ns, self.judged_ns, summaries.DETAIL_EVERY_S):
-            now = (self.judged_ns - self.epoch_ns) / 1e9
-            yield from summaries.of_ranks(self.windows, self.job.id, self.job.name, now, self.judged_ns)
-        if self._life.ended or crossed(before_ns, self.judged_ns, summaries.JOB_EVERY_S):
+        if crossed(before_ns, self.evaluated_ns, summaries.DETAIL_EVERY_S):
+            now = (self.evaluated_ns - self.epoch_ns) / 1e9
+            yield from summaries.of_ranks(self.windows, self.job.id, self.job.name, now, self.evaluated_ns)
+        if self._life.ended or crossed(before_ns, self.evaluated_ns, summaries.JOB_EVERY_S):
             yield self.summary()
 
-    def _judge(
+    def _run_detectors(
         self, batches: Sequence[Batch], *, final: bool = False, stalled: bool = False
     ) -> Iterator[Anomaly]:
         windows, life, incidents = self.windows, self._life, self.incidents
-        now = (self.judged_ns - self.epoch_ns) / 1e9
+        now = (self.evaluated_ns - self.epoch_ns) / 1e9
         self._end_replay()
         samples, replaced = windows.update(batches, now, final=final)
         life.dropped_events += windows.refused
         self.intake.complete = 0 < windows.world_size <= int(np.count_nonzero(windows.live))
-        context = self.context(self.judged_ns)
+        context = self.context(self.evaluated_ns)
         if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
             life.restarts, life.restarted = life.restarts + 1, now
             yield from incidents.close(self._ending(batches), context)
@@ -136,7 +136,7 @@ class JobJudge(Judge):
             return
         view = View(
             now,
-            self.judged_ns / 1e9,
+            self.evaluated_ns / 1e9,
             self.thresholds,
             windows,
             self._pace,
@@ -220,7 +220,7 @@ class JobJudge(Judge):
         elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
             job.warnings[:0] = small_rise_warning(windows, self._pace.usual_s, self.job.name or self.job.id)
         return Summary(
-            format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.judged_ns, job=job
+            format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.evaluated_ns, job=job
         )
 
     def _slower_since_ns(self) -> int:
@@ -228,7 +228,7 @@ class JobJudge(Judge):
             each for each in self._detectors if isinstance(each, SlowdownDetector)
         ).state.slower_since
         # A third of what a slowdown must last: long enough to pass over a hiccup.
-        lasted = (self.judged_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
+        lasted = (self.evaluated_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
         return self.epoch_ns + round(since * 1e9) if lasted else 0
 
     def _state(self) -> str:
@@ -237,7 +237,7 @@ class JobJudge(Judge):
         if self.incidents.open_count():
             return "anomalous"
         last, measured = self.windows.last_steps, summaries.measured_ranks(self.windows)
-        now = (self.judged_ns - self.epoch_ns) / 1e9
+        now = (self.evaluated_ns - self.epoch_ns) / 1e9
         # Probes may be detached for most of a minute at a time.
         if not measured or now - last.start > max(120.0, 5 * last.length):
             return "unmeasured"
@@ -250,7 +250,7 @@ class JobJudge(Judge):
         if silent_ns < min(thresholds.lateness_s * 1e9, thresholds.lost_after_s * 1e9):
             return
         for boundary, batches in self._postponed.release():
-            before, self.judged_ns = self.judged_ns, boundary
+            before, self.evaluated_ns = self.evaluated_ns, boundary
             yield from self._evaluate(before, batches)
         # The last batches of a job that has ended have no later ones to push the watermark past them.
         held = self.intake.pending()
@@ -259,7 +259,7 @@ class JobJudge(Judge):
         self.expired = lost
         if self._life.ended or silent_ns < thresholds.silent_after_s * 1e9:
             return
-        roster, now_ns = self.windows.roster, self.judged_ns + silent_ns
+        roster, now_ns = self.windows.roster, self.evaluated_ns + silent_ns
         if roster.ended.any():
             # Some ranks were seen to exit and the rest fell silent with them, as when a job is cancelled.
             self._life.ended = True
@@ -268,16 +268,16 @@ class JobJudge(Judge):
         elif lost:
             yield from self.incidents.close(Reason.DATA_LOST, self.context(now_ns))
             yield self.summary("lost", now_ns)
-        elif self.judged_ns and crossed(self._silence_told_ns, now_ns, summaries.DETAIL_EVERY_S):
+        elif self.evaluated_ns and crossed(self._silence_told_ns, now_ns, summaries.DETAIL_EVERY_S):
             self._silence_told_ns = now_ns
             yield self.summary("no_data", now_ns)
 
     def finish(self, *, stalled: bool) -> Iterator[Result]:
         """Judge the last steps, and publish the final figures of what is still open."""
         yield from self.run(flush=True)
-        if self.judged_ns and not self._life.ended:
-            yield from self._judge((), final=True, stalled=stalled)
-            yield from self.incidents.flush(self.context(self.judged_ns))
+        if self.evaluated_ns and not self._life.ended:
+            yield from self._run_detectors((), final=True, stalled=stalled)
+            yield from self.incidents.flush(self.context(self.evaluated_ns))
             yield self.summary()
 
     def replay_span_ns(self) -> int:

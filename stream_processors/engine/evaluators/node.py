@@ -6,11 +6,11 @@ from rankwatch._internal.model.batches import NODE_BATCH_PERIOD_S
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Reason
 from rankwatch.v1.events_pb2 import Batch
-from stream_processors.engine.evaluators.base import Judge, Result, crossed
+from stream_processors.engine.evaluators.base import Evaluator, Result, crossed
 from stream_processors.engine.results import summaries
 
 
-class NodeJudge(Judge):
+class NodeEvaluator(Evaluator):
     """One for each node."""
 
     def __init__(self, thresholds: Thresholds, epoch_ns: int) -> None:
@@ -34,11 +34,11 @@ class NodeJudge(Judge):
 
     def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
         self._keep_samples(batches)
-        context = self.context(self.judged_ns)
+        context = self.context(self.evaluated_ns)
         yield from self._device_faults(batches, context)
         yield from self.incidents.expire(context, self.thresholds.lost_after_s)
-        if crossed(before_ns, self.judged_ns, summaries.DETAIL_EVERY_S):
-            yield summaries.of_node(batches[-1], self._sampled.values(), self.judged_ns)
+        if crossed(before_ns, self.evaluated_ns, summaries.DETAIL_EVERY_S):
+            yield summaries.of_node(batches[-1], self._sampled.values(), self.evaluated_ns)
             self._sampled.clear()
 
     def silent(self, silent_ns: int) -> Iterator[Result]:
@@ -47,7 +47,7 @@ class NodeJudge(Judge):
             yield from self.run(flush=True)
         if silent_ns >= self.thresholds.lost_after_s * 1e9:
             self.expired = True
-            yield from self.incidents.close(Reason.DATA_LOST, self.context(self.judged_ns + silent_ns))
+            yield from self.incidents.close(Reason.DATA_LOST, self.context(self.evaluated_ns + silent_ns))
 
     def finish(self, *, stalled: bool) -> Iterator[Result]:
         """Judge what is held."""

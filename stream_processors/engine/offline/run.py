@@ -10,7 +10,7 @@ from rankwatch._internal.model.thresholds import ThresholdPolicy, Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.summary_pb2 import NodeClock
 from stream_processors.engine.evaluators.base import Result
-from stream_processors.engine.evaluators.job import JobJudge
+from stream_processors.engine.evaluators.job import JobEvaluator
 from stream_processors.engine.offline.batching import Sending, to_batches
 from stream_processors.engine.offline.initial_offsets import first_offsets
 from stream_processors.engine.offline.layout import RecordingLayout, node_name
@@ -29,7 +29,7 @@ _LEAST_MEMORY_S = 420.0
 
 
 @dataclass(frozen=True)
-class Judgement:
+class RecordingResult:
     """The engine's last word on a recording."""
 
     # The last record of each id.
@@ -57,7 +57,7 @@ class Judgement:
         )
 
 
-def judge(recording: Recording, policy: ThresholdPolicy | None = None) -> Judgement:
+def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = None) -> RecordingResult:
     """Judge a recording. Operations that it leaves unfinished are taken never to have finished."""
     layout = RecordingLayout(recording)
     clocks = first_offsets(layout)
@@ -65,18 +65,20 @@ def judge(recording: Recording, policy: ThresholdPolicy | None = None) -> Judgem
     times_ns = layout.operations["start_ns"] + offsets[layout.node_of(layout.operations["rank"])]
     thresholds = _fitted((policy or ThresholdPolicy()).for_job(recording.name), times_ns, len(layout.nodes))
 
-    job_judge: JobJudge | None = None
+    evaluator: JobEvaluator | None = None
     results: list[Result] = []
     for batch in to_batches(recording, Sending(round(thresholds.interval_s * 1e9), clocks), layout):
         time_ns = batch.end_ns + batch.clock.utc_offset_ns
-        job_judge = job_judge or JobJudge(batch.job, thresholds, time_ns // 10**9 * 10**9, summarise=False)
-        job_judge.intake.add(batch, time_ns)
-        results += job_judge.run()
-    if job_judge is None:
-        return Judgement(warnings=["The recording holds no events."])
-    results += job_judge.finish(stalled=True)
+        evaluator = evaluator or JobEvaluator(
+            batch.job, thresholds, time_ns // 10**9 * 10**9, summarise=False
+        )
+        evaluator.intake.add(batch, time_ns)
+        results += evaluator.run()
+    if evaluator is None:
+        return RecordingResult(warnings=["The recording holds no events."])
+    results += evaluator.finish(stalled=True)
 
-    windows = job_judge.windows
+    windows = evaluator.windows
     warnings = summaries.warnings(windows)
     steps = len(windows.steps.window)
     if len(times_ns) and steps < BASELINE_STEPS and not recording.progress:
@@ -92,7 +94,7 @@ def judge(recording: Recording, policy: ThresholdPolicy | None = None) -> Judgem
                 "leak: that takes seven minutes and seven readings."
             )
     last = {result.id: result for result in results if isinstance(result, Anomaly)}
-    return Judgement(
+    return RecordingResult(
         list(last.values()),
         summaries.clocks(windows),
         warnings,

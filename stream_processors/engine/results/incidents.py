@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from rankwatch import anomalies
 from rankwatch._internal.model.kinds import traits
 from rankwatch._internal.model.thresholds import OFF, Thresholds
@@ -49,7 +51,7 @@ class Incident(Saved):
     published: Anomaly
     # In job time: when it was last found, last judged either way, first found well, and first found smaller.
     found: float
-    judged: float
+    evaluated: float = msgspec.field(name="judged")
     well: float | None = None
     smaller: float | None = None
     cost: float = 0.0
@@ -101,9 +103,9 @@ class Incidents:
             if incident.subject in verdict.superseded:
                 yield self._resolve(incident, Reason.SUPERSEDED, context)
             elif incident.subject in verdict.unchanged:
-                incident.judged = now
+                incident.evaluated = now
             elif incident.subject in verdict.cleared:
-                incident.judged = now
+                incident.evaluated = now
                 incident.well = now if incident.well is None else incident.well
                 if now - incident.well >= self._thresholds.resolve_after_s:
                     yield self._resolve(incident, Reason.RECOVERED, context)
@@ -132,7 +134,7 @@ class Incidents:
         before_found = incident.found if incident.open else max(incident.found, finding.started)
         incident.cost = finding.cost or 0.0
         incident.gpu_hours += incident.cost * context.ranks * max(now - before_found, 0) / 3600
-        incident.found = incident.judged = now
+        incident.found = incident.evaluated = now
         incident.well = None
 
         published = incident.published
@@ -167,11 +169,11 @@ class Incidents:
         hung = any(incident.published.kind == Kind.HANG for incident in self._open())
         for key, incident in list(self._all.items()):
             if not incident.open:
-                if context.now - incident.judged > self._thresholds.reopen_within_s:
+                if context.now - incident.evaluated > self._thresholds.reopen_within_s:
                     del self._all[key]
             elif hung and incident.published.kind != Kind.HANG:
-                incident.found = incident.judged = context.now
-            elif context.now - incident.judged > patience_s:
+                incident.found = incident.evaluated = context.now
+            elif context.now - incident.evaluated > patience_s:
                 yield self._resolve(incident, Reason.DATA_LOST, context)
 
     def close(self, reason: Reason, context: Context) -> Iterator[Anomaly]:
@@ -189,7 +191,7 @@ class Incidents:
                 yield self._publish(incident, context)
 
     def _resolve(self, incident: Incident, reason: Reason, context: Context) -> Anomaly:
-        incident.judged = context.now
+        incident.evaluated = context.now
         return self._publish(incident, context, reason)
 
     def _severity(self, finding: Finding) -> Severity:

@@ -8,7 +8,7 @@ import pytest
 
 from rankwatch.errors import FormatError
 from rankwatch.v1 import events_pb2 as events
-from stream_processors.engine.offline.run import judge
+from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.readers import read_recording
 from tests.jobs import Job
 from tests.stream_processors.readers.files import EPOCH_S, assert_same, read_text
@@ -21,7 +21,7 @@ def progress(recording, group):
 
 
 def verdicts(recording):
-    return [(anomaly.kind, list(anomaly.ranks)) for anomaly in judge(recording, None).anomalies]
+    return [(anomaly.kind, list(anomaly.ranks)) for anomaly in evaluate_recording(recording, None).anomalies]
 
 
 @pytest.fixture(scope="module")

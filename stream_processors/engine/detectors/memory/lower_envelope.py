@@ -135,7 +135,7 @@ class Floors(Saved):
         paced = steady_at >= stepping_since + 2 * WIDTHS_S[0]
         for horizon, passed in enumerate((filling - self.filling).tolist()):
             if passed > 0:
-                self._judge(horizon, now, thresholds, least_bytes, paced)
+                self._decide(horizon, now, thresholds, least_bytes, paced)
                 shift = min(int(passed), _BUCKETS + 1)
                 for buckets in (self.low[horizon], self.high[horizon]):
                     buckets[:-shift] = buckets[shift:]
@@ -222,7 +222,7 @@ class Floors(Saved):
             change > 0, np.fmax(self.climbing, 0) + 1, np.where(change < 0, 0, self.climbing)
         )
 
-    def _judge(
+    def _decide(
         self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, paced: Array
     ) -> None:
         low, width = self.low[horizon], WIDTHS_S[horizon]

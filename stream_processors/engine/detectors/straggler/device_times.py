@@ -68,12 +68,12 @@ class DeviceStragglerDetector:
             state.since[:] = np.nan
         roles = view.windows.steps.habits.roles
         if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
-            self._judge(view, window)
+            self._decide(view, window)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
         view.restless |= bool(np.isfinite(state.since).any()) and not view.open
         return verdict_on(state.held, view)
 
-    def _judge(self, view: View, window: StepWindow) -> None:
+    def _decide(self, view: View, window: StepWindow) -> None:
         state, roster, roles = self.state, view.windows.roster, view.windows.steps.habits.roles
         least = view.thresholds.straggler_excess_ratio
         rise = window.step_time(LEAST_STEPS) - view.pace.usual_s

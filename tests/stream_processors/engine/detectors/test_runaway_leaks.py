@@ -11,7 +11,7 @@ from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1 import measures_pb2 as m
 from stream_processors.engine import Engine
 from stream_processors.engine.offline.recording import MemoryTable
-from stream_processors.engine.offline.run import judge
+from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.engine.support import state_codec
 from stream_processors.simulator import Scenario, run
 from tests.stream_processors.engine.feeding import feed, incidents
@@ -127,7 +127,7 @@ def test_a_pattern_of_collectives_counts_as_steps_only_after_a_steady_spell(firs
     table = recording.memory
     used = ramp(0.5, 0.5, first_s, last_s)((table.time_ns - table.time_ns.min()) / SECOND)
     memory = MemoryTable(table.rank, table.time_ns, used, table.total_bytes, used * np.nan)
-    assert [found.kind for found in judge(replace(recording, memory=memory)).anomalies] == kinds
+    assert [found.kind for found in evaluate_recording(replace(recording, memory=memory)).anomalies] == kinds
 
 
 @pytest.mark.parametrize(("at_s", "released"), [(90, False), (30, True)])

@@ -5,7 +5,7 @@ import pytest
 from rankwatch._internal.model.limits import LimitError
 from rankwatch.v1.events_pb2 import Batch, Job
 from stream_processors.engine import Engine, engine
-from stream_processors.engine.evaluators import job as job_judge
+from stream_processors.engine.evaluators import job as evaluator
 from stream_processors.engine.ingest import topology
 from stream_processors.simulator import Scenario, simulate
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries
@@ -22,22 +22,22 @@ def batch(job, node):
     [
         (engine, "MAX_JOBS_PER_PARTITION", [batch(job, "n") for job in "abc"], "partition has 3 jobs"),
         (engine, "MAX_NODES_PER_PARTITION", [batch(None, node) for node in "abc"], "partition has 3 nodes"),
-        (job_judge, "MAX_NODES_PER_JOB", [batch("j", node) for node in "abc"], "job has 3 nodes"),
+        (evaluator, "MAX_NODES_PER_JOB", [batch("j", node) for node in "abc"], "job has 3 nodes"),
     ],
 )
 def test_one_too_many_is_refused_until_there_is_room(monkeypatch, module, setting, batches, reason):
     monkeypatch.setattr(module, setting, 2)
     *admitted, extra = batches
-    judging = Engine()
-    feed(admitted, judging, finish=False)
-    keys = judging.keys()
+    evaluation = Engine()
+    feed(admitted, evaluation, finish=False)
+    keys = evaluation.keys()
     with pytest.raises(LimitError, match=f"{reason} and the limit is 2"):
-        judging.ingest(extra, 0)
-    feed(admitted, judging, finish=False)
-    assert judging.keys() == keys
-    judging.advance(HOUR_NS)
-    judging.ingest(extra, HOUR_NS)
-    assert len(judging.keys()) == 1
+        evaluation.ingest(extra, 0)
+    feed(admitted, evaluation, finish=False)
+    assert evaluation.keys() == keys
+    evaluation.advance(HOUR_NS)
+    evaluation.ingest(extra, HOUR_NS)
+    assert len(evaluation.keys()) == 1
 
 
 @pytest.mark.parametrize(("setting", "most"), [("MAX_GROUPS_PER_JOB", 3), ("MAX_MEMBERSHIPS_PER_JOB", 10)])

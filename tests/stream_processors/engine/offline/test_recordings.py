@@ -7,7 +7,7 @@ import pytest
 
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.offline.recording import MemoryTable, Recording
-from stream_processors.engine.offline.run import judge
+from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.simulator import Fault, Scenario, run
 from tests.stream_processors.engine.feeding import verdicts
 
@@ -27,7 +27,7 @@ def with_rows(job, **columns):
 @pytest.mark.parametrize("offset_s", [5, 10_000])
 def test_offsets_and_drift_are_recovered_within_the_bound(layout, offset_s):
     job = run(Scenario(layout=layout, ranks=32, steps=40, clock_offset_s=offset_s, clock_drift_ppm=100))
-    clocks = judge(job.recording).clocks
+    clocks = evaluate_recording(job.recording).clocks
     # The recording ends with its last batch, up to a second after its last step.
     for clock, truth, drift in zip(
         clocks, true_offsets(job), job.clocks.drift - job.clocks.drift[0], strict=True
@@ -42,14 +42,14 @@ def test_a_jump_starts_the_fit_again_and_blames_nobody(jump_s):
     job = run(Scenario(layout="data", ranks=16, steps=80, clock_drift_ppm=0))
     table = job.recording.operations
     jump = np.where((table.rank >= 8) & (table.step >= 50), round(jump_s * 1e9), 0)
-    judgement = judge(with_rows(job, start_ns=table.start_ns + jump, end_ns=table.end_ns + jump))
+    judgement = evaluate_recording(with_rows(job, start_ns=table.start_ns + jump, end_ns=table.end_ns + jump))
     assert judgement.clocks[1].offset_s == pytest.approx(true_offsets(job)[1] + jump_s, abs=100e-6)
     assert any("jumped" in warning for warning in judgement.warnings)
     assert judgement.anomalies == []
 
 
 def test_enqueue_times_never_align_clocks():
-    clocks = judge(run(Scenario(ranks=16, steps=20, timing="enqueue")).recording).clocks
+    clocks = evaluate_recording(run(Scenario(ranks=16, steps=20, timing="enqueue")).recording).clocks
     assert not clocks[1].HasField("error_s")
 
 
@@ -59,7 +59,7 @@ def test_a_slow_host_is_named_on_clocks_that_nothing_bounds(per_node, onset):
     job = run(
         Scenario(timing="enqueue", steps=70, ranks_per_node=per_node, clock_offset_s=0.3, faults=(fault,))
     )
-    judgement = judge(job.recording)
+    judgement = evaluate_recording(job.recording)
     assert verdicts(judgement.anomalies) == [("straggler", [5])]
     assert any("Nothing bounds the clock" in warning for warning in judgement.warnings)
 
@@ -67,7 +67,7 @@ def test_a_slow_host_is_named_on_clocks_that_nothing_bounds(per_node, onset):
 def test_collectives_that_are_numbered_wrongly_give_a_warning_and_no_verdict():
     job = run(Scenario(layout="data", steps=60, faults=(Fault("slow_gpu", (2,), 0.3, 20),)))
     table = job.recording.operations
-    judgement = judge(with_rows(job, seq=table.seq + (table.rank == 5)))
+    judgement = evaluate_recording(with_rows(job, seq=table.seq + (table.rank == 5)))
     assert judgement.unmatched_groups == ["0"]
     assert all(record.kind != "straggler" for record in judgement.anomalies)
 
@@ -81,7 +81,7 @@ def test_kinds_of_timing_are_never_mixed():
         if name != "groups"
     }
     assert set(both["timing"]) == {Timing.TIMING_DEVICE, Timing.TIMING_ENQUEUE}
-    found = judge(with_rows(device, **both)).anomalies
+    found = evaluate_recording(with_rows(device, **both)).anomalies
     assert verdicts(found) == [("straggler", [2])]
     assert found[0].evidence["timing"] == "device"
 
@@ -96,7 +96,7 @@ def memory(used, allocated=None, *, every_s=1.0, seconds=1800):
         np.full(len(t), 80 * GB),
         allocated(t) + 0 * t if allocated else unknown,
     )
-    return judge(Recording("job", memory=table)).anomalies
+    return evaluate_recording(Recording("job", memory=table)).anomalies
 
 
 def leak(t):
