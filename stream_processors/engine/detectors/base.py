@@ -11,7 +11,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Cause, Severity
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.baseline import Pace
 from stream_processors.engine.support.arrays import typical
 from stream_processors.engine.support.state_codec import Saved
@@ -70,7 +70,7 @@ class View:
     now: float
     utc_s: float
     thresholds: Thresholds
-    windows: Windows
+    job: JobState
     pace: Pace
     samples: Columns
     # Ranks whose process was replaced in this evaluation.
@@ -89,7 +89,7 @@ class View:
     # Something may be about to become an incident, so the next evaluation must not be put off.
     restless: bool = False
     # The job's name for people.
-    job: str = ""
+    job_name: str = ""
 
     def named_by(self, detector: str) -> set[int]:
         """Return the global ranks in a detector's open incidents."""
@@ -97,11 +97,11 @@ class View:
 
     def has_steady_steps(self) -> bool:
         """Tell whether a longer step means trouble. It does not for slices of time, nor for a server."""
-        basis, pace = self.windows.steps.basis, self.pace
-        if basis == "graphs" and not self.windows.graphs.trains:
+        basis, pace = self.job.steps.basis, self.pace
+        if basis == "graphs" and not self.job.graphs.trains:
             # A server with few requests has long gaps between its graphs, in which its GPU is idle.
-            used = typical(self.windows.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
-            is_idle = used * self.windows.steps.window.step_time() < _BUSY_RATIO * pace.usual_s
+            used = typical(self.job.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
+            is_idle = used * self.job.steps.window.step_time() < _BUSY_RATIO * pace.usual_s
             return pace.usual_s >= _LONGEST_TOKEN_S * pace.operations and not is_idle
         return basis != "slices"
 

@@ -8,7 +8,7 @@ from rankwatch._internal.formatting import listing, percent, verb
 from rankwatch._internal.model.columns import MEASURE_NAMES, Array
 from rankwatch.anomalies import Cause
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.support.arrays import medians_by, typical, widen
 
 # NVML's reasons for a lowered clock: thermal slowdown by software or hardware, and hardware slowdown or
@@ -63,21 +63,21 @@ class Explanation:
     advice: tuple[str, ...] = ()
 
 
-def explain(windows: Windows, ranks: Array, peers: Array, share: float) -> Explanation:
+def explain(job: JobState, ranks: Array, peers: Array, share: float) -> Explanation:
     """Explain why ranks lose this share of each step. With no peers, any lost time counts in full."""
-    return _gpu(windows, ranks, peers) or _lost_time(windows, ranks, peers, share) or Explanation()
+    return _gpu(job, ranks, peers) or _lost_time(job, ranks, peers, share) or Explanation()
 
 
-def explain_gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation:
+def explain_gpu(job: JobState, ranks: Array, peers: Array) -> Explanation:
     """Explain ranks whose GPUs are late although their hosts are on time."""
-    number, nodes = windows.roster.numbers(ranks)[0], listing(windows.roster.node_names(ranks))
+    number, nodes = job.roster.numbers(ranks)[0], listing(job.roster.node_names(ranks))
     advice = (
         f"The host of rank {number} queues its work on time, and its GPU takes longer over it. Compare that "
         "GPU's clocks, temperature and other processes with a peer's, in nvidia-smi -q.",
         f"Move the {verb(ranks.tolist(), 'rank', 'ranks')} off {nodes}: if the job speeds up, "
         "the GPU is at fault; if not, the rank has more to compute than its peers.",
     )
-    return _gpu(windows, ranks, peers) or Explanation(Cause.GPU_SLOW, {}, advice)
+    return _gpu(job, ranks, peers) or Explanation(Cause.GPU_SLOW, {}, advice)
 
 
 def unexplained_advice(
@@ -93,23 +93,23 @@ def unexplained_advice(
     )
 
 
-def throttled_in_roles(windows: Windows) -> Array:
+def throttled_in_roles(job: JobState) -> Array:
     """Return the ranks whose GPUs are throttled. Clocks are compared only within a role."""
-    role = widen(windows.steps.habits.roles.role, len(windows.live), -1)
-    clock = windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
-    known = np.flatnonzero(windows.live & np.isfinite(clock) & (role >= 0))
+    role = widen(job.steps.habits.roles.role, len(job.live), -1)
+    clock = job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    known = np.flatnonzero(job.live & np.isfinite(clock) & (role >= 0))
     usual = np.full(len(clock), np.nan)
     if len(known):
         roles, medians = medians_by(role[known], clock[known])
         alone = np.bincount(role[known])[role[known]] == 1
         usual[known] = np.where(alone, np.nan, medians[roles.searchsorted(role[known])])
-    return np.flatnonzero(_throttled(windows, usual) & windows.live)
+    return np.flatnonzero(_throttled(job, usual) & job.live)
 
 
-def _throttled(windows: Windows, usual: Array | float) -> Array:
+def _throttled(job: JobState, usual: Array | float) -> Array:
     """Tell for each rank whether its GPU's clock is held down by a fault, or far below the usual."""
-    reasons = _reasons(windows)
-    clock = windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    reasons = _reasons(job)
+    clock = job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
     # A brief slowdown that leaves the clock with its peers' explains nothing.
     faulty = (reasons & (_THERMAL | _HARDWARE) > 0) & ~(clock > 0.98 * usual)
     # A GPU with nothing to do lowers its clock too: that is a symptom.
@@ -117,17 +117,17 @@ def _throttled(windows: Windows, usual: Array | float) -> Array:
     return found
 
 
-def _reasons(windows: Windows) -> Array:
-    latest = np.nan_to_num(windows.gauges.latest(Measure.MEASURE_GPU_THROTTLE_REASONS))
+def _reasons(job: JobState) -> Array:
+    latest = np.nan_to_num(job.gauges.latest(Measure.MEASURE_GPU_THROTTLE_REASONS))
     return np.asarray(np.clip(latest, 0, 1 << 32), np.int64)
 
 
-def _gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation | None:
-    usual = typical(windows.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)[peers])
-    throttled = ranks[_throttled(windows, usual)[ranks]]
+def _gpu(job: JobState, ranks: Array, peers: Array) -> Explanation | None:
+    usual = typical(job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)[peers])
+    throttled = ranks[_throttled(job, usual)[ranks]]
     if 2 * len(throttled) < len(ranks) or not len(throttled):
         return None
-    gauges, rank = windows.gauges, throttled[0]
+    gauges, rank = job.gauges, throttled[0]
     clock = gauges.latest(Measure.MEASURE_GPU_SM_CLOCK_HZ)
     evidence = {
         "gpu_sm_clock_hz": clock[rank],
@@ -136,10 +136,10 @@ def _gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation | None:
     }
     full = np.fmax(gauges.latest(Measure.MEASURE_GPU_MAX_SM_CLOCK_HZ)[rank], evidence["peer_gpu_sm_clock_hz"])
     speed = f" ({clock[rank] / 1e6:,.0f} of {full / 1e6:,.0f} MHz)" if np.isfinite(clock[rank] + full) else ""
-    index = windows.roster.members.labels[rank].get("gpu_index")
-    gpu = f"GPU {index}" if index else f"The GPU of rank {windows.roster.rank[rank]}"
-    node = windows.roster.node_names(throttled[:1])[0]
-    if _reasons(windows)[rank] & _THERMAL:
+    index = job.roster.members.labels[rank].get("gpu_index")
+    gpu = f"GPU {index}" if index else f"The GPU of rank {job.roster.rank[rank]}"
+    node = job.roster.node_names(throttled[:1])[0]
+    if _reasons(job)[rank] & _THERMAL:
         advice = f"{gpu} is thermally throttled{speed}: check its cooling or drain {node}."
         return Explanation(Cause.GPU_THERMAL, evidence, (advice,))
     advice = (
@@ -149,8 +149,8 @@ def _gpu(windows: Windows, ranks: Array, peers: Array) -> Explanation | None:
     return Explanation(Cause.GPU_CLOCKS, evidence, (advice,))
 
 
-def _lost_time(windows: Windows, ranks: Array, peers: Array, share: float) -> Explanation | None:
-    shares = [windows.gauges.smoothed(measure) for measure, _, _ in _LOST_TIME]
+def _lost_time(job: JobState, ranks: Array, peers: Array, share: float) -> Explanation | None:
+    shares = [job.gauges.smoothed(measure) for measure, _, _ in _LOST_TIME]
     own = np.array([typical(values[ranks]) for values in shares])
     others = np.array([typical(values[peers]) for values in shares])
     more = np.nan_to_num(own - np.nan_to_num(others))
@@ -160,7 +160,7 @@ def _lost_time(windows: Windows, ranks: Array, peers: Array, share: float) -> Ex
     first = int(fitting.argmax())
     measure, cause, advice = _LOST_TIME[first]
     name = MEASURE_NAMES[measure]
-    nodes = listing(windows.roster.node_names(ranks))
+    nodes = listing(job.roster.node_names(ranks))
     return Explanation(
         cause,
         {name: own[first], f"peer_{name}": others[first]},

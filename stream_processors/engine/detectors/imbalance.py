@@ -43,9 +43,9 @@ class UnevenDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        windows = view.windows
-        window, peer_sets = windows.steps.window, windows.steps.habits.roles.peer_sets
-        if not window.fresh or len(window) < _LEAST_STEPS or not peer_sets or windows.steps.basis == "slices":
+        job = view.job
+        window, peer_sets = job.steps.window, job.steps.habits.roles.peer_sets
+        if not window.fresh or len(window) < _LEAST_STEPS or not peer_sets or job.steps.basis == "slices":
             return None
         # Less each rank's own level, so that a straggler or a heavy stage counts for nothing here.
         own = window["own"]
@@ -55,7 +55,7 @@ class UnevenDetector:
         for sets in peer_sets:
             members = varying.take(sets, 1)
             lost = np.fmax(lost, np.fmax.reduce(np.fmax.reduce(members, axis=2) - mean(members, 2), axis=1))
-        if windows.steps.timing != Timing.TIMING_BLOCKING and not windows.steps.habits.roles.stages:
+        if job.steps.timing != Timing.TIMING_BLOCKING and not job.steps.habits.roles.stages:
             # A GPU works on beside its collectives, so own time counts one delay in each of them.
             lost = np.fmin(lost, np.fmax.reduce(window["late_once"], axis=1))
         # The median over steps, so that a checkpoint now and then costs nothing.
@@ -64,7 +64,7 @@ class UnevenDetector:
             return None
 
         # Each rank's pauses are a small share of its time, but the job waits for all of them.
-        pauses = windows.gauges.smoothed(Measure.MEASURE_GC_PAUSE_RATIO)
+        pauses = job.gauges.smoothed(Measure.MEASURE_GC_PAUSE_RATIO)
         collecting = bool(np.nansum(pauses) >= cost / 2 and np.nanmax(pauses, initial=0) >= cost / 20)
         least = view.thresholds.uneven_cost_ratio * (_GC_COST_RATIO if collecting else 1)
         if cost < least * (0.7 if view.open else 1) or (not view.open and _one_rank_is_last(own, peer_sets)):

@@ -6,7 +6,7 @@ from rankwatch._internal.formatting import listing, percent, ranks_on
 from rankwatch._internal.model.columns import MEASURE_NAMES
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.causes import Explanation
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.support.arrays import median, typical
 
 # A GPU that waits in NCCL keeps only a few of its SMs busy, so the one that all wait for is the busiest.
@@ -22,12 +22,12 @@ _LEAST_ACTIVITY = 0.05
 LEAST_NIC_ERRORS_PER_S = 0.1
 
 
-def busier_gpu(windows: Windows) -> Explanation | None:
+def busier_gpu(job: JobState) -> Explanation | None:
     """Return the GPU whose activity is furthest above that of its role, if one stands apart."""
-    roster = windows.roster
+    roster = job.roster
     for measure, what in _ACTIVITY:
-        activity, found = windows.gauges.smoothed(measure), []
-        for sets in windows.steps.habits.roles.peer_sets:
+        activity, found = job.gauges.smoothed(measure), []
+        for sets in job.steps.habits.roles.peer_sets:
             values = activity[sets]
             ordered = np.sort(np.nan_to_num(values), axis=1)
             top, usual = ordered[:, -1], median(values, 1, lower=True)
@@ -48,36 +48,36 @@ def busier_gpu(windows: Windows) -> Explanation | None:
     return None
 
 
-def troubled_link(windows: Windows) -> Explanation | None:
+def troubled_link(job: JobState) -> Explanation | None:
     """Return the nodes whose RDMA ports are down, run below their peers' rate, or count errors."""
-    return _narrow_link(windows) or _link_with_errors(windows)
+    return _narrow_link(job) or _link_with_errors(job)
 
 
-def _narrow_link(windows: Windows) -> Explanation | None:
+def _narrow_link(job: JobState) -> Explanation | None:
     measure = Measure.MEASURE_NIC_LINK_BYTES_PER_S
-    rates = np.where(windows.live, windows.gauges.latest(measure), np.nan)
+    rates = np.where(job.live, job.gauges.latest(measure), np.nan)
     # The upper median, so that one of two nodes can stand out.
     usual = -median(-rates, lower=True)
     if not len(ranks := np.flatnonzero(rates < usual)):
         return None
     name, rate = MEASURE_NAMES[measure], rates[ranks].min()
     advice = (
-        f"A lead, not a verdict: {listing(windows.roster.node_names(ranks))}: the RDMA ports that "
+        f"A lead, not a verdict: {listing(job.roster.node_names(ranks))}: the RDMA ports that "
         f"are up carry {rate * 8e-9:,.0f} Gb/s, against {usual * 8e-9:,.0f} elsewhere. Look with ibstat for "
         "one that is down or has come up at a lower rate."
     )
     return Explanation(evidence={name: rate, f"peer_{name}": float(usual)}, advice=(advice,))
 
 
-def _link_with_errors(windows: Windows) -> Explanation | None:
+def _link_with_errors(job: JobState) -> Explanation | None:
     measure = Measure.MEASURE_NIC_ERRORS_PER_S
-    errors = np.nan_to_num(windows.gauges.smoothed(measure)) * windows.live
+    errors = np.nan_to_num(job.gauges.smoothed(measure)) * job.live
     if errors.max(initial=0) < LEAST_NIC_ERRORS_PER_S:
         return None
     ranks = np.flatnonzero(errors >= errors.max() / 3)
     rate = typical(errors[ranks])
     advice = (
-        f"A lead, not a verdict: {listing(windows.roster.node_names(ranks))}: {rate:,.1f} errors "
+        f"A lead, not a verdict: {listing(job.roster.node_names(ranks))}: {rate:,.1f} errors "
         "a second on RDMA ports. Check the link, its cable and the switch port."
     )
     return Explanation(evidence={MEASURE_NAMES[measure]: rate}, advice=(advice,))

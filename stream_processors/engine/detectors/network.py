@@ -50,27 +50,25 @@ class NetworkDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps. Beside enqueue times, only device times show transfers."""
-        windows, state = view.windows, self.state
-        if windows.steps.timing != Timing.TIMING_ENQUEUE:
-            return self._decide(view, windows.steps.window)
-        if not (windows.device or state.held or view.open):
+        job, state = view.job, self.state
+        if job.steps.timing != Timing.TIMING_ENQUEUE:
+            return self._decide(view, job.steps.window)
+        if not (job.device or state.held or view.open):
             return None
-        if not windows.has_device_times:
+        if not job.has_device_times:
             state.since = np.nan
-        if (window := windows.device_window) and (verdict := self._decide(view, window)):
+        if (window := job.device_window) and (verdict := self._decide(view, window)):
             step = window.step_time(BASELINE_STEPS)
             if verdict.cleared:
                 state.held.clear()
             for finding in verdict.findings:
-                timed = msgspec.structs.replace(
-                    finding, evidence={**finding.evidence, "timing": windows.timing}
-                )
+                timed = msgspec.structs.replace(finding, evidence={**finding.evidence, "timing": job.timing})
                 hold(state.held, timed, view.now, step, (finding.cost or 0) * step)
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, window: StepWindow) -> Verdict | None:
         state, thresholds = self.state, view.thresholds
-        if not window.fresh or len(window) < BASELINE_STEPS or view.windows.steps.basis == "slices":
+        if not window.fresh or len(window) < BASELINE_STEPS or view.job.steps.basis == "slices":
             return None
         lately = median(
             np.array([window[name][-BASELINE_STEPS:] for name in ("transfer", "size", "count")]), 1
@@ -121,7 +119,7 @@ class NetworkDetector:
         )
 
     def _columns_of(self, view: View) -> Array:
-        memberships, state = view.windows.roster.memberships, self.state
+        memberships, state = view.job.roster.memberships, self.state
         if self._numbered_for is not memberships or len(self._columns) < len(memberships.channels):
             known = {name: column for column, name in enumerate(state.channels)}
             names = [
@@ -135,12 +133,12 @@ class NetworkDetector:
 
 
 def _ranks_in(view: View, channels: Array) -> Array:
-    memberships = view.windows.roster.memberships
+    memberships = view.job.roster.memberships
     return distinct(memberships.rank[widen(channels, len(memberships.channels), False)[memberships.channel]])
 
 
 def _starved(view: View, slow: Array) -> bool:
-    gauges, ranks = view.windows.gauges, _ranks_in(view, slow)
+    gauges, ranks = view.job.gauges, _ranks_in(view, slow)
     shares = [
         gauges.smoothed(m)[ranks]
         for m in (Measure.MEASURE_CPU_THROTTLED_RATIO, Measure.MEASURE_RUN_QUEUE_RATIO)
@@ -151,7 +149,7 @@ def _starved(view: View, slow: Array) -> bool:
 def _counter(view: View, ranks: Array, factor: float = 1.0) -> tuple[int, Array] | None:
     """Return the first counter that is raised, and the ranks on which it is highest."""
     for measure, least in _COUNTERS:
-        values = view.windows.gauges.smoothed(measure)[ranks]
+        values = view.job.gauges.smoothed(measure)[ranks]
         highest = np.nanmax(values, initial=0)
         if highest >= factor * least:
             return measure, ranks[values >= highest / 3]
@@ -159,7 +157,7 @@ def _counter(view: View, ranks: Array, factor: float = 1.0) -> tuple[int, Array]
 
 
 def _common_nodes(view: View, slower: Array, fine: Array) -> set[int]:
-    roster = view.windows.roster
+    roster = view.job.roster
     nodes: dict[int, set[int]] = {}
     for channel, node in zip(
         roster.memberships.channel.tolist(), roster.node[roster.memberships.rank].tolist(), strict=True
@@ -181,8 +179,8 @@ def _describe(
     cost: float,
     since: float,
 ) -> Finding:
-    windows = view.windows
-    roster = windows.roster
+    job = view.job
+    roster = job.roster
     affected = _ranks_in(view, slower)
     ranks = affected[np.isin(roster.node[affected], list(_common_nodes(view, slower, fine)))]
     groups = sorted({roster.memberships.group_name(channel) for channel in np.flatnonzero(slow)[:64]})
@@ -191,7 +189,7 @@ def _describe(
     counter = _counter(view, ranks)
     if counter:
         measure, ranks = counter
-        evidence[MEASURE_NAMES[measure]] = rate = typical(windows.gauges.smoothed(measure)[ranks])
+        evidence[MEASURE_NAMES[measure]] = rate = typical(job.gauges.smoothed(measure)[ranks])
         what = (
             "errors on its RDMA ports" if measure == Measure.MEASURE_NIC_ERRORS_PER_S else "TCP retransmits"
         )

@@ -36,7 +36,7 @@ class StageDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, state, thresholds = view.windows.steps, self.state, view.thresholds
+        steps, state, thresholds = view.job.steps, self.state, view.thresholds
         window, stages = steps.window, steps.habits.roles.stages
         if not view.pace.steps:
             state.usual.clear()
@@ -49,7 +49,7 @@ class StageDetector:
         own = np.stack([median(window["own"].take(ranks, 1), 1) for ranks in stages], axis=1)
         relative = own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9)
         ratio, lately = median(relative[-RECENT_STEPS:]), median(relative[-BASELINE_STEPS:])
-        subjects = [str(view.windows.roster.rank[ranks[0]]) for ranks in stages]
+        subjects = [str(view.job.roster.rank[ranks[0]]) for ranks in stages]
         for subject, value in zip(subjects, ratio.tolist(), strict=True):
             if value > 0 and value < 0.9 * state.usual.get(subject, np.inf):
                 state.usual[subject] = value
@@ -63,7 +63,7 @@ class StageDetector:
         for stage, (subject, lone) in enumerate(zip(subjects, lone_stages, strict=True)):
             held = subject in view.open
             slack = 0.5 if held else 1.0
-            inner = lone and 0 < stage < len(stages) - 1 and len(stages) == view.windows.size
+            inner = lone and 0 < stage < len(stages) - 1 and len(stages) == view.job.size
             changed, back = False, BASELINE_STEPS
             if lone and change:
                 view.restless |= bool(change.stirring[stage]) and not held
@@ -94,7 +94,7 @@ class StageDetector:
     @staticmethod
     def _has_no_replica(view: View, ranks: Array) -> bool:
         """Tell whether a stage is one rank, or all that one machine runs."""
-        node = view.windows.roster.node
+        node = view.job.roster.node
         return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
 
 
@@ -105,7 +105,7 @@ def _doubtful(view: View, own: Array, stage: int) -> bool:
     """
     if not len(view.suspects):
         return False
-    steps = view.windows.steps
+    steps = view.job.steps
     level, roles = median(steps.window["own"][-LEAST_STEPS:]), steps.habits.roles
     unrecorded = max(level[r] - typical(level[roles.peers(np.array([r]))]) for r in view.suspects[:64])
     stage_level = median(own[-BASELINE_STEPS:])
@@ -113,23 +113,23 @@ def _doubtful(view: View, own: Array, stage: int) -> bool:
 
 
 def _describe(view: View, subject: str, stage: int, own: Array, since: float, *, machine: bool) -> Finding:
-    windows = view.windows
-    roster, stages = windows.roster, windows.steps.habits.roles.stages
+    job = view.job
+    roster, stages = job.roster, job.steps.habits.roles.stages
     ranks = stages[stage]
     others = np.concatenate([other for number, other in enumerate(stages) if number != stage])
     levels = median(own)
     rest = np.delete(levels, stage)
-    step = windows.steps.window.step_time(len(own))
+    step = job.steps.window.step_time(len(own))
     excess = float(levels[stage] - typical(rest))
     excess_ratio = excess / max(typical(rest), 1e-9)
     # A mended machine would leave the next slowest stage in charge. A new cut would spread the work evenly.
     cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
-    cost = float(np.fmin(cost, np.maximum(view.pace.rise(windows.steps.window, len(own), since), 0) / step))
+    cost = float(np.fmin(cost, np.maximum(view.pace.rise(job.steps.window, len(own), since), 0) / step))
     numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
     slower = f"the job runs {percent(cost / (1 - cost))} slower."
     who = ranks_on(numbers, nodes)
     evidence = {"excess_ratio": excess_ratio, "excess_s": excess, "step_time_s": step, "steps": len(own)}
-    explanation = causes.explain(windows, ranks, others, excess / step)
+    explanation = causes.explain(job, ranks, others, excess / step)
     if machine or explanation.cause in (Cause.GPU_THERMAL, Cause.GPU_CLOCKS):
         kind, cause = Kind.STRAGGLER, explanation.cause
         works = verb(numbers, "works", "work")

@@ -11,7 +11,7 @@ from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes, leads
 from stream_processors.engine.detectors.base import Finding, Verdict, View
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
 from stream_processors.engine.support.arrays import MAD_TO_SIGMA, typical
 from stream_processors.engine.support.state_codec import Saved
@@ -39,7 +39,7 @@ class SlowdownDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, usual = view.windows.steps, view.pace.usual_s
+        steps, usual = view.job.steps, view.pace.usual_s
         window = steps.window
         if np.isnan(usual):
             self.state.slower_since = np.nan
@@ -51,14 +51,14 @@ class SlowdownDetector:
         step = window.step_time(BASELINE_STEPS)
         noise = typical(np.abs(np.diff(window["length"]))) * MAD_TO_SIGMA / np.sqrt(BASELINE_STEPS)
         self._note_small_rise(view, step, _STANDARD_ERRORS * noise)
-        everyone = np.flatnonzero(view.windows.live)
+        everyone = np.flatnonzero(view.job.live)
         throttled = everyone[:0]
         risen = (
             step - usual
             >= min(view.thresholds.straggler_excess_ratio, view.thresholds.slowdown_ratio) / 2 * usual
         )
         if risen and steps.timing == Timing.TIMING_ENQUEUE and not len(view.suspects):
-            throttled = causes.throttled_in_roles(view.windows)
+            throttled = causes.throttled_in_roles(view.job)
         to_blame = 0 < 2 * len(throttled) <= len(everyone)
         least = view.thresholds.straggler_excess_ratio if to_blame else view.thresholds.slowdown_ratio
         least = max(least * usual, _STANDARD_ERRORS * noise) * (0.5 if view.open else 1)
@@ -84,14 +84,14 @@ class SlowdownDetector:
                 return None
 
         step = max(typical(slow), usual + least)
-        explanation = causes.explain(view.windows, everyone, everyone[:0], 1 - usual / step)
+        explanation = causes.explain(view.job, everyone, everyone[:0], 1 - usual / step)
         if explanation.cause == Cause.UNKNOWN:
             explanation = _unexplained(view)
         elif steps.timing == Timing.TIMING_ENQUEUE:
             # A host that runs ahead of its GPU can lose time at no cost, so its samples may mislead.
             explanation = replace(
                 explanation,
-                advice=(*explanation.advice, _how_to_look(view.windows, view.pace.usual_s, view.job)),
+                advice=(*explanation.advice, _how_to_look(view.job, view.pace.usual_s, view.job_name)),
             )
         rise = f"{percent(step / usual - 1)} slower: a step takes {duration(step)}"
         rise += f", up from {duration(usual)}."
@@ -107,11 +107,11 @@ class SlowdownDetector:
         )
         if not to_blame:
             return Verdict([finding])
-        roster = view.windows.roster
+        roster = view.job.roster
         others = np.setdiff1d(everyone, throttled)
         roles = steps.habits.roles
         peers = roles.peers(throttled) if len(roles.role) == len(roster) else others
-        explanation = causes.explain(view.windows, throttled, peers, 0)
+        explanation = causes.explain(view.job, throttled, peers, 0)
         numbers, nodes = roster.numbers(throttled), roster.node_names(throttled)
         has = verb(numbers, "has a throttled GPU", "have throttled GPUs")
         finding = msgspec.structs.replace(
@@ -132,47 +132,47 @@ class SlowdownDetector:
         state, usual = self.state, view.pace.usual_s
         least = max(view.thresholds.straggler_excess_ratio * usual, noise)
         least *= 1 if np.isnan(state.slower_since) else 0.5
-        blind = view.windows.steps.timing == Timing.TIMING_ENQUEUE and not view.windows.replays_graphs
+        blind = view.job.steps.timing == Timing.TIMING_ENQUEUE and not view.job.replays_graphs
         if not blind or step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least:
             state.slower_since = np.nan
         elif np.isnan(state.slower_since):
-            state.slower_since = float(view.windows.steps.window["start"][-BASELINE_STEPS // 2])
+            state.slower_since = float(view.job.steps.window["start"][-BASELINE_STEPS // 2])
 
 
 def _unexplained(view: View) -> causes.Explanation:
     """Say how to find the cause, and what points to a GPU or a link without proving it."""
-    windows = view.windows
+    job = view.job
     shared = (
         "Look at what all ranks share: the data source, the network, or a change in batch or sequence length."
     )
-    if windows.steps.timing != Timing.TIMING_ENQUEUE:
+    if job.steps.timing != Timing.TIMING_ENQUEUE:
         return causes.Explanation(advice=(f"No rank stands out. {shared}",))
-    found = [lead for lead in (leads.busier_gpu(windows), leads.troubled_link(windows)) if lead]
+    found = [lead for lead in (leads.busier_gpu(job), leads.troubled_link(job)) if lead]
     evidence = {name: value for lead in found for name, value in lead.evidence.items()}
     advice = (
-        _how_to_look(view.windows, view.pace.usual_s, view.job),
+        _how_to_look(view.job, view.pace.usual_s, view.job_name),
         *(line for lead in found for line in lead.advice),
         shared,
     )
     return causes.Explanation(Cause.UNKNOWN, evidence, advice)
 
 
-def small_rise_warning(windows: Windows, usual_s: float, job: str) -> list[str]:
+def small_rise_warning(job: JobState, usual_s: float, job_name: str) -> list[str]:
     """Return the warning for steps that have become longer, by too little for a `slowdown`."""
-    rise = windows.steps.window.step_time(BASELINE_STEPS) / usual_s - 1
+    rise = job.steps.window.step_time(BASELINE_STEPS) / usual_s - 1
     if not rise > 0:
         return []
-    how = _how_to_look(windows, usual_s, job)
+    how = _how_to_look(job, usual_s, job_name)
     return [f"Steps have become {percent(rise)} longer, and nothing seen explains it. {how}"]
 
 
-def _how_to_look(windows: Windows, usual_s: float, job: str) -> str:
-    device = windows.device
-    if windows.replays_graphs:
+def _how_to_look(job: JobState, usual_s: float, job_name: str) -> str:
+    device = job.device
+    if job.replays_graphs:
         return "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
-    halfway = (windows.steps.window.step_time(BASELINE_STEPS) + usual_s) / 2
+    halfway = (job.steps.window.step_time(BASELINE_STEPS) + usual_s) / 2
     if device and len(device.window) >= BASELINE_STEPS and device.window.step_time(BASELINE_STEPS) >= halfway:
-        if untimed := windows.roster.numbers(windows.untimed_ranks()):
+        if untimed := job.roster.numbers(job.untimed_ranks()):
             return (
                 f"Device times are missing for {verb(untimed, 'rank', 'ranks')} "
                 f"{listing(untimed)}, and no other rank stands out. Look at those GPUs first: "
@@ -181,5 +181,5 @@ def _how_to_look(windows: Windows, usual_s: float, job: str) -> str:
         return "Device times of these slower steps show no rank that stands out."
     return (
         "Host times cannot show one slow GPU or link. Device times can, with no restart: "
-        f"rankwatch device-timing {'-- ' * job.startswith('-')}{shlex.quote(job)}"
+        f"rankwatch device-timing {'-- ' * job_name.startswith('-')}{shlex.quote(job_name)}"
     )

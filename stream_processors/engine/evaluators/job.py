@@ -21,7 +21,7 @@ from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import ENDED, Members
 from stream_processors.engine.results import summaries
 from stream_processors.engine.results.incidents import Context
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.state.stall_snapshot import Standstill
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, Pace
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
@@ -64,7 +64,7 @@ class JobEvaluator(Evaluator):
         self._summarise = summarise
         self.job = Job()
         self.job.CopyFrom(job)
-        self.windows = Windows(Members(), epoch_ns, thresholds)
+        self.state = JobState(Members(), epoch_ns, thresholds)
         self._pace = Pace()
         # From a checkpoint, until its replay is over.
         self._standstill: Standstill | None = None
@@ -92,11 +92,11 @@ class JobEvaluator(Evaluator):
     def _calm(self) -> Calm | None:
         if not (self.crowded and self.evaluated_ns) or self._life.restless or len(self._nodes) > MOST_NODES:
             return None
-        steps = self.windows.steps
+        steps = self.state.steps
         return Calm(steps.window.step_time(BASELINE_STEPS), steps.cadence.mark if steps.cadence else None)
 
     def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
-        self.windows.update(batches, (boundary_ns - self.epoch_ns) / 1e9, final=False)
+        self.state.update(batches, (boundary_ns - self.epoch_ns) / 1e9, final=False)
 
     def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
         self.job.CopyFrom(batches[-1].job)
@@ -108,29 +108,29 @@ class JobEvaluator(Evaluator):
             return
         if crossed(before_ns, self.evaluated_ns, summaries.DETAIL_EVERY_S):
             now = (self.evaluated_ns - self.epoch_ns) / 1e9
-            yield from summaries.of_ranks(self.windows, self.job.id, self.job.name, now, self.evaluated_ns)
+            yield from summaries.of_ranks(self.state, self.job.id, self.job.name, now, self.evaluated_ns)
         if self._life.ended or crossed(before_ns, self.evaluated_ns, summaries.JOB_EVERY_S):
             yield self.summary()
 
     def _run_detectors(
         self, batches: Sequence[Batch], *, final: bool = False, stalled: bool = False
     ) -> Iterator[Anomaly]:
-        windows, life, incidents = self.windows, self._life, self.incidents
+        state, life, incidents = self.state, self._life, self.incidents
         now = (self.evaluated_ns - self.epoch_ns) / 1e9
         self._end_replay()
-        samples, replaced = windows.update(batches, now, final=final)
-        life.dropped_events += windows.refused
-        self.intake.complete = 0 < windows.world_size <= int(np.count_nonzero(windows.live))
+        samples, replaced = state.update(batches, now, final=final)
+        life.dropped_events += state.refused
+        self.intake.complete = 0 < state.world_size <= int(np.count_nonzero(state.live))
         context = self.context(self.evaluated_ns)
         if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
             life.restarts, life.restarted = life.restarts + 1, now
             yield from incidents.close(self._ending(batches), context)
             self._pace.restart()
-        if windows.switched:
+        if state.switched:
             self._pace.restart()
         yield from self._device_faults(batches, context)
 
-        life.ended = bool(windows.roster.ended.any() and not windows.live.any())
+        life.ended = bool(state.roster.ended.any() and not state.live.any())
         if life.ended:
             yield from incidents.close(self._ending(batches), context)
             return
@@ -138,13 +138,13 @@ class JobEvaluator(Evaluator):
             now,
             self.evaluated_ns / 1e9,
             self.thresholds,
-            windows,
+            state,
             self._pace,
             samples,
             replaced,
             stalled,
             incidents.open_subjects,
-            job=self.job.name or self.job.id,
+            job_name=self.job.name or self.job.id,
         )
         troubled = incidents.open_count() > 0
         for detector in self._detectors:
@@ -155,9 +155,9 @@ class JobEvaluator(Evaluator):
                 yield from incidents.apply(detector.name, verdict, context)
             if troubled:
                 view.explained = max(view.explained, incidents.cost(detector.name))
-        window = windows.steps.window
+        window = state.steps.window
         # An evaluation without steps says nothing of what the last ones stirred up.
-        life.restless = view.restless or (life.restless and not window.fresh and windows.moved)
+        life.restless = view.restless or (life.restless and not window.fresh and state.moved)
         if window.fresh:
             self._pace.update(window, troubled=view.explained > 0 or len(view.suspects) > 0)
         yield from incidents.expire(
@@ -166,12 +166,12 @@ class JobEvaluator(Evaluator):
 
     def _end_replay(self) -> None:
         if self._standstill:
-            self._standstill.after_replay(self.windows)
+            self._standstill.after_replay(self.state)
             self._standstill = None
 
     def _ending(self, batches: Sequence[Batch]) -> Reason:
         states = {
-            *self.windows.roster.members.state,
+            *self.state.roster.members.state,
             *(p.state for batch in batches for p in batch.layout.processes),
         }
         return (
@@ -180,45 +180,45 @@ class JobEvaluator(Evaluator):
 
     def context(self, now_ns: int) -> Context:
         """Return what the records made at this time share."""
-        return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.windows.size, self._annotate)
+        return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.state.size, self._annotate)
 
     def _annotate(self, record: Anomaly) -> None:
-        roster = self.windows.roster
+        roster = self.state.roster
         record.labels.update({**self.job.labels, **roster.shared_labels(roster.indexes(record.ranks))})
-        if traits(record.kind).uses_timing and self.windows.timing:
+        if traits(record.kind).uses_timing and self.state.timing:
             # A verdict from a look keeps its timing when the look is over.
             if "timing" not in record.evidence.fields:
-                record.evidence["timing"] = self.windows.timing
-            if unseen := summaries.blind_spots(self.windows, str(record.evidence["timing"])):
+                record.evidence["timing"] = self.state.timing
+            if unseen := summaries.blind_spots(self.state, str(record.evidence["timing"])):
                 record.evidence["not_seen"] = " ".join(unseen)
 
-    def summary(self, state: str = "", time_ns: int = 0) -> Summary:
+    def summary(self, given: str = "", time_ns: int = 0) -> Summary:
         """Return the job's summary, with the state that its data shows unless one is given."""
-        windows, deliveries = self.windows, self.intake.deliveries
+        state, deliveries = self.state, self.intake.deliveries
         self._end_replay()
-        step = windows.last_steps.length
+        step = state.last_steps.length
         job = JobSummary(
             job=self.job,
-            state=state or self._state(),
+            state=given or self._job_state(),
             restarts=self._life.restarts,
-            ranks_reporting=0 if state else int(windows.live.sum()),
+            ranks_reporting=0 if given else int(state.live.sum()),
             steps=self._pace.total_steps,
             step_time_s=step if np.isfinite(step) else None,
-            timing=windows.timing or None,
+            timing=state.timing or None,
             open_anomalies=self.incidents.open_count(),
-            clocks=summaries.clocks(windows),
-            warnings=summaries.warnings(windows),
+            clocks=summaries.clocks(state),
+            warnings=summaries.warnings(state),
             late_batches=deliveries.late,
             repeated_batches=deliveries.repeated,
             missing_batches=self.intake.missing(),
             dropped_events=self._life.dropped_events,
             slower_since_utc_ns=self._slower_since_ns(),
-            replays_graphs=windows.replays_graphs,
+            replays_graphs=state.replays_graphs,
         )
         if job.state == "unmeasured":
-            job.warnings.extend(summaries.hang_hint(windows, self.job.id))
+            job.warnings.extend(summaries.hang_hint(state, self.job.id))
         elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
-            job.warnings[:0] = small_rise_warning(windows, self._pace.usual_s, self.job.name or self.job.id)
+            job.warnings[:0] = small_rise_warning(state, self._pace.usual_s, self.job.name or self.job.id)
         return Summary(
             format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.evaluated_ns, job=job
         )
@@ -231,17 +231,17 @@ class JobEvaluator(Evaluator):
         lasted = (self.evaluated_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
         return self.epoch_ns + round(since * 1e9) if lasted else 0
 
-    def _state(self) -> str:
+    def _job_state(self) -> str:
         if self._life.ended:
             return "ended"
         if self.incidents.open_count():
             return "anomalous"
-        last, measured = self.windows.last_steps, summaries.measured_ranks(self.windows)
+        last, measured = self.state.last_steps, summaries.measured_ranks(self.state)
         now = (self.evaluated_ns - self.epoch_ns) / 1e9
         # Probes may be detached for most of a minute at a time.
         if not measured or now - last.start > max(120.0, 5 * last.length):
             return "unmeasured"
-        return "partial" if measured < self.windows.size else "healthy"
+        return "partial" if measured < self.state.size else "healthy"
 
     def silent(self, silent_ns: int) -> Iterator[Result]:
         """Say that there is no data, and in the end that the job is lost. Silence alone is never a hang."""
@@ -259,7 +259,7 @@ class JobEvaluator(Evaluator):
         self.expired = lost
         if self._life.ended or silent_ns < thresholds.silent_after_s * 1e9:
             return
-        roster, now_ns = self.windows.roster, self.evaluated_ns + silent_ns
+        roster, now_ns = self.state.roster, self.evaluated_ns + silent_ns
         if roster.ended.any():
             # Some ranks were seen to exit and the rest fell silent with them, as when a job is cancelled.
             self._life.ended = True
@@ -282,32 +282,32 @@ class JobEvaluator(Evaluator):
 
     def replay_span_ns(self) -> int:
         """Return the span of a full window."""
-        span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.windows.steps.window.step_time())
+        span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.state.steps.window.step_time())
         return min(int(span_s * 1e9) + self._postponed.longest_ns * self.crowded, MAX_REPLAY_NS)
 
     def save(self) -> JobCheckpoint:
         """Return what a replay cannot rebuild."""
-        steps = self.windows.steps
+        steps = self.state.steps
         return JobCheckpoint(
             **msgspec.structs.asdict(super().save()),
             job=self.job,
-            members=self.windows.roster.members,
+            members=self.state.roster.members,
             pace=self._pace,
             life=self._life,
             detectors={detector.name: detector.state for detector in self._detectors},
             pacer=steps.cadence.pacer if steps.cadence else steps.former_pacer,
-            standstill=self._standstill or Standstill.of(self.windows),
+            standstill=self._standstill or Standstill.of(self.state),
         )
 
     def load(self, saved: Checkpoint) -> None:
         """Take back what `save` returned."""
         assert isinstance(saved, JobCheckpoint)
         super().load(saved)
-        self.windows = Windows(saved.members, self.epoch_ns, self.thresholds)
-        self.windows.steps.former_pacer = saved.pacer
+        self.state = JobState(saved.members, self.epoch_ns, self.thresholds)
+        self.state.steps.former_pacer = saved.pacer
         self._nodes = set(saved.members.nodes)
         self._pace, self._life, self._standstill = saved.pace, saved.life, saved.standstill
         if saved.standstill:
-            saved.standstill.before_replay(self.windows)
+            saved.standstill.before_replay(self.state)
         for detector in self._detectors:
             detector.state.restore(saved.detectors.get(detector.name, {}))

@@ -16,7 +16,7 @@ from stream_processors.engine.offline.initial_offsets import first_offsets
 from stream_processors.engine.offline.layout import RecordingLayout, node_name
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.results import summaries
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
 
 # A recording is cut into about this many batches at most. Longer batches cost only the precision of times.
@@ -38,18 +38,18 @@ class RecordingResult:
     warnings: list[str] = field(default_factory=list)
     unmatched_groups: list[str] = field(default_factory=list)
     _recording: Recording | None = None
-    _windows: Windows | None = None
+    _state: JobState | None = None
 
     def align(self, rank: int, times_ns: Array) -> Array:
         """Map times on a rank's clock to the clock of the lowest rank's node."""
-        windows = self._windows
+        state = self._state
         name = node_name(self._recording, rank) if self._recording else ""
-        if windows is None or name not in windows.roster.members.nodes:
+        if state is None or name not in state.roster.members.nodes:
             return times_ns
         node, base_ns, clocks = (
-            windows.roster.members.nodes.index(name),
-            windows.coverage.base_ns,
-            windows.clocks,
+            state.roster.members.nodes.index(name),
+            state.coverage.base_ns,
+            state.clocks,
         )
         job_time = clocks.to_job_time((times_ns + base_ns[node]) / 1e9, node)
         return np.asarray(
@@ -78,9 +78,9 @@ def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = No
         return RecordingResult(warnings=["The recording holds no events."])
     results += evaluator.finish(stalled=True)
 
-    windows = evaluator.windows
-    warnings = summaries.warnings(windows)
-    steps = len(windows.steps.window)
+    state = evaluator.state
+    warnings = summaries.warnings(state)
+    steps = len(state.steps.window)
     if len(times_ns) and steps < BASELINE_STEPS and not recording.progress:
         warnings.append(
             f"The recording is too short to rule out a slow rank: that takes over {BASELINE_STEPS} steps."
@@ -96,11 +96,11 @@ def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = No
     last = {result.id: result for result in results if isinstance(result, Anomaly)}
     return RecordingResult(
         list(last.values()),
-        summaries.clocks(windows),
+        summaries.clocks(state),
         warnings,
-        windows.unmatched_groups(),
+        state.unmatched_groups(),
         recording,
-        windows,
+        state,
     )
 
 

@@ -14,7 +14,7 @@ from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
 from stream_processors.engine.detectors.hang.wait_graph import spinning_gpus
 from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.support.arrays import median, widen
 
 FORMAT_VERSION = 1
@@ -37,15 +37,15 @@ _BLIND_TO = {
 }
 
 
-def clocks(windows: Windows) -> list[NodeClock]:
+def clocks(job: JobState) -> list[NodeClock]:
     """Return each node's monotonic clock against the root's, as of its newest batch."""
-    base_ns, fit = windows.coverage.base_ns, windows.clocks
+    base_ns, fit = job.coverage.base_ns, job.clocks
     if fit.root not in base_ns:
         return []
     # Nodes report up to a second apart, so all are read at one moment.
-    now = (windows.coverage.until + fit.shift)[fit.root]
-    shift = (fit.shift + fit.drift * (now - np.maximum(windows.coverage.until, -1e18) - fit.shift)).tolist()
-    names, drift, error = windows.roster.members.nodes, fit.drift.tolist(), fit.error.tolist()
+    now = (job.coverage.until + fit.shift)[fit.root]
+    shift = (fit.shift + fit.drift * (now - np.maximum(job.coverage.until, -1e18) - fit.shift)).tolist()
+    names, drift, error = job.roster.members.nodes, fit.drift.tolist(), fit.error.tolist()
     return [
         NodeClock(
             node=names[node],
@@ -57,91 +57,89 @@ def clocks(windows: Windows) -> list[NodeClock]:
     ]
 
 
-def measured_ranks(windows: Windows) -> int:
+def measured_ranks(job: JobState) -> int:
     """Return how many ranks had figures in one of the last steps."""
-    return int(np.count_nonzero(widen(windows.last_steps.measured, len(windows.live), False) & windows.live))
+    return int(np.count_nonzero(widen(job.last_steps.measured, len(job.live), False) & job.live))
 
 
-def blind_spots(windows: Windows, timing: str) -> list[str]:
+def blind_spots(job: JobState, timing: str) -> list[str]:
     """Return what limits a verdict on this job that rests on one kind of timing."""
     found = [_BLIND_TO[timing]] if timing in _BLIND_TO else []
-    last = windows.last_steps
-    if last.basis == "graphs" or windows.steps.feed == GRAPH_FEED:
+    last = job.last_steps
+    if last.basis == "graphs" or job.steps.feed == GRAPH_FEED:
         found = [
             "The job replays CUDA graphs, and nothing inside a graph is seen, even with device times: a host "
             "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."
         ]
-    elif windows.has_device_times and len(untimed := windows.untimed_ranks()):
-        numbers = windows.roster.numbers(untimed)
+    elif job.has_device_times and len(untimed := job.untimed_ranks()):
+        numbers = job.roster.numbers(untimed)
         found.append(
             f"There are no device times for {verb(numbers, 'rank', 'ranks')} "
             f"{listing(numbers)}: a slow GPU there cannot be named."
         )
     if last.timing == Timing.TIMING_ENQUEUE and (lone := [s[0] for s in last.stages if len(s) == 1]):
-        numbers = windows.roster.numbers(np.array(lone))
+        numbers = job.roster.numbers(np.array(lone))
         found.append(
             f"The pipeline has no replica of {verb(numbers, 'rank', 'ranks')} "
             f"{listing(numbers)}: a stage with no peer is named only if it is seen to become slow."
         )
-    if 0 < (measured := measured_ranks(windows)) < windows.size:
+    if 0 < (measured := measured_ranks(job)) < job.size:
         found.append(
-            f"Only {measured:,} of {windows.size:,} ranks are measured: a fault on another cannot be named."
+            f"Only {measured:,} of {job.size:,} ranks are measured: a fault on another cannot be named."
         )
-    if groups := windows.unmatched_groups():
+    if groups := job.unmatched_groups():
         found.append(
             f"Collectives could not be matched across ranks in group {listing(groups)}: "
             "one rank leaves "
             "before another enters, so their numbers or clocks disagree. No verdict rests on them."
         )
-    if windows.roster.memberships.overfull:
+    if job.roster.memberships.overfull:
         found.append(
             f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_MEMBERSHIPS_PER_JOB:,} memberships in them: "
             "operations in the rest are dropped."
         )
-    if (windows.restored_steps or windows.steps).basis == "slices":
+    if (job.restored_steps or job.steps).basis == "slices":
         found.append("No step was found in the job's operations, so slices of time stand in for steps.")
     return found
 
 
-def warnings(windows: Windows) -> list[str]:
+def warnings(job: JobState) -> list[str]:
     """Return the blind spots, and what is wrong with the job's nodes and collectors."""
-    found, roster = blind_spots(windows, windows.timing), windows.roster
-    if silent := roster.node_names(np.flatnonzero(~windows.live & ~roster.ended)):
+    found, roster = blind_spots(job, job.timing), job.roster
+    if silent := roster.node_names(np.flatnonzero(~job.live & ~roster.ended)):
         found.append(f"No data comes from {listing(silent)}.")
-    if disputed := [roster.members.nodes[node] for node in np.flatnonzero(windows.clocks.disputed)]:
+    if disputed := [roster.members.nodes[node] for node in np.flatnonzero(job.clocks.disputed)]:
         found.append(f"Collectives and round trips disagree on the clock of {listing(disputed)}.")
-    unbounded = roster.node_names(np.flatnonzero(np.isnan(windows.clocks.error)[roster.node] & windows.live))
-    if unbounded and len(windows.steps.window):
+    unbounded = roster.node_names(np.flatnonzero(np.isnan(job.clocks.error)[roster.node] & job.live))
+    if unbounded and len(job.steps.window):
         found.append(
             f"Nothing bounds the clock of {listing(unbounded)}, so lateness that all "
             "ranks there share "
             "cannot be told from an offset."
         )
-    if windows.clocks.jumps:
-        found.append(
-            f"A clock jumped, and its fit was started again ({counted(windows.clocks.jumps, 'time')})."
-        )
-    troubles = sorted(windows.coverage.troubles().items())[:_MAX_TROUBLES]
+    if job.clocks.jumps:
+        found.append(f"A clock jumped, and its fit was started again ({counted(job.clocks.jumps, 'time')}).")
+    troubles = sorted(job.coverage.troubles().items())[:_MAX_TROUBLES]
     return found + [f"On {listing(sorted(nodes))}, {trouble}" for trouble, nodes in troubles]
 
 
-def hang_hint(windows: Windows, job_id: str) -> list[str]:
+def hang_hint(job: JobState, job_id: str) -> list[str]:
     """For an unmeasured job with idle ranks, say how to see whether it hung before it was watched."""
     # A rank that waits for a kernel keeps a core busy.
-    idle = spinning_gpus(windows) | (windows.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO) < _IDLE_RATIO)
-    if windows.size < 2 or not (count := np.count_nonzero(idle & windows.live)):
+    idle = spinning_gpus(job) | (job.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO) < _IDLE_RATIO)
+    if job.size < 2 or not (count := np.count_nonzero(idle & job.live)):
         return []
     return [
-        f"No steps are seen, and {count:,} of {windows.size:,} ranks {'is' if count == 1 else 'are'} idle. "
+        f"No steps are seen, and {count:,} of {job.size:,} ranks {'is' if count == 1 else 'are'} idle. "
         f"The job may have hung before it was watched: `rankwatch capture job={job_id} --dump` shows where "
         "each rank stands."
     ]
 
 
-def of_ranks(windows: Windows, job_id: str, job_name: str, now: float, time_ns: int) -> Iterator[Summary]:
+def of_ranks(job: JobState, job_id: str, job_name: str, now: float, time_ns: int) -> Iterator[Summary]:
     """Yield the figures of the living ranks."""
-    roster, window = windows.roster, windows.steps.window
-    figures = {MEASURE_NAMES[measure]: values for measure, values in windows.gauges.all_latest().items()}
+    roster, window = job.roster, job.steps.window
+    figures = {MEASURE_NAMES[measure]: values for measure, values in job.gauges.all_latest().items()}
     if len(window):
         ends = window["start"] + window["length"]
         recent = ends >= min(
@@ -150,12 +148,12 @@ def of_ranks(windows: Windows, job_id: str, job_name: str, now: float, time_ns: 
         own = window["own"][recent].astype(float)
         figures["own_time_s"] = widen(median(own), len(roster))
         figures["wait_time_s"] = widen(median(window["length"][recent, None] - own), len(roster))
-    if windows.device and windows.device.flowing and len(windows.device.window):
-        own = median(windows.device.window["own"][-_DEVICE_STEPS:].astype(float))
-        step = windows.device.window.step_time(_DEVICE_STEPS)
+    if job.device and job.device.flowing and len(job.device.window):
+        own = median(job.device.window["own"][-_DEVICE_STEPS:].astype(float))
+        step = job.device.window.step_time(_DEVICE_STEPS)
         figures["own_time_s"] = widen(np.clip(own, 0, step), len(roster))
         figures["wait_time_s"] = step - figures["own_time_s"]
-    living = np.flatnonzero(windows.live)
+    living = np.flatnonzero(job.live)
     living = living[np.argsort(roster.rank[living])]
     table = np.array(list(figures.values())).reshape(len(figures), len(roster))
     for first in range(0, len(living), _RANKS_PER_MESSAGE):

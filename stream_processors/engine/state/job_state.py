@@ -27,7 +27,7 @@ _UNMATCHED_RATIO = 0.25
 _TIMED_STEPS = 8
 
 
-class Windows:
+class JobState:
     """Runs each evaluation's batches through alignment, matching and the step window."""
 
     def __init__(self, members: Members, epoch_ns: int, thresholds: Thresholds) -> None:

@@ -2,7 +2,7 @@
 
 from rankwatch._internal.model.columns import Array
 from stream_processors.engine.clocks.alignment import SavedClocks
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.segmenter import LastSteps
 from stream_processors.engine.support.state_codec import Saved
 
@@ -17,19 +17,19 @@ class Standstill(Saved):
     steps: LastSteps
 
     @classmethod
-    def of(cls, windows: Windows) -> "Standstill | None":
+    def of(cls, job: JobState) -> "Standstill | None":
         """Return None while the job moves, because a replay then rebuilds all of this."""
-        if windows.moved or not len(windows.roster.memberships.rank):
+        if job.moved or not len(job.roster.memberships.rank):
             return None
-        coverage = windows.coverage
-        return cls(list(coverage.base_ns.items()), coverage.save(), windows.clocks.save(), windows.last_steps)
+        coverage = job.coverage
+        return cls(list(coverage.base_ns.items()), coverage.save(), job.clocks.save(), job.last_steps)
 
-    def before_replay(self, windows: Windows) -> None:
+    def before_replay(self, job: JobState) -> None:
         """Make the replayed times count from the same bases as the saved ones."""
-        windows.coverage.base_ns.update(self.base_ns)
+        job.coverage.base_ns.update(self.base_ns)
 
-    def after_replay(self, windows: Windows) -> None:
+    def after_replay(self, job: JobState) -> None:
         """Put back what the replay could not rebuild."""
-        windows.coverage.load(self.coverage)
-        windows.clocks.load(self.clocks, windows.coverage)
-        windows.restored_steps = self.steps
+        job.coverage.load(self.coverage)
+        job.clocks.load(self.clocks, job.coverage)
+        job.restored_steps = self.steps

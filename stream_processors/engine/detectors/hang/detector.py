@@ -86,17 +86,15 @@ class HangDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge how long the job has stood still."""
-        windows, state = view.windows, self.state
-        memberships = windows.roster.memberships
-        unwatched = (
-            windows.coverage.partial[windows.roster.node[memberships.rank]] & windows.live[memberships.rank]
-        )
-        capturing = bool((windows.coverage.disturbed[windows.roster.node] & windows.live).any())
-        if not view.stalled and (windows.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
-            if windows.moved and not (view.open or capturing) and view.pace.total_steps:
+        job, state = view.job, self.state
+        memberships = job.roster.memberships
+        unwatched = job.coverage.partial[job.roster.node[memberships.rank]] & job.live[memberships.rank]
+        capturing = bool((job.coverage.disturbed[job.roster.node] & job.live).any())
+        if not view.stalled and (job.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
+            if job.moved and not (view.open or capturing) and view.pace.total_steps:
                 state.longest_pause_s = float(np.fmax(state.longest_pause_s, view.now - state.moved))
             state.moved = view.now
-            return Verdict(cleared={_SUBJECT}) if windows.moved else None
+            return Verdict(cleared={_SUBJECT}) if job.moved else None
         if capturing and not (view.stalled or view.open):
             # Writing a profile stalls the job. A real hang outlasts the capture, and is raised as that ends.
             return None
@@ -104,7 +102,7 @@ class HangDetector:
         patience = float(
             np.fmax(
                 view.thresholds.hang_after_s,
-                _STEPS * np.fmax(windows.steps.window.step_time(), view.pace.usual_s),
+                _STEPS * np.fmax(job.steps.window.step_time(), view.pace.usual_s),
             )
         )
         near = abs(still - patience) <= view.thresholds.calm_interval_s
@@ -112,27 +110,27 @@ class HangDetector:
         if not len(memberships.rank) or not (view.stalled or still >= patience):
             return None
 
-        waits = trace_waits(windows, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
+        waits = trace_waits(job, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
         cause, culprits = self._culprits(view, waits)
         victims = waits.waiting & ~culprits
         stepping = view.pace.steps > 0
         # No rank can be saving a checkpoint while its GPU has work queued, or spins.
-        everyone = np.count_nonzero(windows.live) == windows.size
-        blocked = everyone and bool((waits.queued | spinning_gpus(windows))[windows.live].all())
+        everyone = np.count_nonzero(job.live) == job.size
+        blocked = everyone and bool((waits.queued | spinning_gpus(job))[job.live].all())
         if not victims.any():
             # With enqueue times, hosts that all stopped at the same collective show no wait. A server does
             # the same when it is idle, so only a job that trains, or whose GPUs spin, can hang that way.
-            last = windows.last_steps
+            last = job.last_steps
             trains = last.basis == "marks" or (last.basis == "backward" and not waits.queue_known.any())
-            traffic = windows.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[windows.live]
+            traffic = job.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[job.live]
             working = np.all(traffic > QUIET_MEMORY_RATIO)
             stopped = (blocked and bool(last.basis)) or (trains and not working)
             unseen = last.timing == Timing.TIMING_ENQUEUE and stopped and not view.stalled
-            victims = windows.live & ~culprits & unseen
+            victims = job.live & ~culprits & unseen
             if not (victims.any() or waits.stuck.any()):
                 return None
         if not (view.stalled or view.open):
-            used = windows.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO)[culprits]
+            used = job.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO)[culprits]
             idle = (
                 stepping
                 and culprits.any()
@@ -150,28 +148,28 @@ class HangDetector:
         return Verdict([self._describe(view, waits, cause, culprits, victims)])
 
     def _culprits(self, view: View, waits: Waits) -> tuple[Cause, Array]:
-        windows = view.windows
-        roster = windows.roster
+        job = view.job
+        roster = job.roster
         # A node that fell silent while the job went on has lost its agent, and nothing else.
-        slack = view.thresholds.lateness_s + np.nan_to_num(windows.last_steps.length)
-        with_the_stall = np.abs(windows.coverage.heard[roster.node] - self.state.moved) <= slack
+        slack = view.thresholds.lateness_s + np.nan_to_num(job.last_steps.length)
+        with_the_stall = np.abs(job.coverage.heard[roster.node] - self.state.moved) <= slack
         unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
         # Once a hang is open, another rank's exit is that of a victim whose timeout has passed.
         exited = roster.ended & np.isin(roster.rank, view.open[_SUBJECT]) if view.open else roster.ended
         for cause, ranks in (
-            (Cause.PROCESS_STOPPED, windows.live & (roster.state == ProcessState.PROCESS_STATE_STOPPED)),
+            (Cause.PROCESS_STOPPED, job.live & (roster.state == ProcessState.PROCESS_STATE_STOPPED)),
             (Cause.PROCESS_EXITED, exited),
-            (Cause.NODE_UNREACHABLE, ~windows.live & with_the_stall),
+            (Cause.NODE_UNREACHABLE, ~job.live & with_the_stall),
         ):
             if ranks.any():
                 return cause, ranks
-        culprits = (waits.absent & windows.live) | waits.stuck | unrecorded
+        culprits = (waits.absent & job.live) | waits.stuck | unrecorded
         culprits |= waits.not_started
-        on_gpu = waits.stuck | waits.not_started | spinning_gpus(windows)
+        on_gpu = waits.stuck | waits.not_started | spinning_gpus(job)
         return Cause.GPU_STUCK if culprits.any() and on_gpu[culprits].all() else Cause.UNKNOWN, culprits
 
     def _describe(self, view: View, waits: Waits, cause: Cause, culprits: Array, victims: Array) -> Finding:
-        roster = view.windows.roster
+        roster = view.job.roster
         started = float(np.fmin(self.state.moved, view.now))
         numbers, nodes = roster.numbers(np.flatnonzero(culprits)), roster.node_names(np.flatnonzero(culprits))
         group = roster.memberships.group_name(waits.channel) if waits.channel >= 0 else None
@@ -220,7 +218,7 @@ class HangDetector:
 def _how_to_find(view: View, waits: Waits) -> str:
     """Return the advice for a hang with no culprit."""
     xid = "Look for an Xid in dmesg on each node, and check the network."
-    if view.windows.replays_graphs:
+    if view.job.replays_graphs:
         return f"The GPUs have stopped inside a CUDA graph, where nothing shows which stopped first. {xid}"
     if not waits.queued.any():
         return (
@@ -228,7 +226,7 @@ def _how_to_find(view: View, waits: Waits) -> str:
             "network and the ranks that are not measured; if not, they called collectives in different "
             "orders."
         )
-    if np.any(view.windows.progress.device_queue == DeviceQueue.DEVICE_QUEUE_STARTED):
+    if np.any(view.job.progress.device_queue == DeviceQueue.DEVICE_QUEUE_STARTED):
         return (
             "The GPUs wait inside their collectives. Check the network and the ranks that are not measured, "
             "and whether ranks call their collectives in different orders."

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import DeviceQueue, Timing
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine.state.job_state import Windows
+from stream_processors.engine.state.job_state import JobState
 
 # A GPU that spins or is stuck runs a kernel all the time, and hardly touches its memory. One that works does.
 _BUSY_GPU_RATIO = 0.9
@@ -39,11 +39,11 @@ class Waits:
     seq: int = -1
 
 
-def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Waits:
+def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
     """Read the standings reported since a time. With `ends_only`, not those of sources that see no ends."""
-    memberships, progress = windows.roster.memberships, windows.progress
+    memberships, progress = job.roster.memberships, job.progress
     entered, completed = progress.entered, progress.completed
-    fresh = (progress.reported >= fresh_since) & ~windows.roster.ended[memberships.rank]
+    fresh = (progress.reported >= fresh_since) & ~job.roster.ended[memberships.rank]
 
     def highest(values: Array, among: Array) -> Array:
         found = np.full(len(memberships.channels), -1)
@@ -51,7 +51,7 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         return found[memberships.channel]
 
     def ranks(chosen: Array) -> Array:
-        return np.bincount(memberships.rank[chosen], minlength=len(windows.roster)) > 0
+        return np.bincount(memberships.rank[chosen], minlength=len(job.roster)) > 0
 
     left = highest(completed, fresh)
     # Others have left a collective that it never entered: its record is out of date, not the rank behind.
@@ -60,13 +60,13 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
         memberships.channel
     ]
     # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
-    whole = ~windows.coverage.partial[windows.roster.node[memberships.rank]]
+    whole = ~job.coverage.partial[job.roster.node[memberships.rank]]
     sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
     queue = np.where(fresh, progress.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
     has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
     queued = has_queue & (queue != DeviceQueue.DEVICE_QUEUE_EMPTY)
     pending = np.where(has_queue, queued, current & sees_ends & (entered > completed))
-    not_started = _not_started(windows, queue) & ~ranks(pending & ~has_queue)
+    not_started = _not_started(job, queue) & ~ranks(pending & ~has_queue)
     on_gpus = (not_started, ranks(has_queue), ranks(queued))
     on_peer = fresh & (progress.awaited_peer >= 0)
     unrecorded = np.isinf(progress.reported)
@@ -81,25 +81,23 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
             if peer is not None:
                 awaited[peer] = True
         # A rank that has not said what has completed may be waiting wherever it is ahead of another.
-        may_wait = ranks(current & ~sees_ends & ~has_queue & (entered > _lowest(windows, current)))
+        may_wait = ranks(current & ~sees_ends & ~has_queue & (entered > _lowest(job, current)))
         absent = awaited & ~waiting & ~may_wait
         # A GPU that has not been seen to start a collective may be waiting in another.
         inside = ~has_queue | ((queue == DeviceQueue.DEVICE_QUEUE_STARTED) & ~not_started.any())
         stuck = ranks(pending & inside & sees_ends & (completed < left))
         # The root of a broadcast leaves before the others arrive, so a rank held up elsewhere can look stuck.
-        excused = ranks(pending & (_lowest(windows, current) <= completed))
+        excused = ranks(pending & (_lowest(job, current) <= completed))
         if np.any(stuck & ~excused) or absent.any():
             stuck &= ~excused
     else:
-        pending = current & (entered > _lowest(windows, current))
+        pending = current & (entered > _lowest(job, current))
         waiting = ranks(pending)
         absent = ranks(current & (entered >= 0) & (entered < highest(entered, current))) & ~waiting
         stuck = np.zeros(len(waiting), bool)
         # Enqueue times do not show a rank waiting for a pipeline's neighbour, or with others in a small
         # group.
-        pipelined = any(
-            absent[stage].any() for stage in windows.last_steps.stages if stage.max() < len(absent)
-        )
+        pipelined = any(absent[stage].any() for stage in job.last_steps.stages if stage.max() < len(absent))
         level = current & ~(highest(entered, pending) >= 0) & absent[memberships.rank]
         if pipelined or np.bincount(memberships.channel[level]).max(initial=0) > 1:
             absent = stuck
@@ -118,10 +116,10 @@ def trace_waits(windows: Windows, fresh_since: float, *, ends_only: bool) -> Wai
     )
 
 
-def spinning_gpus(windows: Windows) -> Array:
+def spinning_gpus(job: JobState) -> Array:
     """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
-    gauges = windows.gauges
-    gpus = [labels.get("gpu_uuid") for labels in windows.roster.members.labels]
+    gauges = job.gauges
+    gpus = [labels.get("gpu_uuid") for labels in job.roster.members.labels]
     users = Counter(gpus)
     return np.asarray(
         (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
@@ -130,13 +128,13 @@ def spinning_gpus(windows: Windows) -> Array:
     )
 
 
-def _not_started(windows: Windows, queue: Array) -> Array:
+def _not_started(job: JobState, queue: Array) -> Array:
     """Tell by rank whether its GPU has reached none of the operations that its host has queued."""
-    memberships, ranks = windows.roster.memberships, len(windows.roster)
+    memberships, ranks = job.roster.memberships, len(job.roster)
     found = np.zeros(ranks, bool)
     unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
     # A GPU that waits inside a graph has not reached what its host queued after the graph, either.
-    if windows.replays_graphs or not unreached.any():
+    if job.replays_graphs or not unreached.any():
         return found
     # One source may know of a group what another does not.
     group = np.unique([channel.group for channel in memberships.channels], return_inverse=True)[1][
@@ -151,9 +149,9 @@ def _not_started(windows: Windows, queue: Array) -> Array:
     return np.asarray(found & bool(len(may_wait)))
 
 
-def _lowest(windows: Windows, among: Array) -> Array:
+def _lowest(job: JobState, among: Array) -> Array:
     """Return for each membership the lowest number that any member of its channel has entered."""
-    memberships, entered = windows.roster.memberships, windows.progress.entered
+    memberships, entered = job.roster.memberships, job.progress.entered
     among = among & (entered >= 0)
     found = np.full(len(memberships.channels), np.iinfo(np.int64).max)
     np.minimum.at(found, memberships.channel[among], entered[among])

@@ -112,7 +112,7 @@ def _least_bytes(view: View, measure: int) -> float:
 
 def _follow_run(run: list[float], view: View, *, goes_on: bool) -> float:
     """Update the first and last time of a run of steps, and return the first. It is infinite in a pause."""
-    coverage = view.windows.coverage
+    coverage = view.job.coverage
     if run and (view.replaced or view.utc_s - run[1] > np.fmax(_PAUSE_S, _PAUSE_STEPS * view.pace.usual_s)):
         run.clear()
     # Steps that were not watched are no pause.
@@ -142,12 +142,12 @@ class MemoryDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Take in the samples, and judge whenever a bucket has ended."""
-        windows, state, ranks = view.windows, self.state, len(view.windows.roster)
+        job, state, ranks = view.job, self.state, len(view.job.roster)
         sampled = _extremes(view.samples, ranks)
-        stepped = windows.marked or windows.steps.window.fresh > 0
+        stepped = job.marked or job.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
-        marking_since = _follow_run(state.marking, view, goes_on=windows.marked)
-        settled = view.pace.steps > 0 or bool(state.stepping) or not len(windows.roster.memberships.rank)
+        marking_since = _follow_run(state.marking, view, goes_on=job.marked)
+        settled = view.pace.steps > 0 or bool(state.stepping) or not len(job.roster.memberships.rank)
         closed = False
         for measure in _TRACKED:
             name = MEASURE_NAMES[measure]
@@ -180,17 +180,17 @@ class MemoryDetector:
             return Verdict(cleared={pool.name for pool in _POOLS})
         verdict = Verdict()
         # By node: growth that the ranks' own pools account for.
-        accounted = np.zeros(len(windows.roster.members.nodes))
+        accounted = np.zeros(len(job.roster.members.nodes))
         for pool in _POOLS:
             # A climb that ended near the limit was no sawtooth: it was a crash, or a last-minute rescue.
             for floors in self._tracks(pool):
-                floors.tooth[floors.tooth >= _NEAR_LIMIT_RATIO * windows.gauges.latest(pool.limit)] = np.nan
+                floors.tooth[floors.tooth >= _NEAR_LIMIT_RATIO * job.gauges.latest(pool.limit)] = np.nan
             rate = self._rate(pool, ranks)
             if pool.name == "cgroup":
-                rate[rate < 2 * accounted[windows.roster.node]] = np.nan
+                rate[rate < 2 * accounted[job.roster.node]] = np.nan
             elif pool.name != "gpu":
-                accounted += np.bincount(windows.roster.node, np.nan_to_num(rate), len(accounted))
-            growing = np.flatnonzero(np.isfinite(rate) & windows.live)
+                accounted += np.bincount(job.roster.node, np.nan_to_num(rate), len(accounted))
+            growing = np.flatnonzero(np.isfinite(rate) & job.live)
             if len(growing):
                 verdict.findings.append(self._describe(view, pool, growing, rate))
             elif np.isnan(rate).all():
@@ -230,7 +230,7 @@ class MemoryDetector:
         return next(floors for floors in self._tracks(pool) if floors.horizon[rank] >= 0)
 
     def _seconds_left(self, view: View, pool: _Pool, ranks: Array, rate: Array, peaks: Array) -> Array:
-        latest, roster = view.windows.gauges.latest, view.windows.roster
+        latest, roster = view.job.gauges.latest, view.job.roster
         left = (latest(pool.limit)[ranks] - peaks) / rate[ranks]
         if pool.name == "gpu":
             # Other processes may hold some of the same GPU.
@@ -262,7 +262,7 @@ class MemoryDetector:
         return Cause.FRAGMENTATION if fragmenting else Cause.UNKNOWN, allocated
 
     def _describe(self, view: View, pool: _Pool, ranks: Array, rate: Array) -> Finding:
-        roster, thresholds = view.windows.roster, view.thresholds
+        roster, thresholds = view.job.roster, view.thresholds
         peaks = np.array([self._growing(pool, rank).peak(rank, rate[rank]) for rank in ranks])
         left = self._seconds_left(view, pool, ranks, rate, peaks)
         worst = int(np.nanargmin(left) if np.isfinite(left).any() else rate[ranks].argmax())
@@ -305,7 +305,7 @@ class MemoryDetector:
                 "bytes_per_s": rate[rank],
                 "seconds_to_oom": seconds,
                 "used_bytes": floors.level(rank),
-                "limit_bytes": view.windows.gauges.latest(pool.limit)[rank],
+                "limit_bytes": view.job.gauges.latest(pool.limit)[rank],
                 "allocated_bytes_per_s": allocated,
                 "worst_rank": int(roster.rank[rank]),
             },

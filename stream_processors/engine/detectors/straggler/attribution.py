@@ -41,7 +41,7 @@ class Figures:
 
 def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bool:
     """Blame a rank that works longer if others wait for it and its lateness is its own."""
-    window = view.windows.steps.window
+    window = view.job.steps.window
     excess, least_wait = (
         typical(comparison.excess[-steps:, rank]),
         LEAST_WAIT_RATIO * window.step_time(steps),
@@ -49,16 +49,16 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
     if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
         return False
     # Beside a far slower peer, a marginal rank holds nobody up. It is named once that peer is mended.
-    ratios = np.nan_to_num(comparison.recent_ratio[view.windows.steps.habits.roles.peers(np.array([rank]))])
+    ratios = np.nan_to_num(comparison.recent_ratio[view.job.steps.habits.roles.peers(np.array([rank]))])
     ratio = excess / max(typical(comparison.reference[-steps:, rank]), 1e-9)
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
     matters = True
-    if not view.windows.steps.habits.roles.stages and window["operations"][-1] > 1:
+    if not view.job.steps.habits.roles.stages and window["operations"][-1] > 1:
         # Lateness at one collective is counted once. A GPU gathers it over a whole step; a host that waits
         # for each collective, over one stretch of work.
         gathered_in = window.step_time(steps)
-        if view.windows.steps.timing == Timing.TIMING_BLOCKING:
+        if view.job.steps.timing == Timing.TIMING_BLOCKING:
             gathered_in = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), gathered_in)
         surely = typical(window["late_once"][-steps:, rank]) / max(gathered_in, 1e-9)
         seemingly = excess / window.step_time(steps)
@@ -75,17 +75,17 @@ def _may_overcount(view: View) -> bool:
     Gradient buckets run beside the work, and unless they overlap each other their times do not show that.
     The peers of a rank that is a little behind then seem to wait that little in every bucket.
     """
-    steps = view.windows.steps
+    steps = view.job.steps
     return not (steps.overlapped.any() or steps.habits.roles.stages) and steps.window["operations"][-1] > 1
 
 
 def pointing_signal(view: View) -> Array | None:
     """Return times by step and rank that point to a slow rank where own time may not, if there are any."""
-    steps, memberships = view.windows.steps, view.windows.roster.memberships
+    steps, memberships = view.job.steps, view.job.roster.memberships
     if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
         return steps.window["outside"]
     # Where every group is the whole job, nobody can hand lateness down.
-    if _may_overcount(view) and memberships.channel_size.min() >= view.windows.size:
+    if _may_overcount(view) and memberships.channel_size.min() >= view.job.size:
         return np.asarray(steps.window["length"][:, None] + steps.window["late_once"])
     return None
 
@@ -93,35 +93,35 @@ def pointing_signal(view: View) -> Array | None:
 def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
     """Blame a rank on a signal that only points, if it appeared together with a longer step."""
     least = view.thresholds.straggler_excess_ratio / 2
-    ratio = typical(comparison.excess[-steps:, rank]) / view.windows.steps.window.step_time(steps)
+    ratio = typical(comparison.excess[-steps:, rank]) / view.job.steps.window.step_time(steps)
     # The signal is too loose to trust unless the rank also leads its peers on it.
-    others = view.windows.steps.habits.roles.peers(np.array([rank]))
+    others = view.job.steps.habits.roles.peers(np.array([rank]))
     recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
     rivals = np.fmax.reduce(recent[:, others[~comparison.slow[others]]], axis=1, initial=-np.inf)
-    leads = view.windows.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
+    leads = view.job.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
     return bool(leads) and ratio - usual_ratio >= least and _rise(view, steps) >= least * view.pace.usual_s
 
 
 def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
     """Blame a late host unless it may be waiting for its GPU, which may be waiting for any other."""
-    windows = view.windows
-    window, roles, roster = windows.steps.window, windows.steps.habits.roles, windows.roster
+    job = view.job
+    window, roles, roster = job.steps.window, job.steps.habits.roles, job.roster
     ranks = np.array([rank])
     peers = roles.peers(ranks)
     excess, step = typical(comparison.excess[-steps:, rank]), window.step_time(steps)
-    clock_error = windows.clock_error(np.append(peers, rank))
+    clock_error = job.clock_error(np.append(peers, rank))
     if np.isnan(clock_error):
         # With no bound on the clocks, only ranks on the same one can show that it has not drifted.
         clock_error = typical(comparison.excess[-steps:, peers[roster.node[peers] == roster.node[rank]]])
     if excess <= 2 * clock_error:
         return False
     changed = by_change(view, comparison, rank, steps, usual_ratio)
-    if causes.explain(windows, ranks, peers, excess / step).cause in causes.HOST_CAUSES:
+    if causes.explain(job, ranks, peers, excess / step).cause in causes.HOST_CAUSES:
         return changed or usual_ratio >= _ALWAYS_LATE_RATIO
 
     # The first or last rank often reads the loss to log it, and is late by as much as any GPU is slow.
     always_late = usual_ratio >= _ALWAYS_LATE_RATIO
-    if always_late and roster.rank[rank] in (0, windows.size - 1):
+    if always_late and roster.rank[rank] in (0, job.size - 1):
         return False
     # The GPUs of a tensor group move as one, so a host that is late within it too is not waiting for its own.
     if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
@@ -140,13 +140,13 @@ def measure(
     view: View, comparison: Comparison, ranks: Array, since: float, steps: int, *, direct: bool
 ) -> Figures:
     """Measure ranks that have been blamed, on own time if `direct`, else on a signal that only points."""
-    window, roles = view.windows.steps.window, view.windows.steps.habits.roles
+    window, roles = view.job.steps.window, view.job.steps.habits.roles
     step = window.step_time(steps)
     excess = typical(comparison.excess[-steps:, ranks])
     # Where the job was seen before the fault, its cost is measured and not estimated.
     rise = float(np.maximum(view.pace.rise(window, steps, since), 0))
     if not direct:
-        size = rise if view.windows.steps.timing != Timing.TIMING_ENQUEUE and rise > 0 else excess
+        size = rise if view.job.steps.timing != Timing.TIMING_ENQUEUE and rise > 0 else excess
         return Figures(step, size, step - size if size < step else step, rise)
 
     # Without these ranks the step would still wait for the slowest of the rest.
@@ -155,9 +155,9 @@ def measure(
     beyond = np.fmax.reduce(own[:, ranks], axis=1) - np.fmax.reduce(own.take(others, 1), axis=1, initial=0)
     delay = min(float(mean(np.clip(beyond, 0, 2 * excess))), _waited(view, ranks, steps), 0.99 * step)
     # In a plain job the estimate is sound, so a step that has not risen means a baseline with a fault in it.
-    plain = not (roles.stages or view.windows.steps.overlapped.any() or _may_overcount(view))
+    plain = not (roles.stages or view.job.steps.overlapped.any() or _may_overcount(view))
     if np.isnan(rise) or (plain and rise < delay / 4):
-        return Figures(step, excess, reference, delay, at_most=bool(view.windows.steps.overlapped.any()))
+        return Figures(step, excess, reference, delay, at_most=bool(view.job.steps.overlapped.any()))
     if _may_overcount(view) and 0 < 2 * rise < delay:
         excess, reference = excess * rise / delay, step - rise
     # No more of the rise is theirs than the time by which they are busier than their peers.
@@ -167,11 +167,11 @@ def measure(
 
 
 def _rise(view: View, steps: int) -> float:
-    return view.windows.steps.window.step_time(steps) - view.pace.usual_s
+    return view.job.steps.window.step_time(steps) - view.pace.usual_s
 
 
 def _waited(view: View, ranks: Array, steps: int) -> float:
     """Return how long others wait for these ranks, or for those that their pipelines make late."""
-    pipeline = view.windows.steps.habits.roles.pipeline
-    late = view.windows.steps.window["late"][-steps:, np.isin(pipeline, pipeline[ranks])]
+    pipeline = view.job.steps.habits.roles.pipeline
+    late = view.job.steps.window["late"][-steps:, np.isin(pipeline, pipeline[ranks])]
     return float(np.fmax.reduce(median(late), initial=0))

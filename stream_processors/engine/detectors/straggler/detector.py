@@ -43,7 +43,7 @@ class StragglerDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, roster, state = view.windows.steps, view.windows.roster, self.state
+        steps, roster, state = view.job.steps, view.job.roster, self.state
         if view.replaced:
             state.since[:] = np.nan
         if not view.pace.steps:
@@ -99,7 +99,7 @@ class StragglerDetector:
 
     def _compare(self, view: View) -> dict[bool, Comparison]:
         """Compare own times (True), and the signal that only points (False), where each is of use."""
-        steps, state = view.windows.steps, self.state
+        steps, state = view.job.steps, self.state
         window, peer_sets = steps.window, steps.habits.roles.peer_sets
         comparisons = {}
         if steps.timing != Timing.TIMING_ENQUEUE:
@@ -107,7 +107,7 @@ class StragglerDetector:
         signal = attribution.pointing_signal(view)
         if signal is None:
             return comparisons
-        if not comparisons and np.isnan(view.windows.clocks.error).any():
+        if not comparisons and np.isnan(view.job.clocks.error).any():
             signal = signal - self._node_lateness(view, signal)
         unknown = np.isnan(state.usual_ratio) & np.isfinite(signal[-1])
         learning = unknown.any() and len(window) >= BASELINE_STEPS
@@ -125,7 +125,7 @@ class StragglerDetector:
 
     def _node_lateness(self, view: View, signal: Array) -> Array:
         """Return the part of each rank's lateness that may be its node's clock: NaN until that is known."""
-        state, window, node = self.state, view.windows.steps.window, view.windows.roster.node
+        state, window, node = self.state, view.job.steps.window, view.job.roster.node
         state.node_lateness = widen(state.node_lateness, len(node))
         if len(window) >= BASELINE_STEPS and np.isnan(state.node_lateness).any():
             level = median(signal - window["length"][:, None])
@@ -134,7 +134,7 @@ class StragglerDetector:
         return state.node_lateness
 
     def _blame(self, view: View, comparisons: dict[bool, Comparison]) -> Array:
-        state, window = self.state, view.windows.steps.window
+        state, window = self.state, view.job.steps.window
         guilty = np.zeros(len(state.since), bool)
         for direct, comparison in comparisons.items():
             if not direct and np.any(np.isfinite(state.since) & state.direct):
@@ -152,20 +152,20 @@ class StragglerDetector:
         return guilty
 
     def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
-        windows = view.windows
-        roster, roles, window = windows.roster, windows.steps.habits.roles, windows.steps.window
+        job = view.job
+        roster, roles, window = job.roster, job.steps.habits.roles, job.steps.window
         started = float(self.state.since[ranks].min())
         steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
         direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else True in comparisons
         figures = attribution.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
         peers = without(roles.peers(ranks), view.suspects)
-        explanation = causes.explain(windows, ranks, peers, figures.excess / figures.step)
+        explanation = causes.explain(job, ranks, peers, figures.excess / figures.step)
         numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
         who, their = ranks_on(numbers, nodes), verb(numbers, "its", "their")
         excess_ratio = figures.excess / max(figures.reference, 1e-9)
         slowdown = figures.delay / (figures.step - figures.delay)
 
-        enqueued = windows.steps.timing == Timing.TIMING_ENQUEUE
+        enqueued = job.steps.timing == Timing.TIMING_ENQUEUE
         if enqueued:
             queues = verb(numbers, "queues", "queue")
             summary = f"{who} {queues} {their} collectives {duration(figures.excess)} after {their} peers"
@@ -193,7 +193,7 @@ class StragglerDetector:
                 "steps": steps,
                 "peers": len(peers),
                 "peer_rank": roster.middle(peers),
-                "clock_error_s": windows.clock_error(np.append(peers, ranks)),
+                "clock_error_s": job.clock_error(np.append(peers, ranks)),
                 **explanation.evidence,
             },
             advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=enqueued),

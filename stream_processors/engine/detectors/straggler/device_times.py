@@ -55,18 +55,18 @@ class DeviceStragglerDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps of a look, and keep up what earlier looks found."""
-        state, window = self.state, view.windows.device_window
+        state, window = self.state, view.job.device_window
         if not (window or len(state.since)):
             return None
-        ranks = len(view.windows.roster)
+        ranks = len(view.job.roster)
         state.since, state.usual_own, state.usual_excess = (
             widen(values, ranks) for values in (state.since, state.usual_own, state.usual_excess)
         )
         if not view.pace.steps:
             state.usual_own[:] = state.usual_excess[:] = np.nan
-        if view.replaced or not view.windows.has_device_times:
+        if view.replaced or not view.job.has_device_times:
             state.since[:] = np.nan
-        roles = view.windows.steps.habits.roles
+        roles = view.job.steps.habits.roles
         if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
             self._decide(view, window)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
@@ -74,7 +74,7 @@ class DeviceStragglerDetector:
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, window: StepWindow) -> None:
-        state, roster, roles = self.state, view.windows.roster, view.windows.steps.habits.roles
+        state, roster, roles = self.state, view.job.roster, view.job.steps.habits.roles
         least = view.thresholds.straggler_excess_ratio
         rise = window.step_time(LEAST_STEPS) - view.pace.usual_s
         risen = rise >= least / 2 * view.pace.usual_s
@@ -127,7 +127,7 @@ class DeviceStragglerDetector:
     ) -> bool:
         steps = int(comparison.steps[rank])
         excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.reference))
-        roles = view.windows.steps.habits.roles
+        roles = view.job.steps.habits.roles
         peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
             grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
@@ -154,8 +154,8 @@ class DeviceStragglerDetector:
         return bool(min(grown, typical(comparison.excess[-steps:, rank])) >= rise / 2)
 
     def _name(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
-        windows, state = view.windows, self.state
-        roster, roles = windows.roster, windows.steps.habits.roles
+        job, state = view.job, self.state
+        roster, roles = job.roster, job.steps.habits.roles
         started = float(state.since[ranks].min())
         steps = max(int(window.since(state.since[ranks].max()).sum()), LEAST_STEPS)
         step = window.step_time(steps)
@@ -173,12 +173,12 @@ class DeviceStragglerDetector:
         peers = without(roles.peers(ranks) if len(roles.peers(ranks)) else roles.lone_stages(), suspects)
         host_late = typical(window["host_late"][-steps:, ranks])
         if host_late < _LATE_HOST_RATIO * delay:
-            explanation = causes.explain_gpu(windows, ranks, peers)
+            explanation = causes.explain_gpu(job, ranks, peers)
         elif nodes[0] not in state.held and any(nodes[0] in view.open_of(n) for n in (STRAGGLER, LATE_CALLS)):
             # The hosts' own times have named it, and will tell when it recovers.
             return
         else:
-            explanation = causes.explain(windows, ranks, peers, excess / step)
+            explanation = causes.explain(job, ranks, peers, excess / step)
         works = verb(numbers, "works", "work")
         than = f"{verb(numbers, 'its', 'their')} peers" if len(roles.peers(ranks)) else "before"
         downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
@@ -197,7 +197,7 @@ class DeviceStragglerDetector:
             ),
             cost=delay / step,
             evidence={
-                "timing": windows.timing,
+                "timing": job.timing,
                 "excess_ratio": excess / reference,
                 "excess_s": excess,
                 "host_lateness_s": host_late,

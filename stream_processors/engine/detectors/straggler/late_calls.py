@@ -50,7 +50,7 @@ class LateCallsDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, usual, state = view.windows.steps, view.pace.usual_s, self.state
+        steps, usual, state = view.job.steps, view.pace.usual_s, self.state
         if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
             return None
         window = steps.window
@@ -74,27 +74,27 @@ class LateCallsDetector:
         return verdict
 
     def _look(self, view: View, change: pairing.Change) -> None:
-        roster, rise = view.windows.roster, change.after_s - change.before_s
+        roster, rise = view.job.roster, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
-        if view.windows.replays_graphs:
+        if view.job.replays_graphs:
             late = _late_launches(view, change)
         else:
             late = np.fmax(_late_messages(view, change), _late_after_collectives(view, change))
         culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
         for node in distinct(roster.node[culprits]):
             ranks = culprits[roster.node[culprits] == node]
-            others = without(np.flatnonzero(view.windows.live), culprits)
+            others = without(np.flatnonzero(view.job.live), culprits)
             finding = _describe(view, ranks, others, typical(late[ranks]), change)
             hold(self.state.held, finding, view.now, change.after_s, rise)
 
 
 def _late_launches(view: View, change: pairing.Change) -> Array:
     """Return by rank how much later than the others it has become."""
-    late = np.full(len(view.windows.roster), np.nan)
-    if not view.windows.steps.calls:
+    late = np.full(len(view.job.roster), np.nan)
+    if not view.job.steps.calls:
         return late
-    launches = view.windows.steps.calls.launches(view.windows.roster.memberships)
+    launches = view.job.steps.calls.launches(view.job.roster.memberships)
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
         if found := pairing.lateness(times, reference, change):
@@ -104,13 +104,13 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
 
 def _late_messages(view: View, change: pairing.Change) -> Array:
     """Return how much later each rank in doubt has become, against the partner where that is least."""
-    roster, roles = view.windows.roster, view.windows.steps.habits.roles
+    roster, roles = view.job.roster, view.job.steps.habits.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(roster), np.nan)
-    if not view.windows.steps.calls:
+    if not view.job.steps.calls:
         return late
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
-    outside = view.windows.steps.window["outside"][-LEAST_STEPS:]
+    outside = view.job.steps.window["outside"][-LEAST_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     doubted = distinct(np.concatenate([view.late_hosts, *uncompared]))
     # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
@@ -120,7 +120,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     if not len(doubted):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
-    for sender, receiver, sends, receives in view.windows.steps.calls.messages(roster.memberships, ranks):
+    for sender, receiver, sends, receives in view.job.steps.calls.messages(roster.memberships, ranks):
         if found := pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
@@ -137,8 +137,8 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
 
 def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
-    roster, window = view.windows.roster, view.windows.steps.window
-    roles, memberships = view.windows.steps.habits.roles, roster.memberships
+    roster, window = view.job.roster, view.job.steps.window
+    roles, memberships = view.job.steps.habits.roles, roster.memberships
     late = np.full(len(roster), np.nan)
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
@@ -163,11 +163,11 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
 
 
 def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pairing.Change) -> Finding:
-    roster = view.windows.roster
+    roster = view.job.roster
     numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
-    explanation = causes.explain(view.windows, ranks, others, late_s / change.after_s)
+    explanation = causes.explain(view.job, ranks, others, late_s / change.after_s)
     their = verb(numbers, "its", "their")
-    if view.windows.replays_graphs:
+    if view.job.replays_graphs:
         what = f"{verb(numbers, 'launches', 'launch')} {their} graphs"
     else:
         what = f"{verb(numbers, 'queues', 'queue')} some of {their} calls"
