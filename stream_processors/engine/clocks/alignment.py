@@ -10,7 +10,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.clocks.fit import ClockFit
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import SYNCHRONISES, collective_key
-from stream_processors.engine.ingest.topology import Roster
+from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.support.arrays import append, distinct, order_by, runs, select, widen
 from stream_processors.engine.support.state_codec import Saved
 
@@ -67,7 +67,7 @@ class Clocks:
         self._hubs: Columns = {}
         self._children: Columns = {}
 
-    def update(self, operations: Columns, roster: Roster, coverage: Coverage, now: float) -> None:
+    def update(self, operations: Columns, topology: Topology, coverage: Coverage, now: float) -> None:
         """Refine the fit from operations that have true end times, if there are any."""
         nodes = len(coverage.offset)
         if not nodes:
@@ -75,14 +75,14 @@ class Clocks:
         if nodes > len(self._parent):
             self._fit.grow(nodes)
             self._parent = widen(self._parent, nodes, -1)
-        if len(roster) and nodes > 1:
-            self.root = _root(roster, coverage)
+        if len(topology) and nodes > 1:
+            self.root = _root(topology, coverage)
         if operations and nodes > 1:
             usable = np.flatnonzero(SYNCHRONISES.take(operations["op"]) & (operations["seq"] >= 0))
             if len(usable):
                 ends = {name: operations[name].take(usable) for name in ("membership", "seq", "end")}
-                self._choose_links(ends["membership"], roster)
-                self._sample(ends, roster, coverage, now)
+                self._choose_links(ends["membership"], topology)
+                self._sample(ends, topology, coverage, now)
         self._compose(coverage)
 
     def save(self) -> SavedClocks:
@@ -104,8 +104,8 @@ class Clocks:
             aligned += drifted
         return aligned
 
-    def _choose_links(self, active: Array, roster: Roster) -> None:
-        memberships = roster.memberships
+    def _choose_links(self, active: Array, topology: Topology) -> None:
+        memberships = topology.memberships
         self._activity = widen(self._activity, len(memberships.rank), 0) * 0.98
         self._activity += np.bincount(active, minlength=len(memberships.rank))
         linked_by = widen(self._linked_by, len(memberships.rank), False)
@@ -120,14 +120,14 @@ class Clocks:
         self._linked_by = usable
 
         parent, depths, self._is_hub, self._is_child = _grow_tree(
-            usable, roster, self.root, len(self._parent)
+            usable, topology, self.root, len(self._parent)
         )
         self._fit.forget(np.flatnonzero(parent != self._parent))
         self._parent = parent
         self._levels = [np.flatnonzero(depths == level) for level in range(1, depths.max() + 1)]
 
-    def _sample(self, ends: Columns, roster: Roster, coverage: Coverage, now: float) -> None:
-        memberships = roster.memberships
+    def _sample(self, ends: Columns, topology: Topology, coverage: Coverage, now: float) -> None:
+        memberships = topology.memberships
 
         def held(before: Columns, wanted: Array) -> Columns:
             rows = select(ends, wanted.take(ends["membership"]))
@@ -139,7 +139,7 @@ class Clocks:
         self._children = children = held(self._children, self._is_child)
         hubs = held(self._hubs, self._is_hub)
         self._hubs = hubs = select(hubs, hubs["key"].argsort(kind="stable"))
-        self._forget_unpaired(roster, now)
+        self._forget_unpaired(topology, now)
         if not len(hubs["key"]):
             return
         # A slow rank sees the end late, so each node's earliest counts.
@@ -149,7 +149,7 @@ class Clocks:
         found = keys[match] == children["key"]
         if found.any():
             end, match = children["end"][found], match[found]
-            node = roster.node[memberships.rank[children["membership"][found]]]
+            node = topology.node[memberships.rank[children["membership"][found]]]
             order = order_by(match, node)
             first = runs(node[order] << 32 | match[order])[0]
             node, end = node[order[first]], np.minimum.reduceat(end[order], first)
@@ -173,11 +173,11 @@ class Clocks:
         self._agreed[node[allowed]] = now
         return np.asarray(allowed | (self._agreed[node] < now - _PAIRING_S))
 
-    def _forget_unpaired(self, roster: Roster, now: float) -> None:
+    def _forget_unpaired(self, topology: Topology, now: float) -> None:
         """Drop the fit of a node whose ends no longer meet its parent's: its clock may have jumped far."""
         self._paired = widen(self._paired, len(self._parent), -np.inf)
         node, since = (
-            roster.node[roster.memberships.rank[self._children["membership"]]],
+            topology.node[topology.memberships.rank[self._children["membership"]]],
             self._children["since"],
         )
         waiting = (since > self._paired[node]) & (since < now - _UNPAIRED_S)
@@ -206,23 +206,23 @@ class Clocks:
             self.error[child] = self.error[parent] + error[child]
 
 
-def _root(roster: Roster, coverage: Coverage) -> int:
+def _root(topology: Topology, coverage: Coverage) -> int:
     """Return the lowest rank's node, passing over those whose clocks are wild: the root sets job time."""
     with np.errstate(invalid="ignore"):
         ahead = coverage.until + coverage.offset - coverage.heard
     # A node that is behind, with round trips to vouch for its clock, is sending a backlog.
     wild = (ahead > _WILD_S) | ((ahead < -_WILD_S) & np.isnan(coverage.error))
-    return int(roster.node[np.where(wild[roster.node], np.inf, roster.rank).argmin()])
+    return int(topology.node[np.where(wild[topology.node], np.inf, topology.rank).argmin()])
 
 
-def _grow_tree(usable: Array, roster: Roster, root: int, nodes: int) -> tuple[Array, Array, Array, Array]:
+def _grow_tree(usable: Array, topology: Topology, root: int, nodes: int) -> tuple[Array, Array, Array, Array]:
     """Return each node's parent and depth, and for each membership whether it is a parent's or a child's link."""
-    memberships = roster.memberships
+    memberships = topology.memberships
     on_channel: dict[int, dict[int, list[int]]] = {}
     on_node: dict[int, dict[int, None]] = {}
     candidates = np.flatnonzero(usable)
-    candidates = candidates[np.argsort(roster.rank[memberships.rank[candidates]], kind="stable")]
-    rows = (candidates, memberships.channel[candidates], roster.node[memberships.rank[candidates]])
+    candidates = candidates[np.argsort(topology.rank[memberships.rank[candidates]], kind="stable")]
+    rows = (candidates, memberships.channel[candidates], topology.node[memberships.rank[candidates]])
     for membership, channel, node in zip(*(column.tolist() for column in rows), strict=True):
         on_channel.setdefault(channel, {}).setdefault(node, []).append(membership)
         on_node.setdefault(node, {})[channel] = None

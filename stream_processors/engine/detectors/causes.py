@@ -70,7 +70,7 @@ def explain(job: JobState, ranks: Array, peers: Array, share: float) -> Explanat
 
 def explain_gpu(job: JobState, ranks: Array, peers: Array) -> Explanation:
     """Explain ranks whose GPUs are late although their hosts are on time."""
-    number, nodes = job.roster.numbers(ranks)[0], listing(job.roster.node_names(ranks))
+    number, nodes = job.topology.numbers(ranks)[0], listing(job.topology.node_names(ranks))
     advice = (
         f"The host of rank {number} queues its work on time, and its GPU takes longer over it. Compare that "
         "GPU's clocks, temperature and other processes with a peer's, in nvidia-smi -q.",
@@ -136,9 +136,9 @@ def _gpu(job: JobState, ranks: Array, peers: Array) -> Explanation | None:
     }
     full = np.fmax(gauges.latest(Measure.MEASURE_GPU_MAX_SM_CLOCK_HZ)[rank], evidence["peer_gpu_sm_clock_hz"])
     speed = f" ({clock[rank] / 1e6:,.0f} of {full / 1e6:,.0f} MHz)" if np.isfinite(clock[rank] + full) else ""
-    index = job.roster.members.labels[rank].get("gpu_index")
-    gpu = f"GPU {index}" if index else f"The GPU of rank {job.roster.rank[rank]}"
-    node = job.roster.node_names(throttled[:1])[0]
+    index = job.topology.table.labels[rank].get("gpu_index")
+    gpu = f"GPU {index}" if index else f"The GPU of rank {job.topology.rank[rank]}"
+    node = job.topology.node_names(throttled[:1])[0]
     if _reasons(job)[rank] & _THERMAL:
         advice = f"{gpu} is thermally throttled{speed}: check its cooling or drain {node}."
         return Explanation(Cause.GPU_THERMAL, evidence, (advice,))
@@ -160,7 +160,7 @@ def _lost_time(job: JobState, ranks: Array, peers: Array, share: float) -> Expla
     first = int(fitting.argmax())
     measure, cause, advice = _LOST_TIME[first]
     name = MEASURE_NAMES[measure]
-    nodes = listing(job.roster.node_names(ranks))
+    nodes = listing(job.topology.node_names(ranks))
     return Explanation(
         cause,
         {name: own[first], f"peer_{name}": others[first]},

@@ -24,7 +24,7 @@ LEAST_NIC_ERRORS_PER_S = 0.1
 
 def busier_gpu(job: JobState) -> Explanation | None:
     """Return the GPU whose activity is furthest above that of its role, if one stands apart."""
-    roster = job.roster
+    topology = job.topology
     for measure, what in _ACTIVITY:
         activity, found = job.gauges.smoothed(measure), []
         for sets in job.steps.habits.roles.peer_sets:
@@ -37,13 +37,13 @@ def busier_gpu(job: JobState) -> Explanation | None:
         if found:
             _, rank, peers = max(found)
             ranks, name = np.array([rank]), MEASURE_NAMES[measure]
-            who = ranks_on(roster.numbers(ranks), roster.node_names(ranks))
+            who = ranks_on(topology.numbers(ranks), topology.node_names(ranks))
             advice = (
                 f"A lead, not a verdict: on the GPU of r{who[1:]}, the {what} active "
                 f"{percent(activity[rank])} of the time, against {percent(peers)} on its "
                 "peers'. The others may be waiting for it."
             )
-            evidence = {"lead_rank": roster.rank[rank], name: activity[rank], f"peer_{name}": peers}
+            evidence = {"lead_rank": topology.rank[rank], name: activity[rank], f"peer_{name}": peers}
             return Explanation(evidence=evidence, advice=(advice,))
     return None
 
@@ -62,7 +62,7 @@ def _narrow_link(job: JobState) -> Explanation | None:
         return None
     name, rate = MEASURE_NAMES[measure], rates[ranks].min()
     advice = (
-        f"A lead, not a verdict: {listing(job.roster.node_names(ranks))}: the RDMA ports that "
+        f"A lead, not a verdict: {listing(job.topology.node_names(ranks))}: the RDMA ports that "
         f"are up carry {rate * 8e-9:,.0f} Gb/s, against {usual * 8e-9:,.0f} elsewhere. Look with ibstat for "
         "one that is down or has come up at a lower rate."
     )
@@ -77,7 +77,7 @@ def _link_with_errors(job: JobState) -> Explanation | None:
     ranks = np.flatnonzero(errors >= errors.max() / 3)
     rate = typical(errors[ranks])
     advice = (
-        f"A lead, not a verdict: {listing(job.roster.node_names(ranks))}: {rate:,.1f} errors "
+        f"A lead, not a verdict: {listing(job.topology.node_names(ranks))}: {rate:,.1f} errors "
         "a second on RDMA ports. Check the link, its cable and the switch port."
     )
     return Explanation(evidence={MEASURE_NAMES[measure]: rate}, advice=(advice,))

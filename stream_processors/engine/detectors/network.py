@@ -119,7 +119,7 @@ class NetworkDetector:
         )
 
     def _columns_of(self, view: View) -> Array:
-        memberships, state = view.job.roster.memberships, self.state
+        memberships, state = view.job.topology.memberships, self.state
         if self._numbered_for is not memberships or len(self._columns) < len(memberships.channels):
             known = {name: column for column, name in enumerate(state.channels)}
             names = [
@@ -133,7 +133,7 @@ class NetworkDetector:
 
 
 def _ranks_in(view: View, channels: Array) -> Array:
-    memberships = view.job.roster.memberships
+    memberships = view.job.topology.memberships
     return distinct(memberships.rank[widen(channels, len(memberships.channels), False)[memberships.channel]])
 
 
@@ -157,10 +157,10 @@ def _counter(view: View, ranks: Array, factor: float = 1.0) -> tuple[int, Array]
 
 
 def _common_nodes(view: View, slower: Array, fine: Array) -> set[int]:
-    roster = view.job.roster
+    topology = view.job.topology
     nodes: dict[int, set[int]] = {}
     for channel, node in zip(
-        roster.memberships.channel.tolist(), roster.node[roster.memberships.rank].tolist(), strict=True
+        topology.memberships.channel.tolist(), topology.node[topology.memberships.rank].tolist(), strict=True
     ):
         nodes.setdefault(channel, set()).add(node)
     touched = [nodes[channel] for channel in np.flatnonzero(slower).tolist()]
@@ -180,10 +180,10 @@ def _describe(
     since: float,
 ) -> Finding:
     job = view.job
-    roster = job.roster
+    topology = job.topology
     affected = _ranks_in(view, slower)
-    ranks = affected[np.isin(roster.node[affected], list(_common_nodes(view, slower, fine)))]
-    groups = sorted({roster.memberships.group_name(channel) for channel in np.flatnonzero(slow)[:64]})
+    ranks = affected[np.isin(topology.node[affected], list(_common_nodes(view, slower, fine)))]
+    groups = sorted({topology.memberships.group_name(channel) for channel in np.flatnonzero(slow)[:64]})
     ratio = transfer[0] / max(transfer[1], 1e-9)
     evidence = {"transfer_ratio": ratio, "transfer_s": transfer[0], "usual_transfer_s": transfer[1]}
     counter = _counter(view, ranks)
@@ -193,7 +193,7 @@ def _describe(
         what = (
             "errors on its RDMA ports" if measure == Measure.MEASURE_NIC_ERRORS_PER_S else "TCP retransmits"
         )
-    nodes = roster.node_names(ranks)
+    nodes = topology.node_names(ranks)
     narrowed = len(ranks) < len(affected)
     if counter:
         advice = (
@@ -212,9 +212,9 @@ def _describe(
         kind=Kind.NETWORK_FAULT,
         cause=Cause.NETWORK if counter else Cause.UNKNOWN,
         started=since,
-        ranks=roster.numbers(ranks) if narrowed else (),
+        ranks=topology.numbers(ranks) if narrowed else (),
         nodes=nodes,
-        victims=roster.numbers(np.setdiff1d(affected, ranks) if narrowed else affected),
+        victims=topology.numbers(np.setdiff1d(affected, ranks) if narrowed else affected),
         summary=(
             f"Transfers{where} take {ratio:,.1f} times as long as before in "
             f"{verb(groups, 'group', 'groups')} "

@@ -49,7 +49,7 @@ class StageDetector:
         own = np.stack([median(window["own"].take(ranks, 1), 1) for ranks in stages], axis=1)
         relative = own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9)
         ratio, lately = median(relative[-RECENT_STEPS:]), median(relative[-BASELINE_STEPS:])
-        subjects = [str(view.job.roster.rank[ranks[0]]) for ranks in stages]
+        subjects = [str(view.job.topology.rank[ranks[0]]) for ranks in stages]
         for subject, value in zip(subjects, ratio.tolist(), strict=True):
             if value > 0 and value < 0.9 * state.usual.get(subject, np.inf):
                 state.usual[subject] = value
@@ -94,7 +94,7 @@ class StageDetector:
     @staticmethod
     def _has_no_replica(view: View, ranks: Array) -> bool:
         """Tell whether a stage is one rank, or all that one machine runs."""
-        node = view.job.roster.node
+        node = view.job.topology.node
         return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
 
 
@@ -114,7 +114,7 @@ def _doubtful(view: View, own: Array, stage: int) -> bool:
 
 def _describe(view: View, subject: str, stage: int, own: Array, since: float, *, machine: bool) -> Finding:
     job = view.job
-    roster, stages = job.roster, job.steps.habits.roles.stages
+    topology, stages = job.topology, job.steps.habits.roles.stages
     ranks = stages[stage]
     others = np.concatenate([other for number, other in enumerate(stages) if number != stage])
     levels = median(own)
@@ -125,7 +125,7 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
     # A mended machine would leave the next slowest stage in charge. A new cut would spread the work evenly.
     cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
     cost = float(np.fmin(cost, np.maximum(view.pace.rise(job.steps.window, len(own), since), 0) / step))
-    numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+    numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
     slower = f"the job runs {percent(cost / (1 - cost))} slower."
     who = ranks_on(numbers, nodes)
     evidence = {"excess_ratio": excess_ratio, "excess_s": excess, "step_time_s": step, "steps": len(own)}
@@ -155,7 +155,7 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
         started=since,
         ranks=numbers,
         nodes=nodes,
-        victims=roster.numbers(others),
+        victims=topology.numbers(others),
         summary=summary,
         cost=cost,
         evidence={**evidence, "stage": stage, "stages": len(stages)},

@@ -107,12 +107,12 @@ class SlowdownDetector:
         )
         if not to_blame:
             return Verdict([finding])
-        roster = view.job.roster
+        topology = view.job.topology
         others = np.setdiff1d(everyone, throttled)
         roles = steps.habits.roles
-        peers = roles.peers(throttled) if len(roles.role) == len(roster) else others
+        peers = roles.peers(throttled) if len(roles.role) == len(topology) else others
         explanation = causes.explain(view.job, throttled, peers, 0)
-        numbers, nodes = roster.numbers(throttled), roster.node_names(throttled)
+        numbers, nodes = topology.numbers(throttled), topology.node_names(throttled)
         has = verb(numbers, "has a throttled GPU", "have throttled GPUs")
         finding = msgspec.structs.replace(
             finding,
@@ -120,7 +120,7 @@ class SlowdownDetector:
             cause=explanation.cause,
             ranks=numbers,
             nodes=nodes,
-            victims=roster.numbers(others),
+            victims=topology.numbers(others),
             summary=f"{ranks_on(numbers, nodes)} {has}, and the job runs {rise}",
             evidence={**finding.evidence, **explanation.evidence},
             advice=explanation.advice,
@@ -172,7 +172,7 @@ def _how_to_look(job: JobState, usual_s: float, job_name: str) -> str:
         return "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."
     halfway = (job.steps.window.step_time(BASELINE_STEPS) + usual_s) / 2
     if device and len(device.window) >= BASELINE_STEPS and device.window.step_time(BASELINE_STEPS) >= halfway:
-        if untimed := job.roster.numbers(job.untimed_ranks()):
+        if untimed := job.topology.numbers(job.untimed_ranks()):
             return (
                 f"Device times are missing for {verb(untimed, 'rank', 'ranks')} "
                 f"{listing(untimed)}, and no other rank stands out. Look at those GPUs first: "

@@ -18,7 +18,7 @@ from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_
 from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result, crossed
 from stream_processors.engine.ingest.coalescing import MOST_NODES, Calm, Postponed
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
-from stream_processors.engine.ingest.topology import ENDED, Members
+from stream_processors.engine.ingest.topology import ENDED, RankTable
 from stream_processors.engine.results import summaries
 from stream_processors.engine.results.incidents import Context
 from stream_processors.engine.state.job_state import JobState
@@ -47,7 +47,7 @@ class JobCheckpoint(Checkpoint):
     """What a replay cannot rebuild of a job."""
 
     job: Job
-    members: Members
+    members: RankTable
     pace: Pace
     life: _Life
     # By name: each detector's `Saved` state, which is checked against that detector's own schema.
@@ -64,7 +64,7 @@ class JobEvaluator(Evaluator):
         self._summarise = summarise
         self.job = Job()
         self.job.CopyFrom(job)
-        self.state = JobState(Members(), epoch_ns, thresholds)
+        self.state = JobState(RankTable(), epoch_ns, thresholds)
         self._pace = Pace()
         # From a checkpoint, until its replay is over.
         self._standstill: Standstill | None = None
@@ -130,7 +130,7 @@ class JobEvaluator(Evaluator):
             self._pace.restart()
         yield from self._device_faults(batches, context)
 
-        life.ended = bool(state.roster.ended.any() and not state.live.any())
+        life.ended = bool(state.topology.ended.any() and not state.live.any())
         if life.ended:
             yield from incidents.close(self._ending(batches), context)
             return
@@ -171,7 +171,7 @@ class JobEvaluator(Evaluator):
 
     def _ending(self, batches: Sequence[Batch]) -> Reason:
         states = {
-            *self.state.roster.members.state,
+            *self.state.topology.table.state,
             *(p.state for batch in batches for p in batch.layout.processes),
         }
         return (
@@ -183,8 +183,8 @@ class JobEvaluator(Evaluator):
         return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.state.size, self._annotate)
 
     def _annotate(self, record: Anomaly) -> None:
-        roster = self.state.roster
-        record.labels.update({**self.job.labels, **roster.shared_labels(roster.indexes(record.ranks))})
+        topology = self.state.topology
+        record.labels.update({**self.job.labels, **topology.shared_labels(topology.indexes(record.ranks))})
         if traits(record.kind).uses_timing and self.state.timing:
             # A verdict from a look keeps its timing when the look is over.
             if "timing" not in record.evidence.fields:
@@ -259,8 +259,8 @@ class JobEvaluator(Evaluator):
         self.expired = lost
         if self._life.ended or silent_ns < thresholds.silent_after_s * 1e9:
             return
-        roster, now_ns = self.state.roster, self.evaluated_ns + silent_ns
-        if roster.ended.any():
+        topology, now_ns = self.state.topology, self.evaluated_ns + silent_ns
+        if topology.ended.any():
             # Some ranks were seen to exit and the rest fell silent with them, as when a job is cancelled.
             self._life.ended = True
             yield from self.incidents.close(self._ending(()), self.context(now_ns))
@@ -291,7 +291,7 @@ class JobEvaluator(Evaluator):
         return JobCheckpoint(
             **msgspec.structs.asdict(super().save()),
             job=self.job,
-            members=self.state.roster.members,
+            members=self.state.topology.table,
             pace=self._pace,
             life=self._life,
             detectors={detector.name: detector.state for detector in self._detectors},

@@ -4,7 +4,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import Mark, Op, Timing
-from stream_processors.engine.ingest.topology import Channel, Feed, Roster
+from stream_processors.engine.ingest.topology import Channel, Feed, Topology
 from stream_processors.engine.support.arrays import append, distinct, select, widen
 
 GRAPH_FEED = Feed("graph launches", Timing.TIMING_ENQUEUE)
@@ -35,7 +35,7 @@ class Graphs:
         """Tell whether steps or backward passes still run outside graphs."""
         return now - self._marked <= max(_EAGER_S, _EAGER_GAPS * self._gap_s)
 
-    def add_launches(self, operations: Columns, marks: Columns, roster: Roster, now: float) -> Columns:
+    def add_launches(self, operations: Columns, marks: Columns, topology: Topology, now: float) -> Columns:
         """Return the operations, with a row for each launch among the marks."""
         if not marks:
             return operations
@@ -48,10 +48,10 @@ class Graphs:
         if not count:
             return operations
         launches = select(marks, is_launch)
-        self._membership = widen(self._membership, len(roster), -1)
+        self._membership = widen(self._membership, len(topology), -1)
         for rank in distinct(launches["rank"][self._membership[launches["rank"]] < 0]).tolist():
-            self._membership[rank] = roster.memberships.add(rank, _CHANNEL, int(roster.rank[rank]), 0)
-        roster.memberships.refresh()
+            self._membership[rank] = topology.memberships.add(rank, _CHANNEL, int(topology.rank[rank]), 0)
+        topology.memberships.refresh()
         rows = {
             "membership": self._membership[launches["rank"]],
             "op": np.full(count, Op.OP_UNSPECIFIED),

@@ -31,7 +31,7 @@ class Channel(NamedTuple):
     counter: str
 
 
-class Members(Saved):
+class RankTable(Saved):
     """The job's ranks, in the order in which they were first seen. This part is checkpointed."""
 
     nodes: list[str] = msgspec.field(default_factory=list)
@@ -100,19 +100,19 @@ class Indexes(NamedTuple):
     memberships: Array
 
 
-class Roster:
+class Topology:
     """Follows the layouts of a job's batches, and notices restarts."""
 
-    def __init__(self, members: Members) -> None:
-        self.members = members
+    def __init__(self, table: RankTable) -> None:
+        self.table = table
         self.memberships = Memberships()
-        self._nodes = {name: index for index, name in enumerate(members.nodes)}
-        self._ranks = {rank: index for index, rank in enumerate(members.ranks)}
+        self._nodes = {name: index for index, name in enumerate(table.nodes)}
+        self._ranks = {rank: index for index, rank in enumerate(table.ranks)}
         self._known: dict[str, tuple[bytes, Indexes]] = {}
         self._refresh()
 
     def __len__(self) -> int:
-        return len(self.members.ranks)
+        return len(self.table.ranks)
 
     def update(self, batches: Sequence[Batch]) -> tuple[list[Indexes], list[int]]:
         """Return each batch's indexes, and the ranks that a new process has taken over."""
@@ -143,36 +143,36 @@ class Roster:
     def _node(self, name: str) -> int:
         if name not in self._nodes:
             self._nodes[name] = len(self._nodes)
-            self.members.nodes.append(name)
+            self.table.nodes.append(name)
         return self._nodes[name]
 
     def _note(self, process: Process, node: int, replaced: list[int]) -> None:
-        members = self.members
+        table = self.table
         index = self._ranks.setdefault(process.rank, len(self._ranks))
-        if index == len(members.ranks):
-            members.ranks.append(process.rank)
-            members.node.append(node)
-            members.incarnation.append(process.incarnation)
-            members.retired.append([])
-            members.state.append(process.state)
-            members.labels.append({})
-        elif process.incarnation in members.retired[index]:
+        if index == len(table.ranks):
+            table.ranks.append(process.rank)
+            table.node.append(node)
+            table.incarnation.append(process.incarnation)
+            table.retired.append([])
+            table.state.append(process.state)
+            table.labels.append({})
+        elif process.incarnation in table.retired[index]:
             return
-        elif process.incarnation != members.incarnation[index]:
-            members.retired[index] = [*members.retired[index], members.incarnation[index]][-_RETIRED_KEPT:]
-            members.incarnation[index] = process.incarnation
+        elif process.incarnation != table.incarnation[index]:
+            table.retired[index] = [*table.retired[index], table.incarnation[index]][-_RETIRED_KEPT:]
+            table.incarnation[index] = process.incarnation
             replaced.append(index)
-        elif members.state[index] in ENDED:
+        elif table.state[index] in ENDED:
             return
-        members.node[index] = node
-        members.state[index] = process.state
-        members.labels[index] = dict(process.labels)
+        table.node[index] = node
+        table.state[index] = process.state
+        table.labels[index] = dict(process.labels)
 
     def _index(self, batch: Batch) -> Indexes:
         ranks = []
         for process in batch.layout.processes:
             index = self._ranks[process.rank]
-            ranks.append(index if self.members.incarnation[index] == process.incarnation else -1)
+            ranks.append(index if self.table.incarnation[index] == process.incarnation else -1)
         memberships = [
             self.memberships.add(
                 ranks[membership.process],
@@ -187,9 +187,9 @@ class Roster:
         return Indexes(self._nodes[batch.node], np.array(ranks, np.int64), np.array(memberships, np.int64))
 
     def _refresh(self) -> None:
-        self.rank = np.array(self.members.ranks, np.int64)
-        self.node = np.array(self.members.node, np.int64)
-        self.state = np.array(self.members.state, np.int64)
+        self.rank = np.array(self.table.ranks, np.int64)
+        self.node = np.array(self.table.node, np.int64)
+        self.state = np.array(self.table.state, np.int64)
         self.ended = np.isin(self.state, ENDED)
         self.memberships.refresh()
 
@@ -204,7 +204,7 @@ class Roster:
     def node_names(self, ranks: Array) -> tuple[str, ...]:
         """Return the nodes of some ranks, in the order of the ranks."""
         nodes = dict.fromkeys(self.node[ranks[np.argsort(self.rank[ranks])]].tolist())
-        return tuple(self.members.nodes[node] for node in nodes)
+        return tuple(self.table.nodes[node] for node in nodes)
 
     def indexes(self, numbers: Sequence[int]) -> Array:
         """Return the indexes of some global ranks."""
@@ -214,7 +214,7 @@ class Roster:
         """Return the labels on which all these ranks agree."""
         if not len(ranks):
             return {}
-        first, *others = (self.members.labels[rank] for rank in ranks)
+        first, *others = (self.table.labels[rank] for rank in ranks)
         return {
             key: value for key, value in first.items() if all(other.get(key) == value for other in others)
         }

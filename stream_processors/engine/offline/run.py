@@ -44,10 +44,10 @@ class RecordingResult:
         """Map times on a rank's clock to the clock of the lowest rank's node."""
         state = self._state
         name = node_name(self._recording, rank) if self._recording else ""
-        if state is None or name not in state.roster.members.nodes:
+        if state is None or name not in state.topology.table.nodes:
             return times_ns
         node, base_ns, clocks = (
-            state.roster.members.nodes.index(name),
+            state.topology.table.nodes.index(name),
             state.coverage.base_ns,
             state.clocks,
         )

@@ -45,7 +45,7 @@ def clocks(job: JobState) -> list[NodeClock]:
     # Nodes report up to a second apart, so all are read at one moment.
     now = (job.coverage.until + fit.shift)[fit.root]
     shift = (fit.shift + fit.drift * (now - np.maximum(job.coverage.until, -1e18) - fit.shift)).tolist()
-    names, drift, error = job.roster.members.nodes, fit.drift.tolist(), fit.error.tolist()
+    names, drift, error = job.topology.table.nodes, fit.drift.tolist(), fit.error.tolist()
     return [
         NodeClock(
             node=names[node],
@@ -72,13 +72,13 @@ def blind_spots(job: JobState, timing: str) -> list[str]:
             "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."
         ]
     elif job.has_device_times and len(untimed := job.untimed_ranks()):
-        numbers = job.roster.numbers(untimed)
+        numbers = job.topology.numbers(untimed)
         found.append(
             f"There are no device times for {verb(numbers, 'rank', 'ranks')} "
             f"{listing(numbers)}: a slow GPU there cannot be named."
         )
     if last.timing == Timing.TIMING_ENQUEUE and (lone := [s[0] for s in last.stages if len(s) == 1]):
-        numbers = job.roster.numbers(np.array(lone))
+        numbers = job.topology.numbers(np.array(lone))
         found.append(
             f"The pipeline has no replica of {verb(numbers, 'rank', 'ranks')} "
             f"{listing(numbers)}: a stage with no peer is named only if it is seen to become slow."
@@ -93,7 +93,7 @@ def blind_spots(job: JobState, timing: str) -> list[str]:
             "one rank leaves "
             "before another enters, so their numbers or clocks disagree. No verdict rests on them."
         )
-    if job.roster.memberships.overfull:
+    if job.topology.memberships.overfull:
         found.append(
             f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_MEMBERSHIPS_PER_JOB:,} memberships in them: "
             "operations in the rest are dropped."
@@ -105,12 +105,12 @@ def blind_spots(job: JobState, timing: str) -> list[str]:
 
 def warnings(job: JobState) -> list[str]:
     """Return the blind spots, and what is wrong with the job's nodes and collectors."""
-    found, roster = blind_spots(job, job.timing), job.roster
-    if silent := roster.node_names(np.flatnonzero(~job.live & ~roster.ended)):
+    found, topology = blind_spots(job, job.timing), job.topology
+    if silent := topology.node_names(np.flatnonzero(~job.live & ~topology.ended)):
         found.append(f"No data comes from {listing(silent)}.")
-    if disputed := [roster.members.nodes[node] for node in np.flatnonzero(job.clocks.disputed)]:
+    if disputed := [topology.table.nodes[node] for node in np.flatnonzero(job.clocks.disputed)]:
         found.append(f"Collectives and round trips disagree on the clock of {listing(disputed)}.")
-    unbounded = roster.node_names(np.flatnonzero(np.isnan(job.clocks.error)[roster.node] & job.live))
+    unbounded = topology.node_names(np.flatnonzero(np.isnan(job.clocks.error)[topology.node] & job.live))
     if unbounded and len(job.steps.window):
         found.append(
             f"Nothing bounds the clock of {listing(unbounded)}, so lateness that all "
@@ -138,7 +138,7 @@ def hang_hint(job: JobState, job_id: str) -> list[str]:
 
 def of_ranks(job: JobState, job_id: str, job_name: str, now: float, time_ns: int) -> Iterator[Summary]:
     """Yield the figures of the living ranks."""
-    roster, window = job.roster, job.steps.window
+    topology, window = job.topology, job.steps.window
     figures = {MEASURE_NAMES[measure]: values for measure, values in job.gauges.all_latest().items()}
     if len(window):
         ends = window["start"] + window["length"]
@@ -146,23 +146,23 @@ def of_ranks(job: JobState, job_id: str, job_name: str, now: float, time_ns: int
             now - DETAIL_EVERY_S, ends[-1] if now - ends[-1] < 3 * window["length"][-1] else np.inf
         )
         own = window["own"][recent].astype(float)
-        figures["own_time_s"] = widen(median(own), len(roster))
-        figures["wait_time_s"] = widen(median(window["length"][recent, None] - own), len(roster))
+        figures["own_time_s"] = widen(median(own), len(topology))
+        figures["wait_time_s"] = widen(median(window["length"][recent, None] - own), len(topology))
     if job.device and job.device.flowing and len(job.device.window):
         own = median(job.device.window["own"][-_DEVICE_STEPS:].astype(float))
         step = job.device.window.step_time(_DEVICE_STEPS)
-        figures["own_time_s"] = widen(np.clip(own, 0, step), len(roster))
+        figures["own_time_s"] = widen(np.clip(own, 0, step), len(topology))
         figures["wait_time_s"] = step - figures["own_time_s"]
     living = np.flatnonzero(job.live)
-    living = living[np.argsort(roster.rank[living])]
-    table = np.array(list(figures.values())).reshape(len(figures), len(roster))
+    living = living[np.argsort(topology.rank[living])]
+    table = np.array(list(figures.values())).reshape(len(figures), len(topology))
     for first in range(0, len(living), _RANKS_PER_MESSAGE):
         part = living[first : first + _RANKS_PER_MESSAGE]
         ranks = RankSummaries(
             job_id=job_id,
             job_name=job_name,
-            ranks=roster.rank[part].tolist(),
-            nodes=[roster.members.nodes[node] for node in roster.node[part].tolist()],
+            ranks=topology.rank[part].tolist(),
+            nodes=[topology.table.nodes[node] for node in topology.node[part].tolist()],
         )
         summary = Summary(format_version=FORMAT_VERSION, time_utc_ns=time_ns, ranks=ranks)
         rows, columns = table.take(part, 1), summary.ranks.figures

@@ -12,7 +12,7 @@ from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import decode
 from stream_processors.engine.ingest.graph_launches import GRAPH_FEED, Graphs
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS, Feeds
-from stream_processors.engine.ingest.topology import Feed, Members, Roster
+from stream_processors.engine.ingest.topology import Feed, RankTable, Topology
 from stream_processors.engine.state.gauges import Gauges
 from stream_processors.engine.state.progress import ProgressTable
 from stream_processors.engine.steps.device.segmenter import DeviceSteps
@@ -30,8 +30,8 @@ _TIMED_STEPS = 8
 class JobState:
     """Runs each evaluation's batches through alignment, matching and the step window."""
 
-    def __init__(self, members: Members, epoch_ns: int, thresholds: Thresholds) -> None:
-        self.roster = Roster(members)
+    def __init__(self, members: RankTable, epoch_ns: int, thresholds: Thresholds) -> None:
+        self.topology = Topology(members)
         self.coverage = Coverage(epoch_ns)
         self.clocks = Clocks()
         self.gauges = Gauges()
@@ -63,24 +63,24 @@ class JobState:
 
     def update(self, batches: Sequence[Batch], now: float, *, final: bool) -> tuple[Columns, list[int]]:
         """Take in one evaluation's batches. Return their samples, and the ranks that were replaced."""
-        roster, coverage = self.roster, self.coverage
+        topology, coverage = self.topology, self.coverage
         batches = [batch for batch in batches if not coverage.is_stale(batch)]
-        indexes, replaced = roster.update(batches)
+        indexes, replaced = topology.update(batches)
         if replaced:
             self.gauges.forget(replaced)
             self._start_attempt()
-        coverage.grow(len(roster.members.nodes))
+        coverage.grow(len(topology.table.nodes))
         for batch, index in zip(batches, indexes, strict=True):
             coverage.add(batch, index.node, now)
         if batches:
             self.world_size = batches[-1].job.world_size
-        self.live = ~roster.ended & (coverage.heard >= now - self._thresholds.silent_after_s)[roster.node]
+        self.live = ~topology.ended & (coverage.heard >= now - self._thresholds.silent_after_s)[topology.node]
 
         frame = decode(batches, indexes, coverage)
-        self.refused = frame.left_out if roster.memberships.overfull else 0
-        self.gauges.update(frame.samples, len(roster), now)
-        operations = self.graphs.add_launches(frame.operations, frame.marks, roster, now)
-        self.progress.update(frame.progress, len(roster.memberships.rank), now)
+        self.refused = frame.left_out if topology.memberships.overfull else 0
+        self.gauges.update(frame.samples, len(topology), now)
+        operations = self.graphs.add_launches(frame.operations, frame.marks, topology, now)
+        self.progress.update(frame.progress, len(topology.memberships.rank), now)
         self.marked = bool(frame.marks)
         self._choose_feeds(operations, now)
         timed = self._of_feed(operations, self.device.feed) if self.device else {}
@@ -90,12 +90,12 @@ class JobState:
             late.get("membership", ())
         )
         operations = self._of_feed(operations, self.steps.feed)
-        self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, roster, coverage, now)
+        self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, topology, coverage, now)
         if self._feeds.chosen:
             self.steps.update(
                 operations,
                 frame.marks,
-                roster,
+                topology,
                 coverage,
                 self.clocks,
                 live=self.live,
@@ -104,10 +104,10 @@ class JobState:
             )
         if self.device:
             full, role = self.steps.window, self.steps.habits.roles.role
-            self.device.update(timed, frame.marks, full, role, roster, self.clocks, now)
+            self.device.update(timed, frame.marks, full, role, topology, self.clocks, now)
         if self.steps.window.fresh:
             self.restored_steps = None
-        coverage.forget(self.steps.oldest_needed(roster, self.clocks), now, self.clocks.shift)
+        coverage.forget(self.steps.oldest_needed(topology, self.clocks), now, self.clocks.shift)
         return frame.samples, replaced
 
     def _choose_feeds(self, operations: Columns, now: float) -> None:
@@ -115,7 +115,7 @@ class JobState:
         self.switched = False
         if not operations:
             return
-        feeds.update(self.roster.memberships, operations["membership"], eager=self.graphs.is_eager(now))
+        feeds.update(self.topology.memberships, operations["membership"], eager=self.graphs.is_eager(now))
         assert feeds.chosen
         if feeds.chosen != before.feed:
             self.steps = Steps(feeds.chosen)
@@ -125,7 +125,7 @@ class JobState:
             self.device = DeviceSteps(feeds.device) if feeds.device else None
 
     def _of_feed(self, operations: Columns, feed: Feed) -> Columns:
-        memberships = self.roster.memberships
+        memberships = self.topology.memberships
         if not operations or len(memberships.feeds) == 1:
             return operations
         chosen = memberships.feed[operations["membership"]] == memberships.feeds[feed]
@@ -165,7 +165,7 @@ class JobState:
         if self.device and self.device.flowing:
             timing = self.device.feed.timing
         # A job that is first seen in a stall has memberships, but no operations to choose a feed by.
-        timing = timing or min((feed.timing for feed in self.roster.memberships.feeds), default=timing)
+        timing = timing or min((feed.timing for feed in self.topology.memberships.feeds), default=timing)
         return (
             Timing.Name(timing).removeprefix("TIMING_").lower()
             if timing and timing in Timing.values()
@@ -175,14 +175,14 @@ class JobState:
     @property
     def size(self) -> int:
         """How many ranks the job has, measured or not."""
-        return max(self.world_size, len(self.roster))
+        return max(self.world_size, len(self.topology))
 
     def unmatched_groups(self) -> list[str]:
         """Return the groups in which ranks keep leaving a collective before others have entered it."""
         channels = np.flatnonzero(self.steps.unsound > _UNMATCHED_RATIO)
-        return sorted({self.roster.memberships.group_name(channel) for channel in channels.tolist()})
+        return sorted({self.topology.memberships.group_name(channel) for channel in channels.tolist()})
 
     def clock_error(self, ranks: Array) -> float:
         """Return the most that the clocks of these ranks can disagree by, or NaN if nothing bounds it."""
-        nodes = distinct(self.roster.node[ranks])
+        nodes = distinct(self.topology.node[ranks])
         return float(np.sort(self.clocks.error[nodes])[-2:].sum()) if len(nodes) > 1 else 0.0

@@ -8,7 +8,7 @@ import numpy as np
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
-from stream_processors.engine.ingest.topology import Roster
+from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.steps.matching import Collectives
 from stream_processors.engine.support.arrays import clip, order_in_time, runs, select
 
@@ -34,15 +34,15 @@ def rank_figures(
     operations: Columns,
     matched: Collectives | None,
     cuts: Array,
-    roster: Roster,
+    topology: Topology,
     timing: Timing.ValueType,
     overlapped: Array,
 ) -> Columns:
     """Return `own`, `outside`, `late` and `late_once` by step and rank. `StepWindow` says what they mean."""
-    shape = (len(cuts) - 1, len(roster))
+    shape = (len(cuts) - 1, len(topology))
     length = (cuts[1:] - cuts[:-1])[:, None]
     if timing == Timing.TIMING_ENQUEUE:
-        arrival, late = _host_lateness(operations, matched, shape, roster)
+        arrival, late = _host_lateness(operations, matched, shape, topology)
         unknown = np.full(shape, np.nan)
         return {"own": unknown, "outside": length + arrival, "late": late, "late_once": unknown}
 
@@ -56,9 +56,9 @@ def rank_figures(
         row, lateness = matched.row[counted], matched.lateness[counted]
         waits_in[row] = True
         membership, step = operations["membership"][row], matched.step[matched.collective[counted]]
-        cell = step * shape[1] + roster.memberships.rank[membership]
+        cell = step * shape[1] + topology.memberships.rank[membership]
         np.fmax.at(late_once.ravel(), cell, lateness)
-        by_membership = step * len(roster.memberships.rank) + membership
+        by_membership = step * len(topology.memberships.rank) + membership
         np.fmax.at(late.ravel(), cell, np.bincount(by_membership, lateness)[by_membership])
 
     inside = _time_inside if timing != Timing.TIMING_DEVICE_DURATION else _durations
@@ -69,9 +69,9 @@ def rank_figures(
     return {"own": own, "outside": outside, "late": late, "late_once": late_once}
 
 
-def channel_figures(matched: Collectives | None, steps: int, roster: Roster) -> Columns:
+def channel_figures(matched: Collectives | None, steps: int, topology: Topology) -> Columns:
     """Return `transfer`, `size` and `count` by step and channel: NaN unless every member was seen."""
-    sizes = roster.memberships.channel_size
+    sizes = topology.memberships.channel_size
     shape = (steps, len(sizes))
     if not matched:
         return {name: np.full(shape, np.nan) for name in ("transfer", "size", "count")}
@@ -143,13 +143,13 @@ def _longest_wait(matched: Collectives) -> Array:
 
 
 def _host_lateness(
-    operations: Columns, matched: Collectives | None, shape: tuple[int, int], roster: Roster
+    operations: Columns, matched: Collectives | None, shape: tuple[int, int], topology: Topology
 ) -> tuple[Array, Array]:
     """Return each rank's mean lateness in the group where it is greatest, and in that where it is least."""
     most, least = np.full(shape, np.nan), np.full(shape, np.nan)
     if not matched:
         return most, least
-    memberships = roster.memberships
+    memberships = topology.memberships
     by_membership = (shape[0], len(memberships.rank))
     step, membership = matched.step[matched.collective], operations["membership"][matched.row]
     count = _total(step, membership, None, by_membership)

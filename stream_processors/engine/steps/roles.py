@@ -11,7 +11,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
-from stream_processors.engine.ingest.topology import Roster
+from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.support.arrays import distinct
 
 # The weight that a habit keeps from one step to the next.
@@ -59,7 +59,7 @@ class Habits:
         self._weights: Array = np.zeros(0)
         self._total = 0.0
 
-    def update(self, operations: Columns, cuts: Array, roster: Roster, world_size: int) -> None:
+    def update(self, operations: Columns, cuts: Array, topology: Topology, world_size: int) -> None:
         """Count the habits of some steps, and work the roles out again if the regular ones have changed."""
         steps, step = len(cuts) - 1, operations["step"]
         what = np.where(
@@ -76,10 +76,10 @@ class Habits:
         self._total = self._total * kept + 1 - kept
         self._habits, self._weights = habits[weights > 0.01], weights[weights > 0.01]
         regular = self._habits[self._weights >= 0.5 * self._total]
-        known = len(self.roles.role) == len(roster) and self._memberships == len(roster.memberships.rank)
+        known = len(self.roles.role) == len(topology) and self._memberships == len(topology.memberships.rank)
         if not (known and np.array_equal(regular, self._regular)):
-            self._regular, self._memberships = regular, len(roster.memberships.rank)
-            self.roles = _work_out(regular, roster, max(world_size, len(roster)))
+            self._regular, self._memberships = regular, len(topology.memberships.rank)
+            self.roles = _work_out(regular, topology, max(world_size, len(topology)))
 
 
 def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
@@ -96,9 +96,11 @@ def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
     return np.array([find(member) for member in range(size)], np.int64)
 
 
-def _pipelines(membership: Array, peer: Array, roster: Roster, world_size: int) -> tuple[Array, Array, Array]:
+def _pipelines(
+    membership: Array, peer: Array, topology: Topology, world_size: int
+) -> tuple[Array, Array, Array]:
     """Return by rank its pipeline, whether a partner is unmeasured, and its partners below and above it."""
-    memberships, ranks = roster.memberships, len(roster)
+    memberships, ranks = topology.memberships, len(topology)
     links: list[tuple[int, int]] = []
     unseen = np.zeros(ranks, bool)
     first_in: dict[int, int] = {}
@@ -125,11 +127,11 @@ def _pipelines(membership: Array, peer: Array, roster: Roster, world_size: int) 
     return _components(ranks, links), unseen, partners
 
 
-def _work_out(habits: Array, roster: Roster, world_size: int) -> Roles:
-    memberships, ranks = roster.memberships, len(roster)
+def _work_out(habits: Array, topology: Topology, world_size: int) -> Roles:
+    memberships, ranks = topology.memberships, len(topology)
     membership, what = habits >> (_PEER_BITS + 1), habits & (2 * _PEER_FLAG - 1)
     p2p = what >= _PEER_FLAG
-    pipeline, unseen, partners = _pipelines(membership[p2p], what[p2p] - _PEER_FLAG - 1, roster, world_size)
+    pipeline, unseen, partners = _pipelines(membership[p2p], what[p2p] - _PEER_FLAG - 1, topology, world_size)
 
     # Groups that are used only now and then join ranks too: gradients may be reduced once in many steps.
     members: dict[tuple[int, int], set[int]] = {}
@@ -152,7 +154,7 @@ def _work_out(habits: Array, roster: Roster, world_size: int) -> Roles:
             signature[rank].add((group_size, op))
 
     by_role: dict[object, list[int]] = {}
-    for rank in np.argsort(roster.rank).tolist():
+    for rank in np.argsort(topology.rank).tolist():
         below, above = partners[rank].tolist()
         if signature[rank] or below or above:
             by_role.setdefault((component[rank], below, above, frozenset(signature[rank])), []).append(rank)

@@ -12,7 +12,7 @@ from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
 from stream_processors.engine.ingest.timing_sources import step_timing
-from stream_processors.engine.ingest.topology import Feed, Roster
+from stream_processors.engine.ingest.topology import Feed, Topology
 from stream_processors.engine.steps import reduction
 from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
@@ -80,7 +80,7 @@ class Steps:
         self,
         operations: Columns,
         marks: Columns,
-        roster: Roster,
+        topology: Topology,
         coverage: Coverage,
         clocks: Clocks,
         *,
@@ -90,14 +90,14 @@ class Steps:
     ) -> None:
         """Take in one evaluation's operations, and reduce every step that all `live` ranks have passed."""
         self.window.fresh = 0
-        self._latest_start = widen(self._latest_start, len(roster), -np.inf)
+        self._latest_start = widen(self._latest_start, len(topology), -np.inf)
         if operations:
-            operations = {**operations, "rank": roster.memberships.rank.take(operations["membership"])}
+            operations = {**operations, "rank": topology.memberships.rank.take(operations["membership"])}
             if self.timing != self.feed.timing:
                 operations["end"] = operations["start"]
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
-            self._hold(operations, len(roster))
-        latest = self._latest_start + clocks.shift[roster.node]
+            self._hold(operations, len(topology))
+        latest = self._latest_start + clocks.shift[topology.node]
         patience = np.fmax(_PACER_IDLE_S, 10 * self.window.step_time())
         active = live & np.isfinite(latest) & (latest >= latest.max(initial=-np.inf) - patience)
         if not active.any():
@@ -106,16 +106,16 @@ class Steps:
             self.cadence, self._cuts, self.former_pacer = Cadence(self.former_pacer), np.zeros(0), None
         if self.cadence is None or not active[self.cadence.pacer]:
             # Not the lowest rank, whose logging and checkpoints break the rhythm.
-            self.cadence = Cadence(int(np.flatnonzero(active)[np.argsort(roster.rank[active])[:2][-1]]))
+            self.cadence = Cadence(int(np.flatnonzero(active)[np.argsort(topology.rank[active])[:2][-1]]))
             self._cuts = np.zeros(0)
-        self._follow(self.cadence, operations, marks, roster, final)
+        self._follow(self.cadence, operations, marks, topology, final)
 
-        node = int(roster.node[self.cadence.pacer])
+        node = int(topology.node[self.cadence.pacer])
         cuts = clocks.to_job_time(self._cuts, node)
         ready = len(cuts)
         if not final and ready > 1:
             # Operations under way at a cut have been reported once every rank has begun a later one.
-            reported = (coverage.until + clocks.shift)[roster.node[active]].min()
+            reported = (coverage.until + clocks.shift)[topology.node[active]].min()
             overdue = (
                 cuts[-2] if self.timing == self.feed.timing else min(cuts[-2], reported - REPORTED_WITHIN_S)
             )
@@ -123,7 +123,7 @@ class Steps:
             ready = int(np.searchsorted(cuts, min(passed, reported), "right"))
         if ready > 1:
             starts = self._cuts[: ready - 1] + coverage.offset[node]
-            self._reduce(cuts[:ready], starts, self.cadence, roster, coverage, clocks, world_size)
+            self._reduce(cuts[:ready], starts, self.cadence, topology, coverage, clocks, world_size)
             self._cuts = self._cuts[ready - 1 :]
 
     @property
@@ -145,11 +145,11 @@ class Steps:
             window.step_time(16), start, measured, self.timing, self.basis, self.habits.roles.stages
         )
 
-    def oldest_needed(self, roster: Roster, clocks: Clocks) -> float:
+    def oldest_needed(self, topology: Topology, clocks: Clocks) -> float:
         """Return the job time before which no step is still to be reduced."""
         if self.cadence is None or not len(self._cuts):
             return -np.inf
-        return float(self._cuts[0] + clocks.shift[roster.node[self.cadence.pacer]])
+        return float(self._cuts[0] + clocks.shift[topology.node[self.cadence.pacer]])
 
     def _hold(self, operations: Columns, ranks: int) -> None:
         self._held.append(operations)
@@ -159,12 +159,12 @@ class Steps:
             self._cuts = np.zeros(0)
 
     def _follow(
-        self, cadence: Cadence, operations: Columns, marks: Columns, roster: Roster, final: bool
+        self, cadence: Cadence, operations: Columns, marks: Columns, topology: Topology, final: bool
     ) -> None:
         own: Columns = {}
         if operations:
             rows = np.flatnonzero(operations["rank"] == cadence.pacer)
-            channel = roster.memberships.channel[operations["membership"][rows]]
+            channel = topology.memberships.channel[operations["membership"][rows]]
             token = (channel << 8 | operations["op"][rows]) << 20 | (operations["peer"][rows] + 1)
             start, end = operations["start"][rows], operations["end"][rows]
             p2p = POINT_TO_POINT[operations["op"][rows]]
@@ -173,7 +173,7 @@ class Steps:
         cadence.add(own, marks and select(marks, marks["rank"] == cadence.pacer))
         if not (final or (own and len(own["start"]))):
             return
-        cuts, changed = cadence.cuts(lambda: self._subgroups(cadence.pacer, roster), final=final)
+        cuts, changed = cadence.cuts(lambda: self._subgroups(cadence.pacer, topology), final=final)
         if changed:
             self.window, self.habits, self._cuts = StepWindow(), Habits(), np.zeros(0)
             self.calls, cadence.pauses = Calls(), Pauses()
@@ -182,16 +182,17 @@ class Steps:
             if began:
                 self._cuts, self.calls = np.zeros(0), Calls()
         self._cuts = distinct(np.concatenate([self._cuts, cuts]))
-        self._cuts = self._cuts[-max(_MAX_CELLS // len(roster.memberships.rank), WINDOW_STEPS) :]
+        self._cuts = self._cuts[-max(_MAX_CELLS // len(topology.memberships.rank), WINDOW_STEPS) :]
 
-    def _subgroups(self, rank: int, roster: Roster) -> Array:
-        memberships = roster.memberships
+    def _subgroups(self, rank: int, topology: Topology) -> Array:
+        memberships = topology.memberships
         channels = memberships.channel[
             (memberships.rank == rank) & (memberships.feed == memberships.feeds[self.feed])
         ]
         return np.asarray(
             channels[
-                (memberships.channel_size[channels] > 1) & (memberships.channel_size[channels] < len(roster))
+                (memberships.channel_size[channels] > 1)
+                & (memberships.channel_size[channels] < len(topology))
             ]
         )
 
@@ -200,23 +201,23 @@ class Steps:
         cuts: Array,
         starts: Array,
         cadence: Cadence,
-        roster: Roster,
+        topology: Topology,
         coverage: Coverage,
         clocks: Clocks,
         world_size: int,
     ) -> None:
         length = cuts[1:] - cuts[:-1]
         enqueued = self.timing == Timing.TIMING_ENQUEUE
-        operations = self._release(cuts, roster, clocks, enqueued=enqueued)
-        counts = reduction.operation_counts(operations, cuts, len(roster))
-        covered = coverage.covers(cuts, clocks.shift)[:, roster.node]
+        operations = self._release(cuts, topology, clocks, enqueued=enqueued)
+        counts = reduction.operation_counts(operations, cuts, len(topology))
+        covered = coverage.covers(cuts, clocks.shift)[:, topology.node]
         seen = covered & (counts > 0)
         watched = seen[:, cadence.pacer]
         if self.calls and not covered[:, self._paired].all():
             self.calls = Calls()
         if not watched.any():
             return
-        channels = len(roster.memberships.channels)
+        channels = len(topology.memberships.channels)
         self.overlapped = widen(self.overlapped, channels, False)
         self.overlapped[list(cadence.overlapped)] = True
         if self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
@@ -224,10 +225,10 @@ class Steps:
         matched = match(operations, cuts, self.timing)
         self._check(matched, channels)
         if watched.all():
-            self.habits.update(operations, cuts, roster, world_size)
+            self.habits.update(operations, cuts, topology, world_size)
         if enqueued and (self.feed == GRAPH_FEED or self.habits.roles.stages):
             self._keep_calls(operations, cuts, covered)
-        by_rank = reduction.rank_figures(operations, matched, cuts, roster, self.timing, self.overlapped)
+        by_rank = reduction.rank_figures(operations, matched, cuts, topology, self.timing, self.overlapped)
         if enqueued:
             wanted = matched if needs_gained_lateness(self.window, length) else None
             by_rank["gained"] = gained_lateness(operations, wanted, seen.shape, self.habits.roles.role)
@@ -237,7 +238,7 @@ class Steps:
             "operations": counts[:, cadence.pacer],
             "stretch": reduction.longest_stretch(operations, cuts, cadence.pacer),
             **{name: np.where(seen, values, np.nan).astype(np.float32) for name, values in by_rank.items()},
-            **reduction.channel_figures(None if enqueued else matched, len(length), roster),
+            **reduction.channel_figures(None if enqueued else matched, len(length), topology),
         }
         self.window.add(figures if watched.all() else select(figures, watched))
 
@@ -254,11 +255,11 @@ class Steps:
         if len(self._paired) and covered[:, self._paired].all():
             self.calls.add(cuts, select(operations, within))
 
-    def _release(self, cuts: Array, roster: Roster, clocks: Clocks, *, enqueued: bool) -> Columns:
+    def _release(self, cuts: Array, topology: Topology, clocks: Clocks, *, enqueued: bool) -> Columns:
         """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""
-        memberships = roster.memberships
+        memberships = topology.memberships
         held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
-        node = roster.node.take(held["rank"])
+        node = topology.node.take(held["rank"])
         start, end = clocks.to_job_time(held["start"], node), clocks.to_job_time(held["end"], node)
         kept = end >= cuts[-1] - (cuts[-1] - cuts[-2]) * (_RUN_AHEAD_STEPS if enqueued else 0.05)
         self._held, self._rows = [select(held, kept)], int(np.count_nonzero(kept))

@@ -87,9 +87,9 @@ class HangDetector:
     def evaluate(self, view: View) -> Verdict | None:
         """Judge how long the job has stood still."""
         job, state = view.job, self.state
-        memberships = job.roster.memberships
-        unwatched = job.coverage.partial[job.roster.node[memberships.rank]] & job.live[memberships.rank]
-        capturing = bool((job.coverage.disturbed[job.roster.node] & job.live).any())
+        memberships = job.topology.memberships
+        unwatched = job.coverage.partial[job.topology.node[memberships.rank]] & job.live[memberships.rank]
+        capturing = bool((job.coverage.disturbed[job.topology.node] & job.live).any())
         if not view.stalled and (job.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
             if job.moved and not (view.open or capturing) and view.pace.total_steps:
                 state.longest_pause_s = float(np.fmax(state.longest_pause_s, view.now - state.moved))
@@ -149,15 +149,15 @@ class HangDetector:
 
     def _culprits(self, view: View, waits: Waits) -> tuple[Cause, Array]:
         job = view.job
-        roster = job.roster
+        topology = job.topology
         # A node that fell silent while the job went on has lost its agent, and nothing else.
         slack = view.thresholds.lateness_s + np.nan_to_num(job.last_steps.length)
-        with_the_stall = np.abs(job.coverage.heard[roster.node] - self.state.moved) <= slack
+        with_the_stall = np.abs(job.coverage.heard[topology.node] - self.state.moved) <= slack
         unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
         # Once a hang is open, another rank's exit is that of a victim whose timeout has passed.
-        exited = roster.ended & np.isin(roster.rank, view.open[_SUBJECT]) if view.open else roster.ended
+        exited = topology.ended & np.isin(topology.rank, view.open[_SUBJECT]) if view.open else topology.ended
         for cause, ranks in (
-            (Cause.PROCESS_STOPPED, job.live & (roster.state == ProcessState.PROCESS_STATE_STOPPED)),
+            (Cause.PROCESS_STOPPED, job.live & (topology.state == ProcessState.PROCESS_STATE_STOPPED)),
             (Cause.PROCESS_EXITED, exited),
             (Cause.NODE_UNREACHABLE, ~job.live & with_the_stall),
         ):
@@ -169,10 +169,13 @@ class HangDetector:
         return Cause.GPU_STUCK if culprits.any() and on_gpu[culprits].all() else Cause.UNKNOWN, culprits
 
     def _describe(self, view: View, waits: Waits, cause: Cause, culprits: Array, victims: Array) -> Finding:
-        roster = view.job.roster
+        topology = view.job.topology
         started = float(np.fmin(self.state.moved, view.now))
-        numbers, nodes = roster.numbers(np.flatnonzero(culprits)), roster.node_names(np.flatnonzero(culprits))
-        group = roster.memberships.group_name(waits.channel) if waits.channel >= 0 else None
+        numbers, nodes = (
+            topology.numbers(np.flatnonzero(culprits)),
+            topology.node_names(np.flatnonzero(culprits)),
+        )
+        group = topology.memberships.group_name(waits.channel) if waits.channel >= 0 else None
         waiting = int(victims.sum())
         summary = (
             "The job is hung"
@@ -192,7 +195,7 @@ class HangDetector:
         else:
             summary += f", and no measured rank stands out: {waits_in}"
             advice = _how_to_find(view, waits)
-        missing = roster.numbers(np.flatnonzero(culprits & waits.unrecorded))
+        missing = topology.numbers(np.flatnonzero(culprits & waits.unrecorded))
         return Finding(
             subject=_SUBJECT,
             kind=Kind.HANG,
@@ -201,7 +204,7 @@ class HangDetector:
             started=started,
             ranks=numbers,
             nodes=nodes,
-            victims=roster.numbers(np.flatnonzero(victims)),
+            victims=topology.numbers(np.flatnonzero(victims)),
             summary=summary,
             cost=1.0,
             evidence={

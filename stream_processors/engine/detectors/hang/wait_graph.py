@@ -41,9 +41,9 @@ class Waits:
 
 def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
     """Read the standings reported since a time. With `ends_only`, not those of sources that see no ends."""
-    memberships, progress = job.roster.memberships, job.progress
+    memberships, progress = job.topology.memberships, job.progress
     entered, completed = progress.entered, progress.completed
-    fresh = (progress.reported >= fresh_since) & ~job.roster.ended[memberships.rank]
+    fresh = (progress.reported >= fresh_since) & ~job.topology.ended[memberships.rank]
 
     def highest(values: Array, among: Array) -> Array:
         found = np.full(len(memberships.channels), -1)
@@ -51,7 +51,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
         return found[memberships.channel]
 
     def ranks(chosen: Array) -> Array:
-        return np.bincount(memberships.rank[chosen], minlength=len(job.roster)) > 0
+        return np.bincount(memberships.rank[chosen], minlength=len(job.topology)) > 0
 
     left = highest(completed, fresh)
     # Others have left a collective that it never entered: its record is out of date, not the rank behind.
@@ -60,7 +60,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
         memberships.channel
     ]
     # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
-    whole = ~job.coverage.partial[job.roster.node[memberships.rank]]
+    whole = ~job.coverage.partial[job.topology.node[memberships.rank]]
     sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
     queue = np.where(fresh, progress.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
     has_queue = queue != DeviceQueue.DEVICE_QUEUE_UNSPECIFIED
@@ -119,7 +119,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
 def spinning_gpus(job: JobState) -> Array:
     """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
     gauges = job.gauges
-    gpus = [labels.get("gpu_uuid") for labels in job.roster.members.labels]
+    gpus = [labels.get("gpu_uuid") for labels in job.topology.table.labels]
     users = Counter(gpus)
     return np.asarray(
         (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
@@ -130,7 +130,7 @@ def spinning_gpus(job: JobState) -> Array:
 
 def _not_started(job: JobState, queue: Array) -> Array:
     """Tell by rank whether its GPU has reached none of the operations that its host has queued."""
-    memberships, ranks = job.roster.memberships, len(job.roster)
+    memberships, ranks = job.topology.memberships, len(job.topology)
     found = np.zeros(ranks, bool)
     unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
     # A GPU that waits inside a graph has not reached what its host queued after the graph, either.
@@ -151,7 +151,7 @@ def _not_started(job: JobState, queue: Array) -> Array:
 
 def _lowest(job: JobState, among: Array) -> Array:
     """Return for each membership the lowest number that any member of its channel has entered."""
-    memberships, entered = job.roster.memberships, job.progress.entered
+    memberships, entered = job.topology.memberships, job.progress.entered
     among = among & (entered >= 0)
     found = np.full(len(memberships.channels), np.iinfo(np.int64).max)
     np.minimum.at(found, memberships.channel[among], entered[among])

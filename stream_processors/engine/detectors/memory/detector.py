@@ -142,12 +142,12 @@ class MemoryDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Take in the samples, and judge whenever a bucket has ended."""
-        job, state, ranks = view.job, self.state, len(view.job.roster)
+        job, state, ranks = view.job, self.state, len(view.job.topology)
         sampled = _extremes(view.samples, ranks)
         stepped = job.marked or job.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
         marking_since = _follow_run(state.marking, view, goes_on=job.marked)
-        settled = view.pace.steps > 0 or bool(state.stepping) or not len(job.roster.memberships.rank)
+        settled = view.pace.steps > 0 or bool(state.stepping) or not len(job.topology.memberships.rank)
         closed = False
         for measure in _TRACKED:
             name = MEASURE_NAMES[measure]
@@ -180,16 +180,16 @@ class MemoryDetector:
             return Verdict(cleared={pool.name for pool in _POOLS})
         verdict = Verdict()
         # By node: growth that the ranks' own pools account for.
-        accounted = np.zeros(len(job.roster.members.nodes))
+        accounted = np.zeros(len(job.topology.table.nodes))
         for pool in _POOLS:
             # A climb that ended near the limit was no sawtooth: it was a crash, or a last-minute rescue.
             for floors in self._tracks(pool):
                 floors.tooth[floors.tooth >= _NEAR_LIMIT_RATIO * job.gauges.latest(pool.limit)] = np.nan
             rate = self._rate(pool, ranks)
             if pool.name == "cgroup":
-                rate[rate < 2 * accounted[job.roster.node]] = np.nan
+                rate[rate < 2 * accounted[job.topology.node]] = np.nan
             elif pool.name != "gpu":
-                accounted += np.bincount(job.roster.node, np.nan_to_num(rate), len(accounted))
+                accounted += np.bincount(job.topology.node, np.nan_to_num(rate), len(accounted))
             growing = np.flatnonzero(np.isfinite(rate) & job.live)
             if len(growing):
                 verdict.findings.append(self._describe(view, pool, growing, rate))
@@ -230,14 +230,14 @@ class MemoryDetector:
         return next(floors for floors in self._tracks(pool) if floors.horizon[rank] >= 0)
 
     def _seconds_left(self, view: View, pool: _Pool, ranks: Array, rate: Array, peaks: Array) -> Array:
-        latest, roster = view.job.gauges.latest, view.job.roster
+        latest, topology = view.job.gauges.latest, view.job.topology
         left = (latest(pool.limit)[ranks] - peaks) / rate[ranks]
         if pool.name == "gpu":
             # Other processes may hold some of the same GPU.
             left = np.fmin(left, latest(Measure.MEASURE_GPU_MEMORY_AVAILABLE_BYTES)[ranks] / rate[ranks])
         elif pool.name != "cgroup":
             # The ranks of a node draw on the same memory, and those of a container on the same limit.
-            on_node = np.bincount(roster.node[ranks], rate[ranks])[roster.node[ranks]]
+            on_node = np.bincount(topology.node[ranks], rate[ranks])[topology.node[ranks]]
             left = np.fmin(left, latest(Measure.MEASURE_HOST_MEMORY_AVAILABLE_BYTES)[ranks] / on_node)
             cgroup = self._track(Measure.MEASURE_CGROUP_MEMORY_BYTES)
             room = latest(Measure.MEASURE_CGROUP_MEMORY_LIMIT_BYTES) - latest(
@@ -262,7 +262,7 @@ class MemoryDetector:
         return Cause.FRAGMENTATION if fragmenting else Cause.UNKNOWN, allocated
 
     def _describe(self, view: View, pool: _Pool, ranks: Array, rate: Array) -> Finding:
-        roster, thresholds = view.job.roster, view.thresholds
+        topology, thresholds = view.job.topology, view.thresholds
         peaks = np.array([self._growing(pool, rank).peak(rank, rate[rank]) for rank in ranks])
         left = self._seconds_left(view, pool, ranks, rate, peaks)
         worst = int(np.nanargmin(left) if np.isfinite(left).any() else rate[ranks].argmax())
@@ -270,7 +270,7 @@ class MemoryDetector:
         floors = self._growing(pool, rank)
         cause, allocated = self._gpu_cause(floors, rank) if pool.name == "gpu" else (Cause.UNKNOWN, np.nan)
 
-        numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+        numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
         unit, factor = (
             ("a second", 1)
             if rate[rank] >= 1e6
@@ -307,7 +307,7 @@ class MemoryDetector:
                 "used_bytes": floors.level(rank),
                 "limit_bytes": view.job.gauges.latest(pool.limit)[rank],
                 "allocated_bytes_per_s": allocated,
-                "worst_rank": int(roster.rank[rank]),
+                "worst_rank": int(topology.rank[rank]),
             },
             advice=advice,
         )

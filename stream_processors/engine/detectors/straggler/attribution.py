@@ -81,7 +81,7 @@ def _may_overcount(view: View) -> bool:
 
 def pointing_signal(view: View) -> Array | None:
     """Return times by step and rank that point to a slow rank where own time may not, if there are any."""
-    steps, memberships = view.job.steps, view.job.roster.memberships
+    steps, memberships = view.job.steps, view.job.topology.memberships
     if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
         return steps.window["outside"]
     # Where every group is the whole job, nobody can hand lateness down.
@@ -105,14 +105,14 @@ def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_r
 def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
     """Blame a late host unless it may be waiting for its GPU, which may be waiting for any other."""
     job = view.job
-    window, roles, roster = job.steps.window, job.steps.habits.roles, job.roster
+    window, roles, topology = job.steps.window, job.steps.habits.roles, job.topology
     ranks = np.array([rank])
     peers = roles.peers(ranks)
     excess, step = typical(comparison.excess[-steps:, rank]), window.step_time(steps)
     clock_error = job.clock_error(np.append(peers, rank))
     if np.isnan(clock_error):
         # With no bound on the clocks, only ranks on the same one can show that it has not drifted.
-        clock_error = typical(comparison.excess[-steps:, peers[roster.node[peers] == roster.node[rank]]])
+        clock_error = typical(comparison.excess[-steps:, peers[topology.node[peers] == topology.node[rank]]])
     if excess <= 2 * clock_error:
         return False
     changed = by_change(view, comparison, rank, steps, usual_ratio)
@@ -121,7 +121,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
 
     # The first or last rank often reads the loss to log it, and is late by as much as any GPU is slow.
     always_late = usual_ratio >= _ALWAYS_LATE_RATIO
-    if always_late and roster.rank[rank] in (0, job.size - 1):
+    if always_late and topology.rank[rank] in (0, job.size - 1):
         return False
     # The GPUs of a tensor group move as one, so a host that is late within it too is not waiting for its own.
     if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
@@ -131,7 +131,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
         return True
     # A last stage reads the loss, and is late whichever stage is slow. Where every stage waits for its GPU,
     # all are late. So a host must be the only one late before the last, beside one that is on time.
-    pipeline = pipeline[np.argsort(roster.rank[pipeline])]
+    pipeline = pipeline[np.argsort(topology.rank[pipeline])]
     late = median(comparison.excess[-steps:, pipeline]) > excess / 4
     return not roles.open_ended[rank] and pipeline[:-1][late[:-1]].tolist() == [rank] and not late.all()
 

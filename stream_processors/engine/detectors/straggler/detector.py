@@ -43,14 +43,14 @@ class StragglerDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, roster, state = view.job.steps, view.job.roster, self.state
+        steps, topology, state = view.job.steps, view.job.topology, self.state
         if view.replaced:
             state.since[:] = np.nan
         if not view.pace.steps:
             state.usual_ratio[:] = state.node_lateness[:] = np.nan
         if not steps.window.fresh or len(steps.window) < LEAST_STEPS or not steps.habits.roles.peer_sets:
             return None
-        ranks = len(roster)
+        ranks = len(topology)
         state.since, state.usual_ratio = widen(state.since, ranks), widen(state.usual_ratio, ranks)
         state.direct = widen(state.direct, ranks, False)
         if len(steps.habits.roles.role) < ranks:
@@ -66,7 +66,7 @@ class StragglerDetector:
                 (state.direct == direct) | (len(comparisons) == 1), comparison.recent_ratio, recent
             )
         named = np.zeros(ranks, bool)
-        named[roster.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
+        named[topology.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
         least = view.thresholds.straggler_excess_ratio
         well = ~guilty & (recent < np.where(named, least / 2, least))
         state.since[well] = np.nan
@@ -84,13 +84,13 @@ class StragglerDetector:
             # Device times know better whether it is the host or the GPU.
             timed = view.named_by(DEVICE_STRAGGLER)
             verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
-            culprits = without(culprits, roster.indexes([*timed, *view.named_by(LATE_CALLS)]))
-        for node in distinct(roster.node[culprits]):
+            culprits = without(culprits, topology.indexes([*timed, *view.named_by(LATE_CALLS)]))
+        for node in distinct(topology.node[culprits]):
             verdict.findings.append(
-                self._describe(view, comparisons, culprits[roster.node[culprits] == node])
+                self._describe(view, comparisons, culprits[topology.node[culprits] == node])
             )
         for subject, numbers in view.open.items():
-            indexes = roster.indexes(numbers)
+            indexes = topology.indexes(numbers)
             # The fastest of a pair has no reference while the other is slow: it is well, then.
             seen = np.isfinite(window["outside"][-1, indexes])
             if np.all(np.isnan(state.since[indexes]) & seen):
@@ -125,7 +125,7 @@ class StragglerDetector:
 
     def _node_lateness(self, view: View, signal: Array) -> Array:
         """Return the part of each rank's lateness that may be its node's clock: NaN until that is known."""
-        state, window, node = self.state, view.job.steps.window, view.job.roster.node
+        state, window, node = self.state, view.job.steps.window, view.job.topology.node
         state.node_lateness = widen(state.node_lateness, len(node))
         if len(window) >= BASELINE_STEPS and np.isnan(state.node_lateness).any():
             level = median(signal - window["length"][:, None])
@@ -153,14 +153,14 @@ class StragglerDetector:
 
     def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
         job = view.job
-        roster, roles, window = job.roster, job.steps.habits.roles, job.steps.window
+        topology, roles, window = job.topology, job.steps.habits.roles, job.steps.window
         started = float(self.state.since[ranks].min())
         steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
         direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else True in comparisons
         figures = attribution.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
         peers = without(roles.peers(ranks), view.suspects)
         explanation = causes.explain(job, ranks, peers, figures.excess / figures.step)
-        numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+        numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
         who, their = ranks_on(numbers, nodes), verb(numbers, "its", "their")
         excess_ratio = figures.excess / max(figures.reference, 1e-9)
         slowdown = figures.delay / (figures.step - figures.delay)
@@ -183,7 +183,7 @@ class StragglerDetector:
             started=started,
             ranks=numbers,
             nodes=nodes,
-            victims=roster.numbers(without(np.append(peers, downstream), view.suspects)),
+            victims=topology.numbers(without(np.append(peers, downstream), view.suspects)),
             summary=summary,
             cost=figures.delay / figures.step if np.isfinite(figures.delay) else None,
             evidence={
@@ -192,7 +192,7 @@ class StragglerDetector:
                 "step_time_s": figures.step,
                 "steps": steps,
                 "peers": len(peers),
-                "peer_rank": roster.middle(peers),
+                "peer_rank": topology.middle(peers),
                 "clock_error_s": job.clock_error(np.append(peers, ranks)),
                 **explanation.evidence,
             },

@@ -58,7 +58,7 @@ class DeviceStragglerDetector:
         state, window = self.state, view.job.device_window
         if not (window or len(state.since)):
             return None
-        ranks = len(view.job.roster)
+        ranks = len(view.job.topology)
         state.since, state.usual_own, state.usual_excess = (
             widen(values, ranks) for values in (state.since, state.usual_own, state.usual_excess)
         )
@@ -74,7 +74,7 @@ class DeviceStragglerDetector:
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, window: StepWindow) -> None:
-        state, roster, roles = self.state, view.job.roster, view.job.steps.habits.roles
+        state, topology, roles = self.state, view.job.topology, view.job.steps.habits.roles
         least = view.thresholds.straggler_excess_ratio
         rise = window.step_time(LEAST_STEPS) - view.pace.usual_s
         risen = rise >= least / 2 * view.pace.usual_s
@@ -91,8 +91,8 @@ class DeviceStragglerDetector:
         if not risen and len(window) >= _ENOUGH_STEPS:
             self._learn(window, comparison)
 
-        guilty = np.zeros(len(roster), bool)
-        excess = np.full(len(roster), np.nan)
+        guilty = np.zeros(len(topology), bool)
+        excess = np.full(len(topology), np.nan)
         for rank in np.flatnonzero(comparison.slow).tolist():
             steps = int(comparison.steps[rank])
             excess[rank] = typical(comparison.excess[-steps:, rank])
@@ -106,15 +106,15 @@ class DeviceStragglerDetector:
 
         if len(window) >= _ENOUGH_STEPS:
             for subject, entry in list(state.held.items()):
-                ratios = comparison.recent_ratio[roster.indexes(entry.finding.ranks)]
+                ratios = comparison.recent_ratio[topology.indexes(entry.finding.ranks)]
                 if np.all(ratios < min(least, float(entry.finding.evidence["excess_ratio"] or 0)) / 2):
                     del state.held[subject]
         lasted = (
             window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
         )
         culprits = np.flatnonzero(guilty & lasted)
-        for node in distinct(roster.node[culprits]):
-            self._name(view, window, comparison, culprits[roster.node[culprits] == node])
+        for node in distinct(topology.node[culprits]):
+            self._name(view, window, comparison, culprits[topology.node[culprits] == node])
 
     def _learn(self, window: StepWindow, comparison: Comparison) -> None:
         state = self.state
@@ -155,7 +155,7 @@ class DeviceStragglerDetector:
 
     def _name(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
         job, state = view.job, self.state
-        roster, roles = job.roster, job.steps.habits.roles
+        topology, roles = job.topology, job.steps.habits.roles
         started = float(state.since[ranks].min())
         steps = max(int(window.since(state.since[ranks].max()).sum()), LEAST_STEPS)
         step = window.step_time(steps)
@@ -168,7 +168,7 @@ class DeviceStragglerDetector:
             reference = min(reference, step - delay)
             excess = max(delay, min(excess, 2 * delay) if roles.stages else 0)
 
-        numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+        numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
         suspects = np.flatnonzero(np.isfinite(state.since))
         peers = without(roles.peers(ranks) if len(roles.peers(ranks)) else roles.lone_stages(), suspects)
         host_late = typical(window["host_late"][-steps:, ranks])
@@ -189,7 +189,7 @@ class DeviceStragglerDetector:
             started=started,
             ranks=numbers,
             nodes=nodes,
-            victims=roster.numbers(without(np.append(peers, downstream), suspects)),
+            victims=topology.numbers(without(np.append(peers, downstream), suspects)),
             summary=(
                 f"{ranks_on(numbers, nodes)} {works} {percent(excess / reference)} longer "
                 f"per step than {than}; the job runs {'' if rise > 0 else 'about '}"
@@ -204,7 +204,7 @@ class DeviceStragglerDetector:
                 "step_time_s": step,
                 "steps": steps,
                 "peers": len(peers),
-                "peer_rank": roster.middle(peers),
+                "peer_rank": topology.middle(peers),
                 **explanation.evidence,
             },
             advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=host_late > 0),

@@ -74,7 +74,7 @@ class LateCallsDetector:
         return verdict
 
     def _look(self, view: View, change: pairing.Change) -> None:
-        roster, rise = view.job.roster, change.after_s - change.before_s
+        topology, rise = view.job.topology, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
         if view.job.replays_graphs:
@@ -82,8 +82,8 @@ class LateCallsDetector:
         else:
             late = np.fmax(_late_messages(view, change), _late_after_collectives(view, change))
         culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
-        for node in distinct(roster.node[culprits]):
-            ranks = culprits[roster.node[culprits] == node]
+        for node in distinct(topology.node[culprits]):
+            ranks = culprits[topology.node[culprits] == node]
             others = without(np.flatnonzero(view.job.live), culprits)
             finding = _describe(view, ranks, others, typical(late[ranks]), change)
             hold(self.state.held, finding, view.now, change.after_s, rise)
@@ -91,10 +91,10 @@ class LateCallsDetector:
 
 def _late_launches(view: View, change: pairing.Change) -> Array:
     """Return by rank how much later than the others it has become."""
-    late = np.full(len(view.job.roster), np.nan)
+    late = np.full(len(view.job.topology), np.nan)
     if not view.job.steps.calls:
         return late
-    launches = view.job.steps.calls.launches(view.job.roster.memberships)
+    launches = view.job.steps.calls.launches(view.job.topology.memberships)
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
         if found := pairing.lateness(times, reference, change):
@@ -104,9 +104,9 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
 
 def _late_messages(view: View, change: pairing.Change) -> Array:
     """Return how much later each rank in doubt has become, against the partner where that is least."""
-    roster, roles = view.job.roster, view.job.steps.habits.roles
+    topology, roles = view.job.topology, view.job.steps.habits.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
-    late = np.full(len(roster), np.nan)
+    late = np.full(len(topology), np.nan)
     if not view.job.steps.calls:
         return late
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
@@ -114,13 +114,13 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     doubted = distinct(np.concatenate([view.late_hosts, *uncompared]))
     # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
-    suspects = np.append(view.suspects, roster.indexes(list(view.named_by(STRAGGLER))))
+    suspects = np.append(view.suspects, topology.indexes(list(view.named_by(STRAGGLER))))
     if len(doubted) and len(suspects):
         doubted = doubted[~np.isin(roles.pipeline[doubted], roles.pipeline[suspects])]
     if not len(doubted):
         return late
     ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
-    for sender, receiver, sends, receives in view.job.steps.calls.messages(roster.memberships, ranks):
+    for sender, receiver, sends, receives in view.job.steps.calls.messages(topology.memberships, ranks):
         if found := pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
@@ -137,12 +137,12 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
 
 def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
-    roster, window = view.job.roster, view.job.steps.window
-    roles, memberships = view.job.steps.habits.roles, roster.memberships
-    late = np.full(len(roster), np.nan)
+    topology, window = view.job.topology, view.job.steps.window
+    roles, memberships = view.job.steps.habits.roles, topology.memberships
+    late = np.full(len(topology), np.nan)
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
-    has_every_rank = window["gained"].shape[1] == len(roles.role) == len(roster)
+    has_every_rank = window["gained"].shape[1] == len(roles.role) == len(topology)
     if min(after.sum(), before.sum()) < LEAST_STEPS or not has_every_rank:
         return late
     comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
@@ -163,8 +163,8 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
 
 
 def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pairing.Change) -> Finding:
-    roster = view.job.roster
-    numbers, nodes = roster.numbers(ranks), roster.node_names(ranks)
+    topology = view.job.topology
+    numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
     explanation = causes.explain(view.job, ranks, others, late_s / change.after_s)
     their = verb(numbers, "its", "their")
     if view.job.replays_graphs:
@@ -178,7 +178,7 @@ def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pa
         started=change.onset,
         ranks=numbers,
         nodes=nodes,
-        victims=roster.numbers(others),
+        victims=topology.numbers(others),
         summary=(
             f"{ranks_on(numbers, nodes)} {what} {duration(late_s)} later than before in each "
             f"{duration(change.after_s)} step; the job runs "
@@ -190,7 +190,7 @@ def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pa
             "excess_s": late_s,
             "step_time_s": change.after_s,
             "steps": change.steps,
-            "peer_rank": roster.middle(others),
+            "peer_rank": topology.middle(others),
             **explanation.evidence,
         },
         advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=True),

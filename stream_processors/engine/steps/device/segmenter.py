@@ -6,7 +6,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS
-from stream_processors.engine.ingest.topology import Feed, Memberships, Roster
+from stream_processors.engine.ingest.topology import Feed, Memberships, Topology
 from stream_processors.engine.steps.device import device_waits
 from stream_processors.engine.steps.device.overlap import Overlap
 from stream_processors.engine.steps.step_window import StepWindow
@@ -75,15 +75,15 @@ class DeviceSteps:
         marks: Columns,
         full: StepWindow,
         role: Array,
-        roster: Roster,
+        topology: Topology,
         clocks: Clocks,
         now: float,
     ) -> None:
         """Take in one evaluation's rows, and reduce each step of `full` whose rows have all come."""
         self.window.fresh = 0
-        self._first, self._latest = widen(self._first, len(roster)), widen(self._latest, len(roster))
-        self._heard = widen(self._heard, len(roster), -np.inf)
-        self._role = widen(role, len(roster), -1)
+        self._first, self._latest = widen(self._first, len(topology)), widen(self._latest, len(topology))
+        self._heard = widen(self._heard, len(topology), -np.inf)
+        self._role = widen(role, len(topology), -1)
         step_s = np.nan_to_num(full.step_time())
         left = self._heard < now - max(_ENDED_AFTER_S, 3 * step_s)
         self._first[left], self._latest[left], self._heard[left] = np.nan, np.nan, -np.inf
@@ -94,29 +94,29 @@ class DeviceSteps:
             self.window, self._cut = StepWindow(), np.nan
         self.flowing = True
         if operations:
-            self._hold(operations, roster, clocks, now)
+            self._hold(operations, topology, clocks, now)
         if marks and len(self.window) < _LEARNING_STEPS:
-            marks = {**marks, "time": clocks.to_job_time(marks["time"], roster.node[marks["rank"]])}
-            self._marks = select(append(self._marks, marks), slice(-_MAX_HELD_PER_RANK * len(roster), None))
+            marks = {**marks, "time": clocks.to_job_time(marks["time"], topology.node[marks["rank"]])}
+            self._marks = select(append(self._marks, marks), slice(-_MAX_HELD_PER_RANK * len(topology), None))
         if len(full):
             new = full.since(self._taken)
             self._steps = append(self._steps, {name: full[name][new] for name in ("start", "length")})
             self._taken = float(full["start"][-1] + full["length"][-1])
         if self._steps and len(self._steps["start"]) and len(self._held["membership"]):
-            self._cut_steps(roster, now, step_s)
+            self._cut_steps(topology, now, step_s)
 
-    def _hold(self, operations: Columns, roster: Roster, clocks: Clocks, now: float) -> None:
-        rank = roster.memberships.rank[operations["membership"]]
-        start = clocks.to_job_time(operations["start"], roster.node[rank])
+    def _hold(self, operations: Columns, topology: Topology, clocks: Clocks, now: float) -> None:
+        rank = topology.memberships.rank[operations["membership"]]
+        start = clocks.to_job_time(operations["start"], topology.node[rank])
         rows = {name: operations[name] for name in ("membership", "op", "seq", "size")}
         rows |= {"start": start, "duration": operations["end"] - operations["start"]}
-        self._held = select(append(self._held, rows), slice(-_MAX_HELD_PER_RANK * len(roster), None))
+        self._held = select(append(self._held, rows), slice(-_MAX_HELD_PER_RANK * len(topology), None))
         np.fmin.at(self._first, rank, start)
         np.fmax.at(self._latest, rank, start)
         self._heard[rank] = now
 
-    def _cut_steps(self, roster: Roster, now: float, step_s: float) -> None:
-        memberships, steps = roster.memberships, self._steps
+    def _cut_steps(self, topology: Topology, now: float, step_s: float) -> None:
+        memberships, steps = topology.memberships, self._steps
         cuts = steps["start"] + self._phase * steps["length"]
         # A rank reports in order, so a row from after a cut shows that those before it have come.
         reported = max(np.nanmin(self._latest), now - REPORTED_WITHIN_S - _OVERDUE_STEPS * step_s)
@@ -138,7 +138,7 @@ class DeviceSteps:
         self._held = select(self._held, rows["time"] > cuts[-1] - spare)
         rows = select(rows, (rows["step"] >= 0) & (rows["step"] < ready))
         if len(rows["step"]):
-            self._reduce(rows, cuts, steps, roster)
+            self._reduce(rows, cuts, steps, topology)
             self._follow_phase((rows["time"] - steps["start"][rows["step"]]) / steps["length"][rows["step"]])
 
     def _follow_phase(self, phases: Array) -> None:
@@ -149,9 +149,9 @@ class DeviceSteps:
         if abs((best - self._phase + 0.5) % 1 - 0.5) > _PHASE_SLACK and abs(self._calls_at) > _BUNCHED:
             self._phase = best
 
-    def _reduce(self, rows: Columns, cuts: Array, steps: Columns, roster: Roster) -> None:
-        memberships, length = roster.memberships, steps["length"]
-        shape = (len(length), len(roster))
+    def _reduce(self, rows: Columns, cuts: Array, steps: Columns, topology: Topology) -> None:
+        memberships, length = topology.memberships, steps["length"]
+        shape = (len(length), len(topology))
         timed = np.isfinite(self._latest)
         # A collective that lacks a row of a rank in the look cannot be compared.
         regular = (memberships.feed == memberships.feeds[self.feed]) & timed[memberships.rank]
