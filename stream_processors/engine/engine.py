@@ -43,7 +43,7 @@ class Engine:
             self._keep(key, evaluator)
         evaluator.admit(batch)
         evaluator.crowded = len(self._jobs) > CROWDED_JOBS
-        evaluator.intake.add(batch, received_utc_ns)
+        evaluator.buffer.add(batch, received_utc_ns)
         # Only now, so that a batch which is refused takes no revision with it.
         results = self._mark_again() if self._notes.expire(received_utc_ns) else []
         return results + self._collect(key, evaluator.run())
@@ -76,9 +76,9 @@ class Engine:
         """
         results = self._mark_again() if self._notes.expire(now_utc_ns) else []
         for key, evaluator in list(self._evaluators.items()):
-            if evaluator.intake.heard_ns < awaited_before_ns:
+            if evaluator.buffer.heard_ns < awaited_before_ns:
                 continue
-            results += self._collect(key, evaluator.silent(now_utc_ns - evaluator.intake.heard_ns))
+            results += self._collect(key, evaluator.silent(now_utc_ns - evaluator.buffer.heard_ns))
             if evaluator.expired:
                 self.drop(key)
         return results
@@ -102,7 +102,7 @@ class Engine:
         if key == console_state.KEY:
             return MAX_TIME_NS
         evaluator = self._evaluators[key]
-        return evaluator.intake.arrived_since(evaluator.replay_span_ns())
+        return evaluator.buffer.arrived_since(evaluator.replay_span_ns())
 
     def restore(self, key: str, data: bytes) -> None:
         """Continue from a checkpoint. Batches that it covers refill the windows and give no results."""

@@ -11,7 +11,7 @@ from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.summary_pb2 import Summary
 from stream_processors.engine.detectors import gpu_faults
-from stream_processors.engine.ingest.reorder_buffer import Deliveries, Intake
+from stream_processors.engine.ingest.reorder_buffer import Deliveries, ReorderBuffer
 from stream_processors.engine.results.incidents import Context, Incident, Incidents
 from stream_processors.engine.support.state_codec import Saved
 
@@ -35,7 +35,7 @@ class Evaluator(ABC):
     def __init__(self, thresholds: Thresholds, epoch_ns: int, period_s: float = 0) -> None:
         self.thresholds = thresholds
         self.epoch_ns = epoch_ns
-        self.intake = Intake(thresholds, period_s)
+        self.buffer = ReorderBuffer(thresholds, period_s)
         self.incidents = Incidents(thresholds)
         self.faults = gpu_faults.DeviceFaults()
         # The last boundary that was judged. After a restore, earlier ones only refill the windows.
@@ -54,7 +54,7 @@ class Evaluator(ABC):
                 yield from self._evaluate(before, batches)
 
     def _due(self, *, flush: bool) -> Iterator[tuple[int, list[Batch]]]:
-        return self.intake.due(flush=flush)
+        return self.buffer.due(flush=flush)
 
     def admit(self, batch: Batch) -> None:  # noqa: B027
         """Raise `LimitError` if the batch would take this key past a limit."""
@@ -91,15 +91,15 @@ class Evaluator(ABC):
 
     def save(self) -> Checkpoint:
         """Return what a replay cannot rebuild."""
-        intake, incidents = self.intake, self.incidents.save()
+        buffer, incidents = self.buffer, self.incidents.save()
         return Checkpoint(
-            self.epoch_ns, self.evaluated_ns, intake.heard_ns, intake.deliveries, incidents, self.faults
+            self.epoch_ns, self.evaluated_ns, buffer.heard_ns, buffer.deliveries, incidents, self.faults
         )
 
     def load(self, saved: Checkpoint) -> None:
         """Take back what `save` returned."""
-        self.evaluated_ns = self.intake.restored_ns = saved.evaluated_ns
-        self.intake.heard_ns, self.intake.deliveries = saved.heard_ns, saved.deliveries
+        self.evaluated_ns = self.buffer.restored_ns = saved.evaluated_ns
+        self.buffer.heard_ns, self.buffer.deliveries = saved.heard_ns, saved.deliveries
         self.incidents.load(saved.incidents)
         self.faults = saved.faults
 

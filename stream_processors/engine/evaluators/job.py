@@ -81,7 +81,7 @@ class JobEvaluator(Evaluator):
             self._nodes.add(batch.node)
 
     def _due(self, *, flush: bool) -> Iterator[tuple[int, list[Batch]]]:
-        for boundary, batches in self.intake.due(flush=flush):
+        for boundary, batches in self.buffer.due(flush=flush):
             if boundary <= self.evaluated_ns:
                 yield boundary, batches
             else:
@@ -120,7 +120,7 @@ class JobEvaluator(Evaluator):
         self._end_replay()
         samples, replaced = state.update(batches, now, final=final)
         life.dropped_events += state.refused
-        self.intake.complete = 0 < state.world_size <= int(np.count_nonzero(state.live))
+        self.buffer.complete = 0 < state.world_size <= int(np.count_nonzero(state.live))
         context = self.context(self.evaluated_ns)
         if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
             life.restarts, life.restarted = life.restarts + 1, now
@@ -194,7 +194,7 @@ class JobEvaluator(Evaluator):
 
     def summary(self, given: str = "", time_ns: int = 0) -> Summary:
         """Return the job's summary, with the state that its data shows unless one is given."""
-        state, deliveries = self.state, self.intake.deliveries
+        state, deliveries = self.state, self.buffer.deliveries
         self._end_replay()
         step = state.last_steps.length
         job = JobSummary(
@@ -210,7 +210,7 @@ class JobEvaluator(Evaluator):
             warnings=summaries.warnings(state),
             late_batches=deliveries.late,
             repeated_batches=deliveries.repeated,
-            missing_batches=self.intake.missing(),
+            missing_batches=self.buffer.missing(),
             dropped_events=self._life.dropped_events,
             slower_since_utc_ns=self._slower_since_ns(),
             replays_graphs=state.replays_graphs,
@@ -253,7 +253,7 @@ class JobEvaluator(Evaluator):
             before, self.evaluated_ns = self.evaluated_ns, boundary
             yield from self._evaluate(before, batches)
         # The last batches of a job that has ended have no later ones to push the watermark past them.
-        held = self.intake.pending()
+        held = self.buffer.pending()
         if lost or any(b.device_events or any(p.state in ENDED for p in b.layout.processes) for b in held):
             yield from self.run(flush=True)
         self.expired = lost

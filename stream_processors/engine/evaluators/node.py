@@ -15,7 +15,7 @@ class NodeEvaluator(Evaluator):
 
     def __init__(self, thresholds: Thresholds, epoch_ns: int) -> None:
         super().__init__(thresholds, epoch_ns, NODE_BATCH_PERIOD_S)
-        self.intake.complete = True
+        self.buffer.complete = True
         # Since the last summary: the newest batch with each choice of samples. Only those are decoded.
         self._sampled: dict[tuple[bytes, bytes], Batch] = {}
         self._refilled_ns = 0

@@ -75,7 +75,7 @@ class _Node:
     skipped_until_ns: int = 0
 
 
-class Intake:
+class ReorderBuffer:
     """Holds one key's batches until the watermark passes the boundary that they belong to.
 
     The watermark is the newest event time less the lateness, held back for nodes that are catching up.

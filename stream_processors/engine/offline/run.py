@@ -72,7 +72,7 @@ def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = No
         evaluator = evaluator or JobEvaluator(
             batch.job, thresholds, time_ns // 10**9 * 10**9, summarise=False
         )
-        evaluator.intake.add(batch, time_ns)
+        evaluator.buffer.add(batch, time_ns)
         results += evaluator.run()
     if evaluator is None:
         return RecordingResult(warnings=["The recording holds no events."])

@@ -11,7 +11,7 @@ from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from stream_processors.engine import Engine
-from stream_processors.engine.ingest.reorder_buffer import SECOND_NS, Intake
+from stream_processors.engine.ingest.reorder_buffer import SECOND_NS, ReorderBuffer
 from stream_processors.simulator import Fault, Scenario, simulate
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, utc_ns, verdicts
 from tests.stream_processors.engine.idle_node import idle_node
@@ -116,12 +116,12 @@ def tick(node, number, stream=0):
 
 @given(st.lists(st.integers(0, 30), min_size=1, max_size=60))
 def test_each_sequence_number_is_taken_once_in_any_order(numbers):
-    intake = Intake(Thresholds())
+    buffer = ReorderBuffer(Thresholds())
     for number in numbers:
-        intake.add(tick("n", number), 100 * SECOND_NS)
-    assert sorted(batch.sequence for batch in intake.pending()) == sorted(set(numbers))
-    assert intake.deliveries.repeated == len(numbers) - len(set(numbers))
-    assert intake.missing() == len(set(range(numbers[0], max(numbers))) - set(numbers))
+        buffer.add(tick("n", number), 100 * SECOND_NS)
+    assert sorted(batch.sequence for batch in buffer.pending()) == sorted(set(numbers))
+    assert buffer.deliveries.repeated == len(numbers) - len(set(numbers))
+    assert buffer.missing() == len(set(range(numbers[0], max(numbers))) - set(numbers))
 
 
 @pytest.mark.parametrize(
@@ -129,23 +129,23 @@ def test_each_sequence_number_is_taken_once_in_any_order(numbers):
     [(True, [0, 1, 2, 3, 4, 5, 6], 6), (False, range(7), 4), (True, [0, 1, 2, 3, 4, 6], 4)],
 )
 def test_a_boundary_that_every_node_has_passed_waits_for_nothing(complete, numbers, released_s):
-    intake = Intake(Thresholds())
-    intake.complete = complete
+    buffer = ReorderBuffer(Thresholds())
+    buffer.complete = complete
     for number in range(7):
         for node in ("a", "b") if number in numbers else ("a",):
-            intake.add(tick(node, number), (number + 1) * SECOND_NS)
-            list(intake.due())
-    assert intake.released_ns == released_s * SECOND_NS
+            buffer.add(tick(node, number), (number + 1) * SECOND_NS)
+            list(buffer.due())
+    assert buffer.released_ns == released_s * SECOND_NS
 
 
 def test_what_it_holds_is_bounded():
-    intake = Intake(Thresholds())
-    intake.add(tick("behind", 0), 2000 * SECOND_NS)
+    buffer = ReorderBuffer(Thresholds())
+    buffer.add(tick("behind", 0), 2000 * SECOND_NS)
     for number in range(1000):
-        intake.add(tick("restarting", number, stream=number), 2000 * SECOND_NS)
-        list(intake.due())
-    assert len(list(intake.pending())) == 300
-    assert len(intake._nodes["restarting"].streams) == 8
+        buffer.add(tick("restarting", number, stream=number), 2000 * SECOND_NS)
+        list(buffer.due())
+    assert len(list(buffer.pending())) == 300
+    assert len(buffer._nodes["restarting"].streams) == 8
 
 
 def test_a_quiet_node_that_has_lost_a_batch_is_still_judged_in_time():
