@@ -123,7 +123,7 @@ class NetworkDetector:
         if self._numbered_for is not memberships or len(self._columns) < len(memberships.channels):
             known = {name: column for column, name in enumerate(state.channels)}
             names = [
-                "/".join(map(str, (*channel.feed, channel.counter, channel.group)))
+                "/".join(map(str, (*channel.source, channel.counter, channel.group)))
                 for channel in memberships.channels
             ]
             self._columns = np.array([known.setdefault(name, len(known)) for name in names], np.int64)

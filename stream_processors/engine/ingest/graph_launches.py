@@ -4,11 +4,11 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import Mark, Op, Timing
-from stream_processors.engine.ingest.topology import Channel, Feed, Topology
+from stream_processors.engine.ingest.topology import Channel, TimingSource, Topology
 from stream_processors.engine.support.arrays import append, distinct, select, widen
 
-GRAPH_FEED = Feed("graph launches", Timing.TIMING_ENQUEUE)
-_CHANNEL = Channel(GRAPH_FEED, "all ranks", "")
+GRAPH_SOURCE = TimingSource("graph launches", Timing.TIMING_ENQUEUE)
+_CHANNEL = Channel(GRAPH_SOURCE, "all ranks", "")
 # A job has left eager mode once it has made no other mark for this long, and for three of their longest gaps.
 _EAGER_S = 4.0
 _EAGER_GAPS = 3

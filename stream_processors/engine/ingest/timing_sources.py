@@ -4,8 +4,8 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
-from stream_processors.engine.ingest.topology import Feed, Memberships
+from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE
+from stream_processors.engine.ingest.topology import Memberships, TimingSource
 from stream_processors.engine.support.arrays import widen
 
 # Best first, by how much each can show.
@@ -17,7 +17,7 @@ _TIMINGS = (
 )
 _DEVICE_TIMINGS = (Timing.TIMING_DEVICE, Timing.TIMING_DEVICE_DURATION)
 # Its rows start when the host queued them, so they can stand in for enqueue times. It may end at any time.
-PROBE_DURATIONS = Feed("probe", Timing.TIMING_DEVICE_DURATION)
+PROBE_DURATIONS = TimingSource("probe", Timing.TIMING_DEVICE_DURATION)
 # Activity fades over this many evaluations that had operations: a minute, by default, and a few seconds.
 _MEMORY = 60
 _SHORT_MEMORY = 4
@@ -32,67 +32,69 @@ _FULL_DEVICE_RATIO = 0.95
 _KEPT_DEVICE_RATIO = 0.85
 
 
-class Feeds:
+class SourceChooser:
     """Tracks how busy each feed is."""
 
     def __init__(self) -> None:
-        self.chosen: Feed | None = None
+        self.chosen: TimingSource | None = None
         # Device times beside a chosen feed that has only the hosts' times. They may be sampled or temporary.
-        self.device: Feed | None = None
+        self.device: TimingSource | None = None
         # By membership, and over the last few evaluations by feed.
         self._activity = np.zeros(0)
         self._recent = np.zeros(0)
 
     def update(self, memberships: Memberships, active: Array, *, eager: bool) -> None:
         """Count the memberships of new operations. An `eager` job runs its backward passes outside graphs."""
-        feeds = list(memberships.feeds)
-        if len(feeds) == 1:
-            self.chosen = feeds[0]
+        sources = list(memberships.sources)
+        if len(sources) == 1:
+            self.chosen = sources[0]
             self.device = self.chosen if self.chosen == PROBE_DURATIONS else None
             return
         counts = np.bincount(active, minlength=len(memberships.rank))
         self._activity = widen(self._activity, len(counts), 0) * (1 - 1 / _MEMORY) + counts
-        self._recent = widen(self._recent, len(feeds), 0) * (1 - 1 / _SHORT_MEMORY)
-        self._recent += np.bincount(memberships.feed, counts, len(feeds))
-        recent = dict(zip(feeds, self._recent.tolist(), strict=True))
-        least = max(recent.values()) * (_KEPT_RATIO if self.chosen == GRAPH_FEED else _FULL_RATIO)
-        if not eager and recent.get(GRAPH_FEED, 0) >= least:
-            self.chosen, self.device = GRAPH_FEED, None
+        self._recent = widen(self._recent, len(sources), 0) * (1 - 1 / _SHORT_MEMORY)
+        self._recent += np.bincount(memberships.source, counts, len(sources))
+        recent = dict(zip(sources, self._recent.tolist(), strict=True))
+        least = max(recent.values()) * (_KEPT_RATIO if self.chosen == GRAPH_SOURCE else _FULL_RATIO)
+        if not eager and recent.get(GRAPH_SOURCE, 0) >= least:
+            self.chosen, self.device = GRAPH_SOURCE, None
             return
         self.chosen = min(self._full(memberships), key=self._preference)
-        timed = [feed for feed in feeds if feed.timing in _DEVICE_TIMINGS]
+        timed = [source for source in sources if source.timing in _DEVICE_TIMINGS]
         if step_timing(self.chosen) != Timing.TIMING_ENQUEUE or not timed:
             self.device = None
         else:
-            self.device = max(timed, key=lambda feed: recent[feed] * (2 if feed == self.device else 1))
+            self.device = max(timed, key=lambda source: recent[source] * (2 if source == self.device else 1))
 
-    def _full(self, memberships: Memberships) -> list[Feed]:
+    def _full(self, memberships: Memberships) -> list[TimingSource]:
         """Return the feeds that cover nearly all of the job's ranks and operations, or else the busiest."""
-        numbers = {feed: number for feed, number in memberships.feeds.items() if feed != GRAPH_FEED}
-        totals = np.bincount(memberships.feed, self._activity, len(memberships.feeds))
-        busy = {feed: totals[number] for feed, number in numbers.items()}
+        numbers = {source: number for source, number in memberships.sources.items() if source != GRAPH_SOURCE}
+        totals = np.bincount(memberships.source, self._activity, len(memberships.sources))
+        busy = {source: totals[number] for source, number in numbers.items()}
         reach = {
-            feed: len(np.unique(memberships.rank[(memberships.feed == number) & (self._activity > 0.1)]))
-            for feed, number in numbers.items()
+            source: len(np.unique(memberships.rank[(memberships.source == number) & (self._activity > 0.1)]))
+            for source, number in numbers.items()
         }
         full = [
-            feed
-            for feed in numbers
-            if reach[feed] >= _REACH_RATIO * max(reach.values())
-            and busy[feed] >= max(busy.values()) * self._least_share(feed)
+            source
+            for source in numbers
+            if reach[source] >= _REACH_RATIO * max(reach.values())
+            and busy[source] >= max(busy.values()) * self._least_share(source)
         ]
         return full or [max(busy, key=busy.__getitem__)]
 
-    def _least_share(self, feed: Feed) -> float:
-        if feed.timing in _DEVICE_TIMINGS and feed != PROBE_DURATIONS:
-            return _KEPT_DEVICE_RATIO if feed == self.chosen else _FULL_DEVICE_RATIO
-        return _KEPT_RATIO if feed == self.chosen or feed.timing == Timing.TIMING_BLOCKING else _FULL_RATIO
+    def _least_share(self, source: TimingSource) -> float:
+        if source.timing in _DEVICE_TIMINGS and source != PROBE_DURATIONS:
+            return _KEPT_DEVICE_RATIO if source == self.chosen else _FULL_DEVICE_RATIO
+        return (
+            _KEPT_RATIO if source == self.chosen or source.timing == Timing.TIMING_BLOCKING else _FULL_RATIO
+        )
 
-    def _preference(self, feed: Feed) -> tuple[bool, int, bool, str]:
-        order = _TIMINGS.index(feed.timing) if feed.timing in _TIMINGS else len(_TIMINGS)
-        return feed == PROBE_DURATIONS, order, feed != self.chosen, feed.source
+    def _preference(self, source: TimingSource) -> tuple[bool, int, bool, str]:
+        order = _TIMINGS.index(source.timing) if source.timing in _TIMINGS else len(_TIMINGS)
+        return source == PROBE_DURATIONS, order, source != self.chosen, source.name
 
 
-def step_timing(feed: Feed) -> Timing.ValueType:
+def step_timing(source: TimingSource) -> Timing.ValueType:
     """Return the kind of timing by which a feed's steps are reduced."""
-    return Timing.TIMING_ENQUEUE if feed == PROBE_DURATIONS else feed.timing
+    return Timing.TIMING_ENQUEUE if source == PROBE_DURATIONS else source.timing

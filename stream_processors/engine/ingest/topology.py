@@ -16,17 +16,17 @@ ENDED = (ProcessState.PROCESS_STATE_EXITED, ProcessState.PROCESS_STATE_OUT_OF_ME
 _RETIRED_KEPT = 8
 
 
-class Feed(NamedTuple):
+class TimingSource(NamedTuple):
     """One source with one kind of timing. Operations of different feeds are never compared."""
 
-    source: str
+    name: str
     timing: Timing.ValueType
 
 
 class Channel(NamedTuple):
     """One counter of one group in one feed: the scope in which a sequence number means something."""
 
-    feed: Feed
+    source: TimingSource
     group: str
     counter: str
 
@@ -47,17 +47,17 @@ class Memberships:
     """The job's groups. A membership is one rank's place in one channel."""
 
     def __init__(self) -> None:
-        self.feeds: dict[Feed, int] = {}
+        self.sources: dict[TimingSource, int] = {}
         self.channels: dict[Channel, int] = {}
         # (group, rank in the group) -> rank.
         self.occupant: dict[tuple[int, int], int] = {}
         # Whether a membership was left out.
         self.overfull = False
-        self._groups: dict[tuple[Feed, str], int] = {}
+        self._groups: dict[tuple[TimingSource, str], int] = {}
         self._memberships: dict[tuple[int, int], int] = {}
         self._channel_rows: list[tuple[int, int, int]] = []
         self._group_ranks: list[int] = []
-        self.rank = self.channel = self.group = self.group_rank = self.feed = np.zeros(0, np.int64)
+        self.rank = self.channel = self.group = self.group_rank = self.source = np.zeros(0, np.int64)
         self.channel_size = self.channel_group = np.zeros(0, np.int64)
 
     def add(self, rank: int, channel: Channel, group_rank: int, size: int) -> int:
@@ -68,10 +68,12 @@ class Memberships:
         ):
             self.overfull = True
             return -1
-        group = self._groups.setdefault((channel.feed, channel.group), len(self._groups))
+        group = self._groups.setdefault((channel.source, channel.group), len(self._groups))
         index = self.channels.setdefault(channel, len(self.channels))
         if index == len(self._channel_rows):
-            self._channel_rows.append((group, size, self.feeds.setdefault(channel.feed, len(self.feeds))))
+            self._channel_rows.append(
+                (group, size, self.sources.setdefault(channel.source, len(self.sources)))
+            )
         membership = self._memberships.setdefault((rank, index), len(self._memberships))
         if membership == len(self._group_ranks):
             self._group_ranks.append(group_rank)
@@ -83,9 +85,9 @@ class Memberships:
         """Rebuild the arrays if memberships were added."""
         if len(self._memberships) != len(self.rank):
             self.rank, self.channel = np.array(list(self._memberships), np.int64).T.copy()
-            self.channel_group, self.channel_size, feed = np.array(self._channel_rows, np.int64).T.copy()
+            self.channel_group, self.channel_size, source = np.array(self._channel_rows, np.int64).T.copy()
             self.group_rank = np.array(self._group_ranks, np.int64)
-            self.group, self.feed = self.channel_group[self.channel], feed[self.channel]
+            self.group, self.source = self.channel_group[self.channel], source[self.channel]
 
     def group_name(self, channel: int) -> str:
         """Return the name of a channel's group."""
@@ -176,7 +178,9 @@ class Topology:
         memberships = [
             self.memberships.add(
                 ranks[membership.process],
-                Channel(Feed(membership.source, membership.timing), membership.group, membership.counter),
+                Channel(
+                    TimingSource(membership.source, membership.timing), membership.group, membership.counter
+                ),
                 membership.group_rank,
                 membership.group_size,
             )

@@ -13,7 +13,7 @@ from rankwatch.v1.events_pb2 import Batch, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from rankwatch.v1.summary_pb2 import NodeClock, NodeSummary, RankSummaries, Summary
 from stream_processors.engine.detectors.hang.wait_graph import spinning_gpus
-from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
+from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.support.arrays import median, widen
 
@@ -66,7 +66,7 @@ def blind_spots(job: JobState, timing: str) -> list[str]:
     """Return what limits a verdict on this job that rests on one kind of timing."""
     found = [_BLIND_TO[timing]] if timing in _BLIND_TO else []
     last = job.last_steps
-    if last.basis == "graphs" or job.steps.feed == GRAPH_FEED:
+    if last.basis == "graphs" or job.steps.source == GRAPH_SOURCE:
         found = [
             "The job replays CUDA graphs, and nothing inside a graph is seen, even with device times: a host "
             "that becomes late is named, but a slow or stuck GPU and a slow transfer are not."

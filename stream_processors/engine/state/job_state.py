@@ -10,9 +10,9 @@ from rankwatch.v1.events_pb2 import Batch, Timing
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import decode
-from stream_processors.engine.ingest.graph_launches import GRAPH_FEED, Graphs
-from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS, Feeds
-from stream_processors.engine.ingest.topology import Feed, RankTable, Topology
+from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE, Graphs
+from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS, SourceChooser
+from stream_processors.engine.ingest.topology import RankTable, TimingSource, Topology
 from stream_processors.engine.state.gauges import Gauges
 from stream_processors.engine.state.progress import ProgressTable
 from stream_processors.engine.steps.device.segmenter import DeviceSteps
@@ -47,11 +47,11 @@ class JobState:
 
     def _start_attempt(self) -> None:
         self.progress = ProgressTable()
-        self.steps = Steps(Feed("", Timing.TIMING_UNSPECIFIED))
+        self.steps = Steps(TimingSource("", Timing.TIMING_UNSPECIFIED))
         # From a checkpoint. It stands in for the window until the next step.
         self.restored_steps: LastSteps | None = None
         self.clocks.relink()
-        self._feeds = Feeds()
+        self._chooser = SourceChooser()
         self.graphs = Graphs()
         self.device: DeviceSteps | None = None
         # Whether the last evaluation went from eager steps to graphs or back, which take different times.
@@ -82,16 +82,16 @@ class JobState:
         operations = self.graphs.add_launches(frame.operations, frame.marks, topology, now)
         self.progress.update(frame.progress, len(topology.memberships.rank), now)
         self.marked = bool(frame.marks)
-        self._choose_feeds(operations, now)
-        timed = self._of_feed(operations, self.device.feed) if self.device else {}
+        self._choose_sources(operations, now)
+        timed = self._of_source(operations, self.device.source) if self.device else {}
         # The probe's device times come seconds after the work, so they do not show that the job still moves.
-        late = timed if self.device and self.device.feed == PROBE_DURATIONS else {}
+        late = timed if self.device and self.device.source == PROBE_DURATIONS else {}
         self.moved = self.progress.moved or len(operations.get("membership", ())) > len(
             late.get("membership", ())
         )
-        operations = self._of_feed(operations, self.steps.feed)
+        operations = self._of_source(operations, self.steps.source)
         self.clocks.update(operations if self.steps.timing in _TRUE_ENDS else {}, topology, coverage, now)
-        if self._feeds.chosen:
+        if self._chooser.chosen:
             self.steps.update(
                 operations,
                 frame.marks,
@@ -110,25 +110,25 @@ class JobState:
         coverage.forget(self.steps.oldest_needed(topology, self.clocks), now, self.clocks.shift)
         return frame.samples, replaced
 
-    def _choose_feeds(self, operations: Columns, now: float) -> None:
-        feeds, before = self._feeds, self.steps
+    def _choose_sources(self, operations: Columns, now: float) -> None:
+        sources, before = self._chooser, self.steps
         self.switched = False
         if not operations:
             return
-        feeds.update(self.topology.memberships, operations["membership"], eager=self.graphs.is_eager(now))
-        assert feeds.chosen
-        if feeds.chosen != before.feed:
-            self.steps = Steps(feeds.chosen)
+        sources.update(self.topology.memberships, operations["membership"], eager=self.graphs.is_eager(now))
+        assert sources.chosen
+        if sources.chosen != before.source:
+            self.steps = Steps(sources.chosen)
             self.steps.former_pacer = before.former_pacer
-            self.switched = bool(before.timing) and GRAPH_FEED in (before.feed, feeds.chosen)
-        if feeds.device != (self.device and self.device.feed):
-            self.device = DeviceSteps(feeds.device) if feeds.device else None
+            self.switched = bool(before.timing) and GRAPH_SOURCE in (before.source, sources.chosen)
+        if sources.device != (self.device and self.device.source):
+            self.device = DeviceSteps(sources.device) if sources.device else None
 
-    def _of_feed(self, operations: Columns, feed: Feed) -> Columns:
+    def _of_source(self, operations: Columns, source: TimingSource) -> Columns:
         memberships = self.topology.memberships
-        if not operations or len(memberships.feeds) == 1:
+        if not operations or len(memberships.sources) == 1:
             return operations
-        chosen = memberships.feed[operations["membership"]] == memberships.feeds[feed]
+        chosen = memberships.source[operations["membership"]] == memberships.sources[source]
         return select(operations, chosen) if chosen.any() else {}
 
     @property
@@ -163,9 +163,11 @@ class JobState:
         """The kind of timing that verdicts rest on, or an empty string before any group was seen."""
         timing = self.steps.timing or (self.restored_steps or self.steps).timing
         if self.device and self.device.flowing:
-            timing = self.device.feed.timing
+            timing = self.device.source.timing
         # A job that is first seen in a stall has memberships, but no operations to choose a feed by.
-        timing = timing or min((feed.timing for feed in self.topology.memberships.feeds), default=timing)
+        timing = timing or min(
+            (source.timing for source in self.topology.memberships.sources), default=timing
+        )
         return (
             Timing.Name(timing).removeprefix("TIMING_").lower()
             if timing and timing in Timing.values()

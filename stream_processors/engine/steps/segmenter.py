@@ -10,9 +10,9 @@ from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
-from stream_processors.engine.ingest.graph_launches import GRAPH_FEED
+from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE
 from stream_processors.engine.ingest.timing_sources import step_timing
-from stream_processors.engine.ingest.topology import Feed, Topology
+from stream_processors.engine.ingest.topology import TimingSource, Topology
 from stream_processors.engine.steps import reduction
 from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
@@ -55,9 +55,9 @@ class LastSteps(NamedTuple):
 class Steps:
     """Cuts one feed's operations into steps."""
 
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-        self.timing = step_timing(feed)
+    def __init__(self, source: TimingSource) -> None:
+        self.source = source
+        self.timing = step_timing(source)
         self.window = StepWindow()
         self.habits = Habits()
         self.cadence: Cadence | None = None
@@ -93,7 +93,7 @@ class Steps:
         self._latest_start = widen(self._latest_start, len(topology), -np.inf)
         if operations:
             operations = {**operations, "rank": topology.memberships.rank.take(operations["membership"])}
-            if self.timing != self.feed.timing:
+            if self.timing != self.source.timing:
                 operations["end"] = operations["start"]
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
             self._hold(operations, len(topology))
@@ -117,7 +117,7 @@ class Steps:
             # Operations under way at a cut have been reported once every rank has begun a later one.
             reported = (coverage.until + clocks.shift)[topology.node[active]].min()
             overdue = (
-                cuts[-2] if self.timing == self.feed.timing else min(cuts[-2], reported - REPORTED_WITHIN_S)
+                cuts[-2] if self.timing == self.source.timing else min(cuts[-2], reported - REPORTED_WITHIN_S)
             )
             passed = max(latest[active].min(), overdue)
             ready = int(np.searchsorted(cuts, min(passed, reported), "right"))
@@ -130,7 +130,7 @@ class Steps:
     def basis(self) -> str:
         """What the steps are cut by: marks, backward, pattern, graphs or slices. Empty until known."""
         basis = self.cadence.basis if self.cadence else ""
-        return "graphs" if self.feed == GRAPH_FEED and basis != "slices" else basis
+        return "graphs" if self.source == GRAPH_SOURCE and basis != "slices" else basis
 
     def last(self) -> LastSteps:
         """Sum up the last steps."""
@@ -187,7 +187,7 @@ class Steps:
     def _subgroups(self, rank: int, topology: Topology) -> Array:
         memberships = topology.memberships
         channels = memberships.channel[
-            (memberships.rank == rank) & (memberships.feed == memberships.feeds[self.feed])
+            (memberships.rank == rank) & (memberships.source == memberships.sources[self.source])
         ]
         return np.asarray(
             channels[
@@ -226,7 +226,7 @@ class Steps:
         self._check(matched, channels)
         if watched.all():
             self.habits.update(operations, cuts, topology, world_size)
-        if enqueued and (self.feed == GRAPH_FEED or self.habits.roles.stages):
+        if enqueued and (self.source == GRAPH_SOURCE or self.habits.roles.stages):
             self._keep_calls(operations, cuts, covered)
         by_rank = reduction.rank_figures(operations, matched, cuts, topology, self.timing, self.overlapped)
         if enqueued:
@@ -244,7 +244,7 @@ class Steps:
 
     def _keep_calls(self, operations: Columns, cuts: Array, covered: Array) -> None:
         roles, within = self.habits.roles, (operations["step"] >= 0) & (operations["step"] < len(covered))
-        if self.feed == GRAPH_FEED:
+        if self.source == GRAPH_SOURCE:
             ranks = np.flatnonzero(np.isfinite(self._latest_start))
         else:
             # A host in a tensor group as well as a data group is judged well enough by those.

@@ -56,7 +56,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
     left = highest(completed, fresh)
     # Others have left a collective that it never entered: its record is out of date, not the rank behind.
     current = fresh & ((entered >= left) | (entered < 0))
-    blocking = np.array([channel.feed.timing in _SEES_ENDS for channel in memberships.channels], bool)[
+    blocking = np.array([channel.source.timing in _SEES_ENDS for channel in memberships.channels], bool)[
         memberships.channel
     ]
     # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.

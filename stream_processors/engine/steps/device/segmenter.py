@@ -6,7 +6,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS
-from stream_processors.engine.ingest.topology import Feed, Memberships, Topology
+from stream_processors.engine.ingest.topology import Memberships, TimingSource, Topology
 from stream_processors.engine.steps.device import device_waits
 from stream_processors.engine.steps.device.overlap import Overlap
 from stream_processors.engine.steps.step_window import StepWindow
@@ -46,8 +46,8 @@ class DeviceSteps:
       `host_late` the most by which its host queued a collective after the other members' hosts.
     """
 
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
+    def __init__(self, source: TimingSource) -> None:
+        self.source = source
         self.window = StepWindow()
         # Whether rows are still coming.
         self.flowing = False
@@ -129,7 +129,7 @@ class DeviceSteps:
         cuts = np.append(np.fmin(self._cut, cuts[0]), cuts[:ready])
         self._cut = cuts[-1]
         rows = device_waits.match_durations(self._held, memberships)
-        if self.feed != PROBE_DURATIONS:
+        if self.source != PROBE_DURATIONS:
             # Other feeds' rows start when the GPU began them, which says nothing of the host.
             rows["host_late"][:] = np.nan
         rows["step"] = cuts.searchsorted(rows["time"]) - 1
@@ -154,7 +154,7 @@ class DeviceSteps:
         shape = (len(length), len(topology))
         timed = np.isfinite(self._latest)
         # A collective that lacks a row of a rank in the look cannot be compared.
-        regular = (memberships.feed == memberships.feeds[self.feed]) & timed[memberships.rank]
+        regular = (memberships.source == memberships.sources[self.source]) & timed[memberships.rank]
         expected = np.bincount(memberships.channel[regular], minlength=len(memberships.channels))
         channel = memberships.channel[rows["membership"]]
         whole = (rows["members"] == 0) | (rows["members"] >= expected[channel])
