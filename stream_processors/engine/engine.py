@@ -13,7 +13,7 @@ from rankwatch.v1.events_pb2 import Batch, Job, Note
 from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result
 from stream_processors.engine.evaluators.job import JobCheckpoint, JobEvaluator
 from stream_processors.engine.evaluators.node import NodeEvaluator
-from stream_processors.engine.ingest.coalescing import CROWDED_JOBS
+from stream_processors.engine.ingest.coalescing import OVERLOAD_JOBS
 from stream_processors.engine.ingest.reorder_buffer import SECOND_NS
 from stream_processors.engine.results import console_state
 from stream_processors.engine.support import state_codec
@@ -42,7 +42,7 @@ class Engine:
             evaluator = self._build(batch.job if batch.HasField("job") else None, epoch_ns)
             self._keep(key, evaluator)
         evaluator.admit(batch)
-        evaluator.crowded = len(self._jobs) > CROWDED_JOBS
+        evaluator.overloaded = len(self._jobs) > OVERLOAD_JOBS
         evaluator.buffer.add(batch, received_utc_ns)
         # Only now, so that a batch which is refused takes no revision with it.
         results = self._mark_again() if self._notes.expire(received_utc_ns) else []

@@ -87,7 +87,7 @@ class View:
     # Hosts that queue their collectives late, which their GPUs or other ranks may be behind.
     late_hosts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Something may be about to become an incident, so the next evaluation must not be put off.
-    restless: bool = False
+    needs_evaluation: bool = False
     # The job's name for people.
     job_name: str = ""
 

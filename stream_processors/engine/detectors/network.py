@@ -107,7 +107,7 @@ class NetworkDetector:
         if not view.open and (
             view.now - state.since < thresholds.slowdown_persist_s / 2 or _starved(view, slow)
         ):
-            view.restless = True
+            view.needs_evaluation = True
             return None
         worst = int(np.where(slow, lately[0] - expected, 0).argmax())
         cost = float(np.fmin(lately[0, worst] - expected[worst], rise)) / step

@@ -66,7 +66,7 @@ class StageDetector:
             inner = lone and 0 < stage < len(stages) - 1 and len(stages) == view.job.size
             changed, back = False, BASELINE_STEPS
             if lone and change:
-                view.restless |= bool(change.stirring[stage]) and not held
+                view.needs_evaluation |= bool(change.suspected[stage]) and not held
                 changed = change.recent_ratio[stage] >= slack * thresholds.straggler_excess_ratio
                 if changed := changed and (subject in state.since or change.slow[stage]):
                     back = int(change.steps[stage])
@@ -88,7 +88,7 @@ class StageDetector:
                 slow_steps = own[window.since(since)]
                 verdict.findings.append(_describe(view, subject, stage, slow_steps, since, machine=machine))
             else:
-                view.restless = True
+                view.needs_evaluation = True
         return verdict
 
     @staticmethod

@@ -77,7 +77,7 @@ class SlowdownDetector:
             pending = len(view.suspects) and not view.explained
             enough = to_blame or len(slow) >= BASELINE_STEPS
             if view.now - self.state.since < persist or explained or pending or not enough:
-                view.restless |= not explained
+                view.needs_evaluation |= not explained
                 if explained:
                     # Those steps belong to another incident.
                     self.state.since = np.nan

@@ -42,7 +42,7 @@ class Evaluator(ABC):
         self.evaluated_ns = 0
         self.expired = False
         # Whether the engine holds so many jobs that calm ones are judged less often.
-        self.crowded = False
+        self.overloaded = False
 
     def run(self, *, flush: bool = False) -> Iterator[Result]:
         """Judge every boundary that is due."""

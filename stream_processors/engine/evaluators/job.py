@@ -16,7 +16,7 @@ from stream_processors.engine.detectors import DETECTORS
 from stream_processors.engine.detectors.base import View
 from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_rise_warning
 from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result, crossed
-from stream_processors.engine.ingest.coalescing import MOST_NODES, Calm, Postponed
+from stream_processors.engine.ingest.coalescing import MOST_NODES, Coalescer, LastEvaluation
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import ENDED, RankTable
 from stream_processors.engine.results import summaries
@@ -40,7 +40,7 @@ class _Life(Saved):
     ended: bool = False
     dropped_events: int = 0
     # A detector has asked that the next evaluation not be put off.
-    restless: bool = False
+    needs_evaluation: bool = msgspec.field(default=False, name="restless")
 
 
 class JobCheckpoint(Checkpoint):
@@ -71,7 +71,7 @@ class JobEvaluator(Evaluator):
         self._life = _Life()
         self._detectors = [build() for build in DETECTORS]
         self._silence_told_ns = 0
-        self._postponed = Postponed(job.id, thresholds)
+        self._coalescer = Coalescer(job.id, thresholds)
         self._nodes: set[str] = set()
 
     def admit(self, batch: Batch) -> None:
@@ -85,15 +85,21 @@ class JobEvaluator(Evaluator):
             if boundary <= self.evaluated_ns:
                 yield boundary, batches
             else:
-                yield from self._postponed.add(boundary, batches, self._calm)
+                yield from self._coalescer.add(boundary, batches, self._last_if_idle)
         if flush:
-            yield from self._postponed.release()
+            yield from self._coalescer.release()
 
-    def _calm(self) -> Calm | None:
-        if not (self.crowded and self.evaluated_ns) or self._life.restless or len(self._nodes) > MOST_NODES:
+    def _last_if_idle(self) -> LastEvaluation | None:
+        if (
+            not (self.overloaded and self.evaluated_ns)
+            or self._life.needs_evaluation
+            or len(self._nodes) > MOST_NODES
+        ):
             return None
         steps = self.state.steps
-        return Calm(steps.window.step_time(BASELINE_STEPS), steps.cadence.mark if steps.cadence else None)
+        return LastEvaluation(
+            steps.window.step_time(BASELINE_STEPS), steps.cadence.mark if steps.cadence else None
+        )
 
     def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
         self.state.update(batches, (boundary_ns - self.epoch_ns) / 1e9, final=False)
@@ -157,7 +163,9 @@ class JobEvaluator(Evaluator):
                 view.explained = max(view.explained, incidents.cost(detector.name))
         window = state.steps.window
         # An evaluation without steps says nothing of what the last ones stirred up.
-        life.restless = view.restless or (life.restless and not window.fresh and state.moved)
+        life.needs_evaluation = view.needs_evaluation or (
+            life.needs_evaluation and not window.fresh and state.moved
+        )
         if window.fresh:
             self._pace.update(window, troubled=view.explained > 0 or len(view.suspects) > 0)
         yield from incidents.expire(
@@ -249,7 +257,7 @@ class JobEvaluator(Evaluator):
         lost = silent_ns >= thresholds.lost_after_s * 1e9
         if silent_ns < min(thresholds.lateness_s * 1e9, thresholds.lost_after_s * 1e9):
             return
-        for boundary, batches in self._postponed.release():
+        for boundary, batches in self._coalescer.release():
             before, self.evaluated_ns = self.evaluated_ns, boundary
             yield from self._evaluate(before, batches)
         # The last batches of a job that has ended have no later ones to push the watermark past them.
@@ -283,7 +291,7 @@ class JobEvaluator(Evaluator):
     def replay_span_ns(self) -> int:
         """Return the span of a full window."""
         span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.state.steps.window.step_time())
-        return min(int(span_s * 1e9) + self._postponed.longest_ns * self.crowded, MAX_REPLAY_NS)
+        return min(int(span_s * 1e9) + self._coalescer.longest_ns * self.overloaded, MAX_REPLAY_NS)
 
     def save(self) -> JobCheckpoint:
         """Return what a replay cannot rebuild."""

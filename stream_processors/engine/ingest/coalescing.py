@@ -12,7 +12,7 @@ from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
 
 # A partition with more jobs than this is crowded. With fewer, judging each every second costs little.
-CROWDED_JOBS = 16
+OVERLOAD_JOBS = 16
 # A job on more nodes than this spends its time on its rows, and gains nothing.
 MOST_NODES = 64
 # Steps that have lengthened over this many, and this long, end the wait. A verdict takes more of both.
@@ -20,7 +20,7 @@ _WATCHED_STEPS = 3
 _WATCHED_S = 3.0
 
 
-class Calm(NamedTuple):
+class LastEvaluation(NamedTuple):
     """How a job went at its last evaluation."""
 
     # NaN before its first step.
@@ -29,7 +29,7 @@ class Calm(NamedTuple):
     mark: int | None
 
 
-class Postponed:
+class Coalescer:
     """The batches that have been put off. No checkpoint covers them, so a replay brings them back."""
 
     def __init__(self, job_id: str, thresholds: Thresholds) -> None:
@@ -46,7 +46,7 @@ class Postponed:
         self._step_ends_ns: list[int] = []
 
     def add(
-        self, boundary_ns: int, batches: list[Batch], calm: Callable[[], Calm | None]
+        self, boundary_ns: int, batches: list[Batch], last_if_idle: Callable[[], LastEvaluation | None]
     ) -> Iterator[tuple[int, list[Batch]]]:
         """Take a boundary's batches, and yield each evaluation that can wait no longer."""
         urgent = moving = False
@@ -60,7 +60,7 @@ class Postponed:
         self._batches += batches
         self._boundary_ns, self._moving = boundary_ns, moving
         last_of_turn = turn != self._turn(boundary_ns + self._interval_ns)
-        if urgent or last_of_turn or not (before := calm()) or self._lengthened(batches[0], before):
+        if urgent or last_of_turn or not (before := last_if_idle()) or self._lengthened(batches[0], before):
             yield from self.release()
 
     def release(self) -> Iterator[tuple[int, list[Batch]]]:
@@ -70,7 +70,7 @@ class Postponed:
         if batches:
             yield self._boundary_ns, batches
 
-    def _lengthened(self, batch: Batch, before: Calm) -> bool:
+    def _lengthened(self, batch: Batch, before: LastEvaluation) -> bool:
         marks, ends_ns = batch.marks, self._step_ends_ns
         if before.mark is None or not before.step_s > 0 or batch.node != self._batches[0].node:
             return False

@@ -178,11 +178,11 @@ class Cadence:
             )
             self._settled = bool(enough) or len(start) >= _HISTORY
         elif not self._period and self._seen >= _SLICE_AFTER_OPERATIONS:
-            crowded = len(start) >= _HISTORY
+            history_full = len(start) >= _HISTORY
             irregular = passes >= _IRREGULAR_AFTER_PASSES and span >= _IRREGULAR_AFTER_S and not pipelined
-            if (crowded or (irregular and not period)) and len(np.unique(channel)) > 1:
+            if (history_full or (irregular and not period)) and len(np.unique(channel)) > 1:
                 # A tensor group's thousands of calls leave no room for whole steps: go by the other groups.
                 self._ignore(int(np.bincount(channel[channel != _BACKWARD]).argmax()))
-            elif not pipelined and (crowded or span >= _LONGEST_STEP_S or irregular or not len(in_use)):
+            elif not pipelined and (history_full or span >= _LONGEST_STEP_S or irregular or not len(in_use)):
                 # Never in a pipeline, where a slice is a part of a step in which stages do different things.
                 self.basis = "slices"

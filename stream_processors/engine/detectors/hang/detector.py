@@ -106,7 +106,7 @@ class HangDetector:
             )
         )
         near = abs(still - patience) <= view.thresholds.calm_interval_s
-        view.restless |= near and len(memberships.rank) > 0
+        view.needs_evaluation |= near and len(memberships.rank) > 0
         if not len(memberships.rank) or not (view.stalled or still >= patience):
             return None
 

@@ -71,8 +71,8 @@ class StragglerDetector:
         well = ~guilty & (recent < np.where(named, least / 2, least))
         state.since[well] = np.nan
         view.suspects = np.flatnonzero(np.isfinite(state.since) & np.isfinite(recent))
-        stirring = np.any([comparison.stirring for comparison in comparisons.values()], axis=0)
-        view.restless |= bool(((stirring | np.isfinite(state.since + recent)) & ~named).any())
+        suspected = np.any([comparison.suspected for comparison in comparisons.values()], axis=0)
+        view.needs_evaluation |= bool(((suspected | np.isfinite(state.since + recent)) & ~named).any())
 
         window = steps.window
         lasted = (

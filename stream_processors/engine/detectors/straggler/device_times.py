@@ -70,7 +70,7 @@ class DeviceStragglerDetector:
         if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
             self._decide(view, window)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
-        view.restless |= bool(np.isfinite(state.since).any()) and not view.open
+        view.needs_evaluation |= bool(np.isfinite(state.since).any()) and not view.open
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, window: StepWindow) -> None:

@@ -57,7 +57,7 @@ class LateCallsDetector:
         rise = window.step_time(LEAST_STEPS) - usual
         risen = window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
         if risen and steps.timing == Timing.TIMING_ENQUEUE and view.has_steady_steps():
-            view.restless |= not state.held
+            view.needs_evaluation |= not state.held
             # Kept calls can reach further back than the window, but start again when the cuts move.
             least = usual + rise / 2, LEAST_STEPS
             change = steps.calls.change(*least) if steps.calls else None

@@ -42,7 +42,7 @@ _PERSISTENT_RATIO = 0.7
 # Steps over which a rank that has been named must look well again.
 _RECOVERY_STEPS = 12
 # Two clearly slow steps give this much evidence, and noise does in one look of fifty.
-_STIRRING_NATS = 4.0
+_SUSPECTED_NATS = 4.0
 _THREE = np.arange(3)[:, None, None]
 
 
@@ -58,7 +58,7 @@ class Comparison:
     # The excess over the last few steps, as a share of the reference.
     recent_ratio: Array
     # Whether evidence has begun to gather, in however few steps.
-    stirring: Array
+    suspected: Array
 
 
 def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds) -> Comparison:
@@ -84,8 +84,8 @@ def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds)
         current = median(ratio[-LEAST_STEPS:]) >= size / 2
         slow[slow] = (size >= thresholds.straggler_excess_ratio) & persistent & current
     recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(reference[-_RECOVERY_STEPS:], 1e-9))
-    stirring = np.maximum(nats, first_nats) >= _STIRRING_NATS + np.log(ranks)
-    return Comparison(excess, reference, slow, steps, recent, stirring)
+    suspected = np.maximum(nats, first_nats) >= _SUSPECTED_NATS + np.log(ranks)
+    return Comparison(excess, reference, slow, steps, recent, suspected)
 
 
 def _reference(members: Array, least_ratio: float) -> Array:
