@@ -12,7 +12,7 @@ from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Cause, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.steps.baseline import Pace
+from stream_processors.engine.steps.baseline import StepBaseline
 from stream_processors.engine.support.arrays import typical
 from stream_processors.engine.support.state_codec import Saved
 
@@ -71,7 +71,7 @@ class View:
     utc_s: float
     thresholds: Thresholds
     job: JobState
-    pace: Pace
+    baseline: StepBaseline
     samples: Columns
     # Ranks whose process was replaced in this evaluation.
     replaced: list[int]
@@ -97,12 +97,12 @@ class View:
 
     def has_steady_steps(self) -> bool:
         """Tell whether a longer step means trouble. It does not for slices of time, nor for a server."""
-        basis, pace = self.job.steps.basis, self.pace
+        basis, baseline = self.job.steps.basis, self.baseline
         if basis == "graphs" and not self.job.graphs.trains:
             # A server with few requests has long gaps between its graphs, in which its GPU is idle.
             used = typical(self.job.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
-            is_idle = used * self.job.steps.window.step_time() < _BUSY_RATIO * pace.usual_s
-            return pace.usual_s >= _LONGEST_TOKEN_S * pace.operations and not is_idle
+            is_idle = used * self.job.steps.window.step_time() < _BUSY_RATIO * baseline.usual_s
+            return baseline.usual_s >= _LONGEST_TOKEN_S * baseline.operations and not is_idle
         return basis != "slices"
 
 

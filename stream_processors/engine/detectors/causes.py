@@ -95,7 +95,7 @@ def unexplained_advice(
 
 def throttled_in_roles(job: JobState) -> Array:
     """Return the ranks whose GPUs are throttled. Clocks are compared only within a role."""
-    role = widen(job.steps.habits.roles.role, len(job.live), -1)
+    role = widen(job.steps.roles.role, len(job.live), -1)
     clock = job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
     known = np.flatnonzero(job.live & np.isfinite(clock) & (role >= 0))
     usual = np.full(len(clock), np.nan)

@@ -44,7 +44,7 @@ class UnevenDetector:
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
         job = view.job
-        window, peer_sets = job.steps.window, job.steps.habits.roles.peer_sets
+        window, peer_sets = job.steps.window, job.steps.roles.peer_sets
         if not window.fresh or len(window) < _LEAST_STEPS or not peer_sets or job.steps.basis == "slices":
             return None
         # Less each rank's own level, so that a straggler or a heavy stage counts for nothing here.
@@ -55,7 +55,7 @@ class UnevenDetector:
         for sets in peer_sets:
             members = varying.take(sets, 1)
             lost = np.fmax(lost, np.fmax.reduce(np.fmax.reduce(members, axis=2) - mean(members, 2), axis=1))
-        if job.steps.timing != Timing.TIMING_BLOCKING and not job.steps.habits.roles.stages:
+        if job.steps.timing != Timing.TIMING_BLOCKING and not job.steps.roles.stages:
             # A GPU works on beside its collectives, so own time counts one delay in each of them.
             lost = np.fmin(lost, np.fmax.reduce(window["late_once"], axis=1))
         # The median over steps, so that a checkpoint now and then costs nothing.

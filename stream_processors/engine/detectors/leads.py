@@ -27,7 +27,7 @@ def busier_gpu(job: JobState) -> Explanation | None:
     topology = job.topology
     for measure, what in _ACTIVITY:
         activity, found = job.gauges.smoothed(measure), []
-        for sets in job.steps.habits.roles.peer_sets:
+        for sets in job.steps.roles.peer_sets:
             values = activity[sets]
             ordered = np.sort(np.nan_to_num(values), axis=1)
             top, usual = ordered[:, -1], median(values, 1, lower=True)

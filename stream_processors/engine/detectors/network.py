@@ -91,14 +91,14 @@ class NetworkDetector:
             usual[0],
             np.where(np.isnan(usual[0]), lately[0], current),
             window,
-            young=view.pace.young,
+            young=view.baseline.young,
             steady=~slower,
         )
         usual[1:] = np.where(np.isnan(usual[1:]), lately[1:], usual[1:])
         state.usual[:, columns] = usual
 
         # The job must be the worse for it: a transfer that hides behind work costs nothing.
-        rise = step - view.pace.usual_s
+        rise = step - view.baseline.usual_s
         if not slow.any() or rise < slack * thresholds.network_cost_ratio * step / 2:
             state.since = np.nan
             return Verdict(cleared={_SUBJECT})

@@ -37,14 +37,14 @@ class StageDetector:
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
         steps, state, thresholds = view.job.steps, self.state, view.thresholds
-        window, stages = steps.window, steps.habits.roles.stages
-        if not view.pace.steps:
+        window, stages = steps.window, steps.roles.stages
+        if not view.baseline.steps:
             state.usual.clear()
             state.since.clear()
         if not window.fresh or len(window) < BASELINE_STEPS or len(stages) < 2 or steps.basis == "slices":
             return None
         # With more stages than any pipeline has, replicas have not been recognised as such.
-        if len(stages) > np.bincount(steps.habits.roles.pipeline).max():
+        if len(stages) > np.bincount(steps.roles.pipeline).max():
             return None
         own = np.stack([median(window["own"].take(ranks, 1), 1) for ranks in stages], axis=1)
         relative = own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9)
@@ -106,7 +106,7 @@ def _doubtful(view: View, own: Array, stage: int) -> bool:
     if not len(view.suspects):
         return False
     steps = view.job.steps
-    level, roles = median(steps.window["own"][-LEAST_STEPS:]), steps.habits.roles
+    level, roles = median(steps.window["own"][-LEAST_STEPS:]), steps.roles
     unrecorded = max(level[r] - typical(level[roles.peers(np.array([r]))]) for r in view.suspects[:64])
     stage_level = median(own[-BASELINE_STEPS:])
     return bool(unrecorded >= (stage_level[stage] - median(stage_level, lower=True)) * _STRAGGLER_SHARE)
@@ -114,7 +114,7 @@ def _doubtful(view: View, own: Array, stage: int) -> bool:
 
 def _describe(view: View, subject: str, stage: int, own: Array, since: float, *, machine: bool) -> Finding:
     job = view.job
-    topology, stages = job.topology, job.steps.habits.roles.stages
+    topology, stages = job.topology, job.steps.roles.stages
     ranks = stages[stage]
     others = np.concatenate([other for number, other in enumerate(stages) if number != stage])
     levels = median(own)
@@ -124,7 +124,7 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
     excess_ratio = excess / max(typical(rest), 1e-9)
     # A mended machine would leave the next slowest stage in charge. A new cut would spread the work evenly.
     cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
-    cost = float(np.fmin(cost, np.maximum(view.pace.rise(job.steps.window, len(own), since), 0) / step))
+    cost = float(np.fmin(cost, np.maximum(view.baseline.rise(job.steps.window, len(own), since), 0) / step))
     numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
     slower = f"the job runs {percent(cost / (1 - cost))} slower."
     who = ranks_on(numbers, nodes)

@@ -39,7 +39,7 @@ class SlowdownDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, usual = view.job.steps, view.pace.usual_s
+        steps, usual = view.job.steps, view.baseline.usual_s
         window = steps.window
         if np.isnan(usual):
             self.state.slower_since = np.nan
@@ -91,7 +91,7 @@ class SlowdownDetector:
             # A host that runs ahead of its GPU can lose time at no cost, so its samples may mislead.
             explanation = replace(
                 explanation,
-                advice=(*explanation.advice, _how_to_look(view.job, view.pace.usual_s, view.job_name)),
+                advice=(*explanation.advice, _how_to_look(view.job, view.baseline.usual_s, view.job_name)),
             )
         rise = f"{percent(step / usual - 1)} slower: a step takes {duration(step)}"
         rise += f", up from {duration(usual)}."
@@ -109,7 +109,7 @@ class SlowdownDetector:
             return Verdict([finding])
         topology = view.job.topology
         others = np.setdiff1d(everyone, throttled)
-        roles = steps.habits.roles
+        roles = steps.roles
         peers = roles.peers(throttled) if len(roles.role) == len(topology) else others
         explanation = causes.explain(view.job, throttled, peers, 0)
         numbers, nodes = topology.numbers(throttled), topology.node_names(throttled)
@@ -129,7 +129,7 @@ class SlowdownDetector:
 
     def _note_small_rise(self, view: View, step: float, noise: float) -> None:
         """Follow a rise that device times could explain. One slow stage of a pipeline adds only a tenth."""
-        state, usual = self.state, view.pace.usual_s
+        state, usual = self.state, view.baseline.usual_s
         least = max(view.thresholds.straggler_excess_ratio * usual, noise)
         least *= 1 if np.isnan(state.slower_since) else 0.5
         blind = view.job.steps.timing == Timing.TIMING_ENQUEUE and not view.job.replays_graphs
@@ -150,7 +150,7 @@ def _unexplained(view: View) -> causes.Explanation:
     found = [lead for lead in (leads.busier_gpu(job), leads.troubled_link(job)) if lead]
     evidence = {name: value for lead in found for name, value in lead.evidence.items()}
     advice = (
-        _how_to_look(view.job, view.pace.usual_s, view.job_name),
+        _how_to_look(view.job, view.baseline.usual_s, view.job_name),
         *(line for lead in found for line in lead.advice),
         shared,
     )

@@ -23,7 +23,7 @@ from stream_processors.engine.results import summaries
 from stream_processors.engine.results.incidents import Context
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.state.stall_snapshot import Standstill
-from stream_processors.engine.steps.baseline import BASELINE_STEPS, Pace
+from stream_processors.engine.steps.baseline import BASELINE_STEPS, StepBaseline
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
 from stream_processors.engine.support.state_codec import Saved
 
@@ -48,11 +48,11 @@ class JobCheckpoint(Checkpoint):
 
     job: Job
     members: RankTable
-    pace: Pace
+    baseline: StepBaseline = msgspec.field(name="pace")
     life: _Life
     # By name: each detector's `Saved` state, which is checked against that detector's own schema.
     detectors: dict[str, Any]
-    pacer: int | None = None
+    reference_rank: int | None = msgspec.field(default=None, name="pacer")
     standstill: Standstill | None = None
 
 
@@ -65,7 +65,7 @@ class JobEvaluator(Evaluator):
         self.job = Job()
         self.job.CopyFrom(job)
         self.state = JobState(RankTable(), epoch_ns, thresholds)
-        self._pace = Pace()
+        self._baseline = StepBaseline()
         # From a checkpoint, until its replay is over.
         self._standstill: Standstill | None = None
         self._life = _Life()
@@ -98,7 +98,7 @@ class JobEvaluator(Evaluator):
             return None
         steps = self.state.steps
         return LastEvaluation(
-            steps.window.step_time(BASELINE_STEPS), steps.cadence.mark if steps.cadence else None
+            steps.window.step_time(BASELINE_STEPS), steps.cutter.mark if steps.cutter else None
         )
 
     def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
@@ -131,9 +131,9 @@ class JobEvaluator(Evaluator):
         if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
             life.restarts, life.restarted = life.restarts + 1, now
             yield from incidents.close(self._ending(batches), context)
-            self._pace.restart()
+            self._baseline.restart()
         if state.switched:
-            self._pace.restart()
+            self._baseline.restart()
         yield from self._device_faults(batches, context)
 
         life.ended = bool(state.topology.ended.any() and not state.live.any())
@@ -145,7 +145,7 @@ class JobEvaluator(Evaluator):
             self.evaluated_ns / 1e9,
             self.thresholds,
             state,
-            self._pace,
+            self._baseline,
             samples,
             replaced,
             stalled,
@@ -167,9 +167,9 @@ class JobEvaluator(Evaluator):
             life.needs_evaluation and not window.fresh and state.moved
         )
         if window.fresh:
-            self._pace.update(window, troubled=view.explained > 0 or len(view.suspects) > 0)
+            self._baseline.update(window, troubled=view.explained > 0 or len(view.suspects) > 0)
         yield from incidents.expire(
-            context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._pace.usual_s))
+            context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._baseline.usual_s))
         )
 
     def _end_replay(self) -> None:
@@ -210,7 +210,7 @@ class JobEvaluator(Evaluator):
             state=given or self._job_state(),
             restarts=self._life.restarts,
             ranks_reporting=0 if given else int(state.live.sum()),
-            steps=self._pace.total_steps,
+            steps=self._baseline.total_steps,
             step_time_s=step if np.isfinite(step) else None,
             timing=state.timing or None,
             open_anomalies=self.incidents.open_count(),
@@ -226,7 +226,7 @@ class JobEvaluator(Evaluator):
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(state, self.job.id))
         elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
-            job.warnings[:0] = small_rise_warning(state, self._pace.usual_s, self.job.name or self.job.id)
+            job.warnings[:0] = small_rise_warning(state, self._baseline.usual_s, self.job.name or self.job.id)
         return Summary(
             format_version=summaries.FORMAT_VERSION, time_utc_ns=time_ns or self.evaluated_ns, job=job
         )
@@ -300,10 +300,10 @@ class JobEvaluator(Evaluator):
             **msgspec.structs.asdict(super().save()),
             job=self.job,
             members=self.state.topology.table,
-            pace=self._pace,
+            baseline=self._baseline,
             life=self._life,
             detectors={detector.name: detector.state for detector in self._detectors},
-            pacer=steps.cadence.pacer if steps.cadence else steps.former_pacer,
+            reference_rank=steps.cutter.reference_rank if steps.cutter else steps.restored_reference,
             standstill=self._standstill or Standstill.of(self.state),
         )
 
@@ -312,9 +312,9 @@ class JobEvaluator(Evaluator):
         assert isinstance(saved, JobCheckpoint)
         super().load(saved)
         self.state = JobState(saved.members, self.epoch_ns, self.thresholds)
-        self.state.steps.former_pacer = saved.pacer
+        self.state.steps.restored_reference = saved.reference_rank
         self._nodes = set(saved.members.nodes)
-        self._pace, self._life, self._standstill = saved.pace, saved.life, saved.standstill
+        self._baseline, self._life, self._standstill = saved.baseline, saved.life, saved.standstill
         if saved.standstill:
             saved.standstill.before_replay(self.state)
         for detector in self._detectors:

@@ -16,7 +16,7 @@ from stream_processors.engine.ingest.topology import RankTable, TimingSource, To
 from stream_processors.engine.state.gauges import Gauges
 from stream_processors.engine.state.progress import ProgressTable
 from stream_processors.engine.steps.device.segmenter import DeviceSteps
-from stream_processors.engine.steps.segmenter import LastSteps, Steps
+from stream_processors.engine.steps.segmenter import LastSteps, StepSegmenter
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import distinct, select, widen
 
@@ -47,7 +47,7 @@ class JobState:
 
     def _start_attempt(self) -> None:
         self.progress = ProgressTable()
-        self.steps = Steps(TimingSource("", Timing.TIMING_UNSPECIFIED))
+        self.steps = StepSegmenter(TimingSource("", Timing.TIMING_UNSPECIFIED))
         # From a checkpoint. It stands in for the window until the next step.
         self.restored_steps: LastSteps | None = None
         self.clocks.relink()
@@ -103,7 +103,7 @@ class JobState:
                 final=final,
             )
         if self.device:
-            full, role = self.steps.window, self.steps.habits.roles.role
+            full, role = self.steps.window, self.steps.roles.role
             self.device.update(timed, frame.marks, full, role, topology, self.clocks, now)
         if self.steps.window.fresh:
             self.restored_steps = None
@@ -118,8 +118,8 @@ class JobState:
         sources.update(self.topology.memberships, operations["membership"], eager=self.graphs.is_eager(now))
         assert sources.chosen
         if sources.chosen != before.source:
-            self.steps = Steps(sources.chosen)
-            self.steps.former_pacer = before.former_pacer
+            self.steps = StepSegmenter(sources.chosen)
+            self.steps.restored_reference = before.restored_reference
             self.switched = bool(before.timing) and GRAPH_SOURCE in (before.source, sources.chosen)
         if sources.device != (self.device and self.device.source):
             self.device = DeviceSteps(sources.device) if sources.device else None

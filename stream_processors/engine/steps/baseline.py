@@ -28,7 +28,7 @@ def follow(usual: Array, current: Array, window: StepWindow, *, young: bool, ste
     return np.where(np.isnan(usual) | gained, current, moved)
 
 
-class Pace(Saved):
+class StepBaseline(Saved):
     """This is checkpointed."""
 
     usual_s: float = np.nan

@@ -31,7 +31,7 @@ class Roles:
     # Whether its pipeline leads to a rank that is not measured.
     open_ended: Array = field(default_factory=lambda: np.zeros(0, bool))
     # Whether it is in two groups of its role with different members, as a tensor and a data group are.
-    doubly_tied: Array = field(default_factory=lambda: np.zeros(0, bool))
+    in_two_groups: Array = field(default_factory=lambda: np.zeros(0, bool))
     # The roles of two ranks or more: a matrix for each size, with a row for each role.
     peer_sets: tuple[Array, ...] = ()
     # The ranks of each role that lies on a pipeline, in the order of their lowest ranks.
@@ -48,13 +48,13 @@ class Roles:
         return np.array([stage[0] for stage in self.stages if len(stage) == 1], np.int64)
 
 
-class Habits:
+class CommPattern:
     """Keeps what each membership does in most steps. A gather for a checkpoint must not make a pipeline."""
 
     def __init__(self) -> None:
         self.roles = Roles()
-        self._habits: Array = np.zeros(0, np.int64)
-        self._regular = self._habits
+        self._actions: Array = np.zeros(0, np.int64)
+        self._regular = self._actions
         self._memberships = 0
         self._weights: Array = np.zeros(0)
         self._total = 0.0
@@ -65,21 +65,21 @@ class Habits:
         what = np.where(
             POINT_TO_POINT.take(operations["op"]), _PEER_FLAG | (operations["peer"] + 1), operations["op"]
         )
-        habit = operations["membership"] << (_PEER_BITS + 1) | what
-        once_a_step = distinct((habit * steps + step)[(step >= 0) & (step < steps)]) // steps
+        action = operations["membership"] << (_PEER_BITS + 1) | what
+        once_a_step = distinct((action * steps + step)[(step >= 0) & (step < steps)]) // steps
         kept = _DECAY**steps
-        both = np.concatenate([self._habits, once_a_step])
-        habits = distinct(both)
-        index = habits.searchsorted(both)
+        both = np.concatenate([self._actions, once_a_step])
+        actions = distinct(both)
+        index = actions.searchsorted(both)
         added = np.full(len(once_a_step), (1 - kept) / steps)
         weights = np.bincount(index, np.concatenate([self._weights * kept, added]))
         self._total = self._total * kept + 1 - kept
-        self._habits, self._weights = habits[weights > 0.01], weights[weights > 0.01]
-        regular = self._habits[self._weights >= 0.5 * self._total]
+        self._actions, self._weights = actions[weights > 0.01], weights[weights > 0.01]
+        regular = self._actions[self._weights >= 0.5 * self._total]
         known = len(self.roles.role) == len(topology) and self._memberships == len(topology.memberships.rank)
         if not (known and np.array_equal(regular, self._regular)):
             self._regular, self._memberships = regular, len(topology.memberships.rank)
-            self.roles = _work_out(regular, topology, max(world_size, len(topology)))
+            self.roles = _find_roles(regular, topology, max(world_size, len(topology)))
 
 
 def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
@@ -127,9 +127,9 @@ def _pipelines(
     return _components(ranks, links), unseen, partners
 
 
-def _work_out(habits: Array, topology: Topology, world_size: int) -> Roles:
+def _find_roles(actions: Array, topology: Topology, world_size: int) -> Roles:
     memberships, ranks = topology.memberships, len(topology)
-    membership, what = habits >> (_PEER_BITS + 1), habits & (2 * _PEER_FLAG - 1)
+    membership, what = actions >> (_PEER_BITS + 1), actions & (2 * _PEER_FLAG - 1)
     p2p = what >= _PEER_FLAG
     pipeline, unseen, partners = _pipelines(membership[p2p], what[p2p] - _PEER_FLAG - 1, topology, world_size)
 
@@ -168,7 +168,7 @@ def _work_out(habits: Array, topology: Topology, world_size: int) -> Roles:
         role=role,
         pipeline=pipeline,
         open_ended=np.isin(pipeline, pipeline[unseen]),
-        doubly_tied=np.bincount(np.array(tied, np.int64), minlength=ranks) > 1,
+        in_two_groups=np.bincount(np.array(tied, np.int64), minlength=ranks) > 1,
         peer_sets=tuple(np.array(sets) for length, sets in by_size.items() if length > 1),
         stages=tuple(np.array(peers) for peers in by_role.values() if partners[peers[0]].any()),
     )

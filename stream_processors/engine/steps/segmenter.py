@@ -19,8 +19,8 @@ from stream_processors.engine.steps.gained_lateness import gained_lateness, need
 from stream_processors.engine.steps.host_pauses import Pauses
 from stream_processors.engine.steps.matching import Collectives, match, needed_rows
 from stream_processors.engine.steps.pairing import Calls
-from stream_processors.engine.steps.roles import Habits
-from stream_processors.engine.steps.step_cuts import Cadence
+from stream_processors.engine.steps.roles import CommPattern, Roles
+from stream_processors.engine.steps.step_cuts import StepCutter
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow
 from stream_processors.engine.support.arrays import distinct, place_among, select, widen
 
@@ -35,7 +35,7 @@ _MAX_CELLS = 1 << 24
 # When this share of the operations belongs to later steps, leaving them out costs less than reducing them.
 _AHEAD_RATIO = 0.25
 # The pacer is replaced when others have gone on without it for this long, or for ten steps.
-_PACER_IDLE_S = 30.0
+_REFERENCE_IDLE_S = 30.0
 
 
 class LastSteps(NamedTuple):
@@ -46,21 +46,21 @@ class LastSteps(NamedTuple):
     start: float
     # By rank, whether it had figures in any.
     measured: Array
-    # As in `Steps`, and the ranks of each pipeline stage.
+    # As in `StepSegmenter`, and the ranks of each pipeline stage.
     timing: Timing.ValueType
     basis: str
     stages: Sequence[Array]
 
 
-class Steps:
+class StepSegmenter:
     """Cuts one feed's operations into steps."""
 
     def __init__(self, source: TimingSource) -> None:
         self.source = source
         self.timing = step_timing(source)
         self.window = StepWindow()
-        self.habits = Habits()
-        self.cadence: Cadence | None = None
+        self._pattern = CommPattern()
+        self.cutter: StepCutter | None = None
         # With enqueue times, the calls that are paired by their order, and the ranks that made them.
         self.calls = Calls()
         self._paired = np.zeros(0, np.int64)
@@ -70,7 +70,7 @@ class Steps:
         self._held: list[Columns] = []
         self._rows = 0
         # After a restore, the rank to follow again: the job's baseline rests on its operations.
-        self.former_pacer: int | None = None
+        self.restored_reference: int | None = None
         # In the pacer's node time. The first is the start of the next step to reduce.
         self._cuts = np.zeros(0)
         # By rank, in node time.
@@ -98,19 +98,23 @@ class Steps:
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
             self._hold(operations, len(topology))
         latest = self._latest_start + clocks.shift[topology.node]
-        patience = np.fmax(_PACER_IDLE_S, 10 * self.window.step_time())
+        patience = np.fmax(_REFERENCE_IDLE_S, 10 * self.window.step_time())
         active = live & np.isfinite(latest) & (latest >= latest.max(initial=-np.inf) - patience)
         if not active.any():
             return
-        if self.former_pacer is not None and active[self.former_pacer]:
-            self.cadence, self._cuts, self.former_pacer = Cadence(self.former_pacer), np.zeros(0), None
-        if self.cadence is None or not active[self.cadence.pacer]:
+        if self.restored_reference is not None and active[self.restored_reference]:
+            self.cutter, self._cuts, self.restored_reference = (
+                StepCutter(self.restored_reference),
+                np.zeros(0),
+                None,
+            )
+        if self.cutter is None or not active[self.cutter.reference_rank]:
             # Not the lowest rank, whose logging and checkpoints break the rhythm.
-            self.cadence = Cadence(int(np.flatnonzero(active)[np.argsort(topology.rank[active])[:2][-1]]))
+            self.cutter = StepCutter(int(np.flatnonzero(active)[np.argsort(topology.rank[active])[:2][-1]]))
             self._cuts = np.zeros(0)
-        self._follow(self.cadence, operations, marks, topology, final)
+        self._follow(self.cutter, operations, marks, topology, final)
 
-        node = int(topology.node[self.cadence.pacer])
+        node = int(topology.node[self.cutter.reference_rank])
         cuts = clocks.to_job_time(self._cuts, node)
         ready = len(cuts)
         if not final and ready > 1:
@@ -123,13 +127,18 @@ class Steps:
             ready = int(np.searchsorted(cuts, min(passed, reported), "right"))
         if ready > 1:
             starts = self._cuts[: ready - 1] + coverage.offset[node]
-            self._reduce(cuts[:ready], starts, self.cadence, topology, coverage, clocks, world_size)
+            self._reduce(cuts[:ready], starts, self.cutter, topology, coverage, clocks, world_size)
             self._cuts = self._cuts[ready - 1 :]
+
+    @property
+    def roles(self) -> Roles:
+        """Which ranks do the same work, and which form a pipeline."""
+        return self._pattern.roles
 
     @property
     def basis(self) -> str:
         """What the steps are cut by: marks, backward, pattern, graphs or slices. Empty until known."""
-        basis = self.cadence.basis if self.cadence else ""
+        basis = self.cutter.basis if self.cutter else ""
         return "graphs" if self.source == GRAPH_SOURCE and basis != "slices" else basis
 
     def last(self) -> LastSteps:
@@ -141,15 +150,13 @@ class Steps:
                 np.asarray(np.isfinite(window["outside"][-8:]).any(axis=0)),
             )
             measured[self._paired[self._paired < len(measured)]] = True
-        return LastSteps(
-            window.step_time(16), start, measured, self.timing, self.basis, self.habits.roles.stages
-        )
+        return LastSteps(window.step_time(16), start, measured, self.timing, self.basis, self.roles.stages)
 
     def oldest_needed(self, topology: Topology, clocks: Clocks) -> float:
         """Return the job time before which no step is still to be reduced."""
-        if self.cadence is None or not len(self._cuts):
+        if self.cutter is None or not len(self._cuts):
             return -np.inf
-        return float(self._cuts[0] + clocks.shift[topology.node[self.cadence.pacer]])
+        return float(self._cuts[0] + clocks.shift[topology.node[self.cutter.reference_rank]])
 
     def _hold(self, operations: Columns, ranks: int) -> None:
         self._held.append(operations)
@@ -159,26 +166,26 @@ class Steps:
             self._cuts = np.zeros(0)
 
     def _follow(
-        self, cadence: Cadence, operations: Columns, marks: Columns, topology: Topology, final: bool
+        self, cutter: StepCutter, operations: Columns, marks: Columns, topology: Topology, final: bool
     ) -> None:
         own: Columns = {}
         if operations:
-            rows = np.flatnonzero(operations["rank"] == cadence.pacer)
+            rows = np.flatnonzero(operations["rank"] == cutter.reference_rank)
             channel = topology.memberships.channel[operations["membership"][rows]]
             token = (channel << 8 | operations["op"][rows]) << 20 | (operations["peer"][rows] + 1)
             start, end = operations["start"][rows], operations["end"][rows]
             p2p = POINT_TO_POINT[operations["op"][rows]]
             own = {"channel": channel, "token": token, "p2p": p2p, "start": start, "end": end}
-            cadence.note_numbers(channel[~p2p], operations["seq"][rows][~p2p])
-        cadence.add(own, marks and select(marks, marks["rank"] == cadence.pacer))
+            cutter.note_numbers(channel[~p2p], operations["seq"][rows][~p2p])
+        cutter.add(own, marks and select(marks, marks["rank"] == cutter.reference_rank))
         if not (final or (own and len(own["start"]))):
             return
-        cuts, changed = cadence.cuts(lambda: self._subgroups(cadence.pacer, topology), final=final)
+        cuts, changed = cutter.cuts(lambda: self._subgroups(cutter.reference_rank, topology), final=final)
         if changed:
-            self.window, self.habits, self._cuts = StepWindow(), Habits(), np.zeros(0)
-            self.calls, cadence.pauses = Calls(), Pauses()
-        if self.timing == Timing.TIMING_ENQUEUE and cadence.basis != "slices":
-            cuts, began = cadence.pauses.move(cuts, own["start"] if own else np.zeros(0))
+            self.window, self._pattern, self._cuts = StepWindow(), CommPattern(), np.zeros(0)
+            self.calls, cutter.pauses = Calls(), Pauses()
+        if self.timing == Timing.TIMING_ENQUEUE and cutter.basis != "slices":
+            cuts, began = cutter.pauses.move(cuts, own["start"] if own else np.zeros(0))
             if began:
                 self._cuts, self.calls = np.zeros(0), Calls()
         self._cuts = distinct(np.concatenate([self._cuts, cuts]))
@@ -200,7 +207,7 @@ class Steps:
         self,
         cuts: Array,
         starts: Array,
-        cadence: Cadence,
+        cutter: StepCutter,
         topology: Topology,
         coverage: Coverage,
         clocks: Clocks,
@@ -212,44 +219,44 @@ class Steps:
         counts = reduction.operation_counts(operations, cuts, len(topology))
         covered = coverage.covers(cuts, clocks.shift)[:, topology.node]
         seen = covered & (counts > 0)
-        watched = seen[:, cadence.pacer]
+        watched = seen[:, cutter.reference_rank]
         if self.calls and not covered[:, self._paired].all():
             self.calls = Calls()
         if not watched.any():
             return
         channels = len(topology.memberships.channels)
         self.overlapped = widen(self.overlapped, channels, False)
-        self.overlapped[list(cadence.overlapped)] = True
+        self.overlapped[list(cutter.overlapped)] = True
         if self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
             self.overlapped |= reduction.overlapping_channels(operations, channels)
         matched = match(operations, cuts, self.timing)
         self._check(matched, channels)
         if watched.all():
-            self.habits.update(operations, cuts, topology, world_size)
-        if enqueued and (self.source == GRAPH_SOURCE or self.habits.roles.stages):
+            self._pattern.update(operations, cuts, topology, world_size)
+        if enqueued and (self.source == GRAPH_SOURCE or self.roles.stages):
             self._keep_calls(operations, cuts, covered)
         by_rank = reduction.rank_figures(operations, matched, cuts, topology, self.timing, self.overlapped)
         if enqueued:
             wanted = matched if needs_gained_lateness(self.window, length) else None
-            by_rank["gained"] = gained_lateness(operations, wanted, seen.shape, self.habits.roles.role)
+            by_rank["gained"] = gained_lateness(operations, wanted, seen.shape, self.roles.role)
         figures = {
             "start": starts,
             "length": length,
-            "operations": counts[:, cadence.pacer],
-            "stretch": reduction.longest_stretch(operations, cuts, cadence.pacer),
+            "operations": counts[:, cutter.reference_rank],
+            "stretch": reduction.longest_stretch(operations, cuts, cutter.reference_rank),
             **{name: np.where(seen, values, np.nan).astype(np.float32) for name, values in by_rank.items()},
             **reduction.channel_figures(None if enqueued else matched, len(length), topology),
         }
         self.window.add(figures if watched.all() else select(figures, watched))
 
     def _keep_calls(self, operations: Columns, cuts: Array, covered: Array) -> None:
-        roles, within = self.habits.roles, (operations["step"] >= 0) & (operations["step"] < len(covered))
+        roles, within = self.roles, (operations["step"] >= 0) & (operations["step"] < len(covered))
         if self.source == GRAPH_SOURCE:
             ranks = np.flatnonzero(np.isfinite(self._latest_start))
         else:
             # A host in a tensor group as well as a data group is judged well enough by those.
             ranks = np.concatenate(roles.stages)
-            ranks = ranks[~roles.doubly_tied[ranks]]
+            ranks = ranks[~roles.in_two_groups[ranks]]
             within &= POINT_TO_POINT.take(operations["op"])
         self._paired = ranks[covered[-1, ranks]]
         if len(self._paired) and covered[:, self._paired].all():

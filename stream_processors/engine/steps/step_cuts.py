@@ -35,11 +35,11 @@ _THINNED_NUMBERS = 32
 _MARKED = (Mark.MARK_GRADIENTS_QUEUED, Mark.MARK_STEP)
 
 
-class Cadence:
+class StepCutter:
     """Follows one pacer. All times are on its node's clock."""
 
-    def __init__(self, pacer: int) -> None:
-        self.pacer = pacer
+    def __init__(self, reference_rank: int) -> None:
+        self.reference_rank = reference_rank
         # marks, backward (a pattern with backward passes), pattern or slices. Empty until known.
         self.basis = ""
         # Channels in which the pacer was seen to work on while its collectives ran.

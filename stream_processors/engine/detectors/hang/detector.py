@@ -91,7 +91,7 @@ class HangDetector:
         unwatched = job.coverage.partial[job.topology.node[memberships.rank]] & job.live[memberships.rank]
         capturing = bool((job.coverage.disturbed[job.topology.node] & job.live).any())
         if not view.stalled and (job.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
-            if job.moved and not (view.open or capturing) and view.pace.total_steps:
+            if job.moved and not (view.open or capturing) and view.baseline.total_steps:
                 state.longest_pause_s = float(np.fmax(state.longest_pause_s, view.now - state.moved))
             state.moved = view.now
             return Verdict(cleared={_SUBJECT}) if job.moved else None
@@ -102,7 +102,7 @@ class HangDetector:
         patience = float(
             np.fmax(
                 view.thresholds.hang_after_s,
-                _STEPS * np.fmax(job.steps.window.step_time(), view.pace.usual_s),
+                _STEPS * np.fmax(job.steps.window.step_time(), view.baseline.usual_s),
             )
         )
         near = abs(still - patience) <= view.thresholds.calm_interval_s
@@ -113,7 +113,7 @@ class HangDetector:
         waits = trace_waits(job, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
         cause, culprits = self._culprits(view, waits)
         victims = waits.waiting & ~culprits
-        stepping = view.pace.steps > 0
+        stepping = view.baseline.steps > 0
         # No rank can be saving a checkpoint while its GPU has work queued, or spins.
         everyone = np.count_nonzero(job.live) == job.size
         blocked = everyone and bool((waits.queued | spinning_gpus(job))[job.live].all())

@@ -113,7 +113,9 @@ def _least_bytes(view: View, measure: int) -> float:
 def _follow_run(run: list[float], view: View, *, goes_on: bool) -> float:
     """Update the first and last time of a run of steps, and return the first. It is infinite in a pause."""
     coverage = view.job.coverage
-    if run and (view.replaced or view.utc_s - run[1] > np.fmax(_PAUSE_S, _PAUSE_STEPS * view.pace.usual_s)):
+    if run and (
+        view.replaced or view.utc_s - run[1] > np.fmax(_PAUSE_S, _PAUSE_STEPS * view.baseline.usual_s)
+    ):
         run.clear()
     # Steps that were not watched are no pause.
     if goes_on or (run and (coverage.partial.any() or coverage.disturbed.any())):
@@ -147,7 +149,7 @@ class MemoryDetector:
         stepped = job.marked or job.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
         marking_since = _follow_run(state.marking, view, goes_on=job.marked)
-        settled = view.pace.steps > 0 or bool(state.stepping) or not len(job.topology.memberships.rank)
+        settled = view.baseline.steps > 0 or bool(state.stepping) or not len(job.topology.memberships.rank)
         closed = False
         for measure in _TRACKED:
             name = MEASURE_NAMES[measure]
@@ -288,7 +290,7 @@ class MemoryDetector:
         if seconds <= thresholds.critical_oom_s:
             severity = Severity.CRITICAL
             # A job with no steps may be a server.
-            advice = ("Save a checkpoint now.", *advice) if view.pace.total_steps else advice
+            advice = ("Save a checkpoint now.", *advice) if view.baseline.total_steps else advice
         else:
             severity = Severity.INFO if seconds > thresholds.warning_oom_s else Severity.WARNING
         return Finding(

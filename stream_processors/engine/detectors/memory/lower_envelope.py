@@ -132,10 +132,10 @@ class Floors(Saved):
         self._note_shape(now, settled, steady_at)
         # A job that was steady while stepping, and has stepped ever since, is not loading. It takes two
         # whole buckets of steps to show that it was steady.
-        paced = steady_at >= stepping_since + 2 * WIDTHS_S[0]
+        was_steady = steady_at >= stepping_since + 2 * WIDTHS_S[0]
         for horizon, passed in enumerate((filling - self.filling).tolist()):
             if passed > 0:
-                self._decide(horizon, now, thresholds, least_bytes, paced)
+                self._decide(horizon, now, thresholds, least_bytes, was_steady)
                 shift = min(int(passed), _BUCKETS + 1)
                 for buckets in (self.low[horizon], self.high[horizon]):
                     buckets[:-shift] = buckets[shift:]
@@ -223,7 +223,7 @@ class Floors(Saved):
         )
 
     def _decide(
-        self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, paced: Array
+        self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, was_steady: Array
     ) -> None:
         low, width = self.low[horizon], WIDTHS_S[horizon]
         floor = low[-1]
@@ -237,7 +237,7 @@ class Floors(Saved):
             candidates &= ~((floor <= 1.02 * self.tooth) & (self.fell < now - (_SMOOTH_BUCKETS - 1) * width))
             # A longer horizon still shows growth that a shorter one has seen end.
             candidates &= ~(self.stopped > now - 2 * width) | (horizon == 0)
-            paced = paced | (2 * paced.sum() >= len(paced))
+            was_steady = was_steady | (2 * was_steady.sum() >= len(was_steady))
             if horizon == 0:
                 # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
                 peers = typical(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
@@ -246,7 +246,7 @@ class Floors(Saved):
                 # The first bucket is only part of one, and a climb from next to nothing is a load.
                 candidates &= np.sum(low == low, axis=0) > _SMOOTH_BUCKETS
                 loading = (floor > _RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) & (horizon == 1)
-            candidates &= paced | ~loading
+            candidates &= was_steady | ~loading
         for rank in np.flatnonzero(candidates).tolist():
             known = low[:, rank] == low[:, rank]
             found = _growth(times[known], low[known, rank].astype(float), width, ratio, least_bytes)

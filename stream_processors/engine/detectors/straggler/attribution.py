@@ -49,12 +49,12 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
     if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
         return False
     # Beside a far slower peer, a marginal rank holds nobody up. It is named once that peer is mended.
-    ratios = np.nan_to_num(comparison.recent_ratio[view.job.steps.habits.roles.peers(np.array([rank]))])
+    ratios = np.nan_to_num(comparison.recent_ratio[view.job.steps.roles.peers(np.array([rank]))])
     ratio = excess / max(typical(comparison.reference[-steps:, rank]), 1e-9)
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
     matters = True
-    if not view.job.steps.habits.roles.stages and window["operations"][-1] > 1:
+    if not view.job.steps.roles.stages and window["operations"][-1] > 1:
         # Lateness at one collective is counted once. A GPU gathers it over a whole step; a host that waits
         # for each collective, over one stretch of work.
         gathered_in = window.step_time(steps)
@@ -65,7 +65,9 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
         matters = max(surely, seemingly / _MOST_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
         if _may_overcount(view) and surely < _MOST_OVERCOUNT * view.thresholds.straggler_excess_ratio:
             # A small excess that may be inflated needs the step's own rise behind it, where that can be seen.
-            matters = matters and not view.pace.rise(window, steps, window["start"][-steps]) < least_wait / 2
+            matters = (
+                matters and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2
+            )
     return matters and _waited(view, np.array([rank]), steps) >= least_wait
 
 
@@ -76,7 +78,7 @@ def _may_overcount(view: View) -> bool:
     The peers of a rank that is a little behind then seem to wait that little in every bucket.
     """
     steps = view.job.steps
-    return not (steps.overlapped.any() or steps.habits.roles.stages) and steps.window["operations"][-1] > 1
+    return not (steps.overlapped.any() or steps.roles.stages) and steps.window["operations"][-1] > 1
 
 
 def pointing_signal(view: View) -> Array | None:
@@ -95,17 +97,19 @@ def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_r
     least = view.thresholds.straggler_excess_ratio / 2
     ratio = typical(comparison.excess[-steps:, rank]) / view.job.steps.window.step_time(steps)
     # The signal is too loose to trust unless the rank also leads its peers on it.
-    others = view.job.steps.habits.roles.peers(np.array([rank]))
+    others = view.job.steps.roles.peers(np.array([rank]))
     recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
     rivals = np.fmax.reduce(recent[:, others[~comparison.slow[others]]], axis=1, initial=-np.inf)
     leads = view.job.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
-    return bool(leads) and ratio - usual_ratio >= least and _rise(view, steps) >= least * view.pace.usual_s
+    return (
+        bool(leads) and ratio - usual_ratio >= least and _rise(view, steps) >= least * view.baseline.usual_s
+    )
 
 
 def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
     """Blame a late host unless it may be waiting for its GPU, which may be waiting for any other."""
     job = view.job
-    window, roles, topology = job.steps.window, job.steps.habits.roles, job.topology
+    window, roles, topology = job.steps.window, job.steps.roles, job.topology
     ranks = np.array([rank])
     peers = roles.peers(ranks)
     excess, step = typical(comparison.excess[-steps:, rank]), window.step_time(steps)
@@ -127,7 +131,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
     if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
         return False
     pipeline = np.flatnonzero(roles.pipeline == roles.pipeline[rank])
-    if roles.doubly_tied[rank] or (len(pipeline) == 1 and not roles.open_ended[rank]):
+    if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.open_ended[rank]):
         return True
     # A last stage reads the loss, and is late whichever stage is slow. Where every stage waits for its GPU,
     # all are late. So a host must be the only one late before the last, beside one that is on time.
@@ -140,11 +144,11 @@ def measure(
     view: View, comparison: Comparison, ranks: Array, since: float, steps: int, *, direct: bool
 ) -> Figures:
     """Measure ranks that have been blamed, on own time if `direct`, else on a signal that only points."""
-    window, roles = view.job.steps.window, view.job.steps.habits.roles
+    window, roles = view.job.steps.window, view.job.steps.roles
     step = window.step_time(steps)
     excess = typical(comparison.excess[-steps:, ranks])
     # Where the job was seen before the fault, its cost is measured and not estimated.
-    rise = float(np.maximum(view.pace.rise(window, steps, since), 0))
+    rise = float(np.maximum(view.baseline.rise(window, steps, since), 0))
     if not direct:
         size = rise if view.job.steps.timing != Timing.TIMING_ENQUEUE and rise > 0 else excess
         return Figures(step, size, step - size if size < step else step, rise)
@@ -167,11 +171,11 @@ def measure(
 
 
 def _rise(view: View, steps: int) -> float:
-    return view.job.steps.window.step_time(steps) - view.pace.usual_s
+    return view.job.steps.window.step_time(steps) - view.baseline.usual_s
 
 
 def _waited(view: View, ranks: Array, steps: int) -> float:
     """Return how long others wait for these ranks, or for those that their pipelines make late."""
-    pipeline = view.job.steps.habits.roles.pipeline
+    pipeline = view.job.steps.roles.pipeline
     late = view.job.steps.window["late"][-steps:, np.isin(pipeline, pipeline[ranks])]
     return float(np.fmax.reduce(median(late), initial=0))

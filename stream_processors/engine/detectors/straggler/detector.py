@@ -46,14 +46,14 @@ class StragglerDetector:
         steps, topology, state = view.job.steps, view.job.topology, self.state
         if view.replaced:
             state.since[:] = np.nan
-        if not view.pace.steps:
+        if not view.baseline.steps:
             state.usual_ratio[:] = state.node_lateness[:] = np.nan
-        if not steps.window.fresh or len(steps.window) < LEAST_STEPS or not steps.habits.roles.peer_sets:
+        if not steps.window.fresh or len(steps.window) < LEAST_STEPS or not steps.roles.peer_sets:
             return None
         ranks = len(topology)
         state.since, state.usual_ratio = widen(state.since, ranks), widen(state.usual_ratio, ranks)
         state.direct = widen(state.direct, ranks, False)
-        if len(steps.habits.roles.role) < ranks:
+        if len(steps.roles.role) < ranks:
             return None
 
         comparisons = self._compare(view)
@@ -100,7 +100,7 @@ class StragglerDetector:
     def _compare(self, view: View) -> dict[bool, Comparison]:
         """Compare own times (True), and the signal that only points (False), where each is of use."""
         steps, state = view.job.steps, self.state
-        window, peer_sets = steps.window, steps.habits.roles.peer_sets
+        window, peer_sets = steps.window, steps.roles.peer_sets
         comparisons = {}
         if steps.timing != Timing.TIMING_ENQUEUE:
             comparisons[True] = compare(window["own"], peer_sets, view.thresholds)
@@ -111,7 +111,7 @@ class StragglerDetector:
             signal = signal - self._node_lateness(view, signal)
         unknown = np.isnan(state.usual_ratio) & np.isfinite(signal[-1])
         learning = unknown.any() and len(window) >= BASELINE_STEPS
-        rise = window.step_time(LEAST_STEPS) / view.pace.usual_s - 1
+        rise = window.step_time(LEAST_STEPS) / view.baseline.usual_s - 1
         pointed_at = np.any(np.isfinite(state.since) & ~state.direct)
         if not comparisons or learning or pointed_at or rise >= view.thresholds.straggler_excess_ratio / 2:
             comparisons[False] = pointing = compare(signal, peer_sets, view.thresholds)
@@ -153,7 +153,7 @@ class StragglerDetector:
 
     def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
         job = view.job
-        topology, roles, window = job.topology, job.steps.habits.roles, job.steps.window
+        topology, roles, window = job.topology, job.steps.roles, job.steps.window
         started = float(self.state.since[ranks].min())
         steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
         direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else True in comparisons

@@ -62,11 +62,11 @@ class DeviceStragglerDetector:
         state.since, state.usual_own, state.usual_excess = (
             widen(values, ranks) for values in (state.since, state.usual_own, state.usual_excess)
         )
-        if not view.pace.steps:
+        if not view.baseline.steps:
             state.usual_own[:] = state.usual_excess[:] = np.nan
         if view.replaced or not view.job.has_device_times:
             state.since[:] = np.nan
-        roles = view.job.steps.habits.roles
+        roles = view.job.steps.roles
         if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
             self._decide(view, window)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
@@ -74,10 +74,10 @@ class DeviceStragglerDetector:
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, window: StepWindow) -> None:
-        state, topology, roles = self.state, view.job.topology, view.job.steps.habits.roles
+        state, topology, roles = self.state, view.job.topology, view.job.steps.roles
         least = view.thresholds.straggler_excess_ratio
-        rise = window.step_time(LEAST_STEPS) - view.pace.usual_s
-        risen = rise >= least / 2 * view.pace.usual_s
+        rise = window.step_time(LEAST_STEPS) - view.baseline.usual_s
+        risen = rise >= least / 2 * view.baseline.usual_s
         own, peer_sets, lone = window["own"].astype(float), roles.peer_sets, roles.lone_stages()
         if len(lone) > 1:
             # Stages do different work, so each is compared with the others by how it has changed.
@@ -127,7 +127,7 @@ class DeviceStragglerDetector:
     ) -> bool:
         steps = int(comparison.steps[rank])
         excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.reference))
-        roles = view.job.steps.habits.roles
+        roles = view.job.steps.roles
         peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
             grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
@@ -150,17 +150,17 @@ class DeviceStragglerDetector:
         self, view: View, window: StepWindow, comparison: Comparison, rank: int, rise: float
     ) -> bool:
         steps = int(comparison.steps[rank])
-        grown = typical(window["own"][-steps:, rank]) - self.state.usual_own[rank] * view.pace.usual_s
+        grown = typical(window["own"][-steps:, rank]) - self.state.usual_own[rank] * view.baseline.usual_s
         return bool(min(grown, typical(comparison.excess[-steps:, rank])) >= rise / 2)
 
     def _name(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
         job, state = view.job, self.state
-        topology, roles = job.topology, job.steps.habits.roles
+        topology, roles = job.topology, job.steps.roles
         started = float(state.since[ranks].min())
         steps = max(int(window.since(state.since[ranks].max()).sum()), LEAST_STEPS)
         step = window.step_time(steps)
         excess, reference = (typical(v[-steps:, ranks]) for v in (comparison.excess, comparison.reference))
-        rise = step - view.pace.usual_s
+        rise = step - view.baseline.usual_s
         # A step that has not risen means that the fault is older than the baseline.
         rise = min(rise, _MOST_HIDDEN * excess) if rise >= excess / _MOST_HIDDEN else np.nan
         delay = min(rise if rise > 0 else excess, 0.9 * step)

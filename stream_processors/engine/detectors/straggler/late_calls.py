@@ -33,7 +33,7 @@ _EXPLAINS_RATIO = 0.6
 # A stage at either end often reads a result in mid-step, and is late from there on whichever stage is slow.
 _EARLIEST_CALLS = 0.1
 # A host that always gained or was late by this share of a step waits for its GPU where its peers do not.
-_HABIT_RATIO = 0.1
+_USUAL_LATENESS_RATIO = 0.1
 
 
 class _State(Saved):
@@ -50,7 +50,7 @@ class LateCallsDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Judge the fresh steps."""
-        steps, usual, state = view.job.steps, view.pace.usual_s, self.state
+        steps, usual, state = view.job.steps, view.baseline.usual_s, self.state
         if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
             return None
         window = steps.window
@@ -104,7 +104,7 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
 
 def _late_messages(view: View, change: pairing.Change) -> Array:
     """Return how much later each rank in doubt has become, against the partner where that is least."""
-    topology, roles = view.job.topology, view.job.steps.habits.roles
+    topology, roles = view.job.topology, view.job.steps.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(topology), np.nan)
     if not view.job.steps.calls:
@@ -138,7 +138,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
 def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
     topology, window = view.job.topology, view.job.steps.window
-    roles, memberships = view.job.steps.habits.roles, topology.memberships
+    roles, memberships = view.job.steps.roles, topology.memberships
     late = np.full(len(topology), np.nan)
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
@@ -148,7 +148,7 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
     usual = median(comparison.excess[before])
     usually_late = median((window["outside"] - window["length"][:, None])[before])
-    slow = comparison.slow & (np.maximum(usual, usually_late) < _HABIT_RATIO * change.before_s)
+    slow = comparison.slow & (np.maximum(usual, usually_late) < _USUAL_LATENESS_RATIO * change.before_s)
     # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
     seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
     others = np.bincount(memberships.channel, ~slow[memberships.rank], len(memberships.channels))
