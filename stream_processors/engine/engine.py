@@ -30,7 +30,7 @@ class Engine:
         self._policy = policy or ThresholdPolicy()
         self._evaluators: dict[str, Evaluator] = {}
         self._jobs: set[str] = set()
-        self._notes = console_state.Notes()
+        self._console = console_state.ConsoleState()
 
     def ingest(self, batch: Batch, received_utc_ns: int) -> list[Result]:
         """Take in a batch that has passed validation, with the time at which a gateway received it."""
@@ -45,28 +45,28 @@ class Engine:
         evaluator.overloaded = len(self._jobs) > OVERLOAD_JOBS
         evaluator.buffer.add(batch, received_utc_ns)
         # Only now, so that a batch which is refused takes no revision with it.
-        results = self._mark_again() if self._notes.expire(received_utc_ns) else []
+        results = self._update_silences() if self._console.expire(received_utc_ns) else []
         return results + self._collect(key, evaluator.run())
 
     def note(self, note: Note, received_utc_ns: int) -> list[Result]:
         """Take in a note from the console. One that a checkpoint covers is not to be fed again."""
         match note.WhichOneof("kind"):
             case "diagnosis" if evaluator := self._evaluators.get(note.diagnosis.key):
-                told = note.diagnosis
+                event = note.diagnosis
                 return list(
-                    evaluator.incidents.diagnose(told.anomaly_id, told.diagnosis, evaluator.evaluated_ns)
+                    evaluator.incidents.diagnose(event.anomaly_id, event.diagnosis, evaluator.evaluated_ns)
                 )
-            case "silence" if self._notes.take(note.silence, received_utc_ns):
-                return self._mark_again()
+            case "silence" if self._console.take(note.silence, received_utc_ns):
+                return self._update_silences()
             case "link_prefix":
-                self._notes.link_prefix = note.link_prefix
+                self._console.link_prefix = note.link_prefix
         return []
 
-    def _mark_again(self) -> list[Result]:
+    def _update_silences(self) -> list[Result]:
         return [
             record
             for evaluator in self._evaluators.values()
-            for record in evaluator.incidents.mark_again(evaluator.evaluated_ns)
+            for record in evaluator.incidents.update_silences(evaluator.evaluated_ns)
         ]
 
     def advance(self, now_utc_ns: int, *, awaited_before_ns: int = 0) -> list[Result]:
@@ -74,11 +74,11 @@ class Engine:
 
         Keys last heard before `awaited_before_ns` are not taken for silent: their agents are reconnecting.
         """
-        results = self._mark_again() if self._notes.expire(now_utc_ns) else []
+        results = self._update_silences() if self._console.expire(now_utc_ns) else []
         for key, evaluator in list(self._evaluators.items()):
-            if evaluator.buffer.heard_ns < awaited_before_ns:
+            if evaluator.buffer.last_arrival_ns < awaited_before_ns:
                 continue
-            results += self._collect(key, evaluator.silent(now_utc_ns - evaluator.buffer.heard_ns))
+            results += self._collect(key, evaluator.silent(now_utc_ns - evaluator.buffer.last_arrival_ns))
             if evaluator.expired:
                 self.drop(key)
         return results
@@ -91,11 +91,13 @@ class Engine:
 
     def keys(self) -> list[str]:
         """Return the keys of the jobs and nodes that it holds, and that of the notes if it has any."""
-        return [*self._evaluators, console_state.KEY] if self._notes else list(self._evaluators)
+        return [*self._evaluators, console_state.KEY] if self._console else list(self._evaluators)
 
     def checkpoint(self, key: str) -> bytes:
         """Return the state of a key that a replay from `replay_from_ns` cannot rebuild."""
-        return state_codec.encode((self._notes if key == console_state.KEY else self._evaluators[key]).save())
+        return state_codec.encode(
+            (self._console if key == console_state.KEY else self._evaluators[key]).save()
+        )
 
     def replay_from_ns(self, key: str) -> int:
         """Return the time of arrival from which a key's batches must be fed again after `restore`."""
@@ -109,7 +111,7 @@ class Engine:
         document = state_codec.decode(data)
         try:
             if key == console_state.KEY:
-                self._notes.load(state_codec.convert(document, console_state.NotesCheckpoint))
+                self._console.load(state_codec.convert(document, console_state.ConsoleCheckpoint))
                 return
             saved = state_codec.convert(document, JobCheckpoint if is_job_key(key) else Checkpoint)
             evaluator = self._build(saved.job if isinstance(saved, JobCheckpoint) else None, saved.epoch_ns)
@@ -156,5 +158,5 @@ class Engine:
             if job is None
             else JobEvaluator(job, self._policy.for_job(job.name), epoch_ns)
         )
-        evaluator.incidents.notes = self._notes
+        evaluator.incidents.console = self._console
         return evaluator

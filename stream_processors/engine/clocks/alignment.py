@@ -27,7 +27,7 @@ _RARE = 64
 # rank is outvoted.
 _LINKS = 3
 # A node whose batches are dated this far from its peers' has a wild clock.
-_WILD_S = 10.0
+_FAR_OFF_S = 10.0
 
 
 class SavedClocks(Saved):
@@ -209,10 +209,10 @@ class Clocks:
 def _root(topology: Topology, coverage: Coverage) -> int:
     """Return the lowest rank's node, passing over those whose clocks are wild: the root sets job time."""
     with np.errstate(invalid="ignore"):
-        ahead = coverage.until + coverage.offset - coverage.heard
+        ahead = coverage.until + coverage.offset - coverage.received
     # A node that is behind, with round trips to vouch for its clock, is sending a backlog.
-    wild = (ahead > _WILD_S) | ((ahead < -_WILD_S) & np.isnan(coverage.error))
-    return int(topology.node[np.where(wild[topology.node], np.inf, topology.rank).argmin()])
+    far_off = (ahead > _FAR_OFF_S) | ((ahead < -_FAR_OFF_S) & np.isnan(coverage.error))
+    return int(topology.node[np.where(far_off[topology.node], np.inf, topology.rank).argmin()])
 
 
 def _grow_tree(usable: Array, topology: Topology, root: int, nodes: int) -> tuple[Array, Array, Array, Array]:

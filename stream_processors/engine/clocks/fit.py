@@ -90,8 +90,8 @@ class ClockFit:
         slope_noise = (
             3 * _scatter(difference - drift * (time - at)) / np.sqrt(count) / np.where(sloped, lever, 1.0)
         )
-        doubted = drift * slope_noise**2 / (slope_noise**2 + _USUAL_DRIFT**2)
-        drift -= doubted
+        uncertain = drift * slope_noise**2 / (slope_noise**2 + _USUAL_DRIFT**2)
+        drift -= uncertain
         level = difference - drift * (time - at)
         offset = median(level)
         residual = level - offset
@@ -100,7 +100,7 @@ class ClockFit:
         spread = np.hypot(_scatter(level), median(scatter) * MAD_TO_SIGMA)
         self.at[nodes], self.offset[nodes], self.drift[nodes] = at, offset, drift
         self._error[nodes] = spread * (1 + 4 / np.sqrt(count)) + 1e-6
-        slope_error = 2 * slope_noise + np.abs(doubted)
+        slope_error = 2 * slope_noise + np.abs(uncertain)
         self._drift_error[nodes] = np.where(
             sloped & (count > 3), np.minimum(slope_error, _MAX_DRIFT), _MAX_DRIFT
         )

@@ -48,7 +48,7 @@ def busier_gpu(job: JobState) -> Explanation | None:
     return None
 
 
-def troubled_link(job: JobState) -> Explanation | None:
+def faulty_link(job: JobState) -> Explanation | None:
     """Return the nodes whose RDMA ports are down, run below their peers' rate, or count errors."""
     return _narrow_link(job) or _link_with_errors(job)
 

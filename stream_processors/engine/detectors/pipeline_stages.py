@@ -84,7 +84,7 @@ class StageDetector:
             since = state.since.setdefault(subject, float(window["start"][-back]))
             machine = bool(changed or inner)
             persist = thresholds.straggler_persist_s if machine else thresholds.slowdown_persist_s
-            if held or (view.now - since >= persist and not _doubtful(view, own, stage)):
+            if held or (view.now - since >= persist and not _straggler_may_explain(view, own, stage)):
                 slow_steps = own[window.since(since)]
                 verdict.findings.append(_describe(view, subject, stage, slow_steps, since, machine=machine))
             else:
@@ -98,7 +98,7 @@ class StageDetector:
         return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
 
 
-def _doubtful(view: View, own: Array, stage: int) -> bool:
+def _straggler_may_explain(view: View, own: Array, stage: int) -> bool:
     """Tell whether a straggler may be behind a stage's excess.
 
     Waits that a source leaves unrecorded pass for work, and a straggler makes them as long as its excess.

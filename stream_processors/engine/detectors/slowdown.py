@@ -91,7 +91,10 @@ class SlowdownDetector:
             # A host that runs ahead of its GPU can lose time at no cost, so its samples may mislead.
             explanation = replace(
                 explanation,
-                advice=(*explanation.advice, _how_to_look(view.job, view.baseline.usual_s, view.job_name)),
+                advice=(
+                    *explanation.advice,
+                    _device_timing_advice(view.job, view.baseline.usual_s, view.job_name),
+                ),
             )
         rise = f"{percent(step / usual - 1)} slower: a step takes {duration(step)}"
         rise += f", up from {duration(usual)}."
@@ -147,10 +150,10 @@ def _unexplained(view: View) -> causes.Explanation:
     )
     if job.steps.timing != Timing.TIMING_ENQUEUE:
         return causes.Explanation(advice=(f"No rank stands out. {shared}",))
-    found = [lead for lead in (leads.busier_gpu(job), leads.troubled_link(job)) if lead]
+    found = [lead for lead in (leads.busier_gpu(job), leads.faulty_link(job)) if lead]
     evidence = {name: value for lead in found for name, value in lead.evidence.items()}
     advice = (
-        _how_to_look(view.job, view.baseline.usual_s, view.job_name),
+        _device_timing_advice(view.job, view.baseline.usual_s, view.job_name),
         *(line for lead in found for line in lead.advice),
         shared,
     )
@@ -162,11 +165,11 @@ def small_rise_warning(job: JobState, usual_s: float, job_name: str) -> list[str
     rise = job.steps.window.step_time(BASELINE_STEPS) / usual_s - 1
     if not rise > 0:
         return []
-    how = _how_to_look(job, usual_s, job_name)
+    how = _device_timing_advice(job, usual_s, job_name)
     return [f"Steps have become {percent(rise)} longer, and nothing seen explains it. {how}"]
 
 
-def _how_to_look(job: JobState, usual_s: float, job_name: str) -> str:
+def _device_timing_advice(job: JobState, usual_s: float, job_name: str) -> str:
     device = job.device
     if job.replays_graphs:
         return "Nothing inside a CUDA graph is timed. To find a slow GPU, compare captures of a few ranks."

@@ -23,7 +23,7 @@ class Checkpoint(Saved):
 
     epoch_ns: int
     evaluated_ns: int = msgspec.field(name="judged_ns")
-    heard_ns: int
+    last_arrival_ns: int = msgspec.field(name="heard_ns")
     deliveries: Deliveries
     incidents: list[Incident]
     faults: gpu_faults.DeviceFaults
@@ -93,13 +93,18 @@ class Evaluator(ABC):
         """Return what a replay cannot rebuild."""
         buffer, incidents = self.buffer, self.incidents.save()
         return Checkpoint(
-            self.epoch_ns, self.evaluated_ns, buffer.heard_ns, buffer.deliveries, incidents, self.faults
+            self.epoch_ns,
+            self.evaluated_ns,
+            buffer.last_arrival_ns,
+            buffer.deliveries,
+            incidents,
+            self.faults,
         )
 
     def load(self, saved: Checkpoint) -> None:
         """Take back what `save` returned."""
         self.evaluated_ns = self.buffer.restored_ns = saved.evaluated_ns
-        self.buffer.heard_ns, self.buffer.deliveries = saved.heard_ns, saved.deliveries
+        self.buffer.last_arrival_ns, self.buffer.deliveries = saved.last_arrival_ns, saved.deliveries
         self.incidents.load(saved.incidents)
         self.faults = saved.faults
 

@@ -22,7 +22,7 @@ from stream_processors.engine.ingest.topology import ENDED, RankTable
 from stream_processors.engine.results import summaries
 from stream_processors.engine.results.incidents import Context
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.state.stall_snapshot import Standstill
+from stream_processors.engine.state.stall_snapshot import StallSnapshot
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, StepBaseline
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
 from stream_processors.engine.support.state_codec import Saved
@@ -53,7 +53,7 @@ class JobCheckpoint(Checkpoint):
     # By name: each detector's `Saved` state, which is checked against that detector's own schema.
     detectors: dict[str, Any]
     reference_rank: int | None = msgspec.field(default=None, name="pacer")
-    standstill: Standstill | None = None
+    stall: StallSnapshot | None = msgspec.field(default=None, name="standstill")
 
 
 class JobEvaluator(Evaluator):
@@ -67,10 +67,10 @@ class JobEvaluator(Evaluator):
         self.state = JobState(RankTable(), epoch_ns, thresholds)
         self._baseline = StepBaseline()
         # From a checkpoint, until its replay is over.
-        self._standstill: Standstill | None = None
+        self._stall: StallSnapshot | None = None
         self._life = _Life()
         self._detectors = [build() for build in DETECTORS]
-        self._silence_told_ns = 0
+        self._no_data_sent_ns = 0
         self._coalescer = Coalescer(job.id, thresholds)
         self._nodes: set[str] = set()
 
@@ -107,7 +107,7 @@ class JobEvaluator(Evaluator):
     def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
         self.job.CopyFrom(batches[-1].job)
         self._life.dropped_events += sum(batch.dropped_events for batch in batches)
-        self._silence_told_ns = 0
+        self._no_data_sent_ns = 0
         was_ended = self._life.ended
         yield from self._run_detectors(batches)
         if not self._summarise or (was_ended and self._life.ended):
@@ -152,14 +152,14 @@ class JobEvaluator(Evaluator):
             incidents.open_subjects,
             job_name=self.job.name or self.job.id,
         )
-        troubled = incidents.open_count() > 0
+        has_incident = incidents.open_count() > 0
         for detector in self._detectors:
-            view.open = incidents.open_subjects(detector.name) if troubled else {}
+            view.open = incidents.open_subjects(detector.name) if has_incident else {}
             verdict = detector.evaluate(view)
             # Most jobs are well most of the time, and then there is nothing to apply or to add up.
-            if verdict and (troubled := troubled or bool(verdict.findings)):
+            if verdict and (has_incident := has_incident or bool(verdict.findings)):
                 yield from incidents.apply(detector.name, verdict, context)
-            if troubled:
+            if has_incident:
                 view.explained = max(view.explained, incidents.cost(detector.name))
         window = state.steps.window
         # An evaluation without steps says nothing of what the last ones stirred up.
@@ -167,15 +167,15 @@ class JobEvaluator(Evaluator):
             life.needs_evaluation and not window.fresh and state.moved
         )
         if window.fresh:
-            self._baseline.update(window, troubled=view.explained > 0 or len(view.suspects) > 0)
+            self._baseline.update(window, has_incident=view.explained > 0 or len(view.suspects) > 0)
         yield from incidents.expire(
             context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._baseline.usual_s))
         )
 
     def _end_replay(self) -> None:
-        if self._standstill:
-            self._standstill.after_replay(self.state)
-            self._standstill = None
+        if self._stall:
+            self._stall.after_replay(self.state)
+            self._stall = None
 
     def _ending(self, batches: Sequence[Batch]) -> Reason:
         states = {
@@ -276,8 +276,8 @@ class JobEvaluator(Evaluator):
         elif lost:
             yield from self.incidents.close(Reason.DATA_LOST, self.context(now_ns))
             yield self.summary("lost", now_ns)
-        elif self.evaluated_ns and crossed(self._silence_told_ns, now_ns, summaries.DETAIL_EVERY_S):
-            self._silence_told_ns = now_ns
+        elif self.evaluated_ns and crossed(self._no_data_sent_ns, now_ns, summaries.DETAIL_EVERY_S):
+            self._no_data_sent_ns = now_ns
             yield self.summary("no_data", now_ns)
 
     def finish(self, *, stalled: bool) -> Iterator[Result]:
@@ -304,7 +304,7 @@ class JobEvaluator(Evaluator):
             life=self._life,
             detectors={detector.name: detector.state for detector in self._detectors},
             reference_rank=steps.cutter.reference_rank if steps.cutter else steps.restored_reference,
-            standstill=self._standstill or Standstill.of(self.state),
+            stall=self._stall or StallSnapshot.of(self.state),
         )
 
     def load(self, saved: Checkpoint) -> None:
@@ -314,8 +314,8 @@ class JobEvaluator(Evaluator):
         self.state = JobState(saved.members, self.epoch_ns, self.thresholds)
         self.state.steps.restored_reference = saved.reference_rank
         self._nodes = set(saved.members.nodes)
-        self._baseline, self._life, self._standstill = saved.baseline, saved.life, saved.standstill
-        if saved.standstill:
-            saved.standstill.before_replay(self.state)
+        self._baseline, self._life, self._stall = saved.baseline, saved.life, saved.stall
+        if saved.stall:
+            saved.stall.before_replay(self.state)
         for detector in self._detectors:
             detector.state.restore(saved.detectors.get(detector.name, {}))

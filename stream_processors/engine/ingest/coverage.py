@@ -13,7 +13,7 @@ from stream_processors.engine.support.arrays import widen
 # Longer than any step that is still to be judged.
 _HOLES_KEPT_S = 3600.0
 # So that the warnings of a job fit in its summary.
-_MAX_TROUBLE_LENGTH = 1024
+_MAX_PROBLEM_LENGTH = 1024
 _WORKING = (CollectorState.COLLECTOR_STATE_OK, CollectorState.COLLECTOR_STATE_UNSPECIFIED)
 
 
@@ -29,7 +29,7 @@ class Coverage:
         self.error = np.zeros(0)
         # In node time, the end of the node's newest batch; in job time, when that was taken in.
         self.until = np.zeros(0)
-        self.heard = np.zeros(0)
+        self.received = np.zeros(0)
         # Whether operations went unwatched in the node's newest batch.
         self.partial = np.zeros(0, bool)
         # Whether a capture was under way in it.
@@ -45,7 +45,7 @@ class Coverage:
             self.offset = widen(self.offset, nodes, 0)
             self.error = widen(self.error, nodes)
             self.until = widen(self.until, nodes, -np.inf)
-            self.heard = widen(self.heard, nodes, -np.inf)
+            self.received = widen(self.received, nodes, -np.inf)
             self.partial = widen(self.partial, nodes, False)
             self.disturbed = widen(self.disturbed, nodes, False)
 
@@ -69,7 +69,7 @@ class Coverage:
         self.offset[node] = (offset_ns - base_ns) / 1e9
         self.error[node] = clock.error_ns / 1e9 if clock.HasField("error_ns") else np.nan
         self.until[node] = end
-        self.heard[node] = now
+        self.received[node] = now
         self.partial[node] = partial
         self.disturbed[node] = disturbed = batch.disturbed
         if disturbed:
@@ -78,12 +78,12 @@ class Coverage:
 
     def save(self) -> Array:
         """Return how each node stood at its newest batch."""
-        return np.array([self.offset, self.error, self.until, self.heard])
+        return np.array([self.offset, self.error, self.until, self.received])
 
     def load(self, saved: Array) -> None:
         """Take back what `save` returned, for the nodes that have not been heard since."""
-        silent = np.isinf(self.heard[: saved.shape[1]]).nonzero()[0]
-        for values, before in zip((self.offset, self.error, self.until, self.heard), saved, strict=True):
+        silent = np.isinf(self.received[: saved.shape[1]]).nonzero()[0]
+        for values, before in zip((self.offset, self.error, self.until, self.received), saved, strict=True):
             values[silent] = before[silent]
 
     def covers(self, cuts: Array, shift: Array) -> Array:
@@ -102,13 +102,13 @@ class Coverage:
         for spans in (self._holes, self._disturbances):
             spans[:] = [span for span in spans if span[2] + shift[span[0]] > before]
 
-    def troubles(self) -> dict[str, list[str]]:
+    def problems(self) -> dict[str, list[str]]:
         """Return the nodes on which each collector lacks something, by its message."""
         found: dict[str, list[str]] = {}
         for node, batch in self._newest.items():
             for health in batch.collectors:
                 if health.state not in _WORKING:
-                    found.setdefault(f"{health.name}: {health.detail}"[:_MAX_TROUBLE_LENGTH], []).append(node)
+                    found.setdefault(f"{health.name}: {health.detail}"[:_MAX_PROBLEM_LENGTH], []).append(node)
         return found
 
 

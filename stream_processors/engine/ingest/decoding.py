@@ -31,7 +31,7 @@ def collective_key(channel: Array, seq: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Frame:
+class DecodedEvents:
     """Each table is an empty dict when it has no rows."""
 
     # membership, op, seq, start, end, peer, size, folded.
@@ -46,7 +46,7 @@ class Frame:
     left_out: int
 
 
-def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Coverage) -> Frame:
+def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Coverage) -> DecodedEvents:
     """Decode all batches at once, so that no Python runs for each event."""
     base_ns = np.array([coverage.base_ns[index.node] for index in indexes], np.int64)
     ranks, memberships = [index.ranks for index in indexes], [index.memberships for index in indexes]
@@ -83,7 +83,7 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
         if any(disturbed := [batch.disturbed for batch in batches]):
             # The profiler's own CPU time and memory are no cause and no leak.
             samples["rank"][np.repeat(disturbed, counts)] = -1
-    return Frame(
+    return DecodedEvents(
         _known(operations, "membership"),
         _known(marks, "rank"),
         _known(progress, "membership"),

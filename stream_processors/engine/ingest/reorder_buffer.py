@@ -85,7 +85,7 @@ class ReorderBuffer:
         """`period_s` is the usual time between a node's batches, where that is longer than the interval."""
         self.deliveries = Deliveries()
         self.released_ns = 0
-        self.heard_ns = 0
+        self.last_arrival_ns = 0
         # What a checkpoint already covers is fed again, and is neither late nor repeated.
         self.restored_ns = 0
         # Set while every node of the job is known: a boundary that all have passed need wait for no other.
@@ -109,7 +109,7 @@ class ReorderBuffer:
         # How many nodes have each boundary as their newest.
         self._reached: dict[int, int] = {}
         # A batch up to this boundary may be on its way, although its node has sent a later one.
-        self._doubtful_ns = 0
+        self._gap_until_ns = 0
         self._laggards: list[_Node] = []
 
     def add(self, batch: Batch, received_ns: int) -> None:
@@ -117,7 +117,7 @@ class ReorderBuffer:
         node = self._nodes.get(batch.node) or self._nodes.setdefault(batch.node, _Node())
         event_ns = min(batch.end_ns + batch.clock.utc_offset_ns, received_ns + _FUTURE_NS)
         boundary = max(-(-event_ns // self._interval_ns), 1) * self._interval_ns
-        self._replayed = self._replayed or received_ns > self.heard_ns
+        self._replayed = self._replayed or received_ns > self.last_arrival_ns
         if (missing := self._number(batch, node, boundary)) is None:
             return
         if received_ns > self._arrived_ns:
@@ -147,7 +147,7 @@ class ReorderBuffer:
             return None
         if missing or not seen:
             self.deliveries.missing = max(0, self.deliveries.missing + missing * self._replayed)
-            self._doubtful_ns = max(self._doubtful_ns, boundary)
+            self._gap_until_ns = max(self._gap_until_ns, boundary)
         return missing
 
     def _await_skipped(self, node: _Node, missing: int) -> None:
@@ -159,7 +159,7 @@ class ReorderBuffer:
 
     def _pass_time(self, received_ns: int) -> None:
         gap_ns, self._arrived_ns = received_ns - self._arrived_ns, received_ns
-        self.heard_ns = max(self.heard_ns, received_ns)
+        self.last_arrival_ns = max(self.last_arrival_ns, received_ns)
         if gap_ns > max(self._lateness_ns, 2 * self._period_ns):
             for node in self._nodes.values():
                 if node.received_ns >= received_ns - gap_ns - self._lateness_ns:
@@ -214,7 +214,7 @@ class ReorderBuffer:
         if len(self._pending) > _MAX_HELD_BOUNDARIES or self._held > _MAX_HELD_BATCHES:
             return True
         if self._lead_ns - self._lateness_ns < boundary:
-            return self.complete and self._doubtful_ns < boundary < min(self._reached, default=0)
+            return self.complete and self._gap_until_ns < boundary < min(self._reached, default=0)
 
         def behind(node: _Node) -> bool:
             if node.skipped and node.unbroken_ns < boundary and self._uptime_ns <= node.skipped_until_ns:
@@ -243,4 +243,4 @@ class ReorderBuffer:
             if boundary < self.released_ns - span_ns:
                 break
             arrivals.append(self._first_arrival[boundary])
-        return min(arrivals, default=self.heard_ns)
+        return min(arrivals, default=self.last_arrival_ns)

@@ -12,7 +12,7 @@ KEY = "notes"
 _REMEMBER_ENDED_NS = 3600 * 10**9
 
 
-class NotesCheckpoint(Saved):
+class ConsoleCheckpoint(Saved):
     """What is stored under `KEY`."""
 
     link_prefix: str
@@ -20,7 +20,7 @@ class NotesCheckpoint(Saved):
     ended_ns: dict[str, int]
 
 
-class Notes:
+class ConsoleState:
     """Silences run on the clock of arrival, so a backlog is judged as it would have been at the time."""
 
     def __init__(self) -> None:
@@ -68,11 +68,11 @@ class Notes:
         if found := [silence for silence in self._in_force.values() if covers(silence, record)]:
             record.silence.CopyFrom(max(found, key=lambda each: (each.expires_at.ToNanoseconds(), each.id)))
 
-    def save(self) -> NotesCheckpoint:
+    def save(self) -> ConsoleCheckpoint:
         """Return it all for a checkpoint."""
-        return NotesCheckpoint(self.link_prefix, list(self._in_force.values()), self._ended_ns)
+        return ConsoleCheckpoint(self.link_prefix, list(self._in_force.values()), self._ended_ns)
 
-    def load(self, saved: NotesCheckpoint) -> None:
+    def load(self, saved: ConsoleCheckpoint) -> None:
         """Take back what `save` returned."""
         self.link_prefix, self._ended_ns = saved.link_prefix, saved.ended_ns
         for silence in saved.in_force:

@@ -14,7 +14,7 @@ from rankwatch.anomalies import Anomaly, Cause, Kind, Reason, Severity, State
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from stream_processors.engine.detectors.base import Finding, Verdict
 from stream_processors.engine.results import revisions
-from stream_processors.engine.results.console_state import Notes
+from stream_processors.engine.results.console_state import ConsoleState
 from stream_processors.engine.support.state_codec import Saved
 
 MAX_VICTIMS = 256
@@ -52,7 +52,7 @@ class Incident(Saved):
     # In job time: when it was last found, last judged either way, first found well, and first found smaller.
     found: float
     evaluated: float = msgspec.field(name="judged")
-    well: float | None = None
+    cleared: float | None = msgspec.field(default=None, name="well")
     smaller: float | None = None
     cost: float = 0.0
     gpu_hours: float = 0.0
@@ -73,7 +73,7 @@ class Incidents:
     def __init__(self, thresholds: Thresholds) -> None:
         self._thresholds = thresholds
         self._all: dict[tuple[str, str], Incident] = {}
-        self.notes = Notes()
+        self.console = ConsoleState()
 
     def open_subjects(self, detector: str) -> dict[str, tuple[int, ...]]:
         """Return a detector's open subjects with their ranks."""
@@ -106,8 +106,8 @@ class Incidents:
                 incident.evaluated = now
             elif incident.subject in verdict.cleared:
                 incident.evaluated = now
-                incident.well = now if incident.well is None else incident.well
-                if now - incident.well >= self._thresholds.resolve_after_s:
+                incident.cleared = now if incident.cleared is None else incident.cleared
+                if now - incident.cleared >= self._thresholds.resolve_after_s:
                     yield self._resolve(incident, Reason.RECOVERED, context)
 
     def _found(self, detector: str, finding: Finding, context: Context) -> Iterator[Anomaly]:
@@ -128,14 +128,14 @@ class Incidents:
             )
             record.detected_at.FromNanoseconds(context.now_ns)
             incident = self._all[key] = Incident(detector, finding.subject, record, finding.started, now)
-        if finding.kind == Kind.HANG and (incident.well is not None or not incident.open):
+        if finding.kind == Kind.HANG and (incident.cleared is not None or not incident.open):
             incident.published = revisions.copy_of(incident.published)
             revisions.withdraw(incident.published, "The job has moved, and hung again. The last time:")
         before_found = incident.found if incident.open else max(incident.found, finding.started)
         incident.cost = finding.cost or 0.0
         incident.gpu_hours += incident.cost * context.ranks * max(now - before_found, 0) / 3600
         incident.found = incident.evaluated = now
-        incident.well = None
+        incident.cleared = None
 
         published = incident.published
         if incident.open and set(finding.ranks) < set(published.ranks):
@@ -164,7 +164,7 @@ class Incidents:
         ):
             yield self._publish(incident, context)
 
-    def expire(self, context: Context, patience_s: float) -> Iterator[Anomaly]:
+    def expire(self, context: Context, timeout_s: float) -> Iterator[Anomaly]:
         """Resolve the incidents that nothing has judged for a while, and forget those long resolved."""
         hung = any(incident.published.kind == Kind.HANG for incident in self._open())
         for key, incident in list(self._all.items()):
@@ -173,7 +173,7 @@ class Incidents:
                     del self._all[key]
             elif hung and incident.published.kind != Kind.HANG:
                 incident.found = incident.evaluated = context.now
-            elif context.now - incident.evaluated > patience_s:
+            elif context.now - incident.evaluated > timeout_s:
                 yield self._resolve(incident, Reason.DATA_LOST, context)
 
     def close(self, reason: Reason, context: Context) -> Iterator[Anomaly]:
@@ -185,7 +185,7 @@ class Incidents:
     def flush(self, context: Context) -> Iterator[Anomaly]:
         """Publish the figures that were held back, or the recovery, when a recording ends."""
         for incident in self._open():
-            if incident.well is not None and incident.well < context.now:
+            if incident.cleared is not None and incident.cleared < context.now:
                 yield self._resolve(incident, Reason.RECOVERED, context)
             elif incident.finding:
                 yield self._publish(incident, context)
@@ -221,7 +221,7 @@ class Incidents:
         else:
             record.ClearField("reason")
             record.ClearField("resolved_at")
-        self.notes.mark(record)
+        self.console.mark(record)
         incident.published = revisions.follow(incident.published, record, context.now_ns)
         return record
 
@@ -238,11 +238,11 @@ class Incidents:
                 # A resolved incident keeps its silence: whoever never heard of it need not hear of this.
                 yield self._amend(incident, record, now_ns)
 
-    def mark_again(self, now_ns: int) -> Iterator[Anomaly]:
+    def update_silences(self, now_ns: int) -> Iterator[Anomaly]:
         """Publish the open incidents whose silence has begun or ended."""
         for incident in self._open():
             record = revisions.copy_of(incident.published)
-            self.notes.mark(record)
+            self.console.mark(record)
             if record.silence.id != incident.published.silence.id:
                 yield self._amend(incident, record, now_ns)
 

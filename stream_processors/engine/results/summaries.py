@@ -23,7 +23,7 @@ DETAIL_EVERY_S = 10
 _RANKS_PER_MESSAGE = 1024
 # So that a job's summary fits in a Kafka message.
 _MAX_CLOCKS = 4096
-_MAX_TROUBLES = 16
+_MAX_PROBLEMS = 16
 # Heartbeats and watchdogs use less than this share of a core.
 _IDLE_RATIO = 0.03
 # With device times beside the hosts', a rank's figures are the medians of this many steps.
@@ -119,8 +119,8 @@ def warnings(job: JobState) -> list[str]:
         )
     if job.clocks.jumps:
         found.append(f"A clock jumped, and its fit was started again ({counted(job.clocks.jumps, 'time')}).")
-    troubles = sorted(job.coverage.troubles().items())[:_MAX_TROUBLES]
-    return found + [f"On {listing(sorted(nodes))}, {trouble}" for trouble, nodes in troubles]
+    problems = sorted(job.coverage.problems().items())[:_MAX_PROBLEMS]
+    return found + [f"On {listing(sorted(nodes))}, {problem}" for problem, nodes in problems]
 
 
 def hang_hint(job: JobState, job_id: str) -> list[str]:

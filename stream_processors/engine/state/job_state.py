@@ -74,14 +74,16 @@ class JobState:
             coverage.add(batch, index.node, now)
         if batches:
             self.world_size = batches[-1].job.world_size
-        self.live = ~topology.ended & (coverage.heard >= now - self._thresholds.silent_after_s)[topology.node]
+        self.live = (
+            ~topology.ended & (coverage.received >= now - self._thresholds.silent_after_s)[topology.node]
+        )
 
-        frame = decode(batches, indexes, coverage)
-        self.refused = frame.left_out if topology.memberships.overfull else 0
-        self.gauges.update(frame.samples, len(topology), now)
-        operations = self.graphs.add_launches(frame.operations, frame.marks, topology, now)
-        self.progress.update(frame.progress, len(topology.memberships.rank), now)
-        self.marked = bool(frame.marks)
+        events = decode(batches, indexes, coverage)
+        self.refused = events.left_out if topology.memberships.overfull else 0
+        self.gauges.update(events.samples, len(topology), now)
+        operations = self.graphs.add_launches(events.operations, events.marks, topology, now)
+        self.progress.update(events.progress, len(topology.memberships.rank), now)
+        self.marked = bool(events.marks)
         self._choose_sources(operations, now)
         timed = self._of_source(operations, self.device.source) if self.device else {}
         # The probe's device times come seconds after the work, so they do not show that the job still moves.
@@ -94,7 +96,7 @@ class JobState:
         if self._chooser.chosen:
             self.steps.update(
                 operations,
-                frame.marks,
+                events.marks,
                 topology,
                 coverage,
                 self.clocks,
@@ -104,11 +106,11 @@ class JobState:
             )
         if self.device:
             full, role = self.steps.window, self.steps.roles.role
-            self.device.update(timed, frame.marks, full, role, topology, self.clocks, now)
+            self.device.update(timed, events.marks, full, role, topology, self.clocks, now)
         if self.steps.window.fresh:
             self.restored_steps = None
         coverage.forget(self.steps.oldest_needed(topology, self.clocks), now, self.clocks.shift)
-        return frame.samples, replaced
+        return events.samples, replaced
 
     def _choose_sources(self, operations: Columns, now: float) -> None:
         sources, before = self._chooser, self.steps
@@ -181,7 +183,7 @@ class JobState:
 
     def unmatched_groups(self) -> list[str]:
         """Return the groups in which ranks keep leaving a collective before others have entered it."""
-        channels = np.flatnonzero(self.steps.unsound > _UNMATCHED_RATIO)
+        channels = np.flatnonzero(self.steps.mismatched > _UNMATCHED_RATIO)
         return sorted({self.topology.memberships.group_name(channel) for channel in channels.tolist()})
 
     def clock_error(self, ranks: Array) -> float:

@@ -7,7 +7,7 @@ from stream_processors.engine.steps.segmenter import LastSteps
 from stream_processors.engine.support.state_codec import Saved
 
 
-class Standstill(Saved):
+class StallSnapshot(Saved):
     """The clocks, the last steps, and the last report of each node."""
 
     # Each node with the base that its saved times count from.
@@ -17,7 +17,7 @@ class Standstill(Saved):
     steps: LastSteps
 
     @classmethod
-    def of(cls, job: JobState) -> "Standstill | None":
+    def of(cls, job: JobState) -> "StallSnapshot | None":
         """Return None while the job moves, because a replay then rebuilds all of this."""
         if job.moved or not len(job.topology.memberships.rank):
             return None

@@ -1,5 +1,6 @@
 """A job's usual step time: the past against which it is judged."""
 
+import msgspec
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
@@ -39,18 +40,18 @@ class StepBaseline(Saved):
     steps: int = 0
     total_steps: int = 0
     # There was trouble while the baseline was young, so it may hold a fault that is later mended.
-    tainted: bool = False
+    may_include_fault: bool = msgspec.field(default=False, name="tainted")
 
     @property
     def young(self) -> bool:
         """Whether baselines should follow any gain at once."""
-        return self.steps < _YOUNG_STEPS or self.tainted
+        return self.steps < _YOUNG_STEPS or self.may_include_fault
 
-    def update(self, window: StepWindow, *, troubled: bool) -> None:
+    def update(self, window: StepWindow, *, has_incident: bool) -> None:
         """Take in the window's fresh steps."""
         self.steps += window.fresh
         self.total_steps += window.fresh
-        self.tainted |= troubled and self.young
+        self.may_include_fault |= has_incident and self.young
         if len(window) < BASELINE_STEPS or self.steps < BASELINE_STEPS:
             return
         recent = min(self.steps, RECENT_STEPS)
@@ -62,7 +63,9 @@ class StepBaseline(Saved):
             self.operations, self.taken = operations, float(window["start"][-BASELINE_STEPS // 3])
         current = np.array(window.step_time(recent))
         self.usual_s = float(
-            follow(np.array(self.usual_s), current, window, young=self.young, steady=np.array(not troubled))
+            follow(
+                np.array(self.usual_s), current, window, young=self.young, steady=np.array(not has_incident)
+            )
         )
 
     def rise(self, window: StepWindow, steps: int, since: float) -> float:
@@ -72,4 +75,4 @@ class StepBaseline(Saved):
     def restart(self) -> None:
         """Forget the baseline."""
         self.usual_s = self.operations = self.taken = np.nan
-        self.steps, self.tainted = 0, False
+        self.steps, self.may_include_fault = 0, False

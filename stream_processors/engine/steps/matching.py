@@ -31,7 +31,7 @@ class Collectives:
     wait: Array
     size: Array
     # False where one member ended before another began: the numbers or the clocks are wrong.
-    sound: Array
+    consistent: Array
 
 
 def needed_rows(operations: Columns, until: float, channels: int) -> Array:
@@ -70,11 +70,11 @@ def match(operations: Columns, cuts: Array, timing: Timing.ValueType) -> Collect
     if not kept.any():
         return None
 
-    sound = np.full(len(first), True)
+    consistent = np.full(len(first), True)
     if timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
         slack = _SLACK_S + 2 * np.maximum.reduceat(operations["error"].take(rows), first)
         too_early = np.minimum.reduceat(end, first) + slack < latest_start
-        sound = ~(too_early & SYNCHRONISES[operations["op"][rows[first]]])
+        consistent = ~(too_early & SYNCHRONISES[operations["op"][rows[first]]])
 
     middle = in_order[first + (members - 1) // 2]
     if enqueued:
@@ -90,5 +90,5 @@ def match(operations: Columns, cuts: Array, timing: Timing.ValueType) -> Collect
         transfer=np.minimum.reduceat(end - start, first)[kept],
         wait=(latest - np.add.reduceat(in_order, first) / members)[kept],
         size=np.maximum.reduceat(operations["size"].take(rows), first)[kept],
-        sound=sound[kept],
+        consistent=consistent[kept],
     )

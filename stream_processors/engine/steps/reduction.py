@@ -52,7 +52,7 @@ def rank_figures(
         # Of collectives that run beside the work, only the one with the longest wait held the step up.
         beside = overlapped[matched.channel]
         held_up = ~beside | _longest_wait(matched) if beside.any() else True
-        counted = (held_up & matched.sound)[matched.collective]
+        counted = (held_up & matched.consistent)[matched.collective]
         row, lateness = matched.row[counted], matched.lateness[counted]
         waits_in[row] = True
         membership, step = operations["membership"][row], matched.step[matched.collective[counted]]
@@ -75,7 +75,7 @@ def channel_figures(matched: Collectives | None, steps: int, topology: Topology)
     shape = (steps, len(sizes))
     if not matched:
         return {name: np.full(shape, np.nan) for name in ("transfer", "size", "count")}
-    whole = matched.sound & (matched.members >= sizes[matched.channel])
+    whole = matched.consistent & (matched.members >= sizes[matched.channel])
     step, channel = matched.step[whole], matched.channel[whole]
     count = _total(step, channel, None, shape)
     unseen = np.where(count > 0, 0.0, np.nan)

@@ -66,7 +66,7 @@ class StepSegmenter:
         self._paired = np.zeros(0, np.int64)
         self.overlapped = np.zeros(0, bool)
         # By channel, the recent share of collectives whose match failed its check.
-        self.unsound = np.zeros(0)
+        self.mismatched = np.zeros(0)
         self._held: list[Columns] = []
         self._rows = 0
         # After a restore, the rank to follow again: the job's baseline rests on its operations.
@@ -98,8 +98,8 @@ class StepSegmenter:
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
             self._hold(operations, len(topology))
         latest = self._latest_start + clocks.shift[topology.node]
-        patience = np.fmax(_REFERENCE_IDLE_S, 10 * self.window.step_time())
-        active = live & np.isfinite(latest) & (latest >= latest.max(initial=-np.inf) - patience)
+        timeout = np.fmax(_REFERENCE_IDLE_S, 10 * self.window.step_time())
+        active = live & np.isfinite(latest) & (latest >= latest.max(initial=-np.inf) - timeout)
         if not active.any():
             return
         if self.restored_reference is not None and active[self.restored_reference]:
@@ -287,9 +287,9 @@ class StepSegmenter:
         return operations
 
     def _check(self, matched: Collectives | None, channels: int) -> None:
-        self.unsound = widen(self.unsound, channels, 0)
+        self.mismatched = widen(self.mismatched, channels, 0)
         if matched:
             total = np.bincount(matched.channel, minlength=channels)
-            failed = np.bincount(matched.channel[~matched.sound], minlength=channels)
+            failed = np.bincount(matched.channel[~matched.consistent], minlength=channels)
             weight = 1 - 0.9**total
-            self.unsound += weight * (failed / np.maximum(total, 1) - self.unsound)
+            self.mismatched += weight * (failed / np.maximum(total, 1) - self.mismatched)

@@ -99,15 +99,15 @@ class HangDetector:
             # Writing a profile stalls the job. A real hang outlasts the capture, and is raised as that ends.
             return None
         still = view.now - state.moved
-        patience = float(
+        timeout = float(
             np.fmax(
                 view.thresholds.hang_after_s,
                 _STEPS * np.fmax(job.steps.window.step_time(), view.baseline.usual_s),
             )
         )
-        near = abs(still - patience) <= view.thresholds.calm_interval_s
+        near = abs(still - timeout) <= view.thresholds.calm_interval_s
         view.needs_evaluation |= near and len(memberships.rank) > 0
-        if not len(memberships.rank) or not (view.stalled or still >= patience):
+        if not len(memberships.rank) or not (view.stalled or still >= timeout):
             return None
 
         waits = trace_waits(job, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
@@ -152,7 +152,7 @@ class HangDetector:
         topology = job.topology
         # A node that fell silent while the job went on has lost its agent, and nothing else.
         slack = view.thresholds.lateness_s + np.nan_to_num(job.last_steps.length)
-        with_the_stall = np.abs(job.coverage.heard[topology.node] - self.state.moved) <= slack
+        with_the_stall = np.abs(job.coverage.received[topology.node] - self.state.moved) <= slack
         unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
         # Once a hang is open, another rank's exit is that of a victim whose timeout has passed.
         exited = topology.ended & np.isin(topology.rank, view.open[_SUBJECT]) if view.open else topology.ended

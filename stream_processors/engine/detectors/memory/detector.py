@@ -77,7 +77,7 @@ _NEAR_LIMIT_RATIO = 0.85
 _LEAK_ERRORS = 6
 # Growth from the first step may be a warm-up, and is given time to level off. It gets no more once this
 # little is left: about what it takes to capture the guilty line and save a checkpoint.
-_LAST_CALL_S = 300.0
+_URGENT_S = 300.0
 # Nor once a GPU's memory grows by this factor within two minutes, as no warm-up does at an even pace.
 _RUNAWAY_FACTOR = 2.0
 # Steps have paused after this long without one, or this many usual steps. A load that is shorter than this
@@ -213,7 +213,7 @@ class MemoryDetector:
             rate, first = floors.straight_climbs(since, view.thresholds, _least_bytes(view, measure))
             if len(ranks := np.flatnonzero(np.isfinite(rate))):
                 peaks = np.array([floors.peak(rank, rate[rank]) for rank in ranks.tolist()])
-                runaway = self._seconds_left(view, pool, ranks, rate, peaks) <= _LAST_CALL_S
+                runaway = self._seconds_left(view, pool, ranks, rate, peaks) <= _URGENT_S
                 if pool.name == "gpu":
                     # On the host, a data set that is cached in the first epoch grows as much.
                     runaway |= (

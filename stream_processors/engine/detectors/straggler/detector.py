@@ -57,9 +57,9 @@ class StragglerDetector:
             return None
 
         comparisons = self._compare(view)
-        guilty = self._blame(view, comparisons)
+        blamed = self._blame(view, comparisons)
         if steps.timing == Timing.TIMING_ENQUEUE:
-            view.late_hosts = np.flatnonzero(comparisons[False].slow & ~guilty)
+            view.late_hosts = np.flatnonzero(comparisons[False].slow & ~blamed)
         recent = np.full(ranks, np.nan)
         for direct, comparison in comparisons.items():
             recent = np.where(
@@ -68,8 +68,8 @@ class StragglerDetector:
         named = np.zeros(ranks, bool)
         named[topology.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
         least = view.thresholds.straggler_excess_ratio
-        well = ~guilty & (recent < np.where(named, least / 2, least))
-        state.since[well] = np.nan
+        cleared = ~blamed & (recent < np.where(named, least / 2, least))
+        state.since[cleared] = np.nan
         view.suspects = np.flatnonzero(np.isfinite(state.since) & np.isfinite(recent))
         suspected = np.any([comparison.suspected for comparison in comparisons.values()], axis=0)
         view.needs_evaluation |= bool(((suspected | np.isfinite(state.since + recent)) & ~named).any())
@@ -78,7 +78,7 @@ class StragglerDetector:
         lasted = (
             window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
         )
-        culprits = np.flatnonzero((guilty & lasted) | (named & np.isfinite(state.since + recent)))
+        culprits = np.flatnonzero((blamed & lasted) | (named & np.isfinite(state.since + recent)))
         verdict = Verdict()
         if len(culprits):
             # Device times know better whether it is the host or the GPU.
@@ -135,21 +135,21 @@ class StragglerDetector:
 
     def _blame(self, view: View, comparisons: dict[bool, Comparison]) -> Array:
         state, window = self.state, view.job.steps.window
-        guilty = np.zeros(len(state.since), bool)
+        blamed = np.zeros(len(state.since), bool)
         for direct, comparison in comparisons.items():
             if not direct and np.any(np.isfinite(state.since) & state.direct):
                 break
             for rank in np.flatnonzero(comparison.slow).tolist():
                 steps = int(comparison.steps[rank])
                 if direct:
-                    guilty[rank] = attribution.by_own_time(view, comparison, rank, steps)
+                    blamed[rank] = attribution.by_own_time(view, comparison, rank, steps)
                 else:
                     rule = attribution.by_change if True in comparisons else attribution.by_host_lateness
-                    guilty[rank] = rule(view, comparison, rank, steps, state.usual_ratio[rank])
-                if guilty[rank]:
+                    blamed[rank] = rule(view, comparison, rank, steps, state.usual_ratio[rank])
+                if blamed[rank]:
                     state.direct[rank] = direct
                     state.since[rank] = np.fmin(state.since[rank], window["start"][-steps])
-        return guilty
+        return blamed
 
     def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
         job = view.job

@@ -91,18 +91,18 @@ class DeviceStragglerDetector:
         if not risen and len(window) >= _ENOUGH_STEPS:
             self._learn(window, comparison)
 
-        guilty = np.zeros(len(topology), bool)
+        blamed = np.zeros(len(topology), bool)
         excess = np.full(len(topology), np.nan)
         for rank in np.flatnonzero(comparison.slow).tolist():
             steps = int(comparison.steps[rank])
             excess[rank] = typical(comparison.excess[-steps:, rank])
             rule = self._stage_has_changed if rank in lone else self._holds_others_up
-            guilty[rank] = rule(view, window, comparison, rank, rise if risen else np.nan)
-        guilty &= excess >= _HANDED_DOWN_RATIO * excess[guilty].max(initial=0)
-        state.since[guilty] = np.fmin(
+            blamed[rank] = rule(view, window, comparison, rank, rise if risen else np.nan)
+        blamed &= excess >= _HANDED_DOWN_RATIO * excess[blamed].max(initial=0)
+        state.since[blamed] = np.fmin(
             state.since, window["start"][-np.minimum(comparison.steps, len(window))]
-        )[guilty]
-        state.since[~guilty & ~(comparison.recent_ratio >= least)] = np.nan
+        )[blamed]
+        state.since[~blamed & ~(comparison.recent_ratio >= least)] = np.nan
 
         if len(window) >= _ENOUGH_STEPS:
             for subject, entry in list(state.held.items()):
@@ -112,7 +112,7 @@ class DeviceStragglerDetector:
         lasted = (
             window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
         )
-        culprits = np.flatnonzero(guilty & lasted)
+        culprits = np.flatnonzero(blamed & lasted)
         for node in distinct(topology.node[culprits]):
             self._name(view, window, comparison, culprits[topology.node[culprits] == node])
 

@@ -63,7 +63,7 @@ class LateCallsDetector:
             change = steps.calls.change(*least) if steps.calls else None
             change = change or pairing.find_change(window["start"], window["length"], *least)
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
-                self._look(view, change)
+                self._find_late_hosts(view, change)
         # Device times know better whether it is the host or the GPU.
         superseded = set(view.open_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
         for subject in superseded:
@@ -73,7 +73,7 @@ class LateCallsDetector:
             verdict.superseded = superseded
         return verdict
 
-    def _look(self, view: View, change: pairing.Change) -> None:
+    def _find_late_hosts(self, view: View, change: pairing.Change) -> None:
         topology, rise = view.job.topology, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
@@ -112,19 +112,19 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
     outside = view.job.steps.window["outside"][-LEAST_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
-    doubted = distinct(np.concatenate([view.late_hosts, *uncompared]))
+    uncertain = distinct(np.concatenate([view.late_hosts, *uncompared]))
     # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
     suspects = np.append(view.suspects, topology.indexes(list(view.named_by(STRAGGLER))))
-    if len(doubted) and len(suspects):
-        doubted = doubted[~np.isin(roles.pipeline[doubted], roles.pipeline[suspects])]
-    if not len(doubted):
+    if len(uncertain) and len(suspects):
+        uncertain = uncertain[~np.isin(roles.pipeline[uncertain], roles.pipeline[suspects])]
+    if not len(uncertain):
         return late
-    ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[doubted]))
+    ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[uncertain]))
     for sender, receiver, sends, receives in view.job.steps.calls.messages(topology.memberships, ranks):
         if found := pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
-    for rank in doubted.tolist():
+    for rank in uncertain.tolist():
         if rank in pairs and not roles.open_ended[rank]:
             share = 0.5 if len(pairs[rank]) > 1 else _EARLIEST_CALLS
             late[rank] = min(
@@ -152,8 +152,8 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
     seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
     others = np.bincount(memberships.channel, ~slow[memberships.rank], len(memberships.channels))
-    doubtful = (memberships.channel_size > 1) & ((others == 0) | (seen < memberships.channel_size))
-    slow[memberships.rank[doubtful[memberships.channel]]] = False
+    ambiguous = (memberships.channel_size > 1) & ((others == 0) | (seen < memberships.channel_size))
+    slow[memberships.rank[ambiguous[memberships.channel]]] = False
     # One stage hands its lateness down to the others.
     slow &= np.bincount(roles.pipeline, slow).take(roles.pipeline) == 1
     # Another detector has named these, or is about to.

@@ -58,7 +58,7 @@ class DeviceSteps:
         self._steps: Columns = {}
         self._taken = -np.inf
         # By rank, in job time: the start of its first and last row in this look, and when the last came.
-        self._first, self._latest, self._heard = np.zeros((3, 0))
+        self._first, self._latest, self._received = np.zeros((3, 0))
         # Where in a step it is cut, as a share of it, and the end of the last step that was reduced.
         self._phase, self._cut = 0.5, np.nan
         # The running mean of the calls' places in a step, as points on a circle.
@@ -82,11 +82,11 @@ class DeviceSteps:
         """Take in one evaluation's rows, and reduce each step of `full` whose rows have all come."""
         self.window.fresh = 0
         self._first, self._latest = widen(self._first, len(topology)), widen(self._latest, len(topology))
-        self._heard = widen(self._heard, len(topology), -np.inf)
+        self._received = widen(self._received, len(topology), -np.inf)
         self._role = widen(role, len(topology), -1)
         step_s = np.nan_to_num(full.step_time())
-        left = self._heard < now - max(_ENDED_AFTER_S, 3 * step_s)
-        self._first[left], self._latest[left], self._heard[left] = np.nan, np.nan, -np.inf
+        left = self._received < now - max(_ENDED_AFTER_S, 3 * step_s)
+        self._first[left], self._latest[left], self._received[left] = np.nan, np.nan, -np.inf
         if left.all():
             self.flowing, self._held, self._steps, self._marks = False, {}, {}, {}
             if not operations:
@@ -113,7 +113,7 @@ class DeviceSteps:
         self._held = select(append(self._held, rows), slice(-_MAX_HELD_PER_RANK * len(topology), None))
         np.fmin.at(self._first, rank, start)
         np.fmax.at(self._latest, rank, start)
-        self._heard[rank] = now
+        self._received[rank] = now
 
     def _cut_steps(self, topology: Topology, now: float, step_s: float) -> None:
         memberships, steps = topology.memberships, self._steps

@@ -33,8 +33,8 @@ def opened(batches):
 
 
 def diagnosis(record, state="done", attempt=1):
-    told = Diagnosis(state=state, attempt=attempt, summary=f"{state} {attempt}")
-    return Note(diagnosis=DiagnosisNote(key=f"job/{record.job_id}", anomaly_id=record.id, diagnosis=told))
+    event = Diagnosis(state=state, attempt=attempt, summary=f"{state} {attempt}")
+    return Note(diagnosis=DiagnosisNote(key=f"job/{record.job_id}", anomaly_id=record.id, diagnosis=event))
 
 
 def silence(expires_ns, name="s1", *, ended=False, **matchers):
@@ -96,12 +96,12 @@ def test_a_root_cause_is_withdrawn_when_it_is_that_of_another_fault(kind, recove
         return list(incidents.apply("d", verdict, Context(at_s * SECOND, 0)))
 
     [first] = judge(0, 1)
-    told = Diagnosis(state="done", attempt=1, summary="It is f.", ranks=[1], location={"function": "f"})
-    [diagnosed] = incidents.diagnose(first.id, told, SECOND)
+    event = Diagnosis(state="done", attempt=1, summary="It is f.", ranks=[1], location={"function": "f"})
+    [diagnosed] = incidents.diagnose(first.id, event, SECOND)
     if recovers:
-        assert [each.diagnosis for each in judge(10) + judge(200)] == [told]
+        assert [each.diagnosis for each in judge(10) + judge(200)] == [event]
     [later] = judge(300, *ranks)
-    assert (later.id, diagnosed.diagnosis, later.diagnosis.attempt) == (first.id, told, 1)
+    assert (later.id, diagnosed.diagnosis, later.diagnosis.attempt) == (first.id, event, 1)
     assert (later.diagnosis.state == "done", later.diagnosis.HasField("location")) == (stands, stands)
     assert later.diagnosis.summary.endswith("It is f.")
 
