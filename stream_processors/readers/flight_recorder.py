@@ -12,7 +12,7 @@ from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import TIMING_DEVICE_DURATION, TIMING_ENQUEUE
 from stream_processors.engine.offline.recording import OperationTable, Recording
 from stream_processors.readers.dumps import MAX_DUMP_BYTES, Dump, match_dump, read_dump
-from stream_processors.readers.progress import find_standings
+from stream_processors.readers.progress import final_progress
 from stream_processors.readers.source import Part, ReplaySource
 
 _DEFAULT_GROUP = "0"
@@ -56,7 +56,7 @@ def _join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Record
         name,
         operations=_operations(dumps, members),
         members=members,
-        progress=find_standings(dumps, members),
+        progress=final_progress(dumps, members),
         progress_ns=max((entry.created_ns for dump in dumps for entry in dump.entries), default=0),
     )
 

@@ -23,7 +23,7 @@ _MAX_LEAD = 2000
 _TIMED_OUT_WINDOW_S = (-0.1, 30.0)
 
 
-def find_standings(
+def final_progress(
     dumps: Sequence[Dump], members: Mapping[str, tuple[int, ...]]
 ) -> tuple[FinalProgress, ...]:
     """Return a standing for each member with a dump, in each group that any dump has entries of.

@@ -43,15 +43,15 @@ class GpuReports:
         if not spans or spans[0][0] > now:
             return
 
-        memberships = len(memberships)
+        count = len(memberships)
         memberships.extend(list(memberships))
-        for membership in memberships[memberships:]:
+        for membership in memberships[count:]:
             membership.source, membership.timing = "probe", Timing.TIMING_DEVICE_DURATION
         queued = rows["start"] - self._behind[rows["rank"]]
         rows = select(rows, np.any([(begin <= queued) & (queued < end) for begin, end in spans], axis=0))
         lengths_ns = ((rows["gpu_end"] - rows["gpu_start"]) * 1e9).astype(np.int64)
         added = {
-            "membership": rows["membership"] + memberships,
+            "membership": rows["membership"] + count,
             **{name: rows[name] for name in ("op", "seq", "start_ns")},
             "end_ns": rows["start_ns"] + lengths_ns,
             "peer": rows["group_peer"],

@@ -216,7 +216,7 @@ def _root(topology: Topology, coverage: Coverage) -> int:
 
 
 def _grow_tree(usable: Array, topology: Topology, root: int, nodes: int) -> tuple[Array, Array, Array, Array]:
-    """Return each node's parent and depth, and for each membership whether it is a parent's or a child's link."""
+    """Return each node's parent and depth, and which memberships link parents and children."""
     memberships = topology.memberships
     on_channel: dict[int, dict[int, list[int]]] = {}
     on_node: dict[int, dict[int, None]] = {}

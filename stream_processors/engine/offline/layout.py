@@ -61,7 +61,7 @@ class RecordingLayout:
         self.groups = list(dict.fromkeys([*(table.groups if table else ()), *stated]))
         self._group_index = {name: index for index, name in enumerate(self.groups)}
 
-        # A stated member with no rows has a membership too, with the timing of its group: its silence is evidence.
+        # A listed member with no rows gets a membership too, because its silence is evidence of a hang.
         seen, ops["membership"] = np.unique(
             (ops["group"] << 3 | ops["timing"]) << _RANK_BITS | ops["rank"], return_inverse=True
         )

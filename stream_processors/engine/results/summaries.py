@@ -95,8 +95,8 @@ def blind_spots(job: JobState, timing: str) -> list[str]:
         )
     if job.topology.memberships.overfull:
         found.append(
-            f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_MEMBERSHIPS_PER_JOB:,} memberships in them: "
-            "operations in the rest are dropped."
+            f"The job has over {MAX_GROUPS_PER_JOB:,} groups or {MAX_MEMBERSHIPS_PER_JOB:,} memberships "
+            "in them: operations in the rest are dropped."
         )
     if (job.restored_steps or job.steps).basis == "slices":
         found.append("No step was found in the job's operations, so slices of time stand in for steps.")

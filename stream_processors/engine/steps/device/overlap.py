@@ -37,7 +37,7 @@ class Overlap:
         self.single_pass = False
 
     def learn(self, operations: Columns, marks: Columns, memberships: Memberships, step_s: float) -> None:
-        """Look at operations (membership, op, size, start) and marks (rank, mark, time) of more than a step."""
+        """Learn from over a step of operations (membership, op, size, start) and marks (rank, mark, time)."""
         channels = len(memberships.channels)
         self._votes = widen(self._votes, channels, 0)
         self._ddp, self._scatters = widen(self._ddp, channels, False), widen(self._scatters, channels, False)
