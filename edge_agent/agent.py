@@ -4,20 +4,17 @@ import asyncio
 import logging
 import re
 import time
-from collections.abc import Iterable
 from contextlib import aclosing, closing, suppress
 
 from edge_agent.batching.batches import Batcher, Observation
 from edge_agent.captures.orders.dispatcher import Dispatcher
+from edge_agent.collector import Health
 from edge_agent.observer import Observer
 from edge_agent.settings import AgentSettings
 from edge_agent.support.clock import NS_PER_S, GatewayClock, node_utc_offset_ns
 from edge_agent.support.isolation import report, state_word
 from edge_agent.transport.sender import Sender
 from edge_agent.transport.spool import Spool
-from rankwatch.v1.events_pb2 import CollectorHealth, CollectorState
-
-__all__ = ["AgentSettings", "run_agent"]
 
 # How long a stopping agent waits for its last batches to be answered. The rest stay in the spool.
 _FLUSH_S = 2.0
@@ -35,23 +32,19 @@ class _Narrator:
         self._jobs: dict[str, str] = {}
 
     def tell(self, observation: Observation) -> None:
-        self._tell_health(observation.health)
+        for health in observation.health:
+            # A count that grows is no news.
+            gist = (health.state, re.sub(r"\d[\d,]*", "", health.detail))
+            if gist != self._health.get(health.name, Health()):
+                self._health[health.name] = gist
+                detail = f": {health.detail}" if health.detail else ""
+                _log.info("%s is %s%s", health.name, state_word(health), detail)
         jobs = {rank.job.id: rank.job.name for rank in observation.tick.ranks}
         for job in jobs.keys() - self._jobs.keys():
             _log.info("watching job %s", jobs[job])
         for job in self._jobs.keys() - jobs.keys():
             _log.info("job %s has left this node", self._jobs[job])
         self._jobs = jobs
-
-    def _tell_health(self, reports: Iterable[CollectorHealth]) -> None:
-        for health in reports:
-            # A count that grows is no news.
-            gist = (health.state, re.sub(r"\d[\d,]*", "", health.detail))
-            if gist != self._health.get(health.name, (CollectorState.COLLECTOR_STATE_OK, "")):
-                self._health[health.name] = gist
-                _log.info(
-                    "%s", ": ".join(filter(None, (f"{health.name} is {state_word(health)}", health.detail)))
-                )
 
 
 async def _until_next_second(clock: GatewayClock, stop: asyncio.Event) -> None:

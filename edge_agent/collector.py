@@ -1,9 +1,10 @@
 """The contract between the agent and its collectors."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import ClassVar, NamedTuple
 
 from rankwatch._internal.model.columns import Columns
 from rankwatch.v1.events_pb2 import CollectorState, Device, DeviceEvent, DeviceQueue, Mark, Timing
@@ -112,8 +113,20 @@ class Health(NamedTuple):
     state: CollectorState.ValueType = CollectorState.COLLECTOR_STATE_OK
     detail: str = ""
 
+    @classmethod
+    def degraded(cls, detail: str) -> "Health":
+        return cls(CollectorState.COLLECTOR_STATE_DEGRADED, detail)
 
-class Collector(Protocol):
+    @classmethod
+    def unavailable(cls, detail: str) -> "Health":
+        return cls(CollectorState.COLLECTOR_STATE_UNAVAILABLE, detail)
+
+    @classmethod
+    def failed(cls, detail: str) -> "Health":
+        return cls(CollectorState.COLLECTOR_STATE_FAILED, detail)
+
+
+class Collector(ABC):
     """One source of data. To add one, give it a line in `observer.COLLECTORS`.
 
     The observer builds it at start-up, on its own thread. Building must not fail or block: what is missing
@@ -121,10 +134,9 @@ class Collector(Protocol):
     call at a time. A capture builds its own instances of some, and calls `collect` up to 20 times a second.
     """
 
-    @property
-    def name(self) -> str:
-        """The name under which its health is reported."""
+    name: ClassVar[str]
 
+    @abstractmethod
     def collect(self, tick: Tick) -> Health:
         """Add readings to the tick. Ranks that were absent before are new; those now absent are gone.
 
@@ -134,7 +146,7 @@ class Collector(Protocol):
         It is called again at the first tick after it has returned.
         """
 
-    def close(self) -> None:
+    def close(self) -> None:  # noqa: B027
         """Let go of everything that it holds or has attached.
 
         Called once, when the agent stops and the last `collect` has returned. The agent waits at most
@@ -142,14 +154,13 @@ class Collector(Protocol):
         """
 
 
-@runtime_checkable
-class Intrusive(Protocol):
+class IntrusiveCollector(Collector):
     """A collector that puts something into jobs or holds a GPU.
 
     The observer sets both fields from its own thread, before each `collect`.
     """
 
     # While true, it takes out all that it has put in, and holds nothing.
-    detached: bool
+    detached = False
     # The gateway's UTC less the node's, so that all nodes shed detail at the same times.
-    utc_correction_ns: int
+    utc_correction_ns = 0

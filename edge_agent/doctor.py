@@ -23,13 +23,7 @@ from edge_agent.support.clock import node_utc_offset_ns
 from edge_agent.support.isolation import report
 from edge_agent.transport.sender import measure_clock
 from rankwatch._internal.net.grpc_channel import Endpoint
-from rankwatch.v1.events_pb2 import (
-    COLLECTOR_STATE_DEGRADED,
-    COLLECTOR_STATE_FAILED,
-    COLLECTOR_STATE_OK,
-    COLLECTOR_STATE_UNAVAILABLE,
-    CollectorHealth,
-)
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_OK, CollectorHealth
 
 # Rates need two readings, and the NVIDIA driver a moment to answer.
 _SETTLE_S = 1.0
@@ -62,12 +56,10 @@ def _discovery(seen: Observation) -> Health:
     jobs = sorted({rank.job.name for rank in seen.tick.ranks})
     found = f"ranks found: {len(seen.tick.ranks)}, of {', '.join(jobs)}" if jobs else "no job is running"
     if os.geteuid():
-        return Health(
-            COLLECTOR_STATE_DEGRADED, f"{found}; only your own jobs can be seen: run as root for all"
-        )
+        return Health.degraded(f"{found}; only your own jobs can be seen: run as root for all")
     if Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE:
         detail = f"{found}; only this container's jobs can be seen: share the host's PIDs (hostPID) for all"
-        return Health(COLLECTOR_STATE_DEGRADED, detail)
+        return Health.degraded(detail)
     return Health(detail=found)
 
 
@@ -77,18 +69,16 @@ def _uprobes(settings: AgentSettings, ranks: Iterable[Rank]) -> Health:
         with rehearsal(compile_programs(settings.roots), Site.GLOO_ENQUEUE, function) as hits:
             function()
             if not hits():
-                return Health(COLLECTOR_STATE_FAILED, "a test probe was attached and did not fire")
+                return Health.failed("a test probe was attached and did not fire")
     except UnavailableError as error:
-        return Health(COLLECTOR_STATE_UNAVAILABLE, str(error))
+        return Health.unavailable(str(error))
     except OSError as error:
         detail = f"a test probe was refused ({error.strerror}): the agent needs CAP_SYS_ADMIN and no lockdown"
-        return Health(COLLECTOR_STATE_UNAVAILABLE, detail)
+        return Health.unavailable(detail)
     notes = _library_notes(settings.roots, ranks)
     if os.path.lexists(settings.detach_switch):
         notes.insert(0, f"nothing is attached to jobs until {settings.detach_switch} is removed")
-    return (
-        Health(COLLECTOR_STATE_DEGRADED, "; ".join(notes)) if notes else Health(detail="a test probe fired")
-    )
+    return Health.degraded("; ".join(notes)) if notes else Health(detail="a test probe fired")
 
 
 def _library_notes(roots: Roots, ranks: Iterable[Rank]) -> list[str]:
@@ -116,14 +106,14 @@ def _probe(roots: Roots) -> Health:
     # Yama lets any user trace their own processes at 0, only root up to 2, and nobody at 3.
     if scope > (2 if os.geteuid() == 0 else 0):
         detail = f"`rankwatch run` works, and attaching does not: kernel.yama.ptrace_scope is {scope}"
-        return Health(COLLECTOR_STATE_DEGRADED, detail)
+        return Health.degraded(detail)
     return Health()
 
 
 def _spool(folder: Path) -> Health:
     existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if os.path.lexists(path))
     if not (existing.is_dir() and os.access(existing, os.W_OK | os.X_OK)):
-        return Health(COLLECTOR_STATE_FAILED, f"cannot write in {existing}: choose another --data-dir")
+        return Health.failed(f"cannot write in {existing}: choose another --data-dir")
     return Health(detail=f"in {folder}")
 
 
@@ -131,8 +121,8 @@ def _gateway(address: Endpoint) -> Health:
     try:
         clock = asyncio.run(measure_clock(address))
     except grpc.aio.AioRpcError as error:
-        return Health(COLLECTOR_STATE_FAILED, f"cannot reach {address} ({error.details()}): check --gateway")
+        return Health.failed(f"cannot reach {address} ({error.details()}): check --gateway")
     if not clock.HasField("error_ns"):
-        return Health(COLLECTOR_STATE_FAILED, f"{address} did not answer as a gateway does: check --gateway")
+        return Health.failed(f"{address} did not answer as a gateway does: check --gateway")
     ahead_ms = (clock.utc_offset_ns - node_utc_offset_ns()) / 1e6
-    return Health(detail=f"its clock less this node's is {ahead_ms:+.2f} ± {clock.error_ns / 1e6:.2f} ms")
+    return Health(detail=f"its clock minus this node's is {ahead_ms:+.2f} ± {clock.error_ns / 1e6:.2f} ms")

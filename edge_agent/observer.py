@@ -7,7 +7,7 @@ from concurrent.futures import Future, wait
 from functools import partial
 
 from edge_agent.batching.batches import Observation
-from edge_agent.collector import Collector, Health, Intrusive, Rank, RankReading, Tick
+from edge_agent.collector import Collector, Health, IntrusiveCollector, Rank, RankReading, Tick
 from edge_agent.collectors.collectives.inspector import InspectorCollector
 from edge_agent.collectors.collectives.probe import ProbeCollector
 from edge_agent.collectors.collectives.uprobes import UprobeCollector
@@ -20,7 +20,7 @@ from edge_agent.collectors.network.infiniband import InfinibandCollector
 from edge_agent.collectors.network.tcp import TcpCollector
 from edge_agent.discovery import Discovery
 from edge_agent.discovery.process_state import is_stopped
-from edge_agent.kubernetes import PodWatch
+from edge_agent.kubernetes.watch import PodWatch
 from edge_agent.settings import AgentSettings
 from edge_agent.support.isolation import DEADLINE_S, DeadlineThread, report
 from rankwatch.errors import RankwatchError
@@ -33,13 +33,13 @@ COLLECTORS: dict[str, Callable[[AgentSettings], Collector]] = {
     "inspector": lambda settings: InspectorCollector(settings.roots),
     "memory": lambda settings: MemoryCollector(settings.roots),
     "nvml": lambda settings: NvmlCollector(settings.roots),
-    "dcgm": lambda settings: DcgmCollector(settings.roots, url=settings.dcgm_url),
+    "dcgm": lambda settings: DcgmCollector(settings.dcgm_url),
     "infiniband": lambda settings: InfinibandCollector(settings.roots),
     "tcp": lambda settings: TcpCollector(settings.roots),
     "scheduler": lambda settings: SchedulerCollector(settings.roots),
     "cgroup": lambda settings: CgroupCollector(settings.roots),
 }
-_DISABLED = Health(events.COLLECTOR_STATE_UNAVAILABLE, "turned off by --disable-collector")
+_DISABLED = Health.unavailable("turned off by --disable-collector")
 
 
 class Observer:
@@ -59,25 +59,16 @@ class Observer:
             pods=self._pods,
         )
         self._finder = DeadlineThread("discovery")
-        self._collectors = {
-            DeadlineThread(name): build(settings)
-            for name, build in COLLECTORS.items()
-            if name not in settings.disabled_collectors
-        }
-        self._intrusive = [each for each in self._collectors.values() if isinstance(each, Intrusive)]
-        self._disabled = [
-            report(name, _DISABLED) for name in COLLECTORS if name in settings.disabled_collectors
-        ]
+        enabled = [name for name in COLLECTORS if name not in settings.disabled_collectors]
+        self._collectors = {name: COLLECTORS[name](settings) for name in enabled}
+        self._threads = {name: DeadlineThread(name) for name in enabled}
+        self._disabled = [report(name, _DISABLED) for name in COLLECTORS if name not in enabled]
         self._living: dict[Rank, events.ProcessState.ValueType] = {}
         self._end_ns = time.monotonic_ns()
 
     def _find(self) -> dict[Rank, events.ProcessState.ValueType]:
-        gpu_pids = (
-            pid
-            for each in self._collectors.values()
-            if isinstance(each, NvmlCollector)
-            for pid in each.gpu_pids()
-        )
+        nvml = self._collectors.get("nvml")
+        gpu_pids = nvml.gpu_pids() if isinstance(nvml, NvmlCollector) else ()
         stopped, running = events.PROCESS_STATE_STOPPED, events.PROCESS_STATE_RUNNING
         return {
             rank: stopped if is_stopped(self._settings.roots, rank.pid) else running
@@ -98,12 +89,12 @@ class Observer:
 
         tick = Tick(start_ns, self._end_ns, {rank: RankReading() for rank in states})
         detached = os.path.lexists(self._settings.detach_switch)
-        for intrusive in self._intrusive:
-            intrusive.detached, intrusive.utc_correction_ns = detached, utc_correction_ns
-        for thread, collector in self._collectors.items():
+        for name, collector in self._collectors.items():
+            if isinstance(collector, IntrusiveCollector):
+                collector.detached, collector.utc_correction_ns = detached, utc_correction_ns
             started_ns = time.monotonic_ns()
-            state = thread.call(partial(collector.collect, tick))
-            health.append(report(thread.name, state, time.monotonic_ns() - started_ns))
+            state = self._threads[name].call(partial(collector.collect, tick))
+            health.append(report(name, state, time.monotonic_ns() - started_ns))
         for rank, reading in tick.ranks.items():
             if reading.out_of_memory and rank not in living:
                 states[rank] = events.PROCESS_STATE_OUT_OF_MEMORY
@@ -111,16 +102,15 @@ class Observer:
 
     def time_on_device(self, rank: Rank, seconds: float) -> Future[str]:
         """Have a rank time its NCCL operations on the GPU. The result is the reason why not, or empty."""
-        for collector in self._collectors.values():
-            if isinstance(collector, ProbeCollector):
-                return collector.device_timing.request(rank, seconds)
+        if isinstance(probe := self._collectors.get("probe"), ProbeCollector):
+            return probe.device_timing.request(rank, seconds)
         refusal: Future[str] = Future()
         refusal.set_result("the agent runs with --disable-collector probe")
         return refusal
 
     def close(self) -> None:
         """Close every collector."""
-        closing = [thread.close(collector.close) for thread, collector in self._collectors.items()]
+        closing = [self._threads[name].close(collector.close) for name, collector in self._collectors.items()]
         if self._pods:
             self._pods.close()
         wait([*closing, self._finder.close()], DEADLINE_S)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edge_agent.captures.settings import CaptureSettings
 from edge_agent.collector import Roots
-from edge_agent.discovery import Scope
+from edge_agent.discovery.scope import Scope
 from edge_agent.kubernetes.settings import KubernetesSettings
 from rankwatch._internal.net.grpc_channel import Endpoint
 

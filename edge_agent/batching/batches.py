@@ -15,7 +15,7 @@ from edge_agent.batching.thinning import thin
 from edge_agent.collector import DeviceReading, GroupProgress, Membership, Rank, RankReading, Tick
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import FORMAT_VERSION, MAX_BATCH_BYTES
-from rankwatch._internal.model.columns import Array, Columns, pack, pack_rows, unpack, unpack_all
+from rankwatch._internal.model.columns import pack, pack_rows, unpack, unpack_all
 from rankwatch._internal.model.limits import MAX_MEMBERSHIPS
 from rankwatch.v1 import events_pb2 as events
 from rankwatch.v1.events_pb2 import Batch, CollectorHealth, Marks, Operations, ProcessState, Progress, Samples
@@ -120,10 +120,8 @@ def _add_processes(batch: Batch, ranks: Sequence[Rank], observation: Observation
 
 
 def _samples(readings: Iterable[RankReading | DeviceReading]) -> Samples:
-    return pack_rows(
-        Samples,
-        [(index, *sample) for index, reading in enumerate(readings) for sample in reading.samples.items()],
-    )
+    rows = [(index, *sample) for index, reading in enumerate(readings) for sample in reading.samples.items()]
+    return pack_rows(Samples, rows)
 
 
 def _add_operations(batch: Batch, readings: Mapping[Rank, RankReading], stream: _Stream) -> None:
@@ -196,8 +194,8 @@ def _split(batch: Batch) -> Iterator[Batch]:
     early.end_ns = batch.start_ns = int(np.clip(times[is_early].max(), batch.start_ns, batch.end_ns))
     for part, rows in ((early, is_early), (batch, ~is_early)):
         of_operations, of_marks = np.split(rows, [len(operations["op"])])
-        part.operations.CopyFrom(pack(Operations, **_rows(operations, of_operations)))
-        part.marks.CopyFrom(pack(Marks, **_rows(marks, of_marks)))
+        part.operations.CopyFrom(pack(Operations, **{k: v[of_operations] for k, v in operations.items()}))
+        part.marks.CopyFrom(pack(Marks, **{k: v[of_marks] for k, v in marks.items()}))
     for name in ("process_samples", "device_samples", "device_events", "dropped_events"):
         early.ClearField(name)
     for process in early.layout.processes:
@@ -205,7 +203,3 @@ def _split(batch: Batch) -> Iterator[Batch]:
             process.state = events.PROCESS_STATE_RUNNING
     yield from _split(early)
     yield from _split(batch)
-
-
-def _rows(columns: Columns, chosen: Array) -> Columns:
-    return {name: column[chosen] for name, column in columns.items()}

@@ -54,11 +54,10 @@ class Governor:
         """Take in a tick during which the probes were attached throughout."""
         self._loads.append(load)
         span_ns, _, steps, backward_passes = map(sum, zip(*self._loads, strict=True))
-        wanted = (
-            _STEPS_PER_WINDOW / steps
-            if steps
-            else _BACKWARD_PASSES_PER_WINDOW / (backward_passes or math.inf)
-        )
+        if steps:
+            wanted = _STEPS_PER_WINDOW / steps
+        else:
+            wanted = _BACKWARD_PASSES_PER_WINDOW / (backward_passes or math.inf)
         window_s = min(max(wanted * span_ns / NS_PER_S, _MIN_WINDOW_S), _MAX_WINDOW_S)
         self.window_s = self.period_s = _power_of_two(window_s)
 

@@ -7,11 +7,9 @@ from edge_agent.discovery.identity import Identities, Identity, digest
 from edge_agent.discovery.roles import Roles, Worker
 from edge_agent.discovery.scope import Scope
 from edge_agent.discovery.table import Process, ProcessTable
-from edge_agent.kubernetes import PodWatch
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.kubernetes.pods import KnownPod
-
-__all__ = ["Discovery", "Scope"]
+from edge_agent.kubernetes.watch import PodWatch
 
 # How long a rank waits for the API server's word on its pod, which usually comes before the pod starts.
 _VERIFYING_S = 10.0
@@ -51,9 +49,7 @@ class Discovery:
             self._pods, changed = pods, True
         if changed or self._roles.undecided or self._verifying_until_s or self._moving_scans:
             now_s = self._table.now_s
-            self._verifying_until_s = {
-                p: end_s for p, end_s in self._verifying_until_s.items() if end_s > now_s
-            }
+            self._verifying_until_s = {p: end for p, end in self._verifying_until_s.items() if end > now_s}
             self._moving_scans = {p: left - 1 for p, left in self._moving_scans.items() if left > 1}
             workers = sorted(self._roles.assign(self._table), key=lambda worker: worker.rank)
             self._known = {worker.process: self._identify(worker) for worker in workers}

@@ -24,15 +24,18 @@ def open_foreign(root: str, path: str) -> int:
         return open_regular(f"/proc/self/fd/{_resolve(root, path, handles)}")
 
 
-def open_regular(link: str) -> int:
+def open_regular(link: str, owner: int | None = None) -> int:
     """Open the regular file that a link in /proc stands for. Raises `OSError`.
 
     Merely opening a device can act on it, so the file is pinned and looked at first.
     """
     handle = os.open(link, os.O_PATH)
     try:
-        if not stat.S_ISREG(os.fstat(handle).st_mode):
+        status = os.fstat(handle)
+        if not stat.S_ISREG(status.st_mode):
             raise OSError(errno.EINVAL, "it is not a regular file")
+        if owner not in (None, status.st_uid):
+            raise OSError(errno.EACCES, "another user owns it")
         return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK)
     finally:
         os.close(handle)

@@ -56,13 +56,8 @@ def find_pod(
     host = environment.get("HOSTNAME") or read_foreign(root, "etc/hostname").strip()
     host = host if re.fullmatch(r"[a-z0-9.-]+", host) else ""
     name = environment.get("POD_NAME") or host
-    return Pod(
-        uid=uid,
-        namespace=_namespace(root, environment),
-        name=name,
-        container=container,
-        owner=_owner(root, host, name, indexed="JOB_COMPLETION_INDEX" in environment),
-    )
+    owner = _owner(root, host, name, indexed="JOB_COMPLETION_INDEX" in environment)
+    return Pod(uid, _namespace(root, environment), name, container, owner)
 
 
 def _is_gang(pod: KnownPod) -> bool:
@@ -81,15 +76,13 @@ def _namespace(root: str, environment: Mapping[str, str]) -> str:
 
 
 def _owner(root: str, host: str, name: str, *, indexed: bool) -> str:
+    hosts = read_foreign(root, "etc/hosts")
     if not indexed:
         # On the host's network the host name is the node's, and nodes too are called gpu-worker-3.
-        on_host_network = "(host network)" in read_foreign(root, "etc/hosts")
-        match = None if on_host_network and name == host else _KUBEFLOW.fullmatch(name)
+        match = None if name == host and "(host network)" in hosts else _KUBEFLOW.fullmatch(name)
         return match[1] if match else ""
     # A JobSet's name may hold dashes, as may its parts'; by default it is also the pods' subdomain.
-    subdomain = re.search(
-        rf"\s{re.escape(host)}\.({_LABEL})\.{_LABEL}\.svc\.", read_foreign(root, "etc/hosts")
-    )
+    subdomain = re.search(rf"\s{re.escape(host)}\.({_LABEL})\.{_LABEL}\.svc\.", hosts)
     if subdomain and host.startswith(f"{subdomain[1]}-") and _JOBSET.fullmatch(host):
         return subdomain[1]
     match = _KUBEFLOW.fullmatch(host) or _JOBSET.fullmatch(host) or _INDEXED_JOB.fullmatch(host)

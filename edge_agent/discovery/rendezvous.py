@@ -53,9 +53,8 @@ def _torch(worker: Worker) -> Rendezvous:
         if parts and endpoint and backend not in ("", "static") and "--standalone" not in launcher.arguments:
             host, port = parts[1], parts[2] or _DEFAULT_C10D_PORT
             if port == "0":
-                return Rendezvous(
-                    ("launcher", launcher.pid, launcher.stat.start_ticks), local=True, whole=True
-                )
+                key = ("launcher", launcher.pid, launcher.stat.start_ticks)
+                return Rendezvous(key, local=True, whole=True)
             local = _is_loopback(host)
             return Rendezvous(("" if local else host.lower(), port, run_id), local, whole and local)
     if _UUID.fullmatch(run_id):

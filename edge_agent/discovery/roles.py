@@ -19,6 +19,8 @@ _STARTING_S = 120.0
 # A parent starts its workers one after another, so one that is younger than this may not be the last.
 _BORN_TOGETHER_S = 1.0
 
+_Lines = Mapping[Process, tuple[Process, ...]]
+
 
 class Worker(NamedTuple):
     """A process that is a rank, with all that its job's identity is made from."""
@@ -84,13 +86,7 @@ class Roles:
                     self._helpers[owner or process].append(process)
         return list(self._workers.values())
 
-    def _number(
-        self,
-        root: Process,
-        chosen: list[Process],
-        fresh: list[Process],
-        lines: Mapping[Process, tuple[Process, ...]],
-    ) -> None:
+    def _number(self, root: Process, chosen: list[Process], fresh: list[Process], lines: _Lines) -> None:
         first, world_size, launcher = _share(root, len(chosen))
         taken = {self._workers[process].rank for process in chosen if process in self._workers}
         free = (rank for rank in itertools.count(first) if rank not in taken)
@@ -133,9 +129,7 @@ def _is_part_of(child: Process, parent: Process) -> bool:
     return False
 
 
-def _choose(
-    root: Process, family: list[Process], lines: Mapping[Process, tuple[Process, ...]]
-) -> list[Process]:
+def _choose(root: Process, family: list[Process], lines: _Lines) -> list[Process]:
     """Return the ranks of a family, in the order of their numbers."""
     family.sort(key=lambda process: (process.stat.start_ticks, process.pid))
     if root.claim and root.communicates and root in family:

@@ -123,9 +123,9 @@ class ProcessTable:
         if known is None or known.stat.start_ticks != stat.start_ticks:
             return Process(pid, folder, stat) if may_be_new else None
         # An exiting process has no image any more, and is not a new program for that.
-        if stat.virtual_bytes and known.stat.image != stat.image:
-            return Process(pid, folder, stat)
         if stat.virtual_bytes:
+            if known.stat.image != stat.image:
+                return Process(pid, folder, stat)
             known.stat = stat
         return known
 

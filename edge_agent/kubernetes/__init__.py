@@ -1,5 +1,1 @@
 """What the API server says of this node's pods: who owns each, and how it wants to be profiled."""
-
-from edge_agent.kubernetes.watch import PodWatch
-
-__all__ = ["PodWatch"]

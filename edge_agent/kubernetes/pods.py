@@ -45,12 +45,8 @@ class KnownPod(NamedTuple):
 
 def known_pod(metadata: Metadata) -> KnownPod:
     """Return what is kept of a pod."""
-    return KnownPod(
-        metadata.namespace,
-        metadata.name,
-        *_owner(metadata),
-        *read_annotations(metadata.annotations, metadata.labels),
-    )
+    profiling, mistakes = read_annotations(metadata.annotations, metadata.labels)
+    return KnownPod(metadata.namespace, metadata.name, *_owner(metadata), profiling, mistakes)
 
 
 def _owner(metadata: Metadata) -> tuple[str, str]:

@@ -17,7 +17,6 @@ from edge_agent.kubernetes.settings import KubernetesSettings
 from rankwatch._internal.io.atomic_write import atomic_write
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
 
 _FORMAT_VERSION = 1
 _FIRST_PAUSE_S = 0.5
@@ -57,17 +56,17 @@ class PodWatch:
         """Return `failed` while there is no word from the API server, and `degraded` for a user's mistake."""
         pods = self.pods
         if self._problem:
-            return Health(COLLECTOR_STATE_FAILED, self._problem)
+            return Health.failed(self._problem)
         if self._listed and not pods:
             detail = f"no pod is on a node named {self._node}: --node must be its name in Kubernetes"
-            return Health(COLLECTOR_STATE_FAILED, detail)
+            return Health.failed(detail)
         mistakes = [
             f"pod {pod.namespace}/{pod.name}: {text}" for pod in pods.values() for text in pod.mistakes
         ]
         if not mistakes:
             return Health()
         more = f" (and {len(mistakes) - 1} more)" if len(mistakes) > 1 else ""
-        return Health(COLLECTOR_STATE_DEGRADED, mistakes[0][:_MAX_DETAIL_LENGTH] + more)
+        return Health.degraded(mistakes[0][:_MAX_DETAIL_LENGTH] + more)
 
     def close(self) -> None:
         """Stop watching."""

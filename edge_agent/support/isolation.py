@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from edge_agent.collector import Health
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.io.text import encodable
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, CollectorHealth, CollectorState
+from rankwatch.v1.events_pb2 import CollectorHealth, CollectorState
 
 # A sick GPU blocks NVML, and a rank stuck in the kernel blocks reads of its /proc files. The node must
 # not fall silent for that, while a collector that is merely starved of CPU should still be heard.
@@ -27,7 +27,7 @@ class DeadlineThread:
     """
 
     def __init__(self, name: str) -> None:
-        self.name = name
+        self._name = name
         self._calls: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]] | None] = queue.SimpleQueue()
         self._future: Future[Any] | None = None
         self._started_ns = 0
@@ -58,14 +58,13 @@ class DeadlineThread:
     def call(self, function: Callable[[], _T], deadline_s: float = DEADLINE_S) -> _T | Health:
         """Return the function's result, or the health that says why there is none. A late one is lost."""
         if self._future is None or self._future.done():
-            future = self._submit(function)
-            self._future = future
+            self._future = future = self._submit(function)
             future.add_done_callback(self._log_failure)
             if wait([future], deadline_s).done:
                 if error := future.exception():
-                    return Health(COLLECTOR_STATE_FAILED, f"{type(error).__name__}: {error}")
+                    return Health.failed(f"{type(error).__name__}: {error}")
                 return future.result()
-        return Health(COLLECTOR_STATE_FAILED, f"a call has not returned within {deadline_s:g} s")
+        return Health.failed(f"a call has not returned within {deadline_s:g} s")
 
     def close(self, function: Callable[[], None] = lambda: None) -> Future[None]:
         """Start a last call, once any that is under way has returned, and end the thread."""
@@ -90,7 +89,7 @@ class DeadlineThread:
     def _log_failure(self, future: Future[Any]) -> None:
         if (error := future.exception()) and type(error) is not self._logged:
             self._logged = type(error)
-            _log.error("%s failed", self.name, exc_info=error)
+            _log.error("%s failed", self._name, exc_info=error)
 
 
 def report(name: str, health: Health, duration_ns: int = 0) -> CollectorHealth:

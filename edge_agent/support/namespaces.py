@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 # From linux/sched.h.
 _CLONE_NEWNET = 0x4000_0000
@@ -12,16 +13,13 @@ _CLONE_NEWNET = 0x4000_0000
 
 def socket_in(namespace: str, make: Callable[[], socket.socket]) -> socket.socket:
     """Make a socket in the namespace at that path, which needs CAP_SYS_ADMIN. Raises `OSError`."""
+
+    def enter_and_make() -> socket.socket:
+        with Path(namespace).open("rb", buffering=0) as file:
+            if ctypes.CDLL(None, use_errno=True).setns(file.fileno(), _CLONE_NEWNET):
+                raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return make()
+
     # A socket stays in the namespace that it was made in, and the thread that went there ends.
-    with ThreadPoolExecutor(1) as visitor:
-        return visitor.submit(_enter_and_make, namespace, make).result()
-
-
-def _enter_and_make(namespace: str, make: Callable[[], socket.socket]) -> socket.socket:
-    descriptor = os.open(namespace, os.O_RDONLY)
-    try:
-        if ctypes.CDLL(None, use_errno=True).setns(descriptor, _CLONE_NEWNET):
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    finally:
-        os.close(descriptor)
-    return make()
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(enter_and_make).result()

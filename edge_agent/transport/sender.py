@@ -17,18 +17,10 @@ from edge_agent.transport.spool import Spool
 from rankwatch._internal.backoff import Backoff
 from rankwatch._internal.net.grpc_channel import Endpoint, once_admitted
 from rankwatch.errors import RankwatchError
+from rankwatch.v1 import ingest_pb2 as ingest
 from rankwatch.v1.capture_pb2 import Offer, Order
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, Clock
-from rankwatch.v1.ingest_pb2 import (
-    ACK_STATUS_REJECTED,
-    ACK_STATUS_STORED,
-    Ack,
-    ClockProbe,
-    ConnectRequest,
-    Hello,
-    Upload,
-    Uploads,
-)
+from rankwatch.v1.events_pb2 import Clock
+from rankwatch.v1.ingest_pb2 import ConnectRequest
 from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub
 
 # Enough to catch up quickly over a slow round trip, and well inside what the gateway allows.
@@ -37,7 +29,6 @@ _MAX_UNANSWERED = 32
 _MESSAGE_BYTES = 1 << 20
 # Longer than the gateway waits for Kafka. It also ends a connection that died without a word.
 _ANSWER_TIMEOUT_S = 60.0
-_FIRST_BACKOFF_S = 0.25
 _MAX_BACKOFF_S = 10.0
 # The first probe of a burst wakes both ends; those that follow find them awake and are the fast ones.
 _PROBES_PER_BURST = 3
@@ -46,6 +37,7 @@ _BURST_PERIOD_NS = 4 * NS_PER_S
 _LONGEST_BURST_PERIOD_NS = 60 * NS_PER_S
 # Someone is waiting at a terminal.
 _CHECK_TIMEOUT_S = 5.0
+_FINAL = (ingest.ACK_STATUS_STORED, ingest.ACK_STATUS_REJECTED)
 
 _log = logging.getLogger(__name__)
 
@@ -60,7 +52,7 @@ class OrderTaker(Protocol):
 
 
 def _probe() -> ConnectRequest:
-    return ConnectRequest(clock_probe=ClockProbe(sent_ns=time.monotonic_ns()))
+    return ConnectRequest(clock_probe=ingest.ClockProbe(sent_ns=time.monotonic_ns()))
 
 
 async def measure_clock(gateway: Endpoint) -> Clock:
@@ -107,7 +99,7 @@ class Sender:
         self._probes_due = 0
         self._burst_period_ns = _BURST_PERIOD_NS
         self._probing = False
-        self._backoff = Backoff(_FIRST_BACKOFF_S, _MAX_BACKOFF_S)
+        self._backoff = Backoff(longest_s=_MAX_BACKOFF_S)
         self._error = ""
         self._rejected = 0
         self._rejection = ""
@@ -127,11 +119,11 @@ class Sender:
     def health(self) -> Health:
         """Say whether batches get through."""
         if self._error:
-            return Health(COLLECTOR_STATE_DEGRADED, self._error)
+            return Health.degraded(self._error)
         if not self._rejected:
             return Health()
         detail = f"the gateway rejected {self._rejected:,} batches, the last because {self._rejection}"
-        return Health(COLLECTOR_STATE_DEGRADED, detail) if self._rejecting else Health(detail=detail)
+        return Health.degraded(detail) if self._rejecting else Health(detail=detail)
 
     async def run(self) -> None:
         """Keep a stream open until cancelled."""
@@ -155,10 +147,7 @@ class Sender:
     async def _stream(self) -> None:
         self._unanswered = {}
         self._probing = False
-        async with (
-            self._gateway.channel() as channel,
-            asyncio.timeout(self._answer_timeout_s) as deadline,
-        ):
+        async with self._gateway.channel() as channel, asyncio.timeout(self._answer_timeout_s) as deadline:
             stub, metadata = IngestServiceStub(channel), self._gateway.metadata()
             async for response in once_admitted(stub.Connect, self._requests(self._work), metadata=metadata):
                 if response.HasField("clock_reply"):
@@ -180,7 +169,7 @@ class Sender:
         last_id = 0
         last_burst_ns = -math.inf
         if self._orders:
-            yield ConnectRequest(hello=Hello(node=self._orders.node))
+            yield ConnectRequest(hello=ingest.Hello(node=self._orders.node))
         while work is self._work:
             work.clear()
             # A probe behind an upload would measure the upload.
@@ -197,19 +186,19 @@ class Sender:
                 yield _probe()
             elif uploads := self._uploads_after(last_id):
                 last_id = uploads[-1].id
-                yield ConnectRequest(uploads=Uploads(uploads=uploads))
+                yield ConnectRequest(uploads=ingest.Uploads(uploads=uploads))
             else:
                 await work.wait()
 
-    def _uploads_after(self, last_id: int) -> list[Upload]:
-        uploads: list[Upload] = []
+    def _uploads_after(self, last_id: int) -> list[ingest.Upload]:
+        uploads: list[ingest.Upload] = []
         size = 0
         while len(self._unanswered) < _MAX_UNANSWERED and size < _MESSAGE_BYTES:
             if not (waiting := self._spool.next_after(last_id)):
                 break
             last_id, data = waiting
             self._unanswered[last_id] = asyncio.get_running_loop().time()
-            uploads.append(Upload(id=last_id, batch=data))
+            uploads.append(ingest.Upload(id=last_id, batch=data))
             size += len(data)
         return uploads
 
@@ -217,14 +206,14 @@ class Sender:
         self._offers.append(offer)
         self._work.set()
 
-    def _answered(self, ack: Ack) -> None:
-        if ack.id not in self._unanswered or ack.status not in (ACK_STATUS_STORED, ACK_STATUS_REJECTED):
+    def _answered(self, ack: ingest.Ack) -> None:
+        if ack.id not in self._unanswered or ack.status not in _FINAL:
             return
         del self._unanswered[ack.id]
         self._spool.remove(ack.id)
         self._error = ""
         self._backoff.reset()
-        self._rejecting = ack.status == ACK_STATUS_REJECTED
+        self._rejecting = ack.status == ingest.ACK_STATUS_REJECTED
         if self._rejecting:
             if ack.reason != self._rejection:
                 _log.warning("The gateway rejected a batch: %r", ack.reason)

@@ -12,7 +12,7 @@ from pathlib import Path
 from edge_agent.collector import Health
 from rankwatch._internal.sqlite import migrate
 from rankwatch.errors import RankwatchError
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, SpoolDepth
+from rankwatch.v1.events_pb2 import SpoolDepth
 
 _SCHEMA = Path(__file__).with_name("spool")
 
@@ -110,10 +110,10 @@ class Spool:
         while self._sizes and self._bytes + len(data) > self._max_bytes:
             self._drop([next(iter(self._sizes))])
         self._last_id += 1
-        if not self._store(self._last_id, data):
-            self._in_memory[self._last_id] = data
-        else:
+        if self._store(self._last_id, data):
             self._store_from_memory()
+        else:
+            self._in_memory[self._last_id] = data
         self._sizes[self._last_id] = len(data)
         self._bytes += len(data)
         while sum(map(len, self._in_memory.values())) > _MAX_MEMORY_BYTES:
@@ -189,9 +189,9 @@ class Spool:
         lost = f"{self.dropped:,} batches dropped since the agent started" if self.dropped else ""
         if self._disk_error:
             detail = f"cannot write {self._path} ({self._disk_error}), so batches wait in memory"
-            return Health(COLLECTOR_STATE_DEGRADED, "; ".join(filter(None, (detail, lost))))
+            return Health.degraded("; ".join(filter(None, (detail, lost))))
         if self._dropped_since_empty:
-            return Health(COLLECTOR_STATE_DEGRADED, f"{lost}: mend the gateway, or raise --spool-mb")
+            return Health.degraded(f"{lost}: fix the gateway, or raise --spool-mb")
         return Health(detail=lost)
 
     def close(self) -> None:

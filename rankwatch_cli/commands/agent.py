@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from edge_agent.collector import Roots
-from edge_agent.discovery import Scope
+from edge_agent.discovery.scope import Scope
 from edge_agent.settings import DEFAULT_BUDGET_RATIO, DEFAULT_SPOOL_BYTES, AgentSettings
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.net.grpc_channel import Endpoint

@@ -8,9 +8,9 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
-from edge_agent.kubernetes import PodWatch
 from edge_agent.kubernetes.annotations import ENABLED, MODE, TYPES, Profiling
 from edge_agent.kubernetes.settings import KubernetesSettings
+from edge_agent.kubernetes.watch import PodWatch
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, COLLECTOR_STATE_OK
 from rankwatch_cli.options.security import ClientOptions

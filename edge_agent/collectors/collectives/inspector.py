@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from edge_agent.collector import Health, Membership, Rank, RankReading, Roots, Tick
+from edge_agent.collector import Collector, Health, Membership, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.collectives.inspector_log import Log, find_log
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import MAX_RANKS, MAX_SEQ, MAX_TIME_NS
@@ -103,7 +103,7 @@ class _Follower:
     problem: str = ""
 
 
-class InspectorCollector:
+class InspectorCollector(Collector):
     """Follows the log of each rank that was started with NCCL_INSPECTOR_ENABLE=1.
 
     It runs after the other sources of operations.
@@ -127,7 +127,7 @@ class InspectorCollector:
                 self._follow(rank, follower, reading, tick.end_ns)
                 if follower.problem:
                     problems.append(f"PID {rank.pid}: {follower.problem}")
-        return Health(events.COLLECTOR_STATE_DEGRADED, problems[0]) if problems else Health()
+        return Health.degraded(problems[0]) if problems else Health()
 
     def close(self) -> None:
         """Close the logs."""
@@ -218,11 +218,8 @@ def _parse(line: bytes, utc_offset_ns: int) -> tuple[Membership, tuple[int, ...]
     # Such a record has no time on the GPU, and the moment of writing is not that of the call.
     if kind not in _OPS or perf.timing_source not in _KERNEL_SOURCES:
         return None
-    stops = (
-        [channel.kernel_stop_ts for channel in perf.event_trace_ts.kernel_events]
-        if perf.event_trace_ts
-        else []
-    )
+    channels = perf.event_trace_ts.kernel_events if perf.event_trace_ts else []
+    stops = [channel.kernel_stop_ts for channel in channels]
     timing, end_us = events.TIMING_DEVICE_DURATION, record.metadata.dump_timestamp_us
     if any(stops):
         timing, end_us = events.TIMING_DEVICE, max(stops)

@@ -6,10 +6,10 @@ containers and relative folders need no handling.
 
 import os
 import re
-import stat
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 
 from edge_agent.discovery import procfs
+from edge_agent.discovery.foreign import open_regular
 
 # The plugin's name for it: HOST-pidPID.log.
 _NAME = re.compile(r"-pid\d+\.log$")
@@ -65,13 +65,7 @@ def find_log(process: str, uid: int) -> Log | None:
     """Open the log of the process with that folder in /proc: a regular file that its own user owns."""
     for number in procfs.names(f"{process}/fd")[:_MAX_DESCRIPTORS]:
         path = f"{process}/fd/{number}"
-        if not _NAME.search(procfs.link(path)):
-            continue
-        # The job can swap the descriptor at any time, so what is checked is what is then opened.
-        with suppress(OSError), ExitStack() as stack:
-            handle = os.open(path, os.O_PATH)
-            stack.callback(os.close, handle)
-            status = os.fstat(handle)
-            if stat.S_ISREG(status.st_mode) and status.st_uid == uid:
-                return Log(os.open(f"/proc/self/fd/{handle}", os.O_RDONLY | os.O_NONBLOCK))
+        if _NAME.search(procfs.link(path)):
+            with suppress(OSError):
+                return Log(open_regular(path, owner=uid))
     return None

@@ -9,19 +9,13 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
+from edge_agent.collector import Health, IntrusiveCollector, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.collectives.device_timing import DeviceTiming
 from edge_agent.collectors.collectives.probe_link import Link
 from edge_agent.collectors.overhead_budget import Governor, Load
 from edge_agent.probe import wire
 from edge_agent.support.clock import NS_PER_S
-from rankwatch.v1.events_pb2 import (
-    COLLECTOR_STATE_DEGRADED,
-    COLLECTOR_STATE_UNAVAILABLE,
-    MARK_BACKWARD,
-    MARK_GRADIENTS_QUEUED,
-    MARK_STEP,
-)
+from rankwatch.v1.events_pb2 import MARK_BACKWARD, MARK_GRADIENTS_QUEUED, MARK_STEP
 
 # What timing one call adds to a real job on a busy machine, from `python -m benchmarks.bench_probe`.
 CALL_COST_NS = 45_000
@@ -53,16 +47,12 @@ def _open_to_all(path: Path) -> None:
         os.close(handle)
 
 
-class ProbeCollector:
+class ProbeCollector(IntrusiveCollector):
     """Any user may connect. The kernel says which process did, and only a known rank is heard."""
 
     name = "probe"
 
     def __init__(self, roots: Roots, *, data_dir: Path) -> None:
-        # While true, each rank's probe is ordered to remove itself.
-        self.detached = False
-        # The gateway's UTC less this node's, so that ranks on all nodes shed detail together.
-        self.utc_correction_ns = 0
         self._roots = roots
         self._path = wire.socket_path(data_dir)
         self._listener: socket.socket | None = None
@@ -79,7 +69,7 @@ class ProbeCollector:
             self._listen()
         if self._listener is None:
             self.device_timing.collect(tick, {}, detached=self.detached)
-            return Health(COLLECTOR_STATE_UNAVAILABLE, self._problem)
+            return Health.unavailable(self._problem)
         for rank in self._links.keys() - tick.ranks.keys():
             self._links.pop(rank).connection.close()
         self._refusals = {rank: why for rank, why in self._refusals.items() if rank in tick.ranks}
@@ -89,7 +79,7 @@ class ProbeCollector:
         notes = [*self._refusals.values(), *notes, *untimed]
         if notes:
             others = f" (and {len(notes) - 1} more)" if len(notes) > 1 else ""
-            return Health(COLLECTOR_STATE_DEGRADED, notes[0] + others)
+            return Health.degraded(notes[0] + others)
         if tick.ranks and not self._links:
             return Health(detail=self._why_none(tick))
         return Health()
@@ -143,8 +133,8 @@ class ProbeCollector:
             rank = ranks.get(wire.peer_of(connection))
             if rank is None or rank in self._links or (rank in self._refusals and not self.detached):
                 connection.close()
-                continue
-            self._links[rank] = _Link(connection, rank, self._roots)
+            else:
+                self._links[rank] = _Link(connection, rank, self._roots)
 
     def _serve(self, rank: Rank, reading: RankReading) -> str:
         link = self._links[rank]
@@ -154,9 +144,7 @@ class ProbeCollector:
             is_open = link.read(reading)
         except ValueError as error:
             is_open = False
-            self._refusals[rank] = (
-                f"the probe in PID {rank.pid} is ignored, for a report was refused: {error}"
-            )
+            self._refusals[rank] = f"the probe in PID {rank.pid} is ignored, as a report was refused: {error}"
         calls, span_ns = link.reports.finish(reading, time.monotonic_ns())
         reading.partial |= not link.reports.has_begun
         if not is_open:

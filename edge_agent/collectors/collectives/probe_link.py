@@ -3,7 +3,6 @@
 import socket
 import time
 from collections.abc import Mapping
-from contextlib import suppress
 
 from edge_agent.collector import Rank, RankReading, Roots
 from edge_agent.collectors.collectives.probe_reports import Reports
@@ -21,11 +20,7 @@ class Link:
     def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
         connection.setblocking(False)
         self.connection = connection
-        offset_ns = 0
-        # The process may be ending.
-        with suppress(OSError, StopIteration):
-            offset_ns = namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns()
-        self.reports = Reports(offset_ns)
+        self.reports = Reports(namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns())
 
     def order(self, kind: wire.MessageKind, body: Mapping[str, object] | None = None) -> bool:
         """Send an order, and tell whether there was room for it."""

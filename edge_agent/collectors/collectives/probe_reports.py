@@ -53,6 +53,7 @@ _SILENCE_NS = 2 * 10**9
 _UPROBES_TRUSTED_NS = 5 * 10**9
 
 _T = TypeVar("_T")
+_Groups = Sequence[wire.GroupMembership]
 
 
 class Reports:
@@ -174,16 +175,13 @@ class Reports:
 
     def _membership(self, group: wire.GroupMembership, timing: int) -> Membership | None:
         counter = str(group.get("counter", ""))
-        membership = Membership(
-            SOURCE, group["name"], counter, group["rank"], group["size"], Timing.ValueType(timing)
-        )
+        kind = Timing.ValueType(timing)
+        membership = Membership(SOURCE, group["name"], counter, group["rank"], group["size"], kind)
         if len(self._memberships) < MAX_GROUPS * len(_TIMINGS):
             self._memberships.add(membership)
         return membership if membership in self._memberships else None
 
-    def _keep(
-        self, packed: bytes, groups: Sequence[wire.GroupMembership], reading: RankReading, now_ns: int
-    ) -> None:
+    def _keep(self, packed: bytes, groups: _Groups, reading: RankReading, now_ns: int) -> None:
         sent = np.frombuffer(packed, _ROW)
         table, kept = self._sound_rows(sent, now_ns), 0
         by_id = {group["id"]: group for group in groups}
@@ -192,9 +190,8 @@ class Reports:
             of_group = table[(table["group"] == group_id) & (table["peer"] < group["size"])]
             collectives = (of_group["op"] != wire.SEND) & (of_group["op"] != wire.RECV)
             base = cast(int, group.get("base", 0))
-            of_group["seq"][collectives] = (
-                np.maximum(of_group["seq"][collectives] - base, -1) if base >= 0 else -1
-            )
+            seq = of_group["seq"]
+            seq[collectives] = np.maximum(seq[collectives] - base, -1) if base >= 0 else -1
             if collectives.any():
                 self._unnumbered = "" if base >= 0 else _UNNUMBERED
             for timing in _TIMINGS:
@@ -235,9 +232,7 @@ def _check(report: wire.Report) -> None:
     for group in report["groups"]:
         if not (
             -1 <= group["awaited_peer"] < group["size"]
-            and all(
-                -1 <= number < MAX_SEQ for number in (group["base"], group["entered"], group["completed"])
-            )
+            and all(-1 <= group[key] < MAX_SEQ for key in ("base", "entered", "completed"))
             and group["timing"] in _TIMINGS
             and group.get("device_queue", 0) in DeviceQueue.values()
             and _is_name(group["counter"])
@@ -245,12 +240,10 @@ def _check(report: wire.Report) -> None:
             raise ValueError(_IMPOSSIBLE_GROUP)
 
 
-def _check_places(groups: Sequence[wire.GroupMembership]) -> None:
+def _check_places(groups: _Groups) -> None:
     if len(groups) > 2 * MAX_GROUPS:
         raise ValueError("it has more groups than a probe sends")
-    if not all(
-        0 <= group["rank"] < group["size"] <= MAX_RANKS and _is_name(group["name"]) for group in groups
-    ):
+    if not all(0 <= each["rank"] < each["size"] <= MAX_RANKS and _is_name(each["name"]) for each in groups):
         raise ValueError(_IMPOSSIBLE_GROUP)
 
 

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
-from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
+from edge_agent.collector import Health, IntrusiveCollector, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.overhead_budget import Governor, Load
 from edge_agent.ebpf.attacher import Attacher
 from edge_agent.ebpf.deduplication import Overlap
@@ -11,7 +11,6 @@ from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Site
 from edge_agent.ebpf.session import Session
 from edge_agent.ebpf.tracking.tracker import Tracker
-from edge_agent.settings import DEFAULT_BUDGET_RATIO
 from edge_agent.support.clock import NS_PER_S, namespace_offset_ns, node_utc_offset_ns
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK, MARK_BACKWARD
 from rankwatch.v1.measures_pb2 import MEASURE_CUDA_FREES_PER_S, MEASURE_CUDA_MALLOCS_PER_S
@@ -96,16 +95,12 @@ class _Watch:
         return Load(span_ns, cost_ns_with_lost, hits[Site.GRADIENTS_QUEUED], backward_passes)
 
 
-class UprobeCollector:
+class UprobeCollector(IntrusiveCollector):
     """Attaches to each rank as it loads torch, NCCL or the CUDA runtime."""
 
     name = "uprobes"
 
-    def __init__(self, roots: Roots, *, budget_ratio: float = DEFAULT_BUDGET_RATIO) -> None:
-        # While true, nothing is attached.
-        self.detached = False
-        # The gateway's UTC less this node's, so that all nodes shed detail together.
-        self.utc_correction_ns = 0
+    def __init__(self, roots: Roots, *, budget_ratio: float) -> None:
         self._roots = roots
         self._budget_ratio = budget_ratio
         self._clock_offset_ns = namespace_offset_ns()
@@ -123,9 +118,7 @@ class UprobeCollector:
             self._keep({})
             for reading in tick.ranks.values():
                 reading.partial = True
-            return Health(
-                COLLECTOR_STATE_DEGRADED, "detached, for as long as the data folder has a file `detach`"
-            )
+            return Health.degraded("detached, for as long as the data folder has a file `detach`")
         self._keep(tick.ranks)
         jobs: dict[str, list[Rank]] = defaultdict(list)
         for rank in tick.ranks:
@@ -147,20 +140,17 @@ class UprobeCollector:
                 else:
                     remarks += [f"for calls that bypass torch, {note}" for note in watch.session.nccl_notes]
             if governor.shedding:
-                notes.insert(
-                    0,
-                    f"watching {ranks[0].job.name} for {governor.window_s} s in every {governor.period_s} s, "
-                    f"to keep its overhead under {100 * self._budget_ratio:g}%",
-                )
+                share = f"{governor.window_s} s in every {governor.period_s} s"
+                limit = f"to keep its overhead under {100 * self._budget_ratio:g}%"
+                notes.insert(0, f"watching {ranks[0].job.name} for {share}, {limit}")
         if health is None:
-            return Health(COLLECTOR_STATE_DEGRADED, "compiling the probes")
+            return Health.degraded("compiling the uprobes")
         state = COLLECTOR_STATE_DEGRADED if notes else COLLECTOR_STATE_OK
         return Health(state, "; ".join(list(dict.fromkeys(notes + remarks))[:_MAX_NOTES]))
 
     def _keep(self, ranks: Mapping[Rank, RankReading]) -> None:
-        self._attacher.release(
-            [self._watches.pop(rank).session for rank in self._watches.keys() - ranks.keys()]
-        )
+        gone = self._watches.keys() - ranks.keys()
+        self._attacher.release([self._watches.pop(rank).session for rank in gone])
         for rank in ranks.keys() - self._watches.keys():
             self._watches[rank] = _Watch(self._roots, rank, self._clock_offset_ns)
 

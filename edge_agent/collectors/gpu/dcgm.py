@@ -1,25 +1,19 @@
 """Profiling counters from a dcgm-exporter that already runs, for GPUs whose NVML has none."""
 
-import math
 import time
 from http import HTTPStatus
 from urllib.parse import urlsplit
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from edge_agent.collector import DeviceReading, Health, Roots, Tick
+from edge_agent.collector import Collector, DeviceReading, Health, Tick
 from edge_agent.collectors.gpu.nvml import RANK_MEASURES
 from edge_agent.collectors.sampling import Pace
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch._internal.addresses import Address
 from rankwatch._internal.net import http_client
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import (
-    COLLECTOR_STATE_DEGRADED,
-    COLLECTOR_STATE_FAILED,
-    COLLECTOR_STATE_UNAVAILABLE,
-    Device,
-)
+from rankwatch.v1.events_pb2 import Device
 
 # All are gauges, whatever type the exporter's settings give them.
 _MEASURES = {
@@ -49,24 +43,24 @@ _NO_SM_ACTIVITY = (
 _Scrape = tuple[Health, dict[str, DeviceReading]]
 
 
-class DcgmCollector:
+class DcgmCollector(Collector):
     """Asks only the address that it is given: no default, no proxy and no redirect. Runs after NVML."""
 
     name = "dcgm"
 
-    def __init__(self, roots: Roots, *, url: str = "") -> None:
+    def __init__(self, url: str) -> None:
         self._url = url
         if url:
             # Charged to the first scrape, the import would put the second off by minutes.
             http_client.preload()
         self._pace = Pace(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("dcgm-reader")
-        self._health = Health(COLLECTOR_STATE_DEGRADED, "dcgm-exporter has not answered yet")
+        self._health = Health.degraded("dcgm-exporter has not answered yet")
 
     def collect(self, tick: Tick) -> Health:
         """Add the counters that NVML did not give, to each GPU and its ranks."""
         if not self._url:
-            return Health(COLLECTOR_STATE_UNAVAILABLE, "no address of a dcgm-exporter is set")
+            return Health.unavailable("no address of a dcgm-exporter is set")
         wanted = self._reader.busy or self._pace.due(tick.end_ns)
         if wanted and (scrape := self._reader.poll(self._scrape, tick.end_ns, _WAIT_S)):
             self._health, readings = scrape
@@ -87,12 +81,10 @@ class DcgmCollector:
             try:
                 readings = _parse(_fetch(self._url))
             except (OSError, ValueError) as error:
-                return Health(COLLECTOR_STATE_FAILED, f"cannot read dcgm-exporter: {str(error)[:200]}"), {}
+                return Health.failed(f"cannot read dcgm-exporter: {str(error)[:200]}"), {}
         if not readings:
-            detail = (
-                "dcgm-exporter has no DCGM_FI_PROF_* field for a whole GPU: add them to its counters file"
-            )
-            return Health(COLLECTOR_STATE_DEGRADED, detail), {}
+            advice = "add them to its counters file"
+            return Health.degraded(f"dcgm-exporter has no DCGM_FI_PROF_* field for a whole GPU: {advice}"), {}
         if not any(m.MEASURE_GPU_SM_ACTIVE_RATIO in reading.samples for reading in readings.values()):
             return Health(detail=_NO_SM_ACTIVITY), readings
         return Health(), readings
@@ -125,12 +117,7 @@ def _parse(page: str) -> dict[str, DeviceReading]:
             labels = sample.labels
             uuid = labels.get("UUID", labels.get("uuid", ""))[:96]
             # A MIG instance's rows carry its parent's UUID, and are no figure for that GPU.
-            if (
-                uuid
-                and not labels.get("GPU_I_ID")
-                and math.isfinite(sample.value)
-                and 0 <= sample.value < _BLANK
-            ):
+            if uuid and not labels.get("GPU_I_ID") and 0 <= sample.value < _BLANK:
                 index = int(labels.get("gpu", "0"))
                 device = Device(id=uuid, kind="gpu", model=labels.get("modelName", "")[:96], index=index)
                 # A GPU that pods share has a row for each, all with the same value.

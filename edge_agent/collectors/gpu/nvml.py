@@ -1,14 +1,13 @@
 """NVIDIA GPUs, and which rank uses which."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 
-from edge_agent.collector import Health, Rank, RankReading, Roots, Tick
+from edge_agent.collector import Health, IntrusiveCollector, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.gpu.nvml_driver import Driver, Snapshot
 from edge_agent.collectors.sampling import Pace
 from edge_agent.discovery import procfs
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
 
 # The state of a GPU is each of its ranks' too. Power, traffic and error counts stay with the device:
 # summed over ranks that share it, they would count twice.
@@ -23,12 +22,10 @@ RANK_MEASURES = (
 _WAIT_S = 0.3
 # Without persistence mode, starting NVML takes a second or two for each GPU.
 _HUNG_AFTER_S = 20.0
-_RELEASED = Health(
-    COLLECTOR_STATE_DEGRADED, "the GPUs are released, for as long as the data folder has a file `detach`"
-)
+_RELEASED = Health.degraded("the GPUs are released, for as long as the data folder has a file `detach`")
 
 
-class NvmlCollector:
+class NvmlCollector(IntrusiveCollector):
     """Talks to the driver on another thread, so that a hung GPU stops no other collector.
 
     While `detached`, it has no session with the driver, since an open one keeps a GPU from being reset.
@@ -37,12 +34,10 @@ class NvmlCollector:
     name = "nvml"
 
     def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
-        self.detached = False
-        self.utc_correction_ns = 0
         self._proc = str(roots.proc)
         self._driver = Driver(pace)
         self._reader = DeadlineThread("nvml-reader")
-        self._latest = Snapshot(Health(COLLECTOR_STATE_DEGRADED, "the NVIDIA driver has not answered yet"))
+        self._latest = Snapshot(Health.degraded("the NVIDIA driver has not answered yet"))
         # Kept when a GPU is lost or an Xid kills the rank, which is when they are needed. The main one first.
         self._device_ids: dict[Rank, list[str]] = {}
         self._inner_pids: dict[Rank, int | None] = {}
@@ -71,7 +66,7 @@ class NvmlCollector:
             self._describe(tick.ranks[rank], device_ids, fresh, held.get(rank, {}).get(device_ids[0]))
         if (waited_s := self._reader.waited_s(tick.end_ns)) > _HUNG_AFTER_S:
             detail = f"the NVIDIA driver has not answered for {waited_s:.0f} s: look for Xids in dmesg"
-            return Health(COLLECTOR_STATE_FAILED, detail)
+            return Health.failed(detail)
         return self._latest.health
 
     def close(self) -> None:
@@ -96,9 +91,7 @@ class NvmlCollector:
             return None
         return procfs.innermost_id(f"{self._proc}/{rank.pid}")
 
-    def _attribute(
-        self, snapshot: Snapshot, ranks: Mapping[Rank, RankReading]
-    ) -> dict[Rank, dict[str, int | None]]:
+    def _attribute(self, snapshot: Snapshot, ranks: Iterable[Rank]) -> dict[Rank, dict[str, int | None]]:
         owners = {pid: rank for rank, pid in self._inner_pids.items() if pid}
         owners |= {pid: rank for rank in ranks for pid in (rank.pid, *rank.helper_pids)}
         held: dict[Rank, dict[str, int | None]] = {}
@@ -119,9 +112,8 @@ class NvmlCollector:
         self, reading: RankReading, device_ids: list[str], fresh: Snapshot | None, used: int | None
     ) -> None:
         parents, devices = self._latest.parents, self._latest.devices
-        reading.device_ids.update(
-            each for own in device_ids for each in (own, parents.get(own, own)) if each in devices
-        )
+        with_parents = {*device_ids, *(parents.get(own, own) for own in device_ids)}
+        reading.device_ids |= with_parents & devices.keys()
         main = device_ids[0]
         if main not in devices:
             return
@@ -131,8 +123,6 @@ class NvmlCollector:
             reading.labels["mig_uuid"] = main
         if fresh:
             samples = devices[physical].samples | devices[main].samples
-            reading.samples.update(
-                (measure, samples[measure]) for measure in RANK_MEASURES if measure in samples
-            )
+            reading.samples |= {measure: samples[measure] for measure in RANK_MEASURES if measure in samples}
         if used is not None:
             reading.samples[m.MEASURE_GPU_MEMORY_BYTES] = used

@@ -15,24 +15,17 @@ _MHZ = 1e6
 _MILLI = 1e-3
 _PERCENT = 1e-2
 
-_ALL_LINKS = 0xFFFF_FFFF
-# Measure, field, scope, and bytes per unit. nvmlDeviceGetPcieThroughput would block 20 ms for each.
+# A field's scope, and its bytes per unit. NVLink's scope means all links.
+_PCIE = (0, 1)
+_NVLINK = (0xFFFF_FFFF, 1024)
+# These are read as fields, because nvmlDeviceGetPcieThroughput would block for 20 ms for each one.
 _TRAFFIC = (
-    (m.MEASURE_GPU_PCIE_TRANSMIT_BYTES_PER_S, pynvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES, 0, 1),
-    (m.MEASURE_GPU_PCIE_RECEIVE_BYTES_PER_S, pynvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES, 0, 1),
-    (
-        m.MEASURE_GPU_NVLINK_TRANSMIT_BYTES_PER_S,
-        pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX,
-        _ALL_LINKS,
-        1024,
-    ),
-    (
-        m.MEASURE_GPU_NVLINK_RECEIVE_BYTES_PER_S,
-        pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX,
-        _ALL_LINKS,
-        1024,
-    ),
+    (m.MEASURE_GPU_PCIE_TRANSMIT_BYTES_PER_S, pynvml.NVML_FI_DEV_PCIE_COUNT_TX_BYTES, *_PCIE),
+    (m.MEASURE_GPU_PCIE_RECEIVE_BYTES_PER_S, pynvml.NVML_FI_DEV_PCIE_COUNT_RX_BYTES, *_PCIE),
+    (m.MEASURE_GPU_NVLINK_TRANSMIT_BYTES_PER_S, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_TX, *_NVLINK),
+    (m.MEASURE_GPU_NVLINK_RECEIVE_BYTES_PER_S, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, *_NVLINK),
 )
+_WIDE_TYPES = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
 # PCIe 5 fills a 32-bit count of bytes in 67 ms, so two readings further apart than this say nothing.
 _MAX_NARROW_SPAN_NS = 60_000_000
 _ACTIVITY = (
@@ -137,19 +130,17 @@ class Gpu:
             # Its name before driver 535.
             reasons = self.ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         if self._max_clock_hz is None:
-            self._max_clock_hz = _scaled(
-                self.ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM), _MHZ
-            )
+            max_clock_mhz = self.ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
+            self._max_clock_hz = _scaled(max_clock_mhz, _MHZ)
         clock_mhz = self.ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
         celsius = self.ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU)
-        return samples | present(
-            {
-                m.MEASURE_GPU_THROTTLE_REASONS: reasons,
-                m.MEASURE_GPU_SM_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
-                m.MEASURE_GPU_MAX_SM_CLOCK_HZ: self._max_clock_hz,
-                m.MEASURE_GPU_TEMPERATURE_CELSIUS: celsius,
-            }
-        )
+        state = {
+            m.MEASURE_GPU_THROTTLE_REASONS: reasons,
+            m.MEASURE_GPU_SM_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
+            m.MEASURE_GPU_MAX_SM_CLOCK_HZ: self._max_clock_hz,
+            m.MEASURE_GPU_TEMPERATURE_CELSIUS: celsius,
+        }
+        return samples | present(state)
 
     def read_slow(self, now_ns: int) -> Samples:
         """Read what changes slowly or costs more."""
@@ -160,12 +151,11 @@ class Gpu:
             self.ask(pynvml.nvmlDeviceGetTotalEccErrors, kind, pynvml.NVML_VOLATILE_ECC)
             for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
         )
+        limit_mw = self.ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
         samples = {
             m.MEASURE_GPU_MEMORY_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
             m.MEASURE_GPU_POWER_WATTS: _scaled(self.ask(pynvml.nvmlDeviceGetPowerUsage), _MILLI),
-            m.MEASURE_GPU_POWER_LIMIT_WATTS: _scaled(
-                self.ask(pynvml.nvmlDeviceGetEnforcedPowerLimit), _MILLI
-            ),
+            m.MEASURE_GPU_POWER_LIMIT_WATTS: _scaled(limit_mw, _MILLI),
             m.MEASURE_GPU_ECC_CORRECTED_TOTAL: corrected,
             m.MEASURE_GPU_ECC_UNCORRECTED_TOTAL: uncorrected,
         }
@@ -200,10 +190,7 @@ class Gpu:
                 continue
             if field.valueType == pynvml.NVML_VALUE_TYPE_UNSIGNED_INT and unit == 1:
                 narrow[measure] = field.value.uiVal
-            elif field.valueType in (
-                pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG,
-                pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG,
-            ):
+            elif field.valueType in _WIDE_TYPES:
                 wide[measure] = field.value.ullVal * unit
         return wide, narrow
 

@@ -12,13 +12,7 @@ from edge_agent.collector import DeviceReading, Health
 from edge_agent.collectors.gpu.nvml_devices import Gpu
 from edge_agent.collectors.sampling import Pace
 from edge_agent.support.clock import NS_PER_S
-from rankwatch.v1.events_pb2 import (
-    COLLECTOR_STATE_DEGRADED,
-    COLLECTOR_STATE_FAILED,
-    COLLECTOR_STATE_UNAVAILABLE,
-    Device,
-    DeviceEvent,
-)
+from rankwatch.v1.events_pb2 import Device, DeviceEvent
 from rankwatch.v1.measures_pb2 import MEASURE_GPU_ECC_UNCORRECTED_TOTAL
 
 # On a booting node the driver may come up after the agent.
@@ -77,14 +71,7 @@ class Driver:
         except pynvml.NVMLError as error:
             self.close()
             self._retry_ns = now_ns + _RETRY_NS
-            self._why_closed = (
-                Health(
-                    COLLECTOR_STATE_UNAVAILABLE,
-                    f"no NVIDIA driver ({error}): a container needs its libraries",
-                )
-                if error.value in _ABSENT
-                else Health(COLLECTOR_STATE_FAILED, f"NVML does not start ({error}): check nvidia-smi")
-            )
+            self._why_closed = _start_failure(error)
             return Snapshot(self._why_closed)
         snapshot = Snapshot()
         gpus = [each for gpu in self._gpus.values() for each in (gpu, *gpu.instances)]
@@ -182,8 +169,14 @@ class Driver:
         problems += [f"GPU {index}: {error}" for index, error in self._unreachable.items()]
         problems += [f"GPU {index} reports no Xid events" for index in sorted(self._deaf)]
         if problems:
-            return Health(COLLECTOR_STATE_DEGRADED, "; ".join(dict.fromkeys(problems)))
-        return Health() if gpus else Health(COLLECTOR_STATE_UNAVAILABLE, "the NVIDIA driver lists no GPU")
+            return Health.degraded("; ".join(dict.fromkeys(problems)))
+        return Health() if gpus else Health.unavailable("the NVIDIA driver lists no GPU")
+
+
+def _start_failure(error: Any) -> Health:
+    if error.value in _ABSENT:
+        return Health.unavailable(f"no NVIDIA driver ({error}): a container needs its libraries")
+    return Health.failed(f"NVML does not start ({error}): check nvidia-smi")
 
 
 def _address(handle: Any) -> int | None:
@@ -191,6 +184,5 @@ def _address(handle: Any) -> int | None:
 
 
 def _add_event(reading: DeviceReading, now_ns: int, kind: str, code: int) -> None:
-    reading.events.append(
-        DeviceEvent(time_ns=now_ns, device_id=reading.device.id, kind=kind, code=min(code, 0xFFFF_FFFF))
-    )
+    event = DeviceEvent(time_ns=now_ns, device_id=reading.device.id, kind=kind, code=min(code, 0xFFFF_FFFF))
+    reading.events.append(event)

@@ -5,13 +5,12 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
-from edge_agent.collector import Health, Rank, Roots, Tick
+from edge_agent.collector import Collector, Health, Rank, Roots, Tick
 from edge_agent.collectors.host.cgroup_files import Cgroup, Quota, cgroups_of
 from edge_agent.collectors.sampling import Pace, Rates, Samples, present
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED
 
 # Limits can be set, and a process moved, at any time, so each round looks them up anew.
 _PERIOD_S = 2.0
@@ -23,7 +22,7 @@ _OOM_DEATH_NS = 10 * NS_PER_S
 _CONTAINER = re.compile(r"[0-9a-f]{64}|pod[-_0-9a-f]{32}|/job_\d+|/lxc[./]")
 _POD = re.compile(r"pod[-_0-9a-f]{32,36}(\.slice)?$")
 
-Limit = TypeVar("Limit", int, Quota)
+_L = TypeVar("_L", int, Quota)
 
 
 class _Place(NamedTuple):
@@ -32,7 +31,7 @@ class _Place(NamedTuple):
     oom_counters: tuple[Cgroup, ...]
 
 
-class CgroupCollector:
+class CgroupCollector(Collector):
     """Reads each cgroup once, however many ranks are in it."""
 
     name = "cgroup"
@@ -46,6 +45,10 @@ class CgroupCollector:
         self._oom_counters: dict[Rank, tuple[Cgroup, ...]] = {}
         self._oom_kills: dict[Cgroup, int | None] = {}
         self._killed_ns: dict[Cgroup, int] = {}
+        # Ranks share ancestor cgroups, so these reads are cached for one round.
+        self._quota_of = functools.cache(Cgroup.quota)
+        self._memory_limit_of = functools.cache(Cgroup.memory_limit_bytes)
+        self._memory_of = functools.cache(Cgroup.memory_and_swap_bytes)
 
     def collect(self, tick: Tick) -> Health:
         """Add the figures of each rank's cgroup, and mark the ranks that the kernel killed."""
@@ -56,13 +59,10 @@ class CgroupCollector:
         self._mark_killed(tick)
         return self._health
 
-    def close(self) -> None:
-        """It keeps nothing open."""
-
     def _read(self, tick: Tick) -> Health:
         self._rates.begin(tick.end_ns)
-        quota_of, memory_limit_of = functools.cache(Cgroup.quota), functools.cache(Cgroup.memory_limit_bytes)
-        memory_of = functools.cache(Cgroup.memory_and_swap_bytes)
+        for cache in (self._quota_of, self._memory_limit_of, self._memory_of):
+            cache.cache_clear()
         places: dict[str, _Place | None] = {}
         networks: dict[str, Samples] = {procfs.link(f"{self._proc}/self/ns/net"): {}, "": {}}
         health = Health()
@@ -74,35 +74,25 @@ class CgroupCollector:
                 continue
             if listing not in places:
                 cgroups = cgroups_of(listing, f"{self._sys}/fs/cgroup")
-                places[listing] = (
-                    self._place(cgroups, quota_of, memory_limit_of, memory_of) if cgroups else None
-                )
+                places[listing] = self._place(cgroups) if cgroups else None
             if place := places[listing]:
                 reading.samples.update(place.samples)
                 self._oom_counters[rank] = place.oom_counters
             else:
-                detail = (
-                    f"cannot see the cgroup of process {rank.pid}: use the host's /sys and cgroup namespace"
-                )
-                health = Health(COLLECTOR_STATE_DEGRADED, detail)
+                advice = "use the host's /sys and cgroup namespace"
+                health = Health.degraded(f"cannot see the cgroup of process {rank.pid}: {advice}")
             namespace = procfs.link(f"{folder}/ns/net")
             if namespace not in networks:
                 networks[namespace] = self._network(namespace, folder)
             reading.samples.update(networks[namespace])
         return health
 
-    def _place(
-        self,
-        cgroups: dict[str, Cgroup],
-        quota_of: Callable[[Cgroup], Quota | None],
-        memory_limit_of: Callable[[Cgroup], int | None],
-        memory_of: Callable[[Cgroup], tuple[int | None, int | None]],
-    ) -> _Place:
+    def _place(self, cgroups: dict[str, Cgroup]) -> _Place:
         values: dict[m.Measure.ValueType, float | None] = {}
         oom_counters: list[Cgroup] = []
         own = any(_CONTAINER.search(cgroup.path) for cgroup in cgroups.values())
         if cpu := cgroups.get("cpu"):
-            limited, quota = _tightest(list(cpu.lineage()), quota_of)
+            limited, quota = _tightest(list(cpu.lineage()), self._quota_of)
             values[m.MEASURE_CPU_THROTTLED_RATIO] = self._throttled_ratio(limited, quota) if quota else 0.0
             values[m.MEASURE_CGROUP_CPU_LIMIT_RATIO] = quota.cores if quota else None
             if accounts := cgroups.get("cpuacct"):
@@ -112,16 +102,15 @@ class CgroupCollector:
                     values[m.MEASURE_CGROUP_CPU_USED_RATIO] = self._rates.per_s((level, "cpu"), level.cpu_s())
         if memory := cgroups.get("memory"):
             levels = [each for each in memory.lineage() if each == memory or _CONTAINER.search(each.path)]
-            limited, limit_bytes = _tightest(levels, memory_limit_of)
+            limited, limit_bytes = _tightest(levels, self._memory_limit_of)
             oom_counters = [memory, limited, *(each for each in levels if _POD.search(each.path))]
             if limit_bytes or (own and memory.path):
-                values[m.MEASURE_CGROUP_MEMORY_BYTES], values[m.MEASURE_CGROUP_SWAP_BYTES] = memory_of(
-                    limited
-                )
+                memory_bytes, swap_bytes = self._memory_of(limited)
+                values[m.MEASURE_CGROUP_MEMORY_BYTES] = memory_bytes
+                values[m.MEASURE_CGROUP_SWAP_BYTES] = swap_bytes
                 values[m.MEASURE_CGROUP_MEMORY_LIMIT_BYTES] = limit_bytes
-                values[m.MEASURE_CGROUP_OOM_KILLS_TOTAL] = self._oom_kills.get(
-                    limited if limited.unified else memory
-                )
+                counter = limited if limited.unified else memory
+                values[m.MEASURE_CGROUP_OOM_KILLS_TOTAL] = self._oom_kills.get(counter)
         if (disks := cgroups.get("blkio")) and disks.path:
             values |= self._disk(disks)
         return _Place(present(values), tuple(dict.fromkeys(oom_counters)))
@@ -150,20 +139,13 @@ class CgroupCollector:
         rows = (line.partition(":") for line in procfs.read_text(f"{folder}/net/dev").splitlines()[2:])
         counts = [figures.split() for name, _, figures in rows if name.strip() != "lo"]
         columns = {m.MEASURE_NETWORK_RECEIVE_BYTES_PER_S: 0, m.MEASURE_NETWORK_TRANSMIT_BYTES_PER_S: 8}
-        return present(
-            {
-                measure: self._rates.per_s((namespace, measure), sum(int(row[column]) for row in counts))
-                for measure, column in columns.items()
-                if counts
-            }
-        )
+        totals = {measure: sum(int(row[at]) for row in counts) for measure, at in columns.items() if counts}
+        return present({measure: self._rates.per_s((namespace, measure), n) for measure, n in totals.items()})
 
     def _mark_killed(self, tick: Tick) -> None:
         before = self._oom_kills
         self._oom_kills = {each: each.oom_kills() for each in set().union(*self._oom_counters.values())}
-        self._killed_ns = {
-            each: ns for each, ns in self._killed_ns.items() if tick.end_ns - ns < _OOM_DEATH_NS
-        }
+        self._killed_ns = {key: ns for key, ns in self._killed_ns.items() if tick.end_ns - ns < _OOM_DEATH_NS}
         for cgroup, kills in self._oom_kills.items():
             if kills and (earlier := before.get(cgroup)) is not None and kills > earlier:
                 self._killed_ns[cgroup] = tick.end_ns
@@ -178,9 +160,7 @@ class CgroupCollector:
             return True
 
 
-def _tightest(
-    levels: list[Cgroup], limit_of: Callable[[Cgroup], Limit | None]
-) -> tuple[Cgroup, Limit | None]:
+def _tightest(levels: list[Cgroup], limit_of: Callable[[Cgroup], _L | None]) -> tuple[Cgroup, _L | None]:
     """Return the level whose limit binds. Of equal limits the outer one does, as it holds more."""
     level, tightest = levels[0], None
     for each in levels:

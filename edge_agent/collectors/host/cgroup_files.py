@@ -45,10 +45,6 @@ class Cgroup(NamedTuple):
         text = self._read(v2, v1).strip()
         return int(text) if text.isdigit() else None
 
-    def exists(self) -> bool:
-        """Say whether it can be seen from here."""
-        return procfs.exists(f"{self.mount}{self.path}")
-
     def quota(self) -> Quota | None:
         """Return its own CPU limit."""
         words = self._read("cpu.max", "cpu.cfs_quota_us").split()
@@ -79,12 +75,9 @@ class Cgroup(NamedTuple):
     def memory_and_swap_bytes(self) -> tuple[int | None, int | None]:
         """Return its anonymous and shared memory, which the kernel cannot drop, and what is swapped out."""
         stat = self._read("memory.stat", "memory.stat")
-        if self.unified:
-            anonymous, shared = procfs.field(stat, b"anon "), procfs.field(stat, b"shmem ")
-            swap = self._number("memory.swap.current", "")
-        else:
-            anonymous, shared = procfs.field(stat, b"total_rss "), procfs.field(stat, b"total_shmem ")
-            swap = procfs.field(stat, b"total_swap ")
+        anonymous = procfs.field(stat, b"anon " if self.unified else b"total_rss ")
+        shared = procfs.field(stat, b"shmem " if self.unified else b"total_shmem ")
+        swap = self._number("memory.swap.current", "") if self.unified else procfs.field(stat, b"total_swap ")
         return None if anonymous is None else anonymous + (shared or 0), swap
 
     def oom_kills(self) -> int | None:
@@ -110,6 +103,6 @@ def cgroups_of(listing: str, mount: str) -> dict[str, Cgroup]:
         for name in ("cpu", "cpuacct", "memory", "blkio"):
             if unified or name in controllers.split(","):
                 cgroup = Cgroup(mount if unified else f"{mount}/{controllers}", path.rstrip("/"), unified)
-                if cgroup.exists():
+                if procfs.exists(cgroup.mount + cgroup.path):
                     found[name] = cgroup
     return found

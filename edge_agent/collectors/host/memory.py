@@ -4,11 +4,10 @@ import os
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from edge_agent.collector import Health, Rank, Roots, Tick
+from edge_agent.collector import Collector, Health, Rank, Roots, Tick
 from edge_agent.collectors.sampling import Pace
 from edge_agent.discovery import procfs
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED
 
 _KIB = 1024
 # Telling a forked helper's own pages from its parent's walks its page tables, at some 10 ms a gigabyte.
@@ -33,7 +32,7 @@ class _Family:
     helpers: dict[int, _Helper] = field(default_factory=dict)
 
 
-class MemoryCollector:
+class MemoryCollector(Collector):
     """Reads the kernel's counters, which cost the job nothing."""
 
     name = "memory"
@@ -55,7 +54,7 @@ class MemoryCollector:
             try:
                 status = procfs.read(f"{self._proc}/{rank.pid}/status")
             except PermissionError:
-                health = Health(COLLECTOR_STATE_DEGRADED, f"may not read process {rank.pid}: run as root")
+                health = Health.degraded(f"may not read process {rank.pid}: run as root")
                 continue
             except OSError:
                 continue
@@ -79,10 +78,6 @@ class MemoryCollector:
             with self._walks.spending(tick.end_ns):
                 self._walk_one()
         return health
-
-    def close(self) -> None:
-        """Forget the ranks."""
-        self._families.clear()
 
     def _family(self, rank: Rank) -> _Family:
         try:
@@ -110,16 +105,14 @@ class MemoryCollector:
 
     def _walk_one(self) -> None:
         """Walk one forked helper. Results apply all at once: one by one they would look like a leak."""
-        for family in self._families.values():
-            forked = {pid: helper for pid, helper in family.helpers.items() if helper.forked}
-            for pid, helper in forked.items():
-                if helper.walked_bytes is None:
-                    helper.walked_bytes = self._inherited_bytes(pid, helper)
-                    return
-        for family in self._families.values():
-            for helper in family.helpers.values():
-                if helper.walked_bytes is not None:
-                    helper.inherited_bytes, helper.walked_bytes = helper.walked_bytes, None
+        helpers = [each for family in self._families.values() for each in family.helpers.items()]
+        for pid, helper in helpers:
+            if helper.forked and helper.walked_bytes is None:
+                helper.walked_bytes = self._inherited_bytes(pid, helper)
+                return
+        for _, helper in helpers:
+            if helper.walked_bytes is not None:
+                helper.inherited_bytes, helper.walked_bytes = helper.walked_bytes, None
 
     def _inherited_bytes(self, pid: int, helper: _Helper) -> int:
         try:

@@ -4,12 +4,11 @@ from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from edge_agent.collector import Health, Rank, Roots, Tick
+from edge_agent.collector import Collector, Health, Rank, Roots, Tick
 from edge_agent.collectors.sampling import Rates, Samples
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED
 
 # One glance at a process says only 0 or 1, so this many are averaged.
 _GLANCES = 10
@@ -24,7 +23,7 @@ class _Waits:
     turn: int = 0
 
 
-class SchedulerCollector:
+class SchedulerCollector(Collector):
     """Watches the main thread, which launches the rank's work, and for storage its helpers too."""
 
     name = "scheduler"
@@ -46,11 +45,7 @@ class SchedulerCollector:
         if counted:
             return Health()
         detail = "time blocked on storage is only sampled: `sysctl kernel.task_delayacct=1` makes it exact"
-        return Health(COLLECTOR_STATE_DEGRADED, detail)
-
-    def close(self) -> None:
-        """Forget the ranks."""
-        self._waits.clear()
+        return Health.degraded(detail)
 
     def _read(self, rank: Rank, samples: Samples, now_ns: int, *, counted: bool) -> None:
         folder = f"{self._proc}/{rank.pid}"

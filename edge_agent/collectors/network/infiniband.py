@@ -2,18 +2,13 @@
 
 from contextlib import suppress
 
-from edge_agent.collector import DeviceReading, Health, Rank, Roots, Tick
+from edge_agent.collector import Collector, DeviceReading, Health, Rank, Roots, Tick
 from edge_agent.collectors.sampling import Pace, Rates, Samples
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import (
-    COLLECTOR_STATE_DEGRADED,
-    COLLECTOR_STATE_FAILED,
-    COLLECTOR_STATE_UNAVAILABLE,
-    Device,
-)
+from rankwatch.v1.events_pb2 import Device
 
 # File, measure, units per count, and the width in bits of a counter that sticks at its highest value.
 _COUNTERS = (
@@ -54,6 +49,7 @@ _RANK_MEASURES = (
     m.MEASURE_NIC_CONGESTION_NOTICES_PER_S,
 )
 _RATE = m.MEASURE_NIC_LINK_BYTES_PER_S
+_LINK_UP = m.MEASURE_NIC_LINK_UP
 # Each read is a command to the adapter's firmware.
 _PERIOD_S = 5.0
 _CPU_RATIO = 0.002
@@ -66,7 +62,7 @@ _RECHECK_RANK_NS = 30 * NS_PER_S
 _Sweep = tuple[Health, dict[str, DeviceReading]]
 
 
-class InfinibandCollector:
+class InfinibandCollector(Collector):
     """Reads on another thread, as firmware can be slow to answer."""
 
     name = "infiniband"
@@ -77,7 +73,7 @@ class InfinibandCollector:
         self._pace = pace or Pace(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("infiniband-reader")
         self._rates = Rates()
-        self._health = Health(COLLECTOR_STATE_DEGRADED, "the adapters have not answered yet")
+        self._health = Health.degraded("the adapters have not answered yet")
         self._ports: dict[str, Device] = {}
         self._rank_ports: dict[Rank, tuple[int, list[str]]] = {}
 
@@ -89,7 +85,7 @@ class InfinibandCollector:
             self._health, fresh = sweep
             self._ports = {port: reading.device for port, reading in fresh.items()}
         if (waited_s := self._reader.waited_s(tick.end_ns)) > _HUNG_AFTER_S:
-            self._health = Health(COLLECTOR_STATE_FAILED, f"an adapter has not answered for {waited_s:.0f} s")
+            self._health = Health.failed(f"an adapter has not answered for {waited_s:.0f} s")
         if not self._ports:
             return self._health
         tick.devices.update(fresh or {port: DeviceReading(device) for port, device in self._ports.items()})
@@ -101,9 +97,7 @@ class InfinibandCollector:
                 if values := [fresh[p].samples[measure] for p in ports if measure in fresh[p].samples]:
                     reading.samples[measure] = sum(values)
             if links := [fresh[p].samples for p in ports if p in fresh and _RATE in fresh[p].samples]:
-                reading.samples[_RATE] = sum(
-                    each[_RATE] * each.get(m.MEASURE_NIC_LINK_UP, 1) for each in links
-                )
+                reading.samples[_RATE] = sum(link[_RATE] * link.get(_LINK_UP, 1) for link in links)
         return self._health
 
     def close(self) -> None:
@@ -115,15 +109,11 @@ class InfinibandCollector:
         if known and (known[1] or now_ns - known[0] < _RECHECK_RANK_NS):
             return known
         files = f"{self._proc}/{rank.pid}/fd"
-        uses_verbs = any(
-            procfs.link(f"{files}/{fd}").startswith("/dev/infiniband/") for fd in procfs.names(files)
-        )
+        if not any(procfs.link(f"{files}/{fd}").startswith("/dev/infiniband/") for fd in procfs.names(files)):
+            return now_ns, []
         choice = rank.environment.get("NCCL_IB_HCA", "")
         # NCCL reaches EFA through libfabric, which that variable does not govern.
-        chosen = [
-            port for port, each in self._ports.items() if each.model == _EFA or _is_chosen(port, choice)
-        ]
-        return now_ns, chosen if uses_verbs else []
+        return now_ns, [p for p, nic in self._ports.items() if nic.model == _EFA or _is_chosen(p, choice)]
 
     def _sweep(self, now_ns: int) -> _Sweep:
         readings = {}
@@ -133,17 +123,15 @@ class InfinibandCollector:
             for index, adapter in enumerate(sorted(procfs.names(self._folder))):
                 for number in sorted(procfs.names(f"{self._folder}/{adapter}/ports")):
                     port, folder = f"{adapter}:{number}", f"{self._folder}/{adapter}/ports/{number}"
-                    device = self._ports.get(port) or Device(
+                    nic = self._ports.get(port) or Device(
                         id=port, kind="nic", model=_model(folder), index=index
                     )
-                    readings[port] = DeviceReading(
-                        device, _link(folder) | self._counters(device, folder, problems)
-                    )
+                    readings[port] = DeviceReading(nic, _link(folder) | self._counters(nic, folder, problems))
         if not readings:
-            return Health(COLLECTOR_STATE_UNAVAILABLE, f"no RDMA port in {self._folder}"), {}
+            return Health.unavailable(f"no RDMA port in {self._folder}"), {}
         if problems:
             more = f" and {len(problems) - 1} more" if len(problems) > 1 else ""
-            return Health(COLLECTOR_STATE_DEGRADED, f"counters left out: {problems[0]}{more}"), readings
+            return Health.degraded(f"counters left out: {problems[0]}{more}"), readings
         return Health(), readings
 
     def _counters(self, device: Device, folder: str, problems: list[str]) -> Samples:
@@ -157,11 +145,10 @@ class InfinibandCollector:
             except (OSError, ValueError):
                 problems.append(f"{port} {file} is unreadable")
                 continue
-            if count == (1 << bits) - 1:
+            is_full = count == (1 << bits) - 1
+            if is_full:
                 problems.append(f"{port} {file} is full (clear it with perfquery -R)")
-            if (rate := self._rates.per_s((port, file), count)) is not None and (
-                rate or count != (1 << bits) - 1
-            ):
+            if (rate := self._rates.per_s((port, file), count)) is not None and (rate or not is_full):
                 samples[measure] = samples.get(measure, 0) + rate * unit
         return samples
 
@@ -177,7 +164,7 @@ def _model(folder: str) -> str:
 def _link(folder: str) -> Samples:
     samples: Samples = {}
     with suppress(OSError):
-        samples[m.MEASURE_NIC_LINK_UP] = float(b"ACTIVE" in procfs.read(f"{folder}/state"))
+        samples[_LINK_UP] = float(b"ACTIVE" in procfs.read(f"{folder}/state"))
     with suppress(OSError, ValueError):
         gigabits = float(procfs.read(f"{folder}/rate").partition(b" Gb/sec")[0])
         samples[_RATE] = gigabits * 1e9 / 8

@@ -3,13 +3,12 @@
 import socket
 from collections import defaultdict
 
-from edge_agent.collector import Health, Rank, Roots, Tick
+from edge_agent.collector import Collector, Health, Rank, Roots, Tick
 from edge_agent.collectors.network import sock_diag
 from edge_agent.collectors.sampling import Pace, Rates, Samples
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED
 
 # A dump walks every connection of the machine, so its cost grows with the node's load.
 _PERIOD_S = 2.0
@@ -19,7 +18,7 @@ _RELIST_NS = 60 * NS_PER_S
 _SOCKET = "socket:["
 
 
-class TcpCollector:
+class TcpCollector(Collector):
     """Asks the kernel, in each rank's network namespace. It touches no connection."""
 
     name = "tcp"
@@ -72,7 +71,7 @@ class TcpCollector:
                     "run as root" if isinstance(error, PermissionError) else "it needs the tcp_diag module"
                 )
                 detail = f"no TCP figures for process {ranks[0].pid} ({error.strerror or error}): {advice}"
-                health = Health(COLLECTOR_STATE_DEGRADED, detail)
+                health = Health.degraded(detail)
                 continue
             for rank in ranks:
                 own = {inode: found[inode] for inode in self._inodes[rank].values() if inode in found}
@@ -94,9 +93,8 @@ class TcpCollector:
             return {}
         if namespace not in self._channels:
             ours = namespace == procfs.link("/proc/thread-self/ns/net")
-            self._channels[namespace] = sock_diag.open_in(
-                None if ours else f"{self._proc}/{ranks[0].pid}/ns/net"
-            )
+            path = None if ours else f"{self._proc}/{ranks[0].pid}/ns/net"
+            self._channels[namespace] = sock_diag.open_in(path)
         return sock_diag.connections(self._channels[namespace], inodes)
 
     def _summarise(self, connections: dict[int, sock_diag.Connection]) -> Samples:

@@ -3,7 +3,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
-from edge_agent.collector import DeviceReading, RankReading, Roots, Tick
+from edge_agent.collector import DeviceReading, RankReading, Tick
 from edge_agent.collectors.gpu import dcgm
 from edge_agent.collectors.gpu.dcgm import DcgmCollector
 from rankwatch.v1 import events_pb2 as e
@@ -40,7 +40,7 @@ def exporter(monkeypatch):
     monkeypatch.setattr(dcgm, "_WAIT_S", 60)
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         server.page, server.status, server.paths = PAGE, 200, []
-        server.collector = DcgmCollector(Roots(), url=f"127.0.0.1:{server.server_port}")
+        server.collector = DcgmCollector(f"127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01]).start()
         yield server
         server.shutdown()
@@ -92,4 +92,4 @@ def test_a_wrong_answer_gives_a_message_and_no_figures(exporter, status, page, s
 def test_without_a_usable_address_it_connects_nowhere(monkeypatch, url, said):
     monkeypatch.setattr(dcgm, "_WAIT_S", 60)
     monkeypatch.delattr(dcgm.http_client, "request")
-    assert said in collect(DcgmCollector(Roots(), url=url))[1].detail
+    assert said in collect(DcgmCollector(url))[1].detail

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from edge_agent.discovery import Scope
+from edge_agent.discovery.scope import Scope
 from tests.edge_agent.collectors.ticks import write_tree
 from tests.edge_agent.discovery.machine import Machine, torch_variables
 
