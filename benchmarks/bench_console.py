@@ -25,7 +25,7 @@ from playwright.sync_api import Browser
 from benchmarks.console_fleet import Fleet, figures_by_name
 from benchmarks.console_kept import kept_fleet
 from benchmarks.console_site import full_console
-from sinks.store.series import Series, open_series
+from sinks.store.series import SeriesStore, open_series
 from tests.browser import chromium, visit
 from tests.servers import start_up
 from tests.web_console.made import own_times, readings
@@ -88,7 +88,7 @@ def time_pages(folder: Path, fleet: Fleet) -> bool:
     return slowest_s <= TARGET_S and f"Standing out: rank {fleet.slow_rank} " in told and "," not in told
 
 
-async def _time_heat_map(series: Series, span: Span) -> tuple[float, float]:
+async def _time_heat_map(series: SeriesStore, span: Span) -> tuple[float, float]:
     """Return how long it takes, and the longest that it keeps the event loop."""
     reading = asyncio.create_task(
         heat_map(series, "j", span, "own_time_s", range(LARGEST_RANKS), 64, "highest")

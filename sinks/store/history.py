@@ -14,7 +14,7 @@ from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.summary_pb2 import Summary
 from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, Result, collector_state
-from sinks.store.series import DEFAULT_MAX_BYTES, Kind, Series, open_series
+from sinks.store.series import DEFAULT_MAX_BYTES, SeriesKind, SeriesStore, open_series
 
 JobOrder: TypeAlias = Literal["updated", "loss", "name"]
 
@@ -83,7 +83,7 @@ def _figure(anomaly: Anomaly, name: str) -> float:
 class History:
     """A sink that can be asked. Each write keeps whichever record is newer."""
 
-    def __init__(self, database: sqlite3.Connection, series: Series) -> None:
+    def __init__(self, database: sqlite3.Connection, series: SeriesStore) -> None:
         self._database = database
         self.series = series
         self.id: str = database.execute("SELECT id FROM identity").fetchone()[0]
@@ -265,7 +265,9 @@ class History:
 
     def placement(self, job_id: str) -> dict[int, str]:
         """Return the node of each rank, as of the latest reading."""
-        reading = self.series.read(Kind.RANKS, job_id, self.series.last_time(Kind.RANKS, job_id) or 0, ())
+        reading = self.series.read(
+            SeriesKind.RANKS, job_id, self.series.last_time(SeriesKind.RANKS, job_id) or 0, ()
+        )
         return dict(zip(reading.members.tolist(), reading.nodes.tolist(), strict=True))
 
     def nodes(self, limit: int, *, offset: int = 0, **filters: Any) -> list[Summary]:

@@ -33,7 +33,7 @@ _CHUNKS_PER_FRAME = 256
 _FRAMES_PER_PRUNE = 100
 
 
-class Kind(StrEnum):
+class SeriesKind(StrEnum):
     """What a series is of."""
 
     JOB = "job"
@@ -42,12 +42,16 @@ class Kind(StrEnum):
 
 
 # Ranks are summarised every 10 s. They carry the figures of their own GPU, so devices can be kept less often.
-INTERVAL_S = {Kind.JOB: 10, Kind.RANKS: 10, Kind.DEVICES: 30}
+INTERVAL_S = {SeriesKind.JOB: 10, SeriesKind.RANKS: 10, SeriesKind.DEVICES: 30}
 # Where one reading must stand for several, it is the one with the highest value of this figure.
-_PEAK_FIGURE = {Kind.JOB: "step_time_s", Kind.RANKS: "own_time_s", Kind.DEVICES: "gpu_temperature_celsius"}
+_PEAK_FIGURE = {
+    SeriesKind.JOB: "step_time_s",
+    SeriesKind.RANKS: "own_time_s",
+    SeriesKind.DEVICES: "gpu_temperature_celsius",
+}
 
 
-class Reading(NamedTuple):
+class SeriesReading(NamedTuple):
     """The figures of a subject's members at one time, NaN where a member has none."""
 
     time_s: int
@@ -97,7 +101,7 @@ def _job_columns(job: JobSummary) -> dict[str, Sequence[float]]:
     }
 
 
-class Series:
+class SeriesStore:
     """The store. Its subjects are the ids of jobs and the names of nodes."""
 
     def __init__(self, database: sqlite3.Connection, max_bytes: int) -> None:
@@ -111,16 +115,16 @@ class Series:
             for summary in summaries:
                 time_s = summary.time_utc_ns // 10**9
                 if summary.HasField("job"):
-                    self._put(Kind.JOB, summary.job.job.id, time_s, [0], [], summary)
+                    self._put(SeriesKind.JOB, summary.job.job.id, time_s, [0], [], summary)
                 elif summary.ranks.ranks and len(summary.ranks.ranks) == len(summary.ranks.nodes):
                     ranks = summary.ranks
-                    self._put(Kind.RANKS, ranks.job_id, time_s, ranks.ranks, ranks.nodes, summary)
+                    self._put(SeriesKind.RANKS, ranks.job_id, time_s, ranks.ranks, ranks.nodes, summary)
                 elif devices := [device.id for device in summary.node.devices]:
-                    self._put(Kind.DEVICES, summary.node.node, time_s, devices, [], summary)
+                    self._put(SeriesKind.DEVICES, summary.node.node, time_s, devices, [], summary)
 
     def _put(
         self,
-        kind: Kind,
+        kind: SeriesKind,
         subject: str,
         time_s: int,
         members: Sequence[int] | Sequence[str],
@@ -128,12 +132,12 @@ class Series:
         summary: Summary,
     ) -> None:
         now_s = time.time()
-        part = members[0] if kind == Kind.RANKS else 0
+        part = members[0] if kind == SeriesKind.RANKS else 0
         place = _hash(kind + subject), time_s - time_s % INTERVAL_S[kind], part
         held = "SELECT 1 FROM frames WHERE subject = ? AND time_s = ? AND part = ?"
         if time_s < now_s - KEEP_S or self._database.execute(held, place).fetchone():
             return
-        if kind == Kind.JOB:
+        if kind == SeriesKind.JOB:
             columns = _job_columns(summary.job)
         else:
             columns = _columns(summary.ranks.figures or summary.node.figures, len(members))
@@ -181,19 +185,19 @@ class Series:
             self._database.execute("DELETE FROM chunks WHERE id < ?", ((last + 1) * _CHUNKS_PER_FRAME,))
         return True
 
-    def first_time(self, kind: Kind, subject: str) -> int | None:
+    def first_time(self, kind: SeriesKind, subject: str) -> int | None:
         """Return the time of the earliest reading."""
         query = "SELECT min(time_s) FROM frames WHERE subject = ?"
         found: int | None = self._database.execute(query, (_hash(kind + subject),)).fetchone()[0]
         return found
 
-    def last_time(self, kind: Kind, subject: str, until_s: float = math.inf) -> int | None:
+    def last_time(self, kind: SeriesKind, subject: str, until_s: float = math.inf) -> int | None:
         """Return the time of the latest reading that is not after `until_s`."""
         query = "SELECT max(time_s) FROM frames WHERE subject = ? AND time_s <= ?"
         found: int | None = self._database.execute(query, (_hash(kind + subject), until_s)).fetchone()[0]
         return found
 
-    def worst_time(self, kind: Kind, subject: str, from_s: int, before_s: int) -> int | None:
+    def worst_time(self, kind: SeriesKind, subject: str, from_s: int, before_s: int) -> int | None:
         """Return the moment of a span at which the slowest rank was slowest, or the hottest GPU hottest."""
         row = self._database.execute(
             "SELECT time_s FROM frames WHERE subject = ? AND time_s >= ? AND time_s < ? "
@@ -202,19 +206,19 @@ class Series:
         ).fetchone()
         return row[0] if row else None
 
-    def count_parts(self, kind: Kind, subject: str, time_s: int) -> int:
+    def count_parts(self, kind: SeriesKind, subject: str, time_s: int) -> int:
         """Return how many summaries a reading has so far. They never change, but more may come."""
         query = "SELECT count(*) FROM frames WHERE subject = ? AND time_s = ?"
         return int(self._database.execute(query, (_hash(kind + subject), time_s)).fetchone()[0])
 
     def read(
         self,
-        kind: Kind,
+        kind: SeriesKind,
         subject: str,
         time_s: int,
         figures: Collection[str] | None = None,
         near_rank: int | None = None,
-    ) -> Reading:
+    ) -> SeriesReading:
         """Return a reading, with all its figures or some. `near_rank` spares the parts without that rank."""
         query = (
             "SELECT id, layout FROM frames WHERE subject = ?1 AND time_s = ?2 AND part <= ?3 ORDER BY part"
@@ -228,7 +232,7 @@ class Series:
             self._read_frame(row[0], layout, figures) for row, layout in zip(frames, layouts, strict=True)
         ]
         if len(parts) == 1:
-            return Reading(time_s, layouts[0].members, layouts[0].nodes, parts[0])
+            return SeriesReading(time_s, layouts[0].members, layouts[0].nodes, parts[0])
         members = np.concatenate([layout.members for layout in layouts] or [np.zeros(0, int)])
         joined = {
             name: np.full(len(members), np.nan, np.float32) for name in sorted(set[str]().union(*parts))
@@ -239,7 +243,7 @@ class Series:
                 joined[name][start : start + len(values)] = values
             start += len(layout.members)
         nodes = np.concatenate([layout.nodes for layout in layouts] or [np.zeros(0, object)])
-        return Reading(time_s, members, nodes, joined)
+        return SeriesReading(time_s, members, nodes, joined)
 
     def _read_frame(self, frame: int, layout: _Layout, wanted: Collection[str] | None) -> dict[str, Array]:
         step = _figures_per_chunk(len(layout.members))
@@ -264,7 +268,7 @@ class Series:
 
 
 @contextlib.contextmanager
-def open_series(data_dir: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[Series]:
+def open_series(data_dir: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[SeriesStore]:
     """Yield the series that are kept in a data folder."""
     with open_database(data_dir / "series.sqlite", _SCHEMA) as database:
-        yield Series(database, max_bytes)
+        yield SeriesStore(database, max_bytes)

@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from rankwatch.v1.summary_pb2 import Summary
 from sinks.base import STALE_AFTER_S, collector_state, figure_rows
 from sinks.store.history import History
-from sinks.store.series import Kind
+from sinks.store.series import SeriesKind
 from web_console.api import series
 from web_console.api.jobs import MissingSource
 from web_console.api.ranks import FigureNames
@@ -146,7 +146,7 @@ def fleet_router(history: History) -> APIRouter:
     ) -> series.Figures:
         """One device's figures over time: all, or those named."""
         find_node(name)
-        return await series.member_series(history.series, Kind.DEVICES, name, device, span, figure)
+        return await series.member_series(history.series, SeriesKind.DEVICES, name, device, span, figure)
 
     @router.get("/nodes/{name:path}")
     async def get_fleet_node(name: str) -> FleetNode:

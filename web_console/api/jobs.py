@@ -12,7 +12,7 @@ from pydantic import BaseModel, Field
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, collector_state, optional
 from sinks.store.history import History
-from sinks.store.series import Kind
+from sinks.store.series import SeriesKind
 
 JobState = Literal["healthy", "anomalous", "partial", "unmeasured", "no_data", "ended", "lost"]
 
@@ -97,7 +97,7 @@ def _describe(history: History, summary: Summary, node_summary: Callable[[str], 
         name=job.job.name,
         state=state,
         updated_at=datetime.fromtimestamp(summary.time_utc_ns / 1e9, UTC),
-        series_since_s=history.series.first_time(Kind.JOB, job.job.id),
+        series_since_s=history.series.first_time(SeriesKind.JOB, job.job.id),
         labels=dict(sorted(job.job.labels.items())),
         world_size=job.job.world_size or None,
         restarts=job.restarts,

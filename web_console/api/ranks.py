@@ -8,7 +8,7 @@ from fastapi import APIRouter, HTTPException, Path, Query
 from pydantic import BaseModel, Field
 
 from sinks.store.history import History
-from sinks.store.series import Kind
+from sinks.store.series import SeriesKind
 from web_console.api import series
 from web_console.api.jobs import find_job
 from web_console.api.series import Figures, HeatMap, JobSeries, SpanQuery, UnixTime
@@ -53,8 +53,8 @@ def ranks_router(history: History) -> APIRouter:
     ) -> Ranks:
         """The latest reading of each rank."""
         find_job(history, job_id)
-        time_s = store.last_time(Kind.RANKS, job_id, math.inf if at is None else at)
-        reading = store.read(Kind.RANKS, job_id, time_s or 0)
+        time_s = store.last_time(SeriesKind.RANKS, job_id, math.inf if at is None else at)
+        reading = store.read(SeriesKind.RANKS, job_id, time_s or 0)
         key = reading.figures.get(sort.removeprefix("-"), reading.members).astype(float)
         order = np.argsort(-key if sort.startswith("-") else key, kind="stable")
         if node is not None:
@@ -81,7 +81,7 @@ def ranks_router(history: History) -> APIRouter:
     ) -> Figures:
         """One rank's figures over time: all, or those named."""
         find_job(history, job_id)
-        return await series.member_series(store, Kind.RANKS, job_id, rank, span, figure)
+        return await series.member_series(store, SeriesKind.RANKS, job_id, rank, span, figure)
 
     @router.get("/series")
     async def job_series(job_id: str, span: SpanQuery, figure: FigureNames = None) -> JobSeries:

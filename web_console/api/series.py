@@ -12,7 +12,7 @@ from fastapi import Depends, HTTPException, Query
 from pydantic import BaseModel, Field
 
 from rankwatch._internal.model.columns import Array
-from sinks.store.series import INTERVAL_S, Kind, Series
+from sinks.store.series import INTERVAL_S, SeriesKind, SeriesStore
 
 # Until the year 2286. A larger number is surely in milliseconds.
 UnixTime = Annotated[float, Field(ge=0, lt=1e10)]
@@ -98,14 +98,16 @@ def json_values(values: Array) -> Values:
     return [value if value == value else None for value in rounded.tolist()]
 
 
-def _grid(kind: Kind, span: Span) -> Grid:
+def _grid(kind: SeriesKind, span: Span) -> Grid:
     stored_s = INTERVAL_S[kind]
     interval_s = stored_s * max(1, math.ceil((span.to_s - span.from_s) / (span.points - 1) / stored_s))
     first_s = int(span.from_s // interval_s * interval_s)
     return Grid(interval_s=interval_s, times_s=list(range(first_s, int(span.to_s) + 1, interval_s)))
 
 
-async def _columns(store: Series, kind: Kind, owner: str, grid: Grid) -> AsyncIterator[tuple[int, int]]:
+async def _columns(
+    store: SeriesStore, kind: SeriesKind, owner: str, grid: Grid
+) -> AsyncIterator[tuple[int, int]]:
     """Yield each column that has data, and the time of the reading that stands for it."""
     yield_at_s = time.monotonic() + _YIELD_EVERY_S
     for column, start_s in enumerate(grid.times_s):
@@ -127,15 +129,15 @@ def _min_median_max(name: str, values: Array) -> tuple[float, float, float]:
 class Spreads:
     """Remembers the spreads of readings: a live page asks for its whole span again at each new one."""
 
-    def __init__(self, store: Series) -> None:
+    def __init__(self, store: SeriesStore) -> None:
         self.store = store
         self._kept: OrderedDict[tuple[tuple[str, int, int], str], tuple[float, float, float]] = OrderedDict()
 
     def at(self, job_id: str, time_s: int, figures: Collection[str]) -> list[tuple[float, float, float]]:
         """Return the least, the median and the most of each figure, or NaN."""
-        reading = job_id, time_s, self.store.count_parts(Kind.RANKS, job_id, time_s)
+        reading = job_id, time_s, self.store.count_parts(SeriesKind.RANKS, job_id, time_s)
         if new := [name for name in figures if (reading, name) not in self._kept]:
-            found = self.store.read(Kind.RANKS, job_id, time_s, new).figures
+            found = self.store.read(SeriesKind.RANKS, job_id, time_s, new).figures
             for name in new:
                 self._kept[reading, name] = _min_median_max(name, found.get(name, np.zeros(0)))
         spreads = [self._kept[reading, name] for name in figures]
@@ -145,7 +147,12 @@ class Spreads:
 
 
 async def member_series(
-    store: Series, kind: Kind, owner: str, member: int | str, span: Span, figures: Collection[str] | None
+    store: SeriesStore,
+    kind: SeriesKind,
+    owner: str,
+    member: int | str,
+    span: Span,
+    figures: Collection[str] | None,
 ) -> Figures:
     """Return the figures of one rank or device."""
     grid = _grid(kind, span)
@@ -166,9 +173,9 @@ async def member_series(
 
 async def job_series(kept: Spreads, job_id: str, span: Span, figures: Collection[str]) -> JobSeries:
     """Return the job's own figures, and the spread of some figures across its ranks."""
-    own = await member_series(kept.store, Kind.JOB, job_id, 0, span, None)
+    own = await member_series(kept.store, SeriesKind.JOB, job_id, 0, span, None)
     found = {name: np.full((3, len(own.times_s)), np.nan) for name in figures}
-    async for column, time_s in _columns(kept.store, Kind.RANKS, job_id, own):
+    async for column, time_s in _columns(kept.store, SeriesKind.RANKS, job_id, own):
         for rows, spread in zip(found.values(), kept.at(job_id, time_s, found), strict=True):
             rows[:, column] = spread
     spreads = {
@@ -180,7 +187,7 @@ async def job_series(kept: Spreads, job_id: str, span: Span, figures: Collection
 
 
 async def heat_map(
-    store: Series,
+    store: SeriesStore,
     job_id: str,
     span: Span,
     figure: str,
@@ -189,13 +196,13 @@ async def heat_map(
     keep: Literal["highest", "lowest"],
 ) -> HeatMap:
     """Return a figure of the ranks in `shown`."""
-    grid = _grid(Kind.RANKS, span)
+    grid = _grid(SeriesKind.RANKS, span)
     per_row = math.ceil(len(shown) / most_rows)
     rows, sign = math.ceil(len(shown) / per_row), 1 if keep == "highest" else -1
     median = np.full(len(grid.times_s), np.nan)
     values, ranks = np.full((rows, len(median)), np.nan), np.full((rows, len(median)), -1)
-    async for column, time_s in _columns(store, Kind.RANKS, job_id, grid):
-        reading = store.read(Kind.RANKS, job_id, time_s, [figure])
+    async for column, time_s in _columns(store, SeriesKind.RANKS, job_id, grid):
+        reading = store.read(SeriesKind.RANKS, job_id, time_s, [figure])
         if (found := reading.figures.get(figure)) is None:
             continue
         median[column] = _min_median_max(figure, found)[1]
