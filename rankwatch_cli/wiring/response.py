@@ -20,7 +20,7 @@ from rankwatch_cli.wiring.followers import add_follower
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.base import Sink
 from sinks.store.history import History
-from sinks.webhook.notifications import open_news
+from sinks.webhook.notifications import open_filter
 from sinks.webhook.sink import webhook_sink
 from sinks.webhook.slack import slack_message
 from stream_processors.live.local import LocalProcessor
@@ -115,8 +115,10 @@ async def add_webhook(
         return []
     render = slack_message if options.webhook_format == WebhookFormat.SLACK else to_dict
     tls = client_context(options.webhook_ca, "--webhook-ca")
-    news = service.parts.enter_context(open_news(data_dir, options.webhook_min_severity))
-    sink = await service.parts.enter_async_context(webhook_sink(url, render, news, tls, service.registry))
+    notifications = service.parts.enter_context(open_filter(data_dir, options.webhook_min_severity))
+    sink = await service.parts.enter_async_context(
+        webhook_sink(url, render, notifications, tls, service.registry)
+    )
     return add_follower(service, "webhook", sink, cluster or data_dir, only_anomalies=True, from_start=False)
 
 

@@ -19,29 +19,29 @@ _MAX_UNFINISHED = 1_000_000
 _SEVERITIES: list[str] = list(Severity)
 
 
-class _Told(NamedTuple):
+class _LastSent(NamedTuple):
     at_s: int
     culprits: int
 
 
-class News:
+class NotificationFilter:
     """A record says what changed, so only which ends the receiver awaits has to outlast a restart."""
 
-    def __init__(self, database: sqlite3.Connection, least: Severity) -> None:
+    def __init__(self, database: sqlite3.Connection, min_severity: Severity) -> None:
         self._database = database
-        self._too_mild = _SEVERITIES[: _SEVERITIES.index(least)]
+        self._too_mild = _SEVERITIES[: _SEVERITIES.index(min_severity)]
         # By id: the last revision dealt with, and the last one that was sent.
-        self._seen: OrderedDict[str, tuple[int, _Told | None]] = OrderedDict()
+        self._seen: OrderedDict[str, tuple[int, _LastSent | None]] = OrderedDict()
 
-    def is_news(self, record: Anomaly) -> bool:
+    def should_notify(self, record: Anomaly) -> bool:
         """Tell whether a record says more than new figures, and has not been dealt with."""
-        revision, told = self._seen.get(record.id, (0, None))
+        revision, last_sent = self._seen.get(record.id, (0, None))
         if record.revision <= revision:
             return False
         if self._is_awaited_end(record):
             return True
         # Whoever heard of an incident hears how it went on, however mild it has become.
-        if record.severity in self._too_mild and not (told or self._is_unfinished(record)):
+        if record.severity in self._too_mild and not (last_sent or self._is_unfinished(record)):
             return False
         changes = set(record.changes)
         diagnosis = record.diagnosis
@@ -50,10 +50,11 @@ class News:
             diagnosis.state != DiagnosisState.DONE and diagnosis.attempt > 1
         ):
             changes.discard(Change.DIAGNOSIS)
-        if not told or changes - {Change.CULPRITS}:
+        if not last_sent or changes - {Change.CULPRITS}:
             return bool(changes)
         return (
-            told.culprits != _culprits(record) and record.updated_at.seconds >= told.at_s + _CULPRITS_EVERY_S
+            last_sent.culprits != _culprits(record)
+            and record.updated_at.seconds >= last_sent.at_s + _CULPRITS_EVERY_S
         )
 
     def is_silenced(self, record: Anomaly) -> bool:
@@ -66,12 +67,12 @@ class News:
     def _is_unfinished(self, record: Anomaly) -> bool:
         return bool(self._database.execute("SELECT 1 FROM unfinished WHERE id = ?", (record.id,)).fetchone())
 
-    def settle(self, record: Anomaly, *, sent: bool) -> None:
+    def mark_handled(self, record: Anomaly, *, sent: bool) -> None:
         """Note that a record has been dealt with. That holds even if the disk raises `OSError`."""
-        revision, told = self._seen.pop(record.id, (0, None))
+        revision, last_sent = self._seen.pop(record.id, (0, None))
         if sent:
-            told = _Told(record.updated_at.seconds, _culprits(record))
-        self._seen[record.id] = max(revision, record.revision), told
+            last_sent = _LastSent(record.updated_at.seconds, _culprits(record))
+        self._seen[record.id] = max(revision, record.revision), last_sent
         if len(self._seen) > _MAX_REMEMBERED:
             self._seen.popitem(last=False)
         if not sent:
@@ -88,7 +89,7 @@ def _culprits(record: Anomaly) -> int:
 
 
 @contextlib.contextmanager
-def open_news(data_dir: Path, least: Severity) -> Iterator[News]:
+def open_filter(data_dir: Path, min_severity: Severity) -> Iterator[NotificationFilter]:
     """Yield the judge of news for the receiver of this data folder."""
     with open_database(data_dir / "webhook.sqlite", _SCHEMA) as database:
-        yield News(database, least)
+        yield NotificationFilter(database, min_severity)

@@ -18,7 +18,7 @@ from rankwatch._internal.security.secrets import Secret
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import RankwatchError
 from sinks.base import Result
-from sinks.webhook.notifications import News
+from sinks.webhook.notifications import NotificationFilter
 
 _log = logging.getLogger(__name__)
 
@@ -26,7 +26,7 @@ _TIMEOUT_S = 10.0
 _LONGEST_RETRY_AFTER_S = 60.0
 _BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
 # A 500 may be the receiver's answer to this one message, which must not hold up the rest for ever.
-_PATIENCE_WITH_500_S = 900.0
+_RETRY_500_FOR_S = 900.0
 
 Render = Callable[[Anomaly], dict[str, Any]]
 
@@ -39,14 +39,14 @@ class WebhookSink:
         client: httpx.AsyncClient,
         url: Secret,
         render: Render,
-        news: News,
+        notifications: NotificationFilter,
         registry: CollectorRegistry,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._client = client
         self._url = url
         self._render = render
-        self._news = news
+        self._filter = notifications
         self._clock = clock
         messages = metrics.WEBHOOK_MESSAGES.counter(registry)
         self._delivered, self._refused, self._silenced = map(
@@ -59,11 +59,11 @@ class WebhookSink:
 
     async def write(self, results: Sequence[Result]) -> None:
         for record in results:
-            if not isinstance(record, Anomaly) or not self._news.is_news(record):
+            if not isinstance(record, Anomaly) or not self._filter.should_notify(record):
                 continue
-            if self._news.is_silenced(record):
+            if self._filter.is_silenced(record):
                 self._silenced.inc()
-                self._news.settle(record, sent=False)
+                self._filter.mark_handled(record, sent=False)
                 continue
             try:
                 delivered = await self._deliver(record)
@@ -74,7 +74,7 @@ class WebhookSink:
             self._first_500_s = None
             self._failing.set(not delivered)
             (self._delivered if delivered else self._refused).inc()
-            self._news.settle(record, sent=delivered)
+            self._filter.mark_handled(record, sent=delivered)
 
     async def _deliver(self, record: Anomaly) -> bool:
         await asyncio.sleep(self._not_before_s - self._clock())
@@ -87,7 +87,7 @@ class WebhookSink:
             self._not_before_s = now_s + min(float(retry_after), _LONGEST_RETRY_AFTER_S)
         if status == HTTPStatus.INTERNAL_SERVER_ERROR:
             self._first_500_s = now_s if self._first_500_s is None else self._first_500_s
-            again = now_s - self._first_500_s < _PATIENCE_WITH_500_S
+            again = now_s - self._first_500_s < _RETRY_500_FOR_S
         else:
             again = answer.is_server_error or status in _BUSY
         if again:
@@ -130,7 +130,11 @@ def _read_url(secret: Secret) -> httpx.URL:
 
 @contextlib.asynccontextmanager
 async def webhook_sink(
-    url: Secret, render: Render, news: News, tls: ssl.SSLContext, registry: CollectorRegistry
+    url: Secret,
+    render: Render,
+    notifications: NotificationFilter,
+    tls: ssl.SSLContext,
+    registry: CollectorRegistry,
 ) -> AsyncIterator[WebhookSink]:
     """Yield a sink for the URL that the secret holds."""
     # It logs each request's URL.
@@ -140,4 +144,4 @@ async def webhook_sink(
     async with httpx.AsyncClient(
         verify=tls, trust_env=proxied, timeout=None, headers={"User-Agent": "rankwatch"}
     ) as client:
-        yield WebhookSink(client, url, render, news, registry)
+        yield WebhookSink(client, url, render, notifications, registry)

@@ -13,7 +13,7 @@ from rankwatch.anomalies import Severity, to_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from sinks.delivery.retry import write_with_retry
-from sinks.webhook.notifications import open_news
+from sinks.webhook.notifications import open_filter
 from sinks.webhook.sink import WebhookSink, webhook_sink
 from sinks.webhook.slack import slack_message
 from tests.receiver import SECRET_PATH, Receiver
@@ -47,13 +47,13 @@ def registry():
 
 @pytest.fixture
 def news(tmp_path):
-    with open_news(tmp_path, Severity.WARNING) as news:
-        yield news
+    with open_filter(tmp_path, Severity.WARNING) as notifications:
+        yield notifications
 
 
 @pytest.fixture
-async def sink(secret, news, registry):
-    async with webhook_sink(secret, to_dict, news, TLS, registry) as sink:
+async def sink(secret, notifications, registry):
+    async with webhook_sink(secret, to_dict, notifications, TLS, registry) as sink:
         yield sink
 
 
@@ -99,8 +99,8 @@ async def test_whoever_heard_of_an_opening_hears_of_its_end_also_after_a_restart
     sink, secret, receiver, tmp_path, unheard
 ):
     await sink.write([revision(1, "state"), revision(1, "state", id="other", **unheard)])
-    with open_news(tmp_path, Severity.WARNING) as news:
-        async with webhook_sink(secret, to_dict, news, TLS, CollectorRegistry()) as restarted:
+    with open_filter(tmp_path, Severity.WARNING) as notifications:
+        async with webhook_sink(secret, to_dict, notifications, TLS, CollectorRegistry()) as restarted:
             await restarted.write(
                 [revision(2, "state", id=name, state="resolved", **unheard) for name in ("other", "a1")]
             )
@@ -130,11 +130,11 @@ async def test_a_refusal_or_a_redirect_holds_up_no_other_message(sink, receiver,
     assert (revisions(receiver), count(registry, "refused"), len(receiver.attempts)) == ([3], 2, 3)
 
 
-async def test_a_message_that_only_ever_gets_500_is_given_up(secret, news, receiver, registry):
+async def test_a_message_that_only_ever_gets_500_is_given_up(secret, notifications, receiver, registry):
     now, story = [0.0], [revision(1, "state"), revision(2, "state")]
     receiver.answers = [(500, {})] * 2
     async with httpx.AsyncClient(verify=TLS, trust_env=False) as client:
-        sink = WebhookSink(client, secret, to_dict, news, registry, lambda: now[0])
+        sink = WebhookSink(client, secret, to_dict, notifications, registry, lambda: now[0])
         with pytest.raises(ConnectionError, match="500"):
             await sink.write(story)
         now[0] += 1000
@@ -158,11 +158,11 @@ async def test_the_url_is_never_shown_and_can_be_replaced(sink, secret, receiver
 @pytest.mark.parametrize(
     "url", ["s3cr3t", "ftp://127.0.0.1/s3cr3t", "http://127.0.0.1:s3cr3t/", "http:///s3cr3t"]
 )
-async def test_what_is_no_url_is_refused_without_being_shown(secret, news, registry, url):
+async def test_what_is_no_url_is_refused_without_being_shown(secret, notifications, registry, url):
     secret.file.write_text(url)
     async with contextlib.AsyncExitStack() as stack:
         with pytest.raises(RankwatchError, match="must hold one URL") as raised:
-            await stack.enter_async_context(webhook_sink(secret, to_dict, news, TLS, registry))
+            await stack.enter_async_context(webhook_sink(secret, to_dict, notifications, TLS, registry))
     assert "s3cr3t" not in str(raised.value)
 
 
