@@ -11,7 +11,7 @@ _HELD_ACKS = 8
 _HELD_S = 4.5
 
 
-class Answers:
+class ResponseWriter:
     """Writes one response at a time. Any task may call it."""
 
     def __init__(self, context: Any) -> None:

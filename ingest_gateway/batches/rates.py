@@ -7,7 +7,7 @@ from rankwatch._internal.model import limits
 from rankwatch._internal.model.limits import LimitError
 
 
-class Allowance:
+class RateLimiter:
     """A token bucket each for messages and bytes, counted in seconds of sending at the limit."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:

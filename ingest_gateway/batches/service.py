@@ -12,10 +12,10 @@ from typing import Any, TypeAlias
 import grpc
 from prometheus_client import CollectorRegistry
 
-from ingest_gateway.batches.ack_writer import Answers
-from ingest_gateway.batches.rates import Allowance
-from ingest_gateway.batches.stores import Store
-from ingest_gateway.batches.validation import Rounds
+from ingest_gateway.batches.ack_writer import ResponseWriter
+from ingest_gateway.batches.rates import RateLimiter
+from ingest_gateway.batches.stores import BatchStore
+from ingest_gateway.batches.validation import BatchValidator
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.metrics import pipeline as metrics
@@ -56,13 +56,13 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
     """Validates batches, and acknowledges each only once the store has it."""
 
     def __init__(
-        self, port: GrpcPort, store: Store, registry: CollectorRegistry, relay: Relay | None = None
+        self, port: GrpcPort, store: BatchStore, registry: CollectorRegistry, relay: Relay | None = None
     ) -> None:
         ingest_pb2_grpc.add_IngestServiceServicer_to_server(self, port.server)
         self._port = port
         self._store = store
         self._relay = relay or Relay(None, registry)
-        self._rounds = Rounds()
+        self._validator = BatchValidator()
         self._pending_bytes = 0
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
         self._streams = 0
@@ -92,27 +92,27 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
     ) -> None:
         """Answer one agent until it hangs up or the store fails."""
         await self._port.admit(context, Right.AGENT)
-        answers = Answers(context)
+        writer = ResponseWriter(context)
         slots = asyncio.Semaphore(MAX_PENDING_PER_STREAM)
-        allowance, peer = Allowance(), context.peer()
+        limiter, peer = RateLimiter(), context.peer()
         code, problem = grpc.StatusCode.UNAVAILABLE, ""
 
         async def acknowledge(uploads: _Uploads, *, together: bool) -> None:
             acks = await self._take(uploads, peer)
             self._release(uploads)
             if together:
-                await answers.acknowledge(acks, may_wait=self._streams > BUSY_STREAMS)
+                await writer.acknowledge(acks, may_wait=self._streams > BUSY_STREAMS)
             else:
-                await answers.write(ConnectResponse(ack=acks[0]))
+                await writer.write(ConnectResponse(ack=acks[0]))
             slots.release()
 
         try:
-            with self._counting_stream(), self._relay.line(answers.write) as line:
+            with self._counting_stream(), self._relay.line(writer.write) as line:
                 async with asyncio.TaskGroup() as tasks:
                     while (request := await context.read()) is not grpc.aio.EOF:
                         kind = request.WhichOneof("kind")
                         try:
-                            uploads = _admitted(request, kind, allowance)
+                            uploads = _uploads_within_limits(request, kind, limiter)
                         except LimitError as error:
                             _log.warning("Ended the stream from %s, because %s.", peer, error)
                             self._limited.labels(error.limit).inc()
@@ -126,7 +126,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
                             # A task that is cancelled before it starts runs none of its code.
                             task.add_done_callback(functools.partial(self._release, uploads))
                         elif kind == "clock_probe":
-                            await answers.write(self._clock_reply(request.clock_probe))
+                            await writer.write(self._clock_reply(request.clock_probe))
                         else:
                             line.take(request)
         except* OSError as failures:
@@ -185,7 +185,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
         wait_s = _GATHER_S if self._streams > BUSY_STREAMS else 0
         try:
             # All are handed over before any is awaited, so that they share the store's wait.
-            await self._rounds.check([data for _, data in uploads], start, wait_s)
+            await self._validator.check([data for _, data in uploads], start, wait_s)
             for storing, _ in started:
                 await storing
         except OSError:
@@ -218,12 +218,12 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
             await self._store.reject(data, reason)
 
 
-def _admitted(request: ConnectRequest, kind: str | None, allowance: Allowance) -> _Uploads:
+def _uploads_within_limits(request: ConnectRequest, kind: str | None, limiter: RateLimiter) -> _Uploads:
     """Return a message's uploads, or raise `LimitError`."""
     held = request.uploads.uploads if kind == "uploads" else [request.upload] * (kind == "upload")
     check_limit("uploads", "a message", len(held), MAX_UPLOADS_PER_MESSAGE)
     uploads = [(upload.id, upload.batch) for upload in held]
-    allowance.spend(_size_of(uploads) or request.ByteSize(), max(len(uploads), 1))
+    limiter.spend(_size_of(uploads) or request.ByteSize(), max(len(uploads), 1))
     return uploads
 
 

@@ -16,7 +16,7 @@ from rankwatch._internal.model.batches import join_envelopes
 LINGER_S = 0.1
 
 
-class Store(Protocol):
+class BatchStore(Protocol):
     """Takes batches in. Each method raises `OSError` while the store is down."""
 
     def store(self, key: str, data: bytes) -> Awaitable[None]:

@@ -9,18 +9,18 @@ from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch
 
 # Gets each of a message's uploads, with its batch or with what is wrong with it.
-Taker: TypeAlias = Callable[[bytes, Batch | FormatError], None]
+OnChecked: TypeAlias = Callable[[bytes, Batch | FormatError], None]
 
 
-class Rounds:
+class BatchValidator:
     """Gathers uploads until they would fill an envelope, or until the first has waited long enough."""
 
     def __init__(self) -> None:
-        self._waiting: list[tuple[Sequence[bytes], Taker, asyncio.Future[None]]] = []
+        self._waiting: list[tuple[Sequence[bytes], OnChecked, asyncio.Future[None]]] = []
         self._size = 0
         self._timer: asyncio.TimerHandle | None = None
 
-    def check(self, uploads: Sequence[bytes], take: Taker, wait_s: float) -> asyncio.Future[None]:
+    def check(self, uploads: Sequence[bytes], take: OnChecked, wait_s: float) -> asyncio.Future[None]:
         """Return a future that is done once `take` has had them all. Cancelling it withdraws them."""
         loop = asyncio.get_running_loop()
         taken: asyncio.Future[None] = loop.create_future()

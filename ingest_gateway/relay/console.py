@@ -21,7 +21,7 @@ _TIMEOUT_S = 30.0
 _FINAL = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
-class RemoteDesk:
+class RemoteConsole:
     """Meets `CaptureDestination`. Told of no console, it uses one on this machine that announces itself."""
 
     def __init__(self, console: Api | None) -> None:
@@ -30,7 +30,7 @@ class RemoteDesk:
         options = console.client_options() if console else {"trust_env": False}
         self._http = httpx.AsyncClient(**options, timeout=_TIMEOUT_S)
 
-    def hear_of(self, url: str) -> None:
+    def use_announced_url(self, url: str) -> None:
         """Take the address in an order. Whoever wrote that gets no token, and no way off this machine."""
         if not self._given and url.startswith("http://"):
             with contextlib.suppress(RankwatchError):

@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from ingest_gateway.batches.stores import KafkaStore, Store
+from ingest_gateway.batches.stores import BatchStore, KafkaStore
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.local_agent import AgentFlags, agent_arguments, keep_agent_running
@@ -59,7 +59,7 @@ def command(
         services = await add_services(service, data_dir, influx_options, cluster, captures)
         followers = await add_influx(service, influx_options, cluster or data_dir)
         followers += await add_webhook(service, data_dir, response_options, cluster)
-        store: Store
+        store: BatchStore
         if cluster:
             feed_console(service, history, cluster, services.gpus)
             await add_kafka_processor(service, cluster, policy)

@@ -5,7 +5,7 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Annotated
 
-from ingest_gateway.relay.console import RemoteDesk
+from ingest_gateway.relay.console import RemoteConsole
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.relay.topic import OrderTopic, follow_orders
@@ -120,11 +120,11 @@ def add_local_relay(service: Service, port: GrpcPort, captures: Captures, cluste
 
 def add_relay(service: Service, port: GrpcPort, options: RelayOptions, cluster: Cluster) -> Relay:
     """Relay for a console elsewhere."""
-    desk = RemoteDesk(options.api(insecure=service.guard.insecure))
+    desk = RemoteConsole(options.api(insecure=service.guard.insecure))
     service.parts.push_async_callback(desk.aclose)
     relay = _add_relay(service, port, desk)
     dropped = FollowerMeters(service.registry, "orders").dropped
-    service.spawn(follow_orders(cluster.brokers, relay, dropped, desk.hear_of))
+    service.spawn(follow_orders(cluster.brokers, relay, dropped, desk.use_announced_url))
     return relay
 
 

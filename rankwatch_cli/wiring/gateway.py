@@ -1,13 +1,13 @@
 """Taking batches from agents."""
 
 from ingest_gateway.batches.service import Gateway
-from ingest_gateway.batches.stores import Store
+from ingest_gateway.batches.stores import BatchStore
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
 from rankwatch_cli.service import Service
 
 
-def add_gateway(service: Service, port: GrpcPort, store: Store, relay: Relay) -> None:
+def add_gateway(service: Service, port: GrpcPort, store: BatchStore, relay: Relay) -> None:
     """Take batches and hand out orders on the port, once it is open."""
     gateway = Gateway(port, store, service.registry, relay)
     service.readiness.append(lambda: gateway.problem)

@@ -24,7 +24,7 @@ from edge_agent.support.clock import GatewayClock
 from edge_agent.transport.sender import Sender
 from edge_agent.transport.spool import Spool
 from ingest_gateway.batches.service import Gateway
-from ingest_gateway.relay.console import RemoteDesk
+from ingest_gateway.relay.console import RemoteConsole
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
@@ -190,7 +190,7 @@ class Fleet:
 
     async def gateway(self, name="gateway", console=None):
         part, port, registry = self._part(name), GrpcPort(Guard()), CollectorRegistry()
-        desk = RemoteDesk(console or Api.parse(self.url, "--console", Credentials()))
+        desk = RemoteConsole(console or Api.parse(self.url, "--console", Credentials()))
         part.push_async_callback(desk.aclose)
         self.relays[name] = relay = Relay(desk, registry)
         FileRelay(port, desk, registry)

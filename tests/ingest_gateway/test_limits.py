@@ -6,7 +6,7 @@ from aiokafka.partitioner import DefaultPartitioner
 from prometheus_client import CollectorRegistry
 
 from ingest_gateway.batches import ack_writer, service
-from ingest_gateway.batches.rates import Allowance
+from ingest_gateway.batches.rates import RateLimiter
 from ingest_gateway.batches.stores import partition_of
 from rankwatch._internal.model import limits
 from rankwatch._internal.model.batches import (
@@ -73,13 +73,13 @@ def test_a_batch_passes_at_each_limit_and_not_beyond(limit, most, make):
 
 def test_an_allowance_takes_a_burst_and_then_the_rate():
     now_s = 0.0
-    allowance = Allowance(lambda: now_s)
+    limiter = RateLimiter(lambda: now_s)
     for _ in range(3):
-        allowance.spend(limits.MAX_BYTES_PER_S)
+        limiter.spend(limits.MAX_BYTES_PER_S)
     for now_s in range(1, 100):  # noqa: B007
-        allowance.spend(limits.MAX_BYTES_PER_S)
+        limiter.spend(limits.MAX_BYTES_PER_S)
     with pytest.raises(LimitError, match="32 MiB a second"):
-        allowance.spend(2 * limits.MAX_BYTES_PER_S)
+        limiter.spend(2 * limits.MAX_BYTES_PER_S)
 
 
 async def test_a_stream_past_its_rate_is_answered_for_what_was_taken_and_then_ended(monkeypatch):

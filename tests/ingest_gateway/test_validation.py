@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from ingest_gateway.batches.validation import Rounds
+from ingest_gateway.batches.validation import BatchValidator
 from rankwatch._internal.model.batches import (
     MAX_BATCH_BYTES,
     decode_batches,
@@ -27,11 +27,11 @@ def nodes_of(outcomes):
     ids=["noise", "cut", "nameless", "huge"],
 )
 async def test_each_stream_gets_its_own_batches_and_a_bad_one_spoils_no_other(bad):
-    rounds, got = Rounds(), [[], [], []]
+    validator, got = BatchValidator(), [[], [], []]
     messages = [[upload("a"), upload("b")], [bad, upload("c")], [upload("d")]]
     await asyncio.gather(
         *(
-            rounds.check(message, lambda _, outcome, own=own: own.append(outcome), 0.01)
+            validator.check(message, lambda _, outcome, own=own: own.append(outcome), 0.01)
             for message, own in zip(messages, got, strict=True)
         )
     )
@@ -39,10 +39,10 @@ async def test_each_stream_gets_its_own_batches_and_a_bad_one_spoils_no_other(ba
 
 
 async def test_a_full_round_does_not_wait_and_leaves_out_what_was_withdrawn():
-    rounds, got = Rounds(), []
-    rounds.check([upload("gone")], lambda _, outcome: got.append(outcome), 600).cancel()
+    validator, got = BatchValidator(), []
+    validator.check([upload("gone")], lambda _, outcome: got.append(outcome), 600).cancel()
     large = upload("large", collectors=[{"detail": "x" * 500_000}])
-    first, second = (rounds.check([large], lambda _, outcome: got.append(outcome), 600) for _ in range(2))
+    first, second = (validator.check([large], lambda _, outcome: got.append(outcome), 600) for _ in range(2))
     assert first.done()
     assert second.done()
     assert nodes_of(got) == ["large", "large"]
