@@ -5,7 +5,7 @@ import time
 from dataclasses import dataclass, field
 
 from edge_agent.captures.recorder.files import Files
-from edge_agent.captures.recorder.in_process.session import Inside
+from edge_agent.captures.recorder.in_process.session import ProbeSession
 from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import Examined, Subject
 from rankwatch.errors import RankwatchError
@@ -26,7 +26,7 @@ class Course:
     cancel: threading.Event
     # How many windows are recorded, one after another.
     windows: int
-    inside: Inside | None = None
+    session: ProbeSession | None = None
     by_steps: bool = False
     # Why its probe cannot be used, and why the capture was cut short.
     probe_problem: str = ""
@@ -40,7 +40,7 @@ class Course:
     def lose_probe(self, error: RankwatchError) -> None:
         """Go on without the probe, and note whether the process has gone with it."""
         self.by_steps, until = False, time.monotonic() + _DYING_S
-        while self.inside and self.process.is_alive and time.monotonic() < until:
+        while self.session and self.process.is_alive and time.monotonic() < until:
             time.sleep(POLL_S)
         if self.process.is_alive:
             self.probe_problem = str(error)

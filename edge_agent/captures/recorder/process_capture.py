@@ -71,10 +71,10 @@ class Recording:
         if process.is_python and (counts_steps or any(each.wants_probe() for each in recorders)):
             in_job = [each for each in recorders if isinstance(each, ProbeRecorder)]
             self._probe = ProbeAccess(course)
-            self._probe.open({file: each.take_part for each in in_job for file in each.probe_files})
+            self._probe.open({file: each.receive_part for each in in_job for file in each.probe_files})
         if plan.steps and not course.by_steps and not self._cancel.is_set() and process.is_alive:
             why = (
-                "made no step" if course.inside and process.has_torch else "has no steps that can be counted"
+                "made no step" if course.session and process.has_torch else "has no steps that can be counted"
             )
             course.notes.append(f"It {why}, so {plan.span_s(False):g} s were recorded instead.")
         is_stuck = (counts_steps and not course.by_steps) or course.probe_problem
@@ -84,17 +84,17 @@ class Recording:
     def pace(self) -> LatestStep | None:
         """Return the latest step, if the capture goes by steps."""
         course = self._course
-        if not (course and course.inside and course.by_steps):
+        if not (course and course.session and course.by_steps):
             return None
         try:
             # Statuses have piled up while slower ranks got ready.
             for _ in range(16):
-                if not course.inside.listen(0):
+                if not course.session.listen(0):
                     break
         except RankwatchError as error:
             course.lose_probe(error)
             return None
-        return course.inside.pace
+        return course.session.pace
 
     def run(self, start: Start, utc_correction_ns: int) -> Outcome:
         """Record from the start, which is on this node's clock."""
@@ -147,13 +147,13 @@ def _note_stack(course: Course) -> None:
 def _outcome(course: Course, types: tuple[TypeOutcome, ...]) -> Outcome:
     """Add what the probe says of the whole capture."""
     plan, steps, number, notes = course.plan, 0, -1, [course.cut, *course.notes]
-    if inside := course.inside:
-        if course.files.names and (pauses := inside.pauses()):
+    if session := course.session:
+        if course.files.names and (pauses := session.pauses()):
             with suppress(RankwatchError):
                 course.files.write(PAUSES_FILE, pauses)
-        for window in inside.status["windows"][:1]:
+        for window in session.status["windows"][:1]:
             steps, number = min(window["steps"], plan.steps), window["number"]
-        notes.append(printable(inside.status["note"]))
+        notes.append(printable(session.status["note"]))
     if course.by_steps and steps < plan.steps and not course.cut:
         notes.append(f"{steps:,} of {plan.steps:,} steps fitted in {plan.span_s(True):g} s.")
     message = " ".join(filter(None, notes))

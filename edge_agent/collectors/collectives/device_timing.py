@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from edge_agent.captures.recorder.in_process.connection import open_line
+from edge_agent.captures.recorder.in_process.connection import connect_to_probe
 from edge_agent.captures.recorder.processes import Examined, Subject
 from edge_agent.collector import Rank, RankReading, Roots, Tick
 from edge_agent.collectors.collectives.probe_link import Link
@@ -127,7 +127,7 @@ class DeviceTiming:
 
 
 def _connect(pid: int) -> socket.socket:
-    return open_line(Examined(Subject(pid)), may_attach=True, remedy="").release()
+    return connect_to_probe(Examined(Subject(pid)), may_attach=True, remedy="").release()
 
 
 def _close_connection(connecting: Future[socket.socket]) -> None:

@@ -157,7 +157,7 @@ def test_samplers_past_the_agents_memory_are_ended(tmp_path, monkeypatch):
 
 @pytest.mark.live
 def test_samples_that_end_early_are_partial(tmp_path, monkeypatch, samplers_fill_up):
-    runs, begin = [], py_spy.Spy.__init__
+    runs, begin = [], py_spy.PySpyRun.__init__
 
     def only_twice(*arguments):
         runs.append(arguments)
@@ -165,7 +165,7 @@ def test_samples_that_end_early_are_partial(tmp_path, monkeypatch, samplers_fill
             raise RankwatchError("No more.")
         begin(*arguments)
 
-    monkeypatch.setattr(py_spy.Spy, "__init__", only_twice)
+    monkeypatch.setattr(py_spy.PySpyRun, "__init__", only_twice)
     with target(RECURSING) as process:
         _, types = capture(process.pid, tmp_path, "cpu", seconds=3)
     assert types["cpu"].state == "partial" and "The samples end early: No more." in types["cpu"].message

@@ -6,7 +6,7 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from edge_agent.captures.recorder.in_process.connection import LineError, Message
+from edge_agent.captures.recorder.in_process.connection import Message, ProbeError
 from edge_agent.captures.recorder.processes import Subject
 from edge_agent.collector import Membership, RankReading
 from edge_agent.collectors.collectives.probe_reports import Reports
@@ -41,7 +41,7 @@ class Collectives:
         try:
             self._reports.add(message.text, message.data, reading, now_ns)
         except ValueError as error:
-            raise LineError(f"A report of the probe was refused: {error}.") from error
+            raise ProbeError(f"A report of the probe was refused: {error}.") from error
         self._reports.finish(reading, now_ns)
         self.dropped += reading.dropped_events
         for membership, columns in reading.operations.items():

@@ -22,11 +22,11 @@ _MAX_TEXT_LENGTH = 500
 _T = TypeVar("_T")
 
 
-class LineError(RankwatchError):
+class ProbeError(RankwatchError):
     """The probe cannot be heard, or has sent what no probe sends."""
 
 
-class HangUpError(LineError):
+class ProbeClosedError(ProbeError):
     """The probe has closed the connection."""
 
 
@@ -42,7 +42,7 @@ class Message(NamedTuple):
         try:
             return msgspec.json.decode(self.text, type=shape)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-            raise LineError(f"The probe sent a malformed message: {printable(str(error))}.") from error
+            raise ProbeError(f"The probe sent a malformed message: {printable(str(error))}.") from error
 
 
 def printable(text: str) -> str:
@@ -50,7 +50,7 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text[:_MAX_TEXT_LENGTH])
 
 
-class Line:
+class ProbeConnection:
     """While one is open, a probe that came only for a capture stays."""
 
     def __init__(self, connection: socket.socket) -> None:
@@ -77,20 +77,20 @@ class Line:
             # It left an order unread. Its last messages wait behind this error, which comes only once.
             return self.receive(timeout_s)
         except OSError as error:
-            raise LineError(f"The probe cannot be heard: {error.strerror}.") from error
+            raise ProbeError(f"The probe cannot be heard: {error.strerror}.") from error
         if not message:
-            raise HangUpError("The probe hung up.")
+            raise ProbeClosedError("The probe hung up.")
         try:
             return Message(*wire.split(message))
         except ValueError as error:
-            raise LineError(f"A message of the probe was refused: {error}.") from error
+            raise ProbeError(f"A message of the probe was refused: {error}.") from error
 
     def close(self) -> None:
         """Hang up, which ends whatever the probe was doing for this line."""
         self._connection.close()
 
 
-def open_line(process: Examined, *, may_attach: bool, remedy: str) -> Line:
+def connect_to_probe(process: Examined, *, may_attach: bool, remedy: str) -> ProbeConnection:
     """Connect to the probe that is there, or to one attached for as long as it has callers."""
     target, pid = process.target, process.pid
     if os.geteuid() not in (0, target.uid):
@@ -103,7 +103,7 @@ def open_line(process: Examined, *, may_attach: bool, remedy: str) -> Line:
         if not target.has_probe():
             _attach(process, may_attach, remedy)
         if connection := attach.connect(target):
-            return Line(connection)
+            return ProbeConnection(connection)
         time.sleep(_RETRY_S)
     raise RankwatchError(
         f"The probe in PID {pid} cannot be reached. From outside its network namespace that needs root, "

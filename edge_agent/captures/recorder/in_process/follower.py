@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 from edge_agent.captures.recorder.capture_run import POLL_S, Course
 from edge_agent.captures.recorder.in_process.connection import printable
-from edge_agent.captures.recorder.in_process.session import Inside
+from edge_agent.captures.recorder.in_process.session import ProbeSession
 from edge_agent.captures.recorder.starts import Start
 from edge_agent.captures.recorder.types import RECORDERS
 from edge_agent.captures.recorder.types.base import TypeRecorder
@@ -33,8 +33,8 @@ class Follower:
         """Return once the windows are over: by the probe's word if it can be heard, or else by the clock."""
         course = self._course
         try:
-            if course.inside and not course.probe_problem:
-                self._follow_probe(course.inside, start)
+            if course.session and not course.probe_problem:
+                self._follow_probe(course.session, start)
             else:
                 self._follow_clock(start)
         finally:
@@ -49,27 +49,27 @@ class Follower:
         while self._to_stop:
             self._to_stop.pop(0).stop()
 
-    def _follow_probe(self, inside: Inside, start: Start) -> None:
+    def _follow_probe(self, session: ProbeSession, start: Start) -> None:
         course, plan = self._course, self._course.plan
         steps, span_ns = plan.steps * course.by_steps, round(plan.span_s(course.by_steps) * NS_PER_S)
-        inside.begin(
+        session.begin(
             Begin(steps=steps, span_ns=span_ns, start_ns=start.utc_ns, group=start.group, number=start.number)
         )
         wait_s = max(start.utc_ns - time.time_ns(), 0) / NS_PER_S
         deadline = time.monotonic() + wait_s + plan.running_s(course.by_steps, course.windows)
-        shared = (each for each in plan.types if inside.window(each) and not RECORDERS[each].has_own_window)
+        shared = (each for each in plan.types if session.window(each) and not RECORDERS[each].has_own_window)
         timed, is_cancelled = next(shared, ""), False
         try:
-            while inside.status["phase"] != DONE:
+            while session.status["phase"] != DONE:
                 if course.cancel.is_set() and not is_cancelled:
-                    inside.stop()
+                    session.stop()
                     deadline, is_cancelled = time.monotonic() + _CANCEL_S, True
                 if time.monotonic() > deadline:
-                    raise _overdue(inside)
+                    raise _overdue(session)
                 if self._is_stopped():
                     raise RankwatchError(f"PID {course.subject.pid} was stopped during the capture.")
-                inside.listen(POLL_S)
-                if window := inside.window(timed):
+                session.listen(POLL_S)
+                if window := session.window(timed):
                     course.start_ns, course.end_ns = window["start_ns"], window["end_ns"]
                 # The probe says nothing while it waits for a trace to be written.
                 is_over = course.start_ns and not steps and time.time_ns() > course.start_ns + span_ns
@@ -77,13 +77,13 @@ class Follower:
                     self._stop_types()
                 elif course.start_ns or time.time_ns() >= start.utc_ns - _LEAD_NS:
                     self._start_types()
-                if inside.status["phase"] != DONE:
-                    self._tell(inside.status["phase"], inside.status["done_ratio"])
-            course.cut = printable(inside.status["cut"])
+                if session.status["phase"] != DONE:
+                    self._tell(session.status["phase"], session.status["done_ratio"])
+            course.cut = printable(session.status["cut"])
         except RankwatchError as error:
             course.lose_probe(error)
             course.cut = course.probe_problem
-        course.is_whole = bool(course.end_ns) and any(w["start_ns"] for w in inside.status["windows"][1:])
+        course.is_whole = bool(course.end_ns) and any(w["start_ns"] for w in session.status["windows"][1:])
         course.start_ns, course.end_ns = course.start_ns or start.utc_ns, course.end_ns or time.time_ns()
 
     def _is_stopped(self) -> bool:
@@ -113,10 +113,10 @@ class Follower:
         course.end_ns = time.time_ns()
 
 
-def _overdue(inside: Inside) -> RankwatchError:
+def _overdue(session: ProbeSession) -> RankwatchError:
     """Once a type has begun inside the job, the silence may be the capture's own doing."""
     in_job = {name for name, kind in RECORDERS.items() if kind.probe_files}
-    if any(window["start_ns"] and in_job & set(window["types"]) for window in inside.status["windows"]):
+    if any(window["start_ns"] and in_job & set(window["types"]) for window in session.status["windows"]):
         return RankwatchError(
             "The capture did not finish in time, and may itself have held the job up: record fewer events."
         )

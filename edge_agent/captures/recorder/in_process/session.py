@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from edge_agent.captures.recorder.files import Files
 from edge_agent.captures.recorder.in_process.collectives import Collectives
-from edge_agent.captures.recorder.in_process.connection import Line, LineError, Message, printable
+from edge_agent.captures.recorder.in_process.connection import Message, ProbeConnection, ProbeError, printable
 from edge_agent.captures.recorder.plan import ANSWER_S, WHOLE_STEP_S, Plan
 from edge_agent.captures.recorder.processes import Subject
 from edge_agent.probe import capture_wire as names
@@ -24,42 +24,42 @@ _STATES = names.OK, names.PARTIAL, names.SKIPPED, names.FAILED
 _MAX_MESSAGES_AT_ONCE = 64
 
 # Is given a file's name, some of its bytes, and whether those are the last.
-TakePart = Callable[[str, bytes, bool], None]
+PartReceiver = Callable[[str, bytes, bool], None]
 
 
-class Inside:
+class ProbeSession:
     """Owns the line. Its methods raise `RankwatchError` once the probe cannot be heard."""
 
     def __init__(
         self,
-        line: Line,
+        connection: ProbeConnection,
         subject: Subject,
         plan: Plan,
         windows: int,
         files: Files,
-        takers: Mapping[str, TakePart],
+        receivers: Mapping[str, PartReceiver],
     ) -> None:
         self.collectives = Collectives(subject)
-        self._line = line
+        self._connection = connection
         self._files = files
         self._pid = subject.pid
-        self._takers = takers
+        self._receivers = receivers
         order = Record(
             types=list(plan.types),
             limit_ns=round(plan.limit_s(windows) * NS_PER_S),
             max_events=plan.max_events,
             python_calls=plan.python_calls,
         )
-        line.send(wire.MessageKind.RECORD, order)
-        first = line.receive(ANSWER_S)
+        connection.send(wire.MessageKind.RECORD, order)
+        first = connection.receive(ANSWER_S)
         if first is None:
-            raise LineError(
+            raise ProbeError(
                 f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it."
             )
         if first.kind == wire.MessageKind.BUSY:
             raise RankwatchError(f"Another capture of PID {subject.pid} is under way: wait for it to end.")
         self.status = _checked(first)
-        if "pauses" not in self.status and takers:
+        if "pauses" not in self.status and receivers:
             raise RankwatchError(
                 f"PID {subject.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
                 f"job. Take it out with `rankwatch probe remove {subject.pid}`, or restart the job."
@@ -90,18 +90,18 @@ class Inside:
 
     def begin(self, order: Begin) -> None:
         """Say when to start."""
-        self._line.send(wire.MessageKind.BEGIN, order)
+        self._connection.send(wire.MessageKind.BEGIN, order)
 
     def stop(self) -> None:
         """Have it end early, and send what there is."""
-        self._line.send(wire.MessageKind.STOP, {})
+        self._connection.send(wire.MessageKind.STOP, {})
 
     def listen(self, timeout_s: float) -> bool:
         """Take in what has come, waiting at most so long for the first. Tells whether more may be waiting."""
         for count in range(_MAX_MESSAGES_AT_ONCE):
             if self.status["phase"] == names.DONE:
                 return False
-            if (message := self._line.receive(0 if count else timeout_s)) is None:
+            if (message := self._connection.receive(0 if count else timeout_s)) is None:
                 return False
             if message.kind == wire.MessageKind.STATUS:
                 self.status = _checked(message)
@@ -114,17 +114,17 @@ class Inside:
     def close(self) -> None:
         """Hang up. After a whole capture, first wait for the probe to be ready for the next."""
         until = time.monotonic() + ANSWER_S
-        with suppress(LineError):
+        with suppress(ProbeError):
             while self.status["phase"] == names.DONE and time.monotonic() < until:
-                self._line.receive(ANSWER_S)
-        self._line.close()
+                self._connection.receive(ANSWER_S)
+        self._connection.close()
         self._files.discard()
 
     def _store(self, part: Data, data: bytes) -> None:
         name = part["file"]
-        if name not in self._takers or name in self._files.names:
-            raise LineError(f"The probe in PID {self._pid} sent a file that was not asked for.")
-        self._takers[name](name, data, part["whole"])
+        if name not in self._receivers or name in self._files.names:
+            raise ProbeError(f"The probe in PID {self._pid} sent a file that was not asked for.")
+        self._receivers[name](name, data, part["whole"])
 
 
 def _checked(message: Message) -> Status:
@@ -139,7 +139,7 @@ def _checked(message: Message) -> Status:
         and all(-1 <= window["number"] < MAX_SEQ for window in status["windows"])
     )
     if not is_sound:
-        raise LineError("The probe sent a status that cannot be true.")
+        raise ProbeError("The probe sent a status that cannot be true.")
     # One rank's word sets the start for all, so a pace that would put it far off is passed over.
     limit_ns = round(WHOLE_STEP_S * NS_PER_S)
     status["pace"] = [

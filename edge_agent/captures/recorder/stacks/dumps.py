@@ -9,11 +9,11 @@ from pathlib import Path
 import msgspec
 
 from edge_agent.captures.recorder.files import Files
-from edge_agent.captures.recorder.in_process.connection import open_line, printable
+from edge_agent.captures.recorder.in_process.connection import connect_to_probe, printable
 from edge_agent.captures.recorder.processes import Examined, Subject, refusal
 from edge_agent.captures.recorder.stacks import py_spy
 from edge_agent.captures.recorder.stacks.collapsed import Frame
-from edge_agent.captures.recorder.stacks.sampling import ask_for_stacks
+from edge_agent.captures.recorder.stacks.sampling import request_stacks
 from edge_agent.captures.recorder.stacks.threads import running_threads, tid_of_pthread, workers_of
 from edge_agent.probe.capture_wire import is_probe_file
 from rankwatch.errors import RankwatchError
@@ -69,16 +69,16 @@ class Dump:
         return json.dumps(threads, indent=1).encode()
 
 
-class _SpiedFrame(msgspec.Struct):
+class _PySpyFrame(msgspec.Struct):
     name: str
     filename: str
     line: int
 
 
-class _SpiedThread(msgspec.Struct):
+class _PySpyThread(msgspec.Struct):
     thread_id: int
     owns_gil: bool
-    frames: list[_SpiedFrame]
+    frames: list[_PySpyFrame]
     thread_name: str | None = None
     os_thread_id: int | None = None
 
@@ -122,7 +122,7 @@ def _jobs_threads(threads: list[Thread]) -> tuple[Thread, ...]:
 
 def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
     try:
-        spied = msgspec.json.decode(py_spy.dump(process.pid), type=list[_SpiedThread])
+        dumped = msgspec.json.decode(py_spy.dump(process.pid), type=list[_PySpyThread])
     except (RankwatchError, msgspec.DecodeError) as error:
         if tries > 1 and process.is_alive:
             return _from_outside(process, tries - 1)
@@ -130,9 +130,9 @@ def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
     # Python 3.11 and later record a thread's id as the process itself sees it.
     own_pid, running = process.target.own_pid, running_threads(process.pid)
     threads = []
-    for thread in spied:
+    for thread in dumped:
         tid = thread.os_thread_id or tid_of_pthread(process, thread.thread_id)
-        is_main = tid in (process.pid, own_pid) or thread.thread_name == "MainThread" or len(spied) == 1
+        is_main = tid in (process.pid, own_pid) or thread.thread_name == "MainThread" or len(dumped) == 1
         frames = tuple(Frame(frame.filename, frame.line, frame.name) for frame in thread.frames)
         is_running = running.get(own_pid if is_main else tid)
         threads.append(
@@ -142,10 +142,10 @@ def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
 
 
 def _from_inside(process: Examined, remedy: str) -> list[Thread]:
-    with closing(open_line(process, may_attach=False, remedy=remedy)) as line:
+    with closing(connect_to_probe(process, may_attach=False, remedy=remedy)) as connection:
         return [
             Thread(each["name"], each["is_main"], False, tuple(map(Frame._make, each["frames"])), each["id"])
-            for each in ask_for_stacks(line)
+            for each in request_stacks(connection)
         ]
 
 

@@ -40,7 +40,7 @@ _ENVIRONMENT = {"RUST_LOG": "py_spy::config=info"}
 _LOGGED_AT = re.compile(rb"\[(\d{4}-\d\d-\d\dT[\d:.]+Z) INFO")
 
 # The memory of each run of `record` that is under way.
-_used_bytes: dict["Spy", int] = {}
+_used_bytes: dict["PySpyRun", int] = {}
 
 
 @cache
@@ -107,7 +107,7 @@ class Output(NamedTuple):
     origin_ns: int
 
 
-class Spy:
+class PySpyRun:
     """One run of `py-spy record`, from when it is built until `stop`, or until it has used its memory."""
 
     def __init__(self, pid: int, rate_hz: int, *flags: str) -> None:

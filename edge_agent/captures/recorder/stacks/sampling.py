@@ -4,11 +4,11 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 
-from edge_agent.captures.recorder.in_process.connection import Line, LineError, open_line
+from edge_agent.captures.recorder.in_process.connection import ProbeConnection, ProbeError, connect_to_probe
 from edge_agent.captures.recorder.plan import ANSWER_S
 from edge_agent.captures.recorder.processes import Examined, Subject
 from edge_agent.captures.recorder.stacks import collapsed
-from edge_agent.captures.recorder.stacks.py_spy import Output, Spy
+from edge_agent.captures.recorder.stacks.py_spy import Output, PySpyRun
 from edge_agent.probe import wire
 from edge_agent.probe.capture_wire import Stacks, Thread
 from edge_agent.support.clock import NS_PER_S
@@ -26,15 +26,15 @@ _MIN_JUDGED_S = 0.5
 # There are no samples while the next run starts, so runs should be longer than this.
 _MIN_RUN_S = 1.0
 # What the probe takes to report one frame, while it holds the GIL.
-_ASKED_FRAME_S = 2e-6
+_PROBE_FRAME_S = 2e-6
 
 
-def ask_for_stacks(line: Line) -> list[Thread]:
+def request_stacks(connection: ProbeConnection) -> list[Thread]:
     """Return each thread's stack, as the probe sees it."""
-    line.send(wire.MessageKind.STACKS, {})
-    message = line.receive(ANSWER_S)
+    connection.send(wire.MessageKind.STACKS, {})
+    message = connection.receive(ANSWER_S)
     if message is None or message.kind != wire.MessageKind.STACKS:
-        raise LineError(f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it.")
+        raise ProbeError(f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it.")
     return message.body(Stacks)["threads"]
 
 
@@ -43,15 +43,17 @@ def label_of(thread: Thread) -> str:
     return f"thread ({thread.get('tid') or thread['id']}): {thread['name']}"
 
 
-class Asker:
+class ProbeSampler:
     """Asks a probe for stacks, on a thread of its own, until `stop`. It owns the line.
 
     `take` is given each answer, with the start and the end of the time that it stands for.
     """
 
-    def __init__(self, line: Line, rate_hz: int, take: Callable[[list[Thread], int, int], None]) -> None:
+    def __init__(
+        self, connection: ProbeConnection, rate_hz: int, take: Callable[[list[Thread], int, int], None]
+    ) -> None:
         self.problem = ""
-        self._line = line
+        self._connection = connection
         self._period_s = 1 / rate_hz
         self._take = take
         self._stopping = threading.Event()
@@ -65,19 +67,19 @@ class Asker:
         answered_ns, wait_s = time.time_ns(), self._period_s
         try:
             while not self._stopping.wait(wait_s):
-                threads = ask_for_stacks(self._line)
+                threads = request_stacks(self._connection)
                 answered_ns, before_ns = time.time_ns(), answered_ns
                 earliest_ns = answered_ns - round(_MAX_PERIODS_A_SAMPLE * wait_s * NS_PER_S)
                 self._take(threads, max(before_ns, earliest_ns), answered_ns)
                 frames = sum(len(thread["frames"]) for thread in threads)
-                wait_s = max(self._period_s, frames * _ASKED_FRAME_S / _MAX_CPU_RATIO)
+                wait_s = max(self._period_s, frames * _PROBE_FRAME_S / _MAX_CPU_RATIO)
         except RankwatchError as error:
             self.problem = str(error)
         finally:
-            self._line.close()
+            self._connection.close()
 
 
-class SpyRuns:
+class PySpySampler:
     """py-spy, run again whenever a run has used its memory, and at a lower rate if it takes too much CPU.
 
     `take` is given what each run wrote, and its rate. Why there is no more is in `problem`.
@@ -92,7 +94,7 @@ class SpyRuns:
         self.process = process
         self._flags = flags
         self._take = take
-        self._spy: Spy | None = None
+        self._spy: PySpyRun | None = None
         self.begin()
 
     @property
@@ -132,7 +134,7 @@ class SpyRuns:
     def begin(self) -> None:
         """Start a run. None may be under way."""
         try:
-            self._spy = Spy(self.process.pid, self.rate_hz, *self._flags)
+            self._spy = PySpyRun(self.process.pid, self.rate_hz, *self._flags)
         except RankwatchError as error:
             self.problem = str(error)
 
@@ -144,10 +146,14 @@ class StackSource:
     """
 
     def __init__(
-        self, process: Examined, spy: Callable[[], SpyRuns], ask: Callable[[Line], Asker], remedy: str = ""
+        self,
+        process: Examined,
+        spy: Callable[[], PySpySampler],
+        ask: Callable[[ProbeConnection], ProbeSampler],
+        remedy: str = "",
     ) -> None:
         self.runs = spy() if process.may_trace else None
-        self.asker: Asker | None = None
+        self.probe_sampler: ProbeSampler | None = None
         self.problem = ""
         self._process = process
         self._ask = ask
@@ -155,16 +161,18 @@ class StackSource:
 
     def fall_back(self) -> None:
         """Turn to the probe if py-spy gives nothing. That is tried once, and may block for some seconds."""
-        if self.asker or self.problem or (self.runs and not self.runs.problem):
+        if self.probe_sampler or self.problem or (self.runs and not self.runs.problem):
             return
         try:
-            self.asker = self._ask(open_line(self._process, may_attach=False, remedy=self._remedy))
+            self.probe_sampler = self._ask(
+                connect_to_probe(self._process, may_attach=False, remedy=self._remedy)
+            )
         except RankwatchError as error:
             self.problem = self.runs.problem if self.runs else str(error)
 
     def stop(self) -> None:
         """Have the sampling end, without waiting."""
-        for each in (self.runs, self.asker):
+        for each in (self.runs, self.probe_sampler):
             if each:
                 each.stop()
 
@@ -182,8 +190,8 @@ class StackSampler:
         flags = "--format", "raw", "--nonblocking", "--idle"
         self._source = StackSource(
             process,
-            lambda: SpyRuns(process, rate_hz, flags, self._take_run),
-            lambda line: Asker(line, rate_hz, self._add),
+            lambda: PySpySampler(process, rate_hz, flags, self._take_run),
+            lambda connection: ProbeSampler(connection, rate_hz, self._add),
         )
         self._source.fall_back()
         if self._source.problem:
@@ -202,7 +210,9 @@ class StackSampler:
         source.fall_back()
         with self._lock:
             seconds, self._seconds, self._characters = self._seconds, {}, 0
-        if (problem := source.asker.problem if source.asker else source.problem) and not seconds:
+        if (
+            problem := source.probe_sampler.problem if source.probe_sampler else source.problem
+        ) and not seconds:
             raise RankwatchError(problem)
         return seconds
 

@@ -47,7 +47,7 @@ class TypeRecorder(ABC):
         self.counters = counters
 
     def wants_probe(self) -> bool:
-        """Tell whether the probe must be reached, and attached if need be. It then is `course.inside`."""
+        """Tell whether the probe must be reached, and attached if need be. It then is `course.session`."""
         return False
 
     def start(self) -> None:  # noqa: B027
@@ -72,7 +72,7 @@ class ProbeRecorder(TypeRecorder):
     def wants_probe(self) -> bool:
         return True
 
-    def take_part(self, name: str, data: bytes, is_last: bool) -> None:
+    def receive_part(self, name: str, data: bytes, is_last: bool) -> None:
         """Store a part of one of `probe_files`. It is called as the parts arrive, before `save`."""
         if not self._refusal:
             try:
@@ -82,10 +82,10 @@ class ProbeRecorder(TypeRecorder):
 
     def save(self) -> TypeOutcome:
         course = self.course
-        if course.inside is None:
+        if course.session is None:
             return TypeOutcome(self.name, FAILED, course.probe_problem)
         files = tuple(name for name in self.probe_files if name in course.files.names)
-        state, message = course.inside.remark(self.name) or (OK, "")
+        state, message = course.session.remark(self.name) or (OK, "")
         if self._refusal:
             state, message = FAILED, self._refusal
         if files:

@@ -14,7 +14,7 @@ from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.captures.recorder.processes import Examined, Subject
 from edge_agent.captures.recorder.stacks import collapsed, py_spy
 from edge_agent.captures.recorder.stacks.collapsed import Frame
-from edge_agent.captures.recorder.stacks.sampling import Asker, SpyRuns, StackSource, label_of
+from edge_agent.captures.recorder.stacks.sampling import ProbeSampler, PySpySampler, StackSource, label_of
 from edge_agent.captures.recorder.stacks.threads import Clocks, tid_of_pthread, workers_of
 from edge_agent.captures.recorder.stacks.timeline import Timeline, Track
 from edge_agent.captures.recorder.types.base import TypeRecorder
@@ -26,7 +26,7 @@ FILE, GIL_FILE, SAMPLES_FILE = "cpu.txt", "cpu.gil.txt", "samples.json"
 
 # Each of these samples pauses the process, or takes its GIL.
 _NATIVE_RATE_HZ = 25
-_ASKING_RATE_HZ = 50
+_PROBE_RATE_HZ = 50
 # A batch takes a worker long enough to show at this rate.
 _WORKER_RATE_HZ = 25
 _MAX_WORKERS = 16
@@ -56,8 +56,8 @@ class CpuRecorder(TypeRecorder):
         self._timeline = Timeline(process.pid)
         self._gil_seconds: defaultdict[str, float] = defaultdict(float)
         self._clocks = {process.pid: Clocks(process.pid)}
-        self._gil: SpyRuns | None = None
-        self._workers: dict[int, SpyRuns] = {}
+        self._gil: PySpySampler | None = None
+        self._workers: dict[int, PySpySampler] = {}
         # These two are known once the sampling has ended.
         self._problem = ""
         self._losses: list[str] = []
@@ -101,13 +101,13 @@ class CpuRecorder(TypeRecorder):
         rank = StackSource(
             process,
             lambda: self._timed_runs(process, is_native),
-            lambda line: Asker(line, _ASKING_RATE_HZ, self._take_answer),
+            lambda connection: ProbeSampler(connection, _PROBE_RATE_HZ, self._take_answer),
             self.course.plan.remedy,
         )
         try:
             if rank.runs and self._is_asked_for:
                 flags = "--format", "raw", "--gil", "--nonblocking"
-                self._gil = SpyRuns(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
+                self._gil = PySpySampler(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
             while not self._stopping.wait(wait_s) and not self._timeline.is_full:
                 began_s = time.thread_time()
                 # Do with less once py-spy has failed: without native frames, and then by asking the probe.
@@ -115,7 +115,7 @@ class CpuRecorder(TypeRecorder):
                     self._notes[f"There are no native frames: {rank.runs.problem}"] = None
                     rank.runs, is_native = self._timed_runs(process), False
                 rank.fall_back()
-                if polls % _POLLS_PER_SEARCH == 0 and not rank.asker:
+                if polls % _POLLS_PER_SEARCH == 0 and not rank.probe_sampler:
                     self._follow_workers()
                 for pid in (process.pid, *(pid for pid, runs in self._workers.items() if runs.is_on)):
                     self._clocks[pid].read()
@@ -131,23 +131,23 @@ class CpuRecorder(TypeRecorder):
                 runs.finish()
             self._note_ending(rank)
 
-    def _all_runs(self, rank: StackSource) -> list[SpyRuns]:
+    def _all_runs(self, rank: StackSource) -> list[PySpySampler]:
         return [runs for runs in (rank.runs, self._gil, *self._workers.values()) if runs]
 
     def _note_ending(self, rank: StackSource) -> None:
         self._problem = rank.problem or (rank.runs.problem if rank.runs else "")
-        if rank.asker:
+        if rank.probe_sampler:
             note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
             self._notes[note] = None
         if rank.runs and rank.runs.was_slowed:
             self._notes[f"Its stacks are costly to read: they were sampled at {rank.runs.rate_hz} Hz."] = None
-        if self._problem and not rank.asker:
+        if self._problem and not rank.probe_sampler:
             self._losses.append(f"The samples end early: {self._problem}")
 
-    def _timed_runs(self, process: Examined, is_native: bool = False) -> SpyRuns:
+    def _timed_runs(self, process: Examined, is_native: bool = False) -> PySpySampler:
         rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
         flags = *_TIMED, "--native" if is_native else "--nonblocking"
-        return SpyRuns(
+        return PySpySampler(
             process, _NATIVE_RATE_HZ if is_native else rate_hz, flags, partial(self._take, process)
         )
 
@@ -190,6 +190,6 @@ class CpuRecorder(TypeRecorder):
     def _take_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         with _parsing:
             for thread in () if self._stopping.is_set() else threads:
-                about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _ASKING_RATE_HZ
+                about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _PROBE_RATE_HZ
                 track = self._timeline.track(self._process.pid, *about)
                 self._timeline.add(track, start_ns, end_ns, list(map(Frame._make, thread["frames"])))

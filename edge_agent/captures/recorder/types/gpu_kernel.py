@@ -26,7 +26,7 @@ class KernelRecorder(ProbeRecorder):
 
     def start(self) -> None:
         course = self.course
-        if course.inside and course.process.has_torch and CpuRecorder.name not in course.plan.types:
+        if course.session and course.process.has_torch and CpuRecorder.name not in course.plan.types:
             self._stacks = CpuRecorder(course, self.counters)
             self._stacks.start()
 
@@ -34,14 +34,14 @@ class KernelRecorder(ProbeRecorder):
         if self._stacks:
             self._stacks.stop()
 
-    def take_part(self, name: str, data: bytes, is_last: bool) -> None:
+    def receive_part(self, name: str, data: bytes, is_last: bool) -> None:
         if name == TRACE_FILE:
             self._saw_operators = self._saw_operators or _OPERATOR in self._tail + data
             self._tail = data[-len(_OPERATOR) :]
             if is_last and not self._saw_operators:
                 self.course.files.discard()
                 return
-        super().take_part(name, data, is_last)
+        super().receive_part(name, data, is_last)
 
     def save(self) -> TypeOutcome:
         if not self.course.process.has_torch:

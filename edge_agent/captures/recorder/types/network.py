@@ -43,17 +43,19 @@ class NetworkRecorder(TypeRecorder):
         return self.course.process.has_torch
 
     def save(self) -> TypeOutcome:
-        course, inside, state, notes = self.course, self.course.inside, OK, []
+        course, session, state, notes = self.course, self.course.session, OK, []
         parts = {
             _FILE: self.counters.contents(course),
-            collectives.FILE: inside.collectives.contents(course.start_ns, course.end_ns) if inside else b"",
+            collectives.FILE: session.collectives.contents(course.start_ns, course.end_ns)
+            if session
+            else b"",
         }
         if not parts[collectives.FILE] and course.process.is_python and course.process.has_torch:
             state = PARTIAL if course.probe_problem and not course.cut else OK
             notes.append(f"No collectives were seen. {course.probe_problem * (state == PARTIAL)}".strip())
-        if inside and inside.collectives.dropped:
+        if session and session.collectives.dropped:
             state = PARTIAL
-            notes.append(f"{inside.collectives.dropped:,} events were too many to keep.")
+            notes.append(f"{session.collectives.dropped:,} events were too many to keep.")
         for health in map(self.counters.health, ("tcp", "infiniband")):
             if health.state in TROUBLED:
                 notes.append(f"Some counters are missing: {health.detail}.")
