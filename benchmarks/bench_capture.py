@@ -18,7 +18,7 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from edge_agent.captures.recorder import TYPES, Plan, StackSampler, Subject, record
+from edge_agent.captures.recorder import TYPES, Plan, ProcessRef, StackSampler, record
 from rankwatch._internal.captures.model import CaptureRequest, checked
 from tests.edge_agent.probe.listening import run_prefix
 from tests.jobs import FRAMEWORKS, Job
@@ -103,7 +103,10 @@ def measure(job: Job, steps: Steps, kind: str, folder: Path, before: list[float]
     plan = Plan(request.types, request.steps, request.seconds)
     usual_mb, began_s = take_peak_mb(pid), time.monotonic()
     (outcome,) = record(
-        [Subject(pid)], plan, folder, on_progress=lambda now: phases.setdefault(now.phase, time.monotonic())
+        [ProcessRef(pid)],
+        plan,
+        folder,
+        on_progress=lambda now: phases.setdefault(now.phase, time.monotonic()),
     )
     ended_s = time.monotonic()
     job.wait_for_steps(1)
@@ -154,7 +157,7 @@ def run_always_on(folder: Path) -> None:
         for each in (job, twin):
             each.wait_for_steps(200)
         first, used = list(map(main_thread_step_s, (job, twin))), psutil.Process().cpu_times()
-        sampler = StackSampler(Subject(twin.pid(0)))
+        sampler = StackSampler(ProcessRef(twin.pid(0)))
         time.sleep(10)
         sampler.take()
         cores = (sum(psutil.Process().cpu_times()[2:4]) - sum(used[2:4])) / 10

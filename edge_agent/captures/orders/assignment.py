@@ -62,26 +62,26 @@ class Assignment:
     def record(self, folder: Path, max_bytes: int, roots: Roots, utc_correction_ns: int) -> list[Status]:
         """Return each rank's outcome."""
         start = self._start
-        subjects = [recorder.Subject(rank.pid, rank.rank, label) for label, rank in self.ranks.items()]
+        processes = [recorder.ProcessRef(rank.pid, rank.rank, label) for label, rank in self.ranks.items()]
         if start.dump:
             return [
-                statuses.dump_status(subject, folder, self._remedy(subject.pid), utc_correction_ns)
-                for subject in subjects
+                statuses.dump_status(process, folder, self._remedy(process.pid), utc_correction_ns)
+                for process in processes
             ]
         lead_s = _CUED_LEAD_S if start.cued else recorder.Plan.lead_s
         plan = recorder.Plan(
-            statuses.fitting_types(start.types, subjects),
+            statuses.fitting_types(start.types, processes),
             start.steps,
             start.seconds,
             start.native,
             max_bytes,
             lead_s=lead_s,
-            remedy=self._remedy(subjects[0].pid),
+            remedy=self._remedy(processes[0].pid),
             max_events=min(start.max_events, MAX_EVENTS),
             python_calls=start.python_calls,
         )
         outcomes = recorder.record(
-            subjects,
+            processes,
             plan,
             folder,
             agree=self._agree,
@@ -91,10 +91,10 @@ class Assignment:
             roots=roots,
         )
         results = list(map(statuses.outcome_status, outcomes))
-        for subject, result in zip(subjects, results, strict=True):
+        for process, result in zip(processes, results, strict=True):
             # A plan has one remedy, and each rank needs that for its own PID.
             result.message, *result.notes[:] = (
-                text.replace(plan.remedy, self._remedy(subject.pid))
+                text.replace(plan.remedy, self._remedy(process.pid))
                 for text in (result.message, *result.notes)
             )
             if self._stop_reason and result.state != RankState.DONE:
@@ -116,7 +116,7 @@ class Assignment:
         return f"`{shlex.join(words)}` on its node, or start the agent as root."
 
     def _note_progress(self, progress: recorder.Progress) -> None:
-        self._progress[progress.subject.folder] = statuses.progress_status(progress)
+        self._progress[progress.process.folder] = statuses.progress_status(progress)
 
     def _agree(self, own: recorder.Start) -> recorder.Start:
         if len({rank.job.id for rank in self.ranks.values()}) > 1:

@@ -59,7 +59,7 @@ class Stacks:
                 self._cut(rank, now_ns, last=rank not in ranks)
         for rank in set(ranks) - self._samplers.keys() - self._failures.keys():
             try:
-                self._samplers[rank] = recorder.StackSampler(recorder.Subject(rank.pid, rank.rank)), now_ns
+                self._samplers[rank] = recorder.StackSampler(recorder.ProcessRef(rank.pid, rank.rank)), now_ns
             except (RankwatchError, OSError) as error:
                 self._failures[rank] = str(error), now_ns + _RETRY_NS
         if abs(now_ns - self._pruned_ns) >= _SLICE_NS and self._path.exists():

@@ -25,22 +25,22 @@ from rankwatch.errors import RankwatchError
 def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.Event) -> None:
     """Carry out the capture's request, which names a PID, and keep the record current meanwhile."""
     request, target = capture.request, target_of(capture.request)
-    found = recorder.find_subjects(int(target.name))
-    subjects = [each for each in found if not target.ranks or each.rank in target.ranks]
-    if not subjects:
+    found = recorder.find_processes(int(target.name))
+    processes = [each for each in found if not target.ranks or each.rank in target.ranks]
+    if not processes:
         raise RankwatchError(f"There is no {target}.")
-    if len(subjects) > most_ranks(request):
+    if len(processes) > most_ranks(request):
         raise RankwatchError(
-            f"Process {target.name} has {len(subjects)} workers, and a capture takes {most_ranks(request)}."
+            f"Process {target.name} has {len(processes)} workers, and a capture takes {most_ranks(request)}."
         )
     ranks = {
-        each.folder: RankCapture(each.folder, each.rank, socket.gethostname(), each.pid) for each in subjects
+        each.folder: RankCapture(each.folder, each.rank, socket.gethostname(), each.pid) for each in processes
     }
     capture.ranks, capture.state = list(ranks.values()), CaptureState.RUNNING
     if request.dump:
-        outcomes = [statuses.dump_status(subject, folder, remedy) for subject in subjects]
+        outcomes = [statuses.dump_status(process, folder, remedy) for process in processes]
     else:
-        types = statuses.fitting_types(request.types, subjects)
+        types = statuses.fitting_types(request.types, processes)
         plan = recorder.Plan(
             types,
             request.steps or 0,
@@ -52,13 +52,13 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
         )
 
         def show(progress: recorder.Progress) -> None:
-            apply_status(ranks[progress.subject.folder], statuses.progress_status(progress))
+            apply_status(ranks[progress.process.folder], statuses.progress_status(progress))
 
         disturbing = disturbs(request.types, native=request.native)
         # Processes that share a rank's number are left without one, and belong to several jobs.
-        agree = statuses.by_the_clock if any(each.rank is None for each in subjects) else None
-        with shown_to_agents(each.pid for each in subjects) if disturbing else contextlib.nullcontext():
-            recorded = recorder.record(subjects, plan, folder, agree=agree, on_progress=show, cancel=cancel)
+        agree = statuses.by_the_clock if any(each.rank is None for each in processes) else None
+        with shown_to_agents(each.pid for each in processes) if disturbing else contextlib.nullcontext():
+            recorded = recorder.record(processes, plan, folder, agree=agree, on_progress=show, cancel=cancel)
         outcomes = list(map(statuses.outcome_status, recorded))
     for outcome in outcomes:
         apply_status(ranks[outcome.label], outcome)

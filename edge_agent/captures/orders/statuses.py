@@ -5,8 +5,8 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge_agent.captures.recorder import Outcome, Progress, Start, Subject, dump_stacks
-from edge_agent.captures.recorder.processes import Examined
+from edge_agent.captures.recorder import Outcome, ProcessRef, Progress, Start, dump_stacks
+from edge_agent.captures.recorder.processes import ProcessInfo
 from edge_agent.captures.recorder.types import WITHOUT_PYTHON
 from rankwatch._internal.captures.model import RankState
 from rankwatch._internal.io.text import encodable
@@ -25,10 +25,10 @@ def failure(label: str, message: str) -> Status:
     return Status(label=label, state=RankState.FAILED, message=_text(message))
 
 
-def fitting_types(types: Sequence[str], subjects: Sequence[Subject]) -> list[str]:
+def fitting_types(types: Sequence[str], processes: Sequence[ProcessRef]) -> list[str]:
     """Processes that are not Python get the types that need none, rather than nothing."""
     with contextlib.suppress(RankwatchError):
-        if not (set(types) & set(WITHOUT_PYTHON) or any(Examined(each).is_python for each in subjects)):
+        if not (set(types) & set(WITHOUT_PYTHON) or any(ProcessInfo(each).is_python for each in processes)):
             return [*types, *WITHOUT_PYTHON]
     return list(types)
 
@@ -41,7 +41,7 @@ def by_the_clock(start: Start) -> Start:
 def progress_status(progress: Progress) -> Status:
     state, message = _PHASES.get(progress.phase, (RankState.RECORDING, "Saving."))
     return Status(
-        label=progress.subject.folder, state=state, message=message, progress_ratio=progress.done_ratio
+        label=progress.process.folder, state=state, message=message, progress_ratio=progress.done_ratio
     )
 
 
@@ -56,7 +56,7 @@ def outcome_status(outcome: Outcome) -> Status:
         notes.append(outcome.message)
     message = notes.pop(0) if notes and outcome.state != "ok" else ""
     return Status(
-        label=outcome.subject.folder,
+        label=outcome.process.folder,
         state=_STATES[outcome.state],
         message=_text(message),
         progress_ratio=float(outcome.state != "failed"),
@@ -68,15 +68,15 @@ def outcome_status(outcome: Outcome) -> Status:
     )
 
 
-def dump_status(subject: Subject, folder: Path, remedy: str, utc_correction_ns: int = 0) -> Status:
+def dump_status(process: ProcessRef, folder: Path, remedy: str, utc_correction_ns: int = 0) -> Status:
     """Dump the stacks of a process into the folder."""
     now_ns = time.time_ns() + utc_correction_ns
     try:
-        dump_stacks(subject, folder, remedy=remedy)
+        dump_stacks(process, folder, remedy=remedy)
     except (RankwatchError, OSError) as error:
-        return failure(subject.folder, str(error))
+        return failure(process.folder, str(error))
     return Status(
-        label=subject.folder,
+        label=process.folder,
         state=RankState.DONE,
         progress_ratio=1,
         started_utc_ns=now_ns,

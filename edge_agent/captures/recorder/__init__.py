@@ -3,7 +3,7 @@
 from edge_agent.captures.recorder.node_capture import record
 from edge_agent.captures.recorder.outcomes import Outcome, Progress, TypeOutcome
 from edge_agent.captures.recorder.plan import TYPES, Plan
-from edge_agent.captures.recorder.processes import Subject, find_subjects
+from edge_agent.captures.recorder.processes import ProcessRef, find_processes
 from edge_agent.captures.recorder.stacks.collapsed import Frame, write_stacks
 from edge_agent.captures.recorder.stacks.dumps import Dump, Thread, dump_stacks
 from edge_agent.captures.recorder.stacks.sampling import StackSampler
@@ -18,11 +18,11 @@ __all__ = [
     "Progress",
     "StackSampler",
     "Start",
-    "Subject",
+    "ProcessRef",
     "Thread",
     "TypeOutcome",
     "dump_stacks",
-    "find_subjects",
+    "find_processes",
     "latest",
     "record",
     "write_stacks",

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from edge_agent.captures.recorder.files import Files
 from edge_agent.captures.recorder.in_process.session import ProbeSession
 from edge_agent.captures.recorder.plan import Plan
-from edge_agent.captures.recorder.processes import Examined, Subject
+from edge_agent.captures.recorder.processes import ProcessInfo
 from rankwatch.errors import RankwatchError
 
 POLL_S = 0.05
@@ -19,8 +19,7 @@ _DYING_S = 1.0
 class Course:
     """What has become of one process's capture so far."""
 
-    subject: Subject
-    process: Examined
+    process: ProcessInfo
     plan: Plan
     files: Files
     cancel: threading.Event
@@ -45,4 +44,4 @@ class Course:
         if self.process.is_alive:
             self.probe_problem = str(error)
         else:
-            self.probe_problem = self.cut = f"PID {self.subject.pid} exited during the capture."
+            self.probe_problem = self.cut = f"PID {self.process.pid} exited during the capture."

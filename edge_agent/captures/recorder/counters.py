@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import ClassVar
 
 from edge_agent.captures.recorder.capture_run import Course
-from edge_agent.captures.recorder.processes import Subject
+from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.collector import Collector, Health, JobIdentity, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.sampling import Pace, Rates
 from rankwatch.v1 import measures_pb2 as m
@@ -48,10 +48,10 @@ class Counters:
     # Of what those say about a process, the series whose names begin so are kept. Those of devices all are.
     own_series: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, subjects: Sequence[Subject], roots: Roots) -> None:
+    def __init__(self, processes: Sequence[ProcessRef], roots: Roots) -> None:
         self.proc = roots.proc
         self._collectors = [build(roots, Pace(_PERIOD_S, _CPU_RATIO)) for build in self.collectors]
-        self._ranks = [Rank(each.pid, 0, each.rank or 0, JobIdentity("", "", 0)) for each in subjects]
+        self._ranks = [Rank(each.pid, 0, each.rank or 0, JobIdentity("", "", 0)) for each in processes]
         self.rates = Rates()
         self._points: defaultdict[Key, tuple[array[int], array[float]]] = defaultdict(
             lambda: (array("q"), array("d"))
@@ -83,24 +83,24 @@ class Counters:
         """Return readings that no collector makes. The sampling thread asks in each round."""
         return {}
 
-    def devices_of(self, subject: Subject) -> set[str]:
+    def devices_of(self, process: ProcessRef) -> set[str]:
         """Return the ids of the devices that the process has been seen to use."""
-        return self._devices[subject.pid].copy()
+        return self._devices[process.pid].copy()
 
     def contents(self, course: Course, *, all_devices: bool = False) -> bytes:
         """Return the series file of the process and its devices, or nothing if there is no reading."""
-        subject, start_ns, end_ns = course.subject, course.start_ns, course.end_ns
+        process, start_ns, end_ns = course.process.ref, course.start_ns, course.end_ns
         series = []
         with self._lock:
             for (owner, name, label), (times, values) in self._points.items():
                 rows = slice(
                     bisect_left(times, start_ns - _MARGIN_NS), bisect_right(times, end_ns + _MARGIN_NS)
                 )
-                is_own = owner == subject.pid or owner in self._devices[subject.pid]
+                is_own = owner == process.pid or owner in self._devices[process.pid]
                 if (is_own or (all_devices and isinstance(owner, str))) and times[rows]:
                     points = {"time_ns": times[rows].tolist(), "values": values[rows].tolist()}
                     series.append({"name": name, "label": label, **points})
-        document = {"format": "rankwatch.series", "version": 1, "rank": subject.rank, "series": series}
+        document = {"format": "rankwatch.series", "version": 1, "rank": process.rank, "series": series}
         return json.dumps(document, separators=(",", ":")).encode() if series else b""
 
     def _run(self) -> None:

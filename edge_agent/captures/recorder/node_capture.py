@@ -11,7 +11,7 @@ from pathlib import Path
 from edge_agent.captures.recorder.outcomes import Outcome, Progress
 from edge_agent.captures.recorder.plan import AGREE_S, WHOLE_STEP_S, Plan
 from edge_agent.captures.recorder.process_capture import Recording
-from edge_agent.captures.recorder.processes import Subject
+from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.captures.recorder.starts import Start, propose
 from edge_agent.captures.recorder.types import RECORDERS
 from edge_agent.collector import Roots
@@ -19,11 +19,11 @@ from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
 # Each has a few threads and two runs of py-spy. The largest nodes have 16 ranks.
-MAX_SUBJECTS = 64
+MAX_PROCESSES = 64
 
 
 def record(
-    subjects: Sequence[Subject],
+    processes: Sequence[ProcessRef],
     plan: Plan,
     folder: Path,
     *,
@@ -38,17 +38,21 @@ def record(
     `agree` is given this node's proposal once its ranks are ready, and returns the start for all nodes.
     Both are in UTC as `utc_correction_ns` corrects it. `on_progress` is called from several threads.
     """
-    if not 0 < len(subjects) <= MAX_SUBJECTS:
-        raise RankwatchError(f"A capture takes 1 to {MAX_SUBJECTS} processes of a node, not {len(subjects)}.")
-    if len({subject.folder for subject in subjects}) < len(subjects):
+    if not 0 < len(processes) <= MAX_PROCESSES:
+        raise RankwatchError(
+            f"A capture takes 1 to {MAX_PROCESSES} processes of a node, not {len(processes)}."
+        )
+    if len({process.folder for process in processes}) < len(processes):
         raise RankwatchError(
             "Two processes have the same rank, and would share a folder: capture them apart."
         )
     cancel = cancel or threading.Event()
-    recordings = [Recording(each, plan, folder, on_progress or (lambda _: None), cancel) for each in subjects]
+    recordings = [
+        Recording(each, plan, folder, on_progress or (lambda _: None), cancel) for each in processes
+    ]
     with ExitStack() as held, ThreadPoolExecutor(len(recordings), "capture") as pool:
         counters = {
-            name: held.enter_context(closing(RECORDERS[name].counters_class(subjects, roots or Roots())))
+            name: held.enter_context(closing(RECORDERS[name].counters_class(processes, roots or Roots())))
             for name in plan.types
         }
         try:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from edge_agent.captures.recorder.processes import Subject
+from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL
 
 
@@ -10,7 +10,7 @@ from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL
 class Progress:
     """`phase` is `preparing`, `waiting`, `recording`, `saving` or `done`."""
 
-    subject: Subject
+    process: ProcessRef
     phase: str
     done_ratio: float
 
@@ -30,7 +30,7 @@ class TypeOutcome:
 class Outcome:
     """The times span all in which the process may have been slowed, in the gateway's UTC."""
 
-    subject: Subject
+    process: ProcessRef
     types: tuple[TypeOutcome, ...]
     steps: int = 0
     start_utc_ns: int = 0

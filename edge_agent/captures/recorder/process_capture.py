@@ -16,7 +16,7 @@ from edge_agent.captures.recorder.in_process.probe_access import ProbeAccess
 from edge_agent.captures.recorder.in_process.session import PAUSES_FILE
 from edge_agent.captures.recorder.outcomes import Outcome, Progress, TypeOutcome
 from edge_agent.captures.recorder.plan import Plan
-from edge_agent.captures.recorder.processes import Examined, Subject
+from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks import dumps
 from edge_agent.captures.recorder.starts import Start
 from edge_agent.captures.recorder.types import RECORDERS
@@ -32,15 +32,15 @@ class Recording:
 
     def __init__(
         self,
-        subject: Subject,
+        ref: ProcessRef,
         plan: Plan,
         folder: Path,
         on_progress: Callable[[Progress], None],
         cancel: threading.Event,
     ) -> None:
-        self._subject = subject
+        self._ref = ref
         self._plan = plan
-        self._files = Files(folder / subject.folder, plan.max_bytes)
+        self._files = Files(folder / ref.folder, plan.max_bytes)
         self._on_progress = on_progress
         self._cancel = cancel
         # Without a process there is no course, and `_absence` says why.
@@ -55,13 +55,13 @@ class Recording:
         plan = self._plan
         self._tell(PREPARING, 0)
         try:
-            process = Examined(self._subject)
+            process = ProcessInfo(self._ref)
         except RankwatchError as error:
             self._absence = str(error)
             return
         alone = [RECORDERS[name].has_own_window for name in plan.types]
         windows = sum(alone) + (not all(alone))
-        course = self._course = Course(self._subject, process, plan, self._files, self._cancel, windows)
+        course = self._course = Course(process, plan, self._files, self._cancel, windows)
         self._recorders = {
             name: RECORDERS[name](course, counters[name])
             for name in plan.types
@@ -108,7 +108,7 @@ class Recording:
             outcome = _outcome(course, tuple(self._save(course, name) for name in self._plan.types))
         else:
             types = tuple(TypeOutcome(name, FAILED, self._absence) for name in self._plan.types)
-            outcome = Outcome(self._subject, types, message=f"{self._absence} {cut}".strip())
+            outcome = Outcome(self._ref, types, message=f"{self._absence} {cut}".strip())
         return replace(outcome, start_utc_ns=began_ns, end_utc_ns=time.time_ns() + utc_correction_ns)
 
     def close(self) -> None:
@@ -119,7 +119,7 @@ class Recording:
 
     def _save(self, course: Course, name: str) -> TypeOutcome:
         if (recorder := self._recorders.get(name)) is None:
-            return TypeOutcome(name, SKIPPED, f"PID {course.subject.pid} is not a Python process.")
+            return TypeOutcome(name, SKIPPED, f"PID {course.process.pid} is not a Python process.")
         try:
             outcome = recorder.save()
         except RankwatchError as error:
@@ -129,7 +129,7 @@ class Recording:
         return outcome
 
     def _tell(self, phase: str, done_ratio: float) -> None:
-        progress = Progress(self._subject, phase, round(done_ratio * 20) / 20)
+        progress = Progress(self._ref, phase, round(done_ratio * 20) / 20)
         if progress != self._told:
             self._told = progress
             self._on_progress(progress)
@@ -138,7 +138,7 @@ class Recording:
 def _note_stack(course: Course) -> None:
     """Whether it hangs or only waits for work is for the reader to tell, from where it stands."""
     with suppress(RankwatchError):
-        dump = dumps.dump_stacks(course.subject)
+        dump = dumps.dump_stacks(course.process.ref)
         course.files.write(dumps.FILE, dump.contents())
         for frame in dump.threads[0].frames[:1] if dump.threads else ():
             course.notes.append(f"Its main thread is in {frame.function} ({frame.file}:{frame.line}).")
@@ -158,5 +158,5 @@ def _outcome(course: Course, types: tuple[TypeOutcome, ...]) -> Outcome:
         notes.append(f"{steps:,} of {plan.steps:,} steps fitted in {plan.span_s(True):g} s.")
     message = " ".join(filter(None, notes))
     return Outcome(
-        course.subject, types, steps, first_collective=number if number >= 0 else None, message=message
+        course.process.ref, types, steps, first_collective=number if number >= 0 else None, message=message
     )

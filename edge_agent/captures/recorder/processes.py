@@ -19,7 +19,7 @@ _SERVANTS = ("resource_tracker", "compile_worker", "torch_shm_manager")
 
 
 @dataclass(frozen=True)
-class Subject:
+class ProcessRef:
     """A process to record."""
 
     pid: int
@@ -38,20 +38,20 @@ class Subject:
         return self.name or (f"pid{self.pid}" if self.rank is None else f"rank{self.rank}")
 
 
-def find_subjects(pid: int) -> list[Subject]:
+def find_processes(pid: int) -> list[ProcessRef]:
     """Return a rank itself, a parent's workers, or else the process. Only its own tree is looked at."""
     Target(pid).check_alive()
     ranks = Discovery(Roots(), node="", only_tree=pid).scan()
     if ranks and all(rank.pid != pid for rank in ranks):
-        found = [Subject(rank.pid, rank.rank) for rank in ranks]
+        found = [ProcessRef(rank.pid, rank.rank) for rank in ranks]
     else:
         table = ProcessTable(Roots(), pid)
         table.refresh(frozenset(), ())
         chosen = [p for p in table.processes.values() if p.pid == pid] if ranks else _workers(table, pid)
         # A worker's number among its siblings cannot be told from inside its own tree.
-        found = [Subject(p.pid, p.claim.rank if p.claim else None) for p in chosen] or [Subject(pid)]
-    numbers = [subject.rank for subject in found]
-    return [each if numbers.count(each.rank) == 1 else Subject(each.pid) for each in found]
+        found = [ProcessRef(p.pid, p.claim.rank if p.claim else None) for p in chosen] or [ProcessRef(pid)]
+    numbers = [ref.rank for ref in found]
+    return [each if numbers.count(each.rank) == 1 else ProcessRef(each.pid) for each in found]
 
 
 def _workers(table: ProcessTable, pid: int) -> list[Process]:
@@ -68,14 +68,15 @@ def _workers(table: ProcessTable, pid: int) -> list[Process]:
     return [process for process in candidates if _PYTHON.search(procfs.read_text(f"{process.folder}/maps"))]
 
 
-class Examined:
+class ProcessInfo:
     """A subject's process as it is now. Building it raises `RankwatchError` if there is none."""
 
-    def __init__(self, subject: Subject) -> None:
-        self.pid = subject.pid
-        self.target = Target(subject.pid)
+    def __init__(self, ref: ProcessRef) -> None:
+        self.ref = ref
+        self.pid = ref.pid
+        self.target = Target(ref.pid)
         self.target.check_alive()
-        self._folder = f"/proc/{subject.pid}"
+        self._folder = f"/proc/{ref.pid}"
         with self.target.translate_errors():
             self._start_ticks = procfs.read_stat(self._folder).start_ticks
         maps = procfs.read_text(f"{self._folder}/maps")

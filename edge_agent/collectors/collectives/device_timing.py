@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from edge_agent.captures.recorder.in_process.connection import connect_to_probe
-from edge_agent.captures.recorder.processes import Examined, Subject
+from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.collector import Rank, RankReading, Roots, Tick
 from edge_agent.collectors.collectives.probe_link import Link
 from edge_agent.probe import wire
@@ -127,7 +127,7 @@ class DeviceTiming:
 
 
 def _connect(pid: int) -> socket.socket:
-    return connect_to_probe(Examined(Subject(pid)), may_attach=True, remedy="").release()
+    return connect_to_probe(ProcessInfo(ProcessRef(pid)), may_attach=True, remedy="").release()
 
 
 def _close_connection(connecting: Future[socket.socket]) -> None:

@@ -9,7 +9,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from edge_agent.captures.recorder import Plan, Subject, record
+from edge_agent.captures.recorder import Plan, ProcessRef, record
 from profile_analysis.analysis import analyze
 from profile_analysis.export.document import analysis_document
 from tests.edge_agent.probe.listening import run_prefix
@@ -22,7 +22,7 @@ WITHOUT_PRIVILEGES = [] if os.geteuid() else ["setpriv", "--bounding-set=-all", 
 def capture(pid, folder, types, **plan):
     """Record one process, and return its outcome and those of its types."""
     options = {name: plan.pop(name) for name in ("cancel", "on_progress", "roots") if name in plan}
-    (outcome,) = record([Subject(pid)], Plan(types.split(","), lead_s=0, **plan), folder, **options)
+    (outcome,) = record([ProcessRef(pid)], Plan(types.split(","), lead_s=0, **plan), folder, **options)
     return outcome, {each.type: each for each in outcome.types}
 
 

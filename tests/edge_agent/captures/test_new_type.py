@@ -27,7 +27,7 @@ class OpenFiles(TypeRecorder):
 
     def start(self):
         self.calls += ("start",)
-        self.count = len(os.listdir(f"/proc/{self.course.subject.pid}/fd"))
+        self.count = len(os.listdir(f"/proc/{self.course.process.pid}/fd"))
 
     def stop(self):
         self.calls += ("stop",)

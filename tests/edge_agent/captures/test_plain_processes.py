@@ -14,10 +14,10 @@ from edge_agent.attach.target import Target
 from edge_agent.captures.recorder import (
     TYPES,
     Plan,
+    ProcessRef,
     StackSampler,
     Start,
-    Subject,
-    find_subjects,
+    find_processes,
     latest,
     write_stacks,
 )
@@ -93,7 +93,7 @@ def test_a_process_in_namespaces_of_its_own_with_nowhere_to_write(tmp_path):
     hide = f"mount -t tmpfs -o ro none {tmp_path} && mount -t tmpfs -o ro none {Path(wire.__file__).parent}"
     namespaces = ["unshare", "--mount", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
     with target(LEAKING, prefix=[*namespaces, "sh", "-c", hide + ' && exec "$@"', "sh"]) as process:
-        (subject,) = find_subjects(process.pid)
+        (subject,) = find_processes(process.pid)
         outcome, _ = capture(subject.pid, tmp_path, "memory", seconds=0.4)
     assert outcome.state == "ok", outcome
     assert first_growth(report_on(tmp_path)["memory"][0]) == ("<string>", 10)
@@ -109,7 +109,7 @@ def test_native_frames_are_added_on_request(tmp_path):
 
 def test_the_sampler_gives_each_stretch_once_and_says_when_the_process_has_gone(tmp_path):
     with target(IDLE) as process:
-        sampler = StackSampler(Subject(process.pid), rate_hz=20)
+        sampler = StackSampler(ProcessRef(process.pid), rate_hz=20)
         write_stacks(tmp_path / "cpu.txt", wait_until(lambda: time.sleep(0.5) or sampler.take(), "a sample"))
         assert not Target(process.pid).has_probe()
     with pytest.raises(RankwatchError):
@@ -120,7 +120,7 @@ def test_the_sampler_gives_each_stretch_once_and_says_when_the_process_has_gone(
 
 def test_py_spy_dies_with_its_caller():
     with target(IDLE) as process:
-        code = f"from edge_agent.captures.recorder import *; StackSampler(Subject({process.pid}))\n{IDLE}"
+        code = f"from edge_agent.captures.recorder import *; StackSampler(ProcessRef({process.pid}))\n{IDLE}"
         with target(code) as caller:
             (spy,) = wait_until(
                 lambda: [c for c in psutil.Process(caller.pid).children() if c.name() == "py-spy"], "py-spy"
@@ -157,7 +157,7 @@ def test_a_process_that_has_gone_fails_alone(tmp_path):
     with shell() as process:
         pass
     with pytest.raises(RankwatchError, match="no running process"):
-        find_subjects(process.pid)
+        find_processes(process.pid)
     outcome, _ = capture(process.pid, tmp_path, "cpu,gpu", seconds=60)
     assert (outcome.state, outcome.message) == (
         "failed",
@@ -170,10 +170,11 @@ def test_another_user_is_given_the_command_that_would_work(tmp_path):
     with target(IDLE) as process:
         code = f"""
 import json, os, pathlib
-from edge_agent.captures.recorder import Plan, Subject, record
+from edge_agent.captures.recorder import Plan, ProcessRef, record
 os.setuid(65534)
 plan = Plan(["cpu", "memory"], seconds=0.1, lead_s=0, remedy="sudo it")
-print(json.dumps([each.message for each in record([Subject({process.pid})], plan, pathlib.Path())[0].types]))
+(outcome,) = record([ProcessRef({process.pid})], plan, pathlib.Path())
+print(json.dumps([each.message for each in outcome.types]))
 """
         messages = json.loads(subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path))
     assert [message.endswith("Run: sudo it") for message in messages] == [True, True]
@@ -188,8 +189,8 @@ workers = [subprocess.Popen([sys.executable, "-c", {worker!r}], stdout=subproces
 """
     with target(code) as parent:
         children = sorted(child.pid for child in psutil.Process(parent.pid).children())
-        assert find_subjects(parent.pid) == [Subject(pid) for pid in children]
-        assert find_subjects(children[0]) == [Subject(children[0])]
+        assert find_processes(parent.pid) == [ProcessRef(pid) for pid in children]
+        assert find_processes(children[0]) == [ProcessRef(children[0])]
 
 
 @pytest.mark.parametrize(
@@ -267,7 +268,7 @@ def test_a_link_in_the_folder_of_a_capture_is_not_followed(tmp_path):
 
 def test_a_name_cannot_leave_the_folder():
     with pytest.raises(RankwatchError, match="cannot name a folder"):
-        Subject(1, name="../up")
+        ProcessRef(1, name="../up")
 
 
 def test_the_start_is_a_whole_step_past_the_lead_in_the_widest_shared_group():

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from edge_agent.captures.recorder import StackSampler, Subject, dump_stacks
+from edge_agent.captures.recorder import ProcessRef, StackSampler, dump_stacks
 from edge_agent.captures.recorder.stacks import py_spy, sampling
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
@@ -90,7 +90,7 @@ def test_samples_are_on_the_unix_clock_and_tell_running_from_waiting(tmp_path, v
 
         capture(process.pid, tmp_path, "cpu", seconds=3, on_progress=go)
         start_ns, end_ns = map(int, process.stdout.readline().split())
-        states = {each.name: each.is_running for each in dump_stacks(Subject(process.pid)).threads}
+        states = {each.name: each.is_running for each in dump_stacks(ProcessRef(process.pid)).threads}
     spans = spans_in(tmp_path)
     marked = [span for span in spans if span[1][0] == "marked"]
     assert marked[0][0]["is_main"]
@@ -112,7 +112,7 @@ def test_workers_are_sampled_and_dumped_also_those_of_later_epochs(tmp_path):
         wait_until(
             lambda: [
                 worker
-                for worker in dump_stacks(Subject(process.pid), tmp_path).workers
+                for worker in dump_stacks(ProcessRef(process.pid), tmp_path).workers
                 if worker.threads[0].frames[0].function == "collate"
             ],
             "a worker to collate",
@@ -178,7 +178,7 @@ def test_a_sampler_runs_as_the_jobs_user_with_no_capability_that_it_can_do_witho
     prefix = ["setpriv", f"--reuid={user}", f"--regid={user}", "--clear-groups"]
     python = shutil.which("python3", path=os.defpath) if user else sys.executable
     with target(IDLE, python, prefix, cwd="/") as process:
-        sampler = StackSampler(Subject(process.pid), rate_hz=50)
+        sampler = StackSampler(ProcessRef(process.pid), rate_hz=50)
         (child,) = wait_until(lambda: [c for c in spies_of(os.getpid()) if "record" in c.cmdline()], "py-spy")
         status = dict(
             line.split(":\t") for line in Path(f"/proc/{child.pid}/status").read_text().splitlines()
@@ -197,7 +197,7 @@ def test_a_sampler_runs_as_the_jobs_user_with_no_capability_that_it_can_do_witho
 def test_when_py_spy_fails_a_probe_that_is_there_gives_the_stacks(tmp_path, monkeypatch):
     monkeypatch.setattr(py_spy, "_command", lambda *_: ["false"])
     with puppet(tmp_path) as job:
-        sampler = StackSampler(Subject(job.pid), rate_hz=50)
+        sampler = StackSampler(ProcessRef(job.pid), rate_hz=50)
         assert any("puppet.py" in stack for stack in wait_until(sampler.take, "a sample"))
         sampler.close()
         _, types = capture(job.pid, tmp_path / "out", "cpu", seconds=1)
@@ -206,4 +206,4 @@ def test_when_py_spy_fails_a_probe_that_is_there_gives_the_stacks(tmp_path, monk
         target("print(flush=True); input()") as process,
         pytest.raises(RankwatchError, match="py-spy cannot"),
     ):
-        StackSampler(Subject(process.pid)).take()
+        StackSampler(ProcessRef(process.pid)).take()

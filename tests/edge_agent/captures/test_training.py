@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from edge_agent.attach.target import Target
-from edge_agent.captures.recorder import TYPES, Plan, Subject, dump_stacks, find_subjects, latest, record
+from edge_agent.captures.recorder import TYPES, Plan, ProcessRef, dump_stacks, find_processes, latest, record
 from edge_agent.captures.recorder.in_process import connection
 from profile_analysis.analysis import analyze
 from profile_analysis.report.page import write_report
@@ -46,8 +46,8 @@ def captured(job, tmp_path_factory):
             meeting.wait(120)
             return latest(proposals)
 
-        subjects, plan = find_subjects(job.tree(rank)), Plan(TYPES, steps=STEPS, lead_s=1)
-        return record(subjects, plan, folder, agree=agree, utc_correction_ns=rank * 10**8)[0]
+        refs, plan = find_processes(job.tree(rank)), Plan(TYPES, steps=STEPS, lead_s=1)
+        return record(refs, plan, folder, agree=agree, utc_correction_ns=rank * 10**8)[0]
 
     job.set_faults(True)
     with ThreadPoolExecutor(2) as nodes:
@@ -62,7 +62,7 @@ def has_probe(job, rank):
 
 def test_each_type_says_how_it_went_and_the_probe_leaves(job, captured):
     for rank, outcome in enumerate(captured[1]):
-        assert outcome.subject == Subject(job.pid(rank), rank)
+        assert outcome.process == ProcessRef(job.pid(rank), rank)
         states = {each.type: each.state for each in outcome.types}
         assert states == dict.fromkeys(TYPES, "ok") | {"gpu": "skipped"}, outcome
         assert (outcome.state, outcome.steps) == ("ok", STEPS)
@@ -130,7 +130,7 @@ def test_killing_the_command_stops_the_profiler_and_takes_the_probe_out(job, tmp
 
 def test_a_hang_shows_where_each_rank_stands(job, tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "ANSWER_S", 1)
-    stopped, waiting = Subject(job.pid(1), 1), Subject(job.pid(0), 0)
+    stopped, waiting = ProcessRef(job.pid(1), 1), ProcessRef(job.pid(0), 0)
 
     def main_thread_of(subject):
         return [frame.function for frame in dump_stacks(subject, tmp_path).threads[0].frames]
@@ -175,8 +175,8 @@ def test_killing_the_caller_at_any_moment_changes_no_loss(tmp_path):
 import pathlib, sys
 from edge_agent.captures.recorder import *
 print(flush=True)
-subjects = [Subject(int(pid)) for pid in sys.argv[3:]]
-record(subjects, Plan(TYPES, **eval(sys.argv[2])), pathlib.Path(sys.argv[1]))
+refs = [ProcessRef(int(pid)) for pid in sys.argv[3:]]
+record(refs, Plan(TYPES, **eval(sys.argv[2])), pathlib.Path(sys.argv[1]))
 """
     moments = random.Random(0)
     with Job(tmp_path / "captured", *arguments) as job:

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from edge_agent.captures.recorder.in_process.connection import Message, ProbeError
-from edge_agent.captures.recorder.processes import Subject
+from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.collector import Membership, RankReading
 from edge_agent.collectors.collectives.probe_reports import Reports
 from edge_agent.support.clock import NS_PER_S, namespace_offset_ns, node_utc_offset_ns
@@ -25,14 +25,14 @@ _TIMINGS = {events.TIMING_BLOCKING: "blocking", events.TIMING_ENQUEUE: "enqueue"
 class Collectives:
     """Takes in reports, with the same checks as the agent."""
 
-    def __init__(self, subject: Subject) -> None:
+    def __init__(self, process: ProcessRef) -> None:
         self.dropped = 0
-        self._subject = subject
+        self._process = process
         self._rows = 0
         self._parts: list[tuple[Membership, Columns]] = []
         offset_ns = 0
         with suppress(OSError):
-            offset_ns = namespace_offset_ns(Path(f"/proc/{subject.pid}")) - namespace_offset_ns()
+            offset_ns = namespace_offset_ns(Path(f"/proc/{process.pid}")) - namespace_offset_ns()
         self._reports = Reports(offset_ns)
 
     def add(self, message: Message) -> None:
@@ -53,7 +53,7 @@ class Collectives:
 
     def contents(self, start_ns: int, end_ns: int) -> bytes:
         """Return the table of those that began between two Unix times, or nothing if none did."""
-        offset_ns, rank, rows = node_utc_offset_ns(), self._subject.rank, []
+        offset_ns, rank, rows = node_utc_offset_ns(), self._process.rank, []
         for membership, columns in self._parts:
             group = f"{membership.group}:{membership.counter}" if membership.counter else membership.group
             names = "op", "seq", "peer", "size_bytes", "start_ns", "end_ns"

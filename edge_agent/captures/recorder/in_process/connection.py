@@ -12,7 +12,7 @@ import msgspec
 
 from edge_agent import attach
 from edge_agent.captures.recorder.plan import ANSWER_S
-from edge_agent.captures.recorder.processes import Examined, refusal
+from edge_agent.captures.recorder.processes import ProcessInfo, refusal
 from edge_agent.probe import wire
 from rankwatch.errors import RankwatchError
 
@@ -90,7 +90,7 @@ class ProbeConnection:
         self._connection.close()
 
 
-def connect_to_probe(process: Examined, *, may_attach: bool, remedy: str) -> ProbeConnection:
+def connect_to_probe(process: ProcessInfo, *, may_attach: bool, remedy: str) -> ProbeConnection:
     """Connect to the probe that is there, or to one attached for as long as it has callers."""
     target, pid = process.target, process.pid
     if os.geteuid() not in (0, target.uid):
@@ -111,7 +111,7 @@ def connect_to_probe(process: Examined, *, may_attach: bool, remedy: str) -> Pro
     )
 
 
-def _attach(process: Examined, may_attach: bool, remedy: str) -> None:
+def _attach(process: ProcessInfo, may_attach: bool, remedy: str) -> None:
     if not process.may_trace:
         raise refusal(process.pid, remedy)
     if not may_attach:

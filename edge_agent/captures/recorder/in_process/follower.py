@@ -67,7 +67,7 @@ class Follower:
                 if time.monotonic() > deadline:
                     raise _overdue(session)
                 if self._is_stopped():
-                    raise RankwatchError(f"PID {course.subject.pid} was stopped during the capture.")
+                    raise RankwatchError(f"PID {course.process.pid} was stopped during the capture.")
                 session.listen(POLL_S)
                 if window := session.window(timed):
                     course.start_ns, course.end_ns = window["start_ns"], window["end_ns"]
@@ -103,7 +103,7 @@ class Follower:
         deadline = time.monotonic() + (course.start_ns + span_ns - time.time_ns()) / NS_PER_S
         while (left_s := deadline - time.monotonic()) > 0 and has_work and not course.cancel.is_set():
             if not course.process.is_alive:
-                course.cut = f"PID {course.subject.pid} exited during the capture."
+                course.cut = f"PID {course.process.pid} exited during the capture."
                 break
             done_ns = span_ns - left_s * NS_PER_S
             if done_ns >= -_LEAD_NS:

@@ -60,7 +60,9 @@ class ProbeAccess:
         with ExitStack() as on_error:
             connection = connect_to_probe(course.process, may_attach=plan.may_attach, remedy=plan.remedy)
             on_error.callback(connection.close)
-            session = ProbeSession(connection, course.subject, plan, course.windows, course.files, receivers)
+            session = ProbeSession(
+                connection, course.process.ref, plan, course.windows, course.files, receivers
+            )
             on_error.pop_all()
         return session
 

@@ -9,7 +9,7 @@ from edge_agent.captures.recorder.files import Files
 from edge_agent.captures.recorder.in_process.collectives import Collectives
 from edge_agent.captures.recorder.in_process.connection import Message, ProbeConnection, ProbeError, printable
 from edge_agent.captures.recorder.plan import ANSWER_S, WHOLE_STEP_S, Plan
-from edge_agent.captures.recorder.processes import Subject
+from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.probe import capture_wire as names
 from edge_agent.probe import wire
 from edge_agent.probe.capture_wire import Begin, Data, LatestStep, Record, Status, Window
@@ -33,16 +33,16 @@ class ProbeSession:
     def __init__(
         self,
         connection: ProbeConnection,
-        subject: Subject,
+        process: ProcessRef,
         plan: Plan,
         windows: int,
         files: Files,
         receivers: Mapping[str, PartReceiver],
     ) -> None:
-        self.collectives = Collectives(subject)
+        self.collectives = Collectives(process)
         self._connection = connection
         self._files = files
-        self._pid = subject.pid
+        self._pid = process.pid
         self._receivers = receivers
         order = Record(
             types=list(plan.types),
@@ -57,12 +57,12 @@ class ProbeSession:
                 f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it."
             )
         if first.kind == wire.MessageKind.BUSY:
-            raise RankwatchError(f"Another capture of PID {subject.pid} is under way: wait for it to end.")
+            raise RankwatchError(f"Another capture of PID {process.pid} is under way: wait for it to end.")
         self.status = _checked(first)
         if "pauses" not in self.status and receivers:
             raise RankwatchError(
-                f"PID {subject.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
-                f"job. Take it out with `rankwatch probe remove {subject.pid}`, or restart the job."
+                f"PID {process.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
+                f"job. Take it out with `rankwatch probe remove {process.pid}`, or restart the job."
             )
 
     @property

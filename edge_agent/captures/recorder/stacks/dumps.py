@@ -10,7 +10,7 @@ import msgspec
 
 from edge_agent.captures.recorder.files import Files
 from edge_agent.captures.recorder.in_process.connection import connect_to_probe, printable
-from edge_agent.captures.recorder.processes import Examined, Subject, refusal
+from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef, refusal
 from edge_agent.captures.recorder.stacks import py_spy
 from edge_agent.captures.recorder.stacks.collapsed import Frame
 from edge_agent.captures.recorder.stacks.sampling import request_stacks
@@ -44,7 +44,7 @@ class Thread:
 class Dump:
     """`state` is `running`, `sleeping`, `stopped` or `disk_wait`. The main thread comes first."""
 
-    subject: Subject
+    process: ProcessRef
     state: str
     threads: tuple[Thread, ...]
     workers: tuple["Dump", ...] = ()
@@ -53,7 +53,7 @@ class Dump:
         """Return it as `py-spy dump --json` would."""
         threads = [
             {
-                "pid": dump.subject.pid,
+                "pid": dump.process.pid,
                 "role": "rank" if dump is self else "worker",
                 "active": thread.is_running,
                 "thread_id": thread.id,
@@ -83,36 +83,34 @@ class _PySpyThread(msgspec.Struct):
     os_thread_id: int | None = None
 
 
-def dump_stacks(subject: Subject, folder: Path | None = None, *, remedy: str = "") -> Dump:
+def dump_stacks(ref: ProcessRef, folder: Path | None = None, *, remedy: str = "") -> Dump:
     """Return the stacks, and write them in the subject's own folder within `folder`."""
-    process = Examined(subject)
+    process = ProcessInfo(ref)
     if not process.is_python:
-        raise RankwatchError(f"PID {subject.pid} is not a Python process, so it has no stacks to show.")
+        raise RankwatchError(f"PID {ref.pid} is not a Python process, so it has no stacks to show.")
     state = process.state
     can_ask = state != "stopped" and process.target.has_probe()
     try:
         if not process.may_trace:
-            raise refusal(subject.pid, remedy)
+            raise refusal(ref.pid, remedy)
         threads = _from_outside(process)
     except RankwatchError:
         if not can_ask:
             raise
         threads = _from_inside(process, remedy)
-    workers = workers_of(subject.pid)[:_MAX_WORKERS] if process.has_torch and process.may_trace else []
+    workers = workers_of(ref.pid)[:_MAX_WORKERS] if process.has_torch and process.may_trace else []
     with ThreadPoolExecutor(_WORKERS_AT_ONCE) as pool:
-        dump = Dump(
-            subject, state, _jobs_threads(threads), tuple(filter(None, pool.map(_of_worker, workers)))
-        )
+        dump = Dump(ref, state, _jobs_threads(threads), tuple(filter(None, pool.map(_of_worker, workers))))
     if folder is not None:
-        Files(folder / subject.folder, _MAX_BYTES).write(FILE, dump.contents())
+        Files(folder / ref.folder, _MAX_BYTES).write(FILE, dump.contents())
     return dump
 
 
 def _of_worker(pid: int) -> Dump | None:
     # Workers end with each epoch.
     with suppress(RankwatchError):
-        process = Examined(Subject(pid))
-        return Dump(Subject(pid), process.state, _jobs_threads(_from_outside(process)))
+        process = ProcessInfo(ProcessRef(pid))
+        return Dump(ProcessRef(pid), process.state, _jobs_threads(_from_outside(process)))
     return None
 
 
@@ -120,7 +118,7 @@ def _jobs_threads(threads: list[Thread]) -> tuple[Thread, ...]:
     return tuple(sorted(filter(None, map(_without_probe, threads)), key=lambda thread: not thread.is_main))
 
 
-def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
+def _from_outside(process: ProcessInfo, tries: int = _TRIES) -> list[Thread]:
     try:
         dumped = msgspec.json.decode(py_spy.dump(process.pid), type=list[_PySpyThread])
     except (RankwatchError, msgspec.DecodeError) as error:
@@ -141,7 +139,7 @@ def _from_outside(process: Examined, tries: int = _TRIES) -> list[Thread]:
     return threads
 
 
-def _from_inside(process: Examined, remedy: str) -> list[Thread]:
+def _from_inside(process: ProcessInfo, remedy: str) -> list[Thread]:
     with closing(connect_to_probe(process, may_attach=False, remedy=remedy)) as connection:
         return [
             Thread(each["name"], each["is_main"], False, tuple(map(Frame._make, each["frames"])), each["id"])

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from edge_agent.captures.recorder.in_process.connection import ProbeConnection, ProbeError, connect_to_probe
 from edge_agent.captures.recorder.plan import ANSWER_S
-from edge_agent.captures.recorder.processes import Examined, Subject
+from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks import collapsed
 from edge_agent.captures.recorder.stacks.py_spy import Output, PySpyRun
 from edge_agent.probe import wire
@@ -86,7 +86,7 @@ class PySpySampler:
     """
 
     def __init__(
-        self, process: Examined, rate_hz: int, flags: Sequence[str], take: Callable[[Output, int], None]
+        self, process: ProcessInfo, rate_hz: int, flags: Sequence[str], take: Callable[[Output, int], None]
     ) -> None:
         self.rate_hz = rate_hz
         self.was_slowed = False
@@ -147,7 +147,7 @@ class StackSource:
 
     def __init__(
         self,
-        process: Examined,
+        process: ProcessInfo,
         spy: Callable[[], PySpySampler],
         ask: Callable[[ProbeConnection], ProbeSampler],
         remedy: str = "",
@@ -180,13 +180,13 @@ class StackSource:
 class StackSampler:
     """Samples at a low rate until closed. It never attaches, and never pauses the process."""
 
-    def __init__(self, subject: Subject, rate_hz: int = 5) -> None:
-        process = Examined(subject)
+    def __init__(self, ref: ProcessRef, rate_hz: int = 5) -> None:
+        process = ProcessInfo(ref)
         self._seconds: collapsed.Seconds = {}
         self._characters = 0
         self._lock = threading.Lock()
         if not process.is_python:
-            raise RankwatchError(f"PID {subject.pid} is not a Python process, so it has no stacks to sample.")
+            raise RankwatchError(f"PID {ref.pid} is not a Python process, so it has no stacks to sample.")
         flags = "--format", "raw", "--nonblocking", "--idle"
         self._source = StackSource(
             process,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from edge_agent.captures.recorder.processes import Examined
+from edge_agent.captures.recorder.processes import ProcessInfo
 from edge_agent.discovery import procfs
 from edge_agent.discovery.table import DATA_WORKER
 from rankwatch._internal.model.columns import Array
@@ -52,7 +52,7 @@ def running_threads(pid: int) -> dict[int, bool]:
     }
 
 
-def tid_of_pthread(process: Examined, pthread: int) -> int:
+def tid_of_pthread(process: ProcessInfo, pthread: int) -> int:
     """Return a thread's id, which Python records only since 3.11. It is 0 once the thread has ended."""
     with suppress(RankwatchError, KeyError, OverflowError):
         return int.from_bytes(process.target.read(pthread + _TID_OFFSETS[platform.machine()], 4), "little")

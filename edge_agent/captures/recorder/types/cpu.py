@@ -11,7 +11,7 @@ from functools import partial
 from edge_agent.captures.recorder.capture_run import Course
 from edge_agent.captures.recorder.counters import Counters
 from edge_agent.captures.recorder.outcomes import TypeOutcome
-from edge_agent.captures.recorder.processes import Examined, Subject
+from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks import collapsed, py_spy
 from edge_agent.captures.recorder.stacks.collapsed import Frame
 from edge_agent.captures.recorder.stacks.sampling import ProbeSampler, PySpySampler, StackSource, label_of
@@ -144,7 +144,7 @@ class CpuRecorder(TypeRecorder):
         if self._problem and not rank.probe_sampler:
             self._losses.append(f"The samples end early: {self._problem}")
 
-    def _timed_runs(self, process: Examined, is_native: bool = False) -> PySpySampler:
+    def _timed_runs(self, process: ProcessInfo, is_native: bool = False) -> PySpySampler:
         rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
         flags = *_TIMED, "--native" if is_native else "--nonblocking"
         return PySpySampler(
@@ -159,16 +159,16 @@ class CpuRecorder(TypeRecorder):
                 self._notes["It has more workers than can be sampled at once: `--dump` shows them."] = None
                 return
             with suppress(RankwatchError):
-                worker = Examined(Subject(pid))
+                worker = ProcessInfo(ProcessRef(pid))
                 self._clocks[pid] = Clocks(pid)
                 self._workers[pid] = self._timed_runs(worker)
 
-    def _take(self, process: Examined, output: py_spy.Output, rate_hz: int) -> None:
+    def _take(self, process: ProcessInfo, output: py_spy.Output, rate_hz: int) -> None:
         self._clocks[process.pid].read()
         with _parsing:
             self._timeline.add_chrome_trace(output, self._track_finder(process, NS_PER_S // rate_hz))
 
-    def _track_finder(self, process: Examined, period_ns: int) -> Callable[[str, int], tuple[Track, int]]:
+    def _track_finder(self, process: ProcessInfo, period_ns: int) -> Callable[[str, int], tuple[Track, int]]:
         clocks, own_pid = self._clocks[process.pid], process.target.own_pid
 
         def find(label: str, pthread: int) -> tuple[Track, int]:

@@ -27,7 +27,9 @@ class GpuRecorder(TypeRecorder):
     def save(self) -> TypeOutcome:
         course, health = self.course, self.counters.health("nvml")
         # NVML's PIDs mean nothing inside some containers.
-        is_listed = any(each.startswith(("GPU", "MIG")) for each in self.counters.devices_of(course.subject))
+        is_listed = any(
+            each.startswith(("GPU", "MIG")) for each in self.counters.devices_of(course.process.ref)
+        )
         contents = self.counters.contents(course, all_devices=not is_listed)
         if not contents:
             state = FAILED if health.state in TROUBLED else SKIPPED
