@@ -130,19 +130,19 @@ class Assignment:
             cue, self._uncued = None, True
         return recorder.Start(cue.utc_ns, cue.group, cue.seq) if cue else own
 
-    async def keep_told(self, outbox: Outbox) -> None:
+    async def keep_reporting(self, outbox: Outbox) -> None:
         """Report progress until cancelled. Its failure costs the recording nothing."""
         while True:
             try:
                 async with outbox.link() as link:
-                    told, quiet_s = None, 0.0
+                    sent, quiet_s = None, 0.0
                     while True:
                         report = outbox.report_of(self.capture_id, list(self._progress.values()))
                         if self._proposal:
                             report.statuses.proposal.CopyFrom(self._proposal)
-                        if report.statuses != told or quiet_s >= _HEARTBEAT_S:
+                        if report.statuses != sent or quiet_s >= _HEARTBEAT_S:
                             await link.report(report)
-                            told, quiet_s = report.statuses, 0.0
+                            sent, quiet_s = report.statuses, 0.0
                         await asyncio.sleep(_PROGRESS_INTERVAL_S)
                         quiet_s += _PROGRESS_INTERVAL_S
             except UnwantedError:

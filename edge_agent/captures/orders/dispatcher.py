@@ -38,7 +38,7 @@ _log = logging.getLogger(__name__)
 
 # Those that wait for an absent console count too.
 _MAX_TASKS = 256
-_LIVING = (events.PROCESS_STATE_RUNNING, events.PROCESS_STATE_STOPPED)
+_ALIVE = (events.PROCESS_STATE_RUNNING, events.PROCESS_STATE_STOPPED)
 _OFF = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
 
 
@@ -74,12 +74,12 @@ class Dispatcher:
         self._runner = Runner(settings, clock, self._outbox, self._modes, self._refusal)
         self._policies: dict[Rank, Policy] = {}
         self._detached = False
-        self._has_looked = asyncio.Event()
+        self._has_ticked = asyncio.Event()
         # Until when each order could come again.
         self._seen: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         for capture_id, outcomes in self._outbox.left_over().items():
-            self._runner.held.add(capture_id)
+            self._runner.unfinished.add(capture_id)
             self._spawn(self._runner.deliver(capture_id, outcomes))
 
     def _now_ns(self) -> int:
@@ -104,12 +104,12 @@ class Dispatcher:
             if self._detached
             else self._settings.captures.policy(rank, self._profiling(rank))
             for rank, state in observation.states.items()
-            if state in _LIVING
+            if state in _ALIVE
         }
-        self._has_looked.set()
+        self._has_ticked.set()
         self._runner.follow(observation.tick)
         for due in self._modes.follow(self._policies, self._now_ns()):
-            self._spawn(self._tell_due(due))
+            self._spawn(self._report_due(due))
 
     def health(self) -> Health:
         """Say whether stacks are sampled and captures get through."""
@@ -128,7 +128,7 @@ class Dispatcher:
             )
         return _OFF if self._policies.get(rank, Policy()).mode == Mode.OFF else ""
 
-    async def _tell_due(self, due: Due) -> None:
+    async def _report_due(self, due: Due) -> None:
         try:
             async with self._outbox.link() as link:
                 await link.report(ReportRequest(due=due))
@@ -140,10 +140,10 @@ class Dispatcher:
         if order.format_version > FORMAT_VERSION:
             _log.warning("Passed over an order of format %d: upgrade this agent.", order.format_version)
         elif is_id(order.capture_id) and len(self._tasks) < _MAX_TASKS:
-            self._spawn(self._obey(order, answer))
+            self._spawn(self._handle(order, answer))
 
-    async def _obey(self, order: Order, answer: Callable[[Offer], None]) -> None:
-        await self._has_looked.wait()
+    async def _handle(self, order: Order, answer: Callable[[Offer], None]) -> None:
+        await self._has_ticked.wait()
         now_ns, capture_id = self._now_ns(), order.capture_id
         self._seen = {each: until_ns for each, until_ns in self._seen.items() if until_ns > now_ns}
         if order.expires_utc_ns <= now_ns or order.id in self._seen:
@@ -156,12 +156,12 @@ class Dispatcher:
         if order.HasField("time_on_device"):
             timed = await self._time(order.time_on_device)
             answer(Offer(capture_id=capture_id, node=self.node, candidates=timed))
-        elif order.HasField("start") and capture_id not in self._runner.held:
-            await self._runner.carry_out(capture_id, order.start, self._policies)
-        elif capture_id in self._runner.recording and order.HasField("cue"):
-            self._runner.recording[capture_id].cue(order.cue)
-        elif capture_id in self._runner.recording and order.HasField("cancel"):
-            self._runner.recording[capture_id].cancel()
+        elif order.HasField("start") and capture_id not in self._runner.unfinished:
+            await self._runner.execute(capture_id, order.start, self._policies)
+        elif capture_id in self._runner.running and order.HasField("cue"):
+            self._runner.running[capture_id].cue(order.cue)
+        elif capture_id in self._runner.running and order.HasField("cancel"):
+            self._runner.running[capture_id].cancel()
 
     async def _locate(self, locate: Locate) -> list[Candidate]:
         ranks = [

@@ -22,7 +22,7 @@ from rankwatch.v1.capture_pb2 import Start, Status, Subject
 
 _log = logging.getLogger(__name__)
 
-_MAX_RECORDING = 4
+_MAX_RUNNING = 4
 _MAX_RANK_BYTES = 512 << 20
 _MIN_RANK_BYTES = 1 << 20
 
@@ -39,38 +39,38 @@ class Runner:
         refusal: Callable[[Rank], str],
     ) -> None:
         # By capture id: those that are being recorded, and those that are being recorded or delivered.
-        self.recording: dict[str, Assignment] = {}
-        self.held: set[str] = set()
+        self.running: dict[str, Assignment] = {}
+        self.unfinished: set[str] = set()
         self._settings = settings
         self._clock = clock
         self._outbox = outbox
         self._modes = modes
         self._refusal = refusal
-        self._promised_bytes = 0
+        self._reserved_bytes = 0
         self._disturbances = Disturbances()
-        self._threads = ThreadPoolExecutor(_MAX_RECORDING, "capture")
+        self._threads = ThreadPoolExecutor(_MAX_RUNNING, "capture")
 
     def follow(self, tick: Tick) -> None:
         """Stop the captures that are no longer allowed, and mark the ranks that any has disturbed."""
-        for assignment in self.recording.values():
+        for assignment in self.running.values():
             if reason := next(filter(None, map(self._refusal, assignment.ranks.values())), ""):
                 assignment.stop(reason)
             if assignment.disturbing:
                 self._disturbances.note(assignment.ranks.values())
         self._disturbances.mark(tick)
 
-    async def carry_out(self, capture_id: str, start: Start, living: Iterable[Rank]) -> None:
+    async def execute(self, capture_id: str, start: Start, alive: Iterable[Rank]) -> None:
         """Record this node's part of a capture, and deliver it. A failure ends in the outcomes."""
         node = self._settings.node
         subjects = [each for each in start.subjects if each.node == node and is_name(each.label)]
         if not subjects:
             return
-        self.held.add(capture_id)
+        self.unfinished.add(capture_id)
         try:
             # What the next run reports, should this one not live to say more.
             stopped = f"The agent on {node} was stopped in the midst of it."
             self._outbox.keep(capture_id, [failure(each.label, stopped) for each in subjects])
-            outcomes = await self._outcomes(capture_id, start, subjects, living)
+            outcomes = await self._outcomes(capture_id, start, subjects, alive)
         except Exception as error:
             if not isinstance(error, RankwatchError | OSError):
                 _log.exception("Capture %s failed", capture_id)
@@ -82,10 +82,10 @@ class Runner:
     async def deliver(self, capture_id: str, outcomes: list[Status]) -> None:
         """Send a capture that is held, and let go of it."""
         await self._outbox.deliver(capture_id, outcomes)
-        self.held.remove(capture_id)
+        self.unfinished.remove(capture_id)
 
     async def _outcomes(
-        self, capture_id: str, start: Start, subjects: list[Subject], living: Iterable[Rank]
+        self, capture_id: str, start: Start, subjects: list[Subject], alive: Iterable[Rank]
     ) -> list[Status]:
         if start.HasField("past"):
             folder = self._outbox.folder(capture_id)
@@ -94,7 +94,7 @@ class Runner:
                     stacks.write(each.incarnation, start.past, folder / each.label) for each in subjects
                 ]
             )
-        known = {(rank.pid, rank.incarnation): rank for rank in living}
+        known = {(rank.pid, rank.incarnation): rank for rank in alive}
         ranks, refused = {}, []
         for subject in subjects:
             if (rank := known.get((subject.pid, subject.incarnation))) is None:
@@ -107,13 +107,13 @@ class Runner:
 
     async def _record(self, assignment: Assignment) -> list[Status]:
         capture_id, count = assignment.capture_id, len(assignment.ranks)
-        if len(self.recording) >= _MAX_RECORDING:
+        if len(self.running) >= _MAX_RUNNING:
             raise RankwatchError(
-                f"{_MAX_RECORDING} captures are under way there: try again when one has ended."
+                f"{_MAX_RUNNING} captures are under way there: try again when one has ended."
             )
         allowed = self._settings.captures.disk_bytes - self._outbox.used_bytes()
         spare = spare_bytes(self._settings.data_dir)
-        free = min(allowed, spare) - self._promised_bytes
+        free = min(allowed, spare) - self._reserved_bytes
         # Half of what is free stays so, for a capture that is ordered meanwhile.
         rank_bytes = min(_MAX_RANK_BYTES, free // (2 * count))
         if rank_bytes < _MIN_RANK_BYTES:
@@ -122,24 +122,24 @@ class Runner:
         _log.info(
             "capture %s: %s", capture_id, ", ".join(f"PID {rank.pid}" for rank in assignment.ranks.values())
         )
-        self.recording[capture_id] = assignment
-        self._promised_bytes += rank_bytes * count
-        telling = asyncio.create_task(assignment.keep_told(self._outbox))
+        self.running[capture_id] = assignment
+        self._reserved_bytes += rank_bytes * count
+        reporting = asyncio.create_task(assignment.keep_reporting(self._outbox))
         correction_ns = self._clock.read(time.monotonic_ns()).utc_offset_ns - node_utc_offset_ns()
         arguments = self._outbox.folder(capture_id), rank_bytes, self._settings.roots, correction_ns
         try:
             outcomes = await asyncio.wrap_future(self._threads.submit(assignment.record, *arguments))
         finally:
-            telling.cancel()
-            del self.recording[capture_id]
-            self._promised_bytes -= rank_bytes * count
+            reporting.cancel()
+            del self.running[capture_id]
+            self._reserved_bytes -= rank_bytes * count
             if assignment.disturbing:
                 self._disturbances.note(assignment.ranks.values())
         return [] if assignment.cancelled else outcomes
 
     def cancel(self) -> None:
         """Stop every recording, without waiting."""
-        for assignment in self.recording.values():
+        for assignment in self.running.values():
             assignment.cancel()
         self._disturbances.close()
 

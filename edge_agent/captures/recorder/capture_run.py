@@ -16,7 +16,7 @@ _DYING_S = 1.0
 
 
 @dataclass
-class Course:
+class CaptureRun:
     """What has become of one process's capture so far."""
 
     process: ProcessInfo

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import ClassVar
 
-from edge_agent.captures.recorder.capture_run import Course
+from edge_agent.captures.recorder.capture_run import CaptureRun
 from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.collector import Collector, Health, JobIdentity, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.sampling import Pace, Rates
@@ -87,9 +87,9 @@ class Counters:
         """Return the ids of the devices that the process has been seen to use."""
         return self._devices[process.pid].copy()
 
-    def contents(self, course: Course, *, all_devices: bool = False) -> bytes:
+    def contents(self, run: CaptureRun, *, all_devices: bool = False) -> bytes:
         """Return the series file of the process and its devices, or nothing if there is no reading."""
-        process, start_ns, end_ns = course.process.ref, course.start_ns, course.end_ns
+        process, start_ns, end_ns = run.process.ref, run.start_ns, run.end_ns
         series = []
         with self._lock:
             for (owner, name, label), (times, values) in self._points.items():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from edge_agent.captures.recorder.outcomes import Outcome, Progress
 from edge_agent.captures.recorder.plan import AGREE_S, WHOLE_STEP_S, Plan
-from edge_agent.captures.recorder.process_capture import Recording
+from edge_agent.captures.recorder.process_capture import ProcessCapture
 from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.captures.recorder.starts import Start, propose
 from edge_agent.captures.recorder.types import RECORDERS
@@ -47,34 +47,34 @@ def record(
             "Two processes have the same rank, and would share a folder: capture them apart."
         )
     cancel = cancel or threading.Event()
-    recordings = [
-        Recording(each, plan, folder, on_progress or (lambda _: None), cancel) for each in processes
+    captures = [
+        ProcessCapture(each, plan, folder, on_progress or (lambda _: None), cancel) for each in processes
     ]
-    with ExitStack() as held, ThreadPoolExecutor(len(recordings), "capture") as pool:
+    with ExitStack() as held, ThreadPoolExecutor(len(captures), "capture") as pool:
         counters = {
             name: held.enter_context(closing(RECORDERS[name].counters_class(processes, roots or Roots())))
             for name in plan.types
         }
         try:
-            list(pool.map(lambda each: each.prepare(counters), recordings))
+            list(pool.map(lambda each: each.prepare(counters), captures))
             for sampling in counters.values():
                 sampling.wait_until_ready()
-            start = _choose_start(recordings, plan, agree, utc_correction_ns)
-            outcomes = list(pool.map(lambda each: each.run(start, utc_correction_ns), recordings))
+            start = _choose_start(captures, plan, agree, utc_correction_ns)
+            outcomes = list(pool.map(lambda each: each.record(start, utc_correction_ns), captures))
         except BaseException:
             cancel.set()
             pool.shutdown()
             raise
         finally:
-            with ThreadPoolExecutor(len(recordings), "capture") as closers:
-                list(closers.map(Recording.close, recordings))
+            with ThreadPoolExecutor(len(captures), "capture") as closers:
+                list(closers.map(ProcessCapture.close, captures))
     return outcomes
 
 
 def _choose_start(
-    recordings: list[Recording], plan: Plan, agree: Callable[[Start], Start] | None, correction_ns: int
+    captures: list[ProcessCapture], plan: Plan, agree: Callable[[Start], Start] | None, correction_ns: int
 ) -> Start:
-    paces = [pace for each in recordings if (pace := each.pace())]
+    paces = [pace for each in captures if (pace := each.pace())]
     own = propose(paces, time.time_ns(), plan.lead_s)
     if agree is None:
         return own

@@ -27,13 +27,13 @@ class OpenFiles(TypeRecorder):
 
     def start(self):
         self.calls += ("start",)
-        self.count = len(os.listdir(f"/proc/{self.course.process.pid}/fd"))
+        self.count = len(os.listdir(f"/proc/{self.run.process.pid}/fd"))
 
     def stop(self):
         self.calls += ("stop",)
 
     def save(self):
-        self.course.files.write("open_files.txt", str(self.count).encode())
+        self.run.files.write("open_files.txt", str(self.count).encode())
         return TypeOutcome(self.name, "ok", " ".join(self.calls), ("open_files.txt",))
 """
 FROM_INSIDE = """

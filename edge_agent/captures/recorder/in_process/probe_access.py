@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 
-from edge_agent.captures.recorder.capture_run import POLL_S, Course
+from edge_agent.captures.recorder.capture_run import POLL_S, CaptureRun
 from edge_agent.captures.recorder.in_process.connection import (
     ProbeClosedError,
     ProbeConnection,
@@ -22,8 +22,8 @@ _LEAVE_S = 2.0
 class ProbeAccess:
     """Sets `session` and `by_steps` of the course, or its `probe_problem`."""
 
-    def __init__(self, course: Course) -> None:
-        self._course = course
+    def __init__(self, run: CaptureRun) -> None:
+        self._run = run
         # Keeps an attached probe in place until the end, whatever becomes of the capture's own line.
         self._anchor: ProbeConnection | None = None
         self._has_attached = False
@@ -38,39 +38,37 @@ class ProbeAccess:
                 if self._anchor:
                     self._anchor.close()
                 session = self._reach(receivers)
-            self._course.session = session
+            self._run.session = session
             self._await_steps(session)
         except RankwatchError as error:
-            self._course.lose_probe(error)
+            self._run.lose_probe(error)
 
     def close(self) -> None:
         """Hang up, and see an attached probe off."""
-        if self._course.session:
-            self._course.session.close()
+        if self._run.session:
+            self._run.session.close()
         if self._anchor:
             self._anchor.close()
         until = time.monotonic() + _LEAVE_S
-        while self._has_attached and self._course.process.target.has_probe() and time.monotonic() < until:
+        while self._has_attached and self._run.process.target.has_probe() and time.monotonic() < until:
             time.sleep(POLL_S)
 
     def _reach(self, receivers: Mapping[str, PartReceiver]) -> ProbeSession:
-        course, plan = self._course, self._course.plan
-        self._has_attached = not course.process.target.has_probe()
-        self._anchor = connect_to_probe(course.process, may_attach=plan.may_attach, remedy=plan.remedy)
+        run, plan = self._run, self._run.plan
+        self._has_attached = not run.process.target.has_probe()
+        self._anchor = connect_to_probe(run.process, may_attach=plan.may_attach, remedy=plan.remedy)
         with ExitStack() as on_error:
-            connection = connect_to_probe(course.process, may_attach=plan.may_attach, remedy=plan.remedy)
+            connection = connect_to_probe(run.process, may_attach=plan.may_attach, remedy=plan.remedy)
             on_error.callback(connection.close)
-            session = ProbeSession(
-                connection, course.process.ref, plan, course.windows, course.files, receivers
-            )
+            session = ProbeSession(connection, run.process.ref, plan, run.windows, run.files, receivers)
             on_error.pop_all()
         return session
 
     def _await_steps(self, session: ProbeSession) -> None:
-        course, began = self._course, time.monotonic()
-        while course.plan.steps and session.status["has_torch"] and not course.cancel.is_set():
-            course.by_steps = session.pace is not None
+        run, began = self._run, time.monotonic()
+        while run.plan.steps and session.status["has_torch"] and not run.cancel.is_set():
+            run.by_steps = session.pace is not None
             timeout_s = WHOLE_STEP_S if session.status["backward_passes"] else FIRST_STEP_S
-            if course.by_steps or time.monotonic() - began > timeout_s or session.status["phase"] == DONE:
+            if run.by_steps or time.monotonic() - began > timeout_s or session.status["phase"] == DONE:
                 return
             session.listen(POLL_S)

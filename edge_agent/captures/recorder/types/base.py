@@ -9,7 +9,7 @@
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from edge_agent.captures.recorder.capture_run import Course
+from edge_agent.captures.recorder.capture_run import CaptureRun
 from edge_agent.captures.recorder.counters import Counters
 from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL, SKIPPED
@@ -22,7 +22,7 @@ RECORDERS: dict[str, type["TypeRecorder"]] = {}
 class TypeRecorder(ABC):
     """Records one type for one process, in one capture.
 
-    `Recording` builds it, and calls `wants_probe`, `start`, `stop` and `save` in that order, at most once
+    `ProcessCapture` builds it, and calls `wants_probe`, `start`, `stop` and `save` in order, at most once
     each. The calls come on the capture's threads, never two at once. Only `save` may block or raise.
     """
 
@@ -42,12 +42,12 @@ class TypeRecorder(ABC):
         if "name" in vars(cls):
             RECORDERS[cls.name] = cls
 
-    def __init__(self, course: Course, counters: Counters) -> None:
-        self.course = course
+    def __init__(self, run: CaptureRun, counters: Counters) -> None:
+        self.run = run
         self.counters = counters
 
     def wants_probe(self) -> bool:
-        """Tell whether the probe must be reached, and attached if need be. It then is `course.session`."""
+        """Tell whether the probe must be reached, and attached if need be. It then is `run.session`."""
         return False
 
     def start(self) -> None:  # noqa: B027
@@ -58,7 +58,7 @@ class TypeRecorder(ABC):
 
     @abstractmethod
     def save(self) -> TypeOutcome:
-        """Write to `course.files`, and say how it went. A `RankwatchError` fails this type alone."""
+        """Write to `run.files`, and say how it went. A `RankwatchError` fails this type alone."""
 
 
 class ProbeRecorder(TypeRecorder):
@@ -76,23 +76,23 @@ class ProbeRecorder(TypeRecorder):
         """Store a part of one of `probe_files`. It is called as the parts arrive, before `save`."""
         if not self._refusal:
             try:
-                self.course.files.append(name, data, is_last=is_last)
+                self.run.files.append(name, data, is_last=is_last)
             except RankwatchError as error:
                 self._refusal = str(error)
 
     def save(self) -> TypeOutcome:
-        course = self.course
-        if course.session is None:
-            return TypeOutcome(self.name, FAILED, course.probe_problem)
-        files = tuple(name for name in self.probe_files if name in course.files.names)
-        state, message = course.session.remark(self.name) or (OK, "")
+        run = self.run
+        if run.session is None:
+            return TypeOutcome(self.name, FAILED, run.probe_problem)
+        files = tuple(name for name in self.probe_files if name in run.files.names)
+        state, message = run.session.remark(self.name) or (OK, "")
         if self._refusal:
             state, message = FAILED, self._refusal
         if files:
             return TypeOutcome(self.name, PARTIAL if state == FAILED else state, message, files)
         if state in (FAILED, SKIPPED):
             return TypeOutcome(self.name, state, message)
-        if reason := course.probe_problem or course.cut:
+        if reason := run.probe_problem or run.cut:
             return TypeOutcome(self.name, FAILED, reason)
         return self.without_file()
 

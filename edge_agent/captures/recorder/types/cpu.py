@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from edge_agent.captures.recorder.capture_run import Course
+from edge_agent.captures.recorder.capture_run import CaptureRun
 from edge_agent.captures.recorder.counters import Counters
 from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
@@ -48,11 +48,11 @@ class CpuRecorder(TypeRecorder):
     needs_python = True
     disturbs = False
 
-    def __init__(self, course: Course, counters: Counters) -> None:
-        super().__init__(course, counters)
+    def __init__(self, run: CaptureRun, counters: Counters) -> None:
+        super().__init__(run, counters)
         # Otherwise it only gives a trace its Python.
-        self._is_asked_for = self.name in course.plan.types
-        self._process = process = course.process
+        self._is_asked_for = self.name in run.plan.types
+        self._process = process = run.process
         self._timeline = Timeline(process.pid)
         self._gil_seconds: defaultdict[str, float] = defaultdict(float)
         self._clocks = {process.pid: Clocks(process.pid)}
@@ -63,7 +63,7 @@ class CpuRecorder(TypeRecorder):
         self._losses: list[str] = []
         self._notes: dict[str, None] = {}
         self._stopping = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="capture-stacks", daemon=True)
+        self._thread = threading.Thread(target=self._sample, name="capture-stacks", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -73,7 +73,7 @@ class CpuRecorder(TypeRecorder):
 
     def save(self) -> TypeOutcome:
         """Write the files. Where `cpu` was not asked for, only the one that goes with a trace."""
-        files = self.course.files
+        files = self.run.files
         if self._thread.ident is not None:
             self._thread.join()
         with _parsing:
@@ -94,15 +94,15 @@ class CpuRecorder(TypeRecorder):
         names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
         return TypeOutcome(self.name, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
 
-    def _run(self) -> None:
+    def _sample(self) -> None:
         process, polls, wait_s = self._process, 0, 0.0
         # A stopped process cannot be paused, and would be left running.
-        is_native = self.course.plan.native and process.state != "stopped"
+        is_native = self.run.plan.native and process.state != "stopped"
         rank = StackSource(
             process,
             lambda: self._timed_runs(process, is_native),
             lambda connection: ProbeSampler(connection, _PROBE_RATE_HZ, self._take_answer),
-            self.course.plan.remedy,
+            self.run.plan.remedy,
         )
         try:
             if rank.runs and self._is_asked_for:

@@ -25,16 +25,14 @@ class GpuRecorder(TypeRecorder):
     counters_class = _GpuCounters
 
     def save(self) -> TypeOutcome:
-        course, health = self.course, self.counters.health("nvml")
+        run, health = self.run, self.counters.health("nvml")
         # NVML's PIDs mean nothing inside some containers.
-        is_listed = any(
-            each.startswith(("GPU", "MIG")) for each in self.counters.devices_of(course.process.ref)
-        )
-        contents = self.counters.contents(course, all_devices=not is_listed)
+        is_listed = any(each.startswith(("GPU", "MIG")) for each in self.counters.devices_of(run.process.ref))
+        contents = self.counters.contents(run, all_devices=not is_listed)
         if not contents:
             state = FAILED if health.state in TROUBLED else SKIPPED
-            return TypeOutcome(self.name, state, f"No GPU could be read: {health.detail or course.cut}.")
-        course.files.write(_FILE, contents)
+            return TypeOutcome(self.name, state, f"No GPU could be read: {health.detail or run.cut}.")
+        run.files.write(_FILE, contents)
         notes = [health.detail and f"Some figures are missing: {health.detail}."]
         if not is_listed:
             notes.append("The driver does not list this process, so all of the node's GPUs were sampled.")

@@ -22,12 +22,12 @@ class KernelRecorder(ProbeRecorder):
     _stacks: CpuRecorder | None = None
 
     def wants_probe(self) -> bool:
-        return self.course.process.has_torch
+        return self.run.process.has_torch
 
     def start(self) -> None:
-        course = self.course
-        if course.session and course.process.has_torch and CpuRecorder.name not in course.plan.types:
-            self._stacks = CpuRecorder(course, self.counters)
+        run = self.run
+        if run.session and run.process.has_torch and CpuRecorder.name not in run.plan.types:
+            self._stacks = CpuRecorder(run, self.counters)
             self._stacks.start()
 
     def stop(self) -> None:
@@ -39,18 +39,18 @@ class KernelRecorder(ProbeRecorder):
             self._saw_operators = self._saw_operators or _OPERATOR in self._tail + data
             self._tail = data[-len(_OPERATOR) :]
             if is_last and not self._saw_operators:
-                self.course.files.discard()
+                self.run.files.discard()
                 return
         super().receive_part(name, data, is_last)
 
     def save(self) -> TypeOutcome:
-        if not self.course.process.has_torch:
+        if not self.run.process.has_torch:
             return TypeOutcome(self.name, SKIPPED, "The process has not imported torch.")
         trace = super().save()
-        if not trace.files or CpuRecorder.name in self.course.plan.types:
+        if not trace.files or CpuRecorder.name in self.run.plan.types:
             return trace
         # A sampler that was never started says so.
-        samples = (self._stacks or CpuRecorder(self.course, self.counters)).save()
+        samples = (self._stacks or CpuRecorder(self.run, self.counters)).save()
         note = samples.message if samples.files else f"It has no Python stacks: {samples.message}"
         return replace(trace, message=f"{trace.message} {note}".strip(), files=trace.files + samples.files)
 

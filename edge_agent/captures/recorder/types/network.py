@@ -40,19 +40,17 @@ class NetworkRecorder(TypeRecorder):
     counters_class = _NetworkCounters
 
     def wants_probe(self) -> bool:
-        return self.course.process.has_torch
+        return self.run.process.has_torch
 
     def save(self) -> TypeOutcome:
-        course, session, state, notes = self.course, self.course.session, OK, []
+        run, session, state, notes = self.run, self.run.session, OK, []
         parts = {
-            _FILE: self.counters.contents(course),
-            collectives.FILE: session.collectives.contents(course.start_ns, course.end_ns)
-            if session
-            else b"",
+            _FILE: self.counters.contents(run),
+            collectives.FILE: session.collectives.contents(run.start_ns, run.end_ns) if session else b"",
         }
-        if not parts[collectives.FILE] and course.process.is_python and course.process.has_torch:
-            state = PARTIAL if course.probe_problem and not course.cut else OK
-            notes.append(f"No collectives were seen. {course.probe_problem * (state == PARTIAL)}".strip())
+        if not parts[collectives.FILE] and run.process.is_python and run.process.has_torch:
+            state = PARTIAL if run.probe_problem and not run.cut else OK
+            notes.append(f"No collectives were seen. {run.probe_problem * (state == PARTIAL)}".strip())
         if session and session.collectives.dropped:
             state = PARTIAL
             notes.append(f"{session.collectives.dropped:,} events were too many to keep.")
@@ -61,9 +59,7 @@ class NetworkRecorder(TypeRecorder):
                 notes.append(f"Some counters are missing: {health.detail}.")
         files = tuple(name for name, contents in parts.items() if contents)
         for name in files:
-            course.files.write(name, parts[name])
+            run.files.write(name, parts[name])
         if not files:
-            return TypeOutcome(
-                NETWORK, FAILED if course.cut else SKIPPED, course.cut or "It uses no network."
-            )
+            return TypeOutcome(NETWORK, FAILED if run.cut else SKIPPED, run.cut or "It uses no network.")
         return TypeOutcome(NETWORK, state, " ".join(notes), files)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 
-from edge_agent.captures.recorder.capture_run import POLL_S, Course
+from edge_agent.captures.recorder.capture_run import POLL_S, CaptureRun
 from edge_agent.captures.recorder.in_process.connection import printable
 from edge_agent.captures.recorder.in_process.session import ProbeSession
 from edge_agent.captures.recorder.starts import Start
@@ -19,22 +19,25 @@ _LEAD_NS = 300_000_000
 _CANCEL_S = 15.0
 
 
-class Follower:
-    """Sets the course's window and `cut`. `tell` is given the phase, and how much is done."""
+class WindowDriver:
+    """Sets the course's window and `cut`. `report_progress` is given the phase, and how much is done."""
 
     def __init__(
-        self, course: Course, recorders: Sequence[TypeRecorder], tell: Callable[[str, float], None]
+        self,
+        run: CaptureRun,
+        recorders: Sequence[TypeRecorder],
+        report_progress: Callable[[str, float], None],
     ) -> None:
-        self._course = course
-        self._tell = tell
+        self._run = run
+        self._report_progress = report_progress
         self._to_start, self._to_stop = list(recorders), list(recorders)
 
-    def follow(self, start: Start) -> None:
+    def drive(self, start: Start) -> None:
         """Return once the windows are over: by the probe's word if it can be heard, or else by the clock."""
-        course = self._course
+        run = self._run
         try:
-            if course.session and not course.probe_problem:
-                self._follow_probe(course.session, start)
+            if run.session and not run.probe_problem:
+                self._follow_probe(run.session, start)
             else:
                 self._follow_clock(start)
         finally:
@@ -50,67 +53,67 @@ class Follower:
             self._to_stop.pop(0).stop()
 
     def _follow_probe(self, session: ProbeSession, start: Start) -> None:
-        course, plan = self._course, self._course.plan
-        steps, span_ns = plan.steps * course.by_steps, round(plan.span_s(course.by_steps) * NS_PER_S)
+        run, plan = self._run, self._run.plan
+        steps, span_ns = plan.steps * run.by_steps, round(plan.span_s(run.by_steps) * NS_PER_S)
         session.begin(
             Begin(steps=steps, span_ns=span_ns, start_ns=start.utc_ns, group=start.group, number=start.number)
         )
         wait_s = max(start.utc_ns - time.time_ns(), 0) / NS_PER_S
-        deadline = time.monotonic() + wait_s + plan.running_s(course.by_steps, course.windows)
+        deadline = time.monotonic() + wait_s + plan.running_s(run.by_steps, run.windows)
         shared = (each for each in plan.types if session.window(each) and not RECORDERS[each].has_own_window)
         timed, is_cancelled = next(shared, ""), False
         try:
             while session.status["phase"] != DONE:
-                if course.cancel.is_set() and not is_cancelled:
+                if run.cancel.is_set() and not is_cancelled:
                     session.stop()
                     deadline, is_cancelled = time.monotonic() + _CANCEL_S, True
                 if time.monotonic() > deadline:
                     raise _overdue(session)
                 if self._is_stopped():
-                    raise RankwatchError(f"PID {course.process.pid} was stopped during the capture.")
+                    raise RankwatchError(f"PID {run.process.pid} was stopped during the capture.")
                 session.listen(POLL_S)
                 if window := session.window(timed):
-                    course.start_ns, course.end_ns = window["start_ns"], window["end_ns"]
+                    run.start_ns, run.end_ns = window["start_ns"], window["end_ns"]
                 # The probe says nothing while it waits for a trace to be written.
-                is_over = course.start_ns and not steps and time.time_ns() > course.start_ns + span_ns
-                if course.end_ns or is_over or is_cancelled:
+                is_over = run.start_ns and not steps and time.time_ns() > run.start_ns + span_ns
+                if run.end_ns or is_over or is_cancelled:
                     self._stop_types()
-                elif course.start_ns or time.time_ns() >= start.utc_ns - _LEAD_NS:
+                elif run.start_ns or time.time_ns() >= start.utc_ns - _LEAD_NS:
                     self._start_types()
                 if session.status["phase"] != DONE:
-                    self._tell(session.status["phase"], session.status["done_ratio"])
-            course.cut = printable(session.status["cut"])
+                    self._report_progress(session.status["phase"], session.status["done_ratio"])
+            run.cut = printable(session.status["cut"])
         except RankwatchError as error:
-            course.lose_probe(error)
-            course.cut = course.probe_problem
-        course.is_whole = bool(course.end_ns) and any(w["start_ns"] for w in session.status["windows"][1:])
-        course.start_ns, course.end_ns = course.start_ns or start.utc_ns, course.end_ns or time.time_ns()
+            run.lose_probe(error)
+            run.cut = run.probe_problem
+        run.is_whole = bool(run.end_ns) and any(w["start_ns"] for w in session.status["windows"][1:])
+        run.start_ns, run.end_ns = run.start_ns or start.utc_ns, run.end_ns or time.time_ns()
 
     def _is_stopped(self) -> bool:
         """py-spy's own pauses are too short to be seen again and again."""
         for _ in range(10):
-            if self._course.process.state != "stopped":
+            if self._run.process.state != "stopped":
                 return False
             time.sleep(POLL_S * 4)
         return True
 
     def _follow_clock(self, start: Start) -> None:
-        course, plan = self._course, self._course.plan
+        run, plan = self._run, self._run.plan
         has_work = any(not RECORDERS[each].probe_files for each in plan.types)
-        course.start_ns = max(start.utc_ns, time.time_ns())
+        run.start_ns = max(start.utc_ns, time.time_ns())
         span_ns = round(plan.span_s(False) * NS_PER_S) * has_work
         # The wall clock may be set back.
-        deadline = time.monotonic() + (course.start_ns + span_ns - time.time_ns()) / NS_PER_S
-        while (left_s := deadline - time.monotonic()) > 0 and has_work and not course.cancel.is_set():
-            if not course.process.is_alive:
-                course.cut = f"PID {course.process.pid} exited during the capture."
+        deadline = time.monotonic() + (run.start_ns + span_ns - time.time_ns()) / NS_PER_S
+        while (left_s := deadline - time.monotonic()) > 0 and has_work and not run.cancel.is_set():
+            if not run.process.is_alive:
+                run.cut = f"PID {run.process.pid} exited during the capture."
                 break
             done_ns = span_ns - left_s * NS_PER_S
             if done_ns >= -_LEAD_NS:
                 self._start_types()
-            self._tell(RECORDING if done_ns >= 0 else WAITING, max(done_ns / span_ns, 0))
-            course.cancel.wait(min(POLL_S, left_s))
-        course.end_ns = time.time_ns()
+            self._report_progress(RECORDING if done_ns >= 0 else WAITING, max(done_ns / span_ns, 0))
+            run.cancel.wait(min(POLL_S, left_s))
+        run.end_ns = time.time_ns()
 
 
 def _overdue(session: ProbeSession) -> RankwatchError:
