@@ -38,7 +38,7 @@ import httpx
 import numpy as np
 from prometheus_client import CollectorRegistry
 
-from edge_agent.captures.orders.continuous import Stacks
+from edge_agent.captures.orders.continuous import StackStore
 from edge_agent.collector import JobIdentity, Rank
 from edge_agent.kubernetes import watch
 from edge_agent.kubernetes.pods import Metadata, Reference
@@ -223,7 +223,7 @@ def freeze_agent(work):
     waiting = [each.SerializeToString() for each in batches[:1] + batches[2:]]
     save("agent/spool.json", [hashlib.sha256(data).hexdigest() for data in waiting])
 
-    stacks = Stacks(work / "stacks.sqlite", 3600)
+    stacks = StackStore(work / "stacks.sqlite", 3600)
     rank = Rank(4242, 2**63 + 7, 3, JobIdentity("j1", "team/llama", 8, {"user": "ann"}), 1000, {"pod": "p"})
     with mock.patch("edge_agent.captures.recorder.StackSampler") as sampler:
         sampler().take.return_value = {"main (train.py:9);load (data.py:4)": 7.5, "main (train.py:10)": 2.5}

@@ -11,14 +11,14 @@ from rankwatch._internal.captures.model import DEFAULT_TYPES, CaptureType, Mode,
 from rankwatch.errors import RankwatchError
 
 
-class Policy(NamedTuple):
+class ProfilingPolicy(NamedTuple):
     """A workload's mode, and the types of its periodic captures."""
 
     mode: Mode = Mode.ONDEMAND
     types: tuple[CaptureType, ...] = DEFAULT_TYPES
 
 
-class Rule(NamedTuple):
+class ProfilingRule(NamedTuple):
     """The policy of jobs whose name matches a shell pattern."""
 
     pattern: str
@@ -26,7 +26,7 @@ class Rule(NamedTuple):
     types: tuple[CaptureType, ...] = ()
 
     @classmethod
-    def parse(cls, text: str, flag: str) -> "Rule":
+    def parse(cls, text: str, flag: str) -> "ProfilingRule":
         """Read `PATTERN=MODE` or `PATTERN=MODE:TYPES`."""
         pattern, _, policy = text.rpartition("=")
         mode, colon, types = policy.strip().lower().partition(":")
@@ -42,8 +42,8 @@ class Rule(NamedTuple):
 class CaptureSettings:
     """The agent's flags for profiling."""
 
-    default: Policy = Policy()  # noqa: RUF009
-    rules: Sequence[Rule] = ()
+    default: ProfilingPolicy = ProfilingPolicy()  # noqa: RUF009
+    rules: Sequence[ProfilingRule] = ()
     # Ten steps in half an hour cost a job nothing that it could measure.
     interval_s: float = 1800.0
     # Long enough for someone who was paged to look at what led up to it.
@@ -51,14 +51,14 @@ class CaptureSettings:
     # Eight ranks at the most that one may write.
     disk_bytes: int = 4_000_000_000
 
-    def policy(self, rank: Rank, pod: Profiling) -> Policy:
+    def policy(self, rank: Rank, pod: Profiling) -> ProfilingPolicy:
         """A pod's annotations come before the first rule that matches, unless the agent's flags say `off`."""
         rule = next((rule for rule in self.rules if fnmatchcase(rank.job.name, rule.pattern)), None)
         mode, types = (rule.mode, rule.types or self.default.types) if rule else self.default
         if mode == Mode.OFF or pod.enabled is False:
-            return Policy(Mode.OFF)
+            return ProfilingPolicy(Mode.OFF)
         if pod.mode:
             mode = Mode(pod.mode)
         elif pod.enabled and mode == Mode.ONDEMAND:
             mode = Mode.CONTINUOUS
-        return Policy(mode, tuple(map(CaptureType, pod.types)) or types)
+        return ProfilingPolicy(mode, tuple(map(CaptureType, pod.types)) or types)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-from edge_agent.captures.settings import CaptureSettings, Policy, Rule
+from edge_agent.captures.settings import CaptureSettings, ProfilingPolicy, ProfilingRule
 from rankwatch._internal.captures.model import DEFAULT_TYPES, MAX_PAST_S, Mode, parse_types
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.groups import options_in
@@ -49,10 +49,10 @@ class ProfilingOptions:
             if not 0.1 <= minutes <= _MAX_MINUTES:
                 raise RankwatchError(f"{flag} must be from 0.1 to {_MAX_MINUTES:,}.")
         return CaptureSettings(
-            default=Policy(
+            default=ProfilingPolicy(
                 self.profiling_mode, tuple(parse_types(self.profiling_types, "--profiling-types"))
             ),
-            rules=[Rule.parse(text, "--profiling-rule") for text in self.profiling_rule or ()],
+            rules=[ProfilingRule.parse(text, "--profiling-rule") for text in self.profiling_rule or ()],
             interval_s=60 * self.profiling_interval_minutes,
             keep_stacks_s=60 * self.stacks_minutes,
             disk_bytes=self.agent_captures_mb * _MB,

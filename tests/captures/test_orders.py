@@ -13,8 +13,8 @@ from prometheus_client import CollectorRegistry
 
 from edge_agent.captures import recorder
 from edge_agent.captures.orders import assignment, disturbance, runner
-from edge_agent.captures.orders.uploader import Outbox
-from edge_agent.captures.settings import Policy
+from edge_agent.captures.orders.uploader import Uploader
+from edge_agent.captures.settings import ProfilingPolicy
 from edge_agent.kubernetes.annotations import Profiling
 from ingest_gateway.relay.files import FileRelay
 from ingest_gateway.server import GrpcPort
@@ -238,7 +238,7 @@ async def test_a_large_file_that_is_refused_at_once_gets_the_reason(tmp_path):
     path.write_bytes(bytes(8 << 20))
     async with (
         port.serving("127.0.0.1:0") as address,
-        Outbox(tmp_path, Endpoint(str(address)), "n0").link() as link,
+        Uploader(tmp_path, Endpoint(str(address)), "n0").connect() as link,
     ):
         with pytest.raises(grpc.aio.AioRpcError) as refusal:
             await link.send("0" * 16, path)
@@ -246,13 +246,13 @@ async def test_a_large_file_that_is_refused_at_once_gets_the_reason(tmp_path):
 
 
 async def test_ticks_are_marked_for_a_local_capture_and_not_for_sampling(fleet, pids, monkeypatch):
-    for name in ("_AFTERMATH_NS", "_MIN_SHOWN_S"):
+    for name in ("_AFTERMATH_NS", "_MIN_ANNOUNCED_S"):
         monkeypatch.setattr(disturbance, name, 0)
     node = await fleet.agent("n0", [rank_of(pids[0], 0), rank_of(pids[1], 1)])
     await fleet.recording("team/llama:0")
     await node.ticked()
     assert node.disturbed == set()
-    with disturbance.shown_to_agents(pids[1:]):
+    with disturbance.announce_capture(pids[1:]):
         await until(lambda: node.disturbed == {1})
     await until(lambda: not node.disturbed)
 
@@ -275,7 +275,9 @@ async def test_modes_switch_while_running(fleet, pids):
 
 
 async def test_continuous_stacks_outlive_their_process_and_their_agent(fleet, pids):
-    node = await fleet.agent("n0", [rank_of(pids[0], 0, world_size=1)], default=Policy(Mode.CONTINUOUS))
+    node = await fleet.agent(
+        "n0", [rank_of(pids[0], 0, world_size=1)], default=ProfilingPolicy(Mode.CONTINUOUS)
+    )
     async with asyncio.timeout(120):
         while (await fleet.capture("team/llama", past_s=60)).state != "done":
             await node.ticked()

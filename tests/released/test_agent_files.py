@@ -5,7 +5,7 @@ import hashlib
 import shutil
 import socket
 
-from edge_agent.captures.orders.continuous import Stacks
+from edge_agent.captures.orders.continuous import StackStore
 from edge_agent.kubernetes.settings import KubernetesSettings
 from edge_agent.kubernetes.watch import PodWatch
 from edge_agent.transport.spool import Spool
@@ -27,7 +27,7 @@ def test_the_spool_gives_every_waiting_batch_in_order_and_takes_more(tmp_path):
 
 def test_continuous_stacks_keep_their_process_and_their_seconds(tmp_path):
     window = Window(from_utc_ns=START_NS, to_utc_ns=START_NS + 20 * 10**9)
-    stacks = Stacks(unpack("agent", tmp_path) / "stacks.sqlite", 3600)
+    stacks = StackStore(unpack("agent", tmp_path) / "stacks.sqlite", 3600)
     [rank] = stacks.ranks_in(window, window.to_utc_ns)
     status = stacks.write(rank.incarnation, window, tmp_path / "rank3")
     stacks.close(window.to_utc_ns)

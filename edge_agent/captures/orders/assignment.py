@@ -13,7 +13,7 @@ import grpc
 from edge_agent.captures import recorder
 from edge_agent.captures.orders import statuses
 from edge_agent.captures.orders.disturbance import disturbs
-from edge_agent.captures.orders.uploader import Outbox
+from edge_agent.captures.orders.uploader import Uploader
 from edge_agent.collector import Rank, Roots
 from rankwatch._internal.captures.model import MAX_EVENTS, RankState
 from rankwatch._internal.captures.orders import UnwantedError
@@ -130,14 +130,14 @@ class Assignment:
             cue, self._uncued = None, True
         return recorder.Start(cue.utc_ns, cue.group, cue.seq) if cue else own
 
-    async def keep_reporting(self, outbox: Outbox) -> None:
+    async def keep_reporting(self, uploader: Uploader) -> None:
         """Report progress until cancelled. Its failure costs the recording nothing."""
         while True:
             try:
-                async with outbox.link() as link:
+                async with uploader.connect() as link:
                     sent, quiet_s = None, 0.0
                     while True:
-                        report = outbox.report_of(self.capture_id, list(self._progress.values()))
+                        report = uploader.report_of(self.capture_id, list(self._progress.values()))
                         if self._proposal:
                             report.statuses.proposal.CopyFrom(self._proposal)
                         if report.statuses != sent or quiet_s >= _HEARTBEAT_S:

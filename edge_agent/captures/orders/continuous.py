@@ -28,7 +28,7 @@ _MAX_BYTES = 256 << 20
 _OVERLAPS = "to_utc_ns > ?1 AND from_utc_ns < ?2"
 
 
-class Stacks:
+class StackStore:
     """It blocks, and belongs to one thread. The file is opened only once it is needed."""
 
     def __init__(self, path: Path, keep_s: float) -> None:

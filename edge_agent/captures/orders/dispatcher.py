@@ -12,10 +12,10 @@ import grpc
 
 from edge_agent.batching.batches import Observation
 from edge_agent.captures.orders.matching import matching
-from edge_agent.captures.orders.modes import Modes
+from edge_agent.captures.orders.modes import ModeScheduler
 from edge_agent.captures.orders.runner import Runner
-from edge_agent.captures.orders.uploader import Outbox, reason_of
-from edge_agent.captures.settings import Policy
+from edge_agent.captures.orders.uploader import Uploader, reason_of
+from edge_agent.captures.settings import ProfilingPolicy
 from edge_agent.collector import Health, Rank
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.settings import AgentSettings
@@ -69,16 +69,16 @@ class Dispatcher:
         self._settings = settings
         self._clock = clock
         self._profiling = profiling
-        self._outbox = Outbox(settings.data_dir / "outbox", settings.gateway, settings.node)
-        self._modes = Modes(settings.captures, settings.data_dir)
-        self._runner = Runner(settings, clock, self._outbox, self._modes, self._refusal)
-        self._policies: dict[Rank, Policy] = {}
+        self._uploader = Uploader(settings.data_dir / "outbox", settings.gateway, settings.node)
+        self._modes = ModeScheduler(settings.captures, settings.data_dir)
+        self._runner = Runner(settings, clock, self._uploader, self._modes, self._refusal)
+        self._policies: dict[Rank, ProfilingPolicy] = {}
         self._detached = False
         self._has_ticked = asyncio.Event()
         # Until when each order could come again.
         self._seen: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
-        for capture_id, outcomes in self._outbox.left_over().items():
+        for capture_id, outcomes in self._uploader.undelivered().items():
             self._runner.unfinished.add(capture_id)
             self._spawn(self._runner.deliver(capture_id, outcomes))
 
@@ -100,7 +100,7 @@ class Dispatcher:
         """Learn of a tick's ranks, and mark those that a capture disturbed during it."""
         self._detached = os.path.lexists(self._settings.detach_switch)
         self._policies = {
-            rank: Policy(Mode.OFF)
+            rank: ProfilingPolicy(Mode.OFF)
             if self._detached
             else self._settings.captures.policy(rank, self._profiling(rank))
             for rank, state in observation.states.items()
@@ -115,7 +115,7 @@ class Dispatcher:
         """Say whether stacks are sampled and captures get through."""
         if self._modes.problem:
             return Health(events.COLLECTOR_STATE_DEGRADED, f"no continuous stacks: {self._modes.problem}")
-        if problem := next(iter(self._outbox.problems.values()), ""):
+        if problem := next(iter(self._uploader.problems.values()), ""):
             return Health(
                 events.COLLECTOR_STATE_DEGRADED, f"keeping captures until they can be sent: {problem}"
             )
@@ -126,11 +126,11 @@ class Dispatcher:
             return (
                 f"The agent on {self.node} leaves all jobs alone while {self._settings.detach_switch} exists."
             )
-        return _OFF if self._policies.get(rank, Policy()).mode == Mode.OFF else ""
+        return _OFF if self._policies.get(rank, ProfilingPolicy()).mode == Mode.OFF else ""
 
     async def _report_due(self, due: Due) -> None:
         try:
-            async with self._outbox.link() as link:
+            async with self._uploader.connect() as link:
                 await link.report(ReportRequest(due=due))
         except (grpc.aio.AioRpcError, RankwatchError) as error:
             _log.warning("A periodic capture was left out: %s", reason_of(error))

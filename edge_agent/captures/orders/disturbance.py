@@ -17,7 +17,7 @@ from edge_agent.collector import Rank, Tick
 # Steps that were under way when the capture ended are slow too.
 _AFTERMATH_NS = 2_000_000_000
 # Longer than the agent's tick.
-_MIN_SHOWN_S = 1.3
+_MIN_ANNOUNCED_S = 1.3
 _CREDENTIALS = struct.Struct("iII")
 
 
@@ -31,16 +31,16 @@ def _address(pid: int) -> str:
 
 
 @contextlib.contextmanager
-def shown_to_agents(pids: Iterable[int]) -> Iterator[None]:
+def announce_capture(pids: Iterable[int]) -> Iterator[None]:
     """Let the agents of this machine see that these processes are being captured."""
-    until_s = time.monotonic() + _MIN_SHOWN_S
-    with contextlib.ExitStack() as signs:
+    until_s = time.monotonic() + _MIN_ANNOUNCED_S
+    with contextlib.ExitStack() as markers:
         for pid in pids:
-            sign = signs.enter_context(socket.socket(socket.AF_UNIX))
+            marker = markers.enter_context(socket.socket(socket.AF_UNIX))
             # Another capture has it, and this one is about to be refused.
             with contextlib.suppress(OSError):
-                sign.bind(_address(pid))
-                sign.listen()
+                marker.bind(_address(pid))
+                marker.listen()
         yield
         time.sleep(max(0.0, until_s - time.monotonic()))
 
@@ -50,7 +50,7 @@ class Disturbances:
 
     def __init__(self) -> None:
         # A connection that is never accepted lasts exactly as long as its listener.
-        self._signs: dict[Rank, socket.socket] = {}
+        self._markers: dict[Rank, socket.socket] = {}
         self._until_ns: dict[Rank, int] = {}
 
     def note(self, ranks: Iterable[Rank]) -> None:
@@ -58,40 +58,40 @@ class Disturbances:
         self._until_ns |= dict.fromkeys(ranks, time.monotonic_ns() + _AFTERMATH_NS)
 
     def mark(self, tick: Tick) -> None:
-        self.note(list(self._signs))
-        for rank, sign in list(self._signs.items()):
-            if rank not in tick.ranks or not _stands(sign):
-                self._signs.pop(rank).close()
-        for rank in tick.ranks.keys() - self._signs.keys():
-            if found := _sign_on(rank):
-                self._signs[rank] = found
+        self.note(list(self._markers))
+        for rank, marker in list(self._markers.items()):
+            if rank not in tick.ranks or not _is_open(marker):
+                self._markers.pop(rank).close()
+        for rank in tick.ranks.keys() - self._markers.keys():
+            if found := _connect_to_marker(rank):
+                self._markers[rank] = found
                 self.note([rank])
         self._until_ns = {rank: end_ns for rank, end_ns in self._until_ns.items() if end_ns > tick.start_ns}
         for rank, reading in tick.ranks.items():
             reading.disturbed = rank in self._until_ns
 
     def close(self) -> None:
-        while self._signs:
-            self._signs.popitem()[1].close()
+        while self._markers:
+            self._markers.popitem()[1].close()
 
 
-def _sign_on(rank: Rank) -> socket.socket | None:
+def _connect_to_marker(rank: Rank) -> socket.socket | None:
     with contextlib.ExitStack() as held, contextlib.suppress(OSError):
-        sign = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
-        if sign.connect_ex(_address(rank.pid)) == 0:
+        marker = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
+        if marker.connect_ex(_address(rank.pid)) == 0:
             _, uid, _ = _CREDENTIALS.unpack(
-                sign.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                marker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             )
             # Another user could not capture the rank, and must not blind its detectors.
             if uid in (0, rank.uid, os.geteuid()):
                 held.pop_all()
-                return sign
+                return marker
     return None
 
 
-def _stands(sign: socket.socket) -> bool:
+def _is_open(marker: socket.socket) -> bool:
     try:
-        sign.recv(1)
+        marker.recv(1)
     except OSError as error:
         return isinstance(error, BlockingIOError)
     return False

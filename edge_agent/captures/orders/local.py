@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edge_agent.captures import recorder
 from edge_agent.captures.orders import statuses
-from edge_agent.captures.orders.disturbance import disturbs, shown_to_agents
+from edge_agent.captures.orders.disturbance import announce_capture, disturbs
 from edge_agent.captures.orders.uploader import files_in
 from rankwatch._internal.captures.model import (
     Capture,
@@ -57,7 +57,7 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
         disturbing = disturbs(request.types, native=request.native)
         # Processes that share a rank's number are left without one, and belong to several jobs.
         agree = statuses.by_the_clock if any(each.rank is None for each in processes) else None
-        with shown_to_agents(each.pid for each in processes) if disturbing else contextlib.nullcontext():
+        with announce_capture(each.pid for each in processes) if disturbing else contextlib.nullcontext():
             recorded = recorder.record(processes, plan, folder, agree=agree, on_progress=show, cancel=cancel)
         outcomes = list(map(statuses.outcome_status, recorded))
     for outcome in outcomes:

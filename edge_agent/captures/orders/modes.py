@@ -8,8 +8,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import TypeVar
 
-from edge_agent.captures.orders.continuous import Stacks
-from edge_agent.captures.settings import CaptureSettings, Policy
+from edge_agent.captures.orders.continuous import StackStore
+from edge_agent.captures.settings import CaptureSettings, ProfilingPolicy
 from edge_agent.collector import Rank
 from rankwatch._internal.captures.model import Mode
 from rankwatch.errors import RankwatchError
@@ -18,19 +18,19 @@ from rankwatch.v1.capture_pb2 import Due
 _T = TypeVar("_T")
 
 
-class Modes:
+class ModeScheduler:
     """Follows the policies from tick to tick, so a change needs no restart."""
 
     def __init__(self, settings: CaptureSettings, data_dir: Path) -> None:
         self._interval_ns = int(settings.interval_s * 1e9)
-        self._stacks = Stacks(data_dir / "stacks.sqlite", settings.keep_stacks_s)
+        self._stacks = StackStore(data_dir / "stacks.sqlite", settings.keep_stacks_s)
         self._thread = ThreadPoolExecutor(1, "stacks")
         self._following: Future[str] | None = None
         self._rounds: dict[str, int] = {}
         # Why a rank that should be sampled is not.
         self.problem = ""
 
-    def follow(self, policies: Mapping[Rank, Policy], now_ns: int) -> list[Due]:
+    def follow(self, policies: Mapping[Rank, ProfilingPolicy], now_ns: int) -> list[Due]:
         """Return the jobs that have become due."""
         if self._following is None or self._following.done():
             if self._following:
@@ -50,7 +50,7 @@ class Modes:
     def _round(self, job_id: str, now_ns: int) -> int:
         return (now_ns + (zlib.crc32(job_id.encode()) * self._interval_ns >> 32)) // self._interval_ns
 
-    async def with_stacks(self, function: Callable[[Stacks], _T]) -> _T:
+    async def with_stacks(self, function: Callable[[StackStore], _T]) -> _T:
         """Call a function in the thread of the stacks. Raises `RankwatchError` or `OSError`."""
         try:
             return await asyncio.wrap_future(self._thread.submit(function, self._stacks))

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 from edge_agent.captures.orders.assignment import Assignment
 from edge_agent.captures.orders.disturbance import Disturbances
-from edge_agent.captures.orders.modes import Modes
+from edge_agent.captures.orders.modes import ModeScheduler
 from edge_agent.captures.orders.statuses import failure
-from edge_agent.captures.orders.uploader import Outbox
+from edge_agent.captures.orders.uploader import Uploader
 from edge_agent.collector import Rank, Tick
 from edge_agent.settings import AgentSettings
 from edge_agent.support.clock import GatewayClock, node_utc_offset_ns
@@ -34,8 +34,8 @@ class Runner:
         self,
         settings: AgentSettings,
         clock: GatewayClock,
-        outbox: Outbox,
-        modes: Modes,
+        uploader: Uploader,
+        modes: ModeScheduler,
         refusal: Callable[[Rank], str],
     ) -> None:
         # By capture id: those that are being recorded, and those that are being recorded or delivered.
@@ -43,7 +43,7 @@ class Runner:
         self.unfinished: set[str] = set()
         self._settings = settings
         self._clock = clock
-        self._outbox = outbox
+        self._uploader = uploader
         self._modes = modes
         self._refusal = refusal
         self._reserved_bytes = 0
@@ -69,26 +69,26 @@ class Runner:
         try:
             # What the next run reports, should this one not live to say more.
             stopped = f"The agent on {node} was stopped in the midst of it."
-            self._outbox.keep(capture_id, [failure(each.label, stopped) for each in subjects])
+            self._uploader.keep(capture_id, [failure(each.label, stopped) for each in subjects])
             outcomes = await self._outcomes(capture_id, start, subjects, alive)
         except Exception as error:
             if not isinstance(error, RankwatchError | OSError):
                 _log.exception("Capture %s failed", capture_id)
             outcomes = [failure(each.label, f"The agent on {node}: {error}") for each in subjects]
         with contextlib.suppress(OSError):
-            self._outbox.keep(capture_id, outcomes)
+            self._uploader.keep(capture_id, outcomes)
         await self.deliver(capture_id, outcomes)
 
     async def deliver(self, capture_id: str, outcomes: list[Status]) -> None:
         """Send a capture that is held, and let go of it."""
-        await self._outbox.deliver(capture_id, outcomes)
+        await self._uploader.deliver(capture_id, outcomes)
         self.unfinished.remove(capture_id)
 
     async def _outcomes(
         self, capture_id: str, start: Start, subjects: list[Subject], alive: Iterable[Rank]
     ) -> list[Status]:
         if start.HasField("past"):
-            folder = self._outbox.folder(capture_id)
+            folder = self._uploader.folder(capture_id)
             return await self._modes.with_stacks(
                 lambda stacks: [
                     stacks.write(each.incarnation, start.past, folder / each.label) for each in subjects
@@ -111,7 +111,7 @@ class Runner:
             raise RankwatchError(
                 f"{_MAX_RUNNING} captures are under way there: try again when one has ended."
             )
-        allowed = self._settings.captures.disk_bytes - self._outbox.used_bytes()
+        allowed = self._settings.captures.disk_bytes - self._uploader.used_bytes()
         spare = spare_bytes(self._settings.data_dir)
         free = min(allowed, spare) - self._reserved_bytes
         # Half of what is free stays so, for a capture that is ordered meanwhile.
@@ -124,9 +124,9 @@ class Runner:
         )
         self.running[capture_id] = assignment
         self._reserved_bytes += rank_bytes * count
-        reporting = asyncio.create_task(assignment.keep_reporting(self._outbox))
+        reporting = asyncio.create_task(assignment.keep_reporting(self._uploader))
         correction_ns = self._clock.read(time.monotonic_ns()).utc_offset_ns - node_utc_offset_ns()
-        arguments = self._outbox.folder(capture_id), rank_bytes, self._settings.roots, correction_ns
+        arguments = self._uploader.folder(capture_id), rank_bytes, self._settings.roots, correction_ns
         try:
             outcomes = await asyncio.wrap_future(self._threads.submit(assignment.record, *arguments))
         finally:

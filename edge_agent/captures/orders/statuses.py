@@ -47,12 +47,12 @@ def progress_status(progress: Progress) -> Status:
 
 def outcome_status(outcome: Outcome) -> Status:
     """Types that say the same share a note. Where the rank is not whole, the worst is its message."""
-    said: dict[str, list[str]] = {}
+    types_by_message: dict[str, list[str]] = {}
     for each in sorted(outcome.types, key=lambda each: each.state not in ("failed", "partial")):
         if each.message:
-            said.setdefault(each.message, []).append(each.type)
-    notes = [f"{', '.join(types)}: {message}" for message, types in said.items()]
-    if not any(outcome.message in message for message in said) and outcome.message:
+            types_by_message.setdefault(each.message, []).append(each.type)
+    notes = [f"{', '.join(types)}: {message}" for message, types in types_by_message.items()]
+    if not any(outcome.message in message for message in types_by_message) and outcome.message:
         notes.append(outcome.message)
     message = notes.pop(0) if notes and outcome.state != "ok" else ""
     return Status(

@@ -31,7 +31,7 @@ _MIN_BYTES_PER_S = 200_000
 _KEEP_S = 86_400
 
 
-class Link:
+class CaptureChannel:
     """A channel of its own to the gateway. Calls raise `AioRpcError`, or `UnwantedError`."""
 
     def __init__(self, channel: grpc.aio.Channel, gateway: Endpoint) -> None:
@@ -60,7 +60,7 @@ class Link:
             await once_admitted(self._stub.SendFile, requests(), timeout=timeout_s, metadata=self._metadata)
 
 
-class Outbox:
+class Uploader:
     """A folder for each capture: one inside it for each rank, and the ranks' outcomes."""
 
     def __init__(self, root: Path, gateway: Endpoint, node: str) -> None:
@@ -71,9 +71,9 @@ class Outbox:
         self.problems: dict[str, str] = {}
 
     @contextlib.asynccontextmanager
-    async def link(self) -> AsyncIterator[Link]:
+    async def connect(self) -> AsyncIterator[CaptureChannel]:
         async with self._gateway.channel() as channel:
-            yield Link(channel, self._gateway)
+            yield CaptureChannel(channel, self._gateway)
 
     def folder(self, capture_id: str) -> Path:
         return self._root / capture_id
@@ -92,7 +92,7 @@ class Outbox:
         with atomic_write(self._root, capture_id, _OUTCOMES) as file:
             file.write(report.SerializeToString())
 
-    def left_over(self) -> dict[str, list[Status]]:
+    def undelivered(self) -> dict[str, list[Status]]:
         """Return what an earlier run did not deliver."""
         found = {}
         for folder in filter(lambda folder: is_id(folder.name), self._root.glob("*")):
@@ -119,7 +119,7 @@ class Outbox:
         backoff, until_s = Backoff(0.5, 15.0), time.monotonic() + _KEEP_S
         while outcomes and time.monotonic() < until_s:
             try:
-                async with self.link() as link:
+                async with self.connect() as link:
                     await self._send_all(link, capture_id, outcomes)
             except UnwantedError:
                 break
@@ -128,7 +128,7 @@ class Outbox:
                 await backoff.wait()
         self.drop(capture_id)
 
-    async def _send_all(self, link: Link, capture_id: str, outcomes: list[Status]) -> None:
+    async def _send_all(self, link: CaptureChannel, capture_id: str, outcomes: list[Status]) -> None:
         uploading = [
             Status(label=each.label, state=RankState.UPLOADING, progress_ratio=1) for each in outcomes
         ]

@@ -4,7 +4,7 @@ from edge_agent.captures.recorder.node_capture import record
 from edge_agent.captures.recorder.outcomes import Outcome, Progress, TypeOutcome
 from edge_agent.captures.recorder.plan import TYPES, Plan
 from edge_agent.captures.recorder.processes import ProcessRef, find_processes
-from edge_agent.captures.recorder.stacks.collapsed import Frame, write_stacks
+from edge_agent.captures.recorder.stacks.collapsed import StackFrame, write_stacks
 from edge_agent.captures.recorder.stacks.dumps import Dump, Thread, dump_stacks
 from edge_agent.captures.recorder.stacks.sampling import StackSampler
 from edge_agent.captures.recorder.starts import Start, latest
@@ -12,13 +12,13 @@ from edge_agent.captures.recorder.starts import Start, latest
 __all__ = [
     "TYPES",
     "Dump",
-    "Frame",
     "Outcome",
     "Plan",
+    "ProcessRef",
     "Progress",
+    "StackFrame",
     "StackSampler",
     "Start",
-    "ProcessRef",
     "Thread",
     "TypeOutcome",
     "dump_stacks",

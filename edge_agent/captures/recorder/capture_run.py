@@ -4,7 +4,7 @@ import threading
 import time
 from dataclasses import dataclass, field
 
-from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.files import CaptureFiles
 from edge_agent.captures.recorder.in_process.session import ProbeSession
 from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import ProcessInfo
@@ -21,7 +21,7 @@ class CaptureRun:
 
     process: ProcessInfo
     plan: Plan
-    files: Files
+    files: CaptureFiles
     cancel: threading.Event
     # How many windows are recorded, one after another.
     windows: int

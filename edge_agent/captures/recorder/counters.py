@@ -17,7 +17,7 @@ from edge_agent.collectors.sampling import Pace, Rates
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
 
-TROUBLED = COLLECTOR_STATE_FAILED, COLLECTOR_STATE_DEGRADED
+UNHEALTHY = COLLECTOR_STATE_FAILED, COLLECTOR_STATE_DEGRADED
 
 # NVML renews most figures 6 to 50 times a second.
 _PERIOD_S = 0.05

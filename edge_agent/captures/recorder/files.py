@@ -14,7 +14,7 @@ _GZIP_LEVEL = 1
 _MAX_UNPACKED_RATIO = 32
 
 
-class Files:
+class CaptureFiles:
     """Its methods raise `RankwatchError` for a file that cannot be kept."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from edge_agent.captures.recorder.capture_run import CaptureRun
 from edge_agent.captures.recorder.counters import Counters
-from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.files import CaptureFiles
 from edge_agent.captures.recorder.in_process.connection import printable
 from edge_agent.captures.recorder.in_process.probe_access import ProbeAccess
 from edge_agent.captures.recorder.in_process.session import PAUSES_FILE
@@ -40,7 +40,7 @@ class ProcessCapture:
     ) -> None:
         self._ref = ref
         self._plan = plan
-        self._files = Files(folder / ref.folder, plan.max_bytes)
+        self._files = CaptureFiles(folder / ref.folder, plan.max_bytes)
         self._on_progress = on_progress
         self._cancel = cancel
         # Without a process there is no course, and `_why_missing` says why.

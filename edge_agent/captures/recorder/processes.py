@@ -15,7 +15,7 @@ from rankwatch.errors import RankwatchError
 _FOLDER = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _PYTHON = re.compile(r"/(lib)?python[23]?[^/\s]*( \(deleted\))?$", re.MULTILINE)
 # Python's and PyTorch's own servants, which are nobody's workers.
-_SERVANTS = ("resource_tracker", "compile_worker", "torch_shm_manager")
+_HELPERS = ("resource_tracker", "compile_worker", "torch_shm_manager")
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,8 @@ def _workers(table: ProcessTable, pid: int) -> list[Process]:
 
     def works(process: Process) -> bool:
         arguments = read_arguments(process)
-        is_servant = any(name in word for word in arguments for name in _SERVANTS)
-        return not (process.loads_data or is_servant or commands.is_launcher(arguments))
+        is_helper = any(name in word for word in arguments for name in _HELPERS)
+        return not (process.loads_data or is_helper or commands.is_launcher(arguments))
 
     candidates = sorted(filter(works, table.processes.values()), key=lambda process: process.pid)
     if with_torch := [process for process in candidates if process.recognised]:

@@ -21,7 +21,7 @@ from edge_agent.captures.recorder import (
     latest,
     write_stacks,
 )
-from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.files import CaptureFiles
 from edge_agent.captures.recorder.starts import propose
 from edge_agent.collector import Roots
 from edge_agent.probe import wire
@@ -251,9 +251,9 @@ def test_a_link_in_the_folder_of_a_capture_is_not_followed(tmp_path):
         folder.mkdir()
     (out / "rank-0").symlink_to(elsewhere)
     with pytest.raises(RankwatchError, match="rank-0 is a link"):
-        Files(out / "rank-0", 100).write("cpu.txt", b"main 1")
+        CaptureFiles(out / "rank-0", 100).write("cpu.txt", b"main 1")
 
-    files = Files(out / "rank-1", 100)
+    files = CaptureFiles(out / "rank-1", 100)
     files.append("cpu.txt", b"main", is_last=False)
     (out / "rank-1").rename(out / "moved")
     (out / "rank-1").symlink_to(elsewhere)

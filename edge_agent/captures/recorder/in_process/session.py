@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 
-from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.files import CaptureFiles
 from edge_agent.captures.recorder.in_process.collectives import Collectives
 from edge_agent.captures.recorder.in_process.connection import Message, ProbeConnection, ProbeError, printable
 from edge_agent.captures.recorder.plan import ANSWER_S, WHOLE_STEP_S, Plan
@@ -36,7 +36,7 @@ class ProbeSession:
         process: ProcessRef,
         plan: Plan,
         windows: int,
-        files: Files,
+        files: CaptureFiles,
         receivers: Mapping[str, PartReceiver],
     ) -> None:
         self.collectives = Collectives(process)

@@ -18,7 +18,7 @@ _CAPTURING = re.compile(r"/edge_agent/probe/(capture/)?schedule\.py|<_rankwatch_
 Seconds = dict[str, float]
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     """A place in the job's code."""
 
     file: str
@@ -32,19 +32,19 @@ def parse(contents: bytes, rate_hz: float) -> Seconds:
     for line in contents.decode(errors="replace").split("\n"):
         stack, _, count = line.rpartition(" ")
         thread, *frames = stack.split(";")
-        kept = jobs_frames([frame.partition(" (")[2] for frame in frames])
+        kept = job_frames([frame.partition(" (")[2] for frame in frames])
         if kept and count.isascii() and count.isdigit():
             counts[_joined([thread, *(frames[index] for index in kept)])] += int(count[:15])
     return {stack: count / rate_hz for stack, count in counts.items()}
 
 
-def spell(thread: str, frames: Sequence[Frame]) -> str:
+def format_stack(thread: str, frames: Sequence[StackFrame]) -> str:
     """Return the line for a thread's stack, whose innermost frame is first."""
     places = (f"{name} ({file}:{line})" if line else f"{name} ({file})" for file, line, name in frames[::-1])
     return _joined([thread, *places])
 
 
-def jobs_frames(files: Sequence[str]) -> list[int]:
+def job_frames(files: Sequence[str]) -> list[int]:
     """Given the files of a stack, outermost first, return which frames are the job's own.
 
     There are none on a thread of the probe, or while a job's thread does a capture's work.

@@ -8,11 +8,11 @@ from pathlib import Path
 
 import msgspec
 
-from edge_agent.captures.recorder.files import Files
+from edge_agent.captures.recorder.files import CaptureFiles
 from edge_agent.captures.recorder.in_process.connection import connect_to_probe, printable
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef, refusal
 from edge_agent.captures.recorder.stacks import py_spy
-from edge_agent.captures.recorder.stacks.collapsed import Frame
+from edge_agent.captures.recorder.stacks.collapsed import StackFrame
 from edge_agent.captures.recorder.stacks.sampling import request_stacks
 from edge_agent.captures.recorder.stacks.threads import running_threads, tid_of_pthread, workers_of
 from edge_agent.probe.capture_wire import is_probe_file
@@ -34,7 +34,7 @@ class Thread:
     name: str
     is_main: bool
     holds_gil: bool
-    frames: tuple[Frame, ...]
+    frames: tuple[StackFrame, ...]
     id: int = 0
     # Whether it is on a CPU or ready for one, where that is known.
     is_running: bool | None = None
@@ -100,9 +100,9 @@ def dump_stacks(ref: ProcessRef, folder: Path | None = None, *, remedy: str = ""
         threads = _from_inside(process, remedy)
     workers = workers_of(ref.pid)[:_MAX_WORKERS] if process.has_torch and process.may_trace else []
     with ThreadPoolExecutor(_WORKERS_AT_ONCE) as pool:
-        dump = Dump(ref, state, _jobs_threads(threads), tuple(filter(None, pool.map(_of_worker, workers))))
+        dump = Dump(ref, state, _job_threads(threads), tuple(filter(None, pool.map(_of_worker, workers))))
     if folder is not None:
-        Files(folder / ref.folder, _MAX_BYTES).write(FILE, dump.contents())
+        CaptureFiles(folder / ref.folder, _MAX_BYTES).write(FILE, dump.contents())
     return dump
 
 
@@ -110,11 +110,11 @@ def _of_worker(pid: int) -> Dump | None:
     # Workers end with each epoch.
     with suppress(RankwatchError):
         process = ProcessInfo(ProcessRef(pid))
-        return Dump(ProcessRef(pid), process.state, _jobs_threads(_from_outside(process)))
+        return Dump(ProcessRef(pid), process.state, _job_threads(_from_outside(process)))
     return None
 
 
-def _jobs_threads(threads: list[Thread]) -> tuple[Thread, ...]:
+def _job_threads(threads: list[Thread]) -> tuple[Thread, ...]:
     return tuple(sorted(filter(None, map(_without_probe, threads)), key=lambda thread: not thread.is_main))
 
 
@@ -131,7 +131,7 @@ def _from_outside(process: ProcessInfo, tries: int = _TRIES) -> list[Thread]:
     for thread in dumped:
         tid = thread.os_thread_id or tid_of_pthread(process, thread.thread_id)
         is_main = tid in (process.pid, own_pid) or thread.thread_name == "MainThread" or len(dumped) == 1
-        frames = tuple(Frame(frame.filename, frame.line, frame.name) for frame in thread.frames)
+        frames = tuple(StackFrame(frame.filename, frame.line, frame.name) for frame in thread.frames)
         is_running = running.get(own_pid if is_main else tid)
         threads.append(
             Thread(thread.thread_name or "", is_main, thread.owns_gil, frames, thread.thread_id, is_running)
@@ -142,7 +142,9 @@ def _from_outside(process: ProcessInfo, tries: int = _TRIES) -> list[Thread]:
 def _from_inside(process: ProcessInfo, remedy: str) -> list[Thread]:
     with closing(connect_to_probe(process, may_attach=False, remedy=remedy)) as connection:
         return [
-            Thread(each["name"], each["is_main"], False, tuple(map(Frame._make, each["frames"])), each["id"])
+            Thread(
+                each["name"], each["is_main"], False, tuple(map(StackFrame._make, each["frames"])), each["id"]
+            )
             for each in request_stacks(connection)
         ]
 
@@ -151,7 +153,7 @@ def _without_probe(thread: Thread) -> Thread | None:
     if not thread.is_main and (not thread.frames or is_probe_file(thread.frames[-1].file)):
         return None
     frames = tuple(
-        Frame(printable(frame.file), frame.line, printable(frame.function))
+        StackFrame(printable(frame.file), frame.line, printable(frame.function))
         for frame in thread.frames
         if not is_probe_file(frame.file)
     )

@@ -173,25 +173,25 @@ class PySpyRun:
             ) as process,
         ):
             self._process = process
-            said = self._supervise(process, process.stdout) if process.stdout else b""
+            output_start = self._supervise(process, process.stdout) if process.stdout else b""
             process.wait()
             contents = output.read(confine.MAX_OUTPUT_BYTES)
         if process.returncode:
-            raise _failure(self._pid, said)
-        if logged := _LOGGED_AT.search(said):
+            raise _failure(self._pid, output_start)
+        if logged := _LOGGED_AT.search(output_start):
             origin_ns = round(datetime.fromisoformat(logged[1].decode()).timestamp() * NS_PER_S)
         return Output(contents, origin_ns)
 
     def _supervise(self, process: subprocess.Popen[bytes], pipe: IO[bytes]) -> bytes:
         """Hold it to its memory until it ends, and return the start of what it said."""
-        said, poller = b"", select.poll()
+        output_start, poller = b"", select.poll()
         poller.register(pipe, select.POLLIN)
         began: tuple[float, float, int] | None = None
         while True:
             if poller.poll(1000 * _SAMPLES_PER_CHECK / self.rate_hz if self._sampling.is_set() else 50):
                 if not (more := os.read(pipe.fileno(), 1 << 16)):
-                    return said
-                said = (said + more)[: 1 << 14]
+                    return output_start
+                output_start = (output_start + more)[: 1 << 14]
                 continue
             cpu_s, used_bytes = _usage(process.pid)
             _used_bytes[self] = used_bytes
@@ -203,7 +203,7 @@ class PySpyRun:
                     "that all samplers may use, which is half of the agent's limit."
                 )
             # It sets its handler just after it says this. Until then an interrupt would kill it.
-            if b"Sampling process" in said and _catches_interrupts(process.pid):
+            if b"Sampling process" in output_start and _catches_interrupts(process.pid):
                 began = began or (time.monotonic(), cpu_s, used_bytes)
                 self._sampling.set()
                 self.sampled_s, self.cpu_s = time.monotonic() - began[0], cpu_s - began[1]

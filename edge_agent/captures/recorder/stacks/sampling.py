@@ -225,9 +225,9 @@ class StackSampler:
 
     def _add(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         for thread in threads:
-            frames = list(map(collapsed.Frame._make, reversed(thread["frames"])))
-            if kept := collapsed.jobs_frames([frame.file for frame in frames]):
-                stack = collapsed.spell(label_of(thread), [frames[index] for index in reversed(kept)])
+            frames = list(map(collapsed.StackFrame._make, reversed(thread["frames"])))
+            if kept := collapsed.job_frames([frame.file for frame in frames]):
+                stack = collapsed.format_stack(label_of(thread), [frames[index] for index in reversed(kept)])
                 with self._lock:
                     self._characters += 0 if stack in self._seconds else len(stack)
                     if stack in self._seconds or self._characters < _MAX_KEPT_CHARACTERS:

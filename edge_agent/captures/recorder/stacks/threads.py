@@ -59,7 +59,7 @@ def tid_of_pthread(process: ProcessInfo, pthread: int) -> int:
     return 0
 
 
-class Clock(NamedTuple):
+class ThreadClock(NamedTuple):
     """A thread's total time on a CPU and in the queue for one, at each of several Unix times."""
 
     time_ns: "array[int]"
@@ -77,11 +77,11 @@ class Clock(NamedTuple):
         return np.asarray(np.clip(used / np.maximum(end - start, 1), 0, 1))
 
 
-class Clocks:
+class ThreadClocks:
     """The clocks of a process's threads, by the ids that the process knows. Any user may read them."""
 
     def __init__(self, pid: int) -> None:
-        self.by_tid: dict[int, Clock] = {}
+        self.by_tid: dict[int, ThreadClock] = {}
         # When each thread was found to have ended.
         self.ended_ns: dict[int, int] = {}
         self._tasks = f"/proc/{pid}/task"
@@ -103,7 +103,7 @@ class Clocks:
 
     def _add(self, tid: int, cpu_ns: int, queued_ns: int) -> None:
         if (clock := self.by_tid.get(tid)) is None:
-            clock = self.by_tid[tid] = Clock(array("q"), array("q"), array("q"))
+            clock = self.by_tid[tid] = ThreadClock(array("q"), array("q"), array("q"))
         if len(clock.cpu_ns) > 1 and clock.cpu_ns[-2] == cpu_ns:
             clock.time_ns[-1] = time.time_ns()
         else:

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 
 from edge_agent.captures.recorder.stacks import collapsed
-from edge_agent.captures.recorder.stacks.collapsed import Frame
+from edge_agent.captures.recorder.stacks.collapsed import StackFrame
 from edge_agent.captures.recorder.stacks.py_spy import Output
-from edge_agent.captures.recorder.stacks.threads import Clock, Clocks
+from edge_agent.captures.recorder.stacks.threads import ThreadClock, ThreadClocks
 from edge_agent.probe.capture_wire import SAMPLES_FORMAT
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
@@ -55,7 +55,7 @@ class Timeline:
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._tracks: dict[tuple[int, str], Track] = {}
-        self._frames: dict[Frame, int] = {}
+        self._frames: dict[StackFrame, int] = {}
         self._files: list[str] = []
         # Frames' numbers, outermost first. All that is the probe's own is -1.
         self._numbers: dict[tuple[int, ...], int] = {}
@@ -75,7 +75,7 @@ class Timeline:
         track.period_ns = max(track.period_ns, period_ns)
         return track
 
-    def add(self, track: Track, start_ns: int, end_ns: int, frames: Sequence[Frame]) -> None:
+    def add(self, track: Track, start_ns: int, end_ns: int, frames: Sequence[StackFrame]) -> None:
         """Add a span. Its innermost frame is first."""
         if not self.is_full:
             self._add(track, start_ns, end_ns, tuple(map(self._frame_number, reversed(frames))))
@@ -102,18 +102,18 @@ class Timeline:
                 for start_ns, end_ns, number in zip(track.start_ns, track.end_ns, track.stack, strict=True):
                     totals[track.label, number] += end_ns - start_ns
         return {
-            collapsed.spell(label, [frames[each] for each in stacks[number]]): total_ns / NS_PER_S
+            collapsed.format_stack(label, [frames[each] for each in stacks[number]]): total_ns / NS_PER_S
             for (label, number), total_ns in totals.items()
         }
 
-    def contents(self, clocks: Mapping[int, Clocks]) -> bytes:
+    def contents(self, clocks: Mapping[int, ThreadClocks]) -> bytes:
         """Return the file, given the clocks of each process."""
         tracks = sorted(self._tracks.values(), key=lambda each: (each.pid != self._pid, not each.is_main))
         threads = [self._entry(each, clocks[each.pid].by_tid.get(each.tid)) for each in tracks if each.stack]
         tables = {"frames": list(self._frames), "stacks": list(self._stacks), "threads": threads}
         return msgspec.json.encode({"format": SAMPLES_FORMAT, "version": 1, **tables})
 
-    def _entry(self, track: Track, clock: Clock | None) -> dict[str, Any]:
+    def _entry(self, track: Track, clock: ThreadClock | None) -> dict[str, Any]:
         entry = {
             "pid": track.pid,
             "role": "rank" if track.pid == self._pid else "worker",
@@ -151,7 +151,9 @@ class Timeline:
                 yield labels[edge.tid], edge.tid, changed[edge.tid], edge.ts, tuple(stack)
             changed[edge.tid] = edge.ts
             if edge.ph == "B" and edge.tid in labels:
-                stack.append(self._frame_number(Frame(edge.args.filename, edge.args.line or 0, edge.name)))
+                stack.append(
+                    self._frame_number(StackFrame(edge.args.filename, edge.args.line or 0, edge.name))
+                )
             elif edge.ph == "B":
                 labels[edge.tid] = edge.name
             elif stack:
@@ -159,7 +161,7 @@ class Timeline:
             else:
                 labels.pop(edge.tid, None)
 
-    def _frame_number(self, frame: Frame) -> int:
+    def _frame_number(self, frame: StackFrame) -> int:
         if (number := self._frames.get(frame)) is None:
             number = self._frames[frame] = len(self._files)
             self._files.append(frame.file)
@@ -168,7 +170,7 @@ class Timeline:
 
     def _add(self, track: Track, start_ns: int, end_ns: int, frames: tuple[int, ...]) -> None:
         if (number := self._numbers.get(frames)) is None:
-            kept = collapsed.jobs_frames([self._files[each] for each in frames])
+            kept = collapsed.job_frames([self._files[each] for each in frames])
             stack = tuple(frames[index] for index in reversed(kept))
             number = self._numbers[frames] = self._stacks.setdefault(stack, len(self._stacks)) if kept else -1
             # It is kept as numbers, and later spelled out as a line of text.

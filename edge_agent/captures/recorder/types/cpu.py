@@ -13,9 +13,9 @@ from edge_agent.captures.recorder.counters import Counters
 from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks import collapsed, py_spy
-from edge_agent.captures.recorder.stacks.collapsed import Frame
+from edge_agent.captures.recorder.stacks.collapsed import StackFrame
 from edge_agent.captures.recorder.stacks.sampling import ProbeSampler, PySpySampler, StackSource, label_of
-from edge_agent.captures.recorder.stacks.threads import Clocks, tid_of_pthread, workers_of
+from edge_agent.captures.recorder.stacks.threads import ThreadClocks, tid_of_pthread, workers_of
 from edge_agent.captures.recorder.stacks.timeline import Timeline, Track
 from edge_agent.captures.recorder.types.base import TypeRecorder
 from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL, Thread
@@ -55,7 +55,7 @@ class CpuRecorder(TypeRecorder):
         self._process = process = run.process
         self._timeline = Timeline(process.pid)
         self._gil_seconds: defaultdict[str, float] = defaultdict(float)
-        self._clocks = {process.pid: Clocks(process.pid)}
+        self._clocks = {process.pid: ThreadClocks(process.pid)}
         self._gil: PySpySampler | None = None
         self._workers: dict[int, PySpySampler] = {}
         # These two are known once the sampling has ended.
@@ -160,7 +160,7 @@ class CpuRecorder(TypeRecorder):
                 return
             with suppress(RankwatchError):
                 worker = ProcessInfo(ProcessRef(pid))
-                self._clocks[pid] = Clocks(pid)
+                self._clocks[pid] = ThreadClocks(pid)
                 self._workers[pid] = self._timed_runs(worker)
 
     def _take(self, process: ProcessInfo, output: py_spy.Output, rate_hz: int) -> None:
@@ -192,4 +192,4 @@ class CpuRecorder(TypeRecorder):
             for thread in () if self._stopping.is_set() else threads:
                 about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _PROBE_RATE_HZ
                 track = self._timeline.track(self._process.pid, *about)
-                self._timeline.add(track, start_ns, end_ns, list(map(Frame._make, thread["frames"])))
+                self._timeline.add(track, start_ns, end_ns, list(map(StackFrame._make, thread["frames"])))

@@ -1,6 +1,6 @@
 """The type `gpu`: the utilisation, clocks, power and memory of a process's GPUs, from NVML."""
 
-from edge_agent.captures.recorder.counters import TROUBLED, Counters
+from edge_agent.captures.recorder.counters import UNHEALTHY, Counters
 from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.captures.recorder.types.base import TypeRecorder
 from edge_agent.collectors.gpu.nvml import NvmlCollector
@@ -30,7 +30,7 @@ class GpuRecorder(TypeRecorder):
         is_listed = any(each.startswith(("GPU", "MIG")) for each in self.counters.devices_of(run.process.ref))
         contents = self.counters.contents(run, all_devices=not is_listed)
         if not contents:
-            state = FAILED if health.state in TROUBLED else SKIPPED
+            state = FAILED if health.state in UNHEALTHY else SKIPPED
             return TypeOutcome(self.name, state, f"No GPU could be read: {health.detail or run.cut}.")
         run.files.write(_FILE, contents)
         notes = [health.detail and f"Some figures are missing: {health.detail}."]

@@ -1,6 +1,6 @@
 """The type `network`: each collective, and the counters of RDMA ports, TCP and network interfaces."""
 
-from edge_agent.captures.recorder.counters import TROUBLED, Counters, Key
+from edge_agent.captures.recorder.counters import UNHEALTHY, Counters, Key
 from edge_agent.captures.recorder.in_process import collectives
 from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.captures.recorder.types.base import TypeRecorder
@@ -55,7 +55,7 @@ class NetworkRecorder(TypeRecorder):
             state = PARTIAL
             notes.append(f"{session.collectives.dropped:,} events were too many to keep.")
         for health in map(self.counters.health, ("tcp", "infiniband")):
-            if health.state in TROUBLED:
+            if health.state in UNHEALTHY:
                 notes.append(f"Some counters are missing: {health.detail}.")
         files = tuple(name for name, contents in parts.items() if contents)
         for name in files:
