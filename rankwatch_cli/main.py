@@ -15,7 +15,7 @@ from typer.core import TyperCommand, TyperGroup
 from rankwatch.errors import RankwatchError
 from rankwatch_cli import commands
 from rankwatch_cli.options import settings
-from rankwatch_cli.options.groups import flattened
+from rankwatch_cli.options.groups import flattened, option
 from rankwatch_cli.output.terminal import plain
 
 BAD_INPUT = 2
@@ -80,7 +80,7 @@ _app = typer.Typer(cls=_Commands, add_completion=False)
 @_app.callback(invoke_without_command=True)
 def _program(
     context: typer.Context,
-    version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False,
+    version: Annotated[bool, option("Print the version.", name="--version")] = False,
 ) -> None:
     """Find the rank that holds a job back or runs out of memory, and say why."""
     if version:

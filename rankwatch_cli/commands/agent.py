@@ -9,14 +9,13 @@ import socket
 from pathlib import Path
 from typing import Annotated, Any
 
-import typer
-
 from edge_agent.collector import Roots
 from edge_agent.discovery.scope import Scope
 from edge_agent.settings import DEFAULT_BUDGET_RATIO, DEFAULT_SPOOL_BYTES, AgentSettings
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.kubernetes import KubernetesOptions
 from rankwatch_cli.options.profiling import ProfilingOptions
 from rankwatch_cli.options.security import ClientOptions
@@ -25,18 +24,14 @@ from rankwatch_cli.output.terminal import plain
 
 _MB = 1_000_000
 
-OnlyTree = Annotated[
-    int | None, typer.Option(metavar="PID", help="Look at no process outside this one's descendants.")
-]
-DcgmUrl = Annotated[
-    str | None, typer.Option(metavar="URL", help="The /metrics page of a dcgm-exporter on this node.")
-]
-ProcRoot = Annotated[Path, typer.Option(metavar="DIR", help="Where the node's /proc is mounted.")]
-SysRoot = Annotated[Path, typer.Option(metavar="DIR", help="Where the node's /sys is mounted.")]
+OnlyTree = Annotated[int | None, option("Look at no process outside this one's descendants.", "PID")]
+DcgmUrl = Annotated[str | None, option("The /metrics page of a dcgm-exporter on this node.", "URL")]
+ProcRoot = Annotated[Path, option("Where the node's /proc is mounted.", "DIR")]
+SysRoot = Annotated[Path, option("Where the node's /sys is mounted.", "DIR")]
 
 
 def _patterns(text: str) -> Any:
-    return typer.Option(metavar="PATTERN", help=f"{text} May be repeated.", rich_help_panel="Which jobs")
+    return option(f"{text} May be repeated.", "PATTERN", rich_help_panel="Which jobs")
 
 
 class _PlainFormatter(logging.Formatter):
@@ -46,13 +41,10 @@ class _PlainFormatter(logging.Formatter):
 
 def command(
     *,
-    gateway: Annotated[str, typer.Option(metavar="H:P", help="Where to send batches.")] = DEFAULT_GRPC,
-    node: Annotated[
-        str | None, typer.Option(metavar="NAME", help="This node's name. Default: its host name.")
-    ] = None,
+    gateway: Annotated[str, option("Where to send batches.", "H:P")] = DEFAULT_GRPC,
+    node: Annotated[str | None, option("This node's name. Default: its host name.", "NAME")] = None,
     cluster: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="Keeps apart the jobs of clusters that share a gateway."),
+        str | None, option("Keeps apart the jobs of clusters that share a gateway.", "NAME")
     ] = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     only_tree: OnlyTree = None,
@@ -63,13 +55,13 @@ def command(
     include_user: Annotated[list[str] | None, _patterns("Only these users, by name or number.")] = None,
     exclude_user: Annotated[list[str] | None, _patterns("Not these users.")] = None,
     disable_collector: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="Turn a collector off. May be repeated.")
+        list[str] | None, option("Turn a collector off. May be repeated.", "NAME")
     ] = None,
     max_overhead_percent: Annotated[
-        float, typer.Option(metavar="PERCENT", help="The share of a rank's time that uprobes may take.")
+        float, option("The share of a rank's time that uprobes may take.", "PERCENT")
     ] = 100 * DEFAULT_BUDGET_RATIO,
     spool_mb: Annotated[
-        int, typer.Option(min=1, metavar="MB", help="Disk for batches that the gateway has not answered.")
+        int, option("Disk for batches that the gateway has not answered.", "MB", min=1)
     ] = DEFAULT_SPOOL_BYTES // _MB,
     dcgm_url: DcgmUrl = None,
     proc_root: ProcRoot = Roots.proc,

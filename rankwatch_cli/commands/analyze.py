@@ -8,6 +8,7 @@ import typer
 from profile_analysis.analysis import analyze
 from profile_analysis.export.document import analysis_document
 from profile_analysis.export.outputs import check_output
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.profiles import Html, print_analysis, reading
 from rankwatch_cli.output.terminal import new_console, plain, print_json
@@ -20,8 +21,7 @@ def command(
     as_json: Json = False,
     html: Html = None,
     perfetto: Annotated[
-        Path | None,
-        typer.Option(metavar="FILE", help="Write all ranks as one trace on one clock, for Perfetto."),
+        Path | None, option("Write all ranks as one trace on one clock, for Perfetto.", "FILE")
     ] = None,
 ) -> None:
     """Find the bottleneck in profiler traces, memory snapshots, py-spy recordings and OTLP spans."""

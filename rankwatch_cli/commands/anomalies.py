@@ -3,10 +3,9 @@
 import json
 from typing import Annotated
 
-import typer
-
 from rankwatch.anomalies import to_dict
 from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, print_anomalies, print_anomaly, print_json
 
@@ -15,11 +14,9 @@ def command(
     *,
     follow: Annotated[
         bool,
-        typer.Option(
-            "--follow", help="Print the open ones, then each change. With --json, one record a line."
-        ),
+        option("Print the open ones, then each change. With --json, one record a line.", name="--follow"),
     ] = False,
-    job: Annotated[str | None, typer.Option(metavar="NAME", help="Only this job's, by name or id.")] = None,
+    job: Annotated[str | None, option("Only this job's, by name or id.", "NAME")] = None,
     as_json: Json = False,
     api_options: ApiOptions,
 ) -> None:

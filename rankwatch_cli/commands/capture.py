@@ -33,6 +33,7 @@ from rankwatch._internal.captures.model import (
 from rankwatch._internal.captures.targets import target_of
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.capture_progress import print_outcome, showing_progress
 from rankwatch_cli.output.terminal import new_console, plain, print_json
@@ -55,43 +56,29 @@ def command(
     ],
     *,
     types: Annotated[
-        str | None,
-        typer.Option(
-            metavar="LIST", help=f"Of {', '.join(CaptureType)}. Default: {','.join(DEFAULT_TYPES)}."
-        ),
+        str | None, option(f"Of {', '.join(CaptureType)}. Default: {','.join(DEFAULT_TYPES)}.", "LIST")
     ] = None,
-    steps: Annotated[
-        int | None, typer.Option(metavar="N", help="Record this many steps. Default: 10, within 10 s.")
-    ] = None,
-    seconds: Annotated[float | None, typer.Option(metavar="S", help="Record for this long at most.")] = None,
-    out: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Put the files here, for `rankwatch analyze`.")
-    ] = None,
-    native: Annotated[
-        bool, typer.Option("--native", help="Add C and C++ frames. It pauses the job.")
-    ] = False,
+    steps: Annotated[int | None, option("Record this many steps. Default: 10, within 10 s.", "N")] = None,
+    seconds: Annotated[float | None, option("Record for this long at most.", "S")] = None,
+    out: Annotated[Path | None, option("Put the files here, for `rankwatch analyze`.", "DIR")] = None,
+    native: Annotated[bool, option("Add C and C++ frames. It pauses the job.", name="--native")] = False,
     max_events: Annotated[
-        int | None,
-        typer.Option(
-            metavar="N", help="End a trace at this many events. Each takes the job 3 KB. Default: 50,000."
-        ),
+        int | None, option("End a trace at this many events. Each takes the job 3 KB. Default: 50,000.", "N")
     ] = None,
     python_calls: Annotated[
-        bool, typer.Option("--python-calls", help="Trace every Python call too. It slows the job.")
+        bool, option("Trace every Python call too. It slows the job.", name="--python-calls")
     ] = False,
     dump: Annotated[
-        bool, typer.Option("--dump", help="Take only the stacks of this instant, as for a hang.")
+        bool, option("Take only the stacks of this instant, as for a hang.", name="--dump")
     ] = False,
     past: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Fetch the continuous stacks of the last 90s, 5m or 1h."),
+        str | None, option("Fetch the continuous stacks of the last 90s, 5m or 1h.", "TIME")
     ] = None,
     until: Annotated[
-        str | None,
-        typer.Option(metavar="DATE", help="Where --past ends, as 2026-03-01T10:00Z. Default: now."),
+        str | None, option("Where --past ends, as 2026-03-01T10:00Z. Default: now.", "DATE")
     ] = None,
-    on_node: Annotated[str | None, typer.Option(metavar="NAME", help="Look only on this node.")] = None,
-    note: Annotated[str | None, typer.Option(metavar="TEXT", help="What the capture is for.")] = None,
+    on_node: Annotated[str | None, option("Look only on this node.", "NAME")] = None,
+    note: Annotated[str | None, option("What the capture is for.", "TEXT")] = None,
     as_json: Json = False,
     api_options: ApiOptions,
 ) -> None:

@@ -10,6 +10,7 @@ from rankwatch._internal.formatting import first_few
 from rankwatch._internal.model.device_timing import VERDICT_S
 from rankwatch.anomalies import State, to_dict
 from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_anomaly, print_json
 
@@ -18,8 +19,7 @@ def command(
     job: Annotated[str, typer.Argument(metavar="JOB", help="A running job's name or id.")],
     *,
     seconds: Annotated[
-        int | None,
-        typer.Option(min=1, max=3600, help="For how long. By default 30 steps, and at least 30 s."),
+        int | None, option("For how long. By default 30 steps, and at least 30 s.", min=1, max=3600)
     ] = None,
     as_json: Json = False,
     options: ApiOptions,

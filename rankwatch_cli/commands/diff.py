@@ -9,6 +9,7 @@ import typer
 from profile_analysis.diff.comparison import compare
 from profile_analysis.export.outputs import check_output
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.profiles import Html, print_comparison, reading
 from rankwatch_cli.output.terminal import new_console, print_json
@@ -27,10 +28,7 @@ def command(
     ],
     new: Annotated[list[Path], typer.Argument(metavar="NEW...", help="One profile, or several for a sweep.")],
     fail_over: Annotated[
-        str | None,
-        typer.Option(
-            metavar="N%", help="Exit 1 if the median step, p99 of requests or peak memory grew by more."
-        ),
+        str | None, option("Exit 1 if the median step, p99 of requests or peak memory grew by more.", "N%")
     ] = None,
     as_json: Json = False,
     html: Html = None,

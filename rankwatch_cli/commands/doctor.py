@@ -12,6 +12,7 @@ from edge_agent.settings import AgentSettings
 from edge_agent.support.isolation import state_word
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch_cli.commands.agent import DcgmUrl, OnlyTree, ProcRoot, SysRoot, checked_roots
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DataDir, Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json
@@ -21,7 +22,7 @@ _COLOURS = {"ok": "green", "degraded": "yellow", "unavailable": "yellow", "faile
 
 def command(
     *,
-    gateway: Annotated[str | None, typer.Option(metavar="H:P", help="Also try this gateway.")] = None,
+    gateway: Annotated[str | None, option("Also try this gateway.", "H:P")] = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     only_tree: OnlyTree = None,
     dcgm_url: DcgmUrl = None,

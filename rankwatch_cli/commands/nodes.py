@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 
 from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json, print_table
 
@@ -17,8 +18,8 @@ _COMMANDS_SHOWN = 3
 def command(
     pattern: Annotated[str, typer.Argument(metavar="[NAME]", help="Only these nodes, with * and ?.")] = "*",
     *,
-    days: Annotated[int, typer.Option(min=1, max=30, help="How far to look back.")] = 7,
-    limit: Annotated[int | None, typer.Option(min=1, help="Only the worst so many.")] = None,
+    days: Annotated[int, option("How far to look back.", min=1, max=30)] = 7,
+    limit: Annotated[int | None, option("Only the worst so many.", min=1)] = None,
     as_json: Json = False,
     options: ApiOptions,
 ) -> None:

@@ -10,6 +10,7 @@ import typer
 
 from edge_agent.probe import startup
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.probe import AgentDataDir, DeviceTiming, agent_sockets
 
 _MIN_HISTORY_PERIOD_S, _MAX_HISTORY_PERIOD_S = 0.5, 86_400
@@ -24,25 +25,22 @@ def run(
     data_dir: AgentDataDir = None,
     device_timing: DeviceTiming = False,
     every_python: Annotated[
-        bool, typer.Option("--every-python", help="Also start it in processes that never import torch.")
+        bool, option("Also start it in processes that never import torch.", name="--every-python")
     ] = False,
     memory_history: Annotated[
         bool,
-        typer.Option(
-            "--memory-history",
-            help="Keep which line allocated what, and save that now and then and when memory runs out. "
+        option(
+            "Keep which line allocated what, and save that now and then and when memory runs out. "
             "It slows Python code.",
+            name="--memory-history",
         ),
     ] = False,
     memory_history_dir: Annotated[
-        Path, typer.Option(metavar="DIR", help="Where to save it, for `rankwatch analyze DIR`.")
+        Path, option("Where to save it, for `rankwatch analyze DIR`.", "DIR")
     ] = Path("rankwatch-memory"),
-    memory_history_every: Annotated[
-        float, typer.Option(metavar="SECONDS", help="The longest time between two saves.")
-    ] = 60,
+    memory_history_every: Annotated[float, option("The longest time between two saves.", "SECONDS")] = 60,
     memory_history_frames: Annotated[
-        int,
-        typer.Option(metavar="N", min=0, max=128, help="Frames of each host stack. 0 keeps to the GPU."),
+        int, option("Frames of each host stack. 0 keeps to the GPU.", "N", min=0, max=128)
     ] = 64,
 ) -> None:
     """Start a job with the in-process probe in each of its Python processes that imports torch."""

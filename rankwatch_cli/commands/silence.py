@@ -10,7 +10,7 @@ import typer
 from rankwatch.anomalies import Kind
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.api import ApiOptions, connect
-from rankwatch_cli.options.groups import flattened
+from rankwatch_cli.options.groups import flattened, option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json, print_table
 
@@ -26,30 +26,22 @@ _DEFAULT_DURATION = "2h"
 @flattened
 def add(
     *,
-    job: Annotated[
-        str | None, typer.Option(metavar="NAME", help="A job's id, or its name with * and ?.")
-    ] = None,
+    job: Annotated[str | None, option("A job's id, or its name with * and ?.", "NAME")] = None,
     node: Annotated[
         str | None,
         # RANKWATCH_NODE names the machine for its agent, and must not narrow a silence.
-        typer.Option(metavar="NAME", help="A node's name, with * and ?.", envvar="RANKWATCH_SILENCE_NODE"),
+        option("A node's name, with * and ?.", "NAME", envvar="RANKWATCH_SILENCE_NODE"),
     ] = None,
-    kind: Annotated[Kind | None, typer.Option(help="A kind of anomaly.", case_sensitive=False)] = None,
-    anomaly_id: Annotated[str | None, typer.Option("--id", metavar="ID", help="One anomaly.")] = None,
-    reason: Annotated[str, typer.Option(metavar="TEXT", help="Why, for whoever finds it.")],
+    kind: Annotated[Kind | None, option("A kind of anomaly.", case_sensitive=False)] = None,
+    anomaly_id: Annotated[str | None, option("One anomaly.", "ID", name="--id")] = None,
+    reason: Annotated[str, option("Why, for whoever finds it.", "TEXT")],
     duration: Annotated[
-        str | None,
-        typer.Option(
-            "--for", metavar="TIME", help=f"Such as 90m or 1d12h; {_DEFAULT_DURATION} if not given."
-        ),
+        str | None, option(f"Such as 90m or 1d12h; {_DEFAULT_DURATION} if not given.", "TIME", name="--for")
     ] = None,
     until: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Such as 2026-03-02T09:00; local time unless it has a zone."),
+        str | None, option("Such as 2026-03-02T09:00; local time unless it has a zone.", "TIME")
     ] = None,
-    author: Annotated[
-        str | None, typer.Option(metavar="NAME", help="Your name, where the token is shared.")
-    ] = None,
+    author: Annotated[str | None, option("Your name, where the token is shared.", "NAME")] = None,
     as_json: Json = False,
     options: ApiOptions,
 ) -> None:
@@ -72,7 +64,7 @@ def add(
 @flattened
 def list_(
     *,
-    past: Annotated[bool, typer.Option("--all", help="Also those that are over.")] = False,
+    past: Annotated[bool, option("Also those that are over.", name="--all")] = False,
     as_json: Json = False,
     options: ApiOptions,
 ) -> None:

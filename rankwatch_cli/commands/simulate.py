@@ -9,11 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from rankwatch._internal.formatting import counted, duration
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.output.terminal import new_console, plain
 from stream_processors.readers.writing import write_memory, write_operations
@@ -28,42 +27,33 @@ _DEFAULT_SIZES: dict[str, float] = {FaultKind.SLOW_LINK: 4.0, **dict.fromkeys(_G
 def command(
     *,
     out: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="PATH", help="Write an operations table (.csv or .csv.gz), or a folder of tables."
-        ),
+        Path | None, option("Write an operations table (.csv or .csv.gz), or a folder of tables.", "PATH")
     ] = None,
-    gateway: Annotated[
-        str | None, typer.Option(metavar="H:P", help="Send to this gateway, in real time.")
-    ] = None,
-    fast: Annotated[
-        bool, typer.Option("--fast", help="Date the jobs back, and send them all at once.")
-    ] = False,
+    gateway: Annotated[str | None, option("Send to this gateway, in real time.", "H:P")] = None,
+    fast: Annotated[bool, option("Date the jobs back, and send them all at once.", name="--fast")] = False,
     fault: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="FAULT",
-            help=f"Plant a fault in the first job, as in slow_gpu:rank=3,size=0.25,from=40,until=80. Kinds: "
+        option(
+            f"Plant a fault in the first job, as in slow_gpu:rank=3,size=0.25,from=40,until=80. Kinds: "
             f"{', '.join(FaultKind)}. The size is the share of time added, or bytes a second.",
+            "FAULT",
         ),
     ] = None,
-    layout: Annotated[Layout, typer.Option(help="How the work is spread.")] = Layout.DDP,
-    ranks: Annotated[int, typer.Option(min=2, max=MAX_RANKS, help="Ranks in a job, 8 to a node.")] = 8,
-    stages: Annotated[int, typer.Option(min=2, max=64, help="Stages of a pipeline.")] = 4,
-    group_size: Annotated[int, typer.Option(min=1, help="Ranks in a tensor or expert group.")] = 2,
-    steps: Annotated[int, typer.Option(min=1, help="Steps to run.")] = 120,
-    step_s: Annotated[float, typer.Option(min=0.001, max=600, help="Seconds of work in a step.")] = 1.0,
-    timing: Annotated[Times, typer.Option(help="Which times the agents see.")] = Times.BLOCKING,
+    layout: Annotated[Layout, option("How the work is spread.")] = Layout.DDP,
+    ranks: Annotated[int, option("Ranks in a job, 8 to a node.", min=2, max=MAX_RANKS)] = 8,
+    stages: Annotated[int, option("Stages of a pipeline.", min=2, max=64)] = 4,
+    group_size: Annotated[int, option("Ranks in a tensor or expert group.", min=1)] = 2,
+    steps: Annotated[int, option("Steps to run.", min=1)] = 120,
+    step_s: Annotated[float, option("Seconds of work in a step.", min=0.001, max=600)] = 1.0,
+    timing: Annotated[Times, option("Which times the agents see.")] = Times.BLOCKING,
     device_timing: Annotated[
-        bool, typer.Option("--device-timing", help="Send device times beside enqueue times.")
+        bool, option("Send device times beside enqueue times.", name="--device-timing")
     ] = False,
-    noise: Annotated[float, typer.Option(min=0, max=1, help="How much a rank's work varies by step.")] = 0.02,
-    clock_offset_s: Annotated[
-        float, typer.Option(min=0, max=1e6, help="The most that a clock is off.")
-    ] = 5.0,
-    clock_drift_ppm: Annotated[float, typer.Option(min=0, max=1000, help="The most that one drifts.")] = 50.0,
-    jobs: Annotated[int, typer.Option(min=1, max=1000, help="Jobs to send to the gateway.")] = 1,
-    seed: Annotated[int, typer.Option(min=0, help="The same seed gives the same events.")] = 0,
+    noise: Annotated[float, option("How much a rank's work varies by step.", min=0, max=1)] = 0.02,
+    clock_offset_s: Annotated[float, option("The most that a clock is off.", min=0, max=1e6)] = 5.0,
+    clock_drift_ppm: Annotated[float, option("The most that one drifts.", min=0, max=1000)] = 50.0,
+    jobs: Annotated[int, option("Jobs to send to the gateway.", min=1, max=1000)] = 1,
+    seed: Annotated[int, option("The same seed gives the same events.", min=0)] = 0,
     connection: ClientOptions,
 ) -> None:
     """Make synthetic jobs with planted faults, for a gateway or a file."""

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DataDir, Json
 from rankwatch_cli.output.terminal import print_json
 from rankwatch_cli.stack import downloads
@@ -11,7 +12,7 @@ from rankwatch_cli.stack.servers import Stack
 
 command = typer.Typer(help=__doc__, add_completion=False)
 
-MavenUrl = Annotated[str, typer.Option(metavar="URL", help="The Maven repository that has Kafka.")]
+MavenUrl = Annotated[str, option("The Maven repository that has Kafka.", "URL")]
 
 
 @command.command()

@@ -20,6 +20,7 @@ from rankwatch.anomalies import to_dict
 from rankwatch.client import Client
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.api import ApiOptions, connect
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json
 from rankwatch_cli.output.top_view import View, look, render
@@ -33,8 +34,8 @@ _KEYS = "up, down: choose a job   q: quit"
 def command(
     job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job, by name or id.")] = None,
     *,
-    once: Annotated[bool, typer.Option("--once", help="Print one look and end, as in a pipe.")] = False,
-    interval: Annotated[float, typer.Option(metavar="S", help="Seconds between looks.")] = 2.0,
+    once: Annotated[bool, option("Print one look and end, as in a pipe.", name="--once")] = False,
+    interval: Annotated[float, option("Seconds between looks.", "S")] = 2.0,
     as_json: Json = False,
     api_options: ApiOptions,
 ) -> None:

@@ -8,6 +8,7 @@ from ingest_gateway.batches.stores import BatchStore, KafkaStore
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.local_agent import AgentFlags, agent_arguments, keep_agent_running
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ServerOptions
 from rankwatch_cli.options.shared import (
     DEFAULT_DATA_DIR,
@@ -36,11 +37,9 @@ def command(
     data_dir: DataDir = DEFAULT_DATA_DIR,
     grpc: Grpc = DEFAULT_GRPC,
     http: Http = DEFAULT_HTTP,
-    kafka: Annotated[
-        str | None, typer.Option(metavar="H:P", help="Go through this Kafka and Faust, as a fleet does.")
-    ] = None,
+    kafka: Annotated[str | None, option("Go through this Kafka and Faust, as a fleet does.", "H:P")] = None,
     thresholds: Thresholds = None,
-    no_agent: Annotated[bool, typer.Option("--no-agent", help="Watch nothing on this machine.")] = False,
+    no_agent: Annotated[bool, option("Watch nothing on this machine.", name="--no-agent")] = False,
     agent_flags: AgentFlags,
     console_options: ConsoleOptions,
     capture_options: CaptureOptions,

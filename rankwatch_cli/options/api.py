@@ -3,10 +3,9 @@
 from dataclasses import dataclass
 from typing import Annotated
 
-import typer
-
 from rankwatch.client import Client
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.options.shared import DEFAULT_HTTP
 
@@ -18,9 +17,7 @@ _TIMEOUT_S = 30.0
 class ApiOptions(ClientOptions):
     """Where the API is, and how to connect to it."""
 
-    http: Annotated[
-        str, typer.Option(metavar="H:P", help="Where `up` or `console` serves HTTP. A URL will do.")
-    ] = DEFAULT_HTTP
+    http: Annotated[str, option("Where `up` or `console` serves HTTP. A URL will do.", "H:P")] = DEFAULT_HTTP
 
 
 def connect(options: ApiOptions) -> Client:

@@ -9,9 +9,14 @@ from typing import Any
 import typer
 
 
+def option(text: str, metavar: str | None = None, name: str | None = None, **settings: Any) -> Any:
+    """Return a `typer.Option` with this help text. A switch needs `name`, or Typer adds a `--no-` form."""
+    return typer.Option(*([name] if name else []), help=text, metavar=metavar, **settings)
+
+
 def options_in(panel: str) -> Callable[..., Any]:
-    """Return a maker of options, from their help and names, that `--help` shows under one heading."""
-    return lambda text, *names, **settings: typer.Option(*names, help=text, rich_help_panel=panel, **settings)
+    """Return an `option` function whose flags appear under this heading in `--help`."""
+    return functools.partial(option, rich_help_panel=panel)
 
 
 def flattened(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,7 +12,6 @@ from rankwatch_cli.options.groups import options_in
 
 _HTTPS_PORT = 443
 
-
 _option = options_in("Kubernetes")
 
 
@@ -22,14 +21,17 @@ class KubernetesOptions:
 
     kubernetes: Annotated[
         bool,
-        _option("Watch this node's pods, at the API server that the agent's pod is given.", "--kubernetes"),
+        _option(
+            "Watch this node's pods, at the API server that the agent's pod is given.", name="--kubernetes"
+        ),
     ] = False
-    kubernetes_api: Annotated[str | None, _option("Watch them at this API server.", metavar="URL")] = None
+    kubernetes_api: Annotated[str | None, _option("Watch them at this API server.", "URL")] = None
     kubernetes_credentials: Annotated[
-        Path, _option("The folder with `token` and `ca.crt` for the API server.", metavar="DIR")
+        Path, _option("The folder with `token` and `ca.crt` for the API server.", "DIR")
     ] = SERVICE_ACCOUNT
     annotated_only: Annotated[
-        bool, _option("Watch only pods with rankwatch.io/profiling-enabled set to true.", "--annotated-only")
+        bool,
+        _option("Watch only pods with rankwatch.io/profiling-enabled set to true.", name="--annotated-only"),
     ] = False
 
     def settings(self, data_dir: Path) -> KubernetesSettings | None:

@@ -3,23 +3,19 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from edge_agent.probe.wire import socket_path
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import DEFAULT_DATA_DIR
 
 _SYSTEM_DATA_DIR = Path("/var/lib/rankwatch")
 
 AgentDataDir = Annotated[
     Path | None,
-    typer.Option(
-        metavar="DIR",
-        help=f"The agent's data folder. Without it: your own default folder, then {_SYSTEM_DATA_DIR}.",
-    ),
+    option(f"The agent's data folder. Without it: your own default folder, then {_SYSTEM_DATA_DIR}.", "DIR"),
 ]
 DeviceTiming = Annotated[
-    bool, typer.Option("--device-timing", help="Keep PyTorch's timing of NCCL operations on the GPU on.")
+    bool, option("Keep PyTorch's timing of NCCL operations on the GPU on.", name="--device-timing")
 ]
 
 

@@ -11,7 +11,6 @@ from rankwatch_cli.options.groups import options_in
 _MB = 1_000_000
 _MAX_MINUTES = MAX_PAST_S // 60
 
-
 _option = options_in("Profiling")
 
 
@@ -22,21 +21,21 @@ class ProfilingOptions:
     profiling_mode: Annotated[
         Mode, _option("When to profile a job that no rule names.", case_sensitive=False)
     ] = Mode.ONDEMAND
-    profiling_types: Annotated[str, _option("The types of periodic captures.", metavar="LIST")] = ",".join(
+    profiling_types: Annotated[str, _option("The types of periodic captures.", "LIST")] = ",".join(
         DEFAULT_TYPES
     )
     profiling_rule: Annotated[
         list[str] | None,
-        _option("PATTERN=MODE or PATTERN=MODE:TYPES, for jobs by name. May be repeated.", metavar="RULE"),
+        _option("PATTERN=MODE or PATTERN=MODE:TYPES, for jobs by name. May be repeated.", "RULE"),
     ] = None
     profiling_interval_minutes: Annotated[
-        float, _option("The time between a job's periodic captures.", metavar="MINUTES")
+        float, _option("The time between a job's periodic captures.", "MINUTES")
     ] = CaptureSettings.interval_s / 60
     stacks_minutes: Annotated[
-        float, _option("How long the stacks of the continuous mode are kept.", metavar="MINUTES")
+        float, _option("How long the stacks of the continuous mode are kept.", "MINUTES")
     ] = CaptureSettings.keep_stacks_s / 60
     agent_captures_mb: Annotated[
-        int, _option("Disk for captures that the console does not have yet.", min=1, metavar="MB")
+        int, _option("Disk for captures that the console does not have yet.", "MB", min=1)
     ] = CaptureSettings.disk_bytes // _MB
 
     def settings(self) -> CaptureSettings:

@@ -1,6 +1,5 @@
 """The flags for TLS and tokens: those of a service, and those of its clients."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -12,22 +11,25 @@ from rankwatch._internal.security.tls import key_pair
 from rankwatch_cli.options.groups import options_in
 
 _option = options_in("Security")
-_file = functools.partial(_option, metavar="FILE")
-_Insecure = Annotated[bool, _option("Go beyond loopback without TLS, or without tokens.", "--insecure")]
+_Insecure = Annotated[bool, _option("Go beyond loopback without TLS, or without tokens.", name="--insecure")]
 
 
 @dataclass(frozen=True)
 class ServerOptions:
     """Who may connect to a service."""
 
-    tls_cert: Annotated[Path | None, _file("Serve TLS on every port, with this PEM certificate.")] = None
-    tls_key: Annotated[Path | None, _file("The key of --tls-cert.")] = None
+    tls_cert: Annotated[
+        Path | None, _option("Serve TLS on every port, with this PEM certificate.", "FILE")
+    ] = None
+    tls_key: Annotated[Path | None, _option("The key of --tls-cert.", "FILE")] = None
     client_ca: Annotated[
-        Path | None, _file("On gRPC, let in only certificates that this authority signed.")
+        Path | None, _option("On gRPC, let in only certificates that this authority signed.", "FILE")
     ] = None
     tokens_file: Annotated[
         Path | None,
-        _file("Lines of NAME RIGHTS TOKEN, or set RANKWATCH_TOKENS. Every call then needs a token."),
+        _option(
+            "Lines of NAME RIGHTS TOKEN, or set RANKWATCH_TOKENS. Every call then needs a token.", "FILE"
+        ),
     ] = None
     insecure: _Insecure = False
 
@@ -45,14 +47,15 @@ class ServerOptions:
 class ClientOptions:
     """How to connect to a service."""
 
-    tls: Annotated[
-        bool,
-        _option("Connect with TLS, trusting the system's authorities.", "--tls"),
-    ] = False
-    tls_ca: Annotated[Path | None, _file("Connect with TLS, trusting this authority.")] = None
-    client_cert: Annotated[Path | None, _file("Present this PEM certificate to a gateway.")] = None
-    client_key: Annotated[Path | None, _file("The key of --client-cert.")] = None
-    token_file: Annotated[Path | None, _file("The token to present, or set RANKWATCH_TOKEN.")] = None
+    tls: Annotated[bool, _option("Connect with TLS, trusting the system's authorities.", name="--tls")] = (
+        False
+    )
+    tls_ca: Annotated[Path | None, _option("Connect with TLS, trusting this authority.", "FILE")] = None
+    client_cert: Annotated[Path | None, _option("Present this PEM certificate to a gateway.", "FILE")] = None
+    client_key: Annotated[Path | None, _option("The key of --client-cert.", "FILE")] = None
+    token_file: Annotated[Path | None, _option("The token to present, or set RANKWATCH_TOKEN.", "FILE")] = (
+        None
+    )
     insecure: _Insecure = False
 
     def credentials(self) -> Credentials:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 from rich.console import Console
 from rich.padding import Padding
 from rich.text import Text
@@ -23,10 +22,11 @@ from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.readers.inputs import Watcher
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.output.stack_groups import print_groups
 from rankwatch_cli.output.terminal import new_console, plain, print_table
 
-Html = Annotated[Path | None, typer.Option(metavar="FILE", help="Also write a report that opens offline.")]
+Html = Annotated[Path | None, option("Also write a report that opens offline.", "FILE")]
 
 # A bar that is gone sooner only flickers.
 _BAR_AFTER_S = 0.5

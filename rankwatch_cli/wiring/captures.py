@@ -30,7 +30,6 @@ from web_console.captures.store import Limits
 
 _MB = 1_000_000
 
-
 _option = options_in("Captures")
 
 
@@ -38,14 +37,14 @@ _option = options_in("Captures")
 class CaptureOptions:
     """What the console keeps."""
 
-    captures_mb: Annotated[
-        int, _option("Disk for captures. Past it, the oldest give way.", min=1, metavar="MB")
-    ] = Limits.disk_bytes // _MB
+    captures_mb: Annotated[int, _option("Disk for captures. Past it, the oldest give way.", "MB", min=1)] = (
+        Limits.disk_bytes // _MB
+    )
     captures_days: Annotated[
-        int, _option("How long a capture is kept, unless it is a baseline.", min=1, max=3650, metavar="DAYS")
+        int, _option("How long a capture is kept, unless it is a baseline.", "DAYS", min=1, max=3650)
     ] = Limits.keep.days
     max_captures_running: Annotated[
-        int, _option("How many captures may be under way at once.", min=1, max=256, metavar="N")
+        int, _option("How many captures may be under way at once.", "N", min=1, max=256)
     ] = Limits.running
 
 
@@ -56,17 +55,15 @@ class RelayOptions:
     console: Annotated[
         str | None,
         _option(
-            "The console's HTTP address. One on loopback without TLS or tokens is found by itself.",
-            metavar="H:P",
+            "The console's HTTP address. One on loopback without TLS or tokens is found by itself.", "H:P"
         ),
     ] = None
-    console_tls: Annotated[bool, _option("Use TLS, trusting the system's authorities.", "--console-tls")] = (
-        False
-    )
-    console_ca: Annotated[Path | None, _option("Use TLS, trusting this authority.", metavar="FILE")] = None
+    console_tls: Annotated[
+        bool, _option("Use TLS, trusting the system's authorities.", name="--console-tls")
+    ] = False
+    console_ca: Annotated[Path | None, _option("Use TLS, trusting this authority.", "FILE")] = None
     console_token_file: Annotated[
-        Path | None,
-        _option("A token with the `agent` right, or set RANKWATCH_CONSOLE_TOKEN.", metavar="FILE"),
+        Path | None, _option("A token with the `agent` right, or set RANKWATCH_CONSOLE_TOKEN.", "FILE")
     ] = None
 
     def api(self, *, insecure: bool) -> Api | None:

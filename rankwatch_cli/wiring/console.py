@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from rankwatch.errors import RankwatchError
+from rankwatch_cli.options.groups import option
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.base import Sink
@@ -30,10 +29,7 @@ class ConsoleOptions:
     """Flags of the console."""
 
     series_mb: Annotated[
-        int,
-        typer.Option(
-            min=1, help="Disk for the last day's figures of ranks and devices. The oldest go first."
-        ),
+        int, option("Disk for the last day's figures of ranks and devices. The oldest go first.", min=1)
     ] = DEFAULT_MAX_BYTES // 10**6
 
 

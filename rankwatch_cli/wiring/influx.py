@@ -26,29 +26,22 @@ _option = options_in("InfluxDB")
 class InfluxOptions:
     """Where InfluxDB is, and how to log in to it."""
 
-    influx: Annotated[str | None, _option("Also write results to this InfluxDB.", metavar="URL")] = None
-    influx_database: Annotated[str, _option("The database, or on 2.x the bucket.", metavar="NAME")] = DATABASE
+    influx: Annotated[str | None, _option("Also write results to this InfluxDB.", "URL")] = None
+    influx_database: Annotated[str, _option("The database, or on 2.x the bucket.", "NAME")] = DATABASE
     influx_retention_days: Annotated[
         int,
-        _option(
-            "Of a database that rankwatch creates. 0 keeps all.",
-            metavar="DAYS",
-            min=0,
-            max=_MAX_RETENTION_DAYS,
-        ),
+        _option("Of a database that rankwatch creates. 0 keeps all.", "DAYS", min=0, max=_MAX_RETENTION_DAYS),
     ] = RETENTION_DAYS
-    influx_ca: Annotated[Path | None, _option("Trust this authority for an https URL.", metavar="FILE")] = (
+    influx_ca: Annotated[Path | None, _option("Trust this authority for an https URL.", "FILE")] = None
+    influx_user: Annotated[str | None, _option("Log in to 1.x as this user.", "NAME")] = None
+    influx_password_file: Annotated[
+        Path | None, _option("That user's password, or set RANKWATCH_INFLUX_PASSWORD.", "FILE")
+    ] = None
+    influx_org: Annotated[str | None, _option("The organisation on 2.x. Leave it out for 3.x.", "NAME")] = (
         None
     )
-    influx_user: Annotated[str | None, _option("Log in to 1.x as this user.", metavar="NAME")] = None
-    influx_password_file: Annotated[
-        Path | None, _option("That user's password, or set RANKWATCH_INFLUX_PASSWORD.", metavar="FILE")
-    ] = None
-    influx_org: Annotated[
-        str | None, _option("The organisation on 2.x. Leave it out for 3.x.", metavar="NAME")
-    ] = None
     influx_token_file: Annotated[
-        Path | None, _option("The token for 2.x or 3.x, or set RANKWATCH_INFLUX_TOKEN.", metavar="FILE")
+        Path | None, _option("The token for 2.x or 3.x, or set RANKWATCH_INFLUX_TOKEN.", "FILE")
     ] = None
 
     def server(self) -> InfluxServer | None:

@@ -32,13 +32,15 @@ _option = options_in("Kafka")
 class KafkaOptions:
     """How to log in to Kafka."""
 
-    kafka_tls: Annotated[bool, _option("Use TLS, trusting the system's authorities.", "--kafka-tls")] = False
-    kafka_ca: Annotated[Path | None, _option("Use TLS, trusting this authority.", metavar="FILE")] = None
-    kafka_cert: Annotated[Path | None, _option("Present this PEM certificate.", metavar="FILE")] = None
-    kafka_key: Annotated[Path | None, _option("The key of --kafka-cert.", metavar="FILE")] = None
-    kafka_user: Annotated[str | None, _option("Log in with SASL as this user.", metavar="NAME")] = None
+    kafka_tls: Annotated[bool, _option("Use TLS, trusting the system's authorities.", name="--kafka-tls")] = (
+        False
+    )
+    kafka_ca: Annotated[Path | None, _option("Use TLS, trusting this authority.", "FILE")] = None
+    kafka_cert: Annotated[Path | None, _option("Present this PEM certificate.", "FILE")] = None
+    kafka_key: Annotated[Path | None, _option("The key of --kafka-cert.", "FILE")] = None
+    kafka_user: Annotated[str | None, _option("Log in with SASL as this user.", "NAME")] = None
     kafka_password_file: Annotated[
-        Path | None, _option("That user's password, or set RANKWATCH_KAFKA_PASSWORD.", metavar="FILE")
+        Path | None, _option("That user's password, or set RANKWATCH_KAFKA_PASSWORD.", "FILE")
     ] = None
     kafka_mechanism: Annotated[Mechanism, _option("The SASL mechanism.", case_sensitive=False)] = (
         Mechanism.SCRAM_SHA_512

@@ -48,16 +48,17 @@ class ResponseOptions:
     """Which anomalies are diagnosed, and who is told."""
 
     public_url: Annotated[
-        str | None, _option("Where people reach this console, for links in records.", metavar="URL")
+        str | None, _option("Where people reach this console, for links in records.", "URL")
     ] = None
     diagnose: Annotated[
-        bool, _option("Capture from each anomaly's job, and add the root cause to the record.", "--diagnose")
+        bool,
+        _option("Capture from each anomaly's job, and add the root cause to the record.", name="--diagnose"),
     ] = False
     diagnose_rule: Annotated[
         list[str] | None,
         _option(
             "The same by job: 'team-a/*=hang,straggler', '…=all' or '…=off'. The last match wins.",
-            metavar="JOBS=KINDS",
+            "JOBS=KINDS",
         ),
     ] = None
     diagnose_per_hour: Annotated[int, _option("The most automatic captures in an hour.", min=1)] = (
@@ -70,7 +71,7 @@ class ResponseOptions:
         DiagnosisPolicy.cooldown_s
     )
     webhook_url_file: Annotated[
-        Path | None, _option("Post anomalies to the URL in it, or set RANKWATCH_WEBHOOK_URL.", metavar="FILE")
+        Path | None, _option("Post anomalies to the URL in it, or set RANKWATCH_WEBHOOK_URL.", "FILE")
     ] = None
     webhook_format: Annotated[
         WebhookFormat, _option("The record itself, or a message for Slack.", case_sensitive=False)
@@ -79,7 +80,7 @@ class ResponseOptions:
         Severity.INFO
     )
     webhook_ca: Annotated[
-        Path | None, _option("Trust this authority for the webhook, not the system's.", metavar="FILE")
+        Path | None, _option("Trust this authority for the webhook, not the system's.", "FILE")
     ] = None
 
     def __post_init__(self) -> None:
