@@ -4,7 +4,7 @@ import numpy as np
 
 from profile_analysis.findings.finding import Finding
 from profile_analysis.model.frames import culprit, stack_document
-from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Holding, Pool
 from rankwatch._internal.formatting import counted, precise_size
 
@@ -32,8 +32,8 @@ FRAGMENTATION_ADVICE = (
 
 
 def leaks(pool: Pool) -> list[Finding]:
-    if pool.ledger:
-        return _counted_leaks(pool, pool.ledger)
+    if pool.heap:
+        return _heap_leaks(pool, pool.heap)
     steps = len(pool.step_edges) - 1
     if steps < _MIN_LEAKING_STEPS:
         return []
@@ -59,17 +59,17 @@ def leaks(pool: Pool) -> list[Finding]:
     return findings
 
 
-def _counted_leaks(pool: Pool, ledger: Ledger) -> list[Finding]:
+def _heap_leaks(pool: Pool, heap: HeapSnapshots) -> list[Finding]:
     findings = []
     for holding in pool.growth[:_MAX_LEAKS]:
-        climb = ledger.climbs.get(holding.stack)
-        if climb is None or not climb.span_s:
+        growth = heap.steady_growth.get(holding.stack)
+        if growth is None or not growth.span_s:
             continue
-        rates = {"bytes_per_s": climb.size_bytes / climb.span_s}
+        rates = {"bytes_per_s": growth.size_bytes / growth.span_s}
         rate = f"{precise_size(rates['bytes_per_s'])} a second"
-        by_clock = ledger.step is None or not climb.steps
-        if climb.steps:
-            rates["bytes_per_step"] = climb.size_bytes / climb.steps
+        by_clock = heap.step is None or not growth.steps
+        if growth.steps:
+            rates["bytes_per_step"] = growth.size_bytes / growth.steps
             rate = f"{precise_size(rates['bytes_per_step'])} a step"
         least_per_s = _MIN_LEAK_BYTES_PER_S if by_clock else _FAST_LEAK_BYTES_PER_S
         if rates.get("bytes_per_step", 0) >= _MIN_LEAK_BYTES_PER_STEP or rates["bytes_per_s"] >= least_per_s:
@@ -140,7 +140,7 @@ def out_of_memory(pool: Pool) -> list[Finding]:
     summary = f"{device} ran out of memory when {culprit(failure.stack)} asked for {amount}{free}."
     advice = [
         f"{precise_size(holding.size_bytes)} more than at the start is held from {culprit(holding.stack)}."
-        for holding in pool.growth[: 1 if pool.ledger else 0]
+        for holding in pool.growth[: 1 if pool.heap else 0]
         if holding.stack
     ]
     advice.append(

@@ -13,7 +13,7 @@ from rankwatch._internal.model.columns import Array
 _MIN_RISES = 3
 _MIN_RISING_RATIO = 0.6
 # Python's own caches and logs grow by less.
-_MIN_CLIMB_BYTES = 256 << 10
+_MIN_GROWTH_BYTES = 256 << 10
 # A stack's largest rise is unlike its others by as much as it is over this many times the next.
 _MAX_RISE_RATIO = 4
 # It has not ended: a cache that has filled up stands still for longer.
@@ -21,10 +21,10 @@ _MAX_STILL_INTERVALS = 2
 # A server that uses under this share of the CPU time that it did while it grew has no requests to leak for.
 _IDLE_RATIO = 0.25
 # With fewer, a request in flight cannot be told from growth.
-_MIN_CENSUSES_TO_DISCOUNT = 4
+_MIN_SNAPSHOTS_TO_DISCOUNT = 4
 
 
-class Climb(NamedTuple):
+class SteadyGrowth(NamedTuple):
     """The steady growth of one stack, up to the end."""
 
     size_bytes: int
@@ -34,7 +34,7 @@ class Climb(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ledger:
+class HeapSnapshots:
     """Rows are censuses and columns are stacks. The first stack is the empty one: all of unknown origin."""
 
     time_s: Array
@@ -80,23 +80,27 @@ class Ledger:
         By the clock, one rise that is unlike a stack's others is left out if it is late, as a request in
         flight is. Beside a leak it is left out wherever it is, or a pool reserved at start would come first.
         """
-        if self.step is not None or len(self.time_s) < _MIN_CENSUSES_TO_DISCOUNT:
+        if self.step is not None or len(self.time_s) < _MIN_SNAPSHOTS_TO_DISCOUNT:
             return np.asarray(self.size_bytes[-1] - self.size_bytes[0])
         rises = np.diff(self._floor, axis=0)
         second, largest = np.sort(rises, axis=0)[-2:]
         is_late = (rises.argmax(axis=0) >= len(rises) // 2) & (not self.ran_out)
         return np.asarray(
             rises.sum(axis=0)
-            - np.maximum(largest - _MAX_RISE_RATIO * second, 0) * (is_late | bool(self.climbs))
+            - np.maximum(largest - _MAX_RISE_RATIO * second, 0) * (is_late | bool(self.steady_growth))
         )
 
     @cached_property
-    def climbs(self) -> dict[Stack, Climb]:
+    def steady_growth(self) -> dict[Stack, SteadyGrowth]:
         """The stacks that grow steadily up to the end."""
-        grown = np.flatnonzero(self._floor[-1] - self._floor[0] >= _MIN_CLIMB_BYTES)
-        return {self.stacks[column]: climb for column in grown.tolist() if (climb := self._climb(column))}
+        grown = np.flatnonzero(self._floor[-1] - self._floor[0] >= _MIN_GROWTH_BYTES)
+        return {
+            self.stacks[column]: growth
+            for column in grown.tolist()
+            if (growth := self._steady_growth(column))
+        }
 
-    def _climb(self, column: int) -> Climb | None:
+    def _steady_growth(self, column: int) -> SteadyGrowth | None:
         """Return the longest stretch up to the end in which a stack grew steadily, if there is one."""
         floor = self._floor[:, column]
         rises, spans = np.diff(floor), np.diff(self.time_s)
@@ -117,7 +121,7 @@ class Ledger:
         second, largest = np.sort(rises[rows])[-2:]
         grown = int(rises[rows].sum() - max(largest - _MAX_RISE_RATIO * second, 0))
         # Blocks that come and go can rise a few times by chance, but then they have been as high before.
-        if grown < _MIN_CLIMB_BYTES or (self.size_bytes[:, column] - floor).max() > grown / 2:
+        if grown < _MIN_GROWTH_BYTES or (self.size_bytes[:, column] - floor).max() > grown / 2:
             return None
         # A queue of fixed length gains what blocks from before the recording lose.
         older_falls = -np.diff(self.size_bytes[:, 0])
@@ -125,4 +129,4 @@ class Ledger:
             return None
         stretch = np.flatnonzero(~is_idle[rows[-1] :]) + rows[-1]
         steps = None if self.steps_seen is None else int(np.diff(self.steps_seen)[stretch].sum())
-        return Climb(grown, float(spans[stretch].sum()), steps)
+        return SteadyGrowth(grown, float(spans[stretch].sum()), steps)

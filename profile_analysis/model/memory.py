@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profile_analysis.model.frames import Stack
-from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.support.owners import owner_label, rank_in_name
 from rankwatch._internal.model.columns import Array
 
@@ -81,7 +81,7 @@ class Pool:
     # The snapshot's history has no times, and its events are numbered instead.
     untimed: bool = False
     # From a capture or a memory history. Its stacks are among `stacks`.
-    ledger: Ledger | None = None
+    heap: HeapSnapshots | None = None
 
     @property
     def rank(self) -> int | None:
@@ -101,10 +101,10 @@ class Pool:
 
         With a ledger it is net of what the stack held at the start, so that a step's gradients do not count.
         """
-        if ledger := self.ledger:
-            sizes, blocks = ledger.growth_bytes, np.maximum(ledger.blocks[-1] - ledger.blocks[0], 1)
+        if heap := self.heap:
+            sizes, blocks = heap.growth_bytes, np.maximum(heap.blocks[-1] - heap.blocks[0], 1)
             return [
-                Holding(int(sizes[column]), int(blocks[column]), ledger.stacks[column], np.zeros(0, np.int64))
+                Holding(int(sizes[column]), int(blocks[column]), heap.stacks[column], np.zeros(0, np.int64))
                 for column in np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes > 0)]
             ]
         stayed = np.isposinf(self.blocks.end)

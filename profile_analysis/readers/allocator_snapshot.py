@@ -9,7 +9,7 @@ import numpy as np
 
 from profile_analysis.model.frames import Frame, Stack, is_native
 from profile_analysis.model.memory import Blocks, OutOfMemory, Pool, find_bursts, pair_blocks
-from profile_analysis.readers.heap_history import with_ledgers
+from profile_analysis.readers.heap_history import with_heap_snapshots
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.readers.unpacking import read_whole
 from profile_analysis.support.patterns import find_repeats
@@ -98,7 +98,7 @@ def _read(source: ProfileSource) -> list[Pool]:
         raise ForeignFileError(
             f"{path} is no memory snapshot; `rankwatch replay` reads Flight Recorder dumps"
         )
-    return with_ledgers(read_snapshot(document, path), document, path)
+    return with_heap_snapshots(read_snapshot(document, path), document, path)
 
 
 READER = Reader("a memory snapshot", _match, _read)

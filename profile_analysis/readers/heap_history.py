@@ -1,4 +1,4 @@
-"""The censuses of memory that a capture or `rankwatch run --memory-history` writes."""
+"""The snapshots of memory that a capture or `rankwatch run --memory-history` writes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from profile_analysis.model.frames import Frame, Stack
-from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Blocks, OutOfMemory, Pool
 from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
 from rankwatch._internal.formatting import precise_size
@@ -26,7 +26,7 @@ _Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Stack = list[tuple[str, int, str]]
 
 
-class _Census(msgspec.Struct):
+class _Snapshot(msgspec.Struct):
     time_ns: _Time
     reserved_bytes: _Size
     # The stack's number, its bytes and its blocks.
@@ -45,13 +45,13 @@ class _Document(msgspec.Struct):
     device: str
     # The limits are well above what a probe writes, and keep the table within 100 MB.
     stacks: Annotated[list[_Stack], msgspec.Meta(max_length=20_000)]
-    censuses: Annotated[list[_Census], msgspec.Meta(max_length=256)]
+    censuses: Annotated[list[_Snapshot], msgspec.Meta(max_length=256)]
     out_of_memory: _Failure | None = None
 
 
 def _untraced_growth(pool: Pool) -> list[str]:
     """Silence on memory that no stack accounts for must not pass for health."""
-    grown = int(pool.ledger.reserved_bytes[-1] - pool.ledger.reserved_bytes[0]) if pool.ledger else 0
+    grown = int(pool.heap.reserved_bytes[-1] - pool.heap.reserved_bytes[0]) if pool.heap else 0
     traced = sum(holding.size_bytes for holding in pool.growth)
     if grown - traced < max(_MIN_UNTRACED_BYTES, grown / 2):
         return []
@@ -67,13 +67,13 @@ def _read(document: object, source: ProfileSource) -> list[Pool]:
     parsed = _parse(document, path)
     if not parsed.censuses:
         raise FormatError(f"{path} holds no census: record for longer")
-    ledger, failure = _ledger(parsed, path), parsed.out_of_memory
-    time, allocated = (ledger.time_s - ledger.time_s[0]) * 1e6, ledger.size_bytes.sum(axis=1)
+    heap, failure = _heap_snapshots(parsed, path), parsed.out_of_memory
+    time, allocated = (heap.time_s - heap.time_s[0]) * 1e6, heap.size_bytes.sum(axis=1)
     pool = Pool(
         path=path,
         device=HOST,
-        blocks=_layers(ledger, time),
-        stacks=ledger.stacks,
+        blocks=_layers(heap, time),
+        stacks=heap.stacks,
         time=time,
         allocated=allocated,
         reserved=None,
@@ -81,7 +81,7 @@ def _read(document: object, source: ProfileSource) -> list[Pool]:
         reserved_bytes=None,
         step_edges=np.zeros(0),
         out_of_memory=(OutOfMemory(failure.requested_bytes, None, _stack(failure.stack)),) if failure else (),
-        ledger=ledger,
+        heap=heap,
     )
     source.warnings += _untraced_growth(pool)
     return [pool]
@@ -90,14 +90,14 @@ def _read(document: object, source: ProfileSource) -> list[Pool]:
 READER = own_json_reader("a memory history", FORMAT, _read)
 
 
-def with_ledgers(pools: list[Pool], snapshot: object, path: Path) -> list[Pool]:
+def with_heap_snapshots(pools: list[Pool], snapshot: object, path: Path) -> list[Pool]:
     """Give each GPU of a snapshot its ledger, which reaches further back than the allocator's events."""
     documents = snapshot.get(SNAPSHOT_KEY) if isinstance(snapshot, dict) else None
     parsed = [_parse(each, path) for each in documents] if isinstance(documents, list) else []
-    ledgers = {each.device: _ledger(each, path) for each in parsed if each.censuses}
+    heaps = {each.device: _heap_snapshots(each, path) for each in parsed if each.censuses}
     return [
-        replace(pool, ledger=ledger, stacks=list(dict.fromkeys(pool.stacks + ledger.stacks)))
-        if (ledger := ledgers.get(pool.device))
+        replace(pool, heap=heap, stacks=list(dict.fromkeys(pool.stacks + heap.stacks)))
+        if (heap := heaps.get(pool.device))
         else pool
         for pool in pools
     ]
@@ -111,27 +111,27 @@ def _stack(frames: _Stack) -> Stack:
     return tuple(map(Frame._make, frames))
 
 
-def _ledger(document: _Document, path: Path) -> Ledger:
-    censuses = document.censuses
+def _heap_snapshots(document: _Document, path: Path) -> HeapSnapshots:
+    snapshots = document.censuses
     numbers: dict[Stack, int] = {(): 0}
     columns = [numbers.setdefault(_stack(frames), len(numbers)) for frames in document.stacks]
-    amounts = np.zeros((2, len(censuses), len(numbers)), np.int64)
-    for row, census in enumerate(censuses):
-        for number, size_bytes, blocks in census.held:
+    amounts = np.zeros((2, len(snapshots), len(numbers)), np.int64)
+    for row, snapshot in enumerate(snapshots):
+        for number, size_bytes, blocks in snapshot.held:
             if number >= len(columns):
                 raise FormatError(f"{path} is a malformed memory history (it has no stack {number})")
             amounts[:, row, columns[number]] += size_bytes, blocks
-    steps = [census.step for census in censuses]
-    seen = [census.step if census.steps_seen is None else census.steps_seen for census in censuses]
+    steps = [snapshot.step for snapshot in snapshots]
+    seen = [snapshot.step if snapshot.steps_seen is None else snapshot.steps_seen for snapshot in snapshots]
     # The probe gives no count until it has seen a step end.
     if before := next((row for row, count in enumerate(seen) if count is not None), 0):
         seen[:before] = [0] * before
-    time_ns = np.maximum.accumulate([census.time_ns for census in censuses])
-    return Ledger(
+    time_ns = np.maximum.accumulate([snapshot.time_ns for snapshot in snapshots])
+    return HeapSnapshots(
         time_s=(time_ns - time_ns[0]) / 1e9,
         step=None if None in steps else np.array(steps),
-        busy_s=np.array([census.busy_ns / 1e9 for census in censuses]),
-        reserved_bytes=np.array([census.reserved_bytes for census in censuses]),
+        busy_s=np.array([snapshot.busy_ns / 1e9 for snapshot in snapshots]),
+        reserved_bytes=np.array([snapshot.reserved_bytes for snapshot in snapshots]),
         stacks=list(numbers),
         size_bytes=amounts[0],
         blocks=amounts[1],
@@ -140,19 +140,19 @@ def _ledger(document: _Document, path: Path) -> Ledger:
     )
 
 
-def _layers(ledger: Ledger, time: np.ndarray) -> Blocks:
+def _layers(heap: HeapSnapshots, time: np.ndarray) -> Blocks:
     """Each rise of a stack becomes a block, and each fall ends the newest ones."""
     rows: list[tuple[float, float, int, int]] = []
-    changes = np.diff(ledger.size_bytes, axis=0, prepend=0)
-    for column in range(len(ledger.stacks)):
+    changes = np.diff(heap.size_bytes, axis=0, prepend=0)
+    for column in range(len(heap.stacks)):
         layers: list[tuple[float, int]] = []
-        for census in np.flatnonzero(changes[:, column]).tolist():
-            change = int(changes[census, column])
+        for snapshot in np.flatnonzero(changes[:, column]).tolist():
+            change = int(changes[snapshot, column])
             if change > 0:
-                layers.append((time[census] if census else -np.inf, change))
+                layers.append((time[snapshot] if snapshot else -np.inf, change))
             while change < 0:
                 start, size_bytes = layers.pop()
-                rows.append((start, time[census], min(size_bytes, -change), column))
+                rows.append((start, time[snapshot], min(size_bytes, -change), column))
                 if size_bytes > -change:
                     layers.append((start, size_bytes + change))
                 change += size_bytes

@@ -68,7 +68,7 @@ class Inputs:
         self.samples = _without_copies(py_spy.pair_with_gil(self.of(Samples)))
         # Of a capture's ranks, the one that grows most comes first.
         self.pools = sorted(
-            self.of(Pool), key=lambda pool: -pool.growth[0].size_bytes if pool.ledger and pool.growth else 0
+            self.of(Pool), key=lambda pool: -pool.growth[0].size_bytes if pool.heap and pool.growth else 0
         )
         # By the folder of their process.
         self._spans: dict[Path, list[StackSpans]] = {}

@@ -20,10 +20,10 @@ def explain_fragmentation(analysis: Analysis, rank: int, bytes_per_s: float) -> 
     Ask only when live tensors do not account for the growth, since a leak makes it reserve more too.
     """
     for pool in analysis.pools:
-        if pool.device == HOST or not pool.ledger or not pool.ledger.time_s[-1] or not pool.reserved_bytes:
+        if pool.device == HOST or not pool.heap or not pool.heap.time_s[-1] or not pool.reserved_bytes:
             continue
-        gained = int(pool.ledger.reserved_bytes[-1] - pool.ledger.reserved_bytes[0])
-        rate, unused = gained / pool.ledger.time_s[-1], pool.reserved_bytes - pool.peak_bytes
+        gained = int(pool.heap.reserved_bytes[-1] - pool.heap.reserved_bytes[0])
+        rate, unused = gained / pool.heap.time_s[-1], pool.reserved_bytes - pool.peak_bytes
         if rate <= _EXPLAINED_RATIO * bytes_per_s or unused < gained / 2:
             continue
         reserved_for: Counter[Stack] = Counter()

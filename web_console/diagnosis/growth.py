@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.model.frames import Stack, culprit
-from profile_analysis.model.heap_snapshots import Ledger
+from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST
 from rankwatch._internal.formatting import percent, precise_size
 from rankwatch.anomalies import Cause
@@ -53,7 +53,7 @@ def explain_growth(case: Case) -> Diagnosis:
     if where is None or rates[where] <= _EXPLAINED_RATIO * growth:
         if on_gpu and (fragmented := explain_fragmentation(analysis, rank, growth)):
             return fragmented
-        if not any(pool.ledger and (pool.device != HOST) == on_gpu for pool in analysis.pools):
+        if not any(pool.heap and (pool.device != HOST) == on_gpu for pool in analysis.pools):
             pool = "GPU" if on_gpu else "host"
             raise RankwatchError(
                 f"The {pool} memory of rank {rank} was not traced: {case.failure_reason(rank)}"
@@ -64,7 +64,7 @@ def explain_growth(case: Case) -> Diagnosis:
             " ".join([summary, *case.captured[rank].notes]),
             [f"The memory may be held where no stack is recorded: by {outside}.", _HISTORY_ADVICE],
         )
-    by_step = step_time_s and any(_counts_steps(pool.ledger) for pool in analysis.pools if pool.ledger)
+    by_step = step_time_s and any(_counts_steps(pool.heap) for pool in analysis.pools if pool.heap)
     amount, unit = (rates[where] * step_time_s, "step") if by_step else (rates[where], "second")
     summary = (
         f"Rank {rank} never frees what {where} allocates: {precise_size(amount)} of "
@@ -78,32 +78,32 @@ def explain_growth(case: Case) -> Diagnosis:
     return found(f"{summary}.", [advice], max(stacks[where], key=lambda stack: stacks[where][stack]))
 
 
-def _counts_steps(ledger: Ledger) -> bool:
-    return ledger.steps >= _STEPS_FOR_A_RATE
+def _counts_steps(heap: HeapSnapshots) -> bool:
+    return heap.steps >= _STEPS_FOR_A_RATE
 
 
 def _rates(analysis: Analysis, on_gpu: bool, growth: float, step_time_s: float) -> _Rates:
     """Recording may slow a job, and its leak with it, so time goes by its steps at their usual pace."""
     rates: _Rates = defaultdict(dict)
     for pool in analysis.pools:
-        ledger = pool.ledger
-        if not ledger or (pool.device != HOST) != on_gpu or not ledger.time_s[-1]:
+        heap = pool.heap
+        if not heap or (pool.device != HOST) != on_gpu or not heap.time_s[-1]:
             continue
-        span_s = ledger.steps * step_time_s if step_time_s and _counts_steps(ledger) else ledger.time_s[-1]
+        span_s = heap.steps * step_time_s if step_time_s and _counts_steps(heap) else heap.time_s[-1]
         for holding in pool.growth[:_MAX_STACKS]:
             rate = holding.size_bytes / span_s
-            if holding.stack and _is_steady(ledger, holding.stack, fits=rate <= _IN_FLIGHT_RATIO * growth):
+            if holding.stack and _is_steady(heap, holding.stack, fits=rate <= _IN_FLIGHT_RATIO * growth):
                 rates[culprit(holding.stack)][holding.stack] = rate
     return rates
 
 
-def _is_steady(ledger: Ledger, stack: Stack, *, fits: bool) -> bool:
-    if stack in ledger.climbs:
+def _is_steady(heap: HeapSnapshots, stack: Stack, *, fits: bool) -> bool:
+    if stack in heap.steady_growth:
         return True
-    if len(ledger.time_s) < _SNAPSHOTS_FOR_A_TREND:
+    if len(heap.time_s) < _SNAPSHOTS_FOR_A_TREND:
         return fits
     # A climb must have some size, which a slow leak lacks after seconds. It then has to be all the more even.
-    return ledger.rising_ratio(stack) >= _EVEN_RATIO
+    return heap.rising_ratio(stack) >= _EVEN_RATIO
 
 
 def _fragmentation(analysis: Analysis, rank: int) -> Diagnosis:
