@@ -13,14 +13,14 @@ from profile_analysis.findings import compute, host, memory, ranks, steps
 from profile_analysis.findings.finding import Finding, ranked
 from profile_analysis.findings.python import loader_wait, sampled_findings
 from profile_analysis.findings.serving import service_findings
-from profile_analysis.model.counters import Counter, Traffic, counters_of
+from profile_analysis.model.counters import CounterSummary, Traffic, counters_of
 from profile_analysis.model.memory import Pool
 from profile_analysis.model.samples import Samples
-from profile_analysis.model.series import GPU_UTILIZATION, Series
+from profile_analysis.model.series import GPU_UTILIZATION, MetricSeries
 from profile_analysis.model.services import GpuUse, ServiceProfile
 from profile_analysis.model.trace import Trace
 from profile_analysis.per_rank.rank import RankProfile
-from profile_analysis.readers.inputs import Inputs, Watcher, read_inputs
+from profile_analysis.readers.inputs import Inputs, ProgressCallback, read_inputs
 from profile_analysis.readers.otlp import Requests
 from rankwatch._internal.formatting import counted
 from rankwatch.anomalies import Anomaly
@@ -40,7 +40,7 @@ class Analysis:
     warnings: list[str]
     # Why each file that should have been read was not.
     refusals: list[str]
-    counters: list[Counter]
+    counters: list[CounterSummary]
     traffic: list[Traffic]
 
     @property
@@ -65,13 +65,13 @@ class Analysis:
 
 def profiles_of(inputs: Inputs) -> list[RankProfile]:
     traces = sorted(inputs.of(Trace), key=lambda trace: (trace.rank is None, trace.rank or 0, trace.path))
-    series = inputs.of(Series)
+    series = inputs.of(MetricSeries)
     return [RankProfile(trace, series, inputs.spans_beside(trace.path)) for trace in traces]
 
 
-def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
+def analyze(paths: Iterable[Path], on_progress: ProgressCallback | None = None) -> Analysis:
     """Analyse files and folders together. Raises `RankwatchError` if none of them can be read."""
-    inputs = read_inputs(paths, watcher)
+    inputs = read_inputs(paths, on_progress)
     profiles, warnings = profiles_of(inputs), inputs.warnings
     lacking: dict[str, list[Path]] = {}
     for profile in profiles:
@@ -118,7 +118,7 @@ def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
         ranked(findings),
         warnings,
         inputs.refusals,
-        counters_of(inputs.of(Series)),
+        counters_of(inputs.of(MetricSeries)),
         inputs.of(Traffic),
     )
 
@@ -126,10 +126,10 @@ def analyze(paths: Iterable[Path], watcher: Watcher | None = None) -> Analysis:
 def _gpu_use(inputs: Inputs, profiles: list[RankProfile]) -> GpuUse | None:
     """From the kernels of the traces, or else from samples of the GPU."""
 
-    def sampled(name: str) -> list[Series]:
+    def sampled(name: str) -> list[MetricSeries]:
         return [
             s
-            for s in inputs.of(Series)
+            for s in inputs.of(MetricSeries)
             if s.name == name and s.time_ns is not None and np.isfinite(s.values).any()
         ]
 

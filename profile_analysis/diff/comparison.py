@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from profile_analysis.diff.request_changes import request_change, request_figures, stage_changes
-from profile_analysis.diff.runs import Run, read_run
+from profile_analysis.diff.runs import RunSummary, read_run
 from profile_analysis.diff.significance import MIN_STEPS, shift
 from profile_analysis.export.document import TOP, Document, as_json
 from profile_analysis.model.frames import Stack, stack_document
-from profile_analysis.readers.inputs import Watcher
+from profile_analysis.readers.inputs import ProgressCallback
 from rankwatch._internal.formatting import duration_us, percent, precise_size
 from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
@@ -54,10 +54,10 @@ VERDICTS = {
 
 
 def compare(
-    paths: Sequence[Path], fail_over_ratio: float | None = None, watcher: Watcher | None = None
+    paths: Sequence[Path], fail_over_ratio: float | None = None, on_progress: ProgressCallback | None = None
 ) -> Document:
     """Compare each later path with the first. `passed` is false if one regressed by more than the limit."""
-    base, *others = runs = [read_run(path, watcher) for path in paths]
+    base, *others = runs = [read_run(path, on_progress) for path in paths]
     labels = _labels(paths)
     warnings = [warning for run in runs for warning in run.warnings]
     changes = [
@@ -84,7 +84,7 @@ def _labels(paths: Sequence[Path]) -> list[str]:
     return [str(path.relative_to(shared)) for path in whole]
 
 
-def _figures(run: Run) -> Document:
+def _figures(run: RunSummary) -> Document:
     median_us, p99_us = np.quantile(run.step_us, [0.5, 0.99]) if len(run.step_us) else (None, None)
     steps_per_s = 1e6 / run.step_us.mean() if run.step_us.any() else None
     return {
@@ -105,7 +105,7 @@ def _ratio(base: float | None, new: float | None) -> float | None:
     return new / base - 1 if base and new is not None else None
 
 
-def _change(base: Run, new: Run, limit: float | None, warnings: list[str]) -> Document:
+def _change(base: RunSummary, new: RunSummary, limit: float | None, warnings: list[str]) -> Document:
     before, after = _figures(base), _figures(new)
     ratios = {key: _ratio(before[key], after[key]) for key in FIGURES}
     step_ratio, peak_ratio = ratios["step_median_us"], ratios["peak_bytes"]
@@ -179,7 +179,9 @@ def _change(base: Run, new: Run, limit: float | None, warnings: list[str]) -> Do
     }
 
 
-def _parts(base: Run, new: Run, before: dict[str, Array], after: dict[str, Array]) -> list[Document]:
+def _parts(
+    base: RunSummary, new: RunSummary, before: dict[str, Array], after: dict[str, Array]
+) -> list[Document]:
     """Return the names whose time in a step changed by more than noise, the largest change first."""
     least_us = _MIN_PART_RATIO * float(np.median(base.step_us))
     parts: list[Document] = []

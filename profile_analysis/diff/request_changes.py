@@ -23,7 +23,7 @@ VERDICTS = {
 
 
 @dataclass(frozen=True)
-class Served:
+class ServedRequests:
     """The requests of one run."""
 
     service: str
@@ -36,7 +36,7 @@ class Served:
     batch_size: float | None
 
     @classmethod
-    def of(cls, requests: Requests) -> "Served | None":
+    def of(cls, requests: Requests) -> "ServedRequests | None":
         if not (served := requests.outermost()):
             return None
         stages: defaultdict[tuple[str, str], Array] = defaultdict(lambda: np.zeros(len(served)))
@@ -55,7 +55,7 @@ class Served:
         )
 
 
-def request_figures(served: Served | None) -> Document:
+def request_figures(served: ServedRequests | None) -> Document:
     median_us, p99_us = np.quantile(served.request_us, [0.5, 0.99]) if served else (None, None)
     return {
         "requests": len(served.request_us) if served else 0,
@@ -68,7 +68,11 @@ def request_figures(served: Served | None) -> Document:
 
 
 def request_change(
-    base: Served, new: Served, ratios: dict[str, float | None], limit: float | None, warnings: list[str]
+    base: ServedRequests,
+    new: ServedRequests,
+    ratios: dict[str, float | None],
+    limit: float | None,
+    warnings: list[str],
 ) -> tuple[str, list[str]]:
     """Return the verdict, and the failures."""
     p99_ratio, rate_ratio = ratios["request_p99_us"] or 0, ratios["requests_per_s"] or 0
@@ -104,7 +108,7 @@ def request_change(
     return verdict, failures
 
 
-def stage_changes(base: Served, new: Served) -> list[Document]:
+def stage_changes(base: ServedRequests, new: ServedRequests) -> list[Document]:
     """Return the stages whose own time in a request changed by more than noise, the largest change first."""
     least_us, rows = _MIN_PART_RATIO * float(np.median(base.request_us)), []
     for key in base.stages | new.stages:

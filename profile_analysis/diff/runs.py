@@ -8,12 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from profile_analysis.analysis import profiles_of
-from profile_analysis.diff.request_changes import Served
+from profile_analysis.diff.request_changes import ServedRequests
 from profile_analysis.model.frames import Stack
 from profile_analysis.model.memory import HOST, Pool
 from profile_analysis.per_rank.rank import RankProfile
-from profile_analysis.per_rank.steps import Costs, Steps
-from profile_analysis.readers.inputs import Watcher, read_inputs
+from profile_analysis.per_rank.steps import Costs, TraceSteps
+from profile_analysis.readers.inputs import ProgressCallback, read_inputs
 from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
@@ -28,7 +28,7 @@ _TAKES_THE_BATCH = {
 
 
 @dataclass(frozen=True)
-class Run:
+class RunSummary:
     path: Path
     # Every step of every trace. A trace with no steps counts as one.
     step_us: Array
@@ -46,18 +46,18 @@ class Run:
     peak_by_stack: dict[Stack, int]
     # From py-spy: each function's own share of the samples.
     functions: dict[str, float]
-    served: Served | None
+    served: ServedRequests | None
     warnings: list[str]
 
 
-def read_run(path: Path, watcher: Watcher | None = None) -> Run:
-    inputs = read_inputs([path], watcher)
+def read_run(path: Path, on_progress: ProgressCallback | None = None) -> RunSummary:
+    inputs = read_inputs([path], on_progress)
     if inputs.refusals:
         # Part of a run would make a gate pass or fail for the wrong reason.
         raise FormatError(inputs.refusals[0])
     profiles = profiles_of(inputs)
     requests = inputs.joined_requests()
-    served = Served.of(requests) if requests.judged else None
+    served = ServedRequests.of(requests) if requests.judged else None
     # A server works when it is asked to, so what repeats in its trace is no step, and is timed by the load.
     stepping = [profile for profile in profiles if not served or profile.steps.source == "markers"]
     steps = [profile.steps if len(profile.steps) else _one_step(profile) for profile in stepping]
@@ -82,7 +82,7 @@ def read_run(path: Path, watcher: Watcher | None = None) -> Run:
         weight = 1 / samples.total_s / len(inputs.samples)
         for stack, seconds in samples.seconds.items():
             functions[_without_line(stack.frames[-1])] += seconds * weight
-    return Run(
+    return RunSummary(
         path=path,
         step_us=np.concatenate([one.duration for one in steps] or [np.zeros(0)]),
         has_steps=any(len(profile.steps) for profile in stepping),
@@ -104,9 +104,9 @@ def _without_line(frame: str) -> str:
     return re.sub(r":\d+\)$", ")", frame)
 
 
-def _one_step(profile: RankProfile) -> Steps:
+def _one_step(profile: RankProfile) -> TraceSteps:
     extent = profile.trace.extent
-    return Steps(profile.activity, None, np.zeros(1, np.int64), extent.start, extent.end)
+    return TraceSteps(profile.activity, None, np.zeros(1, np.int64), extent.start, extent.end)
 
 
 def _pooled(tables: list[Costs]) -> dict[str, Array]:

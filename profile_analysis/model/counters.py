@@ -6,7 +6,7 @@ from statistics import median
 
 import numpy as np
 
-from profile_analysis.model.series import Series
+from profile_analysis.model.series import MetricSeries
 from profile_analysis.support.owners import owner_label
 from rankwatch._internal.formatting import duration_us, percent, precise_size
 
@@ -33,7 +33,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class Counter:
+class CounterSummary:
     """One series over time."""
 
     file: Path
@@ -49,21 +49,21 @@ class Counter:
     def owner(self) -> str:
         return owner_label(self.file)
 
-    def spell(self, value: float) -> str:
+    def format_value(self, value: float) -> str:
         """Write a value in the unit that the name ends in."""
         name = self.name
         if name.endswith("_bytes_per_s"):
             return f"{precise_size(value)}/s"
         if name.endswith("_s") and not name.endswith("_per_s"):
             return duration_us(value * 1e6)
-        spellings = {"bytes": precise_size(value), "ratio": percent(value), "hz": f"{value / 1e6:,.0f} MHz"}
-        return spellings.get(name.rpartition("_")[2], f"{value:.4g}")
+        by_unit = {"bytes": precise_size(value), "ratio": percent(value), "hz": f"{value / 1e6:,.0f} MHz"}
+        return by_unit.get(name.rpartition("_")[2], f"{value:.4g}")
 
 
-def counters_of(series: list[Series]) -> list[Counter]:
+def counters_of(series: list[MetricSeries]) -> list[CounterSummary]:
     finite = ((one, one.values[np.isfinite(one.values)]) for one in series if one.time_ns is not None)
     return [
-        Counter(
+        CounterSummary(
             one.path, one.rank, one.name, one.label, len(v), float(v.min()), float(v.mean()), float(v.max())
         )
         for one, v in finite

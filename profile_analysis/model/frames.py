@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 
-class Frame(NamedTuple):
+class StackFrame(NamedTuple):
     file: str
     line: int
     function: str
@@ -18,7 +18,7 @@ class Frame(NamedTuple):
 
 
 # Innermost first.
-Stack = tuple[Frame, ...]
+Stack = tuple[StackFrame, ...]
 
 _TORCH_FRAME = re.compile(r"(.+?)\((\d{1,9})\): (.*)")
 _PY_SPY_FRAME = re.compile(r"(.+) \(((?:[^()]|\([^()]*\))+?)(?::(\d{1,9}))?\)")
@@ -29,27 +29,27 @@ _LIBRARIES = sys.stdlib_module_names - {"code", "profile", "test", "trace"} | {
     *("transformers", "accelerate", "datasets", "deepspeed", "lightning", "pytorch_lightning", "vllm", "ray"),
 }
 # The command line by which multiprocessing spawns a process.
-_SPAWN = Frame("<string>", 1, "<module>")
+_SPAWN = StackFrame("<string>", 1, "<module>")
 # What `torch.compile` and `torch.fx` write. Its names differ from rank to rank.
 _GENERATED = re.compile(r"torchinductor_|/inductor_cache/|^<eval_with_key>|(^|/)c[a-z2-7]{51}\.py$")
 _NATIVE = re.compile(r"\.(so[\d.]*|dylib|dll|pyd|c|cc|cpp|cu|h|hpp|rs|pyx|S)$|^\?\?$|^python[\d.]*$")
 
 
 @lru_cache(maxsize=1 << 16)
-def parse_frame(text: str) -> Frame:
+def parse_frame(text: str) -> StackFrame:
     """Read PyTorch's `file(line): function` or py-spy's `function (file:line)`. Other text has no file."""
     if found := _TORCH_FRAME.fullmatch(text):
-        return Frame(found[1], int(found[2]), found[3])
+        return StackFrame(found[1], int(found[2]), found[3])
     if (found := _PY_SPY_FRAME.fullmatch(text)) and not found[2].isdigit():
-        return Frame(found[2], int(found[3] or 0), found[1])
-    return Frame("", 0, text)
+        return StackFrame(found[2], int(found[3] or 0), found[1])
+    return StackFrame("", 0, text)
 
 
-def is_native(frame: Frame) -> bool:
+def is_native(frame: StackFrame) -> bool:
     return bool(_NATIVE.search(frame.file))
 
 
-def is_own(frame: Frame) -> bool:
+def is_own(frame: StackFrame) -> bool:
     """Tell whether the frame is in the user's Python code, and not in a library."""
     path = frame.file.replace("\\", "/")
     installed = _INSTALLED.match(path) or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
@@ -58,16 +58,16 @@ def is_own(frame: Frame) -> bool:
     return bool(path) and not (installed or is_ours or generated or is_native(frame))
 
 
-def brief(frame: Frame) -> str:
+def brief(frame: StackFrame) -> str:
     """Spell a frame without the folder that its library is installed in."""
     return str(frame._replace(file=_INSTALLED.sub("", frame.file.replace("\\", "/"))))
 
 
 @lru_cache(maxsize=1 << 16)
-def portable(frame: Frame) -> Frame:
+def portable(frame: StackFrame) -> StackFrame:
     """Return what the frame has in common with that of the same code on another node, in another folder."""
     if _GENERATED.search(frame.file):
-        return Frame("", 0, "compiled code")
+        return StackFrame("", 0, "compiled code")
     return frame._replace(file=frame.file.replace("\\", "/").rpartition("/")[2])
 
 

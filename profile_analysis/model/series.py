@@ -17,7 +17,7 @@ _SPELLINGS = {
 
 
 @dataclass(frozen=True)
-class Series:
+class MetricSeries:
     """Values by `time_ns` (Unix time on the clock of the rank's node) or by `step`, never both."""
 
     name: str

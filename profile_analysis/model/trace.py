@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profile_analysis.model.calls import Calls, pick
-from profile_analysis.model.series import Series
+from profile_analysis.model.series import MetricSeries
 from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.model.columns import Array
 
@@ -32,14 +32,14 @@ class Work(IntEnum):
     FILL = 3
 
 
-class Inputs(NamedTuple):
+class OperatorInputs(NamedTuple):
     """The shape and type of each argument of an operator. What is not a tensor has the shape ()."""
 
     shapes: tuple[tuple[int, ...], ...]
     types: tuple[str, ...]
 
 
-class CollectiveNote(NamedTuple):
+class CollectiveInfo(NamedTuple):
     """What newer traces say of an NCCL kernel."""
 
     name: str
@@ -108,9 +108,9 @@ class Trace:
     # What the columns index into.
     names: list[str]
     tracks: list[str]
-    inputs: list[Inputs]
+    inputs: list[OperatorInputs]
     call_stacks: list[str]
-    notes: list[CollectiveNote]
+    notes: list[CollectiveInfo]
     # Operators, annotations and runtime calls. Python's calls are apart because annotations cut across them.
     host: Calls
     host_kind: Array
@@ -119,7 +119,7 @@ class Trace:
     python: Calls
     gpu: GpuEvents
     memory: MemoryEvents
-    series: list[Series]
+    series: list[MetricSeries]
 
     def named(self, pattern: str) -> Array:
         """Return for each of `names` whether the pattern is found in it."""

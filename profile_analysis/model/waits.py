@@ -8,7 +8,7 @@ import re
 from enum import StrEnum
 from functools import lru_cache
 
-from profile_analysis.model.frames import Frame, Stack, is_native
+from profile_analysis.model.frames import Stack, StackFrame, is_native
 
 
 class Wait(StrEnum):
@@ -59,7 +59,7 @@ _WORKER_IDLES = re.compile(r"multiprocessing/queues\.py:get$")
 
 
 @lru_cache(maxsize=1 << 16)
-def _call(frame: Frame) -> str:
+def _call(frame: StackFrame) -> str:
     """Spell a frame as `file:function`. Only some profilers put the class before a method's name."""
     return f"{frame.file}:{frame.function.rpartition('.')[2]}"
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profile_analysis.per_rank.steps import Steps
+from profile_analysis.per_rank.steps import TraceSteps
 from rankwatch._internal.model.columns import Array
 
 # With fewer, the median says nothing of what is typical.
@@ -45,7 +45,7 @@ def spread(values: Array) -> float:
     return _MAD_TO_SIGMA * float(np.median(np.abs(values - np.median(values))))
 
 
-def find_outliers(steps: Steps, scalars: dict[str, list[float | None]]) -> dict[int, Outlier]:
+def find_outliers(steps: TraceSteps, scalars: dict[str, list[float | None]]) -> dict[int, Outlier]:
     """Return the outliers by their row in `steps`."""
     flags = {}
     if len(steps) >= _MIN_STEPS:

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from profile_analysis.model.memory import Burst, Pool
-from profile_analysis.model.series import GRAD_NORM, LOSS, Series
+from profile_analysis.model.series import GRAD_NORM, LOSS, MetricSeries
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.trace import Trace
 from profile_analysis.per_rank.activity import Activity
@@ -28,7 +28,7 @@ _MAX_ZONE_STEPS = 56
 
 
 class RankProfile:
-    def __init__(self, trace: Trace, beside: list[Series], spans: Sequence[StackSpans] = ()) -> None:
+    def __init__(self, trace: Trace, beside: list[MetricSeries], spans: Sequence[StackSpans] = ()) -> None:
         self.trace = trace
         self.activity = Activity(trace)
         self.steps = split_steps(self.activity)
@@ -107,7 +107,7 @@ class RankProfile:
     def bursts(self) -> tuple[Burst, ...]:
         return allocator_bursts(self.stacks)
 
-    def during_trace(self, series: Series) -> tuple[Array, Array]:
+    def during_trace(self, series: MetricSeries) -> tuple[Array, Array]:
         """Return a series' times and values within the trace, led by the reading that held at its start."""
         if series.time_ns is None:
             return np.zeros(0), np.zeros(0)
@@ -144,12 +144,12 @@ class RankProfile:
             )
         return lacks
 
-    def _owns(self, series: Series) -> bool:
+    def _owns(self, series: MetricSeries) -> bool:
         if series.path and is_in_process_folder(series.path) and is_in_process_folder(self.trace.path):
             return series.path.absolute().parent == self.trace.path.absolute().parent
         return series.rank is None or series.rank == (self.trace.rank or 0)
 
-    def _in_zone(self, series: Series) -> Series:
+    def _in_zone(self, series: MetricSeries) -> MetricSeries:
         """Move local times by the time zone that brings them nearest to the trace, if they miss it."""
         if series.time_ns is None or not series.zone_unknown:
             return series

@@ -4,7 +4,7 @@ import math
 import re
 from typing import NamedTuple
 
-from profile_analysis.model.trace import Inputs, element_bytes
+from profile_analysis.model.trace import OperatorInputs, element_bytes
 
 
 class Peaks(NamedTuple):
@@ -49,7 +49,7 @@ def peaks_of(gpu_name: str) -> Peaks | None:
     return next((peaks for model, peaks in _PEAKS.items() if re.search(rf"\b{model}(?!\d)", gpu_name)), None)
 
 
-def loads(operator: str, inputs: Inputs, tf32: bool) -> list[Load]:
+def loads(operator: str, inputs: OperatorInputs, tf32: bool) -> list[Load]:
     """Return the possible loads of a matrix product or a convolution, and none for anything else."""
     name = operator.removeprefix("aten::")
     factors = _PRODUCTS.get(name) or _CONVOLUTIONS.get(name)

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from profile_analysis.model.calls import MAX_DEPTH, Calls, pick
-from profile_analysis.model.frames import Frame, Stack, parse_frame
+from profile_analysis.model.frames import Stack, StackFrame, parse_frame
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.thread_time import heaviest
 from profile_analysis.model.trace import Trace
@@ -35,10 +35,10 @@ class CallTree:
 
     def __init__(self) -> None:
         self.parent = [-1]
-        self.frame = [Frame("", 0, "all")]
-        self._children: dict[tuple[int, Frame], int] = {}
+        self.frame = [StackFrame("", 0, "all")]
+        self._children: dict[tuple[int, StackFrame], int] = {}
 
-    def child(self, parent: int, frame: Frame) -> int:
+    def child(self, parent: int, frame: StackFrame) -> int:
         node = self._children.setdefault((parent, frame), len(self.parent))
         if node == len(self.parent):
             self.parent.append(parent)

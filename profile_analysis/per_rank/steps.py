@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 
 from profile_analysis.model.calls import pick
-from profile_analysis.model.series import Series
+from profile_analysis.model.series import MetricSeries
 from profile_analysis.model.trace import STEP_MARKER, Host, Trace
 from profile_analysis.per_rank.activity import Activity
 from profile_analysis.support.intervals import Intervals
@@ -29,7 +29,7 @@ class Costs:
 
 
 @dataclass(frozen=True)
-class Steps:
+class TraceSteps:
     """In order. GPU work belongs to the step in which the host launched it."""
 
     activity: Activity
@@ -93,7 +93,7 @@ class Steps:
         cells = np.bincount(step[rows] * len(kept) + column[name[rows]], cost[rows], len(self) * len(kept))
         return Costs([names[index] for index in kept], cells.reshape(len(self), len(kept)))
 
-    def scalars(self, series: list[Series], name: str) -> list[float | None]:
+    def scalars(self, series: list[MetricSeries], name: str) -> list[float | None]:
         """Return each step's last recorded value of a scalar."""
         values: list[float | None] = [None] * len(self)
         rows = {number: row for row, number in enumerate(self.number.tolist())}
@@ -110,7 +110,7 @@ class Steps:
         return values
 
 
-def split_steps(activity: Activity) -> Steps:
+def split_steps(activity: Activity) -> TraceSteps:
     """Split at the profiler's markers, or else at a repeating pattern, or else after each optimizer step."""
     trace, host = activity.trace, activity.trace.host
     main = host.thread == trace.main_thread
@@ -124,13 +124,15 @@ def split_steps(activity: Activity) -> Steps:
         if len(markers) > 1 and done[-1] < _STUB_RATIO * np.median(done[1:-1]):
             markers = markers[:-1]
         numbers = [int(trace.names[name].partition("#")[2]) for name in host.name[markers]]
-        return Steps(activity, "markers", np.array(numbers), host.start[markers], host.end[markers])
+        return TraceSteps(activity, "markers", np.array(numbers), host.start[markers], host.end[markers])
     source, edges = "pattern", _pattern_edges(trace, main)
     updates = _optimizer_edges(trace, main)
     # The optimizer knows better when the pattern is another loop, such as one over micro-batches.
     if len(updates) > 1 and not len(updates) <= len(edges) <= len(updates) + 2:
         source, edges = "optimizer", updates
-    return Steps(activity, source if len(edges) else None, np.arange(len(edges[1:])), edges[:-1], edges[1:])
+    return TraceSteps(
+        activity, source if len(edges) else None, np.arange(len(edges[1:])), edges[:-1], edges[1:]
+    )
 
 
 def _pattern_edges(trace: Trace, main: Array) -> Array:

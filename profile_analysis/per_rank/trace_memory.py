@@ -5,7 +5,7 @@ import numpy as np
 from profile_analysis.model.memory import HOST, Burst, Pool, find_bursts, pair_blocks
 from profile_analysis.model.trace import ALLOCATOR_CALL, Host, Trace
 from profile_analysis.per_rank.stacks import TraceStacks
-from profile_analysis.per_rank.steps import Steps
+from profile_analysis.per_rank.steps import TraceSteps
 from rankwatch._internal.model.columns import Array
 
 
@@ -25,7 +25,7 @@ def allocator_bursts(stacks: TraceStacks) -> tuple[Burst, ...]:
     return find_bursts(host.start[rows], stack, listed, host.duration[rows], None)
 
 
-def trace_pools(stacks: TraceStacks, steps: Steps) -> list[Pool]:
+def trace_pools(stacks: TraceStacks, steps: TraceSteps) -> list[Pool]:
     """Return a pool for each GPU that has memory events, then one for the host."""
     events, pools = stacks.trace.memory, []
     for device in sorted(np.unique(events.device).tolist(), key=lambda device: (device < 0, device)):

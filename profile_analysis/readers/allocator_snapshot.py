@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from profile_analysis.model.frames import Frame, Stack, is_native
+from profile_analysis.model.frames import Stack, StackFrame, is_native
 from profile_analysis.model.memory import Blocks, OutOfMemory, Pool, find_bursts, pair_blocks
 from profile_analysis.readers.heap_history import with_heap_snapshots
 from profile_analysis.readers.source import ProfileSource
@@ -68,7 +68,7 @@ class _Stacks:
         key = tuple(map(id, frames))
         if key not in self._seen:
             stack = [
-                Frame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames
+                StackFrame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames
             ]
             python = [
                 frame for frame in stack if frame.file and not is_native(frame) and "::" not in frame.function
@@ -79,7 +79,7 @@ class _Stacks:
         return self._seen[key]
 
 
-def _bare(frame: Frame) -> Frame:
+def _bare(frame: StackFrame) -> StackFrame:
     """Return a C++ frame without its arguments, which run to hundreds of characters."""
     function = frame.function.removeprefix("void ").replace("(anonymous namespace)::", "")
     return frame._replace(function=re.split(r"(?<=\w)[<(]", function, maxsplit=1)[0])

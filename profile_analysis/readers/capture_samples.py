@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from profile_analysis.model.calls import MAX_DEPTH
-from profile_analysis.model.frames import Frame, Stack
+from profile_analysis.model.frames import Stack, StackFrame
 from profile_analysis.model.samples import Sampled, Samples
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.waits import in_worker
@@ -65,7 +65,7 @@ def _read_samples(document: object, source: ProfileSource) -> list[object]:
     """Return each thread's spans, and their sums unless they are traced calls."""
     path = source.path
     parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "samples")
-    frames = list(map(Frame._make, parsed.frames))
+    frames = list(map(StackFrame._make, parsed.frames))
     try:
         stacks = [tuple(frames[number] for number in stack[:MAX_DEPTH]) for stack in parsed.stacks]
         by_role = {"rank": stacks, "worker": [in_worker(stack) or stack for stack in stacks]}

@@ -17,7 +17,7 @@ from rankwatch.errors import FormatError
 
 _E = TypeVar("_E")
 # Called with the number of bytes of the file on disk that have been read so far.
-Progress = Callable[[int], None]
+BytesCallback = Callable[[int], None]
 
 # The most for one event, and for the metadata around the events. Real ones are a few kilobytes.
 _MAX_ITEM_BYTES = 16 << 20
@@ -53,7 +53,7 @@ def _decode(decoder: "msgspec.json.Decoder[Any]", text: bytes) -> Any:
 class EventStream(Generic[_E]):
     """Iterate for lists of events. Afterwards `metadata` holds the file's other top-level keys."""
 
-    def __init__(self, path: Path, event_type: type[_E], progress: Progress | None = None) -> None:
+    def __init__(self, path: Path, event_type: type[_E], progress: BytesCallback | None = None) -> None:
         self._path = path
         self._progress = progress
         self._events = msgspec.json.Decoder(list[event_type], strict=False)  # type: ignore[valid-type]

@@ -7,7 +7,7 @@ from typing import Annotated
 import msgspec
 import numpy as np
 
-from profile_analysis.model.frames import Frame, Stack
+from profile_analysis.model.frames import Stack, StackFrame
 from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Blocks, OutOfMemory, Pool
 from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
@@ -108,7 +108,7 @@ def _parse(document: object, path: Path) -> _Document:
 
 
 def _stack(frames: _Stack) -> Stack:
-    return tuple(map(Frame._make, frames))
+    return tuple(map(StackFrame._make, frames))
 
 
 def _heap_snapshots(document: _Document, path: Path) -> HeapSnapshots:

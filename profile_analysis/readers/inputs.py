@@ -9,7 +9,7 @@ from typing import TypeVar
 from profile_analysis.model.counters import Traffic
 from profile_analysis.model.memory import Pool
 from profile_analysis.model.samples import Samples
-from profile_analysis.model.series import Series
+from profile_analysis.model.series import MetricSeries
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.trace import Trace
 from profile_analysis.readers import (
@@ -22,7 +22,7 @@ from profile_analysis.readers import (
     py_spy,
     series_files,
 )
-from profile_analysis.readers.event_stream import Progress
+from profile_analysis.readers.event_stream import BytesCallback
 from profile_analysis.readers.otlp import Pause, RequestFile, Requests
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.support.owners import is_in_process_folder
@@ -32,7 +32,7 @@ from rankwatch._internal.io.files import InputFile, list_files, read_start
 from rankwatch.errors import FormatError, RankwatchError
 
 # Called with the file being read, the bytes read of all files, and their total.
-Watcher = Callable[[Path, int, int], None]
+ProgressCallback = Callable[[Path, int, int], None]
 
 # Enough to get past the device properties of 16 GPUs, or one very deep stack.
 _SNIFF_BYTES = 64 << 10
@@ -96,7 +96,7 @@ class Inputs:
         return self._spans.get(path.absolute().parent, [])
 
 
-def read_inputs(paths: Iterable[Path], watcher: Watcher | None = None) -> Inputs:
+def read_inputs(paths: Iterable[Path], on_progress: ProgressCallback | None = None) -> Inputs:
     """Read files and folders. It is an error only if nothing in them can be analysed."""
     paths = list(paths)
     found: list[object] = []
@@ -111,7 +111,7 @@ def read_inputs(paths: Iterable[Path], watcher: Watcher | None = None) -> Inputs
     total, done = sum(length for _, length in files.values()), 0
     foreign = []
     for file, length in files.values():
-        progress = partial(_report, watcher, file.path, done, total)
+        progress = partial(_report, on_progress, file.path, done, total)
         progress(0)
         try:
             found += _read_file(file.path, warnings, progress)
@@ -133,7 +133,7 @@ def read_inputs(paths: Iterable[Path], watcher: Watcher | None = None) -> Inputs
 
 def _stands_alone(item: object) -> bool:
     """Tell what can be analysed by itself from what only adds to a profile."""
-    if isinstance(item, Series):
+    if isinstance(item, MetricSeries):
         return bool(item.path and is_in_process_folder(item.path))
     # `Inputs.samples` is asked instead, since it leaves out the empty recordings.
     return not isinstance(item, Samples | StackSpans | Pause | Traffic)
@@ -151,12 +151,12 @@ def _without_copies(recordings: list[Samples]) -> list[Samples]:
     ]
 
 
-def _report(watcher: Watcher | None, path: Path, before: int, total: int, position: int) -> None:
-    if watcher:
-        watcher(path, before + position, total)
+def _report(on_progress: ProgressCallback | None, path: Path, before: int, total: int, position: int) -> None:
+    if on_progress:
+        on_progress(path, before + position, total)
 
 
-def _read_file(path: Path, warnings: list[str], progress: Progress) -> list[object]:
+def _read_file(path: Path, warnings: list[str], progress: BytesCallback) -> list[object]:
     if not path.is_file():
         raise FormatError(f"{path} is not a regular file: save its content to one first")
     source = ProfileSource(path, read_start(path, _SNIFF_BYTES), warnings, progress)

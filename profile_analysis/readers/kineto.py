@@ -13,16 +13,16 @@ import numpy as np
 
 from profile_analysis.model.calls import Calls
 from profile_analysis.model.trace import (
-    CollectiveNote,
+    CollectiveInfo,
     GpuEvents,
     Host,
-    Inputs,
     MemoryEvents,
+    OperatorInputs,
     Trace,
     Work,
     element_bytes,
 )
-from profile_analysis.readers.event_stream import EventStream, Progress
+from profile_analysis.readers.event_stream import BytesCallback, EventStream
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.readers.trace_metadata import read_metadata, recorded_series
 from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader
@@ -165,7 +165,7 @@ class _Tables:
 
     def _note(self, args: _Args) -> int:
         size_bytes = args.elements * element_bytes(args.dtype)
-        return self.notes[CollectiveNote(args.collective, str(args.group), size_bytes)]
+        return self.notes[CollectiveInfo(args.collective, str(args.group), size_bytes)]
 
     def finish(self) -> dict[str, Columns]:
         return {
@@ -191,7 +191,7 @@ READER = Reader(
 )
 
 
-def read_trace(path: Path, warnings: list[str], progress: Progress | None = None) -> Trace:
+def read_trace(path: Path, warnings: list[str], progress: BytesCallback | None = None) -> Trace:
     """Return the trace, adding to `warnings` what had to be left out."""
     stream, gathered = EventStream(path, _Event, progress), _Tables()
     try:
@@ -305,13 +305,13 @@ _SHAPES = msgspec.json.Decoder(list[list[Any]])
 _TYPES = msgspec.json.Decoder(list[str])
 
 
-def _inputs(shapes: bytes, types: bytes) -> Inputs:
+def _inputs(shapes: bytes, types: bytes) -> OperatorInputs:
     try:
         # A list of tensors has a list of shapes, and counts as no tensor.
         flat = [
             shape if all(type(n) is int and 0 <= n < 2**40 for n in shape) else []
             for shape in _SHAPES.decode(shapes)
         ]
-        return Inputs(tuple(tuple(shape[:16]) for shape in flat), tuple(_TYPES.decode(types)))
+        return OperatorInputs(tuple(tuple(shape[:16]) for shape in flat), tuple(_TYPES.decode(types)))
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return Inputs((), ())
+        return OperatorInputs((), ())

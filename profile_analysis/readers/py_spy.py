@@ -14,7 +14,7 @@ from pathlib import Path
 import msgspec
 
 from profile_analysis.model.calls import MAX_DEPTH
-from profile_analysis.model.frames import Frame
+from profile_analysis.model.frames import StackFrame
 from profile_analysis.model.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
 from profile_analysis.readers.source import ProfileSource
 from rankwatch._internal.formats.readers import Match, Reader
@@ -69,7 +69,7 @@ class _Speedscope(msgspec.Struct):
 def _speedscope(text: str) -> Iterator[_Row]:
     document = msgspec.json.decode(text, type=_Speedscope)
     frames = [
-        str(Frame(frame.file or "", frame.line or 0, frame.name)) for frame in document.shared["frames"]
+        str(StackFrame(frame.file or "", frame.line or 0, frame.name)) for frame in document.shared["frames"]
     ]
     for thread in document.profiles:
         process = re.match(r"Process (\d+)", thread.name)
@@ -111,7 +111,7 @@ def _chrome_trace(text: str) -> Iterator[_Row]:
             )
         changed[key] = edge.ts
         if edge.ph == "B":
-            stack.append(str(Frame(edge.args.filename, edge.args.line or 0, edge.name)))
+            stack.append(str(StackFrame(edge.args.filename, edge.args.line or 0, edge.name)))
         elif stack:
             stack.pop()
 
@@ -162,7 +162,7 @@ class _DumpThread(msgspec.Struct):
 def _json_dump(text: str) -> Iterator[_Row]:
     for thread in msgspec.json.decode(text, type=list[_DumpThread]):
         frames = [
-            str(Frame(frame.filename, frame.line or 0, frame.name)) for frame in reversed(thread.frames)
+            str(StackFrame(frame.filename, frame.line or 0, frame.name)) for frame in reversed(thread.frames)
         ]
         names = [f"process {thread.pid}", f"thread ({thread.thread_name or thread.thread_id})"]
         if thread.process_info and (parent := thread.process_info.parent):

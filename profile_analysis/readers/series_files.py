@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from profile_analysis.model.series import GPU_UTILIZATION, Series, scalar_name
+from profile_analysis.model.series import GPU_UTILIZATION, MetricSeries, scalar_name
 from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
 from profile_analysis.support.owners import is_in_process_folder, rank_in_name
 from rankwatch._internal.formats import nvidia_smi
@@ -51,7 +51,7 @@ class _Document(msgspec.Struct):
     rank: _Whole | None = None
 
 
-def series_from_document(document: object, path: Path) -> list[Series]:
+def series_from_document(document: object, path: Path) -> list[MetricSeries]:
     parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "series")
     series = []
     for entry in parsed.series:
@@ -64,19 +64,19 @@ def series_from_document(document: object, path: Path) -> list[Series]:
             raise FormatError(f"{path}: `{entry.name}` needs either `time_ns` or `step`, as long as `values`")
         ((axis, keys),) = axes.items()
         values = np.array([_NO_VALUE if value is None else float(value) for value in entry.values])
-        one = Series(entry.name, values, label=entry.label, rank=parsed.rank)
+        one = MetricSeries(entry.name, values, label=entry.label, rank=parsed.rank)
         series += _in_order(one, axis, np.array(keys, np.int64), values != _NO_VALUE)
     return series
 
 
-def _in_order(series: Series, axis: str, keys: Array, present: Array) -> list[Series]:
+def _in_order(series: MetricSeries, axis: str, keys: Array, present: Array) -> list[MetricSeries]:
     """Return the series with only its present values, sorted by `step` or `time_ns`, if there are any."""
     order = np.flatnonzero(present)[np.argsort(keys[present], kind="stable")]
     step, time_ns = (keys[order], None) if axis == "step" else (None, keys[order])
     return [replace(series, values=series.values[order], step=step, time_ns=time_ns)] if len(order) else []
 
 
-def _read_series(document: object, source: ProfileSource) -> list[Series]:
+def _read_series(document: object, source: ProfileSource) -> list[MetricSeries]:
     rank = rank_in_name(source.path) if is_in_process_folder(source.path) else None
     return [
         replace(one, path=source.path, rank=rank if one.rank is None else one.rank)
@@ -95,7 +95,7 @@ def _step_column(header: Header) -> str:
     return next((name for name in _STEP_COLUMNS if name in header.names and _scalars(header)), "")
 
 
-def _read_step_table(table: Table, source: ProfileSource) -> list[Series]:
+def _read_step_table(table: Table, source: ProfileSource) -> list[MetricSeries]:
     step, scalars = _step_column(table.header), _scalars(table.header)
     # No loss is in the thousands, so `2.345` has decimals whatever the separator.
     table.numbers = numbers = Numbers(usual_mark=".")
@@ -104,7 +104,7 @@ def _read_step_table(table: Table, source: ProfileSource) -> list[Series]:
     found = []
     for name, scalar in scalars.items():
         present = (rows[step] >= 0) & (rows[name] != _NO_VALUE)
-        found += _in_order(Series(scalar, rows[name]), "step", rows[step], present)
+        found += _in_order(MetricSeries(scalar, rows[name]), "step", rows[step], present)
     return _from_table(found, source.path)
 
 
@@ -119,18 +119,18 @@ def _has_smi_field(header: Header) -> bool:
     return any(nvidia_smi.field_of(name) in _SMI_SERIES for name in header.names)
 
 
-def _read_smi_log(table: Table, source: ProfileSource) -> list[Series]:
+def _read_smi_log(table: Table, source: ProfileSource) -> list[MetricSeries]:
     found = []
     for gpu in nvidia_smi.read_log(table, _SMI_SERIES, for_charts=True):
         label = f"GPU {gpu.name}".strip()
         for field, name in _SMI_SERIES.items():
             if (values := gpu.rows.get(field)) is not None:
-                series = Series(name, values, label=label, zone_unknown=table.numbers.zone_unknown)
+                series = MetricSeries(name, values, label=label, zone_unknown=table.numbers.zone_unknown)
                 found += _in_order(series, "time_ns", gpu.rows["timestamp"], ~np.isnan(values))
     return _from_table(found, source.path)
 
 
-def _from_table(found: list[Series], path: Path) -> list[Series]:
+def _from_table(found: list[MetricSeries], path: Path) -> list[MetricSeries]:
     if not found:
         raise FormatError(f"{path} has a header and no readings")
     return [replace(one, path=path, rank=rank_in_name(path)) for one in found]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from profile_analysis.readers.event_stream import Progress
+from profile_analysis.readers.event_stream import BytesCallback
 from profile_analysis.readers.unpacking import read_whole
 from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader, Source
 from rankwatch._internal.formats.tables import Header, Table
@@ -27,7 +27,7 @@ _Parsed = TypeVar("_Parsed")
 class ProfileSource(Source):
     """A file to analyse. Its reader returns results of any type, and `Inputs.of` finds them by that type."""
 
-    progress: Progress
+    progress: BytesCallback
 
     def text(self) -> str:
         return open_text(read_whole(self.path, _MAX_TEXT_BYTES)).read()

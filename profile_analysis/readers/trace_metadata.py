@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from profile_analysis.model.series import Series, scalar_name
+from profile_analysis.model.series import MetricSeries, scalar_name
 from profile_analysis.readers.series_files import series_from_document
 from profile_analysis.support.owners import rank_in_name
 from rankwatch.errors import FormatError
@@ -67,17 +67,19 @@ def recorded_series(
     base_time_ns: int,
     path: Path,
     warnings: list[str],
-) -> list[Series]:
+) -> list[MetricSeries]:
     """Return the series in counter events, and in keys added with `add_metadata_json`."""
     series = []
     for name, points in counters.items():
         if pairs := _optional(points, list[tuple[Annotated[float, msgspec.Meta(ge=0, lt=4e15)], float]]):
             times, values = np.array(sorted(pairs)).T
             time_ns = np.rint(times).astype(np.int64) * 1000 + base_time_ns
-            series.append(Series(scalar_name(name) or name, values, time_ns=time_ns))
+            series.append(MetricSeries(scalar_name(name) or name, values, time_ns=time_ns))
     for key, value in keys.items():
         if (scalar := scalar_name(key)) and (by_step := _optional(value, dict[_Count, float])):
-            series.append(Series(scalar, np.array(list(by_step.values())), step=np.array(list(by_step))))
+            series.append(
+                MetricSeries(scalar, np.array(list(by_step.values())), step=np.array(list(by_step)))
+            )
     if "rankwatch" in keys:
         try:
             series += series_from_document(keys["rankwatch"], path)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from profile_analysis.export.document import Document
-from profile_analysis.model.frames import Frame, parse_frame
+from profile_analysis.model.frames import StackFrame, parse_frame
 from profile_analysis.model.samples import Sampled, Samples
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.per_rank.stacks import ROOT, CallTree, ThreadStacks
@@ -23,7 +23,7 @@ def sampled_flame(samples: Samples, strings: Strings) -> Document:
     def node_of(stack: Sampled) -> int:
         node = ROOT
         for owner in filter(None, (stack.process * several, stack.thread)):
-            node = tree.child(node, Frame("", 0, owner))
+            node = tree.child(node, StackFrame("", 0, owner))
         for text in stack.frames:
             node = tree.child(node, parse_frame(text))
         return node

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from profile_analysis.model.frames import Frame, brief, is_native, is_own
+from profile_analysis.model.frames import StackFrame, brief, is_native, is_own
 from profile_analysis.per_rank.stacks import CallTree
 from rankwatch._internal.model.columns import Array
 
@@ -72,6 +72,6 @@ def pruned(tree: CallTree, weights: Array, budget: int, strings: Strings) -> tup
     return packed, np.array(number)
 
 
-def _kind(frame: Frame) -> str:
+def _kind(frame: StackFrame) -> str:
     """One letter for each colour: the user's code, a library's, and native code or an operator."""
     return "u" if is_own(frame) else "n" if is_native(frame) or not frame.file else "l"

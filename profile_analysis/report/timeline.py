@@ -6,7 +6,7 @@ from profile_analysis.cross_rank.alignment import Cohort
 from profile_analysis.export.document import Document
 from profile_analysis.model.calls import pick
 from profile_analysis.model.frames import Stack, culprit
-from profile_analysis.model.series import Series
+from profile_analysis.model.series import MetricSeries
 from profile_analysis.model.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
 from profile_analysis.model.waits import Wait, wait_of, worker_idles
 from profile_analysis.per_rank.rank import RankProfile
@@ -209,7 +209,7 @@ class RankTimeline:
                 by_name.setdefault(series.name, []).append(line)
         return lanes + [_series_lane(name, lines[:_MAX_LANES_OF_A_KIND]) for name, lines in by_name.items()]
 
-    def _sampled(self, series: Series) -> Document | None:
+    def _sampled(self, series: MetricSeries) -> Document | None:
         times, values = self._profile.during_trace(series)
         return self._line(series.label, times, values) if len(times) else None
 

@@ -15,11 +15,11 @@ from profile_analysis.analysis import Analysis
 from profile_analysis.diff import request_changes
 from profile_analysis.diff.comparison import FIGURES, VERDICTS
 from profile_analysis.export.document import Document, top_functions
-from profile_analysis.model.frames import Frame, brief, culprit, parse_frame
+from profile_analysis.model.frames import StackFrame, brief, culprit, parse_frame
 from profile_analysis.model.samples import Samples
 from profile_analysis.per_rank.idle import DESCRIPTIONS
 from profile_analysis.per_rank.rank import RankProfile
-from profile_analysis.readers.inputs import Watcher
+from profile_analysis.readers.inputs import ProgressCallback
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch_cli.options.groups import option
@@ -39,7 +39,7 @@ _VERDICT_COLOURS = {"slower": "red", "faster": "green", "unproven": "yellow"}
 
 
 @contextmanager
-def reading() -> Iterator[Watcher]:
+def reading() -> Iterator[ProgressCallback]:
     """Give a watcher that shows a progress bar on a terminal, once reading has taken a while."""
     console, began = new_console(stderr=True), time.monotonic()
     bars: list[Any] = []
@@ -241,7 +241,9 @@ def _print_counters(console: Console, analysis: Analysis) -> None:
     titles = "Rank>", "Group", "Operation", "Calls>", "Bytes>", "Time>", "Median>"
     print_table(console, "Collectives", titles, calls)
     counters = [
-        (c.owner, c.name, c.label, c.spell(c.mean), c.spell(c.max)) for c in analysis.counters if c.max
+        (c.owner, c.name, c.label, c.format_value(c.mean), c.format_value(c.max))
+        for c in analysis.counters
+        if c.max
     ]
     columns = "Of", "Counter", "Device", "Mean>", "Most>"
     print_table(console, "Device and network counters", columns, counters[: 2 * _MAX_RANKS])
@@ -328,7 +330,7 @@ def _print_change(console: Console, change: Document, base: str) -> None:
         )
     stacks = [
         (
-            culprit(tuple(Frame(**frame) for frame in row["stack"])),
+            culprit(tuple(StackFrame(**frame) for frame in row["stack"])),
             precise_size(row["base_bytes"]),
             precise_size(row["new_bytes"]),
             signed(precise_size, row["change_bytes"]),

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from profile_analysis.model.counters import Traffic
-from profile_analysis.model.series import Series
+from profile_analysis.model.series import MetricSeries
 from profile_analysis.readers import inputs
 from rankwatch._internal.formats.readers import Match, Reader
 from tests.profile_analysis.made import steady
@@ -63,13 +63,13 @@ LOSSES = {
 @pytest.mark.parametrize("form", LOSSES)
 def test_a_table_of_losses_as_people_save_it(tmp_path, form):
     found = read_beside_a_trace(tmp_path, LOSSES[form])
-    (loss,) = found.of(Series)
+    (loss,) = found.of(MetricSeries)
     assert (loss.name, loss.step.tolist(), loss.values.tolist()) == ("loss", [1, 2], [2.345, 1.5])
     assert found.warnings == []
 
 
 def test_a_loss_may_be_negative_or_infinite(tmp_path):
-    (loss,) = read_beside_a_trace(tmp_path, "step,loss\n1,-1e-3\n2,inf\n").of(Series)
+    (loss,) = read_beside_a_trace(tmp_path, "step,loss\n1,-1e-3\n2,inf\n").of(MetricSeries)
     assert loss.values.tolist() == [-0.001, math.inf]
 
 
@@ -80,7 +80,7 @@ def test_an_nvidia_smi_log_gives_each_gpus_series_in_our_units(tmp_path):
         "Unable to determine the device handle\n"
         "2026/03/01 10:00:00.001, GPU-a, [N/A], 512 MiB, [N/A], [N/A]\n"
     )
-    series = read_beside_a_trace(tmp_path, log).of(Series)
+    series = read_beside_a_trace(tmp_path, log).of(MetricSeries)
     assert [(one.label, one.name, *one.values) for one in series] == [
         ("GPU GPU-a", "gpu_memory_used_bytes", 2**29),
         ("GPU GPU-b", "gpu_utilization_ratio", 0.5),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from profile_analysis.findings.python import is_blocking_io
-from profile_analysis.model.frames import Frame, Stack, brief, is_own, place, portable
+from profile_analysis.model.frames import Stack, StackFrame, brief, is_own, place, portable
 from profile_analysis.model.thread_time import ThreadTime
 from profile_analysis.model.waits import Wait, wait_of
 
@@ -28,7 +28,7 @@ class _Key(NamedTuple):
 
     wait: Wait | None
     # With line 0, the whole function: its time may be spread thin.
-    frame: Frame
+    frame: StackFrame
 
 
 def external_wait(stack: Stack) -> Wait | None:
@@ -37,7 +37,7 @@ def external_wait(stack: Stack) -> Wait | None:
     return None if wait == Wait.BLOCKED else wait
 
 
-def _own_frame(stack: Stack) -> Frame:
+def _own_frame(stack: Stack) -> StackFrame:
     return next(filter(is_own, stack), stack[0])
 
 
