@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from profile_analysis.model.frames import Stack, brief, is_native, place
+from profile_analysis.model.frames import Stack, brief, code_location, is_native
 from profile_analysis.model.samples import Sampled, Samples, is_on_helper
 from profile_analysis.model.waits import FOR_OTHERS, Wait, in_worker, wait_of, worker_idles
 
@@ -49,10 +49,10 @@ class StackGroup(NamedTuple):
         if self.position.wait == Wait.LOADER and state != "stopped":
             waits = f"{who} {'waits for its' if one else 'wait for their'} data loader"
             if worker_stack:
-                return f"{waits}, whose worker {f'is {state}'.strip()} in {place(worker_stack)}."
-            return f"{waits}, in {place(stack)}."
+                return f"{waits}, whose worker {f'is {state}'.strip()} in {code_location(worker_stack)}."
+            return f"{waits}, in {code_location(stack)}."
         verb = is_in if state or not (is_waiting or self.position.wait) else "waits" if one else "wait"
-        return f"{who} {verb} in {place(stack)}."
+        return f"{who} {verb} in {code_location(stack)}."
 
 
 def name_members(members: Sequence[Member]) -> str:

@@ -4,7 +4,7 @@ import numpy as np
 
 from profile_analysis.findings.finding import Finding, of_time, share
 from profile_analysis.findings.python import MORE_WORKERS, advice_for, workers_line
-from profile_analysis.model.frames import Stack, culprit, place, stack_document
+from profile_analysis.model.frames import Stack, code_location, stack_document, user_line
 from profile_analysis.model.trace import DATA_LOADER, Host, Work
 from profile_analysis.model.waits import in_worker
 from profile_analysis.per_rank.idle import MEMORY_CALL, IdleCause
@@ -37,7 +37,7 @@ def _loading_line(profile: RankProfile, waited: Intervals, *, in_process: bool) 
         by_stack = stacks.time_by_stack((track for track, s in stacks.spans.items() if s.is_worker), waited)
         return workers_line({stack: time_us for stack, time_us in by_stack.items() if in_worker(stack)})
     stack = stacks.stack_during(main, waited) if main in stacks.spans else ()
-    return f" Most of that is in {culprit(stack)}." if stack else "", stack
+    return f" Most of that is in {user_line(stack)}." if stack else "", stack
 
 
 def input_starvation(profile: RankProfile) -> list[Finding]:
@@ -55,7 +55,7 @@ def input_starvation(profile: RankProfile) -> list[Finding]:
     ]
     sentence, stack = _loading_line(profile, waited, in_process=in_process)
     if stack:
-        advice.insert(0, f"Make {culprit(stack)} faster, or do its work ahead of time.")
+        advice.insert(0, f"Make {user_line(stack)} faster, or do its work ahead of time.")
     if any(
         copies.direction == "h2d" and copies.host_memory == "pageable" for copies in profile.activity.copies
     ):
@@ -128,7 +128,7 @@ def allocator_stalls(profile: RankProfile) -> list[Finding]:
         f"The GPU is idle for {duration_us(idle_us)}, {share(profile, idle_us)} of the time, while the host "
         "allocates or frees device memory"
     )
-    summary += f"; the longest stall comes from {culprit(stack)}." if stack else "."
+    summary += f"; the longest stall comes from {user_line(stack)}." if stack else "."
     evidence: dict[str, object] = {
         "idle_us": idle_us,
         "call": _busiest_call(profile, idle, Host.RUNTIME),
@@ -206,10 +206,10 @@ def host_waits(profile: RankProfile) -> list[Finding]:
     stack = profile.stacks.stack_during(profile.trace.main_thread, lost)
     summary = (
         f"The training loop waits, and uses no CPU, for {duration_us(lost.total)}, "
-        f"{share(profile, lost.total)} of the time, in {place(stack)}."
+        f"{share(profile, lost.total)} of the time, in {code_location(stack)}."
     )
     advice = [
-        f"Find what {culprit(stack)} waits for: a file, the network, a lock or a timer. Do that on another "
+        f"Find what {user_line(stack)} waits for: a file, the network, a lock or a timer. Do that on another "
         "thread, or less often."
     ]
     evidence: dict[str, object] = {"waited_us": lost.total, "stack": stack_document(stack)}
@@ -253,7 +253,7 @@ def cpu_bound(profile: RankProfile) -> list[Finding]:
     if not profile.stacks.has_python:
         advice.append("Profile with with_stack=True, or with py-spy, to see the Python code.")
     most = "most of all" if trace.main_thread in profile.stacks.spans else "the longest stretch is"
-    summary = opening + (f"; {most} in {place(stack)}." if stack else ".")
+    summary = opening + (f"; {most} in {code_location(stack)}." if stack else ".")
     return of_time(profile, "cpu_bound", lost.total, summary, evidence, advice)
 
 

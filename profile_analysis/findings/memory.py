@@ -3,7 +3,7 @@
 import numpy as np
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.model.frames import culprit, stack_document
+from profile_analysis.model.frames import stack_document, user_line
 from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Holding, Pool
 from rankwatch._internal.formatting import counted, precise_size
@@ -78,7 +78,7 @@ def _heap_leaks(pool: Pool, heap: HeapSnapshots) -> list[Finding]:
 
 
 def _leak(pool: Pool, holding: Holding, rate: str, when: str, rates: dict[str, float]) -> Finding:
-    where = culprit(holding.stack)
+    where = user_line(holding.stack)
     summary = (
         f"{'Host' if pool.device == HOST else 'GPU'} memory grows by {rate}: "
         f"{counted(holding.blocks, 'block')} allocated by {where}{when} "
@@ -137,9 +137,9 @@ def out_of_memory(pool: Pool) -> list[Finding]:
     amount = precise_size(failure.requested_bytes) if failure.requested_bytes else "more"
     free = "" if failure.free_bytes is None else f" with {precise_size(failure.free_bytes)} free"
     device = "The host" if pool.device == HOST else pool.device
-    summary = f"{device} ran out of memory when {culprit(failure.stack)} asked for {amount}{free}."
+    summary = f"{device} ran out of memory when {user_line(failure.stack)} asked for {amount}{free}."
     advice = [
-        f"{precise_size(holding.size_bytes)} more than at the start is held from {culprit(holding.stack)}."
+        f"{precise_size(holding.size_bytes)} more than at the start is held from {user_line(holding.stack)}."
         for holding in pool.growth[: 1 if pool.heap else 0]
         if holding.stack
     ]
@@ -148,7 +148,7 @@ def out_of_memory(pool: Pool) -> list[Finding]:
         "optimizer (FSDP)."
     )
     advice += [
-        f"{precise_size(holding.size_bytes)} at the peak comes from {culprit(holding.stack)}."
+        f"{precise_size(holding.size_bytes)} at the peak comes from {user_line(holding.stack)}."
         for holding in pool.at_peak[:1]
         if holding.stack
     ]

@@ -5,7 +5,7 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.model.frames import Stack, culprit, place, stack_document
+from profile_analysis.model.frames import Stack, code_location, stack_document, user_line
 from profile_analysis.model.samples import Sampled, Samples, is_on_helper
 from profile_analysis.model.thread_time import ThreadTime, heaviest
 from profile_analysis.model.waits import Wait, wait_of, worker_idles
@@ -92,7 +92,7 @@ def workers_line(seconds: dict[Stack, float]) -> tuple[str, Stack]:
     if sum(busy.values()) <= total / 2:
         return " Its workers are mostly idle." * bool(total), ()
     stack, spent = heaviest(busy)
-    return f" Its workers spend {spent / total:.0%} of their time in {culprit(stack)}.", stack
+    return f" Its workers spend {spent / total:.0%} of their time in {user_line(stack)}.", stack
 
 
 def loader_wait(samples: Samples) -> list[Finding]:
@@ -103,7 +103,7 @@ def loader_wait(samples: Samples) -> list[Finding]:
     sentence, stack = workers_line(ThreadTime.of_workers([samples]).seconds)
     summary = f"The training loop waits for the data loader for {ratio:.0%} of the time.{sentence}"
     evidence = {"waited_us": waited_s * 1e6, "stack": stack_document(stack)}
-    advice = [f"Make {culprit(stack)} faster, or do its work ahead of time."] * bool(stack) + [MORE_WORKERS]
+    advice = [f"Make {user_line(stack)} faster, or do its work ahead of time."] * bool(stack) + [MORE_WORKERS]
     return [
         Finding("input_starvation", summary, evidence, advice, ratio, waited_s * 1e6, None, [samples.path])
     ]
@@ -116,7 +116,7 @@ def sampled_findings(samples: Samples) -> list[Finding]:
     if samples.gil_seconds and (ratio := samples.gil_ratio) and ratio >= _MIN_GIL_RATIO:
         stack = _heaviest(samples.gil_seconds)
         held_us, explained = ratio * samples.elapsed_s * 1e6, _pastime(stack)
-        summary = f"Python holds the GIL for {ratio:.0%} of the time, most of all in {place(stack)}."
+        summary = f"Python holds the GIL for {ratio:.0%} of the time, most of all in {code_location(stack)}."
         evidence = {"gil_held_ratio": ratio, "stack": stack_document(stack)}
         findings.append(
             Finding("gil_bound", summary, evidence, advice_for(stack), ratio, held_us, None, [samples.path])
@@ -137,7 +137,7 @@ def sampled_findings(samples: Samples) -> list[Finding]:
             stack = _heaviest(stacks)
             summary = (
                 f"{ratio:.0%} of the time ({duration_us(spent_us)}) goes to {kind.name}, called from "
-                f"{culprit(stack)}."
+                f"{user_line(stack)}."
             )
             evidence = {"name": kind.name, "sampled_us": spent_us, "stack": stack_document(stack)}
             findings.append(

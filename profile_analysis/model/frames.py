@@ -71,15 +71,15 @@ def portable(frame: StackFrame) -> StackFrame:
     return frame._replace(file=frame.file.replace("\\", "/").rpartition("/")[2])
 
 
-def culprit(stack: Stack) -> str:
+def user_line(stack: Stack) -> str:
     """Name the innermost frame that the user can edit, or else the innermost of all."""
     callers = [frame for frame in stack if frame.file or not frame.function.startswith(("cuda", "hip"))]
     return brief(next(filter(is_own, callers), callers[0])) if callers else "code with no recorded stack"
 
 
-def place(stack: Stack) -> str:
+def code_location(stack: Stack) -> str:
     """Name the innermost frame, and the user's code that led there if that is another."""
-    inner, own = brief(stack[0]), culprit(stack)
+    inner, own = brief(stack[0]), user_line(stack)
     return inner if inner == own else f"{inner}, under {own}"
 
 

@@ -15,7 +15,7 @@ from profile_analysis.diff import request_changes
 from profile_analysis.diff.comparison import FIGURES, VERDICTS
 from profile_analysis.export.document import Document
 from profile_analysis.export.outputs import replacing
-from profile_analysis.model.frames import StackFrame, culprit, is_own
+from profile_analysis.model.frames import StackFrame, is_own, user_line
 from profile_analysis.per_rank.idle import DESCRIPTIONS
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.report.views import MAX_RANKS, page_data, shown_profiles
@@ -109,7 +109,7 @@ def _write(path: Path, template: str, data: Document, **values: object) -> None:
         "percent": formatting.percent,
         "short": short_name,
         "frames": lambda stack: tuple(StackFrame(**frame) for frame in stack),
-        "culprit": culprit,
+        "user_line": user_line,
         "median": np.median,
     }
     environment.tests["own"] = is_own

@@ -5,7 +5,7 @@ import numpy as np
 from profile_analysis.cross_rank.alignment import Cohort
 from profile_analysis.export.document import Document
 from profile_analysis.model.calls import pick
-from profile_analysis.model.frames import Stack, culprit
+from profile_analysis.model.frames import Stack, user_line
 from profile_analysis.model.series import MetricSeries
 from profile_analysis.model.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
 from profile_analysis.model.waits import Wait, wait_of, worker_idles
@@ -235,7 +235,7 @@ class RankTimeline:
         return [lane | {"thread": place}]
 
     def _look(self, stack: Stack) -> tuple[int, int]:
-        name, colour = _WAITS.get(wait_of(stack), (culprit(stack), _ANNOTATION))
+        name, colour = _WAITS.get(wait_of(stack), (user_line(stack), _ANNOTATION))
         return self._strings.number("idle" if worker_idles(stack) else name), colour
 
     def _stacks(self, thread: ThreadStacks, number: Array) -> Document:

@@ -6,7 +6,7 @@ import numpy as np
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.export.document import TOP, Document, as_json, steps_document
-from profile_analysis.model.frames import Stack, brief, culprit, is_own
+from profile_analysis.model.frames import Stack, brief, is_own, user_line
 from profile_analysis.model.memory import Burst, Pool
 from profile_analysis.model.trace import Host, Work
 from profile_analysis.per_rank.rank import RankProfile
@@ -116,7 +116,7 @@ def _heat(profile: RankProfile) -> Document:
 
 def _stack(stack: Stack, strings: Strings) -> Document:
     return {
-        "where": strings.number(culprit(stack)),
+        "where": strings.number(user_line(stack)),
         "frames": [strings.number(brief(frame)) for frame in stack],
         "own": [row for row, frame in enumerate(stack) if is_own(frame)],
     }

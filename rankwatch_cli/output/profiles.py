@@ -15,7 +15,7 @@ from profile_analysis.analysis import Analysis
 from profile_analysis.diff import request_changes
 from profile_analysis.diff.comparison import FIGURES, VERDICTS
 from profile_analysis.export.document import Document, top_functions
-from profile_analysis.model.frames import StackFrame, brief, culprit, parse_frame
+from profile_analysis.model.frames import StackFrame, brief, parse_frame, user_line
 from profile_analysis.model.samples import Samples
 from profile_analysis.per_rank.idle import DESCRIPTIONS
 from profile_analysis.per_rank.rank import RankProfile
@@ -257,7 +257,7 @@ def _print_memory(console: Console, analysis: Analysis) -> None:
             precise_size(pool.peak_bytes),
             precise_size(pool.allocated_bytes),
             _maybe(precise_size, pool.reserved_bytes),
-            "".join(f"{precise_size(one.size_bytes)} from {culprit(one.stack)}" for one in pool.growth[:1])
+            "".join(f"{precise_size(one.size_bytes)} from {user_line(one.stack)}" for one in pool.growth[:1])
             or "-",
         )
         for pool in analysis.pools[:_MAX_RANKS]
@@ -330,7 +330,7 @@ def _print_change(console: Console, change: Document, base: str) -> None:
         )
     stacks = [
         (
-            culprit(tuple(StackFrame(**frame) for frame in row["stack"])),
+            user_line(tuple(StackFrame(**frame) for frame in row["stack"])),
             precise_size(row["base_bytes"]),
             precise_size(row["new_bytes"]),
             signed(precise_size, row["change_bytes"]),

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from profile_analysis.findings.python import is_blocking_io
-from profile_analysis.model.frames import Stack, StackFrame, brief, is_own, place, portable
+from profile_analysis.model.frames import Stack, StackFrame, brief, code_location, is_own, portable
 from profile_analysis.model.thread_time import ThreadTime
 from profile_analysis.model.waits import Wait, wait_of
 
@@ -85,7 +85,7 @@ class Excess:
             (each for each in ours.seconds if wanted(each) and worst in _keys(each)),
             key=lambda each: ours.seconds[each] / our_s - theirs.seconds.get(each, 0) / their_s,
         )
-        words = place(stack)
+        words = code_location(stack)
         if worst != _keys(stack)[0]:
             words = f"{brief(_own_frame(stack)._replace(line=0))}, most of all in {words}"
         return Excess(ours, theirs, stack, words, here[worst], there[worst])

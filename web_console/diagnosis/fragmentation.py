@@ -4,7 +4,7 @@ from collections import Counter
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.findings.memory import FRAGMENTATION_ADVICE
-from profile_analysis.model.frames import Stack, culprit
+from profile_analysis.model.frames import Stack, user_line
 from profile_analysis.model.memory import HOST
 from rankwatch._internal.formatting import precise_size
 from rankwatch.v1.anomaly_pb2 import Diagnosis
@@ -36,6 +36,6 @@ def explain_fragmentation(analysis: Analysis, rank: int, bytes_per_s: float) -> 
             f"{precise_size(pool.reserved_bytes)} goes unused even at the peak."
         )
         if stack:
-            summary += f" What {culprit(stack)} asks for fits none of the free blocks."
+            summary += f" What {user_line(stack)} asks for fits none of the free blocks."
         return found(summary, FRAGMENTATION_ADVICE, stack)
     return None

@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 
 from profile_analysis.analysis import Analysis
-from profile_analysis.model.frames import Stack, culprit
+from profile_analysis.model.frames import Stack, user_line
 from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST
 from rankwatch._internal.formatting import percent, precise_size
@@ -93,7 +93,7 @@ def _rates(analysis: Analysis, on_gpu: bool, growth: float, step_time_s: float) 
         for holding in pool.growth[:_MAX_STACKS]:
             rate = holding.size_bytes / span_s
             if holding.stack and _is_steady(heap, holding.stack, fits=rate <= _IN_FLIGHT_RATIO * growth):
-                rates[culprit(holding.stack)][holding.stack] = rate
+                rates[user_line(holding.stack)][holding.stack] = rate
     return rates
 
 

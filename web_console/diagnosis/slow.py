@@ -2,7 +2,7 @@
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.findings.python import MORE_WORKERS, specific_advice
-from profile_analysis.model.frames import culprit
+from profile_analysis.model.frames import user_line
 from profile_analysis.model.thread_time import ThreadTime
 from profile_analysis.model.waits import FOR_OTHERS, Wait, worker_idles
 from profile_analysis.support.kernel_names import short_name
@@ -143,7 +143,7 @@ def _by_workers(case: Case, waited: Excess, our_files: Analysis, their_files: An
 def _code_or_machine(
     case: Case, excess: Excess, summary: str, more_advice: list[str], *, may_wait_for_gpu: bool
 ) -> Diagnosis:
-    rank, cause, where = case.culprits[0], case.record.cause, culprit(excess.stack)
+    rank, cause, where = case.culprits[0], case.record.cause, user_line(excess.stack)
     starved_ratio = case.figure("run_queue_ratio")
     if cause not in _CAUSES_OUTSIDE and excess.is_from_code(starved_ratio, may_wait_for_gpu=may_wait_for_gpu):
         does = {True: "computes so much", False: "waits so long", None: "has this work or this wait"}

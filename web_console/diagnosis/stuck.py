@@ -8,7 +8,7 @@ from profile_analysis.cross_rank.stack_groups import (
     positions_in,
     standing_apart,
 )
-from profile_analysis.model.frames import culprit
+from profile_analysis.model.frames import user_line
 from profile_analysis.model.waits import Wait
 from profile_analysis.readers.inputs import read_inputs
 from rankwatch.anomalies import Cause
@@ -61,7 +61,7 @@ def _absent(case: Case, absent: StackGroup, waiting: list[StackGroup]) -> Diagno
     # For the other causes the stack is only where it happened to be, and the record says what to do.
     if case.record.cause != Cause.UNKNOWN:
         return found(summary, (), position.stack if is_stopped else position.deepest)
-    where = culprit(position.deepest)
+    where = user_line(position.deepest)
     if position.worker_stack:
         advice = (
             f"Find what {where} waits for in the worker of {who}: a file, a server, or a lock that was held "
