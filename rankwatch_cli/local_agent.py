@@ -27,30 +27,18 @@ _FIRST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 60.0
 # It flushes its last batches when told to stop.
 _STOP_TIMEOUT_S = 10.0
+_SECURITY_FLAGS = [f.name for group in (ClientOptions, ServerOptions) for f in dataclasses.fields(group)]
 # `up` sets these itself, or has flags of these names that mean something else.
-_NOT_PASSED_ON = (
-    "gateway",
-    "data_dir",
-    "http",
-    "config",
-    "token",
-    "tokens",
-    *(field.name for group in (ClientOptions, ServerOptions) for field in dataclasses.fields(group)),
-)
+_NOT_PASSED_ON = ("gateway", "data_dir", "http", "config", "token", "tokens", *_SECURITY_FLAGS)
 _SERVER_SECRETS = ("kafka_password", "influx_password", "influx_token", "webhook_url")
 
 if TYPE_CHECKING:
     AgentFlags = Any
 else:
     # The flags of `rankwatch agent` that `up` takes too.
-    AgentFlags = dataclasses.make_dataclass(
-        "AgentFlags",
-        [
-            (name, each.annotation, each.default)
-            for name, each in inspect.signature(flattened(agent_command)).parameters.items()
-            if name not in _NOT_PASSED_ON
-        ],
-    )
+    _flags = inspect.signature(flattened(agent_command)).parameters.values()
+    _fields = [(one.name, one.annotation, one.default) for one in _flags if one.name not in _NOT_PASSED_ON]
+    AgentFlags = dataclasses.make_dataclass("AgentFlags", _fields)
 
 
 def agent_arguments(context: typer.Context, flags: AgentFlags) -> list[str]:

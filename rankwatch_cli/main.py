@@ -41,9 +41,7 @@ def _module_name(command: str) -> str:
 def _listing(name: str) -> TyperCommand:
     """Return the command's line for `--help`, without importing it: its extra may be missing."""
     source = resources.files(commands).joinpath(f"{_module_name(name)}.py").read_text(encoding="utf-8")
-    line = (ast.get_docstring(ast.parse(source)) or "").partition("\n")[0]
-    line = line.removeprefix(f"`rankwatch {name}`: ")
-    return TyperCommand(name, help=line[:1].upper() + line[1:])
+    return TyperCommand(name, help=(ast.get_docstring(ast.parse(source)) or "").partition("\n")[0])
 
 
 def _load(name: str) -> Any:

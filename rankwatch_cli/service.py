@@ -102,9 +102,8 @@ class Service:
         elif scope["path"] == "/healthz":
             await PlainTextResponse("ok\n")(scope, receive, send)
         else:
-            await error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The service is starting.")(
-                scope, receive, send
-            )
+            response = error_response(HTTPStatus.SERVICE_UNAVAILABLE, "The service is starting.")
+            await response(scope, receive, send)
 
     async def _renew_certificate(self, context: ssl.SSLContext, identity: KeyPair) -> None:
         while True:

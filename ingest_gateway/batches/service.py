@@ -19,7 +19,6 @@ from ingest_gateway.batches.validation import BatchValidator
 from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.metrics import pipeline as metrics
-from rankwatch._internal.metrics.limits import GATEWAY_LIMITED
 from rankwatch._internal.model.batches import key_of
 from rankwatch._internal.model.limits import MAX_UPLOADS_PER_MESSAGE, LimitError, check_limit
 from rankwatch._internal.security.rights import Right
@@ -69,7 +68,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
         metrics.GATEWAY_STREAMS.gauge(registry).set_function(lambda: self._streams)
         batches = metrics.GATEWAY_BATCHES.counter(registry)
         self._stored, self._rejected, self._deferred = map(batches.labels, ("stored", "rejected", "deferred"))
-        self._limited = GATEWAY_LIMITED.counter(registry)
+        self._limited = metrics.GATEWAY_LIMITED.counter(registry)
         metrics.GATEWAY_PENDING.gauge(registry).set_function(lambda: self._pending_bytes)
         # Why batches cannot be stored now.
         self.problem: str | None = None

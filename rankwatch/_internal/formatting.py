@@ -92,11 +92,9 @@ def size(count_bytes: float) -> str:
 def precise_size(count_bytes: float) -> str:
     """Return a number of bytes from a profile, with three digits."""
     unit, factor = _unit_for(count_bytes, _BYTE_UNITS)
-    return (
-        f"{_three_digits(count_bytes / factor)} {unit}"
-        if abs(count_bytes) >= factor
-        else f"{count_bytes:.0f} B"
-    )
+    if abs(count_bytes) < factor:
+        return f"{count_bytes:.0f} B"
+    return f"{_three_digits(count_bytes / factor)} {unit}"
 
 
 def _unit_for(value: float, units: Sequence[tuple[str, float]]) -> tuple[str, float]:

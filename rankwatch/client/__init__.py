@@ -99,11 +99,8 @@ class Client(Session):
         insecure: bool = False,
         timeout_s: float = _TIMEOUT_S,
     ) -> None:
-        secret = (
-            _Given("token", value=token)
-            if token
-            else Secret("token", Path(token_file) if token_file else None)
-        )
+        file = Path(token_file) if token_file else None
+        secret = _Given("token", value=token) if token else Secret("token", file)
         credentials = Credentials(tls or bool(ca), Path(ca) if ca else None, None, secret, insecure)
         super().__init__(Api.parse(server, "--http", credentials), timeout_s)
 

@@ -1,4 +1,4 @@
-"""`rankwatch analyze`: find the bottleneck in profiler traces, memory snapshots and py-spy recordings."""
+"""Find the bottleneck in profiler traces, memory snapshots and py-spy recordings."""
 
 from pathlib import Path
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""`rankwatch diff`: say what changed between profiles, and fail on a regression."""
+"""Say what changed between profiles, and fail on a regression."""
 
 import re
 from pathlib import Path

@@ -49,12 +49,12 @@ def command(
         print_json({"checks": checks})
     else:
         table = Table.grid(padding=(0, 2))
-        for overflow in ("ignore", "ignore", "fold"):
-            table.add_column(overflow=overflow, no_wrap=overflow == "ignore")
+        table.add_column(overflow="ignore", no_wrap=True)
+        table.add_column(overflow="ignore", no_wrap=True)
+        table.add_column(overflow="fold")
         for each in checks:
-            table.add_row(
-                each["name"], Text(each["state"], _COLOURS[each["state"]]), Text(plain(each["detail"]))
-            )
+            state = Text(each["state"], _COLOURS[each["state"]])
+            table.add_row(each["name"], state, Text(plain(each["detail"])))
         new_console().print(table, soft_wrap=False)
     if any(each["state"] == "failed" for each in checks):
         raise typer.Exit(1)

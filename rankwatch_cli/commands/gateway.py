@@ -1,6 +1,7 @@
 """Take batches from agents and put them in Kafka."""
 
 from ingest_gateway.batches.stores import KafkaStore
+from ingest_gateway.otlp.exports import KafkaSpanStore
 from ingest_gateway.server import GrpcPort
 from rankwatch_cli.options.security import ServerOptions
 from rankwatch_cli.options.shared import ANY_LOOPBACK_PORT, DEFAULT_GRPC, Grpc, Http, Kafka
@@ -25,10 +26,9 @@ def command(
     async def assemble(service: Service) -> None:
         cluster = await connect(service, kafka, kafka_options)
         port = GrpcPort(service.guard)
-        add_gateway(
-            service, port, KafkaStore(cluster.producer), add_relay(service, port, relay_options, cluster)
-        )
-        add_otlp(service, port, cluster)
+        relay = add_relay(service, port, relay_options, cluster)
+        add_gateway(service, port, KafkaStore(cluster.producer), relay)
+        add_otlp(service, port, KafkaSpanStore(cluster.producer))
         await open_port(service, port, grpc)
 
     run_service("gateway", http, security.guard(), assemble)

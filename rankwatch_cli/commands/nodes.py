@@ -34,12 +34,8 @@ def command(
         print(f"No node{which} harmed a job or had a fault in the last {span}.")
     else:
         columns = ("node", "jobs>", "GPU-hours>", "incidents>", "open>", "what")
-        print_table(
-            new_console(),
-            f"Harm done in the last {span}",
-            columns,
-            (row for node in nodes for row in _rows(node)),
-        )
+        rows = (row for node in nodes for row in _rows(node))
+        print_table(new_console(), f"Harm done in the last {span}", columns, rows)
         print("To take one out of service:")
         for node in nodes[:_COMMANDS_SHOWN]:
             for each in node["commands"]:

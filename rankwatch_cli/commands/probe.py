@@ -1,4 +1,4 @@
-"""`rankwatch probe`: put the in-process probe into a running job, or take it out."""
+"""Put the in-process probe into a running job, or take it out."""
 
 import os
 import shlex
@@ -15,7 +15,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.probe import AgentDataDir, DeviceTiming, agent_sockets
 from rankwatch_cli.output.terminal import plain
 
-command = typer.Typer(help="Put the in-process probe into a running job, or take it out.")
+command = typer.Typer(help=__doc__)
 
 Pid = Annotated[int, typer.Argument(metavar="PID", min=1, help="A rank's own process, not its launcher.")]
 

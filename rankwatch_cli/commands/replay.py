@@ -1,4 +1,4 @@
-"""`rankwatch replay`: run the live detectors on recorded tables or Flight Recorder dumps."""
+"""Run the live detectors on recorded tables or Flight Recorder dumps."""
 
 from pathlib import Path
 from typing import Annotated
@@ -38,13 +38,9 @@ def command(
     judgement = evaluate_recording(recording, policy)
     warnings += judgement.warnings
     if json:
-        print_json(
-            {
-                "anomalies": [to_dict(anomaly) for anomaly in judgement.anomalies],
-                "clocks": [_clock_to_dict(clock) for clock in judgement.clocks],
-                "warnings": warnings,
-            }
-        )
+        anomalies = [to_dict(anomaly) for anomaly in judgement.anomalies]
+        clocks = [_clock_to_dict(clock) for clock in judgement.clocks]
+        print_json({"anomalies": anomalies, "clocks": clocks, "warnings": warnings})
         return
     console = new_console()
     console.print(plain(_describe(recording)), style="dim", end="\n\n")

@@ -1,4 +1,4 @@
-"""`rankwatch run`: start a job with the in-process probe."""
+"""Start a job with the in-process probe."""
 
 import errno
 import os

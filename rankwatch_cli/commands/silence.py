@@ -53,11 +53,11 @@ def add(
     with connect(options) as api:
         silence = api.request("POST", "silences", json=body)
     if as_json:
-        return print_json(silence)
+        print_json(silence)
+        return
     count = len(silence["covers"])
     print(plain(f"Silence {silence['id']} holds until {_time(silence['expires_at'])} for {_scope(silence)}."))
     print(f"It covers {count or 'no'} open {'anomaly' if count == 1 else 'anomalies'} now.")
-    return None
 
 
 @command.command("list")
@@ -76,15 +76,8 @@ def list_(
     elif not silences:
         print("No silences.")
     else:
-        print_table(
-            new_console(),
-            "Silences",
-            ("id", "state", "covers", "until", "author", "reason"),
-            (
-                (each["id"], each["state"], _scope(each), _until(each), each["author"], each["reason"])
-                for each in silences
-            ),
-        )
+        rows = [(s["id"], s["state"], _scope(s), _until(s), s["author"], s["reason"]) for s in silences]
+        print_table(new_console(), "Silences", ("id", "state", "covers", "until", "author", "reason"), rows)
 
 
 @command.command()
@@ -115,9 +108,7 @@ def _expiry(duration: str | None, until: str | None) -> dict[str, Any]:
     try:
         return {"expires_at": datetime.fromisoformat(until.strip()).astimezone(UTC).isoformat()}
     except (ValueError, OverflowError) as error:
-        raise RankwatchError(
-            f"--until takes a time such as 2026-03-02T09:00, and is {until[:50]!r}."
-        ) from error
+        raise RankwatchError(f"--until takes a time such as 2026-03-02T09:00, not {until[:50]!r}.") from error
 
 
 def _scope(silence: dict[str, Any]) -> str:

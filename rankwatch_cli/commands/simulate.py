@@ -1,4 +1,4 @@
-"""`rankwatch simulate`: make synthetic jobs with planted faults, for a gateway or a file."""
+"""Make synthetic jobs with planted faults, for a gateway or a file."""
 
 import asyncio
 import heapq
@@ -83,9 +83,7 @@ def command(
     )
     if out is not None:
         if jobs > 1:
-            raise RankwatchError(
-                "A table holds one job: use --jobs with --gateway, or another --seed for each file."
-            )
+            raise RankwatchError("A table holds one job: use --jobs with --gateway, or one --seed per file.")
         done = _write(run(scenario), out)
     else:
         done = _send(scenario, jobs, Endpoint.parse(gateway or "", connection.credentials()), fast=fast)
@@ -99,9 +97,8 @@ def _parse_fault(text: str, steps: int) -> Fault:
         try:
             match setting.split("="):
                 case ["rank", value] if found := re.fullmatch(r"(\d{1,5})(?:-(\d{1,5}))?", value):
-                    fault = replace(
-                        fault, ranks=(*fault.ranks, *range(int(found[1]), int(found[2] or found[1]) + 1))
-                    )
+                    ranks = range(int(found[1]), int(found[2] or found[1]) + 1)
+                    fault = replace(fault, ranks=(*fault.ranks, *ranks))
                 case ["size", value]:
                     fault = replace(fault, size=float(value))
                 case ["from", value]:
@@ -111,9 +108,7 @@ def _parse_fault(text: str, steps: int) -> Fault:
                 case _:
                     raise ValueError
         except ValueError:
-            raise RankwatchError(
-                f"Cannot read {setting!r} in --fault {text}. The form is {_FAULT_FORM}."
-            ) from None
+            raise RankwatchError(f"Cannot read {setting!r} in --fault {text}. Write {_FAULT_FORM}.") from None
     return fault
 
 

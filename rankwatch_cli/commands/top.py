@@ -84,11 +84,8 @@ def _keyboard() -> Iterator[Callable[[float], bytes]]:
 
     def key(timeout_s: float) -> bytes:
         # A terminal that has hung up is ready for ever, with nothing to read.
-        return (
-            (os.read(sys.stdin.fileno(), 256) or b"q")
-            if select.select([sys.stdin], [], [], timeout_s)[0]
-            else b""
-        )
+        is_ready = select.select([sys.stdin], [], [], timeout_s)[0]
+        return (os.read(sys.stdin.fileno(), 256) or b"q") if is_ready else b""
 
     if not sys.stdin.isatty():
         yield no_key

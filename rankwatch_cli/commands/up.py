@@ -8,17 +8,9 @@ from ingest_gateway.batches.stores import BatchStore, KafkaStore
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.local_agent import AgentFlags, agent_arguments, keep_agent_running
+from rankwatch_cli.options import shared
 from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ServerOptions
-from rankwatch_cli.options.shared import (
-    DEFAULT_DATA_DIR,
-    DEFAULT_GRPC,
-    DEFAULT_HTTP,
-    DataDir,
-    Grpc,
-    Http,
-    Thresholds,
-)
 from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.captures import CaptureOptions, add_captures, add_local_relay
 from rankwatch_cli.wiring.console import ConsoleOptions, add_console, feed_console
@@ -34,11 +26,11 @@ from sinks.fanout import Fanout
 def command(
     context: typer.Context,
     *,
-    data_dir: DataDir = DEFAULT_DATA_DIR,
-    grpc: Grpc = DEFAULT_GRPC,
-    http: Http = DEFAULT_HTTP,
+    data_dir: shared.DataDir = shared.DEFAULT_DATA_DIR,
+    grpc: shared.Grpc = shared.DEFAULT_GRPC,
+    http: shared.Http = shared.DEFAULT_HTTP,
     kafka: Annotated[str | None, option("Go through this Kafka and Faust, as a fleet does.", "H:P")] = None,
-    thresholds: Thresholds = None,
+    thresholds: shared.Thresholds = None,
     no_agent: Annotated[bool, option("Watch nothing on this machine.", name="--no-agent")] = False,
     agent_flags: AgentFlags,
     console_options: ConsoleOptions,

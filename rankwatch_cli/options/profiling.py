@@ -9,6 +9,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.groups import options_in
 
 _MB = 1_000_000
+_DEFAULT_TYPES = ",".join(DEFAULT_TYPES)
 _MAX_MINUTES = MAX_PAST_S // 60
 
 _option = options_in("Profiling")
@@ -21,9 +22,7 @@ class ProfilingOptions:
     profiling_mode: Annotated[
         Mode, _option("When to profile a job that no rule names.", case_sensitive=False)
     ] = Mode.ONDEMAND
-    profiling_types: Annotated[str, _option("The types of periodic captures.", "LIST")] = ",".join(
-        DEFAULT_TYPES
-    )
+    profiling_types: Annotated[str, _option("The types of periodic captures.", "LIST")] = _DEFAULT_TYPES
     profiling_rule: Annotated[
         list[str] | None,
         _option("PATTERN=MODE or PATTERN=MODE:TYPES, for jobs by name. May be repeated.", "RULE"),
@@ -47,10 +46,9 @@ class ProfilingOptions:
         for flag, minutes in times.items():
             if not 0.1 <= minutes <= _MAX_MINUTES:
                 raise RankwatchError(f"{flag} must be from 0.1 to {_MAX_MINUTES:,}.")
+        types = tuple(parse_types(self.profiling_types, "--profiling-types"))
         return CaptureSettings(
-            default=ProfilingPolicy(
-                self.profiling_mode, tuple(parse_types(self.profiling_types, "--profiling-types"))
-            ),
+            default=ProfilingPolicy(self.profiling_mode, types),
             rules=[ProfilingRule.parse(text, "--profiling-rule") for text in self.profiling_rule or ()],
             interval_s=60 * self.profiling_interval_minutes,
             keep_stacks_s=60 * self.stacks_minutes,

@@ -12,6 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from rankwatch._internal.captures.model import Capture, CaptureState, RankCapture, RankState
+from rankwatch._internal.formatting import counted
 from rankwatch_cli.output.terminal import new_console, plain
 
 # More ranks than this are counted by state, and only those with something to say get a line.
@@ -70,12 +71,10 @@ def print_outcome(console: Console, capture: Capture) -> None:
     said: set[str] = set()
     for rank in ranks[:_MAX_LINES]:
         size = decimal(sum(file.size_bytes for file in rank.files))
-        facts = [f"{rank.steps:,} step{'s' * (rank.steps > 1)}"] * bool(rank.steps)
+        facts = [counted(rank.steps, "step")] if rank.steps else []
         facts += [f"{', '.join(file.name for file in rank.files)} ({size})"] * bool(rank.files)
         state = (rank.state.value, _STYLES.get(rank.state, ""))
-        console.print(
-            Text.assemble(f"{_place(rank)}: ", state, plain("".join(f", {fact}" for fact in facts)))
-        )
+        console.print(Text.assemble(f"{_place(rank)}: ", state, *(plain(f", {fact}") for fact in facts)))
         if rank.message:
             console.print(plain(f"  {rank.message}"))
         for note in rank.notes:

@@ -21,7 +21,7 @@ from profile_analysis.per_rank.idle import DESCRIPTIONS
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.readers.inputs import ProgressCallback
 from profile_analysis.support.kernel_names import short_name
-from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
+from rankwatch._internal.formatting import counted, duration_us, percent, precise_duration, precise_size
 from rankwatch_cli.options.groups import option
 from rankwatch_cli.output.stack_groups import print_groups
 from rankwatch_cli.output.terminal import new_console, plain, print_table
@@ -48,12 +48,8 @@ def reading() -> Iterator[ProgressCallback]:
         if not bars and console.is_terminal and time.monotonic() - began > _BAR_AFTER_S:
             from rich.progress import BarColumn, DownloadColumn, Progress, TextColumn, TimeRemainingColumn
 
-            columns = (
-                TextColumn("{task.description}", markup=False),
-                BarColumn(),
-                DownloadColumn(),
-                TimeRemainingColumn(),
-            )
+            label = TextColumn("{task.description}", markup=False)
+            columns = label, BarColumn(), DownloadColumn(), TimeRemainingColumn()
             bars.append(stack.enter_context(Progress(*columns, console=console, transient=True)))
             bars[0].add_task("")
         for bar in bars:
@@ -101,16 +97,11 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
     print_table(console, f"Time{more}", columns, map(_time_row, analysis.profiles[:_MAX_RANKS]))
     if analysis.profiles:
         worst = analysis.findings[0].files[0] if analysis.findings else None
-        _print_rank(
-            console, next((p for p in analysis.profiles if p.trace.path == worst), analysis.profiles[0])
-        )
+        shown = next((each for each in analysis.profiles if each.trace.path == worst), analysis.profiles[0])
+        _print_rank(console, shown)
     clocks = [clock for cohort in analysis.cohorts for clock in cohort.clocks]
     rows = [
-        (
-            c.node,
-            duration_us(c.offset_s * 1e6),
-            duration_us(c.error_s * 1e6) if c.HasField("error_s") else "-",
-        )
+        (c.node, precise_duration(c.offset_s), precise_duration(c.error_s) if c.HasField("error_s") else "-")
         for c in clocks
     ]
     print_table(console, "Clocks", ("Node", "Offset>", "Error>"), rows[:_MAX_RANKS] if len(rows) > 1 else [])
@@ -125,15 +116,12 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
 
 
 def _print_samples(console: Console, samples: Samples) -> None:
-    def time(seconds: float) -> str:
-        return duration_us(seconds * 1e6)
-
     functions = [
         (
             brief(parse_frame(f["name"])),
-            time(f["working_s"]),
-            time(max(f["self_s"] - f["working_s"], 0)),
-            _maybe(time, f["gil_s"]),
+            precise_duration(f["working_s"]),
+            precise_duration(max(f["self_s"] - f["working_s"], 0)),
+            _maybe(precise_duration, f["gil_s"]),
         )
         for f in top_functions(samples)[:_ROWS]
         if f["working_s"]
@@ -166,9 +154,8 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
         (DESCRIPTIONS[cause], duration_us(us), percent(us / profile.idle.total))
         for cause, us in profile.idle_us_by_cause(profile.window).items()
     ]
-    print_table(
-        console, f"Idle GPU time of {profile.label}", ("The host was", "Time>", "Share>"), idle[:_ROWS]
-    )
+    title = f"Idle GPU time of {profile.label}"
+    print_table(console, title, ("The host was", "Time>", "Share>"), idle[:_ROWS])
     kernels = [
         (
             short_name(k.name),
@@ -180,40 +167,25 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
         )
         for k in profile.kernels[:_ROWS]
     ]
-    print_table(
-        console,
-        f"Kernels of {profile.label}",
-        ("Kernel", "Operator", "Time>", "Calls>", "Occupancy>", "Bound"),
-        kernels,
-    )
+    columns = "Kernel", "Operator", "Time>", "Calls>", "Occupancy>", "Bound"
+    print_table(console, f"Kernels of {profile.label}", columns, kernels)
     if not kernels:
-        operators = [
-            (one.name, duration_us(one.self_us), f"{one.count:,}") for one in profile.operators[:_ROWS]
-        ]
+        operators = [(op.name, duration_us(op.self_us), f"{op.count:,}") for op in profile.operators[:_ROWS]]
         print_table(console, f"Operators of {profile.label}", ("Operator", "Own time>", "Calls>"), operators)
-    outliers = [
-        (
-            profile.steps.number[row],
-            duration_us(profile.steps.duration[row]),
-            ", ".join(outlier.reasons).replace("_", " "),
-            ", ".join(
-                f"{short_name(d.name)} +{duration_us(d.time_us - d.typical_us)}"
-                for d in outlier.differences[:2]
-            ),
+    outliers = []
+    for row, outlier in list(profile.outliers.items())[:_ROWS]:
+        why = ", ".join(outlier.reasons).replace("_", " ")
+        extra = ", ".join(
+            f"{short_name(d.name)} +{duration_us(d.time_us - d.typical_us)}" for d in outlier.differences[:2]
         )
-        for row, outlier in list(profile.outliers.items())[:_ROWS]
-    ]
-    print_table(
-        console,
-        f"Outlier steps of {profile.label}",
-        ("Step>", "Time>", "Why", "Against a typical step"),
-        outliers,
-    )
+        outliers.append((profile.steps.number[row], duration_us(profile.steps.duration[row]), why, extra))
+    title = f"Outlier steps of {profile.label}"
+    print_table(console, title, ("Step>", "Time>", "Why", "Against a typical step"), outliers)
 
 
 def _print_service(console: Console, service: Document) -> None:
     def row(name: str, figures: Document) -> Sequence[object]:
-        times = (_maybe(lambda s: duration_us(s * 1e6), figures.get(key)) for key in ("p50_s", "p99_s"))
+        times = (_maybe(precise_duration, figures.get(key)) for key in ("p50_s", "p99_s"))
         counts = (_maybe("{:,}".format, figures.get(key)) for key in ("count", "errors"))
         return name, *counts, *times, _maybe(percent, figures.get("share_ratio"))
 
@@ -226,18 +198,10 @@ def _print_service(console: Console, service: Document) -> None:
 
 
 def _print_counters(console: Console, analysis: Analysis) -> None:
-    calls = [
-        (
-            t.rank,
-            t.group,
-            t.op,
-            f"{t.count:,}",
-            precise_size(t.bytes),
-            *(_maybe(duration_us, us) for us in times),
-        )
-        for t in analysis.traffic[: 2 * _MAX_RANKS]
-        for times in [(t.total_us, t.median_us)]
-    ]
+    calls = []
+    for each in analysis.traffic[: 2 * _MAX_RANKS]:
+        times = _maybe(duration_us, each.total_us), _maybe(duration_us, each.median_us)
+        calls.append((each.rank, each.group, each.op, f"{each.count:,}", precise_size(each.bytes), *times))
     titles = "Rank>", "Group", "Operation", "Calls>", "Bytes>", "Time>", "Median>"
     print_table(console, "Collectives", titles, calls)
     counters = [
@@ -250,37 +214,24 @@ def _print_counters(console: Console, analysis: Analysis) -> None:
 
 
 def _print_memory(console: Console, analysis: Analysis) -> None:
-    rows = [
-        (
-            pool.label,
-            pool.device,
-            precise_size(pool.peak_bytes),
-            precise_size(pool.allocated_bytes),
-            _maybe(precise_size, pool.reserved_bytes),
-            "".join(f"{precise_size(one.size_bytes)} from {user_line(one.stack)}" for one in pool.growth[:1])
-            or "-",
-        )
-        for pool in analysis.pools[:_MAX_RANKS]
-    ]
-    print_table(
-        console, "Memory", ("Of", "Device", "Peak>", "Allocated>", "Reserved>", "Most left unfreed"), rows
-    )
+    rows = []
+    for pool in analysis.pools[:_MAX_RANKS]:
+        sizes = pool.peak_bytes, pool.allocated_bytes, pool.reserved_bytes
+        growth = [f"{precise_size(one.size_bytes)} from {user_line(one.stack)}" for one in pool.growth[:1]]
+        rows.append((pool.label, pool.device, *(_maybe(precise_size, n) for n in sizes), *(growth or ["-"])))
+    columns = "Of", "Device", "Peak>", "Allocated>", "Reserved>", "Most left unfreed"
+    print_table(console, "Memory", columns, rows)
 
 
 def print_comparison(console: Console, document: Document, written: list[Path]) -> None:
     profiles, changes = document["profiles"], document["changes"]
     shown = [key for key in FIGURES if any(profile[key] is not None for profile in profiles)]
-    rows = [
-        [profile["label"], *(_maybe(FIGURES[key].show, profile[key]) for key in shown)]
-        for profile in profiles
-    ]
+    rows = [[each["label"], *(_maybe(FIGURES[key].show, each[key]) for key in shown)] for each in profiles]
     if len(changes) == 1:
-        rows.append(
-            ["change", *(_maybe("{:+.1%}".format, changes[0]["change_ratios"].get(key)) for key in shown)]
-        )
-    print_table(
-        console, "Profiles", ["Profile", *(f"{FIGURES[key].title}>" for key in shown)], rows if shown else []
-    )
+        ratios = changes[0]["change_ratios"]
+        rows.append(["change", *(_maybe("{:+.1%}".format, ratios.get(key)) for key in shown)])
+    if shown:
+        print_table(console, "Profiles", ["Profile", *(f"{FIGURES[key].title}>" for key in shown)], rows)
     plotted = [key for key in _PLOTTED if all(p[key] for p in profiles)]
     if len(changes) > 1 and plotted:
         (name, show), most = FIGURES[plotted[0]], max(profile[plotted[0]] for profile in profiles)
@@ -295,14 +246,14 @@ def print_comparison(console: Console, document: Document, written: list[Path]) 
     if (limit := document["fail_over_ratio"]) is not None:
         failures = " ".join(f"{change['label']}: {text}" for change in changes for text in change["failures"])
         outcome = ("PASSED", "bold green") if document["passed"] else ("FAILED", "bold red")
-        console.print(
-            Text.assemble(outcome, plain(f" against a limit of {limit * 100:g}%. {failures}".rstrip()))
-        )
+        detail = f" against a limit of {limit * 100:g}%. {failures}".rstrip()
+        console.print(Text.assemble(outcome, plain(detail)))
 
 
 def _print_change(console: Console, change: Document, base: str) -> None:
-    def signed(show: Callable[[float], str], value: float) -> str:
-        return "+" * (value > 0) + show(value)
+    def compared(show: Callable[[float], str], row: Document, unit: str) -> tuple[str, str, str]:
+        difference = row[f"change_{unit}"]
+        return show(row[f"base_{unit}"]), show(row[f"new_{unit}"]), "+" * (difference > 0) + show(difference)
 
     console.print(Text(plain(f"{change['label']} against {base}"), "bold"))
     for title, key, verdict, words in (
@@ -311,35 +262,20 @@ def _print_change(console: Console, change: Document, base: str) -> None:
     ):
         if verdict:
             ratio = _maybe("{:+.1%}".format, change["change_ratios"][key])
-            console.print(
-                Text.assemble(f"{title} {ratio}: ", (words[verdict], _VERDICT_COLOURS.get(verdict, "")))
-            )
+            colour = _VERDICT_COLOURS.get(verdict, "")
+            console.print(Text.assemble(f"{title} {ratio}: ", (words[verdict], colour)))
     console.print()
+    columns = "Base>", "New>", "Change>"
     for title, unit in (("Stage", "request"), ("Kernel", "step"), ("Operator", "step")):
-        parts = [
-            (
-                short_name(part["name"]) + f" ({part.get('operator')})" * bool(part.get("operator")),
-                duration_us(part["base_us"]),
-                duration_us(part["new_us"]),
-                signed(duration_us, part["change_us"]),
-            )
-            for part in change[f"{title.lower()}s"][:_ROWS]
-        ]
-        print_table(
-            console, f"{title}s that changed, in each {unit}", (title, "Base>", "New>", "Change>"), parts
-        )
+        parts = []
+        for part in change[f"{title.lower()}s"][:_ROWS]:
+            operator = f" ({part['operator']})" if part.get("operator") else ""
+            parts.append((short_name(part["name"]) + operator, *compared(duration_us, part, "us")))
+        print_table(console, f"{title}s that changed, in each {unit}", (title, *columns), parts)
     stacks = [
-        (
-            user_line(tuple(StackFrame(**frame) for frame in row["stack"])),
-            precise_size(row["base_bytes"]),
-            precise_size(row["new_bytes"]),
-            signed(precise_size, row["change_bytes"]),
-        )
+        (user_line(tuple(StackFrame(**frame) for frame in row["stack"])), *compared(precise_size, row, "bytes"))
         for row in change["memory"][:_ROWS]
     ]
-    print_table(console, "Memory at the peak", ("Allocated by", "Base>", "New>", "Change>"), stacks)
-    functions = [
-        (row["name"], percent(row["base_ratio"]), percent(row["new_ratio"]))
-        for row in change["functions"][:_ROWS]
-    ]
-    print_table(console, "Share of CPU samples", ("Function", "Base>", "New>"), functions)
+    print_table(console, "Memory at the peak", ("Allocated by", *columns), stacks)
+    shares = [(f["name"], percent(f["base_ratio"]), percent(f["new_ratio"])) for f in change["functions"]]
+    print_table(console, "Share of CPU samples", ("Function", "Base>", "New>"), shares[:_ROWS])

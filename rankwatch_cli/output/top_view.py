@@ -8,7 +8,7 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
+from rankwatch._internal.formatting import counted, percent, precise_duration, precise_size
 from rankwatch.anomalies import Anomaly, State
 from rankwatch.client import Client, Job, RankReading
 from rankwatch_cli.output.terminal import plain
@@ -19,8 +19,8 @@ _MAX_ANOMALIES = 4
 _FIXED_LINES = 7
 # Each column is shown if a rank has its figure, as far as the terminal's width goes.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
-    "own_time_s": ("OWN", lambda seconds: duration_us(seconds * 1e6)),
-    "wait_time_s": ("WAIT", lambda seconds: duration_us(seconds * 1e6)),
+    "own_time_s": ("OWN", precise_duration),
+    "wait_time_s": ("WAIT", precise_duration),
     "gpu_utilization_ratio": ("GPU", percent),
     "gpu_memory_bytes": ("GPU MEM", precise_size),
     "cpu_used_ratio": ("CPU", percent),
@@ -83,9 +83,8 @@ def _table(*headers: str, left: tuple[str, ...]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header in headers:
         # Only names give way on a narrow terminal.
-        table.add_column(
-            header, justify="left" if header in left else "right", no_wrap=header not in ("JOB", "NODE")
-        )
+        is_name = header in ("JOB", "NODE")
+        table.add_column(header, justify="left" if header in left else "right", no_wrap=not is_name)
     return table
 
 
@@ -97,7 +96,7 @@ def _jobs(jobs: list[Job], chosen: Job) -> Table:
             _line(job.name),
             _line(job.state, _STATES.get(job.state, "")),
             f"{job.world_size:,}" if job.world_size else "-",
-            duration_us(job.step_time_s * 1e6) if job.step_time_s else "-",
+            precise_duration(job.step_time_s) if job.step_time_s else "-",
             f"{job.gpus_losing:,.1f}" if job.gpus_losing else "-",
             str(job.open_anomalies or "-"),
         )
@@ -112,7 +111,6 @@ def _ranks(view: View, lines: int, width: int) -> Table:
     for rank in view.ranks[:lines]:
         blamed = rank.rank in culprits
         figures = (_FIGURES[name][1](rank.figures[name]) if name in rank.figures else "-" for name in names)
-        table.add_row(
-            "!" * blamed, str(rank.rank), _line(rank.node), *figures, style="red" if blamed else None
-        )
+        style = "red" if blamed else None
+        table.add_row("!" * blamed, str(rank.rank), _line(rank.node), *figures, style=style)
     return table

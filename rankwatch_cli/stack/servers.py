@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import fcntl
+import functools
 import json
 import os
 import socket
@@ -149,17 +150,14 @@ class Stack:
             ],
         }[server.name]
         with self._log(server).open("w") as log:
-
-            def launch(arguments: list[str]) -> subprocess.Popen[bytes]:
-                return subprocess.Popen(
-                    arguments,
-                    cwd=config.parent,
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=log,
-                    start_new_session=True,
-                )
-
+            launch = functools.partial(
+                subprocess.Popen,
+                cwd=config.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
             if server.name == "kafka" and not (config.parent / "data/meta.properties").exists():
                 cluster = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
                 tool = [*jvm, "kafka.tools.StorageTool", "format", "--standalone", f"--cluster-id={cluster}"]

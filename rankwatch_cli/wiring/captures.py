@@ -107,9 +107,8 @@ def add_local_relay(service: Service, port: GrpcPort, captures: Captures, cluste
     """Relay for the console in this process."""
     relay = _add_relay(service, port, ConsoleReceiver(captures))
     if cluster:
-        service.spawn(
-            follow_orders(cluster.brokers, relay, FollowerMeters(service.registry, "orders").dropped)
-        )
+        dropped = FollowerMeters(service.registry, "orders").dropped
+        service.spawn(follow_orders(cluster.brokers, relay, dropped))
     else:
         captures.connect(relay, sole_gateway=True)
     return relay

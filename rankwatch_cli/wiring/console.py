@@ -33,10 +33,9 @@ class ConsoleOptions:
     ] = DEFAULT_MAX_BYTES // 10**6
 
 
-def add_console(service: Service, data_dir: Path, options: ConsoleOptions | None = None) -> History:
+def add_console(service: Service, data_dir: Path, options: ConsoleOptions) -> History:
     """Serve the API and the pages from the data folder's history, and return that for the caller to feed."""
-    max_series_bytes = (options or ConsoleOptions()).series_mb * 10**6
-    history = service.parts.enter_context(open_history(data_dir, max_series_bytes))
+    history = service.parts.enter_context(open_history(data_dir, options.series_mb * 10**6))
     lock = service.parts.enter_context((data_dir / "history.lock").open("w"))
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)

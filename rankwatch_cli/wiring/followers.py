@@ -2,7 +2,6 @@
 
 from pathlib import Path
 
-from rankwatch._internal.kafka import topics as _topics
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.base import Sink
@@ -17,19 +16,17 @@ def add_follower(
     sink: Sink,
     source: Cluster | Path,
     *,
-    only_anomalies: bool = False,
+    topics: tuple[str, ...] = RESULT_TOPICS,
     from_start: bool = True,
 ) -> list[Sink]:
     """Feed the sink from a cluster's result topics, or else from an outbox in a data folder.
 
     Return the sinks that the processor must then write to: the outbox, or none.
     """
-    topics = (_topics.ANOMALIES,) if only_anomalies else RESULT_TOPICS
     meters = FollowerMeters(service.registry, name)
     if isinstance(source, Cluster):
-        service.spawn(
-            follow(source.brokers, f"rankwatch-{name}", sink, meters, topics, from_start=from_start)
-        )
+        group = f"rankwatch-{name}"
+        service.spawn(follow(source.brokers, group, sink, meters, topics, from_start=from_start))
         return []
     outbox = service.parts.enter_context(open_outbox(source, meters, topics))
     service.spawn(outbox.feed(sink))

@@ -1,5 +1,6 @@
 """What happens about an anomaly: its diagnosis, the webhook, silences, and the ranking of nodes."""
 
+import re
 import socket
 import urllib.parse
 from dataclasses import dataclass
@@ -120,7 +121,8 @@ async def add_webhook(
     sink = await service.parts.enter_async_context(
         webhook_sink(url, render, notifications, tls, service.registry)
     )
-    return add_follower(service, "webhook", sink, cluster or data_dir, only_anomalies=True, from_start=False)
+    source = cluster or data_dir
+    return add_follower(service, "webhook", sink, source, topics=(topics.ANOMALIES,), from_start=False)
 
 
 def add_response(
@@ -148,9 +150,7 @@ def add_response(
 
 def _own_url(service: Service) -> str:
     # Nobody can follow a link to "every address".
-    return service.url.replace("//0.0.0.0:", f"//{socket.gethostname()}:").replace(
-        "//[::]:", f"//{socket.gethostname()}:"
-    )
+    return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", service.url)
 
 
 def _way_to(engine: Cluster | LocalProcessor) -> Publish:

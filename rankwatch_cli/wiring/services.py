@@ -36,11 +36,9 @@ class Services(NamedTuple):
     spans: SpanStore
 
 
-def add_otlp(service: Service, port: GrpcPort, spans: SpanStore | Cluster) -> None:
+def add_otlp(service: Service, port: GrpcPort, spans: SpanStore) -> None:
     """Take OTLP on the gRPC port, once it is open, and over HTTP."""
-    receiver = Receiver(
-        KafkaSpanStore(spans.producer) if isinstance(spans, Cluster) else spans, service.registry
-    )
+    receiver = Receiver(spans, service.registry)
     add_otlp_services(port, receiver)
     service.app.include_router(otlp_router(receiver))
 
@@ -56,9 +54,8 @@ async def add_services(
     from web_console.services.routes import services_router
     from web_console.services.views import ServiceViews
 
-    store = service.parts.enter_context(
-        open_services(data_dir, metrics.SERVICE_DROPS.counter(service.registry))
-    )
+    drops = metrics.SERVICE_DROPS.counter(service.registry)
+    store = service.parts.enter_context(open_services(data_dir, drops))
     spans, source = _feed(service, store, cluster)
     gpus, recent = GpuWatch(), RecentRequests(source, store)
     views = ServiceViews(store, gpus)

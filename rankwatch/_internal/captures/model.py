@@ -221,21 +221,15 @@ def checked(request: CaptureRequest) -> CaptureRequest:
         raise RankwatchError(f"There is no type {min(unknown)!r}. They are: {', '.join(CaptureType)}.")
     if request.until and not (request.past_s and request.until.tzinfo):
         raise RankwatchError("`until` goes with a past window, and needs a time zone.")
-    is_traced = CaptureType.GPU_KERNEL in (request.types or DEFAULT_TYPES) and not (
-        request.dump or request.past_s
-    )
-    if (request.max_events or request.python_calls) and not is_traced:
-        raise RankwatchError(
-            "`max_events` and `python_calls` belong to a recording of the type `gpu_kernel`."
-        )
-    if request.dump or request.past_s:
+    types = [kind for kind in CaptureType if kind in (request.types or DEFAULT_TYPES)]
+    only_stacks = request.dump or request.past_s
+    if (request.max_events or request.python_calls) and (only_stacks or CaptureType.GPU_KERNEL not in types):
+        raise RankwatchError("`max_events` and `python_calls` belong to a capture of the type `gpu_kernel`.")
+    if only_stacks:
         records = request.steps or request.seconds or request.native or set(request.types) - {CaptureType.CPU}
         if records or (request.dump and request.past_s):
-            raise RankwatchError(
-                "A dump or a past window stands alone: give no types, steps or seconds with it."
-            )
+            raise RankwatchError("A dump or a past window stands alone: give no types, steps or seconds.")
         return dataclasses.replace(request, types=[CaptureType.CPU])
-    types = [kind for kind in CaptureType if kind in (request.types or DEFAULT_TYPES)]
     if request.native and CaptureType.CPU not in types:
         raise RankwatchError("Native stacks belong to the type `cpu`: add it.")
     if request.steps is None and request.seconds is None:

@@ -39,9 +39,7 @@ def target_of(request: CaptureRequest) -> Target:
     elif kind == "name" and name.isdecimal():
         kind = "pid"
     if not name or (kind == "pid" and not _PID.fullmatch(name)):
-        raise RankwatchError(
-            f"{request.target!r} is no target. Name a PID, a pod, a node, a job or JOB:RANK."
-        )
+        raise RankwatchError(f"{request.target!r} is no target. Name a PID, pod, node, job or JOB:RANK.")
     if len(ranks) > most_ranks(request) or not all(0 <= rank <= _MAX_RANK for rank in ranks):
         raise RankwatchError(f"Ranks count from 0, and this capture takes at most {most_ranks(request):,}.")
     return Target(kind, name, tuple(sorted(ranks)))

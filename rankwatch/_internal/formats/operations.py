@@ -9,14 +9,12 @@ import numpy as np
 from rankwatch._internal.formats.cells import CellError, Names, is_empty
 from rankwatch._internal.formats.tables import Column, Table
 from rankwatch._internal.model.batches import MAX_RANKS, MAX_SEQ
-from rankwatch._internal.model.columns import Columns
+from rankwatch._internal.model.columns import Columns, enum_names
 from rankwatch.v1.events_pb2 import TIMING_BLOCKING, TIMING_ENQUEUE, Op, Timing
 
 REQUIRED = ("rank", "op", "start_s")
-OP_NAMES = {int(number): name.removeprefix("OP_").lower() for name, number in Op.items() if number}
-TIMING_NAMES = {
-    int(number): name.removeprefix("TIMING_").lower() for name, number in Timing.items() if number
-}
+OP_NAMES = enum_names(Op, "OP_")
+TIMING_NAMES = enum_names(Timing, "TIMING_")
 # The `end_s` of an operation that never finished.
 NEVER = np.iinfo(np.int64).max
 UNNAMED_GROUP = "default"

@@ -48,9 +48,8 @@ class Column:
 
 def header_candidates(start: str) -> Iterator[Header]:
     """Yield each of a file's first lines, split in each way that gives several cells."""
-    for number, line in zip(
-        range(1, _MAX_TITLE_LINES + 2), start.split("\n", _MAX_TITLE_LINES + 1), strict=False
-    ):
+    lines = start.split("\n", _MAX_TITLE_LINES + 1)[: _MAX_TITLE_LINES + 1]
+    for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
             if delimiter in line and "\0" not in line:
                 cells = tuple(next(csv.reader([line], delimiter=delimiter, skipinitialspace=True)))

@@ -1,18 +1,18 @@
 """What a metric is, and the list that each one enters."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-Kind = Literal["counter", "gauge", "histogram"]
+MetricType = Literal["counter", "gauge", "histogram"]
 
 
 class Metric(NamedTuple):
     """A Prometheus metric. `<figure>` in a name stands for the name of each figure."""
 
     name: str
-    kind: Kind
+    kind: MetricType
     labels: tuple[str, ...]
     meaning: str
 
@@ -42,12 +42,16 @@ CATALOGUE: dict[str, list[Metric]] = {}
 MEASUREMENTS: list[Measurement] = []
 
 
-def metric(section: str, name: str, labels: str, meaning: str, kind: Kind | None = None) -> Metric:
-    """Enter a metric. One whose name ends in `_total` is a counter."""
-    kind = kind or ("counter" if name.endswith("_total") else "gauge")
-    entry = Metric(f"rankwatch_{name}", kind, tuple(labels.split()), meaning)
-    CATALOGUE.setdefault(section, []).append(entry)
-    return entry
+def section(title: str) -> Callable[..., Metric]:
+    """Return a function that defines a metric, and lists it under this title in the manual."""
+
+    def define(name: str, labels: str, meaning: str, kind: MetricType | None = None) -> Metric:
+        kind = kind or ("counter" if name.endswith("_total") else "gauge")
+        metric = Metric(f"rankwatch_{name}", kind, tuple(labels.split()), meaning)
+        CATALOGUE.setdefault(title, []).append(metric)
+        return metric
+
+    return define
 
 
 def measurement(name: str, tags: str, fields: str, meaning: str) -> Measurement:

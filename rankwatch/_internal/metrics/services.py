@@ -1,70 +1,58 @@
 """Inference servers: their requests and stages, and the way that spans take."""
 
-from rankwatch._internal.metrics.catalogue import measurement, metric
+from rankwatch._internal.metrics.catalogue import measurement, section
 
-_SERVICES = "Inference servers, from `console` and `up`"
-_SPANS = "Spans, from `gateway`, `processor` and `up`"
+_services = section("Inference servers, from `console` and `up`")
+_spans = section("Spans, from `gateway`, `processor` and `up`")
 _STAGE = "service stage"
 
-SERVICE_REQUESTS = metric(
-    _SERVICES, "service_requests_total", "service", "Requests that entered the service."
-)
-SERVICE_ERRORS = metric(_SERVICES, "service_errors_total", "service", "Those of them that failed.")
-SERVICE_LATENCY = metric(
-    _SERVICES,
+SERVICE_REQUESTS = _services("service_requests_total", "service", "Requests that entered the service.")
+SERVICE_ERRORS = _services("service_errors_total", "service", "Those of them that failed.")
+SERVICE_LATENCY = _services(
     "service_latency_s",
     "service quantile",
     "The `0.5`, `0.9` and `0.99` quantile of the requests of the last minute.",
 )
-STAGE_SPANS = metric(_SERVICES, "stage_spans_total", _STAGE, "Spans of one name.")
-STAGE_ERRORS = metric(_SERVICES, "stage_errors_total", _STAGE, "Those of them that failed.")
-STAGE_OWN_TIME = metric(
-    _SERVICES, "stage_own_time_s_total", _STAGE, "Their time, less that of their children."
+STAGE_SPANS = _services("stage_spans_total", _STAGE, "Spans of one name.")
+STAGE_ERRORS = _services("stage_errors_total", _STAGE, "Those of them that failed.")
+STAGE_OWN_TIME = _services("stage_own_time_s_total", _STAGE, "Their time, less that of their children.")
+STAGE_LATENCY = _services(
+    "stage_latency_s", f"{_STAGE} quantile", "Quantiles of a stage's spans of the last minute."
 )
-STAGE_LATENCY = metric(
-    _SERVICES, "stage_latency_s", f"{_STAGE} quantile", "Quantiles of a stage's spans of the last minute."
+STAGE_SHARE = _services(
+    "stage_share_ratio", _STAGE, "A stage's own share of the time of the last minute's requests."
 )
-STAGE_SHARE = metric(
-    _SERVICES, "stage_share_ratio", _STAGE, "A stage's own share of the time of the last minute's requests."
+SERVICE_FINDING = _services(
+    "service_finding", "service kind stage", "1 for each finding about the last 15 minutes."
 )
-SERVICE_FINDING = metric(
-    _SERVICES, "service_finding", "service kind stage", "1 for each finding about the last 15 minutes."
-)
-SERVICE_METRIC = metric(
-    _SERVICES,
+SERVICE_METRIC = _services(
     "service_metric",
     "service metric labels statistic",
     "The latest `value`, `count`, `p50` or `p99` of a metric that the service sent.",
 )
-SERVICE_DROPS = metric(
-    _SERVICES,
+SERVICE_DROPS = _services(
     "service_drops_total",
     "reason",
     "Results left out: `too_many_services`, `too_many_metrics`, `unreadable`, or `expired` in Kafka "
     "or before InfluxDB took them.",
 )
 
-OTLP_REQUESTS = metric(
-    _SPANS,
+OTLP_REQUESTS = _spans(
     "otlp_requests_total",
     "signal outcome",
     "Exports that were `accepted`, `malformed`, `oversize`, or `deferred` until the gateway can store them.",
 )
-OTLP_ITEMS = metric(
-    _SPANS, "otlp_items_total", "signal outcome", "Spans and data points that were `accepted` or `rejected`."
+OTLP_ITEMS = _spans(
+    "otlp_items_total", "signal outcome", "Spans and data points that were `accepted` or `rejected`."
 )
-PROCESSOR_SPANS = metric(
-    _SPANS,
+PROCESSOR_SPANS = _spans(
     "processor_spans_total",
     "outcome",
     "Spans that were `processed` (of which some `late` or `orphaned`), `repeated`, or `dropped` past the "
     "limit of services; and messages that were `unreadable`, or `expired` in Kafka.",
 )
-PROCESSOR_SPAN_LAG = metric(
-    _SPANS,
-    "processor_span_lag_messages",
-    "",
-    "Messages that wait in this processor's partitions of the spans.",
+PROCESSOR_SPAN_LAG = _spans(
+    "processor_span_lag_messages", "", "Messages that wait in this processor's partitions of the spans."
 )
 
 _FIGURES = "`count`, `errors`, `rate_per_s`, `p50_s`, `p90_s`, `p99_s`"

@@ -186,10 +186,9 @@ def _check_layout(layout: Layout) -> None:
     for membership in layout.memberships:
         if membership.process >= processes:
             raise FormatError(f"a membership names process {membership.process} of {processes}")
-        if membership.group_rank >= (membership.group_size or MAX_RANKS) or membership.group_size > MAX_RANKS:
-            raise FormatError(
-                f"a membership has rank {membership.group_rank} in a group of {membership.group_size}"
-            )
+        rank, size = membership.group_rank, membership.group_size
+        if rank >= (size or MAX_RANKS) or size > MAX_RANKS:
+            raise FormatError(f"a membership has rank {rank} in a group of {size}")
         _check_lengths("a membership's name", membership.source, membership.group, membership.counter)
     for device in layout.devices:
         check_limit("processes", "a device", len(device.jobs), limits.MAX_PROCESSES, "jobs")

@@ -1,6 +1,6 @@
 """Column messages as NumPy arrays. `events.proto` says what each column means."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from operator import attrgetter
 from typing import Any, TypeAlias, TypeVar
 
@@ -16,41 +16,41 @@ Array: TypeAlias = NDArray[Any]
 Columns: TypeAlias = dict[str, Array]
 _M = TypeVar("_M", bound=Message)
 
-# For each message: column -> (type, default). A column with no default is required; the first always is.
+
+def _column(dtype: str, default: int | None = None) -> tuple[np.dtype[Any], int | None]:
+    return np.dtype(dtype), default
+
+
+# The columns of each message. A column with no default is required. The first column always is.
 _SCHEMAS: dict[type[Message], dict[str, tuple[np.dtype[Any], int | None]]] = {
-    kind: {name: (np.dtype(dtype), default) for name, dtype, default in columns}
-    for kind, columns in (
-        (
-            Operations,
-            [
-                ("membership", "<u2", None),
-                ("op", "u1", None),
-                ("seq", "<i8", -1),
-                ("start_ns", "<i8", None),
-                ("end_ns", "<i8", None),
-                ("peer", "<i4", -1),
-                ("size_bytes", "<i8", 0),
-                ("folded_ns", "<i8", 0),
-            ],
-        ),
-        (Marks, [("process", "<u2", None), ("mark", "u1", None), ("time_ns", "<i8", None)]),
-        (
-            Progress,
-            [
-                ("membership", "<u2", None),
-                ("entered", "<i8", -1),
-                ("completed", "<i8", -1),
-                ("awaited_peer", "<i4", -1),
-                ("device_queue", "u1", 0),
-            ],
-        ),
-        (Samples, [("subject", "<u2", None), ("measure", "<u2", None), ("value", "<f8", None)]),
-    )
+    Operations: {
+        "membership": _column("<u2"),
+        "op": _column("u1"),
+        "seq": _column("<i8", -1),
+        "start_ns": _column("<i8"),
+        "end_ns": _column("<i8"),
+        "peer": _column("<i4", -1),
+        "size_bytes": _column("<i8", 0),
+        "folded_ns": _column("<i8", 0),
+    },
+    Marks: {"process": _column("<u2"), "mark": _column("u1"), "time_ns": _column("<i8")},
+    Progress: {
+        "membership": _column("<u2"),
+        "entered": _column("<i8", -1),
+        "completed": _column("<i8", -1),
+        "awaited_peer": _column("<i4", -1),
+        "device_queue": _column("u1", 0),
+    },
+    Samples: {"subject": _column("<u2"), "measure": _column("<u2"), "value": _column("<f8")},
 }
 
-MEASURE_NAMES: Mapping[int, str] = {
-    number: name.removeprefix("MEASURE_").lower() for name, number in Measure.items() if number
-}
+
+def enum_names(enum: Any, prefix: str) -> dict[int, str]:
+    """Return the lower-case name of each value of a protobuf enum, without its prefix. 0 is left out."""
+    return {number: name.removeprefix(prefix).lower() for name, number in enum.items() if number}
+
+
+MEASURE_NAMES = enum_names(Measure, "MEASURE_")
 
 
 def pack(kind: type[_M], /, **columns: ArrayLike) -> _M:
@@ -87,16 +87,10 @@ def unpack_all(kind: type[_M], messages: Sequence[_M]) -> tuple[Columns, Array]:
             if filler and not any(sizes):
                 parts = [filler * sum(counts)]
             else:
-                parts = [
-                    _whole(kind, name, part or filler * n, n) for part, n in zip(parts, counts, strict=True)
-                ]
+                parts = [part or filler * count for part, count in zip(parts, counts, strict=True)]
+                for part, count in zip(parts, counts, strict=True):
+                    if len(part) != count * width:
+                        problem = f"has {len(part)} bytes, and {count} rows need {count * width}"
+                        raise FormatError(f"column {kind.__name__}.{name} {problem}")
         columns[name] = np.frombuffer(b"".join(parts), dtype)
     return columns, np.array(counts, np.int64)
-
-
-def _whole(kind: type[Message], name: str, part: bytes, count: int) -> bytes:
-    if len(part) != (needed := count * _SCHEMAS[kind][name][0].itemsize):
-        raise FormatError(
-            f"column {kind.__name__}.{name} has {len(part)} bytes, and {count} rows need {needed}"
-        )
-    return part

@@ -127,12 +127,10 @@ def load_policy(path: Path | None) -> ThresholdPolicy:
         raise RankwatchError(f"{path}: write each job's overrides under [[job]], with double brackets.")
     overrides = []
     for number, job in enumerate(jobs, 1):
-        pattern = job.pop("match", None)
-        if not isinstance(pattern, str):
-            raise RankwatchError(
-                f'{path}: [[job]] number {number} needs a pattern, as in match = "team-a/*".'
-            )
-        overrides.append((pattern, _checked(job, f"{path}, [[job]] number {number}")))
+        where = f"[[job]] number {number}"
+        if not isinstance(pattern := job.pop("match", None), str):
+            raise RankwatchError(f'{path}: {where} needs a pattern, as in match = "team-a/*".')
+        overrides.append((pattern, _checked(job, f"{path}, {where}")))
     return ThresholdPolicy(_apply(Thresholds(), _checked(document, str(path))), tuple(overrides))
 
 
@@ -159,6 +157,5 @@ def _check_severities(value: object, where: str) -> None:
         if kind not in list(Kind):
             raise RankwatchError(f"{where}: there is no kind {kind!r}. The kinds are {', '.join(Kind)}.")
         if severity not in [*Severity, OFF]:
-            raise RankwatchError(
-                f"{where}: severity.{kind} must be one of {', '.join([*Severity, OFF])}, not {severity!r}."
-            )
+            choices = ", ".join([*Severity, OFF])
+            raise RankwatchError(f"{where}: severity.{kind} must be one of {choices}, not {severity!r}.")

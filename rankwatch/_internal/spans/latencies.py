@@ -25,9 +25,8 @@ class Latencies:
     def _counts(self) -> tuple[Array, Array]:
         entries = np.frombuffer(b"".join(self.packed), _ENTRY)
         fresh = np.rint(np.log(np.array(self.fresh_ns, float).clip(1)) / math.log(_GROWTH)).astype(np.int64)
-        counts = np.bincount(
-            np.append(entries["bucket"], fresh), np.append(entries["count"], np.ones(len(fresh)))
-        )
+        weights = np.append(entries["count"], np.ones(len(fresh)))
+        counts = np.bincount(np.append(entries["bucket"], fresh), weights)
         buckets = np.flatnonzero(counts)
         return buckets, counts[buckets]
 

@@ -20,6 +20,7 @@ _Request = TypeVar("_Request", bound=Message)
 _MAX_TEXT = 128
 _CONTROLS = dict.fromkeys([*range(32), *range(127, 160)], " ")
 _IDS = ("trace_id", "span_id", "parent_span_id")
+_SCALARS = ("string_value", "int_value", "double_value", "bool_value")
 _JOB_KEYS = ("rankwatch.job", "k8s.pod.name", "k8s.deployment.name")
 
 
@@ -102,9 +103,7 @@ def label(text: str) -> str:
 def scalar(value: AnyValue) -> str | int | float | bool | None:
     """Return an attribute's value, unless it is a list, a map or bytes."""
     kind = value.WhichOneof("value")
-    return (
-        getattr(value, kind) if kind in ("string_value", "int_value", "double_value", "bool_value") else None
-    )
+    return getattr(value, kind) if kind in _SCALARS else None
 
 
 def texts(attributes: Iterable[KeyValue]) -> dict[str, str]:

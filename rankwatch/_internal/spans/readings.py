@@ -40,11 +40,8 @@ def reading_groups(
     for resource in request.resource_metrics:
         origin = origin_of(resource.resource)
         # Without these, the workers of one service would overwrite each other.
-        process = {
-            "host": origin.host,
-            "pid": str(origin.pid or ""),
-            "instance": origin.instance * (not origin.pid),
-        }
+        instance = "" if origin.pid else origin.instance
+        process = {"host": origin.host, "pid": str(origin.pid or ""), "instance": instance}
         metrics = (metric for scope in resource.scope_metrics for metric in scope.metrics)
         readings = itertools.chain.from_iterable(
             _readings(metric, process, received_ns, rejections) for metric in metrics
@@ -63,12 +60,9 @@ def _readings(
         if point.flags & metrics_pb2.DATA_POINT_FLAGS_NO_RECORDED_VALUE_MASK:
             continue
         labels = ",".join(f"{k}={v}" for k, v in sorted((process | texts(point.attributes)).items()) if v)
-        time_ns = (
-            point.time_unix_nano if 0 < point.time_unix_nano < received_ns + _MAX_AHEAD_NS else received_ns
-        )
-        reading = Reading(
-            name=label(metric.name), labels=labels, unit=label(metric.unit), time_utc_ns=time_ns
-        )
+        reading = Reading(name=label(metric.name), labels=labels, unit=label(metric.unit))
+        is_plausible = 0 < point.time_unix_nano < received_ns + _MAX_AHEAD_NS
+        reading.time_utc_ns = point.time_unix_nano if is_plausible else received_ns
         if not reading.name:
             rejections["without a name"] += 1
         elif len(labels) > _MAX_LABELS_LENGTH:
@@ -81,10 +75,8 @@ def _readings(
 
 def _fill(reading: Reading, metric: metrics_pb2.Metric, point: Any) -> str | None:
     kind = metric.WhichOneof("data") or ""
-    delta = (
-        getattr(getattr(metric, kind), "aggregation_temporality", 0)
-        == metrics_pb2.AGGREGATION_TEMPORALITY_DELTA
-    )
+    temporality = getattr(getattr(metric, kind), "aggregation_temporality", 0)
+    delta = temporality == metrics_pb2.AGGREGATION_TEMPORALITY_DELTA
     figures: dict[str, float | None]
     if kind in ("gauge", "sum"):
         reading.kind = "delta" if delta else "total" if metric.sum.is_monotonic else "gauge"
@@ -94,10 +86,8 @@ def _fill(reading: Reading, metric: metrics_pb2.Metric, point: Any) -> str | Non
         figures = {"value": getattr(point, which)}
     else:
         reading.kind = "delta_histogram" if delta else "histogram"
-        figures = {
-            "count": point.count,
-            "value": point.sum if kind == "summary" or point.HasField("sum") else None,
-        }
+        total = point.sum if kind == "summary" or point.HasField("sum") else None
+        figures = {"count": point.count, "value": total}
         if kind == "summary":
             given = {each.quantile: each.value for each in point.quantile_values}
             figures |= {"p50": given.get(0.5), "p99": given.get(0.99)}

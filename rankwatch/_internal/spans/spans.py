@@ -26,26 +26,9 @@ _ERROR = trace_pb2.Status.STATUS_CODE_ERROR
 _ROLE_KEY = "rankwatch.role"
 _BATCH_KEY = re.compile(r"(^|[._])batch[._]?size$")
 # Any other text may be a prompt, an answer or a secret, and is not kept.
-_TEXT_KEYS = frozenset(
-    (
-        *(
-            "http.route",
-            "http.method",
-            "http.request.method",
-            "rpc.method",
-            "error.type",
-            "model",
-            "model.name",
-        ),
-        *(
-            "gen_ai.request.model",
-            "gen_ai.request.id",
-            "gen_ai.operation.name",
-            "request.id",
-            "code.function.name",
-        ),
-    )
-)
+_CALL_KEYS = {"http.route", "http.method", "http.request.method", "rpc.method", "code.function.name"}
+_MODEL_KEYS = {"model", "model.name", "gen_ai.request.model", "gen_ai.operation.name"}
+_TEXT_KEYS = _CALL_KEYS | _MODEL_KEYS | {"request.id", "gen_ai.request.id", "error.type"}
 # vLLM sends one span for a request, with the seconds of each phase as attributes. They follow in this order.
 _PHASES = {
     "gen_ai.latency.time_in_queue": "queue",
@@ -122,10 +105,9 @@ def span_groups(request: ExportTraceServiceRequest, received_ns: int) -> tuple[l
                 continue
             trace_id = source.trace_id
             if trace_id not in filling or len(filling[trace_id][0].spans) >= _MAX_GROUP_SPANS:
-                groups.append(
-                    SpanGroup(format_version=FORMAT_VERSION, received_utc_ns=received_ns, trace_id=trace_id)
-                )
-                filling[trace_id] = groups[-1], {}
+                new = SpanGroup(format_version=FORMAT_VERSION, received_utc_ns=received_ns, trace_id=trace_id)
+                groups.append(new)
+                filling[trace_id] = new, {}
             group, origins = filling[trace_id]
             if origin not in origins:
                 origins[origin] = len(origins)

@@ -41,19 +41,8 @@ class SpanNode:
     """A span. `arrange` fills in what follows from its place in the trace."""
 
     __slots__ = (
-        *(
-            "span",
-            "origin",
-            "service",
-            "id",
-            "parent_id",
-            "name",
-            "start_ns",
-            "end_ns",
-            "error",
-            "counted_ns",
-        ),
-        *("depth", "own_ns", "role", "requests", "shift_ns"),
+        *("span", "origin", "service", "id", "parent_id", "name", "start_ns", "end_ns", "error"),
+        *("counted_ns", "depth", "own_ns", "role", "requests", "shift_ns"),
     )
 
     def __init__(self, span: Span, origin: Origin) -> None:
@@ -80,9 +69,8 @@ class SpanNode:
 
     def own_within_ns(self, request: "SpanNode") -> int:
         """Return its own time, less what the request did not wait for."""
-        return max(
-            0, min(self.own_ns, min(self.end_ns, request.end_ns) - max(self.start_ns, request.start_ns))
-        )
+        overlap_ns = min(self.end_ns, request.end_ns) - max(self.start_ns, request.start_ns)
+        return max(0, min(self.own_ns, overlap_ns))
 
 
 @functools.lru_cache(4096)
