@@ -25,7 +25,7 @@ from rankwatch._internal.security.guard import Guard
 from rankwatch._internal.security.tls import KeyPair, server_context
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.output.terminal import plain
-from rankwatch_cli.stack.targets import announced
+from rankwatch_cli.stack.targets import registered_as_target
 from web_console.base.access import Access
 from web_console.base.errors import error_response
 from web_console.base.service_routes import Check, new_app
@@ -95,7 +95,7 @@ class Service:
         if not task.cancelled() and (error := task.exception()) and not self._failure.done():
             self._failure.set_exception(error)
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
         # FastAPI takes no handler or middleware once it has served, and a 404 would pass for final.
         if self._assembled:
             await self.app(scope, receive, send)
@@ -117,7 +117,7 @@ class Service:
         """Put the parts together, and serve HTTP until cancelled or until a part fails."""
         address = address_of(self._listener)
         config = uvicorn.Config(
-            Access(self._answer, self.guard),
+            Access(self._handle_request, self.guard),
             log_config=None,
             access_log=False,
             lifespan="off",
@@ -136,7 +136,7 @@ class Service:
             # This can wait long for Kafka, and a supervisor must not take that for death.
             await assemble(self)
             self._assembled = True
-            with announced(self.name, address):
+            with registered_as_target(self.name, address):
                 self.say(f"serving {self.url}")
                 await self._failure
         finally:
@@ -173,15 +173,15 @@ def run_service(name: str, http: str, guard: Guard, assemble: Callable[[Service]
     gc.set_threshold(20_000, 20, 20)
     _keep_freed_memory()
 
-    async def live(parts: contextlib.AsyncExitStack) -> None:
+    async def serve(parts: contextlib.AsyncExitStack) -> None:
         await Service(name, http, guard, parts).serve(assemble)
 
     async def main() -> None:
         async with contextlib.AsyncExitStack() as parts:
-            living = asyncio.create_task(live(parts))
+            serving = asyncio.create_task(serve(parts))
             for number in (signal.SIGINT, signal.SIGTERM):
-                asyncio.get_running_loop().add_signal_handler(number, living.cancel)
+                asyncio.get_running_loop().add_signal_handler(number, serving.cancel)
             with contextlib.suppress(asyncio.CancelledError):
-                await living
+                await serving
 
     asyncio.run(main())

@@ -34,7 +34,7 @@ from rankwatch._internal.security.secrets import Secret
 from rankwatch.anomalies import Anomaly, State, from_dict
 from rankwatch.client._kafka import anomalies_from_kafka
 from rankwatch.client._models import Job, Node, RankReading, Silence
-from rankwatch.client._session import ApiError, Session, UnreachableError
+from rankwatch.client._session import ApiError, ApiSession, UnreachableError
 from rankwatch.errors import FormatError, RankwatchError
 
 __all__ = [
@@ -64,13 +64,13 @@ _log = logging.getLogger(__name__)
 _TIMEOUT_S = 330.0
 _PROGRESS_INTERVAL_S = 0.25
 # A console restarts within this, and its captures go on meanwhile.
-_PATIENCE_S = 60.0
+_MAX_OUTAGE_S = 60.0
 # An anomaly that opens and ends between two polls is found among this many of the latest resolved ones.
 _RECENT = 200
 
 
 @dataclass(frozen=True)
-class _Given(Secret):
+class _LiteralSecret(Secret):
     value: str = field(default="", repr=False)
 
     @property
@@ -81,7 +81,7 @@ class _Given(Secret):
         return self.value
 
 
-class Client(Session):
+class Client(ApiSession):
     """Calls `rankwatch up` or a console, at HOST:PORT or a URL.
 
     The token is `token`, or what `token_file` holds, or `RANKWATCH_TOKEN`. It leaves the machine unencrypted
@@ -100,7 +100,7 @@ class Client(Session):
         timeout_s: float = _TIMEOUT_S,
     ) -> None:
         file = Path(token_file) if token_file else None
-        secret = _Given("token", value=token) if token else Secret("token", file)
+        secret = _LiteralSecret("token", value=token) if token else Secret("token", file)
         credentials = Credentials(tls or bool(ca), Path(ca) if ca else None, None, secret, insecure)
         super().__init__(Api.parse(server, "--http", credentials), timeout_s)
 
@@ -110,7 +110,9 @@ class Client(Session):
 
     def ranks(self, job_id: str, **filters: Any) -> Iterator[RankReading]:
         """Yield the latest reading of each rank of a job."""
-        return (_typed(entry, RankReading) for entry in self.pages(f"jobs/{_part(job_id)}/ranks", **filters))
+        return (
+            _typed(entry, RankReading) for entry in self.pages(f"jobs/{_quoted(job_id)}/ranks", **filters)
+        )
 
     def nodes(self, **filters: Any) -> Iterator[Node]:
         """Yield the nodes that have harmed jobs, the worst first."""
@@ -122,7 +124,7 @@ class Client(Session):
 
     def anomaly(self, anomaly_id: str) -> Anomaly:
         """Return the latest record of one anomaly."""
-        return from_dict(self.request("GET", f"anomalies/{_part(anomaly_id)}"))
+        return from_dict(self.request("GET", f"anomalies/{_quoted(anomaly_id)}"))
 
     def follow_anomalies(self, *, interval_s: float = 1.0, **filters: Any) -> Iterator[Anomaly]:
         """Yield the open anomalies, then each change, without end. It waits out an outage, and logs that."""
@@ -132,7 +134,7 @@ class Client(Session):
             try:
                 latest = self._latest(known, filters)
             except RankwatchError as error:
-                if not _may_pass(error):
+                if not _is_temporary(error):
                     raise
                 if reachable:
                     _log.warning("Lost %s; trying until it is back.", self._api)
@@ -170,7 +172,7 @@ class Client(Session):
 
     def end_silence(self, silence_id: str) -> Silence:
         """End a silence before its time."""
-        return _typed(self.request("DELETE", f"silences/{_part(silence_id)}"), Silence)
+        return _typed(self.request("DELETE", f"silences/{_quoted(silence_id)}"), Silence)
 
     def order_capture(self, request: CaptureRequest) -> Capture:
         """Order a capture, and return at once."""
@@ -188,15 +190,15 @@ class Client(Session):
         self, capture_id: str, on_progress: Callable[[Capture], None] | None = None
     ) -> Capture:
         """Return a capture once it has its outcome, which may be `failed`. Each one ends by itself."""
-        heard_s = time.monotonic()
+        answered_s = time.monotonic()
         while True:
             try:
                 capture = self.capture(capture_id)
             except RankwatchError as error:
-                if not _may_pass(error) or time.monotonic() > heard_s + _PATIENCE_S:
+                if not _is_temporary(error) or time.monotonic() > answered_s + _MAX_OUTAGE_S:
                     raise
             else:
-                heard_s = time.monotonic()
+                answered_s = time.monotonic()
                 if on_progress:
                     on_progress(capture)
                 if capture.finished:
@@ -250,7 +252,9 @@ class Client(Session):
         capture = self._capture("POST", "captures/uploads", {"job": job, "note": note})
         try:
             for path in paths:
-                self._upload(f"{_route(capture.id)}/files/{'/'.join(map(_part, path.parts[-depth:]))}", path)
+                self._upload(
+                    f"{_route(capture.id)}/files/{'/'.join(map(_quoted, path.parts[-depth:]))}", path
+                )
             return self._capture("POST", f"{_route(capture.id)}/finish")
         except RankwatchError:
             with contextlib.suppress(RankwatchError):
@@ -259,7 +263,7 @@ class Client(Session):
 
     def _upload(self, route: str, path: Path) -> None:
         try:
-            with path.open("rb") as file, self._calling("PUT", route, content=file) as answer:
+            with path.open("rb") as file, self._call("PUT", route, content=file) as answer:
                 answer.read()
         except OSError as error:
             raise RankwatchError(f"Cannot read {path}: {error.strerror}.") from error
@@ -270,23 +274,23 @@ class Client(Session):
     def _download(self, route: str, file: BinaryIO) -> str:
         """Return the checksum of what was written."""
         digest = hashlib.sha256()
-        with self._calling("GET", route) as answer:
+        with self._call("GET", route) as answer:
             for chunk in answer.iter_bytes():
                 digest.update(chunk)
                 file.write(chunk)
         return digest.hexdigest()
 
 
-def _may_pass(error: RankwatchError) -> bool:
+def _is_temporary(error: RankwatchError) -> bool:
     return isinstance(error, UnreachableError) or (isinstance(error, ApiError) and error.status >= 500)
 
 
-def _part(text: str) -> str:
+def _quoted(text: str) -> str:
     return urllib.parse.quote(text, safe="", errors="replace")
 
 
 def _route(capture_id: str) -> str:
-    return f"captures/{_part(capture_id)}"
+    return f"captures/{_quoted(capture_id)}"
 
 
 def _typed(entry: object, kind: type[_T]) -> _T:

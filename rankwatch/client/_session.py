@@ -26,7 +26,7 @@ class UnreachableError(RankwatchError):
     """No rankwatch API answered. Trying again may work."""
 
 
-class Session:
+class ApiSession:
     """One connection. Use it in a `with` block, or call `close`."""
 
     def __init__(self, api: Api, timeout_s: float) -> None:
@@ -54,14 +54,14 @@ class Session:
         self, method: str, route: str, *, json: Any = None, params: Mapping[str, Any] | None = None
     ) -> Any:
         """Call any route under `/api/v1/`, and return its JSON, or None if it has no body."""
-        with self._calling(method, route, json=json, params=_query(params or {})) as answer:
+        with self._call(method, route, json=json, params=_query(params or {})) as answer:
             return self._json(answer)
 
     def pages(self, route: str, **filters: Any) -> Iterator[dict[str, Any]]:
         """Yield each entry of a list, fetching its pages as they are needed."""
         params: Any = _query(filters)
         while params is not None:
-            with self._calling("GET", route, params=params) as answer:
+            with self._call("GET", route, params=params) as answer:
                 document = self._json(answer)
             try:
                 entries = list(document[route.rpartition("/")[2]])
@@ -73,7 +73,7 @@ class Session:
             params = httpx.URL(following["url"]).params if following and entries else None
 
     @contextlib.contextmanager
-    def _calling(self, method: str, route: str, **parts: Any) -> Iterator[httpx.Response]:
+    def _call(self, method: str, route: str, **parts: Any) -> Iterator[httpx.Response]:
         try:
             with self._http.stream(method, f"api/v1/{route}", headers=self._api.headers(), **parts) as answer:
                 if not answer.is_success:

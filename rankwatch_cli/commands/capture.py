@@ -98,7 +98,7 @@ def command(
         python_calls=python_calls,
         dump=dump,
         past_s=None if past is None else _duration_s(past),
-        until=None if until is None else _moment(until),
+        until=None if until is None else _parse_time(until),
         note=note or "",
     )
     request = checked(request)
@@ -106,15 +106,15 @@ def command(
     remote = on_node or past or (source and source.name == "COMMANDLINE")
     if target_of(request).kind == "pid" and not remote:
         capture = Capture(request=request, origin=Origin.LOCAL, ordered_by=_user())
-        remedy, out = _remedy(request, out), out or Path(f"capture-{capture.id}")
-        _capture_here(capture, out, remedy)
-        _tell(capture, out, "", as_json, out)
+        sudo_command, out = _sudo_command(request, out), out or Path(f"capture-{capture.id}")
+        _capture_here(capture, out, sudo_command)
+        _print_result(capture, out, "", as_json, out)
         return
     with tempfile.TemporaryDirectory() as scratch:
         # A dump is shown here, so its files are fetched even if nobody keeps them.
         files = out or (Path(scratch) if dump and not as_json else None)
         capture, url = _order(request, files, api_options)
-        _tell(capture, out, url, as_json, files)
+        _print_result(capture, out, url, as_json, files)
 
 
 def _duration_s(text: str) -> float:
@@ -123,7 +123,7 @@ def _duration_s(text: str) -> float:
     return float(found[1]) * _SECONDS[found[2]]
 
 
-def _moment(text: str) -> datetime:
+def _parse_time(text: str) -> datetime:
     try:
         return datetime.fromisoformat(text.strip()).astimezone()
     except (ValueError, OverflowError):
@@ -147,7 +147,7 @@ def _interruptible() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _folder(out: Path | None) -> Iterator[None]:
+def _output_folder(out: Path | None) -> Iterator[None]:
     """Refuse a folder before the job is disturbed, and leave no empty one behind."""
     if out is None:
         yield
@@ -169,7 +169,7 @@ def _folder(out: Path | None) -> Iterator[None]:
         raise RankwatchError(f"Cannot write to {out}: {error.strerror}.") from error
 
 
-def _remedy(request: CaptureRequest, out: Path | None) -> str:
+def _sudo_command(request: CaptureRequest, out: Path | None) -> str:
     from edge_agent.captures.recorder.types import WITHOUT_PYTHON
 
     # sudo has a PATH of its own.
@@ -180,13 +180,13 @@ def _remedy(request: CaptureRequest, out: Path | None) -> str:
     return shlex.join(words)
 
 
-def _capture_here(capture: Capture, out: Path, remedy: str) -> None:
+def _capture_here(capture: Capture, out: Path, sudo_command: str) -> None:
     # Ordering from a laptop needs none of the agent's libraries.
     from edge_agent.captures.orders.local import capture_here
 
     cancel = threading.Event()
-    with _interruptible(), _folder(out), showing_progress() as show, ThreadPoolExecutor(1) as thread:
-        working = thread.submit(capture_here, capture, out, remedy, cancel)
+    with _interruptible(), _output_folder(out), showing_progress() as show, ThreadPoolExecutor(1) as thread:
+        working = thread.submit(capture_here, capture, out, sudo_command, cancel)
         while not working.done():
             try:
                 wait([working], _REFRESH_S)
@@ -197,7 +197,7 @@ def _capture_here(capture: Capture, out: Path, remedy: str) -> None:
 
 
 def _order(request: CaptureRequest, out: Path | None, options: ApiOptions) -> tuple[Capture, str]:
-    with _interruptible(), _folder(out), connect(options) as api:
+    with _interruptible(), _output_folder(out), connect(options) as api:
         capture = api.order_capture(request)
         try:
             with showing_progress() as show:
@@ -210,7 +210,7 @@ def _order(request: CaptureRequest, out: Path | None, options: ApiOptions) -> tu
         return capture, f"{api.url}/api/v1/captures/{capture.id}/report{tab}"
 
 
-def _tell(capture: Capture, out: Path | None, url: str, as_json: bool, files: Path | None) -> None:
+def _print_result(capture: Capture, out: Path | None, url: str, as_json: bool, files: Path | None) -> None:
     failed = capture.state == CaptureState.FAILED
     console = new_console(stderr=as_json or failed)
     if as_json:

@@ -27,7 +27,7 @@ def attach(pid: Pid, data_dir: AgentDataDir = None, device_timing: DeviceTiming 
     listening = [path for path in sockets if os.path.exists(path)]  # noqa: PTH110
     # Root has another default folder, so the command for root spells out this user's.
     folder = Path((listening or sockets)[0]).parents[1]
-    with _naming_remedy("attach", str(pid), "--data-dir", str(folder), *["--device-timing"] * device_timing):
+    with _suggesting_fix("attach", str(pid), "--data-dir", str(folder), *["--device-timing"] * device_timing):
         is_new = attaching.attach(pid, sockets, device_timing=device_timing)
     print(f"The probe is running in PID {pid}." if is_new else f"PID {pid} has the probe already.")
     if is_new and not listening:
@@ -37,13 +37,13 @@ def attach(pid: Pid, data_dir: AgentDataDir = None, device_timing: DeviceTiming 
 @command.command()
 def remove(pid: Pid) -> None:
     """Take the probe out of a process, however it got there."""
-    with _naming_remedy("remove", str(pid)):
+    with _suggesting_fix("remove", str(pid)):
         was_there = attaching.remove(pid)
     print(f"The probe has left PID {pid}." if was_there else f"PID {pid} has no probe.")
 
 
 @contextmanager
-def _naming_remedy(*arguments: str) -> Iterator[None]:
+def _suggesting_fix(*arguments: str) -> Iterator[None]:
     try:
         yield
     except attaching.NotPermittedError as error:

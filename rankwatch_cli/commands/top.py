@@ -23,7 +23,7 @@ from rankwatch_cli.options.api import ApiOptions, connect
 from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json
-from rankwatch_cli.output.top_view import View, look, render
+from rankwatch_cli.output.top_view import View, fetch_view, render
 
 # A look that is printed has no screen to fill.
 _PRINTED_RANKS = 64
@@ -44,7 +44,7 @@ def command(
         raise RankwatchError("--interval must be from 0.1 to 3,600 seconds.")
     console = new_console()
     with connect(api_options) as api:
-        view = look(api, job, "", _PRINTED_RANKS)
+        view = fetch_view(api, job, "", _PRINTED_RANKS)
         if job and not view.jobs:
             raise RankwatchError(f"There is no job {job}. `rankwatch top` lists the running ones.")
         if as_json:
@@ -56,10 +56,10 @@ def command(
             console.print(render(view, console.width, None), soft_wrap=False)
         else:
             with contextlib.suppress(KeyboardInterrupt):
-                _keep_showing(console, api, job, view, interval)
+                _show_live(console, api, job, view, interval)
 
 
-def _keep_showing(console: Console, api: Client, job: str | None, view: View, interval_s: float) -> None:
+def _show_live(console: Console, api: Client, job: str | None, view: View, interval_s: float) -> None:
     chosen_id, footer = "", Text(_KEYS, "dim")
     with _keyboard() as key_within, Live(console=console, screen=True, auto_refresh=False) as live:
         while True:
@@ -69,7 +69,7 @@ def _keep_showing(console: Console, api: Client, job: str | None, view: View, in
             if view.chosen and (move := sum(map(keys.count, _DOWN)) - sum(map(keys.count, _UP))):
                 chosen_id = view.jobs[max(0, min(len(view.jobs) - 1, view.jobs.index(view.chosen) + move))].id
             try:
-                view, footer = look(api, job, chosen_id, console.height), Text(_KEYS, "dim")
+                view, footer = fetch_view(api, job, chosen_id, console.height), Text(_KEYS, "dim")
             except RankwatchError as error:
                 footer = Text(plain(f"These figures are old. {error}"), "bold red", no_wrap=True)
 

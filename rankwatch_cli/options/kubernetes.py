@@ -40,7 +40,7 @@ class KubernetesOptions:
             if self.annotated_only:
                 raise RankwatchError("--annotated-only needs --kubernetes or --kubernetes-api.")
             return None
-        host, port = _parse(self.kubernetes_api or _given_to_pod())
+        host, port = _parse(self.kubernetes_api or _in_cluster_url())
         for name in ("token", "ca.crt"):
             if not os.access(self.kubernetes_credentials / name, os.R_OK):
                 raise RankwatchError(
@@ -51,7 +51,7 @@ class KubernetesOptions:
         return KubernetesSettings(host, port, self.kubernetes_credentials, memory_file, self.annotated_only)
 
 
-def _given_to_pod() -> str:
+def _in_cluster_url() -> str:
     if not (host := os.environ.get("KUBERNETES_SERVICE_HOST")):
         raise RankwatchError("--kubernetes works only in a pod. Elsewhere, give --kubernetes-api URL.")
     return f"https://{f'[{host}]' if ':' in host else host}:{os.environ.get('KUBERNETES_SERVICE_PORT', '')}"

@@ -60,7 +60,7 @@ def reading() -> Iterator[ProgressCallback]:
         yield watch
 
 
-def _maybe(show: Callable[[Any], str], value: object) -> str:
+def _or_dash(show: Callable[[Any], str], value: object) -> str:
     return "-" if value is None else show(value)
 
 
@@ -69,7 +69,7 @@ def _indented(console: Console, text: str, style: str = "") -> None:
     console.print(Text("   ") + line if console.soft_wrap else Padding.indent(line, 3))
 
 
-def _closing(console: Console, warnings: list[str], written: list[Path]) -> None:
+def _print_notes(console: Console, warnings: list[str], written: list[Path]) -> None:
     for warning in warnings:
         console.print(Text.assemble(("Note: ", "yellow"), plain(warning)))
     for path in written:
@@ -112,7 +112,7 @@ def print_analysis(console: Console, analysis: Analysis, written: list[Path]) ->
     recordings = [each for one in analysis.samples if not one.instant for each in (one, *one.workers)]
     for samples in recordings[:_MAX_RANKS]:
         _print_samples(console, samples)
-    _closing(console, analysis.warnings, written)
+    _print_notes(console, analysis.warnings, written)
 
 
 def _print_samples(console: Console, samples: Samples) -> None:
@@ -121,7 +121,7 @@ def _print_samples(console: Console, samples: Samples) -> None:
             brief(parse_frame(f["name"])),
             precise_duration(f["working_s"]),
             precise_duration(max(f["self_s"] - f["working_s"], 0)),
-            _maybe(precise_duration, f["gil_s"]),
+            _or_dash(precise_duration, f["gil_s"]),
         )
         for f in top_functions(samples)[:_ROWS]
         if f["working_s"]
@@ -143,7 +143,7 @@ def _time_row(profile: RankProfile) -> Sequence[object]:
         duration_us(float(np.median(steps.duration))) if len(steps) else "-",
         duration_us(activity.compute.total),
         duration_us(activity.comm.total) if len(activity.comm) else "-",
-        _maybe("{:.0f}%".format, activity.comm_overlapped_pct),
+        _or_dash("{:.0f}%".format, activity.comm_overlapped_pct),
         duration_us(sum(copies.total_us for copies in activity.copies)) if activity.copies else "-",
         percent(profile.idle.total / profile.window.total) if activity.gpu_span_us else "-",
     )
@@ -162,7 +162,7 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
             k.operator or "-",
             duration_us(k.total_us),
             f"{k.count:,}",
-            _maybe(percent, k.occupancy_ratio),
+            _or_dash(percent, k.occupancy_ratio),
             k.bound or "-",
         )
         for k in profile.kernels[:_ROWS]
@@ -185,22 +185,22 @@ def _print_rank(console: Console, profile: RankProfile) -> None:
 
 def _print_service(console: Console, service: Document) -> None:
     def row(name: str, figures: Document) -> Sequence[object]:
-        times = (_maybe(precise_duration, figures.get(key)) for key in ("p50_s", "p99_s"))
-        counts = (_maybe("{:,}".format, figures.get(key)) for key in ("count", "errors"))
-        return name, *counts, *times, _maybe(percent, figures.get("share_ratio"))
+        times = (_or_dash(precise_duration, figures.get(key)) for key in ("p50_s", "p99_s"))
+        counts = (_or_dash("{:,}".format, figures.get(key)) for key in ("count", "errors"))
+        return name, *counts, *times, _or_dash(percent, figures.get("share_ratio"))
 
     parts = sorted(service["stages"] + service["downstream"], key=lambda part: -part["own_s"])[: 2 * _ROWS]
     rows = [row(part["name"] + f" in {part.get('service')}" * ("service" in part), part) for part in parts]
     title = f"Requests to {service['name']}, {service['rate_per_s']:,.1f} a second"
     columns = "Stage", "Spans>", "Failed>", "p50>", "p99>", "Own share>"
     print_table(console, title, columns, [row("(whole request)", service), *rows])
-    _closing(console, service["warnings"], [])
+    _print_notes(console, service["warnings"], [])
 
 
 def _print_counters(console: Console, analysis: Analysis) -> None:
     calls = []
     for each in analysis.traffic[: 2 * _MAX_RANKS]:
-        times = _maybe(duration_us, each.total_us), _maybe(duration_us, each.median_us)
+        times = _or_dash(duration_us, each.total_us), _or_dash(duration_us, each.median_us)
         calls.append((each.rank, each.group, each.op, f"{each.count:,}", precise_size(each.bytes), *times))
     titles = "Rank>", "Group", "Operation", "Calls>", "Bytes>", "Time>", "Median>"
     print_table(console, "Collectives", titles, calls)
@@ -216,9 +216,10 @@ def _print_counters(console: Console, analysis: Analysis) -> None:
 def _print_memory(console: Console, analysis: Analysis) -> None:
     rows = []
     for pool in analysis.pools[:_MAX_RANKS]:
-        sizes = pool.peak_bytes, pool.allocated_bytes, pool.reserved_bytes
+        sizes = precise_size(pool.peak_bytes), precise_size(pool.allocated_bytes)
+        reserved = _or_dash(precise_size, pool.reserved_bytes)
         growth = [f"{precise_size(one.size_bytes)} from {user_line(one.stack)}" for one in pool.growth[:1]]
-        rows.append((pool.label, pool.device, *(_maybe(precise_size, n) for n in sizes), *(growth or ["-"])))
+        rows.append((pool.label, pool.device, *sizes, reserved, growth[0] if growth else "-"))
     columns = "Of", "Device", "Peak>", "Allocated>", "Reserved>", "Most left unfreed"
     print_table(console, "Memory", columns, rows)
 
@@ -226,10 +227,10 @@ def _print_memory(console: Console, analysis: Analysis) -> None:
 def print_comparison(console: Console, document: Document, written: list[Path]) -> None:
     profiles, changes = document["profiles"], document["changes"]
     shown = [key for key in FIGURES if any(profile[key] is not None for profile in profiles)]
-    rows = [[each["label"], *(_maybe(FIGURES[key].show, each[key]) for key in shown)] for each in profiles]
+    rows = [[each["label"], *(_or_dash(FIGURES[key].show, each[key]) for key in shown)] for each in profiles]
     if len(changes) == 1:
         ratios = changes[0]["change_ratios"]
-        rows.append(["change", *(_maybe("{:+.1%}".format, ratios.get(key)) for key in shown)])
+        rows.append(["change", *(_or_dash("{:+.1%}".format, ratios.get(key)) for key in shown)])
     if shown:
         print_table(console, "Profiles", ["Profile", *(f"{FIGURES[key].title}>" for key in shown)], rows)
     plotted = [key for key in _PLOTTED if all(p[key] for p in profiles)]
@@ -242,7 +243,7 @@ def print_comparison(console: Console, document: Document, written: list[Path]) 
         print_table(console, "Sweep", ("Profile", f"{name}>", ""), bars)
     for change in changes:
         _print_change(console, change, profiles[0]["label"])
-    _closing(console, document["warnings"], written)
+    _print_notes(console, document["warnings"], written)
     if (limit := document["fail_over_ratio"]) is not None:
         failures = " ".join(f"{change['label']}: {text}" for change in changes for text in change["failures"])
         outcome = ("PASSED", "bold green") if document["passed"] else ("FAILED", "bold red")
@@ -261,7 +262,7 @@ def _print_change(console: Console, change: Document, base: str) -> None:
         ("p99 request", "request_p99_us", change["request_verdict"], request_changes.VERDICTS),
     ):
         if verdict:
-            ratio = _maybe("{:+.1%}".format, change["change_ratios"][key])
+            ratio = _or_dash("{:+.1%}".format, change["change_ratios"][key])
             colour = _VERDICT_COLOURS.get(verdict, "")
             console.print(Text.assemble(f"{title} {ratio}: ", (words[verdict], colour)))
     console.print()

@@ -42,7 +42,7 @@ class View:
     ranks: list[RankReading] = field(default_factory=list)
 
 
-def look(api: Client, job: str | None, chosen_id: str, most_ranks: int) -> View:
+def fetch_view(api: Client, job: str | None, chosen_id: str, most_ranks: int) -> View:
     """Fetch the running jobs, the one that loses most first, and the slowest ranks of the chosen one."""
     jobs = list(api.jobs(job=job, running=None if job else True, sort="loss"))
     if not jobs:

@@ -76,7 +76,9 @@ class Stack:
             with contextlib.ExitStack() as held:
                 for name in stopped:
                     former = servers.get(name, Server(name, 0, 0))
-                    servers[name] = Server(name, _hold(former.port, held), _hold(former.inner_port, held))
+                    servers[name] = Server(
+                        name, _reserve_port(former.port, held), _reserve_port(former.inner_port, held)
+                    )
             say(f"Starting {', '.join(stopped)} in {self._folder}")
             try:
                 for name in stopped:
@@ -191,7 +193,7 @@ class Stack:
                 time.sleep(0.1)
 
 
-def _hold(preferred_port: int, held: contextlib.ExitStack) -> int:
+def _reserve_port(preferred_port: int, held: contextlib.ExitStack) -> int:
     """Return a free port, bound until `held` closes so that it is not handed out twice."""
     try:
         listener = socket.create_server(("127.0.0.1", preferred_port))

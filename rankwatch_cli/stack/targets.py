@@ -18,7 +18,7 @@ def targets_folder() -> Path:
 
 
 @contextlib.contextmanager
-def announced(service: str, http: Address) -> Iterator[None]:
+def registered_as_target(service: str, http: Address) -> Iterator[None]:
     """List this process as a target. Without a home folder, as in many containers, do nothing."""
     path = targets_folder() / f"{os.getpid()}.json"
     with contextlib.suppress(OSError):

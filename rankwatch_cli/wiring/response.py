@@ -134,7 +134,7 @@ def add_response(
     engine: Cluster | LocalProcessor,
 ) -> None:
     """Serve silences, device timing and the ranking of nodes, and diagnose what the policy covers."""
-    publish, url = _way_to(engine), (options.public_url or _own_url(service)).rstrip("/")
+    publish, url = _publisher_for(engine), (options.public_url or _own_url(service)).rstrip("/")
     silences = service.parts.enter_context(open_silences(data_dir))
     service.app.include_router(silences_router(silences, history))
     metrics.SILENCES_ACTIVE.gauge(service.registry).set_function(silences.active_count)
@@ -153,7 +153,7 @@ def _own_url(service: Service) -> str:
     return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", service.url)
 
 
-def _way_to(engine: Cluster | LocalProcessor) -> Publish:
+def _publisher_for(engine: Cluster | LocalProcessor) -> Publish:
     async def publish(envelope: bytes, key: str | None) -> None:
         if isinstance(engine, LocalProcessor):
             await engine.tell(envelope)

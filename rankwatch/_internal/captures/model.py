@@ -240,18 +240,18 @@ def checked(request: CaptureRequest) -> CaptureRequest:
 def conclude(capture: Capture) -> None:
     """Give a capture the outcome that its ranks add up to."""
     ranks = capture.ranks
-    troubled = [rank for rank in ranks if rank.state != RankState.DONE]
+    not_done = [rank for rank in ranks if rank.state != RankState.DONE]
     capture.finished_at = capture.finished_at or datetime.now(UTC)
     files = capture.files + [file for rank in ranks for file in rank.files]
     capture.size_bytes = sum(file.size_bytes for file in files)
     if capture.state == CaptureState.CANCELLED or not ranks:
         return
-    if not troubled:
+    if not not_done:
         capture.state, capture.message = CaptureState.DONE, ""
         return
     usable = any(rank.state in (RankState.DONE, RankState.PARTIAL) for rank in ranks)
     capture.state = CaptureState.PARTIAL if usable else CaptureState.FAILED
-    capture.message = f"{first_few([rank.folder for rank in troubled])}: {troubled[0].message}"
+    capture.message = f"{first_few([rank.folder for rank in not_done])}: {not_done[0].message}"
 
 
 def spare_bytes(folder: Path) -> int:

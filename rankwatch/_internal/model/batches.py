@@ -50,8 +50,8 @@ _INDEXES: dict[Any, tuple[str, int]] = {
 # How many processes, memberships and devices a batch has.
 _Sizes: TypeAlias = tuple[int, int, int]
 # By digest, the identities that have passed: room for every stream of the largest fleet, in 20 MB.
-_passed: dict[int, _Sizes] = {}
-_MAX_REMEMBERED = 1 << 17
+_validated: dict[int, _Sizes] = {}
+_MAX_VALIDATED = 1 << 17
 
 
 def key_of(batch: Batch) -> str:
@@ -90,10 +90,10 @@ def decode_batches(uploads: Sequence[bytes]) -> Iterator[Batch | FormatError]:
         with contextlib.suppress(FormatError):
             if all_valid(batches := _parse(uploads)):
                 return iter(batches)
-    return map(_decoded, uploads)
+    return map(_batch_or_error, uploads)
 
 
-def _decoded(data: bytes) -> Batch | FormatError:
+def _batch_or_error(data: bytes) -> Batch | FormatError:
     try:
         return decode_batch(data)
     except FormatError as error:
@@ -104,7 +104,7 @@ def _decoded(data: bytes) -> Batch | FormatError:
 def _parse(uploads: Sequence[bytes]) -> list[Batch]:
     # As a processor will: one that parsed alone and not in an envelope would take others' batches with it.
     try:
-        return list(Envelope.FromString(b"".join(map(_enclosed, uploads))).batches)
+        return list(Envelope.FromString(b"".join(map(_as_envelope_field, uploads))).batches)
     except DecodeError as error:
         raise FormatError("the batch is not a protobuf Batch message") from error
 
@@ -129,11 +129,11 @@ def _check_tables(batch: Batch) -> _Sizes:
     job, layout, end_ns = batch.job if batch.HasField("job") else None, batch.layout, batch.end_ns
     # A stream repeats these in every batch.
     digest = hash((batch.node, None if job is None else job.SerializeToString(), layout.SerializeToString()))
-    if (sizes := _passed.get(digest)) is None:
+    if (sizes := _validated.get(digest)) is None:
         sizes = _check_identities(batch.node, job, layout)
-        if len(_passed) >= _MAX_REMEMBERED:
-            _passed.clear()
-        _passed[digest] = sizes
+        if len(_validated) >= _MAX_VALIDATED:
+            _validated.clear()
+        _validated[digest] = sizes
     if not -MAX_TIME_NS < batch.start_ns <= end_ns < MAX_TIME_NS:
         raise FormatError("the batch ends before it starts, or its times are out of range")
     if not 0 <= end_ns + batch.clock.utc_offset_ns < MAX_TIME_NS:
@@ -217,8 +217,8 @@ def _check_columns(batches: Sequence[Batch], sizes: list[_Sizes]) -> None:
         # Batches mostly have tables of one size, and then one look serves them all.
         if len(indexes) and indexes.item(indexes.argmax()) >= min(counts):
             ends = np.repeat(counts, rows)
-            if len(passed := ends[indexes >= ends]):
-                raise FormatError(f"column {table}.{column} holds a value outside 0 to {passed[0] - 1}")
+            if len(exceeded := ends[indexes >= ends]):
+                raise FormatError(f"column {table}.{column} holds a value outside 0 to {exceeded[0] - 1}")
         if table == "operations":
             _check_operations(columns)
         elif table == "marks":
@@ -245,7 +245,7 @@ def encode_envelopes(batches: Iterable[Batch], received_utc_ns: int) -> Iterator
     return join_envelopes((batch.SerializeToString() for batch in batches), received_utc_ns)
 
 
-def _enclosed(data: bytes) -> bytes:
+def _as_envelope_field(data: bytes) -> bytes:
     """Return a batch as a field of an `Envelope`. Protobuf reads such fields, end to end, as one message."""
     head, size = bytearray([Envelope.BATCHES_FIELD_NUMBER << 3 | _LENGTH_DELIMITED]), len(data)
     while size > 0x7F:
@@ -259,7 +259,7 @@ def join_envelopes(serialized: Iterable[bytes], received_utc_ns: int) -> Iterato
     head = Envelope(format_version=FORMAT_VERSION, received_utc_ns=received_utc_ns).SerializeToString()
     held: list[bytes] = []
     size = len(head)
-    for field in map(_enclosed, serialized):
+    for field in map(_as_envelope_field, serialized):
         if held and size + len(field) > MAX_ENVELOPE_BYTES:
             yield b"".join((head, *held))
             held, size = [], len(head)

@@ -16,7 +16,7 @@ from rankwatch.errors import RankwatchError
 
 ALL_RIGHTS = frozenset(Right)
 # What any user of the machine may do at a loopback service that has no tokens.
-_NEIGHBOURS_RIGHTS = frozenset({Right.READ, Right.OTLP})
+_LOCAL_USER_RIGHTS = frozenset({Right.READ, Right.OTLP})
 
 
 class RefusedError(Exception):
@@ -90,16 +90,16 @@ class Guard:
                 raise RefusedError(f"{problem}: give one with --token-file or RANKWATCH_TOKEN.", known=False)
             remedy = "Use a token that has it."
         else:
-            caller = self._neighbour(peer, own)
+            caller = self._local_caller(peer, own)
             remedy = "Run this as the user who started rankwatch, or as root, or give it --tokens-file."
         if right not in caller.rights:
             raise RefusedError(f"{caller.name} lacks the `{right}` right. {remedy}", known=True)
         return caller
 
-    def _neighbour(self, peer: Address, own: Address) -> Caller:
+    def _local_caller(self, peer: Address, own: Address) -> Caller:
         uid = peer_uid(peer, own)
         name = peer.host if uid is None else _user_name(uid)
-        return Caller(name, ALL_RIGHTS if self.insecure or uid in self._owners else _NEIGHBOURS_RIGHTS)
+        return Caller(name, ALL_RIGHTS if self.insecure or uid in self._owners else _LOCAL_USER_RIGHTS)
 
 
 def _user_name(uid: int) -> str:

@@ -67,8 +67,8 @@ def _readings(
             rejections["without a name"] += 1
         elif len(labels) > _MAX_LABELS_LENGTH:
             rejections[f"with attributes of over {_MAX_LABELS_LENGTH} characters"] += 1
-        elif fault := _fill(reading, metric, point):
-            rejections[fault] += 1
+        elif problem := _fill(reading, metric, point):
+            rejections[problem] += 1
         else:
             yield reading
 

@@ -43,7 +43,7 @@ def _stage_name(name: str) -> str:
     return _ID_IN_PATH.sub("{id}", label(name)) or "(unnamed)"
 
 
-def _fault(span: trace_pb2.Span) -> str | None:
+def _problem(span: trace_pb2.Span) -> str | None:
     if len(span.trace_id) != 16 or not any(span.trace_id):
         return "without a trace id of 16 bytes"
     if len(span.span_id) != 8 or not any(span.span_id) or len(span.parent_span_id) not in (0, 8):
@@ -100,8 +100,8 @@ def span_groups(request: ExportTraceServiceRequest, received_ns: int) -> tuple[l
         origin = origin_of(resource.resource)
         described = origin.message()
         for source in (span for scope in resource.scope_spans for span in scope.spans):
-            if fault := _fault(source):
-                rejections[fault] += 1
+            if problem := _problem(source):
+                rejections[problem] += 1
                 continue
             trace_id = source.trace_id
             if trace_id not in filling or len(filling[trace_id][0].spans) >= _MAX_GROUP_SPANS:

@@ -92,9 +92,9 @@ def arrange(nodes: Sequence[SpanNode]) -> list[SpanNode]:
     nodes = sorted(nodes, key=_START)
     ids = {node.id for node in nodes}
     roots: list[SpanNode] = []
-    families: dict[int, list[SpanNode]] = {}
+    children_of: dict[int, list[SpanNode]] = {}
     for node in nodes:
-        (families.setdefault(node.parent_id, []) if node.parent_id in ids else roots).append(node)
+        (children_of.setdefault(node.parent_id, []) if node.parent_id in ids else roots).append(node)
     ordered: list[SpanNode] = []
     # Spans that are each other's parents hang from no root, and come last.
     for root in roots + nodes:
@@ -104,14 +104,14 @@ def arrange(nodes: Sequence[SpanNode]) -> list[SpanNode]:
             while pending:
                 ordered.append(node := pending.pop())
                 node.own_ns = node.end_ns - node.start_ns
-                if node.id in families:
-                    children = [child for child in families.pop(node.id) if child.depth < 0]
-                    _adopt(node, children)
+                if node.id in children_of:
+                    children = [child for child in children_of.pop(node.id) if child.depth < 0]
+                    _attach_children(node, children)
                     pending += reversed(children)
     return ordered
 
 
-def _adopt(parent: SpanNode, children: list[SpanNode]) -> None:
+def _attach_children(parent: SpanNode, children: list[SpanNode]) -> None:
     if parent.is_request and not parent.span.role:
         parent.role = Role.REQUEST
     for child in children:
@@ -124,7 +124,7 @@ def _adopt(parent: SpanNode, children: list[SpanNode]) -> None:
         if parent.role is Role.MODEL and child.role is Role.OTHER:
             child.role = Role.MODEL
     children.sort(key=_START)
-    reach, modelled = parent.start_ns, False
+    reach, model_follows = parent.start_ns, False
     for child in children:
         if (end_ns := min(child.end_ns, parent.end_ns)) > reach:
             parent.own_ns -= end_ns - min(max(child.start_ns, reach), end_ns)
@@ -132,9 +132,9 @@ def _adopt(parent: SpanNode, children: list[SpanNode]) -> None:
     for child in reversed(children):
         # A language model decodes last. What is decoded before the model runs is the input.
         if child.name in _BARE_DECODE and not child.span.role:
-            child.role = Role.DECODE if modelled else child.role
+            child.role = Role.DECODE if model_follows else child.role
         else:
-            modelled |= child.role is Role.MODEL or child.service != parent.service
+            model_follows |= child.role is Role.MODEL or child.service != parent.service
 
 
 def _skew_ns(parent: SpanNode, child: SpanNode) -> int:
