@@ -1,4 +1,4 @@
-"""Routes batches to the judge of their job or node."""
+"""Routes each batch to the evaluator of its job or node."""
 
 from collections.abc import Callable, Iterator
 
@@ -20,12 +20,15 @@ from stream_processors.engine.support import state_codec
 
 
 class Engine:
-    """The same batches give the same anomalies, however they arrive within the allowed lateness."""
+    """The same batches give the same anomalies in any order, if they arrive within the allowed lateness.
+
+    It is not thread-safe, and no method waits for anything.
+    """
 
     def __init__(
         self, policy: ThresholdPolicy | None = None, on_error: Callable[[str, Exception], None] | None = None
     ) -> None:
-        """With `on_error`, a key whose judging raises is reported to it and started afresh."""
+        """With `on_error`, an exception in a key's evaluation goes there, and the key starts afresh."""
         self._on_error = on_error
         self._policy = policy or ThresholdPolicy()
         self._evaluators: dict[str, Evaluator] = {}
@@ -44,12 +47,12 @@ class Engine:
         evaluator.admit(batch)
         evaluator.overloaded = len(self._jobs) > OVERLOAD_JOBS
         evaluator.buffer.add(batch, received_utc_ns)
-        # Only now, so that a batch which is refused takes no revision with it.
+        # After `admit`, so that a refused batch cannot lose these revisions.
         results = self._update_silences() if self._console.expire(received_utc_ns) else []
         return results + self._collect(key, evaluator.run())
 
     def note(self, note: Note, received_utc_ns: int) -> list[Result]:
-        """Take in a note from the console. One that a checkpoint covers is not to be fed again."""
+        """Apply a control event from the console. Do not replay one that a checkpoint covers."""
         match note.WhichOneof("kind"):
             case "diagnosis" if evaluator := self._evaluators.get(note.diagnosis.key):
                 event = note.diagnosis
@@ -70,9 +73,9 @@ class Engine:
         ]
 
     def advance(self, now_utc_ns: int, *, awaited_before_ns: int = 0) -> list[Result]:
-        """Note that time has passed on the gateways' clock. Call it only while caught up with the input.
+        """Report that time has passed on the gateways' clock. Call it only while caught up with the input.
 
-        Keys last heard before `awaited_before_ns` are not taken for silent: their agents are reconnecting.
+        A key whose last batch came before `awaited_before_ns` is not silent: its agents are reconnecting.
         """
         results = self._update_silences() if self._console.expire(now_utc_ns) else []
         for key, evaluator in list(self._evaluators.items()):
@@ -84,13 +87,13 @@ class Engine:
         return results
 
     def finish(self) -> list[Result]:
-        """Judge all that is held, at the end of a recording. Open incidents stay open."""
+        """Evaluate all buffered batches, at the end of a recording. Open incidents stay open."""
         return [
             result for evaluator in self._evaluators.values() for result in evaluator.finish(stalled=False)
         ]
 
     def keys(self) -> list[str]:
-        """Return the keys of the jobs and nodes that it holds, and that of the notes if it has any."""
+        """Return the keys to checkpoint: the jobs, the nodes, and the console's state if there is any."""
         return [*self._evaluators, console_state.KEY] if self._console else list(self._evaluators)
 
     def checkpoint(self, key: str) -> bytes:
@@ -107,7 +110,7 @@ class Engine:
         return evaluator.buffer.arrived_since(evaluator.replay_span_ns())
 
     def restore(self, key: str, data: bytes) -> None:
-        """Continue from a checkpoint. Batches that it covers refill the windows and give no results."""
+        """Continue from a checkpoint. Batches that it covers rebuild the state and give no results."""
         document = state_codec.decode(data)
         try:
             if key == console_state.KEY:

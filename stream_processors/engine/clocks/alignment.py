@@ -1,7 +1,7 @@
-"""Puts every node on one clock, by the ends of the collectives that nodes share.
+"""Aligns the nodes' clocks by the ends of collectives, which all members leave at the same moment.
 
-Nodes form a tree whose links are groups, rooted at the lowest rank's node. A node that no group links
-keeps the offset from its round trips to the gateway.
+The nodes form a tree whose edges are shared groups. Its root is the lowest rank's node. A node that shares no
+group keeps the offset from its clock pings to the gateway.
 """
 
 import numpy as np
@@ -14,19 +14,18 @@ from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.support.arrays import append, distinct, order_by, runs, select, widen
 from stream_processors.engine.support.state_codec import Saved
 
-# How long one end of a collective waits for the other node's: the largest jump that can be followed.
+# How long a collective's end on one node waits for its end on the other. A larger clock jump is not followed.
 _PAIRING_S = 60.0
-# A fit no longer holds once this many ends have waited this long, with none paired since.
+# A node's fit is dropped when this many of its ends have found no partner for this long.
 _UNPAIRED_ENDS = 8
 _UNPAIRED_S = 10.0
-# Gateways' own clocks differ by this much. A fit further than that from the round trips is a mismatch.
+# The gateways' clocks may differ by this much. A fit that is further from the clock pings is not used.
 _GATEWAY_SKEW_S = 0.02
-# A group that is this many times less busy than a node's busiest is a poor link.
+# A group is not used as an edge if it has this many times fewer operations than the busiest group.
 _RARE = 64
-# A node is tied to its parent by this many groups, and by this many of its ranks in each, so that one odd
-# rank is outvoted.
+# A node is compared with its parent in this many groups and ranks, so that one odd rank is outvoted.
 _LINKS = 3
-# A node whose batches are dated this far from its peers' has a wild clock.
+# A node's clock is far off if its batches are dated this far from those of the other nodes.
 _FAR_OFF_S = 10.0
 
 
@@ -39,7 +38,7 @@ class SavedClocks(Saved):
 
 
 class Clocks:
-    """Arrays by node. `shift` is job time less node time, and `error` bounds it against the root's."""
+    """Arrays by node. `shift` is job time minus node time, and `error` bounds its error against the root."""
 
     def __init__(self) -> None:
         self.root = 0
@@ -50,17 +49,16 @@ class Clocks:
         # Nodes by their depth in the tree, from 1 down.
         self._levels: list[Array] = []
         self._at = np.zeros(0)
-        # By node, when an end of its last met its parent's, and when one last fitted the round trips.
+        # By node: when one of its ends was last paired, and when a pair last agreed with the clock pings.
         self._paired, self._agreed = np.zeros((2, 0))
         self.relink()
 
     @property
     def jumps(self) -> int:
-        """How many times a node's clock was seen to jump."""
         return self._fit.jumps
 
     def relink(self) -> None:
-        """Forget the groups, whose numbers no longer hold."""
+        """Forget the groups, because a restarted job numbers them anew."""
         self._activity = np.zeros(0)
         self._linked_by = np.zeros(0, bool)
         self._is_hub = self._is_child = np.zeros(0, bool)
@@ -68,7 +66,7 @@ class Clocks:
         self._children: Columns = {}
 
     def update(self, operations: Columns, topology: Topology, coverage: Coverage, now: float) -> None:
-        """Refine the fit from operations that have true end times, if there are any."""
+        """Refine the fit. Pass only operations whose end times are real."""
         nodes = len(coverage.offset)
         if not nodes:
             return
@@ -86,17 +84,15 @@ class Clocks:
         self._compose(coverage)
 
     def save(self) -> SavedClocks:
-        """Return the tree and its fits."""
         return SavedClocks(self._parent, self._levels, self._fit.save())
 
     def load(self, saved: SavedClocks, coverage: Coverage) -> None:
-        """Take back what `save` returned. It holds until collectives end again."""
+        """Restore the saved fits. They are used until collectives end again."""
         self._parent, self._levels = widen(saved.parent, len(self._parent), -1), saved.levels
         self._fit.load(saved.lines)
         self._compose(coverage)
 
     def to_job_time(self, time: Array, node: Array | int) -> Array:
-        """Map node times to job time."""
         aligned: Array = time + self.shift.take(node)
         if np.count_nonzero(self.drift):
             drifted = time - self._at.take(node)
@@ -109,7 +105,7 @@ class Clocks:
         self._activity = widen(self._activity, len(memberships.rank), 0) * 0.98
         self._activity += np.bincount(active, minlength=len(memberships.rank))
         linked_by = widen(self._linked_by, len(memberships.rank), False)
-        # A membership joins above one bar and leaves below a lower one, so that the tree does not flap.
+        # The threshold to leave the tree is lower than the one to join it, so that the tree does not flap.
         usable = self._activity > np.where(linked_by, 0.1, 1) * min(self._activity.max() / _RARE, 0.9)
         if (
             len(self._linked_by) == len(usable)
@@ -142,7 +138,7 @@ class Clocks:
         self._forget_unpaired(topology, now)
         if not len(hubs["key"]):
             return
-        # A slow rank sees the end late, so each node's earliest counts.
+        # A slow rank sees the end late, so use the earliest end on each node.
         first = runs(hubs["key"])[0]
         keys, hub_end = hubs["key"].take(first), np.minimum.reduceat(hubs["end"], first)
         match = np.minimum(keys.searchsorted(children["key"]), len(keys) - 1)
@@ -160,10 +156,10 @@ class Clocks:
             self._paired[node] = now
 
     def _plausible(self, node: Array, difference: Array, coverage: Coverage, now: float) -> Array:
-        """Tell which differences to use: those that the round trips allow, unless they have allowed none.
+        """Tell which differences to use: those within the error of the clock pings, or all if none has been.
 
-        A rank that waits for a core sees every end a time slice late, and a median would follow it. If no
-        difference fits the round trips, those went to gateways whose own clocks differ.
+        A rank that waits for a core sees every end one time slice late, which would bias a median. If no
+        difference agrees with the pings, the nodes have pinged gateways whose own clocks differ.
         """
         parent = self._parent[node]
         by_round_trips = coverage.offset[parent] - coverage.offset[node]
@@ -174,7 +170,7 @@ class Clocks:
         return np.asarray(allowed | (self._agreed[node] < now - _PAIRING_S))
 
     def _forget_unpaired(self, topology: Topology, now: float) -> None:
-        """Drop the fit of a node whose ends no longer meet its parent's: its clock may have jumped far."""
+        """Drop the fit of a node whose ends find no partner any more. Its clock may have jumped far."""
         self._paired = widen(self._paired, len(self._parent), -np.inf)
         node, since = (
             topology.node[topology.memberships.rank[self._children["membership"]]],
@@ -207,10 +203,10 @@ class Clocks:
 
 
 def _root(topology: Topology, coverage: Coverage) -> int:
-    """Return the lowest rank's node, passing over those whose clocks are wild: the root sets job time."""
+    """Return the node that sets job time: the lowest rank's, skipping nodes whose clocks are far off."""
     with np.errstate(invalid="ignore"):
         ahead = coverage.until + coverage.offset - coverage.received
-    # A node that is behind, with round trips to vouch for its clock, is sending a backlog.
+    # If clock pings confirm the clock of a node that is behind, the node is only sending a backlog.
     far_off = (ahead > _FAR_OFF_S) | ((ahead < -_FAR_OFF_S) & np.isnan(coverage.error))
     return int(topology.node[np.where(far_off[topology.node], np.inf, topology.rank).argmin()])
 

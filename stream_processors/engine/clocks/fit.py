@@ -1,4 +1,4 @@
-"""A robust line through each node's measured differences from its parent's clock."""
+"""Fits a robust line (offset and drift) to the differences between each node's clock and its parent's."""
 
 import numpy as np
 
@@ -7,9 +7,9 @@ from stream_processors.engine.support.arrays import MAD_TO_SIGMA, median, median
 
 # One point for each evaluation that had samples: a minute or more, over which drift is constant.
 _POINTS = 64
-# Over a shorter span, noise would pass for drift.
+# Over a shorter span, noise would look like drift.
 _DRIFT_SPAN_S = 5.0
-# What crystals usually drift by, and twice what a poor one does.
+# The drift of a usual quartz clock, and twice the drift of a poor one.
 _USUAL_DRIFT = 30e-6
 _MAX_DRIFT = 200e-6
 # A jump is this many points in a row that agree with each other and lie far off the line.
@@ -32,7 +32,6 @@ class ClockFit:
         self.at = self.offset = self.drift = self._error = self._drift_error = np.zeros(0)
 
     def grow(self, nodes: int) -> None:
-        """Make room for nodes that are new."""
         self._points = widen(self._points, nodes)
         self.at, self.offset, self.drift, self._error, self._drift_error = (
             widen(values, nodes)
@@ -51,12 +50,11 @@ class ClockFit:
             values[: len(saved)] = saved
 
     def forget(self, nodes: Array) -> None:
-        """Start some nodes' fits again."""
+        """Restart the fits of these nodes."""
         self._points[:, :, nodes] = np.nan
         self.offset[nodes] = np.nan
 
     def add(self, node: Array, time: Array, difference: Array) -> None:
-        """Add one evaluation's samples."""
         nodes, times = medians_by(node, time)
         row = nodes.searchsorted(node)
         level = difference - np.nan_to_num(self.drift[node]) * (time - times[row])
@@ -86,7 +84,7 @@ class ClockFit:
         sloped = lever >= _DRIFT_SPAN_S / 2
         drift = np.where(sloped, np.clip(median(rise / apart), -5 * _MAX_DRIFT, 5 * _MAX_DRIFT), 0.0)
         at = median(time)
-        # A slope that noise could explain is drawn towards none, or it would throw the offset out.
+        # Shrink a slope towards zero if noise could explain it. A wrong slope would spoil the offset.
         slope_noise = (
             3 * _scatter(difference - drift * (time - at)) / np.sqrt(count) / np.where(sloped, lever, 1.0)
         )
@@ -95,8 +93,8 @@ class ClockFit:
         level = difference - drift * (time - at)
         offset = median(level)
         residual = level - offset
-        # One node may leave collectives a little before another every time, by as much as ends scatter:
-        # no amount of averaging removes that.
+        # One node may always leave collectives a little earlier, by as much as the ends scatter. Averaging
+        # does not remove that bias.
         spread = np.hypot(_scatter(level), median(scatter) * MAD_TO_SIGMA)
         self.at[nodes], self.offset[nodes], self.drift[nodes] = at, offset, drift
         self._error[nodes] = spread * (1 + 4 / np.sqrt(count)) + 1e-6
@@ -112,7 +110,7 @@ class ClockFit:
         return jumped
 
     def difference(self, time: Array) -> Array:
-        """Return each node's clock less its parent's at a time on its own clock. NaN without samples."""
+        """Return each node's clock minus its parent's, at a time on the node's clock. NaN without samples."""
         value: Array = self.offset + self.drift * (time - self.at)
         return value
 

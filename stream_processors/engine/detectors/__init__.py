@@ -1,4 +1,4 @@
-"""One file for each detector."""
+"""Stage 4: the detectors. `base.py` defines what one must do, and `DETECTORS` lists them."""
 
 from collections.abc import Callable
 
@@ -13,7 +13,7 @@ from stream_processors.engine.detectors.straggler.detector import StragglerDetec
 from stream_processors.engine.detectors.straggler.device_times import DeviceStragglerDetector
 from stream_processors.engine.detectors.straggler.late_calls import LateCallsDetector
 
-# The more specific verdict comes first, so that a later detector leaves out what it explains.
+# They run in this order. Specific detectors come first, so that later ones can leave out what is explained.
 DETECTORS: tuple[Callable[[], Detector], ...] = (
     StragglerDetector,
     LateCallsDetector,

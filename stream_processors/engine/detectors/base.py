@@ -17,16 +17,16 @@ from stream_processors.engine.support.arrays import typical
 from stream_processors.engine.support.state_codec import Saved
 
 Evidence = Mapping[str, float | str | bool | None]
-# The names of the detectors that name slow ranks, each by node. They look at each other's incidents.
+# The three detectors that name slow ranks. Each reads the others' incidents, whose subjects are node names.
 STRAGGLER, DEVICE_STRAGGLER, LATE_CALLS = "straggler", "device_straggler", "late_calls"
-# A server replays a graph for each token, in less than this, and takes longer whenever its batch grows.
+# An inference server replays a graph for each token, in less than this. Its step time varies with its load.
 _LONGEST_TOKEN_S = 0.1
 # A job that trains keeps its GPU busy for at least this share of its usual step.
 _BUSY_RATIO = 0.5
 
 
 class Finding(Saved):
-    """Something that is wrong now. It becomes, or updates, the detector's incident for its subject."""
+    """Something that is wrong now. It opens or updates the detector's incident with the same `subject`."""
 
     subject: str
     # `kind` and `cause` are text, so that a checkpoint from a release with more of them still opens.
@@ -38,7 +38,7 @@ class Finding(Saved):
     evidence: Evidence
     advice: tuple[str, ...]
     cause: str = Cause.UNKNOWN
-    # Without one, the cost decides.
+    # If None, the severity follows from the cost.
     severity: Severity | None = None
     # Global ranks.
     ranks: tuple[int, ...] = ()
@@ -52,19 +52,19 @@ class Finding(Saved):
 
 @dataclass
 class Verdict:
-    """What a detector saw. An open subject that is not mentioned could not be judged."""
+    """The result of one evaluation. An open subject that appears nowhere here was not judged."""
 
     findings: list[Finding] = field(default_factory=list)
-    # Subjects that are as they were, and those that are well again.
+    # Open subjects that have not changed, and open subjects that are healthy again.
     unchanged: set[str] = field(default_factory=set)
     cleared: set[str] = field(default_factory=set)
-    # Those that another detector's incident now explains.
+    # Open subjects that another detector's incident now explains.
     superseded: set[str] = field(default_factory=set)
 
 
 @dataclass
 class View:
-    """One job at one evaluation. Detectors run in order, and may leave notes for later ones."""
+    """What a detector gets: one job at one evaluation. The last fields carry hints to later detectors."""
 
     # In job time, and the same moment in Unix seconds.
     now: float
@@ -75,20 +75,19 @@ class View:
     samples: Columns
     # Ranks whose process was replaced in this evaluation.
     replaced: list[int]
-    # A recording has ended, and what is unfinished in it never finished.
+    # A recording has ended, so its unfinished operations will never finish.
     stalled: bool
-    # Any detector's open subjects, with their global ranks; and those of the one that is running.
+    # Open subjects with their global ranks: of any detector by name, and of the detector that is running.
     open_of: Callable[[str], Mapping[str, tuple[int, ...]]]
     open: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    # The share of step time that the detectors so far account for.
+    # The share of step time that earlier detectors have explained.
     explained: float = 0.0
     # Ranks that look slow, whether or not they have been named yet.
     suspects: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    # Hosts that queue their collectives late, which their GPUs or other ranks may be behind.
+    # Hosts that queue their collectives late but are not blamed: they may be waiting for a GPU.
     late_hosts: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    # Something may be about to become an incident, so the next evaluation must not be put off.
+    # An incident may be about to open, so the next evaluation must not be postponed.
     needs_evaluation: bool = False
-    # The job's name for people.
     job_name: str = ""
 
     def named_by(self, detector: str) -> set[int]:
@@ -96,7 +95,7 @@ class View:
         return {rank for ranks in self.open_of(detector).values() for rank in ranks}
 
     def has_steady_steps(self) -> bool:
-        """Tell whether a longer step means trouble. It does not for slices of time, nor for a server."""
+        """Tell whether a longer step means a fault. It does not for slices of time, or for a server."""
         basis, baseline = self.job.steps.basis, self.baseline
         if basis == "graphs" and not self.job.graphs.trains:
             # A server with few requests has long gaps between its graphs, in which its GPU is idle.
@@ -107,14 +106,18 @@ class View:
 
 
 class Detector(Protocol):
-    """Finds one kind of trouble in one job."""
+    """Finds one type of fault in one job. Each job gets its own instance, built with no arguments.
 
-    # Stored with its incidents and its state: never rename one.
+    The job's evaluator calls `evaluate` about once a second of event time, on the engine's thread. It must
+    not block, do I/O or read a clock. If it raises, the job's incidents are closed and its state is dropped.
+    """
+
+    # Stored in checkpoints, and part of each incident's id. Never change it.
     name: str
 
     @property
     def state(self) -> Saved:
-        """All that it must remember. It is checkpointed."""
+        """All that the detector must remember. Checkpoints save and restore it between evaluations."""
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the job, or return None if there is nothing new to judge it by."""
+        """Return what is wrong now, or None if nothing new can be judged."""

@@ -1,4 +1,4 @@
-"""Looks in a slow rank's samples for what sets it apart from its peers, and says what to do about that."""
+"""Finds the cause of a slow rank by comparing its samples with its peers', and gives advice."""
 
 from dataclasses import dataclass, field
 
@@ -16,11 +16,11 @@ from stream_processors.engine.support.arrays import medians_by, typical, widen
 _THERMAL = 0x20 | 0x40
 _HARDWARE = 0x08 | 0x80
 _LOW_CLOCK_RATIO = 0.9
-# Lost time is a cause if it covers this much of the excess, and is above what any host shows.
+# Lost time is the cause if it covers this share of the excess, and is more than a healthy host loses.
 _EXPLAINS_RATIO = 0.4
 _LEAST_SHARE = 0.02
 
-# Roots before symptoms: a throttled CPU or a slow disk also makes the data loader late.
+# Root causes come before symptoms: a throttled CPU or a slow disk also makes the data loader late.
 _LOST_TIME = (
     (
         Measure.MEASURE_CPU_THROTTLED_RATIO,
@@ -56,8 +56,6 @@ HOST_CAUSES = frozenset(cause for _, cause, _ in _LOST_TIME)
 
 @dataclass(frozen=True)
 class Explanation:
-    """A cause with its evidence and advice."""
-
     cause: Cause = Cause.UNKNOWN
     evidence: dict[str, float] = field(default_factory=dict)
     advice: tuple[str, ...] = ()
@@ -83,7 +81,7 @@ def explain_gpu(job: JobState, ranks: Array, peers: Array) -> Explanation:
 def unexplained_advice(
     ranks: tuple[int, ...], nodes: tuple[str, ...], *, host_only: bool = False
 ) -> tuple[str, ...]:
-    """Say how to tell the machine from the work when no sample shows a cause."""
+    """Return advice for when no sample shows a cause: how to tell a slow machine from slow work."""
     look = "data loader, CPU load and logging" if host_only else "GPU clocks, CPU load and input"
     return (
         f"No sample shows a cause. Compare the {look} of rank {ranks[0]} with a peer's.",
@@ -110,9 +108,9 @@ def _throttled(job: JobState, usual: Array | float) -> Array:
     """Tell for each rank whether its GPU's clock is held down by a fault, or far below the usual."""
     reasons = _reasons(job)
     clock = job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)
-    # A brief slowdown that leaves the clock with its peers' explains nothing.
+    # A throttle reason explains nothing if the clock is still as high as the peers' clocks.
     faulty = (reasons & (_THERMAL | _HARDWARE) > 0) & ~(clock > 0.98 * usual)
-    # A GPU with nothing to do lowers its clock too: that is a symptom.
+    # An idle GPU also lowers its clock. That is a symptom, not a cause.
     found: Array = faulty | ((clock < _LOW_CLOCK_RATIO * usual) & (reasons & 0x1 == 0))
     return found
 

@@ -66,7 +66,6 @@ class DeviceFaults(Saved):
     count: dict[str, int] = msgspec.field(default_factory=dict)
 
     def evaluate(self, batches: Sequence[Batch], now: float, epoch_ns: int, opened: Iterable[str]) -> Verdict:
-        """Find the new events, and clear the open subjects that are over."""
         verdict = Verdict()
         for batch in batches:
             if self.last and batch.device_samples.subject:
@@ -76,7 +75,7 @@ class DeviceFaults(Saved):
                     )
             for event in batch.device_events:
                 in_use = any(device.id == event.device_id and device.jobs for device in batch.layout.devices)
-                # The jobs' own incidents end with them, so a lost GPU gets one of its own as well.
+                # A job's incidents end with the job, so a lost GPU also gets an incident on its node.
                 if in_use and not batch.HasField("job") and event.kind != _LOST:
                     continue
                 subject = _subject(batch, event)

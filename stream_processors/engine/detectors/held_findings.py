@@ -1,4 +1,4 @@
-"""Keeps a finding open after its evidence has ended, for as long as the job stays as slow."""
+"""Keeps a finding open after its evidence has ended, for as long as the job stays slow."""
 
 import msgspec
 import numpy as np
@@ -8,7 +8,7 @@ from stream_processors.engine.steps.baseline import BASELINE_STEPS
 from stream_processors.engine.support.arrays import typical
 from stream_processors.engine.support.state_codec import Saved
 
-# Where the job was never seen without the fault, its cost is an estimate, and this much of a gain will do.
+# If the job was never seen without the fault, a step that is this much shorter counts as recovery.
 _SURE_GAIN_RATIO = 0.05
 
 
@@ -23,12 +23,11 @@ class HeldFinding(Saved):
     recovering: bool = False
 
 
-# By subject.
 Held = dict[str, HeldFinding]
 
 
 def hold(held: Held, finding: Finding, now: float, step_s: float, rise_s: float) -> None:
-    """Note a finding about steps of some length. `rise_s` is what the fault added, or NaN if unknown."""
+    """Hold a finding about steps of `step_s`. `rise_s` is how much the fault added, or NaN if unknown."""
     gain_s = rise_s / 2 if rise_s > 0 else min((finding.cost or 1) / 2, _SURE_GAIN_RATIO) * step_s
     before = held.get(finding.subject)
     if before:

@@ -15,9 +15,9 @@ from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
 _LEAST_STEPS = 24
-# No rank may be the slowest in more of the steps than this, or it is that rank's trouble.
+# If one rank is the slowest in more than this share of the steps, it is a straggler, not uneven work.
 _SAME_RANK_RATIO = 0.75
-# With evidence of the cause, a smaller cost is worth a report.
+# If samples show garbage collection as the cause, this share of the usual cost is enough to report.
 _GC_COST_RATIO = 0.4
 
 
@@ -42,12 +42,11 @@ class UnevenDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps."""
         job = view.job
         window, peer_sets = job.steps.window, job.steps.roles.peer_sets
         if not window.fresh or len(window) < _LEAST_STEPS or not peer_sets or job.steps.basis == "slices":
             return None
-        # Less each rank's own level, so that a straggler or a heavy stage counts for nothing here.
+        # Subtract each rank's usual time, so that a straggler or a heavy stage does not count here.
         own = window["own"]
         varying = own - median(own)
         varying[:, view.suspects] = np.nan
@@ -56,9 +55,9 @@ class UnevenDetector:
             members = varying.take(sets, 1)
             lost = np.fmax(lost, np.fmax.reduce(np.fmax.reduce(members, axis=2) - mean(members, 2), axis=1))
         if job.steps.timing != Timing.TIMING_BLOCKING and not job.steps.roles.stages:
-            # A GPU works on beside its collectives, so own time counts one delay in each of them.
+            # A GPU keeps working during its collectives, so own time counts one delay in each of them.
             lost = np.fmin(lost, np.fmax.reduce(window["late_once"], axis=1))
-        # The median over steps, so that a checkpoint now and then costs nothing.
+        # Take the median over steps, so that an occasional checkpoint does not count.
         cost = typical(lost / window["length"])
         if np.isnan(cost):
             return None

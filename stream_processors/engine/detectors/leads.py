@@ -14,7 +14,7 @@ _ACTIVITY = (
     (Measure.MEASURE_GPU_SM_ACTIVE_RATIO, "SMs are"),
     (Measure.MEASURE_GPU_TENSOR_ACTIVE_RATIO, "tensor cores are"),
 )
-# It must be this much busier than its role's median, and by this many times the spread of the others.
+# A GPU must be this much busier than its role's median, and by this many times the others' spread.
 _BUSIER_RATIO = 1.08
 _SPREADS = 2.0
 _LEAST_ACTIVITY = 0.05

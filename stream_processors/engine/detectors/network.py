@@ -1,4 +1,4 @@
-"""Finds groups whose transfers take longer than they did for the same payload, once all have arrived."""
+"""Finds groups whose transfers take longer than before. A transfer starts when all members have arrived."""
 
 import msgspec
 import numpy as np
@@ -22,19 +22,19 @@ _COUNTERS = (
     (Measure.MEASURE_NIC_ERRORS_PER_S, LEAST_NIC_ERRORS_PER_S),
     (Measure.MEASURE_TCP_RETRANSMITS_PER_S, 1.0),
 )
-# gloo moves data with the CPU, so ranks kept from their cores for this share of the time transfer slowly.
+# gloo moves data with the CPU. Ranks that wait for a core for this share of the time transfer slowly.
 _STARVED_RATIO = 0.1
-# They also answer late, which makes TCP retransmit a little: a counter must then be this much higher.
+# Such ranks also answer late, which causes some TCP retransmits. A counter must then be this much higher.
 _STARVED_FACTOR = 10.0
 
 
 class _State(Saved):
-    # A name for each channel, since a restart or a replay numbers them anew; and for each, the usual
-    # transfer time, payload and count of a step.
+    # Each channel's name, because a restart or a replay changes the indexes. For each channel, `usual` has
+    # the transfer time, payload and count of collectives in a step.
     channels: list[str] = msgspec.field(default_factory=list)
     usual: Array = msgspec.field(default_factory=lambda: np.zeros((3, 0)))
     since: float = np.nan
-    # What a look found.
+    # What a device-timing window found.
     held: Held = msgspec.field(default_factory=dict)
 
 
@@ -49,7 +49,7 @@ class NetworkDetector:
         self._numbered_for: object = None
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps. Beside enqueue times, only device times show transfers."""
+        """With enqueue times, transfers are seen only while device times arrive too."""
         job, state = view.job, self.state
         if job.steps.timing != Timing.TIMING_ENQUEUE:
             return self._decide(view, job.steps.window)
@@ -97,7 +97,7 @@ class NetworkDetector:
         usual[1:] = np.where(np.isnan(usual[1:]), lately[1:], usual[1:])
         state.usual[:, columns] = usual
 
-        # The job must be the worse for it: a transfer that hides behind work costs nothing.
+        # The steps must have become longer too. A transfer that is hidden behind work costs nothing.
         rise = step - view.baseline.usual_s
         if not slow.any() or rise < slack * thresholds.network_cost_ratio * step / 2:
             state.since = np.nan
@@ -165,7 +165,7 @@ def _common_nodes(view: View, slower: Array, fine: Array) -> set[int]:
         nodes.setdefault(channel, set()).add(node)
     touched = [nodes[channel] for channel in np.flatnonzero(slower).tolist()]
     common = set.intersection(*touched) or set.union(*touched)
-    # A group inside one node never uses its NIC, so it clears nobody.
+    # A healthy group inside one node does not use the NIC, so it proves nothing about that node's link.
     proven = [nodes[channel] for channel in np.flatnonzero(fine).tolist() if len(nodes[channel]) > 1]
     return common.difference(*proven) or common
 

@@ -1,4 +1,4 @@
-"""Finds pipeline stages that work longer than the other stages, and so set the pace of all."""
+"""Finds pipeline stages that work longer than the other stages, which makes all of them wait."""
 
 import msgspec
 import numpy as np
@@ -13,9 +13,9 @@ from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS
 from stream_processors.engine.support.arrays import mean, median, typical
 from stream_processors.engine.support.state_codec import Saved
 
-# Stages between the first and the last are cut alike, so a smaller excess than theirs means something.
+# Inner stages usually have the same number of layers, so this share of the usual threshold applies to them.
 _INNER_STAGE_RATIO = 0.5
-# A straggler whose excess is this share of a stage's may be behind it.
+# A straggler may explain a stage's excess if its own excess is at least this share of it.
 _STRAGGLER_SHARE = 0.75
 
 
@@ -35,7 +35,6 @@ class StageDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps."""
         steps, state, thresholds = view.job.steps, self.state, view.thresholds
         window, stages = steps.window, steps.roles.stages
         if not view.baseline.steps:
@@ -43,7 +42,7 @@ class StageDetector:
             state.since.clear()
         if not window.fresh or len(window) < BASELINE_STEPS or len(stages) < 2 or steps.basis == "slices":
             return None
-        # With more stages than any pipeline has, replicas have not been recognised as such.
+        # If there are more stages than any pipeline has ranks, replicas were not recognised.
         if len(stages) > np.bincount(steps.roles.pipeline).max():
             return None
         own = np.stack([median(window["own"].take(ranks, 1), 1) for ranks in stages], axis=1)
@@ -99,9 +98,9 @@ class StageDetector:
 
 
 def _straggler_may_explain(view: View, own: Array, stage: int) -> bool:
-    """Tell whether a straggler may be behind a stage's excess.
+    """Tell whether a straggler may be the cause of a stage's excess.
 
-    Waits that a source leaves unrecorded pass for work, and a straggler makes them as long as its excess.
+    A wait that a source does not record looks like work. A straggler makes such waits as long as its excess.
     """
     if not len(view.suspects):
         return False
@@ -122,7 +121,7 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
     step = job.steps.window.step_time(len(own))
     excess = float(levels[stage] - typical(rest))
     excess_ratio = excess / max(typical(rest), 1e-9)
-    # A mended machine would leave the next slowest stage in charge. A new cut would spread the work evenly.
+    # After fixing a machine, the next slowest stage would set the speed. Moving layers would even out all.
     cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
     cost = float(np.fmin(cost, np.maximum(view.baseline.rise(job.steps.window, len(own), since), 0) / step))
     numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)

@@ -1,4 +1,4 @@
-"""Finds steps that are longer than the job's own past, for no reason that another detector has found."""
+"""Finds steps that are longer than the job's baseline, for a reason that no other detector has found."""
 
 import shlex
 from dataclasses import replace
@@ -19,18 +19,18 @@ from stream_processors.engine.support.state_codec import Saved
 _SUBJECT = "job"
 # The rise must exceed the standard error of the two medians by this factor.
 _STANDARD_ERRORS = 4.0
-# Other detectors' costs are estimates, so they count for more than they state.
+# Other detectors only estimate their costs, so each may explain this many times as much.
 _EXPLAINED_MARGIN = 2.0
 
 
 class _State(Saved):
     since: float = np.nan
-    # When steps became longer by as much as a straggler makes them, with nothing to explain it.
+    # When steps became longer by the straggler threshold, with nothing to explain it.
     slower_since: float = np.nan
 
 
 class SlowdownDetector:
-    """With enqueue times it names the ranks whose GPUs are throttled, since no timing can."""
+    """With enqueue times, it also names ranks whose GPUs are throttled, because those times cannot."""
 
     name = "slowdown"
 
@@ -38,7 +38,6 @@ class SlowdownDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps."""
         steps, usual = view.job.steps, view.baseline.usual_s
         window = steps.window
         if np.isnan(usual):
@@ -131,7 +130,7 @@ class SlowdownDetector:
         return Verdict([finding])
 
     def _note_small_rise(self, view: View, step: float, noise: float) -> None:
-        """Follow a rise that device times could explain. One slow stage of a pipeline adds only a tenth."""
+        """Track a small rise that device times could explain, such as that from one slow pipeline stage."""
         state, usual = self.state, view.baseline.usual_s
         least = max(view.thresholds.straggler_excess_ratio * usual, noise)
         least *= 1 if np.isnan(state.slower_since) else 0.5
@@ -143,7 +142,7 @@ class SlowdownDetector:
 
 
 def _unexplained(view: View) -> causes.Explanation:
-    """Say how to find the cause, and what points to a GPU or a link without proving it."""
+    """Return advice on how to find the cause, with any leads to a GPU or a link."""
     job = view.job
     shared = (
         "Look at what all ranks share: the data source, the network, or a change in batch or sequence length."

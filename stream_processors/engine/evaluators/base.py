@@ -1,4 +1,4 @@
-"""What judging a job and judging a node have in common: intake, incidents, silence and checkpoints."""
+"""What evaluating a job and a node have in common: the reorder buffer, incidents and checkpoints."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
@@ -30,7 +30,7 @@ class Checkpoint(Saved):
 
 
 class Evaluator(ABC):
-    """Judges the batches of one key, a boundary at a time."""
+    """Evaluates the batches of one key, one boundary at a time. Only `Engine` and `offline` call it."""
 
     def __init__(self, thresholds: Thresholds, epoch_ns: int, period_s: float = 0) -> None:
         self.thresholds = thresholds
@@ -38,14 +38,14 @@ class Evaluator(ABC):
         self.buffer = ReorderBuffer(thresholds, period_s)
         self.incidents = Incidents(thresholds)
         self.faults = gpu_faults.DeviceFaults()
-        # The last boundary that was judged. After a restore, earlier ones only refill the windows.
+        # The last boundary that was evaluated. After a restore, earlier ones only rebuild the state.
         self.evaluated_ns = 0
         self.expired = False
-        # Whether the engine holds so many jobs that calm ones are judged less often.
+        # Whether the engine has so many jobs that healthy ones are evaluated less often.
         self.overloaded = False
 
     def run(self, *, flush: bool = False) -> Iterator[Result]:
-        """Judge every boundary that is due."""
+        """Evaluate every boundary that the watermark has passed, or with `flush` all of them."""
         for boundary, batches in self._due(flush=flush):
             if boundary <= self.evaluated_ns:
                 self._refill(boundary, batches)
@@ -71,26 +71,25 @@ class Evaluator(ABC):
 
     @abstractmethod
     def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
-        """Take in batches that a checkpoint already covers."""
+        """Rebuild the state from batches that a checkpoint already covers."""
 
     @abstractmethod
     def _evaluate(self, before_ns: int, batches: Sequence[Batch]) -> Iterator[Result]:
-        """Judge the batches of the boundary `evaluated_ns`, which follows the one at `before_ns`."""
+        """Evaluate the batches of the boundary `evaluated_ns`. The boundary before was `before_ns`."""
 
     @abstractmethod
     def silent(self, silent_ns: int) -> Iterator[Result]:
-        """Note that nothing has arrived for this long."""
+        """Handle the fact that no batch has arrived for this long."""
 
     @abstractmethod
     def finish(self, *, stalled: bool) -> Iterator[Result]:
-        """Judge what is left when a recording ends."""
+        """Evaluate what is left when a recording ends."""
 
     @abstractmethod
     def replay_span_ns(self) -> int:
-        """Return how much event time it takes to refill the windows."""
+        """Return how much event time a replay needs to rebuild the state."""
 
     def save(self) -> Checkpoint:
-        """Return what a replay cannot rebuild."""
         buffer, incidents = self.buffer, self.incidents.save()
         return Checkpoint(
             self.epoch_ns,
@@ -102,7 +101,6 @@ class Evaluator(ABC):
         )
 
     def load(self, saved: Checkpoint) -> None:
-        """Take back what `save` returned."""
         self.evaluated_ns = self.buffer.restored_ns = saved.evaluated_ns
         self.buffer.last_arrival_ns, self.buffer.deliveries = saved.last_arrival_ns, saved.deliveries
         self.incidents.load(saved.incidents)

@@ -1,4 +1,4 @@
-"""Judges one job: feeds its windows, runs the detectors, and follows it from start to end."""
+"""Evaluates one job: updates its state, runs the detectors, and notices when it restarts or ends."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -39,7 +39,7 @@ class _Life(Saved):
     restarted: float = -np.inf
     ended: bool = False
     dropped_events: int = 0
-    # A detector has asked that the next evaluation not be put off.
+    # A detector has asked that the next evaluation not be postponed.
     needs_evaluation: bool = msgspec.field(default=False, name="restless")
 
 
@@ -57,8 +57,6 @@ class JobCheckpoint(Checkpoint):
 
 
 class JobEvaluator(Evaluator):
-    """One for each job."""
-
     def __init__(self, job: Job, thresholds: Thresholds, epoch_ns: int, *, summarise: bool = True) -> None:
         super().__init__(thresholds, epoch_ns)
         self._summarise = summarise
@@ -75,7 +73,6 @@ class JobEvaluator(Evaluator):
         self._nodes: set[str] = set()
 
     def admit(self, batch: Batch) -> None:
-        """Refuse a node past the limit."""
         if batch.node not in self._nodes:
             check_limit("nodes", "the job", len(self._nodes) + 1, MAX_NODES_PER_JOB)
             self._nodes.add(batch.node)
@@ -156,13 +153,13 @@ class JobEvaluator(Evaluator):
         for detector in self._detectors:
             view.open = incidents.open_subjects(detector.name) if has_incident else {}
             verdict = detector.evaluate(view)
-            # Most jobs are well most of the time, and then there is nothing to apply or to add up.
+            # Most jobs are healthy most of the time, so skip the incidents when there are none.
             if verdict and (has_incident := has_incident or bool(verdict.findings)):
                 yield from incidents.apply(detector.name, verdict, context)
             if has_incident:
                 view.explained = max(view.explained, incidents.cost(detector.name))
         window = state.steps.window
-        # An evaluation without steps says nothing of what the last ones stirred up.
+        # If no step finished, keep the previous `needs_evaluation` flag.
         life.needs_evaluation = view.needs_evaluation or (
             life.needs_evaluation and not window.fresh and state.moved
         )
@@ -187,14 +184,13 @@ class JobEvaluator(Evaluator):
         )
 
     def context(self, now_ns: int) -> Context:
-        """Return what the records made at this time share."""
         return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.state.size, self._annotate)
 
     def _annotate(self, record: Anomaly) -> None:
         topology = self.state.topology
         record.labels.update({**self.job.labels, **topology.shared_labels(topology.indexes(record.ranks))})
         if traits(record.kind).uses_timing and self.state.timing:
-            # A verdict from a look keeps its timing when the look is over.
+            # A finding from a device-timing window keeps its own timing after the window ends.
             if "timing" not in record.evidence.fields:
                 record.evidence["timing"] = self.state.timing
             if unseen := summaries.blind_spots(self.state, str(record.evidence["timing"])):
@@ -235,7 +231,7 @@ class JobEvaluator(Evaluator):
         since = next(
             each for each in self._detectors if isinstance(each, SlowdownDetector)
         ).state.slower_since
-        # A third of what a slowdown must last: long enough to pass over a hiccup.
+        # A third of the time that a slowdown must last is enough to ignore a short disturbance.
         lasted = (self.evaluated_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
         return self.epoch_ns + round(since * 1e9) if lasted else 0
 
@@ -246,13 +242,13 @@ class JobEvaluator(Evaluator):
             return "anomalous"
         last, measured = self.state.last_steps, summaries.measured_ranks(self.state)
         now = (self.evaluated_ns - self.epoch_ns) / 1e9
-        # Probes may be detached for most of a minute at a time.
+        # Uprobes may be detached for most of a minute at a time.
         if not measured or now - last.start > max(120.0, 5 * last.length):
             return "unmeasured"
         return "partial" if measured < self.state.size else "healthy"
 
     def silent(self, silent_ns: int) -> Iterator[Result]:
-        """Say that there is no data, and in the end that the job is lost. Silence alone is never a hang."""
+        """Report `no_data`, and later `lost`. Missing data alone is never reported as a hang."""
         thresholds = self.thresholds
         lost = silent_ns >= thresholds.lost_after_s * 1e9
         if silent_ns < min(thresholds.lateness_s * 1e9, thresholds.lost_after_s * 1e9):
@@ -281,7 +277,7 @@ class JobEvaluator(Evaluator):
             yield self.summary("no_data", now_ns)
 
     def finish(self, *, stalled: bool) -> Iterator[Result]:
-        """Judge the last steps, and publish the final figures of what is still open."""
+        """Evaluate the last steps, and publish the final figures of the incidents that are still open."""
         yield from self.run(flush=True)
         if self.evaluated_ns and not self._life.ended:
             yield from self._run_detectors((), final=True, stalled=stalled)
@@ -289,12 +285,10 @@ class JobEvaluator(Evaluator):
             yield self.summary()
 
     def replay_span_ns(self) -> int:
-        """Return the span of a full window."""
         span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.state.steps.window.step_time())
         return min(int(span_s * 1e9) + self._coalescer.longest_ns * self.overloaded, MAX_REPLAY_NS)
 
     def save(self) -> JobCheckpoint:
-        """Return what a replay cannot rebuild."""
         steps = self.state.steps
         return JobCheckpoint(
             **msgspec.structs.asdict(super().save()),
@@ -308,7 +302,6 @@ class JobEvaluator(Evaluator):
         )
 
     def load(self, saved: Checkpoint) -> None:
-        """Take back what `save` returned."""
         assert isinstance(saved, JobCheckpoint)
         super().load(saved)
         self.state = JobState(saved.members, self.epoch_ns, self.thresholds)

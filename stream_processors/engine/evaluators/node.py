@@ -1,4 +1,4 @@
-"""Judges a node's own batches: faults on GPUs that no job uses, and the state of its devices."""
+"""Evaluates a node's own batches: faults on GPUs that no job uses, and the state of its devices."""
 
 from collections.abc import Iterator, Sequence
 
@@ -11,12 +11,10 @@ from stream_processors.engine.results import summaries
 
 
 class NodeEvaluator(Evaluator):
-    """One for each node."""
-
     def __init__(self, thresholds: Thresholds, epoch_ns: int) -> None:
         super().__init__(thresholds, epoch_ns, NODE_BATCH_PERIOD_S)
         self.buffer.complete = True
-        # Since the last summary: the newest batch with each choice of samples. Only those are decoded.
+        # The newest batch for each set of samples since the last summary. Only these are decoded.
         self._sampled: dict[tuple[bytes, bytes], Batch] = {}
         self._refilled_ns = 0
 
@@ -42,7 +40,7 @@ class NodeEvaluator(Evaluator):
             self._sampled.clear()
 
     def silent(self, silent_ns: int) -> Iterator[Result]:
-        """Judge what is held once the node is silent, since a fault may be its last word. Then forget it."""
+        """Flush a silent node's buffer, because its last batch may hold the fault. Later, drop the node."""
         if silent_ns >= self.thresholds.silent_after_s * 1e9:
             yield from self.run(flush=True)
         if silent_ns >= self.thresholds.lost_after_s * 1e9:
@@ -50,7 +48,6 @@ class NodeEvaluator(Evaluator):
             yield from self.incidents.close(Reason.DATA_LOST, self.context(self.evaluated_ns + silent_ns))
 
     def finish(self, *, stalled: bool) -> Iterator[Result]:
-        """Judge what is held."""
         return self.run(flush=True)
 
     def replay_span_ns(self) -> int:

@@ -1,6 +1,6 @@
-"""Gathers several boundaries of a calm job into one evaluation.
+"""Merges several boundaries of a healthy job into one evaluation, when the engine has many jobs.
 
-An evaluation of a small job costs much the same whatever it holds, since NumPy's time goes into the calls.
+A small job costs about the same for any amount of data, because the time goes into NumPy's call overhead.
 """
 
 import zlib
@@ -11,11 +11,11 @@ from typing import NamedTuple
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
 
-# A partition with more jobs than this is crowded. With fewer, judging each every second costs little.
+# A partition with more jobs than this is overloaded. With fewer, evaluating each every second is cheap.
 OVERLOAD_JOBS = 16
-# A job on more nodes than this spends its time on its rows, and gains nothing.
+# A job on more nodes than this gains nothing, because its cost depends on its rows.
 MOST_NODES = 64
-# Steps that have lengthened over this many, and this long, end the wait. A verdict takes more of both.
+# Evaluate at once if this many steps, over this long, have become longer. A verdict needs more of both.
 _WATCHED_STEPS = 3
 _WATCHED_S = 3.0
 
@@ -25,24 +25,24 @@ class LastEvaluation(NamedTuple):
 
     # NaN before its first step.
     step_s: float
-    # What ends each of its steps, if anything does.
+    # The mark that ends each of its steps, if it has one.
     mark: int | None
 
 
 class Coalescer:
-    """The batches that have been put off. No checkpoint covers them, so a replay brings them back."""
+    """Holds the postponed batches. No checkpoint covers them, so a replay brings them back."""
 
     def __init__(self, job_id: str, thresholds: Thresholds) -> None:
         self._interval_ns = round(thresholds.interval_s * 1e9)
         self.longest_ns = max(round(thresholds.calm_interval_s * 1e9), self._interval_ns)
-        # Jobs take their turns at different seconds.
+        # Spread the jobs' evaluations over different seconds.
         self._phase_ns = zlib.crc32(job_id.encode()) * self._interval_ns
         self._batches: list[Batch] = []
         self._boundary_ns = 0
         self._moving = False
         # A straggler lengthens the step by about its excess, and in a pipeline by half of that.
         self._least_rise = 1 + thresholds.straggler_excess_ratio / 2
-        # When one rank ended each of the steps that are put off.
+        # When one rank ended each of the postponed steps.
         self._step_ends_ns: list[int] = []
 
     def add(
@@ -64,7 +64,7 @@ class Coalescer:
             yield from self.release()
 
     def release(self) -> Iterator[tuple[int, list[Batch]]]:
-        """Yield what has been put off, as one evaluation."""
+        """Yield all postponed batches as one evaluation."""
         batches, self._batches = self._batches, []
         self._step_ends_ns = []
         if batches:

@@ -1,7 +1,7 @@
-"""What each node has reported on, and where its data has holes.
+"""Which spans of time each node has reported on, and where its data has holes.
 
-Times in the engine are float seconds. Node time is a node's monotonic clock, shifted once so that it
-starts near job time. Job time is UTC less the job's epoch; the clock fit maps the first to the second.
+Times in the engine are float seconds. Node time is a node's monotonic clock, shifted once so that it starts
+near job time. Job time is UTC minus the job's epoch. The clock fit maps node time to job time.
 """
 
 import numpy as np
@@ -10,7 +10,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Batch, CollectorState
 from stream_processors.engine.support.arrays import widen
 
-# Longer than any step that is still to be judged.
+# Longer than any step that is still to be evaluated.
 _HOLES_KEPT_S = 3600.0
 # So that the warnings of a job fit in its summary.
 _MAX_PROBLEM_LENGTH = 1024
@@ -24,10 +24,10 @@ class Coverage:
         self.epoch_ns = epoch_ns
         # Node time is (monotonic time + base) in seconds.
         self.base_ns: dict[int, int] = {}
-        # Job time less node time by the node's own round trips, and the bound on its error.
+        # Job time minus node time according to the node's clock pings, and the bound on its error.
         self.offset = np.zeros(0)
         self.error = np.zeros(0)
-        # In node time, the end of the node's newest batch; in job time, when that was taken in.
+        # The end of the node's newest batch in node time, and when that batch was evaluated in job time.
         self.until = np.zeros(0)
         self.received = np.zeros(0)
         # Whether operations went unwatched in the node's newest batch.
@@ -40,7 +40,6 @@ class Coverage:
         self._disturbances: list[tuple[int, float, float]] = []
 
     def grow(self, nodes: int) -> None:
-        """Make room for nodes that are new."""
         if nodes > len(self.until):
             self.offset = widen(self.offset, nodes, 0)
             self.error = widen(self.error, nodes)
@@ -50,12 +49,11 @@ class Coverage:
             self.disturbed = widen(self.disturbed, nodes, False)
 
     def is_stale(self, batch: Batch) -> bool:
-        """Tell whether a later batch of this stream has already been judged."""
+        """Tell whether a later batch of this stream has already been evaluated."""
         newest = self._newest.get(batch.node)
         return newest is not None and newest.stream_id == batch.stream_id and newest.sequence > batch.sequence
 
     def add(self, batch: Batch, node: int, now: float) -> None:
-        """Note a node's next batch."""
         clock = batch.clock
         offset_ns = clock.utc_offset_ns - self.epoch_ns
         base_ns = self.base_ns.setdefault(node, offset_ns)
@@ -77,11 +75,11 @@ class Coverage:
         self._newest[batch.node] = batch
 
     def save(self) -> Array:
-        """Return how each node stood at its newest batch."""
+        """Return each node's offset and times as of its newest batch."""
         return np.array([self.offset, self.error, self.until, self.received])
 
     def load(self, saved: Array) -> None:
-        """Take back what `save` returned, for the nodes that have not been heard since."""
+        """Restore the saved values of the nodes that have sent nothing since the checkpoint."""
         silent = np.isinf(self.received[: saved.shape[1]]).nonzero()[0]
         for values, before in zip((self.offset, self.error, self.until, self.received), saved, strict=True):
             values[silent] = before[silent]

@@ -1,4 +1,4 @@
-"""The batches of one evaluation as flat columns, in the job's own indexes and in node time."""
+"""Decodes one evaluation's batches into flat columns, with the job's own indexes and in node time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -60,7 +60,7 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
         base = base_ns.repeat(counts)
         operations = {
             "membership": _look_up(memberships, raw["membership"], counts),
-            # Wide, since it serves as an index many times over.
+            # `intp`, because it is used as an index many times.
             "op": raw["op"].astype(np.intp),
             "seq": raw["seq"],
             "start": (raw["start_ns"] + base) / 1e9,
@@ -81,7 +81,7 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
         samples["rank"] = _look_up(ranks, samples.pop("subject"), counts)
         samples["rank"][~np.isfinite(samples["value"])] = -1
         if any(disturbed := [batch.disturbed for batch in batches]):
-            # The profiler's own CPU time and memory are no cause and no leak.
+            # Drop samples taken during a capture, so that the profiler's CPU and memory are never blamed.
             samples["rank"][np.repeat(disturbed, counts)] = -1
     return DecodedEvents(
         _known(operations, "membership"),

@@ -1,4 +1,4 @@
-"""Turns launches of CUDA graphs into the operations of a feed of their own, so that they can give steps."""
+"""Turns launches of CUDA graphs into operations of their own timing source, so that they can give steps."""
 
 import numpy as np
 
@@ -17,7 +17,7 @@ _GAP_DECAY = 0.5
 
 
 class Graphs:
-    """Follows one attempt of a job."""
+    """Tracks the graph launches of a job since its last restart."""
 
     def __init__(self) -> None:
         # By rank, -1 before its first launch.

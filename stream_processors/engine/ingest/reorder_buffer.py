@@ -1,4 +1,4 @@
-"""Turns batches as they arrive, late, repeated and out of order, into one order by event time."""
+"""Drops repeated batches, and puts the others in order of event time."""
 
 from bisect import bisect_right
 from collections import deque
@@ -15,7 +15,7 @@ MAX_REPLAY_NS = 300 * SECOND_NS
 _FUTURE_NS = 2 * SECOND_NS
 # After an outage that cut off all its nodes, a job waits this long for each: agents back off for up to 10 s.
 _RECONNECT_NS = 15 * SECOND_NS
-# Past either, the oldest boundary is judged without the nodes that are behind.
+# Past either limit, the oldest boundary is evaluated without the nodes that are behind.
 _MAX_HELD_BOUNDARIES = 300
 _MAX_HELD_BATCHES = 32_768
 _MAX_RANGES = 64
@@ -67,7 +67,7 @@ class _Node:
     boundary: int = 0
     event_ns: int = 0
     received_ns: int = 0
-    # In uptime: until when the job waits for it, should it be behind.
+    # On the clock `_uptime_ns`: until when the job waits for this node if it is behind.
     awaited_until_ns: int = 0
     # Batches that its stream has skipped, the event time before the first, and until when they are awaited.
     skipped: int = 0
@@ -78,7 +78,8 @@ class _Node:
 class ReorderBuffer:
     """Holds one key's batches until the watermark passes the boundary that they belong to.
 
-    The watermark is the newest event time less the lateness, held back for nodes that are catching up.
+    The watermark is the newest event time minus the allowed lateness. It also waits for nodes that are
+    catching up.
     """
 
     def __init__(self, thresholds: Thresholds, period_s: float = 0) -> None:
@@ -86,9 +87,10 @@ class ReorderBuffer:
         self.deliveries = Deliveries()
         self.released_ns = 0
         self.last_arrival_ns = 0
-        # What a checkpoint already covers is fed again, and is neither late nor repeated.
+        # Batches up to this time are replayed after a restore, and do not count as late or repeated.
         self.restored_ns = 0
-        # Set while every node of the job is known: a boundary that all have passed need wait for no other.
+        # True while all of the job's nodes are known. A boundary that all have passed is then released at
+        # once.
         self.complete = False
         self._interval_ns = round(thresholds.interval_s * SECOND_NS)
         self._period_ns = max(self._interval_ns, round(period_s * SECOND_NS))
@@ -102,7 +104,7 @@ class ReorderBuffer:
         self._released: deque[int] = deque()
         self._arrived_ns = 0
         self._replayed = False
-        # Arrival time less the spells in which no node was heard: in an outage nobody falls behind.
+        # An arrival clock that pauses during a total outage, so that the nodes' deadlines do not expire.
         self._uptime_ns = 0
         self._nodes: dict[str, _Node] = {}
         self._swept_ns = 0
@@ -113,7 +115,6 @@ class ReorderBuffer:
         self._laggards: list[_Node] = []
 
     def add(self, batch: Batch, received_ns: int) -> None:
-        """Take in a batch, unless it is a repeat."""
         node = self._nodes.get(batch.node) or self._nodes.setdefault(batch.node, _Node())
         event_ns = min(batch.end_ns + batch.clock.utc_offset_ns, received_ns + _FUTURE_NS)
         boundary = max(-(-event_ns // self._interval_ns), 1) * self._interval_ns
@@ -151,7 +152,7 @@ class ReorderBuffer:
         return missing
 
     def _await_skipped(self, node: _Node, missing: int) -> None:
-        # As Kafka comes back, a gateway's newer sends can succeed where older ones expired. Those come again.
+        # When Kafka comes back, newer sends can succeed after older ones expired. Those are sent again.
         if missing > 0 and (not node.skipped or self._uptime_ns > node.skipped_until_ns):
             node.skipped, node.unbroken_ns = 0, node.event_ns
             node.skipped_until_ns = max(node.awaited_until_ns, self._uptime_ns + self._lateness_ns)
@@ -179,7 +180,7 @@ class ReorderBuffer:
 
     def _follow(self, node: _Node, event_ns: int, received_ns: int, boundary: int) -> None:
         self._lead_ns = max(self._lead_ns, event_ns)
-        # A node far behind is sending a backlog, and gains on the others, or else its clock is wrong.
+        # A node that is far behind is either catching up with a backlog, or has a wrong clock.
         gains = event_ns - node.event_ns > 2 * (received_ns - node.received_ns)
         if gains or self._lead_ns - event_ns <= self._silent_ns:
             node.awaited_until_ns = max(node.awaited_until_ns, self._uptime_ns + self._lateness_ns)
@@ -221,19 +222,17 @@ class ReorderBuffer:
                 return True
             return node.event_ns < boundary and self._uptime_ns <= node.awaited_until_ns
 
-        # Asking the last laggards first saves a pass over every node for every batch.
+        # Check the nodes that were last behind first. That saves a pass over all nodes for every batch.
         while self._laggards and not behind(self._laggards[-1]):
             self._laggards.pop()
         self._laggards = self._laggards or list(filter(behind, self._nodes.values()))
         return not self._laggards
 
     def pending(self) -> Iterator[Batch]:
-        """Yield the batches that are still held."""
         for batches in self._pending.values():
             yield from batches
 
     def missing(self) -> int:
-        """Return how many batches were skipped and have not come."""
         return self.deliveries.missing
 
     def arrived_since(self, span_ns: int) -> int:

@@ -1,4 +1,4 @@
-"""Chooses the feed that gives a job's steps, and the feed of device times that adds to it."""
+"""Chooses the timing source that gives a job's steps, and the source of device times that adds to it."""
 
 import numpy as np
 
@@ -16,30 +16,30 @@ _TIMINGS = (
     Timing.TIMING_ENQUEUE,
 )
 _DEVICE_TIMINGS = (Timing.TIMING_DEVICE, Timing.TIMING_DEVICE_DURATION)
-# Its rows start when the host queued them, so they can stand in for enqueue times. It may end at any time.
+# These rows start when the host queued them, so they can replace enqueue times. They may stop at any time.
 PROBE_DURATIONS = TimingSource("probe", Timing.TIMING_DEVICE_DURATION)
-# Activity fades over this many evaluations that had operations: a minute, by default, and a few seconds.
+# Activity decays over this many evaluations with operations: by default a minute, and a few seconds.
 _MEMORY = 60
 _SHORT_MEMORY = 4
-# A feed must reach nearly as many ranks as the widest does.
+# A source must cover this share of the ranks that the widest source covers.
 _REACH_RATIO = 0.9
-# With fewer of the busiest feed's operations, a feed is a sample, or a side group such as a gloo barrier.
+# Below this share of the busiest source's operations, a source is sampled or minor, like a gloo barrier.
 _FULL_RATIO = 0.5
-# Enough for the feed in use, so that the choice does not flap, and for gloo, which shows everything.
+# A lower share is enough for the current source, so that the choice does not flap, and for gloo.
 _KEPT_RATIO = 0.2
-# Device times must be all but complete, since a wait that is not seen passes for work.
+# Device times must be almost complete, because a wait that is not seen looks like work.
 _FULL_DEVICE_RATIO = 0.95
 _KEPT_DEVICE_RATIO = 0.85
 
 
 class SourceChooser:
-    """Tracks how busy each feed is."""
+    """Tracks how many operations each timing source has, and chooses by that."""
 
     def __init__(self) -> None:
         self.chosen: TimingSource | None = None
-        # Device times beside a chosen feed that has only the hosts' times. They may be sampled or temporary.
+        # Device times that add to a chosen source of enqueue times. They may be sampled or temporary.
         self.device: TimingSource | None = None
-        # By membership, and over the last few evaluations by feed.
+        # Decaying counts of operations: by membership, and over a shorter time by source.
         self._activity = np.zeros(0)
         self._recent = np.zeros(0)
 
@@ -67,7 +67,7 @@ class SourceChooser:
             self.device = max(timed, key=lambda source: recent[source] * (2 if source == self.device else 1))
 
     def _full(self, memberships: Memberships) -> list[TimingSource]:
-        """Return the feeds that cover nearly all of the job's ranks and operations, or else the busiest."""
+        """Return the sources that cover nearly all of the job's ranks and operations, or else the busiest."""
         numbers = {source: number for source, number in memberships.sources.items() if source != GRAPH_SOURCE}
         totals = np.bincount(memberships.source, self._activity, len(memberships.sources))
         busy = {source: totals[number] for source, number in numbers.items()}
@@ -96,5 +96,5 @@ class SourceChooser:
 
 
 def step_timing(source: TimingSource) -> Timing.ValueType:
-    """Return the kind of timing by which a feed's steps are reduced."""
+    """Return the kind of timing by which a source's steps are reduced."""
     return Timing.TIMING_ENQUEUE if source == PROBE_DURATIONS else source.timing

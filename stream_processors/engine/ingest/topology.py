@@ -17,14 +17,14 @@ _RETIRED_KEPT = 8
 
 
 class TimingSource(NamedTuple):
-    """One source with one kind of timing. Operations of different feeds are never compared."""
+    """One source with one kind of timing. Operations of different timing sources are never compared."""
 
     name: str
     timing: Timing.ValueType
 
 
 class Channel(NamedTuple):
-    """One counter of one group in one feed: the scope in which a sequence number means something."""
+    """One counter of one group in one timing source. Sequence numbers match only within a channel."""
 
     source: TimingSource
     group: str
@@ -82,7 +82,6 @@ class Memberships:
         return membership
 
     def refresh(self) -> None:
-        """Rebuild the arrays if memberships were added."""
         if len(self._memberships) != len(self.rank):
             self.rank, self.channel = np.array(list(self._memberships), np.int64).T.copy()
             self.channel_group, self.channel_size, source = np.array(self._channel_rows, np.int64).T.copy()
@@ -90,12 +89,11 @@ class Memberships:
             self.group, self.source = self.channel_group[self.channel], source[self.channel]
 
     def group_name(self, channel: int) -> str:
-        """Return the name of a channel's group."""
         return list(self.channels)[channel].group
 
 
 class Indexes(NamedTuple):
-    """What one batch's tables mean in the job's: -1 for a process that has been replaced."""
+    """Maps one batch's indexes to the job's. A process that has been replaced maps to -1."""
 
     node: int
     ranks: Array
@@ -129,7 +127,7 @@ class Topology:
                     self._note(process, node, replaced)
                 self._known.pop(batch.node, None)
         if replaced:
-            # A new attempt numbers its groups and collectives afresh.
+            # A restarted job numbers its groups and collectives anew.
             self.memberships = Memberships()
             self._known.clear()
         indexes = []
@@ -202,7 +200,7 @@ class Topology:
         return tuple(distinct(self.rank[ranks]).tolist())
 
     def middle(self, ranks: Array) -> int | None:
-        """Return the global rank in the middle of some indexes: seldom one that logs or saves."""
+        """Return the median global rank of some indexes. It is seldom the rank that logs or saves."""
         return int(np.sort(self.rank[ranks])[len(ranks) // 2]) if len(ranks) else None
 
     def node_names(self, ranks: Array) -> tuple[str, ...]:

@@ -26,7 +26,7 @@ from stream_processors.engine.offline.layout import RecordingLayout, samples_of
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.support.arrays import runs, select
 
-# After its last event a job is followed for this many batches: long enough for any timer to run out.
+# Empty batches after a job's last event. They must be enough for every timeout to pass.
 _TRAILING_BATCHES = 400
 
 
@@ -182,7 +182,7 @@ def _step_marks(ops: Columns) -> Columns:
 
 
 def _moves(ops: Columns) -> Columns:
-    """Return each entry into an operation and each exit from one."""
+    """Return one row for each time that a rank enters or leaves an operation."""
     exits = np.flatnonzero(ops["finished"] & ops["has_end"])
     p2p = POINT_TO_POINT[ops["op"]]
 
@@ -200,7 +200,7 @@ def _moves(ops: Columns) -> Columns:
 
 
 class _ProgressReplay:
-    """Plays the moves forward, to know where each membership stands at the end of each batch."""
+    """Replays entries and exits, to give each membership's progress at the end of each batch."""
 
     def __init__(self, layout: RecordingLayout, moves: Columns, bounds: list[int]) -> None:
         self._seating, self._moves, self._bounds = layout, moves, bounds

@@ -1,4 +1,4 @@
-"""A first offset for each node of a recording, in the place of the round trips that agents make."""
+"""Estimates each node's clock offset in a recording, which has no clock pings."""
 
 from collections import defaultdict
 
@@ -29,7 +29,7 @@ def first_offsets(layout: RecordingLayout) -> dict[str, Clock]:
     shared = _by_collectives(select(ops, SYNCHRONISES[ops["op"]]))
     bounded = _by_round_trips(select(ops, ops["peer"] >= 0), layout)
 
-    # Nodes that share collectives first. A pipeline's sends, which only bound a clock, join what is left.
+    # First align nodes that share collectives. Then add the others by sends, which only bound a clock.
     clocks = {0: Clock(error_ns=0)}
     loose = {0: 0}
     frontier = [0]
@@ -87,7 +87,7 @@ def _by_collectives(ops: Columns) -> dict[int, dict[int, int]]:
 
 
 def _by_round_trips(ops: Columns, layout: RecordingLayout) -> dict[int, dict[int, tuple[int, int]]]:
-    """Return the same with a bound on its error, since no receive ends before its send starts."""
+    """Return how far each clock is ahead, with an error bound. No receive can end before its send starts."""
     found: dict[int, dict[int, tuple[int, int]]] = defaultdict(dict)
     sends = ops["op"] == Op.OP_SEND
     own = layout.membership_group_rank[ops["membership"]]

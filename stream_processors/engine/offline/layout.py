@@ -13,7 +13,6 @@ _RANK_MASK = (1 << _RANK_BITS) - 1
 
 
 def node_name(recording: Recording, rank: int) -> str:
-    """Return the name of a rank's node."""
     return recording.nodes.get(rank, f"rank-{rank}")
 
 
@@ -119,11 +118,9 @@ class RecordingLayout:
         self.membership_index = _place_among(self.node_of(self.membership_rank))
 
     def node_of(self, ranks: Array) -> Array:
-        """Return the index of each rank's node."""
         return np.asarray(self._node_by_rank[ranks])
 
     def process_of(self, ranks: Array) -> Array:
-        """Return each rank's index among those of its node."""
         return np.asarray(self._process_by_rank[ranks])
 
     def _group_rank(self, group: Array, rank: Array) -> Array:

@@ -71,5 +71,5 @@ class Recording:
     members: dict[str, tuple[int, ...]] = field(default_factory=dict)
     # From dumps. For the ranks and groups listed, it replaces what `operations` implies.
     progress: tuple[FinalProgress, ...] = ()
-    # Unix nanoseconds of the newest event that the standings rest on.
+    # Unix nanoseconds of the newest event that `progress` is based on.
     progress_ns: int = 0

@@ -30,7 +30,7 @@ _LEAST_MEMORY_S = 420.0
 
 @dataclass(frozen=True)
 class RecordingResult:
-    """The engine's last word on a recording."""
+    """What the engine found in a recording."""
 
     # The last record of each id.
     anomalies: list[Anomaly] = field(default_factory=list)
@@ -58,7 +58,7 @@ class RecordingResult:
 
 
 def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = None) -> RecordingResult:
-    """Judge a recording. Operations that it leaves unfinished are taken never to have finished."""
+    """Run the detectors on a recording. Its unfinished operations count as never finished."""
     layout = RecordingLayout(recording)
     clocks = first_offsets(layout)
     offsets = np.array([clocks[node].utc_offset_ns if clocks else 0 for node in layout.nodes], np.int64)

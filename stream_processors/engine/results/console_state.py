@@ -1,4 +1,4 @@
-"""What the console has told an engine that holds for all its jobs: silences, and where its pages are."""
+"""What the console's control events set for all jobs: the silences, and the prefix for links."""
 
 import math
 
@@ -6,9 +6,9 @@ from rankwatch._internal.model.silences import covers
 from rankwatch.v1.anomaly_pb2 import Anomaly, Silence
 from stream_processors.engine.support.state_codec import Saved
 
-# The engine's key for this state, beside those of jobs and nodes.
+# The checkpoint key of this state. It is stored, so it keeps its released name.
 KEY = "notes"
-# A copy from before a silence's end can arrive after it, if the console had to send it twice.
+# If the console sent a silence twice, the old copy can arrive after the silence has ended.
 _REMEMBER_ENDED_NS = 3600 * 10**9
 
 
@@ -21,7 +21,7 @@ class ConsoleCheckpoint(Saved):
 
 
 class ConsoleState:
-    """Silences run on the clock of arrival, so a backlog is judged as it would have been at the time."""
+    """Silences expire by arrival time, so a backlog is treated as it would have been when it arrived."""
 
     def __init__(self) -> None:
         self.link_prefix = ""
@@ -34,7 +34,7 @@ class ConsoleState:
         return bool(self.link_prefix or self._in_force or self._ended_ns)
 
     def take(self, silence: Silence, now_ns: int) -> bool:
-        """Begin or end a silence, and tell whether that is news."""
+        """Begin or end a silence. Return whether that changed anything."""
         if silence.HasField("ended_at") or silence.expires_at.ToNanoseconds() <= now_ns:
             return self._end(silence.id, now_ns)
         if silence.id in self._in_force or silence.id in self._ended_ns:
@@ -69,11 +69,9 @@ class ConsoleState:
             record.silence.CopyFrom(max(found, key=lambda each: (each.expires_at.ToNanoseconds(), each.id)))
 
     def save(self) -> ConsoleCheckpoint:
-        """Return it all for a checkpoint."""
         return ConsoleCheckpoint(self.link_prefix, list(self._in_force.values()), self._ended_ns)
 
     def load(self, saved: ConsoleCheckpoint) -> None:
-        """Take back what `save` returned."""
         self.link_prefix, self._ended_ns = saved.link_prefix, saved.ended_ns
         for silence in saved.in_force:
             self._begin(silence)

@@ -18,7 +18,7 @@ from stream_processors.engine.results.console_state import ConsoleState
 from stream_processors.engine.support.state_codec import Saved
 
 MAX_VICTIMS = 256
-# The ranks of a node recover a few steps apart. The record should end with all of them in it.
+# The ranks of a node recover a few steps apart. Wait this long, so that the final record names all of them.
 _SHRINK_AFTER_S = 30.0
 # Figures near a limit would otherwise change the severity or the cause at every evaluation.
 _LEAST_GAP_S = 5.0
@@ -49,7 +49,7 @@ class Incident(Saved):
     detector: str
     subject: str
     published: Anomaly
-    # In job time: when it was last found, last judged either way, first found well, and first found smaller.
+    # In job time: last found, last found or cleared, first cleared, and first found with fewer ranks.
     found: float
     evaluated: float = msgspec.field(name="judged")
     cleared: float | None = msgspec.field(default=None, name="well")
@@ -58,7 +58,7 @@ class Incident(Saved):
     gpu_hours: float = 0.0
     # The newest finding, if it has not been published.
     finding: Finding | None = None
-    # The detector's own, as last published. A diagnosis may stand in their place in the record.
+    # The detector's cause and advice as last published. In the record, a diagnosis may replace them.
     cause: str = ""
     advice: Sequence[str] = ()
 
@@ -80,7 +80,6 @@ class Incidents:
         return {i.subject: tuple(i.published.ranks) for i in self._open() if i.detector == detector}
 
     def open_count(self) -> int:
-        """Return how many incidents are open."""
         return sum(1 for _ in self._open())
 
     def cost(self, detector: str) -> float:
@@ -116,7 +115,7 @@ class Incidents:
         if incident and not incident.open:
             before = set(incident.published.ranks)
             if incident.published.kind != finding.kind or (before and before.isdisjoint(finding.ranks)):
-                # It will not reopen, but its diagnosis may be on the way.
+                # The old incident will not reopen, but keep it, because its diagnosis may still arrive.
                 incident.subject += f"\0{incident.published.id}"
                 self._all[detector, incident.subject] = incident
                 incident = None
@@ -149,7 +148,7 @@ class Incidents:
             and finding.cause == Cause.UNKNOWN != incident.cause
             and age < self._thresholds.update_every_s
         ):
-            # A cause fades a moment before its fault does.
+            # The samples that show a cause return to normal just before the fault ends. Keep the cause.
             return
         incident.finding = finding
         worse = incident.open and _SEVERITIES.index(self._severity(finding)) > _SEVERITIES.index(
@@ -165,7 +164,7 @@ class Incidents:
             yield self._publish(incident, context)
 
     def expire(self, context: Context, timeout_s: float) -> Iterator[Anomaly]:
-        """Resolve the incidents that nothing has judged for a while, and forget those long resolved."""
+        """Resolve incidents that have had no verdict for `timeout_s`, and forget those resolved long ago."""
         hung = any(incident.published.kind == Kind.HANG for incident in self._open())
         for key, incident in list(self._all.items()):
             if not incident.open:
@@ -226,7 +225,7 @@ class Incidents:
         return record
 
     def diagnose(self, anomaly_id: str, diagnosis: Diagnosis, now_ns: int) -> Iterator[Anomaly]:
-        """Add a diagnosis to its incident, open or lately resolved, unless it has that or a later one."""
+        """Add a diagnosis to its open or recently resolved incident, unless it is a repeat or is older."""
         for incident in self._all.values():
             published = incident.published
             if published.id == anomaly_id and revisions.progress(diagnosis) > revisions.progress(
@@ -235,7 +234,7 @@ class Incidents:
                 record = revisions.copy_of(published)
                 record.diagnosis.CopyFrom(diagnosis)
                 revisions.settle_cause(record, incident.cause, incident.advice)
-                # A resolved incident keeps its silence: whoever never heard of it need not hear of this.
+                # A resolved incident keeps its silence, so that a diagnosis sends no first notification.
                 yield self._amend(incident, record, now_ns)
 
     def update_silences(self, now_ns: int) -> Iterator[Anomaly]:
@@ -281,11 +280,9 @@ class Incidents:
         record.labels.update(finding.labels)
 
     def save(self) -> list[Incident]:
-        """Return the incidents for a checkpoint."""
         return list(self._all.values())
 
     def load(self, saved: list[Incident]) -> None:
-        """Take back what `save` returned."""
         for incident in saved:
             # The first release did not store these two.
             if not incident.cause:
@@ -294,5 +291,5 @@ class Incidents:
 
 
 def _rounded(value: float) -> float:
-    """Keep five digits, which is more than is known; but all of a whole number."""
+    """Round to five significant digits, but keep whole numbers exact."""
     return float(value) if float(value).is_integer() else float(f"{value:.5g}")

@@ -15,17 +15,17 @@ _ASPECTS: dict[Change, Callable[[Anomaly], object]] = {
     Change.DIAGNOSIS: lambda record: progress(record.diagnosis),
     Change.SILENCE: lambda record: record.silence.id,
 }
-# Code that does extra work also waits more for a core. No code heats one GPU alone.
+# Code that does extra work also waits more for a core. Other causes, such as heat, are not symptoms of code.
 _SYMPTOMS_OF_CODE = (Cause.UNKNOWN, Cause.CPU_CONTENTION)
 
 
 def progress(diagnosis: Diagnosis) -> tuple[int, bool]:
-    """Return what puts diagnoses in order, so that a repeated or overtaken one changes nothing."""
+    """Return the sort key of a diagnosis, so that a repeated or older one changes nothing."""
     return diagnosis.attempt, diagnosis.state != DiagnosisState.RUNNING
 
 
 def withdraw(record: Anomaly, why: str) -> None:
-    """Keep a root cause that no longer holds as a lead. Its attempt stays, for the next one to follow."""
+    """Turn a root cause that no longer holds into a lead. The attempt's number stays."""
     diagnosis = record.diagnosis
     if diagnosis.state == DiagnosisState.DONE:
         diagnosis.state, diagnosis.summary = DiagnosisState.INCONCLUSIVE, f"{why} {diagnosis.summary}"
@@ -34,7 +34,7 @@ def withdraw(record: Anomaly, why: str) -> None:
 
 
 def settle_cause(record: Anomaly, cause: str, advice: Sequence[str]) -> None:
-    """Give a record the detector's cause and advice, unless its diagnosis holds and shows a deeper cause."""
+    """Set the detector's cause and advice, unless a diagnosis that still holds shows a deeper cause."""
     diagnosis = record.diagnosis
     if is_about_others(diagnosis, record):
         withdraw(record, "Other ranks are at fault now. Before that:")
@@ -48,14 +48,13 @@ def settle_cause(record: Anomaly, cause: str, advice: Sequence[str]) -> None:
 
 
 def copy_of(record: Anomaly) -> Anomaly:
-    """Return a record to make the next revision from."""
     copy = Anomaly()
     copy.CopyFrom(record)
     return copy
 
 
 def follow(before: Anomaly, record: Anomaly, now_ns: int) -> Anomaly:
-    """Make a record the revision after another, and return it."""
+    """Give a record the revision number, time and list of changes that follow from `before`."""
     record.revision = before.revision + 1
     record.updated_at.FromNanoseconds(now_ns)
     changes = [change for change, aspect in _ASPECTS.items() if aspect(before) != aspect(record)]

@@ -137,7 +137,7 @@ def hang_hint(job: JobState, job_id: str) -> list[str]:
 
 
 def of_ranks(job: JobState, job_id: str, job_name: str, now: float, time_ns: int) -> Iterator[Summary]:
-    """Yield the figures of the living ranks."""
+    """Yield the figures of the running ranks."""
     topology, window = job.topology, job.steps.window
     figures = {MEASURE_NAMES[measure]: values for measure, values in job.gauges.all_latest().items()}
     if len(window):

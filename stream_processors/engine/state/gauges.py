@@ -22,7 +22,7 @@ class Gauges:
         self._now = 0.0
 
     def update(self, samples: Columns, ranks: int, now: float) -> None:
-        """Take in one evaluation's samples. Measures from a later release are passed over."""
+        """Add one evaluation's samples. Measures from a later release are ignored."""
         self._now = now
         self._values = widen(self._values, ranks)
         if not samples:
@@ -36,7 +36,7 @@ class Gauges:
             self._values = np.concatenate([self._values, np.full((3, missing, ranks), np.nan)], axis=1)
             row = self._row_of[measure]
             row, rank, value = row[row >= 0], rank[row >= 0], value[row >= 0]
-        # Samples come by rank, so one scatter puts them in the order in which the rest is cheap.
+        # Samples arrive ordered by rank. One scatter into a matrix makes the rest cheap.
         new_values = np.full(self._values.shape[1:], np.nan)
         new_values.ravel()[row * ranks + rank] = value
         sampled = new_values == new_values
@@ -47,7 +47,6 @@ class Gauges:
         np.copyto(time, now, where=sampled)
 
     def forget(self, ranks: list[int]) -> None:
-        """Drop the samples of processes that have been replaced."""
         self._values[:, :, [rank for rank in ranks if rank < self._values.shape[2]]] = np.nan
 
     def all_latest(self) -> dict[int, Array]:
@@ -56,7 +55,6 @@ class Gauges:
         return dict(zip(self._rows, fresh, strict=True))
 
     def latest(self, measure: int) -> Array:
-        """Return the newest sample of each rank."""
         return self._read(_LATEST, measure)
 
     def smoothed(self, measure: int) -> Array:

@@ -1,4 +1,4 @@
-"""All that is known of a job's recent past. A short replay rebuilds it, so no checkpoint holds it."""
+"""All that is known of a job's recent past. A short replay rebuilds it, so it is not checkpointed."""
 
 from collections.abc import Sequence
 
@@ -36,19 +36,19 @@ class JobState:
         self.clocks = Clocks()
         self.gauges = Gauges()
         self.world_size = 0
-        # Operations that the last evaluation passed over because the job has too many groups or memberships.
+        # Operations that the last evaluation dropped because the job has too many groups or memberships.
         self.refused = 0
-        # By rank: its process runs, and its node is heard from.
+        # By rank: its process is running, and its node is sending batches.
         self.live = np.zeros(0, bool)
         self._thresholds = thresholds
         self._start_attempt()
-        # A restored roster has ranks before any batch has come, and every array must have room for them.
+        # A restored topology has ranks before any batch has come, and every array must have room for them.
         self.update((), 0.0, final=False)
 
     def _start_attempt(self) -> None:
         self.progress = ProgressTable()
         self.steps = StepSegmenter(TimingSource("", Timing.TIMING_UNSPECIFIED))
-        # From a checkpoint. It stands in for the window until the next step.
+        # From a checkpoint. It is used in place of the step window until the next step.
         self.restored_steps: LastSteps | None = None
         self.clocks.relink()
         self._chooser = SourceChooser()
@@ -56,9 +56,9 @@ class JobState:
         self.device: DeviceSteps | None = None
         # Whether the last evaluation went from eager steps to graphs or back, which take different times.
         self.switched = False
-        # Whether the last evaluation brought a sign that the job goes on.
+        # Whether the last evaluation showed any progress.
         self.moved = False
-        # Whether it brought a mark: of a step, a backward pass or a graph launch. Loading gives none.
+        # Whether it had a mark of a step, a backward pass or a graph launch. A job that is loading has none.
         self.marked = False
 
     def update(self, batches: Sequence[Batch], now: float, *, final: bool) -> tuple[Columns, list[int]]:
@@ -144,7 +144,7 @@ class JobState:
         return self.device.window if self.device and self.device.window.fresh else None
 
     def untimed_ranks(self) -> Array:
-        """Return the living ranks that have no figures in the last steps of the latest device times."""
+        """Return the running ranks that have no figures in the last steps of the latest device times."""
         timed: Array = np.zeros(0, bool)
         if self.device and len(self.device.window):
             timed = np.asarray(np.isfinite(self.device.window["own"][-_TIMED_STEPS:]).any(0))
@@ -157,7 +157,6 @@ class JobState:
 
     @property
     def last_steps(self) -> LastSteps:
-        """How the job last went."""
         return self.restored_steps or self.steps.last()
 
     @property
@@ -166,7 +165,7 @@ class JobState:
         timing = self.steps.timing or (self.restored_steps or self.steps).timing
         if self.device and self.device.flowing:
             timing = self.device.source.timing
-        # A job that is first seen in a stall has memberships, but no operations to choose a feed by.
+        # A job that is first seen in a stall has memberships, but no operations to choose a source by.
         timing = timing or min(
             (source.timing for source in self.topology.memberships.sources), default=timing
         )

@@ -1,4 +1,4 @@
-"""Where each membership stands in its group, and when any of them last moved."""
+"""Each membership's progress in its group, and whether any has just moved."""
 
 import numpy as np
 
@@ -18,21 +18,17 @@ class ProgressTable:
 
     @property
     def entered(self) -> Array:
-        """The highest collective number entered."""
         return np.asarray(self._numbers[0])
 
     @property
     def completed(self) -> Array:
-        """The highest number up to which all have ended, or -1."""
         return np.asarray(self._numbers[1])
 
     @property
     def awaited_peer(self) -> Array:
-        """The group rank that a send or receive waits for, or -1."""
         return np.asarray(self._numbers[2])
 
     def update(self, progress: Columns, memberships: int, now: float) -> None:
-        """Take in one evaluation's progress."""
         self._numbers = widen(self._numbers, memberships, -1)
         self.reported = widen(self.reported, memberships, -np.inf)
         self.device_queue = widen(self.device_queue, memberships, 0)
@@ -44,7 +40,7 @@ class ProgressTable:
                 before = numbers.take(membership)
                 changed = (before != progress[name]) & known
                 if name == "completed":
-                    # The probe looks this up only once a rank has stalled, which is no sign of progress.
+                    # The probe looks this up only after a rank has stalled. A first value is not progress.
                     changed &= (before >= 0) & (progress[name] >= 0)
                 self.moved = self.moved or bool(np.count_nonzero(changed))
                 numbers[membership] = progress[name]

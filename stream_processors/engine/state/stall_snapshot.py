@@ -1,4 +1,4 @@
-"""What a checkpoint keeps of a job that stands still, whose last steps may be older than any replay."""
+"""What a checkpoint keeps of a stalled job, whose last steps may be too old for a replay."""
 
 from rankwatch._internal.model.columns import Array
 from stream_processors.engine.clocks.alignment import SavedClocks

@@ -1,4 +1,4 @@
-"""A job's usual step time: the past against which it is judged."""
+"""The baseline: a job's usual step time."""
 
 import msgspec
 import numpy as np
@@ -11,9 +11,9 @@ from stream_processors.engine.support.state_codec import Saved
 # The fewest steps whose median is a baseline, and how many make the current figure.
 BASELINE_STEPS = 12
 RECENT_STEPS = 32
-# A young job is still warming up, so its baseline follows any gain at once.
+# A young job is still warming up, so its baseline follows any speed-up at once.
 _YOUNG_STEPS = 200
-# Later it follows over the longer of these: slowly enough that an evaluation phase does not move it.
+# Later it adapts over the longer of these spans, so that a phase of validation does not move it.
 _FOLLOW_S = 1800.0
 _FOLLOW_STEPS = 500
 # With this many more or fewer operations a step, the job is doing other work, as when its batch is ramped up.
@@ -30,7 +30,7 @@ def follow(usual: Array, current: Array, window: StepWindow, *, young: bool, ste
 
 
 class StepBaseline(Saved):
-    """This is checkpointed."""
+    """The usual step time, and the usual number of operations in a step."""
 
     usual_s: float = np.nan
     operations: float = np.nan
@@ -39,16 +39,15 @@ class StepBaseline(Saved):
     # Since the baseline was last started, and since watching began.
     steps: int = 0
     total_steps: int = 0
-    # There was trouble while the baseline was young, so it may hold a fault that is later mended.
+    # There was an incident while the baseline was young, so the baseline may include a fault.
     may_include_fault: bool = msgspec.field(default=False, name="tainted")
 
     @property
     def young(self) -> bool:
-        """Whether baselines should follow any gain at once."""
+        """Whether baselines should follow any speed-up at once."""
         return self.steps < _YOUNG_STEPS or self.may_include_fault
 
     def update(self, window: StepWindow, *, has_incident: bool) -> None:
-        """Take in the window's fresh steps."""
         self.steps += window.fresh
         self.total_steps += window.fresh
         self.may_include_fault |= has_incident and self.young
@@ -73,6 +72,5 @@ class StepBaseline(Saved):
         return window.step_time(steps) - self.usual_s if since >= self.taken else np.nan
 
     def restart(self) -> None:
-        """Forget the baseline."""
         self.usual_s = self.operations = self.taken = np.nan
         self.steps, self.may_include_fault = 0, False

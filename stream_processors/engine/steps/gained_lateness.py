@@ -12,14 +12,13 @@ from stream_processors.engine.steps.matching import Collectives
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow
 from stream_processors.engine.support.arrays import mean_of_others, order_by, order_in_time
 
-# For every step it would add half to the engine's work. So it is computed for steps that are this much
-# longer than usual, and for a sample of the others as their baseline.
+# Computing it for every step would add 50% to the engine's time. So it is computed for steps that are this
+# much longer than usual, and for a sample of the others as their baseline.
 _LONGER_RATIO = 1.03
 _ONE_STEP_IN = 10
 
 
 def needs_gained_lateness(window: StepWindow, length: Array) -> bool:
-    """Tell whether it is needed for the next steps, which have these lengths."""
     if len(window) < _ONE_STEP_IN or length.max() >= _LONGER_RATIO * window.step_time(WINDOW_STEPS):
         return True
     return bool(np.isnan(window["gained"][1 - _ONE_STEP_IN :]).all())
@@ -28,7 +27,7 @@ def needs_gained_lateness(window: StepWindow, length: Array) -> bool:
 def gained_lateness(
     operations: Columns, matched: Collectives | None, shape: tuple[int, int], role: Array
 ) -> Array:
-    """Return by step and rank the most that it gained, against the members of its role. NaN if unknown."""
+    """Return by step and rank the most lateness gained, relative to the same role. NaN if unknown."""
     gained = np.full(shape, np.nan)
     if not matched or len(role) != shape[1]:
         return gained
@@ -85,5 +84,4 @@ def _may_await_message(operations: Columns, order: Array, role: Array) -> Array:
 
 
 def _after_others(times: Array, group: Array) -> Array:
-    """Return how long after the mean of the others in its group each time is."""
     return np.asarray(times - mean_of_others(times, group))

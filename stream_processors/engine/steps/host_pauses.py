@@ -1,14 +1,14 @@
-"""Moves the cuts between steps of enqueue times into the pause in which the host waits for its GPU.
+"""With enqueue times, moves each cut into the pause in which the host waits for its GPU.
 
-A host that runs ahead queues a step in a burst, whose length varies with the host's load. The end of its
-wait does not vary: it follows the GPU. And in the pause, jitter moves no peer's call to another step.
+A host that runs ahead queues a step in a burst, whose length varies with the host's load. The end of its wait
+follows the GPU, so it is steady. Also, with a cut in the pause, jitter moves no peer's call to another step.
 """
 
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
 
-# A host waits for its GPU if, in so many steps running, one pause is this share of the step.
+# A host waits for its GPU if this many steps in a row each have a pause of this share of the step.
 _STEPS = 3
 _PAUSE_RATIO = 0.25
 # The pause that was chosen in the last step is chosen again, unless another is this many times as long.
@@ -17,7 +17,7 @@ _MAX_CALLS = 1 << 16
 
 
 class Pauses:
-    """Follows the pacer. All times are on its node's clock."""
+    """Tracks the reference rank's pauses. All times are on its node's clock."""
 
     def __init__(self) -> None:
         # Its calls, from the one that ended the last step.
@@ -29,7 +29,7 @@ class Pauses:
         self._ahead_s = 0.0
 
     def move(self, cuts: Array, starts: Array) -> tuple[Array, bool]:
-        """Take in new calls and cuts. Return the cuts to use, and whether they break with earlier ones."""
+        """Take in new calls and cuts. Return the cuts to use, and whether earlier cuts are now invalid."""
         self._starts = np.sort(np.concatenate([self._starts, starts]))[-_MAX_CALLS:]
         moved: list[float] = []
         began = False

@@ -55,7 +55,7 @@ def match(operations: Columns, cuts: Array, timing: Timing.ValueType) -> Collect
     first, members = runs(collective_key(channel, seq).take(order))
     channel = channel[order[first]]
     start, end = operations["start"].take(rows), operations["end"].take(rows)
-    # Members leave together, so the shortest stay is the latest arrival, and no clock is needed.
+    # Members leave together, so the shortest duration marks the latest arrival. That needs no clock.
     enqueued = timing == Timing.TIMING_ENQUEUE
     arrival = start if enqueued else start - end
     in_order = sort_runs(arrival, first, members)

@@ -1,7 +1,7 @@
-"""Pairs the calls of two hosts by their order: sends with receives, and launches of graphs with each other.
+"""Pairs the calls of two hosts by their order: sends with receives, and graph launches with each other.
 
-Neither has a number when the agent came in mid-run. A pairing can then be off by whole steps, so only a
-change in lateness means anything, and only what is left of it once it is scaled to the length of the step.
+These calls have no sequence numbers if the agent started after the job. A pairing can then be off by whole
+steps. So only a change in lateness counts, after it has been scaled to the length of the step.
 """
 
 from collections import deque
@@ -26,7 +26,7 @@ _NEARNESS_WEIGHT = 0.01
 
 
 class Change(NamedTuple):
-    """Steps had one length from a start, and another since an onset."""
+    """Steps took `before_s` from `start` until `onset`, and `after_s` in the `steps` since then."""
 
     start: float
     onset: float
@@ -46,7 +46,6 @@ class Calls:
         return bool(self._parts)
 
     def add(self, cuts: Array, calls: Columns) -> None:
-        """Append the calls between some cuts, and drop the oldest."""
         self._parts.append((cuts, {name: calls[name] for name in ("membership", "op", "peer", "start")}))
         self._steps += len(cuts) - 1
         self._calls += len(calls["membership"])
@@ -58,7 +57,6 @@ class Calls:
             self._calls -= len(old["membership"])
 
     def change(self, least_s: float, least_steps: int) -> Change | None:
-        """Return `find_change` of its steps."""
         start = np.concatenate([cuts[:-1] for cuts, _ in self._parts])
         length = np.concatenate([np.diff(cuts) for cuts, _ in self._parts])
         return find_change(start, length, least_s, least_steps)
@@ -91,7 +89,6 @@ class Calls:
                 yield sender, other[0], sends, other[1]
 
     def launches(self, memberships: Memberships) -> dict[int, Array]:
-        """Return the times of each rank's launches."""
         return {
             int(memberships.rank[membership]): times
             for (membership, _, _), times in self._sides(memberships.rank >= 0).items()
@@ -99,7 +96,7 @@ class Calls:
 
 
 def find_change(start: Array, length: Array, least_s: float, least_steps: int) -> Change | None:
-    """Return when steps became longer than a length, if enough were seen on both sides of that."""
+    """Return when steps became longer than `least_s`, if enough steps were seen before and after."""
     steps = _last_run(length > least_s)
     # An earlier fault must not be part of the past that this one is compared with.
     before = _last_run(length[:-steps] <= least_s) if steps < len(length) else 0
@@ -116,7 +113,7 @@ def find_change(start: Array, length: Array, least_s: float, least_steps: int) -
 
 
 def _last_run(chosen: Array) -> int:
-    """Return how many of the last entries are chosen, but for a few."""
+    """Return the length of the final run of true entries, allowing for a few false ones."""
     return 1 + int(np.where(chosen, 1, -3)[::-1].cumsum().argmax())
 
 

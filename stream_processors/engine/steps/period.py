@@ -1,10 +1,10 @@
-"""Finds the step in a rank's operations where nothing marks it."""
+"""Finds the length of a step in a rank's operations, for jobs that give no marks."""
 
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
 
-# A pattern must have come round this often to be believed.
+# A pattern must repeat this often to count.
 _REPEATS = 4
 # Operations that come once, at start-up or at a checkpoint, each break the pattern in two places.
 _ONE_OFF_MISMATCHES = 4
@@ -24,8 +24,8 @@ def find_period(tokens: Array, start: Array, end: Array) -> int | None:
     if mismatches.min() > _MAX_MISMATCH_RATIO * len(tokens):
         return None
     unit = 1 + int(np.argmax(mismatches <= mismatches.min() + _ONE_OFF_MISMATCHES + len(tokens) // 1000))
-    # Its waits show the rhythm of another rank's checkpoints, and its time outside operations does not.
-    # But where operations overlap, too little of that is left to go by. Either may show the step.
+    # Start times also reflect another rank's checkpoints, and time outside operations does not. But where
+    # operations overlap, little time is outside them. So use whichever is more regular.
     worked = np.cumsum(np.append(0, np.maximum(start[1:] - np.maximum.accumulate(end)[:-1], 0)))
 
     def irregularity(period: int) -> float:
@@ -41,7 +41,7 @@ def find_period(tokens: Array, start: Array, end: Array) -> int | None:
 
 
 def _irregularity(times: Array, period: int, *, spikes: bool) -> float:
-    """Return how much neighbouring periods differ. With `spikes`, the larger half is passed over."""
+    """Return how much neighbouring periods differ. With `spikes`, the larger half is ignored."""
     lengths = np.diff(times[::period])
     changes, sums = np.abs(np.diff(lengths)), lengths[1:] + lengths[:-1]
     # Any long run may hold a pause, which shows in two of the changes.

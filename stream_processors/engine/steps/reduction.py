@@ -23,7 +23,7 @@ def overlapping_channels(operations: Columns, channels: int) -> Array:
     order, same = order_in_time(rank * (group.max(initial=0) + 1) + group, operations["start"].take(rows))
     rows = rows.take(order)
     start, end, channel = (operations[name].take(rows) for name in ("start", "end", "channel"))
-    # By a real margin, not by the rounding of a table.
+    # The overlap must be larger than the rounding of times in a table.
     early = same & (start[1:] < end[:-1] - 0.1 * (end - start)[:-1] - 1e-5)
     overlaps = np.bincount(channel[:-1][early], minlength=channels)
     found: Array = overlaps > _OVERLAP_RATIO * np.bincount(channel, minlength=channels)
@@ -87,7 +87,6 @@ def channel_figures(matched: Collectives | None, steps: int, topology: Topology)
 
 
 def operation_counts(operations: Columns, cuts: Array, ranks: int) -> Array:
-    """Return how many operations each rank began in each step."""
     return _by_start(operations, None, (len(cuts) - 1, ranks))
 
 
@@ -118,7 +117,7 @@ def _time_inside(operations: Columns, cuts: Array, shape: tuple[int, int]) -> Ar
     """Return the length of the union of each rank's operations within each step."""
     if not len(operations["rank"]):
         return np.zeros(shape)
-    # With the ranks laid end to end on one axis, one running sum serves them all.
+    # Give each rank its own stretch of one time axis, so that one running sum serves all ranks.
     span = cuts[-1] - cuts[0]
     lane = operations["rank"] * (span + 1)
     start = clip(operations["start"] - cuts[0], 0, span) + lane

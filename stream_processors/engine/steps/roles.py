@@ -14,7 +14,7 @@ from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.support.arrays import distinct
 
-# The weight that a habit keeps from one step to the next.
+# The weight that a membership's past operations keep from one step to the next.
 _DECAY = 0.85
 _PEER_BITS = 20
 _PEER_FLAG = 1 << _PEER_BITS
@@ -28,7 +28,7 @@ class Roles:
     role: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Equal for the ranks of one pipeline. A rank outside any has a number of its own.
     pipeline: Array = field(default_factory=lambda: np.zeros(0, np.int64))
-    # Whether its pipeline leads to a rank that is not measured.
+    # Whether its pipeline includes a rank that is not measured.
     open_ended: Array = field(default_factory=lambda: np.zeros(0, bool))
     # Whether it is in two groups of its role with different members, as a tensor and a data group are.
     in_two_groups: Array = field(default_factory=lambda: np.zeros(0, bool))
@@ -49,7 +49,7 @@ class Roles:
 
 
 class CommPattern:
-    """Keeps what each membership does in most steps. A gather for a checkpoint must not make a pipeline."""
+    """Tracks what each membership does in most steps, so that a rare send does not look like a pipeline."""
 
     def __init__(self) -> None:
         self.roles = Roles()
@@ -60,7 +60,7 @@ class CommPattern:
         self._total = 0.0
 
     def update(self, operations: Columns, cuts: Array, topology: Topology, world_size: int) -> None:
-        """Count the habits of some steps, and work the roles out again if the regular ones have changed."""
+        """Count what each membership did in some steps. Find the roles again if the pattern changed."""
         steps, step = len(cuts) - 1, operations["step"]
         what = np.where(
             POINT_TO_POINT.take(operations["op"]), _PEER_FLAG | (operations["peer"] + 1), operations["op"]

@@ -26,15 +26,15 @@ from stream_processors.engine.support.arrays import distinct, place_among, selec
 
 # A host can queue this many steps before its slowest peer does.
 _RUN_AHEAD_STEPS = 4
-# Peers queue a step's last call at the moment of its cut, give or take their clocks. It belongs to that step.
+# Peers queue a step's last call at its cut, within the clock error. That call belongs to that step.
 _SAME_MOMENT_S = 0.005
 # Operations that no step has claimed are dropped beyond this many for each rank.
 _MAX_HELD_PER_RANK = 20_000
-# Steps times memberships that are reduced at once. Older steps would fall out of the window unjudged anyway.
+# The limit on steps times memberships in one reduction. Older steps would not fit in the window anyway.
 _MAX_CELLS = 1 << 24
 # When this share of the operations belongs to later steps, leaving them out costs less than reducing them.
 _AHEAD_RATIO = 0.25
-# The pacer is replaced when others have gone on without it for this long, or for ten steps.
+# The reference rank is replaced when others have gone on without it for this long, and for ten steps.
 _REFERENCE_IDLE_S = 30.0
 
 
@@ -53,7 +53,7 @@ class LastSteps(NamedTuple):
 
 
 class StepSegmenter:
-    """Cuts one feed's operations into steps."""
+    """Cuts the operations of one timing source into steps."""
 
     def __init__(self, source: TimingSource) -> None:
         self.source = source
@@ -69,9 +69,9 @@ class StepSegmenter:
         self.mismatched = np.zeros(0)
         self._held: list[Columns] = []
         self._rows = 0
-        # After a restore, the rank to follow again: the job's baseline rests on its operations.
+        # After a restore, the reference rank to use again, because the baseline counts its operations.
         self.restored_reference: int | None = None
-        # In the pacer's node time. The first is the start of the next step to reduce.
+        # In the reference rank's node time. The first is the start of the next step to reduce.
         self._cuts = np.zeros(0)
         # By rank, in node time.
         self._latest_start = np.zeros(0)
@@ -109,7 +109,7 @@ class StepSegmenter:
                 None,
             )
         if self.cutter is None or not active[self.cutter.reference_rank]:
-            # Not the lowest rank, whose logging and checkpoints break the rhythm.
+            # Avoid the lowest rank, whose logging and checkpoints make it irregular.
             self.cutter = StepCutter(int(np.flatnonzero(active)[np.argsort(topology.rank[active])[:2][-1]]))
             self._cuts = np.zeros(0)
         self._follow(self.cutter, operations, marks, topology, final)
@@ -142,7 +142,6 @@ class StepSegmenter:
         return "graphs" if self.source == GRAPH_SOURCE and basis != "slices" else basis
 
     def last(self) -> LastSteps:
-        """Sum up the last steps."""
         window, start, measured = self.window, np.nan, np.zeros(0, bool)
         if len(window):
             start, measured = (
@@ -254,7 +253,7 @@ class StepSegmenter:
         if self.source == GRAPH_SOURCE:
             ranks = np.flatnonzero(np.isfinite(self._latest_start))
         else:
-            # A host in a tensor group as well as a data group is judged well enough by those.
+            # A host that is in both a tensor group and a data group can be compared in those groups.
             ranks = np.concatenate(roles.stages)
             ranks = ranks[~roles.in_two_groups[ranks]]
             within &= POINT_TO_POINT.take(operations["op"])
@@ -263,7 +262,7 @@ class StepSegmenter:
             self.calls.add(cuts, select(operations, within))
 
     def _release(self, cuts: Array, topology: Topology, clocks: Clocks, *, enqueued: bool) -> Columns:
-        """Return the operations that bear on some steps, in job time. Keep those that bear on later ones."""
+        """Return the operations that these steps need, in job time. Keep those that later steps need."""
         memberships = topology.memberships
         held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
         node = topology.node.take(held["rank"])

@@ -1,8 +1,8 @@
 """Decides where a job's steps end.
 
-One rank, the pacer, sets the cuts for all: a step ends when the last collective that the pacer entered in
-it ends. Between two cuts every rank goes through one whole round of its work, whatever its place in a
-pipeline, so no rank's own count of steps is needed.
+One reference rank sets the cuts for all: a step ends when the last collective that this rank entered in it
+ends. Between two cuts, every rank does one whole round of its work, wherever it is in a pipeline. So the
+ranks' own step counts are not needed.
 """
 
 from collections.abc import Callable
@@ -17,17 +17,17 @@ from stream_processors.engine.support.arrays import append, select
 
 # Enough for four steps of 2,000 operations.
 _HISTORY = 8192
-# The search for a period ends once it has this much behind it, or a job that logs every hundred steps
-# would in the end be judged in hundreds.
+# The search for a period stops after this long and this many steps. Otherwise a job that logs every hundred
+# steps would end up with a period of a hundred steps.
 _SETTLED_S = 30.0
 _SETTLED_STEPS = 16
 _LONGEST_STEP_S = 600.0
 # With neither marks nor a period after this many operations, slices of time stand in for steps.
 _SLICE_AFTER_OPERATIONS = 64
 _SLICE_S = 2.0
-# Backward passes stand among the operations, in a channel of their own.
+# Backward passes are added to the operations, in a channel of their own.
 _BACKWARD = -1
-# With no pattern after this many of them and this long, the busiest channel's calls vary from step to step.
+# If there is no pattern after this many passes and this long, the busiest channel's calls are irregular.
 _IRREGULAR_AFTER_PASSES = 24
 _IRREGULAR_AFTER_S = 10.0
 # A channel is thinned when this many of its numbers are missing from one evaluation, and a quarter of all.
@@ -36,13 +36,13 @@ _MARKED = (Mark.MARK_GRADIENTS_QUEUED, Mark.MARK_STEP)
 
 
 class StepCutter:
-    """Follows one pacer. All times are on its node's clock."""
+    """Follows one reference rank. All times are on its node's clock."""
 
     def __init__(self, reference_rank: int) -> None:
         self.reference_rank = reference_rank
         # marks, backward (a pattern with backward passes), pattern or slices. Empty until known.
         self.basis = ""
-        # Channels in which the pacer was seen to work on while its collectives ran.
+        # Channels whose collectives were seen to run while the reference rank kept working.
         self.overlapped: set[int] = set()
         self.pauses = Pauses()
         self._history: Columns = {}
@@ -58,7 +58,7 @@ class StepCutter:
         self._cut_after = -np.inf
 
     def add(self, operations: Columns, marks: Columns) -> None:
-        """Take in the pacer's operations (channel, token, p2p, start, end) and its marks."""
+        """Take in the reference rank's operations (channel, token, p2p, start, end) and its marks."""
         if marks:
             for mark, times in self._marks.items():
                 self._marks[mark] = np.append(times, marks["time"][marks["mark"] == mark])[-_HISTORY:]
@@ -88,7 +88,7 @@ class StepCutter:
         return {"channel": same, "token": same, "p2p": same > 0, "start": times, "end": times}
 
     def note_numbers(self, channel: Array, seq: Array) -> None:
-        """Go by backward passes in place of a channel whose rows are thinned, since those have no pattern."""
+        """Ignore a channel whose rows are thinned, because it has no pattern. Backward passes replace it."""
         if self.mark is not None or not self._trains or len(seq) < _THINNED_NUMBERS:
             return
         for each in np.setdiff1d(channel, self._ignored).tolist():
@@ -111,7 +111,7 @@ class StepCutter:
     def cuts(self, subgroups: Callable[[], Array], *, final: bool) -> tuple[Array, bool]:
         """Return the new ends of steps, and whether earlier steps were cut by another rule.
 
-        `subgroups` gives the pacer's channels that are smaller than the job.
+        `subgroups` gives the reference rank's channels that are smaller than the job.
         """
         if not self._history or not len(self._history["start"]):
             return np.zeros(0), False
@@ -156,8 +156,8 @@ class StepCutter:
             return
         self._searched_at, self._search_by = self._seen, start[-1] + _LONGEST_STEP_S
         period = find_period(self._history["token"], start, self._history["end"])
-        # A pattern that leaves out one of the pacer's groups is only a layer or a microbatch, unless that
-        # group has lain unused for longer than a step can be.
+        # A pattern that leaves out one of the rank's groups is only a layer or a microbatch, unless that
+        # group has been unused for longer than any step.
         span = start[-1] - start[0]
         in_use = (
             subgroups()
@@ -181,7 +181,8 @@ class StepCutter:
             history_full = len(start) >= _HISTORY
             irregular = passes >= _IRREGULAR_AFTER_PASSES and span >= _IRREGULAR_AFTER_S and not pipelined
             if (history_full or (irregular and not period)) and len(np.unique(channel)) > 1:
-                # A tensor group's thousands of calls leave no room for whole steps: go by the other groups.
+                # A tensor group's thousands of calls push whole steps out of the history. Use the other
+                # groups.
                 self._ignore(int(np.bincount(channel[channel != _BACKWARD]).argmax()))
             elif not pipelined and (history_full or span >= _LONGEST_STEP_S or irregular or not len(in_use)):
                 # Never in a pipeline, where a slice is a part of a step in which stages do different things.

@@ -11,7 +11,7 @@ WINDOW_STEPS = 64
 class StepWindow:
     """The last steps, oldest first. NaN is what could not be seen.
 
-    By step: `start` in job time, `length`, and the pacer's count of `operations` and longest `stretch`.
+    By step: `start` in job time and `length`; the reference rank's `operations` and longest `stretch`.
     By step and rank:
       `own`      the time that it did not spend waiting in communication;
       `outside`  the time with no operation under way at all; with enqueue times, the step's length plus
@@ -36,7 +36,6 @@ class StepWindow:
         return self._figures[name]
 
     def add(self, figures: Columns) -> None:
-        """Append steps, and drop the oldest."""
         self.fresh = len(figures["start"])
         self._step_times.clear()
         old = min(len(self), WINDOW_STEPS - self.fresh)
@@ -48,7 +47,7 @@ class StepWindow:
             self._figures[name] = np.concatenate(parts)
 
     def since(self, start: float) -> Array:
-        """Tell which steps began at or after one did. A new fit of the clocks moves their starts a little."""
+        """Tell which steps began at or after a step's start, which a new clock fit may have moved."""
         return np.asarray(self["start"] + self["length"] / 2 >= start)
 
     def step_time(self, steps: int = WINDOW_STEPS) -> float:

@@ -10,13 +10,13 @@ from rankwatch._internal.model.columns import Array, Columns
 
 # A normal distribution's standard deviation over its median absolute deviation.
 MAD_TO_SIGMA = 1.4826
-# The length from which the roundabout ways pay.
+# The array length from which the faster but more complex methods pay off.
 _LONG = 2048
 _FEW_BOUNDS = 16
 
 
 def median(values: Array, axis: int = 0, *, lower: bool = False) -> Array:
-    """Return the median along an axis, passing over NaN. With `lower`, the lower of two middle values."""
+    """Return the median along an axis, ignoring NaN. With `lower`, the lower of two middle values."""
     size = values.shape[axis]
     if not size:
         return np.full(np.delete(values.shape, axis), np.nan)
@@ -59,7 +59,7 @@ def typical(values: Array) -> float:
 
 
 def mean(values: Array, axis: int = 0) -> Array:
-    """Return the mean along an axis, passing over NaN."""
+    """Return the mean along an axis, ignoring NaN."""
     known = values == values
     if np.count_nonzero(known) == known.size > 0:
         # Dividing by a NumPy integer gives double precision, as `count` does.
@@ -76,7 +76,6 @@ def mean_of_others(values: Array, group: Array, alone: float = np.nan) -> Array:
 
 
 def or_zero(values: Array) -> Array:
-    """Return the values with zero in place of NaN."""
     return np.where(values == values, values, 0)
 
 
@@ -186,7 +185,6 @@ def widen(values: Array, size: int, fill: float = np.nan) -> Array:
 
 
 def select(columns: Columns, rows: Array | slice) -> Columns:
-    """Return some rows of every column."""
     if isinstance(rows, slice):
         return {name: column[rows] for name, column in columns.items()}
     if rows.dtype == bool:

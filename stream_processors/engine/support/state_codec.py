@@ -17,7 +17,7 @@ from rankwatch.errors import FormatError
 FORMAT_VERSION = 1
 _MAGIC = b"RWCP"
 # A large job's memory buckets are most of its state, and few of their rows change between checkpoints. Rows
-# at least this long are compressed apart, and remembered: 130 MB at most, and enough for 16,384 ranks.
+# at least this long are compressed separately and cached: 130 MB at most, which is enough for 16,384 ranks.
 _LEAST_PIECE_BYTES = 4096
 _MOST_PIECE_BYTES = 1 << 16
 _REMEMBERED_PIECES = 1024
@@ -61,8 +61,7 @@ def convert(document: dict[str, Any], schema: type[_Schema]) -> _Schema:
 
 
 def encode(state: Saved | dict[str, Any]) -> bytes:
-    """Serialize a checkpoint."""
-    # An array's bytes are in `small` or in `pieces`, and it says at which offset of that it begins.
+    # An array's bytes go into `small` or `pieces`. The JSON says which, and at what offset.
     small, pieces, large_bytes = bytearray(), [], 0
 
     def plain(value: object) -> object:
@@ -118,7 +117,7 @@ def decode(data: bytes) -> dict[str, Any]:
         buffers = parts[0][document_end:], b"".join(parts[1:])
 
         def revive(value: dict[str, Any]) -> object:
-            # A label may have this name too, and its value is text.
+            # A user's label may also be named `$array`, but its value is text.
             if not isinstance(value.get("$array"), list):
                 return value
             buffer, offset, dtype, *shape = value["$array"]

@@ -17,7 +17,7 @@ from stream_processors.engine.detectors.hang.wait_graph import (
 from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
-# A stall must outlast this many steps, however long they are.
+# A stall must also last longer than this many steps.
 _STEPS = 3
 # A rank that uses less of a core than this is not saving a checkpoint or compiling.
 _IDLE_RATIO = 0.02
@@ -85,7 +85,7 @@ class HangDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge how long the job has stood still."""
+        """Check how long the job has made no progress."""
         job, state = view.job, self.state
         memberships = job.topology.memberships
         unwatched = job.coverage.partial[job.topology.node[memberships.rank]] & job.live[memberships.rank]
@@ -96,7 +96,7 @@ class HangDetector:
             state.moved = view.now
             return Verdict(cleared={_SUBJECT}) if job.moved else None
         if capturing and not (view.stalled or view.open):
-            # Writing a profile stalls the job. A real hang outlasts the capture, and is raised as that ends.
+            # Writing a profile stalls the job. A real hang lasts longer, and is reported after the capture.
             return None
         still = view.now - state.moved
         timeout = float(
@@ -114,12 +114,12 @@ class HangDetector:
         cause, culprits = self._culprits(view, waits)
         victims = waits.waiting & ~culprits
         stepping = view.baseline.steps > 0
-        # No rank can be saving a checkpoint while its GPU has work queued, or spins.
+        # If every GPU has work queued or is spinning, no rank can be busy saving a checkpoint.
         everyone = np.count_nonzero(job.live) == job.size
         blocked = everyone and bool((waits.queued | spinning_gpus(job))[job.live].all())
         if not victims.any():
-            # With enqueue times, hosts that all stopped at the same collective show no wait. A server does
-            # the same when it is idle, so only a job that trains, or whose GPUs spin, can hang that way.
+            # With enqueue times, hosts that all stopped at the same collective show no wait. An idle server
+            # looks the same, so count it as a hang only if the job trains or its GPUs spin.
             last = job.last_steps
             trains = last.basis == "marks" or (last.basis == "backward" and not waits.queue_known.any())
             traffic = job.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[job.live]
@@ -140,7 +140,7 @@ class HangDetector:
             busy_after = max(view.thresholds.hang_busy_after_s, 2 * state.longest_pause_s) * (
                 1 if stepping else 2
             )
-            # A GPU may run long kernels, as in an evaluation, so the job's own past pauses are allowed for.
+            # A GPU may run long kernels, as in validation, so allow twice the job's longest past pause.
             on_gpus = stepping and (blocked or cause == Cause.GPU_STUCK) and still > 2 * state.longest_pause_s
             sure = cause != Cause.UNKNOWN and (cause != Cause.GPU_STUCK or waits.stuck[culprits].all())
             if not (sure or idle or on_gpus) and still < busy_after:
@@ -150,11 +150,11 @@ class HangDetector:
     def _culprits(self, view: View, waits: Waits) -> tuple[Cause, Array]:
         job = view.job
         topology = job.topology
-        # A node that fell silent while the job went on has lost its agent, and nothing else.
+        # If a node went silent while the job still made progress, only its agent was lost.
         slack = view.thresholds.lateness_s + np.nan_to_num(job.last_steps.length)
         with_the_stall = np.abs(job.coverage.received[topology.node] - self.state.moved) <= slack
         unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
-        # Once a hang is open, another rank's exit is that of a victim whose timeout has passed.
+        # Once a hang is open, any other rank that exits is a victim that has timed out.
         exited = topology.ended & np.isin(topology.rank, view.open[_SUBJECT]) if view.open else topology.ended
         for cause, ranks in (
             (Cause.PROCESS_STOPPED, job.live & (topology.state == ProcessState.PROCESS_STATE_STOPPED)),

@@ -1,4 +1,4 @@
-"""Follows who waits for whom in a stalled job, to the ranks that wait for nobody."""
+"""The wait-for graph of a stalled job. The culprits are the ranks that are waited for and wait for nobody."""
 
 from collections import Counter
 from dataclasses import dataclass
@@ -10,7 +10,7 @@ from rankwatch.v1.events_pb2 import DeviceQueue, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import JobState
 
-# A GPU that spins or is stuck runs a kernel all the time, and hardly touches its memory. One that works does.
+# A spinning or stuck GPU is always inside a kernel, but hardly touches its memory. A working GPU does.
 _BUSY_GPU_RATIO = 0.9
 QUIET_MEMORY_RATIO = 0.03
 
@@ -23,24 +23,24 @@ class Waits:
 
     # Inside a collective, send or receive that has not ended.
     waiting: Array
-    # Awaited, and itself waiting for nothing.
+    # Others wait for the rank, and the rank waits for nothing.
     absent: Array
     # Still inside a collective that another member has left: its GPU has stopped.
     stuck: Array
-    # In a group that waits, and has never said where it stands.
+    # A member of a waiting group that has never reported its progress.
     unrecorded: Array
-    # Its host has queued an operation that others wait in, and its GPU is inside none.
+    # The host has queued an operation that others wait in, but its GPU has started no operation.
     not_started: Array
-    # A source says whether its GPU has work queued; and it has some.
+    # Whether a source reports the GPU's queue, and whether that queue has work in it.
     queue_known: Array
     queued: Array
-    # The channel in which most members wait, and the number that they wait in.
+    # The channel in which most members wait, and the sequence number that they wait in.
     channel: int = -1
     seq: int = -1
 
 
 def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
-    """Read the standings reported since a time. With `ends_only`, not those of sources that see no ends."""
+    """Read the progress reported since a time. With `ends_only`, never infer a wait from enqueue times."""
     memberships, progress = job.topology.memberships, job.progress
     entered, completed = progress.entered, progress.completed
     fresh = (progress.reported >= fresh_since) & ~job.topology.ended[memberships.rank]
@@ -54,12 +54,12 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
         return np.bincount(memberships.rank[chosen], minlength=len(job.topology)) > 0
 
     left = highest(completed, fresh)
-    # Others have left a collective that it never entered: its record is out of date, not the rank behind.
+    # If others have left a collective that a rank never entered, that rank's report is out of date.
     current = fresh & ((entered >= left) | (entered < 0))
     blocking = np.array([channel.source.timing in _SEES_ENDS for channel in memberships.channels], bool)[
         memberships.channel
     ]
-    # Beside enqueue times, each rank looks up what has completed on its own, and some may not have yet.
+    # With enqueue times, each rank looks up its completed operations itself, and may not have done so yet.
     whole = ~job.coverage.partial[job.topology.node[memberships.rank]]
     sees_ends = np.where(blocking, whole | (left >= 0), completed >= 0)
     queue = np.where(fresh, progress.device_queue, DeviceQueue.DEVICE_QUEUE_UNSPECIFIED)
@@ -80,7 +80,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
             )
             if peer is not None:
                 awaited[peer] = True
-        # A rank that has not said what has completed may be waiting wherever it is ahead of another.
+        # A rank that has not reported completions may be waiting in any group where it is ahead of another.
         may_wait = ranks(current & ~sees_ends & ~has_queue & (entered > _lowest(job, current)))
         absent = awaited & ~waiting & ~may_wait
         # A GPU that has not been seen to start a collective may be waiting in another.
@@ -95,8 +95,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
         waiting = ranks(pending)
         absent = ranks(current & (entered >= 0) & (entered < highest(entered, current))) & ~waiting
         stuck = np.zeros(len(waiting), bool)
-        # Enqueue times do not show a rank waiting for a pipeline's neighbour, or with others in a small
-        # group.
+        # Enqueue times do not show a rank that waits for its pipeline neighbour, or inside a small group.
         pipelined = any(absent[stage].any() for stage in job.last_steps.stages if stage.max() < len(absent))
         level = current & ~(highest(entered, pending) >= 0) & absent[memberships.rank]
         if pipelined or np.bincount(memberships.channel[level]).max(initial=0) > 1:
@@ -117,7 +116,7 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
 
 
 def spinning_gpus(job: JobState) -> Array:
-    """Tell by rank whether a GPU that is its alone runs a kernel all the time, with no memory traffic."""
+    """Tell by rank whether its GPU is not shared, is always inside a kernel, and has no memory traffic."""
     gauges = job.gauges
     gpus = [labels.get("gpu_uuid") for labels in job.topology.table.labels]
     users = Counter(gpus)
@@ -133,10 +132,10 @@ def _not_started(job: JobState, queue: Array) -> Array:
     memberships, ranks = job.topology.memberships, len(job.topology)
     found = np.zeros(ranks, bool)
     unreached = queue == DeviceQueue.DEVICE_QUEUE_NOT_STARTED
-    # A GPU that waits inside a graph has not reached what its host queued after the graph, either.
+    # A GPU that waits inside a graph also has not reached what its host queued after the graph.
     if job.replays_graphs or not unreached.any():
         return found
-    # One source may know of a group what another does not.
+    # Two sources may report on the same group, and only one of them may know the state of the queue.
     group = np.unique([channel.group for channel in memberships.channels], return_inverse=True)[1][
         memberships.channel
     ]
@@ -145,7 +144,7 @@ def _not_started(job: JobState, queue: Array) -> Array:
     may_wait = memberships.rank[unknown | (queue == DeviceQueue.DEVICE_QUEUE_STARTED)]
     found[memberships.rank[unreached]] = True
     found[may_wait] = False
-    # If no GPU waits in an operation, all of them have stopped elsewhere.
+    # If no GPU waits in an operation, all have stopped elsewhere, and none stands out.
     return np.asarray(found & bool(len(may_wait)))
 
 

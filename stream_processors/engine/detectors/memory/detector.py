@@ -18,7 +18,7 @@ from stream_processors.engine.support.state_codec import Saved, no_values
 class _Pool(NamedTuple):
     name: str
     words: str
-    # The first that grows gives the rate.
+    # The first measure that grows gives the rate.
     measures: tuple[int, ...]
     limit: int
     advice: str
@@ -73,19 +73,20 @@ _ADVICE = {
     ),
 }
 _NEAR_LIMIT_RATIO = 0.85
-# Allocated bytes swing by gigabytes within a step, and the question is asked again every ten seconds.
+# A leak needs this many standard errors: allocated bytes swing by gigabytes, and the test runs every 10 s.
 _LEAK_ERRORS = 6
-# Growth from the first step may be a warm-up, and is given time to level off. It gets no more once this
-# little is left: about what it takes to capture the guilty line and save a checkpoint.
+# Growth from the first step may be a warm-up, so it gets time to level off. It is reported at once when
+# memory will run out within this time, which is about enough to take a capture and save a checkpoint.
 _URGENT_S = 300.0
-# Nor once a GPU's memory grows by this factor within two minutes, as no warm-up does at an even pace.
+# It is also reported when GPU memory grows by this factor in two minutes. No warm-up does that at an even
+# rate.
 _RUNAWAY_FACTOR = 2.0
-# Steps have paused after this long without one, or this many usual steps. A load that is shorter than this
-# fills too few buckets to pass for growth.
+# Steps have paused when none has come for this long, or for this many usual steps. A shorter phase of loading
+# fills too few buckets to look like growth.
 _PAUSE_S = 30.0
 _PAUSE_STEPS = 3
 _TRACKED = sorted(measure for pool in _POOLS for measure in pool.measures)
-# By measure, its place among those, or -1.
+# For each measure, its index in `_TRACKED`, or -1.
 _PLACE = np.full(1 << 16, -1, np.int8)
 _PLACE[_TRACKED] = range(len(_TRACKED))
 _NO_RANKS = no_values()
@@ -111,13 +112,13 @@ def _least_bytes(view: View, measure: int) -> float:
 
 
 def _follow_run(run: list[float], view: View, *, goes_on: bool) -> float:
-    """Update the first and last time of a run of steps, and return the first. It is infinite in a pause."""
+    """Update the first and last time of a run of steps. Return the first, or infinity in a pause."""
     coverage = view.job.coverage
     if run and (
         view.replaced or view.utc_s - run[1] > np.fmax(_PAUSE_S, _PAUSE_STEPS * view.baseline.usual_s)
     ):
         run.clear()
-    # Steps that were not watched are no pause.
+    # Time in which the job was not watched does not count as a pause.
     if goes_on or (run and (coverage.partial.any() or coverage.disturbed.any())):
         run[:] = run[0] if run else view.utc_s, view.utc_s
     return run[0] if run else np.inf
@@ -128,8 +129,8 @@ class _State(Saved):
     # it does not know, so `steady_at` is kept apart, and a rollback stays possible.
     tracks: dict[str, Floors] = msgspec.field(default_factory=dict)
     steady_at: dict[str, Array] = msgspec.field(default_factory=dict)
-    # The present run of steps of any kind, and that of marks. Only marks prove that loading is over: weights
-    # that are broadcast layer by layer make a pattern, too.
+    # The first and last time of the current run of steps, and of the current run of marks. Only marks prove
+    # that loading is over, because broadcasting weights layer by layer also looks like steps.
     stepping: list[float] = msgspec.field(default_factory=list)
     marking: list[float] = msgspec.field(default_factory=list)
 
@@ -143,7 +144,7 @@ class MemoryDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Take in the samples, and judge whenever a bucket has ended."""
+        """Add the samples to their buckets, and look for growth whenever a bucket has ended."""
         job, state, ranks = view.job, self.state, len(view.job.topology)
         sampled = _extremes(view.samples, ranks)
         stepped = job.marked or job.steps.window.fresh > 0
@@ -184,7 +185,8 @@ class MemoryDetector:
         # By node: growth that the ranks' own pools account for.
         accounted = np.zeros(len(job.topology.table.nodes))
         for pool in _POOLS:
-            # A climb that ended near the limit was no sawtooth: it was a crash, or a last-minute rescue.
+            # A rise that ended near the limit was not a harmless sawtooth: the job crashed, or was just
+            # saved.
             for floors in self._tracks(pool):
                 floors.tooth[floors.tooth >= _NEAR_LIMIT_RATIO * job.gauges.latest(pool.limit)] = np.nan
             rate = self._rate(pool, ranks)
@@ -206,7 +208,7 @@ class MemoryDetector:
         return [floors for measure in pool.measures if (floors := self._track(measure))]
 
     def _accept_runaways(self, view: View, pool: _Pool, since: float) -> None:
-        """Find growth that was there from the first step, and cannot wait for the buckets of a minute."""
+        """Accept growth from the first step that is too fast to wait for the one-minute buckets."""
         for measure in pool.measures:
             if (floors := self._track(measure)) is None:
                 continue
@@ -215,7 +217,7 @@ class MemoryDetector:
                 peaks = np.array([floors.peak(rank, rate[rank]) for rank in ranks.tolist()])
                 runaway = self._seconds_left(view, pool, ranks, rate, peaks) <= _URGENT_S
                 if pool.name == "gpu":
-                    # On the host, a data set that is cached in the first epoch grows as much.
+                    # Not for host memory: a data set that is cached in the first epoch grows that fast.
                     runaway |= (
                         np.array([floors.level(rank) for rank in ranks.tolist()])
                         > _RUNAWAY_FACTOR * first[ranks]
@@ -259,7 +261,7 @@ class MemoryDetector:
         if allocated >= max(rate / 2, _LEAK_ERRORS * error) or (tensors and tensors.rate[rank] >= rate / 5):
             return Cause.LEAK, allocated
         flat = allocated < rate / 5 and allocated + 2 * error < rate / 2
-        # Where reserved memory is known to be flat too, what grows lies outside the allocator.
+        # If reserved memory is flat too, the growing memory is outside PyTorch's allocator.
         fragmenting = flat and not slope(_RESERVED)[0] < rate / 2
         return Cause.FRAGMENTATION if fragmenting else Cause.UNKNOWN, allocated
 

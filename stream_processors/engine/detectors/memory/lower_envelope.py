@@ -1,4 +1,7 @@
-"""Tracks the floor of one memory figure over several horizons, in bounded space, and finds lasting growth."""
+"""Tracks the lower envelope of one memory measure, and finds lasting growth in it.
+
+A floor is the lowest sample in one bucket of time. Each horizon keeps twelve buckets of one width.
+"""
 
 import msgspec
 import numpy as np
@@ -8,18 +11,19 @@ from rankwatch._internal.model.thresholds import Thresholds
 from stream_processors.engine.support.arrays import typical, widen
 from stream_processors.engine.support.state_codec import Saved
 
-# Six buckets of these span a minute to a day.
+# The bucket width of each horizon. Six buckets span from a minute to a day.
 WIDTHS_S = np.array([10.0, 60.0, 300.0, 900.0, 3600.0, 14400.0])
 _BUCKETS = 12
 _SMOOTH_BUCKETS = 6
-# A floor that moves less than this between 10 s buckets is steady; one that drops by more has been released.
+# Between 10 s buckets, a floor that moves less than the first share is steady. A fall by more than the second
+# share means that memory was released.
 _FLAT_RATIO = 0.003
 _FALL_RATIO = 0.03
 # Memory that grows to this many times its size within minutes is being loaded, unless the job keeps stepping.
 _RAMP_FACTOR = 4.0
-# A warm-up slows down. On a straight line, the later half rises at least this fast beside the earlier one.
+# A warm-up slows down. In straight growth, the later half rises at least this share of the earlier rate.
 _STRAIGHT_RATIO = 0.9
-# Three rises in a row this far above the long-run rate are the rate now.
+# If the last three rises are this far above the long-run rate, they give the current rate.
 _SPEEDING_UP = 1.15
 
 
@@ -44,7 +48,7 @@ def _theil_sen(times: Array, floors: Array) -> float:
 def stair_rate(times: Array, floors: Array, width: float, least_stairs: int) -> tuple[float, float] | None:
     """Return the rate and the start, if the floor climbs in even stairs that have not stopped."""
     rises = np.diff(floors)
-    # The last few only: a warm-up jump further back is no stair.
+    # Use only the last few stairs, so that a jump during warm-up is left out.
     stairs = np.flatnonzero(rises > rises[-5:].max(initial=0) / 4)[-max(least_stairs, 4) :]
     if len(stairs) > least_stairs and rises[stairs[0]] > 2.2 * rises[stairs[1:]].min():
         stairs = stairs[1:]
@@ -63,18 +67,18 @@ def stair_rate(times: Array, floors: Array, width: float, least_stairs: int) -> 
 class Floors(Saved):
     """The last axis is the rank. Times are Unix seconds. This is checkpointed."""
 
-    # By horizon: the number of the bucket being filled. By horizon and bucket, oldest first, the last being
-    # that one: the lowest and the highest sample.
+    # `filling` is the number of each horizon's newest bucket. `low` and `high` are the lowest and the highest
+    # sample, by horizon and bucket, oldest first.
     filling: Array
     low: Array
     high: Array
-    # The last level at which it was steady, and how many 10 s buckets in a row it has risen.
+    # The last steady floor, and for how many 10 s buckets in a row the floor has risen.
     steady: Array
     climbing: Array
-    # The top of the last climb that was released again, and when: a tooth of a sawtooth.
+    # The top of the last rise that was released again (one tooth of a sawtooth), and when it fell.
     tooth: Array
     fell: Array
-    # While it grows: the shortest horizon that shows it (else -1), the rate, and the start.
+    # During growth: the shortest horizon that shows it (else -1), its rate and start. Then, when it stopped.
     horizon: Array
     rate: Array
     since: Array
@@ -82,7 +86,6 @@ class Floors(Saved):
 
     @classmethod
     def empty(cls, now: float) -> "Floors":
-        """Return a track with no ranks yet."""
         buckets = np.zeros((len(WIDTHS_S), _BUCKETS + 1, 0), np.float32)
         none = np.zeros(0)
         return cls(
@@ -90,7 +93,6 @@ class Floors(Saved):
         )
 
     def grow(self, ranks: int) -> None:
-        """Make room for ranks that are new."""
         if ranks > len(self.rate):
             for name, values, unknown in self._by_rank():
                 setattr(self, name, widen(values, ranks, unknown))
@@ -101,7 +103,6 @@ class Floors(Saved):
             values[..., ranks] = unknown
 
     def _by_rank(self) -> list[tuple[str, Array, float]]:
-        """Return each field that has a rank axis: its name, its values, and what stands for unknown."""
         fields = msgspec.structs.asdict(self).items()
         return [(n, values, -1 if n == "horizon" else np.nan) for n, values in fields if n != "filling"]
 
@@ -121,10 +122,10 @@ class Floors(Saved):
         settled: bool,
         stepping_since: float,
     ) -> bool:
-        """Judge the buckets that have ended, and tell whether any had.
+        """Look for growth in the buckets that have ended. Return whether any had ended.
 
-        It updates `steady_at`: by rank, when the floor was last steady.
-        `settled` is past start-up. `stepping_since` is when the job's present run of steps began.
+        It updates `steady_at`, the time at which each rank's floor was last steady. `settled` means that
+        start-up is over. `stepping_since` is when the job's current run of steps began.
         """
         if now // WIDTHS_S[0] <= self.filling[0]:
             return False
@@ -186,9 +187,9 @@ class Floors(Saved):
         return float(floors[-1]) if len(floors) else np.nan
 
     def slope(self, rank: int, since: float) -> tuple[float, float]:
-        """Return how fast a rank's floor has risen since a time, growth or not, and the standard error.
+        """Return the slope of a rank's floors since a time, and its standard error.
 
-        Where memory swings within a step, a short bucket's floor is chance, so the surest horizon answers.
+        If memory swings within a step, short buckets are noisy, so the horizon with the least error is used.
         """
         fits = []
         for horizon in range(len(WIDTHS_S)):
@@ -233,9 +234,9 @@ class Floors(Saved):
             return
         times, growing = self._times(horizon), np.zeros(len(floor), bool)
         if candidates.any():
-            # Below the top of the last tooth, with no fall in view, it is only the next tooth.
+            # A rise that stays below the top of the last tooth is only the next tooth.
             candidates &= ~((floor <= 1.02 * self.tooth) & (self.fell < now - (_SMOOTH_BUCKETS - 1) * width))
-            # A longer horizon still shows growth that a shorter one has seen end.
+            # A long horizon still shows growth after a shorter one has seen it stop. Do not report it again.
             candidates &= ~(self.stopped > now - 2 * width) | (horizon == 0)
             was_steady = was_steady | (2 * was_steady.sum() >= len(was_steady))
             if horizon == 0:
@@ -243,7 +244,7 @@ class Floors(Saved):
                 peers = typical(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
                 loading = ~(floor <= _RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
             else:
-                # The first bucket is only part of one, and a climb from next to nothing is a load.
+                # The first bucket is incomplete, and a rise from almost nothing is only loading.
                 candidates &= np.sum(low == low, axis=0) > _SMOOTH_BUCKETS
                 loading = (floor > _RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) & (horizon == 1)
             candidates &= was_steady | ~loading
@@ -254,7 +255,7 @@ class Floors(Saved):
             if found and not 0 <= self.horizon[rank] < horizon:
                 self.horizon[rank], self.rate[rank] = horizon, found[0]
                 self.since[rank] = np.fmin(self.since[rank], found[1])
-                # The longer it has grown, the less one odd bucket weighs.
+                # Fit the rate over all of the growth, so that one odd bucket matters less.
                 if np.sum(longer := known & (times >= self.since[rank])) > _SMOOTH_BUCKETS + 1:
                     rate = _theil_sen(times[longer], low[longer, rank].astype(float))
                     latest = np.diff(low[-4:, rank]) / width
@@ -266,13 +267,13 @@ class Floors(Saved):
         quiet = 3 if horizon == 0 else 5
         risen = floor - np.fmin.reduce(low[-quiet - 1 : -1], axis=0)
         over = (self.horizon == horizon) & ~growing & (risen < self.rate * width * quiet / 4)
-        # After a gap, as for a capture, the only earlier floor may be that of a few seconds ago.
+        # After a gap, as during a capture, the only earlier floor may be a few seconds old.
         over &= np.isfinite(low[-quiet - 1 : -(quiet + 1) // 2]).any(axis=0)
         self.horizon[over], self.rate[over], self.since[over], self.stopped[over] = -1, np.nan, np.nan, now
 
 
 def _risen(low: Array, ratio: float, least_bytes: float) -> Array:
-    """Tell, by rank, whether the last floor is far enough above the lowest to be looked at."""
+    """Tell by rank whether the last floor is far enough above the lowest to be worth a closer test."""
     lowest = np.fmin.reduce(low, axis=0)
     return np.asarray(low[-1] - lowest >= np.maximum(ratio * lowest, least_bytes))
 
@@ -280,7 +281,7 @@ def _risen(low: Array, ratio: float, least_bytes: float) -> Array:
 def _growth(
     times: Array, floors: Array, width: float, ratio: float, least_bytes: float
 ) -> tuple[float, float] | None:
-    # A checkpoint or an evaluation can free memory for a moment, and so sink one bucket's floor.
+    # A checkpoint or validation can free memory for a moment, which lowers the floor of one bucket.
     sunk = np.flatnonzero(floors[1:-1] < (1 - _FLAT_RATIO) * np.minimum(floors[:-2], floors[2:])) + 1
     if len(sunk) == 1:
         times, floors = np.delete(times, sunk), np.delete(floors, sunk)

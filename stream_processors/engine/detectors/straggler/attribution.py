@@ -1,4 +1,4 @@
-"""Decides which slow-looking ranks are to blame, and what they cost. Each kind of timing has its own rule."""
+"""Decides which slow ranks are culprits and not victims, and what they cost. Each timing has its own rule."""
 
 from dataclasses import dataclass
 
@@ -13,14 +13,14 @@ from stream_processors.engine.support.arrays import mean, median, typical, witho
 
 # Others must wait for this share of a step, or the rank's slowness is hidden and harmless.
 LEAST_WAIT_RATIO = 0.02
-# A rank whose excess is under this share of its lateness was handed the rest by another.
+# If a rank's excess is under this share of its lateness, the rank is late because it waited for another.
 _EXPLAINED_RATIO = 0.5
 # With no earlier steps to compare, a host must be late by this share of a step.
 _ALWAYS_LATE_RATIO = 0.1
-# An excess of this many times the threshold is real, even if gradient buckets counted it over again.
+# An excess of this many times the threshold is real, even if each gradient bucket counted it again.
 _MOST_OVERCOUNT = 4.0
 _LEADING_STEPS = 8
-# Lateness at the last gradient bucket has gathered over more than the longest stretch of work.
+# Lateness at the last gradient bucket builds up over this many times the longest stretch of work.
 _STRETCH_MARGIN = 1.5
 # An excess under this many times the threshold is marginal.
 _MARGINAL = 1.75
@@ -40,7 +40,7 @@ class Figures:
 
 
 def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bool:
-    """Blame a rank that works longer if others wait for it and its lateness is its own."""
+    """Blame a rank that works longer if others wait for it, and its own work explains its lateness."""
     window = view.job.steps.window
     excess, least_wait = (
         typical(comparison.excess[-steps:, rank]),
@@ -48,15 +48,15 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
     )
     if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
         return False
-    # Beside a far slower peer, a marginal rank holds nobody up. It is named once that peer is mended.
+    # Next to a much slower peer, a marginal rank delays nobody. It is named once that peer is fixed.
     ratios = np.nan_to_num(comparison.recent_ratio[view.job.steps.roles.peers(np.array([rank]))])
     ratio = excess / max(typical(comparison.reference[-steps:, rank]), 1e-9)
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
     matters = True
     if not view.job.steps.roles.stages and window["operations"][-1] > 1:
-        # Lateness at one collective is counted once. A GPU gathers it over a whole step; a host that waits
-        # for each collective, over one stretch of work.
+        # `late_once` cannot overcount. On a GPU it builds up over a whole step. On a host that waits for each
+        # collective, it builds up over one stretch of work.
         gathered_in = window.step_time(steps)
         if view.job.steps.timing == Timing.TIMING_BLOCKING:
             gathered_in = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), gathered_in)
@@ -64,7 +64,7 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
         seemingly = excess / window.step_time(steps)
         matters = max(surely, seemingly / _MOST_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
         if _may_overcount(view) and surely < _MOST_OVERCOUNT * view.thresholds.straggler_excess_ratio:
-            # A small excess that may be inflated needs the step's own rise behind it, where that can be seen.
+            # A small excess may be overcounted. If there is a baseline, the step must have become longer too.
             matters = (
                 matters and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2
             )
@@ -72,31 +72,31 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
 
 
 def _may_overcount(view: View) -> bool:
-    """Tell whether own time may count one delay several times over.
+    """Tell whether own time may count one delay several times.
 
-    Gradient buckets run beside the work, and unless they overlap each other their times do not show that.
-    The peers of a rank that is a little behind then seem to wait that little in every bucket.
+    Gradient buckets run during the work, but their times show that only if they overlap each other. If they
+    do not, the peers of a slightly late rank seem to wait for it again in every bucket.
     """
     steps = view.job.steps
     return not (steps.overlapped.any() or steps.roles.stages) and steps.window["operations"][-1] > 1
 
 
 def pointing_signal(view: View) -> Array | None:
-    """Return times by step and rank that point to a slow rank where own time may not, if there are any."""
+    """Return the indirect signal: times by step and rank that show who is slow, but not by how much."""
     steps, memberships = view.job.steps, view.job.topology.memberships
     if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
         return steps.window["outside"]
-    # Where every group is the whole job, nobody can hand lateness down.
+    # If every group is the whole job, no rank can pass its lateness on to another.
     if _may_overcount(view) and memberships.channel_size.min() >= view.job.size:
         return np.asarray(steps.window["length"][:, None] + steps.window["late_once"])
     return None
 
 
 def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
-    """Blame a rank on a signal that only points, if it appeared together with a longer step."""
+    """Blame a rank on the indirect signal, if its excess appeared together with longer steps."""
     least = view.thresholds.straggler_excess_ratio / 2
     ratio = typical(comparison.excess[-steps:, rank]) / view.job.steps.window.step_time(steps)
-    # The signal is too loose to trust unless the rank also leads its peers on it.
+    # The signal is noisy, so the rank must also be the slowest of its peers in most steps.
     others = view.job.steps.roles.peers(np.array([rank]))
     recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
     rivals = np.fmax.reduce(recent[:, others[~comparison.slow[others]]], axis=1, initial=-np.inf)
@@ -107,7 +107,7 @@ def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_r
 
 
 def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
-    """Blame a late host unless it may be waiting for its GPU, which may be waiting for any other."""
+    """Blame a late host, unless it may be waiting for its GPU, which in turn may wait for any other GPU."""
     job = view.job
     window, roles, topology = job.steps.window, job.steps.roles, job.topology
     ranks = np.array([rank])
@@ -115,7 +115,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
     excess, step = typical(comparison.excess[-steps:, rank]), window.step_time(steps)
     clock_error = job.clock_error(np.append(peers, rank))
     if np.isnan(clock_error):
-        # With no bound on the clocks, only ranks on the same one can show that it has not drifted.
+        # If the clock's error is unknown, only peers on the same node can show that it is not the clock.
         clock_error = typical(comparison.excess[-steps:, peers[topology.node[peers] == topology.node[rank]]])
     if excess <= 2 * clock_error:
         return False
@@ -127,14 +127,15 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
     always_late = usual_ratio >= _ALWAYS_LATE_RATIO
     if always_late and topology.rank[rank] in (0, job.size - 1):
         return False
-    # The GPUs of a tensor group move as one, so a host that is late within it too is not waiting for its own.
+    # The GPUs of a tensor group move together. A host that is late even there is not waiting for its GPU.
     if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
         return False
     pipeline = np.flatnonzero(roles.pipeline == roles.pipeline[rank])
     if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.open_ended[rank]):
         return True
-    # A last stage reads the loss, and is late whichever stage is slow. Where every stage waits for its GPU,
-    # all are late. So a host must be the only one late before the last, beside one that is on time.
+    # The last stage reads the loss, so it is late whichever stage is slow. If every stage waits for its GPU,
+    # all are late. So the host must be the only late one before the last stage, and some stage must be on
+    # time.
     pipeline = pipeline[np.argsort(topology.rank[pipeline])]
     late = median(comparison.excess[-steps:, pipeline]) > excess / 4
     return not roles.open_ended[rank] and pipeline[:-1][late[:-1]].tolist() == [rank] and not late.all()
@@ -143,7 +144,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
 def measure(
     view: View, comparison: Comparison, ranks: Array, since: float, steps: int, *, direct: bool
 ) -> Figures:
-    """Measure ranks that have been blamed, on own time if `direct`, else on a signal that only points."""
+    """Measure the culprits: by their own time if `direct`, else by the indirect signal."""
     window, roles = view.job.steps.window, view.job.steps.roles
     step = window.step_time(steps)
     excess = typical(comparison.excess[-steps:, ranks])
@@ -158,13 +159,14 @@ def measure(
     others = without(roles.peers(ranks), view.suspects)
     beyond = np.fmax.reduce(own[:, ranks], axis=1) - np.fmax.reduce(own.take(others, 1), axis=1, initial=0)
     delay = min(float(mean(np.clip(beyond, 0, 2 * excess))), _waited(view, ranks, steps), 0.99 * step)
-    # In a plain job the estimate is sound, so a step that has not risen means a baseline with a fault in it.
+    # Without stages or overlap the estimate is good. If the step has not risen, the baseline includes the
+    # fault.
     plain = not (roles.stages or view.job.steps.overlapped.any() or _may_overcount(view))
     if np.isnan(rise) or (plain and rise < delay / 4):
         return Figures(step, excess, reference, delay, at_most=bool(view.job.steps.overlapped.any()))
     if _may_overcount(view) and 0 < 2 * rise < delay:
         excess, reference = excess * rise / delay, step - rise
-    # No more of the rise is theirs than the time by which they are busier than their peers.
+    # Charge the culprits with no more of the rise than the time by which they are busier than their peers.
     outside = window["outside"][-steps:]
     busier = typical(outside[:, ranks]) - typical(outside.take(others, 1))
     return Figures(step, excess, reference, min(rise, max(delay, busier)))
@@ -175,7 +177,7 @@ def _rise(view: View, steps: int) -> float:
 
 
 def _waited(view: View, ranks: Array, steps: int) -> float:
-    """Return how long others wait for these ranks, or for those that their pipelines make late."""
+    """Return how long others wait for these ranks, or for any rank of their pipelines."""
     pipeline = view.job.steps.roles.pipeline
     late = view.job.steps.window["late"][-steps:, np.isin(pipeline, pipeline[ranks])]
     return float(np.fmax.reduce(median(late), initial=0))

@@ -24,12 +24,12 @@ from stream_processors.engine.support.state_codec import Saved, no_values
 
 
 class _State(Saved):
-    # By rank: when it began to look slow, or NaN; and whether that was by its own time.
+    # By rank: when it began to look slow, or NaN; and whether its own time showed that.
     since: Array = msgspec.field(default_factory=no_values)
     direct: Array = msgspec.field(default_factory=lambda: no_values(bool))
-    # By rank: its excess on the signal that only points, as a share of a step, when first seen.
+    # By rank: its first excess on the indirect signal, as a share of a step.
     usual_ratio: Array = msgspec.field(default_factory=no_values)
-    # By rank, with enqueue times on clocks that nothing bounds: how late its node seemed when first seen.
+    # By rank: how late its node seemed at first. Used for enqueue times if the clock's error is unknown.
     node_lateness: Array = msgspec.field(default_factory=no_values)
 
 
@@ -42,7 +42,6 @@ class StragglerDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps."""
         steps, topology, state = view.job.steps, view.job.topology, self.state
         if view.replaced:
             state.since[:] = np.nan
@@ -81,7 +80,7 @@ class StragglerDetector:
         culprits = np.flatnonzero((blamed & lasted) | (named & np.isfinite(state.since + recent)))
         verdict = Verdict()
         if len(culprits):
-            # Device times know better whether it is the host or the GPU.
+            # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
             timed = view.named_by(DEVICE_STRAGGLER)
             verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
             culprits = without(culprits, topology.indexes([*timed, *view.named_by(LATE_CALLS)]))
@@ -91,14 +90,14 @@ class StragglerDetector:
             )
         for subject, numbers in view.open.items():
             indexes = topology.indexes(numbers)
-            # The fastest of a pair has no reference while the other is slow: it is well, then.
+            # The faster rank of a pair has no healthy peer to compare with. It counts as healthy.
             seen = np.isfinite(window["outside"][-1, indexes])
             if np.all(np.isnan(state.since[indexes]) & seen):
                 verdict.cleared.add(subject)
         return verdict
 
     def _compare(self, view: View) -> dict[bool, Comparison]:
-        """Compare own times (True), and the signal that only points (False), where each is of use."""
+        """Compare own times (key True) and the indirect signal (key False), where each is available."""
         steps, state = view.job.steps, self.state
         window, peer_sets = steps.window, steps.roles.peer_sets
         comparisons = {}
@@ -118,7 +117,7 @@ class StragglerDetector:
             ratio = or_zero(median(pointing.excess) / window.step_time())
             if learning:
                 state.usual_ratio[unknown] = ratio[unknown]
-            # A rank that was slow at first and has recovered is judged from there.
+            # If a rank was slow at first and has recovered, its current excess becomes its baseline.
             recovered = ratio < state.usual_ratio - view.thresholds.straggler_excess_ratio
             state.usual_ratio[recovered] = ratio[recovered]
         return comparisons

@@ -1,4 +1,4 @@
-"""Names slow ranks by the device times that come beside a job's enqueue times, in a look or all the time."""
+"""Names slow ranks by device times, in a job whose steps come from enqueue times."""
 
 from dataclasses import replace
 
@@ -24,29 +24,30 @@ from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import distinct, median, typical, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
 
-# Steps of a look from which a rank's usual figures are taken, and after which it can be cleared.
+# It takes this many timed steps to learn a rank's baseline, or to clear the rank.
 _ENOUGH_STEPS = 8
 # Overlap hides up to two thirds of a delay from the durations, so a cost may be this many times the excess.
 _MOST_HIDDEN = 4.0
 # Others must wait for it, or for another rank of its pipeline, for this share of its excess.
 _WAITED_FOR_RATIO = 0.35
-# What is left of a rank's excess at the ranks that it makes late is under this share of it.
+# A rank that itself waits for over this share of its excess is a victim. So is one whose excess is under this
+# share of the largest.
 _HANDED_DOWN_RATIO = 0.5
-# A host that is late by this share of the delay is the cause. Reading the loss makes it late by a third.
+# A host that is late by this share of the delay is the cause. Just reading the loss gives about a third.
 _LATE_HOST_RATIO = 0.6
 
 
 class _State(Saved):
     # By rank: when it began to look slow, or NaN.
     since: Array = msgspec.field(default_factory=no_values)
-    # By rank, as shares of a step when the job ran at its usual pace: its own time, and its excess.
+    # By rank: its own time and its excess, as shares of a step, when the job ran at its usual speed.
     usual_own: Array = msgspec.field(default_factory=no_values)
     usual_excess: Array = msgspec.field(default_factory=no_values)
     held: Held = msgspec.field(default_factory=dict)
 
 
 class DeviceStragglerDetector:
-    """The slow ranks of one node make one incident, which outlives the look."""
+    """The slow ranks of one node make one incident. It stays open after the device-timing window ends."""
 
     name = DEVICE_STRAGGLER
 
@@ -54,7 +55,7 @@ class DeviceStragglerDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps of a look, and keep up what earlier looks found."""
+        """Evaluate the newly timed steps, and repeat the findings of earlier windows that still hold."""
         state, window = self.state, view.job.device_window
         if not (window or len(state.since)):
             return None
@@ -85,7 +86,7 @@ class DeviceStragglerDetector:
                 state.usual_own[lone] - typical(state.usual_own[lone])
             )
             peer_sets = (*peer_sets, lone[None])
-        # With a longer step to back it, half of the usual excess will do.
+        # If the steps have also become longer, half of the usual threshold is enough.
         thresholds = replace(view.thresholds, straggler_excess_ratio=least / 2) if risen else view.thresholds
         comparison = compare(own, peer_sets, thresholds)
         if not risen and len(window) >= _ENOUGH_STEPS:
@@ -133,9 +134,9 @@ class DeviceStragglerDetector:
             grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
             if not _MOST_HIDDEN * grown >= rise:
                 return False
-        # A transfer beside the work that takes longer than the peers' can hold a rank back too.
+        # A rank is also a victim if its overlapped transfers take longer than those of its peers.
         slower_link = typical(window["moving"][-steps:, rank]) - typical(window["moving"][-steps:, peers])
-        # A first stage's peers do their waiting in sends and receives, and only a later stage seems late.
+        # The peers of a first stage wait in sends and receives, so only a later stage looks late.
         late = median(window["late"][-steps:, roles.pipeline == roles.pipeline[rank]])
         least_wait = _WAITED_FOR_RATIO * excess
         if roles.stages:
@@ -175,7 +176,7 @@ class DeviceStragglerDetector:
         if host_late < _LATE_HOST_RATIO * delay:
             explanation = causes.explain_gpu(job, ranks, peers)
         elif nodes[0] not in state.held and any(nodes[0] in view.open_of(n) for n in (STRAGGLER, LATE_CALLS)):
-            # The hosts' own times have named it, and will tell when it recovers.
+            # Another detector has named this node by host times, and will also see it recover.
             return
         else:
             explanation = causes.explain(job, ranks, peers, excess / step)

@@ -1,7 +1,8 @@
-"""Names a host some of whose calls became late as the steps became longer.
+"""Names a host if some of its calls became late when the steps became longer.
 
-It serves where the mean lateness of collectives cannot tell: in graphs, in a stage with no replica, in a last
-stage, whose collectives are late whichever stage is slow, and where hosts wait for their GPUs in mid-step.
+The mean lateness at collectives cannot show a slow host in four cases: inside CUDA graphs; in a stage with no
+replica; in a last stage, which is late whichever stage is slow; and where hosts wait for their GPUs in
+mid-step.
 """
 
 from collections import defaultdict
@@ -28,11 +29,12 @@ from stream_processors.engine.steps import pairing
 from stream_processors.engine.support.arrays import distinct, median, typical, without
 from stream_processors.engine.support.state_codec import Saved
 
-# A host must have become late by this share of what the steps have gained.
+# A host must have become late by this share of the rise in step time.
 _EXPLAINS_RATIO = 0.6
-# A stage at either end often reads a result in mid-step, and is late from there on whichever stage is slow.
+# A first or last stage often reads a result in mid-step, and is late after that whichever stage is slow. So
+# only this share of its calls, the least late ones, is used.
 _EARLIEST_CALLS = 0.1
-# A host that always gained or was late by this share of a step waits for its GPU where its peers do not.
+# A host that was always late by this share of a step waits for its GPU at a point where its peers do not.
 _USUAL_LATENESS_RATIO = 0.1
 
 
@@ -49,7 +51,6 @@ class LateCallsDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        """Judge the fresh steps."""
         steps, usual, state = view.job.steps, view.baseline.usual_s, self.state
         if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
             return None
@@ -58,13 +59,13 @@ class LateCallsDetector:
         risen = window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
         if risen and steps.timing == Timing.TIMING_ENQUEUE and view.has_steady_steps():
             view.needs_evaluation |= not state.held
-            # Kept calls can reach further back than the window, but start again when the cuts move.
+            # The kept calls may reach further back than the step window, but they restart when the cuts move.
             least = usual + rise / 2, LEAST_STEPS
             change = steps.calls.change(*least) if steps.calls else None
             change = change or pairing.find_change(window["start"], window["length"], *least)
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
                 self._find_late_hosts(view, change)
-        # Device times know better whether it is the host or the GPU.
+        # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
         superseded = set(view.open_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
         for subject in superseded:
             state.held.pop(subject, None)
@@ -90,7 +91,7 @@ class LateCallsDetector:
 
 
 def _late_launches(view: View, change: pairing.Change) -> Array:
-    """Return by rank how much later than the others it has become."""
+    """Return by rank how much later its graph launches have become, relative to the other ranks."""
     late = np.full(len(view.job.topology), np.nan)
     if not view.job.steps.calls:
         return late
@@ -103,7 +104,7 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
 
 
 def _late_messages(view: View, change: pairing.Change) -> Array:
-    """Return how much later each rank in doubt has become, against the partner where that is least."""
+    """Return how much later each undecided rank's messages have become: the least over its partners."""
     topology, roles = view.job.topology, view.job.steps.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(topology), np.nan)
@@ -136,7 +137,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
 
 
 def _late_after_collectives(view: View, change: pairing.Change) -> Array:
-    """Return how much more lateness each rank now gains in one place, where that must be its own doing."""
+    """Return by rank the rise in its gained lateness, where no other rank can be the cause."""
     topology, window = view.job.topology, view.job.steps.window
     roles, memberships = view.job.steps.roles, topology.memberships
     late = np.full(len(topology), np.nan)
@@ -149,12 +150,12 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     usual = median(comparison.excess[before])
     usually_late = median((window["outside"] - window["length"][:, None])[before])
     slow = comparison.slow & (np.maximum(usual, usually_late) < _USUAL_LATENESS_RATIO * change.before_s)
-    # A group that is late as a whole may be waiting for any of its GPUs. So may one with unseen ranks.
+    # If a whole group is late, or has unmeasured ranks, it may be waiting for any of its GPUs.
     seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
     others = np.bincount(memberships.channel, ~slow[memberships.rank], len(memberships.channels))
     ambiguous = (memberships.channel_size > 1) & ((others == 0) | (seen < memberships.channel_size))
     slow[memberships.rank[ambiguous[memberships.channel]]] = False
-    # One stage hands its lateness down to the others.
+    # A slow stage makes the other stages late, so name one only if it is alone in its pipeline.
     slow &= np.bincount(roles.pipeline, slow).take(roles.pipeline) == 1
     # Another detector has named these, or is about to.
     slow[view.suspects] = False

@@ -1,9 +1,9 @@
-"""Weighs the evidence that a rank is slower than its peers by more than the job's noise explains.
+"""A sequential test (an e-process) of whether a rank is slower than its peers by more than noise explains.
 
-Each step gives each rank a score: its excess over its peers, in units of the noise, capped. The test bets
-on exp(rate * score), priced by the mean of that over the job's own step-to-step changes, so that spikes such
-as GC pauses make spikes cheap. A fair bet multiplies its stake by e^n in under e^-n of tries, whatever the
-noise looks like, and a large excess gets there in fewer steps than a small one.
+In each step a rank gets a score z: its excess over its peers in units of the noise, capped. The evidence is
+the product of exp(rate * z) over the steps. Each factor is divided by its mean under the job's own noise, so
+spikes count for little in a job that often has them, as from garbage collection. By Ville's inequality, noise
+alone reaches e^n with a probability of at most e^-n. A large excess needs fewer steps than a small one.
 """
 
 from dataclasses import dataclass
@@ -25,10 +25,10 @@ from stream_processors.engine.support.arrays import (
 # However strong the evidence, a rank is not slow in fewer steps than this.
 LEAST_STEPS = 5
 _MOST_STEPS = 32
-# A bet for small excesses, and one for large.
+# One rate for small excesses, and one for large.
 _RATES = np.array([1.25, 2.5])
 _SCORE_CAP = 3.5
-# What each bet costs under normal noise. The job's own noise can only raise that.
+# The mean of exp(rate * z) under normal noise. The job's own mean is used only if it is higher.
 _NORMAL = np.linspace(-6, 6, 241)
 _LEAST_PRICE = np.array(
     [
@@ -39,9 +39,9 @@ _LEAST_PRICE = np.array(
 _LEAST_NOISE_RATIO = 0.005
 # A rank that is slow in fewer of its steps than this is only late now and then.
 _PERSISTENT_RATIO = 0.7
-# Steps over which a rank that has been named must look well again.
+# A rank that has been named must look healthy over this many steps to be cleared.
 _RECOVERY_STEPS = 12
-# Two clearly slow steps give this much evidence, and noise does in one look of fifty.
+# Two clearly slow steps give this much evidence. Noise gives it in one test out of fifty.
 _SUSPECTED_NATS = 4.0
 _THREE = np.arange(3)[:, None, None]
 
@@ -52,12 +52,12 @@ class Comparison:
 
     excess: Array
     reference: Array
-    # Whether the evidence suffices, and how many steps back it begins.
+    # Whether the evidence is sufficient, and over how many of the last steps it was gathered.
     slow: Array
     steps: Array
     # The excess over the last few steps, as a share of the reference.
     recent_ratio: Array
-    # Whether evidence has begun to gather, in however few steps.
+    # Whether there is some evidence, even if it is from too few steps.
     suspected: Array
 
 
@@ -90,7 +90,7 @@ def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds)
 
 def _reference(members: Array, least_ratio: float) -> Array:
     """Return for each step, set and member the median of the other members that look healthy."""
-    # Up to half of a set may be slow at once: a node of two. They must not raise the bar for each other.
+    # Up to half of a set may be slow, as when one of two nodes is. Slow ranks must not raise the reference.
     last = members[-8:]
     lately = median(last)
     lower = median(lately, 1, lower=True)[:, None]
@@ -118,12 +118,12 @@ def _reference(members: Array, least_ratio: float) -> Array:
 
 
 def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, Array, Array]:
-    """Return by set and member the evidence in nats, the last steps that give it, and that of fewer."""
+    """Return by set and member: the evidence in nats, its number of steps, and that of the last few."""
     sets, size = excess.shape[1:]
     level = median(median(expected[-8:], 2))
-    # Noise grows with the work, so steps from before the whole job slowed down are scaled to today's.
+    # Noise grows with the work, so scale steps from before a slowdown of the whole job to the current level.
     excess = excess * clip(level[:, None] / np.maximum(expected, 1e-9), 0.5, 2)
-    # Changes from step to step show the noise and not the fault, which is there in both.
+    # Differences between steps measure the noise, because a lasting fault cancels out in them.
     changes = (excess[1:] - excess[:-1]).transpose(1, 0, 2).reshape(sets, -1)
     changes = changes[:, :: max(1, changes.shape[1] // 20_000) | 1] / np.sqrt(2)
     noise = median(np.abs(changes), 1) * MAD_TO_SIGMA
@@ -140,7 +140,7 @@ def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, A
     total, seen = running_total(or_zero(score)), running_total(score == score, np.int8)
     best = np.full(score.shape, -np.inf)
     for rate, least_price in zip(_RATES, _LEAST_PRICE, strict=True):
-        # One spike more than was seen, since a short history may have missed them.
+        # Add one spike to those seen, because a short history may have missed them.
         price = (np.exp(rate * null).sum() + np.exp(rate * _SCORE_CAP)) / (len(null) + 1)
         np.maximum(best, rate * total - np.log(max(price, least_price)) * seen, out=best)
     in_few = best[:LEAST_STEPS].max(0)

@@ -1,6 +1,6 @@
-"""Works out from the lengths of operations on the GPU how long each rank worked and waited in each step.
+"""Computes how long each rank worked and waited in each step, from the durations of operations on the GPU.
 
-Members of a collective leave it together, so whoever stayed longer than the shortest stay waited that long.
+All members leave a collective together. So a member's wait is its duration minus the shortest duration.
 """
 
 import numpy as np
@@ -12,15 +12,16 @@ from stream_processors.engine.ingest.topology import Memberships
 from stream_processors.engine.steps.device.overlap import BLOCKING, GRADIENTS, PREFETCH, Overlap
 from stream_processors.engine.support.arrays import mean_of_others, runs, select
 
-# A member that waits this share of the longest wait in its group is one of those that wait.
+# A member counts as waiting if its wait is at least this share of the longest in its group.
 _WAITS_ALIKE_RATIO = 0.75
 
 
 def match_durations(operations: Columns, memberships: Memberships) -> Columns:
-    """Add to operations (membership, op, seq, start, duration) what the other members' rows say.
+    """Add columns to operations (membership, op, seq, start, duration) from the other members' rows.
 
-    `time` is the last member's start; `members` counts the rows, and is 0 where lateness does not show;
-    `transfer` is the shortest stay; `host_late` is how long after the others its host queued it.
+    `time` is the last member's start. `members` counts the rows, and is 0 for operations that show no
+    lateness. `transfer` is the shortest duration. `host_late` is how long after the others the host queued
+    it.
     """
     start, duration = operations["start"], operations["duration"]
     added = {
@@ -84,7 +85,7 @@ def rank_figures(
 
         overlapped = kind != BLOCKING
         inside[rows[overlapped.repeat(count)]] = 0
-        # Each of these shows the same lead over again.
+        # Each overlapped run shows the same lead again, so take the largest and not the sum.
         np.maximum.at(beside, run["cell"][overlapped], delay[overlapped])
         moving = np.add.reduceat(operations["transfer"][rows], first) * run["weight"]
         np.add.at(figures["moving"], run["cell"][overlapped], moving[overlapped])
@@ -120,7 +121,6 @@ def _handed_down(operations: Columns, cell: Array, cells: int, run_cell: Array, 
 
 
 def _extremes(values: Array, group: Array) -> tuple[Array, Array]:
-    """Return for each value the least and the greatest of its group."""
     least, most = np.full(group.max() + 1, np.inf), np.full(group.max() + 1, -np.inf)
     np.minimum.at(least, group, values)
     np.maximum.at(most, group, values)

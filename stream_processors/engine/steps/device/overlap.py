@@ -26,7 +26,7 @@ _USUAL_PAUSES = 3.0
 
 
 class Overlap:
-    """One member of each channel is asked, and its answers add up."""
+    """Looks at the calls of one member of each channel. Each look at them is one vote."""
 
     def __init__(self) -> None:
         # By kind of reduction and channel: how often it was seen in a forward pass, and how often not.
@@ -74,7 +74,7 @@ class Overlap:
         rows = select(operations, operations["op"] == Op.OP_ALL_REDUCE)
         if not (len(marks["time"]) and len(rows["start"])):
             return
-        # With the ranks laid end to end on one axis, one search serves them all.
+        # Give each rank its own stretch of one time axis, so that one search serves all ranks.
         span = 2 * max(np.abs(rows["start"]).max(), np.abs(marks["time"]).max()) + 1
         rank = memberships.rank[rows["membership"]]
         order = np.lexsort((rows["start"], rank))

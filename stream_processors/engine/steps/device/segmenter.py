@@ -1,4 +1,4 @@
-"""Reduces a feed of device times, which may be late, sampled or temporary, on the steps of the full feed."""
+"""Reduces device times, which may be late, sampled or temporary, on the steps of the main timing source."""
 
 import numpy as np
 
@@ -16,11 +16,11 @@ from stream_processors.engine.support.arrays import append, median, select, wide
 REPORTED_WITHIN_S = 5.0
 # A host may queue steps ahead of its peers, and its next row is due only when its GPU has run it.
 _OVERDUE_STEPS = 5
-# A look is over, or a rank has left it, when no row has come for this long, and for three steps.
+# Device timing has ended for a rank when no row has come for this long, and for three steps.
 _ENDED_AFTER_S = 10.0
 # Rows that no step has claimed are dropped beyond this many for each rank.
 _MAX_HELD_PER_RANK = 20_000
-# Which collectives overlap work is learnt over this many steps at the start of a look.
+# Which collectives overlap work is learned in this many steps at the start of a device-timing window.
 _LEARNING_STEPS = 8
 # The cuts move when the hosts' calls have moved by this share of a step.
 _PHASE_SLACK = 0.15
@@ -28,15 +28,15 @@ _PHASE_WEIGHT = 0.3
 _BUNCHED = 0.2
 # With fewer of a group's collectives than this, a rank's rows are samples.
 _SAMPLED_RATIO = 0.8
-# A step of samples must then have each group that is sampled this often, against the rank's busiest.
+# In a sampled step, a rank needs a row from each group that it uses this often, relative to its busiest.
 _USUALLY_RATIO = 0.25
 _USE_DECAY = 0.95
 
 
 class DeviceSteps:
-    """Its `window` holds the steps of the latest look. NaN is what could not be seen.
+    """Its `window` holds the steps of the latest device-timing window. NaN is what could not be seen.
 
-    By step: `start` and `length` of the full feed's step. By step and channel, as in `StepWindow`.
+    By step: `start` and `length` of the main source's step. By step and channel, as in `StepWindow`.
     By step and rank:
       `own`       the time that it did not spend waiting in communication;
       `late`      how much less it waited than the other members, in the group where that is greatest;
@@ -54,19 +54,20 @@ class DeviceSteps:
         self._overlap = Overlap()
         self._held: Columns = {}
         self._marks: Columns = {}
-        # The full feed's steps that are still to be reduced, and the end of the last that was taken.
+        # The main source's steps that are still to be reduced, and the end of the last one taken from it.
         self._steps: Columns = {}
         self._taken = -np.inf
-        # By rank, in job time: the start of its first and last row in this look, and when the last came.
+        # By rank, in job time: the starts of its first and last row in this window, and when the last
+        # arrived.
         self._first, self._latest, self._received = np.zeros((3, 0))
-        # Where in a step it is cut, as a share of it, and the end of the last step that was reduced.
+        # Where a step is cut, as a share of the step, and the end of the last step that was reduced.
         self._phase, self._cut = 0.5, np.nan
         # The running mean of the calls' places in a step, as points on a circle.
         self._calls_at = 0j
         self._role = np.zeros(0, np.int64)
         # By membership, in how many of the last steps it had rows.
         self._use = np.zeros(0)
-        # By channel, the highest number in that step.
+        # By channel, the highest sequence number in the last step that was reduced.
         self._highest = np.zeros(0, np.int64)
 
     def update(
@@ -130,7 +131,7 @@ class DeviceSteps:
         self._cut = cuts[-1]
         rows = device_waits.match_durations(self._held, memberships)
         if self.source != PROBE_DURATIONS:
-            # Other feeds' rows start when the GPU began them, which says nothing of the host.
+            # Other sources' rows start when the GPU began them, which says nothing about the host.
             rows["host_late"][:] = np.nan
         rows["step"] = cuts.searchsorted(rows["time"]) - 1
         # One step more is kept while learning, which needs more than a step to look at.
@@ -153,7 +154,7 @@ class DeviceSteps:
         memberships, length = topology.memberships, steps["length"]
         shape = (len(length), len(topology))
         timed = np.isfinite(self._latest)
-        # A collective that lacks a row of a rank in the look cannot be compared.
+        # A collective cannot be compared if it lacks the row of a rank that is being timed.
         regular = (memberships.source == memberships.sources[self.source]) & timed[memberships.rank]
         expected = np.bincount(memberships.channel[regular], minlength=len(memberships.channels))
         channel = memberships.channel[rows["membership"]]
@@ -165,7 +166,7 @@ class DeviceSteps:
         by_rank = device_waits.rank_figures(rows, memberships, shape, self._overlap, self._role)
         kept = self._used(rows, memberships, len(length))
         sampled = (rows["weight"] > 1 / _SAMPLED_RATIO).any()
-        # Without one of its groups, a rank's waits there would pass for work.
+        # If the rows of one group are missing, a rank's waits in that group would look like work.
         lacking = np.zeros(shape, bool)
         step, membership = np.nonzero((used | (self._usually_used(used, memberships) & sampled)) & ~kept)
         lacking[step, memberships.rank[membership]] = True
