@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from stream_processors.engine.detectors.base import Detector
 from stream_processors.engine.detectors.hang.detector import HangDetector
-from stream_processors.engine.detectors.imbalance import UnevenDetector
+from stream_processors.engine.detectors.imbalance import ImbalanceDetector
 from stream_processors.engine.detectors.memory.detector import MemoryDetector
 from stream_processors.engine.detectors.network import NetworkDetector
 from stream_processors.engine.detectors.pipeline_stages import StageDetector
@@ -20,7 +20,7 @@ DETECTORS: tuple[Callable[[], Detector], ...] = (
     DeviceStragglerDetector,
     StageDetector,
     NetworkDetector,
-    UnevenDetector,
+    ImbalanceDetector,
     SlowdownDetector,
     HangDetector,
     MemoryDetector,

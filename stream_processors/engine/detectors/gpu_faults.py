@@ -59,7 +59,7 @@ _XIDS = {
 }
 
 
-class DeviceFaults(Saved):
+class GpuFaults(Saved):
     """By subject: the time of the last event, and how many there have been. This is checkpointed."""
 
     last: dict[str, float] = msgspec.field(default_factory=dict)

@@ -33,7 +33,7 @@ def _one_rank_is_last(own: Array, peer_sets: Sequence[Array]) -> bool:
     )
 
 
-class UnevenDetector:
+class ImbalanceDetector:
     """The work is uneven and no machine is at fault, so it names no rank."""
 
     name = "uneven"

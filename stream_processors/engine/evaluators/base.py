@@ -26,7 +26,7 @@ class Checkpoint(Saved):
     last_arrival_ns: int = msgspec.field(name="heard_ns")
     deliveries: Deliveries
     incidents: list[Incident]
-    faults: gpu_faults.DeviceFaults
+    faults: gpu_faults.GpuFaults
 
 
 class Evaluator(ABC):
@@ -37,7 +37,7 @@ class Evaluator(ABC):
         self.epoch_ns = epoch_ns
         self.buffer = ReorderBuffer(thresholds, period_s)
         self.incidents = Incidents(thresholds)
-        self.faults = gpu_faults.DeviceFaults()
+        self.faults = gpu_faults.GpuFaults()
         # The last boundary that was evaluated. After a restore, earlier ones only rebuild the state.
         self.evaluated_ns = 0
         self.expired = False

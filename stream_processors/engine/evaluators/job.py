@@ -33,7 +33,7 @@ _ONE_RESTART_S = 60.0
 _LEAST_REPLAY_S = 30.0
 
 
-class _Life(Saved):
+class _Lifecycle(Saved):
     restarts: int = 0
     # In job time.
     restarted: float = -np.inf
@@ -49,7 +49,7 @@ class JobCheckpoint(Checkpoint):
     job: Job
     members: RankTable
     baseline: StepBaseline = msgspec.field(name="pace")
-    life: _Life
+    life: _Lifecycle
     # By name: each detector's `Saved` state, which is checked against that detector's own schema.
     detectors: dict[str, Any]
     reference_rank: int | None = msgspec.field(default=None, name="pacer")
@@ -66,7 +66,7 @@ class JobEvaluator(Evaluator):
         self._baseline = StepBaseline()
         # From a checkpoint, until its replay is over.
         self._stall: StallSnapshot | None = None
-        self._life = _Life()
+        self._life = _Lifecycle()
         self._detectors = [build() for build in DETECTORS]
         self._no_data_sent_ns = 0
         self._coalescer = Coalescer(job.id, thresholds)

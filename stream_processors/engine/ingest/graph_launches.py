@@ -16,7 +16,7 @@ _EAGER_GAPS = 3
 _GAP_DECAY = 0.5
 
 
-class Graphs:
+class GraphLaunches:
     """Tracks the graph launches of a job since its last restart."""
 
     def __init__(self) -> None:

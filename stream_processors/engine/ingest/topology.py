@@ -124,7 +124,7 @@ class Topology:
                 changed = True
                 node = self._node(batch.node)
                 for process in sorted(batch.layout.processes, key=lambda process: process.state not in ENDED):
-                    self._note(process, node, replaced)
+                    self._add_process(process, node, replaced)
                 self._known.pop(batch.node, None)
         if replaced:
             # A restarted job numbers its groups and collectives anew.
@@ -146,7 +146,7 @@ class Topology:
             self.table.nodes.append(name)
         return self._nodes[name]
 
-    def _note(self, process: Process, node: int, replaced: list[int]) -> None:
+    def _add_process(self, process: Process, node: int, replaced: list[int]) -> None:
         table = self.table
         index = self._ranks.setdefault(process.rank, len(self._ranks))
         if index == len(table.ranks):

@@ -14,7 +14,7 @@ from stream_processors.engine.support.arrays import medians_by, runs, select
 _FIRST = 32
 
 
-def first_offsets(layout: RecordingLayout) -> dict[str, Clock]:
+def initial_offsets(layout: RecordingLayout) -> dict[str, Clock]:
     """Return what to add to each node's times to put them on the clock of the lowest rank's node."""
     ops = layout.operations
     ops = select(

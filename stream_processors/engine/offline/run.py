@@ -12,7 +12,7 @@ from rankwatch.v1.summary_pb2 import NodeClock
 from stream_processors.engine.evaluators.base import Result
 from stream_processors.engine.evaluators.job import JobEvaluator
 from stream_processors.engine.offline.batching import Sending, to_batches
-from stream_processors.engine.offline.initial_offsets import first_offsets
+from stream_processors.engine.offline.initial_offsets import initial_offsets
 from stream_processors.engine.offline.layout import RecordingLayout, node_name
 from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.results import summaries
@@ -60,7 +60,7 @@ class RecordingResult:
 def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = None) -> RecordingResult:
     """Run the detectors on a recording. Its unfinished operations count as never finished."""
     layout = RecordingLayout(recording)
-    clocks = first_offsets(layout)
+    clocks = initial_offsets(layout)
     offsets = np.array([clocks[node].utc_offset_ns if clocks else 0 for node in layout.nodes], np.int64)
     times_ns = layout.operations["start_ns"] + offsets[layout.node_of(layout.operations["rank"])]
     thresholds = _fitted((policy or ThresholdPolicy()).for_job(recording.name), times_ns, len(layout.nodes))

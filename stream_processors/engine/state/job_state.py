@@ -10,12 +10,12 @@ from rankwatch.v1.events_pb2 import Batch, Timing
 from stream_processors.engine.clocks.alignment import Clocks
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.decoding import decode
-from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE, Graphs
+from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE, GraphLaunches
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS, SourceChooser
 from stream_processors.engine.ingest.topology import RankTable, TimingSource, Topology
 from stream_processors.engine.state.gauges import Gauges
 from stream_processors.engine.state.progress import ProgressTable
-from stream_processors.engine.steps.device.segmenter import DeviceSteps
+from stream_processors.engine.steps.device.segmenter import DeviceSegmenter
 from stream_processors.engine.steps.segmenter import LastSteps, StepSegmenter
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import distinct, select, widen
@@ -52,8 +52,8 @@ class JobState:
         self.restored_steps: LastSteps | None = None
         self.clocks.relink()
         self._chooser = SourceChooser()
-        self.graphs = Graphs()
-        self.device: DeviceSteps | None = None
+        self.graphs = GraphLaunches()
+        self.device: DeviceSegmenter | None = None
         # Whether the last evaluation went from eager steps to graphs or back, which take different times.
         self.switched = False
         # Whether the last evaluation showed any progress.
@@ -124,7 +124,7 @@ class JobState:
             self.steps.restored_reference = before.restored_reference
             self.switched = bool(before.timing) and GRAPH_SOURCE in (before.source, sources.chosen)
         if sources.device != (self.device and self.device.source):
-            self.device = DeviceSteps(sources.device) if sources.device else None
+            self.device = DeviceSegmenter(sources.device) if sources.device else None
 
     def _of_source(self, operations: Columns, source: TimingSource) -> Columns:
         memberships = self.topology.memberships

@@ -16,7 +16,7 @@ _LONGER = 2.0
 _MAX_CALLS = 1 << 16
 
 
-class Pauses:
+class HostPauses:
     """Tracks the reference rank's pauses. All times are on its node's clock."""
 
     def __init__(self) -> None:

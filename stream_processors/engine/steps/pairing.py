@@ -25,7 +25,7 @@ _ALIGNING_STEPS = 4
 _NEARNESS_WEIGHT = 0.01
 
 
-class Change(NamedTuple):
+class StepTimeChange(NamedTuple):
     """Steps took `before_s` from `start` until `onset`, and `after_s` in the `steps` since then."""
 
     start: float
@@ -35,7 +35,7 @@ class Change(NamedTuple):
     steps: int
 
 
-class Calls:
+class RecentCalls:
     """The calls (membership, op, peer, start) of the last steps, in job time and with no hole."""
 
     def __init__(self) -> None:
@@ -56,7 +56,7 @@ class Calls:
             self._steps -= len(old_cuts) - 1
             self._calls -= len(old["membership"])
 
-    def change(self, least_s: float, least_steps: int) -> Change | None:
+    def change(self, least_s: float, least_steps: int) -> StepTimeChange | None:
         start = np.concatenate([cuts[:-1] for cuts, _ in self._parts])
         length = np.concatenate([np.diff(cuts) for cuts, _ in self._parts])
         return find_change(start, length, least_s, least_steps)
@@ -95,7 +95,7 @@ class Calls:
         }
 
 
-def find_change(start: Array, length: Array, least_s: float, least_steps: int) -> Change | None:
+def find_change(start: Array, length: Array, least_s: float, least_steps: int) -> StepTimeChange | None:
     """Return when steps became longer than `least_s`, if enough steps were seen before and after."""
     steps = _last_run(length > least_s)
     # An earlier fault must not be part of the past that this one is compared with.
@@ -103,7 +103,7 @@ def find_change(start: Array, length: Array, least_s: float, least_steps: int) -
     if min(steps, before) < least_steps:
         return None
     past = slice(-steps - before, -steps)
-    return Change(
+    return StepTimeChange(
         float(start[past][0]),
         float(start[-steps]),
         typical(length[past]),
@@ -117,7 +117,7 @@ def _last_run(chosen: Array) -> int:
     return 1 + int(np.where(chosen, 1, -3)[::-1].cumsum().argmax())
 
 
-def lateness(own: Array, other: Array, change: Change) -> tuple[Array, Array] | None:
+def lateness(own: Array, other: Array, change: StepTimeChange) -> tuple[Array, Array] | None:
     """Return how long after its counterpart each call came: before the change, scaled, and after it."""
     own, other = own[own >= change.start], other[other >= change.start]
     earlier = [int(times.searchsorted(change.onset - change.before_s)) for times in (own, other)]

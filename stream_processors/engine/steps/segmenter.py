@@ -16,9 +16,9 @@ from stream_processors.engine.ingest.topology import TimingSource, Topology
 from stream_processors.engine.steps import reduction
 from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
-from stream_processors.engine.steps.host_pauses import Pauses
+from stream_processors.engine.steps.host_pauses import HostPauses
 from stream_processors.engine.steps.matching import Collectives, match, needed_rows
-from stream_processors.engine.steps.pairing import Calls
+from stream_processors.engine.steps.pairing import RecentCalls
 from stream_processors.engine.steps.roles import CommPattern, Roles
 from stream_processors.engine.steps.step_cuts import StepCutter
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow
@@ -62,7 +62,7 @@ class StepSegmenter:
         self._pattern = CommPattern()
         self.cutter: StepCutter | None = None
         # With enqueue times, the calls that are paired by their order, and the ranks that made them.
-        self.calls = Calls()
+        self.calls = RecentCalls()
         self._paired = np.zeros(0, np.int64)
         self.overlapped = np.zeros(0, bool)
         # By channel, the recent share of collectives whose match failed its check.
@@ -182,11 +182,11 @@ class StepSegmenter:
         cuts, changed = cutter.cuts(lambda: self._subgroups(cutter.reference_rank, topology), final=final)
         if changed:
             self.window, self._pattern, self._cuts = StepWindow(), CommPattern(), np.zeros(0)
-            self.calls, cutter.pauses = Calls(), Pauses()
+            self.calls, cutter.pauses = RecentCalls(), HostPauses()
         if self.timing == Timing.TIMING_ENQUEUE and cutter.basis != "slices":
             cuts, began = cutter.pauses.move(cuts, own["start"] if own else np.zeros(0))
             if began:
-                self._cuts, self.calls = np.zeros(0), Calls()
+                self._cuts, self.calls = np.zeros(0), RecentCalls()
         self._cuts = distinct(np.concatenate([self._cuts, cuts]))
         self._cuts = self._cuts[-max(_MAX_CELLS // len(topology.memberships.rank), WINDOW_STEPS) :]
 
@@ -220,7 +220,7 @@ class StepSegmenter:
         seen = covered & (counts > 0)
         watched = seen[:, cutter.reference_rank]
         if self.calls and not covered[:, self._paired].all():
-            self.calls = Calls()
+            self.calls = RecentCalls()
         if not watched.any():
             return
         channels = len(topology.memberships.channels)

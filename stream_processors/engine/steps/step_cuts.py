@@ -11,7 +11,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Mark
-from stream_processors.engine.steps.host_pauses import Pauses
+from stream_processors.engine.steps.host_pauses import HostPauses
 from stream_processors.engine.steps.period import find_period
 from stream_processors.engine.support.arrays import append, select
 
@@ -44,7 +44,7 @@ class StepCutter:
         self.basis = ""
         # Channels whose collectives were seen to run while the reference rank kept working.
         self.overlapped: set[int] = set()
-        self.pauses = Pauses()
+        self.pauses = HostPauses()
         self._history: Columns = {}
         self._marks = {mark: np.zeros(0) for mark in (*_MARKED, Mark.MARK_BACKWARD)}
         self.mark: Mark.ValueType | None = None

@@ -27,7 +27,7 @@ _MARGINAL = 1.75
 
 
 @dataclass(frozen=True)
-class Figures:
+class Slowness:
     """Medians over the steps in which some ranks have been slow, in seconds."""
 
     step: float
@@ -81,7 +81,7 @@ def _may_overcount(view: View) -> bool:
     return not (steps.overlapped.any() or steps.roles.stages) and steps.window["operations"][-1] > 1
 
 
-def pointing_signal(view: View) -> Array | None:
+def indirect_signal(view: View) -> Array | None:
     """Return the indirect signal: times by step and rank that show who is slow, but not by how much."""
     steps, memberships = view.job.steps, view.job.topology.memberships
     if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
@@ -143,7 +143,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
 
 def measure(
     view: View, comparison: Comparison, ranks: Array, since: float, steps: int, *, direct: bool
-) -> Figures:
+) -> Slowness:
     """Measure the culprits: by their own time if `direct`, else by the indirect signal."""
     window, roles = view.job.steps.window, view.job.steps.roles
     step = window.step_time(steps)
@@ -152,7 +152,7 @@ def measure(
     rise = float(np.maximum(view.baseline.rise(window, steps, since), 0))
     if not direct:
         size = rise if view.job.steps.timing != Timing.TIMING_ENQUEUE and rise > 0 else excess
-        return Figures(step, size, step - size if size < step else step, rise)
+        return Slowness(step, size, step - size if size < step else step, rise)
 
     # Without these ranks the step would still wait for the slowest of the rest.
     own, reference = window["own"][-steps:], typical(comparison.reference[-steps:, ranks])
@@ -163,13 +163,13 @@ def measure(
     # fault.
     plain = not (roles.stages or view.job.steps.overlapped.any() or _may_overcount(view))
     if np.isnan(rise) or (plain and rise < delay / 4):
-        return Figures(step, excess, reference, delay, at_most=bool(view.job.steps.overlapped.any()))
+        return Slowness(step, excess, reference, delay, at_most=bool(view.job.steps.overlapped.any()))
     if _may_overcount(view) and 0 < 2 * rise < delay:
         excess, reference = excess * rise / delay, step - rise
     # Charge the culprits with no more of the rise than the time by which they are busier than their peers.
     outside = window["outside"][-steps:]
     busier = typical(outside[:, ranks]) - typical(outside.take(others, 1))
-    return Figures(step, excess, reference, min(rise, max(delay, busier)))
+    return Slowness(step, excess, reference, min(rise, max(delay, busier)))
 
 
 def _rise(view: View, steps: int) -> float:

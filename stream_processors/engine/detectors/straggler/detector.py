@@ -103,7 +103,7 @@ class StragglerDetector:
         comparisons = {}
         if steps.timing != Timing.TIMING_ENQUEUE:
             comparisons[True] = compare(window["own"], peer_sets, view.thresholds)
-        signal = attribution.pointing_signal(view)
+        signal = attribution.indirect_signal(view)
         if signal is None:
             return comparisons
         if not comparisons and np.isnan(view.job.clocks.error).any():
@@ -111,10 +111,15 @@ class StragglerDetector:
         unknown = np.isnan(state.usual_ratio) & np.isfinite(signal[-1])
         learning = unknown.any() and len(window) >= BASELINE_STEPS
         rise = window.step_time(LEAST_STEPS) / view.baseline.usual_s - 1
-        pointed_at = np.any(np.isfinite(state.since) & ~state.direct)
-        if not comparisons or learning or pointed_at or rise >= view.thresholds.straggler_excess_ratio / 2:
-            comparisons[False] = pointing = compare(signal, peer_sets, view.thresholds)
-            ratio = or_zero(median(pointing.excess) / window.step_time())
+        blamed_indirectly = np.any(np.isfinite(state.since) & ~state.direct)
+        if (
+            not comparisons
+            or learning
+            or blamed_indirectly
+            or rise >= view.thresholds.straggler_excess_ratio / 2
+        ):
+            comparisons[False] = indirect = compare(signal, peer_sets, view.thresholds)
+            ratio = or_zero(median(indirect.excess) / window.step_time())
             if learning:
                 state.usual_ratio[unknown] = ratio[unknown]
             # If a rank was slow at first and has recovered, its current excess becomes its baseline.

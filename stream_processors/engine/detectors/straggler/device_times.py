@@ -115,7 +115,7 @@ class DeviceStragglerDetector:
         )
         culprits = np.flatnonzero(blamed & lasted)
         for node in distinct(topology.node[culprits]):
-            self._name(view, window, comparison, culprits[topology.node[culprits] == node])
+            self._hold_finding(view, window, comparison, culprits[topology.node[culprits] == node])
 
     def _learn(self, window: StepWindow, comparison: Comparison) -> None:
         state = self.state
@@ -154,7 +154,7 @@ class DeviceStragglerDetector:
         grown = typical(window["own"][-steps:, rank]) - self.state.usual_own[rank] * view.baseline.usual_s
         return bool(min(grown, typical(comparison.excess[-steps:, rank])) >= rise / 2)
 
-    def _name(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
+    def _hold_finding(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
         job, state = view.job, self.state
         topology, roles = job.topology, job.steps.roles
         started = float(state.since[ranks].min())

@@ -74,7 +74,7 @@ class LateCallsDetector:
             verdict.superseded = superseded
         return verdict
 
-    def _find_late_hosts(self, view: View, change: pairing.Change) -> None:
+    def _find_late_hosts(self, view: View, change: pairing.StepTimeChange) -> None:
         topology, rise = view.job.topology, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
@@ -90,7 +90,7 @@ class LateCallsDetector:
             hold(self.state.held, finding, view.now, change.after_s, rise)
 
 
-def _late_launches(view: View, change: pairing.Change) -> Array:
+def _late_launches(view: View, change: pairing.StepTimeChange) -> Array:
     """Return by rank how much later its graph launches have become, relative to the other ranks."""
     late = np.full(len(view.job.topology), np.nan)
     if not view.job.steps.calls:
@@ -103,7 +103,7 @@ def _late_launches(view: View, change: pairing.Change) -> Array:
     return np.asarray(late - median(late, lower=True))
 
 
-def _late_messages(view: View, change: pairing.Change) -> Array:
+def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
     """Return how much later each undecided rank's messages have become: the least over its partners."""
     topology, roles = view.job.topology, view.job.steps.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
@@ -136,7 +136,7 @@ def _late_messages(view: View, change: pairing.Change) -> Array:
     return late
 
 
-def _late_after_collectives(view: View, change: pairing.Change) -> Array:
+def _late_after_collectives(view: View, change: pairing.StepTimeChange) -> Array:
     """Return by rank the rise in its gained lateness, where no other rank can be the cause."""
     topology, window = view.job.topology, view.job.steps.window
     roles, memberships = view.job.steps.roles, topology.memberships
@@ -163,7 +163,9 @@ def _late_after_collectives(view: View, change: pairing.Change) -> Array:
     return late
 
 
-def _describe(view: View, ranks: Array, others: Array, late_s: float, change: pairing.Change) -> Finding:
+def _describe(
+    view: View, ranks: Array, others: Array, late_s: float, change: pairing.StepTimeChange
+) -> Finding:
     topology = view.job.topology
     numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
     explanation = causes.explain(view.job, ranks, others, late_s / change.after_s)

@@ -48,7 +48,7 @@ def match_durations(operations: Columns, memberships: Memberships) -> Columns:
 def rank_figures(
     operations: Columns, memberships: Memberships, shape: tuple[int, int], overlap: Overlap, role: Array
 ) -> Columns:
-    """Return the figures by step and rank that `DeviceSteps` describes, with `inside` in place of `own`.
+    """Return the figures by step and rank that `DeviceSegmenter` describes, with `inside` in place of `own`.
 
     The operations are those of `match_durations`, with their `step`, and the `weight` of a sampled row.
     """

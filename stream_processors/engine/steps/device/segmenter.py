@@ -33,7 +33,7 @@ _USUALLY_RATIO = 0.25
 _USE_DECAY = 0.95
 
 
-class DeviceSteps:
+class DeviceSegmenter:
     """Its `window` holds the steps of the latest device-timing window. NaN is what could not be seen.
 
     By step: `start` and `length` of the main source's step. By step and channel, as in `StepWindow`.
