@@ -11,8 +11,11 @@ from rankwatch._internal.model.columns import Array, Columns
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Cause, Severity
 from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.baseline import StepBaseline
+from stream_processors.engine.steps.roles import Roles
+from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import typical
 from stream_processors.engine.support.state_codec import Saved
 
@@ -90,6 +93,18 @@ class View:
     needs_evaluation: bool = False
     job_name: str = ""
 
+    @property
+    def topology(self) -> Topology:
+        return self.job.topology
+
+    @property
+    def roles(self) -> Roles:
+        return self.job.steps.roles
+
+    @property
+    def window(self) -> StepWindow:
+        return self.job.steps.window
+
     def named_by(self, detector: str) -> set[int]:
         """Return the global ranks in a detector's open incidents."""
         return {rank for ranks in self.open_of(detector).values() for rank in ranks}
@@ -100,7 +115,7 @@ class View:
         if basis == "graphs" and not self.job.graphs.trains:
             # A server with few requests has long gaps between its graphs, in which its GPU is idle.
             used = typical(self.job.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
-            is_idle = used * self.job.steps.window.step_time() < _BUSY_RATIO * baseline.usual_s
+            is_idle = used * self.window.step_time() < _BUSY_RATIO * baseline.usual_s
             return baseline.usual_s >= _LONGEST_TOKEN_S * baseline.operations and not is_idle
         return basis != "slices"
 

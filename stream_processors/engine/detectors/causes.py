@@ -85,8 +85,7 @@ def unexplained_advice(
     look = "data loader, CPU load and logging" if host_only else "GPU clocks, CPU load and input"
     return (
         f"No sample shows a cause. Compare the {look} of rank {ranks[0]} with a peer's.",
-        f"Move the {verb(ranks, 'rank', 'ranks')} off {listing(nodes)}: if the "
-        "job speeds up, "
+        f"Move the {verb(ranks, 'rank', 'ranks')} off {listing(nodes)}: if the job speeds up, "
         "the machine is at fault; if not, the rank's code or data is.",
     )
 

@@ -39,7 +39,7 @@ def verdict_on(held: Held, view: View) -> Verdict | None:
     """Repeat the findings that still hold, and clear every other open subject."""
     if view.replaced:
         held.clear()
-    window = view.job.steps.window
+    window = view.window
     if not (held or view.open) or not (window.fresh or view.job.device_window):
         return None
     verdict = Verdict(cleared=set(view.open) - set(held))

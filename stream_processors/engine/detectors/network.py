@@ -119,7 +119,7 @@ class NetworkDetector:
         )
 
     def _columns_of(self, view: View) -> Array:
-        memberships, state = view.job.topology.memberships, self.state
+        memberships, state = view.topology.memberships, self.state
         if self._numbered_for is not memberships or len(self._columns) < len(memberships.channels):
             known = {name: column for column, name in enumerate(state.channels)}
             names = [
@@ -133,7 +133,7 @@ class NetworkDetector:
 
 
 def _ranks_in(view: View, channels: Array) -> Array:
-    memberships = view.job.topology.memberships
+    memberships = view.topology.memberships
     return distinct(memberships.rank[widen(channels, len(memberships.channels), False)[memberships.channel]])
 
 
@@ -157,7 +157,7 @@ def _counter(view: View, ranks: Array, factor: float = 1.0) -> tuple[int, Array]
 
 
 def _common_nodes(view: View, slower: Array, fine: Array) -> set[int]:
-    topology = view.job.topology
+    topology = view.topology
     nodes: dict[int, set[int]] = {}
     for channel, node in zip(
         topology.memberships.channel.tolist(), topology.node[topology.memberships.rank].tolist(), strict=True
@@ -216,8 +216,7 @@ def _describe(
         nodes=nodes,
         victims=topology.numbers(np.setdiff1d(affected, ranks) if narrowed else affected),
         summary=(
-            f"Transfers{where} take {ratio:,.1f} times as long as before in "
-            f"{verb(groups, 'group', 'groups')} "
+            f"Transfers{where} take {ratio:,.1f} times as long as before in {verb(groups, 'group', 'groups')} "
             f"{listing(groups)}; the job runs {percent(cost / (1 - cost))} slower."
         ),
         cost=cost,

@@ -48,7 +48,7 @@ class StageDetector:
         own = np.stack([median(window["own"].take(ranks, 1), 1) for ranks in stages], axis=1)
         relative = own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9)
         ratio, lately = median(relative[-RECENT_STEPS:]), median(relative[-BASELINE_STEPS:])
-        subjects = [str(view.job.topology.rank[ranks[0]]) for ranks in stages]
+        subjects = [str(view.topology.rank[ranks[0]]) for ranks in stages]
         for subject, value in zip(subjects, ratio.tolist(), strict=True):
             if value > 0 and value < 0.9 * state.usual.get(subject, np.inf):
                 state.usual[subject] = value
@@ -93,7 +93,7 @@ class StageDetector:
     @staticmethod
     def _has_no_replica(view: View, ranks: Array) -> bool:
         """Tell whether a stage is one rank, or all that one machine runs."""
-        node = view.job.topology.node
+        node = view.topology.node
         return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
 
 

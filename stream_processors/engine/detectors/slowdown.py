@@ -109,7 +109,7 @@ class SlowdownDetector:
         )
         if not to_blame:
             return Verdict([finding])
-        topology = view.job.topology
+        topology = view.topology
         others = np.setdiff1d(everyone, throttled)
         roles = steps.roles
         peers = roles.peers(throttled) if len(roles.role) == len(topology) else others
@@ -138,7 +138,7 @@ class SlowdownDetector:
         if not blind or step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least:
             state.slower_since = np.nan
         elif np.isnan(state.slower_since):
-            state.slower_since = float(view.job.steps.window["start"][-BASELINE_STEPS // 2])
+            state.slower_since = float(view.window["start"][-BASELINE_STEPS // 2])
 
 
 def _unexplained(view: View) -> causes.Explanation:

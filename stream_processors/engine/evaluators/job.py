@@ -214,7 +214,7 @@ class JobEvaluator(Evaluator):
             warnings=summaries.warnings(state),
             late_batches=deliveries.late,
             repeated_batches=deliveries.repeated,
-            missing_batches=self.buffer.missing(),
+            missing_batches=deliveries.missing,
             dropped_events=self._life.dropped_events,
             slower_since_utc_ns=self._slower_since_ns(),
             replays_graphs=state.replays_graphs,

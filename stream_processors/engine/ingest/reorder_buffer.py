@@ -232,9 +232,6 @@ class ReorderBuffer:
         for batches in self._pending.values():
             yield from batches
 
-    def missing(self) -> int:
-        return self.deliveries.missing
-
     def arrived_since(self, span_ns: int) -> int:
         """Return the earliest arrival among the batches held and those of the last span of event time."""
         arrivals = [self._first_arrival[boundary] for boundary in self._pending]

@@ -208,6 +208,10 @@ class Topology:
         nodes = dict.fromkeys(self.node[ranks[np.argsort(self.rank[ranks])]].tolist())
         return tuple(self.table.nodes[node] for node in nodes)
 
+    def by_node(self, ranks: Array) -> list[Array]:
+        """Split some ranks into those of each node."""
+        return [ranks[self.node[ranks] == node] for node in distinct(self.node[ranks])]
+
     def indexes(self, numbers: Sequence[int]) -> Array:
         """Return the indexes of some global ranks."""
         return np.array([self._ranks[number] for number in numbers if number in self._ranks], np.int64)

@@ -90,8 +90,7 @@ def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = No
         if span_s < _LEAST_MEMORY_S or readings < 7:
             warnings.append(
                 f"{readings:,.0f} memory readings over {duration(span_s)} are too few to "
-                "rule out a slow "
-                "leak: that takes seven minutes and seven readings."
+                "rule out a slow leak: that takes seven minutes and seven readings."
             )
     last = {result.id: result for result in results if isinstance(result, Anomaly)}
     return RecordingResult(

@@ -90,8 +90,8 @@ def blind_spots(job: JobState, timing: str) -> list[str]:
     if groups := job.unmatched_groups():
         found.append(
             f"Collectives could not be matched across ranks in group {listing(groups)}: "
-            "one rank leaves "
-            "before another enters, so their numbers or clocks disagree. No verdict rests on them."
+            "one rank leaves before another enters, so their numbers or clocks disagree. "
+            "No verdict rests on them."
         )
     if job.topology.memberships.overfull:
         found.append(
@@ -114,8 +114,7 @@ def warnings(job: JobState) -> list[str]:
     if unbounded and len(job.steps.window):
         found.append(
             f"Nothing bounds the clock of {listing(unbounded)}, so lateness that all "
-            "ranks there share "
-            "cannot be told from an offset."
+            "ranks there share cannot be told from an offset."
         )
     if job.clocks.jumps:
         found.append(f"A clock jumped, and its fit was started again ({counted(job.clocks.jumps, 'time')}).")

@@ -10,33 +10,24 @@ class ProgressTable:
     """Arrays by membership, with the meanings of the `Progress` message."""
 
     def __init__(self) -> None:
-        self._numbers = np.zeros((3, 0), np.int64)
+        self.entered, self.completed, self.awaited_peer = np.zeros((3, 0), np.int64)
         self.device_queue = np.zeros(0, np.uint8)
         # In job time.
         self.reported = np.zeros(0)
         self.moved = False
 
-    @property
-    def entered(self) -> Array:
-        return np.asarray(self._numbers[0])
-
-    @property
-    def completed(self) -> Array:
-        return np.asarray(self._numbers[1])
-
-    @property
-    def awaited_peer(self) -> Array:
-        return np.asarray(self._numbers[2])
-
     def update(self, progress: Columns, memberships: int, now: float) -> None:
-        self._numbers = widen(self._numbers, memberships, -1)
+        self.entered = widen(self.entered, memberships, -1)
+        self.completed = widen(self.completed, memberships, -1)
+        self.awaited_peer = widen(self.awaited_peer, memberships, -1)
         self.reported = widen(self.reported, memberships, -np.inf)
         self.device_queue = widen(self.device_queue, memberships, 0)
         self.moved = False
         if progress:
             membership = progress["membership"]
             known = np.isfinite(self.reported.take(membership))
-            for numbers, name in zip(self._numbers, ("entered", "completed", "awaited_peer"), strict=True):
+            for name in ("entered", "completed", "awaited_peer"):
+                numbers: Array = getattr(self, name)
                 before = numbers.take(membership)
                 changed = (before != progress[name]) & known
                 if name == "completed":

@@ -43,6 +43,10 @@ class Roles:
         alike[ranks] = False
         return np.flatnonzero(alike)
 
+    def in_pipelines_of(self, ranks: Array) -> Array:
+        """Return these ranks and all others in their pipelines."""
+        return np.flatnonzero(np.isin(self.pipeline, self.pipeline[ranks]))
+
     def lone_stages(self) -> Array:
         """Return the ranks that are a whole pipeline stage, and so have no peer."""
         return np.array([stage[0] for stage in self.stages if len(stage) == 1], np.int64)

@@ -46,6 +46,11 @@ class StepWindow:
                 parts.insert(0, widen(before, values.shape[1]) if values.ndim > 1 else before)
             self._figures[name] = np.concatenate(parts)
 
+    @property
+    def end(self) -> float:
+        """When the last step ended, in job time."""
+        return float(self["start"][-1] + self["length"][-1])
+
     def since(self, start: float) -> Array:
         """Tell which steps began at or after a step's start, which a new clock fit may have moved."""
         return np.asarray(self["start"] + self["length"] / 2 >= start)

@@ -169,7 +169,7 @@ class HangDetector:
         return Cause.GPU_STUCK if culprits.any() and on_gpu[culprits].all() else Cause.UNKNOWN, culprits
 
     def _describe(self, view: View, waits: Waits, cause: Cause, culprits: Array, victims: Array) -> Finding:
-        topology = view.job.topology
+        topology = view.topology
         started = float(np.fmin(self.state.moved, view.now))
         numbers, nodes = (
             topology.numbers(np.flatnonzero(culprits)),

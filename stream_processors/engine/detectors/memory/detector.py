@@ -32,8 +32,8 @@ _POOLS = (
         (Measure.MEASURE_GPU_MEMORY_BYTES, _RESERVED, _ALLOCATED),
         Measure.MEASURE_GPU_MEMORY_LIMIT_BYTES,
         "The total alone cannot tell a leak from fragmentation. `rankwatch probe attach PID` "
-        "adds the allocator's "
-        "figures; if those stay flat, look at memory held outside PyTorch, such as NCCL communicators.",
+        "adds the allocator's figures; if those stay flat, look at memory held outside PyTorch, such as "
+        "NCCL communicators.",
     ),
     _Pool(
         "host",
@@ -67,8 +67,7 @@ _ADVICE = {
     ),
     Cause.FRAGMENTATION: (
         "Where tensor sizes vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (it can "
-        "break vLLM's custom "
-        "all-reduce); for many inactive split blocks, set max_split_size_mb there.",
+        "break vLLM's custom all-reduce); for many inactive split blocks, set max_split_size_mb there.",
         "As a stopgap, call torch.cuda.empty_cache() now and then.",
     ),
 }
@@ -145,7 +144,7 @@ class MemoryDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Add the samples to their buckets, and look for growth whenever a bucket has ended."""
-        job, state, ranks = view.job, self.state, len(view.job.topology)
+        job, state, ranks = view.job, self.state, len(view.topology)
         sampled = _extremes(view.samples, ranks)
         stepped = job.marked or job.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
@@ -234,7 +233,7 @@ class MemoryDetector:
         return next(floors for floors in self._tracks(pool) if floors.horizon[rank] >= 0)
 
     def _seconds_left(self, view: View, pool: _Pool, ranks: Array, rate: Array, peaks: Array) -> Array:
-        latest, topology = view.job.gauges.latest, view.job.topology
+        latest, topology = view.job.gauges.latest, view.topology
         left = (latest(pool.limit)[ranks] - peaks) / rate[ranks]
         if pool.name == "gpu":
             # Other processes may hold some of the same GPU.
@@ -266,7 +265,7 @@ class MemoryDetector:
         return Cause.FRAGMENTATION if fragmenting else Cause.UNKNOWN, allocated
 
     def _describe(self, view: View, pool: _Pool, ranks: Array, rate: Array) -> Finding:
-        topology, thresholds = view.job.topology, view.thresholds
+        topology, thresholds = view.topology, view.thresholds
         peaks = np.array([self._growing(pool, rank).peak(rank, rate[rank]) for rank in ranks])
         left = self._seconds_left(view, pool, ranks, rate, peaks)
         worst = int(np.nanargmin(left) if np.isfinite(left).any() else rate[ranks].argmax())

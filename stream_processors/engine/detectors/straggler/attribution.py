@@ -41,7 +41,7 @@ class Slowness:
 
 def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bool:
     """Blame a rank that works longer if others wait for it, and its own work explains its lateness."""
-    window = view.job.steps.window
+    window = view.window
     excess, least_wait = (
         typical(comparison.excess[-steps:, rank]),
         LEAST_WAIT_RATIO * window.step_time(steps),
@@ -49,12 +49,12 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
     if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
         return False
     # Next to a much slower peer, a marginal rank delays nobody. It is named once that peer is fixed.
-    ratios = np.nan_to_num(comparison.recent_ratio[view.job.steps.roles.peers(np.array([rank]))])
+    ratios = np.nan_to_num(comparison.recent_ratio[view.roles.peers(np.array([rank]))])
     ratio = excess / max(typical(comparison.reference[-steps:, rank]), 1e-9)
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
     matters = True
-    if not view.job.steps.roles.stages and window["operations"][-1] > 1:
+    if not view.roles.stages and window["operations"][-1] > 1:
         # `late_once` cannot overcount. On a GPU it builds up over a whole step. On a host that waits for each
         # collective, it builds up over one stretch of work.
         gathered_in = window.step_time(steps)
@@ -83,7 +83,7 @@ def _may_overcount(view: View) -> bool:
 
 def indirect_signal(view: View) -> Array | None:
     """Return the indirect signal: times by step and rank that show who is slow, but not by how much."""
-    steps, memberships = view.job.steps, view.job.topology.memberships
+    steps, memberships = view.job.steps, view.topology.memberships
     if steps.timing == Timing.TIMING_ENQUEUE or steps.overlapped.any():
         return steps.window["outside"]
     # If every group is the whole job, no rank can pass its lateness on to another.
@@ -95,9 +95,9 @@ def indirect_signal(view: View) -> Array | None:
 def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
     """Blame a rank on the indirect signal, if its excess appeared together with longer steps."""
     least = view.thresholds.straggler_excess_ratio / 2
-    ratio = typical(comparison.excess[-steps:, rank]) / view.job.steps.window.step_time(steps)
+    ratio = typical(comparison.excess[-steps:, rank]) / view.window.step_time(steps)
     # The signal is noisy, so the rank must also be the slowest of its peers in most steps.
-    others = view.job.steps.roles.peers(np.array([rank]))
+    others = view.roles.peers(np.array([rank]))
     recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
     rivals = np.fmax.reduce(recent[:, others[~comparison.slow[others]]], axis=1, initial=-np.inf)
     leads = view.job.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
@@ -130,7 +130,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
     # The GPUs of a tensor group move together. A host that is late even there is not waiting for its GPU.
     if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
         return False
-    pipeline = np.flatnonzero(roles.pipeline == roles.pipeline[rank])
+    pipeline = roles.in_pipelines_of(ranks)
     if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.open_ended[rank]):
         return True
     # The last stage reads the loss, so it is late whichever stage is slow. If every stage waits for its GPU,
@@ -145,7 +145,7 @@ def measure(
     view: View, comparison: Comparison, ranks: Array, since: float, steps: int, *, direct: bool
 ) -> Slowness:
     """Measure the culprits: by their own time if `direct`, else by the indirect signal."""
-    window, roles = view.job.steps.window, view.job.steps.roles
+    window, roles = view.window, view.roles
     step = window.step_time(steps)
     excess = typical(comparison.excess[-steps:, ranks])
     # Where the job was seen before the fault, its cost is measured and not estimated.
@@ -173,11 +173,10 @@ def measure(
 
 
 def _rise(view: View, steps: int) -> float:
-    return view.job.steps.window.step_time(steps) - view.baseline.usual_s
+    return view.window.step_time(steps) - view.baseline.usual_s
 
 
 def _waited(view: View, ranks: Array, steps: int) -> float:
     """Return how long others wait for these ranks, or for any rank of their pipelines."""
-    pipeline = view.job.steps.roles.pipeline
-    late = view.job.steps.window["late"][-steps:, np.isin(pipeline, pipeline[ranks])]
+    late = view.window["late"][-steps:, view.roles.in_pipelines_of(ranks)]
     return float(np.fmax.reduce(median(late), initial=0))

@@ -19,8 +19,11 @@ from stream_processors.engine.detectors.base import (
 from stream_processors.engine.detectors.straggler import attribution
 from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
-from stream_processors.engine.support.arrays import distinct, median, or_zero, widen, without
+from stream_processors.engine.support.arrays import median, or_zero, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
+
+# The keys of the comparisons: by own time, and by `attribution.indirect_signal`.
+_DIRECT, _INDIRECT = True, False
 
 
 class _State(Saved):
@@ -42,7 +45,7 @@ class StragglerDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        steps, topology, state = view.job.steps, view.job.topology, self.state
+        steps, topology, state = view.job.steps, view.topology, self.state
         if view.replaced:
             state.since[:] = np.nan
         if not view.baseline.steps:
@@ -58,7 +61,7 @@ class StragglerDetector:
         comparisons = self._compare(view)
         blamed = self._blame(view, comparisons)
         if steps.timing == Timing.TIMING_ENQUEUE:
-            view.late_hosts = np.flatnonzero(comparisons[False].slow & ~blamed)
+            view.late_hosts = np.flatnonzero(comparisons[_INDIRECT].slow & ~blamed)
         recent = np.full(ranks, np.nan)
         for direct, comparison in comparisons.items():
             recent = np.where(
@@ -74,9 +77,7 @@ class StragglerDetector:
         view.needs_evaluation |= bool(((suspected | np.isfinite(state.since + recent)) & ~named).any())
 
         window = steps.window
-        lasted = (
-            window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
-        )
+        lasted = window.end - state.since >= view.thresholds.straggler_persist_s
         culprits = np.flatnonzero((blamed & lasted) | (named & np.isfinite(state.since + recent)))
         verdict = Verdict()
         if len(culprits):
@@ -84,10 +85,9 @@ class StragglerDetector:
             timed = view.named_by(DEVICE_STRAGGLER)
             verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
             culprits = without(culprits, topology.indexes([*timed, *view.named_by(LATE_CALLS)]))
-        for node in distinct(topology.node[culprits]):
-            verdict.findings.append(
-                self._describe(view, comparisons, culprits[topology.node[culprits] == node])
-            )
+            verdict.findings = [
+                self._describe(view, comparisons, each) for each in topology.by_node(culprits)
+            ]
         for subject, numbers in view.open.items():
             indexes = topology.indexes(numbers)
             # The faster rank of a pair has no healthy peer to compare with. It counts as healthy.
@@ -97,12 +97,12 @@ class StragglerDetector:
         return verdict
 
     def _compare(self, view: View) -> dict[bool, Comparison]:
-        """Compare own times (key True) and the indirect signal (key False), where each is available."""
+        """Compare own times and the indirect signal, where each is available."""
         steps, state = view.job.steps, self.state
         window, peer_sets = steps.window, steps.roles.peer_sets
         comparisons = {}
         if steps.timing != Timing.TIMING_ENQUEUE:
-            comparisons[True] = compare(window["own"], peer_sets, view.thresholds)
+            comparisons[_DIRECT] = compare(window["own"], peer_sets, view.thresholds)
         signal = attribution.indirect_signal(view)
         if signal is None:
             return comparisons
@@ -110,26 +110,22 @@ class StragglerDetector:
             signal = signal - self._node_lateness(view, signal)
         unknown = np.isnan(state.usual_ratio) & np.isfinite(signal[-1])
         learning = unknown.any() and len(window) >= BASELINE_STEPS
-        rise = window.step_time(LEAST_STEPS) / view.baseline.usual_s - 1
+        least = view.thresholds.straggler_excess_ratio
+        risen = window.step_time(LEAST_STEPS) / view.baseline.usual_s - 1 >= least / 2
         blamed_indirectly = np.any(np.isfinite(state.since) & ~state.direct)
-        if (
-            not comparisons
-            or learning
-            or blamed_indirectly
-            or rise >= view.thresholds.straggler_excess_ratio / 2
-        ):
-            comparisons[False] = indirect = compare(signal, peer_sets, view.thresholds)
+        if not comparisons or learning or blamed_indirectly or risen:
+            comparisons[_INDIRECT] = indirect = compare(signal, peer_sets, view.thresholds)
             ratio = or_zero(median(indirect.excess) / window.step_time())
             if learning:
                 state.usual_ratio[unknown] = ratio[unknown]
             # If a rank was slow at first and has recovered, its current excess becomes its baseline.
-            recovered = ratio < state.usual_ratio - view.thresholds.straggler_excess_ratio
+            recovered = ratio < state.usual_ratio - least
             state.usual_ratio[recovered] = ratio[recovered]
         return comparisons
 
     def _node_lateness(self, view: View, signal: Array) -> Array:
         """Return the part of each rank's lateness that may be its node's clock: NaN until that is known."""
-        state, window, node = self.state, view.job.steps.window, view.job.topology.node
+        state, window, node = self.state, view.window, view.topology.node
         state.node_lateness = widen(state.node_lateness, len(node))
         if len(window) >= BASELINE_STEPS and np.isnan(state.node_lateness).any():
             level = median(signal - window["length"][:, None])
@@ -138,7 +134,7 @@ class StragglerDetector:
         return state.node_lateness
 
     def _blame(self, view: View, comparisons: dict[bool, Comparison]) -> Array:
-        state, window = self.state, view.job.steps.window
+        state, window = self.state, view.window
         blamed = np.zeros(len(state.since), bool)
         for direct, comparison in comparisons.items():
             if not direct and np.any(np.isfinite(state.since) & state.direct):
@@ -148,7 +144,7 @@ class StragglerDetector:
                 if direct:
                     blamed[rank] = attribution.by_own_time(view, comparison, rank, steps)
                 else:
-                    rule = attribution.by_change if True in comparisons else attribution.by_host_lateness
+                    rule = attribution.by_change if _DIRECT in comparisons else attribution.by_host_lateness
                     blamed[rank] = rule(view, comparison, rank, steps, state.usual_ratio[rank])
                 if blamed[rank]:
                     state.direct[rank] = direct
@@ -160,7 +156,7 @@ class StragglerDetector:
         topology, roles, window = job.topology, job.steps.roles, job.steps.window
         started = float(self.state.since[ranks].min())
         steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
-        direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else True in comparisons
+        direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else _DIRECT in comparisons
         figures = attribution.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
         peers = without(roles.peers(ranks), view.suspects)
         explanation = causes.explain(job, ranks, peers, figures.excess / figures.step)
@@ -179,7 +175,6 @@ class StragglerDetector:
             summary = f"{who} {works} {percent(excess_ratio)} longer per step than {their} peers"
         slower = f"{'up to ' * figures.at_most}{percent(slowdown)} slower"
         summary += f"; the job runs {slower}." if np.isfinite(slowdown) else "."
-        downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
         return Finding(
             subject=nodes[0],
             kind=Kind.STRAGGLER,
@@ -187,7 +182,7 @@ class StragglerDetector:
             started=started,
             ranks=numbers,
             nodes=nodes,
-            victims=topology.numbers(without(np.append(peers, downstream), view.suspects)),
+            victims=topology.numbers(without(np.append(peers, roles.in_pipelines_of(ranks)), view.suspects)),
             summary=summary,
             cost=figures.delay / figures.step if np.isfinite(figures.delay) else None,
             evidence={

@@ -21,7 +21,7 @@ from stream_processors.engine.detectors.held_findings import Held, hold, verdict
 from stream_processors.engine.detectors.straggler import attribution
 from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.steps.step_window import StepWindow
-from stream_processors.engine.support.arrays import distinct, median, typical, widen, without
+from stream_processors.engine.support.arrays import median, typical, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
 
 # It takes this many timed steps to learn a rank's baseline, or to clear the rank.
@@ -59,7 +59,7 @@ class DeviceStragglerDetector:
         state, window = self.state, view.job.device_window
         if not (window or len(state.since)):
             return None
-        ranks = len(view.job.topology)
+        ranks = len(view.topology)
         state.since, state.usual_own, state.usual_excess = (
             widen(values, ranks) for values in (state.since, state.usual_own, state.usual_excess)
         )
@@ -67,7 +67,7 @@ class DeviceStragglerDetector:
             state.usual_own[:] = state.usual_excess[:] = np.nan
         if view.replaced or not view.job.has_device_times:
             state.since[:] = np.nan
-        roles = view.job.steps.roles
+        roles = view.roles
         if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
             self._decide(view, window)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
@@ -75,7 +75,7 @@ class DeviceStragglerDetector:
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, window: StepWindow) -> None:
-        state, topology, roles = self.state, view.job.topology, view.job.steps.roles
+        state, topology, roles = self.state, view.topology, view.roles
         least = view.thresholds.straggler_excess_ratio
         rise = window.step_time(LEAST_STEPS) - view.baseline.usual_s
         risen = rise >= least / 2 * view.baseline.usual_s
@@ -110,12 +110,9 @@ class DeviceStragglerDetector:
                 ratios = comparison.recent_ratio[topology.indexes(entry.finding.ranks)]
                 if np.all(ratios < min(least, float(entry.finding.evidence["excess_ratio"] or 0)) / 2):
                     del state.held[subject]
-        lasted = (
-            window["start"][-1] + window["length"][-1] - state.since >= view.thresholds.straggler_persist_s
-        )
-        culprits = np.flatnonzero(blamed & lasted)
-        for node in distinct(topology.node[culprits]):
-            self._hold_finding(view, window, comparison, culprits[topology.node[culprits] == node])
+        lasted = window.end - state.since >= view.thresholds.straggler_persist_s
+        for ranks in topology.by_node(np.flatnonzero(blamed & lasted)):
+            self._hold_finding(view, window, comparison, ranks)
 
     def _learn(self, window: StepWindow, comparison: Comparison) -> None:
         state = self.state
@@ -128,7 +125,7 @@ class DeviceStragglerDetector:
     ) -> bool:
         steps = int(comparison.steps[rank])
         excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.reference))
-        roles = view.job.steps.roles
+        roles = view.roles
         peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
             grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
@@ -182,7 +179,6 @@ class DeviceStragglerDetector:
             explanation = causes.explain(job, ranks, peers, excess / step)
         works = verb(numbers, "works", "work")
         than = f"{verb(numbers, 'its', 'their')} peers" if len(roles.peers(ranks)) else "before"
-        downstream = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[ranks]))
         finding = Finding(
             subject=nodes[0],
             kind=Kind.STRAGGLER,
@@ -190,7 +186,7 @@ class DeviceStragglerDetector:
             started=started,
             ranks=numbers,
             nodes=nodes,
-            victims=topology.numbers(without(np.append(peers, downstream), suspects)),
+            victims=topology.numbers(without(np.append(peers, roles.in_pipelines_of(ranks)), suspects)),
             summary=(
                 f"{ranks_on(numbers, nodes)} {works} {percent(excess / reference)} longer "
                 f"per step than {than}; the job runs {'' if rise > 0 else 'about '}"

@@ -75,7 +75,7 @@ class LateCallsDetector:
         return verdict
 
     def _find_late_hosts(self, view: View, change: pairing.StepTimeChange) -> None:
-        topology, rise = view.job.topology, change.after_s - change.before_s
+        topology, rise = view.topology, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
         if view.job.replays_graphs:
@@ -83,8 +83,7 @@ class LateCallsDetector:
         else:
             late = np.fmax(_late_messages(view, change), _late_after_collectives(view, change))
         culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
-        for node in distinct(topology.node[culprits]):
-            ranks = culprits[topology.node[culprits] == node]
+        for ranks in topology.by_node(culprits):
             others = without(np.flatnonzero(view.job.live), culprits)
             finding = _describe(view, ranks, others, typical(late[ranks]), change)
             hold(self.state.held, finding, view.now, change.after_s, rise)
@@ -92,10 +91,10 @@ class LateCallsDetector:
 
 def _late_launches(view: View, change: pairing.StepTimeChange) -> Array:
     """Return by rank how much later its graph launches have become, relative to the other ranks."""
-    late = np.full(len(view.job.topology), np.nan)
+    late = np.full(len(view.topology), np.nan)
     if not view.job.steps.calls:
         return late
-    launches = view.job.steps.calls.launches(view.job.topology.memberships)
+    launches = view.job.steps.calls.launches(view.topology.memberships)
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
         if found := pairing.lateness(times, reference, change):
@@ -105,13 +104,13 @@ def _late_launches(view: View, change: pairing.StepTimeChange) -> Array:
 
 def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
     """Return how much later each undecided rank's messages have become: the least over its partners."""
-    topology, roles = view.job.topology, view.job.steps.roles
+    topology, roles = view.topology, view.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
     late = np.full(len(topology), np.nan)
     if not view.job.steps.calls:
         return late
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
-    outside = view.job.steps.window["outside"][-LEAST_STEPS:]
+    outside = view.window["outside"][-LEAST_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     uncertain = distinct(np.concatenate([view.late_hosts, *uncompared]))
     # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
@@ -120,7 +119,7 @@ def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
         uncertain = uncertain[~np.isin(roles.pipeline[uncertain], roles.pipeline[suspects])]
     if not len(uncertain):
         return late
-    ranks = np.flatnonzero(np.isin(roles.pipeline, roles.pipeline[uncertain]))
+    ranks = roles.in_pipelines_of(uncertain)
     for sender, receiver, sends, receives in view.job.steps.calls.messages(topology.memberships, ranks):
         if found := pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
@@ -138,8 +137,8 @@ def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
 
 def _late_after_collectives(view: View, change: pairing.StepTimeChange) -> Array:
     """Return by rank the rise in its gained lateness, where no other rank can be the cause."""
-    topology, window = view.job.topology, view.job.steps.window
-    roles, memberships = view.job.steps.roles, topology.memberships
+    topology, window = view.topology, view.window
+    roles, memberships = view.roles, topology.memberships
     late = np.full(len(topology), np.nan)
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
@@ -166,7 +165,7 @@ def _late_after_collectives(view: View, change: pairing.StepTimeChange) -> Array
 def _describe(
     view: View, ranks: Array, others: Array, late_s: float, change: pairing.StepTimeChange
 ) -> Finding:
-    topology = view.job.topology
+    topology = view.topology
     numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
     explanation = causes.explain(view.job, ranks, others, late_s / change.after_s)
     their = verb(numbers, "its", "their")
@@ -184,8 +183,7 @@ def _describe(
         victims=topology.numbers(others),
         summary=(
             f"{ranks_on(numbers, nodes)} {what} {duration(late_s)} later than before in each "
-            f"{duration(change.after_s)} step; the job runs "
-            f"{percent(change.after_s / change.before_s - 1)} slower."
+            f"{duration(change.after_s)} step; the job runs {percent(change.after_s / change.before_s - 1)} slower."
         ),
         cost=1 - change.before_s / change.after_s,
         evidence={

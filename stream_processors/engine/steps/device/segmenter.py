@@ -102,7 +102,7 @@ class DeviceSegmenter:
         if len(full):
             new = full.since(self._taken)
             self._steps = append(self._steps, {name: full[name][new] for name in ("start", "length")})
-            self._taken = float(full["start"][-1] + full["length"][-1])
+            self._taken = full.end
         if self._steps and len(self._steps["start"]) and len(self._held["membership"]):
             self._cut_steps(topology, now, step_s)
 

@@ -121,7 +121,7 @@ def test_each_sequence_number_is_taken_once_in_any_order(numbers):
         buffer.add(tick("n", number), 100 * SECOND_NS)
     assert sorted(batch.sequence for batch in buffer.pending()) == sorted(set(numbers))
     assert buffer.deliveries.repeated == len(numbers) - len(set(numbers))
-    assert buffer.missing() == len(set(range(numbers[0], max(numbers))) - set(numbers))
+    assert buffer.deliveries.missing == len(set(range(numbers[0], max(numbers))) - set(numbers))
 
 
 @pytest.mark.parametrize(
