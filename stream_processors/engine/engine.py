@@ -10,8 +10,9 @@ from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Reason
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch, Job, Note
-from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result
-from stream_processors.engine.evaluators.job import JobCheckpoint, JobEvaluator
+from stream_processors.engine.evaluators.base import Evaluator, Result
+from stream_processors.engine.evaluators.checkpoints import Checkpoint, JobCheckpoint
+from stream_processors.engine.evaluators.job import JobEvaluator
 from stream_processors.engine.evaluators.node import NodeEvaluator
 from stream_processors.engine.ingest.coalescing import OVERLOAD_JOBS
 from stream_processors.engine.ingest.reorder_buffer import SECOND_NS

@@ -216,8 +216,9 @@ def _describe(
         nodes=nodes,
         victims=topology.numbers(np.setdiff1d(affected, ranks) if narrowed else affected),
         summary=(
-            f"Transfers{where} take {ratio:,.1f} times as long as before in {verb(groups, 'group', 'groups')} "
-            f"{listing(groups)}; the job runs {percent(cost / (1 - cost))} slower."
+            f"Transfers{where} take {ratio:,.1f} times as long as before in "
+            f"{verb(groups, 'group', 'groups')} {listing(groups)}; "
+            f"the job runs {percent(cost / (1 - cost))} slower."
         ),
         cost=cost,
         evidence=evidence,

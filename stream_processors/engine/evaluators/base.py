@@ -4,29 +4,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import TypeAlias
 
-import msgspec
-
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.summary_pb2 import Summary
 from stream_processors.engine.detectors import gpu_faults
-from stream_processors.engine.ingest.reorder_buffer import Deliveries, ReorderBuffer
-from stream_processors.engine.results.incidents import Context, Incident, Incidents
-from stream_processors.engine.support.state_codec import Saved
+from stream_processors.engine.evaluators.checkpoints import Checkpoint
+from stream_processors.engine.ingest.reorder_buffer import ReorderBuffer
+from stream_processors.engine.results.incidents import Context, Incidents
 
 Result: TypeAlias = Anomaly | Summary
-
-
-class Checkpoint(Saved):
-    """What a replay cannot rebuild of a job or a node."""
-
-    epoch_ns: int
-    evaluated_ns: int = msgspec.field(name="judged_ns")
-    last_arrival_ns: int = msgspec.field(name="heard_ns")
-    deliveries: Deliveries
-    incidents: list[Incident]
-    faults: gpu_faults.GpuFaults
 
 
 class Evaluator(ABC):
@@ -43,6 +30,11 @@ class Evaluator(ABC):
         self.expired = False
         # Whether the engine has so many jobs that healthy ones are evaluated less often.
         self.overloaded = False
+
+    @property
+    def now(self) -> float:
+        """The last boundary that was evaluated, in job time."""
+        return (self.evaluated_ns - self.epoch_ns) / 1e9
 
     def run(self, *, flush: bool = False) -> Iterator[Result]:
         """Evaluate every boundary that the watermark has passed, or with `flush` all of them."""

@@ -1,7 +1,6 @@
 """Evaluates one job: updates its state, runs the detectors, and notices when it restarts or ends."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -12,10 +11,11 @@ from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
-from stream_processors.engine.detectors import DETECTORS
 from stream_processors.engine.detectors.base import View
-from stream_processors.engine.detectors.slowdown import SlowdownDetector, small_rise_warning
-from stream_processors.engine.evaluators.base import Checkpoint, Evaluator, Result, crossed
+from stream_processors.engine.detectors.slowdown import small_rise_warning
+from stream_processors.engine.evaluators.base import Evaluator, Result, crossed
+from stream_processors.engine.evaluators.checkpoints import Checkpoint, JobCheckpoint, Lifecycle
+from stream_processors.engine.evaluators.detector_chain import DetectorChain
 from stream_processors.engine.ingest.coalescing import MOST_NODES, Coalescer, LastEvaluation
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import ENDED, RankTable
@@ -25,35 +25,11 @@ from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.state.stall_snapshot import StallSnapshot
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, StepBaseline
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
-from stream_processors.engine.support.state_codec import Saved
 
 # The nodes of a job restart within this time of each other.
 _ONE_RESTART_S = 60.0
 # Enough to fit the clocks again, and to find a period.
 _LEAST_REPLAY_S = 30.0
-
-
-class _Lifecycle(Saved):
-    restarts: int = 0
-    # In job time.
-    restarted: float = -np.inf
-    ended: bool = False
-    dropped_events: int = 0
-    # A detector has asked that the next evaluation not be postponed.
-    needs_evaluation: bool = msgspec.field(default=False, name="restless")
-
-
-class JobCheckpoint(Checkpoint):
-    """What a replay cannot rebuild of a job."""
-
-    job: Job
-    members: RankTable
-    baseline: StepBaseline = msgspec.field(name="pace")
-    life: _Lifecycle
-    # By name: each detector's `Saved` state, which is checked against that detector's own schema.
-    detectors: dict[str, Any]
-    reference_rank: int | None = msgspec.field(default=None, name="pacer")
-    stall: StallSnapshot | None = msgspec.field(default=None, name="standstill")
 
 
 class JobEvaluator(Evaluator):
@@ -66,8 +42,8 @@ class JobEvaluator(Evaluator):
         self._baseline = StepBaseline()
         # From a checkpoint, until its replay is over.
         self._stall: StallSnapshot | None = None
-        self._life = _Lifecycle()
-        self._detectors = [build() for build in DETECTORS]
+        self._life = Lifecycle()
+        self._detectors = DetectorChain()
         self._no_data_sent_ns = 0
         self._coalescer = Coalescer(job.id, thresholds)
         self._nodes: set[str] = set()
@@ -82,21 +58,17 @@ class JobEvaluator(Evaluator):
             if boundary <= self.evaluated_ns:
                 yield boundary, batches
             else:
-                yield from self._coalescer.add(boundary, batches, self._last_if_idle)
+                yield from self._coalescer.add(boundary, batches, self._last_evaluation)
         if flush:
             yield from self._coalescer.release()
 
-    def _last_if_idle(self) -> LastEvaluation | None:
-        if (
-            not (self.overloaded and self.evaluated_ns)
-            or self._life.needs_evaluation
-            or len(self._nodes) > MOST_NODES
-        ):
+    def _last_evaluation(self) -> LastEvaluation | None:
+        """Return how the last evaluation went, or None if the next one must not be postponed."""
+        may_wait = self.overloaded and self.evaluated_ns and len(self._nodes) <= MOST_NODES
+        if not may_wait or self._life.needs_evaluation:
             return None
-        steps = self.state.steps
-        return LastEvaluation(
-            steps.window.step_time(BASELINE_STEPS), steps.cutter.mark if steps.cutter else None
-        )
+        window, cutter = self.state.steps.window, self.state.steps.cutter
+        return LastEvaluation(window.step_time(BASELINE_STEPS), cutter.mark if cutter else None)
 
     def _refill(self, boundary_ns: int, batches: Sequence[Batch]) -> None:
         self.state.update(batches, (boundary_ns - self.epoch_ns) / 1e9, final=False)
@@ -110,16 +82,14 @@ class JobEvaluator(Evaluator):
         if not self._summarise or (was_ended and self._life.ended):
             return
         if crossed(before_ns, self.evaluated_ns, summaries.DETAIL_EVERY_S):
-            now = (self.evaluated_ns - self.epoch_ns) / 1e9
-            yield from summaries.of_ranks(self.state, self.job.id, self.job.name, now, self.evaluated_ns)
+            yield from summaries.of_ranks(self.state, self.job.id, self.job.name, self.now, self.evaluated_ns)
         if self._life.ended or crossed(before_ns, self.evaluated_ns, summaries.JOB_EVERY_S):
             yield self.summary()
 
     def _run_detectors(
         self, batches: Sequence[Batch], *, final: bool = False, stalled: bool = False
     ) -> Iterator[Anomaly]:
-        state, life, incidents = self.state, self._life, self.incidents
-        now = (self.evaluated_ns - self.epoch_ns) / 1e9
+        state, life, incidents, now = self.state, self._life, self.incidents, self.now
         self._end_replay()
         samples, replaced = state.update(batches, now, final=final)
         life.dropped_events += state.refused
@@ -127,7 +97,7 @@ class JobEvaluator(Evaluator):
         context = self.context(self.evaluated_ns)
         if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
             life.restarts, life.restarted = life.restarts + 1, now
-            yield from incidents.close(self._ending(batches), context)
+            yield from incidents.close(self._end_reason(batches), context)
             self._baseline.restart()
         if state.switched:
             self._baseline.restart()
@@ -135,7 +105,7 @@ class JobEvaluator(Evaluator):
 
         life.ended = bool(state.topology.ended.any() and not state.live.any())
         if life.ended:
-            yield from incidents.close(self._ending(batches), context)
+            yield from incidents.close(self._end_reason(batches), context)
             return
         view = View(
             now,
@@ -149,15 +119,7 @@ class JobEvaluator(Evaluator):
             incidents.open_subjects,
             job_name=self.job.name or self.job.id,
         )
-        has_incident = incidents.open_count() > 0
-        for detector in self._detectors:
-            view.open = incidents.open_subjects(detector.name) if has_incident else {}
-            verdict = detector.evaluate(view)
-            # Most jobs are healthy most of the time, so skip the incidents when there are none.
-            if verdict and (has_incident := has_incident or bool(verdict.findings)):
-                yield from incidents.apply(detector.name, verdict, context)
-            if has_incident:
-                view.explained = max(view.explained, incidents.cost(detector.name))
+        yield from self._detectors.run(view, incidents, context)
         window = state.steps.window
         # If no step finished, keep the previous `needs_evaluation` flag.
         life.needs_evaluation = view.needs_evaluation or (
@@ -174,14 +136,10 @@ class JobEvaluator(Evaluator):
             self._stall.after_replay(self.state)
             self._stall = None
 
-    def _ending(self, batches: Sequence[Batch]) -> Reason:
-        states = {
-            *self.state.topology.table.state,
-            *(p.state for batch in batches for p in batch.layout.processes),
-        }
-        return (
-            Reason.OUT_OF_MEMORY if ProcessState.PROCESS_STATE_OUT_OF_MEMORY in states else Reason.JOB_ENDED
-        )
+    def _end_reason(self, batches: Sequence[Batch]) -> Reason:
+        states = self.state.topology.table.state + [p.state for b in batches for p in b.layout.processes]
+        ran_out = ProcessState.PROCESS_STATE_OUT_OF_MEMORY in states
+        return Reason.OUT_OF_MEMORY if ran_out else Reason.JOB_ENDED
 
     def context(self, now_ns: int) -> Context:
         return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.state.size, self._annotate)
@@ -196,16 +154,16 @@ class JobEvaluator(Evaluator):
             if unseen := summaries.blind_spots(self.state, str(record.evidence["timing"])):
                 record.evidence["not_seen"] = " ".join(unseen)
 
-    def summary(self, given: str = "", time_ns: int = 0) -> Summary:
-        """Return the job's summary, with the state that its data shows unless one is given."""
+    def summary(self, silent_as: str = "", time_ns: int = 0) -> Summary:
+        """Return the job's summary. `silent_as` is the state to report if its batches have stopped."""
         state, deliveries = self.state, self.buffer.deliveries
         self._end_replay()
         step = state.last_steps.length
         job = JobSummary(
             job=self.job,
-            state=given or self._job_state(),
+            state=silent_as or self._job_state(),
             restarts=self._life.restarts,
-            ranks_reporting=0 if given else int(state.live.sum()),
+            ranks_reporting=0 if silent_as else int(state.live.sum()),
             steps=self._baseline.total_steps,
             step_time_s=step if np.isfinite(step) else None,
             timing=state.timing or None,
@@ -228,11 +186,9 @@ class JobEvaluator(Evaluator):
         )
 
     def _slower_since_ns(self) -> int:
-        since = next(
-            each for each in self._detectors if isinstance(each, SlowdownDetector)
-        ).state.slower_since
+        since = self._detectors.slowdown.state.slower_since
         # A third of the time that a slowdown must last is enough to ignore a short disturbance.
-        lasted = (self.evaluated_ns - self.epoch_ns) / 1e9 - since >= self.thresholds.slowdown_persist_s / 3
+        lasted = self.now - since >= self.thresholds.slowdown_persist_s / 3
         return self.epoch_ns + round(since * 1e9) if lasted else 0
 
     def _job_state(self) -> str:
@@ -241,9 +197,8 @@ class JobEvaluator(Evaluator):
         if self.incidents.open_count():
             return "anomalous"
         last, measured = self.state.last_steps, summaries.measured_ranks(self.state)
-        now = (self.evaluated_ns - self.epoch_ns) / 1e9
         # Uprobes may be detached for most of a minute at a time.
-        if not measured or now - last.start > max(120.0, 5 * last.length):
+        if not measured or self.now - last.start > max(120.0, 5 * last.length):
             return "unmeasured"
         return "partial" if measured < self.state.size else "healthy"
 
@@ -267,7 +222,7 @@ class JobEvaluator(Evaluator):
         if topology.ended.any():
             # Some ranks were seen to exit and the rest fell silent with them, as when a job is cancelled.
             self._life.ended = True
-            yield from self.incidents.close(self._ending(()), self.context(now_ns))
+            yield from self.incidents.close(self._end_reason(()), self.context(now_ns))
             yield self.summary("ended", now_ns)
         elif lost:
             yield from self.incidents.close(Reason.DATA_LOST, self.context(now_ns))
@@ -296,7 +251,7 @@ class JobEvaluator(Evaluator):
             members=self.state.topology.table,
             baseline=self._baseline,
             life=self._life,
-            detectors={detector.name: detector.state for detector in self._detectors},
+            detectors=self._detectors.save(),
             reference_rank=steps.cutter.reference_rank if steps.cutter else steps.restored_reference,
             stall=self._stall or StallSnapshot.of(self.state),
         )
@@ -310,5 +265,4 @@ class JobEvaluator(Evaluator):
         self._baseline, self._life, self._stall = saved.baseline, saved.life, saved.stall
         if saved.stall:
             saved.stall.before_replay(self.state)
-        for detector in self._detectors:
-            detector.state.restore(saved.detectors.get(detector.name, {}))
+        self._detectors.load(saved.detectors)

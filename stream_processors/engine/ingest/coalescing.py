@@ -46,7 +46,7 @@ class Coalescer:
         self._step_ends_ns: list[int] = []
 
     def add(
-        self, boundary_ns: int, batches: list[Batch], last_if_idle: Callable[[], LastEvaluation | None]
+        self, boundary_ns: int, batches: list[Batch], last_evaluation: Callable[[], LastEvaluation | None]
     ) -> Iterator[tuple[int, list[Batch]]]:
         """Take a boundary's batches, and yield each evaluation that can wait no longer."""
         urgent = moving = False
@@ -60,7 +60,12 @@ class Coalescer:
         self._batches += batches
         self._boundary_ns, self._moving = boundary_ns, moving
         last_of_turn = turn != self._turn(boundary_ns + self._interval_ns)
-        if urgent or last_of_turn or not (before := last_if_idle()) or self._lengthened(batches[0], before):
+        if (
+            urgent
+            or last_of_turn
+            or not (before := last_evaluation())
+            or self._lengthened(batches[0], before)
+        ):
             yield from self.release()
 
     def release(self) -> Iterator[tuple[int, list[Batch]]]:

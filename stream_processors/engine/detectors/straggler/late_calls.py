@@ -183,7 +183,8 @@ def _describe(
         victims=topology.numbers(others),
         summary=(
             f"{ranks_on(numbers, nodes)} {what} {duration(late_s)} later than before in each "
-            f"{duration(change.after_s)} step; the job runs {percent(change.after_s / change.before_s - 1)} slower."
+            f"{duration(change.after_s)} step; the job runs "
+            f"{percent(change.after_s / change.before_s - 1)} slower."
         ),
         cost=1 - change.before_s / change.after_s,
         evidence={
