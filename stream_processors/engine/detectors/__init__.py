@@ -1,4 +1,4 @@
-"""Stage 4: the detectors. `base.py` defines what one must do, and `DETECTORS` lists them."""
+"""Stage 5: the detectors. `base.py` defines what one must do, and `DETECTORS` lists them."""
 
 from collections.abc import Callable
 

@@ -1,1 +1,1 @@
-"""Stage 5: turn findings into anomaly records, and state into summaries."""
+"""Stage 6: turn findings into anomaly records, and state into summaries."""

@@ -1,1 +1,1 @@
-"""What stages 1 to 3 have learned about a job. The detectors read this."""
+"""Stage 4: what the earlier stages have learned about a job. The detectors read this."""
