@@ -24,19 +24,19 @@ _MIN_TICK_NS = NS_PER_S // 4
 _log = logging.getLogger(__name__)
 
 
-class _Narrator:
+class _ChangeLogger:
     """Logs what has changed: jobs that come and go, and each collector's health."""
 
     def __init__(self) -> None:
         self._health: dict[str, tuple[int, str]] = {}
         self._jobs: dict[str, str] = {}
 
-    def tell(self, observation: Observation) -> None:
+    def log(self, observation: Observation) -> None:
         for health in observation.health:
             # A count that grows is no news.
-            gist = (health.state, re.sub(r"\d[\d,]*", "", health.detail))
-            if gist != self._health.get(health.name, Health()):
-                self._health[health.name] = gist
+            state = (health.state, re.sub(r"\d[\d,]*", "", health.detail))
+            if state != self._health.get(health.name, Health()):
+                self._health[health.name] = state
                 detail = f": {health.detail}" if health.detail else ""
                 _log.info("%s is %s%s", health.name, state_word(health), detail)
         jobs = {rank.job.id: rank.job.name for rank in observation.tick.ranks}
@@ -58,7 +58,7 @@ async def _until_next_second(clock: GatewayClock, stop: asyncio.Event) -> None:
 
 async def run_agent(settings: AgentSettings, stop: asyncio.Event) -> None:
     """Watch this node until told to stop."""
-    clock, batcher, narrator = GatewayClock(), Batcher(settings.node), _Narrator()
+    clock, batcher, changes = GatewayClock(), Batcher(settings.node), _ChangeLogger()
     with (
         closing(Spool(settings.data_dir, settings.spool_bytes)) as spool,
         closing(Observer(settings)) as observer,
@@ -75,7 +75,7 @@ async def run_agent(settings: AgentSettings, stop: asyncio.Event) -> None:
                 own = [report("spool", spool.health()), report("sender", sender.health())]
                 own.append(report("captures", captures.health()))
                 observation = seen._replace(health=[*seen.health, *own])
-                narrator.tell(observation)
+                changes.log(observation)
                 for batch in batcher.batches(observation, mapping):
                     if not batch.HasField("job"):
                         batch.spool.CopyFrom(spool.depth())

@@ -58,7 +58,7 @@ class Observer:
             scope=settings.scope,
             pods=self._pods,
         )
-        self._finder = DeadlineThread("discovery")
+        self._discovery_thread = DeadlineThread("discovery")
         enabled = [name for name in COLLECTORS if name not in settings.disabled_collectors]
         self._collectors = {name: COLLECTORS[name](settings) for name in enabled}
         self._threads = {name: DeadlineThread(name) for name in enabled}
@@ -78,9 +78,9 @@ class Observer:
     def observe(self, utc_correction_ns: int = 0) -> Observation:
         """End the current tick, and return what was seen during it."""
         start_ns, self._end_ns = self._end_ns, time.monotonic_ns()
-        found = self._finder.call(self._find)
-        living, finding = (self._living, found) if isinstance(found, Health) else (found, Health())
-        health = [report("discovery", finding, time.monotonic_ns() - self._end_ns)]
+        found = self._discovery_thread.call(self._find)
+        living, outcome = (self._living, found) if isinstance(found, Health) else (found, Health())
+        health = [report("discovery", outcome, time.monotonic_ns() - self._end_ns)]
         if self._pods:
             health.append(report("kubernetes", self._pods.health()))
         # A rank is the same key whatever its helpers, and the newest has the right ones.
@@ -113,4 +113,4 @@ class Observer:
         closing = [self._threads[name].close(collector.close) for name, collector in self._collectors.items()]
         if self._pods:
             self._pods.close()
-        wait([*closing, self._finder.close()], DEADLINE_S)
+        wait([*closing, self._discovery_thread.close()], DEADLINE_S)

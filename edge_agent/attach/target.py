@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from edge_agent.attach.symbols import addresses
 from edge_agent.discovery import procfs
-from edge_agent.discovery.foreign import open_foreign, open_regular
+from edge_agent.discovery.job_files import open_job_file, open_regular
 from edge_agent.probe.wire import THREAD_NAME
 from rankwatch.errors import RankwatchError
 
@@ -184,5 +184,5 @@ class Target:
             return addresses(open_regular(f"{self._folder}/{link}"), mapping.start, names)
         # Only root may open `map_files`. The name of a replaced file ends in " (deleted)".
         with suppress(OSError):
-            return addresses(open_foreign(f"{self._folder}/root", mapping.path), mapping.start, names)
+            return addresses(open_job_file(f"{self._folder}/root", mapping.path), mapping.start, names)
         return {}

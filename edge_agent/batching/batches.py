@@ -72,22 +72,22 @@ class Batcher:
 
         for job, ranks in jobs.items():
             batch, stream = new_batch(), self._job_streams[job]
-            with _alone(stream):
+            with _isolating_errors(stream):
                 _add_processes(batch, ranks, observation)
                 _add_operations(batch, {rank: tick.ranks[rank] for rank in ranks}, stream)
                 used = {device for rank in ranks for device in tick.ranks[rank].device_ids}
                 _add_devices(batch, [tick.devices[device] for device in sorted(used & tick.devices.keys())])
-                yield from _stamped(batch, stream)
-        with _alone(self._node_stream):
+                yield from _numbered(batch, stream)
+        with _isolating_errors(self._node_stream):
             if ticks := self._node_reports.add(tick, observation.health):
                 batch = new_batch()
                 batch.start_ns = ticks.start_ns
                 _add_node_devices(batch, ticks)
-                yield from _stamped(batch, self._node_stream)
+                yield from _numbered(batch, self._node_stream)
 
 
 @contextmanager
-def _alone(stream: _Stream) -> Iterator[None]:
+def _isolating_errors(stream: _Stream) -> Iterator[None]:
     """Let readings that fit no batch cost only their own. The skipped number shows the loss."""
     try:
         yield
@@ -167,7 +167,7 @@ def _add_node_devices(batch: Batch, tick: Tick) -> None:
         device.jobs[:] = sorted(users.union(device.jobs))
 
 
-def _stamped(batch: Batch, stream: _Stream) -> Iterator[Batch]:
+def _numbered(batch: Batch, stream: _Stream) -> Iterator[Batch]:
     for part in _split(batch):
         part.stream_id = stream.id
         part.sequence = stream.sequence

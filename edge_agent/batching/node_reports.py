@@ -17,23 +17,23 @@ class NodeReports:
 
     def __init__(self) -> None:
         self._start_ns: int | None = None
-        self._news_ns = 0
-        self._gist: object = None
+        self._changed_ns = 0
+        self._state: object = None
         self._readings: dict[str, DeviceReading] = {}
 
     def add(self, tick: Tick, health: Sequence[CollectorHealth]) -> Tick | None:
         """Take in a tick. If a report is due, return all ticks since the last as one."""
         start_ns = tick.start_ns if self._start_ns is None else self._start_ns
         jobs = {rank.job.id for rank in tick.ranks}
-        gist = (set(tick.devices), jobs, [(each.name, each.state) for each in health])
-        if gist != self._gist or any(reading.events for reading in tick.devices.values()):
-            self._gist, self._news_ns = gist, tick.end_ns
+        state = (set(tick.devices), jobs, [(each.name, each.state) for each in health])
+        if state != self._state or any(reading.events for reading in tick.devices.values()):
+            self._state, self._changed_ns = state, tick.end_ns
         readings = dict(tick.devices)
         # Some measures are not read in every tick.
         for name in readings.keys() & self._readings.keys():
             samples = self._readings[name].samples | readings[name].samples
             readings[name] = replace(readings[name], samples=samples)
-        if tick.end_ns - start_ns < _DUE_NS < tick.end_ns - self._news_ns:
+        if tick.end_ns - start_ns < _DUE_NS < tick.end_ns - self._changed_ns:
             self._start_ns, self._readings = start_ns, readings
             return None
         self._start_ns, self._readings = None, {}

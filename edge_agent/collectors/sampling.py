@@ -43,7 +43,7 @@ class Rates:
         return (count - before) / self._elapsed_s
 
 
-class Pace:
+class ReadSchedule:
     """Spaces out work: by a period, and further where it would take more than its share of a core."""
 
     def __init__(self, period_s: float, cpu_ratio: float) -> None:
@@ -56,7 +56,7 @@ class Pace:
         return self._next_ns is None or now_ns + _TICK_JITTER_NS >= self._next_ns
 
     @contextmanager
-    def spending(self, now_ns: int) -> Iterator[None]:
+    def charging(self, now_ns: int) -> Iterator[None]:
         """Charge the calling thread's work inside the block."""
         started_ns = time.thread_time_ns()
         try:

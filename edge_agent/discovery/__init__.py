@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from edge_agent.collector import Rank, Roots
 from edge_agent.discovery.identity import Identities, Identity, digest
-from edge_agent.discovery.roles import Roles, Worker
+from edge_agent.discovery.rank_finder import RankFinder, Worker
 from edge_agent.discovery.scope import Scope
 from edge_agent.discovery.table import Process, ProcessTable
 from edge_agent.kubernetes.annotations import Profiling
@@ -32,7 +32,7 @@ class Discovery:
     ) -> None:
         self._table = ProcessTable(roots, only_tree)
         self._identities = Identities(roots, node, cluster)
-        self._roles = Roles()
+        self._finder = RankFinder()
         self._scope = scope or Scope()
         self._watch = pods
         self._pods: Mapping[str, KnownPod] | None = None
@@ -47,16 +47,16 @@ class Discovery:
         changed = self._table.refresh(frozenset(gpu_pids), self._ranks)
         if self._watch and (pods := self._watch.pods) is not self._pods:
             self._pods, changed = pods, True
-        if changed or self._roles.undecided or self._verifying_until_s or self._moving_scans:
+        if changed or self._finder.undecided or self._verifying_until_s or self._moving_scans:
             now_s = self._table.now_s
             self._verifying_until_s = {p: end for p, end in self._verifying_until_s.items() if end > now_s}
             self._moving_scans = {p: left - 1 for p, left in self._moving_scans.items() if left > 1}
-            workers = sorted(self._roles.assign(self._table), key=lambda worker: worker.rank)
+            workers = sorted(self._finder.assign(self._table), key=lambda worker: worker.rank)
             self._known = {worker.process: self._identify(worker) for worker in workers}
             held = self._verifying_until_s.keys() | self._moving_scans.keys()
             ranks = {worker.process: self._rank(worker) for worker in workers if worker.process not in held}
             self._pod_uids = {rank: pod.uid for p, rank in ranks.items() if (pod := self._known[p].pod)}
-            self._ranks = {process: rank for process, rank in ranks.items() if self._admits(rank)}
+            self._ranks = {process: rank for process, rank in ranks.items() if self._is_watched(rank)}
         return list(self._ranks.values())
 
     def profiling(self, rank: Rank) -> Profiling:
@@ -78,10 +78,10 @@ class Discovery:
                 self._moving_scans[process] = _MOVING_SCANS
         return identity
 
-    def _admits(self, rank: Rank) -> bool:
+    def _is_watched(self, rank: Rank) -> bool:
         if self._watch and self._watch.annotated_only and not self.profiling(rank).enabled:
             return False
-        return self._scope.admits(rank)
+        return self._scope.includes(rank)
 
     def _rank(self, worker: Worker) -> Rank:
         process = worker.process
@@ -94,5 +94,5 @@ class Discovery:
             uid=process.uid,
             labels=identity.labels,
             environment=worker.environment,
-            helper_pids=tuple(helper.pid for helper in self._roles.helpers_of(process)),
+            helper_pids=tuple(helper.pid for helper in self._finder.helpers_of(process)),
         )

@@ -16,7 +16,7 @@ _LAUNCHERS = frozenset(
 _WORKER_TITLE = re.compile(
     r"\w+::(?:worker|scheduler)(?:_[a-z_]+\d+)*|\S*worker(?:_[a-z]p\d+)+", re.IGNORECASE
 )
-_PLACE = re.compile(r"_([A-Z_]+)(\d+)")
+_POSITION = re.compile(r"_([A-Z_]+)(\d+)")
 # Far above any worker's title. A job chooses its own, and a huge one would stall the match or overflow `int`.
 _MAX_TITLE_LENGTH = 256
 
@@ -51,13 +51,13 @@ def is_spawned(arguments: Sequence[str]) -> bool:
     return "--multiprocessing-fork" in arguments
 
 
-def title_place(arguments: Sequence[str]) -> tuple[int, ...] | None:
+def title_position(arguments: Sequence[str]) -> tuple[int, ...] | None:
     """Return what orders a server's worker among the others, or None if the title is not a worker's."""
     title = arguments[0].strip() if arguments else ""
     if len(title) > _MAX_TITLE_LENGTH or not _WORKER_TITLE.fullmatch(title):
         return None
-    places = dict(_PLACE.findall(title))
-    return tuple(int(places.get(axis, 0)) for axis in ("DP", "PP", "PCP", "TP"))
+    positions = dict(_POSITION.findall(title))
+    return tuple(int(positions.get(axis, 0)) for axis in ("DP", "PP", "PCP", "TP"))
 
 
 def option(arguments: Sequence[str], name: str) -> str:

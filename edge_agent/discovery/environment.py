@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from edge_agent.discovery.foreign import read_foreign
+from edge_agent.discovery.job_files import read_job_file
 from edge_agent.discovery.procfs import read_text
 from rankwatch._internal.model.batches import MAX_RANKS
 
@@ -33,7 +33,7 @@ _RANK_KEYS = (
 )
 
 
-class Claim(NamedTuple):
+class AssignedRank(NamedTuple):
     """The place that a launcher gave a process. Its children inherit it, ranks or not."""
 
     launcher: str
@@ -58,7 +58,7 @@ def read_nccl_conf(folder: str) -> dict[str, str]:
     The lines are taken as NCCL takes them: nothing is trimmed, and the first for a key wins. A user's own
     file is not read, since a home folder on a hung network mount would stop discovery.
     """
-    entries = (line.partition("=") for line in read_foreign(f"{folder}/root", "/etc/nccl.conf").split("\n"))
+    entries = (line.partition("=") for line in read_job_file(f"{folder}/root", "/etc/nccl.conf").split("\n"))
     return {
         key: value[:_MAX_VALUE_LENGTH]
         for key, _, value in reversed(list(entries))
@@ -75,11 +75,11 @@ def number(environment: Mapping[str, str], key: str) -> int | None:
     return value if 0 <= value <= MAX_RANKS else None
 
 
-def claim_of(environment: Mapping[str, str]) -> Claim | None:
+def assigned_rank(environment: Mapping[str, str]) -> AssignedRank | None:
     """Return the rank that the environment states, if it states a possible one."""
     for launcher, rank_key, size_key in _RANK_KEYS:
         rank, size = number(environment, rank_key), number(environment, size_key)
         # A step of one task may be a shell, in which any number of unrelated programs run.
         if rank is not None and size is not None and rank < size and (launcher == "torch" or size > 1):
-            return Claim(launcher, rank, size, environment.get("MASTER_PORT", ""))
+            return AssignedRank(launcher, rank, size, environment.get("MASTER_PORT", ""))
     return None

@@ -11,8 +11,8 @@ from typing import NamedTuple
 from edge_agent.collector import JobIdentity, Roots
 from edge_agent.discovery import commands, procfs
 from edge_agent.discovery.kubernetes import Pod, find_pod
+from edge_agent.discovery.rank_finder import Worker
 from edge_agent.discovery.rendezvous import Rendezvous, rendezvous_of
-from edge_agent.discovery.roles import Worker
 from edge_agent.discovery.table import read_arguments
 from edge_agent.kubernetes.pods import KnownPod
 
@@ -53,10 +53,10 @@ class Identities:
         pod = find_pod(process.folder, cgroups, environment, pods or {})
         adopted = _SLURM_CGROUP.search(cgroups)
         slurm_job = environment.get("SLURM_JOB_ID") or (adopted[1] if adopted else "")
-        meeting = rendezvous_of(worker)
-        if meeting.local:
+        rendezvous = rendezvous_of(worker)
+        if rendezvous.local:
             here = (self.boot_id, procfs.link(f"{process.folder}/ns/net"))
-            meeting = meeting._replace(key=meeting.key + here)
+            rendezvous = rendezvous._replace(key=rendezvous.key + here)
 
         user = _user_name(process.uid)
         labels = {"cluster": self._cluster, "user": user, "namespace": pod.namespace if pod else ""}
@@ -64,46 +64,48 @@ class Identities:
             labels["slurm_job_id"] = slurm_job
             labels["partition"] = environment.get("SLURM_JOB_PARTITION", "")
             labels["account"] = environment.get("SLURM_JOB_ACCOUNT", "")
-            job_id, title = self._in_slurm(worker, meeting, slurm_job)
+            job_id, title = self._in_slurm(worker, rendezvous, slurm_job)
             name = f"{user}/{title}"
             if pod and pod.known:
                 # No name in Kubernetes has a colon, so this is no other owner's.
                 job_id = digest(job_id, pod.namespace, pod.known.owner)
                 name = f"{pod.namespace}/{_clean(pod.known.owner or 'slurm')[:60]}:{title[-120:]}"
         elif pod:
-            job_id, title = self._in_pod(worker, meeting, pod)
+            job_id, title = self._in_pod(worker, rendezvous, pod)
             name = f"{pod.namespace or user}/{title}"
         else:
-            job_id = digest(self._cluster, process.uid, meeting.key)
+            job_id = digest(self._cluster, process.uid, rendezvous.key)
             name = f"{user}/{_clean(_program(worker))}-{job_id[:6]}"
         if pod and pods is not None and not pod.known:
             # All of it is the pod's own word, so it must not pass for a job that the API server vouches for.
             job_id, name = digest(_UNVERIFIED, job_id), f"{_UNVERIFIED}:{name}"
         own_labels = {"pod": pod.name, "container": pod.container} if pod else {}
-        return Identity(JobIdentity(job_id, name, worker.world_size, _tidy(labels)), _tidy(own_labels), pod)
+        job = JobIdentity(job_id, name, worker.world_size, _clean_labels(labels))
+        return Identity(job, _clean_labels(own_labels), pod)
 
-    def _in_slurm(self, worker: Worker, meeting: Rendezvous, slurm_job: str) -> tuple[str, str]:
+    def _in_slurm(self, worker: Worker, rendezvous: Rendezvous, slurm_job: str) -> tuple[str, str]:
         environment = worker.environment
         # A script may start one job as a step of one task on each node.
         step = "" if environment.get("SLURM_STEP_NUM_TASKS") == "1" else environment.get("SLURM_STEP_ID", "")
-        job_id = digest(self._cluster, worker.process.uid, slurm_job, step, meeting.key)
+        job_id = digest(self._cluster, worker.process.uid, slurm_job, step, rendezvous.key)
         title = _clean(environment.get("SLURM_JOB_NAME") or _program(worker))
         suffix = f"{slurm_job}.{step}" if step else slurm_job
-        return job_id, f"{title}-{_clean(suffix)[:32]}" + (f"-{job_id[:6]}" if meeting.local else "")
+        return job_id, f"{title}-{_clean(suffix)[:32]}" + (f"-{job_id[:6]}" if rendezvous.local else "")
 
-    def _in_pod(self, worker: Worker, meeting: Rendezvous, pod: Pod) -> tuple[str, str]:
-        if pod.owner and not meeting.whole:
+    def _in_pod(self, worker: Worker, rendezvous: Rendezvous, pod: Pod) -> tuple[str, str]:
+        if pod.owner and not rendezvous.single_pod:
             return digest(self._cluster, pod.namespace, pod.owner), _clean(pod.owner)
         # A server's replica stays the same job when its container restarts.
         first_process = not worker.launcher and _is_first_in_container(worker)
-        key = (pod.uid, pod.container) if first_process else meeting.key
+        key = (pod.uid, pod.container) if first_process else rendezvous.key
         if not pod.known:
             job_id = digest(self._cluster, pod.namespace, key)
-            title = _clean(((pod.owner or pod.name) if meeting.whole else "") or _program(worker))
+            title = _clean(((pod.owner or pod.name) if rendezvous.single_pod else "") or _program(worker))
             return job_id, title if first_process and not pod.owner else f"{title}-{job_id[:6]}"
         # A rendezvous is the pod's own word, so it joins only pods that the API server says belong together.
-        job_id = digest(self._cluster, pod.namespace, pod.uid if meeting.whole else pod.known.owner, key)
-        if not meeting.whole:
+        scope = pod.uid if rendezvous.single_pod else pod.known.owner
+        job_id = digest(self._cluster, pod.namespace, scope, key)
+        if not rendezvous.single_pod:
             return job_id, f"{_clean(pod.known.owner or _program(worker))}-{job_id[:6]}"
         if pod.owner and pod.known.owner_kind != "StatefulSet":
             return job_id, _clean(pod.owner)
@@ -134,5 +136,5 @@ def _clean(text: str) -> str:
     return "".join(letter if letter.isprintable() else "?" for letter in text[:_MAX_PART_LENGTH])
 
 
-def _tidy(labels: dict[str, str]) -> dict[str, str]:
+def _clean_labels(labels: dict[str, str]) -> dict[str, str]:
     return {key: _clean(value) for key, value in labels.items() if value}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from edge_agent.discovery.foreign import read_foreign
+from edge_agent.discovery.job_files import read_job_file
 from edge_agent.discovery.procfs import read_text
 from edge_agent.kubernetes.pods import KnownPod
 
@@ -51,24 +51,24 @@ def find_pod(
         return None
     uid, container = found[1].replace("_", "-"), mounted[2] if mounted else ""
     if pod := known.get(uid):
-        return Pod(uid, pod.namespace, pod.name, container, pod.owner if _is_gang(pod) else "", pod)
+        return Pod(uid, pod.namespace, pod.name, container, pod.owner if _is_one_job(pod) else "", pod)
     root = f"{folder}/root"
-    host = environment.get("HOSTNAME") or read_foreign(root, "etc/hostname").strip()
+    host = environment.get("HOSTNAME") or read_job_file(root, "etc/hostname").strip()
     host = host if re.fullmatch(r"[a-z0-9.-]+", host) else ""
     name = environment.get("POD_NAME") or host
     owner = _owner(root, host, name, indexed="JOB_COMPLETION_INDEX" in environment)
     return Pod(uid, _namespace(root, environment), name, container, owner)
 
 
-def _is_gang(pod: KnownPod) -> bool:
+def _is_one_job(pod: KnownPod) -> bool:
     """Tell an owner whose pods work together from one that keeps replicas, or a pool for many jobs."""
     return pod.owner_kind.endswith("Job") or pod.owner_kind in ("JobSet", "StatefulSet", "LeaderWorkerSet")
 
 
 def _namespace(root: str, environment: Mapping[str, str]) -> str:
-    searched = _SEARCH_DOMAIN.search(read_foreign(root, "etc/resolv.conf"))
+    searched = _SEARCH_DOMAIN.search(read_job_file(root, "etc/resolv.conf"))
     candidates = (
-        read_foreign(root, _NAMESPACE_FILE).strip(),
+        read_job_file(root, _NAMESPACE_FILE).strip(),
         searched[1] if searched else "",
         environment.get("POD_NAMESPACE", ""),
     )
@@ -76,7 +76,7 @@ def _namespace(root: str, environment: Mapping[str, str]) -> str:
 
 
 def _owner(root: str, host: str, name: str, *, indexed: bool) -> str:
-    hosts = read_foreign(root, "etc/hosts")
+    hosts = read_job_file(root, "etc/hosts")
     if not indexed:
         # On the host's network the host name is the node's, and nodes too are called gpu-worker-3.
         match = None if name == host and "(host network)" in hosts else _KUBEFLOW.fullmatch(name)

@@ -1,4 +1,4 @@
-"""The meeting point that all ranks of a job share, and that a restart keeps."""
+"""The rendezvous point that all ranks of a job share, and that a restart keeps."""
 
 import ipaddress
 import re
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from edge_agent.discovery import commands
 from edge_agent.discovery.environment import number
-from edge_agent.discovery.roles import Worker
+from edge_agent.discovery.rank_finder import Worker
 from edge_agent.discovery.table import read_arguments
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -21,7 +21,7 @@ class Rendezvous(NamedTuple):
     # The key means something only on one machine, in one network namespace.
     local: bool = False
     # No rank of the job can be in another pod.
-    whole: bool = False
+    single_pod: bool = False
 
 
 def rendezvous_of(worker: Worker) -> Rendezvous:
@@ -34,13 +34,13 @@ def rendezvous_of(worker: Worker) -> Rendezvous:
         return Rendezvous(("step",))
     if worker.launcher:
         return _siblings(worker)
-    return Rendezvous(("tree", worker.root.pid, worker.root.stat.start_ticks), local=True, whole=True)
+    return Rendezvous(("tree", worker.root.pid, worker.root.stat.start_ticks), local=True, single_pod=True)
 
 
 def _torch(worker: Worker) -> Rendezvous:
     environment = worker.environment
     run_id = environment.get("TORCHELASTIC_RUN_ID", "none")
-    whole = worker.world_size == (number(environment, "LOCAL_WORLD_SIZE") or 1)
+    single_pod = worker.world_size == (number(environment, "LOCAL_WORLD_SIZE") or 1)
     launcher = next((p for p in worker.ancestors if commands.is_launcher(p.arguments)), None)
     if launcher:
         # An elastic job picks its master anew at each restart; the endpoint stays.
@@ -54,19 +54,20 @@ def _torch(worker: Worker) -> Rendezvous:
             host, port = parts[1], parts[2] or _DEFAULT_C10D_PORT
             if port == "0":
                 key = ("launcher", launcher.pid, launcher.stat.start_ticks)
-                return Rendezvous(key, local=True, whole=True)
+                return Rendezvous(key, local=True, single_pod=True)
             local = _is_loopback(host)
-            return Rendezvous(("" if local else host.lower(), port, run_id), local, whole and local)
+            return Rendezvous(("" if local else host.lower(), port, run_id), local, single_pod and local)
     if _UUID.fullmatch(run_id):
-        return Rendezvous(("run", run_id), whole=whole)
+        return Rendezvous(("run", run_id), single_pod=single_pod)
     host = environment.get("MASTER_ADDR", "")
     if not host:
         # The address is in the job's code or a file.
         spans_nodes = number(environment, "SLURM_STEP_NUM_TASKS") not in (None, 1)
         return Rendezvous(("step",)) if spans_nodes else _siblings(worker)
     # Containers on different machines often have the same private address.
-    local = whole or _is_loopback(host)
-    return Rendezvous(("" if local else host.lower(), environment.get("MASTER_PORT"), run_id), local, whole)
+    local = single_pod or _is_loopback(host)
+    master_port = environment.get("MASTER_PORT")
+    return Rendezvous(("" if local else host.lower(), master_port, run_id), local, single_pod)
 
 
 def _mpi(worker: Worker) -> Rendezvous | None:

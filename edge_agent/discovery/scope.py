@@ -19,7 +19,7 @@ class Scope:
     include_users: Collection[str] = ()
     exclude_users: Collection[str] = ()
 
-    def admits(self, rank: Rank) -> bool:
+    def includes(self, rank: Rank) -> bool:
         """Say whether a rank is to be watched."""
         labels = rank.job.labels
         rules = (

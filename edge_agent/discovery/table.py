@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edge_agent.collector import Roots
 from edge_agent.discovery import procfs
-from edge_agent.discovery.environment import Claim, claim_of, read_environment
+from edge_agent.discovery.environment import AssignedRank, assigned_rank, read_environment
 from rankwatch.errors import RankwatchError
 
 # Processes import their libraries when young, so one is looked at again after this share of its age...
@@ -34,12 +34,12 @@ class Process:
     # It has a framework loaded or holds GPU memory. Only then is anything more about it read.
     recognised: bool = False
     holds_gpu: bool = False
-    communicates: bool = False
+    has_group: bool = False
     arguments: tuple[str, ...] = ()
     retitled: bool = False
     uid: int = 0
     environment: dict[str, str] = field(default_factory=dict)
-    claim: Claim | None = None
+    assigned: AssignedRank | None = None
     recheck_at_s: float = 0.0
     searched_at_bytes: int = 0
 
@@ -85,9 +85,9 @@ class ProcessTable:
         if self._only_tree is None:
             pending = [int(name) for name in reversed(procfs.names(self._proc)) if name.isdigit()]
         else:
-            # An orphan stays in the tree in which it was born.
+            # An orphan stays in the tree in which it was started.
             pending, self._seeds = [*reversed(before), *self._seeds], set()
-        born: set[int] = set() if before else set(pending)
+        started: set[int] = set() if before else set(pending)
         while pending:
             pid = pending.pop()
             if pid in self.processes:
@@ -95,7 +95,7 @@ class ProcessTable:
             process = known = before.get(pid)
             due = known is None or known.recheck_at_s <= self.now_s or pid in fresh_gpu_pids
             if due or known in ranks or (known and self._only_tree is not None):
-                process = self._restat(pid, known, may_be_new=self._only_tree is None or pid in born)
+                process = self._restat(pid, known, may_be_new=self._only_tree is None or pid in started)
             if process is None:
                 continue
             self.processes[pid] = process
@@ -104,7 +104,7 @@ class ProcessTable:
                 touched.append(process)
             if self._only_tree is not None:
                 children = self._children(process, every_thread=due or not process.recognised)
-                born.update(children)
+                started.update(children)
                 pending += children
         touched += (process for pid, process in before.items() if self.processes.get(pid) is not process)
         return any(
@@ -138,7 +138,7 @@ class ProcessTable:
         process.recheck_at_s = self.now_s + min(self.age_s(process) * _RECHECK_AGE_RATIO, _MAX_RECHECK_S)
         if not process.stat.virtual_bytes or process.loads_data:
             return False
-        before = (process.recognised, process.holds_gpu, process.communicates, process.arguments)
+        before = (process.recognised, process.holds_gpu, process.has_group, process.arguments)
         process.holds_gpu |= process.pid in self._gpu_pids
         if not process.recognised and (process.holds_gpu or self._has_framework(process)):
             self._recognise(process)
@@ -146,8 +146,8 @@ class ProcessTable:
             if arguments := read_arguments(process):
                 process.retitled |= process.arguments not in ((), arguments) or "::" in arguments[0]
                 process.arguments = arguments
-            process.communicates = process.communicates or _has_group_threads(process)
-        return before != (process.recognised, process.holds_gpu, process.communicates, process.arguments)
+            process.has_group = process.has_group or _has_group_threads(process)
+        return before != (process.recognised, process.holds_gpu, process.has_group, process.arguments)
 
     def _has_framework(self, process: Process) -> bool:
         size = process.stat.virtual_bytes
@@ -164,7 +164,7 @@ class ProcessTable:
             environment = read_environment(process.folder)
             process.retitled = environment is None
             process.environment = environment or {}
-            process.claim = claim_of(process.environment)
+            process.assigned = assigned_rank(process.environment)
 
 
 def read_arguments(process: Process) -> tuple[str, ...]:

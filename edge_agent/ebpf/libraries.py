@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from typing import NamedTuple
 
-from edge_agent.discovery.foreign import open_foreign, open_regular
+from edge_agent.discovery.job_files import open_job_file, open_regular
 
 # The groups' names are the planner's kinds. Wheels add a hash to the libraries that they bundle.
 _KINDS = re.compile(
@@ -56,7 +56,7 @@ def open_library(process_folder: str, library: Mapped) -> int:
     """Open the very file that is mapped, even if it has since been replaced or deleted. Raises `OSError`."""
     with suppress(OSError):
         return open_regular(f"{process_folder}/map_files/{library.addresses}")
-    descriptor = open_foreign(f"{process_folder}/root", library.path)
+    descriptor = open_job_file(f"{process_folder}/root", library.path)
     if os.fstat(descriptor).st_ino != library.inode:
         os.close(descriptor)
         raise OSError(0, "another file has taken its place")

@@ -27,7 +27,7 @@ _MAX_EVENT_BYTES = 2 << 20
 # The metadata of a node's 250 pods has about 1 MB.
 _MAX_LIST_BYTES = 64 << 20
 _MAX_TOKEN_BYTES = 64 << 10
-_REMEDIES: dict[int, str] = {
+_ADVICE: dict[int, str] = {
     HTTPStatus.UNAUTHORIZED: "it does not know the token",
     HTTPStatus.FORBIDDEN: "the agent's account needs `list` and `watch` on pods, and `create` on events",
 }
@@ -169,8 +169,8 @@ class Api:
         try:
             with opened, call as answer:
                 if answer.status >= HTTPStatus.MULTIPLE_CHOICES:
-                    remedy = _REMEDIES.get(answer.status, answer.reason)
-                    raise ApiError(f"the API server answered {answer.status}: {remedy}", answer.status)
+                    advice = _ADVICE.get(answer.status, answer.reason)
+                    raise ApiError(f"the API server answered {answer.status}: {advice}", answer.status)
                 yield answer.body
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise ApiError(f"no usable answer from the API server at {address} ({error})") from error

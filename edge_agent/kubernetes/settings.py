@@ -15,5 +15,5 @@ class KubernetesSettings:
     # Holds `token` and `ca.crt`.
     credentials: Path
     # Keeps the pods, so that an agent which starts during an outage names jobs as the others do.
-    memory_file: Path
+    cache_file: Path
     annotated_only: bool = False

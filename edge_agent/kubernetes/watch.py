@@ -31,7 +31,7 @@ class _Version(msgspec.Struct):
     format_version: int
 
 
-class _Memory(_Version):
+class _Cache(_Version):
     pods: dict[str, KnownPod]
 
 
@@ -40,11 +40,11 @@ class PodWatch:
 
     def __init__(self, settings: KubernetesSettings, node: str) -> None:
         self.annotated_only = settings.annotated_only
-        self._memory_file = settings.memory_file
+        self._cache_file = settings.cache_file
         self._node = node
         self._api = Api(settings, node)
         # By UID. Replaced whole at each change, so that readers need no lock and can tell a change.
-        self.pods: Mapping[str, KnownPod] = self._recall()
+        self.pods: Mapping[str, KnownPod] = self._load_cache()
         self._warned: set[tuple[str, str]] = set()
         self._listed = False
         self._problem = ""
@@ -79,7 +79,7 @@ class PodWatch:
         while not self._stop.is_set():
             started_s = time.monotonic()
             try:
-                self._follow()
+                self._list_and_watch()
             except ApiError as error:
                 # Gone is routine: the server has forgotten the version from which the watch was to go on.
                 if error.status != HTTPStatus.GONE:
@@ -92,7 +92,7 @@ class PodWatch:
             # Thousands of agents lose the server in the same instant.
             self._stop.wait(pause_s * random.uniform(0.5, 1))
 
-    def _follow(self) -> None:
+    def _list_and_watch(self) -> None:
         listed, version = self._api.list_pods()
         self._publish({each.uid: known_pod(each) for each in listed})
         del listed
@@ -109,7 +109,7 @@ class PodWatch:
     def _publish(self, pods: dict[str, KnownPod]) -> None:
         if pods != self.pods:
             self.pods = pods
-            self._remember(pods)
+            self._save_cache(pods)
         mistakes = {(uid, text) for uid, pod in pods.items() for text in pod.mistakes}
         for uid, text in sorted(mistakes - self._warned):
             _log.warning("pod %s/%s: %s", pods[uid].namespace, pods[uid].name, text)
@@ -119,19 +119,19 @@ class PodWatch:
                 _log.warning("that is not among the pod's events, since %s", error)
         self._warned = mistakes
 
-    def _recall(self) -> dict[str, KnownPod]:
+    def _load_cache(self) -> dict[str, KnownPod]:
         try:
-            content = self._memory_file.read_bytes()
+            content = self._cache_file.read_bytes()
             found = msgspec.json.decode(content, type=_Version).format_version
-            check_version(f"file {self._memory_file}", found, _FORMAT_VERSION)
-            return msgspec.json.decode(content, type=_Memory).pods
+            check_version(f"file {self._cache_file}", found, _FORMAT_VERSION)
+            return msgspec.json.decode(content, type=_Cache).pods
         except FileNotFoundError:
             return {}
         except (OSError, FormatError, UnicodeError, msgspec.DecodeError) as error:
-            _log.warning("%s is not used: %s", self._memory_file, error)
+            _log.warning("%s is not used: %s", self._cache_file, error)
             return {}
 
-    def _remember(self, pods: dict[str, KnownPod]) -> None:
-        path = self._memory_file
+    def _save_cache(self, pods: dict[str, KnownPod]) -> None:
+        path = self._cache_file
         with contextlib.suppress(OSError), atomic_write(path.parent, "", path.name, mode=0o600) as file:
-            file.write(msgspec.json.encode(_Memory(_FORMAT_VERSION, pods)))
+            file.write(msgspec.json.encode(_Cache(_FORMAT_VERSION, pods)))

@@ -24,14 +24,14 @@ from rankwatch.v1.ingest_pb2 import ConnectRequest
 from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub
 
 # Enough to catch up quickly over a slow round trip, and well inside what the gateway allows.
-_MAX_UNANSWERED = 32
+_MAX_UNACKED = 32
 # A message is closed once it holds this much, so that one more batch of any valid size still fits.
 _MESSAGE_BYTES = 1 << 20
 # Longer than the gateway waits for Kafka. It also ends a connection that died without a word.
 _ANSWER_TIMEOUT_S = 60.0
 _MAX_BACKOFF_S = 10.0
 # The first probe of a burst wakes both ends; those that follow find them awake and are the fast ones.
-_PROBES_PER_BURST = 3
+_PINGS_PER_BURST = 3
 _BURST_PERIOD_NS = 4 * NS_PER_S
 # However busy the gateway says it is: a clock can drift by 3 ms in this time.
 _LONGEST_BURST_PERIOD_NS = 60 * NS_PER_S
@@ -42,7 +42,7 @@ _FINAL = (ingest.ACK_STATUS_STORED, ingest.ACK_STATUS_REJECTED)
 _log = logging.getLogger(__name__)
 
 
-class OrderTaker(Protocol):
+class OrderHandler(Protocol):
     """Carries out the orders for a node."""
 
     node: str
@@ -51,7 +51,7 @@ class OrderTaker(Protocol):
         """Return at once. An answer goes up the stream."""
 
 
-def _probe() -> ConnectRequest:
+def _ping() -> ConnectRequest:
     return ConnectRequest(clock_probe=ingest.ClockProbe(sent_ns=time.monotonic_ns()))
 
 
@@ -60,14 +60,14 @@ async def measure_clock(gateway: Endpoint) -> Clock:
     clock = GatewayClock()
     answered = asyncio.Semaphore(1)
 
-    async def probes() -> AsyncIterator[ConnectRequest]:
-        for _ in range(_PROBES_PER_BURST):
+    async def pings() -> AsyncIterator[ConnectRequest]:
+        for _ in range(_PINGS_PER_BURST):
             await answered.acquire()
-            yield _probe()
+            yield _ping()
 
     async with gateway.channel() as channel:
         connect = IngestServiceStub(channel).Connect
-        call = once_admitted(connect, probes(), timeout=_CHECK_TIMEOUT_S, metadata=gateway.metadata())
+        call = once_admitted(connect, pings(), timeout=_CHECK_TIMEOUT_S, metadata=gateway.metadata())
         async for response in call:
             reply = response.clock_reply
             clock.add(reply.sent_ns, reply.gateway_utc_ns, time.monotonic_ns())
@@ -84,7 +84,7 @@ class Sender:
         spool: Spool,
         clock: GatewayClock,
         answer_timeout_s: float = _ANSWER_TIMEOUT_S,
-        orders: OrderTaker | None = None,
+        orders: OrderHandler | None = None,
     ) -> None:
         self._orders = orders
         self._offers: deque[Offer] = deque()
@@ -95,10 +95,10 @@ class Sender:
         self._work = asyncio.Event()
         self._emptied = asyncio.Event()
         # When each upload that has no answer yet was sent, oldest first.
-        self._unanswered: dict[int, float] = {}
-        self._probes_due = 0
+        self._unacked: dict[int, float] = {}
+        self._pings_due = 0
         self._burst_period_ns = _BURST_PERIOD_NS
-        self._probing = False
+        self._awaiting_pong = False
         self._backoff = Backoff(longest_s=_MAX_BACKOFF_S)
         self._error = ""
         self._rejected = 0
@@ -145,23 +145,23 @@ class Sender:
             await self._backoff.wait()
 
     async def _stream(self) -> None:
-        self._unanswered = {}
-        self._probing = False
+        self._unacked = {}
+        self._awaiting_pong = False
         async with self._gateway.channel() as channel, asyncio.timeout(self._answer_timeout_s) as deadline:
             stub, metadata = IngestServiceStub(channel), self._gateway.metadata()
             async for response in once_admitted(stub.Connect, self._requests(self._work), metadata=metadata):
                 if response.HasField("clock_reply"):
                     reply = response.clock_reply
                     self._clock.add(reply.sent_ns, reply.gateway_utc_ns, time.monotonic_ns())
-                    self._probing = False
+                    self._awaiting_pong = False
                     pause_ns = min(reply.pause_ns, _LONGEST_BURST_PERIOD_NS)
                     self._burst_period_ns = max(_BURST_PERIOD_NS, pause_ns)
                 elif response.HasField("acks"):
                     for ack in response.acks.acks:
-                        self._answered(ack)
+                        self._on_ack(ack)
                 elif response.HasField("order") and self._orders:
                     self._orders.take(response.order, self._offer)
-                waiting_since = next(iter(self._unanswered.values()), asyncio.get_running_loop().time())
+                waiting_since = next(iter(self._unacked.values()), asyncio.get_running_loop().time())
                 deadline.reschedule(waiting_since + self._answer_timeout_s)
                 self._work.set()
 
@@ -173,17 +173,17 @@ class Sender:
         while work is self._work:
             work.clear()
             # A probe behind an upload would measure the upload.
-            if not self._unanswered and time.monotonic_ns() >= last_burst_ns + self._burst_period_ns:
-                self._probes_due = _PROBES_PER_BURST
+            if not self._unacked and time.monotonic_ns() >= last_burst_ns + self._burst_period_ns:
+                self._pings_due = _PINGS_PER_BURST
                 last_burst_ns = time.monotonic_ns()
-            if self._probing:
+            if self._awaiting_pong:
                 await work.wait()
             elif self._offers:
                 yield ConnectRequest(offer=self._offers.popleft())
-            elif self._probes_due:
-                self._probes_due -= 1
-                self._probing = True
-                yield _probe()
+            elif self._pings_due:
+                self._pings_due -= 1
+                self._awaiting_pong = True
+                yield _ping()
             elif uploads := self._uploads_after(last_id):
                 last_id = uploads[-1].id
                 yield ConnectRequest(uploads=ingest.Uploads(uploads=uploads))
@@ -193,11 +193,11 @@ class Sender:
     def _uploads_after(self, last_id: int) -> list[ingest.Upload]:
         uploads: list[ingest.Upload] = []
         size = 0
-        while len(self._unanswered) < _MAX_UNANSWERED and size < _MESSAGE_BYTES:
+        while len(self._unacked) < _MAX_UNACKED and size < _MESSAGE_BYTES:
             if not (waiting := self._spool.next_after(last_id)):
                 break
             last_id, data = waiting
-            self._unanswered[last_id] = asyncio.get_running_loop().time()
+            self._unacked[last_id] = asyncio.get_running_loop().time()
             uploads.append(ingest.Upload(id=last_id, batch=data))
             size += len(data)
         return uploads
@@ -206,10 +206,10 @@ class Sender:
         self._offers.append(offer)
         self._work.set()
 
-    def _answered(self, ack: ingest.Ack) -> None:
-        if ack.id not in self._unanswered or ack.status not in _FINAL:
+    def _on_ack(self, ack: ingest.Ack) -> None:
+        if ack.id not in self._unacked or ack.status not in _FINAL:
             return
-        del self._unanswered[ack.id]
+        del self._unacked[ack.id]
         self._spool.remove(ack.id)
         self._error = ""
         self._backoff.reset()

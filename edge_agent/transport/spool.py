@@ -71,7 +71,7 @@ class Spool:
                 if _code(error) in _NO_ROOM:
                     self._disk_error, self._is_set_up = str(error), False
                 elif _code(error) in _DAMAGED or _code(error) == sqlite3.SQLITE_ERROR:
-                    self._start_afresh(error)
+                    self._recreate(error)
                 else:
                     raise
         except (sqlite3.Error, OSError) as error:
@@ -94,7 +94,7 @@ class Spool:
         self._database.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_size_limit = 4194304")
         self._is_set_up = True
 
-    def _start_afresh(self, error: sqlite3.Error) -> None:
+    def _recreate(self, error: sqlite3.Error) -> None:
         aside = self._path.with_suffix(".damaged")
         _log.warning("The spool is damaged (%s). It is kept as %s, and a new one begins.", error, aside)
         self._database.close()
@@ -125,7 +125,7 @@ class Spool:
                 self._set_up()
             self._database.execute("INSERT OR REPLACE INTO batches VALUES (?, ?)", (batch_id, data))
         except sqlite3.Error as error:
-            self._failed(error)
+            self._on_error(error)
             return False
         self._disk_error = ""
         return True
@@ -145,7 +145,7 @@ class Spool:
                 for (data,) in self._database.execute("SELECT data FROM batches WHERE id = ?", (batch_id,)):
                     return batch_id, data
             except sqlite3.Error as error:
-                self._failed(error)
+                self._on_error(error)
             self._drop([batch_id])
         return None
 
@@ -168,11 +168,11 @@ class Spool:
             self.dropped += 1
             self._dropped_since_empty += 1
 
-    def _failed(self, error: sqlite3.Error) -> None:
+    def _on_error(self, error: sqlite3.Error) -> None:
         self._disk_error = str(error)
         if _code(error) in _DAMAGED:
             with suppress(sqlite3.Error, OSError):
-                self._start_afresh(error)
+                self._recreate(error)
             self._drop(self._sizes.keys() - self._in_memory.keys())
 
     def depth(self) -> SpoolDepth:

@@ -47,8 +47,8 @@ class KubernetesOptions:
                     f"Cannot read {self.kubernetes_credentials / name}. Mount a service account's token, "
                     "or name its folder with --kubernetes-credentials."
                 )
-        memory_file = data_dir / "pods.json"
-        return KubernetesSettings(host, port, self.kubernetes_credentials, memory_file, self.annotated_only)
+        cache_file = data_dir / "pods.json"
+        return KubernetesSettings(host, port, self.kubernetes_credentials, cache_file, self.annotated_only)
 
 
 def _in_cluster_url() -> str:

@@ -5,8 +5,8 @@ import sys
 import time
 from contextlib import closing
 
-from edge_agent.collectors.gpu.nvml_driver import Driver
-from edge_agent.collectors.sampling import Pace
+from edge_agent.collectors.gpu.nvml_driver import NvmlDriver
+from edge_agent.collectors.sampling import ReadSchedule
 from rankwatch._internal.model.columns import MEASURE_NAMES
 
 started, call_ms = {}, {}
@@ -20,7 +20,7 @@ def time_calls(frame, event, _):
         call_ms[name] = max(call_ms.get(name, 0), (time.perf_counter() - started[name]) * 1000)
 
 
-with closing(Driver(Pace(0, 1))) as driver:
+with closing(NvmlDriver(ReadSchedule(0, 1))) as driver:
     sys.setprofile(time_calls)
     driver.read(time.monotonic_ns())
     # Rates need a second reading.

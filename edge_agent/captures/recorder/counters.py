@@ -13,7 +13,7 @@ from typing import ClassVar
 from edge_agent.captures.recorder.capture_run import CaptureRun
 from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.collector import Collector, Health, JobIdentity, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.sampling import Pace, Rates
+from edge_agent.collectors.sampling import Rates, ReadSchedule
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_FAILED
 
@@ -44,13 +44,13 @@ Key = tuple[str | int, str, str]
 class Counters:
     """Samples from when it is built until `close`. A capture type that has counters makes a subclass."""
 
-    collectors: ClassVar[tuple[Callable[[Roots, Pace], Collector], ...]] = ()
+    collectors: ClassVar[tuple[Callable[[Roots, ReadSchedule], Collector], ...]] = ()
     # Of what those say about a process, the series whose names begin so are kept. Those of devices all are.
     own_series: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, processes: Sequence[ProcessRef], roots: Roots) -> None:
         self.proc = roots.proc
-        self._collectors = [build(roots, Pace(_PERIOD_S, _CPU_RATIO)) for build in self.collectors]
+        self._collectors = [build(roots, ReadSchedule(_PERIOD_S, _CPU_RATIO)) for build in self.collectors]
         self._ranks = [Rank(each.pid, 0, each.rank or 0, JobIdentity("", "", 0)) for each in processes]
         self.rates = Rates()
         self._points: defaultdict[Key, tuple[array[int], array[float]]] = defaultdict(

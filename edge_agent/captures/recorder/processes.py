@@ -49,7 +49,9 @@ def find_processes(pid: int) -> list[ProcessRef]:
         table.refresh(frozenset(), ())
         chosen = [p for p in table.processes.values() if p.pid == pid] if ranks else _workers(table, pid)
         # A worker's number among its siblings cannot be told from inside its own tree.
-        found = [ProcessRef(p.pid, p.claim.rank if p.claim else None) for p in chosen] or [ProcessRef(pid)]
+        found = [ProcessRef(p.pid, p.assigned.rank if p.assigned else None) for p in chosen] or [
+            ProcessRef(pid)
+        ]
     numbers = [ref.rank for ref in found]
     return [each if numbers.count(each.rank) == 1 else ProcessRef(each.pid) for each in found]
 

@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from edge_agent.collector import Collector, Health, Membership, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.collectives.inspector_log import Log, find_log
+from edge_agent.collectors.collectives.inspector_log import InspectorLog, find_log
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import MAX_RANKS, MAX_SEQ, MAX_TIME_NS
 from rankwatch.v1 import events_pb2 as events
@@ -96,8 +96,8 @@ _decoder = msgspec.json.Decoder(_Record)
 
 
 @dataclass
-class _Follower:
-    log: Log | None = None
+class _LogState:
+    log: InspectorLog | None = None
     search_due_ns: int = 0
     memberships: set[Membership] = field(default_factory=set)
     problem: str = ""
@@ -113,38 +113,38 @@ class InspectorCollector(Collector):
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
-        self._followers: dict[Rank, _Follower] = {}
+        self._states: dict[Rank, _LogState] = {}
 
     def collect(self, tick: Tick) -> Health:
         """Add the operations that have been logged since the last tick."""
-        for rank in self._followers.keys() - tick.ranks.keys():
-            if log := self._followers.pop(rank).log:
+        for rank in self._states.keys() - tick.ranks.keys():
+            if log := self._states.pop(rank).log:
                 log.close()
         problems = []
         for rank, reading in tick.ranks.items():
             if rank.environment.get("NCCL_INSPECTOR_ENABLE", "0") != "0":
-                follower = self._followers.setdefault(rank, _Follower())
-                self._follow(rank, follower, reading, tick.end_ns)
-                if follower.problem:
-                    problems.append(f"PID {rank.pid}: {follower.problem}")
+                state = self._states.setdefault(rank, _LogState())
+                self._follow(rank, state, reading, tick.end_ns)
+                if state.problem:
+                    problems.append(f"PID {rank.pid}: {state.problem}")
         return Health.degraded(problems[0]) if problems else Health()
 
     def close(self) -> None:
         """Close the logs."""
         self.collect(Tick(0, 0, {}))
 
-    def _follow(self, rank: Rank, follower: _Follower, reading: RankReading, now_ns: int) -> None:
-        logs = [follower.log] if follower.log else []
-        if now_ns >= follower.search_due_ns:
-            follower.search_due_ns = now_ns + _SEARCH_INTERVAL_NS
+    def _follow(self, rank: Rank, state: _LogState, reading: RankReading, now_ns: int) -> None:
+        logs = [state.log] if state.log else []
+        if now_ns >= state.search_due_ns:
+            state.search_due_ns = now_ns + _SEARCH_INTERVAL_NS
             found = find_log(f"{self._roots.proc}/{rank.pid}", rank.uid)
-            if found and follower.log and found.is_same_file(follower.log):
+            if found and state.log and found.is_same_file(state.log):
                 found.close()
             elif found:
-                follower.log, follower.problem = found, ""
+                state.log, state.problem = found, ""
                 logs.append(found)
         if not logs:
-            follower.problem = (
+            state.problem = (
                 "the Inspector has no JSON log open; by default it writes only at exit, "
                 "so set NCCL_INSPECTOR_DUMP_THREAD_INTERVAL_MICROSECONDS"
             )
@@ -158,19 +158,19 @@ class InspectorCollector(Collector):
             else:
                 lines += more
                 gap = _OVERRUN if skipped else gap
-            if log is not follower.log:
+            if log is not state.log:
                 log.close()
         # A gap voids the steps of every source on the node, and starts the hang timer again. So one is
         # declared only for a rank that no other source follows.
         is_only_source = not (reading.operations or reading.progress)
-        bad_lines = _add(lines, follower, reading)
-        follower.problem = gap or follower.problem
+        bad_lines = _add(lines, state, reading)
+        state.problem = gap or state.problem
         if is_only_source:
             reading.partial |= bool(gap)
             reading.dropped_events += bad_lines
 
 
-def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> int:
+def _add(lines: list[bytes], state: _LogState, reading: RankReading) -> int:
     """Add the lines' operations, and return how many lines could not be read."""
     bad_lines = 0
     now_ns = time.monotonic_ns()
@@ -181,16 +181,16 @@ def _add(lines: list[bytes], follower: _Follower, reading: RankReading) -> int:
         try:
             parsed = _parse(line, utc_offset_ns)
         except ValueError as error:
-            follower.problem = str(error)
+            state.problem = str(error)
             bad_lines += 1
             continue
         if parsed is None:
             continue
-        follower.problem = ""
+        state.problem = ""
         membership, row = parsed
-        if len(follower.memberships) < _MAX_MEMBERSHIPS:
-            follower.memberships.add(membership)
-        if membership in follower.memberships and abs(now_ns - row[_COLUMNS.index("end_ns")]) < _MAX_AGE_NS:
+        if len(state.memberships) < _MAX_MEMBERSHIPS:
+            state.memberships.add(membership)
+        if membership in state.memberships and abs(now_ns - row[_COLUMNS.index("end_ns")]) < _MAX_AGE_NS:
             rows.setdefault(membership, []).append(row)
     for membership, table in rows.items():
         reading.operations[membership] = dict(zip(_COLUMNS, np.array(table, np.int64).T, strict=True))

@@ -9,7 +9,7 @@ import re
 from contextlib import suppress
 
 from edge_agent.discovery import procfs
-from edge_agent.discovery.foreign import open_regular
+from edge_agent.discovery.job_files import open_regular
 
 # The plugin's name for it: HOST-pidPID.log.
 _NAME = re.compile(r"-pid\d+\.log$")
@@ -22,7 +22,7 @@ MAX_LINE_BYTES = 1 << 17
 _MAX_DESCRIPTORS = 4096
 
 
-class Log:
+class InspectorLog:
     """One open log. It survives the file's renaming and deletion, as the plugin's own descriptor does."""
 
     def __init__(self, descriptor: int) -> None:
@@ -31,7 +31,7 @@ class Log:
         self._unfinished = b""
         self._is_mid_line = False
 
-    def is_same_file(self, other: "Log") -> bool:
+    def is_same_file(self, other: "InspectorLog") -> bool:
         """Tell whether two logs follow one file."""
         return os.path.sameopenfile(self._descriptor, other._descriptor)
 
@@ -61,11 +61,11 @@ class Log:
         os.close(self._descriptor)
 
 
-def find_log(process: str, uid: int) -> Log | None:
+def find_log(process: str, uid: int) -> InspectorLog | None:
     """Open the log of the process with that folder in /proc: a regular file that its own user owns."""
     for number in procfs.names(f"{process}/fd")[:_MAX_DESCRIPTORS]:
         path = f"{process}/fd/{number}"
         if _NAME.search(procfs.link(path)):
             with suppress(OSError):
-                return Log(open_regular(path, owner=uid))
+                return InspectorLog(open_regular(path, owner=uid))
     return None

@@ -27,7 +27,7 @@ _BACKLOG = 1024
 _RETRY_S = 5
 
 
-class _Link(Link):
+class _GovernedLink(Link):
     """A probe that has called the agent, and how much it has been told to watch."""
 
     def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
@@ -58,7 +58,7 @@ class ProbeCollector(IntrusiveCollector):
         self._listener: socket.socket | None = None
         self._problem = ""
         self._retry_at = 0.0
-        self._links: dict[Rank, _Link] = {}
+        self._links: dict[Rank, _GovernedLink] = {}
         self._refusals: dict[Rank, str] = {}
         self.device_timing = DeviceTiming(roots)
         self._listen()
@@ -73,18 +73,18 @@ class ProbeCollector(IntrusiveCollector):
         for rank in self._links.keys() - tick.ranks.keys():
             self._links.pop(rank).connection.close()
         self._refusals = {rank: why for rank, why in self._refusals.items() if rank in tick.ranks}
-        self._admit(self._listener, tick)
-        notes = [note for rank in list(self._links) if (note := self._serve(rank, tick.ranks[rank]))]
+        self._accept(self._listener, tick)
+        notes = [note for rank in list(self._links) if (note := self._read_probe(rank, tick.ranks[rank]))]
         untimed = self.device_timing.collect(tick, self._links, detached=self.detached)
         notes = [*self._refusals.values(), *notes, *untimed]
         if notes:
             others = f" (and {len(notes) - 1} more)" if len(notes) > 1 else ""
             return Health.degraded(notes[0] + others)
         if tick.ranks and not self._links:
-            return Health(detail=self._why_none(tick))
+            return Health(detail=self._why_no_probe(tick))
         return Health()
 
-    def _why_none(self, tick: Tick) -> str:
+    def _why_no_probe(self, tick: Tick) -> str:
         if any(rank.uid not in (0, os.geteuid()) for rank in tick.ranks):
             with suppress(OSError):
                 for folder in self._path.parents:
@@ -123,7 +123,7 @@ class ProbeCollector(IntrusiveCollector):
         else:
             self._listener = listener
 
-    def _admit(self, listener: socket.socket, tick: Tick) -> None:
+    def _accept(self, listener: socket.socket, tick: Tick) -> None:
         ranks = {(rank.pid, rank.uid): rank for rank in tick.ranks}
         for _ in range(_BACKLOG):
             try:
@@ -134,9 +134,9 @@ class ProbeCollector(IntrusiveCollector):
             if rank is None or rank in self._links or (rank in self._refusals and not self.detached):
                 connection.close()
             else:
-                self._links[rank] = _Link(connection, rank, self._roots)
+                self._links[rank] = _GovernedLink(connection, rank, self._roots)
 
-    def _serve(self, rank: Rank, reading: RankReading) -> str:
+    def _read_probe(self, rank: Rank, reading: RankReading) -> str:
         link = self._links[rank]
         if self.detached:
             link.order(wire.MessageKind.REMOVE)
@@ -146,7 +146,7 @@ class ProbeCollector(IntrusiveCollector):
             is_open = False
             self._refusals[rank] = f"the probe in PID {rank.pid} is ignored, as a report was refused: {error}"
         calls, span_ns = link.reports.finish(reading, time.monotonic_ns())
-        reading.partial |= not link.reports.has_begun
+        reading.partial |= not link.reports.has_reported
         if not is_open:
             self._links.pop(rank).connection.close()
             return ""
@@ -155,7 +155,7 @@ class ProbeCollector(IntrusiveCollector):
             marks = Counter(mark for mark, _ in reading.marks)
             steps = max(marks[MARK_STEP], marks[MARK_GRADIENTS_QUEUED])
             governor.observe(Load(span_ns, calls * CALL_COST_NS, steps, marks[MARK_BACKWARD]))
-        self._steer(link)
+        self._send_schedule(link)
         if link.reports.fault:
             return f"PID {rank.pid}: {link.reports.fault}"
         if governor.shedding:
@@ -165,7 +165,7 @@ class ProbeCollector(IntrusiveCollector):
             )
         return ""
 
-    def _steer(self, link: _Link) -> None:
+    def _send_schedule(self, link: _GovernedLink) -> None:
         watch = wire.Watch(
             period_ns=link.governor.period_s * NS_PER_S,
             open_ns=link.governor.window_s * NS_PER_S,

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 
 from edge_agent.collector import Rank, RankReading, Roots
-from edge_agent.collectors.collectives.probe_reports import Reports
+from edge_agent.collectors.collectives.probe_reports import ProbeReports
 from edge_agent.probe import wire
 from edge_agent.support.clock import namespace_offset_ns
 
@@ -20,7 +20,7 @@ class Link:
     def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
         connection.setblocking(False)
         self.connection = connection
-        self.reports = Reports(namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns())
+        self.reports = ProbeReports(namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns())
 
     def order(self, kind: wire.MessageKind, body: Mapping[str, object] | None = None) -> bool:
         """Send an order, and tell whether there was room for it."""

@@ -56,7 +56,7 @@ _T = TypeVar("_T")
 _Groups = Sequence[wire.GroupMembership]
 
 
-class Reports:
+class ProbeReports:
     """The reports of one connection. `clock_offset_ns` is the job's monotonic clock less the agent's."""
 
     def __init__(self, clock_offset_ns: int) -> None:
@@ -74,7 +74,7 @@ class Reports:
         self.device_times: wire.DeviceTimes | None = None
 
     @property
-    def has_begun(self) -> bool:
+    def has_reported(self) -> bool:
         """Whether a report has come."""
         return self._latest is not None
 
@@ -118,22 +118,22 @@ class Reports:
         for name, value in report["gauges"].items():
             if name in _GAUGES and math.isfinite(value) and (value >= 0 or name == "loss"):
                 reading.samples[_GAUGES[name]] = value
-        self._keep(rows, report["groups"], reading, now_ns)
+        self._add_rows(rows, report["groups"], reading, now_ns)
 
     def add_device_times(self, text: bytes, rows: bytes, reading: RankReading, now_ns: int) -> None:
         """As `add`, for the lengths of operations on the GPU."""
         times = _decode(text, wire.DeviceTimes)
-        _check_places(times["groups"])
+        _check_groups(times["groups"])
         self.device_times = times
-        self._keep(rows, times["groups"], reading, now_ns)
+        self._add_rows(rows, times["groups"], reading, now_ns)
 
-    def _sound_rows(self, table: Array, now_ns: int) -> Array:
+    def _valid_rows(self, table: Array, now_ns: int) -> Array:
         earliest_ns, latest_ns = now_ns + self._offset_ns - _MAX_AGE_NS, now_ns + self._offset_ns
         starts, ends = table["start_ns"], table["end_ns"]
-        sound = (earliest_ns <= starts) & (starts <= ends) & (ends <= latest_ns) & (table["size_bytes"] >= 0)
-        sound &= (table["op"] >= wire.ALL_REDUCE) & (table["op"] <= wire.SCATTER)
-        sound &= (table["seq"] >= -1) & (table["seq"] < MAX_SEQ) & (table["peer"] >= -1)
-        return np.asarray(table[sound])
+        valid = (earliest_ns <= starts) & (starts <= ends) & (ends <= latest_ns) & (table["size_bytes"] >= 0)
+        valid &= (table["op"] >= wire.ALL_REDUCE) & (table["op"] <= wire.SCATTER)
+        valid &= (table["seq"] >= -1) & (table["seq"] < MAX_SEQ) & (table["peer"] >= -1)
+        return np.asarray(table[valid])
 
     def finish(self, reading: RankReading, now_ns: int) -> tuple[int, int]:
         """Add the tick's operations, shares and progress. Returns the calls timed, and in how long."""
@@ -143,17 +143,18 @@ class Reports:
             times = {name: table[name] - self._offset_ns for name in ("start_ns", "end_ns")}
             reading.operations[membership] = columns | times
         self._rows = {}
-        self._hand_over_marks(reading, now_ns)
+        self._add_marks(reading, now_ns)
         if self._latest is None:
             return 0, 0
         report = self._latest
         for group in report["groups"]:
             # A group that was never used is no evidence of anything.
             if group["entered"] > 0 or group["awaited_peer"] >= 0 or group.get("device_queue"):
-                entered, completed = (_shared(group[key], group["base"]) for key in ("entered", "completed"))
-                if place := self._membership(group, group["timing"]):
+                entered = _group_number(group["entered"], group["base"])
+                completed = _group_number(group["completed"], group["base"])
+                if key := self._membership(group, group["timing"]):
                     queue = DeviceQueue.ValueType(group.get("device_queue", wire.QUEUE_UNSPECIFIED))
-                    reading.progress[place] = GroupProgress(entered, completed, group["awaited_peer"], queue)
+                    reading.progress[key] = GroupProgress(entered, completed, group["awaited_peer"], queue)
         for name, measure in _PHASES.items():
             if name in report["phases"]:
                 total_ns, time_ns = report["phases"][name]
@@ -165,7 +166,7 @@ class Reports:
         load, self._calls, self._watched_ns = (self._calls, self._watched_ns), 0, 0
         return load
 
-    def _hand_over_marks(self, reading: RankReading, now_ns: int) -> None:
+    def _add_marks(self, reading: RankReading, now_ns: int) -> None:
         """Launches of graphs are counted, so each must come from one source. The uprobes run first."""
         if any(mark == wire.GRAPH_LAUNCH for mark, _ in reading.marks):
             self._uprobe_launches_until_ns = now_ns + _UPROBES_TRUSTED_NS
@@ -181,9 +182,9 @@ class Reports:
             self._memberships.add(membership)
         return membership if membership in self._memberships else None
 
-    def _keep(self, packed: bytes, groups: _Groups, reading: RankReading, now_ns: int) -> None:
+    def _add_rows(self, packed: bytes, groups: _Groups, reading: RankReading, now_ns: int) -> None:
         sent = np.frombuffer(packed, _ROW)
-        table, kept = self._sound_rows(sent, now_ns), 0
+        table, kept = self._valid_rows(sent, now_ns), 0
         by_id = {group["id"]: group for group in groups}
         for group_id in by_id.keys() & set(table["group"].tolist()):
             group = by_id[group_id]
@@ -218,12 +219,12 @@ def _moved(before: wire.Report, after: wire.Report) -> bool:
     return first != second
 
 
-def _shared(number: int, base: int) -> int:
+def _group_number(number: int, base: int) -> int:
     return max(number - base, -1) if base >= 0 else -1
 
 
 def _check(report: wire.Report) -> None:
-    _check_places(report["groups"])
+    _check_groups(report["groups"])
     if len(report["marks"]) > MAX_MARKS:
         raise ValueError("it has more marks than a probe sends")
     totals = [report["calls"], report["dropped"], *(n for pair in report["phases"].values() for n in pair)]
@@ -240,7 +241,7 @@ def _check(report: wire.Report) -> None:
             raise ValueError(_IMPOSSIBLE_GROUP)
 
 
-def _check_places(groups: _Groups) -> None:
+def _check_groups(groups: _Groups) -> None:
     if len(groups) > 2 * MAX_GROUPS:
         raise ValueError("it has more groups than a probe sends")
     if not all(0 <= each["rank"] < each["size"] <= MAX_RANKS and _is_name(each["name"]) for each in groups):

@@ -25,7 +25,7 @@ _RATES = {Site.CUDA_MALLOC: MEASURE_CUDA_MALLOCS_PER_S, Site.CUDA_FREE: MEASURE_
 _MAX_NOTES = 5
 
 
-class _Watch:
+class _RankWatch:
     """All that is kept about one rank."""
 
     def __init__(self, roots: Roots, rank: Rank, clock_offset_ns: int) -> None:
@@ -105,21 +105,21 @@ class UprobeCollector(IntrusiveCollector):
         self._budget_ratio = budget_ratio
         self._clock_offset_ns = namespace_offset_ns()
         self._attacher = Attacher(roots)
-        self._watches: dict[Rank, _Watch] = {}
+        self._watches: dict[Rank, _RankWatch] = {}
         self._governors: dict[str, Governor] = {}
 
     def collect(self, tick: Tick) -> Health:
         """Add each rank's operations and marks, and decide which probes stay on for the next second."""
         health = self._attacher.health
         if health is not None and health.state != COLLECTOR_STATE_OK:
-            self._keep({})
+            self._watch_only({})
             return health
         if self.detached:
-            self._keep({})
+            self._watch_only({})
             for reading in tick.ranks.values():
                 reading.partial = True
             return Health.degraded("detached, for as long as the data folder has a file `detach`")
-        self._keep(tick.ranks)
+        self._watch_only(tick.ranks)
         jobs: dict[str, list[Rank]] = defaultdict(list)
         for rank in tick.ranks:
             jobs[rank.job.id].append(rank)
@@ -148,13 +148,13 @@ class UprobeCollector(IntrusiveCollector):
         state = COLLECTOR_STATE_DEGRADED if notes else COLLECTOR_STATE_OK
         return Health(state, "; ".join(list(dict.fromkeys(notes + remarks))[:_MAX_NOTES]))
 
-    def _keep(self, ranks: Mapping[Rank, RankReading]) -> None:
+    def _watch_only(self, ranks: Mapping[Rank, RankReading]) -> None:
         gone = self._watches.keys() - ranks.keys()
         self._attacher.release([self._watches.pop(rank).session for rank in gone])
         for rank in ranks.keys() - self._watches.keys():
-            self._watches[rank] = _Watch(self._roots, rank, self._clock_offset_ns)
+            self._watches[rank] = _RankWatch(self._roots, rank, self._clock_offset_ns)
 
     def close(self) -> None:
         """Detach every probe."""
-        self._keep({})
+        self._watch_only({})
         self._attacher.stop()

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from edge_agent.collector import Collector, DeviceReading, Health, Tick
 from edge_agent.collectors.gpu.nvml import RANK_MEASURES
-from edge_agent.collectors.sampling import Pace
+from edge_agent.collectors.sampling import ReadSchedule
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch._internal.addresses import Address
 from rankwatch._internal.net import http_client
@@ -53,7 +53,7 @@ class DcgmCollector(Collector):
         if url:
             # Charged to the first scrape, the import would put the second off by minutes.
             http_client.preload()
-        self._pace = Pace(_PERIOD_S, _CPU_RATIO)
+        self._schedule = ReadSchedule(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("dcgm-reader")
         self._health = Health.degraded("dcgm-exporter has not answered yet")
 
@@ -61,7 +61,7 @@ class DcgmCollector(Collector):
         """Add the counters that NVML did not give, to each GPU and its ranks."""
         if not self._url:
             return Health.unavailable("no address of a dcgm-exporter is set")
-        wanted = self._reader.busy or self._pace.due(tick.end_ns)
+        wanted = self._reader.busy or self._schedule.due(tick.end_ns)
         if wanted and (scrape := self._reader.poll(self._scrape, tick.end_ns, _WAIT_S)):
             self._health, readings = scrape
             for uuid, reading in readings.items():
@@ -77,7 +77,7 @@ class DcgmCollector(Collector):
         self._reader.close()
 
     def _scrape(self, now_ns: int) -> _Scrape:
-        with self._pace.spending(now_ns):
+        with self._schedule.charging(now_ns):
             try:
                 readings = _parse(_fetch(self._url))
             except (OSError, ValueError) as error:

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from edge_agent.collector import Health, IntrusiveCollector, Rank, RankReading, Roots, Tick
-from edge_agent.collectors.gpu.nvml_driver import Driver, Snapshot
-from edge_agent.collectors.sampling import Pace
+from edge_agent.collectors.gpu.nvml_driver import GpuSnapshot, NvmlDriver
+from edge_agent.collectors.sampling import ReadSchedule
 from edge_agent.discovery import procfs
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
@@ -33,11 +33,11 @@ class NvmlCollector(IntrusiveCollector):
 
     name = "nvml"
 
-    def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
+    def __init__(self, roots: Roots, schedule: ReadSchedule | None = None) -> None:
         self._proc = str(roots.proc)
-        self._driver = Driver(pace)
+        self._driver = NvmlDriver(schedule)
         self._reader = DeadlineThread("nvml-reader")
-        self._latest = Snapshot(Health.degraded("the NVIDIA driver has not answered yet"))
+        self._latest = GpuSnapshot(Health.degraded("the NVIDIA driver has not answered yet"))
         # Kept when a GPU is lost or an Xid kills the rank, which is when they are needed. The main one first.
         self._device_ids: dict[Rank, list[str]] = {}
         self._inner_pids: dict[Rank, int | None] = {}
@@ -48,7 +48,7 @@ class NvmlCollector(IntrusiveCollector):
 
     def collect(self, tick: Tick) -> Health:
         """Add each device, and to each rank the state of the GPU on which it holds the most."""
-        if not self._reader.busy and (health := self._driver.closed_because(tick.end_ns)):
+        if not self._reader.busy and (health := self._driver.unavailable_health(tick.end_ns)):
             return health
         fresh = self._reader.poll(self._read, tick.end_ns, _WAIT_S)
         if fresh:
@@ -75,11 +75,11 @@ class NvmlCollector(IntrusiveCollector):
         if not self._reader.busy:
             self._driver.close()
 
-    def _read(self, now_ns: int) -> Snapshot:
+    def _read(self, now_ns: int) -> GpuSnapshot:
         if not self.detached:
             return self._driver.read(now_ns)
         self._driver.close()
-        return Snapshot(_RELEASED)
+        return GpuSnapshot(_RELEASED)
 
     def _inner_pid(self, rank: Rank) -> int | None:
         """Return a rank's PID in the agent's own namespace, where that is not the namespace of /proc.
@@ -91,7 +91,7 @@ class NvmlCollector(IntrusiveCollector):
             return None
         return procfs.innermost_id(f"{self._proc}/{rank.pid}")
 
-    def _attribute(self, snapshot: Snapshot, ranks: Iterable[Rank]) -> dict[Rank, dict[str, int | None]]:
+    def _attribute(self, snapshot: GpuSnapshot, ranks: Iterable[Rank]) -> dict[Rank, dict[str, int | None]]:
         owners = {pid: rank for rank, pid in self._inner_pids.items() if pid}
         owners |= {pid: rank for rank in ranks for pid in (rank.pid, *rank.helper_pids)}
         held: dict[Rank, dict[str, int | None]] = {}
@@ -109,7 +109,7 @@ class NvmlCollector(IntrusiveCollector):
         return held
 
     def _describe(
-        self, reading: RankReading, device_ids: list[str], fresh: Snapshot | None, used: int | None
+        self, reading: RankReading, device_ids: list[str], fresh: GpuSnapshot | None, used: int | None
     ) -> None:
         parents, devices = self._latest.parents, self._latest.devices
         with_parents = {*device_ids, *(parents.get(own, own) for own in device_ids)}

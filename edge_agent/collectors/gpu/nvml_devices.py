@@ -35,7 +35,7 @@ _ACTIVITY = (
     (m.MEASURE_GPU_DRAM_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL),
 )
 # These say what a device or driver never offers, not that something went wrong.
-_NOT_OFFERED = (
+_UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
     pynvml.NVML_ERROR_NOT_FOUND,
@@ -58,47 +58,47 @@ class Gpu:
         self.device = Device(
             id=pynvml.nvmlDeviceGetUUID(handle),
             kind="mig" if parent else "gpu",
-            model=self.ask(pynvml.nvmlDeviceGetName) or "",
+            model=self.query(pynvml.nvmlDeviceGetName) or "",
             index=index,
         )
-        self.instance_id: int | None = self.ask(pynvml.nvmlDeviceGetGpuInstanceId) if parent else None
+        self.instance_id: int | None = self.query(pynvml.nvmlDeviceGetGpuInstanceId) if parent else None
         self.instances: list[Gpu] = []
         self._max_clock_hz: float | None = None
         self._rates = Rates()
         self._narrow: dict[m.Measure.ValueType, int] = {}
         self._narrow_ns = 0
-        support = (parent or self).ask(pynvml.nvmlGpmQueryDeviceSupport)
+        support = (parent or self).query(pynvml.nvmlGpmQueryDeviceSupport)
         self._has_activity = bool(support and support.isSupportedDevice)
         self._activity_sample: Any = None
 
-    def ask(self, function: Callable[..., Any], *arguments: Any) -> Any:
+    def query(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call an NVML function on this device, and return None if it fails."""
         try:
             return function(self.handle, *arguments)
         except pynvml.NVMLError as error:
-            self._note(error)
+            self._record_error(error)
             return None
 
-    def _note(self, error: Any) -> None:
+    def _record_error(self, error: Any) -> None:
         self.lost |= error.value == pynvml.NVML_ERROR_GPU_IS_LOST
         # The parent of MIG instances keeps its totals from a caller without CAP_SYS_ADMIN.
         withheld = self.instances and error.value == pynvml.NVML_ERROR_NO_PERMISSION
-        if error.value not in _NOT_OFFERED and not withheld:
+        if error.value not in _UNSUPPORTED and not withheld:
             self.problem = str(error)
 
     def find_instances(self) -> None:
         """Catch up with the way that the GPU is split, which may change at any time."""
-        mode = self.ask(pynvml.nvmlDeviceGetMigMode)
+        mode = self.query(pynvml.nvmlDeviceGetMigMode)
         known = {instance.device.id: instance for instance in self.instances}
         self.instances = []
         if mode and mode[0] == pynvml.NVML_DEVICE_MIG_ENABLE:
-            for index in range(self.ask(pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
-                if handle := self.ask(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, index):
+            for index in range(self.query(pynvml.nvmlDeviceGetMaxMigDeviceCount) or 0):
+                if handle := self.query(pynvml.nvmlDeviceGetMigDeviceHandleByIndex, index):
                     try:
                         uuid = pynvml.nvmlDeviceGetUUID(handle)
                         instance = known.pop(uuid, None) or Gpu(handle, self.device.index, self)
                     except pynvml.NVMLError as error:
-                        self._note(error)
+                        self._record_error(error)
                     else:
                         instance.handle = handle
                         self.instances.append(instance)
@@ -107,7 +107,7 @@ class Gpu:
 
     def processes(self) -> dict[int, int | None]:
         """Return the memory of each compute process, None where the driver does not tell."""
-        found = [] if self.instances else self.ask(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
+        found = [] if self.instances else self.query(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
         return {process.pid: process.usedGpuMemory for process in found}
 
     def read_fast(self) -> Samples:
@@ -115,25 +115,25 @@ class Gpu:
         self.lost, self.problem = False, ""
         samples: Samples = {}
         # Only the second version leaves the driver's own reserve out of what is used, as nvidia-smi does.
-        memory = self.ask(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
-        if memory := memory or self.ask(pynvml.nvmlDeviceGetMemoryInfo):
+        memory = self.query(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
+        if memory := memory or self.query(pynvml.nvmlDeviceGetMemoryInfo):
             samples[m.MEASURE_GPU_MEMORY_BYTES] = memory.used
             samples[m.MEASURE_GPU_MEMORY_LIMIT_BYTES] = memory.total
             samples[m.MEASURE_GPU_MEMORY_AVAILABLE_BYTES] = memory.free
         if self.parent or self.lost:
             return samples
-        if busy := self.ask(pynvml.nvmlDeviceGetUtilizationRates):
+        if busy := self.query(pynvml.nvmlDeviceGetUtilizationRates):
             samples[m.MEASURE_GPU_UTILIZATION_RATIO] = busy.gpu * _PERCENT
             samples[m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO] = busy.memory * _PERCENT
-        reasons = self.ask(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
+        reasons = self.query(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         if reasons is None:
             # Its name before driver 535.
-            reasons = self.ask(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
+            reasons = self.query(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         if self._max_clock_hz is None:
-            max_clock_mhz = self.ask(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
+            max_clock_mhz = self.query(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
             self._max_clock_hz = _scaled(max_clock_mhz, _MHZ)
-        clock_mhz = self.ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
-        celsius = self.ask(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU)
+        clock_mhz = self.query(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_SM)
+        celsius = self.query(pynvml.nvmlDeviceGetTemperature, pynvml.NVML_TEMPERATURE_GPU)
         state = {
             m.MEASURE_GPU_THROTTLE_REASONS: reasons,
             m.MEASURE_GPU_SM_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
@@ -146,15 +146,15 @@ class Gpu:
         """Read what changes slowly or costs more."""
         if self.parent:
             return self._activity()
-        clock_mhz = self.ask(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM)
+        clock_mhz = self.query(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM)
         corrected, uncorrected = (
-            self.ask(pynvml.nvmlDeviceGetTotalEccErrors, kind, pynvml.NVML_VOLATILE_ECC)
+            self.query(pynvml.nvmlDeviceGetTotalEccErrors, kind, pynvml.NVML_VOLATILE_ECC)
             for kind in (pynvml.NVML_MEMORY_ERROR_TYPE_CORRECTED, pynvml.NVML_MEMORY_ERROR_TYPE_UNCORRECTED)
         )
-        limit_mw = self.ask(pynvml.nvmlDeviceGetEnforcedPowerLimit)
+        limit_mw = self.query(pynvml.nvmlDeviceGetEnforcedPowerLimit)
         samples = {
             m.MEASURE_GPU_MEMORY_CLOCK_HZ: _scaled(clock_mhz, _MHZ),
-            m.MEASURE_GPU_POWER_WATTS: _scaled(self.ask(pynvml.nvmlDeviceGetPowerUsage), _MILLI),
+            m.MEASURE_GPU_POWER_WATTS: _scaled(self.query(pynvml.nvmlDeviceGetPowerUsage), _MILLI),
             m.MEASURE_GPU_POWER_LIMIT_WATTS: _scaled(limit_mw, _MILLI),
             m.MEASURE_GPU_ECC_CORRECTED_TOTAL: corrected,
             m.MEASURE_GPU_ECC_UNCORRECTED_TOTAL: uncorrected,
@@ -184,7 +184,7 @@ class Gpu:
 
     def _traffic(self) -> tuple[dict[m.Measure.ValueType, int], dict[m.Measure.ValueType, int]]:
         wide, narrow = {}, {}
-        fields = self.ask(pynvml.nvmlDeviceGetFieldValues, [row[1:3] for row in _TRAFFIC]) or ()
+        fields = self.query(pynvml.nvmlDeviceGetFieldValues, [row[1:3] for row in _TRAFFIC]) or ()
         for (measure, _, _, unit), field in zip(_TRAFFIC, fields, strict=False):
             if field.nvmlReturn != pynvml.NVML_SUCCESS:
                 continue
@@ -206,7 +206,7 @@ class Gpu:
                 pynvml.nvmlGpmSampleGet(self.handle, self._activity_sample)
             return _activity_between(before, self._activity_sample) if before else {}
         except pynvml.NVMLError as error:
-            self._note(error)
+            self._record_error(error)
             self.close()
             return {}
         finally:

@@ -10,7 +10,7 @@ import pynvml
 
 from edge_agent.collector import DeviceReading, Health
 from edge_agent.collectors.gpu.nvml_devices import Gpu
-from edge_agent.collectors.sampling import Pace
+from edge_agent.collectors.sampling import ReadSchedule
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1.events_pb2 import Device, DeviceEvent
 from rankwatch.v1.measures_pb2 import MEASURE_GPU_ECC_UNCORRECTED_TOTAL
@@ -28,7 +28,7 @@ _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOA
 
 
 @dataclass
-class Snapshot:
+class GpuSnapshot:
     """All devices at one moment."""
 
     health: Health = field(default_factory=Health)
@@ -39,27 +39,27 @@ class Snapshot:
     parents: dict[str, str] = field(default_factory=dict)
 
 
-class Driver:
+class NvmlDriver:
     """Any of its calls may hang on a failing GPU."""
 
-    def __init__(self, slow: Pace | None = None) -> None:
+    def __init__(self, slow: ReadSchedule | None = None) -> None:
         self._open = False
         self._retry_ns: int | None = None
-        self._why_closed = Health()
+        self._closed_health = Health()
         self._gpus: dict[int, Gpu] = {}
         self._unreachable: dict[int, Any] = {}
         self._events: Any = None
-        self._deaf: set[int] = set()
+        self._without_xids: set[int] = set()
         self._lost: set[int] = set()
         self._uncorrected: dict[str, float] = {}
-        self._slow = slow or Pace(_SLOW_PERIOD_S, _SLOW_CPU_RATIO)
+        self._slow = slow or ReadSchedule(_SLOW_PERIOD_S, _SLOW_CPU_RATIO)
 
-    def closed_because(self, now_ns: int) -> Health | None:
+    def unavailable_health(self, now_ns: int) -> Health | None:
         """Return why there is nothing to read, unless it is time to try."""
         waiting = not self._open and self._retry_ns is not None and now_ns < self._retry_ns
-        return self._why_closed if waiting else None
+        return self._closed_health if waiting else None
 
-    def read(self, now_ns: int) -> Snapshot:
+    def read(self, now_ns: int) -> GpuSnapshot:
         """Read every device."""
         try:
             slow = not self._open or self._slow.due(now_ns)
@@ -71,9 +71,9 @@ class Driver:
         except pynvml.NVMLError as error:
             self.close()
             self._retry_ns = now_ns + _RETRY_NS
-            self._why_closed = _start_failure(error)
-            return Snapshot(self._why_closed)
-        snapshot = Snapshot()
+            self._closed_health = _start_failure(error)
+            return GpuSnapshot(self._closed_health)
+        snapshot = GpuSnapshot()
         gpus = [each for gpu in self._gpus.values() for each in (gpu, *gpu.instances)]
         for gpu in gpus:
             snapshot.devices[gpu.device.id] = DeviceReading(gpu.device, gpu.read_fast())
@@ -81,7 +81,7 @@ class Driver:
             if gpu.parent:
                 snapshot.parents[gpu.device.id] = gpu.parent.device.id
         if slow:
-            with self._slow.spending(now_ns):
+            with self._slow.charging(now_ns):
                 self._read_slow([gpu for gpu in gpus if not gpu.lost], snapshot, now_ns)
         self._add_xids(snapshot, now_ns)
         self._add_losses(snapshot, now_ns)
@@ -110,21 +110,21 @@ class Driver:
                 except pynvml.NVMLError as error:
                     self._unreachable[index] = error
                     continue
-                self._listen(index)
+                self._register_xids(index)
             self._gpus[index].find_instances()
 
-    def _listen(self, index: int) -> None:
+    def _register_xids(self, index: int) -> None:
         try:
             self._events = self._events or pynvml.nvmlEventSetCreate()
             pynvml.nvmlDeviceRegisterEvents(
                 self._gpus[index].handle, pynvml.nvmlEventTypeXidCriticalError, self._events
             )
         except pynvml.NVMLError:
-            self._deaf.add(index)
+            self._without_xids.add(index)
         else:
-            self._deaf.discard(index)
+            self._without_xids.discard(index)
 
-    def _read_slow(self, gpus: list[Gpu], snapshot: Snapshot, now_ns: int) -> None:
+    def _read_slow(self, gpus: list[Gpu], snapshot: GpuSnapshot, now_ns: int) -> None:
         for gpu in gpus:
             reading = snapshot.devices[gpu.device.id]
             reading.samples |= gpu.read_slow(now_ns)
@@ -139,7 +139,7 @@ class Driver:
             for gpu in narrow:
                 snapshot.devices[gpu.device.id].samples |= gpu.read_narrow()
 
-    def _add_xids(self, snapshot: Snapshot, now_ns: int) -> None:
+    def _add_xids(self, snapshot: GpuSnapshot, now_ns: int) -> None:
         for _ in range(_MAX_EVENTS_PER_READ if self._events else 0):
             try:
                 event = pynvml.nvmlEventSetWait(self._events, 0)
@@ -152,7 +152,7 @@ class Driver:
                     for each in inside or [gpu]:
                         _add_event(snapshot.devices[each.device.id], now_ns, "xid", event.eventData)
 
-    def _add_losses(self, snapshot: Snapshot, now_ns: int) -> None:
+    def _add_losses(self, snapshot: GpuSnapshot, now_ns: int) -> None:
         lost = {index: gpu.device for index, gpu in self._gpus.items() if gpu.lost}
         for index, error in self._unreachable.items():
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
@@ -167,7 +167,7 @@ class Driver:
     def _health(self, gpus: list[Gpu]) -> Health:
         problems = [f"GPU {gpu.device.index}: {gpu.problem}" for gpu in gpus if gpu.problem]
         problems += [f"GPU {index}: {error}" for index, error in self._unreachable.items()]
-        problems += [f"GPU {index} reports no Xid events" for index in sorted(self._deaf)]
+        problems += [f"GPU {index} reports no Xid events" for index in sorted(self._without_xids)]
         if problems:
             return Health.degraded("; ".join(dict.fromkeys(problems)))
         return Health() if gpus else Health.unavailable("the NVIDIA driver lists no GPU")

@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 from edge_agent.collector import Collector, Health, Rank, Roots, Tick
 from edge_agent.collectors.host.cgroup_files import Cgroup, Quota, cgroups_of
-from edge_agent.collectors.sampling import Pace, Rates, Samples, present
+from edge_agent.collectors.sampling import Rates, ReadSchedule, Samples, present
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
@@ -25,7 +25,7 @@ _POD = re.compile(r"pod[-_0-9a-f]{32,36}(\.slice)?$")
 _L = TypeVar("_L", int, Quota)
 
 
-class _Place(NamedTuple):
+class _CgroupReading(NamedTuple):
     samples: Samples
     # Where a kill shows. A container's cgroup goes with its last process, and its pod's stays.
     oom_counters: tuple[Cgroup, ...]
@@ -39,7 +39,7 @@ class CgroupCollector(Collector):
     def __init__(self, roots: Roots) -> None:
         self._proc = str(roots.proc)
         self._sys = str(roots.sys)
-        self._pace = Pace(_PERIOD_S, _CPU_RATIO)
+        self._schedule = ReadSchedule(_PERIOD_S, _CPU_RATIO)
         self._rates = Rates()
         self._health = Health()
         self._oom_counters: dict[Rank, tuple[Cgroup, ...]] = {}
@@ -53,8 +53,8 @@ class CgroupCollector(Collector):
     def collect(self, tick: Tick) -> Health:
         """Add the figures of each rank's cgroup, and mark the ranks that the kernel killed."""
         self._oom_counters = {rank: self._oom_counters.get(rank, ()) for rank in tick.ranks}
-        if self._pace.due(tick.end_ns):
-            with self._pace.spending(tick.end_ns):
+        if self._schedule.due(tick.end_ns):
+            with self._schedule.charging(tick.end_ns):
                 self._health = self._read(tick)
         self._mark_killed(tick)
         return self._health
@@ -63,7 +63,7 @@ class CgroupCollector(Collector):
         self._rates.begin(tick.end_ns)
         for cache in (self._quota_of, self._memory_limit_of, self._memory_of):
             cache.cache_clear()
-        places: dict[str, _Place | None] = {}
+        by_listing: dict[str, _CgroupReading | None] = {}
         networks: dict[str, Samples] = {procfs.link(f"{self._proc}/self/ns/net"): {}, "": {}}
         health = Health()
         for rank, reading in tick.ranks.items():
@@ -72,12 +72,12 @@ class CgroupCollector(Collector):
             # An exiting process is shown in the root cgroup.
             if not listing or self._has_ended(rank):
                 continue
-            if listing not in places:
+            if listing not in by_listing:
                 cgroups = cgroups_of(listing, f"{self._sys}/fs/cgroup")
-                places[listing] = self._place(cgroups) if cgroups else None
-            if place := places[listing]:
-                reading.samples.update(place.samples)
-                self._oom_counters[rank] = place.oom_counters
+                by_listing[listing] = self._read_cgroups(cgroups) if cgroups else None
+            if found := by_listing[listing]:
+                reading.samples.update(found.samples)
+                self._oom_counters[rank] = found.oom_counters
             else:
                 advice = "use the host's /sys and cgroup namespace"
                 health = Health.degraded(f"cannot see the cgroup of process {rank.pid}: {advice}")
@@ -87,7 +87,7 @@ class CgroupCollector(Collector):
             reading.samples.update(networks[namespace])
         return health
 
-    def _place(self, cgroups: dict[str, Cgroup]) -> _Place:
+    def _read_cgroups(self, cgroups: dict[str, Cgroup]) -> _CgroupReading:
         values: dict[m.Measure.ValueType, float | None] = {}
         oom_counters: list[Cgroup] = []
         own = any(_CONTAINER.search(cgroup.path) for cgroup in cgroups.values())
@@ -113,7 +113,7 @@ class CgroupCollector(Collector):
                 values[m.MEASURE_CGROUP_OOM_KILLS_TOTAL] = self._oom_kills.get(counter)
         if (disks := cgroups.get("blkio")) and disks.path:
             values |= self._disk(disks)
-        return _Place(present(values), tuple(dict.fromkeys(oom_counters)))
+        return _CgroupReading(present(values), tuple(dict.fromkeys(oom_counters)))
 
     def _throttled_ratio(self, cgroup: Cgroup, quota: Quota) -> float | None:
         periods, held_s = cgroup.throttling()

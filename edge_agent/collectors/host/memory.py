@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 from edge_agent.collector import Collector, Health, Rank, Roots, Tick
-from edge_agent.collectors.sampling import Pace
+from edge_agent.collectors.sampling import ReadSchedule
 from edge_agent.discovery import procfs
 from rankwatch.v1 import measures_pb2 as m
 
@@ -27,7 +27,7 @@ class _Helper:
 
 
 @dataclass
-class _Family:
+class _RankMemory:
     shared_limit_bytes: int | None
     helpers: dict[int, _Helper] = field(default_factory=dict)
 
@@ -39,12 +39,12 @@ class MemoryCollector(Collector):
 
     def __init__(self, roots: Roots) -> None:
         self._proc = str(roots.proc)
-        self._families: dict[Rank, _Family] = {}
-        self._walks = Pace(0, _WALK_CPU_RATIO)
+        self._ranks: dict[Rank, _RankMemory] = {}
+        self._walks = ReadSchedule(0, _WALK_CPU_RATIO)
 
     def collect(self, tick: Tick) -> Health:
         """Add each rank's memory, and the node's limits."""
-        self._families = {rank: self._families.get(rank) or self._family(rank) for rank in tick.ranks}
+        self._ranks = {rank: self._ranks.get(rank) or self._new_rank(rank) for rank in tick.ranks}
         if not tick.ranks:
             return Health()
         node = procfs.read(f"{self._proc}/meminfo")
@@ -61,9 +61,9 @@ class MemoryCollector(Collector):
             anonymous = procfs.field(status, b"RssAnon:")
             if anonymous is None:
                 continue
-            family = self._families[rank]
+            memory = self._ranks[rank]
             samples = reading.samples
-            samples[m.MEASURE_HOST_MEMORY_BYTES] = anonymous * _KIB + self._helper_bytes(rank, family)
+            samples[m.MEASURE_HOST_MEMORY_BYTES] = anonymous * _KIB + self._helper_bytes(rank, memory)
             for measure, kibibytes in (
                 (m.MEASURE_SHARED_MEMORY_BYTES, procfs.field(status, b"RssShmem:")),
                 (m.MEASURE_HOST_SWAP_BYTES, procfs.field(status, b"VmSwap:")),
@@ -72,22 +72,22 @@ class MemoryCollector(Collector):
             ):
                 if kibibytes is not None:
                     samples[measure] = kibibytes * _KIB
-            if family.shared_limit_bytes:
-                samples[m.MEASURE_SHARED_MEMORY_LIMIT_BYTES] = family.shared_limit_bytes
+            if memory.shared_limit_bytes:
+                samples[m.MEASURE_SHARED_MEMORY_LIMIT_BYTES] = memory.shared_limit_bytes
         if self._walks.due(tick.end_ns):
-            with self._walks.spending(tick.end_ns):
+            with self._walks.charging(tick.end_ns):
                 self._walk_one()
         return health
 
-    def _family(self, rank: Rank) -> _Family:
+    def _new_rank(self, rank: Rank) -> _RankMemory:
         try:
             volume = os.statvfs(f"{self._proc}/{rank.pid}/root/dev/shm")
         except OSError:
-            return _Family(None)
-        return _Family(volume.f_blocks * volume.f_frsize)
+            return _RankMemory(None)
+        return _RankMemory(volume.f_blocks * volume.f_frsize)
 
-    def _helper_bytes(self, rank: Rank, family: _Family) -> int:
-        known, family.helpers = family.helpers, {}
+    def _helper_bytes(self, rank: Rank, memory: _RankMemory) -> int:
+        known, memory.helpers = memory.helpers, {}
         total = 0
         for pid in rank.helper_pids:
             with suppress(OSError):
@@ -99,13 +99,13 @@ class MemoryCollector(Collector):
                     helper = _Helper(forked, anonymous if forked else 0)
                 if anonymous > _MAX_WALK_BYTES:
                     helper.walked_bytes = helper.inherited_bytes
-                family.helpers[pid] = helper
+                memory.helpers[pid] = helper
                 total += max(anonymous - helper.inherited_bytes, 0)
         return total
 
     def _walk_one(self) -> None:
         """Walk one forked helper. Results apply all at once: one by one they would look like a leak."""
-        helpers = [each for family in self._families.values() for each in family.helpers.items()]
+        helpers = [each for memory in self._ranks.values() for each in memory.helpers.items()]
         for pid, helper in helpers:
             if helper.forked and helper.walked_bytes is None:
                 helper.walked_bytes = self._inherited_bytes(pid, helper)

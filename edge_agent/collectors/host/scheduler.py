@@ -11,13 +11,13 @@ from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
 
 # One glance at a process says only 0 or 1, so this many are averaged.
-_GLANCES = 10
+_AVERAGED_SAMPLES = 10
 
 
 @dataclass
 class _Waits:
-    own: deque[float] = field(default_factory=lambda: deque(maxlen=_GLANCES))
-    helpers: deque[float] = field(default_factory=lambda: deque(maxlen=_GLANCES))
+    own: deque[float] = field(default_factory=lambda: deque(maxlen=_AVERAGED_SAMPLES))
+    helpers: deque[float] = field(default_factory=lambda: deque(maxlen=_AVERAGED_SAMPLES))
     # When each helper was last read, and its count of blocked time then.
     helper_counts: dict[int, tuple[int, int]] = field(default_factory=dict)
     turn: int = 0
@@ -62,7 +62,7 @@ class SchedulerCollector(Collector):
         else:
             waits.own.append(stat.blocked)
             blocked = _mean(waits.own)
-        self._glance_at_helper(rank, waits, now_ns, counted=counted)
+        self._sample_helper(rank, waits, now_ns, counted=counted)
         if blocked is not None:
             samples[m.MEASURE_IO_WAIT_RATIO] = min(max(blocked, _mean(waits.helpers) or 0.0), 1.0)
 
@@ -71,7 +71,7 @@ class SchedulerCollector(Collector):
         if running_ns and (queued := self._rates.per_s((key, "queue"), queued_ns / NS_PER_S)) is not None:
             samples[m.MEASURE_RUN_QUEUE_RATIO] = min(queued, 1.0)
 
-    def _glance_at_helper(self, rank: Rank, waits: _Waits, now_ns: int, *, counted: bool) -> None:
+    def _sample_helper(self, rank: Rank, waits: _Waits, now_ns: int, *, counted: bool) -> None:
         """Data-loader workers do the reading. They are alike, so one a tick stands for all."""
         if not rank.helper_pids:
             waits.helpers.clear()
@@ -91,5 +91,5 @@ class SchedulerCollector(Collector):
             waits.helper_counts[pid] = (now_ns, stat.io_wait_ticks)
 
 
-def _mean(glances: deque[float]) -> float | None:
-    return sum(glances) / _GLANCES if len(glances) == _GLANCES else None
+def _mean(samples: deque[float]) -> float | None:
+    return sum(samples) / _AVERAGED_SAMPLES if len(samples) == _AVERAGED_SAMPLES else None

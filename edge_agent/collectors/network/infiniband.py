@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from edge_agent.collector import Collector, DeviceReading, Health, Rank, Roots, Tick
-from edge_agent.collectors.sampling import Pace, Rates, Samples
+from edge_agent.collectors.sampling import Rates, ReadSchedule, Samples
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from edge_agent.support.isolation import DeadlineThread
@@ -54,12 +54,12 @@ _LINK_UP = m.MEASURE_NIC_LINK_UP
 _PERIOD_S = 5.0
 _CPU_RATIO = 0.002
 _WAIT_S = 0.1
-# A sweep takes well under a second.
+# A scan takes well under a second.
 _HUNG_AFTER_S = 20.0
 # NCCL opens its adapters at the first collective, which may come long after the start.
 _RECHECK_RANK_NS = 30 * NS_PER_S
 
-_Sweep = tuple[Health, dict[str, DeviceReading]]
+_Scan = tuple[Health, dict[str, DeviceReading]]
 
 
 class InfinibandCollector(Collector):
@@ -67,10 +67,10 @@ class InfinibandCollector(Collector):
 
     name = "infiniband"
 
-    def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
+    def __init__(self, roots: Roots, schedule: ReadSchedule | None = None) -> None:
         self._proc = str(roots.proc)
         self._folder = f"{roots.sys}/class/infiniband"
-        self._pace = pace or Pace(_PERIOD_S, _CPU_RATIO)
+        self._schedule = schedule or ReadSchedule(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("infiniband-reader")
         self._rates = Rates()
         self._health = Health.degraded("the adapters have not answered yet")
@@ -80,9 +80,9 @@ class InfinibandCollector(Collector):
     def collect(self, tick: Tick) -> Health:
         """Add each port, and its errors, congestion and rate to the ranks that may use it."""
         fresh: dict[str, DeviceReading] = {}
-        wanted = self._reader.busy or self._pace.due(tick.end_ns)
-        if wanted and (sweep := self._reader.poll(self._sweep, tick.end_ns, _WAIT_S)):
-            self._health, fresh = sweep
+        wanted = self._reader.busy or self._schedule.due(tick.end_ns)
+        if wanted and (scan := self._reader.poll(self._scan, tick.end_ns, _WAIT_S)):
+            self._health, fresh = scan
             self._ports = {port: reading.device for port, reading in fresh.items()}
         if (waited_s := self._reader.waited_s(tick.end_ns)) > _HUNG_AFTER_S:
             self._health = Health.failed(f"an adapter has not answered for {waited_s:.0f} s")
@@ -115,10 +115,10 @@ class InfinibandCollector(Collector):
         # NCCL reaches EFA through libfabric, which that variable does not govern.
         return now_ns, [p for p, nic in self._ports.items() if nic.model == _EFA or _is_chosen(p, choice)]
 
-    def _sweep(self, now_ns: int) -> _Sweep:
+    def _scan(self, now_ns: int) -> _Scan:
         readings = {}
         problems: list[str] = []
-        with self._pace.spending(now_ns):
+        with self._schedule.charging(now_ns):
             self._rates.begin(now_ns)
             for index, adapter in enumerate(sorted(procfs.names(self._folder))):
                 for number in sorted(procfs.names(f"{self._folder}/{adapter}/ports")):

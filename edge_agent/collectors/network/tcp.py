@@ -5,7 +5,7 @@ from collections import defaultdict
 
 from edge_agent.collector import Collector, Health, Rank, Roots, Tick
 from edge_agent.collectors.network import sock_diag
-from edge_agent.collectors.sampling import Pace, Rates, Samples
+from edge_agent.collectors.sampling import Rates, ReadSchedule, Samples
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
@@ -23,9 +23,9 @@ class TcpCollector(Collector):
 
     name = "tcp"
 
-    def __init__(self, roots: Roots, pace: Pace | None = None) -> None:
+    def __init__(self, roots: Roots, schedule: ReadSchedule | None = None) -> None:
         self._proc = str(roots.proc)
-        self._pace = pace or Pace(_PERIOD_S, _CPU_RATIO)
+        self._schedule = schedule or ReadSchedule(_PERIOD_S, _CPU_RATIO)
         self._rates = Rates()
         self._health = Health()
         self._channels: dict[str, socket.socket] = {}
@@ -39,8 +39,8 @@ class TcpCollector(Collector):
             # An open channel keeps a finished job's namespace alive.
             self.close()
             self._health = Health()
-        elif self._pace.due(tick.end_ns):
-            with self._pace.spending(tick.end_ns):
+        elif self._schedule.due(tick.end_ns):
+            with self._schedule.charging(tick.end_ns):
                 self._health = self._read(tick)
         return self._health
 

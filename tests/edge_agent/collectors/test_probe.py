@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from edge_agent.collector import GroupProgress, RankReading
-from edge_agent.collectors.collectives.probe_reports import Reports
+from edge_agent.collectors.collectives.probe_reports import ProbeReports
 from edge_agent.probe import wire
 from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as events
@@ -156,7 +156,7 @@ any_row = st.tuples(
 
 @given(st.lists(any_row, max_size=30))
 def test_each_row_is_valid_or_counted_as_dropped(rows):
-    reports, reading = Reports(0), RankReading()
+    reports, reading = ProbeReports(0), RankReading()
     _, text, packed = wire.split(report(b"".join(wire.ROW.pack(*row) for row in rows), time_ns=1000))
     reports.add(text, packed, reading, 1050)
     reports.finish(reading, 1050)
@@ -180,7 +180,7 @@ def test_a_link_put_in_the_sockets_place_is_not_followed(tmp_path, monkeypatch):
 
 
 def test_a_graphs_launch_is_marked_once_where_the_uprobes_see_it_too():
-    reports, launch = Reports(0), events.MARK_GRAPH_LAUNCH
+    reports, launch = ProbeReports(0), events.MARK_GRAPH_LAUNCH
 
     def marks_after(seconds, from_uprobes):
         now, reading = seconds * 10**9, RankReading(marks=list(from_uprobes))

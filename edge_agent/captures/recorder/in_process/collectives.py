@@ -9,7 +9,7 @@ from pathlib import Path
 from edge_agent.captures.recorder.in_process.connection import Message, ProbeError
 from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.collector import Membership, RankReading
-from edge_agent.collectors.collectives.probe_reports import Reports
+from edge_agent.collectors.collectives.probe_reports import ProbeReports
 from edge_agent.support.clock import NS_PER_S, namespace_offset_ns, node_utc_offset_ns
 from rankwatch._internal.model.columns import Columns
 from rankwatch.v1 import events_pb2 as events
@@ -33,7 +33,7 @@ class Collectives:
         offset_ns = 0
         with suppress(OSError):
             offset_ns = namespace_offset_ns(Path(f"/proc/{process.pid}")) - namespace_offset_ns()
-        self._reports = Reports(offset_ns)
+        self._reports = ProbeReports(offset_ns)
 
     def add(self, message: Message) -> None:
         """Take in one report."""

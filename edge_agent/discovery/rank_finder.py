@@ -17,9 +17,9 @@ _SETTLE_S = 10.0
 # A sibling that is older than this is not still starting, so an agent that arrives mid-run does not wait.
 _STARTING_S = 120.0
 # A parent starts its workers one after another, so one that is younger than this may not be the last.
-_BORN_TOGETHER_S = 1.0
+_START_GAP_S = 1.0
 
-_Lines = Mapping[Process, tuple[Process, ...]]
+_Lineage = Mapping[Process, tuple[Process, ...]]
 
 
 class Worker(NamedTuple):
@@ -37,7 +37,7 @@ class Worker(NamedTuple):
     environment: Mapping[str, str]
 
 
-class Roles:
+class RankFinder:
     """Decides which processes are ranks, and remembers the numbers that it gave."""
 
     def __init__(self) -> None:
@@ -56,38 +56,38 @@ class Roles:
 
     def assign(self, table: ProcessTable) -> list[Worker]:
         """Return the ranks among the table's processes."""
-        lines = {process: tuple(table.ancestors(process)) for process in table.processes.values()}
-        # A helper whose rank has died must not take its place.
+        lineage = {process: tuple(table.ancestors(process)) for process in table.processes.values()}
+        # A helper whose rank has died must not take its position.
         former_helpers = {helper for helpers in self._helpers.values() for helper in helpers}
-        orphans = [p for p in former_helpers if p in lines and self._workers.keys().isdisjoint(lines[p])]
+        orphans = [p for p in former_helpers if p in lineage and self._workers.keys().isdisjoint(lineage[p])]
         families: dict[Process, list[Process]] = defaultdict(list)
-        for process, line in lines.items():
+        for process, ancestors in lineage.items():
             if process.recognised and not process.loads_data and not commands.is_launcher(process.arguments):
-                families[_root(process, line)].append(process)
+                families[_root(process, ancestors)].append(process)
 
         previous, waited = self._workers, self._waiting_since_s
         self._workers, self._waiting_since_s = {}, {}
-        barred = {orphan for orphan in orphans if not orphan.communicates}
+        excluded = {orphan for orphan in orphans if not orphan.has_group}
         for root, family in families.items():
-            chosen = _choose(root, [process for process in family if process not in barred], lines)
+            chosen = _choose(root, [process for process in family if process not in excluded], lineage)
             self._workers |= {process: previous[process] for process in chosen if process in previous}
             if fresh := [process for process in chosen if process not in previous]:
                 since_s = waited.get(root, table.now_s)
                 if table.now_s - since_s < _SETTLE_S and _more_may_come(root, chosen, table):
                     self._waiting_since_s[root] = since_s
                 else:
-                    self._number(root, chosen, fresh, lines)
+                    self._number(root, chosen, fresh, lineage)
 
         self._helpers = defaultdict(list)
-        for process, line in lines.items():
+        for process, ancestors in lineage.items():
             if process not in self._workers:
-                owner = next((ancestor for ancestor in line if ancestor in self._workers), None)
-                if owner or process in barred:
+                owner = next((ancestor for ancestor in ancestors if ancestor in self._workers), None)
+                if owner or process in excluded:
                     self._helpers[owner or process].append(process)
         return list(self._workers.values())
 
-    def _number(self, root: Process, chosen: list[Process], fresh: list[Process], lines: _Lines) -> None:
-        first, world_size, launcher = _share(root, len(chosen))
+    def _number(self, root: Process, chosen: list[Process], fresh: list[Process], lineage: _Lineage) -> None:
+        first, world_size, launcher = _numbering(root, len(chosen))
         taken = {self._workers[process].rank for process in chosen if process in self._workers}
         free = (rank for rank in itertools.count(first) if rank not in taken)
         for process, rank in zip(fresh, free, strict=False):
@@ -95,71 +95,71 @@ class Roles:
                 # A new title overwrites the environment, so the one that it was inherited from stands in.
                 environment = read_nccl_conf(process.folder) | root.environment | process.environment
                 self._workers[process] = Worker(
-                    process, rank, world_size, launcher, root, lines[process], environment
+                    process, rank, world_size, launcher, root, lineage[process], environment
                 )
 
 
-def _root(process: Process, line: tuple[Process, ...]) -> Process:
+def _root(process: Process, ancestors: tuple[Process, ...]) -> Process:
     """Return the top of the processes that share one rank from a launcher, or that have none."""
     root = process
-    if process.claim:
-        for ancestor in line:
+    if process.assigned:
+        for ancestor in ancestors:
             if ancestor.recognised:
-                if ancestor.claim != process.claim or commands.is_launcher(ancestor.arguments):
+                if ancestor.assigned != process.assigned or commands.is_launcher(ancestor.arguments):
                     break
                 root = ancestor
         return root
-    for index, ancestor in enumerate(line):
+    for index, ancestor in enumerate(ancestors):
         if not _is_part_of(root, ancestor):
             break
         root = ancestor
-        if root.claim:
-            return _root(root, line[index + 1 :])
+        if root.assigned:
+            return _root(root, ancestors[index + 1 :])
     return root
 
 
 def _is_part_of(child: Process, parent: Process) -> bool:
     """Tell a program's own worker from another program that it merely runs, as a shell or a notebook does."""
     if parent.recognised:
-        given_a_place = "LOCAL_RANK" in child.environment
-        return child.stat.forked or child.retitled or given_a_place or commands.is_spawned(child.arguments)
+        has_local_rank = "LOCAL_RANK" in child.environment
+        return child.stat.forked or child.retitled or has_local_rank or commands.is_spawned(child.arguments)
     if child.retitled or commands.is_spawned(child.arguments):
         interpreter = procfs.link(f"{child.folder}/exe")
         return bool(interpreter) and interpreter == procfs.link(f"{parent.folder}/exe")
     return False
 
 
-def _choose(root: Process, family: list[Process], lines: _Lines) -> list[Process]:
+def _choose(root: Process, family: list[Process], lineage: _Lineage) -> list[Process]:
     """Return the ranks of a family, in the order of their numbers."""
     family.sort(key=lambda process: (process.stat.start_ticks, process.pid))
-    if root.claim and root.communicates and root in family:
+    if root.assigned and root.has_group and root in family:
         return [root]
-    places = {p: place for p in family if (place := commands.title_place(p.arguments)) is not None}
-    if places:
+    positions = {p: at for p in family if (at := commands.title_position(p.arguments)) is not None}
+    if positions:
         # vLLM starts its workers in order, and they all have one title until their groups exist.
-        is_placed = len(set(places.values())) == len(places)
-        return sorted(places, key=places.__getitem__) if is_placed else list(places)
-    above_a_group = {ancestor for process in family if process.communicates for ancestor in lines[process]}
-    working = {p for p in family if p.communicates or (p.holds_gpu and p not in above_a_group)}
+        are_distinct = len(set(positions.values())) == len(positions)
+        return sorted(positions, key=positions.__getitem__) if are_distinct else list(positions)
+    above_a_group = {ancestor for process in family if process.has_group for ancestor in lineage[process]}
+    working = {p for p in family if p.has_group or (p.holds_gpu and p not in above_a_group)}
     if working:
         # Below a working process, GPU memory alone is a compiler's or a decoder's.
-        return [p for p in family if p.communicates or (p in working and working.isdisjoint(lines[p]))]
-    if not root.claim:
+        return [p for p in family if p.has_group or (p in working and working.isdisjoint(lineage[p]))]
+    if not root.assigned:
         # The workers of a server that has neither a GPU nor a process group, and titles of its own making.
         titled = [p for p in family if p.retitled and not p.stat.forked and p is not root]
-        return [p for p in titled if not any(p in lines[other] for other in titled)]
+        return [p for p in titled if not any(p in lineage[other] for other in titled)]
     if root not in family:
         return []
-    launches = any(p.claim not in (None, root.claim) and root in line for p, line in lines.items())
+    launches = any(p.assigned not in (None, root.assigned) and root in lineage[p] for p in lineage)
     return [] if launches else [root]
 
 
 def _more_may_come(root: Process, chosen: list[Process], table: ProcessTable) -> bool:
     children = [process for process in chosen if process is not root]
-    if any(table.age_s(process) < _BORN_TOGETHER_S for process in children):
+    if any(table.age_s(process) < _START_GAP_S for process in children):
         return True
-    places = {place for process in children if (place := commands.title_place(process.arguments))}
-    if places and len(places) < math.prod(max(axis) + 1 for axis in zip(*places, strict=True)):
+    positions = {position for process in children if (position := commands.title_position(process.arguments))}
+    if positions and len(positions) < math.prod(max(axis) + 1 for axis in zip(*positions, strict=True)):
         return True
     parents = {process.stat.parent for process in children}
     return any(
@@ -172,12 +172,12 @@ def _more_may_come(root: Process, chosen: list[Process], table: ProcessTable) ->
     )
 
 
-def _share(root: Process, workers: int) -> tuple[int, int, str]:
+def _numbering(root: Process, workers: int) -> tuple[int, int, str]:
     """Return a family's first rank, the job's size and its kind of launcher."""
     environment = root.environment
-    if claim := root.claim:
+    if given := root.assigned:
         # With one launcher's rank for several workers, that rank is the node's.
-        return claim.rank * workers, claim.world_size * workers, claim.launcher
+        return given.rank * workers, given.world_size * workers, given.launcher
     node = number(environment, "NODE_RANK")
     if node is None:
         node = number(environment, "PET_NODE_RANK")

@@ -11,14 +11,14 @@ _MAX_BYTES = 65_536
 _MAX_STEPS = 64
 
 
-def read_foreign(root: str, path: str) -> str:
+def read_job_file(root: str, path: str) -> str:
     """Return the start of a regular file under that root, or nothing."""
-    with suppress(OSError), os.fdopen(open_foreign(root, path), "rb", buffering=0) as file:
+    with suppress(OSError), os.fdopen(open_job_file(root, path), "rb", buffering=0) as file:
         return os.read(file.fileno(), _MAX_BYTES).decode(errors="replace")
     return ""
 
 
-def open_foreign(root: str, path: str) -> int:
+def open_job_file(root: str, path: str) -> int:
     """Open a regular file under that root. Raises `OSError`."""
     with ExitStack() as handles:
         return open_regular(f"/proc/self/fd/{_resolve(root, path, handles)}")
@@ -43,22 +43,22 @@ def open_regular(link: str, owner: int | None = None) -> int:
 
 def _resolve(root: str, path: str, handles: ExitStack) -> int:
     """Follow links as the job would. The kernel would take an absolute one into the agent's own files."""
-    trail = [os.open(root, os.O_PATH)]
-    handles.callback(os.close, trail[0])
+    opened = [os.open(root, os.O_PATH)]
+    handles.callback(os.close, opened[0])
     ahead = path.split("/")
     for _ in range(_MAX_STEPS):
         if not ahead:
-            return trail[-1]
+            return opened[-1]
         name = ahead.pop(0)
         if name == "..":
-            trail = trail[:-1] or trail
+            opened = opened[:-1] or opened
         elif name not in ("", "."):
-            handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=trail[-1])
+            handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=opened[-1])
             handles.callback(os.close, handle)
             if stat.S_ISLNK(os.fstat(handle).st_mode):
                 target = os.readlink("", dir_fd=handle)
-                trail = trail[:1] if target.startswith("/") else trail
+                opened = opened[:1] if target.startswith("/") else opened
                 ahead[:0] = target.split("/")
             else:
-                trail.append(handle)
+                opened.append(handle)
     raise OSError(0, "too many links")
