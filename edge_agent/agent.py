@@ -1,4 +1,4 @@
-"""The agent's loop: observe for a second, spool the batches, and keep sending."""
+"""The agent's main loop: observe for a second, spool the batches, and keep sending them."""
 
 import asyncio
 import logging
@@ -16,16 +16,16 @@ from edge_agent.support.isolation import report, state_word
 from edge_agent.transport.sender import Sender
 from edge_agent.transport.spool import Spool
 
-# How long a stopping agent waits for its last batches to be answered. The rest stay in the spool.
+# How long a stopping agent waits for its last batches to be acknowledged. The rest stay in the spool.
 _FLUSH_S = 2.0
-# A tick that would be shorter than this, at the start or after a stall, runs on to the next second.
+# If a tick would be shorter than this, at start-up or after a stall, it lasts until the next second.
 _MIN_TICK_NS = NS_PER_S // 4
 
 _log = logging.getLogger(__name__)
 
 
 class _ChangeLogger:
-    """Logs what has changed: jobs that come and go, and each collector's health."""
+    """Logs when a job appears or leaves, and when a collector's health changes."""
 
     def __init__(self) -> None:
         self._health: dict[str, tuple[int, str]] = {}
@@ -33,7 +33,7 @@ class _ChangeLogger:
 
     def log(self, observation: Observation) -> None:
         for health in observation.health:
-            # A count that grows is no news.
+            # Ignore numbers, so that a growing count is not logged again at each tick.
             state = (health.state, re.sub(r"\d[\d,]*", "", health.detail))
             if state != self._health.get(health.name, Health()):
                 self._health[health.name] = state
@@ -48,7 +48,7 @@ class _ChangeLogger:
 
 
 async def _until_next_second(clock: GatewayClock, stop: asyncio.Event) -> None:
-    """Ticks end on the gateway's whole seconds, as the windows in which probes are shed do."""
+    """Wait for the gateway's next whole second. The governors' windows start on the same seconds."""
     now_ns = time.monotonic_ns()
     wait_ns = _MIN_TICK_NS + -(now_ns + _MIN_TICK_NS + clock.read(now_ns).utc_offset_ns) % NS_PER_S
     with suppress(TimeoutError):
@@ -57,7 +57,7 @@ async def _until_next_second(clock: GatewayClock, stop: asyncio.Event) -> None:
 
 
 async def run_agent(settings: AgentSettings, stop: asyncio.Event) -> None:
-    """Watch this node until told to stop."""
+    """Watch this node until `stop` is set."""
     clock, batcher, changes = GatewayClock(), Batcher(settings.node), _ChangeLogger()
     with (
         closing(Spool(settings.data_dir, settings.spool_bytes)) as spool,

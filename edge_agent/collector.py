@@ -13,7 +13,7 @@ from rankwatch.v1.measures_pb2 import Measure
 
 @dataclass(frozen=True)
 class Roots:
-    """Where the system's trees are mounted: elsewhere in a container, or in a test."""
+    """Where /proc and /sys are mounted. The paths differ in a container or a test."""
 
     proc: Path = Path("/proc")
     sys: Path = Path("/sys")
@@ -31,7 +31,7 @@ class JobIdentity:
 
 @dataclass(frozen=True)
 class Rank:
-    """A process that discovery recognised as part of a job. Equal only to itself, so it serves as a key."""
+    """A process that belongs to a job. Only the PID and incarnation are compared, so it can be a dict key."""
 
     pid: int
     incarnation: int
@@ -41,7 +41,7 @@ class Rank:
     labels: Mapping[str, str] = field(default_factory=dict, compare=False)
     # Only the fixed list of keys that discovery keeps.
     environment: Mapping[str, str] = field(default_factory=dict, compare=False)
-    # Descendants that are no ranks, such as data-loader workers.
+    # Descendants that are not ranks, such as data-loader workers.
     helper_pids: tuple[int, ...] = field(default=(), compare=False)
 
 
@@ -57,7 +57,7 @@ class Membership(NamedTuple):
 
 
 class GroupProgress(NamedTuple):
-    """Where a membership stands: a row of the `Progress` message."""
+    """How far a membership has got: a row of the `Progress` message."""
 
     entered: int = -1
     completed: int = -1
@@ -70,19 +70,19 @@ class RankReading:
     """What the collectors saw of one rank during one tick. Times are on the agent's monotonic clock."""
 
     samples: dict[Measure.ValueType, float] = field(default_factory=dict)
-    # The columns of the `Operations` message, less `membership`. Those with a default may be left out.
+    # The columns of the `Operations` message, except `membership`. Columns with a default are optional.
     operations: dict[Membership, Columns] = field(default_factory=dict)
-    # Every known membership at every tick, whether or not it moved.
+    # Holds every known membership at every tick, even if it has not advanced.
     progress: dict[Membership, GroupProgress] = field(default_factory=dict)
     marks: list[tuple[Mark.ValueType, int]] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
-    # The devices that it uses: their events go into its job's batch.
+    # The devices that the rank uses. Their events go into its job's batch.
     device_ids: set[str] = field(default_factory=set)
     dropped_events: int = 0
-    # Its operations were not watched for all of the tick.
+    # The rank's operations were not watched for the whole tick.
     partial: bool = False
     out_of_memory: bool = False
-    # A capture slowed it, or added to its memory.
+    # A capture slowed the rank down, or added to its memory.
     disturbed: bool = False
 
 
@@ -108,7 +108,7 @@ class Tick:
 
 
 class Health(NamedTuple):
-    """Whether a collector works, and if not, what is missing and how to mend it."""
+    """Whether a collector works. If it does not, `detail` says what is missing and how to fix that."""
 
     state: CollectorState.ValueType = CollectorState.COLLECTOR_STATE_OK
     detail: str = ""
@@ -127,27 +127,27 @@ class Health(NamedTuple):
 
 
 class Collector(ABC):
-    """One source of data. To add one, give it a line in `observer.COLLECTORS`.
+    """Reads one source of data. To add a collector, add a line to `observer.COLLECTORS`.
 
-    The observer builds it at start-up, on its own thread. Building must not fail or block: what is missing
-    on the node is told in the health. All later calls come on a thread that belongs to this collector, one
-    call at a time. A capture builds its own instances of some, and calls `collect` up to 20 times a second.
+    The observer builds it at start-up, on the observer's thread. Building must not fail or block: report what
+    the node lacks in the health. All later calls come one at a time, on this collector's own thread. A
+    capture builds its own instances of some collectors, and calls `collect` up to 20 times a second.
     """
 
     name: ClassVar[str]
 
     @abstractmethod
     def collect(self, tick: Tick) -> Health:
-        """Add readings to the tick. Ranks that were absent before are new; those now absent are gone.
+        """Add readings to the tick. Compare `tick.ranks` with the last call's to find new and ended ranks.
 
-        Called once a tick, after the collectors before it in the list, whose readings it may use. It may
-        block briefly, and delays the tick by as much: use `DeadlineThread.poll` for a source that can hang.
-        If it raises, or takes over `isolation.DEADLINE_S`, it is reported as failed and the others go on.
-        It is called again at the first tick after it has returned.
+        Called once a tick, after the earlier collectors in the list, whose readings it may use. It may block
+        briefly, which delays the tick: use `DeadlineThread.poll` for a source that can hang. If it raises or
+        exceeds `isolation.DEADLINE_S`, it is reported as failed and the other collectors continue. It is
+        called again at the first tick after it has returned.
         """
 
     def close(self) -> None:  # noqa: B027
-        """Let go of everything that it holds or has attached.
+        """Release everything that the collector holds or has attached.
 
         Called once, when the agent stops and the last `collect` has returned. The agent waits at most
         `isolation.DEADLINE_S` for all collectors together.
@@ -155,12 +155,9 @@ class Collector(ABC):
 
 
 class IntrusiveCollector(Collector):
-    """A collector that puts something into jobs or holds a GPU.
+    """A collector that attaches to jobs or holds a GPU. The observer sets both fields before `collect`."""
 
-    The observer sets both fields from its own thread, before each `collect`.
-    """
-
-    # While true, it takes out all that it has put in, and holds nothing.
+    # While this is true, the collector must remove all that it has attached, and release all GPUs.
     detached = False
-    # The gateway's UTC less the node's, so that all nodes shed detail at the same times.
+    # The gateway's UTC minus the node's. With it, all nodes pause their watching at the same times.
     utc_correction_ns = 0

@@ -1,4 +1,4 @@
-"""What an agent could do on this machine. It reads jobs as an agent would, and attaches to none."""
+"""The checks of `rankwatch doctor`. They read jobs as an agent would, but attach to none."""
 
 import asyncio
 import ctypes
@@ -25,7 +25,7 @@ from edge_agent.transport.sender import measure_clock
 from rankwatch._internal.net.grpc_channel import Endpoint
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_OK, CollectorHealth
 
-# Rates need two readings, and the NVIDIA driver a moment to answer.
+# A rate needs two readings, and the NVIDIA driver needs a moment to answer.
 _SETTLE_S = 1.0
 _INTRUSIVE = ("uprobes", "probe")
 # The inode of the first PID namespace, the host's.
@@ -69,16 +69,16 @@ def _uprobes(settings: AgentSettings, ranks: Iterable[Rank]) -> Health:
         with rehearsal(compile_programs(settings.roots), Site.GLOO_ENQUEUE, function) as hits:
             function()
             if not hits():
-                return Health.failed("a test probe was attached and did not fire")
+                return Health.failed("a test uprobe was attached and did not fire")
     except UnavailableError as error:
         return Health.unavailable(str(error))
     except OSError as error:
-        detail = f"a test probe was refused ({error.strerror}): the agent needs CAP_SYS_ADMIN and no lockdown"
+        detail = f"a test uprobe was refused ({error.strerror}): it needs CAP_SYS_ADMIN and no lockdown"
         return Health.unavailable(detail)
     notes = _library_notes(settings.roots, ranks)
     if os.path.lexists(settings.detach_switch):
         notes.insert(0, f"nothing is attached to jobs until {settings.detach_switch} is removed")
-    return Health.degraded("; ".join(notes)) if notes else Health(detail="a test probe fired")
+    return Health.degraded("; ".join(notes)) if notes else Health(detail="a test uprobe fired")
 
 
 def _library_notes(roots: Roots, ranks: Iterable[Rank]) -> list[str]:

@@ -1,4 +1,4 @@
-"""Finds the ranks and lets each collector look at them: one tick's work."""
+"""The work of one tick: find the ranks, then run each collector on them."""
 
 import os
 import time
@@ -43,7 +43,7 @@ _DISABLED = Health.unavailable("turned off by --disable-collector")
 
 
 class Observer:
-    """Each tick starts where the one before it ended."""
+    """Owns discovery and the collectors. Each tick starts where the previous tick ended."""
 
     def __init__(self, settings: AgentSettings) -> None:
         for name in set(settings.disabled_collectors) - COLLECTORS.keys():
@@ -83,7 +83,7 @@ class Observer:
         health = [report("discovery", outcome, time.monotonic_ns() - self._end_ns)]
         if self._pods:
             health.append(report("kubernetes", self._pods.health()))
-        # A rank is the same key whatever its helpers, and the newest has the right ones.
+        # A `Rank` is the same key when its helpers change. Keep the new keys, which list the new helpers.
         states = living | dict.fromkeys(self._living.keys() - living.keys(), events.PROCESS_STATE_EXITED)
         self._living = living
 
@@ -101,7 +101,7 @@ class Observer:
         return Observation(tick, states, health + self._disabled)
 
     def time_on_device(self, rank: Rank, seconds: float) -> Future[str]:
-        """Have a rank time its NCCL operations on the GPU. The result is the reason why not, or empty."""
+        """Make a rank time its NCCL operations on the GPU. The result is an error message, or empty."""
         if isinstance(probe := self._collectors.get("probe"), ProbeCollector):
             return probe.device_timing.request(rank, seconds)
         refusal: Future[str] = Future()
@@ -109,7 +109,6 @@ class Observer:
         return refusal
 
     def close(self) -> None:
-        """Close every collector."""
         closing = [self._threads[name].close(collector.close) for name, collector in self._collectors.items()]
         if self._pods:
             self._pods.close()

@@ -1,4 +1,4 @@
-"""What an agent is told."""
+"""The agent's settings."""
 
 import socket
 from collections.abc import Collection
@@ -11,9 +11,9 @@ from edge_agent.discovery.scope import Scope
 from edge_agent.kubernetes.settings import KubernetesSettings
 from rankwatch._internal.net.grpc_channel import Endpoint
 
-# Some hours of a node with eight ranks.
+# Enough for some hours of batches from a node with eight ranks.
 DEFAULT_SPOOL_BYTES = 256_000_000
-# Leaves room for the in-process probe inside 1%.
+# The uprobes' share of a rank's time. It leaves room for the probe within a total of 1%.
 DEFAULT_BUDGET_RATIO = 0.004
 
 

@@ -1,1 +1,1 @@
-"""From the collectors' readings to batches."""
+"""Turns the collectors' readings into batches."""

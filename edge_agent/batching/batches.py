@@ -1,4 +1,4 @@
-"""Turns a tick into batches: one for each job, and now and then the node's own."""
+"""Turns a tick into batches: one for each job, and periodically one for the node itself."""
 
 import logging
 import secrets
@@ -39,12 +39,12 @@ class _Stream:
     id: int = field(default_factory=lambda: secrets.randbits(64))
     sequence: int = 0
     has_failed: bool = False
-    # Time inside thinned operations that has no row to ride on yet.
+    # Time spent in thinned operations. It is added to the next row that is kept.
     carried_ns: dict[tuple[Rank, Membership], int] = field(default_factory=dict)
 
 
 class Batcher:
-    """Keeps the streams. A job's stream lasts while the job has a process on the node."""
+    """Builds and numbers the batches. A job's stream lasts while the job has a process on the node."""
 
     def __init__(self, node: str) -> None:
         self._node = node
@@ -88,7 +88,7 @@ class Batcher:
 
 @contextmanager
 def _isolating_errors(stream: _Stream) -> Iterator[None]:
-    """Let readings that fit no batch cost only their own. The skipped number shows the loss."""
+    """If a batch cannot be built, go on with the others. Skip its sequence number to show the loss."""
     try:
         yield
     except Exception:
@@ -176,14 +176,14 @@ def _numbered(batch: Batch, stream: _Stream) -> Iterator[Batch]:
 
 
 def _split(batch: Batch) -> Iterator[Batch]:
-    """Halve the span until each part fits. What holds for the batch's end goes in the last part."""
+    """Halve the time span until each part fits. Values from the batch's end go in the last part."""
     if batch.ByteSize() + _STAMP_BYTES <= MAX_BATCH_BYTES:
         yield batch
         return
     operations, marks = unpack(batch.operations), unpack(batch.marks)
     times = np.concatenate((operations["end_ns"], marks["time_ns"]))
     if len(times) < 2:
-        # Its tables alone are too large. The gateway will reject it and say so.
+        # The batch is too large even without rows to split. The gateway will reject it and say why.
         yield batch
         return
     order = np.argsort(times, kind="stable")

@@ -1,4 +1,4 @@
-"""When the node's own batch is sent, and what it gathers meanwhile."""
+"""Decides when the node's own batch is sent, and merges the ticks until then."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -8,12 +8,12 @@ from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import NODE_BATCH_PERIOD_S
 from rankwatch.v1.events_pb2 import CollectorHealth
 
-# Ticks are a second long, give or take.
+# Half a second early, because ticks are not exactly one second long.
 _DUE_NS = NODE_BATCH_PERIOD_S * NS_PER_S - NS_PER_S // 2
 
 
 class NodeReports:
-    """A report is due each tick for a while after any news, since a batch is judged when later ones come."""
+    """After a change, report at every tick for a while: the engine judges a batch once later ones arrive."""
 
     def __init__(self) -> None:
         self._start_ns: int | None = None
@@ -22,7 +22,7 @@ class NodeReports:
         self._readings: dict[str, DeviceReading] = {}
 
     def add(self, tick: Tick, health: Sequence[CollectorHealth]) -> Tick | None:
-        """Take in a tick. If a report is due, return all ticks since the last as one."""
+        """Add a tick. If a report is due, return all ticks since the last report, merged into one."""
         start_ns = tick.start_ns if self._start_ns is None else self._start_ns
         jobs = {rank.job.id for rank in tick.ranks}
         state = (set(tick.devices), jobs, [(each.name, each.state) for each in health])

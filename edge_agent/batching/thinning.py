@@ -1,4 +1,4 @@
-"""Cuts the operations of very busy groups down, so that every rank keeps the same ones."""
+"""Samples the operations of very busy groups, in such a way that every rank keeps the same operations."""
 
 import math
 import zlib
@@ -20,10 +20,10 @@ def _hash(group: str, seq: Array) -> Array:
 
 
 def thin(group: str, operations: Columns, span_s: float, carried_ns: int) -> tuple[Columns, int]:
-    """Return the rows to send, and the time inside thinned ones that follow the last of them.
+    """Return the rows to send, and the time spent in dropped operations after the last of those rows.
 
-    That time comes back as `carried_ns` with the next rows. The share kept is a power of two, so a rank that
-    counts a few more operations than its peers keeps a subset of theirs. Rows without a number all stay.
+    Pass that time as `carried_ns` with the next rows. The share kept is a power of two, so a rank that counts
+    a few more operations than its peers keeps a subset of theirs. Rows without a number are all kept.
     """
     count = len(operations["op"])
     seq = operations.get("seq", np.full(count, -1))

@@ -1,1 +1,1 @@
-"""One file for each source of data. Private: it may change in any release."""
+"""The collectors. Each one reads one source of data."""

@@ -1,4 +1,4 @@
-"""How collectors turn counters into rates, and ration slow reads."""
+"""Helpers for collectors: rates from counters, and a schedule for slow reads."""
 
 import time
 from collections.abc import Hashable, Iterator
@@ -9,7 +9,7 @@ from rankwatch.v1.measures_pb2 import Measure
 
 Samples = dict[Measure.ValueType, float]
 
-# Ticks come a little early or late, and one that is early must not put a reading off by a whole tick.
+# Ticks come a little early or late. An early tick must not delay a reading by a whole tick.
 _TICK_JITTER_NS = 200_000_000
 
 
@@ -19,7 +19,7 @@ def present(values: dict[Measure.ValueType, float | None]) -> Samples:
 
 
 class Rates:
-    """Counters that are read together, round after round. One that misses a round is forgotten."""
+    """Turns counters into rates, one round of reads at a time. A counter that misses a round is forgotten."""
 
     def __init__(self) -> None:
         self._before: dict[Hashable, float] = {}
@@ -28,7 +28,6 @@ class Rates:
         self._elapsed_s = 0.0
 
     def begin(self, now_ns: int) -> None:
-        """Start a round."""
         self._before, self._now = self._now, {}
         self._elapsed_s, self._now_ns = (now_ns - self._now_ns) / NS_PER_S, now_ns
 
@@ -44,7 +43,7 @@ class Rates:
 
 
 class ReadSchedule:
-    """Spaces out work: by a period, and further where it would take more than its share of a core."""
+    """Allows a read once in a period, or less often if reading would exceed `cpu_ratio` of a core."""
 
     def __init__(self, period_s: float, cpu_ratio: float) -> None:
         self._period_ns = int(period_s * NS_PER_S)
@@ -52,12 +51,11 @@ class ReadSchedule:
         self._next_ns: int | None = None
 
     def due(self, now_ns: int) -> bool:
-        """Say whether it is time again."""
         return self._next_ns is None or now_ns + _TICK_JITTER_NS >= self._next_ns
 
     @contextmanager
     def charging(self, now_ns: int) -> Iterator[None]:
-        """Charge the calling thread's work inside the block."""
+        """Measure the calling thread's CPU time in the block, and schedule the next read from it."""
         started_ns = time.thread_time_ns()
         try:
             yield

@@ -11,7 +11,7 @@ from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.kubernetes.pods import KnownPod
 from edge_agent.kubernetes.watch import PodWatch
 
-# How long a rank waits for the API server's word on its pod, which usually comes before the pod starts.
+# How long a rank waits for the API server to list its pod. That usually happens before the pod starts.
 _VERIFYING_S = 10.0
 # A rank that moves to another job is absent for this many scans, so that collectors see it end and begin.
 _MOVING_SCANS = 2

@@ -12,7 +12,7 @@ _LAUNCHERS = frozenset(
         *("accelerate", "accelerate-launch", "accelerate.commands.launch", "horovodrun", "colossalai"),
     )
 )
-# VLLM::Worker_PP1_TP0, sglang::scheduler_ATTN_CP1_TP3. A server's other processes have no such suffix.
+# Examples: VLLM::Worker_PP1_TP0, sglang::scheduler_ATTN_CP1_TP3. Other server processes have no such suffix.
 _WORKER_TITLE = re.compile(
     r"\w+::(?:worker|scheduler)(?:_[a-z_]+\d+)*|\S*worker(?:_[a-z]p\d+)+", re.IGNORECASE
 )
@@ -42,17 +42,17 @@ def program(arguments: Sequence[str]) -> str:
 
 
 def is_launcher(arguments: Sequence[str]) -> bool:
-    """Tell a known launcher, which loads torch and may have inherited a rank, before it has workers."""
+    """Recognise a launcher by name. It loads torch and may inherit a rank before it has any workers."""
     return program(arguments) in _LAUNCHERS
 
 
 def is_spawned(arguments: Sequence[str]) -> bool:
-    """Tell a child that multiprocessing started."""
+    """Return whether multiprocessing started the process."""
     return "--multiprocessing-fork" in arguments
 
 
 def title_position(arguments: Sequence[str]) -> tuple[int, ...] | None:
-    """Return what orders a server's worker among the others, or None if the title is not a worker's."""
+    """Return the sort key of a server's worker, or None if the title is not a worker's."""
     title = arguments[0].strip() if arguments else ""
     if len(title) > _MAX_TITLE_LENGTH or not _WORKER_TITLE.fullmatch(title):
         return None
@@ -61,7 +61,7 @@ def title_position(arguments: Sequence[str]) -> tuple[int, ...] | None:
 
 
 def option(arguments: Sequence[str], name: str) -> str:
-    """Return an option's value, or nothing. Launchers take both `--a-b` and `--a_b`."""
+    """Return an option's value, or an empty string. Launchers accept both `--a-b` and `--a_b`."""
     for index, argument in enumerate(arguments):
         key, equals, value = argument.partition("=")
         if key.replace("_", "-") == name:

@@ -1,4 +1,4 @@
-"""What is kept of a job's environment, and the rank that a launcher wrote there."""
+"""Reads the needed variables of a job's environment, and the rank that a launcher set there."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -20,7 +20,7 @@ KEPT_KEYS = frozenset(
     )
 )
 
-# PATH_MAX: no kept value has a use for more.
+# This is PATH_MAX. No kept value needs to be longer.
 _MAX_VALUE_LENGTH = 4096
 
 # Innermost launcher first: srun may start mpirun's daemons or torchrun, and their workers inherit from it.
@@ -34,12 +34,12 @@ _RANK_KEYS = (
 
 
 class AssignedRank(NamedTuple):
-    """The place that a launcher gave a process. Its children inherit it, ranks or not."""
+    """The rank that a launcher gave a process. Its children inherit it, even if they are not ranks."""
 
     launcher: str
     rank: int
     world_size: int
-    # Tells apart equal places in two jobs, one started from the other.
+    # Separates equal ranks of two jobs, when one job was started from the other.
     port: str
 
 
@@ -55,8 +55,8 @@ def read_environment(folder: str) -> dict[str, str] | None:
 def read_nccl_conf(folder: str) -> dict[str, str]:
     """Return NCCL's kept keys in the /etc/nccl.conf that a process sees. Its environment overrides them.
 
-    The lines are taken as NCCL takes them: nothing is trimmed, and the first for a key wins. A user's own
-    file is not read, since a home folder on a hung network mount would stop discovery.
+    Lines are parsed as NCCL parses them: nothing is trimmed, and the first line for a key wins. The user's
+    own file is not read, because a home folder on a hung network mount would stop discovery.
     """
     entries = (line.partition("=") for line in read_job_file(f"{folder}/root", "/etc/nccl.conf").split("\n"))
     return {
@@ -76,10 +76,10 @@ def number(environment: Mapping[str, str], key: str) -> int | None:
 
 
 def assigned_rank(environment: Mapping[str, str]) -> AssignedRank | None:
-    """Return the rank that the environment states, if it states a possible one."""
+    """Return the rank that the environment states, or None if it states no valid rank."""
     for launcher, rank_key, size_key in _RANK_KEYS:
         rank, size = number(environment, rank_key), number(environment, size_key)
-        # A step of one task may be a shell, in which any number of unrelated programs run.
+        # A Slurm step of one task may be a shell, in which any number of unrelated programs run.
         if rank is not None and size is not None and rank < size and (launcher == "torch" or size > 1):
             return AssignedRank(launcher, rank, size, environment.get("MASTER_PORT", ""))
     return None

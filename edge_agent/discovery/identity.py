@@ -1,4 +1,4 @@
-"""A job's id, name and labels, worked out so that every node comes to the same ones."""
+"""Derives a job's id, name and labels, in such a way that every node gets the same result."""
 
 import functools
 import hashlib
@@ -25,15 +25,15 @@ _SLURM_CGROUP = re.compile(r"/slurm[^\n]*/job_(\d+)")
 
 
 def digest(*parts: object) -> str:
-    """Return 64 bits, in hexadecimal, that stand for the parts."""
+    """Return a 64-bit hash of the parts, in hexadecimal."""
     return hashlib.blake2b(ascii(parts).encode(), digest_size=8).hexdigest()
 
 
 class Identity(NamedTuple):
-    """Whose a worker is."""
+    """The job and the pod that a worker belongs to."""
 
     job: JobIdentity
-    # Of the worker itself.
+    # The worker's own labels. The job's labels are in `job`.
     labels: dict[str, str]
     pod: Pod | None
 
@@ -47,7 +47,7 @@ class Identities:
         self.boot_id = procfs.read_text(f"{roots.proc}/sys/kernel/random/boot_id").strip() or node
 
     def of(self, worker: Worker, pods: Mapping[str, KnownPod] | None) -> Identity:
-        """Return a worker's identity. `pods` is what the API server has said, if it is asked at all."""
+        """Return a worker's identity. `pods` comes from the API server, and is None without --kubernetes."""
         process, environment = worker.process, worker.environment
         cgroups = procfs.read_text(f"{process.folder}/cgroup")
         pod = find_pod(process.folder, cgroups, environment, pods or {})
@@ -67,7 +67,7 @@ class Identities:
             job_id, title = self._in_slurm(worker, rendezvous, slurm_job)
             name = f"{user}/{title}"
             if pod and pod.known:
-                # No name in Kubernetes has a colon, so this is no other owner's.
+                # No name in Kubernetes has a colon, so this name cannot collide with another owner's.
                 job_id = digest(job_id, pod.namespace, pod.known.owner)
                 name = f"{pod.namespace}/{_clean(pod.known.owner or 'slurm')[:60]}:{title[-120:]}"
         elif pod:
@@ -77,7 +77,7 @@ class Identities:
             job_id = digest(self._cluster, process.uid, rendezvous.key)
             name = f"{user}/{_clean(_program(worker))}-{job_id[:6]}"
         if pod and pods is not None and not pod.known:
-            # All of it is the pod's own word, so it must not pass for a job that the API server vouches for.
+            # Only the pod claims this identity, so it must not match a job that the API server confirms.
             job_id, name = digest(_UNVERIFIED, job_id), f"{_UNVERIFIED}:{name}"
         own_labels = {"pod": pod.name, "container": pod.container} if pod else {}
         job = JobIdentity(job_id, name, worker.world_size, _clean_labels(labels))
@@ -102,7 +102,7 @@ class Identities:
             job_id = digest(self._cluster, pod.namespace, key)
             title = _clean(((pod.owner or pod.name) if rendezvous.single_pod else "") or _program(worker))
             return job_id, title if first_process and not pod.owner else f"{title}-{job_id[:6]}"
-        # A rendezvous is the pod's own word, so it joins only pods that the API server says belong together.
+        # A pod can claim any rendezvous, so join only pods that have the same owner in the API server.
         scope = pod.uid if rendezvous.single_pod else pod.known.owner
         job_id = digest(self._cluster, pod.namespace, scope, key)
         if not rendezvous.single_pod:

@@ -1,18 +1,18 @@
-"""Opens files inside a job's container, whose owner decides what lies at each path."""
+"""Safely opens files inside a job's container, where the job's owner controls every path."""
 
 import errno
 import os
 import stat
 from contextlib import ExitStack, suppress
 
-# No name or resolver file is longer.
+# Enough for any hostname, hosts or resolver file.
 _MAX_BYTES = 65_536
-# Names looked up for one path, with those of its links. A service account's file takes about a dozen.
+# Path components followed for one path, including links. A service account's file needs about a dozen.
 _MAX_STEPS = 64
 
 
 def read_job_file(root: str, path: str) -> str:
-    """Return the start of a regular file under that root, or nothing."""
+    """Return the start of a regular file under `root`, or an empty string."""
     with suppress(OSError), os.fdopen(open_job_file(root, path), "rb", buffering=0) as file:
         return os.read(file.fileno(), _MAX_BYTES).decode(errors="replace")
     return ""
@@ -25,9 +25,9 @@ def open_job_file(root: str, path: str) -> int:
 
 
 def open_regular(link: str, owner: int | None = None) -> int:
-    """Open the regular file that a link in /proc stands for. Raises `OSError`.
+    """Open the regular file behind a link in /proc, if `owner` is None or owns it. Raises `OSError`.
 
-    Merely opening a device can act on it, so the file is pinned and looked at first.
+    Opening a device can have side effects, and the job can swap the file. So pin it with O_PATH and check it.
     """
     handle = os.open(link, os.O_PATH)
     try:
@@ -42,7 +42,7 @@ def open_regular(link: str, owner: int | None = None) -> int:
 
 
 def _resolve(root: str, path: str, handles: ExitStack) -> int:
-    """Follow links as the job would. The kernel would take an absolute one into the agent's own files."""
+    """Resolve links inside `root`. The kernel would resolve an absolute link in the agent's own files."""
     opened = [os.open(root, os.O_PATH)]
     handles.callback(os.close, opened[0])
     ahead = path.split("/")

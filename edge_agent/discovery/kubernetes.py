@@ -1,4 +1,4 @@
-"""A process's pod: on the API server's word, or else from what the node can see."""
+"""Finds a process's pod: from the API server's list, or else from files that the node can see."""
 
 import re
 from collections.abc import Mapping
@@ -25,15 +25,15 @@ _INDEXED_JOB = re.compile(r"(.+)-\d+")
 
 
 class Pod(NamedTuple):
-    """Each field is empty when it could not be learnt."""
+    """A process's pod. A field is empty if it is unknown."""
 
     uid: str
     namespace: str
     name: str
     container: str
-    # The training job that made it. A Deployment is no owner here: each replica is a job of its own.
+    # The training job that made the pod. A Deployment does not count: each replica is a job of its own.
     owner: str
-    # Set only on the API server's word.
+    # Set only if the API server lists the pod.
     known: KnownPod | None = None
 
 
@@ -61,7 +61,7 @@ def find_pod(
 
 
 def _is_one_job(pod: KnownPod) -> bool:
-    """Tell an owner whose pods work together from one that keeps replicas, or a pool for many jobs."""
+    """Return whether the owner's pods work together, unlike replicas or a pool that runs many jobs."""
     return pod.owner_kind.endswith("Job") or pod.owner_kind in ("JobSet", "StatefulSet", "LeaderWorkerSet")
 
 

@@ -1,4 +1,4 @@
-"""Whether a rank runs, or is held by a signal, a debugger or a frozen cgroup."""
+"""Finds out whether a rank is stopped by a signal, a debugger or a frozen cgroup."""
 
 import os
 from contextlib import suppress
@@ -8,7 +8,7 @@ from edge_agent.discovery import procfs
 
 
 def is_stopped(roots: Roots, pid: int) -> bool:
-    """Say whether the process is held. One that cannot be read is not."""
+    """Return whether the process is stopped. Return False if it cannot be read."""
     with suppress(OSError):
         state = procfs.read(f"{roots.proc}/{pid}/stat").rpartition(b") ")[2][:1]
         if state in (b"T", b"t"):

@@ -13,7 +13,7 @@ _INNERMOST_ID = re.compile(r"^NSpid:.*\s(\d+)$", re.MULTILINE)
 
 
 def read(path: str) -> bytes:
-    """Return a file that the kernel makes in one piece. Raises `OSError`."""
+    """Read a file that the kernel generates in one piece. Raises `OSError`."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         data = chunk = os.read(descriptor, _CHUNK_BYTES)
@@ -26,7 +26,7 @@ def read(path: str) -> bytes:
 
 
 def read_text(path: str) -> str:
-    """Return a file that may come a page at a time, or nothing if it cannot be read."""
+    """Read a file that may arrive one page at a time. Return an empty string on an error."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
             return file.readall().decode(errors="replace")
@@ -35,7 +35,7 @@ def read_text(path: str) -> str:
 
 
 def link(path: str) -> str:
-    """Return a link's target, or nothing."""
+    """Return a link's target, or an empty string on an error."""
     try:
         return os.readlink(path)  # noqa: PTH115
     except OSError:
@@ -43,12 +43,11 @@ def link(path: str) -> str:
 
 
 def exists(path: str) -> bool:
-    """Say whether a path leads somewhere."""
     return os.access(path, os.F_OK)
 
 
 def names(path: str) -> list[str]:
-    """Return a folder's entries, or none."""
+    """Return a folder's entries, or an empty list on an error."""
     try:
         return os.listdir(path)  # noqa: PTH208
     except OSError:
@@ -56,13 +55,13 @@ def names(path: str) -> list[str]:
 
 
 def innermost_id(folder: str) -> int | None:
-    """Return the number by which a process or thread knows itself, which differs in a container."""
+    """Return the id of a process or thread in its own PID namespace, which differs in a container."""
     found = _INNERMOST_ID.search(read_text(f"{folder}/status"))
     return int(found[1]) if found else None
 
 
 def children(folder: str, threads: list[str] | None = None) -> list[int]:
-    """Return the processes that these threads of a process have started, or any of its threads."""
+    """Return the child processes of the given threads, or of all threads by default."""
     tasks = f"{folder}/task"
     listed = (read_text(f"{tasks}/{thread}/children") for thread in threads or names(tasks))
     return [int(child) for each in listed for child in each.split()]
@@ -91,14 +90,14 @@ class Stat(NamedTuple):
     threads: int
     start_ticks: int
     virtual_bytes: int
-    # Where its code and stack begin: exec changes it and fork does not.
+    # The start addresses of its code and stack. They change on exec, but not on fork.
     image: tuple[bytes, bytes]
     io_wait_ticks: int
     blocked: bool
 
 
 def read_stat(folder: str) -> Stat:
-    """Parse the stat file of a process or thread. Raises `OSError` if that has gone."""
+    """Parse the stat file of a process or thread. Raises `OSError` if it has exited."""
     head, _, tail = read(f"{folder}/stat").rpartition(b") ")
     fields = tail.split()
     if len(fields) < 40:

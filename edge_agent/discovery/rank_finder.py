@@ -1,4 +1,7 @@
-"""Tells ranks from the launchers above them and the helpers below them."""
+"""Decides which processes are ranks, and which are their launchers or helpers.
+
+A family is a tree of processes that share one rank from a launcher, or that have none.
+"""
 
 import itertools
 import math
@@ -11,19 +14,19 @@ from edge_agent.discovery.environment import number, read_nccl_conf
 from edge_agent.discovery.table import Process, ProcessTable, read_arguments
 from rankwatch._internal.model.batches import MAX_RANKS
 
-# Workers without a rank of their own are numbered by start order, so all must be known first. They come
-# up within seconds of each other: past this wait, a sibling that does no work is something else.
+# Workers without an assigned rank are numbered by start order, so all must be known first. They start within
+# seconds of each other. After this wait, a sibling that does no work is not counted as a worker.
 _SETTLE_S = 10.0
 # A sibling that is older than this is not still starting, so an agent that arrives mid-run does not wait.
 _STARTING_S = 120.0
-# A parent starts its workers one after another, so one that is younger than this may not be the last.
+# A parent starts its workers one after another, so a worker younger than this may not be the last.
 _START_GAP_S = 1.0
 
 _Lineage = Mapping[Process, tuple[Process, ...]]
 
 
 class Worker(NamedTuple):
-    """A process that is a rank, with all that its job's identity is made from."""
+    """A process that is a rank, with everything needed to identify its job."""
 
     process: Process
     rank: int
@@ -31,14 +34,14 @@ class Worker(NamedTuple):
     world_size: int
     # The kind of launcher whose numbering spans nodes; empty where the job is one process tree.
     launcher: str
-    # The top of the tree that its rank was worked out in. Itself, if it was given a rank.
+    # The top of its family. That is the process itself, if a launcher gave it its own rank.
     root: Process
     ancestors: tuple[Process, ...]
     environment: Mapping[str, str]
 
 
 class RankFinder:
-    """Decides which processes are ranks, and remembers the numbers that it gave."""
+    """Finds the ranks, and remembers the number that it gave to each."""
 
     def __init__(self) -> None:
         self._workers: dict[Process, Worker] = {}
@@ -51,13 +54,12 @@ class RankFinder:
         return bool(self._waiting_since_s)
 
     def helpers_of(self, process: Process) -> list[Process]:
-        """Return a rank's descendants that are no ranks."""
+        """Return a rank's descendants that are not ranks."""
         return self._helpers.get(process, [])
 
     def assign(self, table: ProcessTable) -> list[Worker]:
-        """Return the ranks among the table's processes."""
         lineage = {process: tuple(table.ancestors(process)) for process in table.processes.values()}
-        # A helper whose rank has died must not take its position.
+        # A helper whose rank has died must not become a rank itself.
         former_helpers = {helper for helpers in self._helpers.values() for helper in helpers}
         orphans = [p for p in former_helpers if p in lineage and self._workers.keys().isdisjoint(lineage[p])]
         families: dict[Process, list[Process]] = defaultdict(list)
@@ -92,7 +94,7 @@ class RankFinder:
         free = (rank for rank in itertools.count(first) if rank not in taken)
         for process, rank in zip(fresh, free, strict=False):
             if rank < MAX_RANKS and world_size <= MAX_RANKS:
-                # A new title overwrites the environment, so the one that it was inherited from stands in.
+                # Setting a process title overwrites the environment, so fall back on the root's.
                 environment = read_nccl_conf(process.folder) | root.environment | process.environment
                 self._workers[process] = Worker(
                     process, rank, world_size, launcher, root, lineage[process], environment
@@ -100,7 +102,7 @@ class RankFinder:
 
 
 def _root(process: Process, ancestors: tuple[Process, ...]) -> Process:
-    """Return the top of the processes that share one rank from a launcher, or that have none."""
+    """Return the top process of the family that `process` belongs to."""
     root = process
     if process.assigned:
         for ancestor in ancestors:
@@ -119,7 +121,7 @@ def _root(process: Process, ancestors: tuple[Process, ...]) -> Process:
 
 
 def _is_part_of(child: Process, parent: Process) -> bool:
-    """Tell a program's own worker from another program that it merely runs, as a shell or a notebook does."""
+    """Return whether the child is the parent's worker, not a separate program as in a shell or notebook."""
     if parent.recognised:
         has_local_rank = "LOCAL_RANK" in child.environment
         return child.stat.forked or child.retitled or has_local_rank or commands.is_spawned(child.arguments)
@@ -142,10 +144,10 @@ def _choose(root: Process, family: list[Process], lineage: _Lineage) -> list[Pro
     above_a_group = {ancestor for process in family if process.has_group for ancestor in lineage[process]}
     working = {p for p in family if p.has_group or (p.holds_gpu and p not in above_a_group)}
     if working:
-        # Below a working process, GPU memory alone is a compiler's or a decoder's.
+        # A worker's descendant that only holds GPU memory is a compiler or a decoder, not a rank.
         return [p for p in family if p.has_group or (p in working and working.isdisjoint(lineage[p]))]
     if not root.assigned:
-        # The workers of a server that has neither a GPU nor a process group, and titles of its own making.
+        # Find the workers of a server that has no GPU and no process group, but sets its own titles.
         titled = [p for p in family if p.retitled and not p.stat.forked and p is not root]
         return [p for p in titled if not any(p in lineage[other] for other in titled)]
     if root not in family:
@@ -176,7 +178,7 @@ def _numbering(root: Process, workers: int) -> tuple[int, int, str]:
     """Return a family's first rank, the job's size and its kind of launcher."""
     environment = root.environment
     if given := root.assigned:
-        # With one launcher's rank for several workers, that rank is the node's.
+        # If several workers share one assigned rank, that rank is the number of the node.
         return given.rank * workers, given.world_size * workers, given.launcher
     node = number(environment, "NODE_RANK")
     if node is None:

@@ -1,4 +1,4 @@
-"""The rendezvous point that all ranks of a job share, and that a restart keeps."""
+"""Finds a job's rendezvous: an address or id that all its ranks share, and that survives a restart."""
 
 import ipaddress
 import re
@@ -15,8 +15,6 @@ _DEFAULT_C10D_PORT = "29400"
 
 
 class Rendezvous(NamedTuple):
-    """Where a job's ranks meet."""
-
     key: tuple[object, ...]
     # The key means something only on one machine, in one network namespace.
     local: bool = False
@@ -25,7 +23,7 @@ class Rendezvous(NamedTuple):
 
 
 def rendezvous_of(worker: Worker) -> Rendezvous:
-    """Return what the worker's launcher gave to all ranks alike."""
+    """Return the rendezvous that the worker's launcher gave to all ranks."""
     if worker.launcher == "torch":
         return _torch(worker)
     if worker.launcher == "mpi" and (found := _mpi(worker)):
@@ -43,7 +41,7 @@ def _torch(worker: Worker) -> Rendezvous:
     single_pod = worker.world_size == (number(environment, "LOCAL_WORLD_SIZE") or 1)
     launcher = next((p for p in worker.ancestors if commands.is_launcher(p.arguments)), None)
     if launcher:
-        # An elastic job picks its master anew at each restart; the endpoint stays.
+        # An elastic job picks a new master at each restart, but keeps its endpoint.
         backend, endpoint = (
             commands.option(launcher.arguments, f"--rdzv-{name}")
             or launcher.environment.get(f"PET_RDZV_{name.upper()}", "")
@@ -76,7 +74,7 @@ def _mpi(worker: Worker) -> Rendezvous | None:
     key = (environment.get("PMIX_NAMESPACE"), environment.get("OMPI_MCA_orte_hnp_uri"))
     if any(key):
         return Rendezvous(("pmix", *key))
-    # MPICH and Intel MPI tell only their proxy on each node where mpiexec listens.
+    # MPICH and Intel MPI give mpiexec's address only to their proxy on each node.
     for ancestor in worker.ancestors:
         if ancestor.stat.name == "hydra_pmi_proxy":
             arguments = read_arguments(ancestor)

@@ -20,7 +20,6 @@ class Scope:
     exclude_users: Collection[str] = ()
 
     def includes(self, rank: Rank) -> bool:
-        """Say whether a rank is to be watched."""
         labels = rank.job.labels
         rules = (
             ([labels.get("namespace")], self.include_namespaces, self.exclude_namespaces),

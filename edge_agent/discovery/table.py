@@ -10,7 +10,7 @@ from edge_agent.discovery import procfs
 from edge_agent.discovery.environment import AssignedRank, assigned_rank, read_environment
 from rankwatch.errors import RankwatchError
 
-# Processes import their libraries when young, so one is looked at again after this share of its age...
+# Processes import their libraries early, so a process is checked again after this share of its age...
 _RECHECK_AGE_RATIO = 0.1
 # ...and at least this often, for a notebook or a pool's worker that turns into a job much later.
 _MAX_RECHECK_S = 30.0
@@ -26,12 +26,12 @@ _UID = re.compile(r"^Uid:\s+(\d+)", re.MULTILINE)
 
 @dataclass(eq=False)
 class Process:
-    """One program run by one process: exec, like a reused PID, makes another."""
+    """One program in one process. After an exec, or when a PID is reused, there is a new `Process`."""
 
     pid: int
     folder: str
     stat: procfs.Stat
-    # It has a framework loaded or holds GPU memory. Only then is anything more about it read.
+    # It has loaded a framework or holds GPU memory. The fields below are read only if this is true.
     recognised: bool = False
     holds_gpu: bool = False
     has_group: bool = False
@@ -65,7 +65,6 @@ class ProcessTable:
                 raise RankwatchError("--only-tree needs a kernel built with CONFIG_PROC_CHILDREN")
 
     def age_s(self, process: Process) -> float:
-        """Return the time since a process started."""
         return self.now_s - process.stat.start_ticks / procfs.TICKS_PER_S
 
     def ancestors(self, process: Process) -> Iterator[Process]:
@@ -77,7 +76,7 @@ class ProcessTable:
             process = parent
 
     def refresh(self, gpu_pids: frozenset[int], ranks: Container[Process]) -> bool:
-        """Catch up with the system, and say whether anything changed that bears on a job."""
+        """Update the table, and return whether any change affects a job."""
         self.now_s = float(procfs.read(f"{self._proc}/uptime").split()[0])
         fresh_gpu_pids, self._gpu_pids = gpu_pids - self._gpu_pids, gpu_pids
         before, self.processes = self.processes, {}
@@ -122,7 +121,7 @@ class ProcessTable:
             return None
         if known is None or known.stat.start_ticks != stat.start_ticks:
             return Process(pid, folder, stat) if may_be_new else None
-        # An exiting process has no image any more, and is not a new program for that.
+        # An exiting process has no image any more. That must not look like an exec.
         if stat.virtual_bytes:
             if known.stat.image != stat.image:
                 return Process(pid, folder, stat)
@@ -134,7 +133,7 @@ class ProcessTable:
         return procfs.children(process.folder, None if all_threads else [str(process.pid)])
 
     def _inspect(self, process: Process) -> bool:
-        """Learn what a process is by now, and say whether that is news."""
+        """Read what the process has loaded and started by now, and return whether that has changed."""
         process.recheck_at_s = self.now_s + min(self.age_s(process) * _RECHECK_AGE_RATIO, _MAX_RECHECK_S)
         if not process.stat.virtual_bytes or process.loads_data:
             return False

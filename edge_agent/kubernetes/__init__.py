@@ -1,1 +1,1 @@
-"""What the API server says of this node's pods: who owns each, and how it wants to be profiled."""
+"""Reads this node's pods from the API server: who owns each pod, and how it asks to be profiled."""

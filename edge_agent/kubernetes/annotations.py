@@ -1,4 +1,4 @@
-"""A pod's `rankwatch.io/` annotations, and what is mistyped in them."""
+"""Parses a pod's `rankwatch.io/` annotations, and finds typing mistakes in them."""
 
 import difflib
 import re
@@ -15,12 +15,12 @@ _TYPES = tuple(each.value for each in CaptureType)
 # An annotation may have 256 KiB. All five types, generously spaced, have under a hundred characters.
 _MAX_VALUE_LENGTH = 200
 _MAX_MISTAKES = 5
-# Takes in `rankwach.io` and `rank-watch.io`, and leaves out `rancher.io`.
+# This similarity matches `rankwach.io` and `rank-watch.io`, but not `rancher.io`.
 _NEAR_DOMAIN_RATIO = 0.8
 
 
 class Profiling(NamedTuple):
-    """What a pod asks for. Where it says nothing, the agent's flags decide."""
+    """What a pod asks for. The agent's flags apply to whatever the pod does not set."""
 
     enabled: bool | None = None
     mode: str | None = None
@@ -56,7 +56,7 @@ def _mistyped_keys(annotations: Mapping[str, str]) -> Iterator[str]:
         near = difflib.SequenceMatcher(None, domain, _DOMAIN).ratio() >= _NEAR_DOMAIN_RATIO
         ours = near or domain.startswith("rankwatch") or (not domain and f"{_DOMAIN}/{name}" in KEYS)
         if key not in KEYS and (ours or (name.startswith("rankwatch") and "profil" in name)):
-            yield f"{key} is no annotation of rankwatch: {_advice(f'{_DOMAIN}/{name}', KEYS)}"
+            yield f"{key} is not a rankwatch annotation: {_advice(f'{_DOMAIN}/{name}', KEYS)}"
 
 
 def _advice(word: str, choices: Collection[str]) -> str:

@@ -1,4 +1,4 @@
-"""Three calls to the API server. They ask for metadata only, so no pod's spec or environment comes."""
+"""The agent's three calls to the API server. They ask only for metadata, never a spec or an environment."""
 
 import contextlib
 import hashlib
@@ -43,7 +43,7 @@ class ApiError(Exception):
 
 class _Object(msgspec.Struct):
     metadata: Metadata = msgspec.field(default_factory=Metadata)
-    # Only in the object of an ERROR.
+    # Set only in the object of an ERROR event.
     code: int = 0
 
 
@@ -58,7 +58,7 @@ class _Change(msgspec.Struct):
 
 
 class Api:
-    """For one thread, but for `close`."""
+    """One thread makes the calls. Any thread may call `close`."""
 
     def __init__(self, settings: KubernetesSettings, node: str) -> None:
         self._settings = settings
@@ -68,7 +68,7 @@ class Api:
 
     def list_pods(self) -> tuple[list[Metadata], str]:
         """Return the node's pods, and the version from which to watch."""
-        # Version 0 is served from the server's cache, which is indexed by node. Any other scans etcd.
+        # Version 0 is served from the server's cache, which is indexed by node. Other versions scan etcd.
         with self._call(self._pods(resourceVersion="0"), "PartialObjectMetadataList") as response:
             listed = msgspec.json.decode(response.read(_MAX_LIST_BYTES), type=_List)
         return [item.metadata for item in listed.items or ()], listed.metadata.resource_version
@@ -110,11 +110,11 @@ class Api:
                 raise
 
     def close(self) -> None:
-        """End the calls that are under way, and allow no more."""
+        """Abort the running calls, and refuse new calls."""
         self._closed = True
         for each in list(self._sockets):
             with contextlib.suppress(OSError):
-                # The TLS socket's own method would take its state away under the reading thread.
+                # `SSLSocket.shutdown` would discard the TLS state while the other thread is reading.
                 socket.socket.shutdown(each, socket.SHUT_RDWR)
 
     def _pods(self, **query: str) -> str:
@@ -122,7 +122,7 @@ class Api:
         return "/api/v1/pods?" + urllib.parse.urlencode({"fieldSelector": selector, **query})
 
     def _credentials(self) -> tuple[str, ssl.SSLContext]:
-        """Read them for each call: the kubelet renews the token every hour."""
+        """Read the token and the CA for each call, because the kubelet renews the token every hour."""
         folder = self._settings.credentials
         try:
             with (folder / "token").open("rb") as file:
@@ -132,7 +132,7 @@ class Api:
             raise ApiError(f"cannot use `token` and `ca.crt` in {folder}: {error.strerror}") from error
         if not (token and is_word(token)):
             raise ApiError(f"{folder / 'token'} holds no token")
-        # Python 3.13 turns this on, and the authorities of many running clusters do not meet it.
+        # Python 3.13 turns this check on, and the CA certificates of many running clusters fail it.
         context.verify_flags &= ~ssl.VERIFY_X509_STRICT
         return token, context
 

@@ -1,4 +1,4 @@
-"""The little that the agent keeps of a pod."""
+"""The parts of a pod's metadata that the agent keeps."""
 
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Metadata(msgspec.Struct, rename="camel"):
 
 
 class KnownPod(NamedTuple):
-    """A pod, on the API server's word."""
+    """A pod as the API server describes it."""
 
     namespace: str
     name: str
@@ -44,13 +44,12 @@ class KnownPod(NamedTuple):
 
 
 def known_pod(metadata: Metadata) -> KnownPod:
-    """Return what is kept of a pod."""
     profiling, mistakes = read_annotations(metadata.annotations, metadata.labels)
     return KnownPod(metadata.namespace, metadata.name, *_owner(metadata), profiling, mistakes)
 
 
 def _owner(metadata: Metadata) -> tuple[str, str]:
-    """Return the topmost owner. Controllers label their pods with it, so no right beyond pods is needed."""
+    """Return the topmost owner. It is read from the pod's labels, so the agent needs access only to pods."""
     direct = max(metadata.owner_references, key=lambda each: each.controller, default=Reference())
     labels = metadata.labels
     if direct.kind == "Job" and labels.get(_JOBSET):

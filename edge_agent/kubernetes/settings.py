@@ -1,4 +1,4 @@
-"""Where the API server is."""
+"""Settings for reaching the Kubernetes API server."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +14,6 @@ class KubernetesSettings:
     port: int
     # Holds `token` and `ca.crt`.
     credentials: Path
-    # Keeps the pods, so that an agent which starts during an outage names jobs as the others do.
+    # Caches the pods, so that an agent that starts during an outage names jobs as the other agents do.
     cache_file: Path
     annotated_only: bool = False

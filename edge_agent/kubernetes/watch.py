@@ -1,4 +1,4 @@
-"""Keeps this node's pods current, on a thread that no tick ever waits for."""
+"""Keeps the list of this node's pods up to date, on a thread that no tick waits for."""
 
 import contextlib
 import logging
@@ -21,7 +21,7 @@ from rankwatch.errors import FormatError
 _FORMAT_VERSION = 1
 _FIRST_PAUSE_S = 0.5
 _LONGEST_PAUSE_S = 30.0
-# A health's detail travels in every batch.
+# Every batch carries the health's detail, so it must be short.
 _MAX_DETAIL_LENGTH = 400
 
 _log = logging.getLogger(__name__)
@@ -36,14 +36,14 @@ class _Cache(_Version):
 
 
 class PodWatch:
-    """Through an outage, the pods stay as they were last seen."""
+    """During an outage, the pods stay as they were last seen."""
 
     def __init__(self, settings: KubernetesSettings, node: str) -> None:
         self.annotated_only = settings.annotated_only
         self._cache_file = settings.cache_file
         self._node = node
         self._api = Api(settings, node)
-        # By UID. Replaced whole at each change, so that readers need no lock and can tell a change.
+        # By UID. Each change replaces the whole dict, so readers need no lock and can detect a change.
         self.pods: Mapping[str, KnownPod] = self._load_cache()
         self._warned: set[tuple[str, str]] = set()
         self._listed = False
@@ -53,7 +53,7 @@ class PodWatch:
         self._thread.start()
 
     def health(self) -> Health:
-        """Return `failed` while there is no word from the API server, and `degraded` for a user's mistake."""
+        """Return `failed` while the API server gives no pods, and `degraded` for a mistyped annotation."""
         pods = self.pods
         if self._problem:
             return Health.failed(self._problem)
@@ -69,7 +69,6 @@ class PodWatch:
         return Health.degraded(mistakes[0][:_MAX_DETAIL_LENGTH] + more)
 
     def close(self) -> None:
-        """Stop watching."""
         self._stop.set()
         self._api.close()
         self._thread.join(1)
@@ -81,7 +80,7 @@ class PodWatch:
             try:
                 self._list_and_watch()
             except ApiError as error:
-                # Gone is routine: the server has forgotten the version from which the watch was to go on.
+                # 410 Gone is routine: the server no longer has the version from which the watch would resume.
                 if error.status != HTTPStatus.GONE:
                     self._problem = str(error)[:_MAX_DETAIL_LENGTH]
             except Exception as error:
@@ -89,7 +88,7 @@ class PodWatch:
                 self._problem = f"{type(error).__name__}: {error}"[:_MAX_DETAIL_LENGTH]
             lasted = time.monotonic() - started_s > _LONGEST_PAUSE_S * 2
             pause_s = _FIRST_PAUSE_S if lasted else min(2 * pause_s, _LONGEST_PAUSE_S)
-            # Thousands of agents lose the server in the same instant.
+            # Add jitter, because thousands of agents lose the server at the same instant.
             self._stop.wait(pause_s * random.uniform(0.5, 1))
 
     def _list_and_watch(self) -> None:
@@ -116,7 +115,7 @@ class PodWatch:
             try:
                 self._api.warn(uid, pods[uid], text)
             except ApiError as error:
-                _log.warning("that is not among the pod's events, since %s", error)
+                _log.warning("could not add this warning to the pod's events: %s", error)
         self._warned = mistakes
 
     def _load_cache(self) -> dict[str, KnownPod]:

@@ -1,4 +1,4 @@
-"""The agent's monotonic clock, beside the kernel's and the gateway's."""
+"""Converts between the agent's monotonic clock, the kernel's monotonic clock and the gateway's UTC."""
 
 import time
 from pathlib import Path
@@ -8,7 +8,7 @@ from rankwatch.v1.events_pb2 import Clock
 
 NS_PER_S = 1_000_000_000
 
-# Server crystals are rated to 50 ppm, and NTP steers the monotonic clock to far less.
+# Server crystals drift by up to 50 ppm. With NTP, the monotonic clock drifts far less.
 _DRIFT_RATIO = 50e-6
 
 
@@ -18,7 +18,7 @@ def node_utc_offset_ns() -> int:
 
 
 def namespace_offset_ns(process: Path = Path("/proc/self")) -> int:
-    """Return a process's monotonic clock minus the kernel's, which is the one that BPF reads."""
+    """Return a process's monotonic clock minus the kernel's. BPF reads the kernel's clock."""
     try:
         lines = (process / "timens_offsets").read_text().splitlines()
     except OSError:
@@ -38,25 +38,25 @@ class _RoundTrip(NamedTuple):
 
 
 class GatewayClock:
-    """Maps monotonic time to the gateway's UTC, by the round trip that bounds the error most tightly."""
+    """Maps monotonic time to the gateway's UTC, using the round trip with the smallest error bound."""
 
     def __init__(self) -> None:
         self._best: _RoundTrip | None = None
 
     def add(self, sent_ns: int, gateway_utc_ns: int, received_ns: int) -> None:
-        """Take in a round trip. The gateway read its clock at some moment between the other two times."""
+        """Record a round trip. The gateway read its clock at some moment between the other two times."""
         half_ns = (received_ns - sent_ns + 1) // 2
         trip = _RoundTrip(received_ns, gateway_utc_ns - sent_ns - half_ns, half_ns)
         if self._best is not None:
             best_error_ns = self._best.error_at(received_ns)
-            # Two bounds that exclude each other mean that the gateway's clock was set, or that it is another.
+            # If the two intervals do not overlap, the gateway's clock was set or this is another gateway.
             agrees = abs(trip.offset_ns - self._best.offset_ns) <= trip.error_ns + best_error_ns
             if agrees and best_error_ns < trip.error_ns:
                 return
         self._best = trip
 
     def read(self, now_ns: int) -> Clock:
-        """Return the mapping as it stands: the node's own UTC until a round trip has come back."""
+        """Return the current mapping. Before the first round trip, it uses the node's own UTC."""
         if (best := self._best) is None:
             return Clock(utc_offset_ns=node_utc_offset_ns())
         return Clock(utc_offset_ns=best.offset_ns, error_ns=best.error_at(now_ns))

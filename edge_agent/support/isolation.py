@@ -1,4 +1,4 @@
-"""Runs a collector, or a slow read, so that neither its errors nor its hanging can stop the others."""
+"""Runs a collector or a slow read on its own thread, so that an error or a hang cannot stop the others."""
 
 import logging
 import queue
@@ -12,8 +12,8 @@ from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.io.text import encodable
 from rankwatch.v1.events_pb2 import CollectorHealth, CollectorState
 
-# A sick GPU blocks NVML, and a rank stuck in the kernel blocks reads of its /proc files. The node must
-# not fall silent for that, while a collector that is merely starved of CPU should still be heard.
+# A faulty GPU blocks NVML, and a rank stuck in the kernel blocks reads of its /proc files. The node must keep
+# reporting then, but a collector that is only short of CPU should have time to finish.
 DEADLINE_S = 3.0
 
 _T = TypeVar("_T")
@@ -21,9 +21,9 @@ _log = logging.getLogger(__name__)
 
 
 class DeadlineThread:
-    """Runs calls that may never return, one at a time. Its methods are for one calling thread.
+    """Runs calls that may never return, one at a time. Only one thread may call its methods.
 
-    While a call is under way, a later one is dropped, so that none piles up behind a call that hangs.
+    While a call is running, later calls are dropped, so that they do not pile up behind a call that hangs.
     """
 
     def __init__(self, name: str) -> None:
@@ -32,7 +32,7 @@ class DeadlineThread:
         self._future: Future[Any] | None = None
         self._started_ns = 0
         self._logged: type[BaseException] | None = None
-        # An executor's threads would be joined at exit.
+        # An executor is not used, because Python joins its threads at exit and would hang.
         threading.Thread(target=self._serve, name=name, daemon=True).start()
 
     @property
@@ -41,11 +41,11 @@ class DeadlineThread:
         return self._future is not None
 
     def waited_s(self, now_ns: int) -> float:
-        """Return how long ago that call was started."""
+        """Return how long the current call has been running, or 0 if there is none."""
         return (now_ns - self._started_ns) / NS_PER_S if self.busy else 0.0
 
     def poll(self, read: Callable[[int], _T], now_ns: int, wait_s: float) -> _T | None:
-        """Start `read(now_ns)` and wait for it, or return None. A later `poll` returns a late result."""
+        """Start `read(now_ns)` and wait. On a timeout return None, and a later `poll` gets the result."""
         if self._future is None:
             self._future, self._started_ns = self._submit(lambda: read(now_ns)), now_ns
             wait([self._future], wait_s)
@@ -56,7 +56,7 @@ class DeadlineThread:
         return future.result()
 
     def call(self, function: Callable[[], _T], deadline_s: float = DEADLINE_S) -> _T | Health:
-        """Return the function's result, or the health that says why there is none. A late one is lost."""
+        """Return the function's result, or a failed health if it raises or is late. A late result is lost."""
         if self._future is None or self._future.done():
             self._future = future = self._submit(function)
             future.add_done_callback(self._log_failure)
@@ -67,7 +67,7 @@ class DeadlineThread:
         return Health.failed(f"a call has not returned within {deadline_s:g} s")
 
     def close(self, function: Callable[[], None] = lambda: None) -> Future[None]:
-        """Start a last call, once any that is under way has returned, and end the thread."""
+        """Run a last call after the current call has returned, and end the thread."""
         future = self._submit(function)
         future.add_done_callback(self._log_failure)
         self._calls.put(None)
@@ -93,7 +93,7 @@ class DeadlineThread:
 
 
 def report(name: str, health: Health, duration_ns: int = 0) -> CollectorHealth:
-    """Return the message for a health. Its detail may quote file names that are not UTF-8."""
+    """Convert a health to its protobuf message. The detail may quote file names that are not UTF-8."""
     detail = encodable(health.detail, "backslashreplace")
     return CollectorHealth(name=name, state=health.state, detail=detail, duration_ns=duration_ns)
 

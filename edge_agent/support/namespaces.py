@@ -1,4 +1,4 @@
-"""Making a socket in another process's network namespace."""
+"""Creates a socket in another process's network namespace."""
 
 import ctypes
 import os
@@ -20,6 +20,6 @@ def socket_in(namespace: str, make: Callable[[], socket.socket]) -> socket.socke
                 raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         return make()
 
-    # A socket stays in the namespace that it was made in, and the thread that went there ends.
+    # A socket stays in the namespace where it was created, so a short-lived thread can create it.
     with ThreadPoolExecutor(1) as thread:
         return thread.submit(enter_and_make).result()

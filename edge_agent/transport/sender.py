@@ -1,4 +1,4 @@
-"""The stream to the gateway: it empties the spool, measures the clock, and brings orders."""
+"""The stream to the gateway. It sends the spool's batches, measures the clock, and receives orders."""
 
 import asyncio
 import logging
@@ -27,15 +27,15 @@ from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub
 _MAX_UNACKED = 32
 # A message is closed once it holds this much, so that one more batch of any valid size still fits.
 _MESSAGE_BYTES = 1 << 20
-# Longer than the gateway waits for Kafka. It also ends a connection that died without a word.
+# Longer than the gateway waits for Kafka. It also ends a connection that died silently.
 _ANSWER_TIMEOUT_S = 60.0
 _MAX_BACKOFF_S = 10.0
-# The first probe of a burst wakes both ends; those that follow find them awake and are the fast ones.
+# The first ping of a burst wakes up both ends, so the pings that follow are faster.
 _PINGS_PER_BURST = 3
 _BURST_PERIOD_NS = 4 * NS_PER_S
-# However busy the gateway says it is: a clock can drift by 3 ms in this time.
+# The gateway can ask for longer pauses, up to this limit. A clock can drift by 3 ms in this time.
 _LONGEST_BURST_PERIOD_NS = 60 * NS_PER_S
-# Someone is waiting at a terminal.
+# This is short because `rankwatch doctor` makes a user wait for it.
 _CHECK_TIMEOUT_S = 5.0
 _FINAL = (ingest.ACK_STATUS_STORED, ingest.ACK_STATUS_REJECTED)
 
@@ -43,12 +43,12 @@ _log = logging.getLogger(__name__)
 
 
 class OrderHandler(Protocol):
-    """Carries out the orders for a node."""
+    """Carries out the orders for a node. The sender reads `node` each time that it opens a stream."""
 
     node: str
 
     def take(self, order: Order, answer: Callable[[Offer], None]) -> None:
-        """Return at once. An answer goes up the stream."""
+        """Called on the event loop for each order, so it must not block. `answer` replies to the gateway."""
 
 
 def _ping() -> ConnectRequest:
@@ -94,7 +94,7 @@ class Sender:
         self._answer_timeout_s = answer_timeout_s
         self._work = asyncio.Event()
         self._emptied = asyncio.Event()
-        # When each upload that has no answer yet was sent, oldest first.
+        # When each unacknowledged upload was sent, oldest first.
         self._unacked: dict[int, float] = {}
         self._pings_due = 0
         self._burst_period_ns = _BURST_PERIOD_NS
@@ -106,18 +106,17 @@ class Sender:
         self._rejecting = False
 
     def wake(self) -> None:
-        """Say that the spool has new batches."""
+        """Wake the stream because the spool has new batches."""
         self._work.set()
 
     async def flush(self, timeout_s: float) -> None:
-        """Wait a while for the spool to empty, unless the gateway is known to be away."""
+        """Wait for the spool to empty, unless the gateway is known to be unreachable."""
         if len(self._spool) and not self._error:
             self._emptied.clear()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._emptied.wait(), timeout_s)
 
     def health(self) -> Health:
-        """Say whether batches get through."""
         if self._error:
             return Health.degraded(self._error)
         if not self._rejected:
@@ -138,7 +137,7 @@ class Sender:
             except TimeoutError:
                 reason = f"no answer for {self._answer_timeout_s:g} s"
             finally:
-                # gRPC leaves a broken stream's writer waiting. It ends when it finds its event replaced.
+                # gRPC leaves a broken stream's request generator waiting. Replacing its event ends it.
                 ended, self._work = self._work, asyncio.Event()
                 ended.set()
             self._error = f"cannot deliver to the gateway at {self._gateway} ({reason}); spooling meanwhile"
@@ -172,7 +171,7 @@ class Sender:
             yield ConnectRequest(hello=ingest.Hello(node=self._orders.node))
         while work is self._work:
             work.clear()
-            # A probe behind an upload would measure the upload.
+            # A ping that is queued behind an upload would measure the upload's time.
             if not self._unacked and time.monotonic_ns() >= last_burst_ns + self._burst_period_ns:
                 self._pings_due = _PINGS_PER_BURST
                 last_burst_ns = time.monotonic_ns()

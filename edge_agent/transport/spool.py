@@ -1,4 +1,4 @@
-"""Batches on disk, from when they are made until the gateway has answered for them."""
+"""The spool, which keeps batches on disk until the gateway has acknowledged them."""
 
 import fcntl
 import logging
@@ -16,7 +16,7 @@ from rankwatch.v1.events_pb2 import SpoolDepth
 
 _SCHEMA = Path(__file__).with_name("spool")
 
-# While the disk is full or failing, batches wait in memory: some minutes of a busy node.
+# While the disk is full or failing, batches wait in memory. This holds some minutes of a busy node.
 _MAX_MEMORY_BYTES = 16 << 20
 _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
 _NO_ROOM = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR)
@@ -52,7 +52,7 @@ class Spool:
             self._lock.close()
             raise
         self._bytes = sum(self._sizes.values())
-        # Rows that a full disk kept it from reading must not be replaced.
+        # If a full disk prevented reading the old rows, start above their ids so that none is replaced.
         self._last_id = max(self._sizes, default=0) if self._is_set_up else time.time_ns()
 
     def _load(self) -> None:
@@ -84,7 +84,7 @@ class Spool:
 
     def _set_up(self) -> None:
         self._is_set_up = False
-        # Shared memory, which any other mode needs, is missing on network file systems.
+        # Other locking modes need shared memory, which network file systems do not support.
         self._database.execute("PRAGMA locking_mode = EXCLUSIVE")
         if not self._database.execute("PRAGMA user_version").fetchone()[0]:
             # Auto-vacuum shrinks the file after a backlog. Neither mode can be set inside a migration.
@@ -106,7 +106,7 @@ class Spool:
         return len(self._sizes)
 
     def append(self, data: bytes) -> None:
-        """Add a batch, making room for it if need be."""
+        """Add a batch. If the spool is full, drop the oldest batches."""
         while self._sizes and self._bytes + len(data) > self._max_bytes:
             self._drop([next(iter(self._sizes))])
         self._last_id += 1
@@ -150,7 +150,7 @@ class Spool:
         return None
 
     def remove(self, batch_id: int) -> None:
-        """Forget a batch that has been answered for."""
+        """Remove a batch that the gateway has acknowledged."""
         self._forget(batch_id)
         if not self._sizes:
             self._dropped_since_empty = 0
@@ -176,7 +176,7 @@ class Spool:
             self._drop(self._sizes.keys() - self._in_memory.keys())
 
     def depth(self) -> SpoolDepth:
-        """Return what waits, for the node's own batch to carry."""
+        """Return the size of the backlog, which the node's own batch reports."""
         return SpoolDepth(
             batches=len(self),
             size_bytes=self._bytes,
@@ -185,7 +185,7 @@ class Spool:
         )
 
     def health(self) -> Health:
-        """Say whether batches are being lost. A loss is shown until the backlog has been delivered."""
+        """Report lost batches. A loss shows as degraded until the backlog has been delivered."""
         lost = f"{self.dropped:,} batches dropped since the agent started" if self.dropped else ""
         if self._disk_error:
             detail = f"cannot write {self._path} ({self._disk_error}), so batches wait in memory"

@@ -1,4 +1,4 @@
-"""Has ranks time their NCCL operations on the GPU for a while, and attaches the probe where they lack it."""
+"""Runs device-timing windows, and attaches the probe to ranks that do not have it."""
 
 import socket
 import time
@@ -14,9 +14,9 @@ from edge_agent.collectors.collectives.probe_link import Link
 from edge_agent.probe import wire
 from rankwatch.errors import RankwatchError
 
-# A rank's main thread takes the probe in when it next runs Python, so all ranks of a node wait side by side.
+# A rank loads the probe only when its main thread next runs Python, so attach to all ranks in parallel.
 _MAX_ATTACHING = 16
-# A probe answers within a second, and sends its last times as soon after the end.
+# A probe answers within a second, and sends its last times within a second of the window's end.
 _ANSWER_S = 5.0
 _NO_ANSWER = (
     "its probe does not answer, and may be of an older release: remove it with `rankwatch probe remove`"
@@ -28,9 +28,9 @@ _DETACHED = "the agent leaves all jobs alone while its detach switch is on"
 @dataclass
 class _Request:
     seconds: float
-    # Those who wait to hear whether the rank is being timed.
+    # The futures of the callers that are waiting for the timing to start.
     answers: list[Future[str]] = field(default_factory=list)
-    # The agent's own connection, to a probe that has not called it. Such a probe leaves when this closes.
+    # Set if the agent connected to the probe, not the reverse. Such a probe unloads when this closes.
     own_link: Link | None = None
     connecting: Future[socket.socket] | None = None
     sent_s: float | None = None
@@ -45,7 +45,7 @@ class _Request:
 
 
 class DeviceTiming:
-    """`request` is for any thread. The rest is for the probe collector's."""
+    """Any thread may call `request`. Only the probe collector's thread may call the other methods."""
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
@@ -55,14 +55,14 @@ class DeviceTiming:
         self._threads = ThreadPoolExecutor(_MAX_ATTACHING, "attach")
 
     def request(self, rank: Rank, seconds: float) -> Future[str]:
-        """Time a rank for so long. The result is empty once that has begun, or else says why it cannot."""
+        """Time a rank for `seconds`. The result is empty once timing has begun, or else an error message."""
         answer: Future[str] = Future()
         answer.set_running_or_notify_cancel()
         self._incoming.put((rank, seconds, answer))
         return answer
 
     def collect(self, tick: Tick, links: Mapping[Rank, Link], *, detached: bool) -> list[str]:
-        """Move each request on, and return what has failed. The caller reads `links` itself."""
+        """Advance each request, and return the failures. The caller reads from `links` itself."""
         while not self._incoming.empty():
             rank, seconds, answer = self._incoming.get()
             request = self._requests.setdefault(rank, _Request(seconds))
@@ -82,13 +82,13 @@ class DeviceTiming:
         ]
 
     def close(self) -> None:
-        """End all timing. Probes that came for it leave."""
+        """End all timing. Probes that were attached only for timing unload."""
         for rank in list(self._requests):
             self._end(rank, "the agent has stopped")
         self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _advance(self, rank: Rank, request: _Request, link: Link | None, reading: RankReading) -> bool:
-        """Take the next step, and tell whether there are more."""
+        """Take the request's next step, and return whether more steps remain."""
         if request.connecting:
             if not request.connecting.done():
                 return True

@@ -30,7 +30,7 @@ _KERNEL_SOURCES = ("kernel_gpu", "kernel_cpu")
 _COLUMNS = ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")
 # Walking a process's descriptors takes a millisecond or so.
 _SEARCH_INTERVAL_NS = 5 * NS_PER_S
-# The engine has judged older events' windows already.
+# Older events are dropped, because the engine has already evaluated their time.
 _MAX_AGE_NS = 60 * NS_PER_S
 # A few dozen communicators, times the kinds of collective.
 _MAX_MEMBERSHIPS = 512
@@ -104,10 +104,7 @@ class _LogState:
 
 
 class InspectorCollector(Collector):
-    """Follows the log of each rank that was started with NCCL_INSPECTOR_ENABLE=1.
-
-    It runs after the other sources of operations.
-    """
+    """Follows the log of each rank with NCCL_INSPECTOR_ENABLE=1. It runs after the uprobes and the probe."""
 
     name = SOURCE
 
@@ -116,7 +113,6 @@ class InspectorCollector(Collector):
         self._states: dict[Rank, _LogState] = {}
 
     def collect(self, tick: Tick) -> Health:
-        """Add the operations that have been logged since the last tick."""
         for rank in self._states.keys() - tick.ranks.keys():
             if log := self._states.pop(rank).log:
                 log.close()
@@ -130,7 +126,7 @@ class InspectorCollector(Collector):
         return Health.degraded(problems[0]) if problems else Health()
 
     def close(self) -> None:
-        """Close the logs."""
+        """Close the logs, by treating every rank as ended."""
         self.collect(Tick(0, 0, {}))
 
     def _follow(self, rank: Rank, state: _LogState, reading: RankReading, now_ns: int) -> None:
@@ -160,8 +156,8 @@ class InspectorCollector(Collector):
                 gap = _OVERRUN if skipped else gap
             if log is not state.log:
                 log.close()
-        # A gap voids the steps of every source on the node, and starts the hang timer again. So one is
-        # declared only for a rank that no other source follows.
+        # A gap discards the steps of every source on the node, and restarts the hang timer. So report a gap
+        # only for a rank that has no other source.
         is_only_source = not (reading.operations or reading.progress)
         bad_lines = _add(lines, state, reading)
         state.problem = gap or state.problem
@@ -174,7 +170,7 @@ def _add(lines: list[bytes], state: _LogState, reading: RankReading) -> int:
     """Add the lines' operations, and return how many lines could not be read."""
     bad_lines = 0
     now_ns = time.monotonic_ns()
-    # The plugin reads the wall clock, which time namespaces leave alone.
+    # The plugin reads the wall clock, which time namespaces do not shift.
     utc_offset_ns = time.time_ns() - now_ns
     rows: dict[Membership, list[tuple[int, ...]]] = {}
     for line in filter(bytes.strip, lines):
@@ -200,7 +196,7 @@ def _add(lines: list[bytes], state: _LogState, reading: RankReading) -> int:
 def _parse(line: bytes, utc_offset_ns: int) -> tuple[Membership, tuple[int, ...]] | None:
     """Return a record's membership and row, or None for a kind of record that is not used.
 
-    Errors never quote the line: the agent may be able to read what the viewer of its health may not.
+    Errors never quote the line, because whoever views the health may have no right to read the log.
     """
     try:
         record = _decoder.decode(line)
@@ -215,7 +211,7 @@ def _parse(line: bytes, utc_offset_ns: int) -> tuple[Membership, tuple[int, ...]
     kind, seq, peer = (perf.coll, perf.sn, -1) if isinstance(perf, _Collective) else (perf.p2p, -1, perf.peer)
     if max(header.rank, peer) >= header.n_ranks:
         raise ValueError("the Inspector's log names a rank outside its communicator")
-    # Such a record has no time on the GPU, and the moment of writing is not that of the call.
+    # Such a record has no GPU time, and its timestamp is when it was written, not when the call was made.
     if kind not in _OPS or perf.timing_source not in _KERNEL_SOURCES:
         return None
     channels = perf.event_trace_ts.kernel_events if perf.event_trace_ts else []

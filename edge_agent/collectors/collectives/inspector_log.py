@@ -1,7 +1,7 @@
 """Follows the log that NCCL's Inspector plugin keeps open in a process.
 
-The log is found among the process's own descriptors. So no path that a job chose is ever resolved, and
-containers and relative folders need no handling.
+The log is found among the process's open descriptors. So the agent never resolves a path that a job chose,
+and containers and relative paths need no special handling.
 """
 
 import os
@@ -13,8 +13,8 @@ from edge_agent.discovery.job_files import open_regular
 
 # The plugin's name for it: HOST-pidPID.log.
 _NAME = re.compile(r"-pid\d+\.log$")
-# Of a log that grows by more in a tick, only the end is read. Either takes about 10 ms: a plain record has
-# some 700 bytes, and a verbose one 4 to 7 KB for 16 to 32 channels.
+# If the log grows by more in a tick, only its end is read. Reading either amount takes about 10 ms: a plain
+# record has about 700 bytes, and a verbose record has 4 to 7 KB for 16 to 32 channels.
 MAX_LINES_PER_READ = 1500
 MAX_BYTES_PER_READ = 4 << 20
 # A verbose record of 64 channels has under 20 KB.
@@ -23,7 +23,7 @@ _MAX_DESCRIPTORS = 4096
 
 
 class InspectorLog:
-    """One open log. It survives the file's renaming and deletion, as the plugin's own descriptor does."""
+    """One open log. Like the plugin's descriptor, it still works after the file is renamed or deleted."""
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
@@ -32,7 +32,6 @@ class InspectorLog:
         self._is_mid_line = False
 
     def is_same_file(self, other: "InspectorLog") -> bool:
-        """Tell whether two logs follow one file."""
         return os.path.sameopenfile(self._descriptor, other._descriptor)
 
     def read(self) -> tuple[list[bytes], bool]:
@@ -45,7 +44,7 @@ class InspectorLog:
             self._offset, self._unfinished, self._is_mid_line = size - MAX_BYTES_PER_READ, b"", True
         data = os.pread(self._descriptor, MAX_BYTES_PER_READ, self._offset)
         self._offset += len(data)
-        # After logrotate's copytruncate the plugin writes on at its old offset, behind a hole of zeros.
+        # After logrotate's copytruncate, the plugin still writes at its old offset, after a hole of zeros.
         if b"\0" in data:
             data, self._unfinished, self._is_mid_line = data.rpartition(b"\0")[2], b"", False
         *lines, self._unfinished = (self._unfinished + data).split(b"\n")
@@ -57,12 +56,11 @@ class InspectorLog:
         return lines[-MAX_LINES_PER_READ:], skipped or len(lines) > MAX_LINES_PER_READ
 
     def close(self) -> None:
-        """Let go of the file."""
         os.close(self._descriptor)
 
 
 def find_log(process: str, uid: int) -> InspectorLog | None:
-    """Open the log of the process with that folder in /proc: a regular file that its own user owns."""
+    """Open the log, given the process's folder in /proc. The log must be a regular file that `uid` owns."""
     for number in procfs.names(f"{process}/fd")[:_MAX_DESCRIPTORS]:
         path = f"{process}/fd/{number}"
         if _NAME.search(procfs.link(path)):

@@ -1,4 +1,4 @@
-"""Hears from the in-process probes, on a Unix socket in the agent's data folder."""
+"""The collector for the probes' reports. It listens on a Unix socket in the agent's data folder."""
 
 import errno
 import os
@@ -19,16 +19,16 @@ from rankwatch.v1.events_pb2 import MARK_BACKWARD, MARK_GRADIENTS_QUEUED, MARK_S
 
 # What timing one call adds to a real job on a busy machine, from `python -m benchmarks.bench_probe`.
 CALL_COST_NS = 45_000
-# The share of a rank's time that may go to that. The rest of 1% is for the step hooks and the reports.
+# The share of a rank's time that timing calls may take. The rest of 1% is for step hooks and reports.
 CALL_BUDGET_RATIO = 0.006
 
-# Launchers and workers call too, twice a second, and are turned away.
+# The probes in launchers and helpers also connect, twice a second, and are refused.
 _BACKLOG = 1024
 _RETRY_S = 5
 
 
 class _GovernedLink(Link):
-    """A probe that has called the agent, and how much it has been told to watch."""
+    """A link to a probe that connected to the agent, with the schedule that the probe was last sent."""
 
     def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
         super().__init__(connection, rank, roots)
@@ -37,7 +37,7 @@ class _GovernedLink(Link):
 
 
 def _open_to_all(path: Path) -> None:
-    """Root in a container that mounts the folder could have put a link to any file in the socket's place."""
+    """Let all users connect. Follow no link: root in a container could have replaced the socket with one."""
     handle = os.open(path, os.O_PATH | os.O_NOFOLLOW)
     try:
         if not stat.S_ISSOCK(os.fstat(handle).st_mode):
@@ -48,7 +48,7 @@ def _open_to_all(path: Path) -> None:
 
 
 class ProbeCollector(IntrusiveCollector):
-    """Any user may connect. The kernel says which process did, and only a known rank is heard."""
+    """Any user may connect. The kernel identifies the process, and only a known rank is accepted."""
 
     name = "probe"
 
@@ -64,7 +64,7 @@ class ProbeCollector(IntrusiveCollector):
         self._listen()
 
     def collect(self, tick: Tick) -> Health:
-        """Read every probe, and tell it how much to watch."""
+        """Read each probe's reports, and send it its schedule."""
         if self._listener is None and time.monotonic() >= self._retry_at:
             self._listen()
         if self._listener is None:
@@ -169,7 +169,7 @@ class ProbeCollector(IntrusiveCollector):
         watch = wire.Watch(
             period_ns=link.governor.period_s * NS_PER_S,
             open_ns=link.governor.window_s * NS_PER_S,
-            # Rounded, so that each small refinement does not make a new order.
+            # Rounded to 10 ms, so that a small correction does not cause a new order.
             utc_correction_ns=round(self.utc_correction_ns, -7),
         )
         if watch != link.watch and link.order(wire.MessageKind.WATCH, watch):

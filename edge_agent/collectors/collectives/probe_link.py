@@ -9,13 +9,13 @@ from edge_agent.collectors.collectives.probe_reports import ProbeReports
 from edge_agent.probe import wire
 from edge_agent.support.clock import namespace_offset_ns
 
-# A probe sends five messages a second. Whatever lies beyond these limits waits in the sender's own buffer.
+# A probe sends five messages a second. Messages beyond these limits wait in the probe's send buffer.
 _MAX_MESSAGES_PER_TICK = 32
 _MAX_BYTES_PER_TICK = 1 << 20
 
 
 class Link:
-    """It never blocks."""
+    """No method blocks."""
 
     def __init__(self, connection: socket.socket, rank: Rank, roots: Roots) -> None:
         connection.setblocking(False)
@@ -23,7 +23,7 @@ class Link:
         self.reports = ProbeReports(namespace_offset_ns(roots.proc / str(rank.pid)) - namespace_offset_ns())
 
     def order(self, kind: wire.MessageKind, body: Mapping[str, object] | None = None) -> bool:
-        """Send an order, and tell whether there was room for it."""
+        """Send an order, and return whether it could be sent."""
         try:
             self.connection.send(wire.encode(kind, body or {}), socket.MSG_NOSIGNAL)
         except OSError:
@@ -31,7 +31,7 @@ class Link:
         return True
 
     def read(self, reading: RankReading) -> bool:
-        """Take in what has arrived, and tell whether the probe is still there. Raises `ValueError`."""
+        """Read the waiting messages, and return whether the probe is still connected. Raises `ValueError`."""
         room = _MAX_BYTES_PER_TICK
         for _ in range(_MAX_MESSAGES_PER_TICK):
             try:
@@ -39,7 +39,7 @@ class Link:
             except BlockingIOError:
                 break
             except ConnectionResetError:
-                # It left an order unread. Its last reports wait behind this error.
+                # The probe closed without reading an order. Its last reports can be read after this error.
                 continue
             if not message:
                 return False

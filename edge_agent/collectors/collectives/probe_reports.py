@@ -1,4 +1,4 @@
-"""Turns the reports of a rank's probe into readings. The job can send anything, so all is checked."""
+"""Turns the reports of a rank's probe into readings. A job can send anything, so everything is checked."""
 
 import math
 from collections.abc import Sequence
@@ -47,7 +47,7 @@ _UNNUMBERED = (
     "start the job with `rankwatch run`, or leave the Flight Recorder on"
 )
 _IMPOSSIBLE_GROUP = "a group has an impossible name, size or number"
-# A probe that is silent for this long is in a stopped process, or behind a GIL that is never let go.
+# A probe that is silent for this long is in a stopped process, or waits for a GIL that is never released.
 _SILENCE_NS = 2 * 10**9
 # The probe's mark of a launch comes within this time of the uprobe's.
 _UPROBES_TRUSTED_NS = 5 * 10**9
@@ -57,7 +57,7 @@ _Groups = Sequence[wire.GroupMembership]
 
 
 class ProbeReports:
-    """The reports of one connection. `clock_offset_ns` is the job's monotonic clock less the agent's."""
+    """The reports of one connection. `clock_offset_ns` is the job's monotonic clock minus the agent's."""
 
     def __init__(self, clock_offset_ns: int) -> None:
         self._offset_ns = clock_offset_ns
@@ -66,21 +66,20 @@ class ProbeReports:
         self._calls = self._watched_ns = self._partial_until_ns = 0
         self._rows: dict[Membership, list[Array]] = {}
         self._marks: list[tuple[Mark.ValueType, int]] = []
-        # Until then the uprobes are taken to mark the launches of graphs.
+        # Until this time, graph launches are assumed to be marked by the uprobes.
         self._uprobe_launches_until_ns = 0
         self._memberships: set[Membership] = set()
         self._unnumbered = ""
-        # The last that the probe said about device timing.
+        # The probe's latest message about device timing.
         self.device_times: wire.DeviceTimes | None = None
 
     @property
     def has_reported(self) -> bool:
-        """Whether a report has come."""
         return self._latest is not None
 
     @property
     def fault(self) -> str:
-        """What the probe says that it has switched off."""
+        """The probe's description of the features that it has switched off."""
         text = "; ".join(self._latest["faults"])[:_MAX_FAULT_LENGTH] if self._latest else ""
         if not text and self.device_fault:
             text = f"collectives cannot be timed on the GPU: {self.device_fault}"
@@ -92,12 +91,12 @@ class ProbeReports:
         return _printable(self.device_times["fault"][:_MAX_FAULT_LENGTH]) if self.device_times else ""
 
     def add(self, text: bytes, rows: bytes, reading: RankReading, now_ns: int) -> None:
-        """Take in a report. `ValueError` says what is wrong with it, and then nothing of it is kept."""
+        """Add a report. If it is invalid, raise `ValueError` and keep none of it."""
         report = _decode(text, wire.Report)
         _check(report)
         earliest_ns, latest_ns = now_ns + self._offset_ns - _MAX_AGE_NS, now_ns + self._offset_ns
         if not earliest_ns <= report["time_ns"] <= latest_ns:
-            raise ValueError("its clock is not the one that the process has")
+            raise ValueError("its time does not match the process's clock")
         previous, self._latest = self._latest, report
         if previous is None:
             self._phases_read = report["phases"].copy()
@@ -106,7 +105,7 @@ class ProbeReports:
             if report["watched"]:
                 self._calls += max(report["calls"] - previous["calls"], 0)
                 self._watched_ns += max(report["time_ns"] - previous["time_ns"], 0)
-        # A job that stands still hides nothing, and its hang must not pass for a gap in the data.
+        # If the job made no progress, nothing was missed. A hang must not look like a gap in the data.
         is_unseen = not report["watched"] and (previous is None or _moved(previous, report))
         self._partial_until_ns = now_ns + _SILENCE_NS if is_unseen else 0
         reading.partial |= is_unseen
@@ -121,7 +120,7 @@ class ProbeReports:
         self._add_rows(rows, report["groups"], reading, now_ns)
 
     def add_device_times(self, text: bytes, rows: bytes, reading: RankReading, now_ns: int) -> None:
-        """As `add`, for the lengths of operations on the GPU."""
+        """Like `add`, for a message with the durations of operations on the GPU."""
         times = _decode(text, wire.DeviceTimes)
         _check_groups(times["groups"])
         self.device_times = times
@@ -136,7 +135,7 @@ class ProbeReports:
         return np.asarray(table[valid])
 
     def finish(self, reading: RankReading, now_ns: int) -> tuple[int, int]:
-        """Add the tick's operations, shares and progress. Returns the calls timed, and in how long."""
+        """Add the tick's operations, phases and progress. Return the calls timed and the ns watched."""
         for membership, parts in self._rows.items():
             table = np.concatenate(parts)
             columns = {name: table[name].copy() for name in ("op", "seq", "peer", "size_bytes")}
@@ -167,7 +166,7 @@ class ProbeReports:
         return load
 
     def _add_marks(self, reading: RankReading, now_ns: int) -> None:
-        """Launches of graphs are counted, so each must come from one source. The uprobes run first."""
+        """Graph launches are counted, so take them from one source only. The uprobes have priority."""
         if any(mark == wire.GRAPH_LAUNCH for mark, _ in reading.marks):
             self._uprobe_launches_until_ns = now_ns + _UPROBES_TRUSTED_NS
         repeated = wire.GRAPH_LAUNCH if now_ns < self._uprobe_launches_until_ns else None

@@ -15,18 +15,18 @@ from edge_agent.support.clock import NS_PER_S, namespace_offset_ns, node_utc_off
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK, MARK_BACKWARD
 from rankwatch.v1.measures_pb2 import MEASURE_CUDA_FREES_PER_S, MEASURE_CUDA_MALLOCS_PER_S
 
-# What a hit costs the job, by whether the kernel emulates the probed instruction: what
-# benchmarks/bench_overhead.py measures with cold caches on a virtual machine, and two thirds more to be safe.
-# They are the same on all nodes, so that all choose the same schedule.
+# What a hit costs the job, by whether the kernel emulates the probed instruction. These are the results of
+# benchmarks/bench_overhead.py with cold caches on a virtual machine, plus two thirds to be safe. They are
+# constants, so that all nodes choose the same schedule.
 HIT_COST_NS = {True: 2_000, False: 10_000}
 
 _RATES = {Site.CUDA_MALLOC: MEASURE_CUDA_MALLOCS_PER_S, Site.CUDA_FREE: MEASURE_CUDA_FREES_PER_S}
-# The detail travels in every batch.
+# Every batch carries the health's detail, so it must be short.
 _MAX_NOTES = 5
 
 
 class _RankWatch:
-    """All that is kept about one rank."""
+    """The uprobe session and the tracking state of one rank."""
 
     def __init__(self, roots: Roots, rank: Rank, clock_offset_ns: int) -> None:
         self.session = Session(roots.proc, rank.pid)
@@ -44,7 +44,7 @@ class _RankWatch:
 
     @property
     def needs_nccl(self) -> bool:
-        """Whether the job may have calls that only the probes on NCCL itself can see."""
+        """Whether the job may have calls that only the uprobes on NCCL itself can see."""
         return not self.tracker.sees_torch or bool(self._overlap.direct)
 
     def _track(self, events: list[Event]) -> None:
@@ -59,7 +59,7 @@ class _RankWatch:
             self.tracker.forget_nccl_calls()
 
     def fill(self, tick: Tick, reading: RankReading) -> Load | None:
-        """Add the tick's events to the reading. Return their cost, if the probes were on throughout."""
+        """Add the tick's events to the reading. Return their cost, if the uprobes were on all the time."""
         session = self.session
         since_ns = session.watched_since_ns
         taken, lost = session.take()
@@ -109,7 +109,7 @@ class UprobeCollector(IntrusiveCollector):
         self._governors: dict[str, Governor] = {}
 
     def collect(self, tick: Tick) -> Health:
-        """Add each rank's operations and marks, and decide which probes stay on for the next second."""
+        """Add each rank's operations and marks, and decide which uprobes stay on for the next second."""
         health = self._attacher.health
         if health is not None and health.state != COLLECTOR_STATE_OK:
             self._watch_only({})
@@ -155,6 +155,5 @@ class UprobeCollector(IntrusiveCollector):
             self._watches[rank] = _RankWatch(self._roots, rank, self._clock_offset_ns)
 
     def close(self) -> None:
-        """Detach every probe."""
         self._watch_only({})
         self._attacher.stop()

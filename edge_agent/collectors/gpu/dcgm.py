@@ -1,4 +1,4 @@
-"""Profiling counters from a dcgm-exporter that already runs, for GPUs whose NVML has none."""
+"""Reads profiling counters from a running dcgm-exporter, for GPUs whose NVML does not provide them."""
 
 import time
 from http import HTTPStatus
@@ -33,10 +33,10 @@ _WAIT_S = 0.1
 _TIMEOUT_S = 5.0
 # A node's page is some 100 KB.
 _MAX_PAGE_BYTES = 4 << 20
-# DCGM marks a missing value with a number from here up.
+# DCGM marks a missing value with a number at least this large.
 _BLANK = float(1 << 47)
 _NO_SM_ACTIVITY = (
-    "dcgm-exporter gives no SM activity, as is its default: add DCGM_FI_PROF_SM_ACTIVE and "
+    "dcgm-exporter gives no SM activity by default: add DCGM_FI_PROF_SM_ACTIVE and "
     "DCGM_FI_PROF_SM_OCCUPANCY to its counters file"
 )
 
@@ -44,14 +44,14 @@ _Scrape = tuple[Health, dict[str, DeviceReading]]
 
 
 class DcgmCollector(Collector):
-    """Asks only the address that it is given: no default, no proxy and no redirect. Runs after NVML."""
+    """Connects only to the given address, with no default, proxy or redirect. It runs after NVML."""
 
     name = "dcgm"
 
     def __init__(self, url: str) -> None:
         self._url = url
         if url:
-            # Charged to the first scrape, the import would put the second off by minutes.
+            # If the first scrape paid for this import, the schedule would delay the second by minutes.
             http_client.preload()
         self._schedule = ReadSchedule(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("dcgm-reader")
@@ -73,7 +73,6 @@ class DcgmCollector(Collector):
         return self._health
 
     def close(self) -> None:
-        """End the reading thread."""
         self._reader.close()
 
     def _scrape(self, now_ns: int) -> _Scrape:
@@ -108,15 +107,15 @@ def _fetch(url: str) -> str:
 
 
 def _parse(page: str) -> dict[str, DeviceReading]:
-    # The parser is slow, and most of the page is of no use here. The exporter's old namespace has the same
-    # names, and the label UUID, in lower case.
+    # The parser is slow, so drop the unused lines first. Older exporters write the same metric names, and the
+    # label UUID, in lower case.
     lines = "\n".join(line for line in page.splitlines() if line.partition("{")[0].upper() in _MEASURES)
     readings: dict[str, DeviceReading] = {}
     for family in text_string_to_metric_families(lines):
         for sample in family.samples:
             labels = sample.labels
             uuid = labels.get("UUID", labels.get("uuid", ""))[:96]
-            # A MIG instance's rows carry its parent's UUID, and are no figure for that GPU.
+            # Skip a MIG instance's rows: they carry the parent's UUID, but do not describe the whole GPU.
             if uuid and not labels.get("GPU_I_ID") and 0 <= sample.value < _BLANK:
                 index = int(labels.get("gpu", "0"))
                 device = Device(id=uuid, kind="gpu", model=labels.get("modelName", "")[:96], index=index)

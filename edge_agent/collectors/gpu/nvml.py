@@ -1,4 +1,4 @@
-"""NVIDIA GPUs, and which rank uses which."""
+"""The collector for NVIDIA GPUs. It also finds out which rank uses which GPU."""
 
 from collections.abc import Iterable
 
@@ -9,8 +9,8 @@ from edge_agent.discovery import procfs
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
 
-# The state of a GPU is each of its ranks' too. Power, traffic and error counts stay with the device:
-# summed over ranks that share it, they would count twice.
+# These measures are copied to each rank that uses the GPU. Power, traffic and error counts are not, because a
+# sum over ranks that share the GPU would count them twice.
 RANK_MEASURES = (
     *(m.MEASURE_GPU_MEMORY_LIMIT_BYTES, m.MEASURE_GPU_MEMORY_AVAILABLE_BYTES),
     *(m.MEASURE_GPU_UTILIZATION_RATIO, m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO),
@@ -26,9 +26,9 @@ _RELEASED = Health.degraded("the GPUs are released, for as long as the data fold
 
 
 class NvmlCollector(IntrusiveCollector):
-    """Talks to the driver on another thread, so that a hung GPU stops no other collector.
+    """Calls the driver on another thread, so that a hung GPU stops no other collector.
 
-    While `detached`, it has no session with the driver, since an open one keeps a GPU from being reset.
+    While `detached`, it closes its session with the driver, because an open session prevents a GPU reset.
     """
 
     name = "nvml"
@@ -38,7 +38,7 @@ class NvmlCollector(IntrusiveCollector):
         self._driver = NvmlDriver(schedule)
         self._reader = DeadlineThread("nvml-reader")
         self._latest = GpuSnapshot(Health.degraded("the NVIDIA driver has not answered yet"))
-        # Kept when a GPU is lost or an Xid kills the rank, which is when they are needed. The main one first.
+        # Each rank's GPUs, main GPU first. They are kept after a GPU is lost or an Xid kills the rank.
         self._device_ids: dict[Rank, list[str]] = {}
         self._inner_pids: dict[Rank, int | None] = {}
 
@@ -47,7 +47,7 @@ class NvmlCollector(IntrusiveCollector):
         return {pid for processes in self._latest.processes.values() for pid in processes}
 
     def collect(self, tick: Tick) -> Health:
-        """Add each device, and to each rank the state of the GPU on which it holds the most."""
+        """Add each device. Give each rank the state of the GPU on which it holds the most memory."""
         if not self._reader.busy and (health := self._driver.unavailable_health(tick.end_ns)):
             return health
         fresh = self._reader.poll(self._read, tick.end_ns, _WAIT_S)
@@ -82,9 +82,9 @@ class NvmlCollector(IntrusiveCollector):
         return GpuSnapshot(_RELEASED)
 
     def _inner_pid(self, rank: Rank) -> int | None:
-        """Return a rank's PID in the agent's own namespace, where that is not the namespace of /proc.
+        """Return a rank's PID in the agent's own namespace, which may differ from the namespace of /proc.
 
-        Drivers give either the host's PIDs or the caller's. Other containers' numbers are never meant.
+        Drivers report either the host's PIDs or the caller's. They never report those of another container.
         """
         namespace = procfs.link(f"{self._proc}/{rank.pid}/ns/pid")
         if not namespace or namespace != procfs.link(f"{self._proc}/self/ns/pid"):

@@ -1,4 +1,4 @@
-"""One GPU or MIG instance, read through NVML. A reading that fails is left out, and the rest go on."""
+"""Reads one GPU or MIG instance through NVML. A reading that fails is left out, and the rest continue."""
 
 import time
 from collections.abc import Callable
@@ -26,7 +26,7 @@ _TRAFFIC = (
     (m.MEASURE_GPU_NVLINK_RECEIVE_BYTES_PER_S, pynvml.NVML_FI_DEV_NVLINK_THROUGHPUT_DATA_RX, *_NVLINK),
 )
 _WIDE_TYPES = (pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG, pynvml.NVML_VALUE_TYPE_UNSIGNED_LONG_LONG)
-# PCIe 5 fills a 32-bit count of bytes in 67 ms, so two readings further apart than this say nothing.
+# On PCIe 5, a 32-bit byte counter wraps in 67 ms, so two readings further apart than this are useless.
 _MAX_NARROW_SPAN_NS = 60_000_000
 _ACTIVITY = (
     (m.MEASURE_GPU_SM_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_SM_UTIL),
@@ -34,7 +34,7 @@ _ACTIVITY = (
     (m.MEASURE_GPU_TENSOR_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_ANY_TENSOR_UTIL),
     (m.MEASURE_GPU_DRAM_ACTIVE_RATIO, pynvml.NVML_GPM_METRIC_DRAM_BW_UTIL),
 )
-# These say what a device or driver never offers, not that something went wrong.
+# These errors mean that the device or driver lacks a feature, not that something went wrong.
 _UNSUPPORTED = (
     pynvml.NVML_ERROR_NOT_SUPPORTED,
     pynvml.NVML_ERROR_FUNCTION_NOT_FOUND,
@@ -81,13 +81,13 @@ class Gpu:
 
     def _record_error(self, error: Any) -> None:
         self.lost |= error.value == pynvml.NVML_ERROR_GPU_IS_LOST
-        # The parent of MIG instances keeps its totals from a caller without CAP_SYS_ADMIN.
+        # A GPU that is split into MIG instances shows its totals only to a caller with CAP_SYS_ADMIN.
         withheld = self.instances and error.value == pynvml.NVML_ERROR_NO_PERMISSION
         if error.value not in _UNSUPPORTED and not withheld:
             self.problem = str(error)
 
     def find_instances(self) -> None:
-        """Catch up with the way that the GPU is split, which may change at any time."""
+        """Refresh the list of MIG instances, which may change at any time."""
         mode = self.query(pynvml.nvmlDeviceGetMigMode)
         known = {instance.device.id: instance for instance in self.instances}
         self.instances = []
@@ -106,15 +106,15 @@ class Gpu:
             gone.close()
 
     def processes(self) -> dict[int, int | None]:
-        """Return the memory of each compute process, None where the driver does not tell."""
+        """Return the memory of each compute process, or None where the driver does not report it."""
         found = [] if self.instances else self.query(pynvml.nvmlDeviceGetComputeRunningProcesses) or []
         return {process.pid: process.usedGpuMemory for process in found}
 
     def read_fast(self) -> Samples:
-        """Read what verdicts rest on."""
+        """Read the measures that the detectors need at every tick."""
         self.lost, self.problem = False, ""
         samples: Samples = {}
-        # Only the second version leaves the driver's own reserve out of what is used, as nvidia-smi does.
+        # Only version 2 leaves the driver's reserved memory out of `used`, as nvidia-smi does.
         memory = self.query(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlMemory_v2)
         if memory := memory or self.query(pynvml.nvmlDeviceGetMemoryInfo):
             samples[m.MEASURE_GPU_MEMORY_BYTES] = memory.used
@@ -127,7 +127,7 @@ class Gpu:
             samples[m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO] = busy.memory * _PERCENT
         reasons = self.query(pynvml.nvmlDeviceGetCurrentClocksEventReasons)
         if reasons is None:
-            # Its name before driver 535.
+            # The function had this name before driver 535.
             reasons = self.query(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons)
         if self._max_clock_hz is None:
             max_clock_mhz = self.query(pynvml.nvmlDeviceGetMaxClockInfo, pynvml.NVML_CLOCK_SM)
@@ -143,7 +143,7 @@ class Gpu:
         return samples | present(state)
 
     def read_slow(self, now_ns: int) -> Samples:
-        """Read what changes slowly or costs more."""
+        """Read the measures that change slowly or are expensive to read."""
         if self.parent:
             return self._activity()
         clock_mhz = self.query(pynvml.nvmlDeviceGetClockInfo, pynvml.NVML_CLOCK_MEM)
@@ -172,7 +172,7 @@ class Gpu:
         return bool(self._narrow)
 
     def read_narrow(self) -> Samples:
-        """Return the rates of 32-bit counters since `read_slow`, a moment ago: they wrap within a tick."""
+        """Return the rates of the 32-bit counters. Call it just after `read_slow`, as they wrap quickly."""
         before, self._narrow = self._narrow, {}
         _, counts = self._traffic()
         span_ns = time.monotonic_ns() - self._narrow_ns
@@ -214,7 +214,6 @@ class Gpu:
                 pynvml.nvmlGpmSampleFree(before)
 
     def close(self) -> None:
-        """Free what NVML has allocated for it."""
         sample, self._activity_sample = self._activity_sample, None
         if sample:
             pynvml.nvmlGpmSampleFree(sample)

@@ -1,4 +1,4 @@
-"""A session with NVIDIA's driver: which GPUs there are, their readings, and their faults."""
+"""A session with NVIDIA's driver. It lists the GPUs, and reads their measures and faults."""
 
 import ctypes
 import time
@@ -17,12 +17,12 @@ from rankwatch.v1.measures_pb2 import MEASURE_GPU_ECC_UNCORRECTED_TOTAL
 
 # On a booting node the driver may come up after the agent.
 _RETRY_NS = 30 * NS_PER_S
-# Power, traffic, activity and ECC counts explain a verdict and never make one urgent.
+# Power, traffic, activity and ECC counts only explain a verdict, so they can be read less often.
 _SLOW_PERIOD_S = 5.0
 _SLOW_CPU_RATIO = 0.002
 # The span that NVML itself uses to measure PCIe throughput.
 _NARROW_SPAN_S = 0.02
-# A failing GPU can raise Xids without pause; the rest wait for the next tick.
+# A failing GPU can raise Xids without pause. Events beyond this number wait for the next tick.
 _MAX_EVENTS_PER_READ = 64
 _ABSENT = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
 
@@ -40,7 +40,7 @@ class GpuSnapshot:
 
 
 class NvmlDriver:
-    """Any of its calls may hang on a failing GPU."""
+    """One NVML session. Any call into the driver may hang on a failing GPU."""
 
     def __init__(self, slow: ReadSchedule | None = None) -> None:
         self._open = False
@@ -55,12 +55,11 @@ class NvmlDriver:
         self._slow = slow or ReadSchedule(_SLOW_PERIOD_S, _SLOW_CPU_RATIO)
 
     def unavailable_health(self, now_ns: int) -> Health | None:
-        """Return why there is nothing to read, unless it is time to try."""
+        """Return why the driver cannot be used. Return None if it is open, or if a retry is due."""
         waiting = not self._open and self._retry_ns is not None and now_ns < self._retry_ns
         return self._closed_health if waiting else None
 
     def read(self, now_ns: int) -> GpuSnapshot:
-        """Read every device."""
         try:
             slow = not self._open or self._slow.due(now_ns)
             if not self._open:
@@ -89,7 +88,6 @@ class NvmlDriver:
         return snapshot
 
     def close(self) -> None:
-        """End the session."""
         if self._open:
             with suppress(pynvml.NVMLError):
                 for gpu in self._gpus.values():
@@ -130,7 +128,7 @@ class NvmlDriver:
             reading.samples |= gpu.read_slow(now_ns)
             count = reading.samples.get(MEASURE_GPU_ECC_UNCORRECTED_TOTAL)
             if count is not None:
-                # Errors from before the agent started are in the count, and are no news.
+                # The count includes errors from before the agent started. Do not report those as events.
                 if (new := count - self._uncorrected.get(gpu.device.id, count)) > 0:
                     _add_event(reading, now_ns, "ecc", int(new))
                 self._uncorrected[gpu.device.id] = count
@@ -147,7 +145,7 @@ class NvmlDriver:
                 return
             for gpu in self._gpus.values():
                 if _address(gpu.handle) == _address(event.device):
-                    # An Xid inside one MIG instance is no fault of the jobs in the others.
+                    # An Xid inside one MIG instance does not affect the jobs in the other instances.
                     inside = [each for each in gpu.instances if each.instance_id == event.gpuInstanceId]
                     for each in inside or [gpu]:
                         _add_event(snapshot.devices[each.device.id], now_ns, "xid", event.eventData)
@@ -156,7 +154,7 @@ class NvmlDriver:
         lost = {index: gpu.device for index, gpu in self._gpus.items() if gpu.lost}
         for index, error in self._unreachable.items():
             if error.value == pynvml.NVML_ERROR_GPU_IS_LOST:
-                # It was lost before it could tell its UUID.
+                # The GPU was lost before its UUID could be read.
                 lost[index] = Device(id=f"GPU-index-{index}", kind="gpu", index=index)
         for index, device in lost.items():
             reading = snapshot.devices.setdefault(device.id, DeviceReading(device))

@@ -1,4 +1,4 @@
-"""What a rank's container uses, and the limits that hold it back."""
+"""The resource use and the limits of each rank's container, and its OOM kills."""
 
 import functools
 import re
@@ -12,13 +12,13 @@ from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
 
-# Limits can be set, and a process moved, at any time, so each round looks them up anew.
+# A limit can change and a process can move at any time, so each round looks them up again.
 _PERIOD_S = 2.0
 _CPU_RATIO = 0.003
-# A killed process with much memory takes seconds to go.
+# A killed process with much memory takes seconds to exit.
 _OOM_DEATH_NS = 10 * NS_PER_S
-# A path inside a container, a pod or a Slurm job. Other cgroups, such as a login session's or the one
-# that holds all pods, hold much that is not the job's.
+# Matches a path inside a container, a pod or a Slurm job. Other cgroups, such as a login session or the
+# parent of all pods, include many processes that are not part of the job.
 _CONTAINER = re.compile(r"[0-9a-f]{64}|pod[-_0-9a-f]{32}|/job_\d+|/lxc[./]")
 _POD = re.compile(r"pod[-_0-9a-f]{32,36}(\.slice)?$")
 
@@ -27,7 +27,7 @@ _L = TypeVar("_L", int, Quota)
 
 class _CgroupReading(NamedTuple):
     samples: Samples
-    # Where a kill shows. A container's cgroup goes with its last process, and its pod's stays.
+    # The cgroups that count a kill. A container's cgroup vanishes with its last process, but its pod's stays.
     oom_counters: tuple[Cgroup, ...]
 
 
@@ -121,14 +121,14 @@ class CgroupCollector(Collector):
         held = self._rates.per_s((cgroup, "held"), held_s)
         if periods_per_s is None or held is None:
             return None
-        # Each overstates it: one adds up the cores, the other counts a period as lost whole.
+        # Both figures are too high: the first adds up all cores, the second counts each period as fully lost.
         return min(held, periods_per_s * quota.period_s, 1.0)
 
     def _disk(self, cgroup: Cgroup) -> Samples:
         samples: Samples = {}
         measures = (m.MEASURE_CGROUP_DISK_READ_BYTES_PER_S, m.MEASURE_CGROUP_DISK_WRITE_BYTES_PER_S)
         for device, counts in cgroup.disk_bytes().items():
-            # RAID and LVM volumes count again what the disks below them count.
+            # Skip RAID and LVM volumes, because the disks below them count the same bytes.
             if not procfs.names(f"{self._sys}/dev/block/{device}/slaves"):
                 for measure, count in zip(measures, counts, strict=True):
                     if (rate := self._rates.per_s((cgroup, device, measure), count)) is not None:
@@ -161,7 +161,7 @@ class CgroupCollector(Collector):
 
 
 def _tightest(levels: list[Cgroup], limit_of: Callable[[Cgroup], _L | None]) -> tuple[Cgroup, _L | None]:
-    """Return the level whose limit binds. Of equal limits the outer one does, as it holds more."""
+    """Return the level with the lowest limit. On a tie return the outer level, which holds more processes."""
     level, tightest = levels[0], None
     for each in levels:
         if (limit := limit_of(each)) is not None and (tightest is None or limit <= tightest):

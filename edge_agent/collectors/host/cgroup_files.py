@@ -1,4 +1,4 @@
-"""The files of cgroup v2 and v1, behind one set of names. Whatever is missing reads as None."""
+"""Reads cgroup v2 and v1 files through one interface. A missing value is None."""
 
 import re
 from collections.abc import Iterator
@@ -6,29 +6,25 @@ from typing import NamedTuple
 
 from edge_agent.discovery import procfs
 
-# v1 has no word for "no limit", only a number near 2**63.
+# v1 shows "no limit" as a number near 2**63.
 _NO_LIMIT_BYTES = 1 << 62
 _DISK_V2 = re.compile(rb"^(\d+:\d+) .*?rbytes=(\d+) wbytes=(\d+)", re.MULTILINE)
 _DISK_V1 = re.compile(rb"^(\d+:\d+) Read (\d+)\n\1 Write (\d+)", re.MULTILINE)
 
 
 class Quota(NamedTuple):
-    """A limit on CPU time."""
-
     cores: float
     period_s: float
 
 
 class Cgroup(NamedTuple):
-    """One cgroup of one hierarchy."""
-
     mount: str
     # Empty for the root.
     path: str
     unified: bool
 
     def lineage(self) -> Iterator["Cgroup"]:
-        """Yield it and its ancestors. The top of the mount has limits too, inside a container."""
+        """Yield this cgroup and its ancestors, including the root, which has limits inside a container."""
         path = self.path
         while path:
             yield Cgroup(self.mount, path, self.unified)
@@ -46,7 +42,7 @@ class Cgroup(NamedTuple):
         return int(text) if text.isdigit() else None
 
     def quota(self) -> Quota | None:
-        """Return its own CPU limit."""
+        """Return the CPU limit of this cgroup, ignoring its ancestors."""
         words = self._read("cpu.max", "cpu.cfs_quota_us").split()
         if not words or not words[0].isdigit():
             return None
@@ -54,13 +50,12 @@ class Cgroup(NamedTuple):
         return Quota(int(words[0]) / period_us, period_us / 1e6) if period_us else None
 
     def throttling(self) -> tuple[int | None, float | None]:
-        """Return the periods in which it ran out of quota, and the seconds held back, summed over cores."""
+        """Return the number of throttled periods, and the throttled seconds summed over all cores."""
         stat = self._read("cpu.stat", "cpu.stat")
         held = procfs.field(stat, b"throttled_usec " if self.unified else b"throttled_time ")
         return procfs.field(stat, b"nr_throttled "), self._seconds(held)
 
     def cpu_s(self) -> float | None:
-        """Return the CPU time used."""
         text = self._read("cpu.stat", "cpuacct.usage")
         return self._seconds(procfs.field(text, b"usage_usec " if self.unified else b"") if text else None)
 
@@ -68,12 +63,12 @@ class Cgroup(NamedTuple):
         return None if count is None else count / (1e6 if self.unified else 1e9)
 
     def memory_limit_bytes(self) -> int | None:
-        """Return its own memory limit."""
+        """Return the memory limit of this cgroup, ignoring its ancestors."""
         limit = self._number("memory.max", "memory.limit_in_bytes")
         return limit if limit and limit < _NO_LIMIT_BYTES else None
 
     def memory_and_swap_bytes(self) -> tuple[int | None, int | None]:
-        """Return its anonymous and shared memory, which the kernel cannot drop, and what is swapped out."""
+        """Return anonymous plus shared memory, which the kernel cannot drop, and the swapped-out bytes."""
         stat = self._read("memory.stat", "memory.stat")
         anonymous = procfs.field(stat, b"anon " if self.unified else b"total_rss ")
         shared = procfs.field(stat, b"shmem " if self.unified else b"total_shmem ")
@@ -81,7 +76,7 @@ class Cgroup(NamedTuple):
         return None if anonymous is None else anonymous + (shared or 0), swap
 
     def oom_kills(self) -> int | None:
-        """Return how many of its processes the kernel has killed; with v2, its descendants' too."""
+        """Return the number of OOM kills in this cgroup. With v2, that includes its descendants."""
         return procfs.field(self._read("memory.events", "memory.oom_control"), b"oom_kill ")
 
     def disk_bytes(self) -> dict[str, tuple[int, int]]:
@@ -97,7 +92,7 @@ def cgroups_of(listing: str, mount: str) -> dict[str, Cgroup]:
     unified = procfs.exists(f"{mount}/cgroup.controllers")
     for line in listing.splitlines():
         controllers, _, path = line.partition(":")[2].partition(":")
-        # Seen from another cgroup namespace, a path leads out of the mount.
+        # A path with ".." belongs to another cgroup namespace, and leads out of the mount.
         if unified == bool(controllers) or ".." in path.split("/"):
             continue
         for name in ("cpu", "cpuacct", "memory", "blkio"):

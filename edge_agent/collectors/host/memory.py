@@ -10,8 +10,8 @@ from edge_agent.discovery import procfs
 from rankwatch.v1 import measures_pb2 as m
 
 _KIB = 1024
-# Telling a forked helper's own pages from its parent's walks its page tables, at some 10 ms a gigabyte.
-# The walks get this share of a core; between them the kernel's counters show all new allocations.
+# To separate a forked helper's pages from its parent's, the kernel walks its page tables, at about 10 ms a
+# gigabyte. Walks get this share of a core. Between walks, the kernel's counters show all new allocations.
 _WALK_CPU_RATIO = 0.001
 # One walk of a larger process would hold up the tick.
 _MAX_WALK_BYTES = 16 << 30
@@ -22,7 +22,7 @@ class _Helper:
     forked: bool
     # Anonymous pages that are counted with the process that it was forked from.
     inherited_bytes: int
-    # The same from a newer walk, held back until every helper has had one.
+    # The same figure from a newer walk. It is not used until every helper has been walked.
     walked_bytes: int | None = None
 
 
@@ -43,7 +43,6 @@ class MemoryCollector(Collector):
         self._walks = ReadSchedule(0, _WALK_CPU_RATIO)
 
     def collect(self, tick: Tick) -> Health:
-        """Add each rank's memory, and the node's limits."""
         self._ranks = {rank: self._ranks.get(rank) or self._new_rank(rank) for rank in tick.ranks}
         if not tick.ranks:
             return Health()
@@ -104,7 +103,7 @@ class MemoryCollector(Collector):
         return total
 
     def _walk_one(self) -> None:
-        """Walk one forked helper. Results apply all at once: one by one they would look like a leak."""
+        """Walk one forked helper. Results are applied together, or they would look like a leak."""
         helpers = [each for memory in self._ranks.values() for each in memory.helpers.items()]
         for pid, helper in helpers:
             if helper.forked and helper.walked_bytes is None:

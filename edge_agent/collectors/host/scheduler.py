@@ -10,7 +10,7 @@ from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
 
-# One glance at a process says only 0 or 1, so this many are averaged.
+# One sample of a process's state is only 0 or 1, so this many samples are averaged.
 _AVERAGED_SAMPLES = 10
 
 
@@ -24,7 +24,7 @@ class _Waits:
 
 
 class SchedulerCollector(Collector):
-    """Watches the main thread, which launches the rank's work, and for storage its helpers too."""
+    """Reads the main thread, which launches the rank's work. For storage waits it also reads the helpers."""
 
     name = "scheduler"
 
@@ -34,10 +34,9 @@ class SchedulerCollector(Collector):
         self._waits: dict[Rank, _Waits] = {}
 
     def collect(self, tick: Tick) -> Health:
-        """Add shares of the time since the previous tick."""
         self._rates.begin(tick.end_ns)
         self._waits = {rank: self._waits.get(rank) or _Waits() for rank in tick.ranks}
-        # Before Linux 5.14 there is no switch, and the kernel always counts.
+        # Before Linux 5.14 this setting does not exist, and the kernel always counts.
         counted = procfs.read_text(f"{self._proc}/sys/kernel/task_delayacct").strip() != "0"
         for rank, reading in tick.ranks.items():
             with suppress(OSError):
@@ -72,7 +71,7 @@ class SchedulerCollector(Collector):
             samples[m.MEASURE_RUN_QUEUE_RATIO] = min(queued, 1.0)
 
     def _sample_helper(self, rank: Rank, waits: _Waits, now_ns: int, *, counted: bool) -> None:
-        """Data-loader workers do the reading. They are alike, so one a tick stands for all."""
+        """Data-loader workers do the reading. They behave alike, so sample only one in each tick."""
         if not rank.helper_pids:
             waits.helpers.clear()
             return

@@ -10,7 +10,7 @@ from edge_agent.support.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
 from rankwatch.v1.events_pb2 import Device
 
-# File, measure, units per count, and the width in bits of a counter that sticks at its highest value.
+# File, measure, units per count, and width in bits. A counter stops at its highest value.
 _COUNTERS = (
     # Data is counted in 4-byte words.
     ("counters/port_rcv_data", m.MEASURE_NIC_RECEIVE_BYTES_PER_S, 4, 32),
@@ -30,7 +30,7 @@ _COUNTERS = (
     ("hw_counters/out_of_buffer", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
     ("hw_counters/rp_cnp_handled", m.MEASURE_NIC_CONGESTION_NOTICES_PER_S, 1, 64),
 )
-# Amazon's adapter has none of those. Some RoCE drivers have these names beside them, for the same bytes.
+# Amazon's EFA has only the counters below. Some RoCE drivers have both sets, which count the same bytes.
 _EFA = "EFA"
 _EFA_COUNTERS = (
     ("hw_counters/rx_bytes", m.MEASURE_NIC_RECEIVE_BYTES_PER_S, 1, 64),
@@ -42,7 +42,7 @@ _EFA_COUNTERS = (
     ("hw_counters/unresponsive_remote_events", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
     ("hw_counters/impaired_remote_conn_events", m.MEASURE_NIC_ERRORS_PER_S, 1, 64),
 )
-# Ranks share ports, so each gets only the signs of trouble, and traffic stays with the port.
+# Ranks share ports, so traffic is reported only for the port. Ranks get just these signs of trouble.
 _RANK_MEASURES = (
     m.MEASURE_NIC_ERRORS_PER_S,
     m.MEASURE_NIC_TRANSMIT_WAITS_PER_S,
@@ -101,7 +101,6 @@ class InfinibandCollector(Collector):
         return self._health
 
     def close(self) -> None:
-        """End the reading thread."""
         self._reader.close()
 
     def _ports_of(self, rank: Rank, now_ns: int) -> tuple[int, list[str]]:
@@ -112,7 +111,7 @@ class InfinibandCollector(Collector):
         if not any(procfs.link(f"{files}/{fd}").startswith("/dev/infiniband/") for fd in procfs.names(files)):
             return now_ns, []
         choice = rank.environment.get("NCCL_IB_HCA", "")
-        # NCCL reaches EFA through libfabric, which that variable does not govern.
+        # NCCL uses EFA through libfabric, which ignores NCCL_IB_HCA.
         return now_ns, [p for p, nic in self._ports.items() if nic.model == _EFA or _is_chosen(p, choice)]
 
     def _scan(self, now_ns: int) -> _Scan:

@@ -13,7 +13,7 @@ _INET_DIAG_INFO = 2
 # The inode in inet_diag_msg.
 _MESSAGE = struct.Struct("=68xI")
 _ATTRIBUTE = struct.Struct("=HH")
-# rtt, total_retrans and data_segs_out in tcp_info, which has had the last since Linux 4.6.
+# The fields rtt, total_retrans and data_segs_out of tcp_info. The last one was added in Linux 4.6.
 _TCP_INFO = struct.Struct("=68xI28xI52xI")
 _TIMEOUT_S = 1.0
 

@@ -13,13 +13,13 @@ from rankwatch.v1 import measures_pb2 as m
 # A dump walks every connection of the machine, so its cost grows with the node's load.
 _PERIOD_S = 2.0
 _CPU_RATIO = 0.002
-# Descriptors are looked up once. This is how long one that was closed and reused can go unnoticed.
+# Descriptors are cached. A descriptor that was closed and reused can go unnoticed for this long.
 _RELIST_NS = 60 * NS_PER_S
 _SOCKET = "socket:["
 
 
 class TcpCollector(Collector):
-    """Asks the kernel, in each rank's network namespace. It touches no connection."""
+    """Queries the kernel in each rank's network namespace. It never touches a connection."""
 
     name = "tcp"
 
@@ -34,7 +34,6 @@ class TcpCollector(Collector):
         self._listed_ns = 0
 
     def collect(self, tick: Tick) -> Health:
-        """Add figures for the ranks that have connections."""
         if not tick.ranks:
             # An open channel keeps a finished job's namespace alive.
             self.close()
@@ -45,7 +44,6 @@ class TcpCollector(Collector):
         return self._health
 
     def close(self) -> None:
-        """Leave all namespaces."""
         while self._channels:
             self._channels.popitem()[1].close()
 
@@ -83,7 +81,7 @@ class TcpCollector(Collector):
         descriptors = procfs.names(files)
         if len(descriptors) == len(known) and all(map(known.__contains__, descriptors)):
             return known
-        # A starting job closes files and opens sockets under the same numbers, so any change renews all.
+        # A starting job reuses the numbers of closed files for sockets, so after any change read them all.
         targets = {fd: procfs.link(f"{files}/{fd}") for fd in descriptors}
         return {fd: int(to[len(_SOCKET) : -1]) if to.startswith(_SOCKET) else 0 for fd, to in targets.items()}
 
@@ -106,7 +104,7 @@ class TcpCollector(Collector):
                 measured = True
                 retransmits += resent
                 segments += sent
-                # An idle connection's round trip is from long ago.
+                # Weight by traffic, because an idle connection's round-trip time is old.
                 weighted_rtt_us += sent * connection.rtt_us
         samples: Samples = {m.MEASURE_TCP_RETRANSMITS_PER_S: retransmits} if measured else {}
         if segments:

@@ -71,7 +71,7 @@ def test_the_old_namespace_is_read_and_counters_left_out_by_default_are_pointed_
 
 
 @pytest.mark.parametrize(
-    ("status", "page", "said"),
+    ("status", "page", "message"),
     [
         (302, PAGE, "status 302"),
         (200, "<html>", "no DCGM_FI_PROF_"),
@@ -80,16 +80,16 @@ def test_the_old_namespace_is_read_and_counters_left_out_by_default_are_pointed_
     ],
     ids=["redirect", "other page", "malformed", "huge"],
 )
-def test_a_wrong_answer_gives_a_message_and_no_figures(exporter, status, page, said):
+def test_a_wrong_answer_gives_a_message_and_no_figures(exporter, status, page, message):
     exporter.status, exporter.page = status, page
     tick, health = collect(exporter.collector)
-    assert said in health.detail
+    assert message in health.detail
     assert tick.devices == {}
     assert exporter.paths == ["/metrics"]
 
 
-@pytest.mark.parametrize(("url", "said"), [("", "no address"), ("file:///nowhere", "must look like")])
-def test_without_a_usable_address_it_connects_nowhere(monkeypatch, url, said):
+@pytest.mark.parametrize(("url", "message"), [("", "no address"), ("file:///nowhere", "must look like")])
+def test_without_a_usable_address_it_connects_nowhere(monkeypatch, url, message):
     monkeypatch.setattr(dcgm, "_WAIT_S", 60)
     monkeypatch.delattr(dcgm.http_client, "request")
-    assert said in collect(DcgmCollector(url))[1].detail
+    assert message in collect(DcgmCollector(url))[1].detail

@@ -14,7 +14,7 @@ RANK, WITHOUT_RDMA = rank_of(7), rank_of(8)
 
 
 @pytest.fixture(autouse=True)
-def patient(monkeypatch):
+def long_wait(monkeypatch):
     monkeypatch.setattr(infiniband, "_WAIT_S", 60)
 
 

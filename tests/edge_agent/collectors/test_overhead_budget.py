@@ -10,7 +10,7 @@ EPOCH_S = 1_800_000_123
 
 
 def run(cost_ratio, seconds, start_s=EPOCH_S, step_s=0.1, governor=None):
-    """Return the governor, and the seconds during which the probes were on."""
+    """Return the governor, and the seconds during which the uprobes were on."""
     governor = governor or Governor(BUDGET)
     attached = []
     for second in range(start_s, start_s + seconds):
