@@ -1,5 +1,6 @@
-"""The library that all parts of rankwatch share.
+"""rankwatch's Python SDK.
 
-Public: `rankwatch.anomalies`, `rankwatch.errors` and the messages in `rankwatch.v1`. Modules whose names
-begin with an underscore, and the distribution's other packages, may change in any release.
+These are public: `rankwatch.client`, `rankwatch.anomalies`, `rankwatch.errors` and the protobuf messages in
+`rankwatch.v1`. Everything else may change in any release: `rankwatch._internal`, any other name that begins
+with an underscore, and the distribution's other packages.
 """

@@ -1,4 +1,4 @@
-"""The anomaly record: its words, and the JSON that the topic, the API and the commands share."""
+"""The anomaly record: the values of its fields, and the JSON that the topic, API and commands share."""
 
 from enum import StrEnum
 from typing import Any
@@ -26,7 +26,7 @@ FORMAT_VERSION = 1
 
 
 class Cause(StrEnum):
-    """Why, where there is evidence."""
+    """Why the anomaly happened, if there is evidence."""
 
     UNKNOWN = "unknown"
     GPU_THERMAL = "gpu_thermal"
@@ -60,7 +60,7 @@ class Severity(StrEnum):
 
 
 class State(StrEnum):
-    """Whether the incident goes on."""
+    """Whether the incident is still going on."""
 
     OPEN = "open"
     RESOLVED = "resolved"
@@ -77,7 +77,7 @@ class Reason(StrEnum):
 
 
 class Change(StrEnum):
-    """What sets a revision apart from the one before."""
+    """What changed since the previous revision."""
 
     STATE = "state"
     KIND = "kind"
@@ -89,7 +89,7 @@ class Change(StrEnum):
 
 
 class DiagnosisState(StrEnum):
-    """How far the search for the root cause has come."""
+    """The state of the search for the root cause."""
 
     RUNNING = "running"
     DONE = "done"
@@ -112,7 +112,7 @@ def to_dict(anomaly: Anomaly) -> dict[str, Any]:
 
 
 def from_dict(document: dict[str, Any]) -> Anomaly:
-    """Read a record from its JSON document, passing over fields that a later release added."""
+    """Read a record from its JSON document. Fields that a later release added are ignored."""
     version = document.get("format_version") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT_VERSION:
         raise NewerFormatError(

@@ -10,4 +10,4 @@ class FormatError(RankwatchError):
 
 
 class NewerFormatError(FormatError):
-    """A message or file comes from a newer release. It must be neither guessed at nor overwritten."""
+    """A message or file comes from a newer release. Do not try to interpret it, and do not overwrite it."""

@@ -1,1 +1,1 @@
-"""The commands, and the only place where parts are wired. Private: it may change in any release."""
+"""The commands. Only this package connects the parts. It is private, and may change in any release."""

@@ -1,4 +1,4 @@
-"""The agent of `rankwatch up`. It has a process of its own, because compiling its probes can abort one."""
+"""Runs the agent of `rankwatch up` in a child process, because compiling eBPF can abort a process."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ from rankwatch_cli.options.settings import variable_of
 _PR_SET_PDEATHSIG = 1
 _FIRST_PAUSE_S = 1.0
 _LONGEST_PAUSE_S = 60.0
-# It flushes its last batches when told to stop.
+# The agent flushes its last batches when it is told to stop.
 _STOP_TIMEOUT_S = 10.0
 _SECURITY_FLAGS = [f.name for group in (ClientOptions, ServerOptions) for f in dataclasses.fields(group)]
 # `up` sets these itself, or has flags of these names that mean something else.
@@ -77,8 +77,8 @@ async def keep_agent_running(arguments: list[str], say: Callable[[str], None]) -
 
 
 async def _run_once(arguments: list[str], environment: Mapping[str, str]) -> int:
-    # In a session of its own, Ctrl-C reaches it only through us, while the gateway is still there.
-    # -P keeps the working folder, where anyone may have put a module, off its path.
+    # With its own session, the agent gets no Ctrl-C. We stop it while the gateway can still take batches.
+    # -P keeps the working folder, where anyone may have put a module, out of `sys.path`.
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", __name__, str(os.getpid()), *arguments),
         env=environment,
@@ -97,7 +97,7 @@ async def _run_once(arguments: list[str], environment: Mapping[str, str]) -> int
 
 
 if __name__ == "__main__":
-    # An agent that outlived a killed `up` would hold its probes and its spool for ever.
+    # An agent that outlived a killed `up` would keep its uprobes attached and its spool locked.
     ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
     if os.getppid() == int(sys.argv[1]):
         sys.exit(main.run(["agent", *sys.argv[2:]]))

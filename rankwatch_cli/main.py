@@ -20,7 +20,7 @@ from rankwatch_cli.output.terminal import plain
 
 BAD_INPUT = 2
 
-# The extra that brings each library which the base installation lacks.
+# The pip extra that installs each optional library.
 _EXTRAS = {
     "agent": ("capstone", "elftools", "pynvml"),
     "server": ("aiokafka", "fastapi", "faust", "grpc_health", "uvicorn"),
@@ -120,7 +120,6 @@ def run(arguments: Sequence[str]) -> int:
 
 
 def main() -> None:
-    """The entry point."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # Some CI runners have a locale with no µ or ±.
         sys.stdout.reconfigure(errors="replace")

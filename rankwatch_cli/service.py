@@ -1,4 +1,4 @@
-"""What every long-running command has: a log, HTTP, background tasks, and an orderly end."""
+"""What every long-running command shares: logging, HTTP, background tasks and a clean shutdown."""
 
 import asyncio
 import contextlib
@@ -62,7 +62,7 @@ class _HttpServer(uvicorn.Server):
 
 
 class Service:
-    """The parts of one process. They end in the reverse order of their start."""
+    """The parts of one process. They are stopped in the reverse order of their start."""
 
     def __init__(self, name: str, http: str, guard: Guard, parts: contextlib.AsyncExitStack) -> None:
         self.name = name
@@ -81,11 +81,11 @@ class Service:
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def say(self, message: str) -> None:
-        """Tell the user, on standard error."""
+        """Print a message on standard error."""
         print(f"rankwatch {self.name}: {plain(message)}", file=sys.stderr, flush=True)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """Run something until the service ends. If it fails, so does the service."""
+        """Run a task until the service ends. If the task fails, the service fails."""
         task = asyncio.create_task(work)
         task.add_done_callback(self._note_failure)
         self.parts.push_async_callback(asyncio.wait, [task])
@@ -96,7 +96,7 @@ class Service:
             self._failure.set_exception(error)
 
     async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        # FastAPI takes no handler or middleware once it has served, and a 404 would pass for final.
+        # FastAPI accepts no handler or middleware after its first request, and clients would not retry a 404.
         if self._assembled:
             await self.app(scope, receive, send)
         elif scope["path"] == "/healthz":
@@ -108,7 +108,7 @@ class Service:
     async def _renew_certificate(self, context: ssl.SSLContext, identity: KeyPair) -> None:
         while True:
             await asyncio.sleep(_RENEW_INTERVAL_S)
-            # A half-replaced pair would spoil the context that is in use, so a new one tries it first.
+            # A half-replaced certificate and key would break the live context, so test them on a new one.
             with contextlib.suppress(RankwatchError):
                 server_context(identity)
                 identity.load_into(context)
@@ -133,7 +133,7 @@ class Service:
         serving = asyncio.create_task(server.serve([self._listener]))
         serving.add_done_callback(self._note_failure)
         try:
-            # This can wait long for Kafka, and a supervisor must not take that for death.
+            # This may wait long for Kafka. HTTP is already served, so liveness probes pass meanwhile.
             await assemble(self)
             self._assembled = True
             with registered_as_target(self.name, address):
@@ -151,7 +151,7 @@ def _report_thread_failure(failure: threading.ExceptHookArgs) -> None:
 
 
 def _keep_freed_memory() -> None:
-    """Stop glibc from handing back the memory of each envelope and evaluation, only to fault it in again."""
+    """Make glibc keep freed memory. Otherwise each envelope and evaluation causes new page faults."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         mallopt(_M_TRIM_THRESHOLD, 256 << 20)

@@ -9,14 +9,12 @@ from rankwatch.errors import RankwatchError
 
 
 class Address(NamedTuple):
-    """A host and a port."""
-
     host: str
     port: int
 
     @classmethod
     def parse(cls, text: str, flag: str) -> Self:
-        """Read the value of a flag. An IPv6 host goes in brackets."""
+        """Parse the value of a flag. An IPv6 host goes in brackets."""
         host, _, port = text.strip().rpartition(":")
         if not host or "/" in host or not (port.isdecimal() and len(port) <= 5 and int(port) < 1 << 16):
             raise RankwatchError(f"{flag} must be HOST:PORT, such as 127.0.0.1:7417, and is {text!r}.")
@@ -27,7 +25,7 @@ class Address(NamedTuple):
 
     @property
     def is_loopback(self) -> bool:
-        """Whether it can only mean this machine, whatever DNS says."""
+        """Whether the host always means this machine. DNS is not consulted."""
         try:
             return ipaddress.ip_address(self.host).is_loopback
         except ValueError:
@@ -35,7 +33,7 @@ class Address(NamedTuple):
 
     @property
     def local(self) -> "Address":
-        """Where a process of this machine reaches a server that listens here."""
+        """The address that a local client uses to reach a server that listens here."""
         return Address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(self.host, self.host), self.port)
 
 
@@ -58,5 +56,5 @@ def listen(text: str, flag: str, *, beyond_loopback: bool) -> socket.socket:
 
 
 def address_of(listener: socket.socket) -> Address:
-    """Return where a socket listens, with the port that it was given."""
+    """Return the address that a socket listens on, with the port that the kernel chose."""
     return Address(*listener.getsockname()[:2])

@@ -9,7 +9,7 @@ _log = logging.getLogger(__name__)
 
 
 class Backoff:
-    """Doubles each pause up to a limit, with jitter, so that a fleet does not come back all at once."""
+    """Exponential backoff with jitter, so that a fleet does not reconnect all at once."""
 
     def __init__(self, first_s: float = 0.25, longest_s: float = 5.0) -> None:
         self._first_s = self._next_s = first_s
@@ -21,7 +21,7 @@ class Backoff:
         await asyncio.sleep(pause_s * random.uniform(0.5, 1))
 
     def reset(self) -> None:
-        """Note a success."""
+        """Go back to the shortest pause, after a success."""
         self._next_s = self._first_s
 
 

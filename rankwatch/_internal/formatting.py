@@ -1,4 +1,4 @@
-"""Numbers and lists in text for people.
+"""Formats numbers, durations, sizes and lists for people.
 
 Measured bytes are always in decimal units (MB, GB). Verdicts have about two digits, and profiles three.
 """
@@ -44,13 +44,13 @@ def ranks_on(ranks: Sequence[int], nodes: Sequence[str]) -> str:
         who = f"Ranks {ranks[0]} to {ranks[-1]}"
     else:
         who = f"Ranks {listing(ranks)}"
-    # A recording that names no nodes has one for each rank, called after it.
+    # A recording without node names has a made-up node `rank-N` for each rank. Leave those out.
     named = [node for node in nodes if node.removeprefix("rank-") not in map(str, ranks[:1024])]
     return f"{who} on {listing(named)}" if named else who
 
 
 def verb(subjects: Sequence[object], singular: str, plural: str) -> str:
-    """Return the form that agrees with the subjects."""
+    """Return the form of a verb that agrees with the number of subjects."""
     return singular if len(subjects) == 1 else plural
 
 

@@ -1,4 +1,4 @@
-"""Asking the kernel about TCP sockets, over netlink's `sock_diag`."""
+"""Queries the kernel about TCP sockets, over netlink's `sock_diag`."""
 
 import os
 import socket
@@ -49,5 +49,5 @@ def query(channel: socket.socket, family: int, socket_id: bytes = b"", extras: i
 
 
 def aligned(length: int) -> int:
-    """Return the room that a message or an attribute of this length takes."""
+    """Return the padded size of a netlink message or attribute of this length."""
     return max((length + 3) & ~3, 4)

@@ -2,7 +2,7 @@
 
 A schema is a series of numbered scripts beside the module that owns the file: `history.1.sql`, and so on.
 To change a schema, add the next script, and never edit a released one. `PRAGMA user_version` holds the
-number of the last script that a file has had.
+number of the last script that was applied to a file.
 """
 
 import contextlib
@@ -42,7 +42,7 @@ def open_database(path: Path, schema: Path) -> Iterator[sqlite3.Connection]:
 
 @contextlib.contextmanager
 def transaction(database: sqlite3.Connection) -> Iterator[None]:
-    """Commit what is done inside. A full or failing disk is an `OSError`, as for any other store."""
+    """Run the block in a transaction. A full or failing disk raises `OSError`, as in every other store."""
     try:
         with database:
             yield

@@ -60,10 +60,10 @@ _T = TypeVar("_T")
 _Path = str | os.PathLike[str]
 _log = logging.getLogger(__name__)
 
-# As long as the console gives itself to analyse a capture, and a little more.
+# A little longer than the console's own time limit for analysing a capture.
 _TIMEOUT_S = 330.0
 _PROGRESS_INTERVAL_S = 0.25
-# A console restarts within this, and its captures go on meanwhile.
+# A console restarts within this time, and its captures continue meanwhile.
 _MAX_OUTAGE_S = 60.0
 # An anomaly that opens and ends between two polls is found among this many of the latest resolved ones.
 _RECENT = 200
@@ -85,7 +85,8 @@ class Client(ApiSession):
     """Calls `rankwatch up` or a console, at HOST:PORT or a URL.
 
     The token is `token`, or what `token_file` holds, or `RANKWATCH_TOKEN`. It leaves the machine unencrypted
-    only with `insecure`. `ca` turns TLS on. Every error is a `RankwatchError`. Filters are the route's.
+    only with `insecure`. `ca` turns TLS on. Every error is a `RankwatchError`. The keyword `filters` of a
+    method are the query parameters of its HTTP route.
     """
 
     def __init__(
@@ -127,7 +128,7 @@ class Client(ApiSession):
         return from_dict(self.request("GET", f"anomalies/{_quoted(anomaly_id)}"))
 
     def follow_anomalies(self, *, interval_s: float = 1.0, **filters: Any) -> Iterator[Anomaly]:
-        """Yield the open anomalies, then each change, without end. It waits out an outage, and logs that."""
+        """Yield the open anomalies, then each change, forever. It logs an outage and keeps trying."""
         known = {anomaly.id: anomaly for anomaly in self._recently_resolved(filters)}
         reachable = True
         while True:
@@ -171,7 +172,7 @@ class Client(ApiSession):
         return _typed(self.request("POST", "silences", json=body), Silence)
 
     def end_silence(self, silence_id: str) -> Silence:
-        """End a silence before its time."""
+        """End a silence early."""
         return _typed(self.request("DELETE", f"silences/{_quoted(silence_id)}"), Silence)
 
     def order_capture(self, request: CaptureRequest) -> Capture:
@@ -183,13 +184,13 @@ class Client(ApiSession):
         return (capture_from(entry, self._api) for entry in self.pages("captures", **filters))
 
     def capture(self, capture_id: str) -> Capture:
-        """Return a capture as it stands."""
+        """Return the current state of a capture."""
         return self._capture("GET", _route(capture_id))
 
     def wait_for_capture(
         self, capture_id: str, on_progress: Callable[[Capture], None] | None = None
     ) -> Capture:
-        """Return a capture once it has its outcome, which may be `failed`. Each one ends by itself."""
+        """Wait for a capture's final state, which may be `failed`. Every capture ends by itself."""
         answered_s = time.monotonic()
         while True:
             try:
@@ -218,15 +219,15 @@ class Client(ApiSession):
         return self._capture("PUT", f"{_route(capture_id)}/baseline")
 
     def analysis(self, capture_id: str) -> dict[str, Any]:
-        """Return what `rankwatch analyze --json` says of a capture."""
+        """Return the `rankwatch analyze --json` document of a capture."""
         return dict(self.request("GET", f"{_route(capture_id)}/analysis"))
 
     def comparison(self, capture_id: str, base_id: str | None = None) -> dict[str, Any]:
-        """Return what `rankwatch diff --json` says of a capture against another, or against the baseline."""
+        """Compare a capture with another, or with the baseline, as `rankwatch diff --json` does."""
         return dict(self.request("GET", f"{_route(capture_id)}/comparison", params={"base": base_id}))
 
     def download_capture(self, capture_id: str, folder: _Path) -> Capture:
-        """Put a capture into a folder, checking each file against its checksum."""
+        """Download a capture into a folder, and verify each file's checksum."""
         capture = self.capture(capture_id)
         files = [([file.name], file) for file in capture.files]
         files += [([rank.folder, file.name], file) for rank in capture.ranks for file in rank.files]
@@ -245,7 +246,7 @@ class Client(ApiSession):
         return capture
 
     def upload_capture(self, files: Iterable[_Path], *, job: str = "", note: str = "") -> Capture:
-        """Store traces, snapshots or recordings that exist already as one capture."""
+        """Upload existing traces, snapshots or recordings as one capture."""
         paths = [Path(file).absolute() for file in files]
         # Each rank's file may have the same name, in a folder of its own.
         depth = 1 if len({path.name for path in paths}) == len(paths) else 2

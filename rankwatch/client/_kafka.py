@@ -16,7 +16,7 @@ async def anomalies_from_kafka(
 ) -> AsyncIterator[Anomaly]:
     """Yield every revision on the anomaly topic. It needs the `server` extra.
 
-    With a `group` it goes on where it left off, and a record counts as read once the next is asked for.
+    With a `group`, it resumes where it stopped. A record counts as read once the next one is requested.
     `options` go to aiokafka's consumer, for TLS and SASL.
     """
     # Imported here, so that the rest of the client works without aiokafka.

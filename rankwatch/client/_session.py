@@ -42,7 +42,6 @@ class ApiSession:
         self.close()
 
     def close(self) -> None:
-        """Close the connection."""
         self._http.close()
 
     @property
@@ -68,7 +67,7 @@ class ApiSession:
             except (KeyError, TypeError) as error:
                 raise self._unreachable("its answer holds no such list") from error
             yield from entries
-            # Only the query is followed, so the token goes nowhere else.
+            # Use only the link's query, so that the token is never sent to another host.
             following = answer.links.get("next")
             params = httpx.URL(following["url"]).params if following and entries else None
 

@@ -72,7 +72,7 @@ def command(
 ) -> None:
     """Watch this node's jobs, and send what is seen to a gateway.
 
-    To take every probe out of every job at once, create a file named `detach` in the data folder. That also
+    To remove all instrumentation from every job, create a file named `detach` in the data folder. That also
     releases the GPUs, so that they can be reset.
     """
     node = socket.gethostname() if node is None else node
@@ -107,13 +107,13 @@ def command(
     handler = logging.StreamHandler()
     handler.setFormatter(_PlainFormatter("%(asctime)s rankwatch agent: %(message)s"))
     logging.basicConfig(level=logging.INFO, handlers=[handler])
-    # A rank takes some fifty descriptors, and the usual soft limit is 1,024.
+    # Each rank needs about fifty file descriptors, and the usual soft limit is 1,024.
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     asyncio.run(_run(settings))
 
 
 def checked_roots(proc_root: Path, sys_root: Path, only_tree: int | None) -> Roots:
-    """Return the roots, once they and the process to look under are known to exist."""
+    """Return the roots, after checking that they and the `--only-tree` process exist."""
     for flag, root in (("--proc-root", proc_root), ("--sys-root", sys_root)):
         if not root.is_dir():
             raise RankwatchError(f"{flag} {root} is not a folder.")

@@ -51,7 +51,7 @@ def command(
         typer.Argument(
             metavar="TARGET",
             help="A PID, a pod, a node, a job, or JOB:RANKS as in llama:0,4-7. "
-            "If a name is in doubt, write job=NAME, pod=NAME or node=NAME.",
+            "If a name is ambiguous, write job=NAME, pod=NAME or node=NAME.",
         ),
     ],
     *,
@@ -138,7 +138,7 @@ def _user() -> str:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Let a supervisor or a closed terminal cancel as Ctrl-C does, unless that is ignored, as under nohup."""
+    """Treat SIGTERM and SIGHUP like Ctrl-C, unless they are ignored, as under nohup."""
     with contextlib.ExitStack() as handlers:
         for number in (signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) == signal.SIG_DFL:
@@ -148,7 +148,7 @@ def _interruptible() -> Iterator[None]:
 
 @contextlib.contextmanager
 def _output_folder(out: Path | None) -> Iterator[None]:
-    """Refuse a folder before the job is disturbed, and leave no empty one behind."""
+    """Check the folder before the job is disturbed. Remove a new folder again if it stays empty."""
     if out is None:
         yield
         return
@@ -174,7 +174,7 @@ def _sudo_command(request: CaptureRequest, out: Path | None) -> str:
 
     # sudo has a PATH of its own.
     words = ["sudo", sys.executable, *sys.orig_argv[1:]]
-    # These types need no privileges, so the folder will hold a capture by then. The last --out holds.
+    # These types need no privileges, so `out` will already hold a capture. The last --out wins.
     if out and set(WITHOUT_PYTHON) & set(request.types):
         words += ["--out", f"{out.absolute()}-sudo"]
     return shlex.join(words)

@@ -1,4 +1,4 @@
-"""Say what works on this machine, what does not, and how to mend it."""
+"""Say what works on this machine, what does not, and how to fix it."""
 
 from typing import Annotated
 

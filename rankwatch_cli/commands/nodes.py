@@ -19,7 +19,7 @@ def command(
     pattern: Annotated[str, typer.Argument(metavar="[NAME]", help="Only these nodes, with * and ?.")] = "*",
     *,
     days: Annotated[int, option("How far to look back.", min=1, max=30)] = 7,
-    limit: Annotated[int | None, option("Only the worst so many.", min=1)] = None,
+    limit: Annotated[int | None, option("Show only this many, the worst first.", min=1)] = None,
     as_json: Json = False,
     options: ApiOptions,
 ) -> None:

@@ -16,7 +16,7 @@ from stream_processors.engine.offline.recording import Recording
 from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.readers import read_recording
 
-# Those furthest off. `--json` has them all.
+# Only the clocks with the largest offsets are shown. `--json` has them all.
 _CLOCKS_SHOWN = 8
 
 
@@ -72,7 +72,7 @@ def _describe(recording: Recording) -> str:
 
 
 def _describe_clocks(clocks: list[NodeClock]) -> list[str]:
-    # The reference node is bounded too, by zero.
+    # The reference node has an error bound too, of zero.
     measured = [clock for clock in clocks if clock.HasField("error_s")]
     if len(measured) < 2:
         return []

@@ -18,7 +18,7 @@ _MIN_HISTORY_PERIOD_S, _MAX_HISTORY_PERIOD_S = 0.5, 86_400
 command = typer.Typer(add_completion=False)
 
 
-# From the job's first word on all is the job's, even without `--` and even a flag that `run` has too.
+# Every argument from the job's first word on belongs to the job, even a flag that `run` also has.
 @command.command(context_settings={"allow_interspersed_args": False})
 def run(
     job: Annotated[list[str], typer.Argument(metavar="-- COMMAND...", help="The job's usual command line.")],
@@ -40,7 +40,7 @@ def run(
     ] = Path("rankwatch-memory"),
     memory_history_every: Annotated[float, option("The longest time between two saves.", "SECONDS")] = 60,
     memory_history_frames: Annotated[
-        int, option("Frames of each host stack. 0 keeps to the GPU.", "N", min=0, max=128)
+        int, option("Frames of each host stack. 0 records only the GPU.", "N", min=0, max=128)
     ] = 64,
 ) -> None:
     """Start a job with the in-process probe in each of its Python processes that imports torch."""
@@ -80,7 +80,7 @@ def _checked(folder: Path, period_s: float) -> tuple[str, float]:
 
 
 def _inherited_environment() -> dict[str, str]:
-    """Unlike `os.environ`, it lacks the LC_CTYPE that Python sets for itself in the C locale."""
+    """Return the original environment, without the LC_CTYPE that Python adds in the C locale."""
     try:
         block = os.fsdecode(Path("/proc/self/environ").read_bytes())
     except OSError:

@@ -25,7 +25,7 @@ from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json
 from rankwatch_cli.output.top_view import View, fetch_view, render
 
-# A look that is printed has no screen to fill.
+# Printed output has no screen height to limit the number of ranks.
 _PRINTED_RANKS = 64
 _DOWN, _UP = (b"j", b"\x1b[B", b"\x1bOB"), (b"k", b"\x1b[A", b"\x1bOA")
 _KEYS = "up, down: choose a job   q: quit"
@@ -34,8 +34,8 @@ _KEYS = "up, down: choose a job   q: quit"
 def command(
     job: Annotated[str | None, typer.Argument(metavar="[JOB]", help="Only this job, by name or id.")] = None,
     *,
-    once: Annotated[bool, option("Print one look and end, as in a pipe.", name="--once")] = False,
-    interval: Annotated[float, option("Seconds between looks.", "S")] = 2.0,
+    once: Annotated[bool, option("Print the table once and exit, as in a pipe.", name="--once")] = False,
+    interval: Annotated[float, option("Seconds between updates.", "S")] = 2.0,
     as_json: Json = False,
     api_options: ApiOptions,
 ) -> None:
@@ -76,14 +76,14 @@ def _show_live(console: Console, api: Client, job: str | None, view: View, inter
 
 @contextlib.contextmanager
 def _keyboard() -> Iterator[Callable[[float], bytes]]:
-    """Yield a wait for keys that ends with none after a time."""
+    """Yield a function that waits for key presses, and returns no bytes after its timeout."""
 
     def no_key(timeout_s: float) -> bytes:
         time.sleep(timeout_s)
         return b""
 
     def key(timeout_s: float) -> bytes:
-        # A terminal that has hung up is ready for ever, with nothing to read.
+        # A closed terminal is always ready but gives no bytes. Treat that as "quit".
         is_ready = select.select([sys.stdin], [], [], timeout_s)[0]
         return (os.read(sys.stdin.fileno(), 256) or b"q") if is_ready else b""
 

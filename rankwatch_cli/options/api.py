@@ -17,11 +17,12 @@ _TIMEOUT_S = 30.0
 class ApiOptions(ClientOptions):
     """Where the API is, and how to connect to it."""
 
-    http: Annotated[str, option("Where `up` or `console` serves HTTP. A URL will do.", "H:P")] = DEFAULT_HTTP
+    http: Annotated[str, option("Where `up` or `console` serves HTTP. It may be a URL.", "H:P")] = (
+        DEFAULT_HTTP
+    )
 
 
 def connect(options: ApiOptions) -> Client:
-    """Return the client that the flags describe."""
     if options.client_cert or options.client_key:
         raise RankwatchError("The HTTP API takes tokens, not certificates: give one with --token-file.")
     return Client(

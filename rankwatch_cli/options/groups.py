@@ -1,4 +1,4 @@
-"""Lets a command take a dataclass of flags, so that a part keeps its flags beside its wiring."""
+"""Helpers that declare flags, and let a command take a dataclass of flags as one parameter."""
 
 import dataclasses
 import functools
@@ -20,7 +20,7 @@ def options_in(panel: str) -> Callable[..., Any]:
 
 
 def flattened(command: Callable[..., Any]) -> Callable[..., Any]:
-    """Return the command with the fields of each such parameter in its place."""
+    """Return the command with each dataclass parameter replaced by the fields of that dataclass."""
     signature = inspect.signature(command)
     groups: dict[str, Any] = {}
     parameters: dict[str, inspect.Parameter] = {}

@@ -35,7 +35,7 @@ class KubernetesOptions:
     ] = False
 
     def settings(self, data_dir: Path) -> KubernetesSettings | None:
-        """Return the settings of the watch, if one is asked for."""
+        """Return the settings for watching pods, or None if that is turned off."""
         if not (self.kubernetes or self.kubernetes_api):
             if self.annotated_only:
                 raise RankwatchError("--annotated-only needs --kubernetes or --kubernetes-api.")

@@ -20,7 +20,7 @@ DeviceTiming = Annotated[
 
 
 def agent_sockets(data_dir: Path | None) -> list[str]:
-    """Return the sockets that a probe is to try, in order."""
+    """Return the agent sockets that a probe tries, in order."""
     folders = [data_dir] if data_dir else dict.fromkeys((DEFAULT_DATA_DIR, _SYSTEM_DATA_DIR))
     sockets = [str(socket_path(folder)) for folder in folders]
     if any("\n" in path for path in sockets):

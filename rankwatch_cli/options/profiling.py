@@ -17,7 +17,7 @@ _option = options_in("Profiling")
 
 @dataclass(frozen=True)
 class ProfilingOptions:
-    """A pod's annotations come before these, except where these say `off`."""
+    """A pod's annotations override these flags, unless the flags say `off`."""
 
     profiling_mode: Annotated[
         Mode, _option("When to profile a job that no rule names.", case_sensitive=False)
@@ -38,7 +38,6 @@ class ProfilingOptions:
     ] = CaptureSettings.disk_bytes // _MB
 
     def settings(self) -> CaptureSettings:
-        """Return the settings that these flags describe."""
         times = {
             "--profiling-interval-minutes": self.profiling_interval_minutes,
             "--stacks-minutes": self.stacks_minutes,

@@ -34,7 +34,6 @@ class ServerOptions:
     insecure: _Insecure = False
 
     def guard(self) -> Guard:
-        """Return the guard that these flags describe."""
         return Guard(
             insecure=self.insecure,
             identity=key_pair("tls", self.tls_cert, self.tls_key),
@@ -59,7 +58,6 @@ class ClientOptions:
     insecure: _Insecure = False
 
     def credentials(self) -> Credentials:
-        """Return the credentials that these flags describe."""
         identity = key_pair("client", self.client_cert, self.client_key)
         tls = self.tls or bool(self.tls_ca or identity)
         return Credentials(tls, self.tls_ca, identity, Secret("token", self.token_file), self.insecure)

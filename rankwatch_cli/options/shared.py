@@ -9,7 +9,7 @@ from rankwatch_cli.options.groups import option
 DEFAULT_GRPC = "127.0.0.1:7417"
 DEFAULT_HTTP = "127.0.0.1:7418"
 ANY_LOOPBACK_PORT = "127.0.0.1:0"
-# Root's home is closed to the users whose jobs report to root's agent.
+# Users whose jobs report to root's agent cannot enter root's home folder.
 _STATE_HOME = "/var/lib" if os.geteuid() == 0 else "~/.local/state"
 # Unlike pathlib, os.path copes with a user who has no home.
 DEFAULT_DATA_DIR = Path(os.path.expanduser(os.environ.get("XDG_STATE_HOME") or _STATE_HOME), "rankwatch")  # noqa: PTH111

@@ -15,14 +15,14 @@ from rankwatch._internal.captures.model import Capture, CaptureState, RankCaptur
 from rankwatch._internal.formatting import counted
 from rankwatch_cli.output.terminal import new_console, plain
 
-# More ranks than this are counted by state, and only those with something to say get a line.
+# Only this many ranks get a line. With more, a total for each state follows.
 _MAX_LINES = 16
 _STYLES = {RankState.DONE: "green", RankState.PARTIAL: "yellow", RankState.FAILED: "red"}
 
 
 @contextlib.contextmanager
 def showing_progress() -> Iterator[Callable[[Capture], None]]:
-    """Yield what to call with the capture as it changes. In a log, each change of state is one line."""
+    """Yield a function that shows the capture's progress. Without a terminal, each new state is a line."""
     console = new_console(stderr=True)
     if console.is_terminal:
         with Live(console=console, transient=True, auto_refresh=False) as live:
@@ -66,7 +66,7 @@ def _tally(capture: Capture) -> str:
 
 
 def print_outcome(console: Console, capture: Capture) -> None:
-    """Print how each rank ended, troubled ones first."""
+    """Print how each rank ended, with those that had problems first."""
     ranks = sorted(capture.ranks, key=lambda rank: rank.state == RankState.DONE)
     said: set[str] = set()
     for rank in ranks[:_MAX_LINES]:

@@ -28,9 +28,9 @@ from rankwatch_cli.output.terminal import new_console, plain, print_table
 
 Html = Annotated[Path | None, option("Also write a report that opens offline.", "FILE")]
 
-# A bar that is gone sooner only flickers.
+# A progress bar that lasts a shorter time only flickers.
 _BAR_AFTER_S = 0.5
-# The terminal gives the gist; `--json` and `--html` have the rest.
+# The terminal shows only the top rows. `--json` and `--html` have the rest.
 _ROWS = 5
 _MAX_RANKS = 16
 _SWEEP_BAR_CELLS = 24
@@ -40,7 +40,7 @@ _VERDICT_COLOURS = {"slower": "red", "faster": "green", "unproven": "yellow"}
 
 @contextmanager
 def reading() -> Iterator[ProgressCallback]:
-    """Give a watcher that shows a progress bar on a terminal, once reading has taken a while."""
+    """Yield a watcher that shows a progress bar on a terminal, once reading has taken a while."""
     console, began = new_console(stderr=True), time.monotonic()
     bars: list[Any] = []
 
@@ -274,7 +274,10 @@ def _print_change(console: Console, change: Document, base: str) -> None:
             parts.append((short_name(part["name"]) + operator, *compared(duration_us, part, "us")))
         print_table(console, f"{title}s that changed, in each {unit}", (title, *columns), parts)
     stacks = [
-        (user_line(tuple(StackFrame(**frame) for frame in row["stack"])), *compared(precise_size, row, "bytes"))
+        (
+            user_line(tuple(StackFrame(**frame) for frame in row["stack"])),
+            *compared(precise_size, row, "bytes"),
+        )
         for row in change["memory"][:_ROWS]
     ]
     print_table(console, "Memory at the peak", ("Allocated by", *columns), stacks)

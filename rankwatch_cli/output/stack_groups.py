@@ -22,7 +22,7 @@ def print_dump(console: Console, folder: Path) -> None:
 
 
 def print_groups(console: Console, groups: list[StackGroup]) -> None:
-    """Print who is where, those that stand apart first."""
+    """Print each group of ranks with its stack. Groups that differ from the rest come first."""
     for group, stands_apart in in_reading_order(groups)[:_MAX_GROUPS]:
         console.print(Text(plain(group.sentence()), "bold yellow" if stands_apart else "bold"))
         shown = [f for row, f in enumerate(group.position.deepest) if row < _INNER_FRAMES or is_own(f)]

@@ -1,4 +1,4 @@
-"""Anomalies and other people's text on a terminal. Nothing in them is taken for markup or an escape code."""
+"""Prints anomalies, tables and untrusted text. No text is interpreted as markup or as an escape code."""
 
 import json
 import unicodedata
@@ -28,7 +28,7 @@ _DIAGNOSES: dict[str, str] = {
 
 
 def plain(text: str) -> str:
-    """Return the text with control and invisible formatting characters spelled out."""
+    """Return the text with control characters and invisible characters escaped."""
     return "".join(
         character.encode("unicode_escape").decode()
         if unicodedata.category(character) in ("Cc", "Cf", "Cs", "Zl", "Zp")
@@ -78,7 +78,7 @@ def print_anomalies(console: Console, anomalies: Iterable[Anomaly]) -> None:
 
 
 def print_anomaly(console: Console, anomaly: Anomaly) -> None:
-    """Print the verdict, where and when it holds, and the advice."""
+    """Print an anomaly: its verdict, place, time and advice."""
     is_open = anomaly.state == State.OPEN
     colour = _COLOURS.get(anomaly.severity, "default") if is_open else "green"
     cause = "" if anomaly.cause in ("", Cause.UNKNOWN) else f" ({anomaly.cause})"

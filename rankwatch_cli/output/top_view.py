@@ -17,7 +17,7 @@ _STATES = {"healthy": "green", "anomalous": "bold red", "partial": "yellow", "no
 _MAX_ANOMALIES = 4
 # The title, two headers, the lines between the parts, and the line of keys.
 _FIXED_LINES = 7
-# Each column is shown if a rank has its figure, as far as the terminal's width goes.
+# A column is shown if any rank has its figure and the terminal is wide enough.
 _FIGURES: dict[str, tuple[str, Callable[[float], str]]] = {
     "own_time_s": ("OWN", precise_duration),
     "wait_time_s": ("WAIT", precise_duration),
@@ -34,7 +34,7 @@ _RANK_WIDTH = 28
 
 @dataclass
 class View:
-    """One look at the fleet. `chosen` is the job whose anomalies and ranks these are."""
+    """One snapshot of the fleet. `anomalies` and `ranks` belong to the `chosen` job."""
 
     jobs: list[Job] = field(default_factory=list)
     chosen: Job | None = None
@@ -43,7 +43,7 @@ class View:
 
 
 def fetch_view(api: Client, job: str | None, chosen_id: str, most_ranks: int) -> View:
-    """Fetch the running jobs, the one that loses most first, and the slowest ranks of the chosen one."""
+    """Fetch the running jobs, sorted by lost GPU time, and the slowest ranks of the chosen job."""
     jobs = list(api.jobs(job=job, running=None if job else True, sort="loss"))
     if not jobs:
         return View()
@@ -53,7 +53,7 @@ def fetch_view(api: Client, job: str | None, chosen_id: str, most_ranks: int) ->
 
 
 def render(view: View, width: int, height: int | None) -> RenderableType:
-    """With a height, the tables are cut to fit it."""
+    """Lay out the view. If a height is given, the tables are cut to fit it."""
     if view.chosen is None:
         return Text("No job is running. One shows here some seconds after an agent has found it.")
     anomalies = view.anomalies[:_MAX_ANOMALIES]
@@ -82,7 +82,7 @@ def _line(text: str, style: str = "") -> Text:
 def _table(*headers: str, left: tuple[str, ...]) -> Table:
     table = Table(box=None, pad_edge=False, header_style="dim")
     for header in headers:
-        # Only names give way on a narrow terminal.
+        # Only the columns of names shrink on a narrow terminal.
         is_name = header in ("JOB", "NODE")
         table.add_column(header, justify="left" if header in left else "right", no_wrap=not is_name)
     return table

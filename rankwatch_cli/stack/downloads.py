@@ -29,8 +29,6 @@ _DOWNLOAD_ATTEMPTS = 3
 
 
 class Programs(NamedTuple):
-    """Where the three servers are."""
-
     kafka_jars: list[Path]
     influxd: Path
     prometheus: Path
@@ -43,7 +41,7 @@ def say(message: str) -> None:
 
 @contextlib.contextmanager
 def locked_cache() -> Iterator[Path]:
-    """Yield the folder of downloads, which one process fills at a time."""
+    """Yield the download folder, locked so that only one process fills it at a time."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "rankwatch"
     try:
         cache.mkdir(parents=True, exist_ok=True)
@@ -99,7 +97,7 @@ def _sha256(content: bytes) -> str:
 
 
 def download(url: str, checksum: str, mirror_setting: str) -> bytes:
-    """Return the content that has this SHA-256."""
+    """Download a file, and verify its SHA-256."""
     for _ in range(_DOWNLOAD_ATTEMPTS):
         try:
             content = _read(url)

@@ -48,7 +48,7 @@ class Server:
 
     @property
     def address(self) -> str:
-        """What a client is given."""
+        """The address that a client connects to."""
         return f"{'' if self.name == 'kafka' else 'http://'}127.0.0.1:{self.port}"
 
 
@@ -123,7 +123,7 @@ class Stack:
             file.write(json.dumps(state, indent=2).encode())
 
     def _process(self, server: Server) -> psutil.Process | None:
-        """Return the server's process. The PID may be another's by now, so its command line must match."""
+        """Return the server's process. The PID may have been reused, so the command line must match."""
         with contextlib.suppress(psutil.Error):
             if server.pid and str(self._config(server)) in (process := psutil.Process(server.pid)).cmdline():
                 return process

@@ -27,7 +27,7 @@ def registered_as_target(service: str, http: Address) -> Iterator[None]:
             if other.stem.isdecimal() and not psutil.pid_exists(int(other.stem)):
                 other.unlink(missing_ok=True)
         draft = path.with_suffix(".new")
-        # A target's labels win over a series' own, and `service` is that of inference services.
+        # A target's labels override a series' own labels, and inference metrics already use `service`.
         draft.write_text(json.dumps([{"targets": [str(http.local)], "labels": {"component": service}}]))
         draft.replace(path)
     try:

@@ -1,1 +1,1 @@
-"""The parts that `gateway`, `processor` and `console` each run some of, and `up` runs together."""
+"""Adds parts to a service. `gateway`, `processor` and `console` each run some, and `up` runs all."""

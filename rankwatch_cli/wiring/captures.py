@@ -1,4 +1,4 @@
-"""Captures: the console's side, the gateway's, and the way of orders between them."""
+"""Sets up captures: the console's side, the gateway's side, and the orders between them."""
 
 from dataclasses import dataclass
 from datetime import timedelta
@@ -37,9 +37,9 @@ _option = options_in("Captures")
 class CaptureOptions:
     """What the console keeps."""
 
-    captures_mb: Annotated[int, _option("Disk for captures. Past it, the oldest give way.", "MB", min=1)] = (
-        Limits.disk_bytes // _MB
-    )
+    captures_mb: Annotated[
+        int, _option("Disk for captures. When it is full, the oldest are deleted.", "MB", min=1)
+    ] = Limits.disk_bytes // _MB
     captures_days: Annotated[
         int, _option("How long a capture is kept, unless it is a baseline.", "DAYS", min=1, max=3650)
     ] = Limits.keep.days
@@ -67,7 +67,6 @@ class RelayOptions:
     ] = None
 
     def api(self, *, insecure: bool) -> Api | None:
-        """Return the console that these flags describe."""
         token = Secret("console-token", self.console_token_file)
         tls = self.console_tls or bool(self.console_ca)
         if not self.console:
@@ -104,7 +103,7 @@ def add_captures(
 
 
 def add_local_relay(service: Service, port: GrpcPort, captures: Captures, cluster: Cluster | None) -> Relay:
-    """Relay for the console in this process."""
+    """Add the gateway's relay, for a console in the same process."""
     relay = _add_relay(service, port, ConsoleReceiver(captures))
     if cluster:
         dropped = FollowerMeters(service.registry, "orders").dropped
@@ -115,17 +114,17 @@ def add_local_relay(service: Service, port: GrpcPort, captures: Captures, cluste
 
 
 def add_relay(service: Service, port: GrpcPort, options: RelayOptions, cluster: Cluster) -> Relay:
-    """Relay for a console elsewhere."""
-    desk = RemoteConsole(options.api(insecure=service.guard.insecure))
-    service.parts.push_async_callback(desk.aclose)
-    relay = _add_relay(service, port, desk)
+    """Add the gateway's relay, for a console in another process."""
+    console = RemoteConsole(options.api(insecure=service.guard.insecure))
+    service.parts.push_async_callback(console.aclose)
+    relay = _add_relay(service, port, console)
     dropped = FollowerMeters(service.registry, "orders").dropped
-    service.spawn(follow_orders(cluster.brokers, relay, dropped, desk.use_announced_url))
+    service.spawn(follow_orders(cluster.brokers, relay, dropped, console.use_announced_url))
     return relay
 
 
-def _add_relay(service: Service, port: GrpcPort, desk: CaptureDestination) -> Relay:
-    FileRelay(port, desk, service.registry)
-    relay = Relay(desk, service.registry)
+def _add_relay(service: Service, port: GrpcPort, console: CaptureDestination) -> Relay:
+    FileRelay(port, console, service.registry)
+    relay = Relay(console, service.registry)
     service.spawn(relay.run())
     return relay

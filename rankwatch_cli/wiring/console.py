@@ -1,4 +1,4 @@
-"""The history, the API that serves it, and the pages."""
+"""Sets up the history, the API that serves it, and the pages."""
 
 import asyncio
 import contextlib
@@ -26,15 +26,13 @@ _PRUNE_INTERVAL_S = 60
 
 @dataclass(frozen=True)
 class ConsoleOptions:
-    """Flags of the console."""
-
     series_mb: Annotated[
         int, option("Disk for the last day's figures of ranks and devices. The oldest go first.", min=1)
     ] = DEFAULT_MAX_BYTES // 10**6
 
 
 def add_console(service: Service, data_dir: Path, options: ConsoleOptions) -> History:
-    """Serve the API and the pages from the data folder's history, and return that for the caller to feed."""
+    """Serve the API and the pages from the data folder's history. The caller must feed the history."""
     history = service.parts.enter_context(open_history(data_dir, options.series_mb * 10**6))
     lock = service.parts.enter_context((data_dir / "history.lock").open("w"))
     try:

@@ -1,4 +1,4 @@
-"""Sinks that follow the results at their own pace, so that their outages hold up nothing else."""
+"""Sets up followers. Each feeds one sink at its own speed, so a sink's outage delays nothing else."""
 
 from pathlib import Path
 

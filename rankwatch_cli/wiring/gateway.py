@@ -1,4 +1,4 @@
-"""Taking batches from agents."""
+"""Sets up the gateway, which takes batches from agents."""
 
 from ingest_gateway.batches.service import Gateway
 from ingest_gateway.batches.stores import BatchStore
@@ -15,6 +15,6 @@ def add_gateway(service: Service, port: GrpcPort, store: BatchStore, relay: Rela
 
 
 async def open_port(service: Service, port: GrpcPort, where: str) -> None:
-    """Serve all that was added to the port."""
+    """Start serving the gRPC services that were added to the port."""
     address = await service.parts.enter_async_context(port.serving(where))
     service.say(f"agents connect to {address}")

@@ -1,4 +1,4 @@
-"""Writing results to InfluxDB."""
+"""Sets up the writing of results to InfluxDB."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,7 +45,6 @@ class InfluxOptions:
     ] = None
 
     def server(self) -> InfluxServer | None:
-        """Return the server, if one is given."""
         if not self.influx:
             return None
         password = Secret("influx-password", self.influx_password_file)

@@ -1,4 +1,4 @@
-"""Connecting to Kafka."""
+"""Kafka's flags, and the connection to it."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -47,7 +47,6 @@ class KafkaOptions:
     )
 
     def brokers(self, servers: str) -> Brokers:
-        """Return the cluster at these bootstrap servers."""
         identity = key_pair("kafka", self.kafka_cert, self.kafka_key)
         encrypted = self.kafka_tls or self.kafka_ca or identity
         tls = client_context(self.kafka_ca, "--kafka-ca", identity) if encrypted else None

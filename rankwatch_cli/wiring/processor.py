@@ -1,4 +1,4 @@
-"""Judging events, from Kafka or from a journal."""
+"""Sets up the processor, which runs the engine on Kafka or on a local journal."""
 
 from pathlib import Path
 
@@ -18,8 +18,8 @@ from stream_processors.spans.kafka import count_spans
 
 
 async def add_kafka_processor(service: Service, cluster: Cluster, policy: ThresholdPolicy) -> None:
-    """Judge the events topic, and count the spans topic."""
-    # Importing Faust takes a second, which the other services can spare themselves.
+    """Run the engine on the events topic, and count the spans topic."""
+    # Importing Faust takes a second, and the other services do not need it.
     from stream_processors.live.faust_app import faust_group
 
     brokers, producer = cluster
@@ -37,7 +37,7 @@ async def add_kafka_processor(service: Service, cluster: Cluster, policy: Thresh
 async def add_local_processor(
     service: Service, data_dir: Path, sink: Sink, policy: ThresholdPolicy
 ) -> LocalProcessor:
-    """Judge what is stored in the returned processor."""
+    """Run the engine without Kafka. The gateway stores its batches in the returned processor."""
     making = local_processor(data_dir, sink, policy, service.registry)
     processor = await service.parts.enter_async_context(making)
     service.expositions.append(processor.exposition)

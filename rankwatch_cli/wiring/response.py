@@ -1,4 +1,4 @@
-"""What happens about an anomaly: its diagnosis, the webhook, silences, and the ranking of nodes."""
+"""Sets up the response to anomalies: diagnoses, the webhook, silences, and the ranking of nodes."""
 
 import re
 import socket
@@ -35,7 +35,7 @@ from web_console.silences import open_silences, silences_router
 
 
 class WebhookFormat(StrEnum):
-    """What a message is."""
+    """The format of a webhook message."""
 
     JSON = "json"
     SLACK = "slack"
@@ -92,7 +92,6 @@ class ResponseOptions:
             )
 
     def policy(self) -> DiagnosisPolicy:
-        """Return the policy of diagnosis."""
         rules = [Rule("*", KINDS)] * self.diagnose + [Rule.parse(text) for text in self.diagnose_rule or ()]
         return DiagnosisPolicy(
             rules, self.diagnose_per_hour, self.diagnose_per_job_hour, self.diagnose_cooldown_s
@@ -149,7 +148,7 @@ def add_response(
 
 
 def _own_url(service: Service) -> str:
-    # Nobody can follow a link to "every address".
+    # A link to a wildcard address does not work, so use the host name.
     return re.sub(r"//(0\.0\.0\.0|\[::\]):", f"//{socket.gethostname()}:", service.url)
 
 

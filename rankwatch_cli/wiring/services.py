@@ -1,4 +1,4 @@
-"""Inference servers: taking OTLP, counting the spans, and serving the figures."""
+"""Sets up the monitoring of inference servers: taking OTLP, counting spans, and serving the figures."""
 
 import asyncio
 import contextlib
@@ -28,9 +28,9 @@ _PRUNE_INTERVAL_S = 60
 
 
 class Services(NamedTuple):
-    """The console's part."""
+    """The inputs that `add_services` leaves for its caller to feed."""
 
-    # Feed it the results, as the history is fed.
+    # It needs the same results as the history.
     gpus: Sink
     # Where a gateway in the same process puts spans.
     spans: SpanStore
@@ -47,7 +47,7 @@ async def add_services(
     service: Service, data_dir: Path, influx: InfluxOptions, cluster: Cluster | None, captures: "Captures"
 ) -> Services:
     """Keep and serve the services' figures, and add requests to captures. Without Kafka, count spans too."""
-    # These bring in the analysis of profiles, which a gateway and a processor can spare themselves.
+    # These import the analysis of profiles, which a gateway and a processor do not need.
     from web_console.services.exports import ServiceSeries, feed_influx
     from web_console.services.gpus import GpuWatch
     from web_console.services.recent import RecentRequests

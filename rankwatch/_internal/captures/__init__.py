@@ -1,1 +1,1 @@
-"""What the console, the gateways and the agents agree on about a capture."""
+"""The capture types and records that the console, the gateways and the agents share."""

@@ -1,4 +1,4 @@
-"""A capture: what can be asked for, and the record that is both its manifest and its JSON in the API."""
+"""A capture's request and record. The record is both its manifest file and its JSON in the API."""
 
 import dataclasses
 import hashlib
@@ -23,9 +23,9 @@ MANIFEST = "capture.json"
 MAX_STEPS = 1000
 MAX_SECONDS = 300
 MAX_PAST_S = 86_400
-# The job needs 6 GB to write a trace of this many.
+# The job needs 6 GB of memory to write a trace with this many events.
 MAX_EVENTS = 2_000_000
-# More traces than this make a report that no browser opens.
+# With more traces than this, the report is too large for a browser.
 MAX_RANKS = 64
 # A dump is a few kilobytes, and a hang needs to know where every rank is.
 MAX_DUMPED_RANKS = 4096
@@ -35,14 +35,14 @@ DEFAULT_STEPS = 10
 DEFAULT_SECONDS = 10.0
 
 _MAX_MANIFEST_BYTES = 64 << 20
-# Jobs, the spool and the console's history write to the same volume, and matter more.
+# Disk that captures leave free. Jobs, the spool and the history share the volume, and matter more.
 _RESERVE_BYTES = 256 << 20
 
 
 class CaptureType(StrEnum):
     """What to record."""
 
-    # Its name, then its label and its hint in the pages.
+    # Each member has a name, then a label and a hint for the pages.
     # `edge_agent/captures/recorder/types/` has a file for each.
     CPU = "cpu", "CPU", "Python stacks and the GIL"
     GPU = "gpu", "GPU", "Utilisation, clocks and power"
@@ -65,7 +65,7 @@ DEFAULT_TYPES = (CaptureType.CPU, CaptureType.GPU_KERNEL)
 class Mode(StrEnum):
     """When an agent profiles a workload."""
 
-    # Never, also when ordered to.
+    # Never, even if a capture is ordered.
     OFF = "off"
     ONDEMAND = "ondemand"
     PERIODIC = "periodic"
@@ -73,19 +73,19 @@ class Mode(StrEnum):
 
 
 class CaptureState(StrEnum):
-    """How far a capture has come."""
+    """The state of a whole capture."""
 
     LOCATING = "locating"
     RUNNING = "running"
     DONE = "done"
-    # Some ranks or types failed, and the rest is there.
+    # Some ranks or types failed. The others gave results.
     PARTIAL = "partial"
     FAILED = "failed"
     CANCELLED = "cancelled"
 
 
 class RankState(StrEnum):
-    """How far one of its processes has come."""
+    """The state of one process in a capture."""
 
     WAITING = "waiting"
     RECORDING = "recording"
@@ -97,12 +97,12 @@ class RankState(StrEnum):
 
     @property
     def is_outcome(self) -> bool:
-        """Whether nothing follows it."""
+        """Whether this is a final state."""
         return self not in (RankState.WAITING, RankState.RECORDING, RankState.UPLOADING)
 
 
 class Origin(StrEnum):
-    """What a capture came from."""
+    """What started a capture."""
 
     USER = "user"
     ANOMALY = "anomaly"
@@ -142,7 +142,7 @@ class CaptureFile:
 
 @dataclass
 class RankCapture:
-    """One process of a capture. `folder` holds its files, and `notes` say what each type has to tell."""
+    """One process of a capture. `folder` holds its files, and `notes` has remarks from each type."""
 
     folder: str
     rank: int | None = None
@@ -157,18 +157,18 @@ class RankCapture:
     ended_at: datetime | None = None
     notes: list[str] = field(default_factory=list)
     files: list[CaptureFile] = field(default_factory=list)
-    # Those that gave nothing. One that only ended early is not among them.
+    # The types that gave no result. A type that only ended early is not listed.
     failed_types: list[CaptureType] = field(default_factory=list)
 
     @property
     def finished(self) -> bool:
-        """Whether it has its outcome."""
+        """Whether it is in a final state."""
         return self.state.is_outcome
 
 
 @dataclass(kw_only=True)
 class Capture:
-    """A capture. A baseline has no `expires_at`, and `files` are those that belong to no one rank."""
+    """A capture. A baseline has no `expires_at`. `files` lists only files that belong to no rank."""
 
     format: str = FORMAT
     format_version: int = FORMAT_VERSION
@@ -191,17 +191,16 @@ class Capture:
 
     @property
     def finished(self) -> bool:
-        """Whether it has its outcome."""
+        """Whether it is in a final state."""
         return self.state not in (CaptureState.LOCATING, CaptureState.RUNNING)
 
     @property
     def has_files(self) -> bool:
-        """Whether there is anything to analyse."""
         return any(rank.files for rank in self.ranks)
 
 
 def parse_types(text: str, flag: str) -> list[CaptureType]:
-    """Read a list such as `cpu,gpu_kernel`."""
+    """Parse a list such as `cpu,gpu_kernel`."""
     words = text.lower().replace("-", "_").replace(",", " ").split()
     if not words or set(words) - set(CaptureType):
         raise RankwatchError(f"{flag} takes some of {', '.join(CaptureType)}, and is {text[:100]!r}.")
@@ -209,7 +208,7 @@ def parse_types(text: str, flag: str) -> list[CaptureType]:
 
 
 def checked(request: CaptureRequest) -> CaptureRequest:
-    """Return the request with its defaults filled in, or say what is wrong with it."""
+    """Validate a request, and return it with its defaults filled in."""
     for name in ("target", "node", "note", "anomaly_id"):
         if len(text := getattr(request, name)) > MAX_TEXT_LENGTH or not text.isprintable():
             raise RankwatchError(f"`{name}` must be at most {MAX_TEXT_LENGTH} printable characters.")
@@ -238,7 +237,7 @@ def checked(request: CaptureRequest) -> CaptureRequest:
 
 
 def conclude(capture: Capture) -> None:
-    """Give a capture the outcome that its ranks add up to."""
+    """Set a capture's final state, message and size from its ranks."""
     ranks = capture.ranks
     not_done = [rank for rank in ranks if rank.state != RankState.DONE]
     capture.finished_at = capture.finished_at or datetime.now(UTC)
@@ -255,7 +254,7 @@ def conclude(capture: Capture) -> None:
 
 
 def spare_bytes(folder: Path) -> int:
-    """Return how much more the folder's volume can give to captures. Raises `OSError`."""
+    """Return how many more bytes captures may use on the folder's volume. Raises `OSError`."""
     return shutil.disk_usage(folder).free - _RESERVE_BYTES
 
 
@@ -267,13 +266,13 @@ def describe_file(path: Path) -> CaptureFile:
 
 
 def write_manifest(capture: Capture, folder: Path) -> None:
-    """Replace the folder's manifest in one step. Raises `OSError`."""
+    """Replace the folder's manifest atomically. Raises `OSError`."""
     with atomic_write(folder, "", MANIFEST) as file:
         file.write(msgspec.json.format(msgspec.json.encode(capture), indent=1))
 
 
 def capture_from(document: object, source: object) -> Capture:
-    """Read a record from its JSON, passing over fields that a later release added."""
+    """Convert parsed JSON to a record. Fields that a later release added are ignored."""
     try:
         version = msgspec.convert(msgspec.convert(document, dict).get("format_version"), int)
         if version > FORMAT_VERSION:
@@ -287,7 +286,6 @@ def capture_from(document: object, source: object) -> Capture:
 
 
 def read_manifest(folder: Path) -> Capture:
-    """Return the capture that a folder holds."""
     path = folder / MANIFEST
     try:
         return capture_from(msgspec.json.decode(read_bytes(path, _MAX_MANIFEST_BYTES)), path)

@@ -1,4 +1,4 @@
-"""What the console, gateways and agents agree on while they carry out a capture."""
+"""The routes, errors and protocols that carry a capture's orders, reports and files."""
 
 import re
 from collections.abc import AsyncIterable
@@ -28,20 +28,24 @@ class DamagedError(OSError):
 
 
 class OrderBus(Protocol):
-    """Takes an order to every gateway."""
+    """Sends an order to every gateway. The console awaits `send` on its event loop."""
 
     async def send(self, order: Order) -> None:
-        """Raises `OSError` if it cannot."""
+        """Send the order, or raise `OSError`. It may wait for the network, but must not block the loop."""
 
 
 class CaptureDestination(Protocol):
-    """The console, as a gateway sees it. `OSError` means try again, and `RankwatchError` means do not."""
+    """The console, as a gateway sees it: in the same process, or over HTTP.
+
+    The gateway awaits these methods on its event loop, for several agents at once. They may wait for the
+    network or the disk. After `OSError` the call can be retried, and after `RankwatchError` it cannot.
+    """
 
     async def report(self, report: ReportRequest) -> ReportResponse:
-        """Take offers, progress or outcomes."""
+        """Deliver the offers, progress or outcomes that agents have reported."""
 
     async def receive(self, head: FileHead, content: AsyncIterable[bytes]) -> None:
-        """Return once the whole file is stored."""
+        """Deliver a file that an agent uploads. Return once all of it is stored."""
 
 
 def asks_for_offers(order: Order) -> bool:
@@ -50,7 +54,6 @@ def asks_for_offers(order: Order) -> bool:
 
 
 def is_id(text: str) -> bool:
-    """Tell whether the text can be a capture's id."""
     return bool(_ID.fullmatch(text))
 
 
@@ -60,7 +63,7 @@ def is_name(text: str) -> bool:
 
 
 def apply_status(rank: RankCapture, status: Status) -> None:
-    """Take an agent's word. Progress never undoes an outcome, while an outcome may replace a silence."""
+    """Apply an agent's status to a rank. Only another final state can replace a final state."""
     if status.state not in set(RankState):
         return
     state = RankState(status.state)

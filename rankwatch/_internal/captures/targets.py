@@ -1,4 +1,4 @@
-"""Reading the name of what to capture."""
+"""Parses a capture's target, such as `llama:0,4-7` or `pid=123`."""
 
 import re
 from typing import NamedTuple
@@ -29,7 +29,7 @@ class Target(NamedTuple):
 
 
 def target_of(request: CaptureRequest) -> Target:
-    """Return what a request names."""
+    """Parse and validate the request's target and ranks."""
     kind, name, ranks = "name", request.target.strip(), set(request.ranks)
     if found := _EXPLICIT.fullmatch(name):
         kind, name = found.groups()

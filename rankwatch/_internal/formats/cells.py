@@ -1,4 +1,4 @@
-"""The text of one table cell as a number, a time or a name. A bad cell raises `CellError`."""
+"""Parses one table cell as a number, a time or a name. A bad cell raises `CellError`."""
 
 import math
 import re
@@ -33,23 +33,21 @@ _MARK_NAMES = {".": "point", ",": "comma"}
 
 
 class CellError(Exception):
-    """Says what is wrong with a cell, in words that follow its text."""
+    """A bad cell. The message completes a sentence that begins with the cell's text."""
 
 
 def is_empty(cell: str) -> bool:
-    """Tell whether a cell stands for no value."""
     return cell.strip().lower() in _EMPTY
 
 
 class Names:
-    """Numbers each name in the order of first sight. As in host names, case and a last dot do not count."""
+    """Numbers names in order of appearance. As in host names, case and a trailing dot are ignored."""
 
     def __init__(self) -> None:
         self.found: list[str] = []
         self._codes: dict[str, int] = {}
 
     def code(self, cell: str) -> int:
-        """Return the number of a name."""
         if len(cell) > MAX_NAME_LENGTH or "\n" in cell or "\r" in cell:
             raise CellError(f"is not one line of at most {MAX_NAME_LENGTH} characters: is a quote left open?")
         key = unicodedata.normalize("NFKC", cell).strip().casefold().rstrip(".")
@@ -63,7 +61,7 @@ class Numbers:
     """Reads the numbers of one file, which has one decimal mark throughout."""
 
     def __init__(self, usual_mark: str) -> None:
-        # What `1.234` or `1,234` means when no other cell shows the mark. The other of the two is refused.
+        # The decimal mark of `1.234` or `1,234` if no other cell shows it. The other form is refused.
         self._usual_mark = usual_mark
         self._mark = ""
         # Some date had no time zone, and was read as UTC.
@@ -95,7 +93,7 @@ class Numbers:
         return Decimal(text.replace(" ", "").replace(other, "").replace(mark, "."))
 
     def whole(self, cell: str, limit: int, empty: int | None = None) -> int:
-        """Return a whole number from 0 to below `limit`, or `empty` for a cell that may have none."""
+        """Return a whole number below `limit`. If `empty` is given, return it for an empty cell or -1."""
         if len(cell) < 19 and cell.isascii() and cell.isdigit() and int(cell) < limit:
             return int(cell)
         if empty is not None and is_empty(cell):
@@ -119,7 +117,7 @@ class Numbers:
         return float(value)
 
     def time_ns(self, cell: str) -> int:
-        """Return Unix seconds, or a date with the year first, as nanoseconds. No float rounds them."""
+        """Convert Unix seconds, or a year-first date, to nanoseconds without floating-point rounding."""
         if self._mark and (plain := _PLAIN_SECONDS[self._mark].fullmatch(cell)):
             time_ns = int(plain[1] + plain[2].ljust(9, "0"))
         elif ":" in cell or "/" in cell:

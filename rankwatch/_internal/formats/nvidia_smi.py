@@ -15,7 +15,7 @@ from rankwatch._internal.model.columns import Array, Columns
 
 _BYTES = {"mib": 1 << 20, "kib": 1 << 10, "gib": 1 << 30, "b": 1}
 # Each field's units, with their factors to bytes, ratios, watts, degrees Celsius and hertz. The first unit
-# holds where the log names none.
+# is the default if the log names no unit.
 _UNITS: dict[str, Mapping[str, float]] = {
     "memory.used": _BYTES,
     "memory.total": _BYTES,
@@ -36,7 +36,7 @@ _SPELLINGS = {
 _NO_READING = re.compile(r"\[.*\]|err!|not supported")
 # The fields that tell GPUs apart, best first. Each can also be asked for with `gpu_` before it.
 _IDENTITIES = ("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "serial", "gpu_serial")
-# The rows of one round of a loop come within milliseconds; rounds are much further apart.
+# A round is one sample of every GPU. Its rows are milliseconds apart, and rounds are much further apart.
 _SAME_ROUND_RATIO = 0.2
 # Even with 32 GPUs, this quantile of the gaps between rows is a gap between rounds.
 _ROUND_QUANTILE = 0.98
@@ -61,7 +61,7 @@ def field_of(name: str) -> str:
 def read_log(table: Table, wanted: Collection[str], *, for_charts: bool = False) -> list[Gpu]:
     """Return the readings of each GPU. The log must have a `timestamp` and one of the wanted fields.
 
-    No verdict rests on a log that is read `for_charts`. So it may have short rows, rows with no time, times
+    No verdict depends on a log that is read `for_charts`. So it may have short rows, rows with no time, times
     with no seconds, and GPUs that cannot be told apart.
     """
     numbers, names, ids = table.numbers, table.header.names, Names()
@@ -121,7 +121,7 @@ def _check_one_node(table: Table, cells: Columns, identity: str, field: str) -> 
 
 
 def _places_in_rounds(table: Table, rows: Columns, field: str, for_charts: bool) -> Array:
-    """Return each row's GPU in a log that names none: every round lists the GPUs in the same order."""
+    """Return each row's GPU in a log without GPU ids. Each round lists the GPUs in the same order."""
     times = rows["timestamp"]
     index = np.zeros(len(times), np.int64)
     if len(times) < 2:

@@ -1,4 +1,4 @@
-"""What a reader of one file format is, and how one is chosen for a file."""
+"""Defines the reader of a file format, and chooses the best reader for a file."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
@@ -15,30 +15,33 @@ from rankwatch.errors import FormatError
 
 
 class ForeignFileError(FormatError):
-    """The file is in no format that is read here. In a folder, such a file is only skipped."""
+    """The file is in no known format. In a folder, such a file is only skipped."""
 
 
 class Match(IntEnum):
-    """How strongly a file's start shows a format. Several formats may match, and the strongest wins."""
+    """How sure a reader is that a file is in its format. The strongest match wins."""
 
     NONE = 0
     # A table's header, or a word that a file of another format could also hold.
     WEAK = 1
     # The keys of a format that many programs write, such as a Chrome trace.
     FAMILY = 2
-    # The signs of the one program that wrote it.
+    # Content that only one program writes.
     PROGRAM = 3
-    # A marker at the very start, where no data of the job can be.
+    # A marker in the first bytes, which the job's own data cannot imitate.
     MARKER = 4
 
     def when(self, found: object) -> "Match":
-        """Return this strength if the sign was found, and otherwise `NONE`."""
+        """Return this strength if `found` is true, and otherwise `NONE`."""
         return self if found else Match.NONE
 
 
 @dataclass
 class Source(ABC):
-    """A file to be read. Its format is told from its first bytes, unpacked, and never from its name alone."""
+    """A file to read. Each command has a subclass. `start` holds the first bytes, after decompression.
+
+    The format is detected from those bytes, and never from the file's name alone.
+    """
 
     path: Path
     start: bytes
@@ -56,7 +59,7 @@ class Source(ABC):
 
     @abstractmethod
     def table(self, header: Header) -> Table:
-        """Read the whole file as a table, within the command's own limit of size."""
+        """Read the whole file, within the size limit. A reader's `read` calls this, and it may block."""
 
 
 _Source = TypeVar("_Source", bound=Source)
@@ -67,7 +70,7 @@ _Result = TypeVar("_Result", covariant=True)
 class Reader(Generic[_Source, _Result]):
     """One file format. A command calls both functions on its own thread, for one file at a time."""
 
-    # As errors list it: "a memory snapshot".
+    # The name in error messages, such as "a memory snapshot".
     name: str
     # Called for every file. It looks only at the file's start, so it neither blocks nor raises.
     match: Callable[[_Source], Match]
@@ -96,20 +99,19 @@ def table_reader(
 
 
 def missing_columns(header: Header, columns: tuple[str, ...]) -> set[str]:
-    """Return those of the columns that the header lacks."""
     return set(columns).difference(map(field_of, header.names))
 
 
 def best_reader(
     readers: Iterable[Reader[_Source, _Result]], source: _Source
 ) -> Reader[_Source, _Result] | None:
-    """Return the reader that matches best, and of equal ones the first."""
+    """Return the reader that matches best. In a tie, the first reader wins."""
     match, reader = max(((reader.match(source), reader) for reader in readers), key=lambda pair: pair[0])
     return reader if match else None
 
 
 def list_formats(readers: Iterable[Reader[Any, Any]]) -> str:
-    """Name all formats, for the error about a file that is in none of them."""
+    """List all formats, for the error about a file of unknown format."""
     *others, last = (
         f"{reader.name} (CSV with {' + '.join(reader.columns)})" if reader.columns else reader.name
         for reader in readers

@@ -1,4 +1,4 @@
-"""CSV as people save it: finding its separator and header, and reading its columns."""
+"""Reads CSV files in any common dialect: it finds the separator and the header, and parses the columns."""
 
 import csv
 import difflib
@@ -15,7 +15,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.errors import FormatError
 
 MAX_TABLE_BYTES = 1 << 30
-# Of all files together. Ten million operations take about 3 GB while they are read.
+# The limit for all files together. Ten million operations take about 3 GB while they are read.
 MAX_ROWS = 10_000_000
 # The header must lie within this much of the file. `nvidia-smi` with every field writes 8 KB a line.
 START_BYTES = 1 << 16
@@ -47,7 +47,7 @@ class Column:
 
 
 def header_candidates(start: str) -> Iterator[Header]:
-    """Yield each of a file's first lines, split in each way that gives several cells."""
+    """Yield each of a file's first lines, once for each separator that it contains."""
     lines = start.split("\n", _MAX_TITLE_LINES + 1)[: _MAX_TITLE_LINES + 1]
     for number, line in enumerate(lines, 1):
         for delimiter in _DELIMITERS:
@@ -71,15 +71,13 @@ class Table:
         self._warnings = warnings
 
     def error(self, line: int, cause: str) -> FormatError:
-        """Return the error for one line."""
         return FormatError(f"{self.path}, line {line}: {cause}")
 
     def warn(self, text: str) -> None:
-        """Add a warning about this file."""
         self._warnings.append(f"{self.path}: {text}")
 
     def warn_of_misspelling(self, known: Collection[str]) -> None:
-        """Warn of each unknown column that looks like a known one which is absent."""
+        """Warn of each unknown column whose name is close to that of a missing column."""
         absent = [name for name in known if name not in self.header.names]
         for name in self.header.names:
             if name not in known and (close := difflib.get_close_matches(name, absent, 1, cutoff=0.7)):
@@ -88,10 +86,10 @@ class Table:
     def read(
         self, columns: Mapping[str, Column], *, has_messages: bool = False, ragged: bool = False
     ) -> Columns:
-        """Return those of the columns that the file has, and as `line` the line of each row.
+        """Return the requested columns that the file has, and each row's line number as `line`.
 
-        With `has_messages`, lines that hold no separator are the writer's own messages and are passed over.
-        With `ragged`, a row may end early and its cells vary in length, so neither shows a damaged file.
+        With `has_messages`, a line with no separator is a message from the writer, and is skipped.
+        With `ragged`, short rows and a short last cell are normal, and do not mean that the file is damaged.
         """
         names = self.header.names
         places = {name: names.index(name) for name in columns if name in names}
@@ -122,7 +120,7 @@ class Table:
     def _chunks(
         self, used: list[int], has_messages: bool, ragged: bool
     ) -> Iterator[tuple[list[int], list[list[str]]]]:
-        """Yield rows that reach the last used column, with their lines. There is always one chunk."""
+        """Yield chunks of line numbers and complete rows. There is always at least one chunk."""
         header, last_used = self.header, used[-1]
         width, title = len(header.cells), header.cells[last_used]
         lines: list[int] = []
@@ -188,7 +186,7 @@ class Table:
         try:
             for row in reader:
                 after = first + reader.line_num
-                # A quote left open swallows the rows below it. A note of two lines holds no such row.
+                # An unclosed quote swallows the rows below. A real multi-line cell has fewer separators.
                 if after - line > 1 and "".join(row).count(self.header.delimiter) >= separators:
                     raise self.error(line, "a quote is left open")
                 yield line, row
@@ -197,7 +195,7 @@ class Table:
             raise self.error(line, f"a quote is left open ({error})") from error
 
     def _ends_mid_cell(self, rows: Sequence[list[str]], place: int) -> bool:
-        """Tell a file that was cut in its last cell from one that only lacks its final line break."""
+        """Tell whether the file was cut off in its last cell, and does not just lack a final newline."""
         if len(rows) < 2 or self._data[-4:].rstrip(b"\0").endswith((b"\n", b"\r", b'"')):
             return False
         last = rows[-1][place]
@@ -214,7 +212,7 @@ class Table:
 
 
 def split_rows(rows: Columns, codes: Array) -> dict[int, Columns]:
-    """Return the rows of each code."""
+    """Group the rows by their value in `codes`."""
     order = np.argsort(codes, kind="stable")
     found, starts = np.unique(codes[order], return_index=True)
     return {

@@ -1,1 +1,1 @@
-"""Reading files: their text, their tables, and which reader takes each."""
+"""Safe reading and writing of files: gzip, text encodings, pickles and atomic writes."""

@@ -1,4 +1,4 @@
-"""Writing a file that appears whole or not at all, in a folder that others may be able to write to."""
+"""Writes a file atomically, even in a folder that other users can write to."""
 
 import contextlib
 import errno
@@ -10,9 +10,9 @@ from typing import BinaryIO
 
 @contextlib.contextmanager
 def atomic_write(folder: Path, subfolder: str, name: str, mode: int = 0o666) -> Iterator[BinaryIO]:
-    """Yield a hidden file, which gets its name if the block ends well. Raises `OSError`.
+    """Yield a hidden file, which is renamed to `name` if the block succeeds. Raises `OSError`.
 
-    Root captures other people's jobs, so no link below `folder` is followed, even one made meanwhile.
+    Root captures other users' jobs, so no symlink below `folder` is followed, even one created meanwhile.
     """
     place = folder / subfolder
     if subfolder:

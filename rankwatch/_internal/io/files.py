@@ -1,4 +1,4 @@
-"""Finding and reading the files that users hand in, plain or gzipped."""
+"""Finds and reads the files that users give to a command, plain or gzipped."""
 
 import gzip
 import os
@@ -18,17 +18,15 @@ _CHUNK_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class InputFile:
-    """A file to read."""
-
     path: Path
-    # The user gave this very file, so it must be readable. One found in a folder may be unrelated.
+    # The user named this file, so it must be readable. A file found in a folder may be unrelated.
     named: bool
 
 
 def list_files(paths: Iterable[Path]) -> list[InputFile]:
     """Return each of the files, and each file under the folders, once and in a stable order.
 
-    Inside a folder, hidden entries, links to folders and all but regular files are passed over.
+    Inside a folder, it skips hidden entries, links to folders, and anything but regular files.
     """
     found: dict[Path, InputFile] = {}
     for path in paths:
@@ -64,7 +62,7 @@ def read_bytes(path: Path, max_bytes: int) -> bytes:
 
 
 def read_start(path: Path, size: int) -> bytes:
-    """Return up to `size` bytes of a file's content. Gzip is told by the content, never by the name."""
+    """Return up to `size` bytes of a file's content. Gzip is detected from the content, not the name."""
     chunks = []
     for chunk, _ in read_chunks(path, min(size, _CHUNK_BYTES)):
         chunks.append(chunk[:size])

@@ -13,11 +13,11 @@ from typing import Any
 from rankwatch.errors import FormatError
 
 MAX_PICKLE_BYTES = 512 << 20
-# Opcodes other than references. Each can cost some 70 bytes; a memory snapshot has 70,000 for each MB.
+# Memo lookups do not count. An opcode can cost some 70 bytes, and a memory snapshot has 70,000 for each MB.
 MAX_OPCODES = 30_000_000
 # PyTorch's dumps nest 7 deep.
 MAX_DEPTH = 32
-# Values met by a walk of the result, for each byte of the pickle. PyTorch shares stack frames and gives
+# How many values a walk of the result may visit, for each byte of the pickle. PyTorch shares frames and gives
 # about 1; lists that share lists can give 2**32 from a few hundred bytes.
 MAX_EXPANSION = 100
 
@@ -107,7 +107,7 @@ def _build(data: bytes) -> Any:
         return values
 
     for _ in range(MAX_OPCODES):
-        # Three opcodes in four are references.
+        # Three opcodes in four are memo lookups.
         while True:
             op = data[at]
             if op == _GET:
@@ -176,7 +176,7 @@ def _set_items(target: object, values: list[Any]) -> None:
 
 
 def _measure(container: Any, depth: int, known: dict[int, tuple[int, int]]) -> tuple[int, int]:
-    """Return how many values a walk of the container meets, and how deep it goes."""
+    """Return how many values a walk of the container visits, and how deep it goes."""
     size, height = len(container), 0
     for child in container.values() if type(container) is dict else container:
         if type(child) in _CONTAINERS:

@@ -7,9 +7,9 @@ from typing import Any
 
 from rankwatch.errors import RankwatchError
 
-# A BOM or the pattern of zero bytes tells these apart, so none of them is a statistical guess.
+# A BOM or the pattern of zero bytes tells these apart, so detecting them needs no statistical guess.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16le", "utf-16be", "utf-32", "utf-32le", "utf-32be")
-# A token for each of some ten thousand nodes fits. A wrong path to a huge file is refused without reading it.
+# Room for a token for each of ten thousand nodes. A huge file, given by mistake, is not read whole.
 _MAX_FILE_BYTES = 1 << 20
 
 
@@ -19,7 +19,7 @@ def open_text(data: bytes, *, errors: str = "replace", allow_cp1252: bool = Fals
     Spreadsheets on Windows save tables as cp1252. Allow it only for tables: with it, one stray byte makes
     a UTF-8 file pass for cp1252.
     """
-    # chardet takes about 30 MB, which a service that reads no such file should not pay.
+    # chardet takes about 30 MB, so a service that reads no such file does not import it.
     import chardet
 
     found = chardet.detect(

@@ -7,6 +7,6 @@ from rankwatch._internal.metrics.catalogue import CATALOGUE, MEASUREMENTS, Measu
 
 __all__ = ["CATALOGUE", "MEASUREMENTS", "Measurement", "Metric"]
 
-# In one order, whichever area a program asks for first.
+# Import every area now, so that the catalogue is complete and always has the same order.
 for _area in sorted(module.name for module in pkgutil.iter_modules(__path__)):
     importlib.import_module(f"{__name__}.{_area}")

@@ -1,4 +1,4 @@
-"""Captures: how they end, and what they cost."""
+"""Metrics of captures: their outcomes and their cost."""
 
 from rankwatch._internal.metrics.catalogue import section
 

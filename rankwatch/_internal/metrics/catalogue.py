@@ -1,4 +1,4 @@
-"""What a metric is, and the list that each one enters."""
+"""The types that describe a metric or an InfluxDB measurement, and the lists of all of them."""
 
 from collections.abc import Callable, Sequence
 from typing import Literal, NamedTuple
@@ -17,15 +17,12 @@ class Metric(NamedTuple):
     meaning: str
 
     def counter(self, registry: CollectorRegistry) -> Counter:
-        """Register it as a counter."""
         return Counter(self.name, self.meaning, self.labels, registry=registry)
 
     def gauge(self, registry: CollectorRegistry) -> Gauge:
-        """Register it as a gauge."""
         return Gauge(self.name, self.meaning, self.labels, registry=registry)
 
     def histogram(self, registry: CollectorRegistry, buckets: Sequence[float]) -> Histogram:
-        """Register it as a histogram."""
         return Histogram(self.name, self.meaning, self.labels, registry=registry, buckets=buckets)
 
 
@@ -43,7 +40,7 @@ MEASUREMENTS: list[Measurement] = []
 
 
 def section(title: str) -> Callable[..., Metric]:
-    """Return a function that defines a metric, and lists it under this title in the manual."""
+    """Return a function that defines a metric under this title. A name ending in `_total` is a counter."""
 
     def define(name: str, labels: str, meaning: str, kind: MetricType | None = None) -> Metric:
         kind = kind or ("counter" if name.endswith("_total") else "gauge")
@@ -55,6 +52,6 @@ def section(title: str) -> Callable[..., Metric]:
 
 
 def measurement(name: str, tags: str, fields: str, meaning: str) -> Measurement:
-    """Enter a measurement."""
+    """Define a measurement, and list it in the manual."""
     MEASUREMENTS.append(Measurement(f"rankwatch_{name}", tuple(tags.split()), fields, meaning))
     return MEASUREMENTS[-1]

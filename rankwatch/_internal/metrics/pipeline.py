@@ -1,4 +1,4 @@
-"""Results of the detectors, and the health of the pipeline."""
+"""Metrics of the detectors' results, and of the pipeline's health."""
 
 from rankwatch._internal.metrics.catalogue import measurement, section
 

@@ -1,4 +1,4 @@
-"""What happens about an anomaly: diagnoses, silences, the webhook, and the nodes that keep causing them."""
+"""Metrics of diagnoses, silences, the webhook, and the nodes that cause anomalies."""
 
 from rankwatch._internal.metrics.catalogue import section
 
@@ -21,7 +21,7 @@ NODE_INCIDENTS = _response(
 WEBHOOK_MESSAGES = _response(
     "webhook_messages_total",
     "outcome",
-    "Messages that were `delivered`, `refused` by the receiver for good, or `silenced`.",
+    "Messages that were `delivered`, `refused` by the receiver permanently, or `silenced`.",
 )
-WEBHOOK_RETRIES = _response("webhook_retries_total", "", "Attempts that failed and are made again.")
+WEBHOOK_RETRIES = _response("webhook_retries_total", "", "Attempts that failed and are retried.")
 WEBHOOK_FAILING = _response("webhook_failing", "", "1 if the last attempt failed.")

@@ -1,4 +1,4 @@
-"""Inference servers: their requests and stages, and the way that spans take."""
+"""Metrics of inference servers: their requests and stages, and the processing of their spans."""
 
 from rankwatch._internal.metrics.catalogue import measurement, section
 

@@ -1,4 +1,4 @@
-"""What makes a batch valid, and how batches are keyed and packed for Kafka."""
+"""Validates batches, and gives them their Kafka keys and envelopes."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -38,7 +38,7 @@ _JOB_PREFIX = "job/"
 # Protobuf's wire type for a message inside another.
 _LENGTH_DELIMITED = 2
 
-# For each table of columns: its column of indexes, and whether they mean processes, memberships or devices.
+# For each table: its index column, and which element of `_Sizes` bounds that column.
 _INDEXES: dict[Any, tuple[str, int]] = {
     "operations": ("membership", 1),
     "marks": ("process", 0),
@@ -49,7 +49,7 @@ _INDEXES: dict[Any, tuple[str, int]] = {
 
 # How many processes, memberships and devices a batch has.
 _Sizes: TypeAlias = tuple[int, int, int]
-# By digest, the identities that have passed: room for every stream of the largest fleet, in 20 MB.
+# A cache of validated nodes, jobs and layouts, by hash. It holds every stream of the largest fleet in 20 MB.
 _validated: dict[int, _Sizes] = {}
 _MAX_VALIDATED = 1 << 17
 
@@ -60,17 +60,14 @@ def key_of(batch: Batch) -> str:
 
 
 def job_key(job_id: str) -> str:
-    """Return the key of a job."""
     return _JOB_PREFIX + job_id
 
 
 def node_key(node: str) -> str:
-    """Return the key of a node."""
     return f"node/{node}"
 
 
 def is_job_key(key: str) -> bool:
-    """Tell a job's key from a node's."""
     return key.startswith(_JOB_PREFIX)
 
 
@@ -85,7 +82,7 @@ def decode_batch(data: bytes) -> Batch:
 def decode_batches(uploads: Sequence[bytes]) -> Iterator[Batch | FormatError]:
     """Yield what `decode_batch` would return or raise for each. Valid ones are checked together."""
     sizes = list(map(len, uploads))
-    # Parsed, a batch can take fifty times the room, so past this they go one by one.
+    # A parsed batch can take fifty times its size, so larger uploads are parsed one by one.
     if len(sizes) > 1 and sum(sizes) <= 2 * MAX_BATCH_BYTES and max(sizes) <= MAX_BATCH_BYTES:
         with contextlib.suppress(FormatError):
             if all_valid(batches := _parse(uploads)):
@@ -97,12 +94,12 @@ def _batch_or_error(data: bytes) -> Batch | FormatError:
     try:
         return decode_batch(data)
     except FormatError as error:
-        # Its traceback would keep the parsed batch.
+        # The traceback would keep the parsed batch in memory.
         return error.with_traceback(None)
 
 
 def _parse(uploads: Sequence[bytes]) -> list[Batch]:
-    # As a processor will: one that parsed alone and not in an envelope would take others' batches with it.
+    # Parse inside an envelope, as a processor will. A batch that fails only there would spoil the others.
     try:
         return list(Envelope.FromString(b"".join(map(_as_envelope_field, uploads))).batches)
     except DecodeError as error:
@@ -115,7 +112,7 @@ def validate(batch: Batch) -> None:
 
 
 def all_valid(batches: Sequence[Batch]) -> bool:
-    """Tell whether `validate` would pass each, in half the time that it would take."""
+    """Tell whether every batch is valid. This takes half the time of calling `validate` on each."""
     try:
         _check_columns(batches, [_check_tables(batch) for batch in batches])
     except FormatError:
@@ -124,7 +121,7 @@ def all_valid(batches: Sequence[Batch]) -> bool:
 
 
 def _check_tables(batch: Batch) -> _Sizes:
-    """Check all but the columns."""
+    """Check everything except the columns."""
     check_version("batch", batch.format_version, FORMAT_VERSION)
     job, layout, end_ns = batch.job if batch.HasField("job") else None, batch.layout, batch.end_ns
     # A stream repeats these in every batch.
@@ -198,7 +195,7 @@ def _check_layout(layout: Layout) -> None:
 def _check_reports(batch: Batch, *, is_own: bool) -> None:
     check_limit("collectors", "the batch", len(batch.collectors), limits.MAX_COLLECTORS)
     if is_own:
-        # Those of a node's own batch become labels.
+        # The collector names in a node's own batch become metric labels.
         _check_lengths("a collector's name", *[collector.name for collector in batch.collectors])
     if events := batch.device_events:
         check_limit("device_events", "the batch", len(events), limits.MAX_DEVICE_EVENTS, "device events")
@@ -214,7 +211,7 @@ def _check_columns(batches: Sequence[Batch], sizes: list[_Sizes]) -> None:
         messages = list(map(attrgetter(table), compress(batches, held)))
         columns, rows = unpack_all(type(messages[0]), messages)
         indexes, counts = columns[column], [each[points_into] for each in compress(sizes, held)]
-        # Batches mostly have tables of one size, and then one look serves them all.
+        # Most batches have layouts of the same size, and then one comparison covers them all.
         if len(indexes) and indexes.item(indexes.argmax()) >= min(counts):
             ends = np.repeat(counts, rows)
             if len(exceeded := ends[indexes >= ends]):
@@ -255,7 +252,7 @@ def _as_envelope_field(data: bytes) -> bytes:
 
 
 def join_envelopes(serialized: Iterable[bytes], received_utc_ns: int) -> Iterator[bytes]:
-    """Do as `encode_envelopes` does, for batches that are still bytes."""
+    """Like `encode_envelopes`, for batches that are already serialized."""
     head = Envelope(format_version=FORMAT_VERSION, received_utc_ns=received_utc_ns).SerializeToString()
     held: list[bytes] = []
     size = len(head)

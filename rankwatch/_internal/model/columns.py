@@ -1,4 +1,4 @@
-"""Column messages as NumPy arrays. `events.proto` says what each column means."""
+"""Converts column messages to and from NumPy arrays. `events.proto` says what each column means."""
 
 from collections.abc import Sequence
 from operator import attrgetter
@@ -73,7 +73,7 @@ def unpack_all(kind: type[_M], messages: Sequence[_M]) -> tuple[Columns, Array]:
     """Return the columns of many messages end to end, and the number of rows of each message."""
     columns: Columns = {}
     counts: list[int] = []
-    # By the width of a value, how many bytes each message must have.
+    # For each item size in bytes: the length that such a column must have in each message.
     needed: dict[int, list[int]] = {}
     for name, (dtype, default) in _SCHEMAS[kind].items():
         parts: list[bytes] = list(map(attrgetter(name), messages))

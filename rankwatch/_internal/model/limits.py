@@ -18,10 +18,10 @@ MAX_LABEL_VALUE_LENGTH = 4096
 MAX_MESSAGES_PER_S = 2500
 MAX_BYTES_PER_S = 32 << 20
 BURST_S = 4.0
-# Each counts as a message.
+# Each upload counts as one message towards the rate limit.
 MAX_UPLOADS_PER_MESSAGE = 64
 
-# In one job. Nodes count over its whole life, groups and memberships since its last restart.
+# In one job. Nodes are counted over its whole life, and groups and memberships since its last restart.
 MAX_NODES_PER_JOB = 1 << 16
 MAX_GROUPS_PER_JOB = 1 << 17
 MAX_MEMBERSHIPS_PER_JOB = 1 << 20
@@ -32,15 +32,15 @@ MAX_NODES_PER_PARTITION = 1 << 15
 
 
 class LimitError(FormatError):
-    """The input is well formed, and too much."""
+    """The input is well formed, but exceeds a limit."""
 
     def __init__(self, limit: str, message: str) -> None:
         super().__init__(message)
-        # The label under which it is counted.
+        # The metric label under which the error is counted.
         self.limit = limit
 
 
 def check_limit(limit: str, holder: str, found: int, most: int, unit: str = "") -> None:
-    """Raise `LimitError` if something holds more than it may. The unit is the limit's name, unless given."""
+    """Raise `LimitError` if `found` exceeds `most`. The unit defaults to the limit's name."""
     if found > most:
         raise LimitError(limit, f"{holder} has {found:,} {unit or limit} and the limit is {most:,}")

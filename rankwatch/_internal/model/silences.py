@@ -6,12 +6,12 @@ from rankwatch.v1.anomaly_pb2 import Anomaly, Silence
 
 
 def matches(name: str, pattern: str) -> bool:
-    """Match a job's or a node's name. A bracket is part of many a name, so only * and ? are special."""
+    """Match a job or node name. Many names contain brackets, so only * and ? are wildcards."""
     return bool(name) and fnmatchcase(name, pattern.replace("[", "[[]"))
 
 
 def covers(silence: Silence, record: Anomaly) -> bool:
-    """Tell whether a silence applies. One for a node hides nothing that other nodes have a part in."""
+    """Tell whether a silence applies. A silence for nodes must match every node of the anomaly."""
     if silence.anomaly_id not in ("", record.id) or silence.kind not in ("", record.kind):
         return False
     if silence.job and silence.job != record.job_id and not matches(record.job, silence.job):

@@ -1,4 +1,4 @@
-"""The settings of detection, and the file that overrides them for all jobs or for some."""
+"""The detectors' thresholds, and the TOML file that overrides them for all jobs or for some."""
 
 import difflib
 import math
@@ -21,24 +21,26 @@ def _setting(default: float, why: str, *, least: float = 0.0) -> Any:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Each setting carries its reason, from which the reference in the docs is made."""
+    """Each setting has a text that gives its reason. The manual's reference page is generated from those."""
 
     interval_s: float = _setting(
         1.0, "Event time between evaluations. Agents send once a second, so less gains nothing.", least=0.01
     )
     calm_interval_s: float = _setting(
-        10.0, "The same for a calm job in a crowded partition. With this, 1,000 small jobs fit in one core."
+        10.0,
+        "The same for a quiet job in an overloaded partition. With this, 1,000 small jobs fit in one core.",
     )
     lateness_s: float = _setting(
-        3.0, "How long a batch may be delayed and still be judged with its peers: a tick and a reconnect."
+        3.0,
+        "How late a batch may be and still be evaluated with its peers. It covers a tick and a reconnect.",
     )
     silent_after_s: float = _setting(
-        10.0, "A node with no batch for this long is silent. An agent restarts in less."
+        10.0, "A node with no batch for this long is silent. An agent restarts in less time."
     )
     lost_after_s: float = _setting(
         300.0, "With no evidence for this long, an incident is resolved as `data_lost` and a job forgotten."
     )
-    resolve_after_s: float = _setting(5.0, "How long recovery must last, so that a lull resolves nothing.")
+    resolve_after_s: float = _setting(5.0, "How long recovery must last, so a short pause resolves nothing.")
     reopen_within_s: float = _setting(900.0, "A fault that returns within this time keeps its id.")
     update_every_s: float = _setting(60.0, "An open incident's figures are published this often.")
 
@@ -46,7 +48,7 @@ class Thresholds:
         0.05, "Least excess of own time over peers. Healthy GPUs of one model differ by a few percent."
     )
     straggler_evidence_nats: float = _setting(
-        18.0, "Noise alone gathers this much in under e^-18 of a job's steps, and must then last as well."
+        18.0, "Log evidence needed to blame a rank. Noise alone reaches it in under e^-18 of a job's steps."
     )
     straggler_persist_s: float = _setting(
         4.0, "A rank must be slow for this long. Hosts have hiccups of a second or two."
@@ -75,20 +77,20 @@ class Thresholds:
         180.0, "The wait when the absent rank may be saving a checkpoint. NCCL gives up after 600 s."
     )
     memory_growth_ratio: float = _setting(
-        0.03, "Least rise of memory's floor over six buckets. Real steady jobs stay below it."
+        0.03, "Least rise of the memory floor over six time buckets. Real steady jobs stay below it."
     )
     memory_fast_growth_ratio: float = _setting(
         0.1, "The same for 10 s buckets, in which caches and allocators move more."
     )
     gpu_growth_bytes: float = _setting(8e6, "Least rise on a GPU: a few of the allocator's small blocks.")
     host_growth_bytes: float = _setting(
-        32e6, "Least rise on the host, where Python's and malloc's arenas creep."
+        32e6, "Least rise on the host, where Python's and malloc's arenas grow slowly."
     )
 
     warning_cost_ratio: float = _setting(0.03, "Share of step time lost from which severity is `warning`.")
     critical_cost_ratio: float = _setting(0.25, "Share of step time lost from which it is `critical`.")
     warning_oom_s: float = _setting(
-        7 * 86400.0, "Memory that runs out within this time, a long run's length, is a `warning`."
+        7 * 86400.0, "Running out of memory within this time, the length of a long run, is a `warning`."
     )
     critical_oom_s: float = _setting(3600.0, "Within this time it is `critical`: someone must act now.")
 
@@ -118,7 +120,7 @@ def _apply(thresholds: Thresholds, values: Mapping[str, Any]) -> Thresholds:
 
 
 def load_policy(path: Path | None) -> ThresholdPolicy:
-    """Read a thresholds file. With none, return the defaults."""
+    """Read a thresholds file. Without a path, return the defaults."""
     if path is None:
         return ThresholdPolicy()
     document = read_toml(path, "the thresholds file")

@@ -1,1 +1,1 @@
-"""Network plumbing that several parts share."""
+"""Clients for HTTP, for the console's API and for the gateway's gRPC."""

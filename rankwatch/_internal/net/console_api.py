@@ -15,17 +15,17 @@ _PORTS = {"http": 80, "https": 443}
 
 @dataclass(frozen=True)
 class Api:
-    """A console. Its methods raise `RankwatchError` for an unusable file."""
+    """A console's address and credentials. Methods raise `RankwatchError` for a bad token or TLS file."""
 
     address: Address
     tls: bool
     credentials: Credentials
-    # Where a proxy serves it under a path.
+    # The path prefix, if a reverse proxy serves the console under one.
     prefix: str = ""
 
     @classmethod
     def parse(cls, text: str, flag: str, credentials: Credentials) -> "Api":
-        """Read HOST:PORT or a URL."""
+        """Parse HOST:PORT or a URL."""
         text = text.strip().rstrip("/")
         if "://" not in text:
             return cls(Address.parse(text, flag).local, credentials.tls, credentials)
@@ -49,7 +49,7 @@ class Api:
         return f"{'https' if self.tls else 'http'}://{self.address}{self.prefix}"
 
     def client_options(self) -> dict[str, Any]:
-        """Return the keywords for one of httpx's clients."""
+        """Return the keyword arguments for an httpx client, after checking that the token can be used."""
         self.headers()
         try:
             base_url = httpx.URL(self.url)
@@ -61,12 +61,12 @@ class Api:
         return {"base_url": base_url, "verify": verify, "trust_env": False}
 
     def headers(self) -> dict[str, str]:
-        """Return the headers of each call. The token is read anew, so a renewed one needs no restart."""
+        """Return the headers for a call. The token is read each time, so renewing it needs no restart."""
         return self.credentials.headers(self.address, tls=self.tls)
 
 
 def problem_in(answer: httpx.Response) -> tuple[str, str]:
-    """Return the code and the message of an error, also of one that a proxy wrote."""
+    """Return the code and the message of an error response. The code is empty if a proxy wrote it."""
     try:
         error = answer.json()["error"]
         return str(error["code"]), str(error["message"])

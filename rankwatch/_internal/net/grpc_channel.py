@@ -13,22 +13,22 @@ import grpc
 from rankwatch._internal.addresses import Address
 from rankwatch._internal.security.credentials import Credentials
 
-# The header with which a gateway lets an agent in.
+# A gateway sends this header once it has authenticated the caller.
 ADMITTED = "rankwatch-admitted"
 
 _UNIX = "unix:"
 _OPTIONS = (
     # A node's http_proxy is meant for the internet, not for the cluster's own gateway.
     ("grpc.enable_http_proxy", 0),
-    # Otherwise a new channel inherits the old one's wait before dialling.
+    # Otherwise a new channel inherits the old channel's reconnect backoff.
     ("grpc.use_local_subchannel_pool", 1),
 )
 
 
 def once_admitted(method: Callable[..., Any], requests: AsyncIterable[Any], **options: Any) -> Any:
-    """Start a streaming call that writes only once it is let in.
+    """Start a streaming call that writes only after the gateway has sent `ADMITTED`.
 
-    A write that crosses a refusal fails, and gRPC then gives INTERNAL in place of the refusal's reason.
+    If a write races with a refusal, gRPC reports INTERNAL in place of the reason for the refusal.
     """
 
     async def held() -> AsyncIterator[Any]:
@@ -44,7 +44,7 @@ def once_admitted(method: Callable[..., Any], requests: AsyncIterable[Any], **op
 
 @dataclass(frozen=True)
 class Endpoint:
-    """A gateway, as HOST:PORT or `unix:PATH`. Its methods raise `RankwatchError` for an unusable file."""
+    """A gateway, as HOST:PORT or `unix:PATH`. Methods raise `RankwatchError` for a bad token or TLS file."""
 
     target: str
     credentials: Credentials = field(default_factory=Credentials)
@@ -75,7 +75,7 @@ class Endpoint:
             async with channel:
                 yield channel
         finally:
-            # gRPC swallows a cancellation that comes just as a call ends, and a loop would then try for ever.
+            # gRPC swallows a cancellation that comes just as a call ends. A retry loop would never stop.
             if task.cancelling() > cancellations:
                 raise asyncio.CancelledError
 
@@ -87,9 +87,9 @@ class Endpoint:
     def _channel_credentials(self) -> grpc.ChannelCredentials | None:
         if not self.credentials.tls:
             return None
-        # gRPC would take a bad file without a word, and fail each connection.
+        # Check the files here. gRPC accepts a bad file silently, and then fails every connection.
         self.credentials.ssl_context()
-        # It would also trust a list of its own in place of the system's.
+        # By default gRPC trusts its own list of authorities, and not the system's.
         ca = self.credentials.ca or ssl.get_default_verify_paths().cafile
         identity = self.credentials.identity
         pair = (identity.key.read_bytes(), identity.cert.read_bytes()) if identity else ()

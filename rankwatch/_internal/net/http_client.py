@@ -1,4 +1,4 @@
-"""One HTTP request with httpx, whose answer is read as a file so that the caller can bound its size."""
+"""Makes one HTTP request. The response body is a file object, so that the caller can limit its size."""
 
 import contextlib
 import io
@@ -13,7 +13,7 @@ _MAX_REDIRECTS = 10
 
 
 class Answer(NamedTuple):
-    """`body` is never unpacked, so a limit on reading it is a limit on memory."""
+    """A response. `body` is never decompressed, so a limit on reading it is also a limit on memory."""
 
     status: int
     reason: str
@@ -35,7 +35,7 @@ class _Chunks(io.RawIOBase):
 
 
 def preload() -> None:
-    """Import httpx now. The first request does so otherwise, which takes 0.1 s of CPU."""
+    """Import httpx and its transport now. Otherwise the first request spends 0.1 s of CPU on that."""
     import httpx
 
     httpx.HTTPTransport(verify=False).close()
@@ -55,7 +55,7 @@ def request(
 ) -> Iterator[Answer]:
     """Yield the answer to a GET or a POST. Raises `OSError`, or `ValueError` for a bad address.
 
-    The timeouts are for each wait, not for the whole. Without `tls`, the system's authorities are trusted.
+    The timeouts apply to each wait, not to the whole request. Without `tls`, it trusts the system's CAs.
     Only a download uses the environment's proxy and follows redirects.
     """
     # Most agents never make a request, and should not pay for the import.
@@ -65,7 +65,7 @@ def request(
         if event == "connection.start_tls.complete":
             on_tls_socket(details["return_value"].get_extra_info("socket"))
 
-    # It would log every request.
+    # httpx logs every request at INFO.
     logging.getLogger("httpx").setLevel(logging.WARNING)
     headers = {"Accept-Encoding": "identity", **(headers or {})}
     try:
@@ -92,6 +92,6 @@ def request(
 
 
 def _proxy_for(scheme: str, host: str) -> str | None:
-    """httpx's own reading of the environment fails on a SOCKS `all_proxy`, even one that is not needed."""
+    """Return the environment's proxy. httpx's own lookup fails on a SOCKS `all_proxy`, even if unused."""
     proxy = None if urllib.request.proxy_bypass(host) else urllib.request.getproxies().get(scheme)
     return f"http://{proxy}" if proxy and "://" not in proxy else proxy

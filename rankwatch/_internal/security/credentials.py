@@ -1,4 +1,4 @@
-"""How a client proves itself to a gateway or a console, and checks whom it has reached."""
+"""A client's token and TLS settings, for a gateway or a console."""
 
 import ssl
 from dataclasses import dataclass
@@ -22,11 +22,10 @@ class Credentials:
     insecure: bool = False
 
     def ssl_context(self) -> ssl.SSLContext:
-        """Return the context for a connection with TLS."""
         return client_context(self.ca, "--tls-ca", self.identity)
 
     def headers(self, address: Address | None, *, tls: bool) -> dict[str, str]:
-        """Return the headers for a call to the address, where None is a socket of this machine."""
+        """Return the headers for a call to the address. None stands for a Unix socket."""
         token = self.token.read_word()
         if token and address and not (tls or self.insecure or address.is_loopback):
             raise RankwatchError(

@@ -1,4 +1,4 @@
-"""Decides where a service may listen and whom it lets in, for HTTP and gRPC alike."""
+"""Decides where a service may listen and which callers it admits, for both HTTP and gRPC."""
 
 import base64
 import contextlib
@@ -20,7 +20,7 @@ _LOCAL_USER_RIGHTS = frozenset({Right.READ, Right.OTLP})
 
 
 class RefusedError(Exception):
-    """The caller may not do this. `known` tells a lack of the right from a lack of identity."""
+    """Access is denied. `known` is true if the caller was identified, but lacks the right."""
 
     def __init__(self, message: str, *, known: bool) -> None:
         super().__init__(message)
@@ -28,7 +28,7 @@ class RefusedError(Exception):
 
 
 class Guard:
-    """With tokens, each call needs one. Without, the kernel says which local user is calling."""
+    """Checks callers. If tokens are set, each call needs one. If not, the kernel names the local user."""
 
     def __init__(
         self,
@@ -55,7 +55,6 @@ class Guard:
 
     @property
     def has_tokens(self) -> bool:
-        """Whether callers need a token."""
         return bool(self._tokens)
 
     def certificates_changed_ns(self) -> tuple[int, ...]:
@@ -64,7 +63,7 @@ class Guard:
         return tuple(file.stat().st_ctime_ns for file in files if file)
 
     def protects(self, *, certificates: bool) -> bool:
-        """Tell whether a port, which can or cannot ask for certificates, is encrypted and guarded."""
+        """Tell whether a port has TLS and authentication. Only some ports can check `certificates`."""
         return bool(self.identity and (self.has_tokens or (certificates and self.client_ca)))
 
     def listen(self, text: str, flag: str, *, certificates: bool = False) -> socket.socket:
@@ -76,9 +75,9 @@ class Guard:
         return listener
 
     def takes_any_name(self, port: int) -> bool:
-        """Tell whether a request may name another host than loopback.
+        """Tell whether a request's Host header may name something other than loopback.
 
-        Any web page can make its own name stand for 127.0.0.1, but it cannot know a token.
+        With DNS rebinding, any web page can point its own name at 127.0.0.1. But it cannot know a token.
         """
         return self.has_tokens or port in self._public_ports
 

@@ -9,7 +9,7 @@ from rankwatch._internal.addresses import Address
 from rankwatch._internal.sock_diag import TCP_ESTABLISHED, open_channel, query
 
 _NO_COOKIE = b"\xff" * 8
-# Of `inet_diag_msg`: the state, and the owner.
+# Two fields of `inet_diag_msg`: the state and the owner's uid.
 _ANSWER = struct.Struct("=xB62xI")
 
 
@@ -28,6 +28,6 @@ def peer_uid(peer: Address, own: Address) -> int | None:
         with open_channel(timeout_s=0) as channel:
             for answer in query(channel, family, socket_id):
                 state, uid = _ANSWER.unpack_from(answer)
-                # A socket that its owner has closed passes for root's.
+                # The kernel reports a closed socket as root's.
                 return uid if state == TCP_ESTABLISHED else None
     return None

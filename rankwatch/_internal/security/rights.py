@@ -11,14 +11,14 @@ from rankwatch.errors import RankwatchError
 
 _log = logging.getLogger(__name__)
 
-# 96 bits in base64: beyond guessing, so failed attempts need no limit of rate.
+# 96 bits in base64 cannot be guessed, so failed attempts need no rate limit.
 MIN_TOKEN_LENGTH = 16
-# How soon a changed file of tokens holds.
+# How soon a change to the tokens file takes effect.
 _REREAD_S = 5.0
 
 
 class Right(StrEnum):
-    """None implies another."""
+    """What a caller may do. No right implies another."""
 
     # Pages, the API, downloads and /metrics.
     READ = "read"
@@ -32,14 +32,14 @@ class Right(StrEnum):
 
 
 class Caller(NamedTuple):
-    """Who is calling, by the name that goes on record."""
+    """A caller's rights, and the name that is recorded for what the caller does."""
 
     name: str
     rights: frozenset[Right]
 
 
 class Tokens:
-    """Lines of `NAME RIGHT[,RIGHT…] TOKEN`."""
+    """The known tokens, from lines of `NAME RIGHT[,RIGHT…] TOKEN`."""
 
     def __init__(self, source: Secret) -> None:
         self._source = source
@@ -50,7 +50,7 @@ class Tokens:
         return bool(self._callers)
 
     def find(self, token: str) -> Caller | None:
-        """Return the holder of a token."""
+        """Return the caller who holds a token, or None if it is unknown."""
         if self._callers and time.monotonic() > self._read_s + _REREAD_S:
             self._read_s = time.monotonic()
             try:
@@ -88,5 +88,5 @@ class Tokens:
 
 
 def _digest(token: str) -> bytes:
-    # Looking up the digest tells an observer of timing nothing about the token.
+    # Tokens are looked up by digest, so the time of a lookup reveals nothing about them.
     return hashlib.sha256(token.encode(errors="replace")).digest()

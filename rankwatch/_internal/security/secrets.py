@@ -17,20 +17,19 @@ class Secret:
 
     @property
     def variable(self) -> str:
-        """The environment variable that can hold it."""
         return "RANKWATCH_" + self.name.upper().replace("-", "_")
 
     @property
     def origin(self) -> str:
-        """What a message calls it."""
+        """The flag or variable that it comes from, for error messages."""
         return f"--{self.name}-file {self.file}" if self.file else self.variable
 
     def read(self) -> str:
-        """Return its present value, which is empty if none is given."""
+        """Return the current value, which is empty if none is given."""
         return self.read_text().strip()
 
     def read_text(self) -> str:
-        """Return it with the space and blank lines around it."""
+        """Return the value without stripping white space."""
         if self.file is None:
             return os.environ.get(self.variable, "")
         text = read_small_file(self.file, self.origin)
@@ -39,7 +38,7 @@ class Secret:
         return text
 
     def read_word(self) -> str:
-        """Return a value that goes into a header, where a library's complaint about it would show it."""
+        """Return a value for a header. It is checked here, because a library's error would reveal it."""
         value = self.read()
         if not is_word(value):
             raise RankwatchError(f"{self.origin} must be one word of printable ASCII.")
@@ -47,5 +46,5 @@ class Secret:
 
 
 def is_word(text: str) -> bool:
-    """Tell whether the text can stand in an HTTP or gRPC header."""
+    """Tell whether the text is one word that is valid in an HTTP or gRPC header."""
     return text.isascii() and text.isprintable() and " " not in text

@@ -15,7 +15,6 @@ class KeyPair(NamedTuple):
     key: Path
 
     def load_into(self, context: ssl.SSLContext) -> None:
-        """Make the context present this certificate."""
         try:
             # With no password given, OpenSSL would ask for one at the terminal.
             context.load_cert_chain(self.cert, self.key, password="")
@@ -28,7 +27,7 @@ class KeyPair(NamedTuple):
 
 
 def key_pair(prefix: str, cert: Path | None, key: Path | None) -> KeyPair | None:
-    """Return the pair, if one is given."""
+    """Return the pair, or None if neither file is given."""
     if cert and key:
         return KeyPair(prefix, cert, key)
     if cert or key:
@@ -37,7 +36,7 @@ def key_pair(prefix: str, cert: Path | None, key: Path | None) -> KeyPair | None
 
 
 def client_context(ca: Path | None, flag: str, identity: KeyPair | None = None) -> ssl.SSLContext:
-    """Return a context that trusts the authorities in the file, or with none the system's."""
+    """Return a context that trusts the authorities in `ca`, or the system's if `ca` is None."""
     try:
         context = ssl.create_default_context(cafile=ca)
     except OSError as error:
@@ -49,7 +48,6 @@ def client_context(ca: Path | None, flag: str, identity: KeyPair | None = None) 
 
 
 def server_context(identity: KeyPair) -> ssl.SSLContext:
-    """Return a context that serves with this certificate."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     identity.load_into(context)
     return context

@@ -1,1 +1,1 @@
-"""Requests of inference servers: reading OTLP, arranging traces, and figures that can be merged."""
+"""Traces of inference servers: parsing OTLP, building span trees, and figures that can be merged."""

@@ -1,4 +1,4 @@
-"""A histogram of durations whose buckets are the same everywhere, so that any two can be added."""
+"""A latency histogram with fixed logarithmic buckets, so that any two can be added."""
 
 import math
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ ENTRY_BYTES = _ENTRY.itemsize
 
 
 class Latencies:
-    """Append nanoseconds to `fresh_ns`, and what another one packed to `packed`."""
+    """To add durations, append nanoseconds to `fresh_ns`, or another histogram's `pack()` to `packed`."""
 
     __slots__ = ("fresh_ns", "packed")
 
@@ -31,7 +31,7 @@ class Latencies:
         return buckets, counts[buckets]
 
     def pack(self) -> bytes:
-        """Return all that it holds, which from then on takes no more room than that."""
+        """Return the histogram as bytes. This also compacts it in memory."""
         if self.fresh_ns or len(self.packed) > 1:
             buckets, counts = self._counts()
             entries = np.empty(len(buckets), _ENTRY)
@@ -40,7 +40,7 @@ class Latencies:
         return b"".join(self.packed)
 
     def quantiles_s(self, shares: Sequence[float]) -> list[float | None]:
-        """Return what `numpy.quantile` would of the durations themselves, or None where there are none."""
+        """Return quantiles, interpolated as in `numpy.quantile`. They are None for an empty histogram."""
         buckets, counts = self._counts()
         if not len(buckets):
             return [None] * len(shares)

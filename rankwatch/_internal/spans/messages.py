@@ -1,4 +1,4 @@
-"""Reading the messages of `rankwatch.spans` and `rankwatch.services`."""
+"""Parses the messages of the topics `rankwatch.spans` and `rankwatch.services`."""
 
 from rankwatch._internal.spans.latencies import ENTRY_BYTES
 from rankwatch._internal.versions import parse_message
@@ -11,7 +11,6 @@ WINDOW_NS = WINDOW_S * 10**9
 
 
 def decode_group(data: bytes) -> SpanGroup:
-    """Parse a message of the spans topic."""
     group = parse_message(data, SpanGroup, FORMAT_VERSION)
     if not group.origins:
         raise FormatError("the group of spans names no service")
@@ -19,7 +18,6 @@ def decode_group(data: bytes) -> SpanGroup:
 
 
 def decode_window(data: bytes) -> ServiceWindow:
-    """Parse a message of the services topic."""
     window = parse_message(data, ServiceWindow, FORMAT_VERSION)
     stages = window.requests, *window.stages, *window.downstream
     if not window.service or any(len(stage.latencies) % ENTRY_BYTES for stage in stages):

@@ -1,4 +1,4 @@
-"""OTLP's encodings: protobuf, and JSON with its ids in hex."""
+"""Parses OTLP's JSON encoding, whose ids are in hex, and reads OTLP attributes."""
 
 import base64
 import functools
@@ -32,7 +32,6 @@ class Rejections(Counter[str]):
 
 
 def from_json(data: bytes, kind: type[_Request]) -> _Request:
-    """Parse a request."""
     try:
         document = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -1,4 +1,4 @@
-"""OTLP metrics as readings: one value for each data point, and percentiles for a histogram."""
+"""Converts OTLP metrics to readings: one value for each data point, and percentiles for a histogram."""
 
 import itertools
 import math
@@ -14,7 +14,7 @@ from rankwatch.v1.services_pb2 import Reading, SpanGroup
 
 _MAX_GROUP_READINGS = 200
 _MAX_LABELS_LENGTH = 400
-# A clock that is further ahead would make its reading the latest for as long.
+# A later time is replaced. Otherwise its reading would count as the latest until that time came.
 _MAX_AHEAD_NS = 60 * 10**9
 
 # The lower and the upper edge of a bucket, and its count.
@@ -27,7 +27,6 @@ def _points(metric: metrics_pb2.Metric) -> Sequence[Any]:
 
 
 def count_points(request: ExportMetricsServiceRequest) -> int:
-    """Return how many data points it holds."""
     scopes = (scope for resource in request.resource_metrics for scope in resource.scope_metrics)
     return sum(len(_points(metric)) for scope in scopes for metric in scope.metrics)
 
@@ -35,7 +34,7 @@ def count_points(request: ExportMetricsServiceRequest) -> int:
 def reading_groups(
     request: ExportMetricsServiceRequest, received_ns: int
 ) -> tuple[list[SpanGroup], Rejections]:
-    """Return the valid data points, and why the others are not."""
+    """Return the valid data points, and the reasons why the others were rejected."""
     groups, rejections = [], Rejections()
     for resource in request.resource_metrics:
         origin = origin_of(resource.resource)
@@ -121,7 +120,7 @@ def _exponential(point: metrics_pb2.ExponentialHistogramDataPoint) -> list[_Buck
 
 
 def _quantile(point: Any, buckets: Sequence[_Bucket], share: float) -> float | None:
-    """Take the values to be spread evenly within their bucket, as Prometheus does."""
+    """Assume that values are spread evenly within their bucket, as Prometheus does."""
     left = share * sum(count for _, _, count in buckets)
     for lower, upper, count in buckets:
         if count and left <= count:

@@ -1,4 +1,4 @@
-"""What a stage is for, as far as its name tells."""
+"""Guesses from a span's name what its stage does."""
 
 import functools
 import re
@@ -6,7 +6,7 @@ from enum import StrEnum
 
 
 class Role(StrEnum):
-    """Where spans of one name differ, the later role here wins."""
+    """What a stage does. If spans of one name have different roles, the role listed later wins."""
 
     OTHER = "other"
     PREPARE = "prepare"
@@ -22,7 +22,7 @@ ROLES = {role.value: role for role in Role}
 PRECEDENCE = {role: place for place, role in enumerate(Role)}
 
 _PAYLOAD = "(image|img|jpe?g|png|video|audio|json|base64|body|request|input|payload)"
-# The first that matches decides: `model_queue` waits, and `prepare_model_input` prepares.
+# The first match wins: `model_queue` is a queue, and `prepare_model_input` is preparation.
 _PATTERNS = {
     # OpenTelemetry's ASGI middleware names these after their route, as in `POST /predict http send`.
     Role.OTHER: r"\b(http|websocket) (send|receive)$",
@@ -38,6 +38,6 @@ _BETWEEN_WORDS = re.compile(r"[\W_]+|(?<=[a-z])(?=[A-Z])")
 
 @functools.lru_cache(4096)
 def role_of(name: str) -> Role:
-    """Guess the role. A bare `decode` passes for a language model's: only its place in a trace can tell."""
+    """Guess the role. A bare `decode` counts as the model's, until its place in a trace shows otherwise."""
     words = _BETWEEN_WORDS.sub(" ", name).lower()
     return next((role for role, pattern in _PATTERNS.items() if re.search(pattern, words)), Role.OTHER)

@@ -1,4 +1,4 @@
-"""OTLP traces as groups of spans, one for each trace, and back."""
+"""Converts OTLP traces to groups of spans, one group for each trace, and back."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ from rankwatch._internal.spans.roles import ROLES
 from rankwatch._internal.spans.trees import Origin, SpanNode
 from rankwatch.v1.services_pb2 import Span, SpanGroup
 
-# Marks a capture's requests as only made at the same time, by services that do not say where they run.
+# Marks a capture's requests as matched by time only, because their services do not say where they run.
 UNPLACED_KEY = "rankwatchUnplaced"
 # With the limits on names and attributes, this keeps a message well within Kafka's megabyte.
 _MAX_GROUP_SPANS = 50
@@ -76,7 +76,7 @@ def _add_span(group: SpanGroup, origin: int, source: trace_pb2.Span) -> None:
 
 
 def _add_phases(group: SpanGroup, parent: Span, phases_ns: dict[str, int]) -> None:
-    """Make them children that end with their parent. Their ids follow from its id, so a repeat is known."""
+    """Add the phases as child spans that end with the parent. Their ids are derived, so duplicates match."""
     end_ns = parent.end_utc_ns
     for number, key in enumerate(reversed(_PHASES), 1):
         if key in phases_ns:
@@ -87,12 +87,11 @@ def _add_phases(group: SpanGroup, parent: Span, phases_ns: dict[str, int]) -> No
 
 
 def count_spans(request: ExportTraceServiceRequest) -> int:
-    """Return how many spans it holds."""
     return sum(len(scope.spans) for resource in request.resource_spans for scope in resource.scope_spans)
 
 
 def span_groups(request: ExportTraceServiceRequest, received_ns: int) -> tuple[list[SpanGroup], Rejections]:
-    """Return the valid spans, and why the others are not."""
+    """Return the valid spans, and the reasons why the others were rejected."""
     groups: list[SpanGroup] = []
     filling: dict[bytes, tuple[SpanGroup, dict[Origin, int]]] = {}
     rejections = Rejections()

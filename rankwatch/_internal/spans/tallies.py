@@ -1,4 +1,4 @@
-"""A service's figures over some time. They are counted from spans, or added up from other tallies."""
+"""A service's figures over a period. They are counted from spans, or summed from other tallies."""
 
 import functools
 import zlib
@@ -10,7 +10,7 @@ from rankwatch._internal.spans.roles import PRECEDENCE, ROLES, Role, role_of
 from rankwatch._internal.spans.trees import Origin, SpanNode, waterfall
 from rankwatch.v1.services_pb2 import ServiceWindow, StageFigures, Waterfall
 
-# Span names that hold an id would otherwise each be a stage. The rest are counted together under this name.
+# Span names that contain an id would each become a stage. Stages past the limit share one name.
 MAX_STAGES = 100
 OTHER_STAGES = "(other)"
 MAX_ORIGINS = 64
@@ -24,7 +24,7 @@ def _checksum(origin: Origin) -> int:
 
 
 class StageTally:
-    """The spans of one name in one service."""
+    """The figures of all spans of one name in one service."""
 
     __slots__ = (
         *("service", "name", "_role", "count", "errors", "total_s", "own_s", "latencies"),
@@ -43,16 +43,16 @@ class StageTally:
 
     @property
     def role(self) -> Role:
-        """What its place in traces has shown, or until then what its name suggests."""
+        """The role seen in traces or, until one is seen, the role that the name suggests."""
         return self._role or role_of(self.name)
 
     @property
     def batch_size(self) -> float | None:
-        """The mean, where its spans give one."""
+        """The mean batch size, if the spans report one."""
         return self.batch_total / self.batch_count if self.batch_count else None
 
     def count_span(self, node: SpanNode) -> None:
-        """Count all of a span but its own time."""
+        """Count a span. Its own time comes later, through `add_own`."""
         duration_ns = node.end_ns - node.start_ns
         self.count += 1
         self.errors += node.error
@@ -68,13 +68,12 @@ class StageTally:
             self.batch_total += batch_size
 
     def add_own(self, own_s: float, role: Role | None) -> None:
-        """Add own time, and what the stage was seen to be for."""
+        """Add a span's own time, and the role that it had in its trace."""
         self.own_s += own_s
         if role and role is not self._role and self.name != OTHER_STAGES:
             self._role = max(role, self._role or role, key=PRECEDENCE.__getitem__)
 
     def add(self, figures: StageFigures) -> None:
-        """Add what was counted elsewhere."""
         self.add_own(figures.own_s, ROLES.get(figures.role))
         if count := figures.count:
             self.count += count
@@ -88,7 +87,7 @@ class StageTally:
             self.last_ns = max(self.last_ns, figures.last_utc_ns)
 
     def message(self, *, foreign: bool = False) -> StageFigures:
-        """Return the message. Only another service's stage names its service."""
+        """Return the figures as a message. It names the service only for a `foreign` (downstream) stage."""
         return StageFigures(
             service=self.service if foreign else "",
             name=self.name,
@@ -116,9 +115,9 @@ class Tally:
         self.downstream: dict[tuple[str, str], StageTally] = {}
         self.origins: set[Origin] = set()
         self.orphans = self.late = 0
-        # Of the spans counted here: how many, and how many of those are in a trace that has been settled.
+        # How many spans were counted here, and how many of them `settle` has processed.
         self.counted = self.settled = 0
-        # Slowest first. The trace is let go once its waterfall has been taken.
+        # Slowest first. A trace is released once `take_waterfalls` has returned it.
         self._slowest: list[tuple[int, tuple[bytes, Sequence[SpanNode], SpanNode] | None]] = []
 
     @classmethod
@@ -136,17 +135,17 @@ class Tally:
 
     @property
     def own_s(self) -> float:
-        """The time of all parts, of which each has its share."""
+        """The sum of all stages' own time. A stage's share is relative to this."""
         return sum(stage.own_s for stage in self.parts)
 
     def part(self, like: StageTally) -> StageTally:
-        """Return this tally's figures for a stage of another, which may be empty."""
+        """Return this tally's figures for the same stage as `like`. They may be empty."""
         key = like.service, like.name
         found = self.stages.get(like.name) if like.service == self.service else self.downstream.get(key)
         return found or StageTally(*key)
 
     def stage(self, service: str, name: str) -> StageTally:
-        """Return the figures for a span of this name."""
+        """Return the figures of a stage, creating them if needed. Past the limit, they are `OTHER_STAGES`."""
         if service == self.service:
             if known := self.stages.get(name):
                 return known
@@ -159,7 +158,7 @@ class Tally:
         return self.downstream.get(key) or self.downstream.setdefault(key, StageTally(*key))
 
     def count_span(self, node: SpanNode) -> None:
-        """Count a span as it comes. The rest waits for `settle`."""
+        """Count a span when it arrives. `settle` adds what depends on the whole trace."""
         self.counted += 1
         self.stage(self.service, node.name).count_span(node)
         if len(self.origins) < MAX_ORIGINS:
@@ -180,7 +179,6 @@ class Tally:
         return fresh
 
     def add(self, window: ServiceWindow, rename: Callable[[str], str] = str) -> None:
-        """Add what was counted elsewhere."""
         self.requests.add(window.requests)
         for figures in window.stages:
             self.stage(self.service, rename(figures.name)).add(figures)
@@ -191,7 +189,7 @@ class Tally:
         self.late += window.late
 
     def message(self) -> ServiceWindow:
-        """Return the figures. Whoever reads the same spans again arrives at the same revision."""
+        """Return the figures as a message. Counting the same spans again gives the same revision."""
         return ServiceWindow(
             format_version=FORMAT_VERSION,
             service=self.service,

@@ -1,4 +1,4 @@
-"""One trace as a tree: whose time is whose, and where requests enter a service."""
+"""Builds a trace's tree: each span's own time, and the spans where requests enter a service."""
 
 import functools
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from rankwatch._internal.spans.roles import ROLES, Role, role_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import Span, SpanGroup, SpanOrigin, Waterfall, WaterfallRow
 
-# Of OpenTelemetry's SpanKind.
+# Values of OpenTelemetry's SpanKind.
 SERVER, CONSUMER = 2, 5
-# More rows than anyone reads. Past the size, attributes go too.
+# Nobody reads more rows than this. A waterfall over the size limit also loses its attributes.
 _MAX_WATERFALL_SPANS = 100
 _MAX_WATERFALL_BYTES = 32 << 10
 _BARE_DECODE = frozenset(("decode", "decoding", "Decode", "Decoding"))
@@ -19,7 +19,7 @@ _START = attrgetter("start_ns")
 
 
 class Origin(NamedTuple):
-    """A `SpanOrigin` that can be a key."""
+    """A hashable `SpanOrigin`. Do not rename it or its fields: a checksum of its `repr` is stored."""
 
     service: str
     host: str
@@ -29,16 +29,14 @@ class Origin(NamedTuple):
 
     @classmethod
     def of(cls, message: SpanOrigin) -> "Origin":
-        """Read the message."""
         return cls(message.service, message.host, message.pid, tuple(message.jobs), message.instance)
 
     def message(self) -> SpanOrigin:
-        """Return the message."""
         return SpanOrigin(**self._asdict())
 
 
 class SpanNode:
-    """A span. `arrange` fills in what follows from its place in the trace."""
+    """A span in a tree. `arrange` fills in the fields that depend on its place in the trace."""
 
     __slots__ = (
         *("span", "origin", "service", "id", "parent_id", "name", "start_ns", "end_ns", "error"),
@@ -49,17 +47,17 @@ class SpanNode:
         self.span, self.origin, self.service = span, origin, origin.service
         self.id, self.parent_id, self.name, self.error = span.id, span.parent_id, span.name, span.error
         self.start_ns, self.end_ns = span.start_utc_ns, span.end_utc_ns
-        # The time at which it is counted: its end, unless that is far from when it came.
+        # The time at which the span is counted: its end, unless that is far from its arrival time.
         self.counted_ns = self.end_ns
         self.depth = -1
         self.own_ns = self.shift_ns = 0
         self.role = ROLES.get(span.role) or role_of(self.name)
-        # The request that it serves in each service on the way to it, its own service's last.
+        # The request that the span serves in each service on its call path. Its own service comes last.
         self.requests: tuple[SpanNode, ...] = ()
 
     @property
     def may_enter(self) -> bool:
-        """Whether it is a request even with no parent in sight, since the caller may not report to us."""
+        """Whether the span is a request even if its parent is missing. The caller may send no spans to us."""
         return not self.parent_id or self.span.remote or self.span.kind in (SERVER, CONSUMER)
 
     @property
@@ -68,7 +66,7 @@ class SpanNode:
         return bool(self.requests) and self.requests[-1] is self
 
     def own_within_ns(self, request: "SpanNode") -> int:
-        """Return its own time, less what the request did not wait for."""
+        """Return the span's own time, without the part that the request did not wait for."""
         overlap_ns = min(self.end_ns, request.end_ns) - max(self.start_ns, request.start_ns)
         return max(0, min(self.own_ns, overlap_ns))
 
@@ -79,7 +77,6 @@ def _origin(data: bytes) -> Origin:
 
 
 def nodes_of(group: SpanGroup) -> list[SpanNode]:
-    """Return the spans of a message."""
     origins = [_origin(origin.SerializeToString()) for origin in group.origins]
     try:
         return [SpanNode(span, origins[span.origin]) for span in group.spans]
@@ -88,7 +85,7 @@ def nodes_of(group: SpanGroup) -> list[SpanNode]:
 
 
 def arrange(nodes: Sequence[SpanNode]) -> list[SpanNode]:
-    """Return the spans of one trace, each parent before its children. Call it once for any node."""
+    """Return the spans of one trace, each parent before its children. A node can be arranged only once."""
     nodes = sorted(nodes, key=_START)
     ids = {node.id for node in nodes}
     roots: list[SpanNode] = []
@@ -96,7 +93,7 @@ def arrange(nodes: Sequence[SpanNode]) -> list[SpanNode]:
     for node in nodes:
         (children_of.setdefault(node.parent_id, []) if node.parent_id in ids else roots).append(node)
     ordered: list[SpanNode] = []
-    # Spans that are each other's parents hang from no root, and come last.
+    # Spans in a cycle of parents have no root, and come last.
     for root in roots + nodes:
         if root.depth < 0:
             root.depth, root.requests = 0, (root,) if root.may_enter else ()
@@ -138,7 +135,7 @@ def _attach_children(parent: SpanNode, children: list[SpanNode]) -> None:
 
 
 def _skew_ns(parent: SpanNode, child: SpanNode) -> int:
-    """A call lies within its caller, so if it seems not to, the two hosts' clocks differ."""
+    """Return the child's clock correction. A call lies within its caller, unless their clocks differ."""
     here, there = parent.origin.host, child.origin.host
     if here and here == there:
         return parent.shift_ns
@@ -149,7 +146,7 @@ def _skew_ns(parent: SpanNode, child: SpanNode) -> int:
 
 
 def waterfall(trace_id: bytes, ordered: Sequence[SpanNode], request: SpanNode) -> Waterfall:
-    """Return an arranged trace as a message. Of a large one it keeps the longest spans."""
+    """Return an arranged trace as a message. For a large trace, only the longest spans are kept."""
     longest = set(sorted(ordered, key=lambda node: node.start_ns - node.end_ns)[:_MAX_WATERFALL_SPANS])
     message = Waterfall(
         trace_id=trace_id,
