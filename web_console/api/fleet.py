@@ -6,7 +6,7 @@ from collections import defaultdict
 from datetime import UTC, datetime
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
 from rankwatch.v1.summary_pb2 import Summary
@@ -16,6 +16,7 @@ from sinks.store.series import SeriesKind
 from web_console.api import series
 from web_console.api.jobs import MissingSource
 from web_console.api.ranks import FigureNames
+from web_console.base.errors import NotFoundError
 from web_console.base.paging import Paging, Search
 
 
@@ -114,13 +115,12 @@ def _describe_fleet(history: History) -> Fleet:
 
 
 def fleet_router(history: History) -> APIRouter:
-    """Return the routes."""
     router = APIRouter(prefix="/fleet")
 
     def find_node(name: str) -> Summary:
         if summary := history.node(name):
             return summary
-        raise HTTPException(404, f"No agent has reported as node {name[:200]!r} in the last 7 days.")
+        raise NotFoundError(f"No agent has reported as node {name[:200]!r} in the last 7 days.")
 
     @router.get("")
     async def get_fleet() -> Fleet:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
 from typing import Any, Literal
 
-from fastapi import HTTPException
 from pydantic import BaseModel, Field
 
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, collector_state, optional
 from sinks.store.history import History
 from sinks.store.series import SeriesKind
+from web_console.base.errors import NotFoundError
 
 JobState = Literal["healthy", "anomalous", "partial", "unmeasured", "no_data", "ended", "lost"]
 
@@ -74,7 +74,7 @@ def find_job(history: History, job_id: str) -> Summary:
     """Return a job's summary, or answer 404."""
     if summary := history.job(job_id):
         return summary
-    raise HTTPException(404, f"No job of the last 7 days has the id {job_id[:200]!r}.")
+    raise NotFoundError(f"No job of the last 7 days has the id {job_id[:200]!r}.")
 
 
 def describe_jobs(history: History, summaries: Sequence[Summary]) -> list[Job]:

@@ -36,7 +36,6 @@ class Ranks(BaseModel):
 
 
 def ranks_router(history: History) -> APIRouter:
-    """Return the routes."""
     router, store = APIRouter(prefix="/jobs/{job_id:path}"), history.series
     spreads = series.Spreads(store)
 

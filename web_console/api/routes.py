@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, Query
 from google.protobuf.descriptor import FieldDescriptor
 from pydantic import BaseModel, Field, WithJsonSchema
 
@@ -13,6 +13,7 @@ from web_console.api.fleet import fleet_router
 from web_console.api.jobs import Job, JobState, describe_jobs, find_job
 from web_console.api.ranks import ranks_router
 from web_console.api.series import UnixTime
+from web_console.base.errors import NotFoundError
 from web_console.base.paging import Paging, Search
 
 _JobFilter = Annotated[str | None, Query(description="A job's name or id.")]
@@ -73,7 +74,6 @@ class Jobs(BaseModel):
 
 
 def api_router(history: History) -> APIRouter:
-    """Return the routes."""
     router = APIRouter(prefix="/api/v1")
     # Before the route of one job, whose id may hold a slash.
     router.include_router(ranks_router(history))
@@ -129,7 +129,7 @@ def api_router(history: History) -> APIRouter:
     def find_anomaly(anomaly_id: str) -> anomalies.Anomaly:
         if record := history.anomaly(anomaly_id):
             return record
-        raise HTTPException(404, f"No anomaly of the last 30 days has the id {anomaly_id[:200]!r}.")
+        raise NotFoundError(f"No anomaly of the last 30 days has the id {anomaly_id[:200]!r}.")
 
     @router.get("/anomalies/{anomaly_id}")
     async def get_anomaly(anomaly_id: str) -> _Record:

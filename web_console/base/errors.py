@@ -9,13 +9,41 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
+from rankwatch._internal.captures.orders import UnwantedError
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import RankwatchError
 
 # Python 3.13 renamed these, and a code must not depend on the interpreter.
 _CODES = {413: "request_entity_too_large", 422: "unprocessable_entity"}
 _MAX_PROBLEMS = 5
+
+
+class NotFoundError(RankwatchError):
+    """The request names something that does not exist."""
+
+
+class ConflictError(RankwatchError):
+    """The current state of a capture or a job does not allow the request."""
+
+
+class TooLargeError(RankwatchError):
+    """A body or a file is over its limit."""
+
+
+class BusyError(RankwatchError):
+    """Too much work is running. The same request will succeed later."""
+
+
+# Any other `RankwatchError` is a 400.
+_STATUSES: dict[type, int] = {
+    NotFoundError: HTTPStatus.NOT_FOUND,
+    ConflictError: HTTPStatus.CONFLICT,
+    UnwantedError: HTTPStatus.GONE,
+    TooLargeError: HTTPStatus.REQUEST_ENTITY_TOO_LARGE,
+    BusyError: HTTPStatus.TOO_MANY_REQUESTS,
+}
 
 
 class Problem(BaseModel):
@@ -39,8 +67,7 @@ def error_response(status: int, message: str, headers: Mapping[str, str] | None 
     """Return the answer for an error."""
     code = _CODES.get(status) or HTTPStatus(status).name.lower()
     # A message may quote input, and JSON can hold half of a surrogate pair that UTF-8 cannot.
-    message = encodable(message)
-    return JSONResponse({"error": {"code": code, "message": message}}, status, headers)
+    return JSONResponse({"error": {"code": code, "message": encodable(message)}}, status, headers)
 
 
 def _describe(problem: Mapping[str, Any]) -> str:
@@ -67,7 +94,11 @@ def handle_errors(app: FastAPI) -> None:
 
     @app.exception_handler(RankwatchError)
     async def bad_input(_: Request, error: RankwatchError) -> JSONResponse:
-        return error_response(HTTPStatus.BAD_REQUEST, str(error))
+        return error_response(_STATUSES.get(type(error), HTTPStatus.BAD_REQUEST), str(error))
+
+    @app.exception_handler(ClientDisconnect)
+    async def cut_off(_: Request, __: ClientDisconnect) -> JSONResponse:
+        return error_response(HTTPStatus.BAD_REQUEST, "The body was cut off.")
 
     @app.exception_handler(OSError)
     async def outage(_: Request, error: OSError) -> JSONResponse:

@@ -1,41 +1,18 @@
 """Request bodies of bounded size, and the statuses of refusals."""
 
 import dataclasses
-from collections.abc import Callable, Coroutine
 from http import HTTPStatus
 from typing import Any, TypeVar
 
 import msgspec
-from fastapi import HTTPException, Request, Response
-from fastapi.routing import APIRoute
-from starlette.requests import ClientDisconnect
+from fastapi import HTTPException, Request
 
-from rankwatch._internal.captures.orders import UnwantedError
-from web_console.captures.errors import CaptureError, TooLargeError
+from web_console.base.errors import TooLargeError
 
 _T = TypeVar("_T")
 
 # Room to name 4,096 ranks one by one.
 _MAX_JSON_BYTES = 64 << 10
-
-
-class CaptureRoute(APIRoute):
-    """Gives each refusal its status."""
-
-    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handle = super().get_route_handler()
-
-        async def handle_errors(request: Request) -> Response:
-            try:
-                return await handle(request)
-            except CaptureError as error:
-                raise HTTPException(error.status, str(error)) from error
-            except UnwantedError as error:
-                raise HTTPException(HTTPStatus.GONE, str(error)) from error
-            except ClientDisconnect as error:
-                raise HTTPException(HTTPStatus.BAD_REQUEST, "The body was cut off.") from error
-
-        return handle_errors
 
 
 async def read_body(request: Request, max_bytes: int) -> bytes:

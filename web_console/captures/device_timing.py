@@ -13,7 +13,7 @@ from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
 from rankwatch._internal.formatting import rank_ranges
 from rankwatch.v1.capture_pb2 import Located, Offer, Order, TimeOnDevice
 from rankwatch.v1.summary_pb2 import JobSummary
-from web_console.captures.errors import BusyError, ConflictError
+from web_console.base.errors import BusyError, ConflictError
 from web_console.captures.log import ActionLog
 
 ACTION = "time_on_device"

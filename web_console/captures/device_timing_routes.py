@@ -9,9 +9,9 @@ from fastapi import APIRouter, Request
 from rankwatch._internal.model.device_timing import LONGEST_S, window_seconds
 from sinks.store.history import History
 from web_console.base.access import caller_name
-from web_console.captures.bodies import CaptureRoute, documented, read_json
+from web_console.base.errors import ConflictError, NotFoundError
+from web_console.captures.bodies import documented, read_json
 from web_console.captures.device_timing import DeviceTiming, DeviceTimingOutcome
-from web_console.captures.errors import ConflictError, NotFoundError
 
 
 @dataclass
@@ -23,8 +23,7 @@ class DeviceTimingRequest:
 
 
 def device_timing_router(timing: DeviceTiming, history: History) -> APIRouter:
-    """Return the route."""
-    router = APIRouter(prefix="/api/v1", tags=["captures"], route_class=CaptureRoute)
+    router = APIRouter(prefix="/api/v1", tags=["captures"])
 
     @router.post("/device-timing", openapi_extra=documented(DeviceTimingRequest))
     async def time_on_device(request: Request) -> DeviceTimingOutcome:

@@ -6,9 +6,8 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 
 from rankwatch._internal.captures.model import MANIFEST
+from web_console.base.errors import NotFoundError
 from web_console.captures.archive import archive
-from web_console.captures.bodies import CaptureRoute
-from web_console.captures.errors import NotFoundError
 from web_console.captures.service import Captures
 
 # A report shows what jobs and uploaders wrote. In a sandbox it has an origin of its own, and no right here.
@@ -20,8 +19,7 @@ _Base = Annotated[str | None, Query(description="The capture to compare with. De
 
 
 def downloads_router(captures: Captures) -> APIRouter:
-    """Return the routes."""
-    router = APIRouter(prefix="/api/v1/captures/{capture_id}", tags=["captures"], route_class=CaptureRoute)
+    router = APIRouter(prefix="/api/v1/captures/{capture_id}", tags=["captures"])
     reports, store = captures.reports, captures.store
 
     @router.get("/report", response_class=HTMLResponse)

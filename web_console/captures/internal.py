@@ -8,15 +8,14 @@ from google.protobuf.message import DecodeError
 from rankwatch._internal.captures.orders import FILE_ROUTE, REPORTS_ROUTE, CaptureDestination
 from rankwatch.errors import FormatError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest
-from web_console.captures.bodies import CaptureRoute, read_body
+from web_console.captures.bodies import read_body
 
 # The offers of 100,000 ranks at once.
 _MAX_REPORT_BYTES = 32 << 20
 
 
 def internal_router(receiver: CaptureDestination) -> APIRouter:
-    """Return the routes."""
-    router = APIRouter(include_in_schema=False, route_class=CaptureRoute)
+    router = APIRouter(include_in_schema=False)
 
     @router.post(REPORTS_ROUTE)
     async def report(request: Request) -> Response:

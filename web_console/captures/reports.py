@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 
 from rankwatch._internal.captures.model import Capture
 from rankwatch.errors import RankwatchError
+from web_console.base.errors import BusyError, ConflictError
 from web_console.captures import worker
-from web_console.captures.errors import BusyError, ConflictError
 from web_console.captures.store import CaptureStore
 
 _log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from rankwatch._internal.captures.model import (
 from web_console.base.access import caller_name
 from web_console.base.paging import Paging
 from web_console.captures import uploads
-from web_console.captures.bodies import CaptureRoute, documented, read_json
+from web_console.captures.bodies import documented, read_json
 from web_console.captures.log import Action
 from web_console.captures.service import Captures
 
@@ -54,8 +54,7 @@ class Upload:
 
 
 def captures_router(captures: Captures) -> APIRouter:
-    """Return the routes."""
-    router = APIRouter(prefix="/api/v1/captures", tags=["captures"], route_class=CaptureRoute)
+    router = APIRouter(prefix="/api/v1/captures", tags=["captures"])
 
     @router.post("", status_code=HTTPStatus.ACCEPTED, openapi_extra=documented(CaptureRequest))
     async def order_capture(request: Request) -> Capture:

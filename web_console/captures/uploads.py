@@ -14,7 +14,7 @@ from rankwatch._internal.captures.model import (
     checked,
 )
 from rankwatch.errors import RankwatchError
-from web_console.captures.errors import BusyError, ConflictError, TooLargeError
+from web_console.base.errors import BusyError, ConflictError, TooLargeError
 from web_console.captures.service import Captures
 
 _MAX_OPEN = 16

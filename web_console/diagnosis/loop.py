@@ -27,7 +27,7 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis
 from rankwatch.v1.events_pb2 import DiagnosisNote, Note
 from sinks.delivery.encoding import key_of_anomaly
 from sinks.store.history import History
-from web_console.captures.errors import BusyError
+from web_console.base.errors import BusyError
 from web_console.captures.service import Captures
 from web_console.control_events import Publish, publish_events
 from web_console.diagnosis.examine import examine

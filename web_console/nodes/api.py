@@ -1,10 +1,9 @@
 """The ranking as `/api/v1/nodes`, and as metrics."""
 
 from collections.abc import Iterator
-from http import HTTPStatus
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query
+from fastapi import APIRouter, Query
 from prometheus_client.metrics_core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from pydantic import BaseModel
@@ -12,6 +11,7 @@ from pydantic import BaseModel
 from rankwatch._internal.metrics import response as metrics
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.model.silences import matches
+from web_console.base.errors import NotFoundError
 from web_console.base.paging import Paging
 from web_console.nodes.ranking import DEFAULT_DAYS, MAX_DAYS, Node, Ranking
 
@@ -28,7 +28,6 @@ class Nodes(BaseModel):
 
 
 def nodes_router(ranking: Ranking) -> APIRouter:
-    """Return the routes."""
     router = APIRouter(prefix="/api/v1/nodes")
 
     @router.get("")
@@ -48,7 +47,7 @@ def nodes_router(ranking: Ranking) -> APIRouter:
         for each in ranking.nodes(days):
             if each.name == name:
                 return each
-        raise HTTPException(HTTPStatus.NOT_FOUND, f"No incident of the last {days} days points to that node.")
+        raise NotFoundError(f"No incident of the last {days} days points to that node.")
 
     return router
 

@@ -1,10 +1,10 @@
 """`/api/v1/services`, `/api/v1/requests` and `/api/v1/spans`."""
 
-from http import HTTPStatus
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Path, Query, Response
+from fastapi import APIRouter, Path, Query, Response
 
+from web_console.base.errors import NotFoundError
 from web_console.base.paging import Paging
 from web_console.services.models import RequestWaterfall, ServiceDetail, Services
 from web_console.services.recent import FILE_NAME, RecentRequests
@@ -13,14 +13,11 @@ from web_console.services.views import DEFAULT_MINUTES, ServiceViews
 Minutes = Annotated[int, Query(ge=1, le=24 * 60, description="How far back the figures reach.")]
 
 
-def _unknown(name: str) -> HTTPException:
-    return HTTPException(
-        HTTPStatus.NOT_FOUND, f"No service named {name!r} has sent anything in the last day."
-    )
+def _unknown(name: str) -> NotFoundError:
+    return NotFoundError(f"No service named {name!r} has sent anything in the last day.")
 
 
 def services_router(views: ServiceViews, recent: RecentRequests) -> APIRouter:
-    """Return the routes."""
     router = APIRouter(prefix="/api/v1", tags=["services"])
 
     @router.get("/services")
@@ -45,7 +42,7 @@ def services_router(views: ServiceViews, recent: RecentRequests) -> APIRouter:
     async def get_request(trace_id: Annotated[str, Path(pattern="^[0-9a-fA-F]{32}$")]) -> RequestWaterfall:
         """The waterfall of a slow request, across services."""
         if not (waterfall := views.waterfall(bytes.fromhex(trace_id))):
-            raise HTTPException(HTTPStatus.NOT_FOUND, "Only the slowest requests are kept, and for a day.")
+            raise NotFoundError("Only the slowest requests are kept, and for a day.")
         return waterfall
 
     @router.get("/spans", response_class=Response)
@@ -54,8 +51,7 @@ def services_router(views: ServiceViews, recent: RecentRequests) -> APIRouter:
         if service not in views.names():
             raise _unknown(service)
         headers = {"Content-Disposition": f'attachment; filename="{FILE_NAME}"'}
-        return Response(
-            await recent.of_service(service, seconds), headers=headers, media_type="application/json"
-        )
+        content = await recent.of_service(service, seconds)
+        return Response(content, headers=headers, media_type="application/json")
 
     return router

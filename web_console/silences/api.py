@@ -3,17 +3,19 @@
 from http import HTTPStatus
 from typing import Annotated
 
-from fastapi import APIRouter, HTTPException, Query, Request
+from fastapi import APIRouter, Query, Request
 from fastapi.exceptions import RequestValidationError
 from pydantic import BaseModel, ValidationError
 
 from rankwatch._internal.model.silences import covers
 from rankwatch.anomalies import Kind, State
+from rankwatch.errors import RankwatchError
 from rankwatch.v1 import anomaly_pb2
 from sinks.store.history import History
 from web_console.base.access import caller_name
+from web_console.base.errors import NotFoundError
 from web_console.base.paging import Paging
-from web_console.captures.bodies import CaptureRoute, read_body
+from web_console.captures.bodies import read_body
 from web_console.silences.models import NewSilence, Silence, SilenceState
 from web_console.silences.store import Silences
 
@@ -38,15 +40,14 @@ async def _read(request: Request) -> NewSilence:
 
 
 def silences_router(silences: Silences, history: History) -> APIRouter:
-    """Return the routes."""
-    router = APIRouter(prefix="/api/v1/silences", route_class=CaptureRoute)
+    router = APIRouter(prefix="/api/v1/silences")
     schema = NewSilence.model_json_schema()
     schema["properties"]["kind"] = schema.pop("$defs")["Kind"]
     body = {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
     def described(record: anomaly_pb2.Silence | None) -> Silence:
         if record is None:
-            raise HTTPException(HTTPStatus.NOT_FOUND, "No silence has that id.")
+            raise NotFoundError("No silence has that id.")
         return Silence.of(record, silences.now())
 
     @router.get("", response_model_exclude_none=True)
@@ -74,12 +75,11 @@ def silences_router(silences: Silences, history: History) -> APIRouter:
         """Hold back the alerts, webhooks and automatic captures of some anomalies."""
         new = await _read(request)
         if new.anomaly_id and not history.anomaly(new.anomaly_id):
-            raise HTTPException(HTTPStatus.BAD_REQUEST, f"No anomaly has the id {new.anomaly_id!r}.")
+            raise RankwatchError(f"No anomaly has the id {new.anomaly_id!r}.")
         record = silences.add(new, caller_name(request))
         silence = described(record)
-        silence.covers = [
-            each.id for each in history.anomalies(_MAX_OPEN, State.OPEN) if covers(record, each)
-        ]
+        open_anomalies = history.anomalies(_MAX_OPEN, State.OPEN)
+        silence.covers = [each.id for each in open_anomalies if covers(record, each)]
         return silence
 
     @router.get("/{silence_id}", response_model_exclude_none=True)
