@@ -1,7 +1,7 @@
 """The console's way to the engine, which alone writes anomalies."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Protocol
 
 from rankwatch._internal.model.batches import FORMAT_VERSION
@@ -18,14 +18,7 @@ class Publish(Protocol):
 
 async def publish_events(publish: Publish, notes: Sequence[Note], key: str | None = None) -> None:
     """Return once the engine is sure to get the notes."""
-    for envelope in _envelopes(notes):
-        await publish(envelope, key)
-
-
-def _envelopes(notes: Sequence[Note]) -> Iterator[bytes]:
     for first in range(0, len(notes), _NOTES_PER_ENVELOPE):
-        yield Envelope(
-            format_version=FORMAT_VERSION,
-            received_utc_ns=time.time_ns(),
-            notes=notes[first : first + _NOTES_PER_ENVELOPE],
-        ).SerializeToString()
+        some = notes[first : first + _NOTES_PER_ENVELOPE]
+        envelope = Envelope(format_version=FORMAT_VERSION, received_utc_ns=time.time_ns(), notes=some)
+        await publish(envelope.SerializeToString(), key)

@@ -30,8 +30,10 @@ from web_console.captures.service import Captures
 from web_console.control_events import Publish
 from web_console.diagnosis.loop import DiagnosisLoop
 from web_console.diagnosis.policy import KINDS, DiagnosisPolicy, Rule
-from web_console.nodes import NodeCollector, Ranking, nodes_router
-from web_console.silences import open_silences, silences_router
+from web_console.nodes.api import NodeCollector, nodes_router
+from web_console.nodes.ranking import Ranking
+from web_console.silences.api import silences_router
+from web_console.silences.store import open_silences
 
 
 class WebhookFormat(StrEnum):

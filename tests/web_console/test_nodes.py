@@ -8,9 +8,9 @@ from prometheus_client import CollectorRegistry
 from sinks.store.history import open_history
 from tests.sinks.results import anomaly
 from web_console.base.service_routes import new_app
-from web_console.nodes import NodeCollector, Ranking, nodes_router
+from web_console.nodes.api import NodeCollector, nodes_router
 from web_console.nodes.commands import drain_commands
-from web_console.nodes.ranking import rank_nodes
+from web_console.nodes.ranking import Ranking, rank_nodes
 
 _numbers = itertools.count()
 

@@ -12,7 +12,9 @@ from sinks.store.history import open_history
 from tests.jobs import soon
 from tests.sinks.results import AWKWARD_NAME, anomaly
 from web_console.base.service_routes import new_app
-from web_console.silences import open_silences, silences_router, store
+from web_console.silences import store
+from web_console.silences.api import silences_router
+from web_console.silences.store import open_silences
 
 ROUTE = "/api/v1/silences"
 HOUR = {"reason": "known", "duration_s": 3600}

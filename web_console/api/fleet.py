@@ -28,10 +28,10 @@ class Fleet(BaseModel):
     ranks: int = Field(description="Of the running jobs.")
     gpus_losing: float = Field(description="How many GPUs' worth of time is being lost now.")
     open_anomalies: dict[str, int] = Field(description="By severity.")
-    nodes: int = Field(description="Those that are reporting. The GPUs are theirs.")
+    nodes: int = Field(description="The nodes that are reporting. `gpus` counts only their GPUs.")
     gpus: int
     gpus_in_use: int
-    silent_nodes: list[str] = Field(description="Heard from in the last 7 days, but not in the last minute.")
+    silent_nodes: list[str] = Field(description="Reported in the last 7 days, but not in the last minute.")
     missing: list[MissingSource]
 
 

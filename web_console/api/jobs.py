@@ -30,9 +30,7 @@ class Coverage(BaseModel):
     """How much of the job is seen. The counts are totals since watching began."""
 
     ranks_reporting: int
-    timing: str | None = Field(
-        description="What verdicts rest on: blocking, device, device_duration, enqueue."
-    )
+    timing: str | None = Field(description="Verdicts use: blocking, device, device_duration, enqueue.")
     late_batches: int
     repeated_batches: int
     missing_batches: int
@@ -44,7 +42,7 @@ class MissingSource(BaseModel):
 
     collector: str
     state: str = Field(description="degraded, unavailable or failed.")
-    detail: str = Field(description="What is missing, and how to mend it.")
+    detail: str = Field(description="What is missing, and how to fix it.")
     nodes: list[str]
 
 
@@ -89,9 +87,7 @@ def _describe(history: History, summary: Summary, node_summary: Callable[[str], 
     age_s = time.time() - summary.time_utc_ns / 1e9
     if age_s > STALE_AFTER_S and state not in (*FINAL_JOB_STATES, "no_data"):
         state = "no_data"
-        warnings.append(
-            f"The last word on this job is {age_s:,.0f} s old: check its agents and the processor."
-        )
+        warnings.append(f"This job's latest data is {age_s:,.0f} s old: check its agents and the processor.")
     return Job(
         id=job.job.id,
         name=job.job.name,

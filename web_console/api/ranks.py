@@ -45,9 +45,7 @@ def ranks_router(history: History) -> APIRouter:
         page: Paging,
         node: str | None = None,
         rank: Annotated[list[_RankNumber] | None, Query(max_length=1024)] = None,
-        sort: Annotated[
-            str, Query(description="rank, or a figure; with - before it, highest first.")
-        ] = "rank",
+        sort: Annotated[str, Query(description="rank or a figure. Prefix - for highest first.")] = "rank",
         at: Annotated[UnixTime | None, Query(description="The reading at or before this time.")] = None,
     ) -> Ranks:
         """The latest reading of each rank."""
@@ -62,17 +60,12 @@ def ranks_router(history: History) -> APIRouter:
             order = order[np.isin(reading.members[order], rank)]
         chosen = page.of(order.tolist())
         columns = {name: series.json_values(values[chosen]) for name, values in reading.figures.items()}
-        return Ranks(
-            ranks=[
-                Rank(
-                    rank=reading.members[place],
-                    node=reading.nodes[place],
-                    time_s=reading.time_s,
-                    figures={name: v for name, values in columns.items() if (v := values[row]) is not None},
-                )
-                for row, place in enumerate(chosen)
-            ]
-        )
+        ranks = []
+        for row, place in enumerate(chosen):
+            number, host = reading.members[place], reading.nodes[place]
+            figures = {name: v for name, values in columns.items() if (v := values[row]) is not None}
+            ranks.append(Rank(rank=number, node=host, time_s=reading.time_s, figures=figures))
+        return Ranks(ranks=ranks)
 
     @router.get("/ranks/{rank}/series")
     async def rank_series(

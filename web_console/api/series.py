@@ -3,7 +3,7 @@
 import asyncio
 import math
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import AsyncIterator, Collection
 from typing import Annotated, Literal, NamedTuple
 
@@ -156,14 +156,12 @@ async def member_series(
 ) -> Figures:
     """Return the figures of one rank or device."""
     grid = _grid(kind, span)
-    found: dict[str, Array] = {}
+    found: dict[str, Array] = defaultdict(lambda: np.full(len(grid.times_s), np.nan))
     near_rank = member if isinstance(member, int) else None
     async for column, time_s in _columns(store, kind, owner, grid):
         reading = store.read(kind, owner, time_s, figures, near_rank)
         for place in np.flatnonzero(reading.members == member)[:1]:
             for name, values in reading.figures.items():
-                if name not in found:
-                    found[name] = np.full(len(grid.times_s), np.nan)
                 found[name][column] = values[place]
     known = {
         name: json_values(values) for name, values in sorted(found.items()) if not np.isnan(values).all()

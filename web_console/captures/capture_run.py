@@ -10,7 +10,6 @@ from typing import Any
 
 from rankwatch._internal.captures.model import Capture, CaptureState, Origin, RankState
 from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
-from rankwatch._internal.captures.targets import target_of
 from rankwatch.v1.capture_pb2 import Cue, Locate, Order, Start, Statuses, Subject, Window
 from web_console.captures import search
 
@@ -33,20 +32,19 @@ class CaptureRun:
 
     def __init__(self, capture: Capture, bus: OrderBus, *, sole_gateway: bool) -> None:
         self.capture = capture
-        self.search = search.TargetSearch(capture, target_of(capture.request), sole_gateway=sole_gateway)
+        self.search = search.TargetSearch(capture, sole_gateway=sole_gateway)
         self._bus = bus
         self._last_seen_s: dict[str, float] = {}
         self._proposals: dict[str, Cue] = {}
 
     async def start(self) -> None:
         """Find the processes and tell them to get ready. Raises `RankwatchError` or `OSError`."""
-        request, target = self.capture.request, target_of(self.capture.request)
+        request, target, node = self.capture.request, self.search.target, self.search.node
         past = None
         if request.past_s:
             end_ns = int((request.until or self.capture.created_at).timestamp() * 1e9)
             end_ns = max(0, min(end_ns, _LATEST_NS))
             past = Window(from_utc_ns=end_ns - int(request.past_s * 1e9), to_utc_ns=end_ns)
-        node = request.node or (target.name if target.kind == "node" else "")
         locate = Locate(**target._asdict(), periodic=self.capture.origin == Origin.PERIODIC, past=past)
         await self._send([node] if node else [], search.LIMIT_S, locate=locate)
         await _until(self.search.is_over)
@@ -121,15 +119,19 @@ class CaptureRun:
         return {rank.node for rank in self.capture.ranks if not rank.finished}
 
     async def _send(self, nodes: Iterable[str], ttl_s: float = _ORDER_TTL_S, **kind: Any) -> None:
-        order = Order(
-            format_version=FORMAT_VERSION,
-            id=secrets.token_hex(8),
-            capture_id=self.capture.id,
-            expires_utc_ns=time.time_ns() + int(ttl_s * 1e9),
-            nodes=nodes,
-            **kind,
-        )
-        await self._bus.send(order)
+        await self._bus.send(new_order(self.capture.id, nodes, ttl_s, **kind))
+
+
+def new_order(capture_id: str, nodes: Iterable[str], ttl_s: float, **kind: Any) -> Order:
+    """Return an order for the agents of `nodes`, or for all agents if there are none."""
+    return Order(
+        format_version=FORMAT_VERSION,
+        id=secrets.token_hex(8),
+        capture_id=capture_id,
+        expires_utc_ns=time.time_ns() + int(ttl_s * 1e9),
+        nodes=nodes,
+        **kind,
+    )
 
 
 async def _until(condition: Callable[[float], bool]) -> None:

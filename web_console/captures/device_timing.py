@@ -3,17 +3,17 @@
 import asyncio
 import contextlib
 import secrets
-import time
 from collections import defaultdict
 from dataclasses import dataclass, field
 from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
-from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
-from rankwatch._internal.formatting import rank_ranges
-from rankwatch.v1.capture_pb2 import Located, Offer, Order, TimeOnDevice
+from rankwatch._internal.captures.orders import OrderBus
+from rankwatch._internal.captures.targets import spans
+from rankwatch.v1.capture_pb2 import Located, Offer, TimeOnDevice
 from rankwatch.v1.summary_pb2 import JobSummary
 from web_console.base.errors import BusyError, ConflictError
+from web_console.captures.capture_run import new_order
 from web_console.captures.log import ActionLog
 
 ACTION = "time_on_device"
@@ -66,17 +66,9 @@ class DeviceTiming:
         if not (nodes := {clock.node for clock in job.clocks}):
             raise ConflictError(f"No node reports on {job.job.name}.")
         if len(self._waiting) >= _MAX_WAITING:
-            raise BusyError(
-                f"{_MAX_WAITING} jobs are being asked for device times: try again in half a minute."
-            )
-        order = Order(
-            format_version=FORMAT_VERSION,
-            id=secrets.token_hex(8),
-            capture_id=secrets.token_hex(8),
-            expires_utc_ns=time.time_ns() + int(_ANSWER_S * 1e9),
-            nodes=sorted(nodes),
-            time_on_device=TimeOnDevice(job_id=job.job.id, seconds=seconds),
-        )
+            raise BusyError(f"{_MAX_WAITING} jobs are being asked for device times: try again in 30 s.")
+        timing = TimeOnDevice(job_id=job.job.id, seconds=seconds)
+        order = new_order(secrets.token_hex(8), sorted(nodes), _ANSWER_S, time_on_device=timing)
         self._log.add(by, ACTION, order.capture_id, f"seconds={seconds} job={job.job.id}")
         waiting = self._waiting[order.capture_id] = _Waiting(nodes, {}, asyncio.Event())
         try:

@@ -28,15 +28,13 @@ def device_timing_router(timing: DeviceTiming, history: History) -> APIRouter:
     @router.post("/device-timing", openapi_extra=documented(DeviceTimingRequest))
     async def time_on_device(request: Request) -> DeviceTimingOutcome:
         """Have a job's ranks time their NCCL operations on the GPU. It answers once they have begun."""
-        asked = await read_json(request, DeviceTimingRequest)
-        found = history.jobs(2, job=asked.job, running=True)
+        body = await read_json(request, DeviceTimingRequest)
+        found = history.jobs(2, job=body.job, running=True)
         if not found:
-            raise NotFoundError(
-                f"No running job is called {asked.job[:200]!r}. `rankwatch top` lists the jobs."
-            )
+            raise NotFoundError(f"No running job is called {body.job[:200]!r}. `rankwatch top` lists them.")
         if len(found) > 1:
-            raise ConflictError(f"Several running jobs are called {asked.job[:200]!r}: give the id of one.")
+            raise ConflictError(f"Several running jobs are called {body.job[:200]!r}: give the id of one.")
         job = found[0].job
-        return await timing.order(job, asked.seconds or window_seconds(job.step_time_s), caller_name(request))
+        return await timing.order(job, body.seconds or window_seconds(job.step_time_s), caller_name(request))
 
     return router

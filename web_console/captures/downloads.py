@@ -25,12 +25,12 @@ def downloads_router(captures: Captures) -> APIRouter:
     @router.get("/report", response_class=HTMLResponse)
     async def get_report(capture_id: str) -> Response:
         """The report, as one page that needs no network."""
-        return FileResponse(await reports.report(capture_id), headers=_PAGE_HEADERS)
+        return FileResponse((await reports.analysis(capture_id)).page, headers=_PAGE_HEADERS)
 
     @router.get("/analysis")
     async def get_analysis(capture_id: str) -> Response:
         """The JSON of `rankwatch analyze`."""
-        return FileResponse(await reports.analysis(capture_id))
+        return FileResponse((await reports.analysis(capture_id)).document)
 
     @router.get("/comparison")
     async def get_comparison(capture_id: str, base: _Base = None) -> Response:

@@ -22,7 +22,7 @@ def internal_router(receiver: CaptureDestination) -> APIRouter:
         try:
             message = ReportRequest.FromString(await read_body(request, _MAX_REPORT_BYTES))
         except DecodeError as error:
-            raise FormatError("The body is no report.") from error
+            raise FormatError("The body is not a report.") from error
         return Response(
             (await receiver.report(message)).SerializeToString(), media_type="application/x-protobuf"
         )

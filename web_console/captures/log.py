@@ -34,18 +34,13 @@ class ActionLog:
     def add(self, by: str, action: str, capture_id: str, detail: str = "") -> None:
         """Raises `OSError`. It comes before the deed, so that none goes unrecorded."""
         with transaction(self._database):
-            added = self._database.execute(
-                "INSERT INTO actions VALUES (NULL, ?, ?, ?, ?, ?)",
-                (time.time(), by, action, capture_id, detail),
-            )
-            self._database.execute(
-                "DELETE FROM actions WHERE number <= ?", ((added.lastrowid or 0) - _MAX_ACTIONS,)
-            )
+            row = time.time(), by, action, capture_id, detail
+            number = self._database.execute("INSERT INTO actions VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid
+            self._database.execute("DELETE FROM actions WHERE number <= ? - ?", (number, _MAX_ACTIONS))
 
     def count(self, by: str | None, capture_id: str | None) -> int:
-        return int(
-            self._database.execute(f"SELECT count(*) FROM actions {_FILTER}", (by, capture_id)).fetchone()[0]
-        )
+        query = f"SELECT count(*) FROM actions {_FILTER}"
+        return int(self._database.execute(query, (by, capture_id)).fetchone()[0])
 
     def latest(self, by: str | None, capture_id: str | None, limit: int, offset: int) -> list[Action]:
         rows = self._database.execute(

@@ -19,6 +19,7 @@ from rankwatch.errors import RankwatchError
 from web_console.base.errors import BusyError, ConflictError
 from web_console.captures import worker
 from web_console.captures.store import CaptureStore
+from web_console.captures.worker import ADVICE, TIMEOUT_S
 
 _log = logging.getLogger(__name__)
 
@@ -49,26 +50,20 @@ class Reports:
         if not capture.has_files:
             raise ConflictError(f"Capture {capture.id} has no files. {capture.message}")
 
-    async def analysis(self, capture_id: str) -> Path:
-        """Return the file with the JSON of `rankwatch analyze`."""
-        return (await self._checked_build(worker.write_analysis, capture_id)).document
-
-    async def report(self, capture_id: str) -> Path:
-        """Return the HTML report."""
-        return (await self._checked_build(worker.write_analysis, capture_id)).page
+    async def analysis(self, capture_id: str) -> ReportFiles:
+        """Return the JSON and the HTML report of `rankwatch analyze`."""
+        self.check(self._store.get(capture_id))
+        return await self._build(worker.write_analysis, capture_id)
 
     async def comparison(self, base_id: str, capture_id: str) -> ReportFiles:
-        """Return the JSON and the page of `rankwatch diff`."""
-        return await self._checked_build(worker.write_comparison, base_id, capture_id)
+        """Return the JSON and the HTML report of `rankwatch diff`."""
+        self.check(self._store.get(base_id))
+        self.check(self._store.get(capture_id))
+        return await self._build(worker.write_comparison, base_id, capture_id)
 
     async def analyse_upload(self, capture_id: str) -> None:
-        """Analyse a capture whose outcome depends on that."""
+        """Analyse an upload that is not finished yet. The result decides its outcome."""
         await self._build(worker.write_analysis, capture_id)
-
-    async def _checked_build(self, write: Callable[..., None], *capture_ids: str) -> ReportFiles:
-        for capture_id in capture_ids:
-            self.check(self._store.get(capture_id))
-        return await self._build(write, *capture_ids)
 
     async def _build(self, write: Callable[..., None], *capture_ids: str) -> ReportFiles:
         key = self._fingerprint(capture_ids)
@@ -115,16 +110,15 @@ class Reports:
             stderr=asyncio.subprocess.PIPE,
             start_new_session=True,
         )
-        advice = "Download the capture, and run `rankwatch analyze` on it."
         try:
-            answer, stderr = await asyncio.wait_for(process.communicate(call), worker.TIMEOUT_S)
+            answer, stderr = await asyncio.wait_for(process.communicate(call), TIMEOUT_S)
         except TimeoutError:
-            raise RankwatchError(f"The analysis took more than {worker.TIMEOUT_S} s. {advice}") from None
+            raise RankwatchError(f"The analysis took more than {TIMEOUT_S} s. {ADVICE}") from None
         finally:
             with contextlib.suppress(ProcessLookupError):
                 process.kill()
             await process.wait()
         if process.returncode:
             _log.warning("An analysis failed: %s", stderr[-2000:].decode(errors="replace"))
-            raise RankwatchError(f"The analysis ended with status {process.returncode}. {advice}")
+            raise RankwatchError(f"The analysis ended with status {process.returncode}. {ADVICE}")
         return json.loads(answer)

@@ -1,10 +1,9 @@
 """Finding a target: what the agents offered, when that is all, and which processes to take."""
 
 from collections import Counter
-from typing import NamedTuple
 
 from rankwatch._internal.captures.model import Capture, Origin, RankCapture, RankState
-from rankwatch._internal.captures.targets import Target, most_ranks
+from rankwatch._internal.captures.targets import most_ranks, target_of
 from rankwatch._internal.formatting import rank_ranges
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Candidate, Located, Subject
@@ -20,34 +19,33 @@ LIMIT_S = 10.0
 _PERIODIC_RANKS = 8
 
 
-class _Found(NamedTuple):
-    node: str
-    process: Candidate
-
-
 class TargetSearch:
     """With `sole_gateway`, as under `up`, nobody else can answer."""
 
-    def __init__(self, capture: Capture, target: Target, *, sole_gateway: bool) -> None:
+    def __init__(self, capture: Capture, *, sole_gateway: bool) -> None:
         self._capture = capture
-        self._target = target
+        self.target = target_of(capture.request)
+        # The only node to ask, if the request names one.
+        self.node = capture.request.node or (self.target.name if self.target.kind == "node" else "")
         self._sole_gateway = sole_gateway
+        # For each gateway: how many agents it asked, and how many answered.
         self._gateways: dict[str, tuple[int, int]] = {}
-        self._found: dict[tuple[str, int], _Found] = {}
+        # The offered processes, by node and incarnation.
+        self._found: dict[tuple[str, int], Candidate] = {}
 
     def add(self, located: Located) -> None:
         self._gateways[located.gateway_id] = located.asked, located.answered
         for offer in located.offers:
             for process in offer.candidates:
-                self._found[offer.node, process.incarnation] = _Found(offer.node, process)
+                self._found[offer.node, process.incarnation] = process
 
     def _missing(self) -> list[int] | None:
         """Return the ranks that were not offered, or None if it is not known which there should be."""
-        processes = [found.process for found in self._found.values()]
+        processes = list(self._found.values())
         job = processes[0]
-        if self._target.ranks:
-            return sorted(set(self._target.ranks) - {process.rank for process in processes})
-        if self._target.kind == "job" or self._target.name in (job.job_id, job.job_name):
+        if self.target.ranks:
+            return sorted(set(self.target.ranks) - {process.rank for process in processes})
+        if self.target.kind == "job" or self.target.name in (job.job_id, job.job_name):
             if self._capture.request.node or not 0 < job.world_size <= 1 << 20:
                 return None
             return sorted(set(range(job.world_size)) - {process.rank for process in processes})
@@ -67,16 +65,20 @@ class TargetSearch:
         capture = self._capture
         if not self._found:
             raise RankwatchError(self._not_found_message())
-        found = sorted(self._found.values(), key=lambda f: (f.process.job_name, f.process.rank, f.node))
+        found = [(node, process) for (node, _), process in self._found.items()]
+        found.sort(key=lambda pair: (pair[1].job_name, pair[1].rank, pair[0]))
         nodes = sorted({node for node, _ in found})
-        if self._target.kind == "pid" and len(nodes) > 1:
-            raise RankwatchError(
-                f"Nodes {nodes[0]} and {nodes[1]} both have a {self._target}: name the node."
-            )
+        if self.target.kind == "pid" and len(nodes) > 1:
+            raise RankwatchError(f"Nodes {nodes[0]} and {nodes[1]} both have a {self.target}: name the node.")
         jobs = {(process.job_id, process.job_name) for _, process in found}
         if len(jobs) == 1:
             capture.job_id, capture.job = jobs.pop()
-        found = self._within_limit(found)
+        most = _PERIODIC_RANKS if capture.origin == Origin.PERIODIC else most_ranks(capture.request)
+        if len(found) > most:
+            capture.warnings.append(
+                f"Only the first {most:,} of {len(found):,} ranks are captured. Name others as JOB:RANKS."
+            )
+            del found[most:]
         counts, subjects = Counter(process.rank for _, process in found), []
         for index, (node, process) in enumerate(found):
             label = f"rank{process.rank}" + (f"-p{index}" if counts[process.rank] > 1 else "")
@@ -85,24 +87,14 @@ class TargetSearch:
             if process.refusal:
                 rank.state, rank.message = RankState.FAILED, process.refusal
             else:
-                subjects.append(
-                    Subject(node=node, pid=process.pid, incarnation=process.incarnation, label=label)
-                )
+                subject = Subject(node=node, pid=process.pid, incarnation=process.incarnation, label=label)
+                subjects.append(subject)
         self._note_missing()
         return subjects
 
-    def _within_limit(self, found: list[_Found]) -> list[_Found]:
-        periodic = self._capture.origin == Origin.PERIODIC
-        most = _PERIODIC_RANKS if periodic else most_ranks(self._capture.request)
-        if len(found) > most:
-            self._capture.warnings.append(
-                f"Only the first {most:,} of {len(found):,} ranks are captured. Name others as JOB:RANKS."
-            )
-        return found[:most]
-
     def _note_missing(self) -> None:
         capture, missing = self._capture, self._missing()
-        if self._target.ranks:
+        if self.target.ranks:
             reason = "No agent has this rank: it has ended, its node is unreachable, or the job has none."
             capture.ranks += [
                 RankCapture(f"rank{rank}", rank, job=capture.job, state=RankState.FAILED, message=reason)
@@ -113,28 +105,25 @@ class TargetSearch:
 
     def _not_found_message(self) -> str:
         asked, answered = map(sum, zip((0, 0), *self._gateways.values(), strict=True))
-        request = self._capture.request
-        node = request.node or (self._target.name if self._target.kind == "node" else "")
         if not self._gateways:
             return (
                 f"No gateway answered within {LIMIT_S:g} s. "
                 "Check that one runs, its --console, and that its clock agrees with the console's."
             )
         if not asked:
-            return (
-                f"No agent is connected{f' from node {node}' if node else ''}. Check `rankwatch agent` there."
-            )
+            where = f" from node {self.node}" if self.node else ""
+            return f"No agent is connected{where}. Check `rankwatch agent` there."
         if not answered:
             return f"No agent answered within {LIMIT_S:g} s, of {asked:,} that were asked."
         silent = f" {asked - answered:,} of {asked:,} agents did not answer." if asked > answered else ""
-        if request.past_s:
+        if self._capture.request.past_s:
             return (
-                f"No agent has stacks of {self._target} for that time.{silent} "
+                f"No agent has stacks of {self.target} for that time.{silent} "
                 "They are kept only in the `continuous` mode, and for as long as --stacks-minutes."
             )
         advice = (
             "For a process that is part of no job, run `rankwatch capture PID` on its node."
-            if self._target.kind == "pid"
+            if self.target.kind == "pid"
             else "`rankwatch top` lists the jobs."
         )
-        return f"No agent watches {'' if self._target.ranks else 'a '}{self._target}.{silent} {advice}"
+        return f"No agent watches {'' if self.target.ranks else 'a '}{self.target}.{silent} {advice}"

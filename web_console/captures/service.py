@@ -6,7 +6,6 @@ import dataclasses
 import logging
 import time
 from collections.abc import Awaitable, Callable
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 from prometheus_client import CollectorRegistry
@@ -38,8 +37,6 @@ _log = logging.getLogger(__name__)
 
 _HOOK_TIMEOUT_S = 30.0
 _CLEANUP_INTERVAL_S = 60.0
-# A browser that was closed in the midst of an upload leaves one behind.
-_ABANDONED_UPLOAD = timedelta(hours=1)
 
 
 class Captures:
@@ -80,14 +77,7 @@ class Captures:
         """Let old captures expire, until cancelled. Those under way then stay so, for the next start."""
         try:
             while True:
-                abandoned = datetime.now(UTC) - _ABANDONED_UPLOAD
-                for capture in self.all():
-                    if (
-                        capture.origin == Origin.UPLOAD
-                        and not capture.finished
-                        and capture.created_at < abandoned
-                    ):
-                        self.store.remove(capture.id)
+                self.store.remove_abandoned_uploads()
                 self.store.expire()
                 await asyncio.sleep(_CLEANUP_INTERVAL_S)
         finally:
@@ -124,9 +114,8 @@ class Captures:
                 self.save(capture)
                 await run.cue()
         except Exception as error:
-            reason = (
-                str(error) if isinstance(error, RankwatchError) else f"The order could not be sent: {error}."
-            )
+            is_refusal = isinstance(error, RankwatchError)
+            reason = str(error) if is_refusal else f"The order could not be sent: {error}."
             if not isinstance(error, RankwatchError | OSError):
                 _log.exception("Capture %s failed", capture.id)
             if not capture.ranks:
@@ -233,8 +222,8 @@ class Captures:
 
 
 def _describe(request: CaptureRequest) -> str:
-    given = {name: value for name, value in vars(request).items() if value}
     return " ".join(
         f"{name}={','.join(map(str, value[:64])) if isinstance(value, list) else value}"
-        for name, value in given.items()
+        for name, value in vars(request).items()
+        if value
     )

@@ -7,7 +7,7 @@ import logging
 import os
 import secrets
 import shutil
-from collections.abc import AsyncIterable, Iterator
+from collections.abc import AsyncIterable
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
@@ -34,6 +34,8 @@ _MAX_FILES_PER_FOLDER = 256
 # Every manifest is held in memory.
 _MAX_CAPTURES = 5000
 _WRITE_BYTES = 1 << 20
+# A browser that is closed during an upload leaves the upload unfinished.
+_ABANDONED_UPLOAD = timedelta(hours=1)
 _TEMPORARY_PREFIX = ".arriving-"
 
 
@@ -70,7 +72,7 @@ class CaptureStore:
         try:
             capture = read_manifest(folder)
         except RankwatchError as error:
-            _log.warning("Left a capture alone: %s", error)
+            _log.warning("Skipped a capture that cannot be read: %s", error)
             return
         capture.id = folder.name
         for temporary in folder.glob(f"{_TEMPORARY_PREFIX}*"):
@@ -122,8 +124,8 @@ class CaptureStore:
                 self.measure(capture.id)
 
     def _set_expiry(self, capture: Capture) -> None:
-        kept = capture.baseline or not capture.finished_at
-        capture.expires_at = None if kept else (capture.finished_at or capture.created_at) + self._limits.keep
+        ended = capture.finished_at
+        capture.expires_at = ended + self._limits.keep if ended and not capture.baseline else None
 
     def measure(self, capture_id: str) -> None:
         """Count a folder again, reports included."""
@@ -139,10 +141,16 @@ class CaptureStore:
         self._used.pop(capture_id, None)
         shutil.rmtree(self.root / capture_id, ignore_errors=True)
 
-    def _evictable(self) -> Iterator[Capture]:
+    def _evictable(self) -> list[Capture]:
         """Periodic captures come again, so they give way before those that somebody wanted."""
         finished = (each for each in self._captures.values() if each.finished and not each.baseline)
-        return iter(sorted(finished, key=lambda each: (each.origin != Origin.PERIODIC, each.created_at)))
+        return sorted(finished, key=lambda each: (each.origin != Origin.PERIODIC, each.created_at))
+
+    def remove_abandoned_uploads(self) -> None:
+        oldest = datetime.now(UTC) - _ABANDONED_UPLOAD
+        for capture in self.all():
+            if capture.origin == Origin.UPLOAD and not capture.finished and capture.created_at < oldest:
+                self.remove(capture.id)
 
     def expire(self) -> None:
         """Remove what is too old, and what is beyond the limits."""
@@ -160,10 +168,10 @@ class CaptureStore:
         lacking = self._arriving_bytes + size_bytes - min(allowed, spare)
         if lacking <= 0:
             return
-        going = []
+        evicted = []
         for capture in self._evictable():
             if lacking > 0 and capture.id != own_id:
-                going.append(capture.id)
+                evicted.append(capture.id)
                 lacking -= self._used.get(capture.id, 0)
         if lacking > 0 and spare < allowed:
             # Something else has filled it, so the agent should keep its copy and try again.
@@ -173,7 +181,7 @@ class CaptureStore:
                 f"The console's {self._limits.disk_bytes / 1e6:,.0f} MB for captures are full. "
                 "Raise --captures-mb, or delete a baseline."
             )
-        for capture_id in going:
+        for capture_id in evicted:
             self.remove(capture_id)
 
     async def receive(
@@ -204,10 +212,9 @@ class CaptureStore:
         finally:
             self._arriving_bytes -= size_bytes
             temporary.unlink(missing_ok=True)
-        rank.files = [
-            *(file for file in rank.files if file.name != name),
-            CaptureFile(name, size_bytes, digest),
-        ]
+        # Other files of this rank may have arrived meanwhile.
+        others = [file for file in rank.files if file.name != name]
+        rank.files = [*others, CaptureFile(name, size_bytes, digest)]
         self._used[capture.id] = self._used.get(capture.id, 0) + size_bytes
 
 

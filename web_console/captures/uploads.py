@@ -24,7 +24,8 @@ _MAX_NAME_LENGTH = 120
 def begin(captures: Captures, by: str, job: str, note: str) -> Capture:
     if sum(each.origin == Origin.UPLOAD and not each.finished for each in captures.all()) >= _MAX_OPEN:
         raise BusyError(f"{_MAX_OPEN} uploads are unfinished: finish or delete one.")
-    checked(request := CaptureRequest(job, note=note))
+    request = CaptureRequest(job, note=note)
+    checked(request)
     capture = Capture(
         request=request, state=CaptureState.RUNNING, origin=Origin.UPLOAD, ordered_by=by, job=job
     )
@@ -74,7 +75,7 @@ async def finish(captures: Captures, capture_id: str) -> Capture:
 def _open(captures: Captures, capture_id: str) -> Capture:
     capture = captures.get(capture_id)
     if capture.origin != Origin.UPLOAD or capture.finished:
-        raise ConflictError(f"Capture {capture_id} is no open upload.")
+        raise ConflictError(f"Capture {capture_id} is not an open upload.")
     return capture
 
 

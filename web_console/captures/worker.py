@@ -12,6 +12,7 @@ from rankwatch.errors import RankwatchError
 # Enough for traces of some gigabytes, which are read as a stream.
 MAX_MEMORY_BYTES = 4 << 30
 TIMEOUT_S = 300
+ADVICE = "Download the capture, and run `rankwatch analyze` on it."
 
 
 def write_analysis(folder: Path, document: Path, page: Path) -> None:
@@ -54,10 +55,7 @@ def _serve() -> None:
     except RankwatchError as error:
         answer = {"error": str(error)}
     except MemoryError:
-        answer = {
-            "error": f"The analysis needs more than the console's {MAX_MEMORY_BYTES >> 30} GiB: "
-            "download the capture, and run `rankwatch analyze` on it."
-        }
+        answer = {"error": f"The analysis needs over the console's {MAX_MEMORY_BYTES >> 30} GiB. {ADVICE}"}
     json.dump(answer, answers)
 
 

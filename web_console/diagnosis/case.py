@@ -15,6 +15,7 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis
 # These keep a record within some tens of kilobytes. The report has the rest.
 _MAX_FRAMES = 16
 _MAX_NAME_LENGTH = 300
+BASELINE_ADVICE = "Compare this capture with a baseline from when the job ran well."
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from rankwatch._internal.model.kinds import Method, traits
 from rankwatch.anomalies import from_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
-from web_console.diagnosis.case import Case, inconclusive
+from web_console.diagnosis.case import BASELINE_ADVICE, Case, inconclusive
 from web_console.diagnosis.growth import explain_growth
 from web_console.diagnosis.slow import explain_slow_rank
 from web_console.diagnosis.stuck import explain_hang
@@ -44,11 +44,8 @@ def _without_comparison(case: Case) -> Diagnosis:
             "No line of code explains a slow network. The report shows each collective beside counters of "
             "the NICs and sockets."
         )
-    lead = f" The costliest finding on rank {rank}: {findings[0].summary}" if findings else ""
-    return inconclusive(
-        f"No healthy rank was recorded to compare with.{lead}",
-        [
-            "Compare this capture with a baseline from when the job ran well.",
-            *(findings[0].advice if lead else ()),
-        ],
-    )
+    summary, advice = "No healthy rank was recorded to compare with.", [BASELINE_ADVICE]
+    if findings:
+        summary += f" The costliest finding on rank {rank}: {findings[0].summary}"
+        advice += findings[0].advice
+    return inconclusive(summary, advice)

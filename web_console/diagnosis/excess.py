@@ -118,7 +118,7 @@ class Excess:
         return self.their_share > 0 and unhindered - self.their_share < self.share / 2
 
     def is_from_code(self, starved_ratio: float, *, may_wait_for_gpu: bool) -> bool:
-        """Publish whether some frame of the stack takes longer than any slow machine would make it.
+        """Return whether some frame of the stack takes longer than any slow machine would make it.
 
         A starved rank spends longer in its usual functions, so the wait for a core is taken out first. Where
         the capture lacks that, each frame loses all of `starved_ratio`, the share that the agent saw.

@@ -71,9 +71,8 @@ def explain_growth(case: Case) -> Diagnosis:
         f"{'GPU' if on_gpu else 'host'} memory a {unit}"
     )
     if rates[where] < growth / 2:
-        summary += (
-            f". That is {percent(rates[where] / growth)} of what the rank gains, so this may not be all"
-        )
+        share = percent(rates[where] / growth)
+        summary += f". That is {share} of what the rank gains, so this may not be all"
     advice = f"Find what keeps the objects from {where}: a list, a cache, a hook or a metric."
     return found(f"{summary}.", [advice], max(stacks[where], key=lambda stack: stacks[where][stack]))
 

@@ -58,7 +58,7 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
 
 
 def uses_gpus(record: Anomaly) -> bool:
-    """Publish whether the record shows that its job runs on GPUs."""
+    """Return whether the record shows that its job runs on GPUs."""
     return "gpu_uuid" in record.labels or dict(record.evidence.items()).get("timing") in _GPU_TIMINGS
 
 

@@ -4,12 +4,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from rankwatch._internal.model.diagnoses import is_about_others
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch._internal.model.silences import matches
-from rankwatch.anomalies import Anomaly, Cause, Kind
+from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState, Kind
 from rankwatch.errors import RankwatchError
+from rankwatch.v1.anomaly_pb2 import Diagnosis
 
 KINDS: frozenset[str] = frozenset(kind for kind in Kind if traits(kind).diagnosis)
+# An open anomaly is revised each minute. An older record is a backlog being read, or of a silent job.
+_STALE_S = 300.0
+# A capture that met another, or an agent's restart, works a moment later. A lack of privileges stays.
+_FIRST_RETRY_S = 30.0
+_MAX_FAILED_ATTEMPTS = 3
+# A revision for one of these has a new time and old figures.
+_AMENDMENTS = {Change.DIAGNOSIS, Change.SILENCE}
 
 
 class Rule(NamedTuple):
@@ -43,8 +52,34 @@ class DiagnosisPolicy:
     # Before an anomaly whose diagnosis found nothing, or whose culprits are others now, is tried again.
     cooldown_s: float = 600.0
 
+    def is_due(self, record: Anomaly, last: Diagnosis, now_s: float) -> bool:
+        """Return whether the anomaly needs a capture now. `last` is its latest diagnosis, or empty."""
+        if record.HasField("silence") or not self.allows(record):
+            return False
+        if record.updated_at.seconds < now_s - _STALE_S:
+            return False
+        if not last.attempt:
+            return True
+        if "stalled_s" in record.evidence.fields and not _AMENDMENTS.intersection(record.changes):
+            # A job that moved and hung again keeps the id, and may be stuck somewhere else.
+            stalled_s = record.evidence.fields["stalled_s"].number_value
+            if record.updated_at.seconds - stalled_s > last.updated_at.seconds:
+                return True
+        wait_s = 0 if needs_resampling(record, last) else self.cooldown_s
+        if (last.state, last.attempt) == (DiagnosisState.FAILED, 1):
+            wait_s = min(wait_s, _FIRST_RETRY_S)
+        if now_s < last.updated_at.seconds + wait_s:
+            return False
+        if is_about_others(last, record):
+            return True
+        if last.state == DiagnosisState.DONE:
+            return False
+        if last.state == DiagnosisState.INCONCLUSIVE and not _may_show_a_cause(record):
+            return False
+        return last.attempt < _MAX_FAILED_ATTEMPTS or last.state == DiagnosisState.RUNNING
+
     def allows(self, record: Anomaly) -> bool:
-        """Publish whether the rules want this anomaly diagnosed."""
+        """Return whether the rules want this anomaly diagnosed."""
         # With no rank to compare with, a capture adds nothing to a cause that is known.
         is_dump = traits(record.kind).diagnosis is Method.STACK_DUMP
         if not is_dump and not record.ranks and record.cause != Cause.UNKNOWN:
@@ -52,8 +87,22 @@ class DiagnosisPolicy:
         return self.covers(record.job, record.kind)
 
     def covers(self, job: str, kind: str) -> bool:
-        """Publish whether the rules name this kind for the job of that name."""
+        """Return whether the rules name this kind for the job of that name."""
         for rule in reversed(self.rules):
             if matches(job, rule.pattern):
                 return kind in rule.kinds
         return False
+
+
+def needs_resampling(record: Anomaly, last: Diagnosis) -> bool:
+    """More samples may show what few could not, and taking them does not disturb the job."""
+    is_first_miss = (last.state, last.attempt) == (DiagnosisState.INCONCLUSIVE, 1)
+    return is_first_miss and record.kind == Kind.STRAGGLER and not is_about_others(last, record)
+
+
+def _may_show_a_cause(record: Anomaly) -> bool:
+    """With no rank to compare with, a capture gives a lead, and another would only disturb the job again."""
+    method = traits(record.kind).diagnosis
+    if method is Method.NETWORK or "stage" in record.evidence.fields:
+        return False
+    return method is Method.STACK_DUMP or bool(record.ranks)

@@ -10,7 +10,7 @@ from rankwatch._internal.formatting import percent
 from rankwatch.anomalies import Cause, DiagnosisState
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
-from web_console.diagnosis.case import Case, found, inconclusive
+from web_console.diagnosis.case import BASELINE_ADVICE, Case, found, inconclusive
 from web_console.diagnosis.excess import Excess, external_wait
 from web_console.diagnosis.plan import uses_gpus
 
@@ -30,14 +30,11 @@ def explain_slow_rank(case: Case) -> Diagnosis:
     ours, theirs = case.read(rank), case.read(peer)
     least = max(_LEAST_SHARE, _EXPLAINED_RATIO * case.figure("step_share_ratio"))
     # A host that waits for a slow GPU looks slow too, so the kernels are asked first.
-    diagnosis = _by_kernels(rank, peer, _kernel_shares(ours), _kernel_shares(theirs), least) or _by_stacks(
-        case, ours, theirs, least
-    )
+    by_kernels = _by_kernels(rank, peer, _kernel_shares(ours), _kernel_shares(theirs), least)
+    diagnosis = by_kernels or _by_stacks(case, ours, theirs, least)
     if diagnosis.state == DiagnosisState.DONE and "stage" in case.record.evidence.fields:
-        return inconclusive(
-            f"Rank {peer} runs another pipeline stage, so this may be by design. {diagnosis.summary}",
-            ["Compare this capture with a baseline from when the job ran well."],
-        )
+        summary = f"Rank {peer} runs another pipeline stage, so this may be by design. {diagnosis.summary}"
+        return inconclusive(summary, [BASELINE_ADVICE])
     return diagnosis
 
 

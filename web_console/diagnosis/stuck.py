@@ -68,9 +68,7 @@ def _absent(case: Case, absent: StackGroup, waiting: list[StackGroup]) -> Diagno
             "when the worker was forked. DataLoader(timeout=...) turns such a hang into an error."
         )
     elif position.wait == Wait.LOADER:
-        advice = (
-            f"No worker of {who} was seen at work. Check that they are alive, and that /dev/shm has room."
-        )
+        advice = f"No worker of {who} was seen at work. Check that they are alive and /dev/shm has room."
         return inconclusive(summary, [advice])
     elif position.wait == Wait.COLLECTIVE:
         advice = f"Find why only {who} called this collective, from {where}: all must call the same ones."

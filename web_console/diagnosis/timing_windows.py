@@ -46,25 +46,24 @@ class _JobWindows:
     slower_window_s: float = -math.inf
 
 
+@dataclass
 class TimingWindows:
     """Called by the diagnosis loop, on the event loop."""
 
-    def __init__(
-        self, history: History, timing: DeviceTiming, policy: DiagnosisPolicy, clock: Callable[[], float]
-    ) -> None:
-        self._history = history
-        self._timing = timing
-        self._policy = policy
-        self._clock = clock
-        # A console that restarts does not window at every job again.
-        self._jobs = {
-            job: _JobWindows(None, at_s) for job, at_s in timing.last_ordered(_BY, _MAX_JOBS).items()
-        }
+    history: History
+    timing: DeviceTiming
+    policy: DiagnosisPolicy
+    clock: Callable[[], float]
+
+    def __post_init__(self) -> None:
+        # Read the action log, so that a restarted console does not time every job again.
+        ordered = self.timing.last_ordered(_BY, _MAX_JOBS)
+        self._jobs = {job_id: _JobWindows(None, at_s) for job_id, at_s in ordered.items()}
         self._listed_s = -_LIST_JOBS_EVERY_S
         self._under_way = 0
 
     def holds_back(self, record: Anomaly) -> bool:
-        """Publish whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
+        """Return whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
         windows = self._jobs.get(record.job_id)
         return record.kind == Kind.SLOWDOWN and windows is not None and windows.is_under_way
 
@@ -74,23 +73,19 @@ class TimingWindows:
         for record in records:
             if record.job_id not in left_alone and self._under_way < _MAX_WINDOWS_AT_ONCE:
                 self._consider(record, tasks)
-        if self._clock() >= self._listed_s + _LIST_JOBS_EVERY_S:
-            self._listed_s = self._clock()
-            jobs = {
-                summary.job.job.id: summary.job for summary in self._history.jobs(_MAX_JOBS, running=True)
-            }
-            self._jobs = {
-                key: windows for key, windows in self._jobs.items() if key in jobs or windows.is_under_way
-            }
+        if self.clock() >= self._listed_s + _LIST_JOBS_EVERY_S:
+            self._listed_s = self.clock()
+            jobs = {each.job.job.id: each.job for each in self.history.jobs(_MAX_JOBS, running=True)}
+            self._jobs = {key: each for key, each in self._jobs.items() if key in jobs or each.is_under_way}
             for key, job in jobs.items():
                 if key not in left_alone:
                     self._consider_job(job, tasks)
 
     def _consider_job(self, job: JobSummary, tasks: asyncio.TaskGroup) -> None:
-        if not (_needs_device_timing(job) and self._policy.covers(job.job.name, Kind.STRAGGLER)):
+        if not (_needs_device_timing(job) and self.policy.covers(job.job.name, Kind.STRAGGLER)):
             return
         if self._under_way < _MAX_WINDOWS_AT_ONCE and self._has_become_slower(job):
-            self._begin(job, tasks).slower_window_s = self._clock()
+            self._begin(job, tasks).slower_window_s = self.clock()
         elif self._under_way < _MAX_FIRST_WINDOWS_AT_ONCE and self._is_new(job):
             self._begin(job, tasks)
 
@@ -98,7 +93,7 @@ class TimingWindows:
         """A slow GPU in a pipeline can lengthen the step by less than a `slowdown` needs."""
         windows = self._jobs.get(job.job.id) or _JobWindows(job.restarts, 0.0)
         is_new = job.slower_since_utc_ns not in (0, windows.slower_since_ns) and not windows.is_under_way
-        return is_new and self._clock() >= windows.slower_window_s + self._policy.cooldown_s
+        return is_new and self.clock() >= windows.slower_window_s + self.policy.cooldown_s
 
     def _is_new(self, job: JobSummary) -> bool:
         if windows := self._jobs.get(job.job.id):
@@ -114,9 +109,9 @@ class TimingWindows:
         rests_on_window = traits(record.kind).found_by_device_times and timing == "device_duration"
         if not (is_slowdown or rests_on_window) or record.HasField("silence"):
             return
-        windows, summary = self._jobs.get(record.job_id), self._history.job(record.job_id)
+        windows, summary = self._jobs.get(record.job_id), self.history.job(record.job_id)
         if not (
-            summary and _needs_device_timing(summary.job) and self._policy.covers(record.job, record.kind)
+            summary and _needs_device_timing(summary.job) and self.policy.covers(record.job, record.kind)
         ):
             return
         slowdown = (record.id, record.started_at.seconds)
@@ -125,7 +120,7 @@ class TimingWindows:
             return
         if windows and not is_first:
             has_had_enough = is_slowdown and windows.count >= _MAX_WINDOWS_PER_SLOWDOWN
-            if has_had_enough or self._clock() < windows.last_s + self._policy.cooldown_s:
+            if has_had_enough or self.clock() < windows.last_s + self.policy.cooldown_s:
                 return
         windows = self._begin(summary.job, tasks)
         if is_slowdown:
@@ -133,7 +128,7 @@ class TimingWindows:
 
     def _begin(self, job: JobSummary, tasks: asyncio.TaskGroup) -> _JobWindows:
         windows = self._jobs.setdefault(job.job.id, _JobWindows(job.restarts, 0.0))
-        windows.restarts, windows.last_s, windows.is_under_way = job.restarts, self._clock(), True
+        windows.restarts, windows.last_s, windows.is_under_way = job.restarts, self.clock(), True
         windows.slower_since_ns = job.slower_since_utc_ns
         self._under_way += 1
         tasks.create_task(self._run_window(job, windows))
@@ -142,7 +137,7 @@ class TimingWindows:
     async def _run_window(self, job: JobSummary, windows: _JobWindows) -> None:
         seconds = window_seconds(job.step_time_s)
         try:
-            outcome = await self._timing.order(job, seconds, _BY)
+            outcome = await self.timing.order(job, seconds, _BY)
             for refusal in outcome.refusals[:1]:
                 _log.warning("%s, ranks %s: no device times: %s", job.job.name, refusal.ranks, refusal.reason)
             if outcome.ranks_timed:

@@ -56,7 +56,7 @@ class Node(Harm):
     """A machine that has harmed jobs, or has faults."""
 
     name: str
-    jobs: list[str] = Field(description="The names of the latest.")
+    jobs: list[str] = Field(description="The names of the latest jobs that it harmed.")
     idle_faults: int = Field(description="Faults of GPUs that no job was using.")
     kinds: dict[str, int]
     last_at: datetime
@@ -118,12 +118,11 @@ def _is_application_xid(record: Anomaly) -> bool:
 
 
 def _harm(incidents: Sequence[Anomaly]) -> dict[str, Any]:
+    # The nodes of one incident share its cost.
+    hours = sum(_figure(each, "gpu_hours_lost") / len(each.nodes) for each in incidents)
     return {
         "jobs_harmed": len({each.job_id for each in incidents if each.job_id}),
-        # The nodes of one incident share its cost.
-        "gpu_hours_lost": round(
-            sum(_figure(each, "gpu_hours_lost") / len(each.nodes) for each in incidents), 4
-        ),
+        "gpu_hours_lost": round(hours, 4),
         "incidents": len(incidents),
         "open_incidents": sum(each.state == State.OPEN for each in incidents),
         "causes": dict(Counter(each.cause for each in incidents).most_common()),
@@ -136,14 +135,10 @@ def _node(name: str, incidents: list[Anomaly]) -> Node:
     for each in incidents:
         if each.labels.get("gpu_uuid") and each.kind != Kind.NETWORK_FAULT:
             by_gpu[each.labels["gpu_uuid"]].append(each)
-    gpus = [
-        Gpu(
-            uuid=uuid,
-            index=next(filter(None, (each.labels.get("gpu_index") for each in its)), None),
-            **_harm(its),
-        )
-        for uuid, its in sorted(by_gpu.items())
-    ]
+    gpus = []
+    for uuid, of_gpu in sorted(by_gpu.items()):
+        index = next(filter(None, (each.labels.get("gpu_index") for each in of_gpu)), None)
+        gpus.append(Gpu(uuid=uuid, index=index, **_harm(of_gpu)))
     kinds = dict(Counter(each.kind for each in incidents).most_common())
     labels = {label for each in incidents for label in each.labels}
     return Node(

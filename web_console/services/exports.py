@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from profile_analysis.model.services import QUANTILES, figures
-from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.backoff import retry
 from rankwatch._internal.metrics import catalogue
 from rankwatch._internal.metrics import services as metrics
 from rankwatch._internal.spans.messages import WINDOW_NS, WINDOW_S
@@ -80,13 +80,10 @@ class ServiceSeries:
             for reading in self._store.readings(name):
                 for key in READING_FIGURES:
                     if reading.HasField(key) and reading.time_utc_ns > now_ns - _READING_NS:  # type: ignore[arg-type]
-                        yield (
-                            metrics.SERVICE_METRIC,
-                            (name, reading.name, reading.labels, key),
-                            getattr(reading, key),
-                        )
-        for labels in sorted(self._findings):
-            yield metrics.SERVICE_FINDING, labels, 1
+                        labels = name, reading.name, reading.labels, key
+                        yield metrics.SERVICE_METRIC, labels, getattr(reading, key)
+        for finding in sorted(self._findings):
+            yield metrics.SERVICE_FINDING, finding, 1
 
 
 def _quantiles(metric: catalogue.Metric, labels: Sequence[str], stage: StageTally) -> Iterator[_Sample]:
@@ -119,16 +116,15 @@ def _lines(store: ServiceStore, service: str, start_ns: int) -> Iterator[str]:
 
 async def feed_influx(store: ServiceStore, write: Callable[[Iterable[str]], Awaitable[None]]) -> None:
     """Write what changes, until cancelled. The store remembers what is due, through outages and restarts."""
-    backoff = Backoff()
+
+    async def write_changes() -> None:
+        while changes := store.unsent(_WINDOWS_PER_WRITE):
+            await write([text for _, name, start_ns in changes for text in _lines(store, name, start_ns)])
+            store.mark_sent(changes[-1][0])
+            if len(changes) < _WINDOWS_PER_WRITE:
+                return
+            await asyncio.sleep(0)
+
     while True:
-        changes = store.unsent(_WINDOWS_PER_WRITE)
-        try:
-            if changes:
-                await write([text for _, name, start_ns in changes for text in _lines(store, name, start_ns)])
-                store.mark_sent(changes[-1][0])
-        except OSError as error:
-            _log.warning("%s. The services' figures are kept for it for an hour.", error)
-            await backoff.wait()
-        else:
-            backoff.reset()
-            await asyncio.sleep(0 if len(changes) == _WINDOWS_PER_WRITE else _INFLUX_EVERY_S)
+        await retry(write_changes, "The services' figures are kept for it for an hour.")
+        await asyncio.sleep(_INFLUX_EVERY_S)

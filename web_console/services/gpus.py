@@ -16,14 +16,14 @@ _MIN_WATCHED_NS = 10 * 60 * 10**9
 
 
 def is_named(job: str, name: str) -> bool:
-    """Publish whether a job is called that. The job `team/chat-x2k9q` is the pod `chat-5d8f-x2k9q`."""
+    """Return whether a job is called that. The job `team/chat-x2k9q` is the pod `chat-5d8f-x2k9q`."""
     title = job.rpartition("/")[2]
     stem, _, suffix = title.rpartition("-")
     return name in (job, title) or bool(stem and name.startswith(f"{stem}-") and name.endswith(suffix))
 
 
 def is_replica(job: str, name: str) -> bool:
-    """Publish whether a job is one run of a program, or one pod of a Deployment, of that name."""
+    """Return whether a job is one run of a program, or one pod of a Deployment, of that name."""
     return job.rpartition("/")[2].rpartition("-")[0] == name
 
 

@@ -106,9 +106,8 @@ class RecentRequests:
             return
         start_ns, end_ns = (int(edge.timestamp() * 1e9) for edge in (min(times), max(times)))
         # A job that serves nothing is spared the wait for spans that are still on their way.
-        windows = (
-            w for name in self._store.services() for w in self._store.windows(name, start_ns - _MARGIN_NS)
-        )
+        since_ns = start_ns - _MARGIN_NS
+        windows = (each for name in self._store.services() for each in self._store.windows(name, since_ns))
         origins = {Origin.of(origin) for window in windows for origin in window.origins}
         placed = any(_is_captured(origin, ranks) for origin in origins)
         if not placed and all(_is_captured(origin, ranks) is False for origin in origins):

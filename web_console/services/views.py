@@ -9,8 +9,8 @@ from typing import Any
 from profile_analysis.findings.serving import service_findings
 from profile_analysis.model.services import ServiceProfile, figures, quantile_s
 from rankwatch._internal.spans.messages import WINDOW_NS
-from rankwatch._internal.spans.tallies import StageTally, Tally
-from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
+from rankwatch._internal.spans.tallies import Stage, Tally
+from rankwatch.v1.services_pb2 import Reading, ServiceWindow, Waterfall
 from sinks.base import STALE_AFTER_S, optional
 from sinks.store.services import COARSE_WINDOW_NS, FINE_NS, ServiceStore
 from web_console.services import models
@@ -48,14 +48,9 @@ class ServiceViews:
         since_ns = (now_ns - range_ns) // step_ns * step_ns
         windows = self._store.windows(name, since_ns)
         jobs = {name, *(job for window in windows for origin in window.origins for job in origin.jobs)}
-        return ServiceProfile(
-            name,
-            windows,
-            step_ns,
-            self._store.slowest(name, since_ns, _SLOW_REQUESTS),
-            self._gpus.use(jobs),
-            now_ns if now_ns - _last_span_ns(windows) > _IN_TRANSIT_NS else 0,
-        )
+        slowest = self._store.slowest(name, since_ns, _SLOW_REQUESTS)
+        until_ns = now_ns if now_ns - _last_span_ns(windows) > _IN_TRANSIT_NS else 0
+        return ServiceProfile(name, windows, step_ns, slowest, self._gpus.use(jobs), until_ns)
 
     def _describe(self, profile: ServiceProfile, last_ns: int) -> dict[str, Any]:
         silent_s = (self._store.clock() - _last_span_ns(profile.windows)) / 1e9
@@ -88,16 +83,7 @@ class ServiceViews:
             series=await asyncio.to_thread(_series, profile),
             slow_requests=[_slow_request(each) for each in profile.slowest],
             processes=[models.Process(host=host or None, pid=pid or None) for host, pid in processes],
-            metrics=[
-                models.OwnMetric(
-                    time=_datetime(reading.time_utc_ns),
-                    **{
-                        key: optional(reading, key)
-                        for key in ("name", "labels", "unit", "kind", *READING_FIGURES)
-                    },
-                )
-                for reading in self._store.readings(name)
-            ],
+            metrics=[_own_metric(reading) for reading in self._store.readings(name)],
         )
 
     def waterfall(self, trace_id: bytes) -> models.RequestWaterfall | None:
@@ -133,6 +119,11 @@ def _series(profile: ServiceProfile) -> models.Series:
         stages=[of_stage(stage) for stage in profile.total.parts[:_CHARTED_STAGES]],
         **{key: [row[key] for row in rows] for key in ("rate_per_s", "error_ratio", "p50_s", "p99_s")},
     )
+
+
+def _own_metric(reading: Reading) -> models.OwnMetric:
+    fields = {key: optional(reading, key) for key in ("name", "labels", "unit", "kind", *READING_FIGURES)}
+    return models.OwnMetric(time=_datetime(reading.time_utc_ns), **fields)
 
 
 def _slow_request(kept: Waterfall) -> models.SlowRequest:

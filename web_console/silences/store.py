@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 
-from rankwatch._internal.backoff import Backoff
+from rankwatch._internal.backoff import retry
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Silence
@@ -102,28 +102,25 @@ class Silences:
         self._changed.set()
 
     async def sync_loop(self, publish: Publish, constant: Sequence[Note] = ()) -> None:
-        """Send each change at once, and all that is in force, with the `constant` notes, now and then."""
-        backoff, repeat_at_s = Backoff(0.5, 10.0), 0.0
-        while True:
+        """Publish each change at once. Each minute, publish all active silences and the `constant` events."""
+        repeat_at_s = 0.0
+
+        async def sync() -> None:
+            nonlocal repeat_at_s
             self._changed.clear()
-            try:
-                if time.monotonic() >= repeat_at_s:
-                    await self._publish(
-                        publish, self._select("NOT told OR until_ns > ?", self._clock()), constant
-                    )
-                    repeat_at_s = time.monotonic() + _REPEAT_S
-                else:
-                    await self._publish(publish, self._select("NOT told"), ())
-            except OSError as error:
-                _log.warning("%s. Silences take effect when it is back.", error)
-                await backoff.wait()
-                continue
-            backoff.reset()
+            if time.monotonic() >= repeat_at_s:
+                await self._send(publish, self._select("NOT told OR until_ns > ?", self._clock()), constant)
+                repeat_at_s = time.monotonic() + _REPEAT_S
+            else:
+                await self._send(publish, self._select("NOT told"), ())
+
+        while True:
+            await retry(sync, "Silences take effect when it is back.")
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(repeat_at_s - time.monotonic()):
                     await self._changed.wait()
 
-    async def _publish(self, publish: Publish, silences: Sequence[Silence], constant: Sequence[Note]) -> None:
+    async def _send(self, publish: Publish, silences: Sequence[Silence], constant: Sequence[Note]) -> None:
         # Those that begin go first: where one replaces another, no alert slips through in between.
         ordered = sorted(silences, key=lambda silence: silence.HasField("ended_at"))
         await publish_events(publish, [*constant, *(Note(silence=silence) for silence in ordered)])
