@@ -1,1 +1,1 @@
-"""The HTTP API. Private: it may change in any release."""
+"""The console: the HTTP API and the pages. Private: it may change in any release."""

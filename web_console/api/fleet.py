@@ -55,7 +55,7 @@ class Collector(BaseModel):
 
 
 class FleetNode(BaseModel):
-    """The latest word from a node's agent."""
+    """The latest report from a node's agent."""
 
     name: str
     reporting: bool

@@ -69,7 +69,6 @@ class Job(BaseModel):
 
 
 def find_job(history: History, job_id: str) -> Summary:
-    """Return a job's summary, or answer 404."""
     if summary := history.job(job_id):
         return summary
     raise NotFoundError(f"No job of the last 7 days has the id {job_id[:200]!r}.")

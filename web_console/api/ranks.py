@@ -14,7 +14,7 @@ from web_console.api.jobs import find_job
 from web_console.api.series import Figures, HeatMap, JobSeries, SpanQuery, UnixTime
 from web_console.base.paging import Paging
 
-# Above any job, and a heat map of this many still fits in memory.
+# Larger than any job, and small enough that a heat map of this many ranks fits in memory.
 _MAX_RANK = 2**20 - 1
 _RankNumber = Annotated[int, Field(ge=0, le=_MAX_RANK)]
 FigureNames = Annotated[list[str] | None, Query(max_length=64, description="Repeat it for several.")]

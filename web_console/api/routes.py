@@ -68,14 +68,12 @@ class KindList(BaseModel):
 
 
 class Jobs(BaseModel):
-    """Running and recent jobs."""
-
     jobs: list[Job]
 
 
 def api_router(history: History) -> APIRouter:
     router = APIRouter(prefix="/api/v1")
-    # Before the route of one job, whose id may hold a slash.
+    # Add these before the route for one job, which would match their paths: a job's id may contain a slash.
     router.include_router(ranks_router(history))
     router.include_router(fleet_router(history))
 
@@ -88,7 +86,7 @@ def api_router(history: History) -> APIRouter:
         q: Search = None,
         sort: JobOrder = "updated",
     ) -> Jobs:
-        """Running and recent jobs, by default the most recently heard from first."""
+        """Running and recent jobs. By default, the most recently updated come first."""
         filters = {"job": job, "state": state, "running": running, "text": q}
         page.count(history.count_jobs(**filters))
         summaries = history.jobs(page.limit, offset=page.offset, order=sort, **filters)

@@ -19,18 +19,16 @@ UnixTime = Annotated[float, Field(ge=0, lt=1e10)]
 Values = list[float | None]
 
 _DEFAULT_SPAN_S = 900
-# A thread would wait for the interpreter's lock at every chunk while the loop is busy. So reads run on the
-# loop, and let others run this often.
+# Reads run on the event loop and yield this often. A thread would be slower, because it would wait for the
+# GIL at every chunk while the loop is busy.
 _YIELD_EVERY_S = 0.01
-# As many as the store keeps.
+# The store keeps this many significant digits.
 _DIGITS = 5
-# Some twenty different views of jobs, in about 15 MB.
+# Enough for about twenty different views of jobs. It takes about 15 MB.
 _MAX_KEPT_SPREADS = 50_000
 
 
 class Span(NamedTuple):
-    """The times that were asked for."""
-
     from_s: float
     to_s: float
     points: int
@@ -91,7 +89,7 @@ class HeatMap(Grid):
 
 
 def json_values(values: Array) -> Values:
-    """Return an array as JSON values, without the digits that storing has made up."""
+    """Return an array as JSON values. Round off the digits that are only an artefact of storage."""
     values = values.astype(float)
     scale = 10.0 ** (_DIGITS - np.ceil(np.log10(np.fmax(np.abs(values), 1e-30))))
     rounded = np.where(scale < 1, np.rint(np.rint(values * scale) / scale), np.rint(values * scale) / scale)
@@ -105,10 +103,8 @@ def _grid(kind: SeriesKind, span: Span) -> Grid:
     return Grid(interval_s=interval_s, times_s=list(range(first_s, int(span.to_s) + 1, interval_s)))
 
 
-async def _columns(
-    store: SeriesStore, kind: SeriesKind, owner: str, grid: Grid
-) -> AsyncIterator[tuple[int, int]]:
-    """Yield each column that has data, and the time of the reading that stands for it."""
+async def _columns(store: SeriesStore, kind: Kind, owner: str, grid: Grid) -> AsyncIterator[tuple[int, int]]:
+    """Yield each column that has data, with the time of its worst reading."""
     yield_at_s = time.monotonic() + _YIELD_EVERY_S
     for column, start_s in enumerate(grid.times_s):
         if (time_s := store.worst_time(kind, owner, start_s, start_s + grid.interval_s)) is not None:
@@ -122,19 +118,19 @@ def _min_median_max(name: str, values: Array) -> tuple[float, float, float]:
     known = np.sort(values[values == values])
     if not len(known):
         return math.nan, math.nan, math.nan
-    # Of two middle ranks the faster is the one to compare with. It has the lower figures, but waits longer.
+    # Of two middle ranks, take the faster one. It has the lower figures, except that it waits longer.
     return known[0], known[(len(known) - (name != "wait_time_s")) // 2], known[-1]
 
 
 class Spreads:
-    """Remembers the spreads of readings: a live page asks for its whole span again at each new one."""
+    """Caches the spread of each reading, because a live page requests its whole range at every update."""
 
     def __init__(self, store: SeriesStore) -> None:
         self.store = store
         self._kept: OrderedDict[tuple[tuple[str, int, int], str], tuple[float, float, float]] = OrderedDict()
 
     def at(self, job_id: str, time_s: int, figures: Collection[str]) -> list[tuple[float, float, float]]:
-        """Return the least, the median and the most of each figure, or NaN."""
+        """Return the minimum, median and maximum of each figure, or NaN."""
         reading = job_id, time_s, self.store.count_parts(SeriesKind.RANKS, job_id, time_s)
         if new := [name for name in figures if (reading, name) not in self._kept]:
             found = self.store.read(SeriesKind.RANKS, job_id, time_s, new).figures

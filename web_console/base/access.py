@@ -15,7 +15,7 @@ from web_console.base.errors import error_response
 
 _log = logging.getLogger(__name__)
 
-# A supervisor's probes carry no token.
+# Liveness and readiness checks carry no token.
 _OPEN_PATHS = ("/healthz", "/readyz")
 _READING = ("GET", "HEAD")
 _CHALLENGE = {"WWW-Authenticate": 'Basic realm="rankwatch: enter any name, and your token as the password"'}
@@ -58,7 +58,7 @@ def _is_cross_site(headers: Headers) -> bool:
 
 
 class Access:
-    """ASGI middleware. It reads no body, so a stranger's upload costs nothing."""
+    """ASGI middleware. It never reads the body, so an unauthorised upload costs nothing."""
 
     def __init__(self, app: ASGIApp, guard: Guard) -> None:
         self._app = app

@@ -1,4 +1,4 @@
-"""The one shape of an HTTP error: `{"error": {"code": "not_found", "message": "…"}}`."""
+"""HTTP errors. All have one shape: `{"error": {"code": "not_found", "message": "…"}}`."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -47,8 +47,6 @@ _STATUSES: dict[type, int] = {
 
 
 class Problem(BaseModel):
-    """What went wrong."""
-
     code: str = Field(description="The HTTP status in words, such as not_found.")
     message: str = Field(description="For people: what happened, and what to do.")
 
@@ -64,7 +62,6 @@ RESPONSES: dict[int | str, dict[str, Any]] = {"default": {"model": Error, "descr
 
 
 def error_response(status: int, message: str, headers: Mapping[str, str] | None = None) -> JSONResponse:
-    """Return the answer for an error."""
     code = _CODES.get(status) or HTTPStatus(status).name.lower()
     # A message may quote input, and JSON can hold half of a surrogate pair that UTF-8 cannot.
     return JSONResponse({"error": {"code": code, "message": encodable(message)}}, status, headers)
@@ -78,7 +75,7 @@ def _describe(problem: Mapping[str, Any]) -> str:
 
 
 def handle_errors(app: FastAPI) -> None:
-    """Give that shape to whatever a route raises, and to requests that match no route."""
+    """Use the common error shape for all exceptions, and for requests that match no route."""
 
     @app.exception_handler(HTTPException)
     async def refused(request: Request, error: HTTPException) -> JSONResponse:

@@ -1,4 +1,4 @@
-"""How every list of the API is paged: `limit` and `offset` in, `X-Total-Count` and `Link` out."""
+"""Paging for every list of the API: `limit` and `offset` in the query, `X-Total-Count` and `Link` back."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ _Item = TypeVar("_Item")
 _DEFAULT_LIMIT = 1000
 # Keeps an answer within some tens of megabytes.
 _MAX_LIMIT = 10_000
-# Beyond any list, and within SQLite's integers.
+# Larger than any list, and small enough for SQLite's integers.
 _MAX_OFFSET = 10**9
 
 Search = Annotated[str | None, Query(max_length=1000, description="Text to look for, in any case.")]
@@ -27,10 +27,10 @@ class Page:
     offset: int
 
     def count(self, total: int) -> None:
-        """Publish the caller how long the whole list is, and where it goes on."""
+        """Set the headers that give the length of the whole list and the link to the next page."""
         self.response.headers["X-Total-Count"] = str(total)
         if (following := self.offset + self.limit) < total:
-            # Relative, so that it holds behind a proxy too.
+            # The link is relative, so that it also works behind a proxy.
             query = self.request.url.include_query_params(offset=following).query
             self.response.headers["Link"] = f'<?{query}>; rel="next"'
 

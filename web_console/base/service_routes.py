@@ -10,7 +10,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, gener
 
 from web_console.base.errors import RESPONSES, handle_errors
 
-# Returns what is wrong, or None.
+# Returns what is wrong, or None. Each health request calls it on the event loop, so it must not block.
 Check = Callable[[], str | None]
 
 
@@ -20,8 +20,8 @@ def new_app(
     readiness: Sequence[Check],
     expositions: Sequence[Callable[[], bytes]] = (),
 ) -> FastAPI:
-    """Return an app with these routes. They run on the event loop, which owns all that they read."""
-    # FastAPI's documentation pages load their scripts from the internet.
+    """Return an app with these routes. They run on the event loop, so they need no locks."""
+    # FastAPI's documentation pages are turned off, because they load scripts from the internet.
     version = metadata.version("rankwatch")
     app = FastAPI(title="rankwatch", version=version, docs_url=None, redoc_url=None, responses=RESPONSES)
     handle_errors(app)

@@ -1,1 +1,1 @@
-"""Captures on the console: ordering them, keeping them, and serving their reports."""
+"""The console's side of captures: ordering them, storing them, and serving their reports."""

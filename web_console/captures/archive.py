@@ -1,4 +1,4 @@
-"""A capture as one .tar.gz, files while it is sent."""
+"""Streams a capture as one .tar.gz file."""
 
 import os
 import tarfile
@@ -11,8 +11,8 @@ _GZIP = 16 + zlib.MAX_WBITS
 
 
 def archive(files: Iterable[Path], root: Path) -> Iterator[bytes]:
-    """Yield the archive in pieces. `tarfile` would hold a whole file's worth before it gave any."""
-    # The large files are gzipped already.
+    """Yield the archive in chunks. `tarfile` would buffer each whole file in memory first."""
+    # Use the fastest level, because the large files are already gzipped.
     packer = zlib.compressobj(1, wbits=_GZIP)
     for path in files:
         with path.open("rb") as file:

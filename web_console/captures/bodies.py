@@ -1,4 +1,4 @@
-"""Request bodies of bounded size, and the statuses of refusals."""
+"""Reads request bodies, with a limit on their size."""
 
 import dataclasses
 from http import HTTPStatus
@@ -11,7 +11,7 @@ from web_console.base.errors import TooLargeError
 
 _T = TypeVar("_T")
 
-# Room to name 4,096 ranks one by one.
+# Enough for a request that lists 4,096 ranks.
 _MAX_JSON_BYTES = 64 << 10
 
 
@@ -25,7 +25,7 @@ async def read_body(request: Request, max_bytes: int) -> bytes:
 
 
 async def read_json(request: Request, kind: type[_T]) -> _T:
-    """Read a dataclass. An unknown field is refused: a mistyped one would order something else."""
+    """Read the body as a dataclass. Refuse unknown fields, since a typo could order the wrong capture."""
     known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
     body = await read_body(request, _MAX_JSON_BYTES)
     try:
@@ -38,6 +38,6 @@ async def read_json(request: Request, kind: type[_T]) -> _T:
 
 
 def documented(kind: type) -> dict[str, Any]:
-    """Return what tells OpenAPI of a body that `read_json` reads."""
+    """Return the OpenAPI description of a body that `read_json` reads."""
     _, schemas = msgspec.json.schema_components([kind], ref_template="#/components/schemas/{name}")
     return {"requestBody": {"content": {"application/json": {"schema": schemas[kind.__name__]}}}}

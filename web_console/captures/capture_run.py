@@ -1,4 +1,4 @@
-"""One capture from its order to its outcome. Every wait in it is bounded."""
+"""Runs one capture from its order to its outcome. Every wait has a timeout."""
 
 import asyncio
 import contextlib
@@ -13,22 +13,22 @@ from rankwatch._internal.captures.orders import FORMAT_VERSION, OrderBus
 from rankwatch.v1.capture_pb2 import Cue, Locate, Order, Start, Statuses, Subject, Window
 from web_console.captures import search
 
-# An agent with a capture under way reports every few seconds. This outlasts a gateway's restart.
+# During a capture, an agent reports every few seconds. This is longer than a gateway takes to restart.
 _SILENCE_S = 45.0
-# Two windows of the longest length, and a slow network after them.
+# Enough for two recording windows of the maximum length, and then a slow upload.
 _LONGEST_S = 1800.0
-# Agents wait 20 s for their cue. Attaching and importing the profiler takes a few.
+# Agents wait 20 s for their cue. Attaching and importing the profiler take a few seconds.
 _READY_S = 15.0
 _CUE_LEAD_S = 2.0
 _ORDER_TTL_S = 30.0
-# An agent gets the subjects of a few other nodes with its own, and a large job is still few messages.
+# With this many nodes in an order, each order stays small and a large job still needs few messages.
 _NODES_PER_ORDER = 32
 _CHECK_S = 0.1
 _LATEST_NS = 2**62
 
 
 class CaptureRun:
-    """Follows the agents' reports in the capture's record."""
+    """Sends one capture's orders, and watches its record while the agents' reports update it."""
 
     def __init__(self, capture: Capture, bus: OrderBus, *, sole_gateway: bool) -> None:
         self.capture = capture
@@ -69,7 +69,7 @@ class CaptureRun:
             await self._send(some, start=start)
 
     async def cue(self) -> None:
-        """Once every node is ready, give all the latest of their proposals."""
+        """Wait until every node has proposed a start. Then send the latest proposal to all of them."""
         request = self.capture.request
         if request.dump or request.past_s or len({rank.node for rank in self.capture.ranks} - {""}) < 2:
             return
@@ -78,15 +78,16 @@ class CaptureRun:
             return
         cue = Cue(utc_ns=max(each.utc_ns for each in proposals))
         if cue.utc_ns <= time.time_ns():
-            # They waited for a node that never got ready, and their job has moved on.
+            # The proposals are in the past, because the other nodes waited for one that never got ready.
             cue.utc_ns = time.time_ns() + int(_CUE_LEAD_S * 1e9)
         elif self.capture.job_id and len(groups := {each.group for each in proposals if each.group}) == 1:
-            # A rank that does not know the group starts at the time, as do the ranks of several jobs.
+            # A rank that does not know the group starts at `utc_ns`. So do all ranks if there are several
+            # jobs.
             cue.group, cue.seq = groups.pop(), max(each.seq for each in proposals)
         await self._send(self._busy_nodes(), cue=cue)
 
     async def follow(self) -> None:
-        """Wait for each rank's outcome, and give one to those whose agent has fallen silent."""
+        """Wait for each rank's outcome. Fail the ranks whose agent stops reporting or takes too long."""
         began_s = time.monotonic()
 
         def ended(elapsed_s: float) -> bool:
@@ -105,12 +106,12 @@ class CaptureRun:
         await _until(ended)
 
     async def cancel(self, nodes: Iterable[str]) -> None:
-        """Publish the agents to stop. Those that miss it learn so from the answer to their next report."""
+        """Order the agents to stop. An agent that misses the order finds out at its next report."""
         with contextlib.suppress(OSError):
             await self._send(nodes, _CUE_LEAD_S, cancel={})
 
     def note_activity(self, node: str, statuses: Statuses | None = None) -> None:
-        """Note a sign of life."""
+        """Record that a node's agent is alive, and the start that it proposes, if any."""
         self._last_seen_s[node] = time.monotonic()
         if statuses and statuses.HasField("proposal"):
             self._proposals[node] = statuses.proposal

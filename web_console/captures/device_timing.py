@@ -1,4 +1,4 @@
-"""Orders every rank of a job to time its NCCL operations on the GPU for a while, and hears who does."""
+"""Orders a device-timing window for a job, and collects which of its ranks take part."""
 
 import asyncio
 import contextlib
@@ -19,7 +19,7 @@ from web_console.captures.log import ActionLog
 ACTION = "time_on_device"
 # Attaching waits for a rank's main thread, and the probe then answers within a tick or two.
 _ANSWER_S = 25.0
-# Each holds an order in every gateway.
+# Every gateway keeps state for each order that is waiting, so their number is limited.
 _MAX_WAITING = 64
 _MAX_REASONS = 8
 _MAX_REASON_LENGTH = 500
@@ -80,7 +80,7 @@ class DeviceTiming:
         return _outcome(job, seconds, waiting)
 
     def add_offers(self, order_id: str, located: Located) -> bool:
-        """Take a gateway's offers, and tell whether they answer an order of these."""
+        """Add a gateway's offers. Return False if they do not answer a device-timing order."""
         if waiting := self._waiting.get(order_id):
             waiting.offers.update((offer.node, offer) for offer in located.offers)
             if waiting.nodes <= waiting.offers.keys():
@@ -88,7 +88,7 @@ class DeviceTiming:
         return waiting is not None
 
     def last_ordered(self, by: str, limit: int) -> dict[str, float]:
-        """Return the Unix time at which someone last ordered this for each job, from the latest actions."""
+        """Return when `by` last ordered a window for each job, as Unix time. Read only `limit` actions."""
         return {
             action.detail.partition(" job=")[2]: action.time.timestamp()
             for action in reversed(self._log.latest(by, None, limit, 0))

@@ -16,7 +16,7 @@ from web_console.captures.device_timing import DeviceTiming, DeviceTimingOutcome
 
 @dataclass
 class DeviceTimingRequest:
-    """`job` is a name or an id. Without `seconds` it lasts 30 steps, and at least 30 s."""
+    """`job` is a name or an id. By default the window lasts 30 steps, and at least 30 s."""
 
     job: Annotated[str, msgspec.Meta(min_length=1)]
     seconds: Annotated[int, msgspec.Meta(ge=1, le=LONGEST_S)] | None = None
@@ -27,7 +27,7 @@ def device_timing_router(timing: DeviceTiming, history: History) -> APIRouter:
 
     @router.post("/device-timing", openapi_extra=documented(DeviceTimingRequest))
     async def time_on_device(request: Request) -> DeviceTimingOutcome:
-        """Have a job's ranks time their NCCL operations on the GPU. It answers once they have begun."""
+        """Make a job's ranks time their NCCL operations on the GPU. The answer comes once they start."""
         body = await read_json(request, DeviceTimingRequest)
         found = history.jobs(2, job=body.job, running=True)
         if not found:

@@ -10,7 +10,8 @@ from web_console.base.errors import NotFoundError
 from web_console.captures.archive import archive
 from web_console.captures.service import Captures
 
-# A report shows what jobs and uploaders wrote. In a sandbox it has an origin of its own, and no right here.
+# A report contains text from jobs and uploads. The sandbox gives it its own origin, with no access to the
+# API.
 _PAGE_HEADERS = {
     "Content-Security-Policy": "sandbox allow-scripts allow-downloads; default-src 'none'; "
     "script-src 'unsafe-inline'; style-src 'unsafe-inline'; img-src data: blob:"
@@ -40,7 +41,7 @@ def downloads_router(captures: Captures) -> APIRouter:
 
     @router.get("/comparison/report", response_class=HTMLResponse)
     async def get_comparison_report(capture_id: str, base: _Base = None) -> Response:
-        """The same as a page."""
+        """The comparison as an HTML page."""
         files = await reports.comparison(base or captures.baseline_for(capture_id).id, capture_id)
         return FileResponse(files.page, headers=_PAGE_HEADERS)
 
@@ -53,7 +54,7 @@ def downloads_router(captures: Captures) -> APIRouter:
 
     @router.get("/archive", response_class=StreamingResponse)
     async def get_archive(capture_id: str) -> Response:
-        """The whole capture as a .tar.gz. Unpacked, `rankwatch analyze` reads it."""
+        """The whole capture as a .tar.gz file. `rankwatch analyze` reads the unpacked folder."""
         reports.check(captures.get(capture_id))
         return StreamingResponse(
             archive([store.folder(capture_id) / MANIFEST, *store.files(capture_id)], store.root),

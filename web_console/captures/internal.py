@@ -10,7 +10,7 @@ from rankwatch.errors import FormatError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest
 from web_console.captures.bodies import read_body
 
-# The offers of 100,000 ranks at once.
+# Enough for the offers of 100,000 ranks in one report.
 _MAX_REPORT_BYTES = 32 << 20
 
 

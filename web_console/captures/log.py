@@ -1,4 +1,4 @@
-"""The record of who did what to which capture. It outlives the captures."""
+"""The audit log of actions on captures. Its entries stay after a capture is deleted."""
 
 import contextlib
 import sqlite3
@@ -11,7 +11,7 @@ from pathlib import Path
 from rankwatch._internal.sqlite import open_database, transaction
 
 _SCHEMA = Path(__file__).with_name("log")
-# Some 100 MB at most, and years of what people order.
+# This takes about 100 MB, and holds years of manual orders.
 _MAX_ACTIONS = 500_000
 _FILTER = "WHERE actor = coalesce(?1, actor) AND capture_id = coalesce(?2, capture_id)"
 
@@ -32,7 +32,7 @@ class ActionLog:
         self._database = database
 
     def add(self, by: str, action: str, capture_id: str, detail: str = "") -> None:
-        """Raises `OSError`. It comes before the deed, so that none goes unrecorded."""
+        """Log an action. Call this before acting, so that no action is missed. Raises `OSError`."""
         with transaction(self._database):
             row = time.time(), by, action, capture_id, detail
             number = self._database.execute("INSERT INTO actions VALUES (NULL, ?, ?, ?, ?, ?)", row).lastrowid

@@ -1,4 +1,4 @@
-"""Takes what agents send: offers, progress, outcomes and files."""
+"""Receives what agents send: offers, progress, outcomes and files."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
@@ -15,7 +15,7 @@ _LARGE_SAVE_DELAY_S = 5.0
 
 
 class ConsoleReceiver:
-    """Meets `CaptureDestination`. What comes after a capture's outcome revises that."""
+    """Handles what gateways relay. Data that arrives after a capture has finished updates its outcome."""
 
     def __init__(self, captures: Captures) -> None:
         self._captures = captures
@@ -63,7 +63,10 @@ class ConsoleReceiver:
         return capture
 
     def _take_statuses(self, capture: Capture, statuses: Statuses) -> bool:
-        """Say whether more is wanted of the node. One that has restarted may have taken the order again."""
+        """Apply a node's statuses. Return False if its ranks were already complete.
+
+        That happens when an agent restarts and carries out the order again.
+        """
         node = statuses.node
         ranks = {rank.folder: rank for rank in capture.ranks if rank.node == node}
         if all(rank.state in (RankState.DONE, RankState.PARTIAL) for rank in ranks.values()):
@@ -78,9 +81,10 @@ class ConsoleReceiver:
         return True
 
     def _persist(self, capture: Capture) -> None:
-        """Write the manifest before the answer lets an agent drop its copy.
+        """Write the manifest now, because the agent deletes its copy once it has our answer.
 
-        A dump of thousands of ranks would write a large one thousands of times, and is cheap to take again.
+        A stack dump of thousands of ranks is saved after a delay instead. Otherwise its large manifest would
+        be written thousands of times, and a lost dump is cheap to repeat.
         """
         if len(capture.ranks) <= MAX_RANKS:
             self._captures.store.save(_revised(capture))

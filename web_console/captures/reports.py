@@ -1,4 +1,4 @@
-"""Analyses and comparisons: files in another process when first asked for, and kept beside the capture."""
+"""Builds analyses and comparisons in a subprocess on first use, and caches them beside the capture."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _log = logging.getLogger(__name__)
 
 _WORKERS = 2
 _MAX_WAITING = 32
-# The analysis and three comparisons. A page is 5 MB or more.
+# Enough for the analysis and three comparisons, at two files each. A page takes 5 MB or more.
 _MAX_KEPT_FILES = 8
 
 
@@ -72,7 +72,7 @@ class Reports:
         async with self._locks.setdefault(key, asyncio.Lock()):
             if not all(map(Path.exists, files)):
                 cache.mkdir(exist_ok=True)
-                # Relative, so that no report shows where the console keeps its files.
+                # Pass relative paths, so that no report shows where the console stores its files.
                 await self.run(write, *map(Path, capture_ids), *files)
                 kept = sorted(cache.glob("[!.]*"), key=lambda path: path.stat().st_mtime_ns)
                 for old in kept[:-_MAX_KEPT_FILES]:
@@ -86,7 +86,7 @@ class Reports:
         return hashlib.sha256(ascii(parts).encode()).hexdigest()[:16]
 
     async def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Call a module's function in a process of bounded memory and time, and return its result as JSON."""
+        """Call a top-level function in a process with limited memory and time. Its result must be JSON."""
         if self._waiting >= _MAX_WAITING:
             raise BusyError(f"{self._waiting} analyses are waiting: try again in a minute.")
         self._waiting += 1
@@ -100,7 +100,7 @@ class Reports:
         return answer["result"]
 
     async def _call(self, call: bytes) -> Any:
-        # -P keeps the working folder, which is full of others' files, off its path.
+        # -P keeps the working folder off `sys.path`. That folder holds files from jobs and uploads.
         process = await asyncio.create_subprocess_exec(
             *(sys.executable, "-P", "-m", worker.__name__),
             cwd=self._store.root,

@@ -47,7 +47,7 @@ class TypeList:
 
 @dataclass
 class Upload:
-    """What the traces are of. Captures of one `job` share a baseline."""
+    """Describes uploaded traces. Captures with the same `job` share a baseline."""
 
     job: str = ""
     note: str = ""
@@ -96,7 +96,7 @@ def captures_router(captures: Captures) -> APIRouter:
 
     @router.get("/types")
     async def list_capture_types(page: Paging) -> TypeList:
-        """What can be recorded."""
+        """The capture types."""
         entries = [TypeEntry(each, each.label, each.hint, each in DEFAULT_TYPES) for each in CaptureType]
         return TypeList(page.of(entries))
 
@@ -127,7 +127,7 @@ def captures_router(captures: Captures) -> APIRouter:
 
     @router.post("/uploads", status_code=HTTPStatus.CREATED, openapi_extra=documented(Upload))
     async def begin_upload(request: Request) -> Capture:
-        """Begin a capture of traces that exist already. Put each file, then finish it."""
+        """Begin an upload of existing traces. Then put each file, and finish the upload."""
         upload = await read_json(request, Upload)
         return uploads.begin(captures, caller_name(request), upload.job, upload.note)
 

@@ -1,4 +1,4 @@
-"""Finding a target: what the agents offered, when that is all, and which processes to take."""
+"""Finds a capture's target: collects the agents' offers, and chooses the processes to record."""
 
 from collections import Counter
 
@@ -8,19 +8,19 @@ from rankwatch._internal.formatting import rank_ranges
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Candidate, Located, Subject
 
-# Nobody knows how many gateways there are. One that is running answers within this.
+# The number of gateways is not known. A running gateway answers within this time.
 _SETTLE_S = 1.5
-# An agent that has just lost its gateway is back within this, and an unknown target must not take longer.
+# An agent that lost its gateway reconnects within this time. After it, the target counts as unknown.
 _UNKNOWN_S = 3.0
-# How long some ranks wait for the others' agents.
+# If only some ranks are offered, wait this long for the rest.
 _INCOMPLETE_S = 6.0
 LIMIT_S = 10.0
-# Enough to tell a rank from its peers, at a size that can be stored every half hour.
+# Enough ranks to compare one with its peers, and few enough to store a capture every half hour.
 _PERIODIC_RANKS = 8
 
 
 class TargetSearch:
-    """With `sole_gateway`, as under `up`, nobody else can answer."""
+    """One search. `sole_gateway` means that no other gateway can answer, as under `rankwatch up`."""
 
     def __init__(self, capture: Capture, *, sole_gateway: bool) -> None:
         self._capture = capture
@@ -40,7 +40,7 @@ class TargetSearch:
                 self._found[offer.node, process.incarnation] = process
 
     def _missing(self) -> list[int] | None:
-        """Return the ranks that were not offered, or None if it is not known which there should be."""
+        """Return the ranks that were not offered, or None if the expected ranks are not known."""
         processes = list(self._found.values())
         job = processes[0]
         if self.target.ranks:
@@ -61,7 +61,7 @@ class TargetSearch:
         return elapsed_s >= (_SETTLE_S if missing is None else _INCOMPLETE_S)
 
     def choose(self) -> list[Subject]:
-        """Enter the ranks in the capture, and return those to record. Raises `RankwatchError` for none."""
+        """Add the ranks to the capture, and return those to record. Raise if the search has failed."""
         capture = self._capture
         if not self._found:
             raise RankwatchError(self._not_found_message())

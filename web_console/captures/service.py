@@ -1,4 +1,4 @@
-"""The console's captures: ordering them, seeing them through, and what people do with them."""
+"""Orders captures and runs them to the end. Also cancels them, deletes them and marks baselines."""
 
 import asyncio
 import contextlib
@@ -59,7 +59,7 @@ class Captures:
         metrics.CAPTURES_STORED.gauge(registry).set_function(lambda: self.store.used_bytes)
 
     def connect(self, bus: OrderBus, *, sole_gateway: bool = False) -> None:
-        """Send orders this way, and take up the captures that were under way before a restart."""
+        """Set the bus for orders, and resume the captures that were running before a restart."""
         self._bus, self._sole_gateway = bus, sole_gateway
         self.device_timing.bus = bus
         for capture in self.all():
@@ -70,11 +70,11 @@ class Captures:
                 self._launch(capture)
 
     def on_finished(self, hook: Callable[[Capture], Awaitable[None]]) -> None:
-        """Await this with each ordered capture's outcome, before anybody else learns of it."""
+        """Add a hook that is awaited with each ordered capture's outcome, before clients can see it."""
         self._hooks.append(hook)
 
     async def run(self) -> None:
-        """Let old captures expire, until cancelled. Those under way then stay so, for the next start."""
+        """Delete expired captures until cancelled. Then save the running ones for the next start."""
         try:
             while True:
                 self.store.remove_abandoned_uploads()
@@ -144,7 +144,7 @@ class Captures:
         self.save(capture)
 
     def save(self, capture: Capture) -> None:
-        """Write the manifest. If that fails, the capture goes on in memory."""
+        """Write the manifest. If that fails, the capture continues in memory."""
         try:
             self.store.save(capture)
         except OSError as error:
@@ -158,7 +158,7 @@ class Captures:
         return capture
 
     async def cancel(self, capture_id: str, by: str) -> Capture:
-        """Stop a capture. The ranks that have arrived stay."""
+        """Stop a capture. The files of the ranks that have finished are kept."""
         capture = self.get(capture_id)
         if capture.finished:
             return capture
@@ -182,7 +182,7 @@ class Captures:
         self.store.remove(capture_id)
 
     def mark_baseline(self, capture_id: str, by: str, *, on: bool) -> Capture:
-        """A job has one baseline, and it does not expire."""
+        """Mark or unmark a baseline. A job has at most one, and it does not expire."""
         capture = self.get(capture_id)
         if on:
             self.reports.check(capture)
@@ -194,7 +194,7 @@ class Captures:
         return capture
 
     def baseline_for(self, capture_id: str) -> Capture:
-        """Return the baseline of the capture's job, or else the newest: a job's next run has another name."""
+        """Return the job's baseline. Fall back to the newest, since each run of a job has a new name."""
         capture = self.get(capture_id)
         baselines = [each for each in self.all() if each.baseline and each is not capture]
         if not baselines:
@@ -202,18 +202,17 @@ class Captures:
         return next((each for each in baselines if each.job == capture.job), baselines[0])
 
     def run_of(self, capture_id: str) -> CaptureRun | None:
-        """Return what follows a capture while it is under way."""
         return self._runs[capture_id][0] if capture_id in self._runs else None
 
     async def order_periodic(self, due: Due) -> None:
-        """Order a job's periodic capture, unless another of its nodes has had that done."""
+        """Order a job's periodic capture, unless another node of the job has already asked for it."""
         target, now_s = f"job={due.job_id}", time.time()
         for capture in self.all():
             if capture.origin == Origin.PERIODIC and capture.request.target == target:
                 if not (capture.finished and now_s > capture.created_at.timestamp() + due.interval_s / 2):
                     return
                 break
-        # People and anomalies keep half of the places.
+        # Keep half of the slots free for people and for anomalies.
         if 2 * len(self._runs) >= self._limits.running:
             _log.warning("Left out a periodic capture of %s: raise --max-captures-running.", target)
             return

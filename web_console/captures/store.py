@@ -1,4 +1,4 @@
-"""The captures' folders: their manifests, the files that arrive, and the limits on age and disk."""
+"""Stores each capture's manifest and files in a folder, within limits on age and disk space."""
 
 import asyncio
 import contextlib
@@ -28,7 +28,7 @@ from web_console.base.errors import NotFoundError, TooLargeError
 
 _log = logging.getLogger(__name__)
 
-# As large a trace as `analyze` is known to cope with.
+# The largest trace that `analyze` is known to handle.
 MAX_FILE_BYTES = 2 << 30
 _MAX_FILES_PER_FOLDER = 256
 # Every manifest is held in memory.
@@ -50,7 +50,7 @@ class Limits:
 
 
 class CaptureStore:
-    """The manifests are the only record, so a folder that is copied in is there after a restart."""
+    """There is no index, so a capture folder that is copied in appears after a restart."""
 
     def __init__(self, root: Path, limits: Limits) -> None:
         self.root = root.absolute()
@@ -98,7 +98,7 @@ class CaptureStore:
         return self.root / self.get(capture_id).id
 
     def files(self, capture_id: str) -> list[Path]:
-        """Return what a capture consists of, less its manifest and what is derived from it."""
+        """Return a capture's files, without its manifest and its cached reports."""
         folder = self.folder(capture_id)
         found = (*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*"))
         return sorted(path for path in found if path.is_file() and path != folder / MANIFEST)
@@ -128,7 +128,7 @@ class CaptureStore:
         capture.expires_at = ended + self._limits.keep if ended and not capture.baseline else None
 
     def measure(self, capture_id: str) -> None:
-        """Count a folder again, reports included."""
+        """Measure a folder's disk use again, including its cached reports."""
         used = 0
         for path in (self.root / capture_id).rglob("*"):
             with contextlib.suppress(OSError):
@@ -142,7 +142,7 @@ class CaptureStore:
         shutil.rmtree(self.root / capture_id, ignore_errors=True)
 
     def _evictable(self) -> list[Capture]:
-        """Periodic captures come again, so they give way before those that somebody wanted."""
+        """Return the captures that may be deleted, in order. Periodic ones go first, since they recur."""
         finished = (each for each in self._captures.values() if each.finished and not each.baseline)
         return sorted(finished, key=lambda each: (each.origin != Origin.PERIODIC, each.created_at))
 
@@ -174,7 +174,7 @@ class CaptureStore:
                 evicted.append(capture.id)
                 lacking -= self._used.get(capture.id, 0)
         if lacking > 0 and spare < allowed:
-            # Something else has filled it, so the agent should keep its copy and try again.
+            # Other data has filled the volume. `OSError` makes the agent keep its copy and try again.
             raise OSError("The volume of the console's --data-dir is full: make room on it.")
         if lacking > 0:
             raise TooLargeError(
@@ -193,7 +193,7 @@ class CaptureStore:
         size_bytes: int,
         sha256: str = "",
     ) -> None:
-        """Store a file of a known size whole and on the disk, or not at all."""
+        """Store a file of known size atomically, and sync it to the disk."""
         others = [file for file in rank.files if file.name != name]
         if size_bytes > MAX_FILE_BYTES or len(others) >= _MAX_FILES_PER_FOLDER:
             raise TooLargeError(

@@ -1,4 +1,4 @@
-"""Traces that exist already, stored as a capture: begin, put each file, finish."""
+"""Stores existing traces as a capture, in three steps: begin, put each file, finish."""
 
 import re
 from collections.abc import AsyncIterable
@@ -80,5 +80,5 @@ def _open(captures: Captures, capture_id: str) -> Capture:
 
 
 def _safe_name(name: str) -> str:
-    """Keep the end, where the rank and the suffix are."""
+    """Return a safe file name. A long name keeps its end, which has the rank and the suffix."""
     return re.sub(r"^[.+-]|[^A-Za-z0-9_.+-]", "_", name[-_MAX_NAME_LENGTH:]) or "_"

@@ -1,4 +1,4 @@
-"""The process in which captures are analysed. A huge or hostile file can end it, and not the console."""
+"""The subprocess that analyses captures. A huge or hostile file can crash it, but not the console."""
 
 import json
 import os
@@ -42,7 +42,7 @@ def _write_json(document: object, path: Path) -> None:
 
 
 def _serve() -> None:
-    """The call comes from the console, as a pickle. The answer has met the files, so it is only JSON."""
+    """The call is a pickle from the console. The answer is JSON, since this process reads untrusted files."""
     # The limit on CPU time ends a worker whose console was killed.
     for kind, limit in ((resource.RLIMIT_DATA, MAX_MEMORY_BYTES), (resource.RLIMIT_CPU, TIMEOUT_S)):
         hard = resource.getrlimit(kind)[1]
@@ -55,7 +55,8 @@ def _serve() -> None:
     except RankwatchError as error:
         answer = {"error": str(error)}
     except MemoryError:
-        answer = {"error": f"The analysis needs over the console's {MAX_MEMORY_BYTES >> 30} GiB. {ADVICE}"}
+        message = f"The analysis needs more than the console's {MAX_MEMORY_BYTES >> 30} GiB."
+        answer = {"error": f"{message} {ADVICE}"}
     json.dump(answer, answers)
 
 

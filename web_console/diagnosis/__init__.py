@@ -1,1 +1,1 @@
-"""The loop from an anomaly, through a capture, to its root cause."""
+"""Automatic diagnosis: takes a capture for an anomaly, and finds the root cause in it."""

@@ -1,4 +1,4 @@
-"""What is asked of a capture, and the form of the answer."""
+"""The input of a diagnosis, and helpers that build its result."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,7 +24,7 @@ class Case:
 
     record: Anomaly
     folder: Path
-    # By rank. Those that failed are here too.
+    # By rank, including the ranks whose recording failed.
     captured: dict[int, RankCapture]
 
     @property
@@ -44,14 +44,13 @@ class Case:
         return fields[name].number_value if name in fields else 0.0
 
     def read(self, rank: int) -> Analysis:
-        """Analyse one rank's files, or say why it has none."""
+        """Analyse one rank's files. If it has none, raise `RankwatchError` with the reason."""
         captured = self.captured[rank]
         if not captured.files:
             raise RankwatchError(f"Rank {rank} could not be captured: {self.failure_reason(rank)}")
         return analyze([self.folder / captured.folder])
 
     def failure_reason(self, rank: int) -> str:
-        """Say what went wrong in recording a rank."""
         captured = self.captured[rank]
         return captured.message or " ".join(captured.notes) or "it gave no files."
 
@@ -64,12 +63,12 @@ def found(summary: str, advice: Iterable[str], stack: Stack = ()) -> Diagnosis:
 
 
 def inconclusive(summary: str, advice: Iterable[str] = ()) -> Diagnosis:
-    """Return a diagnosis that says why it names none."""
+    """Return a diagnosis that explains why no root cause was found."""
     return Diagnosis(state=DiagnosisState.INCONCLUSIVE, summary=summary, advice=advice)
 
 
 def locate(message: Diagnosis | anomaly_pb2.StackGroup, stack: Stack) -> None:
-    """Give a message a stack, and its innermost frame that the user can edit."""
+    """Set a message's stack, and set its location to the innermost frame in the user's own code."""
     frames = [
         anomaly_pb2.Frame(file=file[-_MAX_NAME_LENGTH:], line=line, function=function[:_MAX_NAME_LENGTH])
         for file, line, function in stack

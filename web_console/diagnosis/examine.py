@@ -1,4 +1,4 @@
-"""From a finished capture to a diagnosis. It reads what jobs wrote, so it runs in a bounded subprocess."""
+"""Turns a finished capture into a diagnosis. It reads untrusted files, so it runs in the worker process."""
 
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from web_console.diagnosis.stuck import explain_hang
 
 
 def examine(folder: str, anomaly: dict[str, Any]) -> dict[str, Any]:
-    """Return the diagnosis as JSON, or raise `RankwatchError` if the capture lacks what it takes."""
+    """Return the diagnosis as JSON. Raise `RankwatchError` if the capture lacks the data for one."""
     captured = {each.rank or 0: each for each in read_manifest(Path(folder)).ranks}
     case = Case(from_dict(anomaly), Path(folder), captured)
     method = traits(case.record.kind).diagnosis
@@ -36,7 +36,7 @@ def examine(folder: str, anomaly: dict[str, Any]) -> dict[str, Any]:
 
 
 def _without_comparison(case: Case) -> Diagnosis:
-    """What is costly may always have been, so it is offered as a lead and never as the cause."""
+    """Give the costliest finding only as a lead, because that code may always have been slow."""
     rank = next(iter(case.culprits or case.captured))
     findings = case.read(rank).findings
     if traits(case.record.kind).diagnosis is Method.NETWORK:

@@ -1,4 +1,4 @@
-"""Where one rank's thread spends time that its peer's does not, and whether its code is at fault."""
+"""Finds where a rank's thread spends more time than its peer's, and whether its code is at fault."""
 
 import math
 from collections import defaultdict
@@ -11,15 +11,15 @@ from profile_analysis.model.frames import Stack, StackFrame, brief, code_locatio
 from profile_analysis.model.thread_time import ThreadTime
 from profile_analysis.model.waits import Wait, wait_of
 
-# Among some tens of functions, chance alone goes this far in about one capture of a hundred.
+# With some tens of functions, chance alone exceeds this in about one capture of a hundred.
 _STANDARD_ERRORS = 3.5
-# A line with this much of its function's extra time is named alone.
+# If one line has this share of its function's extra time, name the line and not the function.
 _ONE_LINE_RATIO = 0.75
 # A core that shares its caches, or runs on a lowered clock, is up to this many times slower.
 _SLOW_CORE_FACTOR = 3
-# A bad disk or link has no such limit. Code that waits is at fault only if the peer all but never runs it.
+# A bad disk or link can be much slower. So code that waits is blamed only if the peer almost never runs it.
 _SLOW_DEVICE_FACTOR = 50
-# With fewer samples expected of the peer, it may have a third of them by chance.
+# If fewer samples are expected from the peer, it may show only a third of them by chance.
 _LEAST_EXPECTED_SAMPLES = 12
 
 
@@ -27,7 +27,7 @@ class _Key(NamedTuple):
     """The wait is part of the key: under `trainer.train()`, all kinds of wait share one user line."""
 
     wait: Wait | None
-    # With line 0, the whole function: its time may be spread thin.
+    # Line 0 stands for the whole function, whose time may be spread over many lines.
     frame: StackFrame
 
 
@@ -96,7 +96,7 @@ class Excess:
 
     @property
     def noise(self) -> float:
-        """The largest share that the luck of sampling gives."""
+        """The largest difference in share that sampling noise could explain."""
         sides = (self.our_share, self.ours.sample_count), (self.their_share, self.theirs.sample_count)
         variance = sum(max(share * (1 - share), 1 / count) / count for share, count in sides if count)
         return _STANDARD_ERRORS * math.sqrt(variance)
@@ -111,17 +111,18 @@ class Excess:
 
     @property
     def is_starvation(self) -> bool:
-        """Whether the rank's longer wait for a core accounts for most of it."""
+        """Whether waiting longer for a CPU core explains most of the excess."""
         if self.is_running is False or not (self.ours.contention and self.theirs.contention):
             return False
         unhindered = self.our_share * self.theirs.contention / self.ours.contention
         return self.their_share > 0 and unhindered - self.their_share < self.share / 2
 
     def is_from_code(self, starved_ratio: float, *, may_wait_for_gpu: bool) -> bool:
-        """Return whether some frame of the stack takes longer than any slow machine would make it.
+        """Return whether a frame of the stack takes longer than a slow machine could explain.
 
-        A starved rank spends longer in its usual functions, so the wait for a core is taken out first. Where
-        the capture lacks that, each frame loses all of `starved_ratio`, the share that the agent saw.
+        A rank that is starved of CPU spends longer in all its functions, so its wait for a core is subtracted
+        first. If the capture did not record that wait, all of `starved_ratio` is subtracted from each frame.
+        That is the share which the agent measured.
         """
         if external_wait(self.stack) or not self.theirs.sample_count or is_blocking_io(self.stack):
             return False

@@ -1,4 +1,4 @@
-"""GPU memory that the allocator keeps reserving, although no tensor uses it."""
+"""Diagnoses GPU memory that the allocator keeps reserving although no tensor uses it."""
 
 from collections import Counter
 
@@ -10,14 +10,15 @@ from rankwatch._internal.formatting import precise_size
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import found
 
-# Reserved memory that grows by less than this share of what the rank gains is another matter.
+# Reserved memory explains the anomaly only if it grows by more than this share of the rank's growth.
 _EXPLAINED_RATIO = 0.1
 
 
 def explain_fragmentation(analysis: Analysis, rank: int, bytes_per_s: float) -> Diagnosis | None:
-    """Name the line that makes the allocator reserve more, if it does so while much lies unused.
+    """Name the line that makes the allocator reserve more while much of its memory is unused.
 
-    Ask only when live tensors do not account for the growth, since a leak makes it reserve more too.
+    Call this only if live tensors do not explain the growth, because a leak also makes the allocator reserve
+    more.
     """
     for pool in analysis.pools:
         if pool.device == HOST or not pool.heap or not pool.heap.time_s[-1] or not pool.reserved_bytes:

@@ -1,4 +1,4 @@
-"""Which line holds the memory that keeps growing."""
+"""Finds the line of code that holds the growing memory."""
 
 import math
 from collections import defaultdict
@@ -14,14 +14,14 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import Case, found, inconclusive
 from web_console.diagnosis.fragmentation import explain_fragmentation
 
-# A line that holds less than this share of the growth is another matter.
+# A line explains the anomaly only if it holds more than this share of the growth.
 _EXPLAINED_RATIO = 0.1
-# With this many, a line must rise steadily too. With fewer, its size is all there is to go by.
+# With this many heap snapshots, a line must also rise steadily. With fewer, only its size can be used.
 _SNAPSHOTS_FOR_A_TREND = 5
 _EVEN_RATIO = 0.8
-# And one that gains this many times what the whole rank does was caught with a step's tensors in hand.
+# A line that gains this many times as much as the whole rank only holds the current step's tensors.
 _IN_FLIGHT_RATIO = 10
-# With fewer, the part of a step at either end of the capture matters too much.
+# With fewer steps, the partial steps at the start and end of the capture distort the rate.
 _STEPS_FOR_A_RATE = 3
 _MAX_STACKS = 50
 _HISTORY_ADVICE = (
@@ -34,9 +34,9 @@ _Rates = defaultdict[str, dict[Stack, float]]
 
 
 def explain_growth(case: Case) -> Diagnosis:
-    """Name the line whose steady growth is nearest to that of the rank.
+    """Name the line whose steady growth is closest to the growth of the rank.
 
-    Memory is known to grow, and how fast, so this sees slower leaks than `analyze` may call one.
+    The anomaly already gives the rate of growth, so this can find slower leaks than `analyze` does.
     """
     rank = case.culprits[0]
     analysis, on_gpu = case.read(rank), case.record.pool == "gpu"
@@ -46,7 +46,7 @@ def explain_growth(case: Case) -> Diagnosis:
     step_time_s = case.figure("step_time_s")
     stacks = _rates(analysis, on_gpu, growth, step_time_s)
     rates = {where: sum(each.values()) for where, each in stacks.items()}
-    # A line that grows much faster than the rank has over minutes is a cache that fills for a moment.
+    # Choose the closest rate. A line that grows much faster than the rank is a cache that is filling up.
     where = min(
         rates, key=lambda each: abs(math.log(rates[each] / growth)) if growth else -rates[each], default=None
     )
@@ -82,7 +82,7 @@ def _counts_steps(heap: HeapSnapshots) -> bool:
 
 
 def _rates(analysis: Analysis, on_gpu: bool, growth: float, step_time_s: float) -> _Rates:
-    """Recording may slow a job, and its leak with it, so time goes by its steps at their usual pace."""
+    """Recording can slow a job and its leak, so time is counted as steps times the usual step time."""
     rates: _Rates = defaultdict(dict)
     for pool in analysis.pools:
         heap = pool.heap
@@ -101,7 +101,7 @@ def _is_steady(heap: HeapSnapshots, stack: Stack, *, fits: bool) -> bool:
         return True
     if len(heap.time_s) < _SNAPSHOTS_FOR_A_TREND:
         return fits
-    # A climb must have some size, which a slow leak lacks after seconds. It then has to be all the more even.
+    # A slow leak is too small after some seconds to count as a climb. Accept it if it rises very evenly.
     return heap.rising_ratio(stack) >= _EVEN_RATIO
 
 

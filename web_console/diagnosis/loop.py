@@ -1,7 +1,7 @@
-"""Orders a capture for each anomaly that the policy covers, and tells the engine what it shows.
+"""Orders a capture for each anomaly that the policy covers, and sends the diagnosis to the engine.
 
-It keeps nothing of its own on disk: the records say what has been diagnosed, and the stored captures what
-has been ordered.
+The loop has no files of its own. The anomaly records show what was diagnosed, and the stored captures show
+what was ordered.
 """
 
 import asyncio
@@ -41,18 +41,18 @@ _log = logging.getLogger(__name__)
 _POLL_S = 1.0
 _HOUR_S = 3600.0
 _MAX_OPEN = 10_000
-# It leaves most of the console's captures to people.
+# This leaves room in the console's limit on running captures for people's own orders.
 _MAX_AT_ONCE = 8
-# Agents and gateways find a restarted console within this.
+# Agents and gateways reconnect to a restarted console within this time.
 _SETTLING_S = 10.0
-# The record that shows a diagnosis is back from the engine long before this.
+# How long to remember a published diagnosis. The engine's record shows it much sooner.
 _REMEMBER_S = _HOUR_S
 _MAX_TEXT_LENGTH = 2000
 
 
 @dataclass
 class DiagnosisLoop:
-    """One diagnosis at a time for each job, since one capture would distort another."""
+    """Runs one diagnosis at a time for each job, because one capture would distort another."""
 
     history: History
     captures: Captures
@@ -69,21 +69,22 @@ class DiagnosisLoop:
         self._timing_windows = TimingWindows(
             self.history, self.captures.device_timing, self.policy, self.clock
         )
-        # By id: the anomalies being diagnosed, and the last that was announced of each.
+        # By anomaly id: the records being diagnosed, and the last diagnosis published for each.
         self._running: dict[str, Anomaly] = {}
         self._announced: dict[str, Diagnosis] = {}
         # The time and the job of each attempt of the last hour.
         self._attempts: deque[tuple[float, str]] = deque()
 
     async def run(self) -> None:
-        """Finish what the last run left, and go on until cancelled."""
+        """Resume the diagnoses from before a restart, then poll until cancelled."""
         async with self._tasks:
             self._resume()
             await asyncio.sleep(_SETTLING_S)
             while self.policy.rules:
                 started_s = time.monotonic()
                 await self._poll()
-                # With thousands of open anomalies, looking must not take much of a core.
+                # Poll less often when a poll is slow, so that thousands of open anomalies do not use much
+                # CPU.
                 await asyncio.sleep(max(_POLL_S, min(20 * (time.monotonic() - started_s), 10 * _POLL_S)))
 
     def _resume(self) -> None:
@@ -114,7 +115,7 @@ class DiagnosisLoop:
         records = self.history.anomalies(_MAX_OPEN, State.OPEN)
         self._timing_windows.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
         hung = {record.job_id for record in records if record.kind == Kind.HANG}
-        # A job that stands still shows no slow function and no leak.
+        # A capture of a hung job cannot show a slow function or a leak.
         useful = [each for each in records if each.kind == Kind.HANG or each.job_id not in hung]
         idle = [each for each in useful if each.id not in self._running]
         due = [each for each in idle if self.policy.is_due(each, self._last(each), now_s)]
@@ -133,7 +134,7 @@ class DiagnosisLoop:
         return announced if announced and announced.attempt >= record.diagnosis.attempt else record.diagnosis
 
     def _has_room(self, record: Anomaly) -> bool:
-        # A dump only looks, and cannot wait for a capture that the hang itself is holding up.
+        # A stack dump disturbs nothing. It must not wait for another capture, which the hang may block.
         in_use = traits(record.kind).diagnosis is not Method.STACK_DUMP and any(
             each.job_id == record.job_id for each in self._running.values()
         )
@@ -174,7 +175,7 @@ class DiagnosisLoop:
         running = Diagnosis(state=DiagnosisState.RUNNING, attempt=attempt, summary="A capture is under way.")
         running.capture_id = capture.id
         anomaly = to_dict(record)
-        # The pace from before the capture, which may slow the job.
+        # Use the step time from before the capture, because the capture may slow the job.
         anomaly["evidence"].setdefault("step_time_s", self._step_time_s(record))
         await self._announce(record, running)
         try:
@@ -188,7 +189,7 @@ class DiagnosisLoop:
         except (RankwatchError, OSError) as error:
             diagnosis = _failed(str(error).strip(), attempt)
         except Exception:
-            # One job's odd files must not stop the console.
+            # One job's malformed files must not stop the console.
             _log.exception("Diagnosing anomaly %s failed.", record.id)
             diagnosis = _failed("The capture could not be read. The console's log has the cause.", attempt)
         diagnosis.capture_id = capture.id
@@ -212,5 +213,5 @@ class DiagnosisLoop:
 
 
 def _failed(summary: str, attempt: int) -> Diagnosis:
-    # It may quote a job's file, and protobuf refuses what is not UTF-8.
+    # The summary may quote a job's file, and protobuf accepts only valid UTF-8.
     return Diagnosis(state=DiagnosisState.FAILED, summary=encodable(summary), attempt=attempt)

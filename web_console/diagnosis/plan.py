@@ -1,4 +1,4 @@
-"""The capture that fits an anomaly: which ranks, which types, and for how long."""
+"""Plans the capture for an anomaly: which ranks, which types, and for how long."""
 
 import math
 from collections.abc import Collection
@@ -8,27 +8,27 @@ from rankwatch._internal.captures.model import CaptureRequest, CaptureType
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch.anomalies import Anomaly, to_dict
 
-# Every rank of a larger job would not be in within a minute. The culprits always are.
+# Dumping more ranks than this would take over a minute. The culprits are included first.
 _MAX_DUMPED = 1024
-# What is left of 90 s is for attaching, uploading and reading.
+# A diagnosis should take at most 90 s. The rest of that time is for attaching, uploading and analysis.
 _LONGEST_S = 40.0
 _SHORTEST_S = 6.0
 _LEAST_STEPS = 5
-# The longer of these ends a trace of kernels, which soon has hundreds of megabytes.
+# A kernel trace ends after these steps or these seconds, whichever is longer. It soon takes hundreds of MB.
 _KERNEL_STEPS = 20
 _KERNELS_S = 3.0
-# This over the square of a share is the time in which that share stands six standard errors clear of the
-# noise, at the 50 samples a second of a busy machine. Chance then seldom takes it below the 3.5 that name it.
+# Sampling for _SAMPLING_S / share² seconds puts that share six standard errors above the noise, at the 50
+# samples a second of a busy machine. Chance then seldom takes it below the 3.5 that a diagnosis needs.
 _SAMPLING_S = 0.36
-# About the least for which a rank is named.
+# About the smallest excess for which the engine blames a rank.
 _SMALLEST_SHARE = 0.05
-# Far more than a window's last tensors and Python's own garbage.
+# The growth that a capture should see. It is far above a step's tensors and Python's own garbage.
 _LEAST_GROWTH_BYTES = 2 << 20
 _GPU_TIMINGS = ("device", "device_duration", "enqueue")
 
 
 def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) -> CaptureRequest:
-    """Return the request. `ranks` are all that the job is known to have."""
+    """Return the capture request. `ranks` are all the known ranks of the job."""
     evidence = to_dict(record)["evidence"]
     known = sorted({*ranks, *record.ranks, *record.victims})
     request = CaptureRequest(f"job={record.job_id}", anomaly_id=record.id, note=f"Diagnosis: {record.kind}")
@@ -39,7 +39,7 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
 
     request.ranks = _pair(record, evidence, known)
     if method is Method.MEMORY:
-        # Code that leaks mostly does so on every rank, so no peer can be taken for healthy.
+        # Code that leaks usually leaks on every rank, so no peer can serve as a healthy one.
         request.types, request.ranks = [CaptureType.MEMORY], request.ranks[:1]
         needed_s = _LEAST_GROWTH_BYTES / max(evidence.get("bytes_per_s", 0), 1)
     elif method is Method.NETWORK:
@@ -63,7 +63,7 @@ def uses_gpus(record: Anomaly) -> bool:
 
 
 def plan_resampling(record: Anomaly, ranks: Collection[int]) -> CaptureRequest:
-    """Return the request for a straggler whose first capture showed nothing: stacks alone, for long."""
+    """Return the request for a straggler whose first capture showed nothing: only stacks, for longer."""
     request = plan_capture(record, ranks, 0.0)
     # A trace of kernels would end the sampling with its last step.
     request.types, request.steps, request.seconds = [CaptureType.CPU], None, _LONGEST_S
@@ -71,9 +71,9 @@ def plan_resampling(record: Anomaly, ranks: Collection[int]) -> CaptureRequest:
 
 
 def _pair(record: Anomaly, evidence: dict[str, Any], known: list[int]) -> list[int]:
-    """Return the worst culprit and a healthy peer, or where nobody is blamed, a rank that stands for all."""
+    """Return the worst culprit and a healthy peer. If no rank is blamed, return one typical rank."""
     healthy = sorted(set(known) - set(record.ranks))
-    # Not rank 0, which logs and saves for the others.
+    # Avoid rank 0, which logs and saves checkpoints for the others.
     typical = healthy[1:2] or healthy[:1]
     if not record.ranks:
         return typical or [0]
@@ -85,7 +85,7 @@ def _pair(record: Anomaly, evidence: dict[str, Any], known: list[int]) -> list[i
 
 def _to_dump(record: Anomaly, known: list[int]) -> list[int]:
     if len(known) <= _MAX_DUMPED:
-        # With none named, it is every rank that the agents find.
+        # An empty list means every rank that the agents find.
         return []
     culprits = list(record.ranks[: _MAX_DUMPED // 2])
     others = sorted(set(known) - set(culprits))

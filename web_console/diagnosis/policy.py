@@ -1,4 +1,4 @@
-"""Which anomalies are diagnosed without anybody asking, and how many."""
+"""Decides which anomalies get an automatic capture, and when a diagnosis is tried again."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,12 +12,13 @@ from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 
 KINDS: frozenset[str] = frozenset(kind for kind in Kind if traits(kind).diagnosis)
-# An open anomaly is revised each minute. An older record is a backlog being read, or of a silent job.
+# An open anomaly is revised every minute. An older record comes from a backlog or from a silent job.
 _STALE_S = 300.0
-# A capture that met another, or an agent's restart, works a moment later. A lack of privileges stays.
+# A capture that failed because of another capture or an agent's restart works soon after. One that lacks
+# privileges never does, so the attempts are limited.
 _FIRST_RETRY_S = 30.0
 _MAX_FAILED_ATTEMPTS = 3
-# A revision for one of these has a new time and old figures.
+# A revision with one of these changes has a new time, but its figures are old.
 _AMENDMENTS = {Change.DIAGNOSIS, Change.SILENCE}
 
 
@@ -43,13 +44,13 @@ class Rule(NamedTuple):
 
 @dataclass(frozen=True)
 class DiagnosisPolicy:
-    """The last rule that matches a job decides. With none, the job is left alone."""
+    """The last rule that matches a job decides. A job that matches no rule is not diagnosed."""
 
     rules: Sequence[Rule] = ()
     per_hour: int = 60
     # A capture can slow its job for most of a minute.
     per_job_hour: int = 6
-    # Before an anomaly whose diagnosis found nothing, or whose culprits are others now, is tried again.
+    # How long to wait before another attempt, if the last one found nothing or the culprits have changed.
     cooldown_s: float = 600.0
 
     def is_due(self, record: Anomaly, last: Diagnosis, now_s: float) -> bool:
@@ -95,13 +96,13 @@ class DiagnosisPolicy:
 
 
 def needs_resampling(record: Anomaly, last: Diagnosis) -> bool:
-    """More samples may show what few could not, and taking them does not disturb the job."""
+    """Return whether to sample stacks again for longer. That may show more, and does not disturb the job."""
     is_first_miss = (last.state, last.attempt) == (DiagnosisState.INCONCLUSIVE, 1)
     return is_first_miss and record.kind == Kind.STRAGGLER and not is_about_others(last, record)
 
 
 def _may_show_a_cause(record: Anomaly) -> bool:
-    """With no rank to compare with, a capture gives a lead, and another would only disturb the job again."""
+    """Without a rank to compare with, a capture gives only a lead, so a retry would not help."""
     method = traits(record.kind).diagnosis
     if method is Method.NETWORK or "stage" in record.evidence.fields:
         return False

@@ -1,4 +1,4 @@
-"""Why a rank is slower than its peer: the kernels, or else the Python stacks, in which they differ."""
+"""Explains why a rank is slower than its peer, from their kernels or else from their Python stacks."""
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.findings.python import MORE_WORKERS, specific_advice
@@ -14,10 +14,10 @@ from web_console.diagnosis.case import BASELINE_ADVICE, Case, found, inconclusiv
 from web_console.diagnosis.excess import Excess, external_wait
 from web_console.diagnosis.plan import uses_gpus
 
-# A difference must account for this much of what the anomaly costs, and for this share of the time.
+# A difference must explain this much of the anomaly's cost, and be at least this share of the time.
 _EXPLAINED_RATIO = 1 / 3
 _LEAST_SHARE = 0.02
-# These slow whatever runs, so a function is where they show and not what to fix.
+# These causes slow all code. A function only shows the delay, and is not the thing to fix.
 _CAUSES_OUTSIDE = (
     *(Cause.GPU_THERMAL, Cause.GPU_CLOCKS, Cause.GPU_SLOW),
     *(Cause.CPU_THROTTLED, Cause.STORAGE, Cause.NETWORK, Cause.PYTHON_GC),
@@ -29,7 +29,7 @@ def explain_slow_rank(case: Case) -> Diagnosis:
     rank, peer = case.culprits[0], case.peers[0]
     ours, theirs = case.read(rank), case.read(peer)
     least = max(_LEAST_SHARE, _EXPLAINED_RATIO * case.figure("step_share_ratio"))
-    # A host that waits for a slow GPU looks slow too, so the kernels are asked first.
+    # A host that waits for a slow GPU also looks slow, so compare the kernels first.
     by_kernels = _by_kernels(rank, peer, _kernel_shares(ours), _kernel_shares(theirs), least)
     diagnosis = by_kernels or _by_stacks(case, ours, theirs, least)
     if diagnosis.state == DiagnosisState.DONE and "stage" in case.record.evidence.fields:
@@ -80,7 +80,7 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
     for number, time in ((rank, ours), (peer, theirs)):
         if not time.seconds:
             raise RankwatchError(f"Rank {number} gave no Python stacks: {case.failure_reason(number)}")
-    # Waits for others move about with the delay, so they come after what the rank does itself.
+    # Where a rank waits for others depends on the delay, so check the rank's own work first.
     own = Excess.largest(ours, theirs, lambda stack: external_wait(stack) not in FOR_OTHERS)
     for_others = Excess.largest(ours, theirs, lambda stack: external_wait(stack) in FOR_OTHERS)
     candidates = [each for each in (own, for_others) if each]
@@ -100,7 +100,7 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
         f"Rank {rank} spends {percent(excess.our_share)} of its time in {excess.words}, against "
         f"{percent(excess.their_share)} on rank {peer}."
     )
-    # A slow backward pass is told from a wait in it by a peer that waits for it in a collective.
+    # A slow backward pass looks like a wait. It is the rank's own work if the peer waits in a collective.
     on_peer = Excess.largest(theirs, ours, lambda _: True)
     if wait == Wait.COLLECTIVE or (
         wait and not (on_peer and external_wait(on_peer.stack) == Wait.COLLECTIVE)
@@ -109,13 +109,13 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
             f"{summary} That is where a rank waits for its GPU or for others.",
             ["The fault may have passed before the capture. If not, look at the rank's GPU and network."],
         )
-    # Unless both ranks' kernels were seen to be alike, time in a line may be a spinning wait for the GPU.
+    # Unless both ranks' kernels were recorded and alike, time in a line may be a busy wait for the GPU.
     gpu_unseen = uses_gpus(case.record) and not (_kernel_shares(our_files) and _kernel_shares(their_files))
     return _code_or_machine(case, excess, summary, specific_advice(excess.stack), may_wait_for_gpu=gpu_unseen)
 
 
 def _by_workers(case: Case, waited: Excess, our_files: Analysis, their_files: Analysis) -> Diagnosis:
-    """Follow a wait for the data loader. Both ranks' workers make batches at the pace of the job."""
+    """Explain a wait for the data loader. Both ranks' workers make batches at the same rate."""
     rank, peer = case.culprits[0], case.peers[0]
     summary = (
         f"Rank {rank} waits for its data loader for {percent(waited.our_share)} of its time, against "

@@ -1,4 +1,4 @@
-"""Where the ranks of a hung job stand, grouped by stack."""
+"""Explains a hang by grouping the ranks by their stacks."""
 
 from profile_analysis.cross_rank.stack_groups import (
     Position,
@@ -25,7 +25,7 @@ _GONE: dict[str, str] = {
 
 
 def explain_hang(case: Case) -> Diagnosis:
-    """Name where the absent ranks are. If the engine named none, they are the few that stand apart."""
+    """Name where the culprits are stuck. If the engine blamed none, take the few whose stack differs."""
     blamed, positions = set(case.record.ranks), _positions(case)
     if not positions:
         raise RankwatchError(f"No rank gave a stack: {case.failure_reason(min(case.captured))}")
@@ -58,7 +58,7 @@ def _absent(case: Case, absent: StackGroup, waiting: list[StackGroup]) -> Diagno
         )
     is_stopped = case.record.cause == Cause.PROCESS_STOPPED
     summary = " ".join([absent.sentence("stopped" if is_stopped else "stuck"), *map(_waits, waiting[:1])])
-    # For the other causes the stack is only where it happened to be, and the record says what to do.
+    # If the cause is known, the stack only shows where the rank was, and the record has the advice.
     if case.record.cause != Cause.UNKNOWN:
         return found(summary, (), position.stack if is_stopped else position.deepest)
     where = user_line(position.deepest)
@@ -78,7 +78,7 @@ def _absent(case: Case, absent: StackGroup, waiting: list[StackGroup]) -> Diagno
 
 
 def _waits(group: StackGroup) -> str:
-    """In a hang the ranks that are not at fault wait, whether or not their frames show it."""
+    """In a hang, every rank that is not at fault is waiting, even if its frames do not show that."""
     return group.sentence(is_waiting=True)
 
 

@@ -1,8 +1,8 @@
-"""Decides when an NCCL job is timed on its GPUs without anybody asking.
+"""Decides when an NCCL job gets an automatic device-timing window.
 
-From outside, such a job shows only when its hosts queue work, which cannot name a slow GPU or link. A window
-is a short spell of device timing. A job gets one early on, one whenever its steps grow for no known reason,
-and more while a verdict rests on a window.
+Uprobes see only when such a job's hosts queue work, and that cannot show a slow GPU or link. A job gets one
+window soon after it starts, one whenever its steps get slower for no known reason, and more while an open
+anomaly depends on device times.
 """
 
 import asyncio
@@ -38,10 +38,10 @@ class _JobWindows:
     restarts: int | None
     last_s: float
     is_under_way: bool = False
-    # The slowdown that they were for, and how many it has had.
+    # The slowdown that the latest windows were ordered for, and how many windows it has had.
     slowdown: tuple[str, float] = ("", 0.0)
     count: int = 0
-    # The last rise in step time that has had a window, and when.
+    # The last rise in step time that got a window, and the time of that window.
     slower_since_ns: int = 0
     slower_window_s: float = -math.inf
 
@@ -63,7 +63,7 @@ class TimingWindows:
         self._under_way = 0
 
     def holds_back(self, record: Anomaly) -> bool:
-        """Return whether a capture for this anomaly should wait: steps that it disturbs are not judged."""
+        """Return whether a capture must wait for a window. Steps that a capture disturbs are not judged."""
         windows = self._jobs.get(record.job_id)
         return record.kind == Kind.SLOWDOWN and windows is not None and windows.is_under_way
 

@@ -15,7 +15,7 @@ from web_console.base.errors import NotFoundError
 from web_console.base.paging import Paging
 from web_console.nodes.ranking import DEFAULT_DAYS, MAX_DAYS, Node, Ranking
 
-# Nobody drains more in a week, and each has several series.
+# Each node adds several series, and nobody drains more nodes than this in a week.
 _MAX_EXPORTED = 1000
 
 _Days = Annotated[int, Query(ge=1, le=MAX_DAYS, description="How far to look back.")]
@@ -43,7 +43,7 @@ def nodes_router(ranking: Ranking) -> APIRouter:
 
     @router.get("/{name:path}")
     async def get_node(name: str, days: _Days = DEFAULT_DAYS) -> Node:
-        """One node's entry in that list."""
+        """One node's entry in the ranking."""
         for each in ranking.nodes(days):
             if each.name == name:
                 return each

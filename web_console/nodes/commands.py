@@ -19,8 +19,8 @@ class Command(BaseModel):
 
 
 def drain_commands(node: str, labels: Collection[str], reason: str) -> list[Command]:
-    """Return the command of the scheduler that the labels of the node's jobs point to, or else of both."""
-    # No quoting keeps a terminal from acting on a pasted control character.
+    """Return the command for the scheduler that the jobs' labels show. If they show none, return both."""
+    # A terminal acts on a pasted control character even inside quotes, so give no command for such a name.
     if not node.isprintable():
         return []
     in_kubernetes, in_slurm = "namespace" in labels or "pod" in labels, "slurm_job_id" in labels

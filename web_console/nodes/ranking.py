@@ -1,4 +1,4 @@
-"""Sums up, by node and GPU, the anomalies that a machine may be to blame for."""
+"""Ranks nodes and GPUs by the anomalies that the hardware may have caused."""
 
 import time
 from collections import Counter, defaultdict
@@ -14,25 +14,25 @@ from sinks.store.history import History
 from web_console.nodes.commands import Command, drain_commands
 
 DEFAULT_DAYS = 7
-# The history keeps no more.
+# The history keeps anomalies for this long.
 MAX_DAYS = 30
 
 _KINDS = [kind for kind in Kind if traits(kind).may_be_machine]
-# These would follow the job to any other node.
+# These causes would follow the job to any other node.
 _CAUSES_IN_THE_JOB = (Cause.DATA_LOADING, Cause.PYTHON_GC, Cause.CPU_THROTTLED, Cause.USER_CODE)
 _HANGS_OF_A_MACHINE = (Cause.NODE_UNREACHABLE, Cause.GPU_STUCK)
-# A job's own kernels raise these. They count only on a node where several jobs met them.
+# A job's own kernels cause these Xids. They count against a node only if several jobs had them there.
 _APPLICATION_XIDS = (13, 31, 43, 45)
-# A slow link has two ends. With more nodes and no rank, the fault was not narrowed down.
+# A slow link has two ends. If more nodes and no rank are named, the fault was not located.
 _ENDS_OF_A_LINK = 2
 _MAX_LISTED = 20
 _MAX_RECORDS_PER_KIND = 50_000
-# A ranking is reused for this many times as long as it took, so that it never takes much of a core.
+# A ranking is cached for this many times as long as it took to compute, so that it uses little CPU.
 _REUSE_FACTOR = 50
 
 
 class Harm(BaseModel):
-    """What one machine or GPU has done."""
+    """The harm that one machine or GPU has caused."""
 
     jobs_harmed: int = Field(description="Distinct jobs.")
     gpu_hours_lost: float = Field(description="By all GPUs of those jobs.")
@@ -41,7 +41,7 @@ class Harm(BaseModel):
     causes: dict[str, int]
 
     def badness(self) -> tuple[float, ...]:
-        """One bad job can cost many hours on a sound node, so the number of jobs comes first."""
+        """Return the sort key. Jobs count first, since one bad job can lose many hours on a good node."""
         return self.jobs_harmed, self.gpu_hours_lost, self.open_incidents, self.incidents
 
 
@@ -66,8 +66,6 @@ class Node(Harm):
 
 
 class Ranking:
-    """Ranks the nodes of a history."""
-
     def __init__(self, history: History) -> None:
         self._history = history
         self._last: dict[int, tuple[float, list[Node]]] = {}

@@ -20,7 +20,6 @@ _POLICY = (
 
 
 def pages_router() -> APIRouter:
-    """Return the routes of the pages and their assets."""
     router, folder = APIRouter(include_in_schema=False), Path(__file__).parent
     shell = folder.joinpath("shell.html").read_text(encoding="utf-8")
     # Only the files listed here are served, so no request can reach another file.

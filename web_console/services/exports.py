@@ -1,4 +1,4 @@
-"""The services' figures for Prometheus and InfluxDB. Percentiles cannot be added there, so they go merged."""
+"""Exports the services' figures to Prometheus and InfluxDB. Neither can merge percentiles, so this does."""
 
 import asyncio
 import logging
@@ -24,7 +24,7 @@ _RECENT_NS = int(STALE_AFTER_S * 1e9)
 # SDKs export metrics once a minute.
 _READING_NS = 3 * _RECENT_NS
 _FINDINGS_EVERY_S = 10.0
-# Of a core, at most, for judging the services of a large fleet.
+# Computing the findings of a large fleet may use at most this share of a core.
 _FINDINGS_CPU_RATIO = 0.1
 _INFLUX_EVERY_S = 2.0
 _WINDOWS_PER_WRITE = 50
@@ -33,7 +33,7 @@ _Sample = tuple[catalogue.Metric, Sequence[str], float]
 
 
 class ServiceSeries:
-    """Built at each scrape, so that nothing stale stays behind."""
+    """The Prometheus series. They are built at each scrape, so that no stale series remains."""
 
     def __init__(self, store: ServiceStore, views: ServiceViews) -> None:
         self._store = store
@@ -41,7 +41,7 @@ class ServiceSeries:
         self._findings: set[tuple[str, str, str]] = set()
 
     async def keep_findings(self) -> None:
-        """Judge the services every so often, until cancelled."""
+        """Update the findings periodically, until cancelled."""
         while True:
             began_s = time.monotonic()
             services = [await self._views.summary(name) for name in self._views.names()]
@@ -53,7 +53,6 @@ class ServiceSeries:
             await asyncio.sleep(max(_FINDINGS_EVERY_S, (time.monotonic() - began_s) / _FINDINGS_CPU_RATIO))
 
     def exposition(self) -> bytes:
-        """Return the series as text."""
         text = Exposition()
         for metric, labels, value in self._samples():
             text.add(metric, labels_of(metric, *labels), value)
@@ -94,7 +93,7 @@ def _quantiles(metric: catalogue.Metric, labels: Sequence[str], stage: StageTall
 
 
 def _lines(store: ServiceStore, service: str, start_ns: int) -> Iterator[str]:
-    """Yield a window's points, or for a start of 0 the readings. A later write of either replaces them."""
+    """Yield a window's points, or the readings if `start_ns` is 0. A later write replaces them."""
 
     def fields(stage: StageTally) -> dict[str, Any]:
         return {key: value for key, value in figures(stage, WINDOW_S).items() if key != "error_ratio"}
@@ -115,7 +114,7 @@ def _lines(store: ServiceStore, service: str, start_ns: int) -> Iterator[str]:
 
 
 async def feed_influx(store: ServiceStore, write: Callable[[Iterable[str]], Awaitable[None]]) -> None:
-    """Write what changes, until cancelled. The store remembers what is due, through outages and restarts."""
+    """Write changed windows until cancelled. The store tracks what is unsent across outages and restarts."""
 
     async def write_changes() -> None:
         while changes := store.unsent(_WINDOWS_PER_WRITE):

@@ -1,4 +1,4 @@
-"""How much each job uses its GPUs, from the agents' readings, for the service that goes by that name."""
+"""Tracks each job's GPU use from the agents' readings, for the service that has the job's name."""
 
 import time
 from collections import deque
@@ -16,7 +16,7 @@ _MIN_WATCHED_NS = 10 * 60 * 10**9
 
 
 def is_named(job: str, name: str) -> bool:
-    """Return whether a job is called that. The job `team/chat-x2k9q` is the pod `chat-5d8f-x2k9q`."""
+    """Return whether a job has this name. The job `team/chat-x2k9q` is the pod `chat-5d8f-x2k9q`."""
     title = job.rpartition("/")[2]
     stem, _, suffix = title.rpartition("-")
     return name in (job, title) or bool(stem and name.startswith(f"{stem}-") and name.endswith(suffix))
@@ -58,7 +58,7 @@ class GpuWatch:
             readings.popleft()
 
     def use(self, names: Collection[str]) -> GpuUse | None:
-        """Return the use by the jobs that go by any of these names, once watched for long enough."""
+        """Return the GPU use of the jobs with any of these names, or None if watched too briefly."""
         oldest_ns = self._clock() - _WATCHED_NS
         rows = [
             row

@@ -1,4 +1,4 @@
-"""What `/api/v1/services` and `/api/v1/requests` answer."""
+"""The response bodies of `/api/v1/services` and `/api/v1/requests`."""
 
 from datetime import datetime
 from typing import Any, Literal
@@ -9,7 +9,7 @@ from rankwatch._internal.spans.roles import Role
 
 
 class Figures(BaseModel):
-    """Of some spans. A percentile is within 0.5% of the true one."""
+    """Statistics of a set of spans. A percentile is within 0.5% of the true value."""
 
     count: int
     errors: int
@@ -43,7 +43,7 @@ class Stage(Figures, Share):
 
 
 class ServiceFinding(BaseModel):
-    """Something that is worth mending."""
+    """A problem that is worth fixing."""
 
     kind: str
     summary: str
@@ -66,7 +66,7 @@ class Service(Figures):
 
 
 class Services(BaseModel):
-    """The services that were heard from in the last day."""
+    """The services that sent data in the last day."""
 
     services: list[Service]
 
@@ -105,7 +105,7 @@ class SlowRequest(BaseModel):
 
 
 class Process(BaseModel):
-    """As far as its OpenTelemetry resource tells."""
+    """A process, as its OpenTelemetry resource describes it."""
 
     host: str | None
     pid: int | None
@@ -126,8 +126,6 @@ class OwnMetric(BaseModel):
 
 
 class ServiceDetail(Service):
-    """All that is known of a service."""
-
     series: Series
     slow_requests: list[SlowRequest]
     processes: list[Process]

@@ -1,4 +1,4 @@
-"""Recent requests, whole, as OTLP JSON: for a capture's timeline, and for `analyze` and `diff`."""
+"""Exports recent requests as OTLP JSON, for a capture's timeline and for `analyze` and `diff`."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ _MAX_SPANS = 100_000
 _MAX_TRACES = 25_000
 # SDKs export every 5 s.
 EXPORT_DELAY_S = 6.0
-# A span is sent when it ends, so the other spans of a request come before and after the time of interest.
+# A span is sent when it ends, so a request's other spans can arrive before or after the wanted time.
 _MARGIN_NS = 30 * 10**9
 _YIELD_EVERY = 500
 
@@ -34,7 +34,7 @@ SpanSource = Callable[[int, int], AsyncGenerator[list[bytes]]]
 
 
 def _is_captured(origin: Origin, ranks: Collection[RankCapture]) -> bool | None:
-    """Return None for an origin that does not say enough of where it runs."""
+    """Return whether spans from this origin come from a captured process, or None if that is unclear."""
     # In a pod the PID is the container's, and the host's name is the pod's.
     names = origin.host, *origin.jobs
     if any(origin.pid == each.pid or any(is_named(each.job, name) for name in names) for each in ranks):
@@ -48,7 +48,7 @@ def _is_captured(origin: Origin, ranks: Collection[RankCapture]) -> bool | None:
 
 
 class RecentRequests:
-    """Reads the spans topic, or what stands in for it."""
+    """Reads the spans topic, or its replacement under `rankwatch up`."""
 
     def __init__(self, source: SpanSource, store: ServiceStore) -> None:
         self._source = source
@@ -70,8 +70,8 @@ class RecentRequests:
 
     async def _traces(
         self, start_ns: int, end_ns: int, wanted: Callable[[Origin], bool]
-    ) -> dict[bytes, list[SpanNode]]:
-        """Return the traces that have a wanted span in that time. Of too many the earliest, so rates hold."""
+    ) -> dict[bytes, list[Node]]:
+        """Return the traces with a wanted span in that time. Keep only the earliest, so rates stay right."""
         wanted, starts = functools.cache(wanted), dict[bytes, int]()
 
         def earliest() -> list[bytes]:
@@ -93,19 +93,19 @@ class RecentRequests:
         return traces
 
     async def of_service(self, service: str, seconds: float) -> bytes:
-        """Return a service's requests of the last seconds whose spans have all come."""
+        """Return a service's latest requests, leaving out those whose spans may still be arriving."""
         end_ns = time.time_ns() - int(EXPORT_DELAY_S * 1e9)
         traces = await self._traces(end_ns - int(seconds * 1e9), end_ns, lambda o: o.service == service)
         return await asyncio.to_thread(_encode, traces, {})
 
     async def add_to_capture(self, capture: Capture, folder: Path) -> None:
-        """Write the requests that the captured processes served meanwhile, if they served any."""
+        """Write the requests that the captured processes served during the capture, if any."""
         ranks = [rank for rank in capture.ranks if rank.files]
         times = [edge for rank in ranks for edge in (rank.started_at, rank.ended_at) if edge]
         if not times or capture.request.dump or capture.request.past_s:
             return
         start_ns, end_ns = (int(edge.timestamp() * 1e9) for edge in (min(times), max(times)))
-        # A job that serves nothing is spared the wait for spans that are still on their way.
+        # If the job serves no requests, do not wait for late spans.
         since_ns = start_ns - _MARGIN_NS
         windows = (each for name in self._store.services() for each in self._store.windows(name, since_ns))
         origins = {Origin.of(origin) for window in windows for origin in window.origins}

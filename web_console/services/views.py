@@ -1,4 +1,4 @@
-"""From the store to the API's answers. Adding up a day of a fleet takes a while, so a thread does it."""
+"""Builds the API's answers from the store. Adding up a day of data is slow, so it runs in a thread."""
 
 import asyncio
 from collections.abc import Sequence
@@ -19,9 +19,9 @@ from web_console.services.gpus import GpuWatch
 DEFAULT_MINUTES = 15
 READING_FIGURES = ("value", "count", "p50", "p99")
 _SLOW_REQUESTS = 20
-# As many as a chart can tell apart.
+# A chart cannot show more stages than this clearly.
 _CHARTED_STAGES = 12
-# Up to this long after its last span, a service's silence is taken for spans that are on their way.
+# For this long after a service's last span, assume that more spans are still in transit.
 _IN_TRANSIT_NS = 30 * 10**9
 
 
@@ -30,14 +30,12 @@ def _datetime(time_ns: int) -> datetime:
 
 
 def _last_span_ns(windows: Sequence[ServiceWindow]) -> int:
-    """A service is heard from for longer than this: its metrics come whether it serves or not."""
+    """Return the time of the last span. Metrics do not count, because they also come while idle."""
     latest = (window for window in windows if window.start_utc_ns == windows[-1].start_utc_ns)
     return max((stage.last_utc_ns for window in latest for stage in window.stages), default=0)
 
 
 class ServiceViews:
-    """What is known of the services."""
-
     def __init__(self, store: ServiceStore, gpus: GpuWatch) -> None:
         self._store = store
         self._gpus = gpus
@@ -72,7 +70,7 @@ class ServiceViews:
         return models.Service(**await asyncio.to_thread(self._describe, profile, last_ns))
 
     async def detail(self, name: str, minutes: int = DEFAULT_MINUTES) -> models.ServiceDetail | None:
-        """Return those with its series, slow requests, processes and own metrics."""
+        """Return the summary with the service's series, slow requests, processes and own metrics."""
         if (last_ns := self._store.services().get(name)) is None:
             return None
         profile = self._profile(name, minutes)

@@ -19,7 +19,7 @@ from web_console.captures.bodies import read_body
 from web_console.silences.models import NewSilence, Silence, SilenceState
 from web_console.silences.store import Silences
 
-# Room for the longest fields, with every character escaped.
+# Enough for the longest fields, even if every character is escaped.
 _MAX_BODY_BYTES = 32_768
 _MAX_OPEN = 10_000
 

@@ -1,4 +1,4 @@
-"""A silence as the API takes it and gives it."""
+"""The request and response bodies for silences."""
 
 from datetime import UTC, datetime, timedelta
 from enum import StrEnum
@@ -12,29 +12,26 @@ from rankwatch.anomalies import Kind
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import anomaly_pb2
 
-# A quarter. Whatever is wrong for longer belongs in the thresholds file, where it is reviewed.
+# Anything that is wrong for longer belongs in the thresholds file, where changes are reviewed.
 LONGEST = timedelta(days=90)
 
 _Name = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1, max_length=MAX_NAME_LENGTH)]
 
 
 class SilenceState(StrEnum):
-    """Whether a silence is in force."""
-
     ACTIVE = "active"
     EXPIRED = "expired"
     ENDED = "ended"
 
     @staticmethod
     def of(record: anomaly_pb2.Silence, now: datetime) -> "SilenceState":
-        """Return the state of a stored silence."""
         if record.HasField("ended_at"):
             return SilenceState.ENDED
         return SilenceState.ACTIVE if record.expires_at.ToDatetime(UTC) > now else SilenceState.EXPIRED
 
 
 class NewSilence(BaseModel):
-    """It covers the anomalies that match all that it names."""
+    """A new silence. It covers the anomalies that match every field that is given."""
 
     # A misspelt field would otherwise widen the silence.
     model_config = ConfigDict(extra="forbid")
@@ -70,7 +67,7 @@ class NewSilence(BaseModel):
 
 
 class Silence(BaseModel):
-    """A silence. What it does not name is left out."""
+    """A silence. Fields that were not given are left out."""
 
     id: str
     state: SilenceState
@@ -88,7 +85,6 @@ class Silence(BaseModel):
 
     @classmethod
     def of(cls, record: anomaly_pb2.Silence, now: datetime) -> Self:
-        """Describe a stored silence."""
         fields = json_format.MessageToDict(
             record, preserving_proto_field_name=True, always_print_fields_with_no_presence=True
         )

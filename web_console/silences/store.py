@@ -1,4 +1,4 @@
-"""Keeps silences in SQLite, and keeps the engine told of them."""
+"""Stores silences in SQLite, and publishes them to the engine."""
 
 import asyncio
 import contextlib
@@ -21,17 +21,17 @@ from web_console.silences.models import NewSilence
 _log = logging.getLogger(__name__)
 
 _SCHEMA = Path(__file__).with_name("silences")
-# Every revision of every anomaly is matched against them all.
+# The engine matches every revision of every anomaly against all active silences.
 MAX_ACTIVE = 1000
 # Past silences stay as long as the anomalies that they marked, unless there are very many.
 _KEEP_NS = 30 * 86_400 * 10**9
 _MAX_KEPT = 10_000
-# How soon a processor that had to start afresh knows them again.
+# A processor that lost its state has all silences again within this time.
 _REPEAT_S = 60.0
 
 
 class Silences:
-    """A change is stored first, so it holds even if Kafka is down or the console stops right after."""
+    """A change is stored before it is published, so it survives a Kafka outage or a restart."""
 
     def __init__(self, database: sqlite3.Connection, clock: Callable[[], int] = time.time_ns) -> None:
         self._database = database
@@ -39,30 +39,26 @@ class Silences:
         self._changed = asyncio.Event()
 
     def now(self) -> datetime:
-        """Return the time by which silences expire."""
         return datetime.fromtimestamp(self._clock() / 1e9, UTC)
 
     def all(self) -> list[Silence]:
-        """Return them all, the newest first."""
+        """Return all silences, the newest first."""
         return self._select("1 ORDER BY rowid DESC")
 
     def get(self, silence_id: str) -> Silence | None:
-        """Return one."""
         return next(iter(self._select("id = ?", silence_id)), None)
 
     def active_count(self) -> int:
-        """Return how many are in force."""
         query = "SELECT count(*) FROM silences WHERE until_ns > ?"
         return int(self._database.execute(query, (self._clock(),)).fetchone()[0])
 
     def add(self, new: NewSilence, caller: str) -> Silence:
-        """Begin a silence."""
         if self.active_count() >= MAX_ACTIVE:
             raise RankwatchError(
                 f"{MAX_ACTIVE:,} silences are in force, which is the limit. End some, or use a pattern."
             )
         now = self.now()
-        # Anybody can claim a name, so the record keeps the one that was checked as well.
+        # Anybody can claim to be the author, so also record the authenticated caller.
         claimed = new.author and caller and new.author != caller
         silence = Silence(
             id=secrets.token_hex(6),
@@ -121,11 +117,11 @@ class Silences:
                     await self._changed.wait()
 
     async def _send(self, publish: Publish, silences: Sequence[Silence], constant: Sequence[Note]) -> None:
-        # Those that begin go first: where one replaces another, no alert slips through in between.
+        # Send new silences before ended ones. If one replaces another, no alert gets through in between.
         ordered = sorted(silences, key=lambda silence: silence.HasField("ended_at"))
         await publish_events(publish, [*constant, *(Note(silence=silence) for silence in ordered)])
         with transaction(self._database):
-            # One that was ended meanwhile has another record, and stays to be told.
+            # A silence that was ended meanwhile has a different record, so it stays marked as unpublished.
             self._database.executemany(
                 "UPDATE silences SET told = 1 WHERE id = ? AND record = ? AND NOT told",
                 [(silence.id, silence.SerializeToString()) for silence in silences],
@@ -134,6 +130,5 @@ class Silences:
 
 @contextlib.contextmanager
 def open_silences(data_dir: Path, clock: Callable[[], int] = time.time_ns) -> Iterator[Silences]:
-    """Yield the silences that are kept in a data folder."""
     with open_database(data_dir / "silences.sqlite", _SCHEMA) as database:
         yield Silences(database, clock)
