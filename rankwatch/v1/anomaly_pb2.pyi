@@ -22,8 +22,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 
 @_typing.final
 class Anomaly(_message.Message):
-    """One revision of one incident. Its words are strings, so that an older reader passes on a newer kind
-    or cause unchanged; `rankwatch.anomalies` lists them.
+    """One revision of one incident. The state, kind, cause and severity are strings and not enums, so that an
+    older reader passes on a newer value unchanged. `rankwatch.anomalies` lists the values.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -131,8 +131,8 @@ class Anomaly(_message.Message):
 
     @_builtins.property
     def changes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What differs from the revision before: state, kind, cause, severity, culprits, diagnosis, silence.
-        Empty if only figures do.
+        """What changed since the previous revision: state, kind, cause, severity, culprits, diagnosis, silence.
+        Empty if only figures changed.
         """
 
     def __init__(
@@ -214,11 +214,11 @@ class Diagnosis(_message.Message):
     """user_code, if the capture shows that the job's own code is at fault and its machine is not."""
     @_builtins.property
     def location(self) -> Global___Frame:
-        """The guilty line, in the job's own code where the stack has any."""
+        """The line at fault. It is in the job's own code if the stack has such a frame."""
 
     @_builtins.property
     def stack(self) -> _containers.RepeatedCompositeFieldContainer[Global___Frame]:
-        """The stack that it is part of, innermost first."""
+        """The stack that contains `location`, innermost frame first."""
 
     @_builtins.property
     def advice(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
@@ -230,7 +230,7 @@ class Diagnosis(_message.Message):
     def peers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]: ...
     @_builtins.property
     def groups(self) -> _containers.RepeatedCompositeFieldContainer[Global___StackGroup]:
-        """For a hang: the ranks by where they stand, the culprits first."""
+        """For a hang: the ranks grouped by stack, the culprits first."""
 
     @_builtins.property
     def updated_at(self) -> _timestamp_pb2.Timestamp: ...
@@ -337,7 +337,7 @@ Global___StackGroup: _TypeAlias = StackGroup  # noqa: Y015
 
 @_typing.final
 class Silence(_message.Message):
-    """It covers the anomalies that match all of `job`, `node`, `kind` and `anomaly_id` that it has."""
+    """A silence covers the anomalies that match every one of `job`, `node`, `kind` and `anomaly_id` that is set."""
 
     DESCRIPTOR: _descriptor.Descriptor
 

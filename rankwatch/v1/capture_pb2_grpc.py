@@ -26,7 +26,8 @@ if _version_not_supported:
 
 
 class CaptureServiceStub:
-    """What an agent sends back. It shares the port of `IngestService`, but not the stream: a file holds up no batch.
+    """What an agent sends back. It shares the port of `IngestService` but not its stream, so that a file never
+    delays a batch.
     """
 
     def __init__(self, channel):
@@ -48,7 +49,8 @@ class CaptureServiceStub:
 
 
 class CaptureServiceServicer:
-    """What an agent sends back. It shares the port of `IngestService`, but not the stream: a file holds up no batch.
+    """What an agent sends back. It shares the port of `IngestService` but not its stream, so that a file never
+    delays a batch.
     """
 
     def Report(self, request, context):
@@ -86,7 +88,8 @@ def add_CaptureServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class CaptureService:
-    """What an agent sends back. It shares the port of `IngestService`, but not the stream: a file holds up no batch.
+    """What an agent sends back. It shares the port of `IngestService` but not its stream, so that a file never
+    delays a batch.
     """
 
     @staticmethod

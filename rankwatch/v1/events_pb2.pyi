@@ -32,7 +32,7 @@ class _ProcessStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_ProcessS
     PROCESS_STATE_UNSPECIFIED: _ProcessState.ValueType  # 0
     PROCESS_STATE_RUNNING: _ProcessState.ValueType  # 1
     PROCESS_STATE_STOPPED: _ProcessState.ValueType  # 2
-    """By a signal, a debugger or a frozen cgroup."""
+    """Stopped by a signal, a debugger or a frozen cgroup."""
     PROCESS_STATE_EXITED: _ProcessState.ValueType  # 3
     PROCESS_STATE_OUT_OF_MEMORY: _ProcessState.ValueType  # 4
 
@@ -41,7 +41,7 @@ class ProcessState(_ProcessState, metaclass=_ProcessStateEnumTypeWrapper): ...
 PROCESS_STATE_UNSPECIFIED: ProcessState.ValueType  # 0
 PROCESS_STATE_RUNNING: ProcessState.ValueType  # 1
 PROCESS_STATE_STOPPED: ProcessState.ValueType  # 2
-"""By a signal, a debugger or a frozen cgroup."""
+"""Stopped by a signal, a debugger or a frozen cgroup."""
 PROCESS_STATE_EXITED: ProcessState.ValueType  # 3
 PROCESS_STATE_OUT_OF_MEMORY: ProcessState.ValueType  # 4
 Global___ProcessState: _TypeAlias = ProcessState  # noqa: Y015
@@ -54,7 +54,7 @@ class _TimingEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Timing.ValueTy
     DESCRIPTOR: _descriptor.EnumDescriptor
     TIMING_UNSPECIFIED: _Timing.ValueType  # 0
     TIMING_BLOCKING: _Timing.ValueType  # 1
-    """Host times of an operation whose end the host sees: from the rank's arrival to the end."""
+    """Host times, from the rank's arrival to the operation's end. The host waits for that end."""
     TIMING_DEVICE: _Timing.ValueType  # 2
     """Start and end on the GPU."""
     TIMING_ENQUEUE: _Timing.ValueType  # 3
@@ -68,7 +68,7 @@ class Timing(_Timing, metaclass=_TimingEnumTypeWrapper): ...
 
 TIMING_UNSPECIFIED: Timing.ValueType  # 0
 TIMING_BLOCKING: Timing.ValueType  # 1
-"""Host times of an operation whose end the host sees: from the rank's arrival to the end."""
+"""Host times, from the rank's arrival to the operation's end. The host waits for that end."""
 TIMING_DEVICE: Timing.ValueType  # 2
 """Start and end on the GPU."""
 TIMING_ENQUEUE: Timing.ValueType  # 3
@@ -161,7 +161,9 @@ class _DeviceQueueEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_DeviceQue
     """The GPU is inside that operation."""
 
 class DeviceQueue(_DeviceQueue, metaclass=_DeviceQueueEnumTypeWrapper):
-    """How far the GPU has got with what the host has queued for a group: collectives, sends and receives alike."""
+    """How far the GPU has got with the operations that the host has queued for a group, including sends and
+    receives.
+    """
 
 DEVICE_QUEUE_UNSPECIFIED: DeviceQueue.ValueType  # 0
 """The source cannot tell."""
@@ -212,7 +214,7 @@ class Envelope(_message.Message):
     NOTES_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     received_utc_ns: _builtins.int
-    """When the gateway took the batches in. It is the engine's only measure of passing time."""
+    """When the gateway received the batches. The engine has no other clock."""
     @_builtins.property
     def batches(self) -> _containers.RepeatedCompositeFieldContainer[Global___Batch]: ...
     @_builtins.property
@@ -237,7 +239,9 @@ Global___Envelope: _TypeAlias = Envelope  # noqa: Y015
 
 @_typing.final
 class Note(_message.Message):
-    """What the console tells the engine, which alone writes anomalies. A repeat changes nothing."""
+    """A control event from the console to the engine. Only the engine writes anomalies. Sending an event twice is
+    harmless.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -245,14 +249,14 @@ class Note(_message.Message):
     SILENCE_FIELD_NUMBER: _builtins.int
     LINK_PREFIX_FIELD_NUMBER: _builtins.int
     link_prefix: _builtins.str
-    """To every partition: an anomaly's link is this and its id."""
+    """Sent to every partition. An anomaly's link is this prefix followed by its id."""
     @_builtins.property
     def diagnosis(self) -> Global___DiagnosisNote:
-        """To the partition of its key."""
+        """Sent to the partition of its key."""
 
     @_builtins.property
     def silence(self) -> _anomaly_pb2.Silence:
-        """To every partition: when it is made, when it is ended, and now and then in between."""
+        """Sent to every partition: when the silence is created, when it is ended, and periodically in between."""
 
     def __init__(
         self,
@@ -300,8 +304,9 @@ Global___DiagnosisNote: _TypeAlias = DiagnosisNote  # noqa: Y015
 
 @_typing.final
 class Batch(_message.Message):
-    """One node's events for one job over about a second, or, with no job, the node's own state over up to five.
-    A batch is sent even when nothing happened: silence means that the node is unreachable.
+    """One node's events for one job, over about a second. A batch with no job holds the node's own state, over up
+    to five seconds. A batch is sent even when nothing happened, so no batch means that the node is
+    unreachable.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -333,16 +338,18 @@ class Batch(_message.Message):
     sequence: _builtins.int
     """Counts up by one within a stream."""
     start_ns: _builtins.int
-    """The span covered, on the node's monotonic clock like every time in a batch.
-    Each batch of a stream starts where the one before it ended.
+    """The time that the batch covers. Like every time in a batch, it is on the node's monotonic clock. Each
+    batch of a stream starts where the previous one ended.
     """
     end_ns: _builtins.int
     dropped_events: _builtins.int
     """Events of this span that were lost, for instance to a full ring buffer."""
     partial: _builtins.bool
-    """Operations were not watched for all of this span: probes were attaching, or detached to save overhead."""
+    """Operations were not watched for all of this span, because uprobes were attaching or were detached to save
+    overhead.
+    """
     disturbed: _builtins.bool
-    """A capture slowed this job, or added to its memory, during some of this span. Detectors pass over it."""
+    """A capture slowed this job, or added to its memory, during some of this span. Detectors skip the span."""
     @_builtins.property
     def job(self) -> Global___Job: ...
     @_builtins.property
@@ -465,7 +472,7 @@ class Job(_message.Message):
     id: _builtins.str
     """Opaque, and the same on every node."""
     name: _builtins.str
-    """For people."""
+    """The display name."""
     world_size: _builtins.int
     """Zero when unknown."""
     @_builtins.property
@@ -581,7 +588,7 @@ class Process(_message.Message):
     incarnation: _builtins.int
     """Differs between any two processes of a node, even with a reused PID."""
     state: Global___ProcessState.ValueType
-    """An ended process is listed one last time with the way that it ended."""
+    """An ended process is listed one last time, with a state that says how it ended."""
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For routing: pod, container, gpu_uuid, gpu_index."""
@@ -651,8 +658,8 @@ Global___Membership: _TypeAlias = Membership  # noqa: Y015
 
 @_typing.final
 class Operations(_message.Message):
-    """Each operation is reported once, in the batch during which it ended (with enqueue timing, began).
-    Those still under way show in `Progress`.
+    """Each operation is reported once, in the batch during which it ended. With enqueue timing, that is the batch
+    during which it was queued. Operations that are still running show in `Progress`.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -769,7 +776,7 @@ Global___Progress: _TypeAlias = Progress  # noqa: Y015
 
 @_typing.final
 class Samples(_message.Message):
-    """Readings taken at the end of the batch. One that failed is left out, never sent as zero."""
+    """Readings taken at the end of the batch. A failed reading is left out, and never sent as zero."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -878,7 +885,7 @@ class CollectorHealth(_message.Message):
     name: _builtins.str
     state: Global___CollectorState.ValueType
     detail: _builtins.str
-    """What is missing and how to mend it."""
+    """What is missing, and how to fix it."""
     duration_ns: _builtins.int
     def __init__(
         self,

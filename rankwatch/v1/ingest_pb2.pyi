@@ -28,7 +28,7 @@ class _AckStatusEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_AckStatus.V
     DESCRIPTOR: _descriptor.EnumDescriptor
     ACK_STATUS_UNSPECIFIED: _AckStatus.ValueType  # 0
     ACK_STATUS_STORED: _AckStatus.ValueType  # 1
-    """Kafka has it, or under `rankwatch up` the engine."""
+    """The batch is in Kafka or, under `rankwatch up`, in the engine."""
     ACK_STATUS_REJECTED: _AckStatus.ValueType  # 2
     """It can never be stored: do not send it again."""
 
@@ -36,7 +36,7 @@ class AckStatus(_AckStatus, metaclass=_AckStatusEnumTypeWrapper): ...
 
 ACK_STATUS_UNSPECIFIED: AckStatus.ValueType  # 0
 ACK_STATUS_STORED: AckStatus.ValueType  # 1
-"""Kafka has it, or under `rankwatch up` the engine."""
+"""The batch is in Kafka or, under `rankwatch up`, in the engine."""
 ACK_STATUS_REJECTED: AckStatus.ValueType  # 2
 """It can never be stored: do not send it again."""
 Global___AckStatus: _TypeAlias = AckStatus  # noqa: Y015
@@ -143,7 +143,9 @@ class Upload(_message.Message):
     id: _builtins.int
     """Chosen by the agent, and repeated in the answer."""
     batch: _builtins.bytes
-    """A serialized `Batch`. As bytes, so that a malformed one is rejected alone and the stream goes on."""
+    """A serialized `Batch`. It is sent as bytes, so that a malformed batch can be rejected without ending the
+    stream.
+    """
     def __init__(
         self,
         *,
@@ -160,8 +162,8 @@ Global___Upload: _TypeAlias = Upload  # noqa: Y015
 
 @_typing.final
 class Uploads(_message.Message):
-    """Up to 64 uploads, answered in an `Acks`. A message costs a gateway more than the batches in it, so a busy
-    one answers several at once, up to five seconds after it has stored them.
+    """Up to 64 uploads, answered in an `Acks`. Handling a message costs a gateway more than handling its batches.
+    So a busy gateway answers several messages at once, up to five seconds after it has stored them.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -260,7 +262,7 @@ class ClockReply(_message.Message):
     sent_ns: _builtins.int
     gateway_utc_ns: _builtins.int
     pause_ns: _builtins.int
-    """The least time to leave before the next burst of probes. It grows with the number of agents."""
+    """The least time to wait before the next burst of clock pings. It grows with the number of agents."""
     def __init__(
         self,
         *,

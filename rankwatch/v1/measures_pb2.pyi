@@ -49,7 +49,9 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     MEASURE_CGROUP_OOM_KILLS_TOTAL: _Measure.ValueType  # 14
     """Processes of the cgroup that the kernel has killed for lack of memory."""
     MEASURE_GPU_UNATTRIBUTED_MEMORY_BYTES: _Measure.ValueType  # 15
-    """What processes that are no watched rank hold on a device, such as those of another PID namespace."""
+    """The memory that processes other than watched ranks hold on a device, such as those in another PID
+    namespace.
+    """
     MEASURE_GPU_MEMORY_AVAILABLE_BYTES: _Measure.ValueType  # 16
     """What the rank's GPU can still hand out, to any process."""
     MEASURE_CPU_USED_RATIO: _Measure.ValueType  # 20
@@ -106,7 +108,7 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     MEASURE_NIC_CONGESTION_NOTICES_PER_S: _Measure.ValueType  # 88
     """Congestion notifications that slowed this sender: congestion on RoCE."""
     MEASURE_TCP_RETRANSMIT_RATIO: _Measure.ValueType  # 89
-    """Segments sent again over segments sent."""
+    """Retransmitted segments divided by all segments sent."""
     MEASURE_DATA_WAIT_RATIO: _Measure.ValueType  # 120
     """Shares of elapsed time, from the in-process probe."""
     MEASURE_FORWARD_RATIO: _Measure.ValueType  # 121
@@ -149,7 +151,9 @@ MEASURE_CGROUP_SWAP_BYTES: Measure.ValueType  # 13
 MEASURE_CGROUP_OOM_KILLS_TOTAL: Measure.ValueType  # 14
 """Processes of the cgroup that the kernel has killed for lack of memory."""
 MEASURE_GPU_UNATTRIBUTED_MEMORY_BYTES: Measure.ValueType  # 15
-"""What processes that are no watched rank hold on a device, such as those of another PID namespace."""
+"""The memory that processes other than watched ranks hold on a device, such as those in another PID
+namespace.
+"""
 MEASURE_GPU_MEMORY_AVAILABLE_BYTES: Measure.ValueType  # 16
 """What the rank's GPU can still hand out, to any process."""
 MEASURE_CPU_USED_RATIO: Measure.ValueType  # 20
@@ -206,7 +210,7 @@ MEASURE_NIC_TRANSMIT_WAITS_PER_S: Measure.ValueType  # 87
 MEASURE_NIC_CONGESTION_NOTICES_PER_S: Measure.ValueType  # 88
 """Congestion notifications that slowed this sender: congestion on RoCE."""
 MEASURE_TCP_RETRANSMIT_RATIO: Measure.ValueType  # 89
-"""Segments sent again over segments sent."""
+"""Retransmitted segments divided by all segments sent."""
 MEASURE_DATA_WAIT_RATIO: Measure.ValueType  # 120
 """Shares of elapsed time, from the in-process probe."""
 MEASURE_FORWARD_RATIO: Measure.ValueType  # 121

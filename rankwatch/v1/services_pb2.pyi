@@ -42,7 +42,7 @@ class SpanGroup(_message.Message):
     def spans(self) -> _containers.RepeatedCompositeFieldContainer[Global___Span]: ...
     @_builtins.property
     def readings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]:
-        """Of the first origin."""
+        """The metrics of the first origin."""
 
     def __init__(
         self,
@@ -64,7 +64,7 @@ Global___SpanGroup: _TypeAlias = SpanGroup  # noqa: Y015
 
 @_typing.final
 class SpanOrigin(_message.Message):
-    """The process that made a span, as far as its OpenTelemetry resource tells."""
+    """The process that made a span, as its OpenTelemetry resource describes it."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -243,8 +243,9 @@ Global___Reading: _TypeAlias = Reading  # noqa: Y015
 
 @_typing.final
 class ServiceWindow(_message.Message):
-    """One message on `rankwatch.services`, keyed by the service: all that one source has seen so far of ten seconds
-    of that service. It replaces one of a lower revision, and adds to those of other sources.
+    """One message on `rankwatch.services`, keyed by the service. It holds what one source has seen so far of a
+    ten-second window of that service. It replaces a lower revision from the same source, and is added to the
+    messages of other sources.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -274,10 +275,10 @@ class ServiceWindow(_message.Message):
     orphans: _builtins.int
     """Spans whose parent never came."""
     late: _builtins.int
-    """Spans that are counted here because they came too long after, or before, their own time."""
+    """Spans that arrived too late or too early for their own window, and are counted in this one."""
     @_builtins.property
     def requests(self) -> Global___StageFigures:
-        """Of the spans by which requests enter the service."""
+        """The figures of the spans by which requests enter the service."""
 
     @_builtins.property
     def stages(self) -> _containers.RepeatedCompositeFieldContainer[Global___StageFigures]: ...
@@ -289,7 +290,7 @@ class ServiceWindow(_message.Message):
     def origins(self) -> _containers.RepeatedCompositeFieldContainer[Global___SpanOrigin]: ...
     @_builtins.property
     def waterfalls(self) -> _containers.RepeatedCompositeFieldContainer[Global___Waterfall]:
-        """Those of the slowest requests that no earlier revision had."""
+        """The waterfalls of the slowest requests, except those that an earlier revision had."""
 
     @_builtins.property
     def readings(self) -> _containers.RepeatedCompositeFieldContainer[Global___Reading]: ...
@@ -343,11 +344,13 @@ class StageFigures(_message.Message):
     errors: _builtins.int
     total_s: _builtins.float
     own_s: _builtins.float
-    """What is left of that without the time of its children."""
+    """`total_s` minus the time of the spans' children."""
     latencies: _builtins.bytes
-    """Pairs of a little-endian uint16 and uint32: that many took about 1.01 to the power of it, in nanoseconds."""
+    """A histogram, as little-endian pairs of a uint16 bucket and a uint32 count. The spans in bucket b took
+    about 1.01^b nanoseconds.
+    """
     batch_count: _builtins.int
-    """Of the spans that give a batch size."""
+    """The number of spans that give a batch size, and the sum of those sizes."""
     batch_total: _builtins.int
     first_utc_ns: _builtins.int
     """The earliest and the latest end."""
@@ -443,7 +446,7 @@ class WaterfallRow(_message.Message):
     """Whether its time counts towards the request."""
     @_builtins.property
     def span(self) -> Global___Span:
-        """Moved onto its parent's clock where the two cannot both be right."""
+        """Its times are shifted onto its parent's clock if the two clocks contradict each other."""
 
     def __init__(
         self,

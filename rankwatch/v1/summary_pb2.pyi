@@ -32,7 +32,7 @@ class Summary(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     time_utc_ns: _builtins.int
-    """Event time, so a repeat overwrites itself."""
+    """Event time, so that a repeated summary overwrites the earlier copy."""
     @_builtins.property
     def job(self) -> Global___JobSummary: ...
     @_builtins.property
@@ -97,8 +97,9 @@ class JobSummary(_message.Message):
     missing_batches: _builtins.int
     dropped_events: _builtins.int
     slower_since_utc_ns: _builtins.int
-    """With enqueue times: since when steps have been as much longer as one slow GPU would make them, for no known
-    reason. Zero otherwise. It may be too little for a `slowdown`, and enough to order device times.
+    """Only with enqueue timing: when steps became longer, for no known reason, by as much as one slow GPU could
+    cause. Zero otherwise. The rise may be too small for a `slowdown`, but enough to order a device-timing
+    window.
     """
     replays_graphs: _builtins.bool
     """Its steps are launches of CUDA graphs, inside which device times show nothing."""
@@ -159,7 +160,7 @@ class NodeClock(_message.Message):
     offset_s: _builtins.float
     drift_ppm: _builtins.float
     error_s: _builtins.float
-    """Absent when nothing bounds it."""
+    """The most that the offset can be wrong by. Absent if that is not known."""
     def __init__(
         self,
         *,
