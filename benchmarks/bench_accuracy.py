@@ -1,4 +1,4 @@
-"""How often verdicts on simulated jobs are right, beside two rules that other tools use."""
+"""How often verdicts on simulated jobs are right, compared with two rules that other tools use."""
 
 import argparse
 import math

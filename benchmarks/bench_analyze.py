@@ -62,7 +62,7 @@ def install_baseline(folder: Path) -> Path:
 
 
 def enlarge(source: Path, target: Path) -> int:
-    """Lay copies of the trace end to end, each with times, ids and step numbers of its own."""
+    """Concatenate copies of the trace. Each copy gets its own times, ids and step numbers."""
     text = gzip.decompress(source.read_bytes())
     first, last = text.index(b"[", text.index(b'"traceEvents"')) + 1, text.rindex(b"]")
     # The trace lasts under a second, has six steps, and its ids are below ten million.

@@ -147,7 +147,7 @@ def run_job(name: str, kinds: list[str], folder: Path) -> bool:
 
 
 def run_always_on(folder: Path) -> None:
-    """The two modes that never end, on the Trainer, beside a twin that is left alone."""
+    """Measure the two always-on modes on the Trainer, against an identical job that is not profiled."""
 
     def main_thread_step_s(job: Job) -> tuple[float, int]:
         return int(Path(f"/proc/{job.pid(0)}/schedstat").read_text().split()[0]) / 1e9, len(job.steps())

@@ -12,7 +12,7 @@ from tests.jobs import Job
 from tests.servers import start_up
 
 SLOW_RANK, LEAKING_RANK, STOPPED_RANK = 2, 1, 3
-# The leak must be told from a job that had been steady.
+# The job must have been steady for a while before a leak can be detected.
 STEADY_STEPS = 400
 # What a user has without rankwatch: a slow rank and a leak go unreported, and a hang lasts until this.
 GLOO_DEFAULT_TIMEOUT_S = 1800

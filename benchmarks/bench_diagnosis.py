@@ -1,4 +1,4 @@
-"""Whether `up --diagnose` names the guilty line of a Trainer or Lightning job, and how soon."""
+"""Whether `up --diagnose` names the faulty line of a Trainer or Lightning job, and how soon."""
 
 import argparse
 import contextlib
@@ -10,7 +10,7 @@ from tests.frameworks.cases import CASES, diagnosed_job
 from tests.jobs import FRAMEWORKS
 
 TARGET_S = 60
-# Faults that end with their switch share a job, one after another. Leaked memory would stay.
+# Faults that can be switched off share a job, one after another. A leak gets its own, since its memory stays.
 JOBS = (("slow_collate", "slow_main", "stuck_worker"), ("leak_one",), ("leak_all",))
 # Memory is judged within a minute only if it has been steady before.
 STEADY_STEPS = 250

@@ -28,8 +28,8 @@ HEALTHY_S = 40
 HOST_DELAY_S = 0.1
 # Enough to lengthen a step of each layout by a fifth or more, though most of them overlap their transfers.
 LINK_FACTOR = 100
-# How long to wait for a verdict that has not come, and for a fault that has ended to be resolved. A slow link
-# makes tensor-parallel steps last 5 s, and it takes a dozen before a look and a dozen in it.
+# How long to wait for a verdict, or for an ended fault to be resolved. A slow link makes tensor-parallel
+# steps last 5 s, and detection takes a dozen steps before a device-timing window and a dozen in it.
 PATIENCE_S = 180
 
 
@@ -136,7 +136,7 @@ def outside(session: Session) -> None:
 def diagnose(session: Session) -> None:
     watched = session.watched
     session.healthy()
-    # The fault must not fall into the early look, which would name it sooner than is usual.
+    # The fault must not start in the job's first device-timing window, which would find it unusually soon.
     watched.wait_for_timing("enqueue")
     time.sleep(10)
     with session.planted("slow_gpu", 1.2, 1):

@@ -1,4 +1,4 @@
-"""How soon a leak or fragmentation in the real caching allocator has its line, on the timed GPU."""
+"""How soon a leak or fragmentation in the real caching allocator is traced to a line, on the timed GPU."""
 
 import argparse
 import os

@@ -29,7 +29,7 @@ TARGET_RATIO = 0.95
 # Seconds between the rises of each shape of leak.
 SHAPES = {"smooth": 1, "stairs of 30 s": 30, "stairs of 60 s": 60, "stairs of 90 s": 90}
 WARM_UP_S = 300
-# What precedes an onset. More would only lengthen the run: the whole series are judged for false alarms.
+# The history before an onset. More would only slow the run, since false alarms are counted on whole series.
 HISTORY_S = 1800
 BASELINE_WINDOW_S = 300
 # Half the planted rate.

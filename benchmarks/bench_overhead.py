@@ -66,7 +66,7 @@ def alternate(job: Job, turn: Callable[[bool], object], pairs: int) -> str:
 
 
 def attached_ratio(hits_per_s: float, steps_per_s: float) -> float:
-    """Return the share of time for which the governor leaves the probes on."""
+    """Return the share of time for which the agent leaves the uprobes attached."""
     governor = Governor(DEFAULT_BUDGET_RATIO)
     for _ in range(60):
         governor.observe(Load(NS_PER_S, hits_per_s * HIT_COST_NS[True], round(steps_per_s), 0))

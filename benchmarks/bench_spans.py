@@ -1,8 +1,8 @@
-"""Spans per CPU-second through each part of their way, beside decoding alone.
+"""Spans per CPU-second in each part of the pipeline, compared with decoding alone.
 
-    python -m benchmarks.bench_spans [--kafka H:P]
+python -m benchmarks.bench_spans [--kafka H:P]
 
-The requests are simulated: 20,000 spans a second, six to a request, from two services that export apart.
+The requests are simulated: 20,000 spans a second, six to a request, from two services that export separately.
 With `--kafka` (see `rankwatch stack up`), the real consumer and producer are measured too.
 """
 

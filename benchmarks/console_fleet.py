@@ -63,7 +63,7 @@ _USUAL, _NOISE, _HOT = np.array(list(_FIGURES.values()), float).T[:, :, None]
 
 @dataclass(frozen=True)
 class Fleet:
-    """What the processor would have said, dated from the simulator's start."""
+    """The results that the processor would publish, with times counted from the simulator's start."""
 
     results: list[Result]
     seconds: int

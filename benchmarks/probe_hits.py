@@ -51,7 +51,7 @@ def measure(hit, is_timed: bool) -> tuple[float, float, float]:
         hooks.time_calls(is_timed)
         added.append(block_us(hit) - without[-1])
         hooks.remove()
-    # The median, with the usual interval for it: a block that was preempted is far off.
+    # Use the median and its confidence interval, because a preempted block is an outlier.
     low, middle, high = statistics.quantiles(added)
     return statistics.median(without), middle, 1.57 * (high - low) / PAIRS**0.5
 

@@ -1,4 +1,4 @@
-"""Sends serve_model.py requests at random times, however slow its answers, and reports their latency."""
+"""Sends requests to serve_model.py at random times, without waiting for answers, and reports the latency."""
 
 import argparse
 import http.client

@@ -23,7 +23,8 @@ def faults_are_on(options):
 
 class Worker:
     def __init__(self, rank, options):
-        # Only here, so that the front end stays without it, as vLLM's stays without a GPU.
+        # Import torch only in the worker. The front end does not load it, just as vLLM's front end uses no
+        # GPU.
         import torch
 
         torch.set_num_threads(1)

@@ -99,7 +99,7 @@ class Faults:
             time.sleep(0.2)
 
     def end_step(self) -> None:
-        """Hang, leak and collect garbage, if this rank is to."""
+        """Hang, leak or collect garbage, if the switches ask this rank to."""
         self.wait_for_shard()
         now = time.monotonic()
         if self._hits(self._args.leak_rank):

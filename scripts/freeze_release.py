@@ -294,7 +294,7 @@ def use_up(grpc, http, hook):
         time.sleep(3)
 
     report(job("llama", SLOW, steps=52, start_utc_s=start_s))
-    # The webhook has heard of the straggler. What comes next stays in its outbox.
+    # The webhook has been notified of the straggler. Later notifications stay in its outbox.
     hook.status = 503
     report(idle_node(start_s, 140, 5))
     spans = served(STAGES, count=40, epoch_ns=(start_s + 100) * 10**9).message.SerializeToString()

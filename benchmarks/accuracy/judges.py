@@ -1,4 +1,4 @@
-"""rankwatch, and two rules that other tools publish, each asked whom it blames in a simulated job."""
+"""Finds which ranks of a simulated job are blamed by rankwatch, and by two rules that other tools publish."""
 
 from collections.abc import Callable
 
@@ -41,9 +41,10 @@ def rankwatch(run: Run) -> Blame:
 
 
 def last_to_arrive(run: Run) -> Blame:
-    """Each minute, blame a rank that was last into more than half of a group's collectives.
+    """Each minute, blame a rank that arrived last at more than half of a group's collectives.
 
-    It is given perfect clocks, and groups of two, where one of them is always last, must agree 9 times in 10.
+    This rule is given perfect clocks. In a group of two, one rank is always last, so it must be last 9 times
+    in 10.
     """
     table, scenario = run.recording.operations, run.scenario
     assert table

@@ -43,7 +43,7 @@ def straggler(seed: int, size: float | None = None, noise: float | None = None) 
     scenario, random = job(seed)
     scenario = replace(scenario, noise=noise or scenario.noise)
     least = dict(LEVELS)[scenario.noise]
-    # Half lie right at the least size.
+    # Half of the slowdowns have exactly the smallest size that must be found.
     size = size or least * random.choice([1, random.uniform(1, 4)])
     stages, replicas, _ = scenario.grid()
     in_a_role = scenario.ranks // stages
@@ -55,7 +55,7 @@ def straggler(seed: int, size: float | None = None, noise: float | None = None) 
         ranks = tuple(sorted(random.sample(range(scenario.ranks), 2)))
     else:
         ranks = (first,)
-    # In a pipeline with no replica, a stage that was always slow may just as well be heavier.
+    # In a pipeline with no replica, a stage that was always slow may simply have more work.
     onset = 0 if random.random() < 0.15 and replicas > 1 else random.randrange(30, 50)
     kind = random.choice([FaultKind.SLOW_GPU, FaultKind.SLOW_GPU, FaultKind.SLOW_HOST])
     return replace(scenario, faults=(Fault(kind, ranks, size, onset),))
@@ -105,7 +105,7 @@ def partly_covered(seed: int) -> Scenario:
 
 
 def other_fault(seed: int, kind: FaultKind) -> Scenario:
-    """A fault that is no straggler."""
+    """A fault of another kind than a straggler."""
     scenario, random = job(seed, (32, 64, 128))
     if kind == FaultKind.SLOW_LINK:
         # Each stage must span nodes, or no large transfer crosses a link.

@@ -1,4 +1,4 @@
-"""Jobs come and go on a few nodes, on a simulated clock, while a partition and its series are weighed."""
+"""Measures the memory of a partition and its series while jobs come and go, on a simulated clock."""
 
 import asyncio
 import gc
@@ -25,7 +25,7 @@ from stream_processors.live.partition import Partition
 from stream_processors.simulator import Fault, Scenario, run
 
 _START_S = 1_767_225_600
-# Every job and the pause after it take this long, so that each weighing finds the fleet in the same state.
+# Every job and the pause after it take this long, so that the fleet is in the same state at each measurement.
 ROUND_S = 3600
 _LAYOUTS = ("ddp", "pipeline", "fsdp", "tensor")
 _SLOW_RANK = 5
@@ -48,7 +48,7 @@ class Weight(NamedTuple):
 
 @dataclass
 class _Outside:
-    """The partition's sink, and all of its log that is used while nothing fails."""
+    """Stands in for the partition's sink, and for the parts of its log that are used while nothing fails."""
 
     found: set[str] = field(default_factory=set)
     incidents: set[str] = field(default_factory=set)
@@ -104,7 +104,8 @@ def _lane(lane: int, lanes: int, batch_s: int) -> Iterator[Batch]:
         steps=40,
         step_s=50.0,
         batch_s=batch_s,
-        # As agents do. With one sample for each batch, the swing within a step can pass for a leak.
+        # Sample as often as agents do. With one sample per batch, the swing within a step can look like a
+        # leak.
         memory_every_s=1,
         clock_offset_s=0.0,
         faults=(Fault("slow_gpu", (_SLOW_RANK,), 0.3, 15),),
@@ -112,7 +113,7 @@ def _lane(lane: int, lanes: int, batch_s: int) -> Iterator[Batch]:
     job = run(scenario)
     for number in range(1 << 30):
         start_s = _START_S + number * ROUND_S + (2 * lane + 1) * ROUND_S // (2 * lanes)
-        # The jobs of every second lane vanish without a word.
+        # The jobs of every second lane disappear without reporting their end.
         for batch in job.batches(start_utc_s=start_s, ended=lane % 2 == 0):
             copy = Batch.FromString(batch.SerializeToString())
             copy.node += f"-{lane}"

@@ -26,7 +26,7 @@ from tests.servers import Running
 _WARM_UP_S = 5
 _MEASURED_S = 15
 _DEADLINE_S = 60
-# An agent's clock probes, unless the gateway asks for a longer pause.
+# An agent sends this many clock pings this often, unless the gateway asks for a longer pause.
 _PROBES, _PROBES_EVERY_S = 3, 4
 _TOKEN = secrets.token_hex(16)
 _SERVICE = "rankwatch.v1.IngestService"
@@ -47,7 +47,7 @@ class Outcome:
 
 
 def measure(stack: SimpleNamespace, fleet: Fleet) -> tuple[Outcome, Outcome]:
-    """Send each node's batches every second, and its clock probes: to a gateway, and to bare gRPC."""
+    """Send each node's batches every second, and its clock pings: to a gateway, and to bare gRPC."""
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     seconds = itertools.islice(fleet.read(time.time_ns()), 2, 2 + _WARM_UP_S + _MEASURED_S)
@@ -57,7 +57,7 @@ def measure(stack: SimpleNamespace, fleet: Fleet) -> tuple[Outcome, Outcome]:
     trusting = grpc.ssl_channel_credentials(authority.cert_pem.bytes())
     flags = ["--kafka", stack.kafka, "--grpc", "127.0.0.1:0", "--tls-cert", pem, "--tls-key", pem]
     with Running(stack.folder, "gateway", *flags, RANKWATCH_TOKENS=f"agents agent {_TOKEN}") as gateway:
-        # It says this once it is put together.
+        # The gateway logs this once it has started.
         gateway.said("(serving) ")
         outcome, pause_s = asyncio.run(_run(gateway.grpc, trusting, gateway.process.pid, requests))
         outcome.peak_bytes = peak_bytes(gateway.process.pid)
@@ -124,7 +124,7 @@ async def _run(
         before_s, start_s = cpu_s(pid), time.monotonic()
         await asyncio.gather(*(send(node, seconds, start_s) for node in range(nodes)))
         outcome.lag_s = time.monotonic() - start_s - len(seconds)
-        # Until all is stored, the work is not done: neither the warm-up's nor that which is measured.
+        # Wait until every batch is stored, both after the warm-up and after the measured part.
         sent, deadline_s = _batches_in(requests[: seconds.stop]), time.monotonic() + _DEADLINE_S
         while outcome.stored < sent and time.monotonic() < deadline_s:  # noqa: ASYNC110
             await asyncio.sleep(0.05)

@@ -174,7 +174,7 @@ def node_batch(batch: Batch) -> Batch:
 def _program(
     scenario: Scenario, faults: tuple[Fault, ...], random: np.random.Generator
 ) -> tuple[Columns, Iterator[Columns]]:
-    """Return the job's memberships in the order of their ranks, and its operations, some steps at a time."""
+    """Return the job's memberships in rank order, and its operations, a few steps at a time."""
 
     def simulated(first: int, steps: int, start_s: float) -> tuple[Columns, list[Array], float]:
         begun = tuple(replace(fault, onset=max(fault.onset - first, 0)) for fault in faults)

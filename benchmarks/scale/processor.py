@@ -21,7 +21,7 @@ from rankwatch.v1.events_pb2 import Batch
 from rankwatch.v1.summary_pb2 import Summary
 from tests.servers import Running, get, influx_rows
 
-# It spans two rounds of all that comes every ten seconds: ranks' points, checkpoints, calm jobs.
+# This covers two rounds of all that happens every ten seconds: ranks' points, checkpoints, quiet jobs.
 MEASURED_S = 20
 # The last seconds of the input only push the measured ones past the allowed lateness.
 _TAIL_S = 5
@@ -50,7 +50,7 @@ class Outcome:
 
 
 def measure(stack: SimpleNamespace, fleet: Fleet, head_start_s: int = 0) -> Outcome:
-    """Run the fleet. The seconds of the head start come at once."""
+    """Run the fleet. The first `head_start_s` seconds are sent all at once."""
     fleet.prepare()
     with Running(stack.folder, "processor", "--kafka", stack.kafka, "--influx", stack.influx) as processor:
         run = _Run(stack, processor.ready(), fleet)
@@ -121,7 +121,7 @@ class _Run:
                     outcome.windows_s.append(updated_s - started_s)
                 continue
             summary = Summary.FromString(message.value)
-            # Word of silence carries the wall clock's time.
+            # A `no_data` summary carries wall-clock time, not event time.
             if not summary.HasField("job") or summary.job.state == "no_data":
                 continue
             # A processor that lags is further on in some partitions than in others.

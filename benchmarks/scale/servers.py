@@ -24,14 +24,14 @@ def fresh_stack() -> Iterator[SimpleNamespace]:
             if started.returncode:
                 raise SystemExit(started.stderr)
             _make_influx_yield(folder)
-            # Services get a folder apart, so that the stack's Prometheus leaves the scraping to us.
+            # Services get a separate folder, so that the stack's Prometheus does not scrape them.
             yield SimpleNamespace(folder=Path(folder, "services"), **json.loads(started.stdout))
         finally:
             rankwatch("stack", "down", XDG_STATE_HOME=folder)
 
 
 def _make_influx_yield(folder: str) -> None:
-    """Give InfluxDB the lowest priority: in bursts it takes every core, and a fleet keeps it elsewhere."""
+    """Give InfluxDB the lowest priority. Its bursts take every core, and in a fleet it has its own host."""
     for process in psutil.process_iter(["name", "cmdline"]):
         if process.info["name"] == "influxd" and any(folder in word for word in process.info["cmdline"]):
             for thread in process.threads():

@@ -1,4 +1,4 @@
-"""Write the generated files. They lie inside the chart, since Helm reads no file outside it."""
+"""Write the generated files. They are inside the chart, because Helm reads no file outside it."""
 
 import json
 from pathlib import Path

@@ -14,7 +14,7 @@ def _links(*columns: str) -> dict[str, str]:
 
 
 def _count(series: str, per: str) -> str:
-    """Count series, and give 0 rather than nothing while a processor is there to vouch for that."""
+    """Count series. If there are none, give 0 as long as a processor is running."""
     return f"count(max by ({per}) ({series})) or 0 * count(rankwatch_processor_batches_total)"
 
 

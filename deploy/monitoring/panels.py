@@ -159,6 +159,6 @@ def board(
         builder.with_panel(panel.id(panel_id))
     built = dict(json.loads(JSONEncoder().encode(builder.build())))
     for control in (*built["links"], *built["annotations"]["list"]):
-        # The SDK's only value, which would hide them in a menu.
+        # The SDK allows only one placement, which would hide the controls in a menu.
         del control["placement"]
     return built

@@ -10,7 +10,7 @@ Rule = dict[str, Any]
 
 # An incident that returns within this time keeps its id, so its alert stays up for that long.
 _HOLD = f"{Thresholds().reopen_within_s / 60:.0f}m"
-# Alertmanager notifies anew when a label changes, so culprits and causes go in annotations.
+# Alertmanager notifies again when a label changes, so culprits and causes go in annotations.
 _JOB = "cluster, namespace, workload, job_id"
 _TO_ANOMALY = "/anomalies/{{ $labels.id }}"
 _TO_JOB = "/jobs/{{ $labels.job_id }}"
@@ -35,7 +35,7 @@ def _alert(name: str, severity: str, expression: str, summary: str, page: str, w
 
 
 def _audible(name: str, labels: str, selector: str = "") -> Rule:
-    """1 while open, and 0 while silenced: the last value then says whether to alert."""
+    """Return a rule that is 1 for an open anomaly and 0 for a silenced one. Alerts use its last value."""
     loud, muted = (
         f'max by ({labels}, severity) (rankwatch_anomaly_open{{{selector}silenced="{word}"}})'
         for word in ("false", "true")
@@ -266,7 +266,7 @@ _HEALTH = [
     _alert(
         "FollowerLag",
         "warning",
-        # The least in ten minutes: a burst that is worked off does not count.
+        # Use the minimum over ten minutes, so that a short burst does not count.
         "sum by (follower) (min_over_time(rankwatch_follower_lag_messages[10m])) > 1000",
         "{{ $value | humanize }} results wait for {{ $labels.follower }}.",
         "/",

@@ -7,7 +7,7 @@ images:
   pullPolicy: IfNotPresent
   pullSecrets: []
 
-# Keeps apart the jobs of clusters that share a Kafka, and labels their alerts.
+# Separates the jobs of clusters that share a Kafka, and labels their alerts.
 cluster: ""
 # How people reach the console, for the links in anomalies, alerts and boards. Default: a port-forward.
 publicUrl: ""
@@ -56,7 +56,8 @@ tokens:
 
 agent:
   enabled: true
-  # Where pods' annotations say nothing: ondemand, periodic or continuous. With "off", no pod can ask for it.
+  # The default for pods without an annotation: ondemand, periodic or continuous. With "off", no pod can ask
+  # for profiling.
   profilingMode: ondemand
   # Watch only pods with rankwatch.io/profiling-enabled: "true".
   annotatedOnly: false

@@ -16,7 +16,7 @@ metadata:
 rules:
   # The owners and annotations of the node's pods. RBAC cannot narrow this to one node, or to metadata.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
-  # Tells a pod's owner of a mistyped annotation.
+  # Lets the agent report a mistyped annotation to the pod's owner.
   - {apiGroups: [""], resources: [events], verbs: [create]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

@@ -103,7 +103,7 @@ metadata:
     app.kubernetes.io/component: {{ $component }}
 spec:
   {{- if eq $component "processor" }}
-  # Only for Prometheus to find them by.
+  # This Service exists only so that Prometheus can discover the pods.
   clusterIP: None
   {{- else }}
   type: {{ $own.serviceType }}
