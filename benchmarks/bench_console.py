@@ -88,7 +88,7 @@ def time_pages(folder: Path, fleet: Fleet) -> bool:
     return slowest_s <= TARGET_S and f"Standing out: rank {fleet.slow_rank} " in told and "," not in told
 
 
-async def _time_heat_map(series: Series, span: Span) -> tuple[float, float]:
+async def _time_heat_map(series: SeriesStore, span: Span) -> tuple[float, float]:
     """Return how long the heat map takes, and the longest time that it blocks the event loop."""
     reading = asyncio.create_task(
         heat_map(series, "j", span, "own_time_s", range(LARGEST_RANKS), 64, "highest")

@@ -103,11 +103,13 @@ def _grid(kind: SeriesKind, span: Span) -> Grid:
     return Grid(interval_s=interval_s, times_s=list(range(first_s, int(span.to_s) + 1, interval_s)))
 
 
-async def _columns(store: SeriesStore, kind: Kind, owner: str, grid: Grid) -> AsyncIterator[tuple[int, int]]:
+async def _columns(
+    store: SeriesStore, kind: SeriesKind, key: str, grid: Grid
+) -> AsyncIterator[tuple[int, int]]:
     """Yield each column that has data, with the time of its worst reading."""
     yield_at_s = time.monotonic() + _YIELD_EVERY_S
     for column, start_s in enumerate(grid.times_s):
-        if (time_s := store.worst_time(kind, owner, start_s, start_s + grid.interval_s)) is not None:
+        if (time_s := store.worst_time(kind, key, start_s, start_s + grid.interval_s)) is not None:
             yield column, time_s
         if time.monotonic() > yield_at_s:
             await asyncio.sleep(0)
@@ -145,7 +147,7 @@ class Spreads:
 async def member_series(
     store: SeriesStore,
     kind: SeriesKind,
-    owner: str,
+    key: str,
     member: int | str,
     span: Span,
     figures: Collection[str] | None,
@@ -154,8 +156,8 @@ async def member_series(
     grid = _grid(kind, span)
     found: dict[str, Array] = defaultdict(lambda: np.full(len(grid.times_s), np.nan))
     near_rank = member if isinstance(member, int) else None
-    async for column, time_s in _columns(store, kind, owner, grid):
-        reading = store.read(kind, owner, time_s, figures, near_rank)
+    async for column, time_s in _columns(store, kind, key, grid):
+        reading = store.read(kind, key, time_s, figures, near_rank)
         for place in np.flatnonzero(reading.members == member)[:1]:
             for name, values in reading.figures.items():
                 found[name][column] = values[place]

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 from typing import NamedTuple
 
 from rankwatch._internal.captures.orders import OrderBus
-from rankwatch._internal.captures.targets import spans
+from rankwatch._internal.formatting import rank_ranges
 from rankwatch.v1.capture_pb2 import Located, Offer, TimeOnDevice
 from rankwatch.v1.summary_pb2 import JobSummary
 from web_console.base.errors import BusyError, ConflictError

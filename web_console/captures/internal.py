@@ -23,9 +23,8 @@ def internal_router(receiver: CaptureDestination) -> APIRouter:
             message = ReportRequest.FromString(await read_body(request, _MAX_REPORT_BYTES))
         except DecodeError as error:
             raise FormatError("The body is not a report.") from error
-        return Response(
-            (await receiver.report(message)).SerializeToString(), media_type="application/x-protobuf"
-        )
+        answer = await receiver.report(message)
+        return Response(answer.SerializeToString(), media_type="application/x-protobuf")
 
     @router.put(FILE_ROUTE)
     async def receive(

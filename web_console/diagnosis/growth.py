@@ -101,7 +101,7 @@ def _is_steady(heap: HeapSnapshots, stack: Stack, *, fits: bool) -> bool:
         return True
     if len(heap.time_s) < _SNAPSHOTS_FOR_A_TREND:
         return fits
-    # A slow leak is too small after some seconds to count as a climb. Accept it if it rises very evenly.
+    # A slow leak is too small after some seconds to be in `steady_growth`. Accept it if it rises evenly.
     return heap.rising_ratio(stack) >= _EVEN_RATIO
 
 

@@ -70,7 +70,7 @@ class RecentRequests:
 
     async def _traces(
         self, start_ns: int, end_ns: int, wanted: Callable[[Origin], bool]
-    ) -> dict[bytes, list[Node]]:
+    ) -> dict[bytes, list[SpanNode]]:
         """Return the traces with a wanted span in that time. Keep only the earliest, so rates stay right."""
         wanted, starts = functools.cache(wanted), dict[bytes, int]()
 

@@ -9,7 +9,7 @@ from typing import Any
 from profile_analysis.findings.serving import service_findings
 from profile_analysis.model.services import ServiceProfile, figures, quantile_s
 from rankwatch._internal.spans.messages import WINDOW_NS
-from rankwatch._internal.spans.tallies import Stage, Tally
+from rankwatch._internal.spans.tallies import StageTally, Tally
 from rankwatch.v1.services_pb2 import Reading, ServiceWindow, Waterfall
 from sinks.base import STALE_AFTER_S, optional
 from sinks.store.services import COARSE_WINDOW_NS, FINE_NS, ServiceStore
