@@ -11,7 +11,7 @@ import sys
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from . import wire
 from .capture import stacks
@@ -75,11 +75,34 @@ atexit.register(stop)
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class _TimingRequest(NamedTuple):
-    """Until when device times are wanted, and by which local caller if not by the agent."""
+class _DeviceTimingWindow:
+    """Keeps device timing on for as long as it is wanted, and sends the times to whoever asked for them."""
 
-    until_ns: int
-    caller: socket.socket | None
+    def __init__(self, is_permanent: bool) -> None:
+        self._is_permanent = is_permanent
+        self._timer: DeviceTiming | None = None
+        # When the window ends (0 if none is open), and the local caller that opened it (None for the agent).
+        self._until_ns = 0
+        self._caller: socket.socket | None = None
+
+    def open(self, seconds: float, caller: socket.socket | None) -> None:
+        self._until_ns = time.monotonic_ns() + int(min(seconds, _MAX_DEVICE_TIMING_S) * 1e9)
+        self._caller = caller
+
+    def report(self, channel: Channel, recorder: FlightRecorder | None) -> None:
+        until_ns, caller = self._until_ns, self._caller
+        is_last = 0 < until_ns <= time.monotonic_ns()
+        if is_last or (caller and caller.fileno() < 0):
+            self._until_ns, self._caller = 0, None
+        if recorder is None or not (until_ns or self._is_permanent):
+            self._timer = None
+            return
+        self._timer = self._timer or DeviceTiming(recorder, is_permanent=self._is_permanent)
+        if message := self._timer.poll(has_reader=bool(caller) or channel.connected, is_last=is_last):
+            if caller:
+                channel.answer(caller, message)
+            else:
+                channel.send(message)
 
 
 class _Probe:
@@ -92,8 +115,7 @@ class _Probe:
         self._channel: Channel | None = None
         self._hooks: Hooks | None = None
         self._recorder: FlightRecorder | None = None
-        self._timer: DeviceTiming | None = None
-        self._timing_request: _TimingRequest | None = None
+        self._device_window = _DeviceTimingWindow(device_timing)
         self._watch: wire.Watch | None = None
         self._session: CaptureSession | None = None
         self._history_settings = history
@@ -206,7 +228,7 @@ class _Probe:
             if now_ns >= report_due_ns:
                 self.hook_torch()
                 self._report(channel)
-                self._report_device_times(channel)
+                self._device_window.report(channel, self._recorder)
                 report_due_ns = time.monotonic_ns() + self._follow_window()
             for request in channel.wait_for_requests((report_due_ns - time.monotonic_ns()) / 1e9):
                 self._handle(request, channel)
@@ -230,8 +252,7 @@ class _Probe:
         elif kind == wire.MessageKind.WATCH and _is_watch(body):
             self._watch = body
         elif kind == wire.MessageKind.TIME_ON_DEVICE and _is_timing_request(body):
-            seconds = min(body["seconds"], _MAX_DEVICE_TIMING_S)
-            self._timing_request = _TimingRequest(time.monotonic_ns() + int(seconds * 1e9), caller)
+            self._device_window.open(body["seconds"], caller)
         elif kind == wire.MessageKind.STACKS and caller:
             channel.answer(caller, stacks.answer())
         elif kind == wire.MessageKind.RECORD and caller and is_record(body):
@@ -286,22 +307,6 @@ class _Probe:
             capture.reports.append(message)
         if self._watch is not None and not channel.send(message):
             self._events.dropped += len(rows) + len(marks)
-
-    def _report_device_times(self, channel: Channel) -> None:
-        request = self._timing_request
-        caller = request.caller if request else None
-        is_last = request is not None and time.monotonic_ns() >= request.until_ns
-        if is_last or (caller and caller.fileno() < 0):
-            self._timing_request = None
-        if self._recorder is None or not (request or self._device_timing):
-            self._timer = None
-            return
-        self._timer = self._timer or DeviceTiming(self._recorder, is_permanent=self._device_timing)
-        if message := self._timer.poll(has_reader=bool(caller) or channel.connected, is_last=is_last):
-            if caller:
-                channel.answer(caller, message)
-            else:
-                channel.send(message)
 
 
 def _is_timing_request(body: Any) -> bool:

@@ -61,7 +61,7 @@ class Profiler:
         for name in ("_prepare_profiler", "_enable_profiler"):
             self._guard.wrap(torch.autograd.profiler, name, self._yield_to_job)
         self._folder = _scratch_folder()
-        self._check_free()
+        _check_no_other_profiler(torch)
         config = _config_for_all_threads(torch)
         if config is None and not by_steps:
             raise UnavailableError(
@@ -69,7 +69,10 @@ class Profiler:
             )
         self._owner = None if config else _thread.get_ident()
         self._writer = TraceWriter(torch, on_any_thread=config is not None)
-        self._profile = self._build(config)
+        options = {"use_kineto": True, "record_shapes": True, "experimental_config": config}
+        if self._on_gpu:
+            options |= {"use_cuda": True} if torch.__version__ < "2.3" else {"use_device": "cuda"}
+        self._profile = torch.autograd.profiler.profile(**options)
         # Held until the trace is written, and PyTorch is free for another profiler.
         self._writing = _thread.allocate_lock()
         self._writing.acquire()
@@ -116,7 +119,7 @@ class Profiler:
         torch = self._torch
         try:
             if after_gpu and self._on_gpu:
-                self._let_gpu_catch_up()
+                _let_gpu_catch_up(torch)
         finally:
             # A signal handler of the job's may have raised during the wait.
             with self._lock:
@@ -193,31 +196,6 @@ class Profiler:
                     each.unlink()
                 path.parent.rmdir()
 
-    def _check_free(self) -> None:
-        profiler = self._torch.autograd.profiler
-        is_taken = (
-            getattr(profiler, "_is_profiler_enabled", False) or self._torch.autograd._profiler_enabled()
-        )
-        # One that is only warming up shows in no flag, and a second would silently empty it. It has been
-        # registered here, though, which spares all other jobs the search.
-        if not is_taken and "ProfilerStep" in profiler.KinetoStepTracker._step_dict:
-            others = instances(*with_subclasses(profiler.profile))
-            is_taken = others is None or any(
-                vars(other).get("entered") and vars(other).get("kineto_results") is None for other in others
-            )
-        if is_taken:
-            raise UnavailableError(
-                "The job is already profiling itself with torch.profiler, and a second profiler would empty "
-                "its trace: analyse that trace, or capture again once it has stopped."
-            )
-
-    def _build(self, config: Any) -> Any:
-        torch = self._torch
-        options = {"use_kineto": True, "record_shapes": True, "experimental_config": config}
-        if self._on_gpu:
-            options |= {"use_cuda": True} if torch.__version__ < "2.3" else {"use_device": "cuda"}
-        return torch.autograd.profiler.profile(**options)
-
     def _unhook(self) -> None:
         self._guard.discard()
         if self._stopper:
@@ -236,15 +214,6 @@ class Profiler:
         elif self._stopper is None:
             self._stopper = on_module_call(self._torch, self.stop)
 
-    def _let_gpu_catch_up(self) -> None:
-        cuda, until = self._torch.cuda, time.monotonic() + _CATCH_UP_S
-        # After a fault on the GPU each call raises, and the profiler has to stop all the same.
-        with suppress(RuntimeError):
-            # A query would start a context on a GPU that the job does not use.
-            if self._torch._C._cuda_hasPrimaryContext(cuda.current_device()):
-                while not cuda.current_stream().query() and time.monotonic() < until:
-                    time.sleep(_POLL_S)
-
     def _yield_to_job(self, original: Function) -> Function:
         def start(*args: Any, **kwargs: Any) -> Any:
             if self.is_running:
@@ -255,6 +224,33 @@ class Profiler:
             return original(*args, **kwargs)
 
         return start
+
+
+def _check_no_other_profiler(torch: Any) -> None:
+    profiler = torch.autograd.profiler
+    is_taken = getattr(profiler, "_is_profiler_enabled", False) or torch.autograd._profiler_enabled()
+    # A profiler that is warming up sets no flag, and a second profiler would silently empty its trace.
+    # It does register in this table, so other jobs are spared the search of the heap.
+    if not is_taken and "ProfilerStep" in profiler.KinetoStepTracker._step_dict:
+        others = instances(*with_subclasses(profiler.profile))
+        is_taken = others is None or any(
+            vars(other).get("entered") and vars(other).get("kineto_results") is None for other in others
+        )
+    if is_taken:
+        raise UnavailableError(
+            "The job is already profiling itself with torch.profiler, and a second profiler would empty "
+            "its trace: analyse that trace, or capture again once it has stopped."
+        )
+
+
+def _let_gpu_catch_up(torch: Any) -> None:
+    until = time.monotonic() + _CATCH_UP_S
+    # After a GPU fault every call raises, and the profiler must still be stopped.
+    with suppress(RuntimeError):
+        # A query would create a context on a GPU that the job does not use.
+        if torch._C._cuda_hasPrimaryContext(torch.cuda.current_device()):
+            while not torch.cuda.current_stream().query() and time.monotonic() < until:
+                time.sleep(_POLL_S)
 
 
 def _config_for_all_threads(torch: Any) -> Any:
