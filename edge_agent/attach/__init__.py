@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from edge_agent.attach import aarch64, payload, x86_64
@@ -41,11 +42,8 @@ def attach(
     target = Target(pid)
     if target.has_probe():
         return False
-    if (
-        sockets
-        and not target.shares_namespace("mnt")
-        and not any(target.has_folder(Path(path).parent) for path in sockets)
-    ):
+    is_in_container = sockets and not target.shares_namespace("mnt")
+    if is_in_container and not any(target.has_folder(Path(path).parent) for path in sockets):
         folder = Path(sockets[-1]).parent
         raise RankwatchError(
             f"PID {pid} is in a container that cannot see {folder}, where the agent listens. Mount that "
@@ -62,7 +60,7 @@ def remove(pid: int, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> bool:
     if not target.has_probe():
         return False
     if not _request_removal(target):
-        _run_in(target, payload.stopping())
+        _run_in(target, "stop()")
     _wait(target, lambda: not target.has_probe(), timeout_s, "stop")
     return True
 
@@ -76,11 +74,10 @@ def connect(target: Target) -> socket.socket | None:
     except NotPermittedError:
         # A process that has made itself undumpable hides its namespaces, which may yet be ours.
         pid_namespace, shares_network = Target(os.getpid()).namespace("pid"), True
+    network = f"/proc/{target.pid}/ns/net"
     address = wire.control_address(pid_namespace, target.own_pid)
     try:
-        connection = (
-            wire.new_socket() if shares_network else socket_in(f"/proc/{target.pid}/ns/net", wire.new_socket)
-        )
+        connection = wire.new_socket() if shares_network else socket_in(network, wire.new_socket)
     except OSError:
         return None
     # Anyone can take an abstract address.
@@ -93,12 +90,10 @@ def connect(target: Target) -> socket.socket | None:
 def _request_removal(target: Target) -> bool:
     if (connection := connect(target)) is None:
         return False
-    with connection:
-        try:
-            connection.send(wire.encode(wire.MessageKind.REMOVE, {}), socket.MSG_NOSIGNAL)
-        except OSError:
-            return False
-    return True
+    with connection, suppress(OSError):
+        connection.send(wire.encode(wire.MessageKind.REMOVE, {}), socket.MSG_NOSIGNAL)
+        return True
+    return False
 
 
 def _run_in(target: Target, code: str) -> None:

@@ -2,8 +2,8 @@
 
 import struct
 from contextlib import suppress
-from typing import ClassVar
 
+from edge_agent.attach.injection import KEEP_ALTERNATE_STACK, WORD, SignalFrame
 from edge_agent.attach.ptrace import GENERAL_REGISTERS, Tracee
 
 # `struct user_pt_regs`: x0 to x30, then these.
@@ -15,22 +15,19 @@ _FRAME = struct.Struct("<128x 16x 8xi12x Q120x 8x 8x272s8x II 8s512s")
 _FRAME_BYTES = 4688
 _FPSIMD_MAGIC, _FPSIMD_BYTES = 0x46508001, 528
 
-_WORD = 1 << 64
 _MMAP = 222
 _BRANCH_TYPE = 3 << 10
-# The kernel ignores an invalid alternate stack and keeps the one that the thread has.
-_KEEP_ALTERNATE_STACK = 3
 
 _FPSIMD, _SVE, _STREAMING_SVE, _GUARDED_STACK = 2, 0x405, 0x40B, 0x410
 # In each of the last three, the offset of the byte whose lowest bit says that it is in use.
 _SVE_FLAGS_AT, _GUARDED_STACK_FLAGS_AT = 12, 0
 
 
-class ArmFrame:
+class ArmFrame(SignalFrame):
     """See `injection.SignalFrame`. Here the kernel has already wound an interrupted system call back."""
 
     # mov x8, #139; svc #0
-    SIGRETURN: ClassVar[tuple[bytes, ...]] = (struct.pack("<II", 0xD2801168, 0xD4000001),)
+    SIGRETURN = (struct.pack("<II", 0xD2801168, 0xD4000001),)
 
     def __init__(self, tracee: Tracee, sigreturn: int) -> None:
         general, vectors = tracee.registers(GENERAL_REGISTERS), tracee.registers(_FPSIMD)
@@ -46,12 +43,12 @@ class ArmFrame:
         self.address = (self._registers[_SP] - _FRAME_BYTES) & -16
         # The record has the status and control words first, and ptrace has them last.
         record = (_FPSIMD_MAGIC, _FPSIMD_BYTES, vectors[512:520], vectors[:512])
-        frame = _FRAME.pack(_KEEP_ALTERNATE_STACK, tracee.signal_mask(), general, *record)
+        frame = _FRAME.pack(KEEP_ALTERNATE_STACK, tracee.signal_mask(), general, *record)
         self.data = frame.ljust(_FRAME_BYTES, b"\0")
 
     def calling(self, function: int, *arguments: int) -> bytes:
         """Return the registers for a call."""
-        registers = [*(argument % _WORD for argument in arguments), *self._registers[len(arguments) :]]
+        registers = [*(argument % WORD for argument in arguments), *self._registers[len(arguments) :]]
         registers[_LINK], registers[_SP], registers[_PC] = self._sigreturn, self.address, function
         registers[_PSTATE] &= ~_BRANCH_TYPE
         return _REGISTERS.pack(*registers)

@@ -22,6 +22,9 @@ _TRIES_FOR_SYSCALL = 10
 _TRIES = 200
 _RETRY_S = 0.001
 _MAX_ERRNO = 4095
+WORD = 1 << 64
+# Invalid flags for a frame's alternate signal stack. The kernel then keeps the stack that the thread has.
+KEEP_ALTERNATE_STACK = 3
 # Room for the digits of an address and a length.
 _SPARE_BYTES = 64
 
@@ -69,12 +72,8 @@ def _trace(
         frame = machine(tracee, sigreturn)
         # An alternate stack for signals, or a coroutine's, may have no room.
         has_room = stack is not None and stack.start < frame.address < stack.end
-        if (
-            not stop.signal
-            and has_room
-            and frame.is_complete
-            and (frame.in_syscall or attempt >= _TRIES_FOR_SYSCALL)
-        ):
+        is_safe_moment = frame.in_syscall or attempt >= _TRIES_FOR_SYSCALL
+        if not stop.signal and has_room and frame.is_complete and is_safe_moment:
             break
         tracee.resume(stop)
         time.sleep(_RETRY_S)
@@ -86,7 +85,7 @@ def _trace(
     tracee.set_registers(frame.calling(interpreter.mmap, 0, length, protection, flags, -1, 0))
     stop, _ = _run_to_mmap(tracee, frame, stop, length)
     stop, address = _run_to_mmap(tracee, frame, stop, length)
-    if address >= (1 << 64) - _MAX_ERRNO:
+    if address >= WORD - _MAX_ERRNO:
         raise RankwatchError(f"PID {target.pid} has no memory left for the probe.")
     target.write(address, payload.from_memory(call, address, length))
     tracee.set_registers(frame.calling(interpreter.add_pending_call, interpreter.run_string, address))
@@ -104,6 +103,6 @@ def _run_to_mmap(tracee: Tracee, frame: SignalFrame, stop: Stop, length: int) ->
 
 def _unsuitable(target: Target) -> RankwatchError:
     return RankwatchError(
-        f"The main thread of PID {target.pid} cannot be borrowed safely, for its C library, stack or vector "
-        "state: start the job with `rankwatch run -- COMMAND`."
+        f"The main thread of PID {target.pid} cannot be used safely, because of its C library, stack or "
+        "vector state: start the job with `rankwatch run -- COMMAND`."
     )

@@ -24,11 +24,6 @@ def starting(sockets: Sequence[str], device_timing: bool) -> str:
     return f"start({sources!a}, {list(sockets)!a}, {device_timing})"
 
 
-def stopping() -> str:
-    """Return the call that stops it."""
-    return "stop()"
-
-
 def from_memory(call: str, address: int, length: int) -> bytes:
     """Return the C string that makes a call, and frees the mapping in which it lies."""
     return _hand_over(f"unmap({address}, {length})\n{call}").encode("ascii") + b"\0"

@@ -78,9 +78,7 @@ class Target:
     def has_probe(self) -> bool:
         """Tell whether the probe's thread runs in it."""
         tasks = f"{self._folder}/task"
-        return any(
-            procfs.read_text(f"{tasks}/{task}/comm").strip() == THREAD_NAME for task in procfs.names(tasks)
-        )
+        return any(procfs.read_text(f"{tasks}/{t}/comm").strip() == THREAD_NAME for t in procfs.names(tasks))
 
     def namespace(self, kind: str) -> int:
         """Return the number of one of its namespaces."""
@@ -105,11 +103,11 @@ class Target:
         with self.translate_errors():
             lines = os.fsdecode((self._folder / "maps").read_bytes()).split("\n")
         found = []
-        for span, permissions, offset, _, _, path in (
-            f for line in lines if len(f := line.split(None, 5)) == 6
-        ):
-            start, end = (int(address, 16) for address in span.split("-"))
-            found.append(Mapping(start, end, "x" in permissions, int(offset, 16), path))
+        for line in lines:
+            if len(fields := line.split(None, 5)) == 6:
+                span, permissions, offset, _, _, path = fields
+                start, end = (int(address, 16) for address in span.split("-"))
+                found.append(Mapping(start, end, "x" in permissions, int(offset, 16), path))
         return found
 
     def find_code(self, patterns: Sequence[bytes]) -> int | None:
@@ -170,7 +168,7 @@ class Target:
         except PermissionError as error:
             raise NotPermittedError(f"This user may not trace PID {self.pid}.") from error
         except OSError as error:
-            raise RankwatchError(f"Cannot reach into PID {self.pid}: {error.strerror}.") from error
+            raise RankwatchError(f"Cannot access PID {self.pid}: {error.strerror}.") from error
 
     def _status(self) -> dict[str, str]:
         with self.translate_errors():

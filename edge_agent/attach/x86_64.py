@@ -1,8 +1,8 @@
 """Signal frames on x86-64, after the kernel's `asm/sigcontext.h` and `asm/ucontext.h`."""
 
 import struct
-from typing import ClassVar
 
+from edge_agent.attach.injection import KEEP_ALTERNATE_STACK, WORD, SignalFrame
 from edge_agent.attach.ptrace import GENERAL_REGISTERS, Tracee
 
 # `struct user_regs_struct`, and the start of `struct sigcontext`.
@@ -18,17 +18,14 @@ _ARGUMENTS = ("rdi", "rsi", "rdx", "rcx", "r8", "r9")
 # The return address; `uc_flags`; the alternate stack's flags; `sigcontext`; the signal mask; `siginfo`.
 _FRAME = struct.Struct("<Q Q 8x 8xi12x 18Q H4xH 32x Q 64x Q 128x")
 
-_WORD = 1 << 64
 _MMAP = 9
 _SYSCALL_BYTES = 2
 # ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND and ERESTART_RESTARTBLOCK.
-_RESTARTS = {_WORD - number for number in (512, 513, 514, 516)}
+_RESTARTS = {WORD - number for number in (512, 513, 514, 516)}
 _RED_ZONE_BYTES = 128
 _DIRECTION_FLAG = 1 << 10
 # UC_FP_XSTATE, UC_SIGCONTEXT_SS and UC_STRICT_RESTORE_SS.
 _CONTEXT_FLAGS = 7
-# The kernel ignores an invalid alternate stack and keeps the one that the thread has.
-_KEEP_ALTERNATE_STACK = 3
 
 _XSTATE = 0x202  # NT_X86_XSTATE
 _SOFTWARE_BYTES_AT, _FEATURES_IN_USE_AT = 464, 512
@@ -36,19 +33,14 @@ _MAGIC1, _MAGIC2 = 0x46505853, struct.pack("<I", 0x46505845)
 _TILE_DATA, _TILE_DATA_BYTES = 1 << 18, 8192
 
 
-class X86Frame:
-    """See `injection.SignalFrame`."""
-
+class X86Frame(SignalFrame):
     # mov $15, %rax; syscall. And the same with %eax.
-    SIGRETURN: ClassVar[tuple[bytes, ...]] = (
-        bytes.fromhex("48c7c00f0000000f05"),
-        bytes.fromhex("b80f0000000f05"),
-    )
+    SIGRETURN = (bytes.fromhex("48c7c00f0000000f05"), bytes.fromhex("b80f0000000f05"))
 
     def __init__(self, tracee: Tracee, sigreturn: int) -> None:
         self._registers = _read(tracee)
         saved = self._registers.copy()
-        self.in_syscall = saved["orig_rax"] != _WORD - 1
+        self.in_syscall = saved["orig_rax"] != WORD - 1
         self.is_complete = True
         # The kernel would have restarted the call on the way out, and `rt_sigreturn` does not.
         if self.in_syscall and saved["rax"] in _RESTARTS:
@@ -59,7 +51,7 @@ class X86Frame:
         # As after a call instruction: eight bytes under a multiple of 16.
         self.address = ((vectors_at - _FRAME.size) & -16) - 8
         context = _FRAME.pack(
-            *(sigreturn, _CONTEXT_FLAGS, _KEEP_ALTERNATE_STACK),
+            *(sigreturn, _CONTEXT_FLAGS, KEEP_ALTERNATE_STACK),
             *(saved[name] for name in (*_SAVED, "cs", "ss")),
             *(vectors_at, tracee.signal_mask()),
         )
@@ -70,7 +62,7 @@ class X86Frame:
         registers = self._registers | dict(zip(_ARGUMENTS, arguments, strict=False))
         registers |= {"rip": function, "rsp": self.address, "rax": 0, "orig_rax": -1}
         registers["eflags"] &= ~_DIRECTION_FLAG
-        return struct.pack(f"<{len(_REGISTERS)}Q", *(registers[name] % _WORD for name in _REGISTERS))
+        return struct.pack(f"<{len(_REGISTERS)}Q", *(registers[name] % WORD for name in _REGISTERS))
 
     def mmap_result(self, tracee: Tracee, length: int) -> int | None:
         """Return the result register at our `mmap`."""

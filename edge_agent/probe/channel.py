@@ -33,7 +33,7 @@ class Channel:
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
         self._agent: socket.socket | None = None
-        self._callers: list[socket.socket] = []
+        self.callers: list[socket.socket] = []
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._listener = wire.new_socket()
         self._listeners: list[socket.socket] = []
@@ -47,15 +47,6 @@ class Channel:
     def connected(self) -> bool:
         """Whether an agent's socket has taken the connection."""
         return self._agent is not None
-
-    @property
-    def has_callers(self) -> bool:
-        """Whether any local caller is connected."""
-        return bool(self._callers)
-
-    def hand_over(self, caller: socket.socket) -> None:
-        """Leave a caller's connection to someone else."""
-        self._callers.remove(caller)
 
     def answer(self, caller: socket.socket, message: bytes) -> None:
         """Send a caller a message, if there is room for it now."""
@@ -89,7 +80,7 @@ class Channel:
 
     def wait_for_requests(self, timeout_s: float) -> list[Request]:
         """Return each order, as soon as there is one or the time is up."""
-        connections = self._callers + ([self._agent] if self._agent else [])
+        connections = self.callers + ([self._agent] if self._agent else [])
         poller = select.poll()
         for each in (self._wake_reader, *self._listeners, *connections):
             poller.register(each, select.POLLIN)
@@ -106,7 +97,7 @@ class Channel:
 
     def close(self) -> None:
         """Close this process's descriptors. After a fork, the parent's stay as they are."""
-        for each in (self._agent, self._listener, self._wake_reader, self._wake_writer, *self._callers):
+        for each in (self._agent, self._listener, self._wake_reader, self._wake_writer, *self.callers):
             if each is not None:
                 with suppress(OSError):
                     each.close()
@@ -116,9 +107,9 @@ class Channel:
             caller, _ = self._listener.accept()
         except OSError:
             return
-        if len(self._callers) < _MAX_CALLERS and wire.peer_of(caller)[1] in (0, os.geteuid()):
+        if len(self.callers) < _MAX_CALLERS and wire.peer_of(caller)[1] in (0, os.geteuid()):
             caller.setblocking(False)
-            self._callers.append(caller)
+            self.callers.append(caller)
         else:
             caller.close()
 
@@ -126,15 +117,13 @@ class Channel:
         try:
             kind, text, _ = wire.split(connection.recv(wire.MAX_ORDER_BYTES))
             return Request(kind, json.loads(text), None if connection is self._agent else connection)
-        except BlockingIOError:
-            return None
-        except ConnectionResetError:
-            # The other end left reports unread. Its last order may still wait behind this error.
+        except (BlockingIOError, ConnectionResetError):
+            # A reset means that the other end left reports unread. Its last request may still be queued.
             return None
         except (OSError, ValueError):
             connection.close()
             if connection is self._agent:
                 self._agent = None
             else:
-                self._callers.remove(connection)
+                self.callers.remove(connection)
             return None

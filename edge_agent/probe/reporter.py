@@ -232,7 +232,7 @@ class _Probe:
                 report_due_ns = time.monotonic_ns() + self._follow_window()
             for request in channel.wait_for_requests((report_due_ns - time.monotonic_ns()) / 1e9):
                 self._handle(request, channel)
-            if channel.has_callers or self._is_capturing():
+            if channel.callers or self._is_capturing():
                 leave_ns = 0
             elif not self._sockets and time.monotonic_ns() > leave_ns:
                 break
@@ -261,7 +261,7 @@ class _Probe:
             else:
                 self.hook_torch(for_capture=True)
                 self._session = CaptureSession(caller, body, self._hooks)
-                channel.hand_over(caller)
+                channel.callers.remove(caller)
                 self._follow_window()
 
     def _follow_window(self) -> int:
@@ -314,7 +314,4 @@ def _is_timing_request(body: Any) -> bool:
 
 
 def _is_watch(body: Any) -> bool:
-    is_typed = isinstance(body, dict) and all(
-        type(body.get(key)) is int for key in wire.Watch.__annotations__
-    )
-    return is_typed and body["period_ns"] > 0
+    return wire.has_integers(body, *wire.Watch.__annotations__) and body["period_ns"] > 0

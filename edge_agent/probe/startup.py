@@ -58,12 +58,10 @@ class _TorchFinder:
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
+        if name != "torch" or self._searching or name in sys.modules:
             return None
         import importlib.util
 
-        if name in sys.modules:
-            return None
         self._searching = True
         try:
             spec = importlib.util.find_spec(name)

@@ -24,6 +24,7 @@ MAX_ORDER_BYTES = 16 * 1024
 # As `ps -T` shows it. Its presence tells whether a process has the probe.
 THREAD_NAME = "rankwatch-probe"
 
+_UCRED = struct.Struct("iII")
 # Version, kind, length of the JSON.
 _HEADER = struct.Struct("<HHI")
 # Group id, timing, op, number, start, end, peer, size. Times are on the job's monotonic clock.
@@ -141,6 +142,11 @@ def split(message: bytes) -> tuple[int, bytes, bytes]:
     return kind, message[_HEADER.size : end], message[end:]
 
 
+def has_integers(body: object, *keys: str) -> bool:
+    """Return whether `body` is a JSON object with an integer under each key."""
+    return isinstance(body, dict) and all(type(body.get(key)) is int for key in keys)
+
+
 def name_thread(name: str) -> None:
     """Set the calling thread's name for `ps`. Threads that it starts inherit that."""
     with suppress(OSError):
@@ -177,8 +183,5 @@ def control_address(pid_namespace: int, pid: int) -> str:
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
     """Return the PID and user of the other end, as the kernel vouches for them."""
-    credentials = struct.Struct("iII")
-    pid, uid, _ = credentials.unpack(
-        connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
-    )
+    pid, uid, _ = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
     return pid, uid

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ..capture_wire import LatestStep
@@ -26,12 +25,7 @@ class StepBoundaries:
     """
 
     def __init__(
-        self,
-        torch: Any,
-        steps: StepHooks,
-        groups: Groups | None,
-        on_loss: Callable[[Any], None],
-        on_boundary: Callable[[Any], None],
+        self, torch: Any, steps: StepHooks, groups: Groups | None, on_loss: Function, on_boundary: Function
     ) -> None:
         self.patches = Patches("steps of a capture")
         self.backward_passes = 0

@@ -75,7 +75,7 @@ class TraceBudget:
     def __init__(self, torch: Any, max_events: int, usual_bytes: int, holds_gil: bool) -> None:
         # Half as many are written within a second, even on a busy machine.
         self._max_events = max_events or DEFAULT_MAX_EVENTS // (2 if holds_gil else 1)
-        self._began = time.monotonic()
+        self.began = time.monotonic()
         self._usual_bytes = max(usual_bytes, resident_bytes())
         self._on_gpu = torch.cuda.is_initialized()
         self._counter = _block_counter()
@@ -84,11 +84,6 @@ class TraceBudget:
         self._patches = Patches("replays of CUDA graphs")
         self._patches.wrap(torch.cuda.CUDAGraph, "replay", self._replaying)
         self._patches.apply(True)
-
-    @property
-    def elapsed_s(self) -> float:
-        """The time since the start."""
-        return time.monotonic() - self._began
 
     def limit_reached(self, ahead_ratio: float = 1) -> str:
         """Say which limit has been reached, or would be with so many times the events, if any."""

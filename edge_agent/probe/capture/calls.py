@@ -10,6 +10,7 @@ import os
 import sys
 import threading
 import time
+import traceback
 from types import FrameType
 from typing import Any
 
@@ -40,14 +41,10 @@ class Calls:
         if not self._is_open or self.events_left <= 0 or sys.getprofile() is not None:
             return
         times, numbers = self._threads.setdefault(threading.current_thread(), ([], []))
-        frames: list[FrameType] = []
-        frame: FrameType | None = sys._getframe()
-        while frame is not None:
-            frames.append(frame)
-            frame = frame.f_back
+        outwards = [_call_frame(frame) for frame, _ in traceback.walk_stack(sys._getframe())]
         stack = [0]
-        for frame in reversed(frames):
-            stack.append(self._number(stack, _call_frame(frame)))
+        for call in reversed(outwards):
+            stack.append(self._number(stack, call))
 
         def trace(frame: FrameType, event: str, callee: Any) -> None:
             if not self._is_open or self.events_left <= 0:

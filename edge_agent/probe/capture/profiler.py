@@ -162,7 +162,8 @@ class Profiler:
                 while self.is_running:
                     time.sleep(_BUDGET_POLL_S)
                     if self.is_running and not self.cut and (reason := self._budget.limit_reached()):
-                        self.cut = f"The trace ends after {self._budget.elapsed_s:.2g} s, {reason}"
+                        elapsed_s = time.monotonic() - self._budget.began
+                        self.cut = f"The trace ends after {elapsed_s:.2g} s, {reason}"
                         self.stop()
             finally:
                 self._budget.close()
@@ -218,7 +219,7 @@ class Profiler:
         def start(*args: Any, **kwargs: Any) -> Any:
             if self.is_running:
                 self.cut = self.cut or "The trace ends where the job started its own profiler."
-            with self._pauses.during("giving way to the job's own profiler"):
+            with self._pauses.during("stopping for the job's own profiler"):
                 self._guard.attempt(self.stop)
                 self.wait()
             return original(*args, **kwargs)

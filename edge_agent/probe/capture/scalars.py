@@ -69,14 +69,11 @@ class Scalars:
             earlier = values.get(key, 0.0) if name == "loss" else 0.0
             values[key] = earlier + (copied[row] if value is None else value)
         axis = "time_ns" if self.step is None else "step"
-        entries = [
-            {
-                "name": name,
-                axis: list(values),
-                "values": [v if math.isfinite(v) else str(v) for v in values.values()],
-            }
-            for name, values in series.items()
-        ]
+        entries = []
+        for name, values in series.items():
+            # JSON has no NaN or infinity.
+            written = [value if math.isfinite(value) else str(value) for value in values.values()]
+            entries.append({"name": name, axis: list(values), "values": written})
         document = {"format": "rankwatch.series", "version": 1, "series": entries}
         return json.dumps(document).encode() if entries else b""
 

@@ -119,6 +119,9 @@ class Schedule:
         is_begun = any(stage.window["start_ns"] for stage in list(self._pending)[:1])
         return is_begun and self._request is not None and self._request["steps"] > 0
 
+    def is_still_recording(self) -> bool:
+        return any(stage.is_still_recording for stage in self.stages)
+
     def halt(self) -> None:
         """End what is under way as far as this thread can, and begin nothing more."""
         with self._lock:

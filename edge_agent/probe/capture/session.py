@@ -9,6 +9,7 @@ import socket
 import sys
 import time
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -45,10 +46,8 @@ def is_record(body: Any) -> bool:
 
 def _is_begin(body: Any) -> bool:
     numbers = ("steps", "span_ns", "start_ns", "number")
-    is_typed = isinstance(body, dict) and all(
-        type(body.get(key)) is int and body[key] >= 0 for key in numbers
-    )
-    return is_typed and type(body.get("group")) is str and body["steps"] + body["span_ns"] > 0
+    is_valid = wire.has_integers(body, *numbers) and all(body[key] >= 0 for key in numbers)
+    return is_valid and type(body.get("group")) is str and body["steps"] + body["span_ns"] > 0
 
 
 class CaptureSession:
@@ -120,20 +119,14 @@ class CaptureSession:
             self._deliver()
             if time.monotonic() > self._deadline:
                 schedule.cut = schedule.cut or "The capture reached its time limit."
-        until = time.monotonic() + _LAST_STEP_S
-        while schedule.can_end_at_a_step() and time.monotonic() < until:
-            self._poll()
+        self._poll_while(schedule.can_end_at_a_step, _LAST_STEP_S)
         schedule.halt()
-        until = time.monotonic() + _LAST_CALL_S
-        while any(stage.is_still_recording for stage in schedule.stages) and time.monotonic() < until:
-            self._poll()
+        self._poll_while(schedule.is_still_recording, _LAST_CALL_S)
         self._deliver()
         # One report may have been under way at the end, so the last collectives are in the second.
-        until, wanted = time.monotonic() + _LAST_REPORT_S, self._forwarded + len(self.reports) + 2
-        while (
-            self.wants_reports and self._forwarded < wanted and time.monotonic() < until and not schedule.cut
-        ):
-            self._poll()
+        wanted = self._forwarded + len(self.reports) + 2
+        if self.wants_reports:
+            self._poll_while(lambda: self._forwarded < wanted and not schedule.cut, _LAST_REPORT_S)
         self._forward()
         self._send(wire.MessageKind.STATUS, self._status(capture_wire.DONE))
 
@@ -145,7 +138,7 @@ class CaptureSession:
             schedule.halt()
             for stage in schedule.stages:
                 stage.close()
-            while any(stage.is_still_recording for stage in schedule.stages):
+            while schedule.is_still_recording():
                 self._disconnect()
                 time.sleep(_POLL_S)
         finally:
@@ -161,6 +154,11 @@ class CaptureSession:
         if self._connection.fileno() >= 0:
             self._connection.close()
             self._connected.release()
+
+    def _poll_while(self, condition: Callable[[], bool], timeout_s: float) -> None:
+        until = time.monotonic() + timeout_s
+        while condition() and time.monotonic() < until:
+            self._poll()
 
     def _poll(self) -> None:
         self._send_status()
@@ -208,12 +206,11 @@ class CaptureSession:
 
     def _status(self, phase: str) -> Status:
         schedule, boundaries = self._schedule, self._schedule.boundaries
-        notes = {
-            "It shows no optimizer's step, so each backward pass counts as a step.": (
-                boundaries and boundaries.by_backward
-            ),
-            "The order to start came late, so its steps may not be the other ranks'.": schedule.was_late,
-        }
+        notes = []
+        if boundaries and boundaries.by_backward:
+            notes.append("No optimizer step was seen, so each backward pass counts as a step.")
+        if schedule.was_late:
+            notes.append("The request to start came late, so its steps may differ from the other ranks'.")
         return Status(
             phase=phase,
             done_ratio=schedule.done_ratio,
@@ -224,5 +221,5 @@ class CaptureSession:
             remarks=self._remarks.copy(),
             pauses=self._pauses.spans,
             cut=schedule.cut,
-            note=" ".join(note for note, applies in notes.items() if applies),
+            note=" ".join(notes),
         )

@@ -5,8 +5,8 @@ from __future__ import annotations
 import gc
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from itertools import islice
 from types import FrameType
 
 from .. import wire
@@ -21,8 +21,15 @@ def answer() -> bytes:
     main, own = threading.main_thread().ident, threading.get_ident()
     # `threading.enumerate` takes a lock that a hung job may hold.
     known = dict(vars(threading)["_active"])
-    with _no_collection():
+    # Python 3.11 creates frame objects on demand. A garbage collection at that moment can deadlock or crash.
+    is_paused = sys.version_info[:2] == (3, 11) and gc.isenabled()
+    if is_paused:
+        gc.disable()
+    try:
         stacks = {ident: _walk(top) for ident, top in sys._current_frames().items() if ident != own}
+    finally:
+        if is_paused:
+            gc.enable()
     threads = [
         Thread(
             id=ident,
@@ -39,22 +46,6 @@ def answer() -> bytes:
     return message
 
 
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Python 3.11 makes frame objects on demand, and a collection at that moment can deadlock or crash it."""
-    is_paused = sys.version_info[:2] == (3, 11) and gc.isenabled()
-    if is_paused:
-        gc.disable()
-    try:
-        yield
-    finally:
-        if is_paused:
-            gc.enable()
-
-
-def _walk(frame: FrameType | None) -> list[tuple[str, int, str]]:
-    frames: list[tuple[str, int, str]] = []
-    while frame is not None and len(frames) < _MAX_FRAMES:
-        frames.append((frame.f_code.co_filename, frame.f_lineno or 0, frame.f_code.co_name))
-        frame = frame.f_back
-    return frames
+def _walk(top: FrameType) -> list[tuple[str, int, str]]:
+    frames = islice(traceback.walk_stack(top), _MAX_FRAMES)
+    return [(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in frames]

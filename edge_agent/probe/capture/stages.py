@@ -24,6 +24,7 @@ SNAPSHOTS = 10
 _FRAMES = 64
 # The allocator's events take up to a few kilobytes each, and this many hold the job up for 0.2 s.
 _GPU_EVENTS = 20_000
+_TRACE_LOST = "The trace is lost: the profiler cannot stop until the training thread runs the model again."
 
 Remarks = dict[str, tuple[str, str]]
 File = tuple[str, Iterable[bytes]]
@@ -178,11 +179,7 @@ class ProfilerStage(CaptureStage):
 
     def _files(self) -> Iterator[File]:
         if self.is_still_recording:
-            self._remarks[GPU_KERNEL] = (
-                FAILED,
-                "Only the training thread can stop the profiler, and it will when it next runs the model. "
-                "The trace is lost.",
-            )
+            self._remarks[GPU_KERNEL] = FAILED, _TRACE_LOST
         elif self._profiler and self._scalars:
             cuts = [self._profiler.cut]
             if self._calls and self._calls.events_left <= 0:
@@ -256,7 +253,7 @@ class MemoryStage(CaptureStage):
                 pool.close()
         for pool in self._pools:
             with self.isolate_errors():
-                with self._pauses.during("saving the censuses of memory"):
+                with self._pauses.during("saving the heap snapshots"):
                     contents = pool.contents()
                 yield pool.file, [contents]
 
@@ -267,7 +264,7 @@ class MemoryStage(CaptureStage):
 
     def _take_snapshots(self, step: int) -> None:
         for pool in self._pools:
-            with self.isolate_errors(), self._pauses.during("a census of memory"):
+            with self.isolate_errors(), self._pauses.during("taking a heap snapshot"):
                 pool.take_snapshot(step if self._by_steps else None)
 
 

@@ -30,11 +30,7 @@ class TraceWriter:
             if on_any_thread:
                 self._functions = [getattr(torch_library(), name) for name in _FUNCTIONS]
                 self._write = libraries.load("trace_writer", holds_gil=False).write_trace
-
-    @property
-    def holds_gil(self) -> bool:
-        """Whether its work holds the job up."""
-        return self._write is None
+        self.holds_gil = self._write is None
 
     def disable(self, profile: Any, pauses: Pauses) -> None:
         """Stop the profiler through Python."""

@@ -19,7 +19,7 @@ from ..support.patches import Function, Patches
 from .heap_snapshots import HeapSnapshots, Held, Stack
 
 # The key of a snapshot under which the ledgers go. PyTorch's own viewer passes over it.
-SNAPSHOTS_KEY = "rankwatch"
+_SNAPSHOTS_KEY = "rankwatch"
 
 # One step may meet both the last census and the file's snapshot, and together they stay under a second. The
 # file is allowed more, so that censuses that were taken are not lost to a few more blocks.
@@ -61,9 +61,8 @@ class GpuMemory:
             elif GpuMemory._owner:
                 self._measured = GpuMemory._owner._measured
         except RuntimeError as error:
-            raise UnavailableError(
-                f"The GPU's memory is not traced, as its allocator keeps no history: {error}"
-            ) from error
+            reason = f"The GPU's memory is not traced, as its allocator keeps no history: {error}"
+            raise UnavailableError(reason) from error
         for name in ("_record_memory_history_impl", "_record_memory_history_legacy"):
             self._guard.wrap(self._memory, name, _yield_to_job)
         self._guard.apply(GpuMemory._owner is self)
@@ -97,7 +96,7 @@ class GpuMemory:
         documents = [snapshots.document() for snapshots in self._snapshots.values()]
         with self._block_inductor_import():
             snapshot = self._memory._snapshot()
-        return pickle.dumps({**snapshot, SNAPSHOTS_KEY: documents}, protocol=4)
+        return pickle.dumps({**snapshot, _SNAPSHOTS_KEY: documents}, protocol=4)
 
     def close(self) -> None:
         """Stop recording, unless the job has since asked for a history itself."""
@@ -117,9 +116,9 @@ class GpuMemory:
 
     def _expected_s(self, blocks: int) -> float:
         counted, took_s = self._measured
-        return (
-            took_s * blocks / counted if blocks < counted else took_s + (blocks - counted) * _TRACED_BLOCK_S
-        )
+        if blocks < counted:
+            return took_s * blocks / counted
+        return took_s + (blocks - counted) * _TRACED_BLOCK_S
 
     def _refusal(self, limit_s: float) -> str:
         """Say why no snapshot can be taken in that time, if so."""

@@ -191,12 +191,10 @@ def _new_folder(root: Path) -> Path:
     root.mkdir(parents=True, exist_ok=True)
     folder, numbers = root / name, itertools.count(2)
     while True:
-        try:
+        with suppress(FileExistsError):
             folder.mkdir()
-        except FileExistsError:
-            folder = root / f"{name}.{next(numbers)}"
-        else:
             return folder
+        folder = root / f"{name}.{next(numbers)}"
 
 
 def _is_loader_worker() -> bool:

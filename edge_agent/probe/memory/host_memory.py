@@ -8,7 +8,7 @@ from pathlib import Path
 
 from ..capture_wire import HOST_MEMORY_FILE, is_probe_file
 from . import allocations
-from .heap_snapshots import MAX_STACKS, HeapSnapshots, Held, Stack
+from .heap_snapshots import MAX_STACKS, HeapSnapshots, Held
 
 # Stacks that differ within a line become one, and the probe's own are dropped, so more are looked at.
 _STACKS_PER_SNAPSHOT = 2 * MAX_STACKS
@@ -49,7 +49,8 @@ class HostMemory:
     def contents(self) -> bytes:
         """Return the file."""
         document = self.snapshots.document()
-        document["stacks"] = list(map(_without_probe, document["stacks"]))
+        for stack in document["stacks"]:
+            stack[:] = [frame for frame in stack if not is_probe_file(frame[0])]
         document["sampling_bytes"] = self._sampling_bytes
         return json.dumps(document, separators=(",", ":")).encode()
 
@@ -58,7 +59,3 @@ class HostMemory:
         if self._is_open:
             self._is_open = False
             allocations.release()
-
-
-def _without_probe(stack: Stack) -> Stack:
-    return tuple(frame for frame in stack if not is_probe_file(frame[0]))

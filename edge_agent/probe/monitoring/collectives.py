@@ -17,30 +17,20 @@ from ..support.patches import Function, Patches, dynamo_check
 from .event_queue import MAX_ROWS, EventQueue
 from .groups import UNKNOWN, Group, Groups
 
-# Each method's operation, and which argument holds what this rank contributes.
-_COLLECTIVES = {
-    "allreduce": (wire.ALL_REDUCE, 0),
-    "allreduce_coalesced": (wire.ALL_REDUCE, 0),
-    "allgather": (wire.ALL_GATHER, 1),
-    "_allgather_base": (wire.ALL_GATHER, 1),
-    "allgather_coalesced": (wire.ALL_GATHER, 1),
-    "allgather_into_tensor_coalesced": (wire.ALL_GATHER, 1),
-    "all_gather_single": (wire.ALL_GATHER, 1),
-    "all_gather_single_coalesced": (wire.ALL_GATHER, 1),
-    "reduce_scatter": (wire.REDUCE_SCATTER, 1),
-    "_reduce_scatter_base": (wire.REDUCE_SCATTER, 1),
-    "reduce_scatter_tensor_coalesced": (wire.REDUCE_SCATTER, 1),
-    "reduce_scatter_single": (wire.REDUCE_SCATTER, 1),
-    "reduce_scatter_single_coalesced": (wire.REDUCE_SCATTER, 1),
-    "alltoall": (wire.ALL_TO_ALL, 1),
-    "alltoall_base": (wire.ALL_TO_ALL, 1),
-    "all_to_all_single": (wire.ALL_TO_ALL, 1),
-    "broadcast": (wire.BROADCAST, 0),
-    "barrier": (wire.BARRIER, 0),
-    "reduce": (wire.REDUCE, 0),
-    "gather": (wire.GATHER, 1),
-    "scatter": (wire.SCATTER, 0),
-}
+# An operation, the position of the argument that holds this rank's data, and the methods that issue it.
+_COLLECTIVES = (
+    (wire.ALL_REDUCE, 0, ["allreduce", "allreduce_coalesced"]),
+    (wire.ALL_GATHER, 1, ["allgather", "allgather_coalesced", "allgather_into_tensor_coalesced"]),
+    (wire.ALL_GATHER, 1, ["_allgather_base", "all_gather_single", "all_gather_single_coalesced"]),
+    (wire.REDUCE_SCATTER, 1, ["reduce_scatter", "_reduce_scatter_base", "reduce_scatter_tensor_coalesced"]),
+    (wire.REDUCE_SCATTER, 1, ["reduce_scatter_single", "reduce_scatter_single_coalesced"]),
+    (wire.ALL_TO_ALL, 1, ["alltoall", "alltoall_base", "all_to_all_single"]),
+    (wire.BROADCAST, 0, ["broadcast"]),
+    (wire.BARRIER, 0, ["barrier"]),
+    (wire.REDUCE, 0, ["reduce"]),
+    (wire.GATHER, 1, ["gather"]),
+    (wire.SCATTER, 0, ["scatter"]),
+)
 
 
 class Collectives:
@@ -59,8 +49,9 @@ class Collectives:
         self._pending: dict[int, tuple[Any, Group, int, int, int, int, int]] = {}
 
         native = torch._C._distributed_c10d
-        for name, (op, position) in _COLLECTIVES.items():
-            self.patches.wrap_native(native.ProcessGroup, name, partial(self._collective, op, position))
+        for op, position, names in _COLLECTIVES:
+            for name in names:
+                self.patches.wrap_native(native.ProcessGroup, name, partial(self._collective, op, position))
         self.patches.wrap_native(native.Work, "wait", self._wait)
         # Once a step, and a wait that decides who is to blame: it is never shed.
         self.buffers = Patches("waits for DDP's buffers")
@@ -176,8 +167,7 @@ class Collectives:
 
         def record(process_group: Any, tensors: Any, start_ns: int) -> None:
             size, on_gpu = self.describe(tensors)
-            group = self._groups.find(process_group, on_gpu)
-            if group:
+            if group := self._groups.find(process_group, on_gpu):
                 record_wait(self._events, group, wire.BROADCAST, start_ns, monotonic_ns(), size)
 
         def broadcast(*args: Any, **kwargs: Any) -> Any:

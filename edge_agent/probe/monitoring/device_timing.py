@@ -95,10 +95,5 @@ class DeviceTiming:
 
 
 def _membership(group: NcclGroup) -> wire.GroupMembership:
-    process_group = group.process_group
-    return {
-        "id": group.backend.uid,
-        "name": group.name,
-        "rank": process_group.rank(),
-        "size": process_group.size(),
-    }
+    rank, size = group.process_group.rank(), group.process_group.size()
+    return {"id": group.backend.uid, "name": group.name, "rank": rank, "size": size}

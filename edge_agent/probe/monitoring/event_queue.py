@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
-from typing import TypeVar
 
 from .. import wire
 
 # What one report carries at most: 118 KB of rows and 12 KB of marks. More are dropped and counted.
 MAX_ROWS = 2800
 MAX_MARKS = 512
-
-_T = TypeVar("_T")
 
 
 class EventQueue:
@@ -40,8 +37,6 @@ class EventQueue:
 
     def take(self) -> tuple[list[bytes], list[tuple[int, int]]]:
         """Remove and return the rows and marks."""
-        return _drain(self._rows), _drain(self._marks)
-
-
-def _drain(queue: deque[_T]) -> list[_T]:
-    return [queue.popleft() for _ in range(len(queue))]
+        rows = [self._rows.popleft() for _ in range(len(self._rows))]
+        marks = [self._marks.popleft() for _ in range(len(self._marks))]
+        return rows, marks

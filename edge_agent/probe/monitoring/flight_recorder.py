@@ -38,6 +38,7 @@ _WATCHDOG_S = 0.3
 _FIRST_WITH_EVENT_CACHE = (2, 6)
 # From here on the watchdog can ask whether timed work has started without breaking a graph capture.
 _FIRST_WITH_SAFE_WATCHDOG = (2, 9)
+_BLOCKING_WAIT = ("NCCL_BLOCKING_WAIT", "TORCH_NCCL_BLOCKING_WAIT")
 _TRUE = ("1", "y", "yes", "t", "true")
 
 
@@ -94,10 +95,8 @@ class FlightRecorder:
         if self._torch.distributed.is_available():
             for process_group in list(self._torch.distributed.distributed_c10d._world.pg_map):
                 for device in getattr(process_group, "_device_types", ()):
-                    if (
-                        device.type == "cuda"
-                        and (backend := process_group._get_backend(device)).name() == "nccl"
-                    ):
+                    backend = process_group._get_backend(device) if device.type == "cuda" else None
+                    if backend is not None and backend.name() == "nccl":
                         found.append(NcclGroup(process_group, backend))
         return found
 
@@ -109,9 +108,7 @@ class FlightRecorder:
             return "on ROCm a dump of the Flight Recorder also dumps each communicator, which can hang"
         if self._version < _FIRST_WITH_EVENT_CACHE or (cache and cache.lower() not in _TRUE):
             return "it needs PyTorch 2.6 or later, with TORCH_NCCL_CUDA_EVENT_CACHE left on"
-        if any(
-            os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "").lower() in _TRUE for prefix in ("", "TORCH_")
-        ):
+        if any(os.environ.get(name, "").lower() in _TRUE for name in _BLOCKING_WAIT):
             return "with TORCH_NCCL_BLOCKING_WAIT, PyTorch does not record when collectives end"
         return self.fault
 
@@ -161,9 +158,7 @@ class FlightRecorder:
     def _load(self, data: bytes) -> dict[str, Any]:
         dump: dict[str, Any] = pickle.loads(data)
         if dump.get("nccl_comm_state"):
-            self.fault = (
-                "with this NCCL a dump of the Flight Recorder also dumps each communicator, which can hang"
-            )
+            self.fault = "with this NCCL, reading the Flight Recorder dumps each communicator, which can hang"
         return dump
 
     def _statuses(self) -> dict[str, dict[str, int]]:

@@ -121,9 +121,8 @@ def _queue(status: dict[str, int], works: list[Work]) -> Queue:
     queued = max((place + 1 for place, work in enumerate(works) if work.number == last), default=0)
     if not queued:
         # Other groups' entries have pushed this group's out.
-        return Queue(
-            wire.QUEUE_EMPTY if last == status["last_completed_collective"] else wire.QUEUE_UNSPECIFIED
-        )
+        is_empty = last == status["last_completed_collective"]
+        return Queue(wire.QUEUE_EMPTY if is_empty else wire.QUEUE_UNSPECIFIED)
     retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
     # Unbatched messages have streams of their own, so later work can pass them. But they look the same
     # when they went into a graph. Collectives end in order.

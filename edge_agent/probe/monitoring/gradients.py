@@ -86,8 +86,7 @@ class GradientWait:
             trained = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
             self._payloads[ddp] = sum(p.numel() * p.element_size() for p in trained), ddp.device_type != "cpu"
         size, on_gpu = self._payloads[ddp]
-        group = self._groups.find(ddp.process_group, on_gpu)
-        if group:
+        if group := self._groups.find(ddp.process_group, on_gpu):
             self._expected[group] = group.number(), size
 
     def _queue_callback(self, _gradients: Any) -> None:

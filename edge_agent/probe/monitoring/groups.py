@@ -164,9 +164,7 @@ class Groups:
         has_moved = messages != self._messages or not all(group.reports_unmoved for group in on_gpu)
         self._messages, self._reports_unmoved = messages, 0 if has_moved else self._reports_unmoved + 1
         self._follow_queues(on_gpu)
-        self._find_bases(
-            [group for group in groups if group.skips is not None and group.entered > group.first_count]
-        )
+        self._find_bases(groups)
         return [
             {
                 "id": group.id,
@@ -258,6 +256,7 @@ class Groups:
 
     def _find_bases(self, groups: list[Group]) -> None:
         """For gloo groups older than the probe, find how many sends and receives their counters hold."""
+        groups = [group for group in groups if group.skips is not None and group.entered > group.first_count]
         if not groups:
             return
         entries = self._gloo_record(True).get("entries", ())

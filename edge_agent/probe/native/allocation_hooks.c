@@ -13,7 +13,7 @@
 #define SAMPLING_BYTES 16384
 // A sample takes up to 0.4 µs. That size doubles when they would take more than a tenth of the time.
 #define PERIOD_NS 10000000
-#define MAX_SAMPLES_A_PERIOD 2500
+#define MAX_SAMPLES_PER_PERIOD 2500
 #define MAX_FRAMES 128
 // The tables take 20 MB when they are full. Entry 0 stands for none.
 #define MAX_BLOCKS (1 << 17)
@@ -205,17 +205,17 @@ static uint64_t random_below(uint64_t limit) {
     return (random_state >> 16) % limit;
 }
 
-static void pace_samples(void) {
+static void adjust_sampling(void) {
     Time now;
     clock_gettime(MONOTONIC, &now);
     int64_t passed = (now.s * 1000000000 + now.ns) / PERIOD_NS - period;
     period += passed;
-    if (samples_in_period > MAX_SAMPLES_A_PERIOD) {
+    if (samples_in_period > MAX_SAMPLES_PER_PERIOD) {
         sampling_bytes *= 2;
         if (sampling_bytes > max_sampling_bytes) max_sampling_bytes = sampling_bytes;
-        samples_in_period = MAX_SAMPLES_A_PERIOD / 2;
+        samples_in_period = MAX_SAMPLES_PER_PERIOD / 2;
     } else if (passed) {
-        if (samples_in_period < MAX_SAMPLES_A_PERIOD / 4)
+        if (samples_in_period < MAX_SAMPLES_PER_PERIOD / 4)
             while (passed-- > 0 && sampling_bytes > SAMPLING_BYTES) sampling_bytes /= 2;
         samples_in_period = 0;
     }
@@ -229,7 +229,7 @@ __attribute__((noinline)) static void sample(void *address, size_t size) {
         bytes_to_next_sample += random_below(2 * SAMPLING_BYTES);
         bytes = SAMPLING_BYTES;
     }
-    pace_samples();
+    adjust_sampling();
     if (bytes < sampling_bytes) {
         if (random_below(sampling_bytes) >= bytes) return;
         bytes = sampling_bytes;
@@ -313,20 +313,6 @@ EXPORT bool is_sampling(void) { return is_on && is_hooked(MEM) && is_hooked(OBJE
 
 EXPORT bool is_noted(uintptr_t address) { return find(address); }
 
-// Drops all samples and stacks.
-EXPORT void clear(void) {
-    bool was_on = is_on;
-    is_on = false;
-    for (uint32_t each = 0; each < 1 << BUCKET_BITS; each++) block_buckets[each] = node_buckets[each] = 0;
-    uint32_t count = node_count;
-    node_count = block_count = 1;
-    unused_block = nodes[0].bytes = nodes[0].blocks = 0;
-    for (uint32_t each = 1; each < count; each++) Py_DecRef(nodes[each].code);
-    is_full = false;
-    sampling_bytes = max_sampling_bytes = SAMPLING_BYTES;
-    is_on = was_on;
-}
-
 EXPORT void start(const Layout *frames_layout, uint32_t frames) {
     layout = *frames_layout;
     max_frames = frames < MAX_FRAMES ? frames : MAX_FRAMES;
@@ -374,7 +360,14 @@ EXPORT void stop(void) {
         *slot = inner_tensor_alloc;
         has_tensor_hook = false;
     }
-    clear();
+    // Drop all samples and stacks.
+    for (uint32_t each = 0; each < 1 << BUCKET_BITS; each++) block_buckets[each] = node_buckets[each] = 0;
+    uint32_t count = node_count;
+    node_count = block_count = 1;
+    unused_block = nodes[0].bytes = nodes[0].blocks = 0;
+    for (uint32_t each = 1; each < count; each++) Py_DecRef(nodes[each].code);
+    is_full = false;
+    sampling_bytes = max_sampling_bytes = SAMPLING_BYTES;
 }
 
 static int by_age(const void *first, const void *second) {

@@ -71,10 +71,6 @@ class Patches:
     def handle_error(self, error: Exception) -> None:
         """Keep an error in the probe from the job. The probe's thread then takes these patches out."""
         reraise_if_from_job(error)
-        self.give_up(error)
-
-    def give_up(self, error: Exception) -> None:
-        """Record why these patches cannot be used."""
         self.fault = self.fault or f"{self.name} are off after {error!r}"
 
 
