@@ -1,4 +1,4 @@
-"""Putting the probe into a running Python process, and taking it out again."""
+"""Loads the probe into a running Python process, and removes it again."""
 
 import os
 import platform
@@ -29,15 +29,15 @@ _FIRST_WITH_REMOTE_EXEC = (3, 14)
 
 
 class UnansweredError(RankwatchError):
-    """The request is queued, and the main thread has not come to it."""
+    """The request is queued, but the target's main thread has not run it yet."""
 
 
 def attach(
     pid: int, sockets: Sequence[str], *, device_timing: bool = False, timeout_s: float = DEFAULT_TIMEOUT_S
 ) -> bool:
-    """Start the probe in a process, to report to the first of the sockets that answers.
+    """Start the probe in a process. It reports to the first of the sockets that accepts a connection.
 
-    With no sockets it stays only while it has callers of its own. Returns false if it was there already.
+    With no sockets, the probe stays only while it has local callers. Return False if it was already running.
     """
     target = Target(pid)
     if target.has_probe():
@@ -55,7 +55,7 @@ def attach(
 
 
 def remove(pid: int, *, timeout_s: float = DEFAULT_TIMEOUT_S) -> bool:
-    """Take the probe out of a process. Returns false if it had none."""
+    """Remove the probe from a process. Return False if the process had no probe."""
     target = Target(pid)
     if not target.has_probe():
         return False
@@ -72,7 +72,7 @@ def connect(target: Target) -> socket.socket | None:
     try:
         pid_namespace, shares_network = target.namespace("pid"), target.shares_namespace("net")
     except NotPermittedError:
-        # A process that has made itself undumpable hides its namespaces, which may yet be ours.
+        # A non-dumpable process hides its namespaces. They may still be the same as ours, so try ours.
         pid_namespace, shares_network = Target(os.getpid()).namespace("pid"), True
     network = f"/proc/{target.pid}/ns/net"
     address = wire.control_address(pid_namespace, target.own_pid)
@@ -80,7 +80,7 @@ def connect(target: Target) -> socket.socket | None:
         connection = wire.new_socket() if shares_network else socket_in(network, wire.new_socket)
     except OSError:
         return None
-    # Anyone can take an abstract address.
+    # Any process can bind an abstract address, so check which process is listening.
     if connection.connect_ex(address) or wire.peer_of(connection)[0] != target.pid:
         connection.close()
         return None
@@ -111,10 +111,11 @@ def _run_in(target: Target, code: str) -> None:
 
 
 def _remote_exec(target: Target, code: str) -> bool:
-    """Use Python's own way in. Only the same release can call it, so this runs the job's interpreter.
+    """Use `sys.remote_exec`. Only the same Python release can call it, so this runs the job's interpreter.
 
-    That program is the job's to choose, and is therefore never run for another user or from a container.
-    A set-user-ID program lets any process pass for root's for a moment, so the file has to be ours too.
+    The job chooses that program, so it is never run for another user or from a container. A set-user-ID
+    program lets any process appear to be root's for a moment, so only we or root may be able to write the
+    file.
     """
     program = target.program()
     is_ours = target.uid == os.geteuid() and all(map(target.shares_namespace, ("mnt", "user")))
@@ -133,7 +134,7 @@ def _remote_exec(target: Target, code: str) -> bool:
 
 
 def _is_closed_to_others(path: Path) -> bool:
-    """Tell whether only root and this user can change what lies there."""
+    """Return whether only root and this user can change or replace the file."""
     try:
         steps = [each.lstat() for each in (path, *path.parents)]
     except OSError:

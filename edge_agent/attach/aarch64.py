@@ -1,4 +1,4 @@
-"""Signal frames on aarch64, after the kernel's `asm/sigcontext.h` and `asm/ucontext.h`."""
+"""Signal frames on aarch64, as the kernel's `asm/sigcontext.h` and `asm/ucontext.h` define them."""
 
 import struct
 from contextlib import suppress
@@ -11,7 +11,7 @@ _REGISTERS = struct.Struct("<34Q")
 _SYSCALL_NUMBER, _LINK, _SP, _PC, _PSTATE = 8, 30, 31, 32, 33
 # `siginfo`; the alternate stack's flags; the signal mask; the registers; then the FPSIMD record.
 _FRAME = struct.Struct("<128x 16x 8xi12x Q120x 8x 8x272s8x II 8s512s")
-# With the rest of the 4096 bytes for records, whose zeros end the list.
+# The size includes the rest of the 4096 bytes for records, whose zeros end the list of records.
 _FRAME_BYTES = 4688
 _FPSIMD_MAGIC, _FPSIMD_BYTES = 0x46508001, 528
 
@@ -19,12 +19,12 @@ _MMAP = 222
 _BRANCH_TYPE = 3 << 10
 
 _FPSIMD, _SVE, _STREAMING_SVE, _GUARDED_STACK = 2, 0x405, 0x40B, 0x410
-# In each of the last three, the offset of the byte whose lowest bit says that it is in use.
+# In the last three register sets, the offset of the byte whose lowest bit says that the set is in use.
 _SVE_FLAGS_AT, _GUARDED_STACK_FLAGS_AT = 12, 0
 
 
 class ArmFrame(SignalFrame):
-    """See `injection.SignalFrame`. Here the kernel has already wound an interrupted system call back."""
+    """On aarch64, the kernel has already rewound an interrupted system call when the thread stops."""
 
     # mov x8, #139; svc #0
     SIGRETURN = (struct.pack("<II", 0xD2801168, 0xD4000001),)
@@ -33,7 +33,7 @@ class ArmFrame(SignalFrame):
         general, vectors = tracee.registers(GENERAL_REGISTERS), tracee.registers(_FPSIMD)
         self._registers = _REGISTERS.unpack(general)
         self._sigreturn = sigreturn
-        # The kernel forgets the call before the thread stops, so it cannot be told from other code.
+        # The kernel clears the system call number before the thread stops, so we cannot know.
         self.in_syscall = False
         self.is_complete = not (
             _in_use(tracee, _SVE, _SVE_FLAGS_AT)
@@ -47,14 +47,12 @@ class ArmFrame(SignalFrame):
         self.data = frame.ljust(_FRAME_BYTES, b"\0")
 
     def calling(self, function: int, *arguments: int) -> bytes:
-        """Return the registers for a call."""
         registers = [*(argument % WORD for argument in arguments), *self._registers[len(arguments) :]]
         registers[_LINK], registers[_SP], registers[_PC] = self._sigreturn, self.address, function
         registers[_PSTATE] &= ~_BRANCH_TYPE
         return _REGISTERS.pack(*registers)
 
     def mmap_result(self, tracee: Tracee, length: int) -> int | None:
-        """Return the result register at our `mmap`."""
         registers = _REGISTERS.unpack(tracee.registers(GENERAL_REGISTERS))
         return registers[0] if (registers[_SYSCALL_NUMBER], registers[1]) == (_MMAP, length) else None
 

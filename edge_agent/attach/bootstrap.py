@@ -1,6 +1,6 @@
-"""Runs in a new thread of the target, from text: it imports the probe from sources that came with it.
+"""Runs in a new thread of the target, and imports the probe from source text that was sent along.
 
-The target may be in a container that has none of rankwatch's files. The syntax has to suit Python 3.9.
+The target may be in a container that has none of rankwatch's files. The syntax must work in Python 3.9.
 """
 
 from __future__ import annotations
@@ -31,13 +31,13 @@ class _Importer:
 
 
 def start(sources: dict[str, str], sockets: list[str], device_timing: bool) -> None:
-    """Start the probe. One that was loaded before is used again, so that cycles leave nothing behind."""
+    """Start the probe. Modules that are loaded already are reused, so repeated attaching leaks nothing."""
     importer, release = _Importer(sources), hash(tuple(sorted(sources.items())))
-    # Last in the list, where adding and removing it disturbs no import that is under way.
+    # Append the importer: at the end, adding and removing it disturbs no import that is in progress.
     sys.meta_path.append(importer)
     try:
         if retired := _retire_other_release(release):
-            # They may own memory that native code still points to.
+            # Keep the old modules alive, because native code may still point to memory that they own.
             vars(importlib.import_module(PACKAGE))["retired"] = retired
         if f"{PACKAGE}.reporter" not in sys.modules:
             vars(importlib.import_module(PACKAGE))["release"] = release
@@ -49,7 +49,7 @@ def start(sources: dict[str, str], sockets: list[str], device_timing: bool) -> N
 
 
 def _retire_other_release(release: int) -> list[ModuleType]:
-    """Take the modules of a probe that has left out of `sys.modules`, if their sources were different."""
+    """If a stopped probe had different sources, remove its modules from `sys.modules` and return them."""
     probe = getattr(sys.modules.get(f"{PACKAGE}.reporter"), "_current", None)
     if probe is None or not probe.has_ended or getattr(sys.modules[PACKAGE], "release", None) == release:
         return []
@@ -57,12 +57,11 @@ def _retire_other_release(release: int) -> list[ModuleType]:
 
 
 def stop() -> None:
-    """Stop the probe."""
     sys.modules[f"{PACKAGE}.reporter"].stop()
 
 
 def unmap(address: int, length: int) -> None:
-    """Free the memory in which this text came. Without ctypes those few pages stay."""
+    """Free the memory that held this text. Without ctypes, those few pages stay mapped."""
     try:
         import ctypes
     except ImportError:

@@ -1,9 +1,9 @@
-"""Makes a process's main thread queue a Python call, so that the process survives our death at any moment.
+"""Makes a process's main thread queue a Python call. The process survives if we are killed at any moment.
 
-Below the thread's stack pointer goes a signal frame that holds all of its state. Each function that the
-thread is then pointed at returns into `rt_sigreturn`, and the kernel restores the thread from that frame.
-No code is patched and no breakpoint is set, so the thread never needs its tracer again: before the
-registers are replaced nothing has changed, and after that it finds its own way back.
+We write a signal frame with the thread's whole state below its stack pointer. Each function that we make the
+thread call returns into `rt_sigreturn`, and the kernel restores the thread from that frame. No code is
+patched and no breakpoint is set, so the thread never depends on its tracer. Before the registers are
+replaced, nothing has changed. Afterwards, the thread restores itself.
 """
 
 import mmap
@@ -16,8 +16,8 @@ from edge_agent.attach.ptrace import Stop, Tracee
 from edge_agent.attach.target import Interpreter, Target
 from rankwatch.errors import RankwatchError
 
-# In a system call the thread holds no lock that `Py_AddPendingCall` takes. One that only computes is
-# taken where it is after this many tries, by when any earlier pending call has long let go of that lock.
+# In a system call, the thread holds no lock that `Py_AddPendingCall` takes. A thread that only computes is
+# used anywhere after this many tries. By then, any earlier pending call has released that lock.
 _TRIES_FOR_SYSCALL = 10
 _TRIES = 200
 _RETRY_S = 0.001
@@ -30,12 +30,16 @@ _SPARE_BYTES = 64
 
 
 class SignalFrame(Protocol):
-    """A stopped thread's state as a signal frame, for one kind of processor."""
+    """A stopped thread's state as a signal frame, for one CPU architecture.
+
+    `inject` builds a frame each time it stops the thread, and calls the methods on the tracing thread while
+    the target is stopped. They only read the target's registers, and must not block.
+    """
 
     # Instructions that make the system call `rt_sigreturn`.
     SIGRETURN: ClassVar[tuple[bytes, ...]]
 
-    # Where the frame goes, and its bytes.
+    # The address to write the frame to, and the frame's bytes.
     address: int
     data: bytes
     in_syscall: bool
@@ -48,15 +52,15 @@ class SignalFrame(Protocol):
         """Return the registers with which the thread calls a function and then restores itself."""
 
     def mmap_result(self, tracee: Tracee, length: int) -> int | None:
-        """Return the result register, if the thread stands at an `mmap` system call of that length."""
+        """If the thread is at an `mmap` system call of this length, return the result register."""
 
 
 def inject(target: Target, interpreter: Interpreter, machine: type[SignalFrame], call: str) -> None:
-    """Queue a call from `payload` in the target. Its main thread makes it when it next runs Python."""
+    """Queue a call from `payload` in the target. The main thread makes the call when it next runs Python."""
     sigreturn = target.find_code(machine.SIGRETURN)
     if sigreturn is None or target.has_shadow_stack():
         raise _unsuitable(target)
-    # The kernel detaches when the tracing thread ends, also from a thread that never stopped.
+    # Trace from a new thread. When that thread ends, the kernel detaches even if the target never stopped.
     with target.translate_errors(), ThreadPoolExecutor(1) as tracer:
         tracer.submit(_trace, target, interpreter, machine, sigreturn, call).result()
 

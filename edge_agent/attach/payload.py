@@ -1,4 +1,4 @@
-"""The Python text that a target is made to run."""
+"""The Python code that `attach` makes a target run."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -6,8 +6,8 @@ from pathlib import Path
 from edge_agent import probe
 from edge_agent.attach import bootstrap
 
-# The main thread runs this in `__main__`, wherever it happens to be. So it binds no name, raises nothing,
-# takes no lock of the job's, and leaves all work to a new thread.
+# The main thread runs this in `__main__`, at any point of the job. So the code binds no name, raises nothing,
+# takes none of the job's locks, and leaves all work to a new thread.
 _HAND_OVER = """try:
     __import__("_thread").start_new_thread(exec, ({code!a}, {{"__name__": "_rankwatch_bootstrap"}}))
 except Exception:
@@ -25,12 +25,12 @@ def starting(sockets: Sequence[str], device_timing: bool) -> str:
 
 
 def from_memory(call: str, address: int, length: int) -> bytes:
-    """Return the C string that makes a call, and frees the mapping in which it lies."""
+    """Return a C string of code that frees its own memory mapping and then makes the call."""
     return _hand_over(f"unmap({address}, {length})\n{call}").encode("ascii") + b"\0"
 
 
 def from_file(call: str, path: str) -> str:
-    """Return the script that makes a call, and deletes the file in which it lies."""
+    """Return a script that deletes its own file and then makes the call."""
     return _hand_over(f"__import__('os').unlink({path!a})\n{call}")
 
 

@@ -10,7 +10,7 @@ GENERAL_REGISTERS = 1  # NT_PRSTATUS
 
 _CONT, _DETACH, _SYSCALL = 7, 17, 24
 _GETREGSET, _SETREGSET, _SEIZE, _INTERRUPT, _GETSIGMASK = 0x4204, 0x4205, 0x4206, 0x4207, 0x420A
-# With this option a stop at a system call is no SIGTRAP, which would kill a thread whose tracer has died.
+# With this option, a stop at a system call is not a SIGTRAP, which would kill the thread if its tracer died.
 _TRACESYSGOOD = 1
 _SYSCALL_STOP = signal.SIGTRAP | 0x80
 # Room for the largest register set: SVE at its longest, or x86 with AMX.
@@ -24,52 +24,49 @@ _libc.ptrace.restype = ctypes.c_long
 
 
 class Stop(NamedTuple):
-    """Why a thread stopped. `signal` is one that it was about to receive, which has to be passed on."""
+    """Why a thread stopped. `signal` was about to be delivered to the thread, and must be passed on."""
 
     at_syscall: bool
     signal: int
 
 
 class Tracee:
-    """One traced thread. Only the thread that made this may use it, and its end lets the other go."""
+    """One traced thread. Only the thread that created this object may use it, and tracing ends with it."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._request(_SEIZE, 0, _TRACESYSGOOD)
 
     def interrupt(self) -> Stop:
-        """Stop the thread."""
         self._request(_INTERRUPT, 0, 0)
         return self._wait()
 
     def resume(self, stop: Stop) -> None:
-        """Let it run freely, still traced."""
+        """Let the thread run freely, still traced."""
         self._request(_CONT, 0, stop.signal)
 
     def run_to_syscall(self, stop: Stop) -> Stop:
-        """Let it run until it enters or leaves a system call, or gets a signal."""
+        """Let the thread run until it enters or leaves a system call, or gets a signal."""
         self._request(_SYSCALL, 0, stop.signal)
         return self._wait()
 
     def detach(self, stop: Stop) -> None:
-        """Let it go."""
         self._request(_DETACH, 0, stop.signal)
 
     def registers(self, kind: int) -> bytes:
-        """Return one of its register sets."""
+        """Return one of the thread's register sets."""
         buffer = ctypes.create_string_buffer(_MAX_REGISTER_BYTES)
         vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
         self._request(_GETREGSET, kind, ctypes.addressof(vector))
         return buffer.raw[: vector[1]]
 
     def set_registers(self, values: bytes) -> None:
-        """Replace its general registers, all at once."""
+        """Replace all general registers in one atomic step."""
         buffer = ctypes.create_string_buffer(values, len(values))
         vector = (ctypes.c_size_t * 2)(ctypes.addressof(buffer), len(buffer))
         self._request(_SETREGSET, GENERAL_REGISTERS, ctypes.addressof(vector))
 
     def signal_mask(self) -> int:
-        """Return the signals that it blocks."""
         mask = ctypes.c_uint64()
         self._request(_GETSIGMASK, ctypes.sizeof(mask), ctypes.addressof(mask))
         return mask.value

@@ -1,4 +1,4 @@
-"""The addresses of a mapped file's exported symbols. The file is the job's, so the work on it is bounded."""
+"""Finds the addresses of a mapped file's exported symbols. The file is the job's, so reads are limited."""
 
 import io
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ _END_OF_USER_SPACE = 1 << 57
 
 
 class _BoundedReader(io.FileIO):
-    """A table that claims to be huge, or whose chain is a loop, runs out of reads."""
+    """Limits the reads, in case a table claims to be huge or a hash chain is a loop."""
 
     _reads = _bytes = 0
 
@@ -25,7 +25,7 @@ class _BoundedReader(io.FileIO):
 
 
 def addresses(descriptor: int, start: int, names: Sequence[str]) -> dict[str, int]:
-    """Look the names up in a file that is mapped at `start`, and close it. A broken one has none."""
+    """Look up names in a file that is mapped at `start`, and close the file. A broken file has no symbols."""
     with _BoundedReader(descriptor) as file:
         try:
             return _look_up(ELFFile(file), start, names)

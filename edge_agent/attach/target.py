@@ -1,4 +1,4 @@
-"""What /proc tells of the process to attach to."""
+"""Reads the process to attach to, through /proc."""
 
 import os
 import re
@@ -17,7 +17,7 @@ _LIBPYTHON = re.compile(r"libpython3")
 _LIBC = re.compile(r"libc[.-]|ld-musl")
 # `PyInterpreterState_Get` came with 3.9, the oldest release that the probe runs on; `Py_Version` with 3.11.
 _PYTHON_SYMBOLS = ("Py_AddPendingCall", "PyRun_SimpleString", "PyInterpreterState_Get", "Py_Version")
-# A process can map any number of files, of any size, under those names. Real ones have three small ones.
+# A process can map any number of files, of any size, under these names. A real Python has three small files.
 _MAX_FILES = 16
 _MAX_CODE_BYTES = 16 << 20
 
@@ -37,7 +37,7 @@ class Mapping(NamedTuple):
 
 
 class Interpreter(NamedTuple):
-    """The version of a process's Python, and the addresses of the functions that are called in it."""
+    """The version of a process's Python, and the addresses of the functions that `inject` calls."""
 
     version: tuple[int, int]
     add_pending_call: int
@@ -46,7 +46,7 @@ class Interpreter(NamedTuple):
 
 
 class Target:
-    """A process. Its methods raise `RankwatchError` when it has gone or may not be looked at."""
+    """A process. The methods raise `RankwatchError` if the process has ended or access is denied."""
 
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -58,12 +58,11 @@ class Target:
         self.own_pid = int(status.get("NSpid", str(pid)).split()[-1])
 
     def check_alive(self) -> None:
-        """Refuse a process that has ended."""
         if self._status()["State"][0] in "ZX":
             raise RankwatchError(f"PID {self.pid} has ended.")
 
     def check_running(self) -> None:
-        """Refuse a process whose main thread cannot be borrowed."""
+        """Raise if the process has ended, is stopped, or has another tracer."""
         self.check_alive()
         status = self._status()
         if tracer := int(status["TracerPid"]):
@@ -72,34 +71,31 @@ class Target:
             raise RankwatchError(f"PID {self.pid} is stopped: run `kill -CONT {self.pid}`, and try again.")
 
     def has_shadow_stack(self) -> bool:
-        """Tell whether the processor checks the main thread's returns, on x86-64."""
+        """Return whether an x86-64 shadow stack checks the main thread's return addresses."""
         return "shstk" in self._status().get("x86_Thread_features", "")
 
     def has_probe(self) -> bool:
-        """Tell whether the probe's thread runs in it."""
         tasks = f"{self._folder}/task"
         return any(procfs.read_text(f"{tasks}/{t}/comm").strip() == THREAD_NAME for t in procfs.names(tasks))
 
     def namespace(self, kind: str) -> int:
-        """Return the number of one of its namespaces."""
+        """Return the inode number of one of the process's namespaces."""
         with self.translate_errors():
             return (self._folder / "ns" / kind).stat().st_ino
 
     def shares_namespace(self, kind: str) -> bool:
-        """Tell whether it is in the same namespace of that kind as this process."""
         return self.namespace(kind) == Path("/proc/self/ns", kind).stat().st_ino
 
     def has_folder(self, folder: Path) -> bool:
-        """Tell whether a folder exists in its own view of the file system."""
+        """Return whether a folder exists in the process's own view of the file system."""
         return os.path.isdir(f"{self._folder}/root{folder}")  # noqa: PTH112
 
     def program(self) -> Path:
-        """Return the file that it runs."""
         with self.translate_errors():
             return (self._folder / "exe").readlink()
 
     def mappings(self) -> list[Mapping]:
-        """Return its named mappings."""
+        """Return the memory mappings that have a name."""
         with self.translate_errors():
             lines = os.fsdecode((self._folder / "maps").read_bytes()).split("\n")
         found = []
@@ -122,18 +118,16 @@ class Target:
         return None
 
     def read(self, address: int, length: int) -> bytes:
-        """Return some of its memory."""
         with self.translate_errors(), (self._folder / "mem").open("rb", buffering=0) as memory:
             return os.pread(memory.fileno(), length, address)
 
     def write(self, address: int, data: bytes) -> None:
-        """Change some of its memory."""
         with self.translate_errors(), (self._folder / "mem").open("r+b", buffering=0) as memory:
             if os.pwrite(memory.fileno(), data, address) != len(data):
                 raise RankwatchError(f"Cannot write to the memory of PID {self.pid}: try again.")
 
     def interpreter(self) -> Interpreter:
-        """Find its Python, which is either in the program or in a library."""
+        """Find the process's Python, which is either in the executable or in a shared library."""
         program = str(self.program())
         symbols: dict[str, int] = {}
         wanted: list[tuple[Mapping, Sequence[str]]] = []
@@ -160,7 +154,7 @@ class Target:
 
     @contextmanager
     def translate_errors(self) -> Iterator[None]:
-        """Turn the errors of looking at it, or tracing it, into messages."""
+        """Turn an `OSError` from reading or tracing the process into a `RankwatchError`."""
         try:
             yield
         except (FileNotFoundError, ProcessLookupError) as error:
@@ -176,7 +170,7 @@ class Target:
         return {key: value.strip() for key, _, value in (line.partition(":") for line in text.split("\n"))}
 
     def _symbols(self, mapping: Mapping, names: Sequence[str], is_program: bool) -> dict[str, int]:
-        # These are the very file that is mapped, even after an upgrade has replaced it.
+        # These links lead to the file that is mapped, even after an upgrade has replaced it.
         link = "exe" if is_program else f"map_files/{mapping.start:x}-{mapping.end:x}"
         with suppress(OSError):
             return addresses(open_regular(f"{self._folder}/{link}"), mapping.start, names)

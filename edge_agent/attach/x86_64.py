@@ -1,4 +1,4 @@
-"""Signal frames on x86-64, after the kernel's `asm/sigcontext.h` and `asm/ucontext.h`."""
+"""Signal frames on x86-64, as the kernel's `asm/sigcontext.h` and `asm/ucontext.h` define them."""
 
 import struct
 
@@ -42,13 +42,13 @@ class X86Frame(SignalFrame):
         saved = self._registers.copy()
         self.in_syscall = saved["orig_rax"] != WORD - 1
         self.is_complete = True
-        # The kernel would have restarted the call on the way out, and `rt_sigreturn` does not.
+        # The kernel would have restarted the interrupted system call, but `rt_sigreturn` does not.
         if self.in_syscall and saved["rax"] in _RESTARTS:
             saved["rax"] = saved["orig_rax"]
             saved["rip"] -= _SYSCALL_BYTES
         vectors = _vector_state(tracee.registers(_XSTATE))
         vectors_at = (saved["rsp"] - _RED_ZONE_BYTES - len(vectors)) & -64
-        # As after a call instruction: eight bytes under a multiple of 16.
+        # Align the stack as after a call instruction: eight bytes below a multiple of 16.
         self.address = ((vectors_at - _FRAME.size) & -16) - 8
         context = _FRAME.pack(
             *(sigreturn, _CONTEXT_FLAGS, KEEP_ALTERNATE_STACK),
@@ -58,14 +58,12 @@ class X86Frame(SignalFrame):
         self.data = context.ljust(vectors_at - self.address, b"\0") + vectors
 
     def calling(self, function: int, *arguments: int) -> bytes:
-        """Return the registers for a call."""
         registers = self._registers | dict(zip(_ARGUMENTS, arguments, strict=False))
         registers |= {"rip": function, "rsp": self.address, "rax": 0, "orig_rax": -1}
         registers["eflags"] &= ~_DIRECTION_FLAG
         return struct.pack(f"<{len(_REGISTERS)}Q", *(registers[name] % WORD for name in _REGISTERS))
 
     def mmap_result(self, tracee: Tracee, length: int) -> int | None:
-        """Return the result register at our `mmap`."""
         registers = _read(tracee)
         return registers["rax"] if (registers["orig_rax"], registers["rsi"]) == (_MMAP, length) else None
 
@@ -80,8 +78,8 @@ def _vector_state(xstate: bytes) -> bytes:
     (features,) = struct.unpack_from("<Q", state, _SOFTWARE_BYTES_AT)
     (in_use,) = struct.unpack_from("<Q", state, _FEATURES_IN_USE_AT)
     size = len(xstate)
-    # A thread's frames have room for AMX tiles only once it has used them. Kernels differ in whether they
-    # look for the end marker at the stated size or at the thread's own, so it stands at both.
+    # A thread's frames have room for AMX tiles only once it has used them. Some kernels look for the end
+    # marker at the stated size and others at the thread's own size, so write the marker in both places.
     if features & _TILE_DATA and not in_use & _TILE_DATA:
         size -= _TILE_DATA_BYTES
         state[size : size + len(_MAGIC2)] = _MAGIC2

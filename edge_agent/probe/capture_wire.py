@@ -1,16 +1,16 @@
 """The messages of a capture, which pass over a connection to the probe's own socket.
 
-The caller sends `RECORD`, learns the job's pace from `STATUS`, and sends `BEGIN`. It then gets more `STATUS`,
-each file as `DATA`, and with the type `network` each `REPORT`. Closing the connection ends the capture.
-A second `RECORD` is answered with `BUSY`.
-`STACKS` stands alone: it is answered at once, with one `Thread` for each thread. Times are Unix times.
+The caller sends `RECORD`, reads the job's latest step from `STATUS`, and sends `BEGIN`. It then receives more
+`STATUS` messages, each file as `DATA`, and, for the type `network`, each `REPORT`. Closing the connection
+ends the capture. The probe answers a second `RECORD` with `BUSY`. `STACKS` is not part of a capture: the
+probe answers it at once. All times are Unix times.
 """
 
 from __future__ import annotations
 
 from typing import TypedDict
 
-# The types that the probe does something for. For any other, it only marks the window.
+# The capture types that the probe records. For any other type, it only reports the window.
 GPU_KERNEL, MEMORY, NETWORK = "gpu_kernel", "memory", "network"
 OK, PARTIAL, SKIPPED, FAILED = "ok", "partial", "skipped", "failed"
 PREPARING, WAITING, RECORDING, SAVING, DONE = PHASES = ("preparing", "waiting", "recording", "saving", "done")
@@ -22,69 +22,65 @@ CHUNK_BYTES = 128 * 1024
 
 
 class UnavailableError(Exception):
-    """A type, or a part of one, cannot be recorded in this process now. The text says why."""
+    """A capture type, or a part of it, cannot be recorded in this process now. The message says why."""
 
 
 class _TraceOptions(TypedDict, total=False):
-    # 0 for the default. Like all keys that may be missing, an older release does not send these.
+    # 0 means the default. Keys in a `total=False` class are missing when an older release is the sender.
     max_events: int
     python_calls: bool
 
 
 class Record(_TraceOptions):
-    """Get ready for these types, and give up after so long whatever happens."""
+    """Asks the probe to prepare these capture types. The capture ends after `limit_ns` at the latest."""
 
     types: list[str]
     limit_ns: int
 
 
 class Begin(TypedDict):
-    """Record so many steps, for at most `span_ns` unless that is 0. With no steps, record for `span_ns`."""
+    """Record `steps` steps, for at most `span_ns` unless that is 0. If `steps` is 0, record for `span_ns`."""
 
     steps: int
     span_ns: int
     start_ns: int
-    # With a group, start at the first end of a step at which its collectives have reached the number.
+    # If `group` is set, start at the first step boundary where its sequence number has reached `number`.
     group: str
     number: int
 
 
 class LatestStep(TypedDict):
-    """The latest step."""
-
     end_ns: int
     step_ns: int
-    # For each group: its number at the step's end, by how much the step raised it, and the group's size.
+    # For each group: its sequence number at the step's end, its increase in the step, and the group's size.
     groups: dict[str, tuple[int, int, int]]
 
 
 class Window(TypedDict):
-    """A stretch of recording. `end_ns` is 0 until it is over."""
+    """A period of recording. `end_ns` is 0 until the period is over."""
 
     types: list[str]
     start_ns: int
     end_ns: int
     steps: int
-    # The number of the group in `Begin` at the start, or -1.
+    # The sequence number, at the start, of the group that `Begin` names, or -1.
     number: int
 
 
 class _Costs(TypedDict, total=False):
-    # When the capture held the job up: start, end and reason.
+    # The start, end and reason of each time that the capture paused the job.
     pauses: list[tuple[int, int, str]]
 
 
 class Status(_Costs):
-    """Where the capture stands."""
-
     phase: str
     done_ratio: float
     has_torch: bool
     backward_passes: int
-    # It holds one `LatestStep` once a whole step has been seen.
+    # Empty until the probe has seen a whole step. Then it has one entry.
     pace: list[LatestStep]
     windows: list[Window]
-    # A state and its reason, for each type of which there is something to say.
+    # The state and its reason, for each capture type that has something to report.
     remarks: dict[str, tuple[str, str]]
     # Why the capture was cut short.
     cut: str
@@ -92,14 +88,13 @@ class Status(_Costs):
 
 
 class Data(TypedDict):
-    """The bytes after this belong to that file. The last part has `whole` set."""
+    """The header of one chunk of a file. The chunk's bytes follow it. `whole` is true for the last chunk."""
 
     file: str
     whole: bool
 
 
 class _KernelThread(TypedDict, total=False):
-    # The kernel's id for it.
     tid: int
 
 
@@ -119,5 +114,5 @@ class Stacks(TypedDict):
 
 
 def is_probe_file(file: str) -> bool:
-    """Tell whether a frame is the probe's own, loaded from files or from the text that attaching brings."""
+    """Return whether a frame's file is part of the probe, whether it was loaded from disk or by `attach`."""
     return "/edge_agent/probe/" in file or file.startswith("<_rankwatch_probe")

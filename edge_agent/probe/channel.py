@@ -1,4 +1,4 @@
-"""The probe's sockets: one to the agent, and one at which it listens for local orders. Nothing blocks."""
+"""The probe's sockets: one connects to the agent, and one listens for local callers. They never block."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from . import wire
 
 # The agent reads once a second. The kernel lowers this to twice `net.core.wmem_max`.
 _SEND_BUFFER_BYTES = 1 << 20
-# More local callers than this at once are turned away.
+# Connections beyond this number are closed at once.
 _MAX_CALLERS = 8
 
 
 class Request(NamedTuple):
-    """A message, with its connection if that is a local caller's and not the agent's."""
+    """A message to the probe. `caller` is the local caller's connection, or None if the agent sent it."""
 
     kind: int
     body: Any
@@ -28,7 +28,7 @@ class Request(NamedTuple):
 
 
 class Channel:
-    """Used by the probe's thread alone, but for `wake`."""
+    """Only the probe's thread uses this class, except that any thread may call `wake`."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
@@ -37,7 +37,7 @@ class Channel:
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._listener = wire.new_socket()
         self._listeners: list[socket.socket] = []
-        # Without it the probe can still be removed, by the agent or through ptrace.
+        # If this fails, the probe can still be removed by the agent or through ptrace.
         with suppress(OSError):
             self._listener.bind(wire.control_address(Path("/proc/self/ns/pid").stat().st_ino, os.getpid()))
             self._listener.listen(_MAX_CALLERS)
@@ -45,11 +45,10 @@ class Channel:
 
     @property
     def connected(self) -> bool:
-        """Whether an agent's socket has taken the connection."""
         return self._agent is not None
 
     def answer(self, caller: socket.socket, message: bytes) -> None:
-        """Send a caller a message, if there is room for it now."""
+        """Send a message to a local caller, or drop the message if the socket is full."""
         with suppress(OSError):
             caller.send(message, socket.MSG_NOSIGNAL)
 
@@ -68,18 +67,18 @@ class Channel:
                 return
 
     def send(self, message: bytes) -> bool:
-        """Hand a message to the agent if there is room for it now."""
+        """Send a message to the agent. Return False if there is no agent, or if the socket is full."""
         if self._agent is None:
             return False
         try:
-            # A job may have restored the default for SIGPIPE, which kills.
+            # The job may have restored the default action of SIGPIPE, which kills the process.
             self._agent.send(message, socket.MSG_NOSIGNAL)
         except OSError:
             return False
         return True
 
     def wait_for_requests(self, timeout_s: float) -> list[Request]:
-        """Return each order, as soon as there is one or the time is up."""
+        """Wait until a request arrives or the timeout passes, and return the requests."""
         connections = self.callers + ([self._agent] if self._agent else [])
         poller = select.poll()
         for each in (self._wake_reader, *self._listeners, *connections):
@@ -91,12 +90,12 @@ class Channel:
         return [request for request in requests if request]
 
     def wake(self) -> None:
-        """End the wait for orders, now and from now on."""
+        """Make `wait_for_requests` return at once, now and in all later calls."""
         with suppress(OSError):
             self._wake_writer.send(b"!", socket.MSG_DONTWAIT | socket.MSG_NOSIGNAL)
 
     def close(self) -> None:
-        """Close this process's descriptors. After a fork, the parent's stay as they are."""
+        """Close this process's descriptors. In a forked child, this does not affect the parent."""
         for each in (self._agent, self._listener, self._wake_reader, self._wake_writer, *self.callers):
             if each is not None:
                 with suppress(OSError):

@@ -1,4 +1,7 @@
-"""The probe's thread: it reports, takes orders, and takes the probe out again."""
+"""The probe's thread, which sends reports, handles requests and removes the probe at the end.
+
+`attach/bootstrap.py` of other releases uses `start`, `stop` and `_current.has_ended`: keep these names.
+"""
 
 from __future__ import annotations
 
@@ -28,13 +31,13 @@ from .support.patches import Patches, on_module_call
 
 # Each report takes the GIL from the job for a moment, and delays events by up to this much.
 REPORT_INTERVAL_NS = 250_000_000
-# The agent takes connections once a second, and turns away processes that it does not know as ranks.
+# The agent accepts connections once a second, and rejects processes that it does not know as ranks.
 _CONNECT_INTERVAL_NS = 500_000_000
-# At exit the thread has to be out of torch's C++ code, or the process aborts as Python ends it.
+# At exit, wait for the thread to leave torch's C++ code. Otherwise the process aborts when Python ends.
 _EXIT_WAIT_S = 2.0
-# A probe that came for a capture waits this long for its caller, which may have given up on a hung rank.
+# A probe attached for a capture waits this long for its caller, which may have given up on a hung rank.
 _FIRST_CALLER_WAIT_NS = 5 * 10**9
-# Device timing that was asked for ends by itself, whatever becomes of the one who asked.
+# A device-timing window ends by itself, even if the client that opened it has died.
 _MAX_DEVICE_TIMING_S = 3600
 
 _current: _Probe | None = None
@@ -44,9 +47,9 @@ _lock = _thread.allocate_lock()
 def start(
     sockets: Sequence[str], device_timing: bool, torch: Any = None, history: HistorySettings | None = None
 ) -> None:
-    """Start the probe, unless it runs already. With no sockets, it leaves when its local callers have.
+    """Start the probe, unless it is running. With no sockets, it stops when its local callers have left.
 
-    Pass `torch` from within the import of torch.
+    Pass `torch` when calling from within the import of torch.
     """
     global _current  # noqa: PLW0603
     with _lock:
@@ -57,7 +60,6 @@ def start(
 
 
 def stop() -> None:
-    """Take the probe out of this process."""
     if _current is not None:
         _current.stop()
 
@@ -131,7 +133,7 @@ class _Probe:
         if not self._started.locked() and self._started.acquire(False):
             self._running.acquire()
             try:
-                # Unknown to `threading`, so that a job which counts or joins its threads sees none.
+                # `threading` does not know this thread, so a job that counts or joins threads misses it.
                 _thread.start_new_thread(self._run, ())
             except RuntimeError:
                 self._end()
@@ -148,9 +150,9 @@ class _Probe:
             self._running.release()
 
     def successor(self) -> _Probe | None:
-        """In a forked child, give way to a probe that sleeps until the child runs a model or communicates.
+        """In a forked child, return a new probe, which sleeps until the child runs a model or communicates.
 
-        Most children are data-loader workers, which then get no thread and no socket.
+        Most children are data-loader workers, so they never get a thread or a socket.
         """
         if self._session:
             self._session.after_fork()
@@ -172,7 +174,7 @@ class _Probe:
                 self.ensure_thread()
 
     def hook_torch(self, torch: Any = None, *, for_capture: bool = False) -> None:
-        """Once torch is imported, put the hooks in. A probe that came for a caller waits for a capture."""
+        """Install the hooks once torch is imported. With no agent, install them only for a capture."""
         loaded = sys.modules.get("torch")
         if loaded and not getattr(loaded.__spec__, "_initializing", False):
             torch = loaded
@@ -265,7 +267,7 @@ class _Probe:
                 self._follow_window()
 
     def _follow_window(self) -> int:
-        """Time calls only inside the window that all ranks share. Returns the time to the next report."""
+        """Time calls only inside the window that all ranks share. Return the time until the next report."""
         utc_ns = time.time_ns()
         watch = self._watch
         self._is_timing = False
@@ -275,13 +277,13 @@ class _Probe:
         self._is_timing |= bool(self._session and self._session.wants_reports)
         if self._hooks:
             self._hooks.time_calls(self._is_timing)
-        # In step with UTC, so that all ranks pause together and open their windows together.
+        # Reports are aligned to UTC, so that all ranks pause together and open their windows together.
         return REPORT_INTERVAL_NS - utc_ns % REPORT_INTERVAL_NS
 
     def _report(self, channel: Channel) -> None:
         hooks = self._hooks
         rows, marks = self._events.take()
-        # Even with nobody listening: this is what keeps the groups' own tables short.
+        # Call this even if nobody listens, because it also clears finished work from the groups' tables.
         groups = hooks.groups() if hooks else []
         now_ns = time.monotonic_ns()
         phases = hooks.phases(now_ns) if hooks else {}

@@ -1,4 +1,4 @@
-"""Starting the probe once torch is imported. Processes that never import it load no more by default."""
+"""Starts the probe when the job imports torch. By default, other processes load only this module."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ if TYPE_CHECKING:
 
     from .memory.history import HistorySettings
 
-# The agents' sockets to try, one a line.
+# The paths of the agent sockets to try, one per line.
 _SOCKETS_VARIABLE = "RANKWATCH_PROBE_SOCKETS"
 _DEVICE_TIMING_VARIABLE = "RANKWATCH_PROBE_DEVICE_TIMING"
 _EVERY_PYTHON_VARIABLE = "RANKWATCH_PROBE_EVERY_PYTHON"
-# Seconds between censuses, frames, and the folder, with colons between. Empty for no history.
+# "SECONDS:FRAMES:FOLDER" for the memory history, or empty for no history.
 _HISTORY_VARIABLE = "RANKWATCH_PROBE_MEMORY_HISTORY"
 
 
@@ -28,7 +28,7 @@ def variables(
     every_python: bool = False,
     history: HistorySettings | None = None,
 ) -> dict[str, str]:
-    """Return the environment variables that load the probe into a command and all that it starts."""
+    """Return the environment variables that load the probe into a command and its child processes."""
     boot = os.path.join(os.path.dirname(__file__), "boot")  # noqa: PTH118, PTH120
     inherited = os.environ.get("PYTHONPATH")
     return {
@@ -41,7 +41,7 @@ def variables(
 
 
 def start_with_torch() -> None:
-    """Arrange for the probe to start at the end of `import torch`, before the job can make a group."""
+    """Start the probe at the end of `import torch`, before the job can create a process group."""
     finder = _TorchFinder()
     sys.meta_path.insert(0, finder)
     if os.environ.get(_EVERY_PYTHON_VARIABLE) == "1":
@@ -81,7 +81,7 @@ class _TorchFinder:
 
 
 class _TorchLoader:
-    """Stands in for torch's loader until the module runs, and leaves no trace on it."""
+    """Wraps torch's loader, and puts the real loader back before torch's code runs."""
 
     def __init__(self, spec: ModuleSpec, finder: _TorchFinder) -> None:
         self._spec = spec
@@ -94,6 +94,6 @@ class _TorchLoader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
-        # A new list, because another thread may be walking the old one.
+        # Build a new list, because another thread may be iterating over the old list.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
         self._finder.start(module)

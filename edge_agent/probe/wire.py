@@ -1,6 +1,6 @@
-"""What a probe and those who talk to it send each other, over Unix sockets that keep message boundaries.
+"""The messages between the probe and its clients, sent over Unix sockets that keep message boundaries.
 
-A message is a header, a JSON object whose shape its kind fixes, and for a report or a file its bytes.
+A message has a header, a JSON object whose shape depends on the kind, and for a report or a file, raw bytes.
 Readers ignore kinds and keys that they do not know, so only a change of meaning needs a new version.
 """
 
@@ -19,9 +19,9 @@ from typing import TypedDict
 VERSION = 1
 # Under the smallest send buffer that Linux gives by default, 208 KiB.
 MAX_MESSAGE_BYTES = 192 * 1024
-# Orders are a few numbers.
+# A request holds only a few numbers.
 MAX_ORDER_BYTES = 16 * 1024
-# As `ps -T` shows it. Its presence tells whether a process has the probe.
+# The name that `ps -T` shows. A process has the probe if it has a thread with this name.
 THREAD_NAME = "rankwatch-probe"
 
 _UCRED = struct.Struct("iII")
@@ -39,7 +39,7 @@ QUEUE_UNSPECIFIED, QUEUE_EMPTY, QUEUE_PENDING, QUEUE_NOT_STARTED, QUEUE_STARTED 
 
 
 class MessageKind(enum.IntEnum):
-    """What a message holds. Those from `RECORD` to `BUSY` are described in `capture_wire`."""
+    """`capture_wire` describes the kinds from `RECORD` to `BUSY`."""
 
     REPORT = 1
     WATCH = 2
@@ -60,12 +60,12 @@ class Watch(TypedDict):
 
     period_ns: int
     open_ns: int
-    # The gateway's UTC less the node's own.
+    # The gateway's UTC minus the node's UTC.
     utc_correction_ns: int
 
 
 class TimeOnDevice(TypedDict):
-    """Time NCCL's operations on the GPU for so long, and send `DeviceTimes` to whoever asked."""
+    """Asks the probe to time NCCL's operations on the GPU, and to send `DeviceTimes` to the sender."""
 
     seconds: float
 
@@ -80,7 +80,7 @@ class GroupMembership(TypedDict):
 
 
 class DeviceTimes(TypedDict):
-    """Comes with a row for each operation that has ended on the GPU since the message before."""
+    """Followed by a row for each operation that has ended on the GPU since the previous message."""
 
     groups: list[GroupMembership]
     # Why nothing is timed.
@@ -93,11 +93,11 @@ class _QueueState(TypedDict, total=False):
 
 
 class GroupState(GroupMembership, _QueueState):
-    """Where the rank stands in one group."""
+    """The rank's progress in one group."""
 
     counter: str
     timing: int
-    # Take this from a collective's number to get the one that all ranks share. Negative while unknown.
+    # Subtract this from a collective's number to get the number that all ranks share. Negative if unknown.
     base: int
     entered: int
     completed: int
@@ -105,12 +105,12 @@ class GroupState(GroupMembership, _QueueState):
 
 
 class Report(TypedDict):
-    """All that happened since the report before."""
+    """Everything that happened since the previous report."""
 
     time_ns: int
     # Whether each collective since that report was timed.
     watched: bool
-    # Running totals, which a lost report leaves whole: calls timed, all sends and receives, events lost.
+    # Running totals, so a lost report loses no counts: timed calls, all sends and receives, dropped events.
     calls: int
     messages: int
     dropped: int
@@ -124,7 +124,6 @@ class Report(TypedDict):
 
 
 def encode(kind: MessageKind, body: Mapping[str, object], rows: bytes = b"") -> bytes:
-    """Build a message."""
     text = json.dumps(body, separators=(",", ":")).encode()
     return _HEADER.pack(VERSION, kind, len(text)) + text + rows
 
@@ -154,12 +153,12 @@ def name_thread(name: str) -> None:
 
 
 def socket_path(data_dir: Path) -> Path:
-    """Return the socket of the agent with that data folder. Its folder is the one to mount in containers."""
+    """Return the socket of the agent with this data folder. Mount the socket's folder in containers."""
     return data_dir.absolute() / "probe" / "agent.sock"
 
 
 def new_socket() -> socket.socket:
-    """Return a socket of the right type that never blocks."""
+    """Return a non-blocking socket of the type that the probe uses."""
     made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
     made.setblocking(False)
     return made
@@ -167,7 +166,7 @@ def new_socket() -> socket.socket:
 
 @contextmanager
 def short_address(path: str) -> Iterator[str]:
-    """Name a socket file within the limit of 107 bytes, however deep its folder lies."""
+    """Yield an address for a socket file that fits the limit of 107 bytes, however long its path is."""
     folder, name = os.path.split(path)
     descriptor = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     try:
@@ -177,11 +176,11 @@ def short_address(path: str) -> Iterator[str]:
 
 
 def control_address(pid_namespace: int, pid: int) -> str:
-    """Return the abstract address at which a probe takes orders from its own user and from root."""
+    """Return the abstract socket address where a probe takes requests from its own user and from root."""
     return f"\0{THREAD_NAME}/{pid_namespace}/{pid}"
 
 
 def peer_of(connection: socket.socket) -> tuple[int, int]:
-    """Return the PID and user of the other end, as the kernel vouches for them."""
+    """Return the PID and user id of the other end, as the kernel reports them."""
     pid, uid, _ = _UCRED.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _UCRED.size))
     return pid, uid

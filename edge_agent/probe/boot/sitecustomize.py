@@ -1,6 +1,6 @@
-"""Loads the probe into each Python process under `rankwatch run`, then the `sitecustomize` that it hides.
+"""Loads the probe into each Python process under `rankwatch run`, then loads the job's own `sitecustomize`.
 
-Every Python that a job starts reads this file, so its syntax has to suit 2.7 too.
+Every Python that a job starts reads this file, so its syntax must also work in 2.7.
 """
 
 import os

@@ -1,4 +1,4 @@
-"""The moments between steps, at which a capture starts and stops, and the pace that they show."""
+"""Finds the boundaries between steps, where a capture starts and stops, and measures the latest step."""
 
 from __future__ import annotations
 
@@ -14,14 +14,15 @@ from ..support.heap import instances, with_subclasses
 from ..support.patches import Function, Patches, compile_check
 
 _OPTIMIZER_RANGE = "Optimizer.step#"
-# An optimizer that has not been seen to step in this long is compiled, or is not in use.
+# If no optimizer step is seen for this long, the optimizer is compiled or not in use.
 _OPTIMIZER_TIMEOUT_NS = 30 * 10**9
 
 
 class StepBoundaries:
-    """A step ends as the optimizer's own range in a trace does. With no optimizer, as a backward pass does.
+    """A step ends where the optimizer's range in a trace ends or, with no optimizer, after a backward pass.
 
-    Both callbacks run on the training thread. `on_boundary` is given the optimizer, if there is one.
+    This class is a `StepListener`. `on_loss(loss)` and `on_boundary(optimizer or None)` run on the training
+    thread.
     """
 
     def __init__(
@@ -40,7 +41,7 @@ class StepBoundaries:
         self._has_optimizer: bool | None = None
         self._stepped: Any = None
         self._depth = 0
-        # The time and the groups' own numbers, at the last two boundaries.
+        # The time and each group's local sequence number, at the last two boundaries.
         self._latest: list[tuple[int, dict[Group, int]]] = []
         ranges = torch.autograd.profiler.record_function
         self.patches.wrap(ranges, "__enter__", self._entering)
@@ -49,13 +50,12 @@ class StepBoundaries:
         steps.listener = self
 
     def close(self) -> None:
-        """Take the hooks out."""
         self._steps.listener = None
         HeapSnapshots.steps_seen = None
         self.patches.discard()
 
     def number(self, name: str, back: int = 0) -> int:
-        """Return a group's shared number at the latest boundary or the one before, or -1."""
+        """Return a group's shared sequence number at the latest boundary (or `back` before it), or -1."""
         numbers = self._latest[-1 - back][1] if len(self._latest) > back else {}
         return next((n - g.base for g, n in numbers.items() if g.base >= 0 and _name(g) == name), -1)
 
@@ -64,7 +64,7 @@ class StepBoundaries:
         if len(latest := self._latest) < 2:
             return []
         (start_ns, before), (end_ns, after) = latest
-        # The numbers of a group that is older than the probe are known within a report or two.
+        # If a group is older than the probe, its shared numbers are known only after a report or two.
         if any(group.skips is not None and n > before.get(group, n) for group, n in after.items()):
             return []
         groups = {
@@ -75,7 +75,7 @@ class StepBoundaries:
         return [LatestStep(end_ns=end_ns, step_ns=end_ns - start_ns, groups=groups)]
 
     def check_fallback(self) -> None:
-        """Fall back on backward passes in a job that shows no optimizer's step."""
+        """Count backward passes as steps if the job shows no optimizer step."""
         if self.backward_passes < 2 or self._latest or self.by_backward:
             return
         if self._has_optimizer is None:
@@ -84,22 +84,19 @@ class StepBoundaries:
         self.by_backward = is_overdue or not self._has_optimizer
 
     def before_backward(self, loss: Any) -> None:
-        """Hear from `StepHooks`."""
         self.patches.attempt(self._on_loss, loss)
 
     def after_backward(self) -> None:
-        """Hear from `StepHooks`."""
         self.backward_passes += 1
         if self.by_backward:
             self.patches.attempt(self._end_step, None)
 
     def after_optimizer(self, optimizer: Any) -> None:
-        """Hear from `StepHooks`."""
         if not self.by_backward:
             self._stepped = optimizer
 
     def _end_step(self, optimizer: Any) -> None:
-        # Nothing of a capture may become part of the job's graph.
+        # The capture's own work must not become part of the job's CUDA graph.
         if is_capturing_graph(self._torch):
             return
         numbers = {group: group.number() for group in self._groups.known()} if self._groups else {}

@@ -1,4 +1,4 @@
-"""What a capture may cost its job, and the record of when it has held the job up."""
+"""Limits what a trace may cost the job, and records when a capture has paused the job."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from typing import Any
 from ..memory.host_memory import resident_bytes
 from ..support.patches import Function, Patches
 
-# An event takes the job about 400 bytes while the profiler runs, and 3 KB while the trace is written.
+# An event uses about 400 bytes of the job's memory while the profiler runs, and 3 KB while it is written.
 DEFAULT_MAX_EVENTS = 50_000
 _RECORDED_EVENT_BYTES = 400
-# An operator with thousands of inputs takes far more, so growth is limited too: to this much for each event.
+# An operator with thousands of inputs uses far more, so memory growth is also limited to this per event.
 _MAX_EVENT_BYTES = 2000
-# The kernels of a CUDA graph come with no operator and cannot be counted, so its time counts at this rate.
+# A CUDA graph's kernels have no operator and cannot be counted, so they are estimated at this rate.
 _GRAPH_EVENTS_PER_S = 50_000
-# PyTorch keeps operators in blocks, and counts the blocks to number them. Compilers differ in the name.
+# PyTorch stores operators in blocks, and has a counter of the blocks. Its symbol depends on the compiler.
 _EVENTS_PER_BLOCK = 512
 _BLOCK_COUNTERS = [
     "_ZZN5torch8profiler4impl19ThreadLocalSubqueue14TorchOpStorage10EventBlockINS1_21KinetoObserverContext"
@@ -31,27 +31,27 @@ _MAX_PAUSES = 64
 
 
 class Pauses:
-    """The start, end and reason of each time that the capture held a thread of the job, or the GIL."""
+    """The start, end and reason of each time that the capture blocked a job's thread or held the GIL."""
 
     def __init__(self) -> None:
         self.spans: list[tuple[int, int, str]] = []
 
     @contextmanager
     def during(self, reason: str) -> Iterator[None]:
-        """Note the block as a pause."""
+        """Record the `with` block as a pause."""
         start_ns = time.time_ns()
         try:
             yield
         finally:
             end_ns = time.time_ns()
-            # An outer pause stands for those within it.
+            # An outer pause replaces the pauses inside it.
             earlier = [span for span in self.spans if span[0] < start_ns]
             if end_ns - start_ns >= _MIN_PAUSE_NS and len(earlier) < _MAX_PAUSES:
                 self.spans = [*earlier, (start_ns, end_ns, reason)]
 
 
 def torch_library() -> Any:
-    """Return PyTorch's C++ library, whose calls let go of the GIL. Raises `OSError` or `ImportError`."""
+    """Return PyTorch's C++ library, whose calls release the GIL. Raises `OSError` or `ImportError`."""
     import ctypes
 
     return ctypes.CDLL("libtorch_cpu.so", os.RTLD_NOLOAD | os.RTLD_LAZY)
@@ -73,7 +73,7 @@ class TraceBudget:
     """
 
     def __init__(self, torch: Any, max_events: int, usual_bytes: int, holds_gil: bool) -> None:
-        # Half as many are written within a second, even on a busy machine.
+        # If writing holds the GIL, halve the default, so that it takes under a second on a busy machine.
         self._max_events = max_events or DEFAULT_MAX_EVENTS // (2 if holds_gil else 1)
         self.began = time.monotonic()
         self._usual_bytes = max(usual_bytes, resident_bytes())
@@ -86,7 +86,7 @@ class TraceBudget:
         self._patches.apply(True)
 
     def limit_reached(self, ahead_ratio: float = 1) -> str:
-        """Say which limit has been reached, or would be with so many times the events, if any."""
+        """Return which limit is reached, or would be with `ahead_ratio` times the events, if any."""
         grown_bytes = resident_bytes() - self._usual_bytes
         events = 0 if self._counter is None else (self._counter.value - self._first_block) * _EVENTS_PER_BLOCK
         # Kernels are not counted, and Triton or cuDNN can launch many with no operator.
@@ -101,7 +101,6 @@ class TraceBudget:
         return ""
 
     def close(self) -> None:
-        """Take the hook out."""
         self._patches.discard()
 
     def _replaying(self, original: Function) -> Function:

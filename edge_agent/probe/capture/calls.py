@@ -1,6 +1,6 @@
-"""`--python-calls`: every call of the threads that run the model, up to a number of events.
+"""`--python-calls`: traces every call on the threads that run the model, up to a number of events.
 
-PyTorch's own tracer cannot be bounded: it shows its cost only after it has stopped.
+PyTorch's own Python tracer cannot be limited, because its cost is known only after it has stopped.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from typing import Any
 from ..capture_wire import SAMPLES_FORMAT, is_probe_file
 from ..support.patches import on_module_call
 
-# A stack is written with all its frames, so deep ones use the budget up sooner.
+# A stack is written with all its frames, so deep stacks use up the budget sooner.
 _FRAMES_PER_EVENT = 8
 _BUILT_IN = "<built-in>"
 
@@ -30,14 +30,14 @@ class Calls:
     def __init__(self, torch: Any, max_events: int) -> None:
         self.events_left: float = max_events
         self._is_open = True
-        # The tree of stacks: each caller's number and frame give a number. 0 is the empty stack.
+        # The tree of stacks: (the caller's stack number, a frame) gives a stack number. 0 is the empty stack.
         self._numbers: dict[tuple[int, CallFrame], int] = {}
         self._built_in: set[int] = set()
         self._threads: dict[threading.Thread, tuple[list[int], list[int]]] = {}
         self._hook = on_module_call(torch, self.follow_this_thread)
 
     def follow_this_thread(self) -> None:
-        """Begin here, unless the job has a profile function of its own."""
+        """Start tracing the calling thread, unless the job has set its own profile function."""
         if not self._is_open or self.events_left <= 0 or sys.getprofile() is not None:
             return
         times, numbers = self._threads.setdefault(threading.current_thread(), ([], []))
@@ -64,12 +64,11 @@ class Calls:
         sys.setprofile(trace)
 
     def close(self) -> None:
-        """Stop."""
         self._is_open = False
         self._hook.discard()
 
     def contents(self) -> bytes:
-        """Return the file, in the format of the samples."""
+        """Return the file, in the same format as stack samples."""
         frames: dict[CallFrame, int] = {}
         stacks: list[list[int]] = [[]]
         for caller, frame in list(self._numbers):

@@ -1,4 +1,4 @@
-"""PyTorch's profiler, run beside a job that knows nothing of it."""
+"""Runs PyTorch's profiler in a job that does not know about it."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from ..support.patches import Function, Patches, on_module_call
 from .budget import Pauses, TraceBudget
 from .trace_writer import TraceWriter
 
-# For other threads to leave the profiler's callbacks. PyTorch frees what those write to without waiting.
+# Time for other threads to leave the profiler's callbacks. PyTorch frees their buffers without waiting.
 _DRAIN_S = 0.1
-# For the GPU to run the kernels of the last step. Those that it has not are missing from the trace.
+# Time for the GPU to run the last step's kernels. Kernels that have not run are missing from the trace.
 _CATCH_UP_S = 0.5
 _POLL_S = 0.001
 # The fastest loop of operators makes 6,000 events in this time.
@@ -29,7 +29,7 @@ _BUDGET_POLL_S = 0.01
 
 
 class _OnThreadExit:
-    """As a thread's local value, it calls back on that thread as it ends."""
+    """When stored in a thread-local, this calls `callback` on that thread as the thread ends."""
 
     def __init__(self, callback: Function) -> None:
         self._callback = callback
@@ -39,9 +39,10 @@ class _OnThreadExit:
 
 
 class Profiler:
-    """It follows all threads, and a thread of its own ends it at its budget and writes the trace.
+    """Profiles all threads. A background thread stops the profiler at its budget and writes the trace.
 
-    Older releases of torch follow only the thread that starts the profiler, and only that one can stop it.
+    Older releases of torch profile only the thread that starts the profiler (`_owner`), and only that thread
+    can stop it.
     """
 
     def __init__(self, torch: Any, by_steps: bool, max_events: int, usual_bytes: int, pauses: Pauses) -> None:
@@ -81,16 +82,16 @@ class Profiler:
         try:
             self._budget = TraceBudget(torch, max_events, usual_bytes, self._writer.holds_gil)
         except BaseException:
-            # With no budget it would record for ever.
+            # Without a budget, the profiler would record forever.
             self.stop()
             self._write()
             raise
         self._guard.apply(True)
         if self._owner:
-            # Nothing could stop it once its thread has ended.
+            # No other thread could stop the profiler after its owner has ended.
             self._local: Any = _thread._local()
             self._local.on_exit = _OnThreadExit(partial(self._guard.attempt, self.stop))
-        # How analysis matches the ranks' collectives. Older releases lack parts of it.
+        # The analysis matches the ranks' collectives with this. Older releases of torch lack parts of it.
         with suppress(Exception):
             if about := torch.profiler.profile._get_distributed_info(None):
                 torch.autograd._add_metadata_json("distributedInfo", json.dumps(about))
@@ -101,7 +102,7 @@ class Profiler:
             self._run()
 
     def mark(self, step: int | None) -> None:
-        """End the step under way, and begin the one with that number if the budget has room for it."""
+        """End the current step's range, and begin the range of `step` if the budget has room for it."""
         marker, self._marker = self._marker, None
         if marker is not None:
             marker.__exit__(None, None, None)
@@ -113,7 +114,7 @@ class Profiler:
             self._marker.__enter__()
 
     def stop(self, after_gpu: bool = False) -> None:
-        """Stop now if this thread can, and else as soon as the profiled one next calls a module."""
+        """Stop now if this thread can. Otherwise stop when the profiled thread next calls a module."""
         if not self.is_running or os.getpid() != self._pid:
             return
         torch = self._torch
@@ -121,7 +122,7 @@ class Profiler:
             if after_gpu and self._on_gpu:
                 _let_gpu_catch_up(torch)
         finally:
-            # A signal handler of the job's may have raised during the wait.
+            # One of the job's signal handlers may have raised during the wait.
             with self._lock:
                 if self.is_running and self._owner is None:
                     self.is_running = False
@@ -130,13 +131,13 @@ class Profiler:
                     self._stop_on_owner()
 
     def wait(self) -> None:
-        """Once it has stopped, wait for the trace to be written."""
+        """If the profiler has stopped, wait until the trace is written."""
         if not self.is_running and os.getpid() == self._pid:
             with self._writing:
                 pass
 
     def after_fork(self) -> None:
-        """In a child, which would record for ever, stop recording."""
+        """Stop recording in a forked child, which would otherwise record forever."""
         self._unhook()
         if self.is_running:
             self._torch.autograd._enable_record_function(False)
@@ -176,10 +177,10 @@ class Profiler:
             self._writing.release()
 
     def _write(self) -> None:
-        """PyTorch can only write to a named file."""
+        """Write the trace to a temporary file, because PyTorch can write only to a named file."""
         import tempfile
 
-        # The thread that stopped it may still be at work.
+        # The thread that stopped the profiler may still be inside `stop`.
         with self._lock:
             profile, self._profile = self._profile, None
         if self._owner is None:
@@ -188,7 +189,7 @@ class Profiler:
         with suppress(OSError):
             path = Path(tempfile.mkdtemp(prefix="rankwatch-", dir=self._folder), path.name)
         try:
-            # Even with nowhere to write, it has to be stopped.
+            # Call this even if the folder could not be made, because it also stops the profiler.
             self._writer.write(profile, path, self._pauses)
             self._file = path.open("rb")
         finally:
@@ -203,7 +204,7 @@ class Profiler:
             self._stopper.discard()
 
     def _stop_on_owner(self) -> None:
-        # A backward pass works on a copy of the thread's state, in which a stop would not last.
+        # A backward pass works on a copy of the thread's state, so a stop made there would be undone.
         is_busy = self._torch._C._current_graph_task_id() >= 0 or is_capturing_graph(self._torch)
         if self._owner == _thread.get_ident() and not is_busy:
             try:
@@ -255,7 +256,7 @@ def _let_gpu_catch_up(torch: Any) -> None:
 
 
 def _config_for_all_threads(torch: Any) -> Any:
-    """`trace_only` spares the objects that only Python would read, a quarter of the memory."""
+    """`trace_only` skips the objects that only Python would read, which are a quarter of the memory."""
     for extra in ({"trace_only": True}, {}):
         with suppress(TypeError):
             return torch._C._profiler._ExperimentalConfig(profile_all_threads=True, **extra)
@@ -263,7 +264,7 @@ def _config_for_all_threads(torch: Any) -> Any:
 
 
 def _scratch_folder() -> str:
-    """A container's root is often read-only."""
+    """Return a writable folder. A container's root file system is often read-only."""
     for folder in (os.environ.get("TMPDIR", "/tmp"), "/tmp", "/dev/shm", "."):
         if os.access(folder, os.W_OK | os.X_OK):
             return folder

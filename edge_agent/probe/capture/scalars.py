@@ -1,4 +1,4 @@
-"""The loss and the gradient's norm of each step of a capture. Nothing here waits for the GPU."""
+"""Records the loss and the gradient norm of each step of a capture. Nothing here waits for the GPU."""
 
 from __future__ import annotations
 
@@ -11,20 +11,20 @@ from ..support.device import is_plain_scalar, pinned_buffer
 from ..support.patches import Function, Patches, compile_check
 
 _MAX_READINGS = 8192
-# Gradients up to these many elements are measured here: about 2 ms on a core, and 1 ms on a GPU.
+# The probe computes the norm of at most this many elements: about 2 ms on a core, and 1 ms on a GPU.
 _MAX_ELEMENTS = {"cpu": 1 << 22, "cuda": 1 << 28}
 
 
 class Scalars:
-    """Used by the training thread, until `contents`."""
+    """Only the training thread uses this class, until the capture's thread calls `contents`."""
 
     def __init__(self, torch: Any) -> None:
         self.patches = Patches("gradient norms")
-        # The step under way, where steps are counted.
+        # The current step, or None in a capture by the clock.
         self.step: int | None = None
         self._torch = torch
         self._compiling = compile_check(torch)
-        # Name, step, time, and the value: None if it is to land in the row of `_pinned_copy`.
+        # Name, step, time and value. A value of None is being copied to the same row of `_pinned_copy`.
         self._readings: list[tuple[str, int | None, int, float | None]] = []
         self._pinned_copy: Any = None
         self._has_norm = False
@@ -33,7 +33,6 @@ class Scalars:
         self.patches.wrap(torch.nn.utils.clip_grad, "_get_total_norm", self._clipping)
 
     def read(self, name: str, tensor: Any) -> None:
-        """Note a scalar's value."""
         torch, row = self._torch, len(self._readings)
         if row >= _MAX_READINGS or not is_plain_scalar(torch, tensor):
             return
@@ -46,7 +45,7 @@ class Scalars:
             self._readings.append((name, self.step, time.time_ns(), None))
 
     def end_step(self, optimizer: Any) -> None:
-        """Measure the gradient, unless the job has done so or that would cost much."""
+        """Compute the gradient norm, unless the job has computed it or it would cost too much."""
         has_norm, self._has_norm = self._has_norm, False
         if has_norm or optimizer is None:
             return

@@ -1,4 +1,4 @@
-"""Takes a capture's stages through their windows: by steps on the training thread, or by the clock."""
+"""Runs a capture's stages one after another: by steps on the training thread, or by the clock."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from ..capture_wire import PREPARING, RECORDING, SAVING, WAITING, Begin
 from .boundaries import StepBoundaries
 from .stages import SNAPSHOTS, CaptureStage
 
-# A job has stopped stepping when a step takes this long, and so many times the one before.
+# A job has stalled when a step takes both this long and this many times as long as the step before.
 _STALL_NS = 10 * 10**9
 _STALL_STEPS = 5
-# By the clock, a stage is armed this long before it begins, for the blocks in everyday use to be seen.
+# In a capture by the clock, arm a stage this early, so that it sees the memory blocks in regular use.
 _WARM_UP_NS = 200_000_000
 
 
 class Schedule:
-    """`on_loss` and `on_boundary` are for the training thread, and the rest for the capture's own."""
+    """The training thread calls `on_loss` and `on_boundary`, any thread `halt`, and the session the rest."""
 
     def __init__(self, stages: list[CaptureStage]) -> None:
         self.stages = stages
@@ -36,12 +36,11 @@ class Schedule:
         self._boundaries_armed = 0
         self._start_ns = 0
         self._moved_ns = 0
-        # Held while a stage changes. A signal handler that exits may interrupt the holder.
+        # Held while a stage changes. Reentrant, because an exiting signal handler may interrupt the holder.
         self._lock = _thread.RLock()
 
     @property
     def phase(self) -> str:
-        """Where it stands."""
         if not self._pending:
             return SAVING
         if self._request is None:
@@ -50,12 +49,11 @@ class Schedule:
 
     @property
     def done_ratio(self) -> float:
-        """How much of all windows has passed."""
+        """The share of all windows that has passed."""
         total = (self._request and self._request["steps"]) or SNAPSHOTS
         return min((len(self.stages) - len(self._pending) + self._done / total) / max(len(self.stages), 1), 1)
 
     def begin(self, request: Begin) -> None:
-        """Take the order to start."""
         if self._request is None and self._pending:
             self._arm()
             self._start_ns = self._moved_ns = request["start_ns"]
@@ -64,12 +62,11 @@ class Schedule:
             self._request = request
 
     def on_loss(self, loss: Any) -> None:
-        """Pass on the loss."""
         if self.stages and self.stages[0].window["start_ns"]:
             self.stages[0].on_loss(loss)
 
     def on_boundary(self, optimizer: Any) -> None:
-        """Move on by a step."""
+        """Advance a capture by steps, at the end of a step."""
         request = self._request
         if request is None or not request["steps"]:
             return
@@ -87,7 +84,7 @@ class Schedule:
             self._moved_ns = max(time.time_ns(), self._start_ns)
 
     def tick(self) -> None:
-        """Move on by the clock, and watch the limits."""
+        """Advance a capture by the clock, and check the limits of any capture."""
         request, now_ns = self._request, time.time_ns()
         for stage in list(self._pending)[:1]:
             stage.observe()
@@ -95,13 +92,13 @@ class Schedule:
             if self.boundaries:
                 self.boundaries.check_fallback()
             return
-        # While the training thread is at work here, it has not stalled.
+        # If the training thread holds the lock, it has not stalled.
         if not self._lock.acquire(False):
             return
         try:
             if self._pending:
                 self.cut = self.cut or self._pending[0].limit_reached() or self._stall(request, now_ns)
-            # Writing the trace of the stage before would show in the next one's memory.
+            # Wait for the previous stage's files: writing its trace would show in this stage's memory.
             if self._pending and not self._is_armed and not self.ended and not self.cut:
                 self._arm()
                 self._start_ns = time.time_ns() + _WARM_UP_NS
@@ -111,11 +108,11 @@ class Schedule:
             self._lock.release()
 
     def reset_stall_timer(self) -> None:
-        """Saving files may hold the GIL, and that is no stall of the job's."""
+        """Called after saving files. Saving may hold the GIL, which must not count as a stall of the job."""
         self._moved_ns = max(self._moved_ns, time.time_ns())
 
     def can_end_at_a_step(self) -> bool:
-        """Tell whether a stage is under way that the training thread would end better."""
+        """Return whether a stage is recording by steps, so that the training thread should end it."""
         is_begun = any(stage.window["start_ns"] for stage in list(self._pending)[:1])
         return is_begun and self._request is not None and self._request["steps"] > 0
 
@@ -123,7 +120,7 @@ class Schedule:
         return any(stage.is_still_recording for stage in self.stages)
 
     def halt(self) -> None:
-        """End what is under way as far as this thread can, and begin nothing more."""
+        """End the current stage as far as the calling thread can, and begin no further stage."""
         with self._lock:
             for stage in self.stages:
                 if stage.is_still_recording and stage not in self._pending:
@@ -140,7 +137,7 @@ class Schedule:
             if now_ns >= self._start_ns:
                 stage.begin(by_steps=False)
         elif (due := (now_ns - stage.window["start_ns"]) * SNAPSHOTS // request["span_ns"]) > self._done:
-            # A slice that was missed is not made up for.
+            # Skip any time slices that were missed.
             self._done = min(due, SNAPSHOTS) - 1
             self._advance(SNAPSHOTS, None)
 
@@ -165,7 +162,7 @@ class Schedule:
 
     def _is_due(self, request: Begin) -> bool:
         if self._pending[0] is not self.stages[0]:
-            # The blocks that each step renews have then all been seen.
+            # Wait for a whole step, so that the stage has seen the blocks that each step allocates anew.
             self._boundaries_armed += 1
             return self._boundaries_armed > 1
         if (number := self._number(request["group"])) < 0:

@@ -1,4 +1,4 @@
-"""One capture: a thread that talks to the caller, and takes everything out again however that ends."""
+"""One capture: a thread that talks to the caller, and cleans up however the capture ends."""
 
 from __future__ import annotations
 
@@ -21,16 +21,16 @@ from .budget import Pauses
 from .schedule import Schedule
 from .stages import CaptureStage, Remarks, stages_for
 
-# Each turn takes the GIL from the job for a moment.
+# Each poll takes the GIL from the job for a moment.
 _POLL_S = 0.05
 _STATUS_INTERVAL_S = 0.25
-# A caller that takes nothing for this long is stopped or stuck.
+# A caller that reads nothing for this long is stopped or stuck.
 _SEND_TIMEOUT_S = 20.0
 # How long a capture that is cut short waits for the end of the step, where the profiler can be stopped.
 _LAST_STEP_S = 3.0
-# And then for any call of a module, in a job that has left its loop.
+# How long it then waits for any call of a module, in case the job has left its training loop.
 _LAST_CALL_S = 1.0
-# How long a job that exits is held up for its files to be sent.
+# How long an exiting job is delayed so that its files can be sent.
 _EXIT_WAIT_S = 10.0
 # The probe reports four times a second.
 _LAST_REPORT_S = 1.0
@@ -38,7 +38,7 @@ _MAX_REPORTS = 64
 
 
 def is_record(body: Any) -> bool:
-    """Tell whether it is a well-formed order to record."""
+    """Return whether `body` is a well-formed `Record` request."""
     types = body.get("types") if isinstance(body, dict) else None
     is_listed = isinstance(types, list) and all(type(each) is str for each in types)
     return is_listed and type(body.get("limit_ns")) is type(body.get("max_events", 0)) is int
@@ -51,7 +51,7 @@ def _is_begin(body: Any) -> bool:
 
 
 class CaptureSession:
-    """It owns the connection."""
+    """Takes over the caller's connection, and closes it at the end."""
 
     def __init__(self, connection: socket.socket, request: Record, hooks: Hooks | None) -> None:
         self.has_ended = False
@@ -71,7 +71,7 @@ class CaptureSession:
         _thread.start_new_thread(self._run, ())
 
     def cut_short(self, reason: str) -> None:
-        """Have it end, and wait for its files to go. On the training thread this stops the profiler too."""
+        """End the capture and wait for its files to be sent. The training thread also stops the profiler."""
         if self.has_ended:
             return
         self._schedule.cut = self._schedule.cut or reason
@@ -79,12 +79,12 @@ class CaptureSession:
         stages = list(self._schedule.stages)
         if self._connected.acquire(timeout=_EXIT_WAIT_S):
             self._connected.release()
-        # A process that exits under a thread in PyTorch's C++ aborts.
+        # A process aborts if it exits while a thread is inside PyTorch's C++ code.
         for stage in stages:
             stage.wait()
 
     def after_fork(self) -> None:
-        """In a child, let go of all that was inherited."""
+        """In a forked child, release everything that was inherited."""
         self._connection.close()
         if self._schedule.boundaries:
             self._schedule.boundaries.close()
@@ -94,7 +94,7 @@ class CaptureSession:
     def _run(self) -> None:
         schedule, hooks = self._schedule, self._hooks
         try:
-            # PyTorch's profiler starts a thread that stays, and it must not pass for a probe.
+            # PyTorch's profiler starts a lasting thread that inherits this name. It must not be the probe's.
             wire.name_thread("rankwatch-work")
             self._connection.settimeout(_SEND_TIMEOUT_S)
             if hooks and hooks.steps:
@@ -123,7 +123,7 @@ class CaptureSession:
         schedule.halt()
         self._poll_while(schedule.is_still_recording, _LAST_CALL_S)
         self._deliver()
-        # One report may have been under way at the end, so the last collectives are in the second.
+        # A report may have been in progress at the end, so the last collectives can be in the next report.
         wanted = self._forwarded + len(self.reports) + 2
         if self.wants_reports:
             self._poll_while(lambda: self._forwarded < wanted and not schedule.cut, _LAST_REPORT_S)
@@ -146,7 +146,7 @@ class CaptureSession:
                 schedule.boundaries.close()
             schedule.stages.clear()
             schedule.ended.clear()
-            # The caller takes the end of the connection for word that another capture may begin.
+            # When the connection closes, the caller assumes that another capture may begin.
             self.has_ended = True
             self._disconnect()
 

@@ -1,4 +1,4 @@
-"""The stacks of the job's threads, for a caller that may not read the process's memory."""
+"""Stack dumps of the job's threads, for a caller that is not allowed to read the process's memory."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _MAX_FRAMES = 1000
 
 
 def answer() -> bytes:
-    """Return the message with the other threads' stacks: the main thread's, and as many more as fit."""
+    """Return a `STACKS` message with the main thread's stack, and as many other stacks as fit."""
     main, own = threading.main_thread().ident, threading.get_ident()
     # `threading.enumerate` takes a lock that a hung job may hold.
     known = dict(vars(threading)["_active"])

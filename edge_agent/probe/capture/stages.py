@@ -1,4 +1,4 @@
-"""What a capture does inside the job. The profiler allocates too, so tracing memory has a stage to itself."""
+"""The stages of a capture inside the job. The profiler allocates memory, so `memory` has its own stage."""
 
 from __future__ import annotations
 
@@ -18,11 +18,11 @@ from .calls import Calls
 from .profiler import Profiler
 from .scalars import Scalars
 
-# Each census holds the job up for a few milliseconds.
+# Heap snapshots per window. Each snapshot pauses the job for a few milliseconds.
 SNAPSHOTS = 10
 # Enough to get from an operator in a deep model back to the job's own code.
 _FRAMES = 64
-# The allocator's events take up to a few kilobytes each, and this many hold the job up for 0.2 s.
+# The allocator's events take up to a few kilobytes each, and reading this many pauses the job for 0.2 s.
 _GPU_EVENTS = 20_000
 _TRACE_LOST = "The trace is lost: the profiler cannot stop until the training thread runs the model again."
 
@@ -31,17 +31,20 @@ File = tuple[str, Iterable[bytes]]
 
 
 class CaptureStage:
-    """A window in which nothing is done here, for the types that are recorded from outside.
+    """One window of a capture. The base class records nothing: it serves types that the agent records.
 
-    A subclass records the type of its `name` inside the job, and `stages_for` finds it by that name.
-    `Schedule` calls `arm`, `begin`, `between` and `end`. The session takes `parts`, and calls `close`.
-    With steps, `begin`, `on_loss`, `between` and `end` run on the training thread. All else runs on the
-    capture's own, except `wait` at exit and `after_fork`. No method may raise: use `isolate_errors`. Each
-    holds the GIL, so it must be short, or else report the pause with `_pauses.during`.
+    A subclass records the capture type `name` inside the job, and `stages_for` finds it by that name.
+    `Schedule` calls `arm`, `begin`, `between` and `end`, in this order. `CaptureSession` then reads `parts`,
+    and always calls `close`.
+
+    In a capture by steps, `begin`, `on_loss`, `between` and `end` run on the training thread. `wait` runs on
+    the thread that stops the probe, and `after_fork` in a forked child. Everything else runs on the capture's
+    thread. No method may raise: use `isolate_errors`. Each method holds the GIL, so it must be short, or
+    report the pause with `_pauses.during`.
     """
 
     name = ""
-    # Only the profiler shares the first window with the types from outside.
+    # Only the profiler shares the first window with the types that the agent records.
     has_own_window = True
 
     def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:
@@ -55,31 +58,30 @@ class CaptureStage:
         return False
 
     def observe(self) -> None:
-        """Look at the job, many times a second."""
+        """Called many times a second while this stage is the next or the current stage."""
 
     def arm(self) -> None:
-        """Get ready, a whole step before the start."""
+        """Prepare to record. Called a whole step before `begin`."""
 
     def begin(self, by_steps: bool) -> None:
-        """Start."""
         self.window["start_ns"] = time.time_ns()
 
     def on_loss(self, loss: Any) -> None:
-        """Take the scalar from which a backward pass begins. Only the first stage is given it."""
+        """Called on the first stage only, with the scalar from which a backward pass begins."""
 
     def between(self, done: int, total: int, optimizer: Any) -> None:
-        """Mark the end of a step, or of a slice of time."""
+        """Called at the end of each step, or of each time slice in a capture by the clock."""
 
     def end(self) -> None:
-        """Stop, as far as this thread can. It may be called again."""
+        """Stop whatever the calling thread can stop. May be called more than once."""
         self.window["end_ns"] = self.window["end_ns"] or time.time_ns()
 
     def limit_reached(self) -> str:
-        """Say which limit it has reached, if any."""
+        """Return a message if the stage has reached a limit, or else an empty string."""
         return ""
 
     def parts(self) -> Iterator[tuple[str, bytes, bool]]:
-        """Yield what was recorded: a file's name, some of its bytes, and whether that was all."""
+        """Yield the recorded files in chunks: the file's name, some bytes, and whether that was the end."""
         with self.isolate_errors():
             for name, parts in self._files():
                 for part in parts:
@@ -87,17 +89,17 @@ class CaptureStage:
                 yield name, b"", True
 
     def wait(self) -> None:
-        """Once it has ended, wait for work that goes on in the background."""
+        """After `end`, block until any background work has finished."""
 
     def close(self) -> None:
-        """Leave nothing behind."""
+        """Remove all hooks and free what was recorded."""
 
     def after_fork(self) -> None:
-        """In a child, switch off what it has inherited."""
+        """Switch off whatever the child has inherited."""
 
     @contextmanager
     def isolate_errors(self) -> Iterator[None]:
-        """Turn an error into this type's outcome."""
+        """Record an error as this capture type's outcome, so that the other types go on."""
         try:
             yield
         except UnavailableError as error:
@@ -111,7 +113,7 @@ class CaptureStage:
 
 
 class ProfilerStage(CaptureStage):
-    """The type `gpu_kernel`, in the same window as the types from outside."""
+    """Records the type `gpu_kernel`, in the same window as the types that the agent records."""
 
     name = GPU_KERNEL
     has_own_window = False
@@ -126,7 +128,7 @@ class ProfilerStage(CaptureStage):
         self._profiler: Profiler | None = None
         self._scalars: Scalars | None = None
         self._calls: Calls | None = None
-        # The least and the most memory that the job has had while it waited.
+        # The lowest and highest resident memory of the job before the window began.
         self._least_bytes = self._most_bytes = resident_bytes()
 
     @property
@@ -140,7 +142,7 @@ class ProfilerStage(CaptureStage):
             self._most_bytes = max(self._most_bytes, now_bytes)
 
     def begin(self, by_steps: bool) -> None:
-        # Memory that swings within a step may swing further than was seen.
+        # Add a margin: memory use varies within a step, and the samples may have missed its peak.
         usual_bytes = self._most_bytes + (self._most_bytes - self._least_bytes) // 2
         with self.isolate_errors(), self._pauses.during("starting the profiler"):
             self._profiler = Profiler(self._torch, by_steps, self._max_events, usual_bytes, self._pauses)
@@ -217,8 +219,6 @@ class ProfilerStage(CaptureStage):
 
 
 class MemoryStage(CaptureStage):
-    """The type `memory`."""
-
     name = MEMORY
 
     def __init__(self, types: list[str], remarks: Remarks, pauses: Pauses) -> None:

@@ -1,4 +1,4 @@
-"""Stopping PyTorch's profiler and writing its trace, at some 20 µs an event, while the job goes on."""
+"""Stops PyTorch's profiler and writes its trace, at about 20 µs per event, while the job goes on."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ..native import libraries
 from .budget import Pauses, torch_library
 
 _PREFIX = "_ZN5torch8autograd8profiler"
-# `disableProfiler`, `ProfilerResult::save` and `~ProfilerResult`. A name holds the types of the arguments.
+# `disableProfiler`, `ProfilerResult::save` and `~ProfilerResult`. Mangling encodes the argument types.
 _FUNCTIONS = (
     f"{_PREFIX}15disableProfilerEv",
     f"{_PREFIX}14ProfilerResult4saveERKNSt7__cxx1112basic_stringIcSt11char_traitsIcESaIcEEE",
@@ -21,7 +21,7 @@ _FUNCTIONS = (
 
 
 class TraceWriter:
-    """It calls PyTorch's C++ without the GIL where it can, and else PyTorch's Python, which holds it."""
+    """Calls PyTorch's C++ without the GIL if it can, and otherwise the Python API, which holds the GIL."""
 
     def __init__(self, torch: Any, on_any_thread: bool) -> None:
         self._torch = torch
@@ -34,7 +34,7 @@ class TraceWriter:
 
     def disable(self, profile: Any, pauses: Pauses) -> None:
         """Stop the profiler through Python."""
-        # `__exit__` would wait for all streams, and one may hold a receive whose send is to come.
+        # `__exit__` would wait for all streams, and a stream may hold a receive whose send is not issued yet.
         with pauses.during("stopping the profiler"):
             try:
                 profile.kineto_results = self._torch.autograd._disable_profiler()
@@ -57,7 +57,7 @@ class TraceWriter:
         self._mark_stopped(profile)
         name = os.fsencode(path)
         failed_step = self._write(*self._functions, name, ctypes.c_size_t(len(name)))
-        # The events lay in this thread's own heap, where the job could not use the memory again.
+        # The events were in this thread's malloc arena, where the job could not reuse the memory.
         with suppress(AttributeError):
             ctypes.CDLL(None).malloc_trim(ctypes.c_size_t(0))
         if failed_step:

@@ -1,6 +1,6 @@
-"""Sampling the host's allocations, through the hooks of `native/allocation_hooks.c`.
+"""Samples the host's allocations, through the hooks in `native/allocation_hooks.c`.
 
-`tracemalloc` is not used: it slows a job's every allocation, and on several releases its `stop` can crash.
+`tracemalloc` is not used: it slows every allocation, and in several releases of Python its `stop` can crash.
 """
 
 from __future__ import annotations
@@ -18,8 +18,8 @@ from ..native import libraries
 from ..support.heap import instances
 from .heap_snapshots import Stack
 
-# By release, the offsets of: a thread's C frame (0 for none), the current frame in that or in the thread,
-# and a frame's caller, code and instruction. They are fixed within a release.
+# Byte offsets for each Python release: the thread state's C frame (0 if it has none); the current frame, in
+# the C frame or else in the thread state; and a frame's caller, code and instruction.
 _LAYOUTS = {
     (3, 9): (0, 24, 24, 32, 104),
     (3, 10): (0, 24, 24, 32, 96),
@@ -32,7 +32,7 @@ _LAYOUTS = {
 _HAS_ADDRESSES = sys.version_info >= (3, 11)
 # Code that the interpreter puts between frames for its own purposes.
 _SHIM_FILES = "<shim>", "__init__"
-# Before an object lie the collector's header and, if its type has one of these flags, two pointers.
+# Before an object come the garbage collector's header and, if its type has one of these flags, two pointers.
 _HEADER_BYTES = 16
 _MANAGED_FLAGS = 1 << 3 | 1 << 4
 # In NumPy's table of C functions: its version, and since 1.22 its allocator, which follows a 128-byte name.
@@ -42,12 +42,12 @@ _ROW = struct.Struct("3q")
 
 _users = 0
 _sampler: Sampler | None = None
-# Also held for a census, during which nothing may be cleared.
+# Also held during a snapshot, so that the samples are not cleared meanwhile.
 _lock = _thread.RLock()
 
 
 def acquire(frames: int) -> Sampler:
-    """Have allocations sampled until `release`. A memory history and a capture share one sampler."""
+    """Sample allocations until `release`. A memory history and a capture share one sampler."""
     global _users, _sampler  # noqa: PLW0603
     with _lock:
         if _sampler is None:
@@ -69,14 +69,14 @@ def release() -> None:
 
 
 def after_fork() -> None:
-    """In a child, end what the parent had started."""
+    """In a forked child, stop the sampling that the parent started."""
     global _users, _lock
     _users, _lock = 0, _thread.RLock()
     release()
 
 
 def _load() -> Any:
-    # Their frames are laid out otherwise, and the hooks rely on the GIL.
+    # Other releases and builds have another frame layout, and the hooks rely on the GIL.
     if sys.version_info[:2] not in _LAYOUTS or {"t", "d"} & set(sys.abiflags):
         raise UnavailableError(
             f"The host's memory cannot be traced in Python {sys.version.split()[0]}{sys.abiflags}: that "
@@ -89,7 +89,7 @@ def _load() -> Any:
 
 
 class Sampler:
-    """On from when it is built until `stop`."""
+    """Samples from construction until `stop`."""
 
     def __init__(self, frames: int) -> None:
         hooks = self._hooks = _load()
@@ -123,7 +123,7 @@ class Sampler:
 
     @property
     def is_on(self) -> bool:
-        """The job takes the hooks out if it stops a `tracemalloc` that it had started before them."""
+        """False also if the job has stopped a `tracemalloc` older than our hooks, which removes the hooks."""
         return bool(self._hooks.is_sampling())
 
     @property
@@ -133,11 +133,11 @@ class Sampler:
 
     @property
     def is_full(self) -> bool:
-        """Whether it has had no room for a block or a stack."""
+        """Whether a block or a stack has been dropped because a table was full."""
         return self._is_full.value
 
     def start(self) -> None:
-        """Begin, or forget all and begin again."""
+        """Start sampling, and forget any earlier samples."""
         with _lock:
             self.stop()
             mask = (1 << (64 if _HAS_ADDRESSES else 32)) - 1
@@ -149,12 +149,11 @@ class Sampler:
                 raise
 
     def stop(self) -> None:
-        """Take the hooks out."""
         self._hooks.stop()
         self._stacks, self._torch = {}, None
 
     def snapshot(self, max_stacks: int) -> list[tuple[Stack, int, int]]:
-        """Return the stacks that hold most, with their bytes and blocks."""
+        """Return the stacks that hold the most memory, with their bytes and blocks."""
         with _lock:
             if not self.is_on:
                 raise UnavailableError("The job changed Python's allocator, which ended the tracing.")
@@ -181,7 +180,7 @@ class Sampler:
         return self._stacks.get(number, ())
 
     def _watch_libraries(self) -> None:
-        """A process may import them at any time."""
+        """Hook NumPy and torch. This is called repeatedly, because a process may import them at any time."""
         if allocator := _numpy_allocator():
             self._hooks.watch_numpy(allocator)
         torch = sys.modules.get("torch")
@@ -190,13 +189,13 @@ class Sampler:
         is_managed = sys.version_info >= (3, 11) and torch.Tensor.__flags__ & _MANAGED_FLAGS
         preheader = _HEADER_BYTES * (2 if is_managed else 1)
         self._hooks.watch_tensors(torch.Tensor, preheader)
-        # If a tensor's end went unseen, a census would read freed memory. It is tried more than once, as
-        # another thread may reuse the address.
+        # If the hooks missed a tensor being freed, a snapshot would read freed memory. Try several times,
+        # because another thread may reuse the address.
         if not any(self._sees_end_of_tensor(torch, preheader) for _ in range(5)):
             self.stop()
             raise UnavailableError(f"The host's memory cannot be traced with torch {torch.__version__}.")
         self._torch = torch
-        # That older tensors go as new ones come is what tells a queue from a leak.
+        # Measure older tensors too. If they are freed as new tensors arrive, it is a queue and not a leak.
         self._measure((instances(torch.Tensor, torch.nn.Parameter) or [])[:_MAX_OLD_TENSORS])
 
     def _sees_end_of_tensor(self, torch: Any, preheader: int) -> bool:
@@ -208,9 +207,9 @@ class Sampler:
         return was_noted and not self._hooks.is_noted(address)
 
     def _measure(self, tensors: list[Any]) -> None:
-        """It empties the list as it goes, so that no tensor outlives the job's use of it for long."""
+        """Measure the tensors. Empty the list on the way, so that it keeps no tensor alive for long."""
         torch, hooks = self._torch, self._hooks
-        # A subclass would run the job's code, and so would a mode.
+        # A tensor subclass or a torch function mode would run the job's code.
         with torch._C.DisableTorchFunction():
             tensors.reverse()
             while tensors:

@@ -1,7 +1,7 @@
 """Which lines hold the GPU's memory, from the history that PyTorch's allocator can keep.
 
-A snapshot makes no CUDA call, so it is safe during a graph capture. It does hold the GIL throughout, so its
-length is estimated first, and one that would hold the job up is not taken.
+A snapshot makes no CUDA call, so it is safe during a graph capture. But it holds the GIL throughout. So its
+duration is estimated first, and a snapshot that would pause the job for too long is skipped.
 """
 
 from __future__ import annotations
@@ -18,14 +18,14 @@ from ..capture_wire import GPU_MEMORY_FILE, UnavailableError
 from ..support.patches import Function, Patches
 from .heap_snapshots import HeapSnapshots, Held, Stack
 
-# The key of a snapshot under which the ledgers go. PyTorch's own viewer passes over it.
+# The key under which our heap snapshots are added to PyTorch's snapshot. PyTorch's own viewer ignores it.
 _SNAPSHOTS_KEY = "rankwatch"
 
-# One step may meet both the last census and the file's snapshot, and together they stay under a second. The
-# file is allowed more, so that censuses that were taken are not lost to a few more blocks.
+# The last heap snapshot and the file's snapshot may fall in one step, and together take under a second. The
+# file gets more time, so that a few more blocks do not lose the snapshots that were already taken.
 _MAX_SNAPSHOT_S = 0.35
 _MAX_FILE_S = 0.5
-# What a block adds to a census, until that has been measured: with no stack, and with one of 100 frames.
+# The time per block of a snapshot, until it has been measured: with no stack, and with 100 frames.
 _BARE_BLOCK_S = 2.5e-6
 _TRACED_BLOCK_S = 15e-6
 _JOB_HAS_HISTORY = (
@@ -37,11 +37,11 @@ _PLACE = itemgetter("filename", "line", "name")
 
 
 class GpuMemory:
-    """Records from when it is built until `close`. Build it only once the job has started CUDA."""
+    """Records from construction until `close`. Create it only after the job has initialised CUDA."""
 
     file = GPU_MEMORY_FILE
-    # The one that switched the history on. A capture shares that of `--memory-history`. None, while the
-    # history is on, means that it is the job's own.
+    # The instance that switched PyTorch's history on. A capture shares the history of `--memory-history`. If
+    # this is None while the history is on, the job switched it on.
     _owner: ClassVar[GpuMemory | None] = None
 
     def __init__(self, torch: Any, events: int) -> None:
@@ -49,7 +49,7 @@ class GpuMemory:
         self._memory = torch.cuda.memory
         self._snapshots: dict[int, HeapSnapshots] = {}
         self._guard = Patches("guards for the job's own memory history")
-        # The blocks at the last census, and the seconds that it took.
+        # The number of blocks at the last snapshot, and the seconds that the snapshot took.
         self._measured = 0, 0.0
         try:
             if not torch._C._cuda_isHistoryEnabled():
@@ -68,7 +68,7 @@ class GpuMemory:
         self._guard.apply(GpuMemory._owner is self)
 
     def take_snapshot(self, step: int | None = None, *, at_any_cost: bool = False) -> None:
-        """Take a census of each GPU that the allocator has used, unless that would take too long."""
+        """Take a snapshot of each GPU that the allocator has used, unless that would take too long."""
         if not at_any_cost and self._refusal(_MAX_SNAPSHOT_S):
             return
         blocks, started_s = self._blocks(), time.thread_time()
@@ -84,11 +84,11 @@ class GpuMemory:
         for device, total in reserved.items():
             held = _by_stack([segment for segment in segments if segment["device"] == device])
             self._snapshots.setdefault(device, HeapSnapshots(f"cuda:{device}")).add(held, total, step)
-        # A garbage collection that falls into one census must not bar all later ones.
+        # Cap the time, so that a garbage collection during one snapshot does not prevent all later ones.
         self._measured = blocks, min(time.thread_time() - started_s, 2 * expected_s)
 
     def contents(self, *, at_any_cost: bool = False) -> bytes:
-        """Return the file: a snapshot as `_dump_snapshot` writes it, with the ledgers."""
+        """Return the file: PyTorch's snapshot as `_dump_snapshot` writes it, plus our heap snapshots."""
         if not at_any_cost and (
             refusal := self._refusal(_MAX_FILE_S if self._snapshots else _MAX_SNAPSHOT_S)
         ):
@@ -121,7 +121,7 @@ class GpuMemory:
         return took_s + (blocks - counted) * _TRACED_BLOCK_S
 
     def _refusal(self, limit_s: float) -> str:
-        """Say why no snapshot can be taken in that time, if so."""
+        """Return why no snapshot can be taken within `limit_s`, or an empty string."""
         # The job's history may have any number of events, and C++ frames whose names must be looked up.
         if GpuMemory._owner is None and self._torch._C._cuda_isHistoryEnabled():
             return _JOB_HAS_HISTORY
@@ -134,9 +134,9 @@ class GpuMemory:
 
     @contextmanager
     def _block_inductor_import(self) -> Iterator[None]:
-        """Keep this thread from loading `torch._inductor`, which a snapshot asks torch for.
+        """Keep this thread from importing `torch._inductor`, which PyTorch's snapshot code looks up.
 
-        In a job that has not loaded it, that brings some 900 modules, takes seconds, and changes torch.
+        If the job has not imported it, that loads about 900 modules, takes seconds and changes torch.
         """
         threads = {_thread.get_ident()}
 
@@ -154,7 +154,7 @@ class GpuMemory:
         try:
             yield
         finally:
-            # Another thread's guard may have wrapped this one, and would then put it back.
+            # Disarm the patch too: another thread's patch may have wrapped it, and would restore it.
             threads.clear()
             patches.discard()
 

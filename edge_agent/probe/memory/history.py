@@ -1,4 +1,4 @@
-"""`rankwatch run --memory-history`: censuses for as long as the process lives, saved after each one."""
+"""`rankwatch run --memory-history`: takes and saves heap snapshots for as long as the process lives."""
 
 from __future__ import annotations
 
@@ -18,22 +18,23 @@ from ..capture_wire import UnavailableError
 from .gpu_memory import GpuMemory
 from .host_memory import HostMemory, resident_bytes
 
-# The folder, the most seconds between censuses, and the frames of a host's stack: 0 for the GPU alone.
+# The folder, the most seconds between snapshots, and the depth of host stacks (0 traces only the GPU).
 HistorySettings = tuple[str, float, int]
 
 _GPU_EVENTS = 10_000
 _POLL_S = 0.5
-# A young process is counted sooner: after this share of its age, and this long at least.
+# A young process gets snapshots sooner: after this share of its age, but at least this far apart.
 _AGE_RATIO = 0.25
 _MIN_INTERVAL_S = 2.0
-# The kernel gives no warning before it kills a process for its memory, so growth brings a census forward.
+# The kernel's OOM killer gives no warning, so growth by this share triggers an early snapshot.
 _GROWTH_RATIO = 0.1
-# Fewer are not worth a folder for a short-lived process, nor the file from before starting over.
+# With fewer snapshots no file is written. This avoids a folder for each short-lived process, and keeps the
+# previous file for a while after the sampler has started over.
 _MIN_SNAPSHOTS = 3
-# A job may catch the error and try again many times a second.
+# A job may catch an out-of-memory error and try again many times a second.
 _MIN_FAILURE_INTERVAL_S = 10.0
 _EXIT_WAIT_S = 5.0
-# A process that imports this many modules so soon had only paused in its start, and is left alone again.
+# A process that imports this many modules this soon is still starting, so tracing is stopped for now.
 _STARTING_S = 60.0
 _MAX_TRACED_IMPORTS = 50
 _CPU_ALLOCATOR_FAILED = re.compile(r"DefaultCPUAllocator: .*tried to allocate (\d+) bytes")
@@ -58,11 +59,10 @@ class History:
         self._lock = _thread.allocate_lock()
 
     def start(self) -> None:
-        """Begin, in the background."""
         _thread.start_new_thread(self._run, ())
 
     def finish(self) -> None:
-        """Stop. If the process is ending for want of memory, its frames still hold all: save that first."""
+        """Stop. If the process is dying of an out-of-memory error, first save what its frames still hold."""
         if self._is_stopping or not self._lock.acquire(timeout=_EXIT_WAIT_S):
             return
         self._is_stopping = True
@@ -120,7 +120,7 @@ class History:
             except UnavailableError as error:
                 _warn(str(error))
             return True
-        # What imports allocate stays for ever, and would look like a leak.
+        # Memory that imports allocate is never freed, and would look like a leak.
         if self._host:
             since, modules = self._traced_from
             is_young = time.monotonic() - since < _STARTING_S
@@ -139,7 +139,7 @@ class History:
         return False
 
     def _on_gpu_failure(self, *_: Any) -> None:
-        """PyTorch calls this on the thread that asked, just before it raises."""
+        """PyTorch calls this on the allocating thread, just before it raises an out-of-memory error."""
         now = time.monotonic()
         if self._is_stopping or now - self._failed_at < _MIN_FAILURE_INTERVAL_S:
             return
@@ -170,7 +170,7 @@ class History:
                 host.start_over()
 
     def _write(self, name: str, contents: bytes) -> None:
-        # A full disk may have room again at the next census.
+        # A full disk may have room again at the next snapshot.
         with suppress(OSError):
             self._folder = self._folder or _new_folder(self._root)
             self._folder.mkdir(parents=True, exist_ok=True)
@@ -185,7 +185,7 @@ def _warn(text: str) -> None:
 
 
 def _new_folder(root: Path) -> Path:
-    """A container that restarts after running out of memory has the same PIDs, and so have its twins."""
+    """Create a unique folder. PIDs are not unique: restarted and identical containers reuse them."""
     rank = os.environ.get("RANK") or os.environ.get("SLURM_PROCID") or ""
     name = (f"rank{rank}-" if re.fullmatch(r"[0-9]{1,7}", rank) else "") + f"pid{os.getpid()}"
     root.mkdir(parents=True, exist_ok=True)
@@ -198,7 +198,7 @@ def _new_folder(root: Path) -> Path:
 
 
 def _is_loader_worker() -> bool:
-    """A data loader's worker runs little but Python, and would starve the job if that were slowed."""
+    """A data-loader worker runs mostly Python, so tracing would slow it and starve the job of data."""
     return getattr(sys.modules.get("torch.utils.data._utils.worker"), "_worker_info", None) is not None
 
 

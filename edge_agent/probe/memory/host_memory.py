@@ -10,17 +10,16 @@ from ..capture_wire import HOST_MEMORY_FILE, is_probe_file
 from . import allocations
 from .heap_snapshots import MAX_STACKS, HeapSnapshots, Held
 
-# Stacks that differ within a line become one, and the probe's own are dropped, so more are looked at.
+# Ask for more stacks than are kept: stacks with the same lines are merged, and the probe's are dropped.
 _STACKS_PER_SNAPSHOT = 2 * MAX_STACKS
 
 
 def resident_bytes() -> int:
-    """Return how much of this process is in memory."""
     return int(Path("/proc/self/statm").read_bytes().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 
 class HostMemory:
-    """Traces from when it is built until `close`."""
+    """Traces allocations from construction until `close`."""
 
     file = HOST_MEMORY_FILE
 
@@ -31,15 +30,14 @@ class HostMemory:
         self._is_open = True
 
     def start_over(self) -> None:
-        """Forget all blocks and censuses."""
+        """Forget all blocks and snapshots."""
         self.sampler.start()
         self.snapshots = HeapSnapshots("host")
 
     def take_snapshot(self, step: int | None = None) -> None:
-        """Take a census."""
         held: Held = {}
         for stack, size, blocks in self.sampler.snapshot(_STACKS_PER_SNAPSHOT):
-            # The probe's wrappers lie in the middle of the job's stacks. Its own work is at either end.
+            # Skip the probe's own allocations. Its wrappers appear only in the middle of the job's stacks.
             if not stack or not (is_probe_file(stack[0][0]) or is_probe_file(stack[-1][0])):
                 before = held.get(stack, (0, 0))
                 held[stack] = before[0] + size, before[1] + blocks
@@ -47,7 +45,6 @@ class HostMemory:
         self.snapshots.add(held, resident_bytes(), step)
 
     def contents(self) -> bytes:
-        """Return the file."""
         document = self.snapshots.document()
         for stack in document["stacks"]:
             stack[:] = [frame for frame in stack if not is_probe_file(frame[0])]
@@ -55,7 +52,7 @@ class HostMemory:
         return json.dumps(document, separators=(",", ":")).encode()
 
     def close(self) -> None:
-        """Stop tracing. The file can still be had."""
+        """Stop tracing. `contents` still works afterwards."""
         if self._is_open:
             self._is_open = False
             allocations.release()

@@ -1,7 +1,7 @@
-"""Timing the collectives that pass through a `ProcessGroup` from Python.
+"""Times the collectives that Python code calls on a `ProcessGroup`.
 
-The methods are wrapped and not the functions of `torch.distributed`: jobs import those by name, and
-`torch.compile` knows them by identity.
+The probe wraps the methods, and not the functions of `torch.distributed`: jobs import those functions by
+name, and `torch.compile` recognises them by identity.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ _COLLECTIVES = (
 
 
 class Collectives:
-    """The wrappers, which are in only while calls are timed. They run with cold caches, so they stay flat."""
+    """The wrappers, installed only while calls are timed. They run with cold caches, so they avoid calls."""
 
     def __init__(self, torch: Any, groups: Groups, events: EventQueue) -> None:
         self.patches = Patches("times of collectives")
@@ -45,7 +45,7 @@ class Collectives:
         self._compiling = dynamo_check(torch)
         self._plain_tensors = (torch.Tensor, torch.nn.Parameter)
         self._c10d_globals = vars(torch.distributed.distributed_c10d)
-        # By the `id` of the work: a weak reference to it, since it holds tensors; then its group and row.
+        # By the `id` of the work: a weak reference to the work (it holds tensors), then its group and row.
         self._pending: dict[int, tuple[Any, Group, int, int, int, int, int]] = {}
 
         native = torch._C._distributed_c10d
@@ -53,19 +53,18 @@ class Collectives:
             for name in names:
                 self.patches.wrap_native(native.ProcessGroup, name, partial(self._collective, op, position))
         self.patches.wrap_native(native.Work, "wait", self._wait)
-        # Once a step, and a wait that decides who is to blame: it is never shed.
+        # This runs once per step, and its wait helps to find the culprit, so it is always timed.
         self.buffers = Patches("waits for DDP's buffers")
         self.buffers.wrap(torch.distributed, "_broadcast_coalesced", self._buffer_broadcast)
 
     def time_calls(self, wanted: bool) -> None:
-        """Start or stop timing each call."""
         self.patches.apply(wanted)
         self.is_timing = wanted and not self.patches.fault
         if not wanted:
             self._pending.clear()
 
     def sweep(self) -> None:
-        """Report, without an end, what the job has let go of and never waited for."""
+        """Report, with no end time, the operations whose work the job has dropped without waiting."""
         for key, pending in self._pending.copy().items():
             if pending[0]() is None and self._pending.get(key) is pending:
                 self._pending.pop(key, None)
@@ -75,7 +74,7 @@ class Collectives:
         """Return the bytes in a tensor or in lists of them, and whether they are on a GPU."""
         while type(payload) is list and len(payload) == 1:
             payload = payload[0]
-        # Asking a subclass anything would run the job's code.
+        # Reading any attribute of a tensor subclass could run the job's code.
         if type(payload) in self._plain_tensors:
             try:
                 return payload.nbytes, payload.is_cuda
@@ -90,13 +89,13 @@ class Collectives:
     def issued(
         self, work: Any, group: Group, op: int, number: int, start_ns: int, peer: int, size: int
     ) -> None:
-        """Take note of a call. Where the host will see its end, the row has to wait for that."""
+        """Record a call. If the host will see the operation end, keep the row until then."""
         self.calls += 1
         if not group.is_gloo or work is None:
             self._events.operation(group.id, wire.ENQUEUE, op, number, start_ns, start_ns, peer, size)
         elif len(self._pending) < MAX_ROWS:
             key = id(work)
-            # Work that was dropped leaves its `id` to the next.
+            # New work can reuse the `id` of work that the job has dropped.
             if (abandoned := self._pending.get(key)) is not None:
                 self._record_enqueued(*abandoned[1:])
             self._pending[key] = weakref.ref(work), group, op, number, start_ns, peer, size
@@ -139,7 +138,7 @@ class Collectives:
             _, group, op, number, start_ns, peer, size = pending
             is_message = op in (wire.SEND, wire.RECV)
             ended_unseen = False
-            # `torch.distributed` waits at once. Any other caller may have been at work in between.
+            # `torch.distributed` waits right after the call. Other callers may do other work first.
             if sys._getframe(1).f_globals is not c10d_globals:
                 if is_message:
                     start_ns = monotonic_ns()
@@ -163,7 +162,7 @@ class Collectives:
         return wait
 
     def _buffer_broadcast(self, original: Function) -> Function:
-        """DDP sends rank 0's buffers out before a forward pass, in C++, and waits for that."""
+        """Before a forward pass, DDP broadcasts rank 0's buffers from C++ and waits for the broadcast."""
 
         def record(process_group: Any, tensors: Any, start_ns: int) -> None:
             size, on_gpu = self.describe(tensors)
@@ -187,7 +186,7 @@ class Collectives:
 
 
 def record_wait(events: EventQueue, group: Group, op: int, start_ns: int, end_ns: int, size: int) -> None:
-    """Record a wait for collectives that C++ code issued, under the number of the last of them."""
+    """Record a wait for collectives that C++ code issued, under the number of the last collective."""
     number = group.number()
     if group.is_gloo:
         group.completed = number

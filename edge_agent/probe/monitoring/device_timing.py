@@ -1,8 +1,8 @@
-"""How long NCCL's operations take on the GPU, by PyTorch's own timing.
+"""Measures how long NCCL's operations take on the GPU, with PyTorch's own timing.
 
-Once that is on for a group, PyTorch records a start event for each operation beside the end event that it
-always records, and its watchdog leaves the length in the Flight Recorder. That covers calls from C++ too.
-PyTorch has no way to switch it off again.
+PyTorch always records an end event for each operation. With timing on, it also records a start event, and its
+watchdog stores the duration in the Flight Recorder. This covers calls from C++ too. PyTorch cannot switch
+timing off again.
 """
 
 from __future__ import annotations
@@ -23,12 +23,12 @@ _UNSAFE_WATCHDOG = (
     "start the job with `rankwatch run --device-timing`"
 )
 _RECORDER_OFF = "the Flight Recorder is off: start the job with TORCH_FR_BUFFER_SIZE=2000"
-# After so many collectives, a Flight Recorder that has no entry for any is off.
+# If the Flight Recorder has no entries after this many collectives, it is off.
 _COLLECTIVES_BEFORE_CHECK = 8
 
 
 class DeviceTiming:
-    """For the probe's thread. `is_permanent` is true if the probe stays until the job ends."""
+    """Only the probe's thread uses this. `is_permanent` is true if the probe stays until the job ends."""
 
     def __init__(self, recorder: FlightRecorder, *, is_permanent: bool) -> None:
         self._recorder = recorder
@@ -37,14 +37,14 @@ class DeviceTiming:
         self._since_ns = time.time_ns()
         self._due_ns = 0
         self._dumps = recorder.dumps
-        # The works in the last dump that have had their rows.
+        # The keys of the operations in the last dump, which have been reported already.
         self._reported: set[tuple[int, int]] = set()
 
     def poll(self, *, has_reader: bool, is_last: bool) -> bytes | None:
-        """Time any new group, and return a message with the lengths that have come in, if one is due."""
+        """Switch timing on for new groups. If a message is due, return it with the new durations."""
         if time.monotonic_ns() < self._due_ns and not is_last:
             return None
-        # A little early, so that it falls on the same one of the probe's reports each second.
+        # Slightly under the interval, so that the poll falls on the same report in each second.
         self._due_ns = time.monotonic_ns() + int(0.9 * _INTERVAL_NS)
         memberships: list[wire.GroupMembership] = []
         rows: list[bytes] = []
@@ -84,7 +84,7 @@ class DeviceTiming:
         return [row for _, row in sorted(self._new_rows(record, {group.backend.uid for group in groups}))]
 
     def _new_rows(self, record: FlightRecord, groups: set[int]) -> Iterator[tuple[int, bytes]]:
-        """A row starts when the host queued the operation: PyTorch does not keep when the GPU began it."""
+        """A row starts when the host queued the operation, because PyTorch keeps no GPU start time."""
         reported, self._reported = self._reported, set(record.timed)
         to_monotonic_ns = time.monotonic_ns() - time.time_ns()
         for key, (group, op, number, queued_ns, length_ns, peer, size) in record.timed.items():

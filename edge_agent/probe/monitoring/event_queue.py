@@ -1,4 +1,4 @@
-"""Where the job's threads leave events for the probe's thread. A deque needs no lock between them."""
+"""The queue that carries events from the job's threads to the probe's thread. A deque needs no lock."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections import deque
 
 from .. import wire
 
-# What one report carries at most: 118 KB of rows and 12 KB of marks. More are dropped and counted.
+# The limits of one report: 118 KB of rows and 12 KB of marks. Further events are dropped and counted.
 MAX_ROWS = 2800
 MAX_MARKS = 512
 
@@ -22,14 +22,12 @@ class EventQueue:
     def operation(
         self, group: int, timing: int, op: int, number: int, start: int, end: int, peer: int, size: int
     ) -> None:
-        """Add a row."""
         if len(self._rows) < MAX_ROWS:
             self._rows.append(wire.ROW.pack(group, timing, op, number, start, end, peer, size))
         else:
             self.dropped += 1
 
     def mark(self, mark: int, time_ns: int) -> None:
-        """Add a mark."""
         if len(self._marks) < MAX_MARKS:
             self._marks.append((mark, time_ns))
         else:

@@ -1,7 +1,7 @@
-"""Reads NCCL's Flight Recorder from the probe's thread, at times when that cannot hurt the job.
+"""Reads NCCL's Flight Recorder from the probe's thread, at times when that cannot harm the job.
 
-A dump holds the GIL and asks CUDA about every unfinished operation. So dumps are rationed, and none is taken
-while the job captures a CUDA graph.
+A dump holds the GIL and asks CUDA about every unfinished operation. So dumps are rate-limited, and no dump is
+taken while the job captures a CUDA graph.
 """
 
 from __future__ import annotations
@@ -22,21 +22,21 @@ from .flight_records import FlightRecord
 
 # Dumps may take this share of a core. The default buffer of 2,000 entries takes 25 ms.
 _BUDGET_RATIO = 0.02
-# A dump holds the GIL while it waits for a lock or a core, too. In all it may hold it for this share.
+# A dump also holds the GIL while it waits for a lock or a core. Dumps may hold it for this share of the time.
 _HELD_RATIO = 0.05
 # Up to this much unused time is saved, so that one slow dump leaves no gap in the times.
 _MAX_SAVED_S = 10.0
 # A dump that takes longer than this is not repeated. That is a buffer of about 40,000 entries.
 _MAX_DUMP_S = 0.5
-# A dump unpacks into a container for each 12 to 15 of its bytes.
+# Unpickling a dump creates one list, tuple or dict for every 12 to 15 bytes.
 _BYTES_PER_CONTAINER = 8
-# The collector keeps its thresholds in a C int.
+# The garbage collector keeps its thresholds in a C int.
 _MAX_THRESHOLD = 2**31 - 1
 # The watchdog looks at unfinished work every 100 ms.
 _WATCHDOG_S = 0.3
-# From here on the events that a dump asks about are cached. Before, the watchdog may free them meanwhile.
+# Since this release, PyTorch caches the CUDA events. Earlier, the watchdog could free them during a dump.
 _FIRST_WITH_EVENT_CACHE = (2, 6)
-# From here on the watchdog can ask whether timed work has started without breaking a graph capture.
+# Since this release, the watchdog can check whether timed work has started without breaking a graph capture.
 _FIRST_WITH_SAFE_WATCHDOG = (2, 9)
 _BLOCKING_WAIT = ("NCCL_BLOCKING_WAIT", "TORCH_NCCL_BLOCKING_WAIT")
 _TRUE = ("1", "y", "yes", "t", "true")
@@ -50,7 +50,7 @@ class NcclGroup(NamedTuple):
 
     @property
     def name(self) -> str:
-        """Equal on all members. The parts of a split can share torch's name, so their first rank is added."""
+        """The same on all members. The parts of a split can share torch's name, so add their first rank."""
         options, name = self.backend.options, str(self.process_group.group_name)
         first = next(iter(options.global_ranks_in_group), 0) if options.split_from is not None else 0
         return f"{name}@{first}" if first else name
@@ -60,7 +60,7 @@ class FlightRecorder:
     """Only the probe's thread calls it. `fault` says why there are no dumps."""
 
     def __init__(self, torch: Any) -> None:
-        # Counts the dumps, so that each reader can tell a new one.
+        # Counts the dumps, so that each reader can recognise a new dump.
         self.dumps = 0
         # Set while collectives are timed.
         self.is_timing = False
@@ -71,7 +71,8 @@ class FlightRecorder:
         self._lock = threading.Lock()
         self._capturing: weakref.WeakSet[Any] = weakref.WeakSet()
         self._patches = Patches("captures of CUDA graphs")
-        # Work queued after the wrappers proves that a capture which began before them has ended.
+        # A graph capture may have begun before the wrappers were installed. Newly queued work proves that it
+        # has ended, so a dump waits until these numbers change.
         self._queued: dict[str, int] | None = None
         self._patches.attempt(self._install)
         self.fault = self._patches.fault
@@ -113,11 +114,10 @@ class FlightRecorder:
         return self.fault
 
     def has_entries(self) -> bool:
-        """Tell whether it has recorded anything."""
         return bool(self._statuses())
 
     def read(self, *, is_last: bool = False) -> FlightRecord | None:
-        """Return a record that is true now, or None if none may be taken now. The last one need not wait."""
+        """Return an up-to-date record, or None if no dump is allowed now. `is_last` skips the rate limit."""
         if self.refusal() or not self.groups():
             return None
         statuses = self._statuses()
@@ -127,7 +127,7 @@ class FlightRecorder:
         if _queued(statuses) == self._queued and not (record and record.has_unfinished_work()):
             return record
         if self.fault or (time.monotonic() < self._next_dump_s and not is_last):
-            # Another reader may have had the last dump, which holds as long as the watchdog sees no change.
+            # The last dump, perhaps for another reader, stays valid while the watchdog sees no change.
             return record if record and record.statuses == statuses else None
         prepare_thread(self._torch)
         started_s = time.thread_time()
@@ -148,7 +148,6 @@ class FlightRecorder:
         return record
 
     def close(self) -> None:
-        """Take the wrappers out."""
         self._patches.discard()
         self._record = None
 
@@ -199,10 +198,10 @@ class FlightRecorder:
 
 @contextmanager
 def _delay_gc(containers: int) -> Iterator[None]:
-    """Put off garbage collection while so many containers come and go.
+    """Delay garbage collection while this many short-lived containers exist.
 
-    Each that lived through one would count towards a full collection, which stops a job for 0.1 s or more.
-    The collector is not switched off: the job may do that itself meanwhile, or fork.
+    Each container that survives a collection counts towards a full collection, which stops a job for 0.1 s or
+    more. The collector is not disabled, because the job may disable it too in the meantime, or fork.
     """
     usual = gc.get_threshold()[0]
     raised = usual and min(usual + containers, _MAX_THRESHOLD)
@@ -215,7 +214,7 @@ def _delay_gc(containers: int) -> Iterator[None]:
 
 
 def next_dump_s(due_s: float, now_s: float, cpu_s: float, held_s: float) -> float:
-    """Return when the dump after this one is due. As in a token bucket, some unused time is saved."""
+    """Return when the next dump is due. As in a token bucket, some unused time is saved."""
     return max(due_s, now_s - _MAX_SAVED_S) + max(cpu_s / _BUDGET_RATIO, held_s / _HELD_RATIO)
 
 

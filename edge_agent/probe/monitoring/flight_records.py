@@ -1,4 +1,4 @@
-"""What a dump of NCCL's Flight Recorder says: lengths of operations on the GPU, and which are unfinished."""
+"""Parses a dump of NCCL's Flight Recorder: durations on the GPU, and which operations are unfinished."""
 
 from __future__ import annotations
 
@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Optional
 from .. import wire
 
 Entry = dict[str, Any]
-# Group, operation (or 0), number (none for a message), Unix time of queueing, length, peer and bytes.
+# Group, operation (or 0), number (None for a message), Unix time when queued, duration, peer and bytes.
 Timed = tuple[int, int, Optional[int], int, int, int, int]
 
-# Looked for in this order in a name without underscores, since `all_reduce_barrier` is a barrier.
+# Matched in this order against the name without underscores, because `all_reduce_barrier` is a barrier.
 _OPS = (
     *(("barrier", wire.BARRIER), ("allreduce", wire.ALL_REDUCE), ("allgather", wire.ALL_GATHER)),
     *(("reducescatter", wire.REDUCE_SCATTER), ("alltoall", wire.ALL_TO_ALL), ("broadcast", wire.BROADCAST)),
@@ -26,7 +26,7 @@ _PEER = re.compile(r"(?:->|<-)(\d+)$")
 
 
 class Work:
-    """One launch on the GPU. A batch has an entry for each operation, then one with the state and length."""
+    """One launch on the GPU. A batch has an entry per operation, then one with the state and duration."""
 
     __slots__ = ("entries",)
 
@@ -43,7 +43,7 @@ class Work:
 
     @property
     def number(self) -> int:
-        """Its place among the group's collectives, or among this rank's sends and receives."""
+        """The sequence number among the group's collectives, or among this rank's sends and receives."""
         return int(self.outcome["p2p_seq_id" if self.is_message else "collective_seq_id"])
 
     def describe(self) -> tuple[int, int, int]:
@@ -71,10 +71,10 @@ class Queue(NamedTuple):
 
 
 class FlightRecord:
-    """What one dump says. A group is known by the `uid` of its backend.
+    """The contents of one dump. A group is identified by the `uid` of its backend.
 
-    It keeps none of the dump's containers, and its own are plain tuples, which the collector does not track.
-    Thousands of long-lived containers a second would bring on full garbage collections in the job.
+    The record keeps none of the dump's entries, only plain tuples, which the garbage collector does not
+    track. Thousands of long-lived containers a second would cause full garbage collections in the job.
     """
 
     def __init__(self, dump: dict[str, Any], previous: FlightRecord | None = None) -> None:
@@ -90,7 +90,7 @@ class FlightRecord:
             int(group): _queue(status, by_group.get(int(group), []))
             for group, status in self.statuses.items()
         }
-        # Each finished work whose length is known, under a key that is the same in every dump.
+        # Each finished operation whose duration is known, under a key that is the same in every dump.
         self.timed: dict[tuple[int, int], Timed] = {}
         known = previous.timed if previous else {}
         for group, works in by_group.items():
@@ -100,11 +100,10 @@ class FlightRecord:
                     self.timed[key] = known.get(key) or _timed(group, work)
 
     def has_unfinished_work(self) -> bool:
-        """Tell whether a later dump could say more, even if the host queues nothing."""
+        """Return whether a later dump could differ, even if the host queues nothing more."""
         return any(queue.state > wire.QUEUE_EMPTY for queue in self._queues.values())
 
     def queue(self, group: int) -> Queue:
-        """Return how far the GPU has got."""
         return self._queues.get(group, Queue(wire.QUEUE_UNSPECIFIED))
 
 
@@ -117,15 +116,15 @@ def _timed(group: int, work: Work) -> Timed:
 
 def _queue(status: dict[str, int], works: list[Work]) -> Queue:
     last = status["last_enqueued_collective"]
-    # What comes after the last work that was queued went into a graph, or is still being launched.
+    # Entries after the last queued work went into a CUDA graph, or are still being launched.
     queued = max((place + 1 for place, work in enumerate(works) if work.number == last), default=0)
     if not queued:
-        # Other groups' entries have pushed this group's out.
+        # Other groups' entries have pushed this group's entries out of the buffer.
         is_empty = last == status["last_completed_collective"]
         return Queue(wire.QUEUE_EMPTY if is_empty else wire.QUEUE_UNSPECIFIED)
     retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
-    # Unbatched messages have streams of their own, so later work can pass them. But they look the same
-    # when they went into a graph. Collectives end in order.
+    # Collectives end in order. Unbatched messages have their own streams, so later work can overtake them.
+    # But a message that went into a graph looks overtaken too, so count only those that have started.
     passed = [work for work in works[:retired] if work.is_message and not work.outcome["retired"]]
     unfinished = [work for work in passed if work.outcome["state"] == "started"] + works[retired:queued]
     if not unfinished:

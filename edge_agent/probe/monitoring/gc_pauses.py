@@ -1,4 +1,4 @@
-"""The time that Python's garbage collector holds a process up."""
+"""Measures how long Python's garbage collector pauses the process."""
 
 from __future__ import annotations
 
@@ -14,14 +14,14 @@ _MAX_STAMPS = 1 << 14
 
 
 class GcPauses:
-    """Adds up the pauses.
+    """Adds up the pauses, with a callback that is built only from C functions.
 
-    The callback holds no Python code. Python would run a waiting signal handler in it and discard what
-    the handler raises, so a job would miss a SIGTERM or Ctrl-C that came during a collection.
+    In a Python callback, the interpreter would run a pending signal handler and discard what the handler
+    raises. The job would then miss a SIGTERM or Ctrl-C that came during a collection.
     """
 
     def __init__(self) -> None:
-        # Starts are negative.
+        # The start times of pauses are stored negated, and the end times as they are.
         self._stamps: deque[int] = deque(maxlen=_MAX_STAMPS)
         self._started_ns = 0
         self._total_ns = 0
@@ -34,7 +34,6 @@ class GcPauses:
         gc.callbacks.append(self._callback)
 
     def total_ns(self) -> int:
-        """Return the length of all pauses so far."""
         while self._stamps:
             stamp = self._stamps.popleft()
             if stamp > 0 and self._started_ns:
@@ -43,6 +42,5 @@ class GcPauses:
         return self._total_ns
 
     def close(self) -> None:
-        """Stop measuring."""
         if self._callback in gc.callbacks:
             gc.callbacks.remove(self._callback)

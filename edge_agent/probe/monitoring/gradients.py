@@ -1,8 +1,8 @@
-"""DDP's wait for its gradients.
+"""Times DDP's wait for its gradients.
 
-DDP issues its all-reduces from C++ while the backward pass goes on, and waits for them in a callback that
-it queues with the autograd engine. Callbacks run in the order of queueing, so one queued at the start of
-the pass runs just before that wait.
+DDP issues its all-reduces from C++ during the backward pass, and waits for them in a callback that it queues
+with the autograd engine. Callbacks run in the order in which they were queued. So the probe queues its own
+callback at the start of the pass, and that callback runs just before DDP's wait.
 """
 
 from __future__ import annotations
@@ -42,7 +42,7 @@ class GradientWait:
         self.patches.wrap(torch.nn.parallel.DistributedDataParallel, "_post_forward", self._post_forward)
 
     def before_backward(self, root: Any) -> Any:
-        """Arrange to see the end of a pass's own work. Returns a handle to remove afterwards, or None."""
+        """Hook the end of the pass's computation. Return a handle to remove afterwards, or None."""
         if not self._expected:
             return None
         compiled = sys.modules.get("torch._dynamo.compiled_autograd")
@@ -53,7 +53,7 @@ class GradientWait:
         return node.register_prehook(self._queue_callback)
 
     def after_backward(self, end_ns: int) -> bool:
-        """Record the wait at the end of an outermost pass, and tell whether there was one."""
+        """Record DDP's wait at the end of an outermost backward pass, and return whether DDP waited."""
         arrivals, self._arrivals = self._arrivals, []
         if not arrivals:
             return False

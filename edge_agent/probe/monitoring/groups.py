@@ -1,7 +1,7 @@
-"""The job's process groups, and numbers for their collectives that are equal on all ranks.
+"""The job's process groups, and sequence numbers for their collectives that are equal on all ranks.
 
-Numbers come from each backend's own counter, which also counts what C++ code such as DDP issues. Gloo adds
-sends and receives to it, and those differ between ranks, so they are taken out again.
+Numbers come from each backend's own counter, which also counts calls from C++ code such as DDP. Gloo counts
+sends and receives too. These differ between ranks, so the probe subtracts them.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from .. import wire
 from .flight_recorder import FlightRecorder, NcclGroup
 from .flight_records import Queue
 
-# Megatron makes a few dozen groups a rank. The limit keeps a report within one message.
+# Megatron creates a few dozen groups per rank. The limit keeps a report within one message.
 MAX_GROUPS = 128
 UNKNOWN = -1
-# Reading the Flight Recorder's entries takes some 50 ms, so it waits until a group has stood for two seconds.
+# Reading gloo's Flight Recorder entries takes about 50 ms, so wait until a group has stalled for two seconds.
 _REPORTS_BEFORE_ENTRIES = 8
-# NCCL's is read only once nothing at all has moved for five seconds, which is rare in a healthy job.
+# NCCL's Flight Recorder is read only after five seconds with no progress, which is rare in a healthy job.
 _REPORTS_BEFORE_NCCL_ENTRIES = 20
 
 _UNKNOWN_QUEUE = Queue(wire.QUEUE_UNSPECIFIED)
@@ -39,23 +39,23 @@ class Group:
         self.rank, self.size = process_group.rank(), process_group.size()
         self.is_gloo = backend.name() == "gloo"
         self.name = str(process_group.group_name) if self.is_gloo else NcclGroup(process_group, backend).name
-        # Gloo's `wait` holds the host until the end. The others only order GPU streams.
+        # Gloo's `wait` blocks the host until the operation ends. NCCL's `wait` only orders GPU streams.
         self.timing = wire.BLOCKING if self.is_gloo else wire.ENQUEUE
         self.read_counter = backend._get_sequence_number_for_group
-        # What NCCL's Flight Recorder calls it, and how far the GPU has got.
+        # The group's id in NCCL's Flight Recorder, and how far the GPU has got.
         self.uid = UNKNOWN if self.is_gloo else getattr(backend, "uid", UNKNOWN)
         self.queue = _UNKNOWN_QUEUE
         self.first_count = 0 if saw_creation else self.read_counter()
-        # How far sends and receives have moved the counter, and whether one is moving it now.
+        # How much sends and receives have added to the counter, and whether one is in progress now.
         self.skipped = 0
         self.skipping = False
         self.per_message: int | None = None
-        # (counter, skipped) after each of those, kept until the base is known.
+        # (counter, skipped) after each send or receive, kept until the base is known.
         self.skips: list[tuple[int, int]] | None = [] if self.is_gloo and self.first_count else None
         self.base = 0 if self.skips is None else UNKNOWN
-        # True where the base could not be looked up, and holds only if no send or receive came before.
+        # True if the base could not be looked up. It is then right only if there were no earlier messages.
         self.base_is_assumed = False
-        # Per (op, peer). None where messages may have passed unseen, so that counts would not match.
+        # Message counts by (op, peer). None if the probe may have missed some, so the counts would not match.
         untouched = saw_creation or (self.is_gloo and not self.first_count)
         self.messages: dict[tuple[int, int], int] | None = {} if untouched else None
         # The peer of each send or receive that may be unfinished, by a weak reference to its work.
@@ -67,11 +67,11 @@ class Group:
         self.recorded = UNKNOWN
 
     def number(self) -> int:
-        """Return the number of the latest collective, before the base is taken off."""
+        """Return the number of the latest collective, before the base is subtracted."""
         return self.read_counter() - self.skipped  # type: ignore[no-any-return]
 
     def skip(self, count_before: int, collectives: int) -> None:
-        """Take out of the numbering what a call has added to the counter, but for so many collectives."""
+        """Exclude from the numbering what a call added to the counter, except for `collectives` numbers."""
         count = self.read_counter()
         self.skipped += count - count_before - collectives
         skips = self.skips
@@ -82,20 +82,20 @@ class Group:
         self.skipping = False
 
     def skip_message(self, count_before: int) -> None:
-        """As `skip`, and learn what each message adds, unless the base still depends on every one."""
+        """Call `skip`, and learn how much a message adds, unless finding the base still needs every count."""
         skipped = self.skipped
         self.skip(count_before, 0)
         if self.skips is None:
             self.per_message = self.skipped - skipped
 
     def lose_count(self) -> None:
-        """Give up on numbers, after a call that failed at an unknown point."""
+        """Stop numbering, after a call that failed at an unknown point."""
         self.messages, self.skips, self.skipping = None, None, False
         if self.is_gloo:
             self.base = UNKNOWN
 
     def advance(self) -> bool:
-        """Bring `entered` up to date from the probe's thread, and tell whether it moved."""
+        """Update `entered` from the probe's thread, and return whether it changed."""
         skipped, was, old_skips = self.skipped, self.entered, len(self.skips or ())
         if not self.skipping:
             number = self.number()
@@ -117,7 +117,7 @@ class Group:
         return self.queue.awaited_peer
 
     def set_queue(self, queue: Queue) -> None:
-        """Learn how far the GPU has got in an NCCL group."""
+        """Update an NCCL group's progress from the state of its queue on the GPU."""
         self.queue = queue
         if queue.state == wire.QUEUE_UNSPECIFIED:
             self.completed = UNKNOWN
@@ -126,7 +126,7 @@ class Group:
 
 
 class Groups:
-    """Every group of the process. It holds none alive after the job has destroyed it."""
+    """All groups of the process. This class keeps no group alive after the job has destroyed it."""
 
     def __init__(self, torch: Any, recorder: FlightRecorder, on_new: Callable[[], None]) -> None:
         self._recorder = recorder
@@ -138,19 +138,18 @@ class Groups:
         self._older = weakref.WeakSet(self._registered())
         # By the process group's `id`: its backends for the CPU and the GPU, and weak references to it.
         self._known: dict[int, tuple[Group | None, Group | None, Any]] = {}
-        # Likewise, for those that have only one backend.
+        # By the same `id`: the backend of each process group that has only one.
         self.sole: dict[int, Group] = {}
 
     def find(self, process_group: Any, on_gpu: bool) -> Group | None:
-        """Return the backend that serves a call, unless it keeps no counter."""
+        """Return the backend that serves a call, or None if that backend keeps no counter."""
         return (self._known.get(id(process_group)) or self._add(process_group))[on_gpu]
 
     def known(self) -> list[Group]:
-        """Return the groups that have been found so far."""
         return list(dict.fromkeys(g for entry in self._known.copy().values() for g in entry[:2] if g))
 
     def states(self, messages: int) -> list[wire.GroupState]:
-        """Return where each group stands, given the count of sends and receives. It works in a hang."""
+        """Return each group's progress, even during a hang. `messages` counts all sends and receives."""
         for process_group in self._registered():
             self.find(process_group, False)
         groups = self.known()
@@ -183,7 +182,7 @@ class Groups:
         ]
 
     def close(self) -> None:
-        """Let go of the backends. A wrapper that the job still holds then finds no group."""
+        """Release the backends. A wrapper that the job still holds then finds no group."""
         self._is_closed = True
         self._known.clear()
         self.sole.clear()
@@ -193,7 +192,7 @@ class Groups:
 
     def _add(self, process_group: Any) -> tuple[Group | None, Group | None, Any]:
         key, known = id(process_group), self._known
-        # A group that torch has not registered has no name that its ranks are known to share.
+        # If torch has not registered a group, its ranks may not agree on its name.
         if self._is_closed or process_group not in self._c10d._world.pg_map or len(known) >= MAX_GROUPS:
             return None, None, None
         self._on_new()
@@ -216,7 +215,7 @@ class Groups:
         return entry
 
     def _follow_queues(self, on_gpu: list[Group]) -> None:
-        """No host sees NCCL's operations end, so ask the Flight Recorder each second while nothing moves."""
+        """The host does not see NCCL's operations end, so read the Flight Recorder each second in a stall."""
         overdue = self._reports_unmoved - _REPORTS_BEFORE_NCCL_ENTRIES
         record = self._recorder.read() if on_gpu and overdue >= 0 and overdue % 4 == 0 else None
         if record or overdue < 0:
@@ -228,7 +227,7 @@ class Groups:
         return pickle.loads(function(with_entries, False, False)) if function else {}
 
     def _complete_from_statuses(self, stalled: list[Group]) -> None:
-        """Ask gloo's Flight Recorder about ends that the probe has not seen."""
+        """Find in gloo's Flight Recorder the collectives that ended without the probe seeing it."""
         if not stalled:
             return
         statuses = [
@@ -236,14 +235,14 @@ class Groups:
             for status in self._gloo_record(False).get("pg_status", {}).values()
         ]
         for group in (group for group in stalled if not group.skipping):
-            # Statuses carry no group name. Of several at the same count, believe the one furthest behind.
+            # Statuses have no group name. If several have this count, use the status that is furthest behind.
             count = group.entered + group.skipped
             behind = [queued - max(done, 0) for queued, done in statuses if queued == count]
             if behind or (statuses and all(queued == done for queued, done in statuses)):
                 group.completed = max(group.completed, group.entered - max(behind, default=0))
 
     def _complete_from_entries(self, stalled: list[Group]) -> None:
-        """Gloo's status names the collective that ended last, and that need not be the newest."""
+        """Count unfinished entries. Gloo's status names the collective that ended last, not the newest."""
         doubtful = [group for group in stalled if group.completed < group.entered]
         if not doubtful:
             return
@@ -255,7 +254,7 @@ class Groups:
                 group.completed = max(group.completed, group.entered - unfinished)
 
     def _find_bases(self, groups: list[Group]) -> None:
-        """For gloo groups older than the probe, find how many sends and receives their counters hold."""
+        """For gloo groups older than the probe, find how many sends and receives their counters include."""
         groups = [group for group in groups if group.skips is not None and group.entered > group.first_count]
         if not groups:
             return

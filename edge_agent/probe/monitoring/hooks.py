@@ -1,4 +1,4 @@
-"""All that the probe puts into torch. A part that fails, or that this torch cannot carry, is off alone."""
+"""All of the probe's hooks in torch. If a part fails or this torch lacks it, only that part is turned off."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ _T = TypeVar("_T")
 
 
 class Hooks:
-    """Installs them when built. From then on only the probe's thread calls it."""
+    """The constructor installs the hooks. After that, only the probe's thread calls this class."""
 
     def __init__(
         self, torch: Any, events: EventQueue, recorder: FlightRecorder, on_use: Callable[[], None]
@@ -36,7 +36,6 @@ class Hooks:
 
     @property
     def calls(self) -> int:
-        """How many calls have been timed."""
         return self._collectives.calls if self._collectives else 0
 
     @property
@@ -45,11 +44,11 @@ class Hooks:
         return self._messages.count if self._messages else 0
 
     def faults(self) -> list[str]:
-        """Say what is off, and why."""
+        """Return which parts are off, and why."""
         return [*self._faults.values(), *(patches.fault for patches in self._patches if patches.fault)]
 
     def time_calls(self, wanted: bool) -> None:
-        """Start or stop timing each collective, and take out whatever has failed."""
+        """Start or stop timing each collective, and remove any patches that have failed."""
         for patches in self._patches:
             if patches.fault:
                 patches.apply(False)
@@ -57,15 +56,13 @@ class Hooks:
             self._collectives.time_calls(wanted)
 
     def groups(self) -> list[wire.GroupState]:
-        """Return where each group stands."""
-        # Once sends and receives go uncounted, the numbers would be wrong.
+        # If sends and receives are no longer counted, the sequence numbers would be wrong.
         if not (self.known_groups and self._collectives and self._messages) or self._messages.patches.fault:
             return []
         self._collectives.sweep()
         return self._attempt("collectives", partial(self.known_groups.states, self.messages)) or []
 
     def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
-        """Return the totals of the step's phases."""
         return self.steps.phases(now_ns) if self.steps and not self.steps.patches.fault else {}
 
     def gauges(self) -> dict[str, float]:

@@ -1,4 +1,4 @@
-"""Sends and receives. Their wrappers always stay in: numbers are right only if every message is counted."""
+"""Wraps sends and receives. The wrappers stay installed, because numbering needs every message counted."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _MONITORED_BARRIER_NUMBERS = 2
 
 
 class Messages:
-    """Counts each message, and has it timed while collectives are."""
+    """Counts every message, and also times messages while collectives are being timed."""
 
     def __init__(self, torch: Any, groups: Groups, events: EventQueue, collectives: Collectives) -> None:
         self.patches = Patches("sends and receives")
@@ -46,7 +46,7 @@ class Messages:
                 if group is None:
                     size, on_gpu = collectives.describe(args[0] if args else kwargs.get("tensors"))
                     group = find(process_group, on_gpu)
-                # Once its effect on the counter is known, a message needs no call into the backend.
+                # Once we know how much a message adds to the counter, there is no need to call the backend.
                 count = group.read_counter() if group and group.per_message is None else None
             except Exception as error:
                 patches.handle_error(error)
@@ -68,7 +68,7 @@ class Messages:
                     group.skip_message(count)
                 self.count += 1
                 if peer_name is None:
-                    # Which pair it counts for is known only afterwards, and only while timing.
+                    # The peer is known only afterwards, and only while timing. So stop numbering messages.
                     peer, group.messages = UNKNOWN, None
                 else:
                     peer = args[1] if len(args) > 1 else kwargs[peer_name]

@@ -18,17 +18,22 @@ from ..support.patches import Function, Patches, compile_check
 from .event_queue import EventQueue
 from .gradients import GradientWait
 
-# One optimizer marks the steps. Another takes over once the others have stepped so often without it.
+# One optimizer marks the steps. If other optimizers step this often without it, one of them takes over.
 _MAX_OTHER_STEPS = 16
-# ZeRO-3 steps its optimizer once for each part of the model. After so many steps with no backward pass in
-# between, the job gets its gradients in some other way.
+# ZeRO-3 steps its optimizer once for each part of the model, and those count as one step. After this many
+# with no backward pass, assume that the job gets its gradients in another way, and count each step.
 _MAX_PARTS_OF_A_STEP = 64
-# A server replays thousands of graphs a second. This many marks show as well that it moves.
+# A server replays thousands of graphs a second. One mark per interval is enough to show progress.
 _GRAPH_MARK_INTERVAL_NS = 2_000_000
 
 
 class StepListener(Protocol):
-    """A capture, which hears of each step on the training thread."""
+    """A capture that follows the job's steps.
+
+    `StepHooks` calls these methods on the training thread: around each outermost backward pass, and once per
+    step, after the optimizer has done its work. The job waits for them, so they must not block. `loss` is
+    None if the job gave the pass its own gradients. An exception turns the step hooks off.
+    """
 
     def before_backward(self, loss: Any) -> None: ...
 
@@ -38,7 +43,7 @@ class StepListener(Protocol):
 
 
 class _Stopwatch:
-    """A running total that another thread can read at any moment, because it is replaced whole."""
+    """A running total. Another thread can read it at any moment, because `state` is replaced as a whole."""
 
     def __init__(self) -> None:
         self.state = (0, 0)
@@ -70,7 +75,8 @@ class StepHooks:
         self._compiling = compile_check(torch)
         self._trainer = threading.main_thread().ident
         self._data, self._backward = _Stopwatch(), _Stopwatch()
-        # The time since this, less any wait for data, belongs to the phase whose end comes next.
+        # (time, total wait for data) when the last phase ended. The time since then, minus waits for data,
+        # counts towards the phase that ends next.
         self._boundary = (0, 0)
         self._forward_ns = self._optimizer_ns = 0
         self._last_totals: dict[str, tuple[int, int]] = {}
@@ -86,11 +92,11 @@ class StepHooks:
         self.patches.wrap(torch.autograd, "backward", self._backward_pass)
         self.patches.wrap(torch.autograd.Variable, "_execution_engine", self._engine)
         self.patches.wrap(torch.cuda.CUDAGraph, "replay", self._replay)
-        # Not a global step hook: adding or removing one raises in a job that is walking their table.
+        # Avoid a global step hook: adding or removing one raises in a job that is iterating over the hooks.
         self.patches.wrap(torch.optim.Optimizer, "_optimizer_step_code", self._optimizer_step)
 
     def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
-        """Return each phase's total and the time that it holds for."""
+        """Return each phase's running total, and the time up to which it has been added up."""
         return {
             "data_wait": (self._data.read(now_ns), now_ns),
             "backward": (self._backward.read(now_ns), now_ns),
@@ -101,7 +107,7 @@ class StepHooks:
         data = self._data
 
         def fetch(loader: Any) -> Any:
-            # A loader inside a loader, or one that a prefetching thread drives, keeps no step waiting.
+            # No step waits directly for a nested loader, or for a loader on a prefetching thread.
             if self._compiling() or data.state[1] or threading.get_ident() != self._trainer:
                 return original(loader)
             self.patches.attempt(self.allocator.observe_if_overdue, self.loss.device)
@@ -137,12 +143,13 @@ class StepHooks:
         return backward
 
     def _engine(self, original: Any) -> Any:
-        """Megatron calls the autograd engine itself. Its methods cannot be replaced, but it has no state."""
+        """Megatron calls the autograd engine directly. It is stateless and cannot be patched: replace it."""
         run, stopwatch = original.run_backward, self._backward
         timed = self._backward_pass(run)
 
         def run_backward(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-            # `torch.autograd.backward` comes here too, and `torch.autograd.grad`, which is no pass of a step.
+            # Skip `torch.autograd.backward`, which is timed already, and `torch.autograd.grad`, which is not
+            # the backward pass of a step.
             is_direct = kwargs.get("accumulate_grad") and not stopwatch.state[1]
             return (timed if is_direct else run)(*args, **kwargs)
 
@@ -184,7 +191,7 @@ class StepHooks:
     def _optimizer_step(self, original: Function) -> Function:
         steps = self
 
-        # PyTorch's profiler takes `self` of this frame for the optimizer, and raises in the job if it is not.
+        # PyTorch's profiler raises in the job unless `self` in this frame is the optimizer.
         def step_code(self: Any) -> Any:
             # Optimizers that step inside the backward pass do so once for each parameter.
             if not steps._compiling() and not steps._backward.state[1]:

@@ -1,17 +1,17 @@
-// Samples a Python process's allocations, and keeps how much each stack still holds.
+// Samples a Python process's allocations, and tracks how much memory each stack still holds.
 //
-// One build serves every release of CPython, so it includes none of its headers: allocations.py passes in
-// where frames keep their fields. The GIL guards all state. Nothing here allocates inside a hook, and the
-// library is never unloaded, so a hook that someone else has wrapped or saved stays safe to call.
+// One build serves every release of CPython, so this file includes no CPython headers: allocations.py passes
+// in the offsets of a frame's fields. The GIL guards all state. No hook allocates memory. The library is
+// never unloaded, so a hook stays safe to call if another tool has wrapped or saved it.
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
 #define EXPORT __attribute__((visibility("default")))
 
-// Each block of this size or more is sampled. Of smaller ones, one is for each so many bytes.
+// Every block of this size or more is sampled. Smaller blocks get one sample per this many bytes.
 #define SAMPLING_BYTES 16384
-// A sample takes up to 0.4 µs. That size doubles when they would take more than a tenth of the time.
+// A sample takes up to 0.4 µs. The sampling size doubles if samples would take over a tenth of the time.
 #define PERIOD_NS 10000000
 #define MAX_SAMPLES_PER_PERIOD 2500
 #define MAX_FRAMES 128
@@ -54,7 +54,7 @@ typedef struct {
     uint64_t cframe, frame, previous, code, instruction, instruction_mask;
 } Layout;
 
-// A frame in the tree of all stacks seen, with what the stack that ends in it holds.
+// A frame in the tree of all stacks, with the memory held by the stack that ends in this frame.
 typedef struct {
     void *code;
     uint64_t instruction, hash;
@@ -103,7 +103,7 @@ static uint64_t random_state = 1, tensors_made;
 
 static inline uint64_t mix(uint64_t value) { return (value ^ value >> 29) * 0x9E3779B97F4A7C15; }
 
-// Neighbouring blocks get neighbouring buckets, which spares most frees a miss of the cache.
+// Neighbouring blocks get neighbouring buckets, so most frees avoid a cache miss.
 static inline uint32_t bucket_of(uint64_t key) {
     return ((key >> 6) + (key >> 14) * 40503) & ((1 << BUCKET_BITS) - 1);
 }
@@ -221,11 +221,11 @@ static void adjust_sampling(void) {
     }
 }
 
-// A sample stands for the bytes of all the blocks that were passed over, so totals are right on average.
+// A sample also stands for the blocks that were skipped, so totals are right on average.
 __attribute__((noinline)) static void sample(void *address, size_t size) {
     uint64_t bytes = size;
     if (size < SAMPLING_BYTES) {
-        // At a fixed interval, a loop would have the same line sampled each time.
+        // With a fixed interval, a loop could be sampled at the same line each time.
         bytes_to_next_sample += random_below(2 * SAMPLING_BYTES);
         bytes = SAMPLING_BYTES;
     }
@@ -255,7 +255,8 @@ static inline void freed(int domain, void *address) {
     if (block_buckets[bucket_of((uintptr_t)address)] && may_record(domain)) forget((uintptr_t)address);
 }
 
-// A hook keeps the context of the allocator below it, so no thread can pair one's with the other's function.
+// A hook uses the same context as the allocator that it wraps, so a thread that reads the allocator during
+// the swap cannot pair a function with the wrong context.
 #define HOOKS(domain)                                                                    \
     static void *malloc_##domain(void *context, size_t size) {                           \
         return allocated(domain, inner[domain].malloc(context, size), size);             \
@@ -298,7 +299,7 @@ static bool is_hooked(int domain) {
     return saw_free;
 }
 
-// PyTorch allocates storages where no hook sees it. So each tensor's object is noted, and measured later.
+// No hook sees PyTorch allocate a storage. So this notes each tensor object, and `measure` sizes it later.
 static void *tensor_alloc(void *type, intptr_t items) {
     char *tensor = inner_tensor_alloc(type, items);
     Block block = {(uintptr_t)tensor - tensor_preheader, {++tensors_made}, .kind = NEW_TENSOR};
@@ -308,7 +309,7 @@ static void *tensor_alloc(void *type, intptr_t items) {
 
 // What allocations.py calls
 
-// Tells whether frees are still seen. A tool that hooked the allocator before these did drops them as it stops.
+// Returns whether the hooks still see frees. A tool whose hooks are older removes ours when it stops.
 EXPORT bool is_sampling(void) { return is_on && is_hooked(MEM) && is_hooked(OBJECT); }
 
 EXPORT bool is_noted(uintptr_t address) { return find(address); }
@@ -343,7 +344,7 @@ EXPORT void watch_tensors(char *type, size_t preheader) {
     *slot = tensor_alloc;
 }
 
-// A hook that someone else has since wrapped stays where it is, and does nothing.
+// A hook that another tool has since wrapped stays in place, and records nothing.
 EXPORT void stop(void) {
     is_on = false;
     for (int domain = MEM; domain <= OBJECT; domain++) {
@@ -380,12 +381,12 @@ EXPORT void *new_tensors(void) {
     static uint32_t indices[MAX_TENSORS_AT_ONCE];
     static void *tensors[MAX_TENSORS_AT_ONCE];
     uint32_t count = 0, end = is_sampling() ? block_count : 0;
-    // One with no references is being freed, by a thread that has let go of the GIL meanwhile.
+    // A tensor with no references is being freed by a thread that has released the GIL.
     for (uint32_t each = 1; each < end && count < MAX_TENSORS_AT_ONCE; each++)
         if (blocks[each].kind == NEW_TENSOR && *(uint32_t *)(blocks[each].address + tensor_preheader))
             indices[count++] = each;
     qsort(indices, count, sizeof *indices, by_age);
-    // Making the list may collect garbage, so the references come first.
+    // Creating the list may run the garbage collector, so take the references first.
     for (uint32_t each = 0; each < count; each++)
         Py_IncRef(tensors[each] = (void *)(blocks[indices[each]].address + tensor_preheader));
     void *list = PyList_New(count);
@@ -398,8 +399,8 @@ EXPORT void *new_tensors(void) {
     return list;
 }
 
-// Charges a storage to the first tensor measured on it, until the last has gone. A storage of 0 is none.
-// A tensor from before the start has no stack.
+// Charges a storage to the first tensor that is measured on it, until its last tensor is freed. A `storage`
+// of 0 means none. A tensor that is older than the sampling has no stack.
 EXPORT void measure(uintptr_t tensor, uintptr_t storage, uint64_t bytes) {
     if (!is_on) return;
     Block *known = find(tensor - tensor_preheader);

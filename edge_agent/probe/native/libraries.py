@@ -1,4 +1,4 @@
-"""Loading the probe's two small libraries from memory, as a job may have no folder to load them from."""
+"""Loads the probe's two native libraries from memory, because a job may have no folder to load them from."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from .binaries import DIGEST, LIBRARIES
 
 
 def load(name: str, *, holds_gil: bool) -> Any:
-    """Return a library of `native/`. Raises `OSError` where it cannot be had."""
+    """Return a library that was built from `native/`. Raises `OSError` if it cannot be loaded."""
     try:
         import binascii
         import ctypes
@@ -31,6 +31,6 @@ def load(name: str, *, holds_gil: bool) -> Any:
     with os.fdopen(descriptor, "wb") as file:
         file.write(zlib.decompress(binascii.a2b_base64(LIBRARIES[name, machine])))
         file.flush()
-        # The loader knows a library by its path for ever, and the descriptor's number will be used again.
+        # The loader caches libraries by path, and the descriptor number will be reused. So vary the path.
         unique = "./" * (1 + sorted(LIBRARIES).index((name, machine)))
         return opener(f"/proc/thread-self/fd/{unique}{descriptor}", os.RTLD_NOW)

@@ -1,7 +1,7 @@
-// Stops PyTorch's profiler, writes its trace and frees it. PyTorch's own bindings hold the GIL for all of
-// that. ctypes would not, but a C++ exception that reached it would abort the job.
+// Stops PyTorch's profiler, writes its trace and frees it. PyTorch's own bindings hold the GIL for all three.
+// ctypes releases the GIL, but a C++ exception that reached ctypes would abort the job.
 
-// std::unique_ptr<ProfilerResult>. Like that, it has a destructor and so is returned through memory.
+// Stands for std::unique_ptr<ProfilerResult>. The destructor makes the ABI return it through memory too.
 struct Result {
     void *pointer;
     ~Result() {}

@@ -1,4 +1,4 @@
-"""What the probe reads from CUDA. None of it waits for the GPU, or starts CUDA in a job that has not."""
+"""Reads the loss and the memory totals from CUDA. Nothing here waits for the GPU or initialises CUDA."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 # Reading the allocator's figures builds a large dictionary while holding the GIL.
 _ALLOCATOR_INTERVAL_NS = 900_000_000
-# Totals from another place in the step are at another level, so they are taken only after this long.
+# Memory use differs between points in a step, so totals are read at another point only after this delay.
 _OVERDUE_NS = 4_000_000_000
 # CU_STREAM_CAPTURE_MODE_RELAXED
 _RELAXED = 2
@@ -19,19 +19,19 @@ _pinned: dict[tuple[int, ...], Any] = {}
 
 def prepare_thread(torch: Any) -> None:
     """Make it safe for the probe's thread to call CUDA, in a process that has used a GPU."""
-    # Otherwise its first call would make a context on GPU 0, which takes some 500 MB there.
+    # Otherwise the thread's first call would create a context on GPU 0, which takes about 500 MB there.
     used = [index for index in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(index)]
     torch.cuda.set_device(used[-1])
-    # Otherwise a call from this thread would break a graph capture on any other.
+    # Otherwise a call from this thread would break a CUDA graph capture on another thread.
     if not torch.version.hip:
         ctypes.CDLL("libcuda.so.1").cuThreadExchangeStreamCaptureMode(ctypes.byref(ctypes.c_int(_RELAXED)))
 
 
 class Allocator:
-    """The totals of PyTorch's allocator, which it keeps on the host.
+    """The totals of PyTorch's GPU allocator, which PyTorch keeps on the host.
 
-    Asking for them holds the GIL while it waits for the allocator's lock, which a thread that is inside
-    `cudaFree` can hold for as long as the GPU hangs. So in a job that trains, only the training thread asks.
+    A read holds the GIL while it waits for the allocator's lock. A thread inside `cudaFree` holds that lock
+    for as long as the GPU hangs. So once a job trains, only the training thread reads the totals.
     """
 
     def __init__(self, torch: Any) -> None:
@@ -46,7 +46,7 @@ class Allocator:
         self._read(device)
 
     def observe_if_overdue(self, device: int | None) -> None:
-        """The same outside backward passes, for when they have paused, as in an evaluation."""
+        """Read the totals between batches if backward passes have paused, as during an evaluation."""
         if self._is_training and monotonic_ns() > self._due_ns + _OVERDUE_NS:
             self._read(device)
 
@@ -58,7 +58,7 @@ class Allocator:
         return gauges
 
     def _read(self, device: int | None) -> None:
-        """Without a device, read the fullest one."""
+        """If `device` is None, read the device with the most reserved memory."""
         cuda = self._torch.cuda
         if monotonic_ns() < self._due_ns or not cuda.is_initialized():
             return
@@ -74,14 +74,14 @@ class Allocator:
 
 
 def is_capturing_graph(torch: Any) -> bool:
-    """Tell whether this thread's kernels go into a CUDA graph. A wait for the GPU would break that."""
+    """Return whether this thread is capturing a CUDA graph. Waiting for the GPU would break the capture."""
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
 def pinned_buffer(torch: Any, *shape: int) -> Any:
-    """Return the process's one pinned tensor of that shape, full of NaN.
+    """Return the process's only pinned tensor of this shape, filled with NaN.
 
-    It is never freed. That would record an event on the job's stream, and break a graph being captured there.
+    It is never freed. Freeing it would record an event on the job's stream, and break a graph capture.
     """
     if shape not in _pinned:
         _pinned[shape] = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True)
@@ -89,7 +89,7 @@ def pinned_buffer(torch: Any, *shape: int) -> Any:
 
 
 def is_plain_scalar(torch: Any, value: Any) -> bool:
-    """Tell whether it is a tensor of one real number, which can be read without running the job's code."""
+    """Return whether `value` is a tensor of one float that can be read without running the job's code."""
     if type(value) is not torch.Tensor or value.numel() != 1:
         return False
     return value.is_floating_point() and not torch._C._functorch.is_functorch_wrapped_tensor(value)
@@ -113,7 +113,7 @@ class Loss:
         if loss.is_cuda:
             self.device = loss.get_device()
             if self._pinned_copy is not None and not torch.cuda.is_current_stream_capturing():
-                # A copy into pinned memory does not wait. This reads an earlier one that has landed.
+                # A copy into pinned memory does not wait for the GPU. So read the result of an earlier copy.
                 self._value = self._pinned_copy.item()
                 self._pinned_copy.copy_(loss.detach().reshape(()).float(), non_blocking=True)
         elif loss.device.type == "cpu":
@@ -121,7 +121,7 @@ class Loss:
         self._wanted = False
 
     def take(self) -> dict[str, float]:
-        """Return the loss as a gauge, if a new and finite one has been read. For the probe's thread."""
+        """Return the loss as a gauge, if a new finite value has been read. The probe's thread calls this."""
         torch = self._torch
         if self.device is not None and self._pinned_copy is None:
             # Pinning memory can wait for the GPU, which must not hold up the training thread.

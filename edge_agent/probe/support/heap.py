@@ -1,4 +1,4 @@
-"""Finding things among the job's objects, without running any of its code."""
+"""Searches the job's objects without running any of the job's code."""
 
 from __future__ import annotations
 
@@ -8,15 +8,15 @@ from collections.abc import Iterator
 from types import CodeType
 from typing import Any
 
-# A search holds the GIL for up to 50 ns a block. A process with Transformers loaded has 2.5 million.
+# A search holds the GIL for up to 50 ns per block. A process with Transformers loaded has 2.5 million blocks.
 _MAX_BLOCKS = 6_000_000
 
 
 def instances(*classes: type) -> list[Any] | None:
     """Return the objects of exactly these Python classes, or None if there are too many objects to search.
 
-    It misses those that `gc.freeze` has hidden. `gc.get_objects` would also hand out tuples that other
-    threads are still building, which breaks them.
+    The search misses objects that `gc.freeze` has hidden. It avoids `gc.get_objects`, which also returns
+    tuples that other threads are still building. A second reference breaks such a tuple.
     """
     if sys.getallocatedblocks() > _MAX_BLOCKS:
         return None
@@ -25,13 +25,12 @@ def instances(*classes: type) -> list[Any] | None:
 
 
 def with_subclasses(base: type) -> list[type]:
-    """Return a class and all that derive from it."""
     children: list[type] = type.__subclasses__(base)
     return [base, *(each for child in children for each in with_subclasses(child))]
 
 
 def nested_code(code: CodeType) -> Iterator[CodeType]:
-    """Yield a piece of code and those that are defined in it."""
+    """Yield a code object and all code objects that are defined inside it."""
     yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):

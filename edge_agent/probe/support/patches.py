@@ -1,4 +1,4 @@
-"""Replacing attributes of torch so that the job cannot tell, and putting them back."""
+"""Replaces attributes of torch in a way that the job does not notice, and restores them."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .heap import nested_code
 Function = Callable[..., Any]
 
 _PACKAGE = __name__.removesuffix(".support.patches")
-# The modules that the probe's own bookkeeping calls into.
+# The modules that the probe's own code calls. A frame from any other module belongs to the job.
 _CALLEES = {
     *(_PACKAGE.partition(".")[0], "torch", "weakref", "contextlib", "ctypes", "dis", "json", "os", "pathlib"),
     *("importlib", "_frozen_importlib", "_frozen_importlib_external", "warnings"),
@@ -22,7 +22,7 @@ _CALLEES = {
 
 
 class Patches:
-    """A set of replacements that go in and come out together."""
+    """A set of replacements that are applied and removed together. `fault` says why they are off."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -45,7 +45,7 @@ class Patches:
             self._entries.append((owner, name, original, method))
 
     def apply(self, wanted: bool) -> None:
-        """Put the replacements in or take them out. Whatever the job has since put there stays."""
+        """Apply or remove the replacements. An attribute that the job has since replaced is left alone."""
         wanted = wanted and not self.fault
         if wanted == self._applied:
             return
@@ -56,12 +56,12 @@ class Patches:
                 setattr(owner, name, new)
 
     def discard(self) -> None:
-        """Take the replacements out for good, and free them without waiting for a full collection."""
+        """Remove the replacements permanently, and free them without waiting for a garbage collection."""
         self.apply(False)
         self._entries = []
 
     def attempt(self, function: Function, *args: Any) -> Any:
-        """Call a function of the probe from one of the job's threads. It gives None if it fails."""
+        """Call a function of the probe from one of the job's threads. Return None if the function fails."""
         try:
             return function(*args)
         except Exception as error:
@@ -69,13 +69,13 @@ class Patches:
             return None
 
     def handle_error(self, error: Exception) -> None:
-        """Keep an error in the probe from the job. The probe's thread then takes these patches out."""
+        """Record a probe error and hide it from the job. The probe's thread then removes the patches."""
         reraise_if_from_job(error)
         self.fault = self.fault or f"{self.name} are off after {error!r}"
 
 
 def reraise_if_from_job(error: Exception) -> None:
-    """A signal handler runs in whichever frame of the main thread is current: pass on what it raised."""
+    """Re-raise an error from one of the job's signal handlers, which can run inside the probe's frames."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         module = frame.f_globals.get("__name__", "")
         if module.partition(".")[0] not in _CALLEES or module.startswith("torch.distributed.elastic"):
@@ -85,7 +85,7 @@ def reraise_if_from_job(error: Exception) -> None:
 
 
 def on_module_call(torch: Any, callback: Callable[[], None]) -> Patches:
-    """Call back before each call of a module, until the patches that this returns are discarded."""
+    """Call `callback` before each call of an `nn.Module`, until the returned patches are discarded."""
     patches, compiling = Patches("calls of modules"), compile_check(torch)
 
     def calling(original: Function) -> Function:
@@ -103,10 +103,10 @@ def on_module_call(torch: Any, callback: Callable[[], None]) -> Patches:
 
 
 class _ExactMethod:
-    """A method that only direct instances see.
+    """A replacement method that instances of subclasses do not see.
 
-    For an instance of a Python subclass, pybind11 would take a Python function on the base class for an
-    override of the virtual method, and the two would call each other without end.
+    For an instance of a Python subclass, pybind11 would treat a Python function on the base class as an
+    override of the virtual method, and the two would call each other forever.
     """
 
     def __init__(self, owner: type, original: Any, replacement: Any) -> None:
@@ -128,13 +128,13 @@ def _copy_identity(replacement: Any, original: Function, name: str) -> Any:
 
 
 def compile_check(torch: Any) -> Callable[[], bool]:
-    """Return the function that is true in code which `torch.compile` is tracing."""
+    """Return a function that returns True in code that `torch.compile` is tracing."""
     owner = torch.compiler if hasattr(torch.compiler, "is_compiling") else torch._utils
     return owner.is_compiling  # type: ignore[no-any-return]
 
 
 def dynamo_check(torch: Any) -> Callable[[], bool]:
-    """Return a cheaper check, which misses tracing with fake tensors. Those move no backend's counter."""
+    """Return a cheaper `compile_check`. It misses tracing with fake tensors, which moves no counter."""
     return getattr(torch.compiler, "is_dynamo_compiling", None) or compile_check(torch)
 
 
