@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -20,9 +21,7 @@ STALE_AFTER_S = 60.0
 # A rack's worth. Further culprits get no series of their own; the record names them all.
 MAX_CULPRIT_SERIES = 128
 
-_STATE_WORDS = {
-    number: name.removeprefix("COLLECTOR_STATE_").lower() for name, number in CollectorState.items()
-}
+_STATE_WORDS = {code: name.removeprefix("COLLECTOR_STATE_").lower() for name, code in CollectorState.items()}
 
 
 class SinkOf(Protocol[_T_contra]):
@@ -38,6 +37,17 @@ class SinkOf(Protocol[_T_contra]):
 
 
 Sink: TypeAlias = SinkOf[Result]
+
+
+@dataclass(frozen=True)
+class Fanout:
+    """Writes to several sinks in turn. If one fails, the retry writes to the earlier sinks again."""
+
+    sinks: Sequence[Sink]
+
+    async def write(self, results: Sequence[Result]) -> None:
+        for sink in self.sinks:
+            await sink.write(results)
 
 
 def culprit_labels(anomaly: Anomaly) -> list[str]:

@@ -20,7 +20,7 @@ from rankwatch_cli.wiring.kafka import KafkaOptions, connect
 from rankwatch_cli.wiring.processor import add_kafka_processor, add_local_processor
 from rankwatch_cli.wiring.response import ResponseOptions, add_response, add_webhook
 from rankwatch_cli.wiring.services import add_otlp, add_services
-from sinks.fanout import Fanout
+from sinks.base import Fanout
 
 
 def command(

@@ -11,9 +11,8 @@ from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.groups import option
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
-from sinks.base import Sink
+from sinks.base import Fanout, Sink
 from sinks.delivery.retry import FollowerMeters
-from sinks.fanout import Fanout
 from sinks.kafka.results import follow
 from sinks.store.history import History, open_history
 from sinks.store.series import DEFAULT_MAX_BYTES

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rankwatch._internal.backoff import retry
-from rankwatch._internal.kafka import topics as _topics
+from rankwatch._internal.kafka.topics import ANOMALIES, SUMMARIES
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import FormatError
 from sinks.base import Result, Sink
@@ -21,6 +21,7 @@ _log = logging.getLogger(__name__)
 MAX_WAITING = 100_000
 _MAX_PER_WRITE = 500
 _SCHEMA = Path(__file__).with_name("outbox")
+_EVICT = "DELETE FROM results WHERE id IN (SELECT id FROM results WHERE topic = ? ORDER BY id LIMIT ?)"
 
 
 class Outbox:
@@ -41,11 +42,8 @@ class Outbox:
         excess = left = max(0, self._waiting + len(rows) - MAX_WAITING)
         with transaction(self._database):
             self._database.executemany("INSERT INTO results (topic, data) VALUES (?, ?)", rows)
-            for topic in (_topics.SUMMARIES, _topics.ANOMALIES):
-                oldest = "SELECT id FROM results WHERE topic = ? ORDER BY id LIMIT ?"
-                left -= self._database.execute(
-                    f"DELETE FROM results WHERE id IN ({oldest})", (topic, left)
-                ).rowcount
+            for topic in (SUMMARIES, ANOMALIES):
+                left -= self._database.execute(_EVICT, (topic, left)).rowcount
         self._waiting += len(rows) - excess
         self._meters.overflow.inc(excess)
         self._has_work.set()

@@ -3,7 +3,6 @@
 import functools
 from collections.abc import Sequence
 from typing import TypeVar
-from weakref import WeakKeyDictionary
 
 from prometheus_client import CollectorRegistry, Counter, Gauge
 
@@ -13,20 +12,18 @@ from sinks.base import SinkOf
 
 T = TypeVar("T")
 
-# A registry takes each metric once, and a process has several followers.
-_REGISTERED: WeakKeyDictionary[CollectorRegistry, tuple[Gauge, Counter]] = WeakKeyDictionary()
+
+# A registry accepts each metric only once, and a process has several followers.
+@functools.cache
+def _register(registry: CollectorRegistry) -> tuple[Gauge, Counter]:
+    return metrics.FOLLOWER_LAG.gauge(registry), metrics.FOLLOWER_DROPPED.counter(registry)
 
 
 class FollowerMeters:
     """The series of one follower."""
 
     def __init__(self, registry: CollectorRegistry, name: str) -> None:
-        if registry not in _REGISTERED:
-            _REGISTERED[registry] = (
-                metrics.FOLLOWER_LAG.gauge(registry),
-                metrics.FOLLOWER_DROPPED.counter(registry),
-            )
-        lag, dropped = _REGISTERED[registry]
+        lag, dropped = _register(registry)
         self.name = name
         self.lag = lag.labels(name)
         self.dropped = functools.partial(dropped.labels, name)

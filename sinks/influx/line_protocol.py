@@ -84,28 +84,20 @@ def _job_lines(job: JobSummary, time_ns: int) -> Iterator[str]:
     is_due = time_ns % _CLOCK_PERIOD_NS < _JOB_PERIOD_NS or len(job.clocks) <= _FEW_CLOCKS
     if is_due and job.ranks_reporting and len(job.clocks) > 1:
         for clock in job.clocks:
-            fit = {
-                "offset_s": clock.offset_s,
-                "drift_ppm": clock.drift_ppm,
-                "error_s": optional(clock, "error_s"),
-            }
+            fit = {each: optional(clock, each) for each in ("offset_s", "drift_ppm", "error_s")}
             yield line(metrics.CLOCK_POINT, (name, job_id, clock.node), fit, time_ns)
 
 
 def _rank_lines(ranks: RankSummaries, time_ns: int) -> list[str]:
     job = metrics.RANK_POINT.name + _tag("job", ranks.job_name) + _tag("job_id", ranks.job_id)
-    series = [
-        f"{job}{_tag('node', node)},rank={rank}" for rank, node in zip(ranks.ranks, ranks.nodes, strict=False)
-    ]
+    placed = zip(ranks.ranks, ranks.nodes, strict=False)
+    series = [f"{job}{_tag('node', node)},rank={rank}" for rank, node in placed]
     return _figure_lines(series, ranks.figures, time_ns)
 
 
 def _device_lines(node: NodeSummary, time_ns: int) -> list[str]:
-    place = _tag("node", node.node)
-    series = [
-        metrics.DEVICE_POINT.name + _tag("device", device.id) + _tag("device_kind", device.kind) + place
-        for device in node.devices
-    ]
+    point, place = metrics.DEVICE_POINT.name, _tag("node", node.node)
+    series = [point + _tag("device", d.id) + _tag("device_kind", d.kind) + place for d in node.devices]
     return _figure_lines(series, node.figures, time_ns)
 
 

@@ -39,9 +39,7 @@ class InfluxServer:
         if self.tls and parts.scheme != "https":
             raise RankwatchError("--influx-ca needs an --influx that begins with https://.")
         if not re.fullmatch(r"[A-Za-z0-9][\w-]{0,63}", self.database, re.ASCII):
-            raise RankwatchError(
-                "--influx-database must be up to 64 letters, digits, dashes and underscores."
-            )
+            raise RankwatchError("--influx-database must be up to 64 letters, digits, dashes or underscores.")
         if bool(self.user) != bool(self.password):
             raise RankwatchError(
                 "--influx-user goes with --influx-password-file or RANKWATCH_INFLUX_PASSWORD."

@@ -95,10 +95,8 @@ class InfluxSink:
     async def _create(self) -> None:
         name, days = self._server.database, self._server.retention_days
         if self._server.release == 1:
-            duration = f"{days}d" if days else "INF"
-            await self._call(
-                "POST", "/query", params={"q": f'CREATE DATABASE "{name}" WITH DURATION {duration}'}
-            )
+            statement = f'CREATE DATABASE "{name}" WITH DURATION ' + (f"{days}d" if days else "INF")
+            await self._call("POST", "/query", params={"q": statement})
         elif self._server.release == 2:
             found = await self._call("GET", "/api/v2/orgs", params={"org": self._server.org})
             try:

@@ -10,9 +10,9 @@ from aiokafka import AIOKafkaProducer
 from prometheus_client import Counter
 
 from rankwatch._internal.backoff import retry
-from rankwatch._internal.kafka import topics as _topics
 from rankwatch._internal.kafka.brokers import Brokers
 from rankwatch._internal.kafka.consumer import open_consumer
+from rankwatch._internal.kafka.topics import ANOMALIES, SUMMARIES, ClientRefusedError, kafka_timeout, send_all
 from sinks.base import Sink
 from sinks.delivery.encoding import Message, decode
 from sinks.delivery.retry import FollowerMeters, write_with_retry
@@ -20,7 +20,7 @@ from sinks.delivery.retry import FollowerMeters, write_with_retry
 _log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-RESULT_TOPICS = (_topics.ANOMALIES, _topics.SUMMARIES)
+RESULT_TOPICS = (ANOMALIES, SUMMARIES)
 # Kafka's default limit for a message, less room for its key and framing.
 _MAX_MESSAGE_BYTES = 990_000
 
@@ -34,7 +34,7 @@ class TopicSink(Generic[T]):
         self._oversize = oversize
 
     async def write(self, items: Sequence[T]) -> None:
-        await _topics.send_all(self._producer, self._messages(items))
+        await send_all(self._producer, self._messages(items))
 
     def _messages(self, items: Sequence[T]) -> Iterator[Message]:
         for message in map(self._encode, items):
@@ -71,12 +71,12 @@ async def follow(
                 measuring.cancel()
 
     # If Kafka refuses this group, the rest of the service must go on.
-    await retry(feed, f"Trying again to read the results as {group}.", OSError, _topics.ClientRefusedError)
+    await retry(feed, f"Trying again to read the results as {group}.", OSError, ClientRefusedError)
 
 
 async def _start_at_end(brokers: Brokers, group: str, topics: Sequence[str]) -> None:
     """Commit a new group's first offsets. Left to `auto_offset_reset`, they would move at each restart."""
-    async with open_consumer(brokers, group=group) as consumer, _topics.kafka_timeout():
+    async with open_consumer(brokers, group=group) as consumer, kafka_timeout():
         ends = {each: end for topic in topics for each, end in (await consumer.end_offsets(topic)).items()}
         if all([await consumer.client.committed(partition) is None for partition in ends]):
             consumer.client.assign(list(ends))

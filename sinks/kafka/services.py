@@ -37,8 +37,7 @@ async def received_spans(brokers: Brokers, since_ns: int, until_ns: int) -> Asyn
             ]
         for partition in filter(firsts.get, sorted(ends)):
             stop = lasts[partition].offset if lasts[partition] else ends[partition]
-            async with contextlib.aclosing(
-                reader.read_range(partition, firsts[partition].offset, stop)
-            ) as batches:
+            batches = reader.read_range(partition, firsts[partition].offset, stop)
+            async with contextlib.aclosing(batches):
                 async for messages in batches:
                     yield [message.value or b"" for message in messages]

@@ -17,7 +17,7 @@ _SPOOL = (metrics.SPOOL_BATCHES, metrics.SPOOL_BYTES, metrics.SPOOL_LIMIT, metri
 class _Node:
     # Of its newest batch: the event time, and the time of arrival.
     event_ns: int
-    heard_ns: int
+    arrived_ns: int
     spool: tuple[int, ...] = ()
     # For each device, kind and code: the count, and the time of the newest event counted.
     events: dict[tuple[str, str, str], tuple[int, int]] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class NodeSeries:
         """Take in a batch that has no job. A repeat changes nothing."""
         event_ns = min(batch.end_ns + batch.clock.utc_offset_ns, received_ns)
         node = self._nodes.get(batch.node) or self._nodes.setdefault(batch.node, _Node(event_ns, received_ns))
-        node.heard_ns = max(node.heard_ns, received_ns)
+        node.arrived_ns = max(node.arrived_ns, received_ns)
         if event_ns >= node.event_ns:
             node.event_ns = event_ns
             if batch.HasField("spool"):
@@ -45,7 +45,7 @@ class NodeSeries:
     def expire(self, now_ns: int) -> None:
         """Forget the nodes that have long been silent."""
         oldest_ns = now_ns - KEEP_SILENT_NODES_S * 10**9
-        self._nodes = {name: node for name, node in self._nodes.items() if node.heard_ns > oldest_ns}
+        self._nodes = {name: node for name, node in self._nodes.items() if node.arrived_ns > oldest_ns}
 
     def expose(self, page: Exposition, now_ns: int) -> None:
         """Add every series to the page."""
@@ -59,7 +59,7 @@ class NodeSeries:
 
     def save(self) -> dict[str, tuple[int, int]]:
         """Return each node's times. The rest starts afresh, as counters may."""
-        return {name: (node.event_ns, node.heard_ns) for name, node in self._nodes.items()}
+        return {name: (node.event_ns, node.arrived_ns) for name, node in self._nodes.items()}
 
     def load(self, saved: dict[str, tuple[int, int]]) -> None:
         """Take back what `save` returned."""

@@ -5,7 +5,7 @@ import itertools
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from rankwatch._internal.metrics import pipeline as metrics
 from rankwatch.anomalies import Anomaly, State
@@ -41,11 +41,11 @@ class PrometheusSink:
     def __init__(self, utc_ns: Callable[[], int] = time.time_ns) -> None:
         self._utc_ns = utc_ns
         self._expired_ns = utc_ns()
-        self._open: dict[str, Anomaly] = {}
+        self.anomalies: dict[str, Anomaly] = {}
         self._jobs: dict[str, _Latest[JobSummary]] = {}
         # A large job has several messages for one time. Each is kept under its first rank.
-        self._ranks: dict[str, _Latest[dict[int, RankSummaries]]] = {}
-        self._devices: dict[str, _Latest[NodeSummary]] = {}
+        self.ranks: dict[str, _Latest[dict[int, RankSummaries]]] = {}
+        self.devices: dict[str, _Latest[NodeSummary]] = {}
         self.nodes = NodeSeries()
 
     async def write(self, results: Sequence[Result]) -> None:
@@ -54,9 +54,9 @@ class PrometheusSink:
             if not isinstance(result, Anomaly):
                 self._keep(result, now_ns)
             elif result.state == State.OPEN:
-                self._open[result.id] = result
+                self.anomalies[result.id] = result
             else:
-                self._open.pop(result.id, None)
+                self.anomalies.pop(result.id, None)
         # Nobody may be scraping.
         if abs(now_ns - self._expired_ns) > STALE_AFTER_S * 1e9:
             self._expire(now_ns)
@@ -66,67 +66,52 @@ class PrometheusSink:
         match summary.WhichOneof("kind"):
             case "job" if summary.job.state in FINAL_JOB_STATES:
                 self._jobs.pop(summary.job.job.id, None)
-                self._ranks.pop(summary.job.job.id, None)
+                self.ranks.pop(summary.job.job.id, None)
             case "job":
                 self._jobs[summary.job.job.id] = _Latest(event_ns, now_ns, summary.job)
             case "node":
-                self._devices[summary.node.node] = _Latest(event_ns, now_ns, summary.node)
+                self.devices[summary.node.node] = _Latest(event_ns, now_ns, summary.node)
             case "ranks" if summary.ranks.ranks:
-                latest = self._ranks.get(summary.ranks.job_id)
+                latest = self.ranks.get(summary.ranks.job_id)
                 if latest is None or latest.event_ns != event_ns:
-                    latest = self._ranks[summary.ranks.job_id] = _Latest(event_ns, now_ns, {})
+                    latest = self.ranks[summary.ranks.job_id] = _Latest(event_ns, now_ns, {})
                 latest.value[summary.ranks.ranks[0]] = summary.ranks
 
     def _expire(self, now_ns: int) -> None:
         self._expired_ns = now_ns
-        for table in (self._jobs, self._ranks, self._devices):
-            for name in [
-                name for name, kept in table.items() if now_ns - kept.arrived_ns > STALE_AFTER_S * 1e9
-            ]:
+        oldest_ns = now_ns - round(STALE_AFTER_S * 1e9)
+        for table in (self._jobs, self.ranks, self.devices):
+            for name in [name for name, latest in table.items() if latest.arrived_ns < oldest_ns]:
                 del table[name]
         self.nodes.expire(now_ns)
 
-    def shown(self) -> "_Shown":
-        """Return what is current."""
+    def expose_unlimited(self, page: Exposition) -> None:
+        """Drop stale results. Then add the series that have no limit: all but those of ranks and devices."""
         now_ns = self._utc_ns()
         self._expire(now_ns)
-        return _Shown(
-            now_ns,
-            list(self._open.values()),
-            [latest.value for latest in self._jobs.values()],
-            [list(latest.value.values()) for latest in self._ranks.values()],
-            [latest.value for latest in self._devices.values()],
-        )
-
-
-class _Shown(NamedTuple):
-    now_ns: int
-    anomalies: list[Anomaly]
-    jobs: list[JobSummary]
-    ranks: list[list[RankSummaries]]
-    nodes: list[NodeSummary]
+        for anomaly in self.anomalies.values():
+            _expose_anomaly(page, anomaly, now_ns)
+        for job in self._jobs.values():
+            _expose_job(page, job.value)
+        for node in self.devices.values():
+            _expose_collectors(page, node.value)
+        self.nodes.expose(page, now_ns)
 
 
 def exposition(sinks: Iterable[PrometheusSink]) -> bytes:
-    """Return the series of the sinks that a process holds: a processor has one for each partition."""
+    """Return the series of all sinks of a process. A processor has one sink for each partition."""
     page = Exposition()
     ranks: list[list[RankSummaries]] = []
     nodes: list[NodeSummary] = []
     culprits: dict[str, set[int]] = {}
     blamed_nodes: set[str] = set()
     for sink in sinks:
-        shown = sink.shown()
-        ranks += shown.ranks
-        nodes += shown.nodes
-        for anomaly in shown.anomalies:
-            _expose_anomaly(page, anomaly, shown.now_ns)
+        sink.expose_unlimited(page)
+        ranks += [list(latest.value.values()) for latest in sink.ranks.values()]
+        nodes += [latest.value for latest in sink.devices.values()]
+        for anomaly in sink.anomalies.values():
             culprits.setdefault(anomaly.job_id, set()).update(anomaly.ranks)
             blamed_nodes.update(anomaly.nodes)
-        for job in shown.jobs:
-            _expose_job(page, job)
-        for node in shown.nodes:
-            _expose_collectors(page, node)
-        sink.nodes.expose(page, shown.now_ns)
     room = MAX_RANKS_PER_PROCESS
     for parts in sorted(ranks, key=lambda parts: (parts[0].job_id not in culprits, parts[0].job_id)):
         room -= _expose_ranks(page, parts, culprits.get(parts[0].job_id, set()), min(room, MAX_RANKS_PER_JOB))
@@ -176,15 +161,14 @@ def _expose_job(page: Exposition, summary: JobSummary) -> None:
         page.add(metrics.JOB_CLOCK_ERROR, labels, max(clock.error_s for clock in summary.clocks))
 
 
-def _expose_ranks(page: Exposition, parts: Sequence[RankSummaries], culprits: set[int], most: int) -> int:
+def _expose_ranks(page: Exposition, parts: Sequence[RankSummaries], culprits: set[int], limit: int) -> int:
     """Add the series of a job's culprits and lowest ranks, and return how many ranks that is."""
     job = parts[0].job_name, parts[0].job_id
     everyone = set(itertools.chain.from_iterable(part.ranks for part in parts))
-    shown = set(heapq.nsmallest(most, everyone & culprits))
-    shown.update(heapq.nsmallest(most - len(shown), everyone - shown))
-    page.add(
-        metrics.JOB_RANKS_OMITTED, labels_of(metrics.JOB_RANKS_OMITTED, *job), len(everyone) - len(shown)
-    )
+    shown = set(heapq.nsmallest(limit, everyone & culprits))
+    shown.update(heapq.nsmallest(limit - len(shown), everyone - shown))
+    omitted = len(everyone) - len(shown)
+    page.add(metrics.JOB_RANKS_OMITTED, labels_of(metrics.JOB_RANKS_OMITTED, *job), omitted)
     for part in parts:
         labels = {
             row: labels_of(metrics.RANK_FIGURE, *job, rank, node)

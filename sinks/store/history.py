@@ -12,11 +12,13 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.anomalies import Anomaly
-from rankwatch.v1.summary_pb2 import Summary
+from rankwatch.v1.summary_pb2 import JobSummary, NodeSummary, Summary
 from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, Result, collector_state
 from sinks.store.series import DEFAULT_MAX_BYTES, SeriesKind, SeriesStore, open_series
 
 JobOrder: TypeAlias = Literal["updated", "loss", "name"]
+# Values for the conditions in `_CONDITIONS`. A filter that is None is not applied.
+_Filters: TypeAlias = Mapping[str, Any]
 
 _SCHEMA = Path(__file__).with_name("history")
 _DAY_NS = 86_400 * 10**9
@@ -80,6 +82,39 @@ def _figure(anomaly: Anomaly, name: str) -> float:
     return value if math.isfinite(value) else 0.0
 
 
+def _anomaly_row(anomaly: Anomaly) -> dict[str, object]:
+    names = anomaly.id, anomaly.job, anomaly.kind, anomaly.cause
+    copied = "id", "revision", "state", "kind", "severity", "job", "job_id"
+    return {name: getattr(anomaly, name) for name in copied} | {
+        "nodes": json.dumps(list(anomaly.nodes)),
+        "words": _words(*names, anomaly.summary, *anomaly.nodes, *anomaly.labels.values()),
+        "step_share_ratio": _figure(anomaly, "step_share_ratio"),
+        "gpu_hours_lost": _figure(anomaly, "gpu_hours_lost"),
+        "time_ns": anomaly.updated_at.ToNanoseconds(),
+        "record": anomaly.SerializeToString(),
+    }
+
+
+def _job_row(summary: JobSummary) -> dict[str, object]:
+    job = summary.job
+    ranks = job.world_size or summary.ranks_reporting
+    words = _words(job.id, job.name, *job.labels.values())
+    return {"id": job.id, "name": job.name, "state": summary.state, "ranks": ranks, "words": words}
+
+
+def _node_row(node: NodeSummary) -> dict[str, object]:
+    gpus = [device for device in node.devices if device.kind == "gpu"]
+    states = [(collector.name, collector_state(collector), collector.detail) for collector in node.collectors]
+    names = {name for device in node.devices for name in (device.id, device.model, *device.jobs)}
+    return {
+        "id": node.node,
+        "gpus": len(gpus),
+        "gpus_in_use": sum(bool(gpu.jobs) for gpu in gpus),
+        "troubles": json.dumps([state for state in states if state[1] != "ok"]),
+        "words": _words(node.node, *names),
+    }
+
+
 class History:
     """A sink that can be asked. Each write keeps whichever record is newer."""
 
@@ -94,80 +129,37 @@ class History:
                 if isinstance(result, Anomaly):
                     self._put_anomaly(result)
                 elif result.HasField("job"):
-                    self._put_job(result)
+                    self._put_summary("jobs", _job_row(result.job), result)
                 elif result.HasField("node"):
-                    self._put_node(result)
+                    self._put_summary("nodes", _node_row(result.node), result)
         summaries = [result for result in results if isinstance(result, Summary)]
         for first in range(0, len(summaries), _SUMMARIES_PER_TURN):
             if first:
                 await asyncio.sleep(0)
             self.series.write(summaries[first : first + _SUMMARIES_PER_TURN])
 
-    def _put(self, table: str, newer: str, **row: object) -> None:
+    def _upsert(self, table: str, version: str, row: Mapping[str, object]) -> None:
+        """Store the row, unless the stored one has a higher value in the column `version`."""
         self._database.execute(
             f"INSERT INTO {table} ({', '.join(row)}) VALUES ({', '.join(f':{name}' for name in row)}) "
             f"ON CONFLICT DO UPDATE SET {', '.join(f'{name} = :{name}' for name in row if name != 'id')} "
-            f"WHERE :{newer} >= {newer}",
+            f"WHERE :{version} >= {version}",
             row,
         )
 
     def _put_anomaly(self, anomaly: Anomaly) -> None:
-        record = anomaly.SerializeToString()
-        names = anomaly.id, anomaly.job, anomaly.kind, anomaly.cause
-        self._put(
-            "anomalies",
-            "revision",
-            **{name: getattr(anomaly, name) for name in ("id", "revision", "state", "kind", "severity")},
-            job=anomaly.job,
-            job_id=anomaly.job_id,
-            nodes=json.dumps(list(anomaly.nodes)),
-            words=_words(*names, anomaly.summary, *anomaly.nodes, *anomaly.labels.values()),
-            step_share_ratio=_figure(anomaly, "step_share_ratio"),
-            gpu_hours_lost=_figure(anomaly, "gpu_hours_lost"),
-            time_ns=anomaly.updated_at.ToNanoseconds(),
-            record=record,
-        )
-        self._database.execute(
-            "REPLACE INTO revisions VALUES (?, ?, ?)", (anomaly.id, anomaly.revision, record)
-        )
+        row = _anomaly_row(anomaly)
+        self._upsert("anomalies", "revision", row)
+        self._database.execute("REPLACE INTO revisions VALUES (:id, :revision, :record)", row)
         self._database.execute(
             "DELETE FROM revisions WHERE id = ?1 AND revision > ?2 "
             "AND revision <= (SELECT revision FROM anomalies WHERE id = ?1) - ?3",
             (anomaly.id, _KEEP_FIRST_REVISIONS, _KEEP_LAST_REVISIONS),
         )
 
-    def _put_job(self, summary: Summary) -> None:
-        job = summary.job.job
-        self._put(
-            "jobs",
-            "time_ns",
-            id=job.id,
-            name=job.name,
-            state=summary.job.state,
-            ranks=job.world_size or summary.job.ranks_reporting,
-            words=_words(job.id, job.name, *job.labels.values()),
-            time_ns=summary.time_utc_ns,
-            record=summary.SerializeToString(),
-        )
-
-    def _put_node(self, summary: Summary) -> None:
-        node = summary.node
-        gpus = [device for device in node.devices if device.kind == "gpu"]
-        states = [
-            (collector.name, collector_state(collector), collector.detail) for collector in node.collectors
-        ]
-        names = {name for device in node.devices for name in (device.id, device.model, *device.jobs)}
-        self._put(
-            "nodes",
-            "time_ns",
-            id=node.node,
-            gpus=len(gpus),
-            gpus_in_use=sum(bool(gpu.jobs) for gpu in gpus),
-            troubles=json.dumps([state for state in states if state[1] != "ok"]),
-            words=_words(node.node, *names),
-            time_ns=summary.time_utc_ns,
-            record=summary.SerializeToString(),
-        )
+    def _put_summary(self, table: str, row: Mapping[str, object], summary: Summary) -> None:
+        row = {**row, "time_ns": summary.time_utc_ns, "record": summary.SerializeToString()}
+        self._upsert(table, "time_ns", row)
 
     def prune(self) -> None:
         """Forget the records that are no longer recent."""
@@ -179,25 +171,19 @@ class History:
                 (now_ns - _KEEP_ANOMALIES_NS, _MAX_RESOLVED - 1),
             )
             for table in ("jobs", "nodes"):
-                self._database.execute(
-                    f"DELETE FROM {table} WHERE time_ns < ?", (now_ns - _KEEP_SUMMARIES_NS,)
-                )
+                self._database.execute(f"DELETE FROM {table} WHERE time_ns < {now_ns - _KEEP_SUMMARIES_NS:d}")
 
-    def _select(
-        self, columns: str, table: str, filters: Mapping[str, Any], ending: str = ""
-    ) -> Iterable[Any]:
+    def _select(self, columns: str, table: str, filters: _Filters, ending: str = "") -> Iterable[Any]:
         given = {name: value for name, value in filters.items() if value is not None}
         where = " AND ".join(_CONDITIONS[table][name] for name in given) or "1"
         given |= {"text": given.get("text", "").casefold(), "stale_ns": time.time_ns() - STALE_AFTER_S * 1e9}
         return self._database.execute(f"SELECT {columns} FROM {table} WHERE {where} {ending}", given)
 
-    def _count(self, table: str, filters: Mapping[str, Any]) -> int:
+    def _count(self, table: str, filters: _Filters) -> int:
         [(count,)] = self._select("count(*)", table, filters)
         return int(count)
 
-    def _page(
-        self, table: str, filters: Mapping[str, Any], order: str, limit: int, offset: int
-    ) -> list[bytes]:
+    def _page(self, table: str, filters: _Filters, order: str, limit: int, offset: int) -> list[bytes]:
         # Ordering the ids alone spares SQLite from sorting the records too.
         ids = self._select("id", table, filters, f"ORDER BY {order}, id LIMIT {limit:d} OFFSET {offset:d}")
         return [record for (name,) in list(ids) if (record := self._record(table, name))]
@@ -206,18 +192,8 @@ class History:
         row = self._database.execute(f"SELECT record FROM {table} WHERE id = ?", (name,)).fetchone()
         return row[0] if row else None
 
-    def anomalies(
-        self,
-        limit: int,
-        state: str | None = None,
-        kind: str | None = None,
-        job: str | None = None,
-        *,
-        offset: int = 0,
-        **filters: Any,
-    ) -> list[Anomaly]:
+    def anomalies(self, limit: int, *, offset: int = 0, **filters: Any) -> list[Anomaly]:
         """Return the latest record of each id: open ones first, then the most recently changed."""
-        filters |= {"state": state, "kind": kind, "job": job}
         records = self._page("anomalies", filters, "state != 'open', time_ns DESC", limit, offset)
         return [Anomaly.FromString(record) for record in records]
 
@@ -238,9 +214,7 @@ class History:
         query = "SELECT record FROM revisions WHERE id = ? ORDER BY revision"
         return [Anomaly.FromString(record) for (record,) in self._database.execute(query, (anomaly_id,))]
 
-    def jobs(
-        self, limit: int, *, offset: int = 0, order: JobOrder = "updated", **filters: Any
-    ) -> list[Summary]:
+    def jobs(self, limit: int, offset: int = 0, order: JobOrder = "updated", **filters: Any) -> list[Summary]:
         """Return the latest summary of each job."""
         records = self._page("jobs_with_losses", filters, _JOB_ORDERS[order], limit, offset)
         return [Summary.FromString(record) for record in records]
@@ -265,9 +239,8 @@ class History:
 
     def placement(self, job_id: str) -> dict[int, str]:
         """Return the node of each rank, as of the latest reading."""
-        reading = self.series.read(
-            SeriesKind.RANKS, job_id, self.series.last_time(SeriesKind.RANKS, job_id) or 0, ()
-        )
+        time_s = self.series.last_time(SeriesKind.RANKS, job_id) or 0
+        reading = self.series.read(SeriesKind.RANKS, job_id, time_s, ())
         return dict(zip(reading.members.tolist(), reading.nodes.tolist(), strict=True))
 
     def nodes(self, limit: int, *, offset: int = 0, **filters: Any) -> list[Summary]:

@@ -12,16 +12,16 @@ import math
 import sqlite3
 import time
 import zlib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from enum import StrEnum
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
 from rankwatch._internal.sqlite import open_database, transaction
-from rankwatch.v1.summary_pb2 import Figures, JobSummary, Summary
+from rankwatch.v1.summary_pb2 import JobSummary, Summary
 
 _SCHEMA = Path(__file__).with_name("series")
 KEEP_S = 24 * 3600
@@ -44,11 +44,7 @@ class SeriesKind(StrEnum):
 # Ranks are summarised every 10 s. They carry the figures of their own GPU, so devices can be kept less often.
 INTERVAL_S = {SeriesKind.JOB: 10, SeriesKind.RANKS: 10, SeriesKind.DEVICES: 30}
 # Where one reading must stand for several, it is the one with the highest value of this figure.
-_PEAK_FIGURE = {
-    SeriesKind.JOB: "step_time_s",
-    SeriesKind.RANKS: "own_time_s",
-    SeriesKind.DEVICES: "gpu_temperature_celsius",
-}
+_PEAK_FIGURE = {"job": "step_time_s", "ranks": "own_time_s", "devices": "gpu_temperature_celsius"}
 
 
 class SeriesReading(NamedTuple):
@@ -88,10 +84,6 @@ def _figures_per_chunk(members: int) -> int:
     return max(1, _VALUES_PER_CHUNK // members)
 
 
-def _columns(figures: Mapping[str, Figures], count: int) -> dict[str, Sequence[float]]:
-    return {name: column.values for name, column in figures.items() if len(column.values) == count}
-
-
 def _job_columns(job: JobSummary) -> dict[str, Sequence[float]]:
     errors = (clock.error_s for clock in job.clocks if clock.HasField("error_s"))
     return {
@@ -113,45 +105,42 @@ class SeriesStore:
         """Keep the first summary of each interval, so that a repeat changes nothing."""
         with transaction(self._database):
             for summary in summaries:
-                time_s = summary.time_utc_ns // 10**9
+                ranks, node = summary.ranks, summary.node
                 if summary.HasField("job"):
-                    self._put(SeriesKind.JOB, summary.job.job.id, time_s, [0], [], summary)
-                elif summary.ranks.ranks and len(summary.ranks.ranks) == len(summary.ranks.nodes):
-                    ranks = summary.ranks
-                    self._put(SeriesKind.RANKS, ranks.job_id, time_s, ranks.ranks, ranks.nodes, summary)
-                elif devices := [device.id for device in summary.node.devices]:
-                    self._put(SeriesKind.DEVICES, summary.node.node, time_s, devices, [], summary)
+                    self._put(SeriesKind.JOB, summary.job.job.id, [0], summary)
+                elif ranks.ranks and len(ranks.ranks) == len(ranks.nodes):
+                    self._put(SeriesKind.RANKS, ranks.job_id, ranks.ranks, summary)
+                elif node.devices:
+                    self._put(SeriesKind.DEVICES, node.node, [device.id for device in node.devices], summary)
 
-    def _put(
-        self,
-        kind: SeriesKind,
-        subject: str,
-        time_s: int,
-        members: Sequence[int] | Sequence[str],
-        nodes: Sequence[str],
-        summary: Summary,
-    ) -> None:
+    def _value(self, query: str, *parameters: object) -> Any:
+        """Return the first value that the query finds, or None."""
+        row = self._database.execute(query, parameters).fetchone()
+        return row[0] if row else None
+
+    def _put(self, kind: SeriesKind, subject: str, members: Sequence[int | str], summary: Summary) -> None:
+        time_s = summary.time_utc_ns // 10**9
         now_s = time.time()
         part = members[0] if kind == SeriesKind.RANKS else 0
         place = _hash(kind + subject), time_s - time_s % INTERVAL_S[kind], part
         held = "SELECT 1 FROM frames WHERE subject = ? AND time_s = ? AND part = ?"
-        if time_s < now_s - KEEP_S or self._database.execute(held, place).fetchone():
+        if time_s < now_s - KEEP_S or self._value(held, *place):
             return
         if kind == SeriesKind.JOB:
             columns = _job_columns(summary.job)
         else:
-            columns = _columns(summary.ranks.figures or summary.node.figures, len(members))
+            given = summary.ranks.figures or summary.node.figures
+            columns = {name: each.values for name, each in given.items() if len(each.values) == len(members)}
         figures = sorted(columns)[:_CHUNKS_PER_FRAME]
         values = np.array([np.asarray(columns[name]) for name in figures], float).reshape(-1, len(members))
         values[~(np.abs(values) < 1e38)] = np.nan
         worst = [row for row, name in enumerate(figures) if name == _PEAK_FIGURE[kind]]
         peak = float(np.fmax.reduce(values[worst], axis=None, initial=0))
-        hour, names = int(now_s // 3600), json.dumps([figures, list(members), list(nodes)])
+        hour, names = int(now_s // 3600), json.dumps([figures, list(members), list(summary.ranks.nodes)])
         layout = _hash(f"{hour}{names}")
         self._database.execute("INSERT OR IGNORE INTO layouts VALUES (?, ?, ?)", (layout, hour, names))
-        frame = self._database.execute(
-            "INSERT INTO frames VALUES (NULL, ?, ?, ?, ?, ?, ?)", (*place, peak, layout, hour)
-        ).lastrowid
+        insert = "INSERT INTO frames VALUES (NULL, ?, ?, ?, ?, ?, ?)"
+        frame = self._database.execute(insert, (*place, peak, layout, hour)).lastrowid
         step = _figures_per_chunk(len(members))
         self._database.executemany(
             f"INSERT INTO chunks VALUES (? * {_CHUNKS_PER_FRAME} + ?, ?)",
@@ -160,20 +149,15 @@ class SeriesStore:
 
     def size_bytes(self) -> int:
         """Return what is in use. The file does not shrink, but reuses its free pages."""
-        query = (
-            "SELECT (page_count - freelist_count) * page_size "
-            "FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
-        )
-        return int(self._database.execute(query).fetchone()[0])
+        pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
+        return int(pages * self._value("PRAGMA page_size"))
 
     def prune_some(self) -> bool:
         """Forget a few frames if they are too old or the file is too large. Return whether there were any."""
         old_hour = math.inf if self.size_bytes() > self._max_bytes else (time.time() - KEEP_S) // 3600
-        [last] = self._database.execute(
-            "SELECT max(id) FROM (SELECT id, stored_hour FROM frames ORDER BY id LIMIT ?) "
-            "WHERE stored_hour < ?",
-            (_FRAMES_PER_PRUNE, old_hour),
-        ).fetchone()
+        oldest = "SELECT id, stored_hour FROM frames ORDER BY id LIMIT ?"
+        query = f"SELECT max(id) FROM ({oldest}) WHERE stored_hour < ?"
+        last = self._value(query, _FRAMES_PER_PRUNE, old_hour)
         with transaction(self._database):
             if last is None:
                 self._database.execute(
@@ -185,31 +169,26 @@ class SeriesStore:
             self._database.execute("DELETE FROM chunks WHERE id < ?", ((last + 1) * _CHUNKS_PER_FRAME,))
         return True
 
+    def _find(self, column: str, kind: SeriesKind, subject: str, rest: str, *values: object) -> int | None:
+        query = f"SELECT {column} FROM frames WHERE subject = ? {rest}"
+        return cast(int | None, self._value(query, _hash(kind + subject), *values))
+
     def first_time(self, kind: SeriesKind, subject: str) -> int | None:
         """Return the time of the earliest reading."""
-        query = "SELECT min(time_s) FROM frames WHERE subject = ?"
-        found: int | None = self._database.execute(query, (_hash(kind + subject),)).fetchone()[0]
-        return found
+        return self._find("min(time_s)", kind, subject, "")
 
     def last_time(self, kind: SeriesKind, subject: str, until_s: float = math.inf) -> int | None:
         """Return the time of the latest reading that is not after `until_s`."""
-        query = "SELECT max(time_s) FROM frames WHERE subject = ? AND time_s <= ?"
-        found: int | None = self._database.execute(query, (_hash(kind + subject), until_s)).fetchone()[0]
-        return found
+        return self._find("max(time_s)", kind, subject, "AND time_s <= ?", until_s)
 
     def worst_time(self, kind: SeriesKind, subject: str, from_s: int, before_s: int) -> int | None:
         """Return the moment of a span at which the slowest rank was slowest, or the hottest GPU hottest."""
-        row = self._database.execute(
-            "SELECT time_s FROM frames WHERE subject = ? AND time_s >= ? AND time_s < ? "
-            "ORDER BY peak DESC, time_s DESC LIMIT 1",
-            (_hash(kind + subject), from_s, before_s),
-        ).fetchone()
-        return row[0] if row else None
+        rest = "AND time_s >= ? AND time_s < ? ORDER BY peak DESC, time_s DESC LIMIT 1"
+        return self._find("time_s", kind, subject, rest, from_s, before_s)
 
     def count_parts(self, kind: SeriesKind, subject: str, time_s: int) -> int:
         """Return how many summaries a reading has so far. They never change, but more may come."""
-        query = "SELECT count(*) FROM frames WHERE subject = ? AND time_s = ?"
-        return int(self._database.execute(query, (_hash(kind + subject), time_s)).fetchone()[0])
+        return self._find("count(*)", kind, subject, "AND time_s = ?", time_s) or 0
 
     def read(
         self,
@@ -220,23 +199,18 @@ class SeriesStore:
         near_rank: int | None = None,
     ) -> SeriesReading:
         """Return a reading, with all its figures or some. `near_rank` spares the parts without that rank."""
-        query = (
-            "SELECT id, layout FROM frames WHERE subject = ?1 AND time_s = ?2 AND part <= ?3 ORDER BY part"
-        )
+        query = "SELECT id, layout FROM frames WHERE subject = ? AND time_s = ? AND part <= ? ORDER BY part"
         frames = self._database.execute(
             query if near_rank is None else f"{query} DESC LIMIT 1",
             (_hash(kind + subject), time_s, math.inf if near_rank is None else near_rank),
         ).fetchall()
         layouts = [self._layout(layout) for _, layout in frames]
-        parts = [
-            self._read_frame(row[0], layout, figures) for row, layout in zip(frames, layouts, strict=True)
-        ]
+        parts = [self._read_frame(frame, self._layout(layout), figures) for frame, layout in frames]
         if len(parts) == 1:
             return SeriesReading(time_s, layouts[0].members, layouts[0].nodes, parts[0])
         members = np.concatenate([layout.members for layout in layouts] or [np.zeros(0, int)])
-        joined = {
-            name: np.full(len(members), np.nan, np.float32) for name in sorted(set[str]().union(*parts))
-        }
+        names = sorted(set[str]().union(*parts))
+        joined = {name: np.full(len(members), np.nan, np.float32) for name in names}
         start = 0
         for layout, part in zip(layouts, parts, strict=True):
             for name, values in part.items():
@@ -252,18 +226,14 @@ class SeriesStore:
         for row, name in enumerate(layout.figures):
             if wanted is None or name in wanted:
                 if (number := row // step) not in chunks:
-                    query, chunk = (
-                        "SELECT packed FROM chunks WHERE id = ?",
-                        frame * _CHUNKS_PER_FRAME + number,
-                    )
-                    [packed] = self._database.execute(query, (chunk,)).fetchone()
+                    chunk = frame * _CHUNKS_PER_FRAME + number
+                    packed = self._value("SELECT packed FROM chunks WHERE id = ?", chunk)
                     chunks[number] = _unpack(packed).reshape(-1, len(layout.members))
                 found[name] = chunks[number][row % step]
         return found
 
     def _load_layout(self, layout: int) -> _Layout:
-        [names] = self._database.execute("SELECT names FROM layouts WHERE id = ?", (layout,)).fetchone()
-        figures, members, nodes = json.loads(names)
+        figures, members, nodes = json.loads(self._value("SELECT names FROM layouts WHERE id = ?", layout))
         return _Layout(figures, np.array(members), np.array(nodes, object))
 
 

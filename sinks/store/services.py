@@ -27,8 +27,8 @@ MAX_READINGS_PER_SERVICE = 500
 _MAX_REQUESTS = 10_000
 _REQUESTS_PER_MINUTE = 10
 # A name that has been silent for this long gives way to a new one, when there is no room for both.
-_GIVE_WAY_NS = 15 * _MINUTE_NS
-_OF_A_SERVICE = ("series", "windows", "closed", "requests", "readings", "unsent")
+_EVICT_AFTER_NS = 15 * _MINUTE_NS
+_TABLES_BY_SERVICE = ("series", "windows", "closed", "requests", "readings", "unsent")
 
 
 class Totals(NamedTuple):
@@ -42,8 +42,8 @@ class Totals(NamedTuple):
     own_s: float
 
 
-class ServiceStore:
-    """Keeps the highest revision of each source's window, so that no repeat is counted."""
+class _ServiceQueries:
+    """The reading half of `ServiceStore`."""
 
     def __init__(self, database: sqlite3.Connection, drops: Counter, clock: Callable[[], int]) -> None:
         self._database = database
@@ -55,6 +55,45 @@ class ServiceStore:
     def _number(self, query: str, *values: object) -> int:
         row = self._execute(query, values).fetchone()
         return int(row[0] or 0) if row else 0
+
+    def services(self) -> dict[str, int]:
+        """Return when each service was last heard from, in order of name."""
+        return dict(self._execute("SELECT service, last_ns FROM series WHERE stage = '' ORDER BY service"))
+
+    def totals(self) -> list[Totals]:
+        """Return the running totals."""
+        return [Totals(*row) for row in self._execute("SELECT * FROM series")]
+
+    def windows(self, service: str, since_ns: int, until_ns: int = 2**63 - 1) -> list[ServiceWindow]:
+        """Return all sources' windows that start in that time, oldest first."""
+        query = "SELECT record FROM windows WHERE service = ? AND start_ns BETWEEN ? AND ? ORDER BY start_ns"
+        rows = self._execute(query, (service, since_ns, until_ns))
+        return [ServiceWindow.FromString(record) for (record,) in rows]
+
+    def slowest(self, service: str, since_ns: int, limit: int) -> list[Waterfall]:
+        """Return the slowest requests that are kept, slowest first."""
+        query = "SELECT record FROM requests WHERE service = ? AND start_ns >= ? ORDER BY duration_s DESC"
+        rows = self._execute(f"{query} LIMIT ?", (service, since_ns, limit))
+        return [Waterfall.FromString(record) for (record,) in rows]
+
+    def waterfall(self, trace_id: bytes) -> Waterfall | None:
+        """Return a trace, if it is kept for any of its services."""
+        query = "SELECT record FROM requests WHERE trace_id = ? ORDER BY duration_s DESC"
+        row = self._execute(query, (trace_id,)).fetchone()
+        return Waterfall.FromString(row[0]) if row else None
+
+    def readings(self, service: str) -> list[Reading]:
+        """Return the latest reading of each of a service's own metrics."""
+        query = "SELECT record FROM readings WHERE service = ? ORDER BY name, labels"
+        return [Reading.FromString(row[0]) for row in self._execute(query, (service,))]
+
+    def unsent(self, limit: int) -> list[tuple[int, str, int]]:
+        """Return the oldest changes that InfluxDB lacks: their number, the service, and the window or 0."""
+        return self._execute("SELECT * FROM unsent ORDER BY change LIMIT ?", (limit,)).fetchall()
+
+
+class ServiceStore(_ServiceQueries):
+    """A sink for windows. It keeps only the highest revision of each, so a repeat is not counted twice."""
 
     async def write(self, windows: Sequence[ServiceWindow]) -> None:
         with transaction(self._database):
@@ -72,30 +111,30 @@ class ServiceStore:
     def _known(self, service: str, stage: str) -> bool:
         return bool(self._number("SELECT 1 FROM series WHERE service = ? AND stage = ?", service, stage))
 
+    def _is_full(self, table: str, service: str, max_per_service: int, max_rows: int) -> bool:
+        own_rows = self._number(f"SELECT count(*) FROM {table} WHERE service = ?", service)
+        return own_rows >= max_per_service or self._number(f"SELECT count(*) FROM {table}") >= max_rows
+
     def _admit_service(self, service: str) -> bool:
         if self._known(service, ""):
             return True
         if self._number("SELECT count(*) FROM series WHERE stage = ''") >= MAX_SERVICES:
             query = "SELECT service, last_ns FROM series WHERE stage = '' ORDER BY last_ns"
             oldest, last_ns = self._execute(query).fetchone()
-            if last_ns > self.clock() - _GIVE_WAY_NS:
+            if last_ns > self.clock() - _EVICT_AFTER_NS:
                 return False
-            for table in _OF_A_SERVICE:
+            for table in _TABLES_BY_SERVICE:
                 self._execute(f"DELETE FROM {table} WHERE service = ?", (oldest,))
         self._add_totals(Totals(service, "", 0, 0, 0, 0))
         return True
 
     def _admit_stage(self, service: str, stage: str) -> str:
-        def is_full() -> bool:
-            mine = self._number("SELECT count(*) FROM series WHERE service = ?", service)
-            return mine > MAX_STAGES or self._number("SELECT count(*) FROM series") >= MAX_SERIES
-
         if not self._known(service, stage):
-            if is_full():
-                silent_ns = self.clock() - _GIVE_WAY_NS
+            if self._is_full("series", service, MAX_STAGES + 1, MAX_SERIES):
+                silent_ns = self.clock() - _EVICT_AFTER_NS
                 query = "DELETE FROM series WHERE stage NOT IN ('', ?) AND last_ns < ?"
                 self._execute(query, (OTHER_STAGES, silent_ns))
-            if is_full():
+            if self._is_full("series", service, MAX_STAGES + 1, MAX_SERIES):
                 return OTHER_STAGES
             self._add_totals(Totals(service, stage, self.clock(), 0, 0, 0))
         return stage
@@ -150,9 +189,9 @@ class ServiceStore:
             (service, source, before_ns),
         )
         for start_ns, record in closing.fetchall():
-            self._fold(service, start_ns, record)
+            self._add_to_closed(service, start_ns, record)
 
-    def _fold(self, service: str, start_ns: int, record: bytes) -> None:
+    def _add_to_closed(self, service: str, start_ns: int, record: bytes) -> None:
         parts = self._row(service, start_ns, ""), ServiceWindow.FromString(record)
         self._put_row(Tally.of(service, parts, start_ns), "", 0)
 
@@ -173,18 +212,10 @@ class ServiceStore:
             )
 
     def _put_reading(self, service: str, reading: Reading) -> None:
-        def is_full() -> bool:
-            mine = self._number("SELECT count(*) FROM readings WHERE service = ?", service)
-            return (
-                mine >= MAX_READINGS_PER_SERVICE
-                or self._number("SELECT count(*) FROM readings") >= MAX_READINGS
-            )
-
         key = service, reading.name, reading.labels
-        known_ns = self._number(
-            "SELECT time_ns FROM readings WHERE (service, name, labels) = (?, ?, ?)", *key
-        )
-        if not known_ns and is_full():
+        query = "SELECT time_ns FROM readings WHERE (service, name, labels) = (?, ?, ?)"
+        known_ns = self._number(query, *key)
+        if not known_ns and self._is_full("readings", service, MAX_READINGS_PER_SERVICE, MAX_READINGS):
             self.drops.labels("too_many_metrics").inc()
         elif reading.time_utc_ns > known_ns:
             values = *key, reading.time_utc_ns, reading.SerializeToString()
@@ -201,7 +232,7 @@ class ServiceStore:
             self._execute("DELETE FROM windows WHERE start_ns < ?", (old_ns,))
             self._execute("DELETE FROM requests WHERE start_ns < ?", (old_ns,))
             self._execute("DELETE FROM closed WHERE before_ns < ?", (old_ns,))
-            self._execute("DELETE FROM readings WHERE time_ns < ?", (now_ns - _GIVE_WAY_NS,))
+            self._execute("DELETE FROM readings WHERE time_ns < ?", (now_ns - _EVICT_AFTER_NS,))
             # The service with the most gives up its oldest, so that a busy one crowds out no other.
             self._execute(
                 "DELETE FROM requests WHERE rowid IN (SELECT rowid FROM requests ORDER BY "
@@ -214,45 +245,8 @@ class ServiceStore:
                 (fine_ns, COARSE_WINDOW_NS),
             )
             for service, start_ns, record in aging.fetchall():
-                self._fold(service, start_ns - start_ns % COARSE_WINDOW_NS, record)
+                self._add_to_closed(service, start_ns - start_ns % COARSE_WINDOW_NS, record)
             return self._execute("DELETE FROM unsent WHERE start_ns BETWEEN 1 AND ?", (fine_ns,)).rowcount
-
-    def services(self) -> dict[str, int]:
-        """Return when each service was last heard from, in order of name."""
-        return dict(self._execute("SELECT service, last_ns FROM series WHERE stage = '' ORDER BY service"))
-
-    def totals(self) -> list[Totals]:
-        """Return the running totals."""
-        return [Totals(*row) for row in self._execute("SELECT * FROM series")]
-
-    def windows(self, service: str, since_ns: int, until_ns: int = 2**63 - 1) -> list[ServiceWindow]:
-        """Return all sources' windows that start in that time, oldest first."""
-        query = "SELECT record FROM windows WHERE service = ? AND start_ns BETWEEN ? AND ? ORDER BY start_ns"
-        return [
-            ServiceWindow.FromString(row[0]) for row in self._execute(query, (service, since_ns, until_ns))
-        ]
-
-    def slowest(self, service: str, since_ns: int, limit: int) -> list[Waterfall]:
-        """Return the slowest requests that are kept, slowest first."""
-        query = (
-            "SELECT record FROM requests WHERE service = ? AND start_ns >= ? ORDER BY duration_s DESC LIMIT ?"
-        )
-        return [Waterfall.FromString(row[0]) for row in self._execute(query, (service, since_ns, limit))]
-
-    def waterfall(self, trace_id: bytes) -> Waterfall | None:
-        """Return a trace, if it is kept for any of its services."""
-        query = "SELECT record FROM requests WHERE trace_id = ? ORDER BY duration_s DESC"
-        row = self._execute(query, (trace_id,)).fetchone()
-        return Waterfall.FromString(row[0]) if row else None
-
-    def readings(self, service: str) -> list[Reading]:
-        """Return the latest reading of each of a service's own metrics."""
-        query = "SELECT record FROM readings WHERE service = ? ORDER BY name, labels"
-        return [Reading.FromString(row[0]) for row in self._execute(query, (service,))]
-
-    def unsent(self, limit: int) -> list[tuple[int, str, int]]:
-        """Return the oldest changes that InfluxDB lacks: their number, the service, and the window or 0."""
-        return self._execute("SELECT * FROM unsent ORDER BY change LIMIT ?", (limit,)).fetchall()
 
     def mark_sent(self, last_change: int) -> None:
         """Note that InfluxDB has the changes up to this one."""

@@ -29,7 +29,7 @@ class NotificationFilter:
 
     def __init__(self, database: sqlite3.Connection, min_severity: Severity) -> None:
         self._database = database
-        self._too_mild = _SEVERITIES[: _SEVERITIES.index(min_severity)]
+        self._ignored_severities = _SEVERITIES[: _SEVERITIES.index(min_severity)]
         # By id: the last revision dealt with, and the last one that was sent.
         self._seen: OrderedDict[str, tuple[int, _LastSent | None]] = OrderedDict()
 
@@ -38,33 +38,29 @@ class NotificationFilter:
         revision, last_sent = self._seen.get(record.id, (0, None))
         if record.revision <= revision:
             return False
-        if self._is_awaited_end(record):
+        if self._closes_notified(record):
             return True
         # Whoever heard of an incident hears how it went on, however mild it has become.
-        if record.severity in self._too_mild and not (last_sent or self._is_unfinished(record)):
+        if record.severity in self._ignored_severities and not (last_sent or self._was_notified_open(record)):
             return False
         changes = set(record.changes)
-        diagnosis = record.diagnosis
-        # That no cause was found is worth saying once.
-        if diagnosis.state == DiagnosisState.RUNNING or (
-            diagnosis.state != DiagnosisState.DONE and diagnosis.attempt > 1
-        ):
+        state, attempt = record.diagnosis.state, record.diagnosis.attempt
+        # If the diagnosis finds no cause, say so only after its first attempt.
+        if state == DiagnosisState.RUNNING or (state != DiagnosisState.DONE and attempt > 1):
             changes.discard(Change.DIAGNOSIS)
         if not last_sent or changes - {Change.CULPRITS}:
             return bool(changes)
-        return (
-            last_sent.culprits != _culprits(record)
-            and record.updated_at.seconds >= last_sent.at_s + _CULPRITS_EVERY_S
-        )
+        is_due = record.updated_at.seconds >= last_sent.at_s + _CULPRITS_EVERY_S
+        return is_due and last_sent.culprits != _culprits(record)
 
     def is_silenced(self, record: Anomaly) -> bool:
         """Tell whether a silence holds the record back. No later one would close the receiver's ticket."""
-        return record.HasField("silence") and not self._is_awaited_end(record)
+        return record.HasField("silence") and not self._closes_notified(record)
 
-    def _is_awaited_end(self, record: Anomaly) -> bool:
-        return record.state != State.OPEN and self._is_unfinished(record)
+    def _closes_notified(self, record: Anomaly) -> bool:
+        return record.state != State.OPEN and self._was_notified_open(record)
 
-    def _is_unfinished(self, record: Anomaly) -> bool:
+    def _was_notified_open(self, record: Anomaly) -> bool:
         return bool(self._database.execute("SELECT 1 FROM unfinished WHERE id = ?", (record.id,)).fetchone())
 
     def mark_handled(self, record: Anomaly, *, sent: bool) -> None:

@@ -6,6 +6,7 @@ import logging
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
 from http import HTTPStatus
 from typing import Any
 
@@ -31,29 +32,22 @@ _RETRY_500_FOR_S = 900.0
 Render = Callable[[Anomaly], dict[str, Any]]
 
 
+@dataclass(repr=False)
 class WebhookSink:
     """One message for each piece of news, in order. After an `OSError` it goes on where it stopped."""
 
-    def __init__(
-        self,
-        client: httpx.AsyncClient,
-        url: Secret,
-        render: Render,
-        notifications: NotificationFilter,
-        registry: CollectorRegistry,
-        clock: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._client = client
-        self._url = url
-        self._render = render
-        self._filter = notifications
-        self._clock = clock
-        messages = metrics.WEBHOOK_MESSAGES.counter(registry)
-        self._delivered, self._refused, self._silenced = map(
-            messages.labels, ("delivered", "refused", "silenced")
-        )
-        self._retries = metrics.WEBHOOK_RETRIES.counter(registry)
-        self._failing = metrics.WEBHOOK_FAILING.gauge(registry)
+    _client: httpx.AsyncClient
+    _url: Secret
+    _render: Render
+    _filter: NotificationFilter
+    _registry: CollectorRegistry
+    _clock: Callable[[], float] = time.monotonic
+
+    def __post_init__(self) -> None:
+        messages = metrics.WEBHOOK_MESSAGES.counter(self._registry)
+        self._outcomes = {name: messages.labels(name) for name in ("delivered", "refused", "silenced")}
+        self._retries = metrics.WEBHOOK_RETRIES.counter(self._registry)
+        self._failing = metrics.WEBHOOK_FAILING.gauge(self._registry)
         self._not_before_s = 0.0
         self._first_500_s: float | None = None
 
@@ -62,7 +56,7 @@ class WebhookSink:
             if not isinstance(record, Anomaly) or not self._filter.should_notify(record):
                 continue
             if self._filter.is_silenced(record):
-                self._silenced.inc()
+                self._outcomes["silenced"].inc()
                 self._filter.mark_handled(record, sent=False)
                 continue
             try:
@@ -73,7 +67,7 @@ class WebhookSink:
                 raise
             self._first_500_s = None
             self._failing.set(not delivered)
-            (self._delivered if delivered else self._refused).inc()
+            self._outcomes["delivered" if delivered else "refused"].inc()
             self._filter.mark_handled(record, sent=delivered)
 
     async def _deliver(self, record: Anomaly) -> bool:
@@ -92,11 +86,8 @@ class WebhookSink:
             again = answer.is_server_error or status in _BUSY
         if again:
             raise ConnectionError(f"The webhook answered {status}")
-        _log.warning(
-            "The webhook refused anomaly %s with status %d. Check its URL and --webhook-format.",
-            record.id,
-            status,
-        )
+        advice = "Check its URL and --webhook-format."
+        _log.warning("The webhook refused anomaly %s with status %d. %s", record.id, status, advice)
         return False
 
     async def _post(self, record: Anomaly) -> httpx.Response:
@@ -141,7 +132,6 @@ async def webhook_sink(
     logging.getLogger("httpx").setLevel(logging.WARNING)
     # Most clusters reach the outside through HTTPS_PROXY, which cannot reach this machine's loopback.
     proxied = not Address(_read_url(url).host, 0).is_loopback
-    async with httpx.AsyncClient(
-        verify=tls, trust_env=proxied, timeout=None, headers={"User-Agent": "rankwatch"}
-    ) as client:
+    headers = {"User-Agent": "rankwatch"}
+    async with httpx.AsyncClient(verify=tls, trust_env=proxied, timeout=None, headers=headers) as client:
         yield WebhookSink(client, url, render, notifications, registry)

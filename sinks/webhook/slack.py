@@ -33,6 +33,7 @@ def slack_message(record: Anomaly) -> dict[str, Any]:
     links = {"Open in rankwatch": record.link, "Report": diagnosis.report_url}
     footer = [f"<{_url(url)}|{label}>" for label, url in links.items() if url]
     footer.append(_escaped(f"id {record.id}", _HEADER_CHARACTERS))
+    footer_text = {"type": "mrkdwn", "text": " · ".join(footer), "verbatim": True}
     return {
         # For notifications, and for services that take Slack's format without its blocks.
         "text": _escaped("\n".join((title, *paragraphs[:2])), _SECTION_CHARACTERS),
@@ -40,10 +41,7 @@ def slack_message(record: Anomaly) -> dict[str, Any]:
         "blocks": [
             {"type": "header", "text": _plain(title, _HEADER_CHARACTERS)},
             *({"type": "section", "text": _plain(text, _SECTION_CHARACTERS)} for text in paragraphs if text),
-            {
-                "type": "context",
-                "elements": [{"type": "mrkdwn", "text": " · ".join(footer), "verbatim": True}],
-            },
+            {"type": "context", "elements": [footer_text]},
         ],
     }
 

@@ -112,7 +112,7 @@ class DiagnosisLoop:
             for key, announced in self._announced.items()
             if announced.updated_at.seconds > now_s - _REMEMBER_S
         }
-        records = self.history.anomalies(_MAX_OPEN, State.OPEN)
+        records = self.history.anomalies(_MAX_OPEN, state=State.OPEN)
         self._timing_windows.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
         hung = {record.job_id for record in records if record.kind == Kind.HANG}
         # A capture of a hung job cannot show a slow function or a leak.

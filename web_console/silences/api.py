@@ -78,7 +78,7 @@ def silences_router(silences: Silences, history: History) -> APIRouter:
             raise RankwatchError(f"No anomaly has the id {new.anomaly_id!r}.")
         record = silences.add(new, caller_name(request))
         silence = described(record)
-        open_anomalies = history.anomalies(_MAX_OPEN, State.OPEN)
+        open_anomalies = history.anomalies(_MAX_OPEN, state=State.OPEN)
         silence.covers = [each.id for each in open_anomalies if covers(record, each)]
         return silence
 
