@@ -1,4 +1,4 @@
-"""The contract between the processor and whatever takes its results."""
+"""The protocol of a sink, and helpers that several sinks use to read results."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,11 +14,11 @@ from rankwatch.v1.summary_pb2 import Figures, Summary
 Result: TypeAlias = Anomaly | Summary
 _T_contra = TypeVar("_T_contra", contravariant=True)
 
-# A job has no summary after one with such a state.
+# A summary with one of these states is the job's last.
 FINAL_JOB_STATES = ("ended", "lost")
-# Summaries come at least every 10 s, and old figures must not pass for current ones.
+# Summaries come at least every 10 s. Figures older than this are not shown as current.
 STALE_AFTER_S = 60.0
-# A rack's worth. Further culprits get no series of their own; the record names them all.
+# About one rack. Further culprits get no series of their own, but the anomaly record names them all.
 MAX_CULPRIT_SERIES = 128
 
 _STATE_WORDS = {code: name.removeprefix("COLLECTOR_STATE_").lower() for name, code in CollectorState.items()}
@@ -70,11 +70,11 @@ def decimals(figures: Figures) -> list[str]:
 
 
 def optional(message: Any, name: str) -> Any:
-    """Return a field of a message, or None for one that can be absent and is."""
+    """Return a field of a message, or None if the field is optional and not set."""
     absent = message.DESCRIPTOR.fields_by_name[name].has_presence and not message.HasField(name)
     return None if absent else getattr(message, name)
 
 
 def collector_state(collector: CollectorHealth) -> str:
-    """Return the state as a word. One that a newer agent added is `unspecified`."""
+    """Return the state as a word. A state that only a newer agent knows is `unspecified`."""
     return _STATE_WORDS.get(collector.state, "unspecified")

@@ -16,7 +16,7 @@ _SUMMARY_VERSION = 1
 
 
 class Message(NamedTuple):
-    """Keyed so that each job's results stay in order."""
+    """A Kafka message. Its key keeps each job's results in order."""
 
     topic: str
     value: bytes
@@ -29,7 +29,6 @@ def key_of_anomaly(anomaly: Anomaly) -> str:
 
 
 def encode(result: Result) -> Message:
-    """Return the message for a result."""
     if isinstance(result, Anomaly):
         document = json.dumps(anomalies.to_dict(result))
         return Message(topics.ANOMALIES, document.encode(), key_of_anomaly(result).encode())

@@ -25,7 +25,7 @@ _EVICT = "DELETE FROM results WHERE id IN (SELECT id FROM results WHERE topic = 
 
 
 class Outbox:
-    """A sink that never waits for the one behind it. When it is full, the oldest summaries go first."""
+    """A sink that queues results for a slower sink. When it is full, it drops the oldest summaries first."""
 
     def __init__(self, database: sqlite3.Connection, meters: FollowerMeters, topics: Sequence[str]) -> None:
         self._database = database

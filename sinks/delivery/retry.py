@@ -20,7 +20,7 @@ def _register(registry: CollectorRegistry) -> tuple[Gauge, Counter]:
 
 
 class FollowerMeters:
-    """The series of one follower."""
+    """The metrics of one follower."""
 
     def __init__(self, registry: CollectorRegistry, name: str) -> None:
         lag, dropped = _register(registry)
@@ -33,5 +33,5 @@ class FollowerMeters:
 
 
 async def write_with_retry(sink: SinkOf[T], items: Sequence[T]) -> None:
-    """Write the items, for as long as it takes."""
+    """Write the items, and retry until the sink has stored them."""
     await retry(lambda: sink.write(items), "Its results are kept until it is back.")

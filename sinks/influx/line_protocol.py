@@ -11,9 +11,9 @@ from rankwatch.v1.anomaly_pb2 import Anomaly
 from rankwatch.v1.summary_pb2 import Figures, JobSummary, NodeSummary, RankSummaries
 from sinks.base import Result, culprit_labels, decimals, optional
 
-# A job has a clock for each node, so a large one stores them once in each such period.
+# A job has one clock for each node, so a large job writes its clocks only once in this period.
 _CLOCK_PERIOD_NS = 10_000_000_000
-# A job with more nodes than this has a summary every 2 s. A smaller one may have one in a period.
+# A job with more nodes than this has a summary every 2 s. A smaller job may have only one in a period.
 _FEW_CLOCKS = 64
 _JOB_PERIOD_NS = 2_000_000_000
 
@@ -43,7 +43,7 @@ def line(kind: Measurement, tags: Sequence[object], fields: Mapping[str, object]
 @functools.lru_cache(maxsize=1 << 16)
 def _escaped(name: str) -> str:
     name = name.translate(_BREAKS) + (" " if name.endswith("\\") else "")
-    # Releases differ on whether a backslash escapes a backslash. After an even number, all see the escape.
+    # InfluxDB versions differ on whether a backslash escapes a backslash. An odd number works in all.
     return _SEPARATOR.sub(lambda found: found[1] + "\\" * (len(found[1]) % 2 + 1) + found[2], name)
 
 

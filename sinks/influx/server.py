@@ -16,7 +16,7 @@ RETENTION_DAYS = 30
 
 @dataclass(frozen=True)
 class InfluxServer:
-    """The credentials tell the release: a token with an organisation is 2.x, and a token alone 3.x."""
+    """The credentials show the version: a token with an organisation is 2.x, and a token alone is 3.x."""
 
     url: str
     database: str = DATABASE
@@ -52,7 +52,7 @@ class InfluxServer:
 
     @property
     def release(self) -> int:
-        """Whose API to use."""
+        """The major version of InfluxDB, which decides the API to use."""
         return 1 if not self.token else 2 if self.org else 3
 
     def headers(self) -> dict[str, str]:

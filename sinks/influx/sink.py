@@ -22,7 +22,7 @@ _log = logging.getLogger(__name__)
 # The batch size that InfluxDB's documentation recommends.
 _LINES_PER_REQUEST = 5000
 _TIMEOUT_S = 30.0
-# It has stored the good lines, or will never take these: sending them again would hold up all the rest.
+# InfluxDB has stored the good lines and will never accept the others. A retry would block later points.
 _REFUSALS = (HTTPStatus.BAD_REQUEST, HTTPStatus.UNPROCESSABLE_ENTITY, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 _DENIALS = (HTTPStatus.UNAUTHORIZED, HTTPStatus.FORBIDDEN)
 _PLAIN_TEXT = {"Content-Type": "text/plain; charset=utf-8"}
@@ -30,13 +30,13 @@ _DROPPED = re.compile(r"dropped=(\d+)")
 
 
 class InfluxSink:
-    """Creates the database, with its retention, if that is missing."""
+    """Writes results as points. It creates the database, with its retention, if the database is missing."""
 
     def __init__(self, client: httpx.AsyncClient, server: InfluxServer, refused: Counter) -> None:
         self._client = client
         self._server = server
         self._refused = refused
-        # 3.x makes a database at the first write, and one that keeps its points for ever.
+        # 3.x creates a missing database at the first write, but with no retention limit.
         self._create_first = server.release == 3
 
     async def write(self, results: Sequence[Result]) -> None:
@@ -65,7 +65,7 @@ class InfluxSink:
 
     async def _store(self, lines: list[str], *, may_create: bool = True) -> None:
         if self._create_first:
-            # It exists already, the token may only write, or a hosted edition has no such route.
+            # This fails if the database exists, the token may only write, or the edition lacks the route.
             with contextlib.suppress(httpx.HTTPStatusError):
                 await self._create()
             self._create_first = False

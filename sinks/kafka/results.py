@@ -41,7 +41,7 @@ class TopicSink(Generic[T]):
             if len(message.value) <= _MAX_MESSAGE_BYTES:
                 yield message
             else:
-                # Kafka would refuse it for ever, and so hold up everything else in its partition.
+                # Kafka would never accept the message, and retries would block the whole partition.
                 _log.warning("Dropped a result of %s: it is too large for Kafka.", message.key.decode())
                 self._oversize.inc()
 
@@ -57,7 +57,7 @@ async def follow(
 ) -> None:
     """Feed the sink from the result topics until cancelled, committing only what it has stored.
 
-    Unless `from_start`, a new group leaves out earlier results.
+    If `from_start` is false, a new group skips the results that are already on the topics.
     """
 
     async def feed() -> None:

@@ -15,7 +15,7 @@ from sinks.store.services import ServiceStore
 
 
 def encode_window(window: ServiceWindow) -> Message:
-    """Return a message keyed by service, so that each source's windows of it stay in order."""
+    """Return a message keyed by service, so that a service's windows from one source stay in order."""
     return Message(topics.SERVICES, window.SerializeToString(), window.service.encode())
 
 
@@ -27,7 +27,7 @@ async def follow_windows(brokers: Brokers, store: ServiceStore) -> None:
 
 
 async def received_spans(brokers: Brokers, since_ns: int, until_ns: int) -> AsyncGenerator[list[bytes]]:
-    """Yield the messages that gateways put on the spans topic in that time, a partition after another."""
+    """Yield the messages that gateways put on the spans topic in that time, one partition at a time."""
     async with open_consumer(brokers) as reader:
         ends = await reader.end_offsets(topics.SPANS)
         async with topics.kafka_timeout():

@@ -1,4 +1,4 @@
-"""Prometheus's text format. `prometheus_client` takes seconds over the series of a large fleet."""
+"""Writes Prometheus's text format. `prometheus_client` would take seconds for a large fleet."""
 
 import functools
 import re
@@ -14,7 +14,7 @@ _NAME = re.compile(r"[a-z][a-z0-9_]*")
 
 
 class Exposition:
-    """Gathers series in any order. The format wants those of a metric together."""
+    """Takes series in any order, and groups them by metric, as the format requires."""
 
     def __init__(self) -> None:
         self._families: dict[str, list[str]] = {}
@@ -27,7 +27,7 @@ class Exposition:
     def add_figures(
         self, metric: Metric, labels: Mapping[int, str], figures: Mapping[str, Figures], count: int
     ) -> None:
-        """Add a series for each figure of the rows, out of `count`, that have labels."""
+        """Add a series for each figure and each row in `labels`. A figure must have `count` rows."""
         for figure, column in figures.items():
             if len(column.values) == count and (name := _name(metric.name, figure)):
                 texts = decimals(column)
@@ -41,12 +41,11 @@ class Exposition:
         return self._families[name]
 
     def encode(self) -> bytes:
-        """Return the text."""
         return b"".join("".join(family).encode() for family in self._families.values())
 
 
 def labels_of(metric: Metric, *values: object) -> str:
-    """Return what stands between a series' name and its value. It serves all metrics with these labels."""
+    """Return the text between a series' name and its value. It fits any metric with the same labels."""
     return f"{{{','.join([_label(*pair) for pair in zip(metric.labels, values, strict=True)])}}} "
 
 

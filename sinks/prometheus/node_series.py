@@ -6,16 +6,16 @@ from rankwatch._internal.metrics import pipeline as metrics
 from rankwatch.v1.events_pb2 import Batch
 from sinks.prometheus.exposition import Exposition, labels_of
 
-# Long enough for the alert on a silent agent to be seen. A node that was retired must leave in the end.
+# Long enough for someone to see the alert about a silent agent. After that, the node counts as retired.
 KEEP_SILENT_NODES_S = 6 * 3600
-# GPUs times Xid codes, with room to spare. A node cannot make up series without end.
+# GPUs times Xid codes, with room to spare. It stops a node from creating any number of series.
 _MAX_EVENT_SERIES = 256
 _SPOOL = (metrics.SPOOL_BATCHES, metrics.SPOOL_BYTES, metrics.SPOOL_LIMIT, metrics.SPOOL_DROPPED)
 
 
 @dataclass
 class _Node:
-    # Of its newest batch: the event time, and the time of arrival.
+    # The event time and the arrival time of the node's newest batch.
     event_ns: int
     arrived_ns: int
     spool: tuple[int, ...] = ()
@@ -24,7 +24,7 @@ class _Node:
 
 
 class NodeSeries:
-    """Outlives a node's silence, and with `save` and `load` a processor's restart."""
+    """The series stay while a node is silent. With `save` and `load` they also survive a restart."""
 
     def __init__(self) -> None:
         self._nodes: dict[str, _Node] = {}
@@ -48,7 +48,6 @@ class NodeSeries:
         self._nodes = {name: node for name, node in self._nodes.items() if node.arrived_ns > oldest_ns}
 
     def expose(self, page: Exposition, now_ns: int) -> None:
-        """Add every series to the page."""
         for name, node in self._nodes.items():
             labels = labels_of(metrics.NODE_DATA_AGE, name)
             page.add(metrics.NODE_DATA_AGE, labels, max(0, now_ns - node.event_ns) // 10**6 / 1000)
@@ -58,11 +57,11 @@ class NodeSeries:
                 page.add(metrics.DEVICE_EVENTS, labels_of(metrics.DEVICE_EVENTS, name, *series), count)
 
     def save(self) -> dict[str, tuple[int, int]]:
-        """Return each node's times. The rest starts afresh, as counters may."""
+        """Return each node's times. The counters start again at zero, which Prometheus allows."""
         return {name: (node.event_ns, node.arrived_ns) for name, node in self._nodes.items()}
 
     def load(self, saved: dict[str, tuple[int, int]]) -> None:
-        """Take back what `save` returned."""
+        """Restore what `save` returned."""
         self._nodes = {name: _Node(*times) for name, times in saved.items()}
 
 

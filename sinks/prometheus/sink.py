@@ -43,7 +43,7 @@ class PrometheusSink:
         self._expired_ns = utc_ns()
         self.anomalies: dict[str, Anomaly] = {}
         self._jobs: dict[str, _Latest[JobSummary]] = {}
-        # A large job has several messages for one time. Each is kept under its first rank.
+        # A large job has several messages for one time. The key of each message is its first rank.
         self.ranks: dict[str, _Latest[dict[int, RankSummaries]]] = {}
         self.devices: dict[str, _Latest[NodeSummary]] = {}
         self.nodes = NodeSeries()
@@ -57,7 +57,7 @@ class PrometheusSink:
                 self.anomalies[result.id] = result
             else:
                 self.anomalies.pop(result.id, None)
-        # Nobody may be scraping.
+        # A scrape also drops stale results, but there may be no scrapes.
         if abs(now_ns - self._expired_ns) > STALE_AFTER_S * 1e9:
             self._expire(now_ns)
 

@@ -24,13 +24,13 @@ _SCHEMA = Path(__file__).with_name("history")
 _DAY_NS = 86_400 * 10**9
 # As long as the anomaly topic keeps them. An open anomaly is kept whatever its age.
 _KEEP_ANOMALIES_NS = 30 * _DAY_NS
-# Long enough to look on Monday at what ended on Friday.
+# Long enough to see on Monday what ended on Friday.
 _KEEP_SUMMARIES_NS = 7 * _DAY_NS
-# An open anomaly is revised every minute: these keep how it began, and its last hours.
+# An open anomaly gets a revision every minute. These limits keep its start and its last hours.
 _KEEP_FIRST_REVISIONS, _KEEP_LAST_REVISIONS = 20, 180
 # Keeps lists quick, and the file within a gigabyte or so, in a fleet that has a very bad month.
 _MAX_RESOLVED = 50_000
-# Packing a backlog would keep requests waiting. This many take a tenth of a second at most.
+# Compressing a whole backlog at once would block HTTP requests. This many take 0.1 s at most.
 _SUMMARIES_PER_TURN = 32
 
 _RUNNING = f"state NOT IN {FINAL_JOB_STATES}"
@@ -60,7 +60,7 @@ _CONDITIONS = {
 _JOB_ORDERS = {
     "updated": "time_ns DESC",
     "name": "name",
-    # Ties go by what does not change, so that the rows of a live list stay where they are.
+    # Ties are broken by values that do not change, so that the rows of a live list do not move.
     "loss": f"{_RUNNING} DESC, gpus_losing DESC, state = 'anomalous' DESC, {_CURRENT_STATE} = 'healthy', "
     f"iif({_RUNNING}, ranks, time_ns) DESC, name",
 }
@@ -116,7 +116,7 @@ def _node_row(node: NodeSummary) -> dict[str, object]:
 
 
 class History:
-    """A sink that can be asked. Each write keeps whichever record is newer."""
+    """A sink that can also be queried. If a record is already stored, a write keeps the newer one."""
 
     def __init__(self, database: sqlite3.Connection, series: SeriesStore) -> None:
         self._database = database
@@ -184,7 +184,7 @@ class History:
         return int(count)
 
     def _page(self, table: str, filters: _Filters, order: str, limit: int, offset: int) -> list[bytes]:
-        # Ordering the ids alone spares SQLite from sorting the records too.
+        # Select only the ids, so that SQLite does not have to sort the large records.
         ids = self._select("id", table, filters, f"ORDER BY {order}, id LIMIT {limit:d} OFFSET {offset:d}")
         return [record for (name,) in list(ids) if (record := self._record(table, name))]
 
@@ -198,11 +198,10 @@ class History:
         return [Anomaly.FromString(record) for record in records]
 
     def count_anomalies(self, **filters: Any) -> int:
-        """Return how many anomalies pass the filters."""
         return self._count("anomalies", filters)
 
     def open_by_severity(self) -> dict[str, int]:
-        """Return how many anomalies are open."""
+        """Return the number of open anomalies for each severity."""
         return dict(self._select("severity, count(*)", "anomalies", {"state": "open"}, "GROUP BY 1"))
 
     def anomaly(self, anomaly_id: str) -> Anomaly | None:
@@ -220,7 +219,6 @@ class History:
         return [Summary.FromString(record) for record in records]
 
     def count_jobs(self, **filters: Any) -> int:
-        """Return how many jobs pass the filters."""
         return self._count("jobs_with_losses", filters)
 
     def running_by_state(self) -> list[tuple[str, int, int, float]]:
@@ -248,11 +246,10 @@ class History:
         return [Summary.FromString(record) for record in self._page("nodes", filters, "id", limit, offset)]
 
     def count_nodes(self, **filters: Any) -> int:
-        """Return how many nodes pass the filters."""
         return self._count("nodes", filters)
 
     def node_states(self) -> list[tuple[str, int, int, int, str]]:
-        """Return each node's name, latest time, GPUs, GPUs in use, and troubled collectors as JSON."""
+        """Return each node's name, latest time, GPUs, GPUs in use, and unhealthy collectors as JSON."""
         return list(self._select("id, time_ns, gpus, gpus_in_use, troubles", "nodes", {}, "ORDER BY id"))
 
     def node(self, name: str) -> Summary | None:

@@ -34,7 +34,7 @@ _FRAMES_PER_PRUNE = 100
 
 
 class SeriesKind(StrEnum):
-    """What a series is of."""
+    """What a series describes. Its members are the job itself, the job's ranks, or a node's devices."""
 
     JOB = "job"
     RANKS = "ranks"
@@ -43,7 +43,7 @@ class SeriesKind(StrEnum):
 
 # Ranks are summarised every 10 s. They carry the figures of their own GPU, so devices can be kept less often.
 INTERVAL_S = {SeriesKind.JOB: 10, SeriesKind.RANKS: 10, SeriesKind.DEVICES: 30}
-# Where one reading must stand for several, it is the one with the highest value of this figure.
+# When a chart has room for only one of several readings, it takes the one where this figure is highest.
 _PEAK_FIGURE = {"job": "step_time_s", "ranks": "own_time_s", "devices": "gpu_temperature_celsius"}
 
 
@@ -67,7 +67,7 @@ def _hash(text: str) -> int:
 
 
 def _pack(values: Array) -> bytes:
-    """Round floats to their upper three bytes, which is five digits, and put like bytes together."""
+    """Round floats to their upper three bytes (five digits), and shuffle the bytes to compress better."""
     bits = values.astype("<f4").ravel().view("<u4") + 0x80
     return zlib.compress(bits.view("u1").reshape(-1, 4).T[1:].tobytes(), 1)
 
@@ -94,7 +94,7 @@ def _job_columns(job: JobSummary) -> dict[str, Sequence[float]]:
 
 
 class SeriesStore:
-    """The store. Its subjects are the ids of jobs and the names of nodes."""
+    """Stores readings by subject, which is a job's id or a node's name. A frame is one stored summary."""
 
     def __init__(self, database: sqlite3.Connection, max_bytes: int) -> None:
         self._database = database
@@ -148,7 +148,7 @@ class SeriesStore:
         )
 
     def size_bytes(self) -> int:
-        """Return what is in use. The file does not shrink, but reuses its free pages."""
+        """Return the bytes in use. The file does not shrink, but reuses its free pages."""
         pages = self._value("PRAGMA page_count") - self._value("PRAGMA freelist_count")
         return int(pages * self._value("PRAGMA page_size"))
 
@@ -182,7 +182,7 @@ class SeriesStore:
         return self._find("max(time_s)", kind, subject, "AND time_s <= ?", until_s)
 
     def worst_time(self, kind: SeriesKind, subject: str, from_s: int, before_s: int) -> int | None:
-        """Return the moment of a span at which the slowest rank was slowest, or the hottest GPU hottest."""
+        """Return the time in the range at which the slowest rank was slowest, or the hottest GPU hottest."""
         rest = "AND time_s >= ? AND time_s < ? ORDER BY peak DESC, time_s DESC LIMIT 1"
         return self._find("time_s", kind, subject, rest, from_s, before_s)
 
@@ -198,7 +198,7 @@ class SeriesStore:
         figures: Collection[str] | None = None,
         near_rank: int | None = None,
     ) -> SeriesReading:
-        """Return a reading, with all its figures or some. `near_rank` spares the parts without that rank."""
+        """Return a reading with all figures, or some. With `near_rank`, read only that rank's frame."""
         query = "SELECT id, layout FROM frames WHERE subject = ? AND time_s = ? AND part <= ? ORDER BY part"
         frames = self._database.execute(
             query if near_rank is None else f"{query} DESC LIMIT 1",

@@ -1,4 +1,4 @@
-"""A day of each inference server's figures in SQLite, where the windows of all partitions meet."""
+"""One day of each inference server's figures in SQLite, added up from the windows of all partitions."""
 
 import contextlib
 import sqlite3
@@ -26,13 +26,13 @@ MAX_READINGS = 4000
 MAX_READINGS_PER_SERVICE = 500
 _MAX_REQUESTS = 10_000
 _REQUESTS_PER_MINUTE = 10
-# A name that has been silent for this long gives way to a new one, when there is no room for both.
+# When there is no room for a new service or stage, one that has been silent for this long is evicted.
 _EVICT_AFTER_NS = 15 * _MINUTE_NS
 _TABLES_BY_SERVICE = ("series", "windows", "closed", "requests", "readings", "unsent")
 
 
 class Totals(NamedTuple):
-    """Of a stage since it was first seen, or of the requests where `stage` is empty."""
+    """The totals of a stage since it was first seen. If `stage` is empty, the totals of the requests."""
 
     service: str
     stage: str
@@ -57,11 +57,10 @@ class _ServiceQueries:
         return int(row[0] or 0) if row else 0
 
     def services(self) -> dict[str, int]:
-        """Return when each service was last heard from, in order of name."""
+        """Return the time of each service's latest data, in order of name."""
         return dict(self._execute("SELECT service, last_ns FROM series WHERE stage = '' ORDER BY service"))
 
     def totals(self) -> list[Totals]:
-        """Return the running totals."""
         return [Totals(*row) for row in self._execute("SELECT * FROM series")]
 
     def windows(self, service: str, since_ns: int, until_ns: int = 2**63 - 1) -> list[ServiceWindow]:
@@ -88,7 +87,7 @@ class _ServiceQueries:
         return [Reading.FromString(row[0]) for row in self._execute(query, (service,))]
 
     def unsent(self, limit: int) -> list[tuple[int, str, int]]:
-        """Return the oldest changes that InfluxDB lacks: their number, the service, and the window or 0."""
+        """Return the oldest changes that InfluxDB lacks: number, service, and window start (0: readings)."""
         return self._execute("SELECT * FROM unsent ORDER BY change LIMIT ?", (limit,)).fetchall()
 
 
@@ -164,7 +163,7 @@ class ServiceStore(_ServiceQueries):
         if start_ns < self._number(query, service, source) or window.revision <= earlier.revision:
             return
         tally, before = Tally(service, start_ns), Tally.of(service, [earlier])
-        # Within one window a name stays where it was first put, so that the totals only grow.
+        # Within one window, a stage that was counted under OTHER_STAGES stays there, so totals only grow.
         full = OTHER_STAGES in before.stages
         tally.add(
             window,
@@ -224,7 +223,7 @@ class ServiceStore(_ServiceQueries):
             self._add_totals(Totals(service, "", reading.time_utc_ns, 0, 0, 0))
 
     def prune(self) -> int:
-        """Forget what is old, and add up the last hours' windows. Return how many InfluxDB never got."""
+        """Delete old rows and merge aging windows. Return how many windows InfluxDB never got."""
         now_ns = self.clock()
         old_ns, fine_ns = now_ns - KEEP_NS, now_ns - FINE_NS - COARSE_WINDOW_NS
         with transaction(self._database):
@@ -233,7 +232,7 @@ class ServiceStore(_ServiceQueries):
             self._execute("DELETE FROM requests WHERE start_ns < ?", (old_ns,))
             self._execute("DELETE FROM closed WHERE before_ns < ?", (old_ns,))
             self._execute("DELETE FROM readings WHERE time_ns < ?", (now_ns - _EVICT_AFTER_NS,))
-            # The service with the most gives up its oldest, so that a busy one crowds out no other.
+            # Delete from the service with the most requests first, so that it cannot push out the others.
             self._execute(
                 "DELETE FROM requests WHERE rowid IN (SELECT rowid FROM requests ORDER BY "
                 "row_number() OVER (PARTITION BY service ORDER BY start_ns DESC) LIMIT -1 OFFSET ?)",

@@ -1,4 +1,4 @@
-"""Which revisions of an anomaly are worth a message."""
+"""Decides which revisions of an anomaly are worth a notification."""
 
 import contextlib
 import sqlite3
@@ -11,10 +11,10 @@ from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.anomalies import Anomaly, Change, DiagnosisState, Severity, State
 
 _SCHEMA = Path(__file__).with_name("webhook")
-# The ranks of a leak or of a failing node join it one after another, seconds apart.
+# Ranks join a leak or a failing node's anomaly one by one, seconds apart. Report them at most this often.
 _CULPRITS_EVERY_S = 60
 _MAX_REMEMBERED = 20_000
-# A processor that lost its state resolves nothing. Such ids are forgotten this many messages later.
+# A processor that lost its state never resolves its anomalies. Their ids are deleted this many rows later.
 _MAX_UNFINISHED = 1_000_000
 _SEVERITIES: list[str] = list(Severity)
 
@@ -25,22 +25,22 @@ class _LastSent(NamedTuple):
 
 
 class NotificationFilter:
-    """A record says what changed, so only which ends the receiver awaits has to outlast a restart."""
+    """Stores the ids that were announced as open, so that their resolution is sent even after a restart."""
 
     def __init__(self, database: sqlite3.Connection, min_severity: Severity) -> None:
         self._database = database
         self._ignored_severities = _SEVERITIES[: _SEVERITIES.index(min_severity)]
-        # By id: the last revision dealt with, and the last one that was sent.
+        # By anomaly id: the last revision that was handled, and the last notification that was sent.
         self._seen: OrderedDict[str, tuple[int, _LastSent | None]] = OrderedDict()
 
     def should_notify(self, record: Anomaly) -> bool:
-        """Tell whether a record says more than new figures, and has not been dealt with."""
+        """Return whether the record is not handled yet, and has more changes than just new figures."""
         revision, last_sent = self._seen.get(record.id, (0, None))
         if record.revision <= revision:
             return False
         if self._closes_notified(record):
             return True
-        # Whoever heard of an incident hears how it went on, however mild it has become.
+        # Once an incident was announced, its updates are sent even if its severity has dropped.
         if record.severity in self._ignored_severities and not (last_sent or self._was_notified_open(record)):
             return False
         changes = set(record.changes)
@@ -54,7 +54,7 @@ class NotificationFilter:
         return is_due and last_sent.culprits != _culprits(record)
 
     def is_silenced(self, record: Anomaly) -> bool:
-        """Tell whether a silence holds the record back. No later one would close the receiver's ticket."""
+        """Return whether a silence applies. None applies to a record that closes the receiver's ticket."""
         return record.HasField("silence") and not self._closes_notified(record)
 
     def _closes_notified(self, record: Anomaly) -> bool:
@@ -64,7 +64,7 @@ class NotificationFilter:
         return bool(self._database.execute("SELECT 1 FROM unfinished WHERE id = ?", (record.id,)).fetchone())
 
     def mark_handled(self, record: Anomaly, *, sent: bool) -> None:
-        """Note that a record has been dealt with. That holds even if the disk raises `OSError`."""
+        """Remember that the record was handled. It is remembered even if the disk raises `OSError`."""
         revision, last_sent = self._seen.pop(record.id, (0, None))
         if sent:
             last_sent = _LastSent(record.updated_at.seconds, _culprits(record))
@@ -86,6 +86,6 @@ def _culprits(record: Anomaly) -> int:
 
 @contextlib.contextmanager
 def open_filter(data_dir: Path, min_severity: Severity) -> Iterator[NotificationFilter]:
-    """Yield the judge of news for the receiver of this data folder."""
+    """Yield the filter whose state is kept in a data folder."""
     with open_database(data_dir / "webhook.sqlite", _SCHEMA) as database:
         yield NotificationFilter(database, min_severity)

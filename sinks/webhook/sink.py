@@ -1,4 +1,4 @@
-"""Posts anomalies to a URL. Whoever knows a webhook's URL can post to it, so nothing here shows it."""
+"""Posts anomalies to a URL. Anyone who knows the URL can post to it, so no log or error shows it."""
 
 import asyncio
 import contextlib
@@ -26,7 +26,7 @@ _log = logging.getLogger(__name__)
 _TIMEOUT_S = 10.0
 _LONGEST_RETRY_AFTER_S = 60.0
 _BUSY = (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-# A 500 may be the receiver's answer to this one message, which must not hold up the rest for ever.
+# A 500 may be caused by this one message. Give it up after this long, so that it does not block the rest.
 _RETRY_500_FOR_S = 900.0
 
 Render = Callable[[Anomaly], dict[str, Any]]
@@ -34,7 +34,7 @@ Render = Callable[[Anomaly], dict[str, Any]]
 
 @dataclass(repr=False)
 class WebhookSink:
-    """One message for each piece of news, in order. After an `OSError` it goes on where it stopped."""
+    """Posts one message for each notification, in order. After an `OSError` it goes on where it stopped."""
 
     _client: httpx.AsyncClient
     _url: Secret
@@ -128,7 +128,7 @@ async def webhook_sink(
     registry: CollectorRegistry,
 ) -> AsyncIterator[WebhookSink]:
     """Yield a sink for the URL that the secret holds."""
-    # It logs each request's URL.
+    # At a lower level, httpx logs each request's URL.
     logging.getLogger("httpx").setLevel(logging.WARNING)
     # Most clusters reach the outside through HTTPS_PROXY, which cannot reach this machine's loopback.
     proxied = not Address(_read_url(url).host, 0).is_loopback

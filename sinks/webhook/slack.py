@@ -19,7 +19,7 @@ _HEADINGS: dict[str, str] = {
 
 
 def slack_message(record: Anomaly) -> dict[str, Any]:
-    """Return the message. All that a job could have chosen is escaped, and sent as plain text."""
+    """Return the message. All text that a job could have chosen is escaped, and sent as plain text."""
     is_open, diagnosis = record.state == State.OPEN, record.diagnosis
     status = record.severity.capitalize() if is_open else f"Resolved ({record.reason.replace('_', ' ')})"
     cause = "" if record.cause in ("", Cause.UNKNOWN) else f" ({record.cause})"
