@@ -90,9 +90,8 @@ class GrpcPort:
 
         def read() -> Any:
             pair = identity.key.read_bytes(), identity.cert.read_bytes()
-            return grpc.ssl_server_certificate_configuration(
-                [pair], client_ca.read_bytes() if client_ca else None
-            )
+            roots = client_ca.read_bytes() if client_ca else None
+            return grpc.ssl_server_certificate_configuration([pair], roots)
 
         def renewed() -> Any:
             nonlocal loaded
@@ -123,9 +122,8 @@ class GrpcPort:
 
     def add_method(self, service: str, method: str, handler: Any) -> None:
         """Serve one method of a service whose generated servicer is not used."""
-        self.server.add_generic_rpc_handlers(
-            [grpc.method_handlers_generic_handler(service, {method: handler})]
-        )
+        generic = grpc.method_handlers_generic_handler(service, {method: handler})
+        self.server.add_generic_rpc_handlers([generic])
 
     async def admit(self, context: Any, right: Right) -> None:
         """End the call unless its caller has the right. An agent is told that it is in."""

@@ -1,14 +1,17 @@
 """Writing to one agent's stream."""
 
 import asyncio
+import time
 from typing import Any
 
-from rankwatch.v1.ingest_pb2 import Ack, Acks, ConnectResponse
+from rankwatch.v1.ingest_pb2 import Ack, Acks, ClockReply, ConnectResponse
 
 # Half of what gRPC costs a gateway is writing. So a busy one answers five seconds' batches at once, which an
 # agent's window of 32 leaves room for. They are stored by then: a crash only makes the agent repeat them.
 _HELD_ACKS = 8
 _HELD_S = 4.5
+# The limit for all agents together. A burst of clock pings costs as much as one second of an agent's batches.
+_PING_BURSTS_PER_S = 64
 
 
 class ResponseWriter:
@@ -24,6 +27,12 @@ class ResponseWriter:
         """Return once gRPC has taken the response."""
         async with self._writing:
             await self._context.write(response)
+
+    async def answer_clock_ping(self, sent_ns: int, streams: int) -> None:
+        """Send the gateway's time. The more streams there are, the longer the agent must pause."""
+        pause_ns = streams * 10**9 // _PING_BURSTS_PER_S
+        reply = ClockReply(sent_ns=sent_ns, gateway_utc_ns=time.time_ns(), pause_ns=pause_ns)
+        await self.write(ConnectResponse(clock_reply=reply))
 
     async def acknowledge(self, acks: list[Ack], *, may_wait: bool) -> None:
         """Write acknowledgements, or hand them to an earlier call that is waiting for more."""

@@ -4,9 +4,8 @@ import asyncio
 import contextlib
 import functools
 import logging
-import time
 from collections import deque
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from typing import Any, TypeAlias
 
 import grpc
@@ -23,17 +22,9 @@ from rankwatch._internal.model.batches import key_of
 from rankwatch._internal.model.limits import MAX_UPLOADS_PER_MESSAGE, LimitError, check_limit
 from rankwatch._internal.security.rights import Right
 from rankwatch.errors import FormatError
-from rankwatch.v1 import ingest_pb2_grpc
+from rankwatch.v1 import ingest_pb2, ingest_pb2_grpc
 from rankwatch.v1.events_pb2 import Batch
-from rankwatch.v1.ingest_pb2 import (
-    ACK_STATUS_REJECTED,
-    ACK_STATUS_STORED,
-    Ack,
-    ClockProbe,
-    ClockReply,
-    ConnectRequest,
-    ConnectResponse,
-)
+from rankwatch.v1.ingest_pb2 import ACK_STATUS_REJECTED, ACK_STATUS_STORED, Ack, ConnectRequest
 
 _log = logging.getLogger(__name__)
 
@@ -44,23 +35,21 @@ MAX_PENDING_BYTES = 64 << 20
 BUSY_STREAMS = 512
 _GATHER_S = 0.05
 _CHECK_INTERVAL_S = 2.0
-# From all agents together. A probe costs as much as a second's batches.
-_PROBE_BURSTS_PER_S = 64
 
-# The id and the bytes of each.
+# The id and the bytes of each upload.
 _Uploads: TypeAlias = list[tuple[int, bytes]]
+# For one upload: the store's future, and the reason if the upload was rejected.
+_Storing: TypeAlias = tuple[asyncio.Future[None], str]
 
 
 class Gateway(ingest_pb2_grpc.IngestServiceServicer):
     """Validates batches, and acknowledges each only once the store has it."""
 
-    def __init__(
-        self, port: GrpcPort, store: BatchStore, registry: CollectorRegistry, relay: Relay | None = None
-    ) -> None:
+    def __init__(self, port: GrpcPort, store: BatchStore, registry: CollectorRegistry, relay: Relay) -> None:
         ingest_pb2_grpc.add_IngestServiceServicer_to_server(self, port.server)
         self._port = port
         self._store = store
-        self._relay = relay or Relay(None, registry)
+        self._relay = relay
         self._validator = BatchValidator()
         self._pending_bytes = 0
         self._waiting: deque[tuple[asyncio.Future[None], int]] = deque()
@@ -97,16 +86,17 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
         code, problem = grpc.StatusCode.UNAVAILABLE, ""
 
         async def acknowledge(uploads: _Uploads, *, together: bool) -> None:
-            acks = await self._take(uploads, peer)
+            acks = await self._validate_and_store(uploads, peer)
             self._release(uploads)
             if together:
                 await writer.acknowledge(acks, may_wait=self._streams > BUSY_STREAMS)
             else:
-                await writer.write(ConnectResponse(ack=acks[0]))
+                await writer.write(ingest_pb2.ConnectResponse(ack=acks[0]))
             slots.release()
 
+        self._streams += 1
         try:
-            with self._counting_stream(), self._relay.line(writer.write) as line:
+            with self._relay.open_stream(writer.write) as stream:
                 async with asyncio.TaskGroup() as tasks:
                     while (request := await context.read()) is not grpc.aio.EOF:
                         kind = request.WhichOneof("kind")
@@ -125,29 +115,17 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
                             # A task that is cancelled before it starts runs none of its code.
                             task.add_done_callback(functools.partial(self._release, uploads))
                         elif kind == "clock_probe":
-                            await writer.write(self._clock_reply(request.clock_probe))
+                            await writer.answer_clock_ping(request.clock_probe.sent_ns, self._streams)
                         else:
-                            line.take(request)
+                            self._relay.handle(stream, request)
         except* OSError as failures:
             problem = str(failures.exceptions[0])
         except* (grpc.aio.BaseError, asyncio.InvalidStateError):
             problem = "the stream broke"
-        if problem:
-            await context.abort(code, problem)
-
-    @contextlib.contextmanager
-    def _counting_stream(self) -> Iterator[None]:
-        self._streams += 1
-        try:
-            yield
         finally:
             self._streams -= 1
-
-    def _clock_reply(self, probe: ClockProbe) -> ConnectResponse:
-        pause_ns = self._streams * 10**9 // _PROBE_BURSTS_PER_S
-        return ConnectResponse(
-            clock_reply=ClockReply(sent_ns=probe.sent_ns, gateway_utc_ns=time.time_ns(), pause_ns=pause_ns)
-        )
+        if problem:
+            await context.abort(code, problem)
 
     async def _reserve(self, uploads: _Uploads) -> None:
         size = _size_of(uploads)
@@ -174,12 +152,11 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
                 self._pending_bytes += size
                 turn.set_result(None)
 
-    async def _take(self, uploads: _Uploads, peer: str) -> list[Ack]:
-        # For each, what to wait for, and the reason if it is rejected.
-        started: list[tuple[asyncio.Future[None], str]] = []
+    async def _validate_and_store(self, uploads: _Uploads, peer: str) -> list[Ack]:
+        started: list[_Storing] = []
 
         def start(data: bytes, outcome: Batch | FormatError) -> None:
-            started.append(self._start(data, outcome, peer))
+            started.append(self._start_storing(data, outcome, peer))
 
         wait_s = _GATHER_S if self._streams > BUSY_STREAMS else 0
         try:
@@ -199,9 +176,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
             for (upload_id, _), (_, reason) in zip(uploads, started, strict=True)
         ]
 
-    def _start(
-        self, data: bytes, outcome: Batch | FormatError, peer: str
-    ) -> tuple[asyncio.Future[None], str]:
+    def _start_storing(self, data: bytes, outcome: Batch | FormatError, peer: str) -> _Storing:
         if not isinstance(outcome, FormatError):
             return asyncio.ensure_future(self._store.store(key_of(outcome), data)), ""
         reason = str(outcome)

@@ -17,16 +17,19 @@ LINGER_S = 0.1
 
 
 class BatchStore(Protocol):
-    """Takes batches in. Each method raises `OSError` while the store is down."""
+    """The gateway calls it on the event loop, for many streams at once. No method may block the loop.
+
+    Each method raises `OSError` while the store is down.
+    """
 
     def store(self, key: str, data: bytes) -> Awaitable[None]:
-        """Finish once a valid batch would survive a crash of this process."""
+        """Called for each valid batch. Finish once it would survive a crash: the agent's ack follows."""
 
     async def reject(self, data: bytes, reason: str) -> None:
-        """Keep a malformed batch for whoever debugs it."""
+        """Called for each malformed batch. Keep it for debugging."""
 
     async def check(self) -> None:
-        """Return if batches can be stored now."""
+        """Called every 2 s, for the health checks. Return if batches can be stored now."""
 
 
 @functools.lru_cache(1 << 16)

@@ -5,15 +5,17 @@ import contextlib
 import logging
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum
 from http import HTTPStatus
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 import grpc
 from aiokafka import AIOKafkaProducer
 from google.protobuf.message import Message
-from opentelemetry.proto.collector.metrics.v1 import metrics_service_pb2 as metrics_service
-from opentelemetry.proto.collector.trace.v1 import trace_service_pb2 as trace_service
+from google.protobuf.message_factory import GetMessageClass
+from opentelemetry.proto.collector.metrics.v1.metrics_service_pb2 import ExportMetricsServiceRequest
+from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from prometheus_client import CollectorRegistry
 
 from rankwatch._internal.kafka import topics
@@ -34,38 +36,28 @@ MAX_PENDING_BYTES = 64 << 20
 _DECODING_AT_ONCE = 2
 
 
-class Signal(NamedTuple):
-    """Traces or metrics."""
+@dataclass
+class Signal:
+    """One of OTLP's signals: traces or metrics."""
 
     name: str
     items: str
-    service: str
     request: type[Message]
-    response: type[Any]
     count: Callable[[Any], int]
     groups: Callable[[Any, int], tuple[list[SpanGroup], Rejections]]
 
+    def __post_init__(self) -> None:
+        [service] = self.request.DESCRIPTOR.file.services_by_name.values()
+        self.service: str = service.full_name
+        self.response = GetMessageClass(service.methods_by_name["Export"].output_type)
+
 
 SIGNALS = (
-    Signal(
-        "traces",
-        "spans",
-        trace_service.DESCRIPTOR.services_by_name["TraceService"].full_name,
-        trace_service.ExportTraceServiceRequest,
-        trace_service.ExportTraceServiceResponse,
-        count_spans,
-        span_groups,
-    ),
-    Signal(
-        "metrics",
-        "data_points",
-        metrics_service.DESCRIPTOR.services_by_name["MetricsService"].full_name,
-        metrics_service.ExportMetricsServiceRequest,
-        metrics_service.ExportMetricsServiceResponse,
-        count_points,
-        reading_groups,
-    ),
+    Signal("traces", "spans", ExportTraceServiceRequest, count_spans, span_groups),
+    Signal("metrics", "data_points", ExportMetricsServiceRequest, count_points, reading_groups),
 )
+# Parses the bytes of an export as the given type of request, or raises `FormatError`.
+Parse = Callable[[bytes, Any], Message]
 
 
 class Failure(Enum):
@@ -89,10 +81,10 @@ class ExportError(Exception):
 
 
 class SpanStore(Protocol):
-    """Takes spans in."""
+    """Where the gateway puts spans. The `Receiver` calls it on the event loop, for many exports at once."""
 
     async def store(self, groups: Sequence[SpanGroup]) -> None:
-        """Return once they are stored. Raise `OSError` while the store is down."""
+        """Return once they are stored, without blocking the loop. Raise `OSError` while the store is down."""
 
 
 class KafkaSpanStore:
@@ -130,7 +122,7 @@ class Receiver:
             held += size
             self._pending_bytes += size
             if self._pending_bytes > MAX_PENDING_BYTES:
-                raise ExportError(Failure.DEFERRED, "The gateway has too many exports in hand. Try again.")
+                raise ExportError(Failure.DEFERRED, "The gateway has too many exports pending. Try again.")
 
         try:
             yield hold
@@ -143,7 +135,7 @@ class Receiver:
         finally:
             self._pending_bytes -= held
 
-    async def export(self, signal: Signal, data: bytes, parse: Callable[[bytes, Any], Message]) -> Message:
+    async def export(self, signal: Signal, data: bytes, parse: Parse) -> Message:
         """Store what is valid, and return the answer. `parse` is given the type of the request."""
         async with self._decoding:
             groups, rejections = await asyncio.to_thread(_decode, signal, data, parse)
@@ -154,13 +146,10 @@ class Receiver:
         self._items.labels(signal.name, "accepted").inc(sum(len(g.spans) + len(g.readings) for g in groups))
         self._items.labels(signal.name, "rejected").inc(rejections.total())
         partial = {f"rejected_{signal.items}": rejections.total(), "error_message": f"Left out {rejections}."}
-        answer: Message = signal.response(partial_success=partial if rejections else None)
-        return answer
+        return signal.response(partial_success=partial if rejections else None)
 
 
-def _decode(
-    signal: Signal, data: bytes, parse: Callable[[bytes, Any], Message]
-) -> tuple[list[SpanGroup], Rejections]:
+def _decode(signal: Signal, data: bytes, parse: Parse) -> tuple[list[SpanGroup], Rejections]:
     try:
         request = parse(data, signal.request)
     except FormatError as error:

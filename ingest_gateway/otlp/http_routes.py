@@ -4,7 +4,7 @@ import asyncio
 import gzip
 import io
 import zlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 
 from fastapi import APIRouter, Request, Response
 from google.protobuf import json_format
@@ -75,7 +75,8 @@ def _answer(message: Message, kind: str, status: int = 200) -> Response:
     return Response(message.SerializeToString(), status, media_type=_PROTOBUF)
 
 
-def _route(receiver: Receiver, signal: Signal) -> Callable[[Request], Awaitable[Response]]:
+def _add_route(router: APIRouter, receiver: Receiver, signal: Signal) -> None:
+    @router.post(f"/{signal.name}", name=f"export_{signal.name}")
     async def export(request: Request) -> Response:
         """OTLP/HTTP, as protobuf or JSON."""
         kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
@@ -83,9 +84,8 @@ def _route(receiver: Receiver, signal: Signal) -> Callable[[Request], Awaitable[
             with receiver.handling(signal) as hold:
                 if kind not in _PARSERS:
                     raise ExportError(Failure.UNSUPPORTED, f"Content-Type must be {_PROTOBUF} or {_JSON}.")
-                return _answer(
-                    await receiver.export(signal, await _read(request, hold), _PARSERS[kind]), kind
-                )
+                data = await _read(request, hold)
+                return _answer(await receiver.export(signal, data, _PARSERS[kind]), kind)
         except ExportError as error:
             status = Status(code=error.failure.code.value[0], message=str(error))
             # Whoever sent another type is most likely a person with curl.
@@ -94,12 +94,10 @@ def _route(receiver: Receiver, signal: Signal) -> Callable[[Request], Awaitable[
                 response.headers["Retry-After"] = str(_RETRY_AFTER_S)
             return response
 
-    return export
-
 
 def otlp_router(receiver: Receiver) -> APIRouter:
     """Return the routes."""
     router = APIRouter(prefix="/v1", tags=["otlp"])
     for signal in SIGNALS:
-        router.post(f"/{signal.name}", name=f"export_{signal.name}")(_route(receiver, signal))
+        _add_route(router, receiver, signal)
     return router

@@ -49,9 +49,8 @@ class RemoteConsole:
 
     async def receive(self, head: FileHead, content: AsyncIterable[bytes]) -> None:
         route = FILE_ROUTE.format(capture_id=head.capture_id, label=head.label, name=head.name)
-        await self._call(
-            "PUT", route, content=content, params={"size_bytes": head.size_bytes, "sha256": head.sha256}
-        )
+        params = {"size_bytes": head.size_bytes, "sha256": head.sha256}
+        await self._call("PUT", route, content=content, params=params)
 
     async def _call(self, method: str, route: str, **parts: Any) -> httpx.Response:
         if self._console is None:

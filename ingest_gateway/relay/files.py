@@ -45,7 +45,7 @@ class FileRelay:
 
     async def _report(self, data: bytes, context: Any) -> bytes:
         """Pass on progress and outcomes."""
-        async with self._passing(context):
+        async with self._errors_as_status(context):
             try:
                 request = ReportRequest.FromString(data)
             except DecodeError as error:
@@ -54,13 +54,10 @@ class FileRelay:
                 raise RankwatchError("Offers go on the stream that brought the order.")
             return (await self._desk.report(request)).SerializeToString()
 
-    async def _send_file(
-        self, request_iterator: AsyncIterator[SendFileRequest], context: Any
-    ) -> SendFileResponse:
-        """Pass on one file."""
+    async def _send_file(self, requests: AsyncIterator[SendFileRequest], context: Any) -> SendFileResponse:
         await self._port.admit(context, Right.AGENT)
-        async with self._passing(context):
-            requests = aiter(request_iterator)
+        async with self._errors_as_status(context):
+            requests = aiter(requests)
             head = (await anext(requests, SendFileRequest())).head
             if not (is_id(head.capture_id) and is_name(head.label) and is_name(head.name)):
                 raise RankwatchError("A file must begin with its capture's id, its label and a plain name.")
@@ -77,7 +74,7 @@ class FileRelay:
             return SendFileResponse()
 
     @contextlib.asynccontextmanager
-    async def _passing(self, context: Any) -> AsyncIterator[None]:
+    async def _errors_as_status(self, context: Any) -> AsyncIterator[None]:
         try:
             yield
         except UnwantedError as error:

@@ -36,26 +36,17 @@ class _Search:
     asked: set[str] = field(default_factory=set)
     answered: set[str] = field(default_factory=set)
     offers: list[Offer] = field(default_factory=list)
-    has_news: bool = True
+    changed: bool = True
 
 
-class Line:
+class AgentStream:
     """One agent's stream. It has a task while it has orders to write, so a stalled agent delays no other."""
 
-    def __init__(self, relay: "Relay", write: Write) -> None:
+    def __init__(self, write: Write) -> None:
         self.node = ""
-        self._relay = relay
         self._write = write
         self._waiting: deque[Order] = deque(maxlen=_MAX_HELD_ORDERS)
         self._writer: asyncio.Task[None] | None = None
-
-    def take(self, request: ConnectRequest) -> None:
-        """Take a message that is no batch and no clock probe."""
-        if request.HasField("hello") and not self.node:
-            self.node = request.hello.node
-            self._relay.join(self)
-        elif request.HasField("offer"):
-            self._relay.gather(self.node, request.offer)
 
     def put(self, order: Order) -> None:
         self._waiting.append(order)
@@ -76,32 +67,39 @@ class Line:
 class Relay:
     """Holds each order until it expires, for agents that connect meanwhile. Meets `OrderBus`."""
 
-    def __init__(self, desk: CaptureDestination | None, registry: CollectorRegistry) -> None:
+    def __init__(self, desk: CaptureDestination, registry: CollectorRegistry) -> None:
         self._desk = desk
         self._id = secrets.token_hex(8)
-        self._lines: set[Line] = set()
+        self._streams: set[AgentStream] = set()
         self._orders: deque[Order] = deque(maxlen=_MAX_HELD_ORDERS)
         self._searches: dict[str, _Search] = {}
-        self._news = asyncio.Event()
-        self._handed = metrics.GATEWAY_ORDERS.counter(registry)
+        self._changed = asyncio.Event()
+        self._delivered = metrics.GATEWAY_ORDERS.counter(registry)
 
     @contextlib.contextmanager
-    def line(self, write: Write) -> Iterator[Line]:
+    def open_stream(self, write: Write) -> Iterator[AgentStream]:
         """Follow a stream for as long as it lasts."""
-        line = Line(self, write)
+        stream = AgentStream(write)
         try:
-            yield line
+            yield stream
         finally:
-            self._lines.discard(line)
-            line.close()
+            self._streams.discard(stream)
+            stream.close()
 
-    def join(self, line: Line) -> None:
-        """Give an agent the orders that are open, and those to come."""
-        self._lines.add(line)
+    def handle(self, stream: AgentStream, request: ConnectRequest) -> None:
+        """Handle a message that is neither a batch nor a clock ping."""
+        if request.HasField("hello") and not stream.node:
+            stream.node = request.hello.node
+            self._join(stream)
+        elif request.HasField("offer"):
+            self._add_offer(stream.node, request.offer)
+
+    def _join(self, stream: AgentStream) -> None:
+        self._streams.add(stream)
         self._expire()
         for order in self._orders:
-            if not order.nodes or line.node in order.nodes:
-                self._hand(order, line)
+            if not order.nodes or stream.node in order.nodes:
+                self._deliver(order, stream)
 
     async def send(self, order: Order) -> None:
         """Hand an order to each agent that it concerns."""
@@ -111,19 +109,19 @@ class Relay:
         self._orders.append(order)
         if asks_for_offers(order):
             self._searches.setdefault(order.capture_id, _Search())
-            self._news.set()
+            self._changed.set()
         nodes = set(order.nodes)
-        for line in self._lines:
-            if not nodes or line.node in nodes:
-                self._hand(order, line)
+        for stream in self._streams:
+            if not nodes or stream.node in nodes:
+                self._deliver(order, stream)
 
-    def _hand(self, order: Order, line: Line) -> None:
-        line.put(order)
-        self._handed.inc()
+    def _deliver(self, order: Order, stream: AgentStream) -> None:
+        stream.put(order)
+        self._delivered.inc()
         if asks_for_offers(order) and (search := self._searches.get(order.capture_id)):
-            search.asked.add(line.node)
+            search.asked.add(stream.node)
 
-    def gather(self, node: str, offer: Offer) -> None:
+    def _add_offer(self, node: str, offer: Offer) -> None:
         """Take an agent's answer. It speaks only for the node that it said hello as."""
         search = self._searches.get(offer.capture_id)
         if search is None or node not in search.asked or node in search.answered:
@@ -132,8 +130,8 @@ class Relay:
         if offer.candidates:
             offer.node = node
             search.offers.append(offer)
-        search.has_news = True
-        self._news.set()
+        search.changed = True
+        self._changed.set()
 
     def _expire(self) -> None:
         now_ns = time.time_ns()
@@ -145,26 +143,25 @@ class Relay:
 
     async def run(self) -> None:
         """Tell the console what was found, until cancelled."""
-        while self._desk:
-            await self._news.wait()
+        while True:
+            await self._changed.wait()
             await asyncio.sleep(_GATHER_S)
-            self._news.clear()
+            self._changed.clear()
             self._expire()
             try:
                 for capture_id, search in list(self._searches.items()):
-                    if search.has_news:
-                        await self._tell(self._desk, capture_id, search)
+                    if search.changed:
+                        await self._report(capture_id, search)
             except (OSError, RankwatchError) as error:
                 _log.warning("Cannot answer an order: %s", error)
-                self._news.set()
+                self._changed.set()
                 await asyncio.sleep(_RETRY_S)
 
-    async def _tell(self, desk: CaptureDestination, capture_id: str, search: _Search) -> None:
+    async def _report(self, capture_id: str, search: _Search) -> None:
         located = Located(
             gateway_id=self._id, asked=len(search.asked), answered=len(search.answered), offers=search.offers
         )
-        await desk.report(
-            ReportRequest(format_version=FORMAT_VERSION, capture_id=capture_id, located=located)
-        )
+        report = ReportRequest(format_version=FORMAT_VERSION, capture_id=capture_id, located=located)
+        await self._desk.report(report)
         del search.offers[: len(located.offers)]
-        search.has_news = len(search.answered) != located.answered
+        search.changed = len(search.answered) != located.answered

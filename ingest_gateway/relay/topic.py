@@ -35,10 +35,9 @@ class OrderTopic:
 
     async def send(self, order: Order) -> None:
         order.console_url = self._console_url
+        data = order.SerializeToString()
         async with topics.kafka_timeout(_SEND_TIMEOUT_S):
-            await self._producer.send_and_wait(
-                topics.ORDERS, order.SerializeToString(), order.capture_id.encode()
-            )
+            await self._producer.send_and_wait(topics.ORDERS, data, order.capture_id.encode())
 
 
 async def follow_orders(

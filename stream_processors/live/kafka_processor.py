@@ -8,7 +8,7 @@ from aiokafka import AIOKafkaProducer
 
 from rankwatch._internal.kafka import topics as _topics
 from rankwatch._internal.kafka.consumer import Consumer
-from rankwatch._internal.kafka.partition_host import Group, PartitionHost
+from rankwatch._internal.kafka.partition_host import ConsumerGroup, PartitionHost
 from rankwatch._internal.model.thresholds import ThresholdPolicy
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import NewerFormatError
@@ -81,7 +81,7 @@ class KafkaProcessor:
 
     def __init__(
         self,
-        group: Group,
+        group: ConsumerGroup,
         reader: Consumer,
         producer: AIOKafkaProducer,
         policy: ThresholdPolicy,

@@ -2,11 +2,13 @@
 
 import asyncio
 import contextlib
+from unittest import mock
 
 import grpc
 from prometheus_client import CollectorRegistry
 
 from ingest_gateway.batches.service import Gateway
+from ingest_gateway.relay.orders import Relay
 from ingest_gateway.server import GrpcPort
 from rankwatch._internal.security.guard import Guard
 from rankwatch.v1.events_pb2 import Batch
@@ -41,7 +43,9 @@ class ListStore:
 async def gateway(store, where="127.0.0.1:0", registry=None):
     """Yield the HOST:PORT of a gateway."""
     port = GrpcPort(Guard())
-    watching = asyncio.create_task(Gateway(port, store, registry or CollectorRegistry()).watch_store())
+    registry = registry or CollectorRegistry()
+    gateway = Gateway(port, store, registry, Relay(mock.AsyncMock(), registry))
+    watching = asyncio.create_task(gateway.watch_store())
     try:
         async with port.serving(where) as address:
             yield str(address)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from aiokafka import AIOKafkaConsumer, ConsumerRecord, TopicPartition
@@ -32,19 +33,17 @@ _DEFAULTS = {
 _LAG_INTERVAL_S = 5.0
 
 
+@dataclass
 class Consumer:
     """`follow` and `batches` read the topics that it was opened with. `read_range` needs one with none.
 
     Only one read may run at a time. The other methods raise `OSError` while Kafka is down.
     """
 
-    def __init__(
-        self, client: AIOKafkaConsumer, group: str | None, dropped: Callable[[str], Counter] | None
-    ) -> None:
-        self.client = client
-        self._group = group
-        self._dropped = dropped
-        self._next_offsets: dict[TopicPartition, int] = {}
+    client: AIOKafkaConsumer
+    _group: str | None
+    _dropped: Callable[[str], Counter] | None
+    _next_offsets: dict[TopicPartition, int] = field(default_factory=dict)
 
     async def follow(
         self,

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, Generic, Protocol, TypeVar
 
 from aiokafka import TopicPartition
@@ -45,7 +46,7 @@ class PartitionHandler(Protocol):
         """Learn, before a tick, that no message could arrive for a while."""
 
 
-class Group(Protocol):
+class ConsumerGroup(Protocol):
     """This process's membership of a consumer group. The host calls it on the event loop."""
 
     async def run(self, host: "PartitionHost[Any]") -> None:
@@ -61,24 +62,18 @@ class Group(Protocol):
 H = TypeVar("H", bound=PartitionHandler)
 
 
+@dataclass(eq=False)
 class PartitionHost(Generic[H]):
     """Opens a partition's handler at the first tick after its assignment, and ticks every `tick_s`."""
 
-    def __init__(
-        self,
-        topic: str,
-        group: Group,
-        reader: Consumer,
-        open_handler: Callable[[int], Awaitable[H]],
-        tick_s: float,
-        lag: Gauge,
-    ) -> None:
-        self._topic = topic
-        self._group = group
-        self._reader = reader
-        self._open_handler = open_handler
-        self._tick_s = tick_s
-        self._lag = lag
+    _topic: str
+    _group: ConsumerGroup
+    _reader: Consumer
+    _open_handler: Callable[[int], Awaitable[H]]
+    _tick_s: float
+    _lag: Gauge
+
+    def __post_init__(self) -> None:
         # Held during each call to a handler, and notified after each tick.
         self._lock = asyncio.Condition()
         self._urgent = asyncio.Event()

@@ -4,17 +4,11 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import AsyncIterator, Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
-from aiokafka import AIOKafkaProducer
+from aiokafka import AIOKafkaProducer, errors
 from aiokafka.admin import AIOKafkaAdminClient, NewTopic
-from aiokafka.errors import (
-    InvalidReplicationFactorError,
-    KafkaConnectionError,
-    KafkaError,
-    TopicAlreadyExistsError,
-    for_code,
-)
+from aiokafka.errors import KafkaConnectionError, KafkaError
 
 from rankwatch._internal.backoff import Backoff, retry
 from rankwatch._internal.kafka.brokers import Brokers
@@ -51,30 +45,18 @@ class ClientRefusedError(RankwatchError):
     """Kafka answers, but does not let a client start."""
 
 
-class _Layout(NamedTuple):
-    # None: as many as the events have.
-    partitions: int | None
-    settings: dict[str, str]
-
-
-_LAYOUTS = {
-    EVENTS: _Layout(None, {"retention.ms": str(_DAY_MS)}),
-    ANOMALIES: _Layout(3, {"retention.ms": str(30 * _DAY_MS)}),
-    SUMMARIES: _Layout(None, {"retention.ms": str(_DAY_MS)}),
-    REJECTED: _Layout(1, {"retention.ms": str(7 * _DAY_MS), "retention.bytes": str(1 << 30)}),
-    ORDERS: _Layout(1, {"retention.ms": str(_HOUR_MS)}),
-    SPANS: _Layout(None, {"retention.ms": str(6 * _HOUR_MS)}),
-    SERVICES: _Layout(3, {"retention.ms": str(_DAY_MS)}),
-    # A processor reads a whole partition when it takes over, and Kafka never compacts the newest segment.
-    CHECKPOINTS: _Layout(
-        None,
-        {
-            "cleanup.policy": "compact",
-            "segment.bytes": str(32 << 20),
-            "segment.ms": "600000",
-            "delete.retention.ms": "600000",
-        },
-    ),
+# A processor reads a whole partition when it takes over, and Kafka never compacts the newest segment.
+_SMALL_SEGMENTS = {"segment.bytes": 32 << 20, "segment.ms": 600_000, "delete.retention.ms": 600_000}
+# For each topic: its number of partitions (None: as many as the events topic has), and its settings.
+_LAYOUTS: dict[str, tuple[int | None, dict[str, object]]] = {
+    EVENTS: (None, {"retention.ms": _DAY_MS}),
+    ANOMALIES: (3, {"retention.ms": 30 * _DAY_MS}),
+    SUMMARIES: (None, {"retention.ms": _DAY_MS}),
+    REJECTED: (1, {"retention.ms": 7 * _DAY_MS, "retention.bytes": 1 << 30}),
+    ORDERS: (1, {"retention.ms": _HOUR_MS}),
+    SPANS: (None, {"retention.ms": 6 * _HOUR_MS}),
+    SERVICES: (3, {"retention.ms": _DAY_MS}),
+    CHECKPOINTS: (None, {"cleanup.policy": "compact", **_SMALL_SEGMENTS}),
 }
 
 
@@ -123,9 +105,10 @@ async def _missing_topics(admin: Any) -> list[NewTopic]:
             "give both the same number."
         )
     missing = []
-    for name, layout in _LAYOUTS.items():
+    for name, (count, settings) in _LAYOUTS.items():
         if not counts.get(name):
-            topic = NewTopic(name, layout.partitions or partitions, 1, topic_configs=layout.settings)
+            configs = {key: str(value) for key, value in settings.items()}
+            topic = NewTopic(name, count or partitions, 1, topic_configs=configs)
             # Kafka reads -1 as its default, which NewTopic's constructor does not let through.
             topic.replication_factor = -1
             missing.append(topic)
@@ -134,11 +117,11 @@ async def _missing_topics(admin: Any) -> list[NewTopic]:
 
 async def _create(admin: Any, topics: list[NewTopic]) -> None:
     for name, code, message in (await admin.create_topics(topics)).topic_errors:
-        error = for_code(code)
+        error = errors.for_code(code)
         # Too few brokers are up for the replication, as while a cluster starts.
-        if error.retriable or error is InvalidReplicationFactorError:
+        if error.retriable or error is errors.InvalidReplicationFactorError:
             raise error(message)
-        if code and error is not TopicAlreadyExistsError:
+        if code and error is not errors.TopicAlreadyExistsError:
             raise RankwatchError(f"Kafka refused to create {name}: {message or error.__name__}.")
 
 
