@@ -1,4 +1,4 @@
-"""The gRPC port: TLS, who is let in, and the health service. Other modules bring the services."""
+"""The gRPC port: TLS, access control and the health service. Other modules add the services."""
 
 import contextlib
 import logging
@@ -25,12 +25,12 @@ MAX_MESSAGE_BYTES = 4 << 20
 _MAX_STREAMS_PER_CONNECTION = 64
 _INGEST = ingest_pb2.DESCRIPTOR.services_by_name["IngestService"].full_name
 _OPTIONS = (
-    # Otherwise two gateways share a port without a word.
+    # Otherwise two gateways could listen on the same port, with no error.
     ("grpc.so_reuseport", 0),
-    # Free the streams of nodes that vanished, and let agents ping as often.
+    # Close the streams of nodes that vanished, and allow agents to send keepalive pings too.
     ("grpc.keepalive_time_ms", 30_000),
     ("grpc.http2.min_ping_interval_without_data_ms", 5_000),
-    # Probing for the best window costs a ping with each message. A fixed one serves a second of any agent.
+    # Tuning the flow-control window costs a ping for each message. A fixed one fits any agent's traffic.
     ("grpc.http2.bdp_probe", 0),
     ("grpc.http2.lookahead_bytes", 256 << 10),
     ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
@@ -104,13 +104,13 @@ class GrpcPort:
         return grpc.dynamic_ssl_server_credentials(read(), renewed, bool(client_ca))
 
     async def set_health(self, *, serving: bool) -> None:
-        """Tell health checks whether batches can be stored."""
+        """Set what the health service answers, which is whether batches can be stored."""
         answers = health_pb2.HealthCheckResponse
         for service in ("", _INGEST):
             await self._health.set(service, answers.SERVING if serving else answers.NOT_SERVING)
 
     def add_unary(self, service: str, method: str, right: Right, answer: Answer) -> None:
-        """Serve a method with one message each way, as bytes. gRPC would read it before asking who calls."""
+        """Serve a unary method on bytes. gRPC's own handler would read the message before access checks."""
 
         async def call(_: object, context: Any) -> bytes:
             await self.admit(context, right)
@@ -126,16 +126,16 @@ class GrpcPort:
         self.server.add_generic_rpc_handlers([generic])
 
     async def admit(self, context: Any, right: Right) -> None:
-        """End the call unless its caller has the right. An agent is told that it is in."""
+        """End the call unless its caller has the right. An agent gets a header that says it was admitted."""
         await self._check(context, right)
         if right == Right.AGENT:
-            # A caller that has gone shows at the first read.
+            # If the caller has gone, the first read will show that.
             with contextlib.suppress(grpc.aio.BaseError):
                 await context.send_initial_metadata(((ADMITTED, "1"),))
 
     async def _check(self, context: Any, right: Right) -> None:
         kind, _, place = urllib.parse.unquote(context.peer()).partition(":")
-        # TLS has already checked the certificate. Where there are tokens too, they say what it may do.
+        # TLS has already checked the certificate. If there are tokens too, the token decides the rights.
         if kind.startswith("unix") or (self._guard.client_ca and not self._guard.has_tokens):
             return
         authorization = dict(context.invocation_metadata() or ()).get("authorization", "")

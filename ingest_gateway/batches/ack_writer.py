@@ -1,4 +1,4 @@
-"""Writing to one agent's stream."""
+"""Writes responses to one agent's stream, and groups acknowledgements when the gateway is busy."""
 
 import asyncio
 import time
@@ -6,8 +6,8 @@ from typing import Any
 
 from rankwatch.v1.ingest_pb2 import Ack, Acks, ClockReply, ConnectResponse
 
-# Half of what gRPC costs a gateway is writing. So a busy one answers five seconds' batches at once, which an
-# agent's window of 32 leaves room for. They are stored by then: a crash only makes the agent repeat them.
+# Writing is half of a gateway's gRPC cost. So a busy gateway acknowledges five seconds of batches at once.
+# An agent may have 32 unacknowledged. The batches are already stored, so a crash only causes repeats.
 _HELD_ACKS = 8
 _HELD_S = 4.5
 # The limit for all agents together. A burst of clock pings costs as much as one second of an agent's batches.

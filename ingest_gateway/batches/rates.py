@@ -1,4 +1,4 @@
-"""How fast one stream may send."""
+"""Limits how fast one stream may send."""
 
 import time
 from collections.abc import Callable
@@ -12,7 +12,7 @@ class RateLimiter:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        # When all that was sent would have been through, had it come at the limit.
+        # The time at which everything so far would have been sent, at exactly the allowed rate.
         self._messages_until_s = self._bytes_until_s = clock()
 
     def spend(self, size: int, messages: int = 1) -> None:

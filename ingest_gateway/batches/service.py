@@ -31,7 +31,7 @@ _log = logging.getLogger(__name__)
 # Past either limit the gateway stops reading, and HTTP/2 flow control leaves the rest in agents' spools.
 MAX_PENDING_PER_STREAM = 256
 MAX_PENDING_BYTES = 64 << 20
-# With more streams than this, acknowledgements wait for each other, and uploads this long to be checked.
+# With more streams than this, acknowledgements are grouped, and uploads wait `_GATHER_S` to be validated.
 BUSY_STREAMS = 512
 _GATHER_S = 0.05
 _CHECK_INTERVAL_S = 2.0
@@ -106,7 +106,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
                             _log.warning("Ended the stream from %s, because %s.", peer, error)
                             self._limited.labels(error.limit).inc()
                             code, problem = grpc.StatusCode.RESOURCE_EXHAUSTED, str(error)
-                            # What was taken in is still answered.
+                            # The uploads that were already accepted still get their acknowledgements.
                             break
                         if uploads:
                             await slots.acquire()
@@ -132,7 +132,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
         if self._pending_bytes < MAX_PENDING_BYTES and not self._waiting:
             self._pending_bytes += size
             return
-        # In turn, or each release would wake thousands of streams to let a few through.
+        # Wait in a queue. Otherwise each release would wake thousands of streams to let a few through.
         turn = asyncio.get_running_loop().create_future()
         self._waiting.append((turn, size))
         try:
@@ -143,7 +143,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
             raise
 
     def _release(self, uploads: _Uploads, _task: object = None) -> None:
-        """Let go of the uploads, unless that has been done."""
+        """Give the uploads' bytes back to the budget. A second call does nothing."""
         self._pending_bytes -= _size_of(uploads)
         uploads.clear()
         while self._waiting and self._pending_bytes < MAX_PENDING_BYTES:
@@ -160,7 +160,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
 
         wait_s = _GATHER_S if self._streams > BUSY_STREAMS else 0
         try:
-            # All are handed over before any is awaited, so that they share the store's wait.
+            # Start storing all batches before awaiting any, so that they share the store's delay.
             await self._validator.check([data for _, data in uploads], start, wait_s)
             for storing, _ in started:
                 await storing

@@ -43,7 +43,7 @@ def partition_of(key: str, partitions: int) -> int:
 
 
 class KafkaStore:
-    """Packs the batches of each partition into envelopes on the events topic, under the first one's key."""
+    """Packs each partition's batches into envelopes on the events topic, keyed like the first batch."""
 
     def __init__(self, producer: AIOKafkaProducer) -> None:
         self._producer = producer

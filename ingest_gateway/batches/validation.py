@@ -1,4 +1,4 @@
-"""Checking the uploads of many streams together, which takes half the time of checking each as it comes."""
+"""Validates the uploads of many streams together, which takes half the time of doing it one by one."""
 
 import asyncio
 from collections.abc import Callable, Sequence
@@ -8,7 +8,7 @@ from rankwatch._internal.model.batches import MAX_ENVELOPE_BYTES, decode_batches
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import Batch
 
-# Gets each of a message's uploads, with its batch or with what is wrong with it.
+# Called on the event loop with each upload, and its batch or its error. It must not block.
 OnChecked: TypeAlias = Callable[[bytes, Batch | FormatError], None]
 
 
@@ -21,7 +21,7 @@ class BatchValidator:
         self._timer: asyncio.TimerHandle | None = None
 
     def check(self, uploads: Sequence[bytes], take: OnChecked, wait_s: float) -> asyncio.Future[None]:
-        """Return a future that is done once `take` has had them all. Cancelling it withdraws them."""
+        """Return a future that is done once `take` got every upload. Cancel it to withdraw the uploads."""
         loop = asyncio.get_running_loop()
         taken: asyncio.Future[None] = loop.create_future()
         self._waiting.append((uploads, take, taken))
@@ -44,7 +44,7 @@ class BatchValidator:
                     take(data, next(outcomes))
                 taken.set_result(None)
         except Exception as error:
-            # Their streams end and the agents send again. Otherwise they would wait for ever.
+            # Fail the streams, so that their agents send again. Otherwise the agents would wait for ever.
             for _, _, taken in waiting:
                 if not taken.done():
                     taken.set_exception(error)

@@ -1,4 +1,4 @@
-"""Takes OTLP exports, whichever way they came, and answers each once the store has it."""
+"""Decodes OTLP exports from gRPC or HTTP, and answers each once the store has it."""
 
 import asyncio
 import contextlib
@@ -30,7 +30,7 @@ _log = logging.getLogger(__name__)
 
 # Six times the OpenTelemetry Collector's batch. SDKs send 512 at a time.
 MAX_ITEMS = 50_000
-# Past this, senders are told to come back, so that their queues hold the backlog and not ours.
+# Past this, senders are told to retry later, so that the backlog stays in their queues and not in ours.
 MAX_PENDING_BYTES = 64 << 20
 # Decoding holds the GIL, so more threads would only take more memory.
 _DECODING_AT_ONCE = 2
@@ -47,9 +47,9 @@ class Signal:
     groups: Callable[[Any, int], tuple[list[SpanGroup], Rejections]]
 
     def __post_init__(self) -> None:
-        [service] = self.request.DESCRIPTOR.file.services_by_name.values()
+        service: Any = next(iter(self.request.DESCRIPTOR.file.services_by_name.values()))
         self.service: str = service.full_name
-        self.response = GetMessageClass(service.methods_by_name["Export"].output_type)
+        self.response: Callable[..., Message] = GetMessageClass(service.methods_by_name["Export"].output_type)
 
 
 SIGNALS = (
@@ -61,7 +61,7 @@ Parse = Callable[[bytes, Any], Message]
 
 
 class Failure(Enum):
-    """With the statuses that the specification gives. Senders try again only after the last."""
+    """Why an export failed, with the statuses that OTLP specifies. Senders retry only after `DEFERRED`."""
 
     MALFORMED = HTTPStatus.BAD_REQUEST, grpc.StatusCode.INVALID_ARGUMENT
     UNSUPPORTED = HTTPStatus.UNSUPPORTED_MEDIA_TYPE, grpc.StatusCode.INVALID_ARGUMENT
@@ -88,7 +88,7 @@ class SpanStore(Protocol):
 
 
 class KafkaSpanStore:
-    """The key brings all spans of a trace to one partition, from whichever gateway."""
+    """Messages are keyed by trace id, so all spans of a trace reach one partition from any gateway."""
 
     def __init__(self, producer: AIOKafkaProducer) -> None:
         self._producer = producer
@@ -114,7 +114,7 @@ class Receiver:
 
     @contextlib.contextmanager
     def handling(self, signal: Signal) -> Iterator[Callable[[int], None]]:
-        """Count one export's outcome. Yield a function to call with the size of each piece that it holds."""
+        """Count one export's outcome. Call the yielded function with the size of each buffer it holds."""
         held = 0
 
         def hold(size: int) -> None:
@@ -136,7 +136,7 @@ class Receiver:
             self._pending_bytes -= held
 
     async def export(self, signal: Signal, data: bytes, parse: Parse) -> Message:
-        """Store what is valid, and return the answer. `parse` is given the type of the request."""
+        """Store the valid part of an export, and return the response."""
         async with self._decoding:
             groups, rejections = await asyncio.to_thread(_decode, signal, data, parse)
         try:

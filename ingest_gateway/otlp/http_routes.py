@@ -88,7 +88,7 @@ def _add_route(router: APIRouter, receiver: Receiver, signal: Signal) -> None:
                 return _answer(await receiver.export(signal, data, _PARSERS[kind]), kind)
         except ExportError as error:
             status = Status(code=error.failure.code.value[0], message=str(error))
-            # Whoever sent another type is most likely a person with curl.
+            # A request with any other content type most likely comes from a person with curl.
             response = _answer(status, kind if kind in _PARSERS else _JSON, error.failure.http)
             if error.failure is Failure.DEFERRED:
                 response.headers["Retry-After"] = str(_RETRY_AFTER_S)
@@ -96,7 +96,6 @@ def _add_route(router: APIRouter, receiver: Receiver, signal: Signal) -> None:
 
 
 def otlp_router(receiver: Receiver) -> APIRouter:
-    """Return the routes."""
     router = APIRouter(prefix="/v1", tags=["otlp"])
     for signal in SIGNALS:
         _add_route(router, receiver, signal)

@@ -17,12 +17,12 @@ from rankwatch.v1.capture_pb2 import FileHead, ReportRequest, ReportResponse
 
 # For each read and write, so a large file may take longer.
 _TIMEOUT_S = 30.0
-# Trying again cannot mend these. It can mend a refused token, once someone has replaced that.
+# A retry cannot fix these. It can fix a refused token, once someone has replaced the token.
 _FINAL = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 class RemoteConsole:
-    """Meets `CaptureDestination`. Told of no console, it uses one on this machine that announces itself."""
+    """Passes reports and files to the console. Without --console, it uses a local one that orders name."""
 
     def __init__(self, console: Api | None) -> None:
         self._console = console
@@ -31,7 +31,7 @@ class RemoteConsole:
         self._http = httpx.AsyncClient(**options, timeout=_TIMEOUT_S)
 
     def use_announced_url(self, url: str) -> None:
-        """Take the address in an order. Whoever wrote that gets no token, and no way off this machine."""
+        """Use the URL from an order. It is not trusted: it gets no token, and must be on this machine."""
         if not self._given and url.startswith("http://"):
             with contextlib.suppress(RankwatchError):
                 if (address := Address.parse(url.removeprefix("http://"), "console_url")).is_loopback:

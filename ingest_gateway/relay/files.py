@@ -30,7 +30,7 @@ _SERVICE = capture_pb2.DESCRIPTOR.services_by_name["CaptureService"].full_name
 
 
 class FileRelay:
-    """Keeps nothing: it answers only once the console has, and reads no faster than the console writes."""
+    """Stores nothing. It answers only after the console has, and reads no faster than the console writes."""
 
     def __init__(self, port: GrpcPort, desk: CaptureDestination, registry: CollectorRegistry) -> None:
         port.add_unary(_SERVICE, "Report", Right.AGENT, self._report)
@@ -66,7 +66,7 @@ class FileRelay:
             except UnwantedError:
                 raise
             except (RankwatchError, OSError):
-                # An agent that is still writing would get INTERNAL in place of the reason, and try for a day.
+                # Read the rest. An agent that is still writing would get INTERNAL, and retry for a day.
                 async for _ in requests:
                     pass
                 raise

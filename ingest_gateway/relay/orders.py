@@ -22,10 +22,10 @@ _log = logging.getLogger(__name__)
 
 Write = Callable[[ConnectResponse], Awaitable[None]]
 
-# Offers wait this long for others, so that the console hears from each gateway and not from each node.
+# Offers wait this long for others, so that the console gets one report per gateway and not per node.
 _GATHER_S = 0.1
 _RETRY_S = 1.0
-# Far more than the console lets run at once. Past it, the oldest order gives way.
+# Far more than the console runs at once. Past it, the oldest order is dropped.
 _MAX_HELD_ORDERS = 1024
 
 
@@ -65,7 +65,7 @@ class AgentStream:
 
 
 class Relay:
-    """Holds each order until it expires, for agents that connect meanwhile. Meets `OrderBus`."""
+    """An `OrderBus`. It keeps each order until it expires, for agents that connect in the meantime."""
 
     def __init__(self, desk: CaptureDestination, registry: CollectorRegistry) -> None:
         self._desk = desk
@@ -78,7 +78,7 @@ class Relay:
 
     @contextlib.contextmanager
     def open_stream(self, write: Write) -> Iterator[AgentStream]:
-        """Follow a stream for as long as it lasts."""
+        """Track an agent's stream until it ends."""
         stream = AgentStream(write)
         try:
             yield stream
@@ -122,7 +122,7 @@ class Relay:
             search.asked.add(stream.node)
 
     def _add_offer(self, node: str, offer: Offer) -> None:
-        """Take an agent's answer. It speaks only for the node that it said hello as."""
+        """Add an agent's offer. It counts only for the node that the agent named in its hello."""
         search = self._searches.get(offer.capture_id)
         if search is None or node not in search.asked or node in search.answered:
             return
@@ -142,7 +142,7 @@ class Relay:
             del self._searches[ended]
 
     async def run(self) -> None:
-        """Tell the console what was found, until cancelled."""
+        """Report the offers to the console, until cancelled."""
         while True:
             await self._changed.wait()
             await asyncio.sleep(_GATHER_S)

@@ -14,13 +14,13 @@ from rankwatch._internal.kafka.consumer import open_consumer
 from rankwatch._internal.versions import parse_message
 from rankwatch.v1.capture_pb2 import Order
 
-# Someone is waiting for the capture, and its first order lives no longer.
+# A user is waiting for the capture, and its first order expires after this time anyway.
 _SEND_TIMEOUT_S = 10.0
 _ANNOUNCE_INTERVAL_S = 600.0
 
 
 class OrderTopic:
-    """Meets `OrderBus`."""
+    """An `OrderBus` that writes to the topic."""
 
     def __init__(self, producer: AIOKafkaProducer, console_url: str) -> None:
         self._producer = producer

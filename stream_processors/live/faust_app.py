@@ -29,7 +29,7 @@ _STOP_TIMEOUT_S = 5.0
 
 
 class FaustGroup:
-    """A `ConsumerGroup`. Its consumer and heartbeats run on Faust's own thread, so a busy engine stays a member."""
+    """A `ConsumerGroup`. Heartbeats run on Faust's own thread, so a busy engine stays a member."""
 
     def __init__(self, app: Any, topic: str, reader: Consumer) -> None:
         self._app = app

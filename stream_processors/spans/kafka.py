@@ -27,7 +27,7 @@ _AT_A_TIME = 500
 
 
 class _AiokafkaGroup(ConsumerRebalanceListener):  # type: ignore[misc]
-    """A `ConsumerGroup` without Faust. After a rebalance it reads each partition again from the committed offset."""
+    """A `ConsumerGroup` without Faust. After a rebalance it reads again from the committed offsets."""
 
     def __init__(self, brokers: Brokers, dropped: Callable[[str], Counter]) -> None:
         self._opening = open_consumer(brokers, [topics.SPANS], GROUP, dropped, listener=self)

@@ -53,7 +53,7 @@ class Brokers:
         return options
 
     async def check_admission(self) -> None:
-        """Raise if every server answers and turns us away. aiokafka's clients give no reason for that."""
+        """Raise if every server is up but refuses us. aiokafka's clients give no reason for a refusal."""
         options = self.options() | {"request_timeout_ms": _TIMEOUT_MS}
         del options["bootstrap_servers"]
         reason = ""

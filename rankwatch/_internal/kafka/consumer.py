@@ -35,7 +35,7 @@ _LAG_INTERVAL_S = 5.0
 
 @dataclass
 class Consumer:
-    """`follow` and `batches` read the topics that it was opened with. `read_range` needs one with none.
+    """`follow` and `batches` read the topics given to `open_consumer`. For `read_range`, give it none.
 
     Only one read may run at a time. The other methods raise `OSError` while Kafka is down.
     """
@@ -105,7 +105,7 @@ class Consumer:
 
     async def measure_lag(self, gauge: Gauge) -> None:
         """Keep the gauge at the number of unread messages, until cancelled."""
-        # Nothing is fetched while a sink is down, so the client's own figures would stand still.
+        # Nothing is fetched while a sink is down, so the client's own figures would not change.
         while True:
             await asyncio.sleep(_LAG_INTERVAL_S)
             with contextlib.suppress(OSError):

@@ -34,16 +34,16 @@ class PartitionHandler(Protocol):
     has_urgent_result: bool
 
     async def take(self, offset: int, data: bytes) -> None:
-        """Process a message."""
+        """Process a message. Called for each one that the group delivers."""
 
     async def tick(self, end_offset: int, now_ns: int) -> int:
-        """Learn where the partition ended at this time, and return how many messages are still unread."""
+        """Called at each tick with the partition's end. Return how many messages are still unread."""
 
     async def flush(self, *, final: bool = False) -> None:
         """Send results and commit. It follows each tick, and is `final` before the partition is given up."""
 
     def interrupt(self) -> None:
-        """Learn, before a tick, that no message could arrive for a while."""
+        """Called before a tick if no message could arrive for a while. It must not block."""
 
 
 class ConsumerGroup(Protocol):
@@ -53,10 +53,10 @@ class ConsumerGroup(Protocol):
         """Join, and call `assign`, `deliver` and `revoke` on the same loop. An error ends the service."""
 
     async def commit(self, offsets: dict[TopicPartition, int]) -> None:
-        """Wait for the commit. Raise `CommitFailedError` if the group has given the partitions to another."""
+        """Wait for the commit. Raise `CommitFailedError` if another member now owns the partitions."""
 
     def is_rebalancing(self) -> bool:
-        """Tell at once whether this member is still waiting for its partitions."""
+        """Return, without blocking, whether this member is still waiting for its partitions."""
 
 
 H = TypeVar("H", bound=PartitionHandler)
@@ -79,7 +79,7 @@ class PartitionHost(Generic[H]):
         self._urgent = asyncio.Event()
         # Replaced at each rebalance, so that work begun before it cannot bring a partition back.
         self.owned: dict[int, H | None] = {}
-        # From the group's last generation. A partition that comes straight back keeps its handler.
+        # The handlers of the group's last generation. A partition that comes straight back keeps its own.
         self.former: dict[int, H | None] = {}
         self._generation = 0
         self._answered_s = time.monotonic()
@@ -89,7 +89,7 @@ class PartitionHost(Generic[H]):
         self.joined = False
 
     def handlers(self) -> list[H]:
-        """Return those that are open."""
+        """Return the handlers that are open."""
         return [handler for handler in self.owned.values() if handler]
 
     def assign(self, numbers: Iterable[int], generation: int = 0) -> None:
@@ -99,7 +99,7 @@ class PartitionHost(Generic[H]):
         self.former, self._generation = {}, generation
 
     async def revoke(self) -> None:
-        """Give up all partitions. Leave the next owner nothing to repeat, if that can be done soon."""
+        """Give up all partitions. Flush first if that is quick, so that the next owner repeats nothing."""
         with contextlib.suppress(OSError):
             async with asyncio.timeout(_HAND_OVER_TIMEOUT_S), self._lock:
                 await self._flush(final=True)
@@ -161,7 +161,7 @@ class PartitionHost(Generic[H]):
 
     async def _tick(self) -> None:
         owned, now_ns = self.owned, time.time_ns()
-        # Asked of the broker each time, so that its outage is never taken for silent senders.
+        # Ask the broker at every tick, so that a Kafka outage is never mistaken for silent senders.
         ends = await self._reader.end_offsets(self._topic, list(owned))
         if self.outage or time.monotonic() - self._answered_s > _INTERRUPTION_S:
             for handler in self.handlers():

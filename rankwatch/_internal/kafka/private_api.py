@@ -1,4 +1,4 @@
-"""Access to private attributes of aiokafka and Faust. Look each up at start-up, so that a change is loud."""
+"""Private attributes of aiokafka and Faust. Look each up at start-up, so that a change fails early."""
 
 import operator
 from collections.abc import Callable

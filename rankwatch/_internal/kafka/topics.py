@@ -29,7 +29,7 @@ SERVICES = "rankwatch.services"
 DEFAULT_PARTITIONS = 12
 # A cluster that takes longer than this to answer is treated as unreachable.
 TIMEOUT_S = 15.0
-# aiokafka retries at a fixed pace, ten times a second unless told otherwise.
+# aiokafka retries at a fixed interval, by default ten times a second.
 RETRY_BACKOFF_MS = 250
 _STOP_TIMEOUT_S = 5.0
 _MAX_REFUSALS = 3
@@ -96,7 +96,7 @@ async def _create_missing(brokers: Brokers) -> None:
 
 
 async def _missing_topics(admin: Any) -> list[NewTopic]:
-    # Asking for all topics never creates one, as asking by name can.
+    # List all topics, because asking for one by name can create it.
     counts = {topic["topic"]: len(topic["partitions"]) for topic in await admin.describe_topics()}
     partitions = counts.get(EVENTS) or DEFAULT_PARTITIONS
     if counts.get(CHECKPOINTS, partitions) < partitions:
@@ -109,7 +109,7 @@ async def _missing_topics(admin: Any) -> list[NewTopic]:
         if not counts.get(name):
             configs = {key: str(value) for key, value in settings.items()}
             topic = NewTopic(name, count or partitions, 1, topic_configs=configs)
-            # Kafka reads -1 as its default, which NewTopic's constructor does not let through.
+            # For Kafka, -1 means the cluster's default. NewTopic's constructor refuses that value.
             topic.replication_factor = -1
             missing.append(topic)
     return missing
@@ -130,7 +130,7 @@ async def connected(client: Any) -> AsyncIterator[Any]:
     """Start a producer or consumer once the cluster is up, and stop it afterwards."""
     try:
         try:
-            # Finding a server is a client's first step. After that fails, it can be started again.
+            # A client connects before it does anything else, so after that fails it can be started again.
             await retry(client.start, "Lost Kafka while starting; waiting for it.", KafkaConnectionError)
         except KafkaError as error:
             raise ClientRefusedError(f"Kafka refused a client: {error}") from error
