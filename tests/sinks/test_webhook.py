@@ -46,7 +46,7 @@ def registry():
 
 
 @pytest.fixture
-def news(tmp_path):
+def notifications(tmp_path):
     with open_filter(tmp_path, Severity.WARNING) as notifications:
         yield notifications
 
@@ -65,7 +65,7 @@ def count(registry, outcome):
     return registry.get_sample_value("rankwatch_webhook_messages_total", {"outcome": outcome})
 
 
-async def test_only_news_is_posted_and_only_once(sink, receiver):
+async def test_only_notable_changes_are_posted_and_only_once(sink, receiver):
     done = Diagnosis(state="done", attempt=1)
     story = [
         revision(1, "state"),
