@@ -11,7 +11,7 @@ import numpy as np
 from benchmarks.accuracy import scenarios
 from benchmarks.accuracy.judges import JUDGES, Blame, blamed, watch
 from rankwatch.anomalies import Kind
-from stream_processors.simulator import Run, Scenario, run
+from stream_processors.simulator import Scenario, SimulatedJob, run
 from stream_processors.simulator.runs import node_name
 from stream_processors.simulator.scenario import DeviceTimes, FaultKind
 
@@ -28,7 +28,7 @@ class Score:
     false: int = 0
     delays: list[float] = field(default_factory=list)
 
-    def add(self, job: Run, blame: Blame) -> bool:
+    def add(self, job: SimulatedJob, blame: Blame) -> bool:
         culprits = {rank for fault in job.scenario.faults for rank in fault.ranks}
         right = set(blame) == culprits
         self.hits += right and bool(culprits)

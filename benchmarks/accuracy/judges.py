@@ -9,7 +9,7 @@ from rankwatch.v1.summary_pb2 import JobSummary
 from stream_processors import simulator
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
 from stream_processors.engine.support.arrays import runs
-from stream_processors.simulator import Run
+from stream_processors.simulator import SimulatedJob
 
 # Each rank that was blamed, and when it first was, in seconds from the start.
 Blame = dict[int, float]
@@ -18,7 +18,7 @@ _REPORT_EVERY_S = 60.0
 _NVRX_THRESHOLD = 0.75
 
 
-def watch(run: Run) -> tuple[list[Anomaly], JobSummary]:
+def watch(run: SimulatedJob) -> tuple[list[Anomaly], JobSummary]:
     """Return every record that the engine gives, and its last summary."""
     results = simulator.watch(run)
     summaries = [
@@ -27,7 +27,7 @@ def watch(run: Run) -> tuple[list[Anomaly], JobSummary]:
     return [result for result in results if isinstance(result, Anomaly)], summaries[-1]
 
 
-def blamed(run: Run, records: list[Anomaly]) -> Blame:
+def blamed(run: SimulatedJob, records: list[Anomaly]) -> Blame:
     """Count a rank as blamed if any revision of a straggler record ever names it."""
     blame: Blame = {}
     for record in records:
@@ -36,11 +36,11 @@ def blamed(run: Run, records: list[Anomaly]) -> Blame:
     return blame
 
 
-def rankwatch(run: Run) -> Blame:
+def rankwatch(run: SimulatedJob) -> Blame:
     return blamed(run, watch(run)[0])
 
 
-def last_to_arrive(run: Run) -> Blame:
+def last_to_arrive(run: SimulatedJob) -> Blame:
     """Each minute, blame a rank that arrived last at more than half of a group's collectives.
 
     This rule is given perfect clocks. In a group of two, one rank is always last, so it must be last 9 times
@@ -66,7 +66,7 @@ def last_to_arrive(run: Run) -> Blame:
     return blame
 
 
-def nvrx(run: Run) -> Blame:
+def nvrx(run: SimulatedJob) -> Blame:
     """Each minute, blame a rank if the fastest rank's median time over its own is below 0.75.
 
     It is given each rank's true working time, as from instrumented code.
@@ -80,7 +80,7 @@ def nvrx(run: Run) -> Blame:
     return blame
 
 
-JUDGES: dict[str, Callable[[Run], Blame]] = {
+JUDGES: dict[str, Callable[[SimulatedJob], Blame]] = {
     "rankwatch": rankwatch,
     "last to arrive": last_to_arrive,
     "NVRx rule": nvrx,

@@ -16,7 +16,7 @@ from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.output.terminal import new_console, plain
 from stream_processors.readers.writing import write_memory, write_operations
-from stream_processors.simulator import Fault, Run, Scenario, run
+from stream_processors.simulator import Fault, Scenario, SimulatedJob, run
 from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Times
 
 _FAULT_FORM = "KIND[:rank=R[-R],size=S,from=STEP,until=STEP]"
@@ -112,7 +112,7 @@ def _parse_fault(text: str, steps: int) -> Fault:
     return fault
 
 
-def _write(job: Run, out: Path) -> str:
+def _write(job: SimulatedJob, out: Path) -> str:
     recording, one_file = job.recording, out.name.lower().endswith((".csv", ".csv.gz"))
     if one_file and recording.memory:
         raise RankwatchError("A memory fault needs a second table: name a folder with --out.")

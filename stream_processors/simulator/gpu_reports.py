@@ -6,7 +6,7 @@ from rankwatch._internal.model.columns import Array, Columns, pack, unpack
 from rankwatch.v1.events_pb2 import Batch, DeviceQueue, Operations, Progress, Timing
 from stream_processors.engine.support.arrays import append, select
 from stream_processors.simulator.scenario import DeviceTimes, Scenario
-from stream_processors.simulator.timing_windows import Looks
+from stream_processors.simulator.timing_windows import TimingWindows
 
 # A rank reports an operation this long after its GPU has finished it.
 _REPORTED_AFTER_S = (0.5, 3.0)
@@ -19,8 +19,8 @@ _NEVER_S = 1e7
 class GpuReports:
     """Rewrites the batches of a job with enqueue times."""
 
-    def __init__(self, scenario: Scenario, rows: Columns, looks: Looks | None) -> None:
-        self._scenario, self._rows, self._looks = scenario, rows, looks
+    def __init__(self, scenario: Scenario, rows: Columns, windows: TimingWindows | None) -> None:
+        self._scenario, self._rows, self._windows = scenario, rows, windows
         random = np.random.default_rng([scenario.seed, 2])
         self._lag = random.uniform(*_REPORTED_AFTER_S, scenario.ranks)
         self._behind = random.uniform(0, _APART_S, scenario.ranks)
@@ -32,7 +32,7 @@ class GpuReports:
             rows = select(self._rows, self._rows["rank"] // self._scenario.ranks_per_node == node)
             self._nodes[node] = _Node(batch, {**rows, "reported": rows["gpu_end"] + self._lag[rows["rank"]]})
         own, memberships = self._nodes[node], batch.layout.memberships
-        spans = self._looks.spans if self._looks else []
+        spans = self._windows.spans if self._windows else []
         if self._scenario.device_times == DeviceTimes.ALWAYS:
             spans = [(-np.inf, np.inf)]
         rows = own.reported_by(now)

@@ -49,12 +49,16 @@ class Machine:
         check_size(scenario.steps * scenario.ranks)
         self.node = (np.arange(scenario.ranks) // scenario.ranks_per_node).reshape(1, *shape[1:])
 
-        pace = np.exp(random.normal(0, scenario.noise, shape) + random.normal(0, scenario.spread, shape[1:]))
-        pace *= np.exp(random.normal(0, scenario.uneven, (shape[0], 1, shape[2], 1)))
+        time_factor = np.exp(
+            random.normal(0, scenario.noise, shape) + random.normal(0, scenario.spread, shape[1:])
+        )
+        time_factor *= np.exp(random.normal(0, scenario.uneven, (shape[0], 1, shape[2], 1)))
         if shape[STAGE] > 1:
-            pace[:, -1] *= 1 + scenario.last_stage
-        self._pace = pace * (1 + self.planted(FaultKind.SLOW_GPU) + self.planted(FaultKind.SLOWDOWN))
-        self.delay = self.planted(FaultKind.SLOW_HOST) * pace
+            time_factor[:, -1] *= 1 + scenario.last_stage
+        self._time_factor = time_factor * (
+            1 + self.planted(FaultKind.SLOW_GPU) + self.planted(FaultKind.SLOWDOWN)
+        )
+        self.delay = self.planted(FaultKind.SLOW_HOST) * time_factor
         self.delay += _GC_PAUSE_RATIO * (random.random(shape) < scenario.gc_chance)
         if every := scenario.checkpoint_every:
             self.delay[every - 1 :: every, 0, 0, 0] += _CHECKPOINT_STEPS
@@ -83,7 +87,7 @@ class Machine:
 
     def compute(self, share: float, stages: slice = slice(None)) -> None:
         """Do this share of a step's work."""
-        work = share * self.scenario.step_s * self._pace[:, stages]
+        work = share * self.scenario.step_s * self._time_factor[:, stages]
         self.work[:, stages] += work
         self.gpu[:, stages] = np.maximum(self.gpu[:, stages], self.host[:, stages]) + work
         self.host[:, stages] += share * self.scenario.step_s * _HOST_RATIO

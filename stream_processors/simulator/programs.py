@@ -12,7 +12,7 @@ _FORWARD, _BACKWARD, _OPTIMIZER = 0.32, 0.64, 0.04
 _MICROBATCHES_PER_STAGE = 2
 
 
-def _turn_back(machine: Machine) -> None:
+def _end_forward(machine: Machine) -> None:
     machine.read_loss()
     machine.begin_backward()
 
@@ -25,7 +25,7 @@ def _layer(machine: Machine, share: float, op: Op.ValueType = Op.OP_ALL_REDUCE) 
 
 def _data(machine: Machine) -> None:
     machine.compute(_OPTIMIZER + _FORWARD)
-    _turn_back(machine)
+    _end_forward(machine)
     machine.compute(_BACKWARD)
     machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.1)
 
@@ -35,7 +35,7 @@ def _ddp(machine: Machine) -> None:
     machine.compute(_OPTIMIZER)
     for _ in range(layers):
         _layer(machine, _FORWARD)
-    _turn_back(machine)
+    _end_forward(machine)
     for _ in range(layers):
         _layer(machine, _BACKWARD)
         end = machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.32 / layers, wait=False)
@@ -54,7 +54,7 @@ def _fsdp(machine: Machine) -> None:
         machine.wait(gathered)
         gathered = gather()
         _layer(machine, _FORWARD)
-    _turn_back(machine)
+    _end_forward(machine)
     for layer in range(layers):
         machine.wait(gathered)
         if layer < layers - 1:
@@ -70,7 +70,7 @@ def _within_groups(machine: Machine, op: Op.ValueType) -> None:
         for _ in range(machine.scenario.layers):
             _layer(machine, share, op)
         if share == _FORWARD:
-            _turn_back(machine)
+            _end_forward(machine)
     machine.collective(Op.OP_ALL_REDUCE, (REPLICA,), 0.06)
     # The gradient norm.
     machine.collective(Op.OP_ALL_REDUCE, (REPLICA, PLACE), 0.001)

@@ -17,7 +17,7 @@ from stream_processors.simulator.gpu_reports import GpuReports
 from stream_processors.simulator.machine import STAGE, Machine, check_size
 from stream_processors.simulator.programs import PROGRAMS
 from stream_processors.simulator.scenario import DeviceTimes, FaultKind, HostSync, Layout, Scenario, Times
-from stream_processors.simulator.timing_windows import Looks
+from stream_processors.simulator.timing_windows import TimingWindows
 
 # How long a hung job is watched.
 _HUNG_S = 240.0
@@ -45,7 +45,7 @@ class NodeClocks:
 
 
 @dataclass(frozen=True)
-class Run:
+class SimulatedJob:
     """The recording is on each node's own clock. The rest is the truth, in seconds from the start."""
 
     scenario: Scenario
@@ -62,12 +62,12 @@ class Run:
     _gpu_rows: Columns
 
     def batches(
-        self, *, start_utc_s: int | None = None, ended: bool = False, looks: Looks | None = None
+        self, *, start_utc_s: int | None = None, ended: bool = False, windows: TimingWindows | None = None
     ) -> Iterator[Batch]:
         """Yield what the agents send, each with the offset that a round trip would have measured.
 
         `start_utc_s` moves the job in time. With `ended`, its processes exit after the last batch.
-        `looks` is asked for each batch, so what it orders meanwhile takes effect.
+        `windows` is asked for each batch, so what it orders meanwhile takes effect.
         """
         scenario, clocks = self.scenario, self.clocks
         index = {node_name(node): node for node in range(len(clocks.offset_s))}
@@ -87,7 +87,7 @@ class Run:
         asymmetry = random.uniform(-_ROUND_TRIP_ERROR_S, _ROUND_TRIP_ERROR_S, len(index))
         start = scenario.start_utc_s if start_utc_s is None else start_utc_s
         newest: dict[str, Batch] = {}
-        gpus = GpuReports(scenario, self._gpu_rows, looks) if self._gpu_rows else None
+        gpus = GpuReports(scenario, self._gpu_rows, windows) if self._gpu_rows else None
         for batch in to_batches(self.recording, sending):
             node = index[batch.node]
             elapsed = (batch.end_ns + batch.clock.utc_offset_ns) / 1e9 - scenario.start_utc_s
@@ -126,15 +126,15 @@ def node_name(node: int) -> str:
     return f"sim-{node:04d}"
 
 
-def watch(job: Run) -> list[Result]:
+def watch(job: SimulatedJob) -> list[Result]:
     """Return all that an engine says of a job, each of whose batches arrives soon after it ends."""
     scenario, engine, results = job.scenario, Engine(), []
-    looks = Looks(scenario.start_utc_s) if scenario.device_times == DeviceTimes.LOOKS else None
-    for batch in job.batches(looks=looks):
+    windows = TimingWindows(scenario.start_utc_s) if scenario.device_times == DeviceTimes.LOOKS else None
+    for batch in job.batches(windows=windows):
         new = engine.ingest(batch, batch.end_ns + batch.clock.utc_offset_ns + round(scenario.batch_s * 1e8))
-        if looks:
+        if windows:
             for result in new:
-                looks.follow(result)
+                windows.follow(result)
         results += new
     return results + engine.finish()
 
@@ -144,7 +144,7 @@ def simulate(scenario: Scenario) -> Iterator[Batch]:
     return run(scenario).batches()
 
 
-def run(scenario: Scenario) -> Run:
+def run(scenario: Scenario) -> SimulatedJob:
     """Simulate a job."""
     scenario.check()
     random = np.random.default_rng(scenario.seed)
@@ -196,7 +196,7 @@ def run(scenario: Scenario) -> Run:
     marks["time_ns"] = clocks.read_ns(marks["rank"] // scenario.ranks_per_node, marks.pop("time"))
     gpu_rows = {**rows, "start_ns": start_ns} if scenario.timing == Times.ENQUEUE else {}
     work = machine.work.reshape(scenario.steps, -1)
-    return Run(scenario, recording, clocks, starts, work, end_s, marks, gpu_rows)
+    return SimulatedJob(scenario, recording, clocks, starts, work, end_s, marks, gpu_rows)
 
 
 def _marks(machine: Machine, rows: Columns, starts: Array, graph_from: int) -> Columns:

@@ -12,14 +12,14 @@ _LISTED_S = 2.5
 _AGAIN_AFTER_S = 600.0
 
 
-class Looks:
-    """The looks of one job."""
+class TimingWindows:
+    """The windows of one job."""
 
     def __init__(self, start_utc_s: int) -> None:
         # When each begins and ends, in seconds from the job's start.
         self.spans: list[tuple[float, float]] = []
         self._start_utc_s = start_utc_s
-        # The open slowdowns of unknown cause, and whether each has had its look; the verdicts from looks.
+        # The open slowdowns of unknown cause, and whether each has had its look; the verdicts from windows.
         self._slowdowns: dict[str, bool] = {}
         self._found: set[str] = set()
         # The last rise of the step time that had a look, and when.

@@ -15,7 +15,7 @@ from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine import Engine
 from stream_processors.engine.support.arrays import select
 from stream_processors.simulator import Fault, Scenario, run, simulate, watch
-from stream_processors.simulator.timing_windows import Looks
+from stream_processors.simulator.timing_windows import TimingWindows
 from tests.stream_processors.engine.detectors.test_verdicts import slow, with_samples
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, utc_ns, verdicts
 
@@ -37,9 +37,9 @@ def watched(**changes):
 
 
 def with_looks(*spans, **changes):
-    looks = Looks(CUDA.start_utc_s)
-    looks.spans = list(spans)
-    return list(run(replace(CUDA, **changes)).batches(looks=looks))
+    windows = TimingWindows(CUDA.start_utc_s)
+    windows.spans = list(spans)
+    return list(run(replace(CUDA, **changes)).batches(windows=windows))
 
 
 def elapsed(time_ns):
