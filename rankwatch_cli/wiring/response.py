@@ -157,7 +157,7 @@ def _own_url(service: Service) -> str:
 def _publisher_for(engine: Cluster | LocalProcessor) -> Publish:
     async def publish(envelope: bytes, key: str | None) -> None:
         if isinstance(engine, LocalProcessor):
-            await engine.tell(envelope)
+            await engine.store_envelope(envelope)
             return
         producer = engine.producer
         async with topics.kafka_timeout():

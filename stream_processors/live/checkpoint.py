@@ -72,7 +72,7 @@ class Checkpoint:
                     index["replay_offset"],
                     {key: (states.read(size), from_ns) for key, size, from_ns in index["states"]},
                     [anomalies.from_dict(record) for record in index["open_anomalies"]],
-                    {node: (event_ns, heard_ns) for node, (event_ns, heard_ns) in index["nodes"].items()},
+                    {node: (event_ns, arrived_ns) for node, (event_ns, arrived_ns) in index["nodes"].items()},
                 )
         except NewerFormatError:
             raise

@@ -72,9 +72,9 @@ class LocalProcessor:
     async def store(self, key: str, data: bytes) -> None:
         """Journal the batch and judge it."""
         for envelope in join_envelopes([data], time.time_ns()):
-            await self.tell(envelope)
+            await self.store_envelope(envelope)
 
-    async def tell(self, envelope: bytes) -> None:
+    async def store_envelope(self, envelope: bytes) -> None:
         """Journal an envelope and judge it."""
         async with self._lock:
             try:

@@ -18,7 +18,7 @@ from sinks.prometheus.sink import PrometheusSink
 from stream_processors.engine import Engine
 from stream_processors.live.checkpoint import Checkpoint, DamagedCheckpointError
 from stream_processors.live.meters import Meters
-from stream_processors.live.schedule import Schedule
+from stream_processors.live.schedule import CheckpointSchedule
 
 _log = logging.getLogger(__name__)
 
@@ -26,14 +26,14 @@ _log = logging.getLogger(__name__)
 TICK_S = 0.5
 # Agents take up to 10 s to notice that an outage is over. Until then, silence says nothing about their jobs.
 _RECONNECT_NS = 30 * 10**9
-_JUST_HEARD_NS = 2 * 10**9
+_RECENT_DATA_NS = 2 * 10**9
 # The offset to replay from is found to within this much arrival time.
 _INDEX_STEP_NS = 10**9
 # Past this, reading waits until the results are out.
 _MAX_UNSENT = 1000
 
 
-class Log(Protocol):
+class PartitionLog(Protocol):
     """Holds a partition's envelopes and checkpoints. Reading and saving raise `OSError` while it is down."""
 
     def read(self, start: int, stop: int) -> AsyncGenerator[tuple[int, bytes], None]:
@@ -58,7 +58,7 @@ class Partition:
     Calls must not overlap. After an `OSError` a call can be made again, and nothing is lost.
     """
 
-    def __init__(self, log: Log, sink: Sink, policy: ThresholdPolicy, meters: Meters) -> None:
+    def __init__(self, log: PartitionLog, sink: Sink, policy: ThresholdPolicy, meters: Meters) -> None:
         self._log = log
         self._sink = sink
         self._engine = Engine(policy, on_error=_log_failure)
@@ -67,7 +67,7 @@ class Partition:
         self._open: dict[str, Anomaly] = {}
         # Arrival times in rising order, each with the first offset that may have arrived then or later.
         self._index: deque[tuple[int, int]] = deque()
-        self._schedule = Schedule()
+        self._schedule = CheckpointSchedule()
         self._advanced_ns = 0
         self._resumed_ns: int | None = None
         # The series of its jobs, which leave a worker with the partition.
@@ -188,18 +188,18 @@ class Partition:
         if replay_from_ns is not None:
             for batch in envelope.batches:
                 if received_ns >= replay_from_ns.get(key_of(batch), received_ns + 1):
-                    self._judge(batch, received_ns, valid)
+                    self._ingest_batch(batch, received_ns, valid)
             return []
         problems = []
         for batch in envelope.batches:
-            if problem := self._judge(batch, received_ns, valid):
+            if problem := self._ingest_batch(batch, received_ns, valid):
                 problems.append(problem)
             elif not batch.HasField("job"):
                 self.metrics.nodes.add(batch, received_ns)
         self._meters.processed.inc(len(envelope.batches) - len(problems))
-        return problems + self._take_notes(envelope) if envelope.notes else problems
+        return problems + self._ingest_control_events(envelope) if envelope.notes else problems
 
-    def _judge(self, batch: Batch, received_ns: int, valid: bool) -> str:
+    def _ingest_batch(self, batch: Batch, received_ns: int, valid: bool) -> str:
         try:
             if not valid:
                 validate(batch)
@@ -212,7 +212,7 @@ class Partition:
             return f"the engine failed on it ({type(error).__name__})"
         return ""
 
-    def _take_notes(self, envelope: Envelope) -> list[str]:
+    def _ingest_control_events(self, envelope: Envelope) -> list[str]:
         try:
             for note in envelope.notes:
                 self._collect(self._engine.note(note, envelope.received_utc_ns))
@@ -237,7 +237,7 @@ class Partition:
         awaited_before_ns = 0
         if abs(now_utc_ns - self._resumed_ns) <= _RECONNECT_NS:
             # What was heard a moment before is not waiting to reconnect, and may be a job that has ended.
-            awaited_before_ns = self._resumed_ns - _JUST_HEARD_NS
+            awaited_before_ns = self._resumed_ns - _RECENT_DATA_NS
         self._collect(self._engine.advance(now_utc_ns, awaited_before_ns=awaited_before_ns))
 
     def _collect(self, results: Sequence[Result]) -> None:

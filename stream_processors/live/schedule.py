@@ -10,7 +10,7 @@ _LONGEST_INTERVAL_S = 60.0
 _COST_RATIO = 0.0025
 
 
-class Schedule:
+class CheckpointSchedule:
     """Nothing is due until something has changed."""
 
     def __init__(self) -> None:

@@ -137,7 +137,9 @@ def read_dump(path: Path, data: bytes) -> Dump:
                 "end each dump's name with its global rank"
             )
     entries.sort(key=lambda entry: entry.record_id)
-    return Dump(path, path.stat().st_mtime_ns, rank, members, statuses, _settle_batches(entries, statuses))
+    return Dump(
+        path, path.stat().st_mtime_ns, rank, members, statuses, _apply_batch_outcomes(entries, statuses)
+    )
 
 
 def _load_json(path: Path, data: bytes) -> Any:
@@ -159,7 +161,7 @@ def _rank_in_name(path: Path) -> int:
     return int(found[1])
 
 
-def _whole(value: Any, limit: int, lowest: int = 0) -> int:
+def _bounded_int(value: Any, limit: int, lowest: int = 0) -> int:
     # The JSON form has some numbers as text.
     number = int(value)
     if not lowest <= number < limit:
@@ -175,12 +177,12 @@ def _name(value: Any) -> str:
 
 def _ranks(value: Any) -> tuple[int, ...]:
     listed = value.strip("[] ").replace(",", " ").split() if isinstance(value, str) else value
-    return tuple(dict.fromkeys(_whole(rank, MAX_RANKS) for rank in listed))
+    return tuple(dict.fromkeys(_bounded_int(rank, MAX_RANKS) for rank in listed))
 
 
 def _status(status: Any) -> Status:
     enqueued, completed = (status[f"last_{stage}_collective"] for stage in ("enqueued", "completed"))
-    return Status(max(_whole(enqueued, MAX_SEQ, -1), 0), max(_whole(completed, MAX_SEQ, -1), 0))
+    return Status(max(_bounded_int(enqueued, MAX_SEQ, -1), 0), max(_bounded_int(completed, MAX_SEQ, -1), 0))
 
 
 def _entry(entry: Any) -> Entry:
@@ -194,17 +196,17 @@ def _entry(entry: Any) -> Entry:
     if not isinstance(retired, bool):
         raise ValueError("`retired` is neither true nor false")
     return Entry(
-        record_id=_whole(entry["record_id"], MAX_SEQ),
-        pg_id=_whole(entry["pg_id"], MAX_SEQ),
+        record_id=_bounded_int(entry["record_id"], MAX_SEQ),
+        pg_id=_bounded_int(entry["pg_id"], MAX_SEQ),
         group=_name(entry["process_group"][0]),
         op=op,
         closes_batch=title == "coalesced",
-        seq=_whole(entry["collective_seq_id"], MAX_SEQ),
-        p2p_seq=_whole(entry["p2p_seq_id"], MAX_SEQ),
+        seq=_bounded_int(entry["collective_seq_id"], MAX_SEQ),
+        p2p_seq=_bounded_int(entry["p2p_seq_id"], MAX_SEQ),
         is_p2p=op in (events.OP_SEND, events.OP_RECV) or entry.get("is_p2p") is True,
-        peer=_whole(peer[1], MAX_RANKS) if peer else -1,
-        created_ns=_whole(entry["time_created_ns"], MAX_TIME_NS),
-        duration_ns=-1 if duration_ms is None else _whole(round(float(duration_ms) * 1e6), MAX_TIME_NS),
+        peer=_bounded_int(peer[1], MAX_RANKS) if peer else -1,
+        created_ns=_bounded_int(entry["time_created_ns"], MAX_TIME_NS),
+        duration_ns=-1 if duration_ms is None else _bounded_int(round(float(duration_ms) * 1e6), MAX_TIME_NS),
         timeout_ns=int(entry.get("timeout_ms", 0)) * 10**6,
         size_bytes=_size_bytes(entry),
         on_gloo=on_gloo,
@@ -218,10 +220,10 @@ def _size_bytes(entry: Any) -> int:
     total = 0
     for shape, dtype in zip(entry.get("input_sizes", ()), entry.get("input_dtypes", ()), strict=False):
         total += math.prod(map(int, shape[:_MAX_DIMENSIONS])) * _ELEMENT_BYTES.get(dtype, 0)
-    return _whole(total, 2**63)
+    return _bounded_int(total, 2**63)
 
 
-def _settle_batches(entries: list[Entry], statuses: dict[int, Status]) -> list[Entry]:
+def _apply_batch_outcomes(entries: list[Entry], statuses: dict[int, Status]) -> list[Entry]:
     """Give batched operations their batch's outcome. Their own entries stay `scheduled` for ever."""
 
     def batch(entry: Entry) -> tuple[int, int, int]:

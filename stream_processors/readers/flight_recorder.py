@@ -40,7 +40,7 @@ READER = Reader("a Flight Recorder dump", match_dump, _read)
 
 def _join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Recording:
     """Return the operations, groups and standings in a job's dumps."""
-    dumps = _tell_groups_apart(_one_for_each_rank(found))
+    dumps = _rename_ambiguous_groups(_one_for_each_rank(found))
     members = _members(dumps)
     ranks = {dump.rank for dump in dumps}
     if absent := {rank for group in members.values() for rank in group} - ranks:
@@ -77,7 +77,7 @@ def _one_for_each_rank(dumps: Sequence[Dump]) -> list[Dump]:
     return [by_rank[rank] for rank in sorted(by_rank)]
 
 
-def _tell_groups_apart(dumps: list[Dump]) -> list[Dump]:
+def _rename_ambiguous_groups(dumps: list[Dump]) -> list[Dump]:
     """Rename groups that share a name, as the parts of one `split_group` can, after their first member."""
     variants: dict[str, set[tuple[int, ...]]] = defaultdict(set)
     for dump in dumps:

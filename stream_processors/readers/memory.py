@@ -26,10 +26,10 @@ _SHARED_TIMES_RATIO = 0.3
 
 
 @dataclass(frozen=True)
-class Series:
+class GpuReadings:
     """Readings that belong to one GPU, from a file that does not say which rank uses it."""
 
-    # Series with the same identity are one GPU. It is also how warnings name it.
+    # GpuReadings with the same identity are one GPU. It is also how warnings name it.
     identity: str
     node: str
     # The rank that it gets unless another GPU has that one.
@@ -49,7 +49,7 @@ class MemoryPart(Part):
     def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
         super().__init__(nodes, warnings)
         self._ranked: list[Columns] = []
-        self.unranked: list[Series] = []
+        self.unranked: list[GpuReadings] = []
 
     def add(self, table: Table) -> int:
         """Read one memory table and return its number of rows."""
@@ -74,7 +74,7 @@ class MemoryPart(Part):
             if len(np.unique(part["time_s"])) < (1 - _SHARED_TIMES_RATIO) * distinct:
                 table.warn("many readings share a time: if they are of several GPUs, add a `rank` column.")
             identity = f"{nodes[code]} in {table.path}" if nodes[code] else str(table.path)
-            self.unranked.append(Series(identity, nodes[code], int(in_name[1]) if in_name else 0, part))
+            self.unranked.append(GpuReadings(identity, nodes[code], int(in_name[1]) if in_name else 0, part))
         return len(rows["line"])
 
     def add_to(self, recording: Recording) -> Recording:

@@ -88,14 +88,14 @@ class OperationsPart(Part):
         _keep(rows, np.lexsort([rows[name] for name in ("end_s", "op", "start_s", "seq", *counter[::-1])]))
 
         # A row written at an operation's start repeats the one written at its end, which sorts first.
-        repeated = _as_before(rows, *counter, "seq", "start_s", "op")
-        repeated &= _as_before(rows, "end_s") | (rows["end_s"] == NEVER)
+        repeated = _same_as_previous(rows, *counter, "seq", "start_s", "op")
+        repeated &= _same_as_previous(rows, "end_s") | (rows["end_s"] == NEVER)
         if repeated.any():
             first = self._where(rows, int(repeated.argmax()))
             self._warnings.append(f"{repeated.sum():,} repeated rows were read once, such as {first}.")
             _keep(rows, ~repeated)
 
-        counted_on = _as_before(rows, *counter, "seq")
+        counted_on = _same_as_previous(rows, *counter, "seq")
         if (clash := counted_on & (rows["seq"] >= 0)).any():
             at = int(clash.argmax())
             raise FormatError(
@@ -132,8 +132,8 @@ def _direction(rows: Columns) -> Array:
 
 def _check(table: Table, rows: Columns) -> None:
     _, memberships = np.unique(rows["group"] * MAX_RANKS + rows["rank"], return_index=True)
-    if (crowded := np.bincount(rows["rank"][memberships]) > _MAX_GROUPS_PER_RANK).any():
-        rank = crowded.argmax()
+    if (too_many := np.bincount(rows["rank"][memberships]) > _MAX_GROUPS_PER_RANK).any():
+        rank = too_many.argmax()
         raise table.error(
             np.sort(rows["line"][memberships][rows["rank"][memberships] == rank])[_MAX_GROUPS_PER_RANK],
             f"rank {rank} is in more than {_MAX_GROUPS_PER_RANK:,} groups: is `group` the process group?",
@@ -149,7 +149,7 @@ def _keep(rows: Columns, selection: Array) -> None:
         rows[name] = column[selection]
 
 
-def _as_before(rows: Columns, *names: str) -> Array:
+def _same_as_previous(rows: Columns, *names: str) -> Array:
     """Mark each row that equals the one before it in these columns."""
     same = np.logical_and.reduce([rows[name][1:] == rows[name][:-1] for name in names])
     return np.concatenate([[False], same])

@@ -73,12 +73,12 @@ class SpanCounter:
         """Count a message, or raise `FormatError`. `now_ns` only reins in a gateway whose clock is wrong."""
         self._next_offset = offset + 1
         group = decode_group(data)
-        came_ns = min(group.received_utc_ns, now_ns + _SKEW_NS)
-        if came_ns < self.clock_ns - _SKEW_NS:
-            came_ns = self.clock_ns
-        elif came_ns > self.clock_ns:
-            self.clock_ns = came_ns
-            self.settle_due(came_ns)
+        arrived_ns = min(group.received_utc_ns, now_ns + _SKEW_NS)
+        if arrived_ns < self.clock_ns - _SKEW_NS:
+            arrived_ns = self.clock_ns
+        elif arrived_ns > self.clock_ns:
+            self.clock_ns = arrived_ns
+            self.settle_due(arrived_ns)
         if group.readings:
             service = group.origins[0].service
             self._readings.append(
@@ -90,7 +90,7 @@ class SpanCounter:
         trace = self._traces.get(trace_id) or _Trace(offset, self.clock_ns)
         held = len(trace.nodes)
         for node in nodes:
-            if self._count(trace_id, trace, node, came_ns):
+            if self._count(trace_id, trace, node, arrived_ns):
                 trace.nodes.append(node)
                 if not node.parent_id:
                     trace.wait_ns = _WITH_ROOT_NS
@@ -101,13 +101,13 @@ class SpanCounter:
             self.outcomes["processed"] += added
             self._hold(trace_id, trace)
 
-    def _count(self, trace_id: bytes, trace: _Trace, node: SpanNode, came_ns: int) -> bool:
+    def _count(self, trace_id: bytes, trace: _Trace, node: SpanNode, arrived_ns: int) -> bool:
         key = hash((trace_id, node.id, node.start_ns))
         if key in self._seen:
             self.outcomes["repeated"] += 1
             return False
-        if late := not came_ns - _LATENESS_NS <= node.end_ns <= came_ns + _SKEW_NS:
-            node.counted_ns = came_ns
+        if late := not arrived_ns - _LATENESS_NS <= node.end_ns <= arrived_ns + _SKEW_NS:
+            node.counted_ns = arrived_ns
         start_ns = node.counted_ns - node.counted_ns % WINDOW_NS
         window = self._windows.get(start_ns) or self._windows.setdefault(
             start_ns, _Window(trace.first_offset)
