@@ -12,17 +12,8 @@ from rankwatch.errors import FormatError, NewerFormatError
 
 _FORMAT_VERSION = 1
 # What one wrong byte can make the readers of ZIP and JSON raise.
-_DAMAGE = (
-    zipfile.BadZipFile,
-    zlib.error,
-    EOFError,
-    FormatError,
-    KeyError,
-    OSError,
-    RuntimeError,
-    TypeError,
-    ValueError,
-)
+_ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
+_INDEX_ERRORS = (FormatError, KeyError, TypeError, ValueError)
 
 
 class DamagedCheckpointError(FormatError):
@@ -76,5 +67,5 @@ class Checkpoint:
                 )
         except NewerFormatError:
             raise
-        except _DAMAGE as error:
+        except _ZIP_ERRORS + _INDEX_ERRORS as error:
             raise DamagedCheckpointError(f"the checkpoint is damaged ({error})") from error

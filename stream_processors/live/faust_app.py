@@ -54,9 +54,8 @@ class FaustGroup:
             host.assign(numbers, app.consumer_generation_id)
 
         app = self._app
-        app.agent(
-            app.topic(self._topic, key_serializer="raw", value_serializer="raw", acks=False), name="judge"
-        )(consume)
+        topic = app.topic(self._topic, key_serializer="raw", value_serializer="raw", acks=False)
+        app.agent(topic, name="judge")(consume)
         app.on_partitions_revoked.connect(on_revoked)
         app.on_partitions_assigned.connect(on_assigned)
         self._starting = asyncio.create_task(app.start())

@@ -5,6 +5,7 @@ import contextlib
 import json
 import secrets
 from collections.abc import AsyncGenerator, Awaitable, Callable
+from dataclasses import dataclass
 
 from aiokafka import AIOKafkaProducer, TopicPartition
 from prometheus_client import Counter
@@ -25,6 +26,7 @@ _MANIFEST_VERSION = 1
 _MAX_COPIES_UNDER_WAY = 64
 
 
+@dataclass
 class KafkaLog:
     """Checkpoints go to the same partition number of a compacted topic, in chunks and then a manifest.
 
@@ -33,20 +35,14 @@ class KafkaLog:
     that reaches furthest wins. So a former owner that still writes harms nothing.
     """
 
-    def __init__(
-        self,
-        number: int,
-        reader: Consumer,
-        producer: AIOKafkaProducer,
-        commit: Callable[[int], Awaitable[object]],
-        uncopied: Counter,
-    ) -> None:
-        """`commit` raises `OSError` once the group has given the partition to another."""
-        self._number = number
-        self._reader = reader
-        self._producer = producer
-        self._commit = commit
-        self._uncopied = uncopied
+    _number: int
+    _reader: Consumer
+    _producer: AIOKafkaProducer
+    # Raises `OSError` once the group has given the partition to another processor.
+    _commit: Callable[[int], Awaitable[object]]
+    _uncopied: Counter
+
+    def __post_init__(self) -> None:
         self._manifest_key = _MANIFEST + secrets.token_hex(8).encode()
         self._stored: set[bytes] = set()
         self._copying: set[asyncio.Task[None]] = set()
@@ -82,9 +78,8 @@ class KafkaLog:
         # A successor resumes from the checkpoint whatever the group's offset, so this may come first.
         await self._commit(checkpoint.next_offset)
         data, name = checkpoint.encode(), secrets.token_hex(8)
-        chunks = {
-            f"{name}/{at}".encode(): data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)
-        }
+        starts = range(0, len(data), CHUNK_BYTES)
+        chunks = {f"{name}/{at}".encode(): data[at : at + CHUNK_BYTES] for at in starts}
         manifest = {
             "format_version": _MANIFEST_VERSION,
             "next_offset": checkpoint.next_offset,

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from aiokafka import AIOKafkaProducer
 
-from rankwatch._internal.kafka import topics as _topics
+from rankwatch._internal.kafka import topics
 from rankwatch._internal.kafka.consumer import Consumer
 from rankwatch._internal.kafka.partition_host import ConsumerGroup, PartitionHost
 from rankwatch._internal.model.thresholds import ThresholdPolicy
@@ -37,6 +38,7 @@ class _End(NamedTuple):
     moved_ns: int
 
 
+@dataclass
 class _FencedSink:
     """Asks the group before it publishes an anomaly.
 
@@ -44,9 +46,8 @@ class _FencedSink:
     on the topic what their new owner has resolved.
     """
 
-    def __init__(self, sink: Sink, confirm: Callable[[], Awaitable[None]]) -> None:
-        self._sink = sink
-        self._confirm = confirm
+    _sink: Sink
+    _confirm: Callable[[], Awaitable[None]]
 
     async def write(self, results: Sequence[Result]) -> None:
         if any(isinstance(result, Anomaly) for result in results):
@@ -76,22 +77,19 @@ class _KafkaPartition(Partition):
         return lag
 
 
+@dataclass
 class KafkaProcessor:
     """Restores each partition that the group assigns, and reports the health of them all."""
 
-    def __init__(
-        self,
-        group: ConsumerGroup,
-        reader: Consumer,
-        producer: AIOKafkaProducer,
-        policy: ThresholdPolicy,
-        meters: Meters,
-    ) -> None:
-        self._reader = reader
-        self._producer = producer
-        self._policy = policy
-        self._meters = meters
-        self.host = PartitionHost(_topics.EVENTS, group, reader, self._restore, TICK_S, meters.lag_messages)
+    _group: ConsumerGroup
+    _reader: Consumer
+    _producer: AIOKafkaProducer
+    _policy: ThresholdPolicy
+    _meters: Meters
+
+    def __post_init__(self) -> None:
+        meters = self._meters
+        self.host = PartitionHost(topics.EVENTS, self._group, self._reader, self._restore, TICK_S, meters.lag)
         meters.partitions.set_function(lambda: len(self.host.handlers()))
         meters.lag_s.set_function(lambda: max([0, *(each.lag_ns for each in self.host.handlers())]) / 1e9)
 
@@ -115,12 +113,12 @@ class KafkaProcessor:
             await self.host.commit(number, partition, offset)
 
         log = KafkaLog(number, self._reader, self._producer, commit, self._meters.uncopied)
-        topics = TopicSink(self._producer, encode, self._meters.oversize)
-        sink = _FencedSink(topics, lambda: commit(partition.next_offset))
+        results = TopicSink(self._producer, encode, self._meters.oversize)
+        sink = _FencedSink(results, lambda: commit(partition.next_offset))
         partition: _KafkaPartition = _KafkaPartition(log, sink, self._policy, self._meters)
         try:
             await partition.restore()
         except NewerFormatError as error:
-            raise NewerFormatError(f"Cannot take over {_topics.EVENTS}-{number}: {error}") from error
+            raise NewerFormatError(f"Cannot take over {topics.EVENTS}-{number}: {error}") from error
         self._meters.progress_s = time.monotonic()
         return partition

@@ -33,9 +33,8 @@ class Journal:
     def append(self, envelope: bytes) -> int:
         """Store an envelope and return its offset."""
         with transaction(self._database):
-            return (
-                self._database.execute("INSERT INTO envelopes (data) VALUES (?)", (envelope,)).lastrowid or 0
-            )
+            cursor = self._database.execute("INSERT INTO envelopes (data) VALUES (?)", (envelope,))
+        return cursor.lastrowid or 0
 
     async def end_offset(self) -> int:
         return int(self._database.execute("SELECT total(seq) + 1 FROM sqlite_sequence").fetchone()[0])

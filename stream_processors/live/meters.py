@@ -22,7 +22,7 @@ class Meters:
         self.expired, self.oversize, self.uncopied = map(
             dropped.labels, ("expired_message", "oversize_result", "rejected_copy")
         )
-        self.lag_messages = metrics.PROCESSOR_LAG.gauge(registry)
+        self.lag = metrics.PROCESSOR_LAG.gauge(registry)
         self.lag_s = metrics.PROCESSOR_LAG_TIME.gauge(registry)
         self.partitions = metrics.PROCESSOR_PARTITIONS.gauge(registry)
         self.anomaly_delay = metrics.PROCESSOR_ANOMALY_DELAY.histogram(registry, _DELAY_BUCKETS_S)

@@ -34,7 +34,10 @@ _MAX_UNSENT = 1000
 
 
 class PartitionLog(Protocol):
-    """Holds a partition's envelopes and checkpoints. Reading and saving raise `OSError` while it is down."""
+    """Holds a partition's envelopes and checkpoints. Its `Partition` calls it on the event loop.
+
+    Methods may wait for Kafka or the disk, and raise `OSError` while the log is down.
+    """
 
     def read(self, start: int, stop: int) -> AsyncGenerator[tuple[int, bytes], None]:
         """Yield the offset and content of each envelope of the range that is still kept."""

@@ -146,9 +146,8 @@ def _load_json(path: Path, data: bytes) -> Any:
     try:
         return json.load(open_text(data))
     except json.JSONDecodeError as error:
-        raise FormatError(
-            f"{path}, line {error.lineno}: the JSON is damaged or cut off: {error.msg}"
-        ) from error
+        where = f"{path}, line {error.lineno}"
+        raise FormatError(f"{where}: the JSON is damaged or cut off: {error.msg}") from error
     except (ValueError, RecursionError) as error:
         raise FormatError(f"{path}: the JSON cannot be read: {error}") from error
 

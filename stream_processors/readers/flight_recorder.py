@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -18,12 +18,11 @@ from stream_processors.readers.source import Part, ReplaySource
 _DEFAULT_GROUP = "0"
 
 
+@dataclass
 class DumpsPart(Part):
     """Gathers the dumps of all ranks."""
 
-    def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
-        super().__init__(nodes, warnings)
-        self.dumps: list[Dump] = []
+    dumps: list[Dump] = field(default_factory=list)
 
     def add_to(self, recording: Recording) -> Recording:
         return _join_dumps(recording.name, self.dumps, self._warnings) if self.dumps else recording

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 
@@ -16,7 +16,6 @@ from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS
 from rankwatch._internal.model.columns import Columns
 from rankwatch.errors import FormatError
 from stream_processors.engine.offline.recording import MemoryTable, Recording
-from stream_processors.readers.nodes import place_ranks
 from stream_processors.readers.source import Part, ReplaySource
 
 AMOUNTS = ("used_bytes", "total_bytes", "allocated_bytes")
@@ -43,13 +42,12 @@ def stem(path: Path) -> str:
     return encodable(name)[:MAX_NAME_LENGTH]
 
 
+@dataclass
 class MemoryPart(Part):
     """Gathers the readings of any number of memory tables and `nvidia-smi` logs."""
 
-    def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
-        super().__init__(nodes, warnings)
-        self._ranked: list[Columns] = []
-        self.unranked: list[GpuReadings] = []
+    _ranked: list[Columns] = field(default_factory=list)
+    unranked: list[GpuReadings] = field(default_factory=list)
 
     def add(self, table: Table) -> int:
         """Read one memory table and return its number of rows."""
@@ -64,7 +62,7 @@ class MemoryPart(Part):
         rows = table.read(columns)
         if "rank" in rows:
             if "node" in rows:
-                place_ranks(table, rows, node_names, self._nodes)
+                self._place_ranks(table, rows, node_names)
             self._ranked.append(rows)
             return len(rows["line"])
         in_name = re.search(r"rank[-_]?(\d{1,5})(?!\d)", table.path.name, re.IGNORECASE)
@@ -78,9 +76,9 @@ class MemoryPart(Part):
         return len(rows["line"])
 
     def add_to(self, recording: Recording) -> Recording:
-        return replace(recording, memory=self._table(with_operations=recording.operations is not None))
+        return replace(recording, memory=self._table(recording.operations is not None))
 
-    def _table(self, *, with_operations: bool) -> MemoryTable | None:
+    def _table(self, with_operations: bool) -> MemoryTable | None:
         """Return all readings by rank and time, each only once."""
         parts = self._ranked + self._give_ranks(with_operations)
         if not parts:

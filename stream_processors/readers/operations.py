@@ -1,6 +1,6 @@
 """Operations tables, joined into one table of the recording."""
 
-from dataclasses import fields, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +14,6 @@ from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.errors import FormatError
 from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_ENQUEUE
 from stream_processors.engine.offline.recording import OperationTable, Recording
-from stream_processors.readers.nodes import place_ranks
 from stream_processors.readers.source import Part, ReplaySource
 
 # Stands in the `seq` of a table without that column, until its rows are numbered.
@@ -23,21 +22,20 @@ _BY_ORDER = -2
 _MAX_GROUPS_PER_RANK = 1024
 
 
+@dataclass
 class OperationsPart(Part):
     """Gathers the rows of any number of operations tables."""
 
-    def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
-        super().__init__(nodes, warnings)
-        self._groups = Names()
-        self._paths: list[Path] = []
-        self._parts: list[Columns] = []
+    _groups: Names = field(default_factory=Names)
+    _paths: list[Path] = field(default_factory=list)
+    _parts: list[Columns] = field(default_factory=list)
 
     def add(self, table: Table) -> int:
         """Read one table and return its number of rows."""
         node_names = Names()
         rows = read_operations(table, self._groups, node_names)
         if "node" in rows:
-            place_ranks(table, rows, node_names, self._nodes)
+            self._place_ranks(table, rows, node_names)
             del rows["node"]
         self._fill_in(table, rows)
         _check(table, rows)
@@ -160,11 +158,8 @@ def _join(first: OperationTable | None, second: OperationTable | None) -> Operat
         return first or second
     groups = {name: code for code, name in enumerate(dict.fromkeys(first.groups + second.groups))}
     second = replace(second, group=np.array([groups[name] for name in second.groups])[second.group])
-    columns = {
-        column.name: np.concatenate([getattr(first, column.name), getattr(second, column.name)])
-        for column in fields(OperationTable)
-        if column.name != "groups"
-    }
+    names = vars(first).keys() - {"groups"}
+    columns = {name: np.concatenate([getattr(first, name), getattr(second, name)]) for name in names}
     return OperationTable(groups=tuple(groups), **columns)
 
 

@@ -1,7 +1,6 @@
 """Where each rank stood in each group, worked out from the Flight Recorder dumps of a whole job."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from rankwatch.v1 import events_pb2 as events
@@ -23,9 +22,7 @@ _MAX_LEAD = 2000
 _TIMED_OUT_WINDOW_S = (-0.1, 30.0)
 
 
-def final_progress(
-    dumps: Sequence[Dump], members: Mapping[str, tuple[int, ...]]
-) -> tuple[FinalProgress, ...]:
+def final_progress(dumps: list[Dump], members: dict[str, tuple[int, ...]]) -> tuple[FinalProgress, ...]:
     """Return a standing for each member with a dump, in each group that any dump has entries of.
 
     Entries come first. The numbers in `pg_status` mix collectives with sends and recvs, which differ from
@@ -52,9 +49,7 @@ def final_progress(
                 known.append(FinalProgress(rank, group, count, count))
         reached = min(final.entered for final in known)
         for final in sorted(known, key=lambda final: final.rank):
-            failed = _failed(
-                by_rank[final.rank], group, reached, member_absent=len(known) < len(members[group])
-            )
+            failed = _failed(by_rank[final.rank], group, reached, len(known) < len(members[group]))
             completed = min(final.completed, final.entered - 1) if failed else final.completed
             progress.append(replace(final, completed=completed))
     return tuple(progress)
@@ -94,7 +89,7 @@ def _status_count(dump: Dump, ids: dict[str, int], group: str, peer_ids: set[int
     return None
 
 
-def _failed(dump: Dump, group: str, reached: int, *, member_absent: bool) -> bool:
+def _failed(dump: Dump, group: str, reached: int, member_absent: bool) -> bool:
     """Tell whether the rank's last operation failed. Gloo retires such a one just like one that ended.
 
     `reached` is the last collective that every member with a dump entered.

@@ -17,11 +17,7 @@ from stream_processors.readers.source import Part, Parts, ReplaySource
 
 READERS = (flight_recorder.READER, operations.READER, memory.READER, nvidia_smi.READER)
 # Each of these builds on the one before it. Any other part is added after them.
-_FIRST_PARTS: tuple[type[Part], ...] = (
-    flight_recorder.DumpsPart,
-    operations.OperationsPart,
-    memory.MemoryPart,
-)
+_FIRST_PARTS: list[type[Part]] = [flight_recorder.DumpsPart, operations.OperationsPart, memory.MemoryPart]
 
 
 def read_recording(paths: Iterable[Path]) -> tuple[Recording, list[str]]:
@@ -44,8 +40,7 @@ def read_recording(paths: Iterable[Path]) -> tuple[Recording, list[str]]:
         cause = next(iter(parts.warnings), f"expected {list_formats(READERS)}")
         raise RankwatchError(f"nothing to replay in {', '.join(map(str, paths[:3]))}: {cause}")
     if foreign:
-        shown = listing(foreign)
-        parts.warnings.append(f"Skipped files that are neither dumps nor known tables: {shown}.")
+        parts.warnings.append(f"Skipped files that are neither dumps nor known tables: {listing(foreign)}.")
     return replace(recording, nodes=parts.nodes), parts.warnings
 
 

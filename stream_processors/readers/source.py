@@ -4,22 +4,39 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 from typing import TypeVar, cast
 
+import numpy as np
+
+from rankwatch._internal.formats.cells import Names
 from rankwatch._internal.formats.readers import Source
 from rankwatch._internal.formats.tables import MAX_TABLE_BYTES, Header, Table
 from rankwatch._internal.io.files import read_bytes
+from rankwatch._internal.model.columns import Columns
 from stream_processors.engine.offline.recording import Recording
 
 
+@dataclass
 class Part(ABC):
     """Gathers one type of data from any number of files."""
 
-    def __init__(self, nodes: dict[int, str], warnings: list[str]) -> None:
-        self._nodes = nodes
-        self._warnings = warnings
+    # Shared by all parts: the node of each rank, and the warnings for the user.
+    _nodes: dict[int, str]
+    _warnings: list[str]
 
     @abstractmethod
     def add_to(self, recording: Recording) -> Recording:
         """Return the recording with this data in it. Called once, after the last file. It does no I/O."""
+
+    def _place_ranks(self, table: Table, rows: Columns, names: Names) -> None:
+        """Note the node of each rank in a table. A rank has only one node, so its times are on one clock."""
+        _, firsts = np.unique(rows["rank"] * len(names.found) + rows["node"], return_index=True)
+        for first in np.sort(firsts):
+            rank, node = int(rows["rank"][first]), names.found[rows["node"][first]]
+            if node and self._nodes.setdefault(rank, node) != node:
+                raise table.error(
+                    rows["line"][first],
+                    f"rank {rank} is on {node!r} here and on {self._nodes[rank]!r} before: "
+                    "ranks must be global, and each job or restart is replayed on its own",
+                )
 
 
 _Part = TypeVar("_Part", bound=Part)

@@ -4,6 +4,7 @@ import csv
 import gzip
 import math
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -80,12 +81,9 @@ def _seconds(time_ns: int | None) -> str:
 
 def _write(path: Path, layout: _Layout, times_ns: Array) -> None:
     order = np.argsort(times_ns, kind="stable")
+    open_file: Any = partial(gzip.open, compresslevel=_GZIP_LEVEL) if path.suffix == ".gz" else open
     try:
-        with (
-            gzip.open(path, "wt", _GZIP_LEVEL, encoding="utf-8", newline="")
-            if path.suffix == ".gz"
-            else path.open("w", encoding="utf-8", newline="")
-        ) as file:
+        with open_file(path, "wt", encoding="utf-8", newline="") as file:
             writer = csv.writer(file, lineterminator="\n")
             writer.writerow(layout)
             for start in range(0, len(order), _CHUNK_ROWS):

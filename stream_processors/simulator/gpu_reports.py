@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns, pack, unpack
-from rankwatch.v1.events_pb2 import Batch, DeviceQueue, Operations, Progress, Timing
+from rankwatch.v1 import events_pb2 as events
 from stream_processors.engine.support.arrays import append, select
 from stream_processors.simulator.scenario import DeviceTimes, Scenario
 from stream_processors.simulator.timing_windows import TimingWindows
@@ -26,7 +26,7 @@ class GpuReports:
         self._behind = random.uniform(0, _APART_S, scenario.ranks)
         self._nodes: dict[int, _Node] = {}
 
-    def add_to(self, batch: Batch, node: int, now: float) -> None:
+    def add_to(self, batch: events.Batch, node: int, now: float) -> None:
         """Complete a node's next batch, which ends this long after the job's start."""
         if node not in self._nodes:
             rows = select(self._rows, self._rows["rank"] // self._scenario.ranks_per_node == node)
@@ -46,7 +46,7 @@ class GpuReports:
         count = len(memberships)
         memberships.extend(list(memberships))
         for membership in memberships[count:]:
-            membership.source, membership.timing = "probe", Timing.TIMING_DEVICE_DURATION
+            membership.source, membership.timing = "probe", events.TIMING_DEVICE_DURATION
         queued = rows["start"] - self._behind[rows["rank"]]
         rows = select(rows, np.any([(begin <= queued) & (queued < end) for begin, end in spans], axis=0))
         lengths_ns = ((rows["gpu_end"] - rows["gpu_start"]) * 1e9).astype(np.int64)
@@ -57,17 +57,16 @@ class GpuReports:
             "peer": rows["group_peer"],
             "size_bytes": rows["size"],
         }
-        batch.operations.CopyFrom(pack(Operations, **append(unpack(batch.operations), added)))
+        batch.operations.CopyFrom(pack(events.Operations, **append(unpack(batch.operations), added)))
 
 
 class _Node:
     """One node's operations, by membership and by the time at which they are reported."""
 
-    def __init__(self, batch: Batch, rows: Columns) -> None:
+    def __init__(self, batch: events.Batch, rows: Columns) -> None:
         layout = batch.layout
-        keys = np.array(
-            [int(m.group) << 20 | layout.processes[m.process].rank for m in layout.memberships], int
-        )
+        ranks = [process.rank for process in layout.processes]
+        keys = np.array([int(m.group) << 20 | ranks[m.process] for m in layout.memberships], int)
         order = keys.argsort()
         rows["membership"] = order[keys[order].searchsorted(rows["group"] << 20 | rows["rank"])]
         self._reports, self._sent = select(rows, rows["reported"].argsort()), 0
@@ -83,24 +82,19 @@ class _Node:
         before, self._sent = self._sent, int(self._reports["reported"].searchsorted(now))
         return select(self._reports, slice(before, self._sent))
 
-    def fill(self, progress: Progress, now: float, *, timed: bool) -> None:
+    def fill(self, progress: events.Progress, now: float, *, timed: bool) -> None:
         """Say how far each membership's GPU has got."""
         columns, rows = unpack(progress), self._rows
         membership: Array = columns["membership"].astype(int)
         if not len(rows["membership"]) or not len(membership):
             return
-        queued, started, ended = (
-            times.searchsorted(membership * 2 * _NEVER_S + now) for times in self._times
-        )
-        unfinished = np.where(
-            started > ended, DeviceQueue.DEVICE_QUEUE_STARTED, DeviceQueue.DEVICE_QUEUE_NOT_STARTED
-        )
-        columns["device_queue"] = np.where(
-            queued > ended,
-            unfinished if timed else DeviceQueue.DEVICE_QUEUE_PENDING,
-            DeviceQueue.DEVICE_QUEUE_EMPTY,
-        )
+        position = membership * 2 * _NEVER_S + now
+        queued, started, ended = (times.searchsorted(position) for times in self._times)
+        pending: Array | int = events.DEVICE_QUEUE_PENDING
+        if timed:
+            pending = np.where(started > ended, events.DEVICE_QUEUE_STARTED, events.DEVICE_QUEUE_NOT_STARTED)
+        columns["device_queue"] = np.where(queued > ended, pending, events.DEVICE_QUEUE_EMPTY)
         oldest = np.minimum(ended, len(rows["membership"]) - 1)
         columns["awaited_peer"] = np.where(queued > ended, rows["group_peer"][oldest], -1)
         columns["completed"] = np.minimum(ended - self._first[membership] - 1, columns["entered"])
-        progress.CopyFrom(pack(Progress, **columns))
+        progress.CopyFrom(pack(events.Progress, **columns))

@@ -14,6 +14,7 @@ from rankwatch.v1.events_pb2 import Op
 from stream_processors.simulator.scenario import FaultKind, HostSync, Scenario
 
 STAGE, REPLICA, PLACE = 1, 2, 3
+_ALL = slice(None)
 # About 6 GB while they are cut into batches.
 _MAX_ROWS = 20_000_000
 # A host queues work in this share of the time that its GPU takes to do it.
@@ -78,21 +79,19 @@ class Machine:
             if fault.kind == kind:
                 ranks = np.array(fault.ranks or range(self.scenario.ranks))
                 if kind == FaultKind.SLOW_LINK:
-                    per_node = self.scenario.ranks_per_node
-                    ranks = np.flatnonzero(
-                        np.isin(np.arange(self.scenario.ranks) // per_node, ranks // per_node)
-                    )
+                    nodes = self.node.ravel()
+                    ranks = np.flatnonzero(np.isin(nodes, nodes[ranks]))
                 sizes[fault.onset : fault.until, ranks] += fault.size
         return sizes.reshape(self.shape)
 
-    def compute(self, share: float, stages: slice = slice(None)) -> None:
+    def compute(self, share: float, stages: slice = _ALL) -> None:
         """Do this share of a step's work."""
         work = share * self.scenario.step_s * self._time_factor[:, stages]
         self.work[:, stages] += work
         self.gpu[:, stages] = np.maximum(self.gpu[:, stages], self.host[:, stages]) + work
         self.host[:, stages] += share * self.scenario.step_s * _HOST_RATIO
 
-    def begin_backward(self, stages: slice = slice(None)) -> None:
+    def begin_backward(self, stages: slice = _ALL) -> None:
         """Note that hosts call the autograd engine."""
         self.backward_passes.append((stages, self.host[:, stages].copy()))
 
@@ -102,13 +101,7 @@ class Machine:
             self.host[:, -1] = np.maximum(self.host[:, -1], self.gpu[:, -1])
 
     def collective(
-        self,
-        op: Op.ValueType,
-        axes: tuple[int, ...],
-        share: float,
-        stages: slice = slice(None),
-        *,
-        wait: bool = True,
+        self, op: Op.ValueType, axes: tuple[int, ...], share: float, stages: slice = _ALL, wait: bool = True
     ) -> Array:
         """Run a collective whose transfer takes this share of a step. Return its end, to wait for later."""
         arrival: Array = np.maximum(self.gpu[:, stages], self.host[:, stages])
@@ -130,7 +123,7 @@ class Machine:
             self.wait(end, stages)
         return end
 
-    def wait(self, end: Array, stages: slice = slice(None)) -> None:
+    def wait(self, end: Array, stages: slice = _ALL) -> None:
         """Hold the GPUs until an operation has ended."""
         self.gpu[:, stages] = np.maximum(self.gpu[:, stages], end)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.random import Generator
 
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Batch, Clock, Mark, ProcessState, Timing
@@ -39,9 +40,8 @@ class NodeClocks:
 
     def read_ns(self, node: Array, elapsed: Array) -> Array:
         """Return what the nodes' clocks show."""
-        return np.asarray(
-            ((elapsed + self.error_s(node, elapsed)) * 1e9).astype(np.int64) + self.start_utc_s * 10**9
-        )
+        shown_s = elapsed + self.error_s(node, elapsed)
+        return np.asarray((shown_s * 1e9).astype(np.int64) + self.start_utc_s * 10**9)
 
 
 @dataclass(frozen=True)
@@ -71,16 +71,13 @@ class SimulatedJob:
         """
         scenario, clocks = self.scenario, self.clocks
         index = {node_name(node): node for node in range(len(clocks.offset_s))}
+        offsets_ns = {name: -round(clocks.offset_s[node] * 1e9) for name, node in index.items()}
         sending = Sending(
             span_ns=round(scenario.batch_s * 1e9),
-            clocks={
-                name: Clock(utc_offset_ns=-round(clocks.offset_s[node] * 1e9)) for name, node in index.items()
-            },
+            clocks={name: Clock(utc_offset_ns=offset_ns) for name, offset_ns in offsets_ns.items()},
             world_size=scenario.ranks,
             marks=self._marks,
-            without_agent=frozenset(
-                np.setdiff1d(np.arange(scenario.ranks), list(self.recording.nodes)).tolist()
-            ),
+            without_agent=frozenset(range(scenario.ranks)).difference(self.recording.nodes),
             until_ns=round(self.seconds * 1e9) + scenario.start_utc_s * 10**9,
         )
         random = np.random.default_rng([scenario.seed, 1])
@@ -164,9 +161,8 @@ def run(scenario: Scenario) -> SimulatedJob:
 
     rows, groups = rows_of(machine, starts)
     graph_from = scenario.steps if scenario.graph_from is None else scenario.graph_from
-    rows = select(
-        rows, np.isfinite(rows["start"]) & np.isin(rows["rank"], ranks) & (rows["step"] < graph_from)
-    )
+    visible = np.isfinite(rows["start"]) & np.isin(rows["rank"], ranks) & (rows["step"] < graph_from)
+    rows = select(rows, visible)
     node = rows["rank"] // scenario.ranks_per_node
     finished = np.isfinite(rows["end"])
     start_ns = clocks.read_ns(node, rows["start"])
@@ -217,9 +213,8 @@ def _marks(machine: Machine, rows: Columns, starts: Array, graph_from: int) -> C
         (Mark.MARK_GRAPH_LAUNCH, replayed, slice(None), machine.delay),
     ):
         time = (begins[:, stages] + times)[steps].ravel()
-        marks = append(
-            marks, {"rank": rank[steps, stages].ravel(), "mark": np.full(len(time), mark), "time": time}
-        )
+        more = {"rank": rank[steps, stages].ravel(), "mark": np.full(len(time), mark), "time": time}
+        marks = append(marks, more)
     return marks
 
 
@@ -242,10 +237,9 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
     groups: list[Array] = []
     group_of: dict[tuple[int, ...], Array] = {}
     for axes in dict.fromkeys(call.axes for call in machine.calls):
-        leaders, index = np.unique(rank.min(axes, keepdims=True), return_inverse=True)
-        group_of[axes] = np.broadcast_to(
-            len(groups) + index.reshape(rank.min(axes, keepdims=True).shape), rank.shape
-        )
+        lowest = rank.min(axes, keepdims=True)
+        leaders, index = np.unique(lowest, return_inverse=True)
+        group_of[axes] = np.broadcast_to(len(groups) + index.reshape(lowest.shape), rank.shape)
         groups += list(np.moveaxis(rank, axes, range(-len(axes), 0)).reshape(len(leaders), -1))
 
     def counter(number: int) -> object:
@@ -264,7 +258,7 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
             on_gpu = {"gpu_start": start, "gpu_end": end, "group_peer": call.peer_stage}
             start = end = host_begins[:, call.stages] + call.queued
         stride = scenario.ranks // machine.shape[STAGE]
-        columns = {
+        columns: dict[str, Array | int] = {
             "call": number,
             "rank": own,
             "step": step,
@@ -278,22 +272,12 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
             **on_gpu,
         }
         done[counter(number)] += 1
-        parts.append(
-            {
-                name: np.broadcast_to(np.asarray(column), start.shape).ravel()
-                for name, column in columns.items()
-            }
-        )
+        parts.append({name: np.broadcast_to(each, start.shape).ravel() for name, each in columns.items()})
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}, groups
 
 
 def _memory(
-    scenario: Scenario,
-    ranks: Array,
-    starts: Array,
-    end_s: float,
-    clocks: NodeClocks,
-    random: np.random.Generator,
+    scenario: Scenario, ranks: Array, starts: Array, end_s: float, clocks: NodeClocks, random: Generator
 ) -> MemoryTable | None:
     """Return GPU memory that swings within each step, under an allocator that reserves it in blocks."""
     if not scenario.memory_every_s:

@@ -79,6 +79,20 @@ class Fault:
     onset: int = 0
     until: int | None = None
 
+    def check(self, ranks: int, steps: int) -> None:
+        """Raise `RankwatchError` unless it fits a job with this many ranks and steps."""
+        name = f"The fault {self.kind}"
+        if self.kind not in list(FaultKind):
+            raise RankwatchError(f"There is no fault {self.kind!r}. The faults are {', '.join(FaultKind)}.")
+        if self.kind != FaultKind.SLOWDOWN and not self.ranks:
+            raise RankwatchError(f"{name} needs a rank.")
+        if not all(0 <= rank < ranks for rank in self.ranks):
+            raise RankwatchError(f"{name} names a rank outside 0 to {ranks - 1}.")
+        if self.until is not None and self.until <= self.onset:
+            raise RankwatchError(f"{name} ends at step {self.until}, before it begins at {self.onset}.")
+        if not (0 <= self.onset < steps and 0 < self.size < 1e15):
+            raise RankwatchError(f"{name} needs a size above 0 and a first step from 0 to {steps - 1}.")
+
 
 @dataclass(frozen=True)
 class Scenario:
@@ -118,8 +132,7 @@ class Scenario:
     # Rank 0 saves a checkpoint once in this many steps.
     checkpoint_every: int = 0
 
-    # The most by which a node's clock is off, by which it drifts, and by which ranks leave a collective
-    # apart.
+    # Upper limits: a node's clock error, its drift, and the time between ranks leaving one collective.
     clock_offset_s: float = 5.0
     clock_drift_ppm: float = 50.0
     end_spread_s: float = 20e-6
@@ -144,25 +157,8 @@ class Scenario:
             raise RankwatchError(f"A simulated job has 2 to {MAX_RANKS:,} ranks, not {self.ranks:,}.")
         if stages * replicas * width != self.ranks:
             raise RankwatchError(
-                f"The {self.layout} layout needs a multiple of {stages * width} ranks ({stages} "
-                "stages, groups "
-                f"of {width}), not {self.ranks}."
+                f"The {self.layout} layout needs a multiple of {stages * width} ranks "
+                f"({stages} stages, groups of {width}), not {self.ranks}."
             )
         for fault in self.faults:
-            if fault.kind not in list(FaultKind):
-                raise RankwatchError(
-                    f"There is no fault {fault.kind!r}. The faults are {', '.join(FaultKind)}."
-                )
-            if fault.kind != FaultKind.SLOWDOWN and not fault.ranks:
-                raise RankwatchError(f"The fault {fault.kind} needs a rank.")
-            if not all(0 <= rank < self.ranks for rank in fault.ranks):
-                raise RankwatchError(f"The fault {fault.kind} names a rank outside 0 to {self.ranks - 1}.")
-            if fault.until is not None and fault.until <= fault.onset:
-                raise RankwatchError(
-                    f"The fault {fault.kind} ends at step {fault.until}, before it begins at {fault.onset}."
-                )
-            if not (0 <= fault.onset < self.steps and 0 < fault.size < 1e15):
-                raise RankwatchError(
-                    f"The fault {fault.kind} needs a size above 0 and a first step from 0 to "
-                    f"{self.steps - 1}."
-                )
+            fault.check(self.ranks, self.steps)

@@ -80,10 +80,9 @@ class SpanCounter:
             self.clock_ns = arrived_ns
             self.settle_due(arrived_ns)
         if group.readings:
-            service = group.origins[0].service
-            self._readings.append(
-                ServiceWindow(format_version=FORMAT_VERSION, service=service, readings=group.readings)
-            )
+            window = ServiceWindow(format_version=FORMAT_VERSION, service=group.origins[0].service)
+            window.readings.extend(group.readings)
+            self._readings.append(window)
         if not (nodes := nodes_of(group)):
             return
         trace_id = group.trace_id
@@ -109,9 +108,8 @@ class SpanCounter:
         if late := not arrived_ns - _LATENESS_NS <= node.end_ns <= arrived_ns + _SKEW_NS:
             node.counted_ns = arrived_ns
         start_ns = node.counted_ns - node.counted_ns % WINDOW_NS
-        window = self._windows.get(start_ns) or self._windows.setdefault(
-            start_ns, _Window(trace.first_offset)
-        )
+        if (window := self._windows.get(start_ns)) is None:
+            window = self._windows[start_ns] = _Window(trace.first_offset)
         if (tally := window.tallies.get(node.service)) is None:
             if len(window.tallies) >= _MAX_SERVICES:
                 self.outcomes["dropped"] += 1

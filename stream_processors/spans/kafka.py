@@ -5,6 +5,7 @@ checkpointed: the committed offset stays at the start of the oldest window that 
 """
 
 from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from typing import Any
 
 from aiokafka import ConsumerRebalanceListener, TopicPartition
@@ -54,17 +55,16 @@ class _AiokafkaGroup(ConsumerRebalanceListener):  # type: ignore[misc]
         return not self._host.owned
 
 
+@dataclass
 class _SpanHandler:
     """A `PartitionHandler`."""
 
-    has_urgent_result = False
-
-    def __init__(self, host: "PartitionHost[_SpanHandler]", number: int, partition: SpanPartition) -> None:
-        self._host = host
-        self._number = number
-        self._partition = partition
-        # Until a message comes these stay at zero, as does `resume_offset`, so nothing is committed.
-        self._next_offset = self._committed = self._lag = 0
+    _host: PartitionHost[Any]
+    _number: int
+    _partition: SpanPartition
+    has_urgent_result: bool = False
+    # Until a message comes these stay at zero, as does `resume_offset`, so nothing is committed.
+    _next_offset = _committed = _lag = 0
 
     async def take(self, offset: int, data: bytes) -> None:
         if self._partition.unsent:
@@ -98,7 +98,5 @@ async def count_spans(brokers: Brokers, sink: SinkOf[ServiceWindow], registry: C
 
     async with open_consumer(brokers) as reader:
         group = _AiokafkaGroup(brokers, outcomes.labels)
-        host: PartitionHost[_SpanHandler] = PartitionHost(
-            topics.SPANS, group, reader, open_handler, FLUSH_S, lag
-        )
+        host: PartitionHost[Any] = PartitionHost(topics.SPANS, group, reader, open_handler, FLUSH_S, lag)
         await host.run()

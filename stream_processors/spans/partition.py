@@ -18,10 +18,8 @@ FLUSH_S = 1.0
 class SpanPartition:
     """One source of windows."""
 
-    def __init__(
-        self, source: str, sink: SinkOf[ServiceWindow], outcomes: Counter, share_ratio: float = 1.0
-    ) -> None:
-        self.counter = SpanCounter(source, share_ratio)
+    def __init__(self, source: str, sink: SinkOf[ServiceWindow], outcomes: Counter, share: float = 1) -> None:
+        self.counter = SpanCounter(source, share)
         self._sink = sink
         self._outcomes = outcomes
         self.unsent: list[ServiceWindow] = []
@@ -42,15 +40,12 @@ class SpanPartition:
         """Send what has changed, after whatever the last flush could not send."""
         if self.unsent:
             await self._sink.write(self.unsent)
-        self.unsent = self._results(caught_up=caught_up)
-        await self._sink.write(self.unsent)
-        self.unsent = []
-
-    def _results(self, *, caught_up: bool) -> list[ServiceWindow]:
-        """Return what has changed. Silence lets time pass only once there is nothing left to read."""
+        # Silence counts as time passing only when there is nothing left to read.
         if caught_up:
             self.counter.settle_due(self.counter.clock_ns + time.monotonic_ns() - self._clock_set_ns)
         for outcome, count in self.counter.outcomes.items():
             self._outcomes.labels(outcome).inc(count)
         self.counter.outcomes.clear()
-        return self.counter.results()
+        self.unsent = self.counter.results()
+        await self._sink.write(self.unsent)
+        self.unsent = []
