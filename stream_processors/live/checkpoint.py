@@ -1,4 +1,4 @@
-"""What a partition needs to carry on after a crash, as one ZIP archive, which brings checksums with it."""
+"""What a partition needs to resume after a crash. It is stored as a ZIP archive, which has checksums."""
 
 import io
 import json
@@ -11,13 +11,13 @@ from rankwatch._internal.versions import check_version
 from rankwatch.errors import FormatError, NewerFormatError
 
 _FORMAT_VERSION = 1
-# What one wrong byte can make the readers of ZIP and JSON raise.
+# What the ZIP and JSON readers can raise after one wrong byte.
 _ZIP_ERRORS = (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError)
 _INDEX_ERRORS = (FormatError, KeyError, TypeError, ValueError)
 
 
 class DamagedCheckpointError(FormatError):
-    """No release could read it, so there is nothing to gain by stopping."""
+    """No release could read the checkpoint, so stopping the processor would not help."""
 
 
 @dataclass(frozen=True)
@@ -27,14 +27,13 @@ class Checkpoint:
     next_offset: int
     # The oldest message that the engine needs again to refill its windows.
     replay_offset: int
-    # By the engine's key: its state, and the time of arrival from which its batches are needed again.
+    # By job or node key: the engine's state, and the arrival time from which its batches are replayed.
     states: dict[str, tuple[bytes, int]]
     open_anomalies: list[anomalies.Anomaly]
-    # When each node was last heard, so that a silent one is still missed after a restart.
+    # The times of each node's newest batch, so that a silent node is still noticed after a restart.
     nodes: dict[str, tuple[int, int]] = field(default_factory=dict)
 
     def encode(self) -> bytes:
-        """Return the archive."""
         index = {
             "format_version": _FORMAT_VERSION,
             "next_offset": self.next_offset,

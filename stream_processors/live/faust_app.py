@@ -1,7 +1,7 @@
 """Faust as the consumer group of a `PartitionHost`.
 
-Faust brings the group and the stream. Offsets and state are ours: it would commit a message whose handler
-raised, and its tables hold no value over 1 MB.
+Faust provides the group membership and the stream. We keep offsets and state ourselves: Faust would commit
+a message whose handler raised, and its tables hold no value over 1 MB.
 """
 
 import asyncio
@@ -22,8 +22,8 @@ from stream_processors.live.kafka_log import FETCH_BYTES
 
 # An envelope can have 900 KB, so Faust's default of 4,096 could hold gigabytes.
 _BUFFERED_MESSAGES = 256
-# When fetched messages have waited this long, aiokafka asks for the other partitions alone, and quiet ones
-# hold up the busy one for 1.5 s. Its default of 0.1 s is less than a large job's evaluation takes.
+# If fetched messages wait this long, aiokafka fetches only the other partitions. Quiet partitions then
+# block the busy one for 1.5 s. aiokafka's default of 0.1 s is less than a large job's evaluation takes.
 _PREFETCH_BACKOFF_S = 5.0
 _STOP_TIMEOUT_S = 5.0
 
@@ -90,7 +90,7 @@ def _credentials(brokers: Brokers) -> Any:
 
 @contextlib.asynccontextmanager
 async def faust_group(brokers: Brokers, name: str, topic: str, reader: Consumer) -> AsyncIterator[FaustGroup]:
-    """Yield a member that has not joined yet. Raise `RankwatchError` if the libraries lack what it needs."""
+    """Yield a member that has not joined yet. Raise `RankwatchError` if a private attribute is missing."""
     # Faust insists on a folder, although nothing is kept in it.
     with tempfile.TemporaryDirectory(prefix="rankwatch-faust-") as folder:
         app = faust.App(

@@ -28,13 +28,14 @@ _MAX_COPIES_UNDER_WAY = 64
 
 @dataclass
 class KafkaLog:
-    """Checkpoints go to the same partition number of a compacted topic, in chunks and then a manifest.
+    """A `PartitionLog`. It writes a checkpoint to a compacted topic, as chunks and then a manifest.
 
-    Each checkpoint's chunks have keys of their own, so one that is cut short leaves the previous one whole.
-    Each owner has a manifest of its own and deletes only what it has found or written, and the checkpoint
-    that reaches furthest wins. So a former owner that still writes harms nothing.
+    The chunks get new keys each time, so an interrupted write leaves the previous checkpoint whole.
+    Each owner has its own manifest and deletes only what it has found or written. The checkpoint with the
+    highest offset wins. So a former owner that still writes does no harm.
     """
 
+    # The partition, both in the events topic and in the checkpoints topic.
     _number: int
     _reader: Consumer
     _producer: AIOKafkaProducer
@@ -68,14 +69,14 @@ class KafkaLog:
                     latest[message.key] = message.value
         self._stored = set(latest)
         manifests = [value for key, value in latest.items() if key.startswith(_MANIFEST)]
-        # Of those that reach equally far, the last to be written comes first.
+        # Among checkpoints with the same offset, the one written last wins.
         whole = [found for manifest in reversed(manifests) if (found := _assembled(manifest, latest))]
         if manifests and not whole:
             raise DamagedCheckpointError("the checkpoint lacks a chunk or has a damaged manifest")
         return max(whole, key=lambda found: found[0])[1] if whole else None
 
     async def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        # A successor resumes from the checkpoint whatever the group's offset, so this may come first.
+        # The next owner resumes from the checkpoint, not from the group's offset, so the commit may be first.
         await self._commit(checkpoint.next_offset)
         data, name = checkpoint.encode(), secrets.token_hex(8)
         starts = range(0, len(data), CHUNK_BYTES)
@@ -112,7 +113,7 @@ class KafkaLog:
 
 
 def _assembled(manifest: bytes, chunks: dict[bytes, bytes]) -> tuple[int, bytes] | None:
-    """Return how far a checkpoint reaches and its content, unless a part is missing."""
+    """Return a checkpoint's next offset and its content, or None if a part is missing."""
     try:
         document = json.loads(manifest)
         check_version("checkpoint's manifest", document["format_version"], _MANIFEST_VERSION)

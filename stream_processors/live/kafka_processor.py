@@ -24,13 +24,13 @@ from stream_processors.live.partition import TICK_S, Partition
 GROUP = "rankwatch-processor"
 # Faust can stall with no error. Waiting messages and no progress for this long fail the liveness check.
 _STALL_S = 120.0
-# Faust skips messages around a rebalance. Those that it has not delivered by then are fetched directly.
+# Faust skips messages around a rebalance. Messages not delivered after this time are fetched directly.
 _OVERDUE_NS = 5 * 10**9
 _MAX_OVERDUE_MESSAGES = 1000
 
 
 class _End(NamedTuple):
-    """Where a partition ended at some time, and how far it has been read since when."""
+    """A partition's end offset at `utc_ns`, and the read position, which last moved at `moved_ns`."""
 
     offset: int
     utc_ns: int
@@ -40,10 +40,10 @@ class _End(NamedTuple):
 
 @dataclass
 class _FencedSink:
-    """Asks the group before it publishes an anomaly.
+    """Checks that this process still owns the partition before it publishes an anomaly.
 
-    A processor that was frozen or cut off does not know that its partitions have moved on, and would reopen
-    on the topic what their new owner has resolved.
+    A processor that was frozen or cut off does not know that it has lost its partitions. It would reopen
+    anomalies that the new owner has resolved.
     """
 
     _sink: Sink
@@ -56,13 +56,13 @@ class _FencedSink:
 
 
 class _KafkaPartition(Partition):
-    """A `PartitionHandler`, whose time passes only as far as its messages have been read."""
+    """A `PartitionHandler`. The engine's time advances only as far as the messages have been read."""
 
     _end: _End | None = None
     lag_ns = 0
 
     async def tick(self, end_offset: int, now_ns: int) -> int:
-        # A busy partition is never at its end, but it soon passes where the end was.
+        # A busy partition is never at its end, so wait until it passes the end that was seen earlier.
         end = self._end = self._end or _End(end_offset, now_ns, self.next_offset, now_ns)
         if self.next_offset != end.next_offset:
             self._end = end._replace(next_offset=self.next_offset, moved_ns=now_ns)
@@ -100,12 +100,12 @@ class KafkaProcessor:
         return exposition(partition.metrics for partition in partitions)
 
     def stalled(self) -> str | None:
-        """Say why the process should be restarted, if it should."""
+        """The liveness check: return why the process should be restarted, or None."""
         stalled_s = time.monotonic() - max(self._meters.progress_s, self.host.idle_s)
         return f"no message was processed for {stalled_s:.0f} s" if stalled_s > _STALL_S else None
 
     def unready(self) -> str | None:
-        """Say why it is not processing, if it is not."""
+        """The readiness check: return why it is not processing, or None."""
         return self.host.outage or (None if self.host.joined else "joining the consumer group")
 
     async def _restore(self, number: int) -> _KafkaPartition:

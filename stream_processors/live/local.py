@@ -25,7 +25,7 @@ _SCHEMA = Path(__file__).with_name("journal")
 
 
 class Journal:
-    """A partition's log, holding only what the last checkpoint still needs."""
+    """A `PartitionLog` that keeps only the envelopes that the last checkpoint still needs."""
 
     def __init__(self, database: sqlite3.Connection) -> None:
         self._database = database
@@ -54,11 +54,11 @@ class Journal:
             self._database.execute("DELETE FROM envelopes WHERE offset < ?", (checkpoint.replay_offset,))
 
     def reject(self, data: bytes, reason: str) -> None:
-        """Keep nothing: the log has the reason, and the journal the envelope for some minutes."""
+        """Keep nothing. The reason is logged, and the envelope stays in the journal for some minutes."""
 
 
 class LocalProcessor:
-    """The gateway's store under `up`."""
+    """The gateway's `BatchStore` in `rankwatch up`."""
 
     def __init__(self, journal: Journal, partition: Partition) -> None:
         self._journal = journal
@@ -69,12 +69,11 @@ class LocalProcessor:
         self._refusal: OSError | None = None
 
     async def store(self, key: str, data: bytes) -> None:
-        """Journal the batch and judge it."""
         for envelope in join_envelopes([data], time.time_ns()):
             await self.store_envelope(envelope)
 
     async def store_envelope(self, envelope: bytes) -> None:
-        """Journal an envelope and judge it."""
+        """Write an envelope to the journal, and give it to the engine."""
         async with self._lock:
             try:
                 await self._partition.make_room()
@@ -90,15 +89,14 @@ class LocalProcessor:
         return exposition([self._partition.metrics])
 
     async def reject(self, data: bytes, reason: str) -> None:
-        """Keep nothing: the agent gets the reason, and so does the log."""
+        """Keep nothing. The reason is logged and sent to the agent."""
 
     async def check(self) -> None:
-        """Raise the error that keeps results from being stored, if there is one."""
         if self._problem:
             raise OSError(str(self._problem))
 
     async def run(self) -> None:
-        """Let time pass and send results, until cancelled."""
+        """Advance the engine's time and send results, until cancelled."""
         while True:
             await asyncio.sleep(TICK_S)
             async with self._lock:

@@ -1,4 +1,4 @@
-"""What a processor shows of its own work. Its partitions share one set."""
+"""A processor's metrics about its own work. All its partitions share one set."""
 
 import time
 
@@ -11,7 +11,7 @@ _DELAY_BUCKETS_S = (0.5, 1, 2, 3, 4, 5, 7.5, 10, 30, 60, 300)
 
 
 class Meters:
-    """The processor's series, and when it last got anywhere."""
+    """The metrics, and the time at which the processor last made progress."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         batches = metrics.PROCESSOR_BATCHES.counter(registry)

@@ -1,4 +1,4 @@
-"""One ordered log of envelopes with the engine that judges it: the same under Kafka and under `up`."""
+"""One ordered log of envelopes and its engine. The same code runs with Kafka and in `rankwatch up`."""
 
 import contextlib
 import logging
@@ -24,12 +24,12 @@ _log = logging.getLogger(__name__)
 
 # How often results go out and the engine learns that time has passed.
 TICK_S = 0.5
-# Agents take up to 10 s to notice that an outage is over. Until then, silence says nothing about their jobs.
+# Agents take up to 10 s to notice that an outage is over. During this time, a silent job is not suspicious.
 _RECONNECT_NS = 30 * 10**9
 _RECENT_DATA_NS = 2 * 10**9
 # The offset to replay from is found to within this much arrival time.
 _INDEX_STEP_NS = 10**9
-# Past this, reading waits until the results are out.
+# With more unsent results than this, reading waits until they are sent.
 _MAX_UNSENT = 1000
 
 
@@ -49,14 +49,14 @@ class PartitionLog(Protocol):
         """Return the last checkpoint that was saved whole."""
 
     async def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        """Store the checkpoint. The results that it covers are out."""
+        """Store the checkpoint. Called only after the results that it covers have been sent."""
 
     def reject(self, data: bytes, reason: str) -> None:
-        """Try to keep a message that the engine could not use, for whoever debugs it. It never waits."""
+        """Try to keep an unusable message for debugging. This method never waits or raises."""
 
 
 class Partition:
-    """Gives each envelope to the engine once, and saves no checkpoint before its results are out.
+    """Gives each envelope to the engine once, and saves a checkpoint only after its results are sent.
 
     Calls must not overlap. After an `OSError` a call can be made again, and nothing is lost.
     """
@@ -73,7 +73,7 @@ class Partition:
         self._schedule = CheckpointSchedule()
         self._advanced_ns = 0
         self._resumed_ns: int | None = None
-        # The series of its jobs, which leave a worker with the partition.
+        # The series of this partition's jobs. A processor that loses the partition stops exposing them.
         self.metrics = PrometheusSink()
         self.next_offset = 0
         # Every envelope that arrived before this time has been taken.
@@ -82,7 +82,7 @@ class Partition:
         self.has_urgent_result = False
 
     async def restore(self) -> None:
-        """Take up where the last checkpoint left off. Make a new partition if this fails.
+        """Resume from the last checkpoint. If this fails, discard the partition and make a new one.
 
         A checkpoint with any part from a newer release raises `NewerFormatError`, and stays as it is.
         """
@@ -96,7 +96,7 @@ class Partition:
             self.next_offset = await self._log.end_offset()
             return
         replay_from_ns = {}
-        # Asked only now, since a former owner may have read on while the checkpoint was being fetched.
+        # Ask for the end only now: a former owner may have read on while the checkpoint was fetched.
         if checkpoint.next_offset > await self._log.end_offset():
             _log.warning("Starting afresh, because the events that the checkpoint rests on were deleted.")
             self._schedule.changed(urgent=True)
@@ -133,7 +133,7 @@ class Partition:
             await self.flush()
 
     async def take(self, offset: int, data: bytes) -> None:
-        """Process the next envelope. A repeat is passed over, and any that were skipped are fetched."""
+        """Process the next envelope. Ignore a repeat, and first fetch any envelopes that were skipped."""
         await self.catch_up(offset)
         if offset == self.next_offset:
             await self.make_room()
@@ -164,7 +164,7 @@ class Partition:
         before_ns = self.reached_ns
         problems = self._ingest(offset, data)
         self.next_offset = offset + 1
-        # While a backlog is read nobody says that time has passed, and jobs long gone would pile up.
+        # While a backlog is read nobody calls `advance`, so jobs that ended long ago would pile up.
         if self.reached_ns - before_ns > _RECONNECT_NS:
             self.interrupt()
         if self.reached_ns - self._advanced_ns > 2 * _RECONNECT_NS:
@@ -186,7 +186,7 @@ class Partition:
         self.reached_ns = received_ns
         if not self._index or received_ns >= self._index[-1][0] + _INDEX_STEP_NS:
             self._index.append((received_ns, offset))
-        # Checking them together is cheaper. Only if that fails is each asked what is wrong with it.
+        # Validating all batches together is cheaper. They are validated one by one only if that fails.
         valid = all_valid(envelope.batches)
         if replay_from_ns is not None:
             for batch in envelope.batches:
@@ -225,11 +225,11 @@ class Partition:
         return []
 
     def interrupt(self) -> None:
-        """Say that nothing could arrive for a while, so that the silence is not held against any job."""
+        """Note that nothing could arrive for a while, so that no job is blamed for the silence."""
         self._resumed_ns = None
 
     def advance(self, now_utc_ns: int) -> None:
-        """Say that every envelope which arrived before this time has been taken."""
+        """Note that every envelope that arrived before this time has been taken."""
         self.reached_ns = now_utc_ns
         self._pass_time(now_utc_ns, resuming_ns=now_utc_ns)
 
@@ -239,7 +239,7 @@ class Partition:
             self._resumed_ns = resuming_ns
         awaited_before_ns = 0
         if abs(now_utc_ns - self._resumed_ns) <= _RECONNECT_NS:
-            # What was heard a moment before is not waiting to reconnect, and may be a job that has ended.
+            # A job that sent data just before is not waiting to reconnect. It may have ended.
             awaited_before_ns = self._resumed_ns - _RECENT_DATA_NS
         self._collect(self._engine.advance(now_utc_ns, awaited_before_ns=awaited_before_ns))
 
@@ -290,12 +290,12 @@ class Partition:
 
 
 def _log_failure(key: str, error: Exception) -> None:
-    # Stopping would meet the same batch after the restart, and leave every other job unwatched.
+    # After a restart the same batch would fail again, and meanwhile no other job would be watched.
     _log.error("The engine failed on %s.", key, exc_info=error)
 
 
 def _abandoned(anomaly: Anomaly) -> Anomaly:
-    """Close an incident whose state is gone: nothing else ever would."""
+    """Return a revision that resolves an incident whose state is lost. The engine would never resolve it."""
     closed = Anomaly()
     closed.CopyFrom(anomaly)
     closed.revision += 1

@@ -2,7 +2,7 @@
 
 import time
 
-# Bounds the work that a crash repeats. Once an incident has opened or ended, the shorter one holds.
+# Limits the work that is repeated after a crash. The urgent interval applies once an incident opens or ends.
 _INTERVAL_S = 10.0
 _URGENT_INTERVAL_S = 1.0
 _LONGEST_INTERVAL_S = 60.0
@@ -11,7 +11,7 @@ _COST_RATIO = 0.0025
 
 
 class CheckpointSchedule:
-    """Nothing is due until something has changed."""
+    """No checkpoint is due until something has changed."""
 
     def __init__(self) -> None:
         self._saved_s = time.monotonic()
@@ -24,7 +24,6 @@ class CheckpointSchedule:
         self._urgent |= urgent
 
     def is_due(self, *, final: bool) -> bool:
-        """Tell whether to save now."""
         interval_s = self._interval_s * (_URGENT_INTERVAL_S / _INTERVAL_S if self._urgent else 1)
         return self._changed and (final or time.monotonic() >= self._saved_s + interval_s)
 

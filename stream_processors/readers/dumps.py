@@ -20,7 +20,7 @@ MAX_DUMP_BYTES = 256 << 20
 # PyTorch raises the minor version when it adds a field, and the major one when it changes any.
 _MAJOR_VERSION = 2
 _KEYS = ("collective_seq_id", "pg_config")
-# Looked for in this order in a name without underscores: `all_reduce_barrier` is a barrier.
+# Searched in this order, in the name without its underscores. So `all_reduce_barrier` is a barrier.
 _OPS = {
     "barrier": events.OP_BARRIER,
     "allreduce": events.OP_ALL_REDUCE,
@@ -75,7 +75,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Status:
-    """A group's entry in `pg_status`: numbers of its latest operations, be they collectives or not."""
+    """A group's entry in `pg_status`: the numbers of its latest operations, including sends and recvs."""
 
     enqueued: int
     completed: int
@@ -97,7 +97,7 @@ class Dump:
 
 
 def match_dump(source: Source) -> Match:
-    """Tell from a file's start whether it is worth parsing as a dump."""
+    """Return how strongly a file's start looks like a dump."""
     if is_pickle(source.start):
         return Match.MARKER.when(any(key.encode() in source.start for key in _KEYS))
     # A profiler trace has a `pg_config` too.
@@ -210,7 +210,7 @@ def _entry(entry: Any) -> Entry:
         size_bytes=_size_bytes(entry),
         on_gloo=on_gloo,
         retired=retired,
-        # Gloo never sets `state`. NCCL also retires what it gave up on.
+        # Gloo never sets `state`. NCCL also retires operations that it gave up on.
         finished=retired if on_gloo else entry["state"] == "completed",
     )
 

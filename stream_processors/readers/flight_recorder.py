@@ -38,7 +38,7 @@ READER = Reader("a Flight Recorder dump", match_dump, _read)
 
 
 def _join_dumps(name: str, found: Sequence[Dump], warnings: list[str]) -> Recording:
-    """Return the operations, groups and standings in a job's dumps."""
+    """Return the operations, groups and progress in a job's dumps."""
     dumps = _rename_ambiguous_groups(_one_for_each_rank(found))
     members = _members(dumps)
     ranks = {dump.rank for dump in dumps}
@@ -77,7 +77,7 @@ def _one_for_each_rank(dumps: Sequence[Dump]) -> list[Dump]:
 
 
 def _rename_ambiguous_groups(dumps: list[Dump]) -> list[Dump]:
-    """Rename groups that share a name, as the parts of one `split_group` can, after their first member."""
+    """Add the first member to the names of groups that share a name, as after a `split_group`."""
     variants: dict[str, set[tuple[int, ...]]] = defaultdict(set)
     for dump in dumps:
         for name, ranks in dump.members.items():
@@ -96,7 +96,7 @@ def _rename_ambiguous_groups(dumps: list[Dump]) -> list[Dump]:
 
 
 def _members(dumps: list[Dump]) -> dict[str, tuple[int, ...]]:
-    # Gloo files its groups under an empty name, each over the one before. They still show which ranks exist.
+    # Gloo stores each group under the empty name, replacing the last. That still shows which ranks exist.
     stated = {name: ranks for dump in dumps for name, ranks in dump.members.items() if name}
     highest = max(max([dump.rank, *map(max, dump.members.values())]) for dump in dumps)
     seen: dict[str, set[int]] = defaultdict(set, {_DEFAULT_GROUP: set(range(highest + 1))})
@@ -114,7 +114,7 @@ def _operations(dumps: list[Dump], members: dict[str, tuple[int, ...]]) -> Opera
         rows = []
         free_ns: dict[str, int] = defaultdict(int)
         for entry in dump.entries:
-            # The watchdog may not have measured one that has only just ended.
+            # NCCL's watchdog may not have measured an operation that has only just ended.
             if not entry.op or (timed and entry.finished and entry.duration_ns < 0):
                 continue
             start_ns = end_ns = entry.created_ns

@@ -28,10 +28,10 @@ _SHARED_TIMES_RATIO = 0.3
 class GpuReadings:
     """Readings that belong to one GPU, from a file that does not say which rank uses it."""
 
-    # GpuReadings with the same identity are one GPU. It is also how warnings name it.
+    # Readings with the same identity are of one GPU. Warnings name the GPU by it.
     identity: str
     node: str
-    # The rank that it gets unless another GPU has that one.
+    # The GPU gets this rank, unless another GPU has it.
     likely_rank: int
     rows: Columns
 
@@ -110,7 +110,7 @@ class MemoryPart(Part):
         if clash or (with_operations and ranks):
             shown = "; ".join(f"{rank} is {identity}" for identity, rank in ranks.items())
             self._warnings.append(f"Some memory readings name no rank, so they were given ranks: {shown}.")
-        # Ranks that share a node share a clock, which a guess must not impose on operations.
+        # Ranks on one node share a clock. With operations, a wrongly guessed node would distort their times.
         if not with_operations:
             self._nodes.update({ranks[identity]: one.node for identity, one in gpus.items() if one.node})
         return [

@@ -16,7 +16,7 @@ from rankwatch.v1.events_pb2 import OP_RECV, OP_SEND, TIMING_BLOCKING, TIMING_EN
 from stream_processors.engine.offline.recording import OperationTable, Recording
 from stream_processors.readers.source import Part, ReplaySource
 
-# Stands in the `seq` of a table without that column, until its rows are numbered.
+# The placeholder for `seq` in a table without that column, until its rows are numbered.
 _BY_ORDER = -2
 # Megatron puts a rank in about 20. Far more means that `group` holds something else, such as an id.
 _MAX_GROUPS_PER_RANK = 1024

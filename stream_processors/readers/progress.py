@@ -1,4 +1,4 @@
-"""Where each rank stood in each group, worked out from the Flight Recorder dumps of a whole job."""
+"""Each rank's final progress in each group, worked out from the Flight Recorder dumps of a whole job."""
 
 from collections import defaultdict
 from dataclasses import replace
@@ -23,10 +23,10 @@ _TIMED_OUT_WINDOW_S = (-0.1, 30.0)
 
 
 def final_progress(dumps: list[Dump], members: dict[str, tuple[int, ...]]) -> tuple[FinalProgress, ...]:
-    """Return a standing for each member with a dump, in each group that any dump has entries of.
+    """Return the progress of each member with a dump, in each group for which any dump has entries.
 
-    Entries come first. The numbers in `pg_status` mix collectives with sends and recvs, which differ from
-    rank to rank.
+    Entries are trusted first. The numbers in `pg_status` mix collectives with sends and recvs, which differ
+    from rank to rank.
     """
     entries: dict[str, dict[int, list[Entry]]] = defaultdict(lambda: defaultdict(list))
     for dump in dumps:
@@ -66,7 +66,7 @@ def _from_entries(rank: int, group: str, entries: list[Entry], members: tuple[in
 def _pg_ids(dump: Dump) -> dict[str, int]:
     """Return the `pg_id` of each group for which the dump itself shows it."""
     stated = {entry.group: entry.pg_id for entry in dump.entries}
-    # Numeric names and ids both count up as groups are created, so the two lists run in step.
+    # Numeric names and ids both count up as groups are created, so the two sorted lists match.
     if len(dump.members) == len(dump.statuses) and all(name.isdecimal() for name in dump.members):
         in_step = dict(zip(sorted(dump.members, key=int), sorted(dump.statuses), strict=True))
         if stated.items() <= in_step.items():
@@ -90,7 +90,7 @@ def _status_count(dump: Dump, ids: dict[str, int], group: str, peer_ids: set[int
 
 
 def _failed(dump: Dump, group: str, reached: int, member_absent: bool) -> bool:
-    """Tell whether the rank's last operation failed. Gloo retires such a one just like one that ended.
+    """Return whether the rank's last operation failed. Gloo retires failed and finished ones alike.
 
     `reached` is the last collective that every member with a dump entered.
     """

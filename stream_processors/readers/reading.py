@@ -1,4 +1,4 @@
-"""Telling what each file is, and joining all of them into one recording."""
+"""Finds the format of each file, and joins all files into one recording."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -62,7 +62,7 @@ def _read_file(file: InputFile, parts: Parts, foreign: list[str]) -> int:
                 parts.warnings.append(f"{path}: the table has no rows.")
             return rows
         if file.named and is_pickle(start):
-            # For its error, should it be damaged or hold code.
+            # Load it only to get a precise error if it is damaged or holds code.
             load_pickle(source.read(MAX_DUMP_BYTES), str(path))
         raise _why_unknown(source)
     except RankwatchError as error:

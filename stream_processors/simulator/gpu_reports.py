@@ -10,7 +10,7 @@ from stream_processors.simulator.timing_windows import TimingWindows
 
 # A rank reports an operation this long after its GPU has finished it.
 _REPORTED_AFTER_S = (0.5, 3.0)
-# Ranks begin and end a look up to this far apart.
+# Ranks begin and end a device-timing window up to this far apart.
 _APART_S = 2.0
 # Later than any job ends. Memberships lie this far apart on one axis, so that one search serves them all.
 _NEVER_S = 1e7
@@ -83,7 +83,7 @@ class _Node:
         return select(self._reports, slice(before, self._sent))
 
     def fill(self, progress: events.Progress, now: float, *, timed: bool) -> None:
-        """Say how far each membership's GPU has got."""
+        """Add to the progress how far each membership's GPU has got."""
         columns, rows = unpack(progress), self._rows
         membership: Array = columns["membership"].astype(int)
         if not len(rows["membership"]) or not len(membership):

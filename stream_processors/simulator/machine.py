@@ -1,7 +1,7 @@
 """Hosts, GPUs and links that carry out one step's program, for all steps and ranks at once.
 
 Arrays are by step, stage, replica and place in the tensor group, and hold seconds from the step's start.
-A hung rank's times are infinite, and so become those of every rank that waits for it.
+A hung rank's times are infinite, and so are the times of every rank that waits for it.
 """
 
 from dataclasses import dataclass
@@ -40,7 +40,7 @@ class Call:
 
 
 class Machine:
-    """Each method moves on the ranks of some stages."""
+    """Each method advances the times of the ranks in the given pipeline stages."""
 
     def __init__(self, scenario: Scenario, random: np.random.Generator) -> None:
         self.scenario, self._random = scenario, random
@@ -96,7 +96,7 @@ class Machine:
         self.backward_passes.append((stages, self.host[:, stages].copy()))
 
     def read_loss(self) -> None:
-        """Make the last stage's hosts wait for their GPUs, if they do that."""
+        """Make the last stage's hosts wait for their GPUs, if the scenario says so."""
         if self.scenario.host_sync == HostSync.LOSS:
             self.host[:, -1] = np.maximum(self.host[:, -1], self.gpu[:, -1])
 

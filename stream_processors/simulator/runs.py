@@ -1,4 +1,4 @@
-"""Runs a scenario, and gives what its agents would have seen beside the truth."""
+"""Runs a scenario, and returns both the batches that agents would send and the ground truth."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -46,16 +46,16 @@ class NodeClocks:
 
 @dataclass(frozen=True)
 class SimulatedJob:
-    """The recording is on each node's own clock. The rest is the truth, in seconds from the start."""
+    """`recording` uses each node's own clock. The rest is ground truth, in seconds from the start."""
 
     scenario: Scenario
     recording: Recording
     clocks: NodeClocks
-    # When each step began, and after those when the last one ended.
+    # When each step began. The last element is when the last step ended.
     step_starts: Array
     # By step and rank: the time spent on its own work.
     work: Array
-    # How long it is watched: past the last step, if it hangs.
+    # How long the job is watched. For a hung job this goes past the last step.
     seconds: float
     _marks: Columns
     # With enqueue times: each operation's times on its GPU.
@@ -67,7 +67,7 @@ class SimulatedJob:
         """Yield what the agents send, each with the offset that a round trip would have measured.
 
         `start_utc_s` moves the job in time. With `ended`, its processes exit after the last batch.
-        `windows` is asked for each batch, so what it orders meanwhile takes effect.
+        `windows` is read again for each batch, so a window that is added meanwhile takes effect.
         """
         scenario, clocks = self.scenario, self.clocks
         index = {node_name(node): node for node in range(len(clocks.offset_s))}
@@ -124,7 +124,7 @@ def node_name(node: int) -> str:
 
 
 def watch(job: SimulatedJob) -> list[Result]:
-    """Return all that an engine says of a job, each of whose batches arrives soon after it ends."""
+    """Run an engine on a job and return its results. Each batch arrives soon after it ends."""
     scenario, engine, results = job.scenario, Engine(), []
     windows = TimingWindows(scenario.start_utc_s) if scenario.device_times == DeviceTimes.LOOKS else None
     for batch in job.batches(windows=windows):
@@ -233,7 +233,7 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
     scenario = machine.scenario
     rank = np.arange(scenario.ranks).reshape(1, *machine.shape[1:])
     step = np.arange(scenario.steps).reshape(-1, 1, 1, 1)
-    # Groups are numbered as PyTorch numbers them, so that their names give nothing away.
+    # Groups are numbered as in PyTorch, so that their names do not reveal the layout.
     groups: list[Array] = []
     group_of: dict[tuple[int, ...], Array] = {}
     for axes in dict.fromkeys(call.axes for call in machine.calls):

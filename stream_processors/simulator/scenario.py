@@ -32,7 +32,7 @@ class Times(StrEnum):
 
 
 class DeviceTimes(StrEnum):
-    """When device times come beside enqueue times."""
+    """When device times are reported in addition to enqueue times."""
 
     OFF = "off"
     # When a console with `--diagnose` would order them.
@@ -51,7 +51,7 @@ class HostSync(StrEnum):
 
 
 class FaultKind(StrEnum):
-    """`size` is a share of the time that is added, unless said otherwise."""
+    """The faults. A fault's `size` is the added time as a ratio, unless a comment says otherwise."""
 
     SLOW_GPU = "slow_gpu"
     # A delay before each step, as from a data loader.
@@ -120,10 +120,10 @@ class Scenario:
     marks: bool = True
     faults: tuple[Fault, ...] = ()
 
-    # Standard deviations of a rank's work, as shares: from step to step, and for good between ranks.
+    # Standard deviations of a rank's work, as ratios: from step to step, and constant between ranks.
     noise: float = 0.02
     spread: float = 0.005
-    # Another such from step to step, with a long tail, as from uneven sequence lengths.
+    # More variation from step to step, with a long tail, as from uneven sequence lengths.
     uneven: float = 0.0
     # How much more the last stage has to do.
     last_stage: float = 0.05

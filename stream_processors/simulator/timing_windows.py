@@ -1,4 +1,4 @@
-"""Orders device times when a console with `--diagnose` would, from the engine's results alone."""
+"""Starts device-timing windows when a console with `--diagnose` would, using only the engine's results."""
 
 from rankwatch._internal.model.device_timing import STEPS_BEFORE_FIRST_WINDOW, VERDICT_S, window_seconds
 from rankwatch._internal.model.kinds import traits
@@ -13,16 +13,17 @@ _AGAIN_AFTER_S = 600.0
 
 
 class TimingWindows:
-    """The windows of one job."""
+    """The device-timing windows of one job."""
 
     def __init__(self, start_utc_s: int) -> None:
         # When each begins and ends, in seconds from the job's start.
         self.spans: list[tuple[float, float]] = []
         self._start_utc_s = start_utc_s
-        # The open slowdowns of unknown cause, and whether each has had its look; the verdicts from windows.
+        # For each open slowdown of unknown cause: whether a window was started for it.
         self._slowdowns: dict[str, bool] = {}
+        # The open anomalies that device times revealed.
         self._found: set[str] = set()
-        # The last rise of the step time that had a look, and when.
+        # The last rise of the step time that got a window: when it began, and when it got the window.
         self._rise = (0, -_AGAIN_AFTER_S)
 
     def follow(self, result: Anomaly | Summary) -> None:

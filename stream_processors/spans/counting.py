@@ -1,6 +1,6 @@
 """Counts one partition's spans into windows. It has no I/O, and no clock but the times that it is given.
 
-Which window a span falls in follows from its message alone, and a window is always sent whole. So reading
+A span's window depends only on its message, and a window is always sent whole. So reading
 messages again, after a crash or a rebalance, gives the same windows again and never adds to them.
 """
 
@@ -14,17 +14,17 @@ from rankwatch._internal.spans.trees import SpanNode, arrange, nodes_of
 from rankwatch.v1.services_pb2 import ServiceWindow
 
 _S = 10**9
-# A span that comes later than this after its end, or whose clock is ahead, is counted when it comes.
+# A span that arrives more than this after its end, or whose clock is ahead, is counted at its arrival time.
 _LATENESS_NS = 60 * _S
 # How far the clocks of two gateways, or of a gateway and a service, may differ without effect.
 _SKEW_NS = 30 * _S
-# How long a trace waits for more. SDKs export every 5 s, so another process's part can come that much later.
+# How long a trace waits for more spans. SDKs export every 5 s, so another process's spans can be that late.
 _WITH_ROOT_NS = 6 * _S
-# The caller's part may be about to come, or the caller may not report to us.
+# The wait without a root span: the caller's spans may still come, or the caller may not report to us.
 _WITH_REQUEST_NS = 15 * _S
 # A span is sent when it ends, so the first stages of a long generation come long before their request.
 _MAX_WAIT_NS = 120 * _S
-# For a whole process: about 250 MB of waiting spans, and 150 MB of the ids that tell a repeat.
+# For a whole process: about 250 MB of waiting spans, and 150 MB of ids for detecting repeats.
 MAX_WAITING_SPANS = 200_000
 MAX_REMEMBERED_SPANS = 2_000_000
 _MAX_TRACE_SPANS = 10_000
@@ -49,7 +49,7 @@ class _Window:
 
 
 class SpanCounter:
-    """Durations are counted as spans come. Requests and own times wait until a trace has gone quiet."""
+    """Counts durations as spans arrive. Once a trace is quiet it is settled: requests and own times count."""
 
     def __init__(self, source: str, share_ratio: float = 1.0) -> None:
         """`share_ratio` is how much of the process's memory for spans this one may use."""
@@ -70,7 +70,7 @@ class SpanCounter:
         self.outcomes: Counter[str] = Counter()
 
     def take(self, offset: int, data: bytes, now_ns: int) -> None:
-        """Count a message, or raise `FormatError`. `now_ns` only reins in a gateway whose clock is wrong."""
+        """Count a message, or raise `FormatError`. `now_ns` only caps the time of a gateway that is ahead."""
         self._next_offset = offset + 1
         group = decode_group(data)
         arrived_ns = min(group.received_utc_ns, now_ns + _SKEW_NS)
@@ -185,5 +185,5 @@ class SpanCounter:
 
     @property
     def resume_offset(self) -> int:
-        """Where a successor must start to read, to arrive at all windows that can still change."""
+        """The offset from which the next owner must read, to rebuild all windows that can still change."""
         return min((window.first_offset for window in self._windows.values()), default=self._next_offset)

@@ -1,6 +1,6 @@
 """Shares the spans topic among processors.
 
-A message is a few spans, and Faust would take longer over each than counting them does. Nothing is
+A message holds only a few spans, so Faust would cost more than the counting does. Nothing is
 checkpointed: the committed offset stays at the start of the oldest window that can still change.
 """
 

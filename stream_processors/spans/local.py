@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 # For captures, which look for the requests of their own minutes: about 400,000 spans.
 _MAX_RECENT_BYTES = 32 << 20
 _MAX_RECENT_NS = 3600 * 10**9
-# Of messages between two turns of the event loop: about 10 ms.
+# The messages to count before other tasks may run: about 10 ms of work.
 _AT_A_TIME = 200
 
 
@@ -27,7 +27,7 @@ class LocalSpans:
     """The gateway's store for spans. It keeps no journal: a crash loses what had not been flushed."""
 
     def __init__(self, sink: SinkOf[ServiceWindow], registry: CollectorRegistry) -> None:
-        # A new name for each run, since it cannot count again what the last run had counted.
+        # Each run needs a new source name, because it cannot count the last run's spans again.
         source = f"up-{secrets.token_hex(4)}"
         self._partition = SpanPartition(source, sink, metrics.PROCESSOR_SPANS.counter(registry))
         self._problem: OSError | None = None
@@ -35,7 +35,6 @@ class LocalSpans:
         self._recent_bytes = 0
 
     async def store(self, groups: Sequence[SpanGroup]) -> None:
-        """Count the spans."""
         if self._problem:
             raise OSError(str(self._problem))
         for number, group in enumerate(groups, 1):

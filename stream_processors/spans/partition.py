@@ -16,7 +16,7 @@ FLUSH_S = 1.0
 
 
 class SpanPartition:
-    """One source of windows."""
+    """Counts one partition's spans, and sends the windows to a sink."""
 
     def __init__(self, source: str, sink: SinkOf[ServiceWindow], outcomes: Counter, share: float = 1) -> None:
         self.counter = SpanCounter(source, share)
@@ -26,7 +26,7 @@ class SpanPartition:
         self._clock_set_ns = time.monotonic_ns()
 
     def take(self, offset: int, data: bytes) -> None:
-        """Count a message, or pass over one that cannot be read."""
+        """Count a message, or skip it if it cannot be read."""
         clock_ns = self.counter.clock_ns
         try:
             self.counter.take(offset, data, time.time_ns())

@@ -210,7 +210,7 @@ class Fleet:
         part.push_async_callback(node.dispatcher.aclose)
         await part.enter_async_context(running(Sender(endpoint, spool, clock, orders=node.dispatcher).run()))
         await part.enter_async_context(running(node.tick()))
-        await until(lambda: any(line.node == name for line in self.relays[gateway]._lines))
+        await until(lambda: any(each.node == name for each in self.relays[gateway]._streams))
         return node
 
     async def order(self, target, **fields):
