@@ -10,7 +10,6 @@ from rankwatch._internal.versions import parse_message
 
 
 def add_otlp_services(port: GrpcPort, receiver: Receiver) -> None:
-    """Serve TraceService and MetricsService."""
 
     async def export(signal: Signal, data: bytes, context: Any) -> bytes:
         try:

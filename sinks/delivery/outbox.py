@@ -73,6 +73,5 @@ class Outbox:
 
 @contextlib.contextmanager
 def open_outbox(data_dir: Path, meters: FollowerMeters, topics: Sequence[str]) -> Iterator[Outbox]:
-    """Yield a follower's outbox, which keeps the results of these topics."""
     with open_database(data_dir / f"outbox-{meters.name}.sqlite", _SCHEMA) as database:
         yield Outbox(database, meters, topics)

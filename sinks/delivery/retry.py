@@ -20,8 +20,6 @@ def _register(registry: CollectorRegistry) -> tuple[Gauge, Counter]:
 
 
 class FollowerMeters:
-    """The metrics of one follower."""
-
     def __init__(self, registry: CollectorRegistry, name: str) -> None:
         lag, dropped = _register(registry)
         self.name = name

@@ -43,7 +43,6 @@ class NodeSeries:
             _count_events(node, batch)
 
     def expire(self, now_ns: int) -> None:
-        """Forget the nodes that have long been silent."""
         oldest_ns = now_ns - KEEP_SILENT_NODES_S * 10**9
         self._nodes = {name: node for name, node in self._nodes.items() if node.arrived_ns > oldest_ns}
 
@@ -61,7 +60,6 @@ class NodeSeries:
         return {name: (node.event_ns, node.arrived_ns) for name, node in self._nodes.items()}
 
     def load(self, saved: dict[str, tuple[int, int]]) -> None:
-        """Restore what `save` returned."""
         self._nodes = {name: _Node(*times) for name, times in saved.items()}
 
 

@@ -162,7 +162,6 @@ class History:
         self._upsert(table, "time_ns", row)
 
     def prune(self) -> None:
-        """Forget the records that are no longer recent."""
         now_ns = time.time_ns()
         with transaction(self._database):
             self._database.execute(
@@ -205,7 +204,6 @@ class History:
         return dict(self._select("severity, count(*)", "anomalies", {"state": "open"}, "GROUP BY 1"))
 
     def anomaly(self, anomaly_id: str) -> Anomaly | None:
-        """Return the latest record of an anomaly."""
         return Anomaly.FromString(record) if (record := self._record("anomalies", anomaly_id)) else None
 
     def revisions(self, anomaly_id: str) -> list[Anomaly]:
@@ -227,7 +225,6 @@ class History:
         return list(self._select(columns, "jobs_with_losses", {"running": True}, "GROUP BY 1"))
 
     def job(self, job_id: str) -> Summary | None:
-        """Return the latest summary of a job."""
         return Summary.FromString(record) if (record := self._record("jobs", job_id)) else None
 
     def loss(self, job_id: str) -> Loss:
@@ -253,13 +250,11 @@ class History:
         return list(self._select("id, time_ns, gpus, gpus_in_use, troubles", "nodes", {}, "ORDER BY id"))
 
     def node(self, name: str) -> Summary | None:
-        """Return the latest summary of a node."""
         return Summary.FromString(record) if (record := self._record("nodes", name)) else None
 
 
 @contextlib.contextmanager
 def open_history(data_dir: Path, max_series_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[History]:
-    """Yield the history that is kept in a data folder."""
     with (
         open_database(data_dir / "history.sqlite", _SCHEMA) as database,
         open_series(data_dir, max_series_bytes) as series,

@@ -174,7 +174,6 @@ class SeriesStore:
         return cast(int | None, self._value(query, _hash(kind + subject), *values))
 
     def first_time(self, kind: SeriesKind, subject: str) -> int | None:
-        """Return the time of the earliest reading."""
         return self._find("min(time_s)", kind, subject, "")
 
     def last_time(self, kind: SeriesKind, subject: str, until_s: float = math.inf) -> int | None:
@@ -239,6 +238,5 @@ class SeriesStore:
 
 @contextlib.contextmanager
 def open_series(data_dir: Path, max_bytes: int = DEFAULT_MAX_BYTES) -> Iterator[SeriesStore]:
-    """Yield the series that are kept in a data folder."""
     with open_database(data_dir / "series.sqlite", _SCHEMA) as database:
         yield SeriesStore(database, max_bytes)

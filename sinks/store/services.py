@@ -70,7 +70,6 @@ class _ServiceQueries:
         return [ServiceWindow.FromString(record) for (record,) in rows]
 
     def slowest(self, service: str, since_ns: int, limit: int) -> list[Waterfall]:
-        """Return the slowest requests that are kept, slowest first."""
         query = "SELECT record FROM requests WHERE service = ? AND start_ns >= ? ORDER BY duration_s DESC"
         rows = self._execute(f"{query} LIMIT ?", (service, since_ns, limit))
         return [Waterfall.FromString(record) for (record,) in rows]
@@ -257,6 +256,5 @@ class ServiceStore(_ServiceQueries):
 def open_services(
     data_dir: Path, drops: Counter, clock: Callable[[], int] = time.time_ns
 ) -> Iterator[ServiceStore]:
-    """Yield the store that is kept in a data folder."""
     with open_database(data_dir / "services.sqlite", _SCHEMA) as database:
         yield ServiceStore(database, drops, clock)

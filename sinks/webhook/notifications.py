@@ -86,6 +86,5 @@ def _culprits(record: Anomaly) -> int:
 
 @contextlib.contextmanager
 def open_filter(data_dir: Path, min_severity: Severity) -> Iterator[NotificationFilter]:
-    """Yield the filter whose state is kept in a data folder."""
     with open_database(data_dir / "webhook.sqlite", _SCHEMA) as database:
         yield NotificationFilter(database, min_severity)

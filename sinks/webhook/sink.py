@@ -127,7 +127,6 @@ async def webhook_sink(
     tls: ssl.SSLContext,
     registry: CollectorRegistry,
 ) -> AsyncIterator[WebhookSink]:
-    """Yield a sink for the URL that the secret holds."""
     # At a lower level, httpx logs each request's URL.
     logging.getLogger("httpx").setLevel(logging.WARNING)
     # Most clusters reach the outside through HTTPS_PROXY, which cannot reach this machine's loopback.

@@ -94,7 +94,6 @@ class KafkaProcessor:
         meters.lag_s.set_function(lambda: max([0, *(each.lag_ns for each in self.host.handlers())]) / 1e9)
 
     def exposition(self) -> bytes:
-        """Return the results of its partitions as Prometheus series."""
         # Series that vanished for the seconds of a rebalance would end their alerts.
         partitions = self.host.handlers() or filter(None, self.host.former.values())
         return exposition(partition.metrics for partition in partitions)

@@ -85,7 +85,6 @@ class LocalProcessor:
             await self._partition.take(offset, envelope)
 
     def exposition(self) -> bytes:
-        """Return the results as Prometheus series."""
         return exposition([self._partition.metrics])
 
     async def reject(self, data: bytes, reason: str) -> None:

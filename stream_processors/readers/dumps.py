@@ -97,7 +97,6 @@ class Dump:
 
 
 def match_dump(source: Source) -> Match:
-    """Return how strongly a file's start looks like a dump."""
     if is_pickle(source.start):
         return Match.MARKER.when(any(key.encode() in source.start for key in _KEYS))
     # A profiler trace has a `pg_config` too.
@@ -137,9 +136,8 @@ def read_dump(path: Path, data: bytes) -> Dump:
                 "end each dump's name with its global rank"
             )
     entries.sort(key=lambda entry: entry.record_id)
-    return Dump(
-        path, path.stat().st_mtime_ns, rank, members, statuses, _apply_batch_outcomes(entries, statuses)
-    )
+    entries = _apply_batch_outcomes(entries, statuses)
+    return Dump(path, path.stat().st_mtime_ns, rank, members, statuses, entries)
 
 
 def _load_json(path: Path, data: bytes) -> Any:

@@ -20,8 +20,6 @@ _DEFAULT_GROUP = "0"
 
 @dataclass
 class DumpsPart(Part):
-    """Gathers the dumps of all ranks."""
-
     dumps: list[Dump] = field(default_factory=list)
 
     def add_to(self, recording: Recording) -> Recording:

@@ -24,8 +24,6 @@ _MAX_GROUPS_PER_RANK = 1024
 
 @dataclass
 class OperationsPart(Part):
-    """Gathers the rows of any number of operations tables."""
-
     _groups: Names = field(default_factory=Names)
     _paths: list[Path] = field(default_factory=list)
     _parts: list[Columns] = field(default_factory=list)

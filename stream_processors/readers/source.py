@@ -66,7 +66,6 @@ class ReplaySource(Source):
     piped: bytes
 
     def read(self, max_bytes: int) -> bytes:
-        """Return the whole content."""
         return self.piped or read_bytes(self.path, max_bytes)
 
     def table(self, header: Header) -> Table:

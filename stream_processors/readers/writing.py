@@ -33,7 +33,8 @@ def write_operations(path: Path, recording: Recording) -> None:
         raise RankwatchError(f"there are no operations to write to {path}")
     has_end = np.asarray(table.finished, bool) & (table.timing != TIMING_ENQUEUE)
     layout: _Layout = {
-        **_identity(table.rank, recording),
+        "rank": (table.rank, int),
+        "node": (table.rank, recording.nodes.get),
         "step": (table.step, _if_known),
         "op": (table.op, OP_NAMES.__getitem__),
         "timing": (table.timing, TIMING_NAMES.__getitem__),
@@ -53,15 +54,12 @@ def write_memory(path: Path, recording: Recording) -> None:
     if table is None:
         raise RankwatchError(f"there are no memory readings to write to {path}")
     layout: _Layout = {
-        **_identity(table.rank, recording),
+        "rank": (table.rank, int),
+        "node": (table.rank, recording.nodes.get),
         "time_s": (table.time_ns, _seconds),
         **{name: (getattr(table, name), _bytes) for name in AMOUNTS},
     }
     _write(path, layout, table.time_ns)
-
-
-def _identity(ranks: Array, recording: Recording) -> _Layout:
-    return {"rank": (ranks, int), "node": (ranks, recording.nodes.get)}
 
 
 def _if_known(number: int) -> int | None:

@@ -50,16 +50,12 @@ class Machine:
         check_size(scenario.steps * scenario.ranks)
         self.node = (np.arange(scenario.ranks) // scenario.ranks_per_node).reshape(1, *shape[1:])
 
-        time_factor = np.exp(
-            random.normal(0, scenario.noise, shape) + random.normal(0, scenario.spread, shape[1:])
-        )
-        time_factor *= np.exp(random.normal(0, scenario.uneven, (shape[0], 1, shape[2], 1)))
+        noise = random.normal(0, scenario.noise, shape) + random.normal(0, scenario.spread, shape[1:])
+        load = np.exp(noise) * np.exp(random.normal(0, scenario.uneven, (shape[0], 1, shape[2], 1)))
         if shape[STAGE] > 1:
-            time_factor[:, -1] *= 1 + scenario.last_stage
-        self._time_factor = time_factor * (
-            1 + self.planted(FaultKind.SLOW_GPU) + self.planted(FaultKind.SLOWDOWN)
-        )
-        self.delay = self.planted(FaultKind.SLOW_HOST) * time_factor
+            load[:, -1] *= 1 + scenario.last_stage
+        self._load = load * (1 + self.planted(FaultKind.SLOW_GPU) + self.planted(FaultKind.SLOWDOWN))
+        self.delay = self.planted(FaultKind.SLOW_HOST) * load
         self.delay += _GC_PAUSE_RATIO * (random.random(shape) < scenario.gc_chance)
         if every := scenario.checkpoint_every:
             self.delay[every - 1 :: every, 0, 0, 0] += _CHECKPOINT_STEPS
@@ -86,7 +82,7 @@ class Machine:
 
     def compute(self, share: float, stages: slice = _ALL) -> None:
         """Do this share of a step's work."""
-        work = share * self.scenario.step_s * self._time_factor[:, stages]
+        work = share * self.scenario.step_s * self._load[:, stages]
         self.work[:, stages] += work
         self.gpu[:, stages] = np.maximum(self.gpu[:, stages], self.host[:, stages]) + work
         self.host[:, stages] += share * self.scenario.step_s * _HOST_RATIO

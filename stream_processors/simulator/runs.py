@@ -119,7 +119,6 @@ def _exit_after(last: Batch) -> Batch:
 
 
 def node_name(node: int) -> str:
-    """Return the name of a simulated node."""
     return f"sim-{node:04d}"
 
 
@@ -142,7 +141,6 @@ def simulate(scenario: Scenario) -> Iterator[Batch]:
 
 
 def run(scenario: Scenario) -> SimulatedJob:
-    """Simulate a job."""
     scenario.check()
     random = np.random.default_rng(scenario.seed)
     machine = Machine(scenario, random)

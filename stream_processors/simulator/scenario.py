@@ -71,7 +71,7 @@ class FaultKind(StrEnum):
 
 @dataclass(frozen=True)
 class Fault:
-    """A fault on some ranks, from one step up to another."""
+    """A fault on some ranks, from the step `onset` up to the step `until`."""
 
     kind: str
     ranks: tuple[int, ...] = ()

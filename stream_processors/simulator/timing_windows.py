@@ -13,8 +13,6 @@ _AGAIN_AFTER_S = 600.0
 
 
 class TimingWindows:
-    """The device-timing windows of one job."""
-
     def __init__(self, start_utc_s: int) -> None:
         # When each begins and ends, in seconds from the job's start.
         self.spans: list[tuple[float, float]] = []
@@ -27,7 +25,6 @@ class TimingWindows:
         self._rise = (0, -_AGAIN_AFTER_S)
 
     def follow(self, result: Anomaly | Summary) -> None:
-        """Take in one of the engine's results."""
         if not isinstance(result, Anomaly):
             if result.HasField("job"):
                 self._order(result.job, result.time_utc_ns / 1e9 - self._start_utc_s)

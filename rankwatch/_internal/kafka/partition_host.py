@@ -89,7 +89,6 @@ class PartitionHost(Generic[H]):
         self.joined = False
 
     def handlers(self) -> list[H]:
-        """Return the handlers that are open."""
         return [handler for handler in self.owned.values() if handler]
 
     def assign(self, numbers: Iterable[int], generation: int = 0) -> None:
