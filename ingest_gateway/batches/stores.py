@@ -33,13 +33,9 @@ class BatchStore(Protocol):
 
 
 @functools.lru_cache(1 << 16)
-def _hash_of(key: str) -> int:
-    return int(murmur2(key.encode())) & 0x7FFFFFFF
-
-
 def partition_of(key: str, partitions: int) -> int:
     """Return the partition that Kafka's clients choose for a key."""
-    return _hash_of(key) % partitions
+    return (int(murmur2(key.encode())) & 0x7FFFFFFF) % partitions
 
 
 class KafkaStore:
