@@ -169,7 +169,7 @@ async def test_old_windows_are_added_up_and_then_forgotten(store):
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (b"\xff\xff", "not a group"),
+        (b"\xff\xff", "not a protobuf SpanGroup"),
         (SpanGroup(format_version=2).SerializeToString(), "upgrade"),
         (SpanGroup(format_version=1, origins=[{}], spans=[{"origin": 3}]).SerializeToString(), "no service"),
     ],
