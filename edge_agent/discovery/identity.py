@@ -39,8 +39,6 @@ class Identity(NamedTuple):
 
 
 class Identities:
-    """Names the jobs of one node."""
-
     def __init__(self, roots: Roots, node: str, cluster: str) -> None:
         self._cluster = cluster
         # Agents that share a machine must agree, whatever they call their nodes.

@@ -28,10 +28,8 @@ def rendezvous_of(worker: Worker) -> Rendezvous:
         return _torch(worker)
     if worker.launcher == "mpi" and (found := _mpi(worker)):
         return found
-    if worker.launcher and "SLURM_STEP_ID" in worker.environment:
-        return Rendezvous(("step",))
     if worker.launcher:
-        return _siblings(worker)
+        return Rendezvous(("step",)) if "SLURM_STEP_ID" in worker.environment else _siblings(worker)
     return Rendezvous(("tree", worker.root.pid, worker.root.stat.start_ticks), local=True, single_pod=True)
 
 

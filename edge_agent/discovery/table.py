@@ -102,7 +102,8 @@ class ProcessTable:
             if due and (self._inspect(process) or process is not known):
                 touched.append(process)
             if self._only_tree is not None:
-                children = self._children(process, every_thread=due or not process.recognised)
+                all_threads = (due or not process.recognised) and process.stat.threads > 1
+                children = procfs.children(process.folder, None if all_threads else [str(pid)])
                 started.update(children)
                 pending += children
         touched += (process for pid, process in before.items() if self.processes.get(pid) is not process)
@@ -127,10 +128,6 @@ class ProcessTable:
                 return Process(pid, folder, stat)
             known.stat = stat
         return known
-
-    def _children(self, process: Process, *, every_thread: bool) -> list[int]:
-        all_threads = every_thread and process.stat.threads > 1
-        return procfs.children(process.folder, None if all_threads else [str(process.pid)])
 
     def _inspect(self, process: Process) -> bool:
         """Read what the process has loaded and started by now, and return whether that has changed."""

@@ -34,7 +34,7 @@ _ADVICE: dict[int, str] = {
 
 
 class ApiError(Exception):
-    """The server could not be reached, or refused."""
+    """The API server could not be reached, or refused a call."""
 
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)

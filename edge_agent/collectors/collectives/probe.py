@@ -94,9 +94,8 @@ class ProbeCollector(IntrusiveCollector):
 
     def close(self) -> None:
         """Stop listening. The probes stay in their jobs, and find the next agent."""
-        for link in self._links.values():
-            link.connection.close()
-        self._links = {}
+        while self._links:
+            self._links.popitem()[1].connection.close()
         self.device_timing.close()
         if self._listener is not None:
             self._path.unlink(missing_ok=True)

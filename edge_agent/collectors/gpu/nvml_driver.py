@@ -112,6 +112,7 @@ class NvmlDriver:
             self._gpus[index].find_instances()
 
     def _register_xids(self, index: int) -> None:
+        self._without_xids.discard(index)
         try:
             self._events = self._events or pynvml.nvmlEventSetCreate()
             pynvml.nvmlDeviceRegisterEvents(
@@ -119,8 +120,6 @@ class NvmlDriver:
             )
         except pynvml.NVMLError:
             self._without_xids.add(index)
-        else:
-            self._without_xids.discard(index)
 
     def _read_slow(self, gpus: list[Gpu], snapshot: GpuSnapshot, now_ns: int) -> None:
         for gpu in gpus:

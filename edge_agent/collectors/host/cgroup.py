@@ -32,7 +32,7 @@ class _CgroupReading(NamedTuple):
 
 
 class CgroupCollector(Collector):
-    """Reads each cgroup once, however many ranks are in it."""
+    """Reads each cgroup once a round, however many ranks are in it."""
 
     name = "cgroup"
 

@@ -79,11 +79,10 @@ class MemoryCollector(Collector):
         return health
 
     def _new_rank(self, rank: Rank) -> _RankMemory:
-        try:
+        with suppress(OSError):
             volume = os.statvfs(f"{self._proc}/{rank.pid}/root/dev/shm")
-        except OSError:
-            return _RankMemory(None)
-        return _RankMemory(volume.f_blocks * volume.f_frsize)
+            return _RankMemory(volume.f_blocks * volume.f_frsize)
+        return _RankMemory(None)
 
     def _helper_bytes(self, rank: Rank, memory: _RankMemory) -> int:
         known, memory.helpers = memory.helpers, {}

@@ -135,19 +135,18 @@ class InfinibandCollector(Collector):
 
     def _counters(self, device: Device, folder: str, problems: list[str]) -> Samples:
         samples: Samples = {}
-        port = device.id
         for file, measure, unit, bits in _EFA_COUNTERS if device.model == _EFA else _COUNTERS:
             try:
                 count = int(procfs.read(f"{folder}/{file}"))
             except FileNotFoundError:
                 continue
             except (OSError, ValueError):
-                problems.append(f"{port} {file} is unreadable")
+                problems.append(f"{device.id} {file} is unreadable")
                 continue
             is_full = count == (1 << bits) - 1
             if is_full:
-                problems.append(f"{port} {file} is full (clear it with perfquery -R)")
-            if (rate := self._rates.per_s((port, file), count)) is not None and (rate or not is_full):
+                problems.append(f"{device.id} {file} is full (clear it with perfquery -R)")
+            if (rate := self._rates.per_s((device.id, file), count)) is not None and (rate or not is_full):
                 samples[measure] = samples.get(measure, 0) + rate * unit
         return samples
 
