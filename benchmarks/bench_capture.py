@@ -18,7 +18,10 @@ from typing import NamedTuple
 import psutil
 import pytest
 
-from edge_agent.captures.recorder import TYPES, Plan, ProcessRef, StackSampler, record
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.plan import TYPES, Plan
+from edge_agent.captures.recorder.processes import ProcessRef
+from edge_agent.captures.recorder.stacks.sampling import StackSampler
 from rankwatch._internal.captures.model import CaptureRequest, checked
 from tests.edge_agent.probe.listening import run_prefix
 from tests.jobs import FRAMEWORKS, Job

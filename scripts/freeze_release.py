@@ -225,7 +225,7 @@ def freeze_agent(work):
 
     stacks = StackStore(work / "stacks.sqlite", 3600)
     rank = Rank(4242, 2**63 + 7, 3, JobIdentity("j1", "team/llama", 8, {"user": "ann"}), 1000, {"pod": "p"})
-    with mock.patch("edge_agent.captures.recorder.StackSampler") as sampler:
+    with mock.patch("edge_agent.captures.orders.continuous.StackSampler") as sampler:
         sampler().take.return_value = {"main (train.py:9);load (data.py:4)": 7.5, "main (train.py:10)": 2.5}
         for second in (0, 10):
             stacks.follow([rank], (START_S + second) * 10**9)

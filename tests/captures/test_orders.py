@@ -11,9 +11,10 @@ import grpc
 import pytest
 from prometheus_client import CollectorRegistry
 
-from edge_agent.captures import recorder
 from edge_agent.captures.orders import assignment, disturbance, runner
 from edge_agent.captures.orders.uploader import Uploader
+from edge_agent.captures.recorder.outcomes import Outcome, TypeOutcome
+from edge_agent.captures.recorder.starts import Start
 from edge_agent.captures.settings import ProfilingPolicy
 from edge_agent.kubernetes.annotations import Profiling
 from ingest_gateway.relay.files import FileRelay
@@ -67,12 +68,12 @@ async def test_only_the_ranks_of_one_job_share_a_collective(fleet, monkeypatch, 
     starts = []
 
     def record(subjects, plan, folder, *, agree, **_):
-        starts.append(agree(recorder.Start(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
+        starts.append(agree(Start(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
         refusal = f"Run: {plan.remedy}"
-        types = (recorder.TypeOutcome("cpu", "failed", refusal),)
-        return [recorder.Outcome(each, types, 0, 0, 0, None, "") for each in subjects]
+        types = (TypeOutcome("cpu", "failed", refusal),)
+        return [Outcome(each, types, 0, 0, 0, None, "") for each in subjects]
 
-    monkeypatch.setattr(recorder, "record", record)
+    monkeypatch.setattr(assignment, "record", record)
     ranks = [rank_of(2**22 + 1 + number, number, job, pod="pod") for number, job in enumerate(jobs)]
     for name in set(nodes):
         await fleet.agent(name, [rank for rank, node in zip(ranks, nodes, strict=True) if node == name])

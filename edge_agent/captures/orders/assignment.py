@@ -10,15 +10,20 @@ from pathlib import Path
 
 import grpc
 
-from edge_agent.captures import recorder
 from edge_agent.captures.orders import statuses
 from edge_agent.captures.orders.disturbance import disturbs
 from edge_agent.captures.orders.uploader import Uploader
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.outcomes import Progress
+from edge_agent.captures.recorder.plan import Plan
+from edge_agent.captures.recorder.processes import ProcessRef
+from edge_agent.captures.recorder.starts import Start
 from edge_agent.collector import Rank, Roots
 from rankwatch._internal.captures.model import MAX_EVENTS, RankState
 from rankwatch._internal.captures.orders import UnwantedError
 from rankwatch.errors import RankwatchError
-from rankwatch.v1.capture_pb2 import Cue, Start, Status
+from rankwatch.v1.capture_pb2 import Cue, Status
+from rankwatch.v1.capture_pb2 import Start as StartOrder
 
 _PROGRESS_INTERVAL_S = 0.3
 # The console gives up on an agent that stays silent for many of these.
@@ -32,7 +37,7 @@ _CUED_LEAD_S = 3.0
 class Assignment:
     """`ranks` are by label. `record` runs in a thread, and all else on the event loop."""
 
-    def __init__(self, capture_id: str, start: Start, ranks: Mapping[str, Rank]) -> None:
+    def __init__(self, capture_id: str, start: StartOrder, ranks: Mapping[str, Rank]) -> None:
         self.capture_id = capture_id
         self.ranks = ranks
         self.disturbing = disturbs(start.types, native=start.native)
@@ -59,17 +64,17 @@ class Assignment:
         self.cancelled = True
         self.stop("It was cancelled.")
 
-    def record(self, folder: Path, max_bytes: int, roots: Roots, utc_correction_ns: int) -> list[Status]:
+    def run(self, folder: Path, max_bytes: int, roots: Roots, utc_correction_ns: int) -> list[Status]:
         """Return each rank's outcome."""
         start = self._start
-        processes = [recorder.ProcessRef(rank.pid, rank.rank, label) for label, rank in self.ranks.items()]
+        processes = [ProcessRef(rank.pid, rank.rank, label) for label, rank in self.ranks.items()]
         if start.dump:
             return [
                 statuses.dump_status(process, folder, self._remedy(process.pid), utc_correction_ns)
                 for process in processes
             ]
-        lead_s = _CUED_LEAD_S if start.cued else recorder.Plan.lead_s
-        plan = recorder.Plan(
+        lead_s = _CUED_LEAD_S if start.cued else Plan.lead_s
+        plan = Plan(
             statuses.fitting_types(start.types, processes),
             start.steps,
             start.seconds,
@@ -80,7 +85,7 @@ class Assignment:
             max_events=min(start.max_events, MAX_EVENTS),
             python_calls=start.python_calls,
         )
-        outcomes = recorder.record(
+        outcomes = record(
             processes,
             plan,
             folder,
@@ -115,10 +120,10 @@ class Assignment:
         words += ["--python-calls"] * start.python_calls
         return f"`{shlex.join(words)}` on its node, or start the agent as root."
 
-    def _note_progress(self, progress: recorder.Progress) -> None:
+    def _note_progress(self, progress: Progress) -> None:
         self._progress[progress.process.folder] = statuses.progress_status(progress)
 
-    def _agree(self, own: recorder.Start) -> recorder.Start:
+    def _agree(self, own: Start) -> Start:
         if len({rank.job.id for rank in self.ranks.values()}) > 1:
             own = statuses.by_the_clock(own)
         if not self._start.cued:
@@ -128,7 +133,7 @@ class Assignment:
             cue = self._cues.get(timeout=_CUE_TIMEOUT_S)
         except queue.Empty:
             cue, self._uncued = None, True
-        return recorder.Start(cue.utc_ns, cue.group, cue.seq) if cue else own
+        return Start(cue.utc_ns, cue.group, cue.seq) if cue else own
 
     async def keep_reporting(self, uploader: Uploader) -> None:
         """Report progress until cancelled. Its failure costs the recording nothing."""

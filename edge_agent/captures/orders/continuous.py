@@ -10,20 +10,22 @@ from pathlib import Path
 
 import msgspec
 
-from edge_agent.captures import recorder
 from edge_agent.captures.orders.statuses import failure
+from edge_agent.captures.recorder.processes import ProcessRef
+from edge_agent.captures.recorder.stacks.collapsed import as_bytes
+from edge_agent.captures.recorder.stacks.sampling import StackSampler
 from edge_agent.collector import Rank
+from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.captures.model import RankState
 from rankwatch._internal.sqlite import open_database, transaction
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status, Window
 
 _SCHEMA = Path(__file__).with_name("stacks")
-_NS_PER_S = 10**9
 # How finely a past window can be cut.
-_SLICE_NS = 10 * _NS_PER_S
+_SLICE_NS = 10 * NS_PER_S
 # What keeps a sampler from starting, such as a lack of privileges, seldom passes sooner.
-_RETRY_NS = 300 * _NS_PER_S
+_RETRY_NS = 300 * NS_PER_S
 _MAX_BYTES = 256 << 20
 _OVERLAPS = "to_utc_ns > ?1 AND from_utc_ns < ?2"
 
@@ -33,11 +35,11 @@ class StackStore:
 
     def __init__(self, path: Path, keep_s: float) -> None:
         self._path = path
-        self._keep_ns = int(keep_s * _NS_PER_S)
+        self._keep_ns = int(keep_s * NS_PER_S)
         self._held = contextlib.ExitStack()
         self._opened: sqlite3.Connection | None = None
         # Each with the start of its current slice.
-        self._samplers: dict[Rank, tuple[recorder.StackSampler, int]] = {}
+        self._samplers: dict[Rank, tuple[StackSampler, int]] = {}
         self._failures: dict[Rank, tuple[str, int]] = {}
         self._pruned_ns = 0
 
@@ -59,7 +61,7 @@ class StackStore:
                 self._cut(rank, now_ns, last=rank not in ranks)
         for rank in set(ranks) - self._samplers.keys() - self._failures.keys():
             try:
-                self._samplers[rank] = recorder.StackSampler(recorder.ProcessRef(rank.pid, rank.rank)), now_ns
+                self._samplers[rank] = StackSampler(ProcessRef(rank.pid, rank.rank)), now_ns
             except (RankwatchError, OSError) as error:
                 self._failures[rank] = str(error), now_ns + _RETRY_NS
         if abs(now_ns - self._pruned_ns) >= _SLICE_NS and self._path.exists():
@@ -100,7 +102,7 @@ class StackStore:
     def ranks_in(self, window: Window, now_ns: int) -> list[Rank]:
         """Return the processes that have stacks in a window, ended ones too."""
         for rank, (_, since_ns) in list(self._samplers.items()):
-            if since_ns < window.to_utc_ns and now_ns - since_ns > _NS_PER_S:
+            if since_ns < window.to_utc_ns and now_ns - since_ns > NS_PER_S:
                 self._cut(rank, now_ns)
         if not self._path.exists():
             return []
@@ -126,9 +128,9 @@ class StackStore:
         if not spans:
             return failure(folder.name, "Its stacks of that time have just expired.")
         folder.mkdir(exist_ok=True)
-        recorder.write_stacks(folder / "cpu.txt", seconds)
-        covered_s = sum(end - start for start, end in spans) / _NS_PER_S
-        asked_s = (window.to_utc_ns - window.from_utc_ns) / _NS_PER_S
+        (folder / "cpu.txt").write_bytes(as_bytes(seconds))
+        covered_s = sum(end - start for start, end in spans) / NS_PER_S
+        asked_s = (window.to_utc_ns - window.from_utc_ns) / NS_PER_S
         short = covered_s < asked_s - 2
         return Status(
             label=folder.name,

@@ -5,10 +5,13 @@ import socket
 import threading
 from pathlib import Path
 
-from edge_agent.captures import recorder
 from edge_agent.captures.orders import statuses
 from edge_agent.captures.orders.disturbance import announce_capture, disturbs
 from edge_agent.captures.orders.uploader import files_in
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.outcomes import Progress
+from edge_agent.captures.recorder.plan import Plan
+from edge_agent.captures.recorder.processes import find_processes
 from rankwatch._internal.captures.model import (
     Capture,
     CaptureState,
@@ -25,7 +28,7 @@ from rankwatch.errors import RankwatchError
 def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.Event) -> None:
     """Carry out the capture's request, which names a PID, and keep the record current meanwhile."""
     request, target = capture.request, target_of(capture.request)
-    found = recorder.find_processes(int(target.name))
+    found = find_processes(int(target.name))
     processes = [each for each in found if not target.ranks or each.rank in target.ranks]
     if not processes:
         raise RankwatchError(f"There is no {target}.")
@@ -41,7 +44,7 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
         outcomes = [statuses.dump_status(process, folder, remedy) for process in processes]
     else:
         types = statuses.fitting_types(request.types, processes)
-        plan = recorder.Plan(
+        plan = Plan(
             types,
             request.steps or 0,
             request.seconds or 0,
@@ -51,14 +54,14 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
             python_calls=request.python_calls,
         )
 
-        def show(progress: recorder.Progress) -> None:
+        def show(progress: Progress) -> None:
             apply_status(ranks[progress.process.folder], statuses.progress_status(progress))
 
         disturbing = disturbs(request.types, native=request.native)
         # Processes that share a rank's number are left without one, and belong to several jobs.
         agree = statuses.by_the_clock if any(each.rank is None for each in processes) else None
         with announce_capture(each.pid for each in processes) if disturbing else contextlib.nullcontext():
-            recorded = recorder.record(processes, plan, folder, agree=agree, on_progress=show, cancel=cancel)
+            recorded = record(processes, plan, folder, agree=agree, on_progress=show, cancel=cancel)
         outcomes = list(map(statuses.outcome_status, recorded))
     for outcome in outcomes:
         apply_status(ranks[outcome.label], outcome)

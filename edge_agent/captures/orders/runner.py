@@ -128,7 +128,7 @@ class Runner:
         correction_ns = self._clock.read(time.monotonic_ns()).utc_offset_ns - node_utc_offset_ns()
         arguments = self._uploader.folder(capture_id), rank_bytes, self._settings.roots, correction_ns
         try:
-            outcomes = await asyncio.wrap_future(self._threads.submit(assignment.record, *arguments))
+            outcomes = await asyncio.wrap_future(self._threads.submit(assignment.run, *arguments))
         finally:
             reporting.cancel()
             del self.running[capture_id]

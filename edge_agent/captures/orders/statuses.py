@@ -5,8 +5,10 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from edge_agent.captures.recorder import Outcome, ProcessRef, Progress, Start, dump_stacks
-from edge_agent.captures.recorder.processes import ProcessInfo
+from edge_agent.captures.recorder.outcomes import Outcome, Progress
+from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
+from edge_agent.captures.recorder.stacks.dumps import dump_stacks
+from edge_agent.captures.recorder.starts import Start
 from edge_agent.captures.recorder.types import WITHOUT_PYTHON
 from rankwatch._internal.captures.model import RankState
 from rankwatch._internal.io.text import encodable

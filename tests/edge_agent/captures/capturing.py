@@ -9,7 +9,9 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from edge_agent.captures.recorder import Plan, ProcessRef, record
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.plan import Plan
+from edge_agent.captures.recorder.processes import ProcessRef
 from profile_analysis.analysis import analyze
 from profile_analysis.export.document import analysis_document
 from tests.edge_agent.probe.listening import run_prefix

@@ -11,18 +11,12 @@ import psutil
 import pytest
 
 from edge_agent.attach.target import Target
-from edge_agent.captures.recorder import (
-    TYPES,
-    Plan,
-    ProcessRef,
-    StackSampler,
-    Start,
-    find_processes,
-    latest,
-    write_stacks,
-)
 from edge_agent.captures.recorder.files import CaptureFiles
-from edge_agent.captures.recorder.starts import propose
+from edge_agent.captures.recorder.plan import TYPES, Plan
+from edge_agent.captures.recorder.processes import ProcessRef, find_processes
+from edge_agent.captures.recorder.stacks.collapsed import as_bytes
+from edge_agent.captures.recorder.stacks.sampling import StackSampler
+from edge_agent.captures.recorder.starts import Start, latest, propose
 from edge_agent.collector import Roots
 from edge_agent.probe import wire
 from rankwatch._internal.captures.model import (
@@ -110,7 +104,8 @@ def test_native_frames_are_added_on_request(tmp_path):
 def test_the_sampler_gives_each_stretch_once_and_says_when_the_process_has_gone(tmp_path):
     with target(IDLE) as process:
         sampler = StackSampler(ProcessRef(process.pid), rate_hz=20)
-        write_stacks(tmp_path / "cpu.txt", wait_until(lambda: time.sleep(0.5) or sampler.take(), "a sample"))
+        seconds = wait_until(lambda: time.sleep(0.5) or sampler.take(), "a sample")
+        (tmp_path / "cpu.txt").write_bytes(as_bytes(seconds))
         assert not Target(process.pid).has_probe()
     with pytest.raises(RankwatchError):
         for _ in range(2):
@@ -120,7 +115,8 @@ def test_the_sampler_gives_each_stretch_once_and_says_when_the_process_has_gone(
 
 def test_py_spy_dies_with_its_caller():
     with target(IDLE) as process:
-        code = f"from edge_agent.captures.recorder import *; StackSampler(ProcessRef({process.pid}))\n{IDLE}"
+        code = f"from edge_agent.captures.recorder.stacks.sampling import *\n"
+        code += f"StackSampler(ProcessRef({process.pid}))\n{IDLE}"
         with target(code) as caller:
             (spy,) = wait_until(
                 lambda: [c for c in psutil.Process(caller.pid).children() if c.name() == "py-spy"], "py-spy"
@@ -170,7 +166,9 @@ def test_another_user_is_given_the_command_that_would_work(tmp_path):
     with target(IDLE) as process:
         code = f"""
 import json, os, pathlib
-from edge_agent.captures.recorder import Plan, ProcessRef, record
+from edge_agent.captures.recorder.plan import Plan
+from edge_agent.captures.recorder.processes import ProcessRef
+from edge_agent.captures.recorder.node_capture import record
 os.setuid(65534)
 plan = Plan(["cpu", "memory"], seconds=0.1, lead_s=0, remedy="sudo it")
 (outcome,) = record([ProcessRef({process.pid})], plan, pathlib.Path())

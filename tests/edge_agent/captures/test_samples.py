@@ -11,8 +11,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from edge_agent.captures.recorder import ProcessRef, StackSampler, dump_stacks
+from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.captures.recorder.stacks import py_spy, sampling
+from edge_agent.captures.recorder.stacks.dumps import dump_stacks
+from edge_agent.captures.recorder.stacks.sampling import StackSampler
 from rankwatch.errors import RankwatchError
 from tests.edge_agent.attach.targets import IDLE, pythons, target
 from tests.edge_agent.captures.capturing import capture, puppet

@@ -13,8 +13,12 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from edge_agent.attach.target import Target
-from edge_agent.captures.recorder import TYPES, Plan, ProcessRef, dump_stacks, find_processes, latest, record
 from edge_agent.captures.recorder.in_process import connection
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.plan import TYPES, Plan
+from edge_agent.captures.recorder.processes import ProcessRef, find_processes
+from edge_agent.captures.recorder.stacks.dumps import dump_stacks
+from edge_agent.captures.recorder.starts import latest
 from profile_analysis.analysis import analyze
 from profile_analysis.report.page import write_report
 from stream_processors.readers import read_recording
@@ -173,7 +177,10 @@ def test_killing_the_caller_at_any_moment_changes_no_loss(tmp_path):
     arguments = "--step-ms", 20, "--log-every", 1, "--workers", 1
     code = """
 import pathlib, sys
-from edge_agent.captures.recorder import *
+from edge_agent.captures.recorder.node_capture import record
+from edge_agent.captures.recorder.plan import TYPES
+from edge_agent.captures.recorder.plan import Plan
+from edge_agent.captures.recorder.processes import ProcessRef
 print(flush=True)
 refs = [ProcessRef(int(pid)) for pid in sys.argv[3:]]
 record(refs, Plan(TYPES, **eval(sys.argv[2])), pathlib.Path(sys.argv[1]))

@@ -274,7 +274,7 @@ def test_every_type_works_without_privileges(job, tmp_path):
     assert "aten::repeat" in json.dumps(report["ranks"][0]["top_operators"])
     assert "puppet.py" in report["cpu"][0]["top_functions"][0]["name"]
     assert report["counters"]
-    dump = "from edge_agent.captures.recorder import *\n"
+    dump = "from edge_agent.captures.recorder.stacks.dumps import *\n"
     dump += f"print(dump_stacks(ProcessRef({job.pid})).threads[0].frames[-1])"
     assert "puppet.py" in subprocess.check_output(
         [*WITHOUT_PRIVILEGES, sys.executable, "-c", dump], text=True

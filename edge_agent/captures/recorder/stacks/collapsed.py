@@ -3,7 +3,6 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from edge_agent.probe.capture_wire import is_probe_file
@@ -67,8 +66,3 @@ def as_bytes(seconds: Mapping[str, float]) -> bytes:
     """Return the file's contents."""
     counts = ((stack, round(each * SAMPLES_PER_S)) for stack, each in sorted(seconds.items()))
     return "".join(f"{stack} {count}\n" for stack, count in counts if count).encode(errors="replace")
-
-
-def write_stacks(path: Path, seconds: Mapping[str, float]) -> None:
-    """Write a file that `rankwatch analyze` reads."""
-    path.write_bytes(as_bytes(seconds))
