@@ -18,6 +18,9 @@ class ProfilingPolicy(NamedTuple):
     types: tuple[CaptureType, ...] = DEFAULT_TYPES
 
 
+OFF = ProfilingPolicy(Mode.OFF)
+
+
 class ProfilingRule(NamedTuple):
     """The policy of jobs whose name matches a shell pattern."""
 
@@ -56,7 +59,7 @@ class CaptureSettings:
         rule = next((rule for rule in self.rules if fnmatchcase(rank.job.name, rule.pattern)), None)
         mode, types = (rule.mode, rule.types or self.default.types) if rule else self.default
         if mode == Mode.OFF or pod.enabled is False:
-            return ProfilingPolicy(Mode.OFF)
+            return OFF
         if pod.mode:
             mode = Mode(pod.mode)
         elif pod.enabled and mode == Mode.ONDEMAND:

@@ -14,7 +14,7 @@ from prometheus_client import CollectorRegistry
 from edge_agent.captures.orders import assignment, disturbance, runner
 from edge_agent.captures.orders.uploader import Uploader
 from edge_agent.captures.recorder.outcomes import Outcome, TypeOutcome
-from edge_agent.captures.recorder.starts import Start
+from edge_agent.captures.recorder.starts import StartPoint
 from edge_agent.captures.settings import ProfilingPolicy
 from edge_agent.kubernetes.annotations import Profiling
 from ingest_gateway.relay.files import FileRelay
@@ -68,7 +68,7 @@ async def test_only_the_ranks_of_one_job_share_a_collective(fleet, monkeypatch, 
     starts = []
 
     def record(subjects, plan, folder, *, agree, **_):
-        starts.append(agree(Start(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
+        starts.append(agree(StartPoint(time.time_ns() + 600 * 10**9, "0", 1000 * subjects[-1].pid)))
         refusal = f"Run: {plan.remedy}"
         types = (TypeOutcome("cpu", "failed", refusal),)
         return [Outcome(each, types, 0, 0, 0, None, "") for each in subjects]

@@ -6,6 +6,7 @@ import shlex
 import sys
 import threading
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import grpc
@@ -15,15 +16,13 @@ from edge_agent.captures.orders.disturbance import disturbs
 from edge_agent.captures.orders.uploader import Uploader
 from edge_agent.captures.recorder.node_capture import record
 from edge_agent.captures.recorder.outcomes import Progress
-from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import ProcessRef
-from edge_agent.captures.recorder.starts import Start
+from edge_agent.captures.recorder.starts import StartPoint
 from edge_agent.collector import Rank, Roots
-from rankwatch._internal.captures.model import MAX_EVENTS, RankState
+from rankwatch._internal.captures.model import RankState
 from rankwatch._internal.captures.orders import UnwantedError
 from rankwatch.errors import RankwatchError
-from rankwatch.v1.capture_pb2 import Cue, Status
-from rankwatch.v1.capture_pb2 import Start as StartOrder
+from rankwatch.v1.capture_pb2 import Cue, Start, Status
 
 _PROGRESS_INTERVAL_S = 0.3
 # The console gives up on an agent that stays silent for many of these.
@@ -32,12 +31,13 @@ _HEARTBEAT_S = 4.0
 _CUE_TIMEOUT_S = 18.0
 # The way to the console and back through Kafka, with room for a busy machine.
 _CUED_LEAD_S = 3.0
+_NO_CUE = "The common start did not arrive, so its steps may differ from other nodes'."
 
 
 class Assignment:
     """`ranks` are by label. `record` runs in a thread, and all else on the event loop."""
 
-    def __init__(self, capture_id: str, start: StartOrder, ranks: Mapping[str, Rank]) -> None:
+    def __init__(self, capture_id: str, start: Start, ranks: Mapping[str, Rank]) -> None:
         self.capture_id = capture_id
         self.ranks = ranks
         self.disturbing = disturbs(start.types, native=start.native)
@@ -73,18 +73,8 @@ class Assignment:
                 statuses.dump_status(process, folder, self._remedy(process.pid), utc_correction_ns)
                 for process in processes
             ]
-        lead_s = _CUED_LEAD_S if start.cued else Plan.lead_s
-        plan = Plan(
-            statuses.fitting_types(start.types, processes),
-            start.steps,
-            start.seconds,
-            start.native,
-            max_bytes,
-            lead_s=lead_s,
-            remedy=self._remedy(processes[0].pid),
-            max_events=min(start.max_events, MAX_EVENTS),
-            python_calls=start.python_calls,
-        )
+        plan = statuses.plan_for(start, processes, self._remedy(processes[0].pid))
+        plan = replace(plan, max_bytes=max_bytes, lead_s=_CUED_LEAD_S if start.cued else plan.lead_s)
         outcomes = record(
             processes,
             plan,
@@ -105,9 +95,7 @@ class Assignment:
             if self._stop_reason and result.state != RankState.DONE:
                 result.message = self._stop_reason
             if self._uncued:
-                result.notes.append(
-                    "The common start did not arrive, so its steps may differ from other nodes'."
-                )
+                result.notes.append(_NO_CUE)
         return results
 
     def _remedy(self, pid: int) -> str:
@@ -123,7 +111,7 @@ class Assignment:
     def _note_progress(self, progress: Progress) -> None:
         self._progress[progress.process.folder] = statuses.progress_status(progress)
 
-    def _agree(self, own: Start) -> Start:
+    def _agree(self, own: StartPoint) -> StartPoint:
         if len({rank.job.id for rank in self.ranks.values()}) > 1:
             own = statuses.by_the_clock(own)
         if not self._start.cued:
@@ -133,7 +121,7 @@ class Assignment:
             cue = self._cues.get(timeout=_CUE_TIMEOUT_S)
         except queue.Empty:
             cue, self._uncued = None, True
-        return Start(cue.utc_ns, cue.group, cue.seq) if cue else own
+        return StartPoint(cue.utc_ns, cue.group, cue.seq) if cue else own
 
     async def keep_reporting(self, uploader: Uploader) -> None:
         """Report progress until cancelled. Its failure costs the recording nothing."""

@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
@@ -15,7 +16,7 @@ from edge_agent.captures.orders.matching import matching
 from edge_agent.captures.orders.modes import ModeScheduler
 from edge_agent.captures.orders.runner import Runner
 from edge_agent.captures.orders.uploader import Uploader, reason_of
-from edge_agent.captures.settings import ProfilingPolicy
+from edge_agent.captures.settings import OFF, ProfilingPolicy
 from edge_agent.collector import Health, Rank
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.settings import AgentSettings
@@ -23,23 +24,15 @@ from edge_agent.support.clock import GatewayClock
 from rankwatch._internal.captures.model import Mode
 from rankwatch._internal.captures.orders import FORMAT_VERSION, is_id
 from rankwatch.errors import RankwatchError
-from rankwatch.v1 import events_pb2 as events
-from rankwatch.v1.capture_pb2 import (
-    Candidate,
-    Due,
-    Locate,
-    Offer,
-    Order,
-    ReportRequest,
-    TimeOnDevice,
-)
+from rankwatch.v1.capture_pb2 import Candidate, Due, Locate, Offer, Order, ReportRequest, TimeOnDevice
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, PROCESS_STATE_RUNNING, PROCESS_STATE_STOPPED
 
 _log = logging.getLogger(__name__)
 
 # Those that wait for an absent console count too.
 _MAX_TASKS = 256
-_ALIVE = (events.PROCESS_STATE_RUNNING, events.PROCESS_STATE_STOPPED)
-_OFF = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
+_ALIVE = (PROCESS_STATE_RUNNING, PROCESS_STATE_STOPPED)
+_OFF_REASON = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
 
 
 def _candidate(rank: Rank, refusal: str) -> Candidate:
@@ -54,24 +47,21 @@ def _candidate(rank: Rank, refusal: str) -> Candidate:
     )
 
 
+@dataclass(eq=False)
 class Dispatcher:
     """Runs on the event loop. No failure of a capture reaches the agent."""
 
-    def __init__(
-        self,
-        settings: AgentSettings,
-        clock: GatewayClock,
-        profiling: Callable[[Rank], Profiling],
-        time_on_device: Callable[[Rank, float], Future[str]],
-    ) -> None:
-        self._time_on_device = time_on_device
+    settings: AgentSettings
+    clock: GatewayClock
+    profiling: Callable[[Rank], Profiling]
+    time_on_device: Callable[[Rank, float], Future[str]]
+
+    def __post_init__(self) -> None:
+        settings = self.settings
         self.node = settings.node
-        self._settings = settings
-        self._clock = clock
-        self._profiling = profiling
         self._uploader = Uploader(settings.data_dir / "outbox", settings.gateway, settings.node)
         self._modes = ModeScheduler(settings.captures, settings.data_dir)
-        self._runner = Runner(settings, clock, self._uploader, self._modes, self._refusal)
+        self._runner = Runner(settings, self.clock, self._uploader, self._modes, self._refusal)
         self._policies: dict[Rank, ProfilingPolicy] = {}
         self._detached = False
         self._has_ticked = asyncio.Event()
@@ -84,7 +74,7 @@ class Dispatcher:
 
     def _now_ns(self) -> int:
         now_ns = time.monotonic_ns()
-        return now_ns + self._clock.read(now_ns).utc_offset_ns
+        return now_ns + self.clock.read(now_ns).utc_offset_ns
 
     def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
         task = asyncio.create_task(work)
@@ -98,35 +88,31 @@ class Dispatcher:
 
     def follow(self, observation: Observation) -> None:
         """Learn of a tick's ranks, and mark those that a capture disturbed during it."""
-        self._detached = os.path.lexists(self._settings.detach_switch)
-        self._policies = {
-            rank: ProfilingPolicy(Mode.OFF)
-            if self._detached
-            else self._settings.captures.policy(rank, self._profiling(rank))
-            for rank, state in observation.states.items()
-            if state in _ALIVE
-        }
+        self._detached = os.path.lexists(self.settings.detach_switch)
+        alive = [rank for rank, state in observation.states.items() if state in _ALIVE]
+        self._policies = {rank: self._policy(rank) for rank in alive}
         self._has_ticked.set()
         self._runner.follow(observation.tick)
         for due in self._modes.follow(self._policies, self._now_ns()):
             self._spawn(self._report_due(due))
 
+    def _policy(self, rank: Rank) -> ProfilingPolicy:
+        return OFF if self._detached else self.settings.captures.policy(rank, self.profiling(rank))
+
     def health(self) -> Health:
         """Say whether stacks are sampled and captures get through."""
         if self._modes.problem:
-            return Health(events.COLLECTOR_STATE_DEGRADED, f"no continuous stacks: {self._modes.problem}")
+            return Health(COLLECTOR_STATE_DEGRADED, f"no continuous stacks: {self._modes.problem}")
         if problem := next(iter(self._uploader.problems.values()), ""):
-            return Health(
-                events.COLLECTOR_STATE_DEGRADED, f"keeping captures until they can be sent: {problem}"
-            )
+            return Health(COLLECTOR_STATE_DEGRADED, f"keeping captures until they can be sent: {problem}")
         return Health()
 
     def _refusal(self, rank: Rank) -> str:
         if self._detached:
             return (
-                f"The agent on {self.node} leaves all jobs alone while {self._settings.detach_switch} exists."
+                f"The agent on {self.node} leaves all jobs alone while {self.settings.detach_switch} exists."
             )
-        return _OFF if self._policies.get(rank, ProfilingPolicy()).mode == Mode.OFF else ""
+        return _OFF_REASON if self._policies.get(rank) == OFF else ""
 
     async def _report_due(self, due: Due) -> None:
         try:
@@ -164,22 +150,19 @@ class Dispatcher:
             self._runner.running[capture_id].cancel()
 
     async def _locate(self, locate: Locate) -> list[Candidate]:
-        ranks = [
-            rank
-            for rank, policy in self._policies.items()
-            if policy.mode == Mode.PERIODIC or not locate.periodic
-        ]
-        if locate.HasField("past"):
+        is_past = locate.HasField("past")
+        if is_past:
             ranks = await self._modes.with_stacks(lambda stacks: stacks.ranks_in(locate.past, self._now_ns()))
-        return [
-            _candidate(rank, "" if locate.HasField("past") else self._refusal(rank))
-            for rank in matching(locate, ranks, self.node, self._settings.roots)
-        ]
+        else:
+            policies = self._policies.items()
+            ranks = [rank for rank, policy in policies if policy.mode == Mode.PERIODIC or not locate.periodic]
+        found = matching(locate, ranks, self.node, self.settings.roots)
+        return [_candidate(rank, "" if is_past else self._refusal(rank)) for rank in found]
 
     async def _time(self, order: TimeOnDevice) -> list[Candidate]:
         async def begin(rank: Rank) -> Candidate:
             refusal = self._refusal(rank) or await asyncio.wrap_future(
-                self._time_on_device(rank, order.seconds)
+                self.time_on_device(rank, order.seconds)
             )
             return _candidate(rank, refusal)
 

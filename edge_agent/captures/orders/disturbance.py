@@ -79,9 +79,8 @@ def _connect_to_marker(rank: Rank) -> socket.socket | None:
     with contextlib.ExitStack() as held, contextlib.suppress(OSError):
         marker = held.enter_context(socket.socket(socket.AF_UNIX, socket.SOCK_STREAM | socket.SOCK_NONBLOCK))
         if marker.connect_ex(_address(rank.pid)) == 0:
-            _, uid, _ = _CREDENTIALS.unpack(
-                marker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
-            )
+            peer = marker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+            _, uid, _ = _CREDENTIALS.unpack(peer)
             # Another user could not capture the rank, and must not blind its detectors.
             if uid in (0, rank.uid, os.geteuid()):
                 held.pop_all()

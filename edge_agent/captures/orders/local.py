@@ -10,7 +10,6 @@ from edge_agent.captures.orders.disturbance import announce_capture, disturbs
 from edge_agent.captures.orders.uploader import files_in
 from edge_agent.captures.recorder.node_capture import record
 from edge_agent.captures.recorder.outcomes import Progress
-from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import find_processes
 from rankwatch._internal.captures.model import (
     Capture,
@@ -43,16 +42,7 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
     if request.dump:
         outcomes = [statuses.dump_status(process, folder, remedy) for process in processes]
     else:
-        types = statuses.fitting_types(request.types, processes)
-        plan = Plan(
-            types,
-            request.steps or 0,
-            request.seconds or 0,
-            request.native,
-            remedy=remedy,
-            max_events=request.max_events or 0,
-            python_calls=request.python_calls,
-        )
+        plan = statuses.plan_for(request, processes, remedy)
 
         def show(progress: Progress) -> None:
             apply_status(ranks[progress.process.folder], statuses.progress_status(progress))

@@ -6,14 +6,15 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from edge_agent.captures.recorder.outcomes import Outcome, Progress
+from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks.dumps import dump_stacks
-from edge_agent.captures.recorder.starts import Start
+from edge_agent.captures.recorder.starts import StartPoint
 from edge_agent.captures.recorder.types import WITHOUT_PYTHON
-from rankwatch._internal.captures.model import RankState
+from rankwatch._internal.captures.model import MAX_EVENTS, CaptureRequest, RankState
 from rankwatch._internal.io.text import encodable
 from rankwatch.errors import RankwatchError
-from rankwatch.v1.capture_pb2 import Status
+from rankwatch.v1.capture_pb2 import Start, Status
 
 _PHASES = {
     "preparing": (RankState.WAITING, "Getting ready."),
@@ -27,17 +28,26 @@ def failure(label: str, message: str) -> Status:
     return Status(label=label, state=RankState.FAILED, message=_text(message))
 
 
-def fitting_types(types: Sequence[str], processes: Sequence[ProcessRef]) -> list[str]:
-    """Processes that are not Python get the types that need none, rather than nothing."""
+def plan_for(request: CaptureRequest | Start, processes: Sequence[ProcessRef], remedy: str) -> Plan:
+    """Return the recorder's plan. If no process is Python, add the types that work without Python."""
+    types: list[str] = list(request.types)
     with contextlib.suppress(RankwatchError):
         if not (set(types) & set(WITHOUT_PYTHON) or any(ProcessInfo(each).is_python for each in processes)):
-            return [*types, *WITHOUT_PYTHON]
-    return list(types)
+            types += WITHOUT_PYTHON
+    return Plan(
+        types,
+        request.steps or 0,
+        request.seconds or 0,
+        request.native,
+        remedy=remedy,
+        max_events=min(request.max_events or 0, MAX_EVENTS),
+        python_calls=request.python_calls,
+    )
 
 
-def by_the_clock(start: Start) -> Start:
+def by_the_clock(start: StartPoint) -> StartPoint:
     """Each job has a group 0 with a count of its own, and a young one would wait for an old one's number."""
-    return Start(start.utc_ns)
+    return StartPoint(start.utc_ns)
 
 
 def progress_status(progress: Progress) -> Status:

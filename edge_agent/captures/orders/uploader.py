@@ -129,9 +129,7 @@ class Uploader:
         self.drop(capture_id)
 
     async def _send_all(self, link: CaptureChannel, capture_id: str, outcomes: list[Status]) -> None:
-        uploading = [
-            Status(label=each.label, state=RankState.UPLOADING, progress_ratio=1) for each in outcomes
-        ]
+        uploading = [Status(label=s.label, state=RankState.UPLOADING, progress_ratio=1) for s in outcomes]
         await link.report(self.report_of(capture_id, uploading))
         while outcomes:
             outcome = outcomes[0]
@@ -152,9 +150,8 @@ class Uploader:
 
 def files_in(folder: Path) -> list[Path]:
     """Return the finished files of a rank."""
-    return sorted(
-        path for path in folder.glob("*") if is_name(path.name) and path.is_file() and not path.is_symlink()
-    )
+    named = (path for path in folder.glob("*") if is_name(path.name))
+    return sorted(path for path in named if path.is_file() and not path.is_symlink())
 
 
 def reason_of(error: Exception) -> str:

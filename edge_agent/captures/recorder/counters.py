@@ -39,6 +39,8 @@ _LEFT_OUT = ("gpu_memory_available_bytes", "gpu_max_sm_clock_hz", "gpu_power_lim
 
 # Whose it is (a device's id or a PID), the series' name, and its label.
 Key = tuple[str | int, str, str]
+# Unix times, and the values at those times.
+_Series = tuple["array[int]", "array[float]"]
 
 
 class Counters:
@@ -53,9 +55,7 @@ class Counters:
         self._collectors = [build(roots, ReadSchedule(_PERIOD_S, _CPU_RATIO)) for build in self.collectors]
         self._ranks = [Rank(each.pid, 0, each.rank or 0, JobIdentity("", "", 0)) for each in processes]
         self.rates = Rates()
-        self._points: defaultdict[Key, tuple[array[int], array[float]]] = defaultdict(
-            lambda: (array("q"), array("d"))
-        )
+        self._points: dict[Key, _Series] = defaultdict(lambda: (array("q"), array("d")))
         self._devices: defaultdict[int, set[str]] = defaultdict(set)
         self._health: dict[str, Health] = {}
         self._lock = threading.Lock()
@@ -89,13 +89,11 @@ class Counters:
 
     def contents(self, run: CaptureRun, *, all_devices: bool = False) -> bytes:
         """Return the series file of the process and its devices, or nothing if there is no reading."""
-        process, start_ns, end_ns = run.process.ref, run.start_ns, run.end_ns
+        process, start_ns, end_ns = run.process.ref, run.start_ns - _MARGIN_NS, run.end_ns + _MARGIN_NS
         series = []
         with self._lock:
             for (owner, name, label), (times, values) in self._points.items():
-                rows = slice(
-                    bisect_left(times, start_ns - _MARGIN_NS), bisect_right(times, end_ns + _MARGIN_NS)
-                )
+                rows = slice(bisect_left(times, start_ns), bisect_right(times, end_ns))
                 is_own = owner == process.pid or owner in self._devices[process.pid]
                 if (is_own or (all_devices and isinstance(owner, str))) and times[rows]:
                     points = {"time_ns": times[rows].tolist(), "values": values[rows].tolist()}

@@ -12,7 +12,7 @@ from edge_agent.captures.recorder.outcomes import Outcome, Progress
 from edge_agent.captures.recorder.plan import AGREE_S, WHOLE_STEP_S, Plan
 from edge_agent.captures.recorder.process_capture import ProcessCapture
 from edge_agent.captures.recorder.processes import ProcessRef
-from edge_agent.captures.recorder.starts import Start, propose
+from edge_agent.captures.recorder.starts import StartPoint, propose
 from edge_agent.captures.recorder.types import RECORDERS
 from edge_agent.collector import Roots
 from edge_agent.support.clock import NS_PER_S
@@ -27,7 +27,7 @@ def record(
     plan: Plan,
     folder: Path,
     *,
-    agree: Callable[[Start], Start] | None = None,
+    agree: Callable[[StartPoint], StartPoint] | None = None,
     on_progress: Callable[[Progress], None] | None = None,
     cancel: threading.Event | None = None,
     utc_correction_ns: int = 0,
@@ -43,9 +43,7 @@ def record(
             f"A capture takes 1 to {MAX_PROCESSES} processes of a node, not {len(processes)}."
         )
     if len({process.folder for process in processes}) < len(processes):
-        raise RankwatchError(
-            "Two processes have the same rank, and would share a folder: capture them apart."
-        )
+        raise RankwatchError("Two processes have the same rank and would share a folder: capture them apart.")
     cancel = cancel or threading.Event()
     captures = [
         ProcessCapture(each, plan, folder, on_progress or (lambda _: None), cancel) for each in processes
@@ -60,7 +58,7 @@ def record(
             for sampling in counters.values():
                 sampling.wait_until_ready()
             start = _choose_start(captures, plan, agree, utc_correction_ns)
-            outcomes = list(pool.map(lambda each: each.record(start, utc_correction_ns), captures))
+            return list(pool.map(lambda each: each.record(start, utc_correction_ns), captures))
         except BaseException:
             cancel.set()
             pool.shutdown()
@@ -68,14 +66,16 @@ def record(
         finally:
             with ThreadPoolExecutor(len(captures), "capture") as closers:
                 list(closers.map(ProcessCapture.close, captures))
-    return outcomes
 
 
 def _choose_start(
-    captures: list[ProcessCapture], plan: Plan, agree: Callable[[Start], Start] | None, correction_ns: int
-) -> Start:
-    paces = [pace for each in captures if (pace := each.pace())]
-    own = propose(paces, time.time_ns(), plan.lead_s)
+    captures: list[ProcessCapture],
+    plan: Plan,
+    agree: Callable[[StartPoint], StartPoint] | None,
+    correction_ns: int,
+) -> StartPoint:
+    latest_steps = [step for each in captures if (step := each.latest_step())]
+    own = propose(latest_steps, time.time_ns(), plan.lead_s)
     if agree is None:
         return own
     agreed = agree(replace(own, utc_ns=own.utc_ns + correction_ns))

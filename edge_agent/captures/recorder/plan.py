@@ -45,8 +45,8 @@ class Plan:
     python_calls: bool = False
 
     def __post_init__(self) -> None:
-        for unknown in [each for each in self.types if each not in TYPES][:1]:
-            raise RankwatchError(f"There is no type {unknown!r}. They are: {', '.join(TYPES)}.")
+        if unknown := [each for each in self.types if each not in TYPES]:
+            raise RankwatchError(f"There is no type {unknown[0]!r}. They are: {', '.join(TYPES)}.")
         if not self.types:
             raise RankwatchError(f"Name at least one type of: {', '.join(TYPES)}.")
         if not 0 <= self.steps <= MAX_STEPS:

@@ -4,7 +4,7 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from edge_agent.captures.recorder.capture_run import CaptureRun
@@ -18,7 +18,7 @@ from edge_agent.captures.recorder.outcomes import Outcome, Progress, TypeOutcome
 from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks import dumps
-from edge_agent.captures.recorder.starts import Start
+from edge_agent.captures.recorder.starts import StartPoint
 from edge_agent.captures.recorder.types import RECORDERS
 from edge_agent.captures.recorder.types.base import ProbeRecorder, TypeRecorder
 from edge_agent.probe.capture_wire import DONE, FAILED, OK, PARTIAL, PREPARING, SAVING, SKIPPED, LatestStep
@@ -27,23 +27,18 @@ from rankwatch.errors import RankwatchError
 _CANCELLED = "The capture was cancelled."
 
 
+@dataclass
 class ProcessCapture:
-    """Call `prepare`, `pace`, `record` and `close` in turn. Failures become part of the outcome."""
+    """Call `prepare`, `latest_step`, `record` and `close` in turn. Failures become part of the outcome."""
 
-    def __init__(
-        self,
-        ref: ProcessRef,
-        plan: Plan,
-        folder: Path,
-        on_progress: Callable[[Progress], None],
-        cancel: threading.Event,
-    ) -> None:
-        self._ref = ref
-        self._plan = plan
-        self._files = CaptureFiles(folder / ref.folder, plan.max_bytes)
-        self._on_progress = on_progress
-        self._cancel = cancel
-        # Without a process there is no course, and `_why_missing` says why.
+    ref: ProcessRef
+    plan: Plan
+    folder: Path
+    on_progress: Callable[[Progress], None]
+    cancel: threading.Event
+
+    def __post_init__(self) -> None:
+        # If the process does not exist there is no run, and `_why_missing` says why.
         self._run: CaptureRun | None = None
         self._why_missing = ""
         self._probe: ProbeAccess | None = None
@@ -52,16 +47,17 @@ class ProcessCapture:
 
     def prepare(self, counters: Mapping[str, Counters]) -> None:
         """Reach the probe where it is needed, and learn the pace of the steps. `counters` are by type."""
-        plan = self._plan
+        plan = self.plan
         self._report_progress(PREPARING, 0)
         try:
-            process = ProcessInfo(self._ref)
+            process = ProcessInfo(self.ref)
         except RankwatchError as error:
             self._why_missing = str(error)
             return
         alone = [RECORDERS[name].has_own_window for name in plan.types]
         windows = sum(alone) + (not all(alone))
-        run = self._run = CaptureRun(process, plan, self._files, self._cancel, windows)
+        files = CaptureFiles(self.folder / self.ref.folder, plan.max_bytes)
+        run = self._run = CaptureRun(process, plan, files, self.cancel, windows)
         self._recorders = {
             name: RECORDERS[name](run, counters[name])
             for name in plan.types
@@ -72,14 +68,14 @@ class ProcessCapture:
             in_job = [each for each in recorders if isinstance(each, ProbeRecorder)]
             self._probe = ProbeAccess(run)
             self._probe.open({file: each.receive_part for each in in_job for file in each.probe_files})
-        if plan.steps and not run.by_steps and not self._cancel.is_set() and process.is_alive:
+        if plan.steps and not run.by_steps and not self.cancel.is_set() and process.is_alive:
             why = "made no step" if run.session and process.has_torch else "has no steps that can be counted"
             run.notes.append(f"It {why}, so {plan.span_s(False):g} s were recorded instead.")
         is_stuck = (counts_steps and not run.by_steps) or run.probe_problem
-        if is_stuck and process.is_python and not self._cancel.is_set():
+        if is_stuck and process.is_python and not self.cancel.is_set():
             _note_stack(run)
 
-    def pace(self) -> LatestStep | None:
+    def latest_step(self) -> LatestStep | None:
         """Return the latest step, if the capture goes by steps."""
         run = self._run
         if not (run and run.session and run.by_steps):
@@ -92,21 +88,21 @@ class ProcessCapture:
         except RankwatchError as error:
             run.lose_probe(error)
             return None
-        return run.session.pace
+        return run.session.latest_step
 
-    def record(self, start: Start, utc_correction_ns: int) -> Outcome:
+    def record(self, start: StartPoint, utc_correction_ns: int) -> Outcome:
         """Record from the start, which is on this node's clock."""
         run, began_ns = self._run, time.time_ns() + utc_correction_ns
         if run:
             WindowDriver(run, list(self._recorders.values()), self._report_progress).drive(start)
-        cut = _CANCELLED if self._cancel.is_set() else ""
+        cut = _CANCELLED if self.cancel.is_set() else ""
         self._report_progress(SAVING, 1)
         if run:
             run.cut = run.cut or cut
-            outcome = _outcome(run, tuple(self._save(run, name) for name in self._plan.types))
+            outcome = _outcome(run, tuple(self._save(run, name) for name in self.plan.types))
         else:
-            types = tuple(TypeOutcome(name, FAILED, self._why_missing) for name in self._plan.types)
-            outcome = Outcome(self._ref, types, message=f"{self._why_missing} {cut}".strip())
+            types = tuple(TypeOutcome(name, FAILED, self._why_missing) for name in self.plan.types)
+            outcome = Outcome(self.ref, types, message=f"{self._why_missing} {cut}".strip())
         return replace(outcome, start_utc_ns=began_ns, end_utc_ns=time.time_ns() + utc_correction_ns)
 
     def close(self) -> None:
@@ -127,10 +123,10 @@ class ProcessCapture:
         return outcome
 
     def _report_progress(self, phase: str, done_ratio: float) -> None:
-        progress = Progress(self._ref, phase, round(done_ratio * 20) / 20)
+        progress = Progress(self.ref, phase, round(done_ratio * 20) / 20)
         if progress != self._last_progress:
             self._last_progress = progress
-            self._on_progress(progress)
+            self.on_progress(progress)
 
 
 def _note_stack(run: CaptureRun) -> None:

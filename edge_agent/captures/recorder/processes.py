@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -28,9 +29,7 @@ class ProcessRef:
 
     def __post_init__(self) -> None:
         if self.name and not _FOLDER.fullmatch(self.name):
-            raise RankwatchError(
-                f"{self.name!r} cannot name a folder: use letters, digits, `.`, `_` and `-`."
-            )
+            raise RankwatchError(f"{self.name!r} cannot name a folder: use letters, digits, `.`, `_` or `-`.")
 
     @property
     def folder(self) -> str:
@@ -82,7 +81,9 @@ class ProcessInfo:
         with self.target.translate_errors():
             self._start_ticks = procfs.read_stat(self._folder).start_ticks
         maps = procfs.read_text(f"{self._folder}/maps")
-        self.may_trace = self._may_trace()
+        self.may_trace = False
+        with suppress(OSError), Path(self._folder, "mem").open("rb"):
+            self.may_trace = True
         # What may not be looked at is given the benefit of the doubt, and is then refused with the remedy.
         self.has_torch = "/libtorch_cpu.so" in maps or not maps
         self.is_python = bool(_PYTHON.search(maps)) or not maps or self._embeds_python()
@@ -103,13 +104,6 @@ class ProcessInfo:
             return "stopped"
         letter = procfs.read_text(f"{self._folder}/stat").rpartition(") ")[2][:1]
         return {"R": "running", "D": "disk_wait"}.get(letter, "sleeping")
-
-    def _may_trace(self) -> bool:
-        try:
-            Path(self._folder, "mem").open("rb").close()
-        except OSError:
-            return False
-        return True
 
     def _embeds_python(self) -> bool:
         try:

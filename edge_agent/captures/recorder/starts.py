@@ -9,7 +9,7 @@ from edge_agent.support.clock import NS_PER_S
 
 
 @dataclass(frozen=True)
-class Start:
+class StartPoint:
     """The first end of a step at which the group has reached the number. With no group, after the time."""
 
     utc_ns: int
@@ -17,28 +17,28 @@ class Start:
     number: int = 0
 
 
-def latest(proposals: Iterable[Start]) -> Start:
+def latest(proposals: Iterable[StartPoint]) -> StartPoint:
     """Return the start that lies ahead for all who proposed one."""
     proposals = list(proposals)
     utc_ns = max(each.utc_ns for each in proposals)
     if len({each.group for each in proposals}) > 1:
-        return Start(utc_ns)
-    return Start(utc_ns, proposals[0].group, max(each.number for each in proposals))
+        return StartPoint(utc_ns)
+    return StartPoint(utc_ns, proposals[0].group, max(each.number for each in proposals))
 
 
-def propose(paces: Sequence[LatestStep], now_ns: int, lead_s: float) -> Start:
+def propose(latest_steps: Sequence[LatestStep], now_ns: int, lead_s: float) -> StartPoint:
     """Return a start that is `lead_s` and a whole step ahead of each of these ranks."""
     soonest_ns = now_ns + round(lead_s * NS_PER_S)
-    if not paces:
-        return Start(soonest_ns)
-    shared = set.intersection(*(set(pace["groups"]) for pace in paces))
+    if not latest_steps:
+        return StartPoint(soonest_ns)
+    shared = set.intersection(*(set(step["groups"]) for step in latest_steps))
     # The widest group is the likeliest to be that of other nodes' ranks too.
-    group = min(shared, key=lambda name: (-paces[0]["groups"][name][2], len(name), name), default="")
+    group = min(shared, key=lambda name: (-latest_steps[0]["groups"][name][2], len(name), name), default="")
     starts = []
-    for pace in paces:
-        steps = max(math.ceil((soonest_ns - pace["end_ns"]) / pace["step_ns"]), 1) + 1
-        number, per_step, _ = pace["groups"][group] if group else (0, 0, 0)
+    for step in latest_steps:
+        steps = max(math.ceil((soonest_ns - step["end_ns"]) / step["step_ns"]), 1) + 1
+        number, per_step, _ = step["groups"][group] if group else (0, 0, 0)
         # In the middle of a step, where ranks whose clocks differ still agree on which end comes next.
-        utc_ns = pace["end_ns"] + steps * pace["step_ns"] - pace["step_ns"] // 2
-        starts.append(Start(utc_ns, group, number + steps * per_step))
+        utc_ns = step["end_ns"] + steps * step["step_ns"] - step["step_ns"] // 2
+        starts.append(StartPoint(utc_ns, group, number + steps * per_step))
     return latest(starts)

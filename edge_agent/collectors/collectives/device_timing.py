@@ -127,7 +127,7 @@ class DeviceTiming:
 
 
 def _connect(pid: int) -> socket.socket:
-    return connect_to_probe(ProcessInfo(ProcessRef(pid)), may_attach=True, remedy="").release()
+    return connect_to_probe(ProcessInfo(ProcessRef(pid)), may_attach=True, remedy="").sock
 
 
 def _close_connection(connecting: Future[socket.socket]) -> None:

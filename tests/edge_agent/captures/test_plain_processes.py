@@ -16,7 +16,7 @@ from edge_agent.captures.recorder.plan import TYPES, Plan
 from edge_agent.captures.recorder.processes import ProcessRef, find_processes
 from edge_agent.captures.recorder.stacks.collapsed import as_bytes
 from edge_agent.captures.recorder.stacks.sampling import StackSampler
-from edge_agent.captures.recorder.starts import Start, latest, propose
+from edge_agent.captures.recorder.starts import StartPoint, latest, propose
 from edge_agent.collector import Roots
 from edge_agent.probe import wire
 from rankwatch._internal.captures.model import (
@@ -115,7 +115,7 @@ def test_the_sampler_gives_each_stretch_once_and_says_when_the_process_has_gone(
 
 def test_py_spy_dies_with_its_caller():
     with target(IDLE) as process:
-        code = f"from edge_agent.captures.recorder.stacks.sampling import *\n"
+        code = "from edge_agent.captures.recorder.stacks.sampling import *\n"
         code += f"StackSampler(ProcessRef({process.pid}))\n{IDLE}"
         with target(code) as caller:
             (spy,) = wait_until(
@@ -277,5 +277,5 @@ def test_the_start_is_a_whole_step_past_the_lead_in_the_widest_shared_group():
         pace(100, all=(50, 2, 8), pair=(9, 1, 2), own=(7, 1, 16)),
         pace(101, all=(52, 2, 8), pair=(9, 1, 2)),
     ]
-    assert propose(paces, 101 * 10**9, lead_s=2) == Start(103_500_000_000, "all", 58)
-    assert latest([Start(5, "all", 58), Start(9)]) == Start(9)
+    assert propose(paces, 101 * 10**9, lead_s=2) == StartPoint(103_500_000_000, "all", 58)
+    assert latest([StartPoint(5, "all", 58), StartPoint(9)]) == StartPoint(9)

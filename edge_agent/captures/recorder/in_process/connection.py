@@ -6,6 +6,7 @@ import socket
 import time
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -50,29 +51,25 @@ def printable(text: str) -> str:
     return "".join(each if each.isprintable() else " " for each in text[:_MAX_TEXT_LENGTH])
 
 
+@dataclass
 class ProbeConnection:
-    """While one is open, a probe that came only for a capture stays."""
+    """A probe that was attached only for a capture stays in the job while any connection is open."""
 
-    def __init__(self, connection: socket.socket) -> None:
-        self._connection = connection
-
-    def release(self) -> socket.socket:
-        """Hand the connection to a caller that reads it in its own way."""
-        return self._connection
+    sock: socket.socket
 
     def send(self, kind: wire.MessageKind, body: Mapping[str, object]) -> None:
         """Send an order. If the probe has gone, the next `receive` says so."""
         with suppress(OSError):
-            self._connection.send(wire.encode(kind, body), socket.MSG_NOSIGNAL)
+            self.sock.send(wire.encode(kind, body), socket.MSG_NOSIGNAL)
 
     def receive(self, timeout_s: float) -> Message | None:
         """Return the next message, or None if none comes in time."""
         poller = select.poll()
-        poller.register(self._connection, select.POLLIN)
+        poller.register(self.sock, select.POLLIN)
         if not poller.poll(timeout_s * 1000):
             return None
         try:
-            message = self._connection.recv(wire.MAX_MESSAGE_BYTES + 1)
+            message = self.sock.recv(wire.MAX_MESSAGE_BYTES + 1)
         except ConnectionResetError:
             # It left an order unread. Its last messages wait behind this error, which comes only once.
             return self.receive(timeout_s)
@@ -85,9 +82,16 @@ class ProbeConnection:
         except ValueError as error:
             raise ProbeError(f"A message of the probe was refused: {error}.") from error
 
+    def request(self, kind: wire.MessageKind, body: Mapping[str, object]) -> Message:
+        """Send a message, and wait for the probe's answer."""
+        self.send(kind, body)
+        if (answer := self.receive(ANSWER_S)) is None:
+            raise ProbeError(f"The probe did not answer in {ANSWER_S:g} s: a thread keeps holding the GIL.")
+        return answer
+
     def close(self) -> None:
         """Hang up, which ends whatever the probe was doing for this line."""
-        self._connection.close()
+        self.sock.close()
 
 
 def connect_to_probe(process: ProcessInfo, *, may_attach: bool, remedy: str) -> ProbeConnection:

@@ -34,7 +34,7 @@ class ProbeAccess:
             try:
                 session = self._reach(receivers)
             except ProbeClosedError:
-                # The probe of the capture before was about to leave.
+                # The probe of the previous capture was about to leave.
                 if self._anchor:
                     self._anchor.close()
                 session = self._reach(receivers)
@@ -67,7 +67,7 @@ class ProbeAccess:
     def _await_steps(self, session: ProbeSession) -> None:
         run, began = self._run, time.monotonic()
         while run.plan.steps and session.status["has_torch"] and not run.cancel.is_set():
-            run.by_steps = session.pace is not None
+            run.by_steps = session.latest_step is not None
             timeout_s = WHOLE_STEP_S if session.status["backward_passes"] else FIRST_STEP_S
             if run.by_steps or time.monotonic() - began > timeout_s or session.status["phase"] == DONE:
                 return

@@ -4,6 +4,7 @@ import json
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 
 from edge_agent.captures.recorder.files import CaptureFiles
 from edge_agent.captures.recorder.in_process.collectives import Collectives
@@ -12,7 +13,7 @@ from edge_agent.captures.recorder.plan import ANSWER_S, WHOLE_STEP_S, Plan
 from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.probe import capture_wire as names
 from edge_agent.probe import wire
-from edge_agent.probe.capture_wire import Begin, Data, LatestStep, Record, Status, Window
+from edge_agent.probe.capture_wire import Data, LatestStep, Record, Status, Window
 from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_SEQ, MAX_TIME_NS
 from rankwatch.errors import RankwatchError
@@ -27,46 +28,38 @@ _MAX_MESSAGES_AT_ONCE = 64
 PartReceiver = Callable[[str, bytes, bool], None]
 
 
+@dataclass
 class ProbeSession:
     """Owns the line. Its methods raise `RankwatchError` once the probe cannot be heard."""
 
-    def __init__(
-        self,
-        connection: ProbeConnection,
-        process: ProcessRef,
-        plan: Plan,
-        windows: int,
-        files: CaptureFiles,
-        receivers: Mapping[str, PartReceiver],
-    ) -> None:
-        self.collectives = Collectives(process)
-        self._connection = connection
-        self._files = files
-        self._pid = process.pid
-        self._receivers = receivers
+    connection: ProbeConnection
+    process: ProcessRef
+    plan: Plan
+    windows: int
+    files: CaptureFiles
+    receivers: Mapping[str, PartReceiver]
+
+    def __post_init__(self) -> None:
+        plan, pid = self.plan, self.process.pid
+        self.collectives = Collectives(self.process)
         order = Record(
             types=list(plan.types),
-            limit_ns=round(plan.limit_s(windows) * NS_PER_S),
+            limit_ns=round(plan.limit_s(self.windows) * NS_PER_S),
             max_events=plan.max_events,
             python_calls=plan.python_calls,
         )
-        connection.send(wire.MessageKind.RECORD, order)
-        first = connection.receive(ANSWER_S)
-        if first is None:
-            raise ProbeError(
-                f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it."
-            )
+        first = self.connection.request(wire.MessageKind.RECORD, order)
         if first.kind == wire.MessageKind.BUSY:
-            raise RankwatchError(f"Another capture of PID {process.pid} is under way: wait for it to end.")
+            raise RankwatchError(f"Another capture of PID {pid} is under way: wait for it to end.")
         self.status = _checked(first)
-        if "pauses" not in self.status and receivers:
+        if "pauses" not in self.status and self.receivers:
             raise RankwatchError(
-                f"PID {process.pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
-                f"job. Take it out with `rankwatch probe remove {process.pid}`, or restart the job."
+                f"PID {pid} has loaded the probe of an older rankwatch, whose traces can freeze a "
+                f"job. Take it out with `rankwatch probe remove {pid}`, or restart the job."
             )
 
     @property
-    def pace(self) -> LatestStep | None:
+    def latest_step(self) -> LatestStep | None:
         """The latest step, if a whole one has been seen."""
         return next(iter(self.status["pace"]), None)
 
@@ -88,20 +81,12 @@ class ProbeSession:
         document = {"format": "rankwatch.pauses", "version": 1, "pauses": spans}
         return json.dumps(document).encode() if spans else b""
 
-    def begin(self, order: Begin) -> None:
-        """Say when to start."""
-        self._connection.send(wire.MessageKind.BEGIN, order)
-
-    def stop(self) -> None:
-        """Have it end early, and send what there is."""
-        self._connection.send(wire.MessageKind.STOP, {})
-
     def listen(self, timeout_s: float) -> bool:
         """Take in what has come, waiting at most so long for the first. Tells whether more may be waiting."""
         for count in range(_MAX_MESSAGES_AT_ONCE):
             if self.status["phase"] == names.DONE:
                 return False
-            if (message := self._connection.receive(0 if count else timeout_s)) is None:
+            if (message := self.connection.receive(0 if count else timeout_s)) is None:
                 return False
             if message.kind == wire.MessageKind.STATUS:
                 self.status = _checked(message)
@@ -116,15 +101,15 @@ class ProbeSession:
         until = time.monotonic() + ANSWER_S
         with suppress(ProbeError):
             while self.status["phase"] == names.DONE and time.monotonic() < until:
-                self._connection.receive(ANSWER_S)
-        self._connection.close()
-        self._files.discard()
+                self.connection.receive(ANSWER_S)
+        self.connection.close()
+        self.files.discard()
 
     def _store(self, part: Data, data: bytes) -> None:
         name = part["file"]
-        if name not in self._receivers or name in self._files.names:
-            raise ProbeError(f"The probe in PID {self._pid} sent a file that was not asked for.")
-        self._receivers[name](name, data, part["whole"])
+        if name not in self.receivers or name in self.files.names:
+            raise ProbeError(f"The probe in PID {self.process.pid} sent a file that was not asked for.")
+        self.receivers[name](name, data, part["whole"])
 
 
 def _checked(message: Message) -> Status:
@@ -143,13 +128,13 @@ def _checked(message: Message) -> Status:
     # One rank's word sets the start for all, so a pace that would put it far off is passed over.
     limit_ns = round(WHOLE_STEP_S * NS_PER_S)
     status["pace"] = [
-        pace
-        for pace in status["pace"][:1]
-        if 0 < pace["step_ns"] <= limit_ns
-        and now_ns - 4 * limit_ns <= pace["end_ns"] <= now_ns + NS_PER_S
+        step
+        for step in status["pace"][:1]
+        if 0 < step["step_ns"] <= limit_ns
+        and now_ns - 4 * limit_ns <= step["end_ns"] <= now_ns + NS_PER_S
         and all(
             len(name) <= MAX_NAME_LENGTH and name.isprintable() and 0 <= rise <= number < MAX_SEQ
-            for name, (number, rise, _) in pace["groups"].items()
+            for name, (number, rise, _) in step["groups"].items()
         )
     ]
     return status

@@ -2,14 +2,16 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from edge_agent.captures.recorder.capture_run import POLL_S, CaptureRun
 from edge_agent.captures.recorder.in_process.connection import printable
 from edge_agent.captures.recorder.in_process.session import ProbeSession
-from edge_agent.captures.recorder.starts import Start
+from edge_agent.captures.recorder.starts import StartPoint
 from edge_agent.captures.recorder.types import RECORDERS
 from edge_agent.captures.recorder.types.base import TypeRecorder
 from edge_agent.probe.capture_wire import DONE, RECORDING, WAITING, Begin
+from edge_agent.probe.wire import MessageKind
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
@@ -19,25 +21,22 @@ _LEAD_NS = 300_000_000
 _CANCEL_S = 15.0
 
 
+@dataclass
 class WindowDriver:
     """Sets the course's window and `cut`. `report_progress` is given the phase, and how much is done."""
 
-    def __init__(
-        self,
-        run: CaptureRun,
-        recorders: Sequence[TypeRecorder],
-        report_progress: Callable[[str, float], None],
-    ) -> None:
-        self._run = run
-        self._report_progress = report_progress
-        self._to_start, self._to_stop = list(recorders), list(recorders)
+    run: CaptureRun
+    recorders: Sequence[TypeRecorder]
+    report_progress: Callable[[str, float], None]
 
-    def drive(self, start: Start) -> None:
+    def __post_init__(self) -> None:
+        self._to_start, self._to_stop = list(self.recorders), list(self.recorders)
+
+    def drive(self, start: StartPoint) -> None:
         """Return once the windows are over: by the probe's word if it can be heard, or else by the clock."""
-        run = self._run
         try:
-            if run.session and not run.probe_problem:
-                self._follow_probe(run.session, start)
+            if self.run.session and not self.run.probe_problem:
+                self._follow_probe(self.run.session, start)
             else:
                 self._follow_clock(start)
         finally:
@@ -52,12 +51,12 @@ class WindowDriver:
         while self._to_stop:
             self._to_stop.pop(0).stop()
 
-    def _follow_probe(self, session: ProbeSession, start: Start) -> None:
-        run, plan = self._run, self._run.plan
+    def _follow_probe(self, session: ProbeSession, start: StartPoint) -> None:
+        run, plan = self.run, self.run.plan
         steps, span_ns = plan.steps * run.by_steps, round(plan.span_s(run.by_steps) * NS_PER_S)
-        session.begin(
-            Begin(steps=steps, span_ns=span_ns, start_ns=start.utc_ns, group=start.group, number=start.number)
-        )
+        group, number = start.group, start.number
+        begin = Begin(steps=steps, span_ns=span_ns, start_ns=start.utc_ns, group=group, number=number)
+        session.connection.send(MessageKind.BEGIN, begin)
         wait_s = max(start.utc_ns - time.time_ns(), 0) / NS_PER_S
         deadline = time.monotonic() + wait_s + plan.running_s(run.by_steps, run.windows)
         shared = (each for each in plan.types if session.window(each) and not RECORDERS[each].has_own_window)
@@ -65,7 +64,7 @@ class WindowDriver:
         try:
             while session.status["phase"] != DONE:
                 if run.cancel.is_set() and not is_cancelled:
-                    session.stop()
+                    session.connection.send(MessageKind.STOP, {})
                     deadline, is_cancelled = time.monotonic() + _CANCEL_S, True
                 if time.monotonic() > deadline:
                     raise _overdue(session)
@@ -81,7 +80,7 @@ class WindowDriver:
                 elif run.start_ns or time.time_ns() >= start.utc_ns - _LEAD_NS:
                     self._start_types()
                 if session.status["phase"] != DONE:
-                    self._report_progress(session.status["phase"], session.status["done_ratio"])
+                    self.report_progress(session.status["phase"], session.status["done_ratio"])
             run.cut = printable(session.status["cut"])
         except RankwatchError as error:
             run.lose_probe(error)
@@ -92,13 +91,13 @@ class WindowDriver:
     def _is_stopped(self) -> bool:
         """py-spy's own pauses are too short to be seen again and again."""
         for _ in range(10):
-            if self._run.process.state != "stopped":
+            if self.run.process.state != "stopped":
                 return False
             time.sleep(POLL_S * 4)
         return True
 
-    def _follow_clock(self, start: Start) -> None:
-        run, plan = self._run, self._run.plan
+    def _follow_clock(self, start: StartPoint) -> None:
+        run, plan = self.run, self.run.plan
         has_work = any(not RECORDERS[each].probe_files for each in plan.types)
         run.start_ns = max(start.utc_ns, time.time_ns())
         span_ns = round(plan.span_s(False) * NS_PER_S) * has_work
@@ -111,7 +110,7 @@ class WindowDriver:
             done_ns = span_ns - left_s * NS_PER_S
             if done_ns >= -_LEAD_NS:
                 self._start_types()
-            self._report_progress(RECORDING if done_ns >= 0 else WAITING, max(done_ns / span_ns, 0))
+            self.report_progress(RECORDING if done_ns >= 0 else WAITING, max(done_ns / span_ns, 0))
             run.cancel.wait(min(POLL_S, left_s))
         run.end_ns = time.time_ns()
 
@@ -123,4 +122,4 @@ def _overdue(session: ProbeSession) -> RankwatchError:
         return RankwatchError(
             "The capture did not finish in time, and may itself have held the job up: record fewer events."
         )
-    return RankwatchError("The probe did not finish in time: a thread holds the GIL and keeps it.")
+    return RankwatchError("The probe did not finish in time: a thread keeps holding the GIL.")

@@ -133,9 +133,8 @@ def _from_outside(process: ProcessInfo, tries: int = _TRIES) -> list[Thread]:
         is_main = tid in (process.pid, own_pid) or thread.thread_name == "MainThread" or len(dumped) == 1
         frames = tuple(StackFrame(frame.filename, frame.line, frame.name) for frame in thread.frames)
         is_running = running.get(own_pid if is_main else tid)
-        threads.append(
-            Thread(thread.thread_name or "", is_main, thread.owns_gil, frames, thread.thread_id, is_running)
-        )
+        name = thread.thread_name or ""
+        threads.append(Thread(name, is_main, thread.owns_gil, frames, thread.thread_id, is_running))
     return threads
 
 

@@ -35,8 +35,7 @@ _MAX_SAMPLES_BYTES = 24 << 20
 _WRITING_RATIO = 4
 # Its memory is checked once in so many samples.
 _SAMPLES_PER_CHECK = 5
-# It logs its settings just before it starts the clock that its timestamps count from.
-_ENVIRONMENT = {"RUST_LOG": "py_spy::config=info"}
+# py-spy logs its settings just before it starts the clock that its timestamps count from.
 _LOGGED_AT = re.compile(rb"\[(\d{4}-\d\d-\d\dT[\d:.]+Z) INFO")
 
 # The memory of each run of `record` that is under way.
@@ -68,7 +67,8 @@ def _command(verb: str, pid: int, *flags: str) -> list[str]:
 
 def _environment() -> dict[str, str]:
     """The job's user can read it, and the agent's own may hold tokens. Some Pythons need the library path."""
-    return _ENVIRONMENT | {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    inherited = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
+    return inherited | {"RUST_LOG": "py_spy::config=info"}
 
 
 def _failure(pid: int, output: bytes) -> RankwatchError:

@@ -3,9 +3,9 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 from edge_agent.captures.recorder.in_process.connection import ProbeConnection, ProbeError, connect_to_probe
-from edge_agent.captures.recorder.plan import ANSWER_S
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
 from edge_agent.captures.recorder.stacks import collapsed
 from edge_agent.captures.recorder.stacks.py_spy import Output, PySpyRun
@@ -31,10 +31,9 @@ _PROBE_FRAME_S = 2e-6
 
 def request_stacks(connection: ProbeConnection) -> list[Thread]:
     """Return each thread's stack, as the probe sees it."""
-    connection.send(wire.MessageKind.STACKS, {})
-    message = connection.receive(ANSWER_S)
-    if message is None or message.kind != wire.MessageKind.STACKS:
-        raise ProbeError(f"The probe did not answer in {ANSWER_S:g} s: a thread holds the GIL and keeps it.")
+    message = connection.request(wire.MessageKind.STACKS, {})
+    if message.kind != wire.MessageKind.STACKS:
+        raise ProbeError("The probe did not answer with stacks.")
     return message.body(Stacks)["threads"]
 
 
@@ -43,19 +42,19 @@ def label_of(thread: Thread) -> str:
     return f"thread ({thread.get('tid') or thread['id']}): {thread['name']}"
 
 
+@dataclass
 class ProbeSampler:
     """Asks a probe for stacks, on a thread of its own, until `stop`. It owns the line.
 
     `take` is given each answer, with the start and the end of the time that it stands for.
     """
 
-    def __init__(
-        self, connection: ProbeConnection, rate_hz: int, take: Callable[[list[Thread], int, int], None]
-    ) -> None:
-        self.problem = ""
-        self._connection = connection
-        self._period_s = 1 / rate_hz
-        self._take = take
+    connection: ProbeConnection
+    rate_hz: int
+    on_answer: Callable[[list[Thread], int, int], None]
+    problem: str = ""
+
+    def __post_init__(self) -> None:
         self._stopping = threading.Event()
         threading.Thread(target=self._run, daemon=True).start()
 
@@ -64,117 +63,114 @@ class ProbeSampler:
         self._stopping.set()
 
     def _run(self) -> None:
-        answered_ns, wait_s = time.time_ns(), self._period_s
+        answered_ns, wait_s = time.time_ns(), 1 / self.rate_hz
         try:
             while not self._stopping.wait(wait_s):
-                threads = request_stacks(self._connection)
+                threads = request_stacks(self.connection)
                 answered_ns, before_ns = time.time_ns(), answered_ns
                 earliest_ns = answered_ns - round(_MAX_PERIODS_A_SAMPLE * wait_s * NS_PER_S)
-                self._take(threads, max(before_ns, earliest_ns), answered_ns)
+                self.on_answer(threads, max(before_ns, earliest_ns), answered_ns)
                 frames = sum(len(thread["frames"]) for thread in threads)
-                wait_s = max(self._period_s, frames * _PROBE_FRAME_S / _MAX_CPU_RATIO)
+                wait_s = max(1 / self.rate_hz, frames * _PROBE_FRAME_S / _MAX_CPU_RATIO)
         except RankwatchError as error:
             self.problem = str(error)
         finally:
-            self._connection.close()
+            self.connection.close()
 
 
+@dataclass
 class PySpySampler:
     """py-spy, run again whenever a run has used its memory, and at a lower rate if it takes too much CPU.
 
     `take` is given what each run wrote, and its rate. Why there is no more is in `problem`.
     """
 
-    def __init__(
-        self, process: ProcessInfo, rate_hz: int, flags: Sequence[str], take: Callable[[Output, int], None]
-    ) -> None:
-        self.rate_hz = rate_hz
+    process: ProcessInfo
+    rate_hz: int
+    flags: Sequence[str]
+    on_output: Callable[[Output, int], None]
+
+    def __post_init__(self) -> None:
         self.was_slowed = False
         self.problem = ""
-        self.process = process
-        self._flags = flags
-        self._take = take
-        self._spy: PySpyRun | None = None
+        self._current: PySpyRun | None = None
         self.begin()
 
     @property
     def is_on(self) -> bool:
         """Whether a run is under way."""
-        return self._spy is not None
+        return self._current is not None
 
     def keep_going(self) -> None:
         """Take a run that has ended, and begin the next."""
-        if (spy := self._spy) is None:
+        if (run := self._current) is None:
             return
-        load = spy.cpu_s / max(spy.sampled_s, _MIN_JUDGED_S) / _MAX_CPU_RATIO
+        load = run.cpu_s / max(run.sampled_s, _MIN_JUDGED_S) / _MAX_CPU_RATIO
         if is_costly := load > 1 and self.rate_hz > 1:
-            spy.stop()
-        if not spy.has_ended:
+            run.stop()
+        if not run.has_ended:
             return
         self.finish()
-        if is_costly or (spy.is_full and spy.sampled_s < _MIN_RUN_S):
+        if is_costly or (run.is_full and run.sampled_s < _MIN_RUN_S):
             self.rate_hz, self.was_slowed = max(int(self.rate_hz / max(load, 1) / 2), 1), True
-        if (is_costly or spy.is_full) and not self.problem and self.process.is_alive:
+        if (is_costly or run.is_full) and not self.problem and self.process.is_alive:
             self.begin()
 
     def stop(self) -> None:
         """Have the run end, without waiting."""
-        if self._spy:
-            self._spy.stop()
+        if self._current:
+            self._current.stop()
 
     def finish(self) -> None:
         """End the run, and take what it wrote."""
-        spy, self._spy = self._spy, None
+        run, self._current = self._current, None
         try:
-            if spy:
-                self._take(spy.result(), spy.rate_hz)
+            if run:
+                self.on_output(run.result(), run.rate_hz)
         except RankwatchError as error:
             self.problem = str(error)
 
     def begin(self) -> None:
         """Start a run. None may be under way."""
         try:
-            self._spy = PySpyRun(self.process.pid, self.rate_hz, *self._flags)
+            self._current = PySpyRun(self.process.pid, self.rate_hz, *self.flags)
         except RankwatchError as error:
             self.problem = str(error)
 
 
+@dataclass
 class StackSource:
     """One process's stacks: from py-spy or, where that may not read it or has failed, from its probe.
 
     It never attaches a probe. `problem` says why neither gives any more.
     """
 
-    def __init__(
-        self,
-        process: ProcessInfo,
-        spy: Callable[[], PySpySampler],
-        ask: Callable[[ProbeConnection], ProbeSampler],
-        remedy: str = "",
-    ) -> None:
-        self.runs = spy() if process.may_trace else None
-        self.probe_sampler: ProbeSampler | None = None
-        self.problem = ""
-        self._process = process
-        self._ask = ask
-        self._remedy = remedy
+    process: ProcessInfo
+    start_py_spy: Callable[[], PySpySampler]
+    start_probe_sampler: Callable[[ProbeConnection], ProbeSampler]
+    remedy: str = ""
+    probe_sampler: ProbeSampler | None = None
+    problem: str = ""
+
+    def __post_init__(self) -> None:
+        self.py_spy = self.start_py_spy() if self.process.may_trace else None
 
     def fall_back(self) -> None:
         """Turn to the probe if py-spy gives nothing. That is tried once, and may block for some seconds."""
-        if self.probe_sampler or self.problem or (self.runs and not self.runs.problem):
+        if self.probe_sampler or self.problem or (self.py_spy and not self.py_spy.problem):
             return
         try:
-            self.probe_sampler = self._ask(
-                connect_to_probe(self._process, may_attach=False, remedy=self._remedy)
-            )
+            connection = connect_to_probe(self.process, may_attach=False, remedy=self.remedy)
+            self.probe_sampler = self.start_probe_sampler(connection)
         except RankwatchError as error:
-            self.problem = self.runs.problem if self.runs else str(error)
+            self.problem = self.py_spy.problem if self.py_spy else str(error)
 
     def stop(self) -> None:
         """Have the sampling end, without waiting."""
-        for each in (self.runs, self.probe_sampler):
-            if each:
-                each.stop()
+        if self.py_spy:
+            self.py_spy.stop()
+        if self.probe_sampler:
+            self.probe_sampler.stop()
 
 
 class StackSampler:
@@ -190,8 +186,8 @@ class StackSampler:
         flags = "--format", "raw", "--nonblocking", "--idle"
         self._source = StackSource(
             process,
-            lambda: PySpySampler(process, rate_hz, flags, self._take_run),
-            lambda connection: ProbeSampler(connection, rate_hz, self._add),
+            lambda: PySpySampler(process, rate_hz, flags, self._on_output),
+            lambda connection: ProbeSampler(connection, rate_hz, self._on_probe_answer),
         )
         self._source.fall_back()
         if self._source.problem:
@@ -200,19 +196,18 @@ class StackSampler:
     def take(self) -> collapsed.Seconds:
         """Return the seconds of each collapsed stack since the last call."""
         source = self._source
-        if (runs := source.runs) and not runs.problem:
-            if not runs.is_on:
-                raise RankwatchError(f"PID {runs.process.pid} has ended.")
+        if (sampler := source.py_spy) and not sampler.problem:
+            if not sampler.is_on:
+                raise RankwatchError(f"PID {sampler.process.pid} has ended.")
             # py-spy writes only as it ends, so the next run takes over.
-            runs.finish()
-            if not runs.problem and runs.process.is_alive:
-                runs.begin()
+            sampler.finish()
+            if not sampler.problem and sampler.process.is_alive:
+                sampler.begin()
         source.fall_back()
         with self._lock:
             seconds, self._seconds, self._characters = self._seconds, {}, 0
-        if (
-            problem := source.probe_sampler.problem if source.probe_sampler else source.problem
-        ) and not seconds:
+        problem = source.probe_sampler.problem if source.probe_sampler else source.problem
+        if problem and not seconds:
             raise RankwatchError(problem)
         return seconds
 
@@ -220,10 +215,10 @@ class StackSampler:
         """Stop sampling."""
         self._source.stop()
 
-    def _take_run(self, output: Output, rate_hz: int) -> None:
+    def _on_output(self, output: Output, rate_hz: int) -> None:
         self._seconds = collapsed.parse(output.contents, rate_hz)
 
-    def _add(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
+    def _on_probe_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         for thread in threads:
             frames = list(map(collapsed.StackFrame._make, reversed(thread["frames"])))
             if kept := collapsed.job_frames([frame.file for frame in frames]):

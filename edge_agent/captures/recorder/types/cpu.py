@@ -51,7 +51,7 @@ class CpuRecorder(TypeRecorder):
     def __init__(self, run: CaptureRun, counters: Counters) -> None:
         super().__init__(run, counters)
         # Otherwise it only gives a trace its Python.
-        self._is_asked_for = self.name in run.plan.types
+        self._is_requested = self.name in run.plan.types
         self._process = process = run.process
         self._timeline = Timeline(process.pid)
         self._gil_seconds: defaultdict[str, float] = defaultdict(float)
@@ -79,7 +79,7 @@ class CpuRecorder(TypeRecorder):
         with _parsing:
             if not (contents := collapsed.as_bytes(self._timeline.seconds())):
                 return TypeOutcome(self.name, FAILED, self._problem or "It ended before the first sample.")
-            if self._is_asked_for:
+            if self._is_requested:
                 files.write(FILE, contents)
             files.write(SAMPLES_FILE, self._timeline.contents(self._clocks))
         if self._gil and not self._gil.problem:
@@ -89,7 +89,9 @@ class CpuRecorder(TypeRecorder):
         if self._timeline.is_full:
             losses.insert(0, "It has more different stacks than are kept, so the samples end early.")
         # A worker that ended with its epoch has taken its sampler along.
-        if failed := [runs for runs in self._workers.values() if runs.problem and runs.process.is_alive]:
+        if failed := [
+            sampler for sampler in self._workers.values() if sampler.problem and sampler.process.is_alive
+        ]:
             losses.append(f"{len(failed)} of its workers could not be sampled: {failed[0].problem}")
         names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
         return TypeOutcome(self.name, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
@@ -98,72 +100,76 @@ class CpuRecorder(TypeRecorder):
         process, polls, wait_s = self._process, 0, 0.0
         # A stopped process cannot be paused, and would be left running.
         is_native = self.run.plan.native and process.state != "stopped"
-        rank = StackSource(
+        source = StackSource(
             process,
-            lambda: self._timed_runs(process, is_native),
-            lambda connection: ProbeSampler(connection, _PROBE_RATE_HZ, self._take_answer),
+            lambda: self._start_py_spy(process, is_native),
+            lambda connection: ProbeSampler(connection, _PROBE_RATE_HZ, self._on_probe_answer),
             self.run.plan.remedy,
         )
         try:
-            if rank.runs and self._is_asked_for:
+            if source.py_spy and self._is_requested:
                 flags = "--format", "raw", "--gil", "--nonblocking"
-                self._gil = PySpySampler(process, collapsed.SAMPLES_PER_S, flags, self._take_gil)
+                self._gil = PySpySampler(process, collapsed.SAMPLES_PER_S, flags, self._on_gil_output)
             while not self._stopping.wait(wait_s) and not self._timeline.is_full:
                 began_s = time.thread_time()
                 # Do with less once py-spy has failed: without native frames, and then by asking the probe.
-                if is_native and rank.runs and rank.runs.problem:
-                    self._notes[f"There are no native frames: {rank.runs.problem}"] = None
-                    rank.runs, is_native = self._timed_runs(process), False
-                rank.fall_back()
-                if polls % _POLLS_PER_SEARCH == 0 and not rank.probe_sampler:
+                if is_native and source.py_spy and source.py_spy.problem:
+                    self._notes[f"There are no native frames: {source.py_spy.problem}"] = None
+                    source.py_spy, is_native = self._start_py_spy(process), False
+                source.fall_back()
+                if polls % _POLLS_PER_SEARCH == 0 and not source.probe_sampler:
                     self._follow_workers()
-                for pid in (process.pid, *(pid for pid, runs in self._workers.items() if runs.is_on)):
+                for pid in (process.pid, *(pid for pid, sampler in self._workers.items() if sampler.is_on)):
                     self._clocks[pid].read()
                 polls, wait_s = polls + 1, max(_POLL_S, (time.thread_time() - began_s) / _POLLING_RATIO)
-                for runs in self._all_runs(rank):
-                    runs.keep_going()
+                for sampler in self._all_samplers(source):
+                    sampler.keep_going()
         finally:
-            rank.stop()
-            for runs in self._all_runs(rank):
-                runs.stop()
+            source.stop()
+            for sampler in self._all_samplers(source):
+                sampler.stop()
             self._clocks[process.pid].read()
-            for runs in self._all_runs(rank):
-                runs.finish()
-            self._note_ending(rank)
+            for sampler in self._all_samplers(source):
+                sampler.finish()
+            self._note_ending(source)
 
-    def _all_runs(self, rank: StackSource) -> list[PySpySampler]:
-        return [runs for runs in (rank.runs, self._gil, *self._workers.values()) if runs]
+    def _all_samplers(self, source: StackSource) -> list[PySpySampler]:
+        return [sampler for sampler in (source.py_spy, self._gil, *self._workers.values()) if sampler]
 
-    def _note_ending(self, rank: StackSource) -> None:
-        self._problem = rank.problem or (rank.runs.problem if rank.runs else "")
-        if rank.probe_sampler:
+    def _note_ending(self, source: StackSource) -> None:
+        self._problem = source.problem or (source.py_spy.problem if source.py_spy else "")
+        if source.probe_sampler:
             note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
             self._notes[note] = None
-        if rank.runs and rank.runs.was_slowed:
-            self._notes[f"Its stacks are costly to read: they were sampled at {rank.runs.rate_hz} Hz."] = None
-        if self._problem and not rank.probe_sampler:
+        if source.py_spy and source.py_spy.was_slowed:
+            self._notes[
+                f"Its stacks are costly to read: they were sampled at {source.py_spy.rate_hz} Hz."
+            ] = None
+        if self._problem and not source.probe_sampler:
             self._losses.append(f"The samples end early: {self._problem}")
 
-    def _timed_runs(self, process: ProcessInfo, is_native: bool = False) -> PySpySampler:
-        rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
+    def _start_py_spy(self, process: ProcessInfo, is_native: bool = False) -> PySpySampler:
+        python_rate_hz = collapsed.SAMPLES_PER_S if process is self._process else _WORKER_RATE_HZ
+        rate_hz = _NATIVE_RATE_HZ if is_native else python_rate_hz
         flags = *_TIMED, "--native" if is_native else "--nonblocking"
-        return PySpySampler(
-            process, _NATIVE_RATE_HZ if is_native else rate_hz, flags, partial(self._take, process)
-        )
+        return PySpySampler(process, rate_hz, flags, partial(self._on_output, process))
 
     def _follow_workers(self) -> None:
         for pid in workers_of(self._process.pid) if self._process.has_torch else ():
             if pid in self._workers:
                 continue
-            if sum(runs.is_on for runs in self._workers.values()) >= _MAX_WORKERS or not py_spy.has_room():
+            if (
+                sum(sampler.is_on for sampler in self._workers.values()) >= _MAX_WORKERS
+                or not py_spy.has_room()
+            ):
                 self._notes["It has more workers than can be sampled at once: `--dump` shows them."] = None
                 return
             with suppress(RankwatchError):
                 worker = ProcessInfo(ProcessRef(pid))
                 self._clocks[pid] = ThreadClocks(pid)
-                self._workers[pid] = self._timed_runs(worker)
+                self._workers[pid] = self._start_py_spy(worker)
 
-    def _take(self, process: ProcessInfo, output: py_spy.Output, rate_hz: int) -> None:
+    def _on_output(self, process: ProcessInfo, output: py_spy.Output, rate_hz: int) -> None:
         self._clocks[process.pid].read()
         with _parsing:
             self._timeline.add_chrome_trace(output, self._track_finder(process, NS_PER_S // rate_hz))
@@ -183,11 +189,11 @@ class CpuRecorder(TypeRecorder):
 
         return find
 
-    def _take_gil(self, output: py_spy.Output, rate_hz: int) -> None:
+    def _on_gil_output(self, output: py_spy.Output, rate_hz: int) -> None:
         for stack, seconds in collapsed.parse(output.contents, rate_hz).items():
             self._gil_seconds[stack] += seconds
 
-    def _take_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
+    def _on_probe_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         with _parsing:
             for thread in () if self._stopping.is_set() else threads:
                 about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _PROBE_RATE_HZ

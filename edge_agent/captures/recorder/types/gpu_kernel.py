@@ -57,6 +57,4 @@ class KernelRecorder(ProbeRecorder):
     def without_file(self) -> TypeOutcome:
         if self._saw_operators:
             return super().without_file()
-        return TypeOutcome(
-            self.name, SKIPPED, "It ran no operator of torch in that time: it is idle, or hangs."
-        )
+        return TypeOutcome(self.name, SKIPPED, "It ran no torch operator in that time: it is idle or hangs.")
