@@ -1,1 +1,1 @@
-"""Carries out capture orders, and the profiling that a workload's mode asks for."""
+"""Executes capture orders, and does the profiling that a workload's mode asks for."""

@@ -1,4 +1,4 @@
-"""Which workloads are profiled when, and the limits on it."""
+"""The agent's profiling settings: which workloads are profiled, when, and within which limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,15 +47,15 @@ class CaptureSettings:
 
     default: ProfilingPolicy = ProfilingPolicy()  # noqa: RUF009
     rules: Sequence[ProfilingRule] = ()
-    # Ten steps in half an hour cost a job nothing that it could measure.
+    # Capturing ten steps every half hour has no measurable cost for a job.
     interval_s: float = 1800.0
     # Long enough for someone who was paged to look at what led up to it.
     keep_stacks_s: float = 1800.0
-    # Eight ranks at the most that one may write.
+    # Room for eight ranks that each write the largest allowed capture.
     disk_bytes: int = 4_000_000_000
 
     def policy(self, rank: Rank, pod: Profiling) -> ProfilingPolicy:
-        """A pod's annotations come before the first rule that matches, unless the agent's flags say `off`."""
+        """Pod annotations override the first matching rule, unless the agent's flags say `off`."""
         rule = next((rule for rule in self.rules if fnmatchcase(rank.job.name, rule.pattern)), None)
         mode, types = (rule.mode, rule.types or self.default.types) if rule else self.default
         if mode == Mode.OFF or pod.enabled is False:

@@ -189,7 +189,7 @@ async def test_a_silent_agent_fails_its_rank_and_may_still_have_the_last_word(fl
     await fleet.captures.wait(capture.id)
     assert (capture.state, "silent" in capture.message) == ("failed", True)
     await fleet.agent("n0", ranks)
-    await until(lambda: "was stopped in the midst" in capture.message)
+    await until(lambda: "was stopped during the capture" in capture.message)
 
 
 async def test_limits_on_the_console_and_on_the_agent_refuse_clearly(fleet, pids, monkeypatch):

@@ -1,4 +1,4 @@
-"""This node's part in one capture: recording, and keeping the console told."""
+"""This node's part of one capture: it runs the recorder, and reports progress to the console."""
 
 import asyncio
 import queue
@@ -29,13 +29,13 @@ _PROGRESS_INTERVAL_S = 0.3
 _HEARTBEAT_S = 4.0
 # The console sends the cue within 15 s, and the recorder waits 20.
 _CUE_TIMEOUT_S = 18.0
-# The way to the console and back through Kafka, with room for a busy machine.
+# The time for a round trip to the console through Kafka, with a margin for a busy machine.
 _CUED_LEAD_S = 3.0
 _NO_CUE = "The common start did not arrive, so its steps may differ from other nodes'."
 
 
 class Assignment:
-    """`ranks` are by label. `record` runs in a thread, and all else on the event loop."""
+    """`ranks` is keyed by label. `run` runs in a thread, and all other methods on the event loop."""
 
     def __init__(self, capture_id: str, start: Start, ranks: Mapping[str, Rank]) -> None:
         self.capture_id = capture_id
@@ -55,7 +55,7 @@ class Assignment:
         self._cues.put(cue)
 
     def stop(self, reason: str) -> None:
-        """End the recording early, and keep what there is."""
+        """End the capture early, and keep what has been recorded."""
         self._stop_reason = self._stop_reason or reason
         self._stop.set()
         self._cues.put(None)
@@ -65,7 +65,7 @@ class Assignment:
         self.stop("It was cancelled.")
 
     def run(self, folder: Path, max_bytes: int, roots: Roots, utc_correction_ns: int) -> list[Status]:
-        """Return each rank's outcome."""
+        """Take the capture, and return each rank's outcome."""
         start = self._start
         processes = [ProcessRef(rank.pid, rank.rank, label) for label, rank in self.ranks.items()]
         if start.dump:
@@ -87,7 +87,7 @@ class Assignment:
         )
         results = list(map(statuses.outcome_status, outcomes))
         for process, result in zip(processes, results, strict=True):
-            # A plan has one remedy, and each rank needs that for its own PID.
+            # A plan has one remedy, but each rank's message must name its own PID.
             result.message, *result.notes[:] = (
                 text.replace(plan.remedy, self._remedy(process.pid))
                 for text in (result.message, *result.notes)
@@ -124,7 +124,7 @@ class Assignment:
         return StartPoint(cue.utc_ns, cue.group, cue.seq) if cue else own
 
     async def keep_reporting(self, uploader: Uploader) -> None:
-        """Report progress until cancelled. Its failure costs the recording nothing."""
+        """Report progress until cancelled. A failure to report does not affect the capture."""
         while True:
             try:
                 async with uploader.connect() as link:

@@ -24,21 +24,21 @@ from rankwatch.v1.capture_pb2 import Status, Window
 _SCHEMA = Path(__file__).with_name("stacks")
 # How finely a past window can be cut.
 _SLICE_NS = 10 * NS_PER_S
-# What keeps a sampler from starting, such as a lack of privileges, seldom passes sooner.
+# The reason why a sampler cannot start, such as missing privileges, seldom goes away sooner.
 _RETRY_NS = 300 * NS_PER_S
 _MAX_BYTES = 256 << 20
 _OVERLAPS = "to_utc_ns > ?1 AND from_utc_ns < ?2"
 
 
 class StackStore:
-    """It blocks, and belongs to one thread. The file is opened only once it is needed."""
+    """Samples stacks and stores them. Methods block, and one thread calls them all. The file opens lazily."""
 
     def __init__(self, path: Path, keep_s: float) -> None:
         self._path = path
         self._keep_ns = int(keep_s * NS_PER_S)
         self._held = contextlib.ExitStack()
         self._opened: sqlite3.Connection | None = None
-        # Each with the start of its current slice.
+        # Each sampler, with the start of its current slice.
         self._samplers: dict[Rank, tuple[StackSampler, int]] = {}
         self._failures: dict[Rank, tuple[str, int]] = {}
         self._pruned_ns = 0
@@ -113,7 +113,7 @@ class StackStore:
         return [msgspec.json.decode(rank, type=Rank) for (rank,) in rows]
 
     def write(self, incarnation: int, window: Window, folder: Path) -> Status:
-        """Put a process's stacks of a window in its folder. A slice on the edge counts by its share."""
+        """Write a process's stacks in a window to its folder. Slices at the edges count pro rata."""
         seconds: dict[str, float] = defaultdict(float)
         rows = self._database.execute(
             f"SELECT from_utc_ns, to_utc_ns, stacks FROM slices WHERE {_OVERLAPS} AND incarnation = ?3",

@@ -1,4 +1,4 @@
-"""Takes the orders that come down the agent's stream, and carries out each once."""
+"""Receives the orders that arrive on the agent's stream, and executes each once."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, PROCESS_STATE_RUNN
 
 _log = logging.getLogger(__name__)
 
-# Those that wait for an absent console count too.
+# This includes tasks that wait for an unreachable console.
 _MAX_TASKS = 256
 _ALIVE = (PROCESS_STATE_RUNNING, PROCESS_STATE_STOPPED)
 _OFF_REASON = "Profiling is off for it, by its pod's annotations or the agent's --profiling flags."
@@ -65,7 +65,7 @@ class Dispatcher:
         self._policies: dict[Rank, ProfilingPolicy] = {}
         self._detached = False
         self._has_ticked = asyncio.Event()
-        # Until when each order could come again.
+        # For each order that was handled, when it expires. Until then it could arrive again.
         self._seen: dict[str, int] = {}
         self._tasks: set[asyncio.Task[None]] = set()
         for capture_id, outcomes in self._uploader.undelivered().items():
@@ -87,7 +87,7 @@ class Dispatcher:
             _log.error("A capture order failed", exc_info=error)
 
     def follow(self, observation: Observation) -> None:
-        """Learn of a tick's ranks, and mark those that a capture disturbed during it."""
+        """Update the policies from a tick's ranks, and mark the ranks that a capture disturbed."""
         self._detached = os.path.lexists(self.settings.detach_switch)
         alive = [rank for rank, state in observation.states.items() if state in _ALIVE]
         self._policies = {rank: self._policy(rank) for rank in alive}
@@ -119,12 +119,12 @@ class Dispatcher:
             async with self._uploader.connect() as link:
                 await link.report(ReportRequest(due=due))
         except (grpc.aio.AioRpcError, RankwatchError) as error:
-            _log.warning("A periodic capture was left out: %s", reason_of(error))
+            _log.warning("A periodic capture was skipped: %s", reason_of(error))
 
     def take(self, order: Order, answer: Callable[[Offer], None]) -> None:
-        """Begin to carry out an order."""
+        """Start to execute an order."""
         if order.format_version > FORMAT_VERSION:
-            _log.warning("Passed over an order of format %d: upgrade this agent.", order.format_version)
+            _log.warning("Ignored an order of format %d: upgrade this agent.", order.format_version)
         elif is_id(order.capture_id) and len(self._tasks) < _MAX_TASKS:
             self._spawn(self._handle(order, answer))
 
@@ -134,7 +134,7 @@ class Dispatcher:
         self._seen = {each: until_ns for each, until_ns in self._seen.items() if until_ns > now_ns}
         if order.expires_utc_ns <= now_ns or order.id in self._seen:
             return
-        # Looking changes nothing, and the first answer may have gone down with its stream.
+        # Answer a repeated `locate` too: it changes nothing, and the first answer may have been lost.
         if order.HasField("locate"):
             answer(Offer(capture_id=capture_id, node=self.node, candidates=await self._locate(order.locate)))
             return
@@ -169,11 +169,11 @@ class Dispatcher:
         return await asyncio.gather(*[begin(rank) for rank in self._policies if rank.job.id == order.job_id])
 
     async def aclose(self) -> None:
-        """Stop recording. What is on disk is sent by the next run."""
+        """Stop all captures. The next run of the agent sends what is on disk."""
         self._runner.cancel()
         for task in self._tasks:
             task.cancel()
-        # Left to the interpreter's exit, the recorders could start no thread to tidy up with.
+        # Wait here, because at interpreter exit the recorders could no longer start their clean-up threads.
         await asyncio.gather(
             asyncio.to_thread(self._runner.join), asyncio.to_thread(self._modes.close, self._now_ns())
         )

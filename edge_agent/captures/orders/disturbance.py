@@ -1,7 +1,7 @@
-"""Knowing when a capture slows a rank, so that its batches can say so and detectors look away.
+"""Tracks when a capture slows a rank, so that its batches say so and detectors ignore those steps.
 
-`rankwatch capture PID` has no way to the agent, so it listens on an abstract socket that is named after the
-process. That needs no shared folder, the kernel says whose it is, and it ends when its owner does.
+`rankwatch capture PID` cannot call the agent, so it listens on an abstract socket that is named after the
+process. That needs no shared folder, the kernel names the socket's owner, and it closes when the owner exits.
 """
 
 import contextlib
@@ -22,7 +22,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def disturbs(types: Collection[str], *, native: bool) -> bool:
-    """For types that only sample from outside, detectors stay on, as an incident may be open."""
+    """Return whether a capture may slow the job. If not, detectors stay on: an incident may be open."""
     return native or any(name not in RECORDERS or RECORDERS[name].disturbs for name in types)
 
 
@@ -37,7 +37,7 @@ def announce_capture(pids: Iterable[int]) -> Iterator[None]:
     with contextlib.ExitStack() as markers:
         for pid in pids:
             marker = markers.enter_context(socket.socket(socket.AF_UNIX))
-            # Another capture has it, and this one is about to be refused.
+            # Another capture holds the address, so this capture is about to be refused.
             with contextlib.suppress(OSError):
                 marker.bind(_address(pid))
                 marker.listen()
@@ -54,7 +54,7 @@ class Disturbances:
         self._until_ns: dict[Rank, int] = {}
 
     def note(self, ranks: Iterable[Rank]) -> None:
-        """Say that a capture is at work on these ranks now."""
+        """Note that a capture is running on these ranks now."""
         self._until_ns |= dict.fromkeys(ranks, time.monotonic_ns() + _AFTERMATH_NS)
 
     def mark(self, tick: Tick) -> None:
@@ -81,7 +81,7 @@ def _connect_to_marker(rank: Rank) -> socket.socket | None:
         if marker.connect_ex(_address(rank.pid)) == 0:
             peer = marker.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
             _, uid, _ = _CREDENTIALS.unpack(peer)
-            # Another user could not capture the rank, and must not blind its detectors.
+            # Another user could not capture the rank, and must not be able to switch off its detectors.
             if uid in (0, rank.uid, os.geteuid()):
                 held.pop_all()
                 return marker

@@ -25,7 +25,7 @@ from rankwatch.errors import RankwatchError
 
 
 def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.Event) -> None:
-    """Carry out the capture's request, which names a PID, and keep the record current meanwhile."""
+    """Execute the capture's request, which names a PID, and keep `capture` up to date meanwhile."""
     request, target = capture.request, target_of(capture.request)
     found = find_processes(int(target.name))
     processes = [each for each in found if not target.ranks or each.rank in target.ranks]
@@ -48,7 +48,7 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
             apply_status(ranks[progress.process.folder], statuses.progress_status(progress))
 
         disturbing = disturbs(request.types, native=request.native)
-        # Processes that share a rank's number are left without one, and belong to several jobs.
+        # Processes with the same rank number come from several jobs, and `find_processes` gives them no rank.
         agree = statuses.by_the_clock if any(each.rank is None for each in processes) else None
         with announce_capture(each.pid for each in processes) if disturbing else contextlib.nullcontext():
             recorded = record(processes, plan, folder, agree=agree, on_progress=show, cancel=cancel)

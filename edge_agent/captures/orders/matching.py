@@ -1,4 +1,4 @@
-"""Which of a node's ranks a target names."""
+"""Finds the ranks of this node that a capture's target names."""
 
 from collections.abc import Collection, Iterator
 
@@ -6,7 +6,7 @@ from edge_agent.collector import Rank, Roots
 from edge_agent.discovery import procfs
 from rankwatch.v1.capture_pb2 import Locate
 
-# Deeper than any launcher nests, and an end to a loop that a reused PID can make.
+# Deeper than any launcher nests. It also ends a loop that a reused PID can cause.
 _MAX_GENERATIONS = 64
 
 

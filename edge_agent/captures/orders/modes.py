@@ -1,4 +1,4 @@
-"""What a mode asks for with no order: continuous stacks, and word that a periodic capture is due."""
+"""What the profiling modes do without an order: sample stacks, and report when a periodic capture is due."""
 
 import asyncio
 import sqlite3
@@ -31,7 +31,7 @@ class ModeScheduler:
         self.problem = ""
 
     def follow(self, policies: Mapping[Rank, ProfilingPolicy], now_ns: int) -> list[Due]:
-        """Return the jobs that have become due."""
+        """Update the continuous sampling, and return the jobs whose periodic capture has become due."""
         if self._following is None or self._following.done():
             if self._following:
                 error = self._following.exception()
@@ -39,7 +39,7 @@ class ModeScheduler:
             sampled = {rank for rank, policy in policies.items() if policy.mode == Mode.CONTINUOUS}
             self._following = self._thread.submit(self._stacks.follow, sampled, now_ns)
         jobs = {rank.job.id: policy for rank, policy in policies.items() if policy.mode == Mode.PERIODIC}
-        # Each job has a moment of its own in the interval, the same on all its nodes.
+        # Each job has its own offset in the interval, which is the same on all its nodes.
         before, self._rounds = self._rounds, {job: self._round(job, now_ns) for job in jobs}
         return [
             Due(job_id=job, types=policy.types, interval_s=self._interval_ns / 1e9)
@@ -51,7 +51,7 @@ class ModeScheduler:
         return (now_ns + (zlib.crc32(job_id.encode()) * self._interval_ns >> 32)) // self._interval_ns
 
     async def with_stacks(self, function: Callable[[StackStore], _T]) -> _T:
-        """Call a function in the thread of the stacks. Raises `RankwatchError` or `OSError`."""
+        """Call a function on the stack store's thread. Raises `RankwatchError` or `OSError`."""
         try:
             return await asyncio.wrap_future(self._thread.submit(function, self._stacks))
         except sqlite3.Error as error:

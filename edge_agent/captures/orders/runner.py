@@ -1,4 +1,4 @@
-"""Runs the captures that were ordered on this node, within its limits, and hands their files on."""
+"""Runs the captures that were ordered on this node, within its limits, and uploads their files."""
 
 import asyncio
 import contextlib
@@ -56,15 +56,15 @@ class Runner:
         self._disturbances.mark(tick)
 
     async def execute(self, capture_id: str, start: Start, alive: Iterable[Rank]) -> None:
-        """Record this node's part of a capture, and deliver it. A failure ends in the outcomes."""
+        """Record this node's part of a capture, and deliver it. Failures become outcomes."""
         node = self.settings.node
         subjects = [each for each in start.subjects if each.node == node and is_name(each.label)]
         if not subjects:
             return
         self.unfinished.add(capture_id)
         try:
-            # What the next run reports, should this one not live to say more.
-            stopped = f"The agent on {node} was stopped in the midst of it."
+            # If the agent stops before the end, its next run reports this outcome.
+            stopped = f"The agent on {node} was stopped during the capture."
             self.uploader.keep(capture_id, [failure(each.label, stopped) for each in subjects])
             outcomes = await self._outcomes(capture_id, start, subjects, alive)
         except Exception as error:
@@ -76,7 +76,7 @@ class Runner:
         await self.deliver(capture_id, outcomes)
 
     async def deliver(self, capture_id: str, outcomes: list[Status]) -> None:
-        """Send a capture that is held, and let go of it."""
+        """Send an unfinished capture to the console, and forget it."""
         await self.uploader.deliver(capture_id, outcomes)
         self.unfinished.remove(capture_id)
 
@@ -106,7 +106,7 @@ class Runner:
         allowed = self.settings.captures.disk_bytes - self.uploader.used_bytes()
         spare = spare_bytes(self.settings.data_dir)
         free = min(allowed, spare) - self._reserved_bytes
-        # Half of what is free stays so, for a capture that is ordered meanwhile.
+        # Leave half of the free space for a capture that is ordered meanwhile.
         rank_bytes = min(_MAX_RANK_BYTES, free // (2 * len(ranks)))
         if rank_bytes < _MIN_RANK_BYTES:
             advice = "Raise --agent-captures-mb" if allowed <= spare else "Make room under its --data-dir"
@@ -128,11 +128,11 @@ class Runner:
         return [] if assignment.cancelled else outcomes
 
     def cancel(self) -> None:
-        """Stop every recording, without waiting."""
+        """Stop every capture, without waiting."""
         for assignment in self.running.values():
             assignment.cancel()
         self._disturbances.close()
 
     def join(self) -> None:
-        """Block until the recordings have tidied up. Call it off the event loop."""
+        """Block until the captures have cleaned up. Do not call it on the event loop."""
         self._threads.shutdown()

@@ -1,4 +1,4 @@
-"""Between a capture and the recorder: what to ask for, and progress and outcomes as statuses."""
+"""Converts a request to the recorder's plan, and the recorder's progress and outcomes to statuses."""
 
 import contextlib
 import time
@@ -46,7 +46,7 @@ def plan_for(request: CaptureRequest | Start, processes: Sequence[ProcessRef], r
 
 
 def by_the_clock(start: StartPoint) -> StartPoint:
-    """Each job has a group 0 with a count of its own, and a young one would wait for an old one's number."""
+    """Start by time alone, for several jobs. Each counts its own group 0, so they cannot share a number."""
     return StartPoint(start.utc_ns)
 
 
@@ -58,7 +58,7 @@ def progress_status(progress: Progress) -> Status:
 
 
 def outcome_status(outcome: Outcome) -> Status:
-    """Types that say the same share a note. Where the rank is not whole, the worst is its message."""
+    """Types with the same message share a note. Unless all went well, the worst note is the message."""
     types_by_message: dict[str, list[str]] = {}
     for each in sorted(outcome.types, key=lambda each: each.state not in ("failed", "partial")):
         if each.message:

@@ -1,4 +1,4 @@
-"""Captures that the console does not have yet: on disk until it has, also across restarts."""
+"""Uploads captures to the console, and keeps them on disk until then, also across restarts."""
 
 import asyncio
 import contextlib
@@ -26,13 +26,13 @@ _log = logging.getLogger(__name__)
 _OUTCOMES = "outcomes.pb"
 _CHUNK_BYTES = 512 << 10
 _REPORT_TIMEOUT_S = 40.0
-# A file that goes slower than this is on a connection that has died without a word.
+# If a file is sent more slowly than this, the connection is taken to be dead.
 _MIN_BYTES_PER_S = 200_000
 _KEEP_S = 86_400
 
 
 class CaptureChannel:
-    """A channel of its own to the gateway. Calls raise `AioRpcError`, or `UnwantedError`."""
+    """A separate gRPC channel to the gateway. Calls raise `AioRpcError` or `UnwantedError`."""
 
     def __init__(self, channel: grpc.aio.Channel, gateway: Endpoint) -> None:
         self._stub = CaptureServiceStub(channel)
@@ -51,7 +51,7 @@ class CaptureChannel:
 
             async def requests() -> AsyncIterator[SendFileRequest]:
                 yield SendFileRequest(head=head)
-                # The call may end, and the file with it, before all is read.
+                # The call may end, and close the file, before all of it is read.
                 with contextlib.suppress(ValueError, OSError):
                     while data := await asyncio.to_thread(file.read, _CHUNK_BYTES):
                         yield SendFileRequest(chunk=Chunk(data=data, crc32=zlib.crc32(data)))
@@ -61,13 +61,13 @@ class CaptureChannel:
 
 
 class Uploader:
-    """A folder for each capture: one inside it for each rank, and the ranks' outcomes."""
+    """Keeps a folder for each capture, which holds the outcomes and a subfolder for each rank."""
 
     def __init__(self, root: Path, gateway: Endpoint, node: str) -> None:
         self._root = root
         self._gateway = gateway
         self._node = node
-        # Why each capture that is stuck here is so.
+        # By capture id, why it could not be sent yet.
         self.problems: dict[str, str] = {}
 
     @contextlib.asynccontextmanager
@@ -86,7 +86,7 @@ class Uploader:
         return used
 
     def keep(self, capture_id: str, outcomes: Iterable[Status]) -> None:
-        """Write down what to report. Raises `OSError`."""
+        """Save the outcomes to report. Raises `OSError`."""
         self._root.mkdir(0o700, exist_ok=True)
         report = ReportRequest(format_version=FORMAT_VERSION, statuses=Statuses(statuses=outcomes))
         with atomic_write(self._root, capture_id, _OUTCOMES) as file:

@@ -1,4 +1,4 @@
-"""The state of one process's capture, which its types read."""
+"""The state of one process's capture, which the capture types share."""
 
 import threading
 import time
@@ -17,7 +17,7 @@ _DYING_S = 1.0
 
 @dataclass
 class CaptureRun:
-    """What has become of one process's capture so far."""
+    """What has happened so far in the capture of one process."""
 
     process: ProcessInfo
     plan: Plan
@@ -27,17 +27,17 @@ class CaptureRun:
     windows: int
     session: ProbeSession | None = None
     by_steps: bool = False
-    # Why its probe cannot be used, and why the capture was cut short.
+    # Why the probe cannot be used, and why the capture was cut short.
     probe_problem: str = ""
     cut: str = ""
     notes: list[str] = field(default_factory=list)
-    # The window that the types share, in Unix time, and whether a cut came only after it.
+    # The window that the types share, in Unix time. `is_whole` means that it ended before any cut.
     start_ns: int = 0
     end_ns: int = 0
     is_whole: bool = False
 
     def lose_probe(self, error: RankwatchError) -> None:
-        """Go on without the probe, and note whether the process has gone with it."""
+        """Go on without the probe, and check whether the process has exited too."""
         self.by_steps, until = False, time.monotonic() + _DYING_S
         while self.session and self.process.is_alive and time.monotonic() < until:
             time.sleep(POLL_S)

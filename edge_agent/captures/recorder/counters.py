@@ -1,4 +1,4 @@
-"""Fast samples of devices, by the agent's own collectors. One thread serves all subjects."""
+"""Fast sampling of device counters with the agent's collectors. One thread serves all processes."""
 
 import json
 import threading
@@ -21,7 +21,7 @@ UNHEALTHY = COLLECTOR_STATE_FAILED, COLLECTOR_STATE_DEGRADED
 
 # NVML renews most figures 6 to 50 times a second.
 _PERIOD_S = 0.05
-# A long capture is sampled more thinly: at this share of its age.
+# In a long capture the sampling period grows to this share of the time since the start.
 _AGE_RATIO = 0.001
 # The share of a core that each collector's costlier readings may take.
 _CPU_RATIO = 0.05
@@ -34,20 +34,20 @@ _NAMES = {
     number: name.removeprefix("MEASURE_").lower().replace("_watts", "_w").replace("_celsius", "_c")
     for name, number in m.Measure.items()
 } | {m.MEASURE_GPU_MEMORY_BYTES: "gpu_memory_used_bytes"}
-# Limits, which stand still.
+# These are limits, and do not change.
 _LEFT_OUT = ("gpu_memory_available_bytes", "gpu_max_sm_clock_hz", "gpu_power_limit_w", "nic_link_bytes_per_s")
 
-# Whose it is (a device's id or a PID), the series' name, and its label.
+# The owner (a device id or a PID), the name of the series, and its label.
 Key = tuple[str | int, str, str]
 # Unix times, and the values at those times.
 _Series = tuple["array[int]", "array[float]"]
 
 
 class Counters:
-    """Samples from when it is built until `close`. A capture type that has counters makes a subclass."""
+    """Samples from construction until `close`. A capture type that has counters makes a subclass."""
 
     collectors: ClassVar[tuple[Callable[[Roots, ReadSchedule], Collector], ...]] = ()
-    # Of what those say about a process, the series whose names begin so are kept. Those of devices all are.
+    # Per-process series are kept only if their names have one of these prefixes. All device series are.
     own_series: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, processes: Sequence[ProcessRef], roots: Roots) -> None:
@@ -64,7 +64,7 @@ class Counters:
         threading.Thread(target=self._run, daemon=True).start()
 
     def wait_until_ready(self) -> None:
-        """Wait, within bounds, for the drivers to answer."""
+        """Wait a limited time for the drivers to answer."""
         self._has_read.wait(_FIRST_ROUND_S)
 
     def close(self) -> None:
@@ -72,15 +72,15 @@ class Counters:
         self._closing.set()
 
     def health(self, collector: str) -> Health:
-        """Return what a collector last said of itself."""
+        """Return the health that a collector last reported."""
         return self._health.get(collector, Health(COLLECTOR_STATE_FAILED, "the driver did not answer"))
 
     def has_answered(self) -> bool:
-        """Tell whether the readings have begun. The sampling thread asks after each round."""
+        """Return whether the readings have begun. The sampling thread calls it after each round."""
         return True
 
     def read_process(self, pid: int) -> dict[Key, float]:
-        """Return readings that no collector makes. The sampling thread asks in each round."""
+        """Return readings that no collector makes. The sampling thread calls it in each round."""
         return {}
 
     def devices_of(self, process: ProcessRef) -> set[str]:

@@ -1,4 +1,4 @@
-"""One subject's folder. Its names are ours, its size is bounded, and only whole files appear in it."""
+"""The folder of one captured process. We choose the names, limit the size, and show only whole files."""
 
 import gzip
 from contextlib import ExitStack, suppress
@@ -15,7 +15,7 @@ _MAX_UNPACKED_RATIO = 32
 
 
 class CaptureFiles:
-    """Its methods raise `RankwatchError` for a file that cannot be kept."""
+    """Methods raise `RankwatchError` if a file cannot be stored."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self.names: list[str] = []
@@ -30,7 +30,7 @@ class CaptureFiles:
         self.append(name, contents, is_last=True)
 
     def append(self, name: str, data: bytes, *, is_last: bool) -> None:
-        """Add to a file, which is packed if its name ends in `.gz`. Another that is unfinished is dropped."""
+        """Append to a file, compressing it if its name ends in `.gz`. Drops any other unfinished file."""
         try:
             if self._draft is None or self._draft[0] != name:
                 self.discard()
@@ -56,7 +56,7 @@ class CaptureFiles:
     def discard(self) -> None:
         """Drop the unfinished file, if there is one."""
         self._draft = None
-        # A draft whose block ends in an error is removed.
+        # `atomic_write` removes its temporary file when the block ends with an error.
         with suppress(OSError), self._open:
             raise InterruptedError
 

@@ -1,4 +1,4 @@
-"""Recording several processes of this node over the same steps."""
+"""Captures several processes of this node over the same steps."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ from edge_agent.collector import Roots
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
-# Each has a few threads and two runs of py-spy. The largest nodes have 16 ranks.
+# Each process needs a few threads and two runs of py-spy. The largest nodes have 16 ranks.
 MAX_PROCESSES = 64
 
 
@@ -33,9 +33,9 @@ def record(
     utc_correction_ns: int = 0,
     roots: Roots | None = None,
 ) -> list[Outcome]:
-    """Record each subject into a folder of its own, and return their outcomes in order.
+    """Record each process into a folder of its own, and return their outcomes in order.
 
-    `agree` is given this node's proposal once its ranks are ready, and returns the start for all nodes.
+    `agree` gets this node's proposal once its ranks are ready, and returns the start for all nodes.
     Both are in UTC as `utc_correction_ns` corrects it. `on_progress` is called from several threads.
     """
     if not 0 < len(processes) <= MAX_PROCESSES:

@@ -1,4 +1,4 @@
-"""How a capture of one process is going, and how it went."""
+"""The progress and the outcome of one process's capture."""
 
 from dataclasses import dataclass
 
@@ -22,13 +22,13 @@ class TypeOutcome:
     type: str
     state: str
     message: str = ""
-    # Names within the subject's folder.
+    # File names within the process's folder.
     files: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
 class Outcome:
-    """The times span all in which the process may have been slowed, in the gateway's UTC."""
+    """The two times cover the period in which the process may have been slowed, in the gateway's UTC."""
 
     process: ProcessRef
     types: tuple[TypeOutcome, ...]

@@ -1,4 +1,4 @@
-"""What to record, for how long, and the limits on that."""
+"""The plan of a capture: what to record, for how long, and the time limits."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,22 +9,22 @@ from rankwatch.errors import RankwatchError
 TYPES = tuple(each.value for each in CaptureType)
 DEFAULT_SECONDS = 5.0
 
-# For the probe to start or to answer: a rank may be in a long collective, or its machine overloaded.
+# How long the probe may take to start or answer. A rank may be in a long collective, or its node overloaded.
 ANSWER_S = 12.0
-# For the first sign of training. A process that shows none is recorded by the clock.
+# How long to wait for a sign of training. Without one, the process is recorded for a fixed time.
 FIRST_STEP_S = 10.0
-# For a whole step to be seen, once there is such a sign.
+# How long to wait for a whole step after that sign.
 WHOLE_STEP_S = 120.0
-# For other nodes to name their start.
+# How long to wait for other nodes to propose a start.
 AGREE_S = 20.0
-# For the job to write a large trace and send it.
+# How long the job may take to write a large trace and send it.
 _SAVE_S = 90.0
 _MAX_LEAD_S = 60
 
 
 @dataclass(frozen=True)
 class Plan:
-    """With both `steps` and `seconds`, whichever ends first."""
+    """If both `steps` and `seconds` are given, the capture ends at the first limit that it reaches."""
 
     types: Sequence[str]
     steps: int = 0
@@ -33,15 +33,15 @@ class Plan:
     native: bool = False
     # For each process.
     max_bytes: int = 512 << 20
-    # Otherwise only a probe that is there already is used.
+    # If false, only a probe that is already in the job is used.
     may_attach: bool = True
-    # How far ahead the start lies, for the order to reach every rank.
+    # How far in the future the start is, so that the order reaches every rank in time.
     lead_s: float = 0.5
     # The command that would work with privileges.
     remedy: str = ""
-    # The budget of a trace, or 0 for the probe's own.
+    # The most events in a trace, or 0 for the probe's default.
     max_events: int = 0
-    # With a trace, every call of Python too.
+    # Also record every Python call in the trace.
     python_calls: bool = False
 
     def __post_init__(self) -> None:
@@ -58,14 +58,14 @@ class Plan:
         object.__setattr__(self, "types", tuple(dict.fromkeys(self.types)))
 
     def span_s(self, by_steps: bool) -> float:
-        """Return the length of a window, or by steps the most that it may have."""
+        """Return the length of a window, or its maximum length if the capture counts steps."""
         return self.seconds or (MAX_SECONDS if by_steps else DEFAULT_SECONDS)
 
     def running_s(self, by_steps: bool, windows: int) -> float:
-        """Return the most time from the agreed start until the files are in."""
+        """Return the maximum time from the agreed start until all files have arrived."""
         return windows * (self.span_s(by_steps) + WHOLE_STEP_S * by_steps) + _SAVE_S
 
     def limit_s(self, windows: int) -> float:
-        """Return the most time that recording it can take."""
+        """Return the maximum time for the whole capture."""
         preparing_s = 2 * ANSWER_S + WHOLE_STEP_S * bool(self.steps)
         return preparing_s + AGREE_S + self.lead_s + self.running_s(bool(self.steps), windows)

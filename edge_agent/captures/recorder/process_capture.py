@@ -29,7 +29,7 @@ _CANCELLED = "The capture was cancelled."
 
 @dataclass
 class ProcessCapture:
-    """Call `prepare`, `latest_step`, `record` and `close` in turn. Failures become part of the outcome."""
+    """Call `prepare`, `latest_step`, `record` and `close` in order. Failures become part of the outcome."""
 
     ref: ProcessRef
     plan: Plan
@@ -46,7 +46,7 @@ class ProcessCapture:
         self._last_progress: Progress | None = None
 
     def prepare(self, counters: Mapping[str, Counters]) -> None:
-        """Reach the probe where it is needed, and learn the pace of the steps. `counters` are by type."""
+        """Connect to the probe if it is needed, and wait for a step. `counters` is keyed by capture type."""
         plan = self.plan
         self._report_progress(PREPARING, 0)
         try:
@@ -76,7 +76,7 @@ class ProcessCapture:
             _note_stack(run)
 
     def latest_step(self) -> LatestStep | None:
-        """Return the latest step, if the capture goes by steps."""
+        """Return the latest step, if the capture counts steps."""
         run = self._run
         if not (run and run.session and run.by_steps):
             return None
@@ -106,7 +106,7 @@ class ProcessCapture:
         return replace(outcome, start_utc_ns=began_ns, end_utc_ns=time.time_ns() + utc_correction_ns)
 
     def close(self) -> None:
-        """Let the probe go."""
+        """Disconnect from the probe."""
         if self._probe:
             self._probe.close()
         self._report_progress(DONE, 1)
@@ -130,7 +130,7 @@ class ProcessCapture:
 
 
 def _note_stack(run: CaptureRun) -> None:
-    """Whether it hangs or only waits for work is for the reader to tell, from where it stands."""
+    """Add a stack dump, from which the user can tell whether the process hangs or only waits for work."""
     with suppress(RankwatchError):
         dump = dumps.dump_stacks(run.process.ref)
         run.files.write(dumps.FILE, dump.contents())
@@ -139,7 +139,7 @@ def _note_stack(run: CaptureRun) -> None:
 
 
 def _outcome(run: CaptureRun, types: tuple[TypeOutcome, ...]) -> Outcome:
-    """Add what the probe says of the whole capture."""
+    """Return the outcome, with what the probe reports about the whole capture."""
     plan, steps, number, notes = run.plan, 0, -1, [run.cut, *run.notes]
     if session := run.session:
         if run.files.names and (pauses := session.pauses()):

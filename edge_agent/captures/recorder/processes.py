@@ -1,4 +1,4 @@
-"""The processes of a capture: finding them from a PID, and what can be done with each."""
+"""Finds the processes to capture from a PID, and checks what can be done with each."""
 
 import os
 import re
@@ -15,7 +15,7 @@ from rankwatch.errors import RankwatchError
 
 _FOLDER = re.compile(r"[A-Za-z0-9][\w.-]{0,99}", re.ASCII)
 _PYTHON = re.compile(r"/(lib)?python[23]?[^/\s]*( \(deleted\))?$", re.MULTILINE)
-# Python's and PyTorch's own servants, which are nobody's workers.
+# Helper processes of Python and PyTorch. They are never captured.
 _HELPERS = ("resource_tracker", "compile_worker", "torch_shm_manager")
 
 
@@ -38,7 +38,7 @@ class ProcessRef:
 
 
 def find_processes(pid: int) -> list[ProcessRef]:
-    """Return a rank itself, a parent's workers, or else the process. Only its own tree is looked at."""
+    """Return the PID if it is a rank, else its workers, else the PID alone. Scans only that PID's tree."""
     Target(pid).check_alive()
     ranks = Discovery(Roots(), node="", only_tree=pid).scan()
     if ranks and all(rank.pid != pid for rank in ranks):
@@ -47,30 +47,29 @@ def find_processes(pid: int) -> list[ProcessRef]:
         table = ProcessTable(Roots(), pid)
         table.refresh(frozenset(), ())
         chosen = [p for p in table.processes.values() if p.pid == pid] if ranks else _workers(table, pid)
-        # A worker's number among its siblings cannot be told from inside its own tree.
-        found = [ProcessRef(p.pid, p.assigned.rank if p.assigned else None) for p in chosen] or [
-            ProcessRef(pid)
-        ]
+        # A worker's index among its siblings cannot be found from inside its own process tree.
+        found = [ProcessRef(p.pid, p.assigned.rank if p.assigned else None) for p in chosen]
+        found = found or [ProcessRef(pid)]
     numbers = [ref.rank for ref in found]
     return [each if numbers.count(each.rank) == 1 else ProcessRef(each.pid) for each in found]
 
 
 def _workers(table: ProcessTable, pid: int) -> list[Process]:
-    """In a tree with no ranks, return what has loaded torch. Under a shell, that failing, any Python."""
+    """In a tree without ranks, return the processes that loaded torch, or else all Python processes."""
 
-    def works(process: Process) -> bool:
+    def is_worker(process: Process) -> bool:
         arguments = read_arguments(process)
         is_helper = any(name in word for word in arguments for name in _HELPERS)
         return not (process.loads_data or is_helper or commands.is_launcher(arguments))
 
-    candidates = sorted(filter(works, table.processes.values()), key=lambda process: process.pid)
+    candidates = sorted(filter(is_worker, table.processes.values()), key=lambda process: process.pid)
     if with_torch := [process for process in candidates if process.recognised]:
         return with_torch
     return [process for process in candidates if _PYTHON.search(procfs.read_text(f"{process.folder}/maps"))]
 
 
 class ProcessInfo:
-    """A subject's process as it is now. Building it raises `RankwatchError` if there is none."""
+    """The current facts about a process. The constructor raises `RankwatchError` if it does not exist."""
 
     def __init__(self, ref: ProcessRef) -> None:
         self.ref = ref
@@ -84,13 +83,14 @@ class ProcessInfo:
         self.may_trace = False
         with suppress(OSError), Path(self._folder, "mem").open("rb"):
             self.may_trace = True
-        # What may not be looked at is given the benefit of the doubt, and is then refused with the remedy.
+        # If the maps are unreadable, assume Python and torch. The capture then fails with advice on
+        # privileges.
         self.has_torch = "/libtorch_cpu.so" in maps or not maps
         self.is_python = bool(_PYTHON.search(maps)) or not maps or self._embeds_python()
 
     @property
     def is_alive(self) -> bool:
-        """Whether it is still there, and its PID not another's."""
+        """Whether the process still runs, and its PID has not been reused."""
         try:
             stat = procfs.read_stat(self._folder)
         except OSError:

@@ -1,4 +1,4 @@
-"""Choosing a start at which all ranks are between the same two steps."""
+"""Chooses a start at which all ranks are between the same two steps."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from edge_agent.support.clock import NS_PER_S
 
 @dataclass(frozen=True)
 class StartPoint:
-    """The first end of a step at which the group has reached the number. With no group, after the time."""
+    """Start at the first step end at which `group` has reached `number`. With no group, after `utc_ns`."""
 
     utc_ns: int
     group: str = ""
@@ -18,7 +18,7 @@ class StartPoint:
 
 
 def latest(proposals: Iterable[StartPoint]) -> StartPoint:
-    """Return the start that lies ahead for all who proposed one."""
+    """Return a start that is still in the future for everyone who proposed one."""
     proposals = list(proposals)
     utc_ns = max(each.utc_ns for each in proposals)
     if len({each.group for each in proposals}) > 1:
@@ -32,13 +32,13 @@ def propose(latest_steps: Sequence[LatestStep], now_ns: int, lead_s: float) -> S
     if not latest_steps:
         return StartPoint(soonest_ns)
     shared = set.intersection(*(set(step["groups"]) for step in latest_steps))
-    # The widest group is the likeliest to be that of other nodes' ranks too.
+    # Ranks on other nodes are most likely to be in the largest group too.
     group = min(shared, key=lambda name: (-latest_steps[0]["groups"][name][2], len(name), name), default="")
     starts = []
     for step in latest_steps:
         steps = max(math.ceil((soonest_ns - step["end_ns"]) / step["step_ns"]), 1) + 1
         number, per_step, _ = step["groups"][group] if group else (0, 0, 0)
-        # In the middle of a step, where ranks whose clocks differ still agree on which end comes next.
+        # Aim at the middle of a step, so that ranks with different clocks agree on which step ends next.
         utc_ns = step["end_ns"] + steps * step["step_ns"] - step["step_ns"] // 2
         starts.append(StartPoint(utc_ns, group, number + steps * per_step))
     return latest(starts)

@@ -195,7 +195,7 @@ workers = [subprocess.Popen([sys.executable, "-c", {worker!r}], stdout=subproces
     ("message", "words"),
     [
         ("wire.encode(wire.MessageKind.DATA, dict(file='../escaped', whole=True), b'x')", "not asked for"),
-        ("wire.encode(wire.MessageKind.STATUS, status | dict(done_ratio=7))", "cannot be true"),
+        ("wire.encode(wire.MessageKind.STATUS, status | dict(done_ratio=7))", "impossible status"),
         ("wire.encode(wire.MessageKind.STATUS, {'phase': []})", "malformed"),
         ("b'\\x09' + bytes(9)", "format 9"),
     ],

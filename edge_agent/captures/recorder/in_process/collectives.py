@@ -23,7 +23,7 @@ _TIMINGS = {events.TIMING_BLOCKING: "blocking", events.TIMING_ENQUEUE: "enqueue"
 
 
 class Collectives:
-    """Takes in reports, with the same checks as the agent."""
+    """Collects the probe's reports, with the same checks as the agent."""
 
     def __init__(self, process: ProcessRef) -> None:
         self.dropped = 0
@@ -36,7 +36,6 @@ class Collectives:
         self._reports = ProbeReports(offset_ns)
 
     def add(self, message: Message) -> None:
-        """Take in one report."""
         reading, now_ns = RankReading(), time.monotonic_ns()
         try:
             self._reports.add(message.text, message.data, reading, now_ns)
@@ -52,7 +51,7 @@ class Collectives:
                 self._parts.append((membership, columns))
 
     def contents(self, start_ns: int, end_ns: int) -> bytes:
-        """Return the table of those that began between two Unix times, or nothing if none did."""
+        """Return the table of collectives that began between two Unix times. It is empty if none did."""
         offset_ns, rank, rows = node_utc_offset_ns(), self._process.rank, []
         for membership, columns in self._parts:
             group = f"{membership.group}:{membership.counter}" if membership.counter else membership.group

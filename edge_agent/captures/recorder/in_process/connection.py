@@ -1,4 +1,4 @@
-"""A connection to the probe in a process. The job can send anything, so all is bounded and checked."""
+"""A connection to the probe. The job could send anything, so every message is limited and checked."""
 
 import os
 import select
@@ -24,7 +24,7 @@ _T = TypeVar("_T")
 
 
 class ProbeError(RankwatchError):
-    """The probe cannot be heard, or has sent what no probe sends."""
+    """The probe cannot be reached, or has sent an invalid message."""
 
 
 class ProbeClosedError(ProbeError):
@@ -32,14 +32,14 @@ class ProbeClosedError(ProbeError):
 
 
 class Message(NamedTuple):
-    """As `wire.split` gives it."""
+    """The parts that `wire.split` returns."""
 
     kind: int
     text: bytes
     data: bytes
 
     def body(self, shape: type[_T]) -> _T:
-        """Return the JSON, which has to have that shape."""
+        """Decode the JSON part, which must match `shape`."""
         try:
             return msgspec.json.decode(self.text, type=shape)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -58,7 +58,7 @@ class ProbeConnection:
     sock: socket.socket
 
     def send(self, kind: wire.MessageKind, body: Mapping[str, object]) -> None:
-        """Send an order. If the probe has gone, the next `receive` says so."""
+        """Send a message. If the probe has gone, the next `receive` raises."""
         with suppress(OSError):
             self.sock.send(wire.encode(kind, body), socket.MSG_NOSIGNAL)
 
@@ -71,10 +71,10 @@ class ProbeConnection:
         try:
             message = self.sock.recv(wire.MAX_MESSAGE_BYTES + 1)
         except ConnectionResetError:
-            # It left an order unread. Its last messages wait behind this error, which comes only once.
+            # The probe closed with our message unread. This error comes once, and its last messages follow.
             return self.receive(timeout_s)
         except OSError as error:
-            raise ProbeError(f"The probe cannot be heard: {error.strerror}.") from error
+            raise ProbeError(f"Cannot read from the probe: {error.strerror}.") from error
         if not message:
             raise ProbeClosedError("The probe hung up.")
         try:
@@ -90,18 +90,18 @@ class ProbeConnection:
         return answer
 
     def close(self) -> None:
-        """Hang up, which ends whatever the probe was doing for this line."""
+        """Close the connection, which ends whatever the probe was doing for it."""
         self.sock.close()
 
 
 def connect_to_probe(process: ProcessInfo, *, may_attach: bool, remedy: str) -> ProbeConnection:
-    """Connect to the probe that is there, or to one attached for as long as it has callers."""
+    """Connect to the probe. If there is none, attach one, which stays as long as it has connections."""
     target, pid = process.target, process.pid
     if os.geteuid() not in (0, target.uid):
         raise refusal(pid, remedy)
     if process.state == "stopped":
         raise RankwatchError(f"PID {pid} is stopped, and can do nothing until `kill -CONT {pid}`.")
-    # The probe of the capture before may be leaving, and has then closed its socket.
+    # The probe of the previous capture may be leaving, and has then closed its socket.
     until = time.monotonic() + ANSWER_S
     while time.monotonic() < until:
         if not target.has_probe():

@@ -1,4 +1,4 @@
-"""Reaching the probe for one capture, and letting it go afterwards."""
+"""Connects to the probe for one capture, and releases it afterwards."""
 
 import time
 from collections.abc import Mapping
@@ -15,21 +15,21 @@ from edge_agent.captures.recorder.plan import FIRST_STEP_S, WHOLE_STEP_S
 from edge_agent.probe.capture_wire import DONE
 from rankwatch.errors import RankwatchError
 
-# For a probe that came for this capture to leave.
+# How long to wait for a probe that was attached for this capture to leave.
 _LEAVE_S = 2.0
 
 
 class ProbeAccess:
-    """Sets `session` and `by_steps` of the course, or its `probe_problem`."""
+    """Sets `session` and `by_steps` of the run, or its `probe_problem`."""
 
     def __init__(self, run: CaptureRun) -> None:
         self._run = run
-        # Keeps an attached probe in place until the end, whatever becomes of the capture's own line.
+        # A second connection keeps an attached probe in the job, even if the session's connection breaks.
         self._anchor: ProbeConnection | None = None
         self._has_attached = False
 
     def open(self, receivers: Mapping[str, PartReceiver]) -> None:
-        """Reach the probe, and learn the pace of the steps. `receivers` has the files that it may send."""
+        """Connect, and wait for a whole step. `receivers` names the files that the probe may send."""
         try:
             try:
                 session = self._reach(receivers)
@@ -44,7 +44,7 @@ class ProbeAccess:
             self._run.lose_probe(error)
 
     def close(self) -> None:
-        """Hang up, and see an attached probe off."""
+        """Close the connections, and wait for an attached probe to leave."""
         if self._run.session:
             self._run.session.close()
         if self._anchor:

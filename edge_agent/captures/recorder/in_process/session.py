@@ -1,4 +1,4 @@
-"""The caller's side of a capture inside a process."""
+"""The recorder's side of a capture that the probe runs inside a process."""
 
 import json
 import time
@@ -24,13 +24,13 @@ _STATES = names.OK, names.PARTIAL, names.SKIPPED, names.FAILED
 # A flood of messages must not keep the caller from its deadlines.
 _MAX_MESSAGES_AT_ONCE = 64
 
-# Is given a file's name, some of its bytes, and whether those are the last.
+# Gets a file's name, some of its bytes, and whether they are the last.
 PartReceiver = Callable[[str, bytes, bool], None]
 
 
 @dataclass
 class ProbeSession:
-    """Owns the line. Its methods raise `RankwatchError` once the probe cannot be heard."""
+    """Owns the connection. Methods raise `RankwatchError` once the probe is unreachable."""
 
     connection: ProbeConnection
     process: ProcessRef
@@ -82,7 +82,7 @@ class ProbeSession:
         return json.dumps(document).encode() if spans else b""
 
     def listen(self, timeout_s: float) -> bool:
-        """Take in what has come, waiting at most so long for the first. Tells whether more may be waiting."""
+        """Handle new messages, waiting up to `timeout_s` for one. Return whether more may wait."""
         for count in range(_MAX_MESSAGES_AT_ONCE):
             if self.status["phase"] == names.DONE:
                 return False
@@ -97,7 +97,7 @@ class ProbeSession:
         return True
 
     def close(self) -> None:
-        """Hang up. After a whole capture, first wait for the probe to be ready for the next."""
+        """Close the connection. After a finished capture, wait until the probe is ready for the next."""
         until = time.monotonic() + ANSWER_S
         with suppress(ProbeError):
             while self.status["phase"] == names.DONE and time.monotonic() < until:
@@ -117,15 +117,15 @@ def _checked(message: Message) -> Status:
     now_ns = time.time_ns()
     times = [window[key] for window in status["windows"] for key in ("start_ns", "end_ns", "steps")]
     times += [each for pause in status.get("pauses", []) for each in pause[:2]]
-    is_sound = (
+    is_valid = (
         status["phase"] in names.PHASES
         and 0 <= status["done_ratio"] <= 1
         and all(0 <= each < MAX_TIME_NS for each in times)
         and all(-1 <= window["number"] < MAX_SEQ for window in status["windows"])
     )
-    if not is_sound:
-        raise ProbeError("The probe sent a status that cannot be true.")
-    # One rank's word sets the start for all, so a pace that would put it far off is passed over.
+    if not is_valid:
+        raise ProbeError("The probe sent an impossible status.")
+    # One rank's report sets the start for all, so ignore a step that would put the start far away.
     limit_ns = round(WHOLE_STEP_S * NS_PER_S)
     status["pace"] = [
         step

@@ -1,4 +1,4 @@
-"""Waiting through a capture's windows, and switching its types on and off."""
+"""Waits through a capture's windows, and starts and stops its types."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -15,15 +15,15 @@ from edge_agent.probe.wire import MessageKind
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
-# py-spy takes about this long to find its way into a process.
+# py-spy takes about this long to attach to a process.
 _LEAD_NS = 300_000_000
-# For a cancelled capture to reach the end of a step and send its files.
+# How long a cancelled capture may take to finish its step and send its files.
 _CANCEL_S = 15.0
 
 
 @dataclass
 class WindowDriver:
-    """Sets the course's window and `cut`. `report_progress` is given the phase, and how much is done."""
+    """Sets the run's window and `cut`. `report_progress` gets the phase and the share that is done."""
 
     run: CaptureRun
     recorders: Sequence[TypeRecorder]
@@ -33,7 +33,7 @@ class WindowDriver:
         self._to_start, self._to_stop = list(self.recorders), list(self.recorders)
 
     def drive(self, start: StartPoint) -> None:
-        """Return once the windows are over: by the probe's word if it can be heard, or else by the clock."""
+        """Block until the windows are over. The probe says when, or the clock does if there is no probe."""
         try:
             if self.run.session and not self.run.probe_problem:
                 self._follow_probe(self.run.session, start)
@@ -89,7 +89,7 @@ class WindowDriver:
         run.start_ns, run.end_ns = run.start_ns or start.utc_ns, run.end_ns or time.time_ns()
 
     def _is_stopped(self) -> bool:
-        """py-spy's own pauses are too short to be seen again and again."""
+        """Check repeatedly, because py-spy also stops the process for short moments."""
         for _ in range(10):
             if self.run.process.state != "stopped":
                 return False
@@ -116,7 +116,7 @@ class WindowDriver:
 
 
 def _overdue(session: ProbeSession) -> RankwatchError:
-    """Once a type has begun inside the job, the silence may be the capture's own doing."""
+    """Return the timeout error. If a type has started inside the job, the capture may be the cause."""
     in_job = {name for name, kind in RECORDERS.items() if kind.probe_files}
     if any(window["start_ns"] and in_job & set(window["types"]) for window in session.status["windows"]):
         return RankwatchError(

@@ -1,4 +1,4 @@
-"""Stacks as lines of text, outermost frame first, as py-spy and flame graph tools have them."""
+"""The collapsed-stack format of py-spy and flame graph tools: a line a stack, outermost frame first."""
 
 import re
 from collections import Counter
@@ -10,7 +10,7 @@ from edge_agent.probe.capture_wire import is_probe_file
 # The format states no rate, and readers assume py-spy's default.
 SAMPLES_PER_S = 100
 
-# A job that an earlier release started has this module at the top of its probe.
+# The probe's module that does a capture's work. In earlier releases it was not under `capture/`.
 _CAPTURING = re.compile(r"/edge_agent/probe/(capture/)?schedule\.py|<_rankwatch_probe\.(capture\.)?schedule>")
 
 # Seconds by stack.

@@ -80,10 +80,10 @@ def _main(parent: str, target: str, max_bytes: str, *command: str) -> None:
     # If memory runs out all the same, the kernel kills this before the agent or the job.
     with open("/proc/self/oom_score_adj", "w") as score:  # noqa: PTH123
         score.write("1000")
-    # The job's user may have no way to the program's folder.
+    # Open the program now, because the job's user may not be allowed into its folder.
     program = os.open(command[0], os.O_RDONLY)
     _drop_rights(target)
-    # It dies with the thread that started it. A change of user would undo this, so it comes last.
+    # Die with the thread that started this process. A change of user would undo this, so it comes last.
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() == int(parent):
         os.execve(program, command, os.environ)

@@ -1,4 +1,4 @@
-"""One look at where each thread stands. It works on a process that hangs or is stopped."""
+"""Stack dumps: where each thread is at one moment. They work on a hung or stopped process."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -29,7 +29,7 @@ _WORKERS_AT_ONCE = 4
 
 @dataclass(frozen=True)
 class Thread:
-    """Frames are innermost first. Whether it holds the GIL is known only to py-spy."""
+    """Frames are innermost first. Only py-spy can tell whether a thread holds the GIL."""
 
     name: str
     is_main: bool
@@ -50,7 +50,7 @@ class Dump:
     workers: tuple["Dump", ...] = ()
 
     def contents(self) -> bytes:
-        """Return it as `py-spy dump --json` would."""
+        """Return the dump in the format of `py-spy dump --json`."""
         threads = [
             {
                 "pid": dump.process.pid,
@@ -84,7 +84,7 @@ class _PySpyThread(msgspec.Struct):
 
 
 def dump_stacks(ref: ProcessRef, folder: Path | None = None, *, remedy: str = "") -> Dump:
-    """Return the stacks, and write them in the subject's own folder within `folder`."""
+    """Return the stacks. If `folder` is given, also write them to the process's subfolder."""
     process = ProcessInfo(ref)
     if not process.is_python:
         raise RankwatchError(f"PID {ref.pid} is not a Python process, so it has no stacks to show.")

@@ -1,4 +1,4 @@
-"""Running py-spy, which reads a process's memory from outside, within the memory that the agent can spare."""
+"""Runs py-spy, which reads a process's memory from outside, within the agent's memory limits."""
 
 import os
 import re
@@ -22,16 +22,16 @@ from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
-# It finds its way into a process within a second. With `--native` it reads each library's symbols first.
+# py-spy attaches within a second, but with `--native` it first reads each library's symbols.
 _START_S = 10.0
 _END_S = 20.0
 # For all runs together, unless half of this process's memory limit is less.
 _MAX_TOTAL_BYTES = 4 << 30
-# It allocates whatever sizes it reads in the job's memory. Only `--native` has a use for more.
+# The limit for one run: py-spy allocates whatever sizes it reads in the job. Only `--native` needs more.
 _MAX_BYTES = 256 << 20
-# It keeps its samples until it ends, so a run ends when it holds this much.
+# py-spy keeps its samples until it ends, so a run is ended when it holds this much.
 _MAX_SAMPLES_BYTES = 24 << 20
-# To write them, it copies the samples and builds their JSON.
+# py-spy needs this many times more memory to write the samples: it copies them and builds their JSON.
 _WRITING_RATIO = 4
 # Its memory is checked once in so many samples.
 _SAMPLES_PER_CHECK = 5
@@ -50,8 +50,8 @@ def _allowance_bytes() -> int:
 
 
 def has_room() -> bool:
-    """Tell whether the samplers' memory leaves room for one that a capture can do without."""
-    # One that has only just started has not grown yet.
+    """Return whether there is enough memory left for an optional sampler."""
+    # A sampler that has just started has not grown yet.
     return sum(max(each, 2 << 20) for each in list(_used_bytes.values())) < _allowance_bytes() // 3
 
 
@@ -66,7 +66,7 @@ def _command(verb: str, pid: int, *flags: str) -> list[str]:
 
 
 def _environment() -> dict[str, str]:
-    """The job's user can read it, and the agent's own may hold tokens. Some Pythons need the library path."""
+    """The job's user can read this, so pass no tokens: only the library path, which some Pythons need."""
     inherited = {name: os.environ[name] for name in ("LD_LIBRARY_PATH",) if name in os.environ}
     return inherited | {"RUST_LOG": "py_spy::config=info"}
 
@@ -78,9 +78,9 @@ def _failure(pid: int, output: bytes) -> RankwatchError:
 
 
 def dump(pid: int) -> bytes:
-    """Return its JSON of each thread's stack. The process is not paused, so it may be a stopped one."""
+    """Return py-spy's JSON of all stacks. It does not pause the process, so a stopped one works too."""
     command = _command("dump", pid, "--json", "--nonblocking")
-    # Unlike a pipe, a file is held to the limit of size.
+    # Unlike a pipe, a file is subject to the size limit that `confine.py` sets.
     with os.fdopen(os.memfd_create("stacks"), "rb") as output:
         try:
             done = subprocess.run(
@@ -108,11 +108,11 @@ class Output(NamedTuple):
 
 
 class PySpyRun:
-    """One run of `py-spy record`, from when it is built until `stop`, or until it has used its memory."""
+    """One run of `py-spy record`, from construction until `stop` or until it has used up its memory."""
 
     def __init__(self, pid: int, rate_hz: int, *flags: str) -> None:
         self.rate_hz = rate_hz
-        # It ended because it held as many samples as it may.
+        # Whether the run ended because it held the most samples allowed.
         self.is_full = False
         # For how long it has sampled, and the CPU time that took.
         self.sampled_s = self.cpu_s = 0.0
@@ -132,7 +132,7 @@ class PySpyRun:
         return self._result.done()
 
     def stop(self) -> None:
-        """Have it end, without waiting."""
+        """Ask py-spy to end, without waiting."""
         self._is_stopping = True
         if self._sampling.is_set() and self._process and self._interrupt.acquire(blocking=False):
             self._process.send_signal(signal.SIGINT)
@@ -168,7 +168,7 @@ class PySpyRun:
                 stderr=subprocess.STDOUT,
                 env=_environment(),
                 pass_fds=[output.fileno()],
-                # Ctrl-C is for the capture, which then stops this in its turn.
+                # Keep Ctrl-C away from py-spy. The capture handles it, and then stops py-spy.
                 process_group=0,
             ) as process,
         ):
@@ -183,7 +183,7 @@ class PySpyRun:
         return Output(contents, origin_ns)
 
     def _supervise(self, process: subprocess.Popen[bytes], pipe: IO[bytes]) -> bytes:
-        """Hold it to its memory until it ends, and return the start of what it said."""
+        """Enforce the memory limits until py-spy ends, and return the start of its console output."""
         output_start, poller = b"", select.poll()
         poller.register(pipe, select.POLLIN)
         began: tuple[float, float, int] | None = None
@@ -202,7 +202,7 @@ class PySpyRun:
                     f"py-spy needs more memory for PID {self._pid} than the {_allowance_bytes() >> 20} MiB "
                     "that all samplers may use, which is half of the agent's limit."
                 )
-            # It sets its handler just after it says this. Until then an interrupt would kill it.
+            # py-spy installs its SIGINT handler just after this message. An earlier interrupt would kill it.
             if b"Sampling process" in output_start and _catches_interrupts(process.pid):
                 began = began or (time.monotonic(), cpu_s, used_bytes)
                 self._sampling.set()

@@ -1,4 +1,4 @@
-"""Sampling Python's stacks: with py-spy, or where that may not read the process, by asking its probe."""
+"""Samples Python stacks with py-spy, or through the probe if py-spy may not read the process."""
 
 import threading
 import time
@@ -14,18 +14,18 @@ from edge_agent.probe.capture_wire import Stacks, Thread
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
-# Far more than a real program shows between two takes. It bounds what a job can make the agent keep.
+# Limits the memory that a job can make the agent use. Real programs show far less between two `take`s.
 _MAX_KEPT_CHARACTERS = 32 << 20
-# The probe answers late only while the GIL is held, and the stack that it then sees is of the time after.
+# The probe answers late while the GIL is held, and then sees a later stack. So limit one sample's weight.
 _MAX_PERIODS_A_SAMPLE = 10
-# The share of a core that a sampler may take, which it may have to take from the job. Deep stacks and
-# hundreds of threads would have py-spy use all of one.
+# The share of a core that a sampler may use, possibly at the job's cost. With deep stacks and hundreds of
+# threads, py-spy would use a whole core.
 _MAX_CPU_RATIO = 0.1
 # The kernel counts CPU time in ticks, so a shorter run is judged as if it had lasted this long.
 _MIN_JUDGED_S = 0.5
 # There are no samples while the next run starts, so runs should be longer than this.
 _MIN_RUN_S = 1.0
-# What the probe takes to report one frame, while it holds the GIL.
+# The time that the probe needs to report one frame. It holds the GIL meanwhile.
 _PROBE_FRAME_S = 2e-6
 
 
@@ -38,15 +38,15 @@ def request_stacks(connection: ProbeConnection) -> list[Thread]:
 
 
 def label_of(thread: Thread) -> str:
-    """Name a thread that the probe gave as py-spy would."""
+    """Return the label that py-spy would give a thread that the probe reported."""
     return f"thread ({thread.get('tid') or thread['id']}): {thread['name']}"
 
 
 @dataclass
 class ProbeSampler:
-    """Asks a probe for stacks, on a thread of its own, until `stop`. It owns the line.
+    """Asks a probe for stacks, on its own thread, until `stop`. It owns the connection.
 
-    `take` is given each answer, with the start and the end of the time that it stands for.
+    `on_answer` gets each answer, with the start and the end of the time that the answer stands for.
     """
 
     connection: ProbeConnection
@@ -59,7 +59,7 @@ class ProbeSampler:
         threading.Thread(target=self._run, daemon=True).start()
 
     def stop(self) -> None:
-        """Have it end, without waiting."""
+        """Stop without waiting."""
         self._stopping.set()
 
     def _run(self) -> None:
@@ -80,9 +80,9 @@ class ProbeSampler:
 
 @dataclass
 class PySpySampler:
-    """py-spy, run again whenever a run has used its memory, and at a lower rate if it takes too much CPU.
+    """Runs py-spy, again whenever a run has used up its memory, and at a lower rate if it uses too much CPU.
 
-    `take` is given what each run wrote, and its rate. Why there is no more is in `problem`.
+    `on_output` gets each run's output and rate. `problem` says why sampling has failed.
     """
 
     process: ProcessInfo
@@ -102,7 +102,7 @@ class PySpySampler:
         return self._current is not None
 
     def keep_going(self) -> None:
-        """Take a run that has ended, and begin the next."""
+        """If the run has ended, pass on its output and start the next run."""
         if (run := self._current) is None:
             return
         load = run.cpu_s / max(run.sampled_s, _MIN_JUDGED_S) / _MAX_CPU_RATIO
@@ -117,12 +117,12 @@ class PySpySampler:
             self.begin()
 
     def stop(self) -> None:
-        """Have the run end, without waiting."""
+        """Ask the run to end, without waiting."""
         if self._current:
             self._current.stop()
 
     def finish(self) -> None:
-        """End the run, and take what it wrote."""
+        """End the run, and pass on its output."""
         run, self._current = self._current, None
         try:
             if run:
@@ -131,7 +131,7 @@ class PySpySampler:
             self.problem = str(error)
 
     def begin(self) -> None:
-        """Start a run. None may be under way."""
+        """Start a run. No other run may be under way."""
         try:
             self._current = PySpyRun(self.process.pid, self.rate_hz, *self.flags)
         except RankwatchError as error:
@@ -140,9 +140,9 @@ class PySpySampler:
 
 @dataclass
 class StackSource:
-    """One process's stacks: from py-spy or, where that may not read it or has failed, from its probe.
+    """One process's stacks: from py-spy, or from the probe if py-spy is not allowed or has failed.
 
-    It never attaches a probe. `problem` says why neither gives any more.
+    It never attaches a probe. `problem` says why both have failed.
     """
 
     process: ProcessInfo
@@ -156,7 +156,7 @@ class StackSource:
         self.py_spy = self.start_py_spy() if self.process.may_trace else None
 
     def fall_back(self) -> None:
-        """Turn to the probe if py-spy gives nothing. That is tried once, and may block for some seconds."""
+        """Switch to the probe if py-spy gives nothing. This is tried once, and may block for some seconds."""
         if self.probe_sampler or self.problem or (self.py_spy and not self.py_spy.problem):
             return
         try:
@@ -166,7 +166,7 @@ class StackSource:
             self.problem = self.py_spy.problem if self.py_spy else str(error)
 
     def stop(self) -> None:
-        """Have the sampling end, without waiting."""
+        """Stop without waiting."""
         if self.py_spy:
             self.py_spy.stop()
         if self.probe_sampler:

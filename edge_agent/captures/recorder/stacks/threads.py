@@ -1,4 +1,4 @@
-"""What the kernel knows of a process's threads and children: which run, and which load its data."""
+"""What the kernel knows of a process's threads and children: CPU times, and data-loader workers."""
 
 import platform
 import time
@@ -21,9 +21,9 @@ _MAX_READINGS = 1_000_000
 
 
 def workers_of(pid: int) -> list[int]:
-    """Return its data-loader workers: those that torch has named so or, for older releases, its forks.
+    """Return the data-loader workers: children that torch has named so or, for older releases, forks.
 
-    A child that it has started as a program may be another rank, whose workers are not this one's.
+    A child that was started as a new program may be another rank, so its workers are left out.
     """
     named, forks = [], []
     for child in sorted(procfs.children(f"/proc/{pid}")):
@@ -44,7 +44,7 @@ def _own_tid(folder: str, task: str) -> int:
 
 
 def running_threads(pid: int) -> dict[int, bool]:
-    """Tell of each thread whether it is on a CPU or ready for one, by the id that its process knows."""
+    """Return whether each thread is running or runnable, by the thread id that its process knows."""
     folders = {task: f"/proc/{pid}/task/{task}" for task in procfs.names(f"/proc/{pid}/task")}
     return {
         _own_tid(folder, task): procfs.read_text(f"{folder}/stat").rpartition(") ")[2].startswith("R")

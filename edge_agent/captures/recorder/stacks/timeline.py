@@ -17,7 +17,7 @@ from edge_agent.probe.capture_wire import SAMPLES_FORMAT
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
-# What one rank can make the agent keep: some 10,000 different stacks of a deep model.
+# The most memory that one rank can make the agent use: about 10,000 different stacks of a deep model.
 _MAX_BYTES = 48 << 20
 _SPAN_BYTES, _FRAME_BYTES, _THREAD_BYTES = 24, 200, 1000
 
@@ -50,21 +50,20 @@ class _Edge(msgspec.Struct, gc=False):
 
 
 class Timeline:
-    """Once it `is_full` it takes nothing more."""
+    """Ignores new samples once it `is_full`."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid
         self._tracks: dict[tuple[int, str], Track] = {}
         self._frames: dict[StackFrame, int] = {}
         self._files: list[str] = []
-        # Frames' numbers, outermost first. All that is the probe's own is -1.
+        # From frame numbers, outermost first, to the stack's number. A stack of the probe itself is -1.
         self._numbers: dict[tuple[int, ...], int] = {}
         self._stacks: dict[tuple[int, ...], int] = {}
         self._used_bytes = 0
 
     @property
     def is_full(self) -> bool:
-        """Whether it holds as much as it may."""
         return self._used_bytes > _MAX_BYTES
 
     def track(self, pid: int, label: str, tid: int, is_main: bool, period_ns: int) -> Track:
@@ -81,9 +80,9 @@ class Timeline:
             self._add(track, start_ns, end_ns, tuple(map(self._frame_number, reversed(frames))))
 
     def add_chrome_trace(self, output: Output, track_of: Callable[[str, int], tuple[Track, int]]) -> None:
-        """Add a run of py-spy. Given a label and a `pthread_t`, `track_of` tells when the thread ended too.
+        """Add a run of py-spy. `track_of` maps a label and a `pthread_t` to a track and the thread's end.
 
-        py-spy notes only changes, so it takes a thread that has ended to stay where it last was.
+        py-spy records only changes, so a thread that has ended would seem to stay in its last stack.
         """
         known: dict[tuple[str, int], tuple[Track, int]] = {}
         for label, pthread, start_us, end_us, frames in self._spans(output.contents):
@@ -138,7 +137,7 @@ class Timeline:
         try:
             edges = msgspec.json.decode(contents, type=list[_Edge])
         except (msgspec.DecodeError, UnicodeDecodeError) as error:
-            raise RankwatchError("py-spy wrote a damaged recording.") from error
+            raise RankwatchError("py-spy wrote a damaged file.") from error
         # For each thread: its label, which py-spy gives as the outermost frame, and the frames below that.
         labels: dict[int, str] = {}
         stacks: defaultdict[int, list[int]] = defaultdict(list)
@@ -173,7 +172,7 @@ class Timeline:
             kept = collapsed.job_frames([self._files[each] for each in frames])
             stack = tuple(frames[index] for index in reversed(kept))
             number = self._numbers[frames] = self._stacks.setdefault(stack, len(self._stacks)) if kept else -1
-            # It is kept as numbers, and later spelled out as a line of text.
+            # Count the stack's numbers, and also the line of text that it will become.
             self._used_bytes += _FRAME_BYTES + sum(16 + len(self._files[each]) for each in frames)
         start_ns = max([start_ns, *track.end_ns[-1:]])
         if number < 0 or end_ns <= start_ns:

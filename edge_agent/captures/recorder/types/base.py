@@ -15,7 +15,7 @@ from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.probe.capture_wire import FAILED, OK, PARTIAL, SKIPPED
 from rankwatch.errors import RankwatchError
 
-# By name. A subclass enters itself.
+# By type name. Each subclass registers itself.
 RECORDERS: dict[str, type["TypeRecorder"]] = {}
 
 
@@ -27,15 +27,16 @@ class TypeRecorder(ABC):
     """
 
     name: ClassVar[str]
-    # If so, it is skipped for any other process, and not built.
+    # If true, the type is skipped for a process that is not Python.
     needs_python: ClassVar[bool] = False
-    # It may slow the job, so detectors pass over the steps that it records.
+    # If true, the type may slow the job, so detectors ignore the steps that it records.
     disturbs: ClassVar[bool] = True
     # The files that the probe sends for it, if it is recorded inside the job.
     probe_files: ClassVar[tuple[str, ...]] = ()
-    # It is recorded alone, after the window that the other types share. Its `CaptureStage` must say the same.
+    # If true, it is recorded alone, after the window that the other types share. Its `CaptureStage` must
+    # agree.
     has_own_window: ClassVar[bool] = False
-    # One of these samples the node's devices throughout the capture, for all processes together.
+    # One instance samples the node's devices throughout the capture, for all processes together.
     counters_class: ClassVar[type[Counters]] = Counters
 
     def __init_subclass__(cls) -> None:
@@ -47,7 +48,7 @@ class TypeRecorder(ABC):
         self.counters = counters
 
     def wants_probe(self) -> bool:
-        """Tell whether the probe must be reached, and attached if need be. It then is `run.session`."""
+        """Return whether to connect to the probe, attaching it if needed. It is then in `run.session`."""
         return False
 
     def start(self) -> None:  # noqa: B027
@@ -66,19 +67,19 @@ class ProbeRecorder(TypeRecorder):
 
     needs_python = True
     has_own_window = True
-    # Why its file was not kept.
-    _refusal = ""
+    # Why a file from the probe was not stored.
+    _write_error = ""
 
     def wants_probe(self) -> bool:
         return True
 
     def receive_part(self, name: str, data: bytes, is_last: bool) -> None:
         """Store a part of one of `probe_files`. It is called as the parts arrive, before `save`."""
-        if not self._refusal:
+        if not self._write_error:
             try:
                 self.run.files.append(name, data, is_last=is_last)
             except RankwatchError as error:
-                self._refusal = str(error)
+                self._write_error = str(error)
 
     def save(self) -> TypeOutcome:
         run = self.run
@@ -86,8 +87,8 @@ class ProbeRecorder(TypeRecorder):
             return TypeOutcome(self.name, FAILED, run.probe_problem)
         files = tuple(name for name in self.probe_files if name in run.files.names)
         state, message = run.session.remark(self.name) or (OK, "")
-        if self._refusal:
-            state, message = FAILED, self._refusal
+        if self._write_error:
+            state, message = FAILED, self._write_error
         if files:
             return TypeOutcome(self.name, PARTIAL if state == FAILED else state, message, files)
         if state in (FAILED, SKIPPED):
@@ -97,5 +98,5 @@ class ProbeRecorder(TypeRecorder):
         return self.without_file()
 
     def without_file(self) -> TypeOutcome:
-        """Return the outcome if no file has come, and nothing says why."""
+        """Return the outcome when no file has arrived and no reason is known."""
         return TypeOutcome(self.name, FAILED, "The probe sent no file.")

@@ -27,7 +27,7 @@ FILE, GIL_FILE, SAMPLES_FILE = "cpu.txt", "cpu.gil.txt", "samples.json"
 # Each of these samples pauses the process, or takes its GIL.
 _NATIVE_RATE_HZ = 25
 _PROBE_RATE_HZ = 50
-# A batch takes a worker long enough to show at this rate.
+# A worker spends long enough on a batch to be seen at this rate.
 _WORKER_RATE_HZ = 25
 _MAX_WORKERS = 16
 # Threads' clocks are read this often, unless that would take more than this share of a core.
@@ -37,12 +37,12 @@ _POLLS_PER_SEARCH = 5
 _TIMED = "--format", "chrometrace", "--idle"
 _TID = re.compile(r"thread \((\d{1,10})\)")
 
-# A run of py-spy takes tens of megabytes to parse, so ranks take turns.
+# Parsing py-spy's output takes tens of megabytes, so only one rank does it at a time.
 _parsing = threading.Lock()
 
 
 class CpuRecorder(TypeRecorder):
-    """Samples on a thread of its own from `start` until `stop`. A failure to sample ends in the outcome."""
+    """Samples on its own thread from `start` until `stop`. A sampling failure is put in the outcome."""
 
     name = "cpu"
     needs_python = True
@@ -50,7 +50,7 @@ class CpuRecorder(TypeRecorder):
 
     def __init__(self, run: CaptureRun, counters: Counters) -> None:
         super().__init__(run, counters)
-        # Otherwise it only gives a trace its Python.
+        # If false, the samples only add Python stacks to a `gpu_kernel` trace.
         self._is_requested = self.name in run.plan.types
         self._process = process = run.process
         self._timeline = Timeline(process.pid)
@@ -72,7 +72,7 @@ class CpuRecorder(TypeRecorder):
         self._stopping.set()
 
     def save(self) -> TypeOutcome:
-        """Write the files. Where `cpu` was not asked for, only the one that goes with a trace."""
+        """Write the files. If `cpu` was not requested, write only the samples that go with a trace."""
         files = self.run.files
         if self._thread.ident is not None:
             self._thread.join()
@@ -88,7 +88,7 @@ class CpuRecorder(TypeRecorder):
         losses = self._losses
         if self._timeline.is_full:
             losses.insert(0, "It has more different stacks than are kept, so the samples end early.")
-        # A worker that ended with its epoch has taken its sampler along.
+        # A worker exits at the end of its epoch, and its sampler then fails. That is no loss.
         if failed := [
             sampler for sampler in self._workers.values() if sampler.problem and sampler.process.is_alive
         ]:
@@ -98,7 +98,7 @@ class CpuRecorder(TypeRecorder):
 
     def _sample(self) -> None:
         process, polls, wait_s = self._process, 0, 0.0
-        # A stopped process cannot be paused, and would be left running.
+        # `--native` pauses and resumes the process, which would leave a stopped process running.
         is_native = self.run.plan.native and process.state != "stopped"
         source = StackSource(
             process,
@@ -112,7 +112,7 @@ class CpuRecorder(TypeRecorder):
                 self._gil = PySpySampler(process, collapsed.SAMPLES_PER_S, flags, self._on_gil_output)
             while not self._stopping.wait(wait_s) and not self._timeline.is_full:
                 began_s = time.thread_time()
-                # Do with less once py-spy has failed: without native frames, and then by asking the probe.
+                # If py-spy fails, fall back: first to no native frames, and then to the probe.
                 if is_native and source.py_spy and source.py_spy.problem:
                     self._notes[f"There are no native frames: {source.py_spy.problem}"] = None
                     source.py_spy, is_native = self._start_py_spy(process), False
@@ -183,7 +183,7 @@ class CpuRecorder(TypeRecorder):
             # A forked worker keeps the id and the name that its thread had in the parent.
             is_main = tid == own_pid or label.endswith(": MainThread")
             track = self._timeline.track(process.pid, label, own_pid if is_main else tid, is_main, period_ns)
-            # One that came and went between two readings of the clocks gets a single period.
+            # A thread that started and ended between two clock readings counts for one period.
             is_unseen = clocks.by_tid and track.tid not in clocks.by_tid and (named or not track.tid)
             return track, 0 if is_unseen else clocks.ended_ns.get(track.tid, time.time_ns())
 

@@ -18,7 +18,7 @@ class _GpuCounters(Counters):
 
 
 class GpuRecorder(TypeRecorder):
-    """The counters sample all the time, so it only cuts out the window."""
+    """The counters sample all the time, so this class only cuts out the window."""
 
     name = "gpu"
     disturbs = False

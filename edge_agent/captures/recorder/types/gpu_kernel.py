@@ -49,7 +49,7 @@ class KernelRecorder(ProbeRecorder):
         trace = super().save()
         if not trace.files or CpuRecorder.name in self.run.plan.types:
             return trace
-        # A sampler that was never started says so.
+        # If no sampler was started, a new one returns the outcome that says so.
         samples = (self._stacks or CpuRecorder(self.run, self.counters)).save()
         note = samples.message if samples.files else f"It has no Python stacks: {samples.message}"
         return replace(trace, message=f"{trace.message} {note}".strip(), files=trace.files + samples.files)

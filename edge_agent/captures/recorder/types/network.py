@@ -34,7 +34,7 @@ class _NetworkCounters(Counters):
 
 
 class NetworkRecorder(TypeRecorder):
-    """The probe needs no stage for it: it passes on the reports that it makes for the agent."""
+    """Needs no stage in the probe, which only forwards the reports that it makes for the agent."""
 
     name = NETWORK
     counters_class = _NetworkCounters
