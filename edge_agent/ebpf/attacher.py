@@ -14,7 +14,7 @@ from edge_agent.ebpf.session import Session
 from edge_agent.ebpf.toolchain import Programs, UnavailableError, compile_programs, plan_library
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, COLLECTOR_STATE_UNAVAILABLE
 
-# Closing a probe is mostly waiting for the kernel, which several can do at once.
+# Closing a uprobe is mostly waiting for the kernel, which several can do at once.
 _CLOSERS = 32
 # Each job may bring libraries of its own. A plan is a few hundred bytes.
 _MAX_PLANS = 256
@@ -43,7 +43,7 @@ class Attacher:
             try:
                 request()
             except Exception as error:
-                _log.exception("Attaching probes failed")
+                _log.exception("Attaching uprobes failed")
                 self.health = Health(COLLECTOR_STATE_FAILED, f"{type(error).__name__}: {error}")
         self._closers.shutdown()
 
@@ -68,15 +68,15 @@ class Attacher:
             try:
                 session.reconcile(self._programs, self._plan, self._closers)
             except Exception as error:
-                _log.exception("Attaching probes to a rank failed")
+                _log.exception("Attaching uprobes to a rank failed")
                 session.fail(error, self._closers)
 
     def reconcile(self, session: Session) -> None:
-        """Bring a session's probes in line with what it wants."""
+        """Bring a session's uprobes in line with what it wants."""
         self._requests.put(partial(self._reconcile, session))
 
     def release(self, sessions: Sequence[Session]) -> None:
-        """Close sessions, which must not be read again. On a slow kernel, busy probes go first."""
+        """Close sessions, which must not be read again. On a slow kernel, busy uprobes go first."""
         for step in (Session.detach_hot, Session.close):
             for session in sessions:
                 self._requests.put(partial(step, session, self._closers))

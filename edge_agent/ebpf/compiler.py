@@ -1,4 +1,4 @@
-"""Compiles `probes.c` with BCC and prints the programs as JSON.
+"""Compiles `uprobes.c` with BCC and prints the programs as JSON.
 
 It is a program of its own: LLVM keeps over 100 MB once it has run, and can abort the process that holds it.
 """
@@ -54,7 +54,7 @@ def main() -> None:
             header.parent.mkdir(parents=True, exist_ok=True)
             header.write_text(f'#include "{_FOLDER / "kernel_types.h"}"\n')
         os.environ["BCC_KERNEL_SOURCE"] = tree
-        compiled = bcc.BPF(text=(_FOLDER / "probes.c").read_bytes(), cflags=flags)
+        compiled = bcc.BPF(text=(_FOLDER / "uprobes.c").read_bytes(), cflags=flags)
     document = {
         "digest": source_digest(),
         "programs": {site.name: compiled.dump_func(site.name.lower()).hex() for site in Site},

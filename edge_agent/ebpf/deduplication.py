@@ -1,6 +1,6 @@
 """Keeps a job from paying twice for a collective that is seen in torch and then again in NCCL.
 
-A probe on NCCL fires whoever calls. So one that only torch has hit is detached, and comes back now and then
+A uprobe on NCCL fires whoever calls. So one that only torch has hit is detached, and comes back now and then
 to see whether the job has begun to call NCCL itself, as an inference engine inside a trainer does.
 """
 
@@ -11,7 +11,7 @@ from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
 from edge_agent.support.clock import NS_PER_S
 
-# A look lasts a second or two, so it adds some 3% to what the probes cost.
+# A look lasts a second or two, so it adds some 3% to what the uprobes cost.
 _REST_NS = 60 * NS_PER_S
 # An all-to-all is recognised only while all four are attached.
 _TOGETHER = frozenset((*events.NCCL_TRANSFERS, Site.NCCL_GROUP_START, Site.NCCL_GROUP_END))
@@ -40,6 +40,6 @@ class Overlap:
         return kept
 
     def resting(self, now_ns: int) -> frozenset[int]:
-        """Return the sites that need no probe now, by the kernel's clock."""
+        """Return the sites that need no uprobe now, by the kernel's clock."""
         hits = self._hit_by_torch_ns.items()
         return frozenset(site for site, hit_ns in hits if now_ns < hit_ns + _REST_NS) - self.direct

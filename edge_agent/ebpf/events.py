@@ -1,4 +1,4 @@
-"""The records that `probes.c` writes, and the enumerations of torch and NCCL that they quote."""
+"""The records that `uprobes.c` writes, and the enumerations of torch and NCCL that they quote."""
 
 import struct
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _MAX_ELEMENTS = 1 << 40
 
 
 class Event(NamedTuple):
-    """One hit of a probe."""
+    """One hit of a uprobe."""
 
     # On the kernel's monotonic clock.
     time_ns: int
@@ -41,12 +41,12 @@ class Event(NamedTuple):
 
 
 def decode(records: bytes) -> Iterator[Event]:
-    """Return the events of what `Ring.take` gave."""
+    """Return the events of what `RingBuffer.take` gave."""
     return map(Event._make, _RECORD.iter_unpack(records))
 
 
 def name_key(name: bytes) -> int:
-    """Return what `read_name` in `probes.c` makes of a group's name."""
+    """Return what `read_name` in `uprobes.c` makes of a group's name."""
     if len(name) < 8:
         return int.from_bytes(name, "little")
     key = 0

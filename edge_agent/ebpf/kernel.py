@@ -45,7 +45,7 @@ def _bpf(command: int, layout: str, *values: int) -> int:
     return _call(0, command, ctypes.addressof(attributes), struct.calcsize(layout))
 
 
-class Words:
+class ArrayMap:
     """A map with one entry: some 64-bit numbers that the agent and the programs share."""
 
     def __init__(self, values: Sequence[int]) -> None:
@@ -63,7 +63,7 @@ class Words:
         return list(self._values)
 
 
-class Ring:
+class RingBuffer:
     """A BPF ring buffer whose records all have one size."""
 
     def __init__(self, size_bytes: int, payload_bytes: int) -> None:
@@ -142,7 +142,7 @@ def has_links() -> bool:
         os.close(program)
 
 
-class Uprobes(NamedTuple):
+class AttachMethod(NamedTuple):
     """A way to attach. The kernel closes links side by side, and perf events one at a time at 60 ms each."""
 
     # The kernel's number for uprobe events, or nothing to use links.

@@ -1,4 +1,4 @@
-"""The words that `probes.c`, the reader of libraries and the agent share."""
+"""The words that `uprobes.c`, the reader of libraries and the agent share."""
 
 import hashlib
 import platform
@@ -16,9 +16,9 @@ NCCL2_QUEUE_ENDS = (32, 64)
 
 
 class Site(IntEnum):
-    """A probed function, and in lower case its program in `probes.c`.
+    """A probed function, and in lower case its program in `uprobes.c`.
 
-    Probes are attached in this order, so that no start is seen while its end would be missed.
+    Uprobes are attached in this order, so that no start is seen while its end would be missed.
     """
 
     GLOO_FINISH = auto()
@@ -104,7 +104,7 @@ class Field(IntEnum):
     NCCL2_STATE_STATUS = auto()
 
 
-class Probe(NamedTuple):
+class Uprobe(NamedTuple):
     """A place to attach."""
 
     site: Site
@@ -117,7 +117,7 @@ class Probe(NamedTuple):
 class Plan:
     """What can be probed in one library."""
 
-    probes: list[Probe] = field(default_factory=list)
+    uprobes: list[Uprobe] = field(default_factory=list)
     offsets: dict[Field, int] = field(default_factory=dict)
     # What was turned off, and why.
     notes: list[str] = field(default_factory=list)
@@ -125,5 +125,5 @@ class Plan:
 
 def source_digest() -> str:
     """Identify all that the compiled programs depend on. The kernel's release is no part of it."""
-    sources = (Path(__file__).with_name(name).read_bytes() for name in ("plan.py", "probes.c"))
+    sources = (Path(__file__).with_name(name).read_bytes() for name in ("plan.py", "uprobes.c"))
     return hashlib.sha256(platform.machine().encode() + b"".join(sources)).hexdigest()

@@ -1,4 +1,4 @@
-"""A probe on a function of this very process, to show that probes work and what a hit costs."""
+"""A uprobe on a function of this very process, to show that uprobes work and what a hit costs."""
 
 import ctypes
 import os
@@ -32,11 +32,13 @@ def rehearsal(programs: Programs, site: Site, function: object) -> Iterator[Call
             resources.callback(os.close, descriptor)
             return descriptor
 
-        ring = kernel.Ring(_RING_BYTES, events.EVENT_BYTES)
+        ring = kernel.RingBuffer(_RING_BYTES, events.EVENT_BYTES)
         resources.callback(ring.close)
         # Every field is on, so that the program does all the reading that it would do in a job.
-        layout = held(kernel.Words([0, *(8 for _ in Field)]).descriptor)
+        layout = held(kernel.ArrayMap([0, *(8 for _ in Field)]).descriptor)
         maps = {programs.layouts: layout, programs.events: ring.descriptor}
-        program = held(programs.uprobes.load(programs.instructions[site], maps))
-        held(programs.uprobes.attach(program, held(os.open(path, os.O_RDONLY)), file_offset, os.getpid()))
+        program = held(programs.attach_method.load(programs.instructions[site], maps))
+        held(
+            programs.attach_method.attach(program, held(os.open(path, os.O_RDONLY)), file_offset, os.getpid())
+        )
         yield lambda: sum(1 for _ in events.decode(ring.take()))

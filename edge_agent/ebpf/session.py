@@ -1,4 +1,4 @@
-"""One rank's probes: its ring, the programs for each of its libraries, and what is attached."""
+"""One rank's uprobes: its ring, the programs for each of its libraries, and what is attached."""
 
 import os
 import threading
@@ -15,7 +15,7 @@ from edge_agent.ebpf import events, kernel
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.libraries import Mapped, mapped_libraries, open_library
 from edge_agent.ebpf.memory import Memory
-from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Field, Plan, Probe, Site
+from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Field, Plan, Site, Uprobe
 from edge_agent.ebpf.toolchain import Programs
 from edge_agent.ebpf.tracking.process_groups import GroupMemory
 
@@ -35,9 +35,9 @@ class _Library:
     name: str
     plan: Plan
     descriptor: int
-    layout: kernel.Words
+    layout: kernel.ArrayMap
     programs: dict[Site, int] = field(default_factory=dict)
-    attached: dict[Probe, int] = field(default_factory=dict)
+    attached: dict[Uprobe, int] = field(default_factory=dict)
 
 
 class Session:
@@ -47,7 +47,7 @@ class Session:
         self._pid = pid
         self._folder = f"{proc}/{pid}"
         self._resources = ExitStack()
-        self._ring: kernel.Ring | None = None
+        self._ring: kernel.RingBuffer | None = None
         self._libraries: list[_Library] = []
         self._looked_at: set[tuple[bytes, int]] = set()
         self._code_kib: int | None = None
@@ -64,11 +64,11 @@ class Session:
         self.group_memory: GroupMemory | None = None
         # The code of libtorch_cuda, and of NCCL, some of whose functions call others.
         self.torch_code: list[range] = []
-        # From when every probe has been attached, on the agent's clock.
+        # From when every uprobe has been attached, on the agent's clock.
         self.watched_since_ns: int | None = None
-        # Whether the kernel emulates the instruction, for each site that has a probe.
+        # Whether the kernel emulates the instruction, for each site that has a uprobe.
         self.sites: dict[int, bool] = {}
-        # Every site that has had a hit. A probe that is never hit costs nothing, and is never shed.
+        # Every site that has had a hit. A uprobe that is never hit costs nothing, and is never shed.
         self.hot: frozenset[int] = frozenset()
         self.notes: list[str] = []
         # What cannot be seen in NCCL itself.
@@ -78,7 +78,7 @@ class Session:
         self.failed = False
 
     def want(self, attached: bool, resting: frozenset[int] = frozenset()) -> bool:
-        """Ask for all probes but the resting, or only for the idle ones. Say if `reconcile` has work."""
+        """Ask for all uprobes but the resting, or only for the idle ones. Say if `reconcile` has work."""
         paused = frozenset() if attached else self.hot
         # Reading the maps takes milliseconds and a lock that the job needs, so it waits for new code.
         try:
@@ -102,15 +102,15 @@ class Session:
         paused, resting = self._paused, self._resting
         self._rested |= resting
         unwanted = paused | resting
-        self._detach(lambda probe: probe.site in unwanted, closers)
+        self._detach(lambda uprobe: uprobe.site in unwanted, closers)
         added = False
         for library in self._libraries:
-            for probe in sorted(set(library.plan.probes) - library.attached.keys()):
-                if probe.site in unwanted:
+            for uprobe in sorted(set(library.plan.uprobes) - library.attached.keys()):
+                if uprobe.site in unwanted:
                     continue
                 try:
-                    self._attach(library, probe, programs)
-                    added |= probe.site not in self._rested
+                    self._attach(library, uprobe, programs)
+                    added |= uprobe.site not in self._rested
                 except OSError as error:
                     # Starts without their ends would look like a hang.
                     self._give_up(library, error, closers)
@@ -140,7 +140,7 @@ class Session:
         plan = planner(descriptor, mapped.kind)
         if mapped.kind == "torch":
             self._torch_offsets = plan.offsets
-        elif any(probe.site in PROCESS_GROUP_SITES for probe in plan.probes):
+        elif any(uprobe.site in PROCESS_GROUP_SITES for uprobe in plan.uprobes):
             if self._torch_offsets is None:
                 # The loader maps libtorch_cpu second.
                 self._looked_at.discard((mapped.device, mapped.inode))
@@ -150,44 +150,48 @@ class Session:
             self.torch_code = [*self.torch_code, mapped.code]
         notes = self.nccl_notes if mapped.kind == "nccl" else self.notes
         notes += [f"{mapped.name}: {note}" for note in plan.notes]
-        if not plan.probes:
+        if not plan.uprobes:
             return
         if self._ring is None:
-            self._ring = kernel.Ring(_RING_BYTES, events.EVENT_BYTES)
+            self._ring = kernel.RingBuffer(_RING_BYTES, events.EVENT_BYTES)
             self._resources.callback(self._ring.close)
-        layout = kernel.Words([0, *(plan.offsets.get(member, 0) for member in Field)])
+        layout = kernel.ArrayMap([0, *(plan.offsets.get(member, 0) for member in Field)])
         self._resources.callback(os.close, layout.descriptor)
         self._libraries = [*self._libraries, _Library(mapped.name, plan, descriptor, layout)]
         self._list_sites()
 
     def _with_base_classes(self, plan: Plan, base: dict[Field, int]) -> Plan:
         if Field.GROUP_RANK not in base:
-            probes = [probe for probe in plan.probes if probe.site not in PROCESS_GROUP_SITES]
-            return Plan(probes, plan.offsets, ["ProcessGroupNCCL is not read: its base class is unknown"])
+            uprobes = [uprobe for uprobe in plan.uprobes if uprobe.site not in PROCESS_GROUP_SITES]
+            return Plan(uprobes, plan.offsets, ["ProcessGroupNCCL is not read: its base class is unknown"])
         offsets = plan.offsets | {member: base[member] for member in _INHERITED if member in base}
         self.group_memory = GroupMemory(self.memory, offsets)
-        return Plan(plan.probes, offsets, plan.notes)
+        return Plan(plan.uprobes, offsets, plan.notes)
 
     def _list_sites(self) -> None:
-        self.sites = {probe.site: probe.emulated for each in self._libraries for probe in each.plan.probes}
+        self.sites = {
+            uprobe.site: uprobe.emulated for each in self._libraries for uprobe in each.plan.uprobes
+        }
 
-    def _attach(self, library: _Library, probe: Probe, programs: Programs) -> None:
-        if probe.site not in library.programs and self._ring:
+    def _attach(self, library: _Library, uprobe: Uprobe, programs: Programs) -> None:
+        if uprobe.site not in library.programs and self._ring:
             maps = {programs.layouts: library.layout.descriptor, programs.events: self._ring.descriptor}
-            library.programs[probe.site] = programs.uprobes.load(programs.instructions[probe.site], maps)
-            self._resources.callback(os.close, library.programs[probe.site])
-        library.attached[probe] = programs.uprobes.attach(
-            library.programs[probe.site],
+            library.programs[uprobe.site] = programs.attach_method.load(
+                programs.instructions[uprobe.site], maps
+            )
+            self._resources.callback(os.close, library.programs[uprobe.site])
+        library.attached[uprobe] = programs.attach_method.attach(
+            library.programs[uprobe.site],
             library.descriptor,
-            probe.file_offset,
+            uprobe.file_offset,
             self._pid,
         )
 
-    def _detach(self, chosen: Callable[[Probe], bool], closers: Executor) -> None:
+    def _detach(self, chosen: Callable[[Uprobe], bool], closers: Executor) -> None:
         for library in self._libraries:
-            for probe in list(filter(chosen, library.attached)):
+            for uprobe in list(filter(chosen, library.attached)):
                 # The kernel removes the breakpoint and then waits tens of milliseconds for stragglers.
-                closers.submit(os.close, library.attached.pop(probe))
+                closers.submit(os.close, library.attached.pop(uprobe))
 
     def _give_up(self, library: _Library, error: OSError, closers: Executor) -> None:
         self._note(library.name, error)
@@ -198,11 +202,11 @@ class Session:
     def fail(self, error: Exception, closers: Executor) -> None:
         """Give this rank up, after an error that `reconcile` did not expect."""
         self._detach(lambda _: True, closers)
-        self.notes.append(f"cannot probe process {self._pid}: {type(error).__name__}: {error}")
+        self.notes.append(f"cannot attach uprobes to process {self._pid}: {type(error).__name__}: {error}")
         self.watched_since_ns, self.failed = None, True
 
     def _note(self, what: str, error: OSError) -> None:
-        note = f"cannot probe {what}: {error.strerror}"
+        note = f"cannot attach uprobes to {what}: {error.strerror}"
         if not isinstance(error, ProcessLookupError | FileNotFoundError) and note not in self.notes:
             self.notes.append(note)
 
@@ -239,8 +243,8 @@ class Session:
         return -1
 
     def detach_hot(self, closers: Executor) -> None:
-        """Detach the probes that cost the job anything."""
-        self._detach(lambda probe: probe.site in self.hot, closers)
+        """Detach the uprobes that cost the job anything."""
+        self._detach(lambda uprobe: uprobe.site in self.hot, closers)
 
     def close(self, closers: Executor) -> None:
         """Detach everything and free it."""

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from edge_agent.collector import Roots
 from edge_agent.discovery import procfs
 from edge_agent.ebpf import kernel
-from edge_agent.ebpf.plan import Field, Plan, Probe, Site, source_digest
+from edge_agent.ebpf.plan import Field, Plan, Site, Uprobe, source_digest
 
 # Each takes a second or two on an idle machine.
 _TIMEOUT_S = 120
@@ -22,7 +22,7 @@ _COMPILED = Path(__file__).with_name("compiled.json")
 
 
 class UnavailableError(Exception):
-    """Probes cannot be had. The message says what is missing and how to mend it."""
+    """Uprobes cannot be had. The message says what is missing and how to mend it."""
 
 
 class Programs(NamedTuple):
@@ -32,7 +32,7 @@ class Programs(NamedTuple):
     # The descriptors by which the instructions name the two maps.
     layouts: int
     events: int
-    uprobes: kernel.Uprobes
+    attach_method: kernel.AttachMethod
 
 
 def _run(module: str, *arguments: str, stdin: int = subprocess.DEVNULL) -> Any:
@@ -60,7 +60,9 @@ def _compiled() -> Any:
 def compile_programs(roots: Roots) -> Programs:
     """Check that this machine can run the programs, and compile them."""
     if platform.machine() not in kernel.SYSTEM_CALLS:
-        raise UnavailableError(f"probes are written for x86-64 and aarch64, and this is {platform.machine()}")
+        raise UnavailableError(
+            f"uprobes are written for x86-64 and aarch64, and this is {platform.machine()}"
+        )
     # The kernel takes PIDs in the caller's own numbering, and here they would name other processes.
     if procfs.link(f"{roots.proc}/self") != str(os.getpid()):
         raise UnavailableError(
@@ -73,8 +75,8 @@ def compile_programs(roots: Roots) -> Programs:
             "the kernel has no uprobes (CONFIG_UPROBE_EVENTS), or /sys is hidden"
         ) from error
     try:
-        kernel.Ring(os.sysconf("SC_PAGE_SIZE"), 8).close()
-        uprobes = kernel.Uprobes(None if kernel.has_links() else source)
+        kernel.RingBuffer(os.sysconf("SC_PAGE_SIZE"), 8).close()
+        attach_method = kernel.AttachMethod(None if kernel.has_links() else source)
     except PermissionError as error:
         raise UnavailableError(
             "not allowed to use BPF: run the agent as root, or start jobs with `rankwatch run`"
@@ -85,7 +87,7 @@ def compile_programs(roots: Roots) -> Programs:
         ) from error
     document = _compiled()
     instructions = {Site[name]: bytes.fromhex(code) for name, code in document["programs"].items()}
-    return Programs(instructions, uprobes=uprobes, **document["maps"])
+    return Programs(instructions, attach_method=attach_method, **document["maps"])
 
 
 def plan_library(descriptor: int, kind: str) -> Plan:
@@ -95,7 +97,7 @@ def plan_library(descriptor: int, kind: str) -> Plan:
     except UnavailableError as error:
         return Plan(notes=[f"it could not be analysed ({error})"])
     return Plan(
-        [Probe(Site(site), offset, emulated) for site, offset, emulated in document["probes"]],
+        [Uprobe(Site(site), offset, emulated) for site, offset, emulated in document["uprobes"]],
         {Field(int(field)): offset for field, offset in document["offsets"].items()},
         document["notes"],
     )

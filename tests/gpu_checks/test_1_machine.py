@@ -70,8 +70,8 @@ def test_doctor_finds_nothing_broken_and_the_libraries_can_be_probed(rig, busy_j
     for library in mapped_libraries(Path(f"/proc/{busy_job.pid(0)}/maps").read_bytes()):
         with Path(library.path).open("rb") as file:
             plan = plan_library(file.fileno(), library.kind)
-        stepped = sum(not probe.emulated for probe in plan.probes)
-        note(f"{library.name}: {len(plan.probes)} probes, {stepped} single-stepped. {'; '.join(plan.notes)}")
+        stepped = sum(not uprobe.emulated for uprobe in plan.uprobes)
+        note(f"{library.name}: {len(plan.uprobes)} probes, {stepped} single-stepped. {'; '.join(plan.notes)}")
         offsets |= plan.offsets
         turned_off += plan.notes
     assert not turned_off

@@ -1,4 +1,4 @@
-"""Works out from a library's own code where to probe it and where its structures keep what is read.
+"""Works out from a library's own code where to put uprobes and where its structures keep what is read.
 
 It is a program of its own, with the library as its standard input, so that a malformed file cannot harm
 the agent and the disassembler stays out of its memory.
@@ -24,7 +24,7 @@ from edge_agent.ebpf.disassembly.process_group_layout import (
     derive,
     derive_nccl2,
 )
-from edge_agent.ebpf.plan import Field, Plan, Probe, Site
+from edge_agent.ebpf.plan import Field, Plan, Site, Uprobe
 
 _GLOO = "_ZN4c10d16ProcessGroupGloo"
 _CONST_GLOO = "_ZNK4c10d16ProcessGroupGloo"
@@ -90,7 +90,7 @@ _ALLOCATIONS = {Site.CUDA_MALLOC: "Malloc", Site.CUDA_FREE: "Free"}
 
 _ENDBR64 = bytes.fromhex("f30f1efa")
 _VECTOR_BYTES, _POINTER_BYTES = 24, 8
-# An ncclBcast this short only calls ncclBroadcast, whose probe sees it.
+# An ncclBcast this short only calls ncclBroadcast, whose uprobe sees it.
 _FORWARDER_BYTES = 256
 # The largest real library takes some 40 MB.
 _MAX_HEAP_BYTES = 1 << 30
@@ -109,7 +109,7 @@ class _Planner:
     def _getter(self, pattern: str) -> int:
         return only(members(self._facts(pattern).returned))
 
-    def _probe(self, site: Site, function: Function) -> None:
+    def _add_uprobe(self, site: Site, function: Function) -> None:
         # The kernel emulates a push. Before the first one, an endbr64 changes no register.
         start = len(_ENDBR64) if function.code.startswith(_ENDBR64) else 0
         opcode = function.code[start : start + 2].removeprefix(b"\x41")[:1]
@@ -119,9 +119,9 @@ class _Planner:
             pushes := trace(self._library.machine, function.code).early_pushes
         ):
             start, emulated = min(pushes), True
-        self.plan.probes.append(Probe(site, function.file_offset + (start if emulated else 0), emulated))
+        self.plan.uprobes.append(Uprobe(site, function.file_offset + (start if emulated else 0), emulated))
 
-    def _probe_all(self, symbols: list[tuple[Site, str]], what: str) -> bool:
+    def _add_uprobes(self, symbols: list[tuple[Site, str]], what: str) -> bool:
         """Probe all of the functions or none."""
         found = [
             (site, function) for site, pattern in symbols if (function := self._library.function(pattern))
@@ -130,7 +130,7 @@ class _Planner:
             self.plan.notes.append(f"{what} are off: a function that they need is missing")
             return False
         for site, function in found:
-            self._probe(site, function)
+            self._add_uprobe(site, function)
         return True
 
     def _set(self, field: Field, offset: int, what: str) -> None:
@@ -140,9 +140,9 @@ class _Planner:
             self.plan.notes.append(f"{what} are off: the layout is unknown")
 
     def torch(self) -> None:
-        self._probe_all([_BACKWARD], "marks of backward passes")
+        self._add_uprobes([_BACKWARD], "marks of backward passes")
         constructor = self._facts("_ZN4c10d7BackendC1Eii")
-        self._probe_all([_GRADIENTS_QUEUED], "DDP's step marks")
+        self._add_uprobes([_GRADIENTS_QUEUED], "DDP's step marks")
         stores = {(address.offset, value) for address, value in constructor.stored if address.origin == 0}
         rank = only(offset for offset, value in stores if value == Value(1))
         # After the rank come the size, the debug level, padding and the name.
@@ -152,9 +152,9 @@ class _Planner:
         if Field.GROUP_RANK not in self.plan.offsets:
             return
         self.plan.offsets[Field.GROUP_NAME] = name
-        self._probe_all(_COLLECTIVES, "gloo collectives")
+        self._add_uprobes(_COLLECTIVES, "gloo collectives")
         also = [_WAITED_WITH_FUTURE] if self._library.function(_SEND_FUTURE) else []
-        self._probe_all(_POINT_TO_POINT + also, "gloo sends and receives")
+        self._add_uprobes(_POINT_TO_POINT + also, "gloo sends and receives")
         self._set(Field.GLOO_COUNTER, self._getter(_GLOO + "7nextTagEv"), "gloo sequence numbers")
         self._set(Field.WORK_OP, self._getter("_ZNK?4c10d4Work14retrieveOpTypeEv"), "kinds of collective")
         source = self._getter(_CONST_GLOO + "8RecvWork10sourceRankEv")
@@ -178,7 +178,7 @@ class _Planner:
         self._set(Field.WORK_OUTPUTS, outputs, "sizes of collectives")
 
     def torch_cuda(self) -> None:
-        self._probe_all([_GRAPH_LAUNCH], "marks of graph launches")
+        self._add_uprobes([_GRAPH_LAUNCH], "marks of graph launches")
         # Some releases have both.
         if not any([self._process_group(), self._nccl2()]):
             self.plan.notes.append(
@@ -191,7 +191,7 @@ class _Planner:
     def _process_group(self) -> bool:
         offsets = derive(self._facts)
         known = all(offsets[field] for field in _TORCH_ESSENTIALS)
-        if not (known and self._probe_all(_TORCH_CALLS, "operations of ProcessGroupNCCL")):
+        if not (known and self._add_uprobes(_TORCH_CALLS, "operations of ProcessGroupNCCL")):
             return False
         self.plan.offsets |= {field: offsets[field] for field in _TORCH_ESSENTIALS}
         for what, fields in _TORCH_FEATURES.items():
@@ -203,7 +203,7 @@ class _Planner:
 
     def _nccl2(self) -> bool:
         offsets = derive_nccl2(self._facts)
-        if not (all(offsets.values()) and self._probe_all(_NCCL2_CALLS, "operations of ProcessGroupNCCL2")):
+        if not (all(offsets.values()) and self._add_uprobes(_NCCL2_CALLS, "operations of ProcessGroupNCCL2")):
             return False
         self.plan.offsets |= offsets
         return True
@@ -242,14 +242,14 @@ class _Planner:
             # Older releases lack some of the collectives.
             function = self._library.function(symbol)
             if function and not (site == Site.NCCL_BCAST and len(function.code) < _FORWARDER_BYTES):
-                self._probe(site, function)
+                self._add_uprobe(site, function)
             # Newer ones have a twin of each, with one more argument at the end.
             if function := self._library.function(symbol + "Config"):
-                self._probe(site, function)
+                self._add_uprobe(site, function)
 
     def runtime(self, prefix: str) -> None:
         calls = [(site, prefix + name) for site, name in _ALLOCATIONS.items()]
-        self._probe_all(calls, f"{prefix.upper()} allocation rates")
+        self._add_uprobes(calls, f"{prefix.upper()} allocation rates")
 
 
 def plan_for(file: BinaryIO, kind: str) -> Plan:

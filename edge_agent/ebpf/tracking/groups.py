@@ -21,7 +21,7 @@ class Group:
     """A membership, and its rows that have not been handed over."""
 
     membership: Membership
-    # Its latest numbered collective, and whether the probes have been on ever since.
+    # Its latest numbered collective, and whether the uprobes have been on ever since.
     last: Event | None = None
     current: bool = False
     ends_seen: bool = False

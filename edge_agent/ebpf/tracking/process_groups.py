@@ -27,7 +27,7 @@ class GroupMemory(NamedTuple):
     offsets: Mapping[Field, int]
 
     def uid(self, group: Event) -> str:
-        """Return torch's name. Raises `OSError` if the object is no longer the group that the probe saw."""
+        """Return torch's name. Raises `OSError` if the object is no longer the group that the uprobe saw."""
         memory, offsets = self
         place = memory.unpack("<2i", group.address + offsets[Field.GROUP_RANK])
         if memory.word(group.address) == group.caller and place == (group.rank, group.size):

@@ -117,7 +117,7 @@ def test_what_is_unknown_of_process_group_nccl_is_turned_off_with_a_note(monkeyp
     plan = plan_with(monkeypatch, TORCH_CUDA, "torch_cuda", symbol, b"\xc3")
     assert plan.notes[0].startswith(note)
     assert lost not in plan.offsets
-    assert (Site.TORCH_ENQUEUE in {probe.site for probe in plan.probes}) == (lost != Field.TORCH_COUNTERS)
+    assert (Site.TORCH_ENQUEUE in {uprobe.site for uprobe in plan.uprobes}) == (lost != Field.TORCH_COUNTERS)
 
 
 def test_programs_compiled_ahead_are_used_unless_they_are_of_other_source(monkeypatch, tmp_path):
@@ -134,20 +134,20 @@ def test_programs_compiled_ahead_are_used_unless_they_are_of_other_source(monkey
 
 def test_with_an_unknown_group_layout_only_the_marks_are_left(monkeypatch):
     plan = plan_with(monkeypatch, TORCH, "torch", "BackendC1", b"\xc3")
-    assert {probe.site for probe in plan.probes} == {Site.BACKWARD, Site.GRADIENTS_QUEUED}
+    assert {uprobe.site for uprobe in plan.uprobes} == {Site.BACKWARD, Site.GRADIENTS_QUEUED}
     assert plan.notes == ["gloo operations are off: the layout is unknown"]
 
 
 def test_a_start_is_never_probed_without_its_end(monkeypatch):
     plan = plan_with(monkeypatch, TORCH, "torch", "finishWorkGloo", None)
-    assert Site.GLOO_ENQUEUE not in {probe.site for probe in plan.probes}
-    assert Site.GLOO_SEND in {probe.site for probe in plan.probes}
+    assert Site.GLOO_ENQUEUE not in {uprobe.site for uprobe in plan.uprobes}
+    assert Site.GLOO_SEND in {uprobe.site for uprobe in plan.uprobes}
 
 
 def test_nccl_without_its_counters_keeps_its_operations(monkeypatch):
     plan = plan_with(monkeypatch, NCCL, "nccl", "StartTaskEvents", None)
     assert list(plan.offsets) == [Field.NCCL_RANK]
-    assert Site.NCCL_ALL_REDUCE in {probe.site for probe in plan.probes}
+    assert Site.NCCL_ALL_REDUCE in {uprobe.site for uprobe in plan.uprobes}
     assert "NCCL 2.26" in plan.notes[0]
 
 
@@ -158,7 +158,7 @@ def test_nccl_built_without_nvtx_is_probed(monkeypatch):
 
 def test_nccl_whose_hash_may_have_moved_is_not_probed(monkeypatch):
     plan = plan_with(monkeypatch, NCCL, "nccl", "ncclCommAbort|PluginInit", b"\xc3")
-    assert (plan.probes, plan.notes) == ([], ["NCCL operations are off: the layout is unknown"])
+    assert (plan.uprobes, plan.notes) == ([], ["NCCL operations are off: the layout is unknown"])
 
 
 @pytest.mark.parametrize("length", [0, 3, 100, 5000, 200_000])
@@ -168,7 +168,7 @@ def test_a_broken_file_gives_a_note_and_no_probe(tmp_path, length):
     with broken.open("rb") as file:
         plan = plan_library(file.fileno(), "cuda")
     assert plan.notes
-    assert not plan.probes
+    assert not plan.uprobes
 
 
 def test_a_jobs_library_is_read_without_root():

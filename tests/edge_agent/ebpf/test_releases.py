@@ -51,11 +51,11 @@ def test_torchs_offsets_are_those_of_its_headers(packages):
         for name, kind in (("cpu", "torch"), ("cuda", "torch_cuda"))
     )
     assert base.notes == cuda.notes == []
-    assert all(probe.emulated for probe in base.probes + cuda.probes)
+    assert all(uprobe.emulated for uprobe in base.uprobes + cuda.uprobes)
     header, fields, sites = "ProcessGroupNCCL.hpp", torch_truth.PROCESS_GROUP_NCCL, TORCH_SITES
     if (packages / "torch/include/torch/csrc/distributed/c10d/nccl2").exists():
         header, fields, sites = "nccl2/ProcessGroupNCCL.hpp", torch_truth.NCCL2, NCCL2_SITES
-    assert {probe.site for probe in cuda.probes} == sites | {Site.GRAPH_LAUNCH}
+    assert {uprobe.site for uprobe in cuda.uprobes} == sites | {Site.GRAPH_LAUNCH}
     derived = cuda.offsets | {field: base.offsets[field] for field in torch_truth.BASE_CLASSES}
     assert derived == torch_truth.offsets(packages, header, torch_truth.BASE_CLASSES | fields)
 
@@ -84,7 +84,7 @@ def test_other_builds_are_understood(tmp_path, platform, package, library, kind,
     install(tmp_path, package, platform)
     plan = plan_of(tmp_path / library, kind)
     assert len(plan.notes) == missing
-    assert len(plan.probes) >= 7
+    assert len(plan.uprobes) >= 7
     if kind == "nccl":
         check_nccl(tmp_path / library, plan)
 

@@ -1,4 +1,4 @@
-// Entry probes only: a return probe on a frame that an exception crosses aborts the job.
+// Entry uprobes only: a return uprobe on a frame that an exception crosses aborts the job.
 // They read the job's memory and never write to it. SITE_*, FIELD_* and FIELDS come from plan.py.
 
 // As `Event` in events.py.
