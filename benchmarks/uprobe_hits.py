@@ -7,7 +7,7 @@ from pathlib import Path
 
 from edge_agent.collector import Roots
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.selftest import rehearsal
+from edge_agent.ebpf.selftest import trial_uprobe
 from edge_agent.ebpf.toolchain import compile_programs
 
 CALLS = 2000
@@ -33,7 +33,7 @@ def hit_costs_ns(folder: Path) -> dict[tuple[str, bool], float]:
                 for _ in range(ROUNDS):
                     without = library.median_ns(*arguments)
                     # This is the program that reads the most.
-                    with rehearsal(programs, Site.GLOO_ENQUEUE, function) as hits:
+                    with trial_uprobe(programs, Site.GLOO_ENQUEUE, function) as hits:
                         added.append(library.median_ns(*arguments) - without)
                         assert hits() == arguments[1]
                 costs[kind, cold] = statistics.median(added)

@@ -15,7 +15,7 @@ from edge_agent.batching.batches import Observation
 from edge_agent.collector import Health, Rank, Roots
 from edge_agent.ebpf.libraries import Mapped, mapped_libraries, open_library
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.selftest import rehearsal
+from edge_agent.ebpf.selftest import trial_uprobe
 from edge_agent.ebpf.toolchain import UnavailableError, compile_programs, plan_library
 from edge_agent.observer import Observer
 from edge_agent.settings import AgentSettings
@@ -66,7 +66,7 @@ def _discovery(seen: Observation) -> Health:
 def _uprobes(settings: AgentSettings, ranks: Iterable[Rank]) -> Health:
     function = ctypes.CDLL(None).getpgrp
     try:
-        with rehearsal(compile_programs(settings.roots), Site.GLOO_ENQUEUE, function) as hits:
+        with trial_uprobe(compile_programs(settings.roots), Site.GLOO_ENQUEUE, function) as hits:
             function()
             if not hits():
                 return Health.failed("a test uprobe was attached and did not fire")

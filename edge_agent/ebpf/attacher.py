@@ -10,7 +10,7 @@ from functools import partial
 
 from edge_agent.collector import Health, Roots
 from edge_agent.ebpf.plan import Plan
-from edge_agent.ebpf.session import Session
+from edge_agent.ebpf.session import UprobeSession
 from edge_agent.ebpf.toolchain import Programs, UnavailableError, compile_programs, plan_library
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, COLLECTOR_STATE_UNAVAILABLE
 
@@ -63,7 +63,7 @@ class Attacher:
             self._plans[key] = plan_library(descriptor, kind)
         return self._plans[key]
 
-    def _reconcile(self, session: Session) -> None:
+    def _reconcile(self, session: UprobeSession) -> None:
         if self._programs and not self._stopping and not session.failed:
             try:
                 session.reconcile(self._programs, self._plan, self._closers)
@@ -71,13 +71,13 @@ class Attacher:
                 _log.exception("Attaching uprobes to a rank failed")
                 session.fail(error, self._closers)
 
-    def reconcile(self, session: Session) -> None:
+    def reconcile(self, session: UprobeSession) -> None:
         """Bring a session's uprobes in line with what it wants."""
         self._requests.put(partial(self._reconcile, session))
 
-    def release(self, sessions: Sequence[Session]) -> None:
+    def release(self, sessions: Sequence[UprobeSession]) -> None:
         """Close sessions, which must not be read again. On a slow kernel, busy uprobes go first."""
-        for step in (Session.detach_hot, Session.close):
+        for step in (UprobeSession.detach_hot, UprobeSession.close):
             for session in sessions:
                 self._requests.put(partial(step, session, self._closers))
 

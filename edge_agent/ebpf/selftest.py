@@ -23,7 +23,7 @@ def _place_of(address: int) -> tuple[str, int]:
 
 
 @contextmanager
-def rehearsal(programs: Programs, site: Site, function: object) -> Iterator[Callable[[], int]]:
+def trial_uprobe(programs: Programs, site: Site, function: object) -> Iterator[Callable[[], int]]:
     """Attach a site's program to a ctypes function. Yields a way to count the new hits."""
     path, file_offset = _place_of(ctypes.cast(function, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
     with ExitStack() as resources:

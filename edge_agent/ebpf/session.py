@@ -40,7 +40,7 @@ class _Library:
     attached: dict[Uprobe, int] = field(default_factory=dict)
 
 
-class Session:
+class UprobeSession:
     """The collector says what it wants and reads; one other thread does the slow work in `reconcile`."""
 
     def __init__(self, proc: Path, pid: int) -> None:
@@ -49,7 +49,7 @@ class Session:
         self._resources = ExitStack()
         self._ring: kernel.RingBuffer | None = None
         self._libraries: list[_Library] = []
-        self._looked_at: set[tuple[bytes, int]] = set()
+        self._seen_files: set[tuple[bytes, int]] = set()
         self._code_kib: int | None = None
         self._stale = False
         self._lost = 0
@@ -57,8 +57,8 @@ class Session:
         self._lock = threading.Lock()
         self._paused: frozenset[int] = frozenset()
         # Sites that are detached because their calls are seen elsewhere, and all that ever were.
-        self._resting: frozenset[int] = frozenset()
-        self._rested: frozenset[int] = frozenset()
+        self._redundant: frozenset[int] = frozenset()
+        self._ever_redundant: frozenset[int] = frozenset()
         self._torch_offsets: dict[Field, int] | None = None
         self.memory = Memory(self._folder)
         self.group_memory: GroupMemory | None = None
@@ -77,7 +77,7 @@ class Session:
         self.inspected = False
         self.failed = False
 
-    def want(self, attached: bool, resting: frozenset[int] = frozenset()) -> bool:
+    def want(self, attached: bool, redundant: frozenset[int] = frozenset()) -> bool:
         """Ask for all uprobes but the resting, or only for the idle ones. Say if `reconcile` has work."""
         paused = frozenset() if attached else self.hot
         # Reading the maps takes milliseconds and a lock that the job needs, so it waits for new code.
@@ -86,9 +86,12 @@ class Session:
         except OSError:
             return False
         with self._lock:
-            grown, changed = code_kib != self._code_kib, (paused, resting) != (self._paused, self._resting)
+            grown, changed = (
+                code_kib != self._code_kib,
+                (paused, redundant) != (self._paused, self._redundant),
+            )
             self._stale |= grown
-            self._code_kib, self._paused, self._resting = code_kib, paused, resting
+            self._code_kib, self._paused, self._redundant = code_kib, paused, redundant
             if paused:
                 self.watched_since_ns = None
         return grown or changed
@@ -99,9 +102,9 @@ class Session:
             stale, self._stale = self._stale, False
         if stale:
             self._find_libraries(programs, planner)
-        paused, resting = self._paused, self._resting
-        self._rested |= resting
-        unwanted = paused | resting
+        paused, redundant = self._paused, self._redundant
+        self._ever_redundant |= redundant
+        unwanted = paused | redundant
         self._detach(lambda uprobe: uprobe.site in unwanted, closers)
         added = False
         for library in self._libraries:
@@ -110,7 +113,7 @@ class Session:
                     continue
                 try:
                     self._attach(library, uprobe, programs)
-                    added |= uprobe.site not in self._rested
+                    added |= uprobe.site not in self._ever_redundant
                 except OSError as error:
                     # Starts without their ends would look like a hang.
                     self._give_up(library, error, closers)
@@ -127,8 +130,8 @@ class Session:
             self._note("its memory map", error)
             return
         for mapped in sorted(found, key=lambda each: each.kind != "torch"):
-            if (mapped.device, mapped.inode) not in self._looked_at:
-                self._looked_at.add((mapped.device, mapped.inode))
+            if (mapped.device, mapped.inode) not in self._seen_files:
+                self._seen_files.add((mapped.device, mapped.inode))
                 try:
                     self._add_library(mapped, planner)
                 except OSError as error:
@@ -143,7 +146,7 @@ class Session:
         elif any(uprobe.site in PROCESS_GROUP_SITES for uprobe in plan.uprobes):
             if self._torch_offsets is None:
                 # The loader maps libtorch_cpu second.
-                self._looked_at.discard((mapped.device, mapped.inode))
+                self._seen_files.discard((mapped.device, mapped.inode))
                 return
             plan = self._with_base_classes(plan, self._torch_offsets)
         if mapped.kind in ("torch_cuda", "nccl"):

@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from edge_agent.collector import Health, IntrusiveCollector, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.overhead_budget import Governor, Load
 from edge_agent.ebpf.attacher import Attacher
-from edge_agent.ebpf.deduplication import Overlap
+from edge_agent.ebpf.deduplication import NcclDeduplicator
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Site
-from edge_agent.ebpf.session import Session
+from edge_agent.ebpf.session import UprobeSession
 from edge_agent.ebpf.tracking.tracker import Tracker
 from edge_agent.support.clock import NS_PER_S, namespace_offset_ns, node_utc_offset_ns
 from rankwatch.v1.events_pb2 import COLLECTOR_STATE_DEGRADED, COLLECTOR_STATE_OK, MARK_BACKWARD
@@ -29,23 +29,23 @@ class _RankWatch:
     """The uprobe session and the tracking state of one rank."""
 
     def __init__(self, roots: Roots, rank: Rank, clock_offset_ns: int) -> None:
-        self.session = Session(roots.proc, rank.pid)
+        self.session = UprobeSession(roots.proc, rank.pid)
         self.tracker = Tracker(rank)
-        self._overlap = Overlap()
+        self._deduplicator = NcclDeduplicator()
         self._clock_offset_ns = clock_offset_ns
         # Events from after the end of the last tick.
         self._early: list[Event] = []
         self._since_ns: int | None = None
 
-    def resting(self, tick: Tick) -> frozenset[int]:
+    def redundant(self, tick: Tick) -> frozenset[int]:
         """Return the sites in NCCL whose calls are seen in torch."""
         working = self.tracker.sees_torch
-        return self._overlap.resting(tick.end_ns - self._clock_offset_ns) if working else frozenset()
+        return self._deduplicator.redundant(tick.end_ns - self._clock_offset_ns) if working else frozenset()
 
     @property
     def needs_nccl(self) -> bool:
         """Whether the job may have calls that only the uprobes on NCCL itself can see."""
-        return not self.tracker.sees_torch or bool(self._overlap.direct)
+        return not self.tracker.sees_torch or bool(self._deduplicator.direct)
 
     def _track(self, events: list[Event]) -> None:
         # A call reaches NCCL before torch queues its work, so torch's events are looked at first.
@@ -53,7 +53,7 @@ class _RankWatch:
         self.tracker.add(event for event in events if event.site in PROCESS_GROUP_SITES)
         others = [event for event in events if event.site not in PROCESS_GROUP_SITES]
         if self.tracker.sees_torch:
-            others = self._overlap.without_torch_calls(others, self.session.torch_code)
+            others = self._deduplicator.without_torch_calls(others, self.session.torch_code)
         self.tracker.add(others)
         if not self.needs_nccl:
             self.tracker.forget_nccl_calls()
@@ -132,7 +132,7 @@ class UprobeCollector(IntrusiveCollector):
             if loads:
                 governor.observe(max(loads, key=lambda load: load.cost_ns))
             for watch in watches:
-                if watch.session.want(governor.attached(utc_s), watch.resting(tick)):
+                if watch.session.want(governor.attached(utc_s), watch.redundant(tick)):
                     self._attacher.reconcile(watch.session)
                 notes += [*watch.session.notes, *sorted(watch.tracker.notes)]
                 if watch.needs_nccl:

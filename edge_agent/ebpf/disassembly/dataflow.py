@@ -85,7 +85,7 @@ class _Machine:
         self.registers = registers
 
     @staticmethod
-    def whole(name: str) -> str:
+    def canonical_name(name: str) -> str:
         """Return one name for all widths of a register."""
         raise NotImplementedError
 
@@ -100,7 +100,7 @@ class _Machine:
     def read(self, instruction: Any, register: int) -> Value:
         if not register:
             return _constant(0)
-        return self.registers.get(self.whole(instruction.reg_name(register)), _UNKNOWN)
+        return self.registers.get(self.canonical_name(instruction.reg_name(register)), _UNKNOWN)
 
     def load(self, address: Value) -> Value:
         if address.origin == _STACK.origin:
@@ -133,8 +133,10 @@ class _Machine:
         else:
             known = self.effect(instruction)
             for register in instruction.regs_access()[1]:
-                self.registers.pop(self.whole(instruction.reg_name(register)), None)
-            self.registers |= {self.whole(instruction.reg_name(reg)): value for reg, value in known.items()}
+                self.registers.pop(self.canonical_name(instruction.reg_name(register)), None)
+            self.registers |= {
+                self.canonical_name(instruction.reg_name(reg)): value for reg, value in known.items()
+            }
 
 
 class _X86(_Machine):
@@ -145,7 +147,7 @@ class _X86(_Machine):
     kept_by_calls = frozenset(("b", "bp", "sp", "12", "13", "14", "15"))
 
     @staticmethod
-    def whole(name: str) -> str:
+    def canonical_name(name: str) -> str:
         match = re.fullmatch(r"[re]?(?:(di|si|bp|sp)l?|([abcd])[xlh]|(\d+)[dwb]?)", name)
         return match[match.lastindex or 0] if match else name
 
@@ -209,7 +211,7 @@ class _Arm(_Machine):
     kept_by_calls = frozenset(("sp", "fp", *(f"x{number}" for number in range(19, 30))))
 
     @staticmethod
-    def whole(name: str) -> str:
+    def canonical_name(name: str) -> str:
         return re.sub(r"^w", "x", name)
 
     def _value(self, instruction: Any, operand: Any) -> Value:

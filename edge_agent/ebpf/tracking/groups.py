@@ -46,7 +46,7 @@ class Groups:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._groups: dict[tuple[str, str, int, int, int, int], Group] = {}
-        self._distrusted: set[str] = set()
+        self._disabled: set[str] = set()
         # What was turned off, and why.
         self.notes: set[str] = set()
 
@@ -61,7 +61,7 @@ class Groups:
         key = (source, counter, event.name, event.rank, event.size, event.address if source == "torch" else 0)
         if key not in self._groups:
             # NCCL itself turns away a null communicator, which says nothing about the layout.
-            if source in self._distrusted or not event.address:
+            if source in self._disabled or not event.address:
                 return None
             name = name_of(event) if event.name else ""
             if not self._check(source, name, event):
@@ -78,7 +78,7 @@ class Groups:
         limit = world_size if source == "gloo" and world_size else MAX_RANKS
         is_world = name == "0" and event.size == world_size
         if not 0 <= event.rank < event.size <= limit or (is_world and event.rank != self._rank.rank):
-            self.distrust(
+            self.disable(
                 source,
                 f"a group gives rank {event.rank} of {event.size} for what is "
                 f"rank {self._rank.rank} of {world_size or 'an unknown number'}",
@@ -89,19 +89,19 @@ class Groups:
             return False
         return True
 
-    def trusts(self, source: str) -> bool:
+    def is_enabled(self, source: str) -> bool:
         """Say whether the source has passed every check."""
-        return source not in self._distrusted
+        return source not in self._disabled
 
-    def distrust(self, source: str, reason: str) -> None:
+    def disable(self, source: str, reason: str) -> None:
         """Turn a source off for good."""
-        self._distrusted.add(source)
+        self._disabled.add(source)
         for group in self:
             if group.membership.source == source:
                 group.gone, group.rows = True, []
         self.notes.add(f"{source} operations are off: {reason}, so its layout is in doubt")
 
-    def hand_over(self, reading: RankReading, clock_offset_ns: int) -> None:
+    def flush(self, reading: RankReading, clock_offset_ns: int) -> None:
         """Move the rows into the reading, and forget the groups that are gone."""
         for group in self:
             if group.rows:

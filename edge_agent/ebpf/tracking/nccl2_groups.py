@@ -103,7 +103,7 @@ class Nccl2Groups(ProcessGroups[_State]):
         elif group.rows and group.rows[-1][1] == event.seq:
             group.rows[-1] = (*group.rows[-1][:-1], group.rows[-1][-1] + size)
 
-    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
+    def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group stands."""
         counter = job.memory.word(address + job.offsets[Field.NCCL2_COUNTER])
         # The counter also counts what is captured into a graph.

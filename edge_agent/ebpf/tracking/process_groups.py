@@ -77,7 +77,7 @@ class ProcessGroups(ABC, Generic[_State]):
     @property
     def working(self) -> bool:
         """Whether the job's calls have been seen to pass through here."""
-        return self._seen and self.groups.trusts(SOURCE)
+        return self._seen and self.groups.is_enabled(SOURCE)
 
     @abstractmethod
     def interrupt(self) -> None:
@@ -88,13 +88,13 @@ class ProcessGroups(ABC, Generic[_State]):
         """Take in a call whose group has passed its checks."""
 
     @abstractmethod
-    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
+    def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group at that address stands. May raise `OSError`."""
 
     def add(self, event: Event) -> None:
         """Take in a call."""
         if event.failed:
-            self.groups.distrust(SOURCE, "a work does not agree with its group")
+            self.groups.disable(SOURCE, "a work does not agree with its group")
         try:
             group = self.groups.find(SOURCE, "", event, self.job.name) if self.job else None
         except OSError:
@@ -111,7 +111,7 @@ class ProcessGroups(ABC, Generic[_State]):
             try:
                 if self.job and not group.gone:
                     self.job.uid(origin)
-                    reading.progress[group.membership] = self.position(group, state, self.job, origin.address)
+                    reading.progress[group.membership] = self.progress(group, state, self.job, origin.address)
             except OSError:
                 group.gone = True
         self.states = {group: each for group, each in self.states.items() if not group.gone}

@@ -62,14 +62,14 @@ class TorchGroups(ProcessGroups[_State]):
         if len(state.peers) > MAX_TRANSFERS:
             del state.peers[next(iter(state.peers))]
 
-    def position(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
+    def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group stands."""
         now = snapshot(job, address)
-        position = self._position(group, state, now)
+        progress = self._progress(group, state, now)
         state.previous = now
-        return position
+        return progress
 
-    def _position(self, group: Group, state: _State, now: Snapshot) -> GroupProgress:
+    def _progress(self, group: Group, state: _State, now: Snapshot) -> GroupProgress:
         state.entered = entered = _entered(group, state, now)
         if now.last_enqueued < 0 and now.works is not None and now.collectives + now.transfers > 1:
             self.groups.notes.add(

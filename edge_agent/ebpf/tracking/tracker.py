@@ -71,9 +71,9 @@ class Tracker:
         for group in self._groups:
             group.gone |= group.membership.source == "nccl"
 
-    def add(self, happened: Iterable[Event]) -> None:
+    def add(self, new_events: Iterable[Event]) -> None:
         """Take in events, in the order of the ring."""
-        for event in happened:
+        for event in new_events:
             if handler := self._handlers.get(event.site):
                 handler(event)
 
@@ -107,7 +107,7 @@ class Tracker:
             reading.progress[group.membership] = GroupProgress(entered, completed, peers.get(group, -1))
         for each in self._torch:
             each.fill(reading)
-        self._groups.hand_over(reading, clock_offset_ns)
+        self._groups.flush(reading, clock_offset_ns)
 
     def _begin(
         self, unfinished: dict[int, tuple[Group, Event]], work: int, begun: tuple[Group, Event]

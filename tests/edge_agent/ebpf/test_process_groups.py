@@ -16,7 +16,7 @@ from edge_agent.collector import GroupProgress
 from edge_agent.collectors.collectives.uprobes import HIT_COST_NS
 from edge_agent.ebpf import deduplication
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.session import Session
+from edge_agent.ebpf.session import UprobeSession
 from rankwatch.v1 import events_pb2 as pb
 from tests.edge_agent.ebpf.releases import pinned_and, python_with
 from tests.edge_agent.ebpf.watching import Watcher, need_uprobes
@@ -258,7 +258,7 @@ def test_a_backward_pass_is_one_mark_however_it_is_started_and_whatever_it_recom
 
 
 def test_nccl_is_not_probed_too_until_the_job_calls_it_itself(job, monkeypatch):
-    hits, take = [], Session.take
+    hits, take = [], UprobeSession.take
 
     def counted(session):
         taken, lost = take(session)
@@ -270,10 +270,10 @@ def test_nccl_is_not_probed_too_until_the_job_calls_it_itself(job, monkeypatch):
         job.run(code)
         return hits
 
-    monkeypatch.setattr(Session, "take", counted)
+    monkeypatch.setattr(UprobeSession, "take", counted)
     once = [Site.NCCL2_BEGIN, Site.NCCL2_ENQUEUE] if job.nccl2 else [Site.TORCH_ENQUEUE]
     job.watcher.until(lambda: hits_of(ALL_REDUCE) == once * 3, "NCCL's probes to rest")
-    monkeypatch.setattr(deduplication, "_REST_NS", 0)
+    monkeypatch.setattr(deduplication, "_DETACHED_NS", 0)
     both = f"""
         {ALL_REDUCE}
         buffer = floats(9).data_ptr()
