@@ -36,16 +36,17 @@ class Programs(NamedTuple):
 
 
 def _run(module: str, *arguments: str, stdin: int = subprocess.DEVNULL) -> Any:
+    name = module.rpartition(".")[2]
     # -P keeps the current folder, which may be anyone's, off the module path of a process that is root.
     command = [sys.executable, "-P", "-m", f"{__package__}.{module}", *arguments]
     try:
         done = subprocess.run(command, stdin=stdin, capture_output=True, timeout=_TIMEOUT_S, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
-        raise UnavailableError(f"the {module} did not finish: {error}") from error
+        raise UnavailableError(f"the {name} did not finish: {error}") from error
     if done.returncode:
         lines = done.stderr.decode(errors="replace").splitlines()
         errors = [line for line in lines if "error: " in line][:_LAST_LINES] or lines[-1:]
-        raise UnavailableError(" ".join(errors) or f"the {module} ended with status {done.returncode}")
+        raise UnavailableError(" ".join(errors) or f"the {name} ended with status {done.returncode}")
     return json.loads(done.stdout)
 
 
