@@ -55,14 +55,9 @@ def main() -> None:
             header.write_text(f'#include "{_FOLDER / "kernel_types.h"}"\n')
         os.environ["BCC_KERNEL_SOURCE"] = tree
         compiled = bcc.BPF(text=(_FOLDER / "uprobes.c").read_bytes(), cflags=flags)
-    document = {
-        "digest": source_digest(),
-        "programs": {site.name: compiled.dump_func(site.name.lower()).hex() for site in Site},
-        "maps": {
-            name: bcc.lib.bpf_table_fd(compiled.module, name.encode()) for name in ("layouts", "events")
-        },
-    }
-    print(json.dumps(document))
+    programs = {site.name: compiled.dump_func(site.name.lower()).hex() for site in Site}
+    maps = {name: bcc.lib.bpf_table_fd(compiled.module, name.encode()) for name in ("layouts", "events")}
+    print(json.dumps({"digest": source_digest(), "programs": programs, "maps": maps}))
 
 
 if __name__ == "__main__":

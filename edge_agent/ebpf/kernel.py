@@ -72,9 +72,8 @@ class RingBuffer:
         self.descriptor = _bpf(_MAP_CREATE, "<4I", _MAP_RINGBUF, 0, 0, size_bytes)
         try:
             self._consumer = mmap.mmap(self.descriptor, mmap.PAGESIZE)
-            self._producer = mmap.mmap(
-                self.descriptor, mmap.PAGESIZE + size_bytes, prot=mmap.PROT_READ, offset=mmap.PAGESIZE
-            )
+            length = mmap.PAGESIZE + size_bytes
+            self._producer = mmap.mmap(self.descriptor, length, prot=mmap.PROT_READ, offset=mmap.PAGESIZE)
         except OSError:
             os.close(self.descriptor)
             raise
@@ -161,11 +160,8 @@ class AttachMethod(NamedTuple):
         if self.perf_source is None:
             return _link(program, path, file_offset, pid)
         name = ctypes.create_string_buffer(path)
-        attributes = ctypes.create_string_buffer(
-            struct.pack(
-                "<2I48x2Q", self.perf_source, _PERF_ATTRIBUTE_BYTES, ctypes.addressof(name), file_offset
-            )
-        )
+        fields = self.perf_source, _PERF_ATTRIBUTE_BYTES, ctypes.addressof(name), file_offset
+        attributes = ctypes.create_string_buffer(struct.pack("<2I48x2Q", *fields))
         event = _call(1, ctypes.addressof(attributes), pid, -1, -1, _PERF_FLAG_FD_CLOEXEC)
         try:
             fcntl.ioctl(event, _PERF_SET_BPF, program)

@@ -3,7 +3,7 @@
 import ctypes
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 from edge_agent.ebpf import events, kernel
 from edge_agent.ebpf.plan import Field, Site
@@ -32,13 +32,11 @@ def trial_uprobe(programs: Programs, site: Site, function: object) -> Iterator[C
             resources.callback(os.close, descriptor)
             return descriptor
 
-        ring = kernel.RingBuffer(_RING_BYTES, events.EVENT_BYTES)
-        resources.callback(ring.close)
+        ring = resources.enter_context(closing(kernel.RingBuffer(_RING_BYTES, events.EVENT_BYTES)))
         # Every field is on, so that the program does all the reading that it would do in a job.
         layout = held(kernel.ArrayMap([0, *(8 for _ in Field)]).descriptor)
         maps = {programs.layouts: layout, programs.events: ring.descriptor}
         program = held(programs.attach_method.load(programs.instructions[site], maps))
-        held(
-            programs.attach_method.attach(program, held(os.open(path, os.O_RDONLY)), file_offset, os.getpid())
-        )
+        library = held(os.open(path, os.O_RDONLY))
+        held(programs.attach_method.attach(program, library, file_offset, os.getpid()))
         yield lambda: sum(1 for _ in events.decode(ring.take()))

@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -172,23 +172,17 @@ class UprobeSession:
         return Plan(plan.uprobes, offsets, plan.notes)
 
     def _list_sites(self) -> None:
-        self.sites = {
-            uprobe.site: uprobe.emulated for each in self._libraries for uprobe in each.plan.uprobes
-        }
+        uprobes = (uprobe for library in self._libraries for uprobe in library.plan.uprobes)
+        self.sites = {uprobe.site: uprobe.emulated for uprobe in uprobes}
 
     def _attach(self, library: _Library, uprobe: Uprobe, programs: Programs) -> None:
+        method = programs.attach_method
         if uprobe.site not in library.programs and self._ring:
             maps = {programs.layouts: library.layout.descriptor, programs.events: self._ring.descriptor}
-            library.programs[uprobe.site] = programs.attach_method.load(
-                programs.instructions[uprobe.site], maps
-            )
+            library.programs[uprobe.site] = method.load(programs.instructions[uprobe.site], maps)
             self._resources.callback(os.close, library.programs[uprobe.site])
-        library.attached[uprobe] = programs.attach_method.attach(
-            library.programs[uprobe.site],
-            library.descriptor,
-            uprobe.file_offset,
-            self._pid,
-        )
+        program, offset = library.programs[uprobe.site], uprobe.file_offset
+        library.attached[uprobe] = method.attach(program, library.descriptor, offset, self._pid)
 
     def _detach(self, chosen: Callable[[Uprobe], bool], closers: Executor) -> None:
         for library in self._libraries:
@@ -226,10 +220,9 @@ class UprobeSession:
     def read_counter(self, membership: Membership, last: Event) -> int:
         """Return the number of the group's latest collective from the job's memory, or -1."""
         is_gloo = membership.source == "gloo"
-        rank_field, counter_field = (
-            (Field.GROUP_RANK, Field.GLOO_COUNTER) if is_gloo else (Field.NCCL_RANK, Field.NCCL_COUNTERS)
-        )
-        try:
+        rank_field = Field.GROUP_RANK if is_gloo else Field.NCCL_RANK
+        counter_field = Field.GLOO_COUNTER if is_gloo else Field.NCCL_COUNTERS
+        with suppress(OSError):
             for offsets in (library.plan.offsets for library in self._libraries):
                 if counter_field not in offsets:
                     continue
@@ -241,8 +234,6 @@ class UprobeSession:
                 seq: int = self.memory.unpack("<I" if is_gloo else "<Q", address)[0] - (not is_gloo)
                 if last.seq <= seq < last.seq + _MAX_COUNTER_ADVANCE:
                     return seq
-        except OSError:
-            pass
         return -1
 
     def detach_hot(self, closers: Executor) -> None:

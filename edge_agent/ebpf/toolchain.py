@@ -61,14 +61,10 @@ def _compiled() -> Any:
 def compile_programs(roots: Roots) -> Programs:
     """Check that this machine can run the programs, and compile them."""
     if platform.machine() not in kernel.SYSTEM_CALLS:
-        raise UnavailableError(
-            f"uprobes are written for x86-64 and aarch64, and this is {platform.machine()}"
-        )
+        raise UnavailableError(f"uprobes need x86-64 or aarch64, and this is {platform.machine()}")
     # The kernel takes PIDs in the caller's own numbering, and here they would name other processes.
     if procfs.link(f"{roots.proc}/self") != str(os.getpid()):
-        raise UnavailableError(
-            f"{roots.proc} is of another PID namespace: run the agent in the host's (hostPID)"
-        )
+        raise UnavailableError(f"{roots.proc} is of another PID namespace: run the agent with hostPID")
     try:
         source = int((roots.sys / "bus/event_source/devices/uprobe/type").read_text())
     except OSError as error:
@@ -83,9 +79,7 @@ def compile_programs(roots: Roots) -> Programs:
             "not allowed to use BPF: run the agent as root, or start jobs with `rankwatch run`"
         ) from error
     except OSError as error:
-        raise UnavailableError(
-            f"no BPF ring buffer ({error.strerror}): it needs Linux 5.8 or later"
-        ) from error
+        raise UnavailableError(f"no BPF ring buffer ({error.strerror}): it needs Linux 5.8+") from error
     document = _compiled()
     instructions = {Site[name]: bytes.fromhex(code) for name, code in document["programs"].items()}
     return Programs(instructions, attach_method=attach_method, **document["maps"])

@@ -79,6 +79,13 @@ static __always_inline struct layout *begin(struct event *event, u8 site) {
     return layouts.lookup(&first);
 }
 
+// Declares `event` and `layout`. The verifier demands the check, although the one layout always exists.
+#define BEGIN_OR_RETURN(site)                    \
+    struct event event = {};                     \
+    struct layout *layout = begin(&event, site); \
+    if (!layout)                                 \
+        return 0
+
 // The agent empties the ring once a second, and waking it would cost the job an interrupt.
 static __always_inline int emit(struct event *event, struct layout *layout) {
     if (events.ringbuf_output(event, sizeof(struct event), NO_WAKEUP))
@@ -144,10 +151,7 @@ static __always_inline u8 read_op(struct layout *layout, u64 work) {
 }
 
 int gloo_enqueue(struct context *ctx) {
-    struct event event = {};
-    struct layout *layout = begin(&event, SITE_GLOO_ENQUEUE);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(SITE_GLOO_ENQUEUE);
     u64 group = ARGUMENT(0), work = word(ARGUMENT(1));
     event.work = work;
     read_group(&event, layout, group);
@@ -168,10 +172,7 @@ int gloo_finish(struct context *ctx) { return emit_work(SITE_GLOO_FINISH, ARGUME
 
 // The work does not exist yet: the thread ties this event to the one from the work's constructor.
 static __always_inline int gloo_post(struct context *ctx, u8 site, s32 peer) {
-    struct event event = {};
-    struct layout *layout = begin(&event, site);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(site);
     event.work = bpf_get_current_pid_tgid();
     event.peer = peer;
     read_group(&event, layout, ARGUMENT(RETURNED_OBJECT));
@@ -186,10 +187,7 @@ int gloo_work(struct context *ctx) { return emit_work(SITE_GLOO_WORK, ARGUMENT(0
 int gloo_wait(struct context *ctx) { return emit_work(SITE_GLOO_WAIT, ARGUMENT(0), 0); }
 
 int gloo_waited(struct context *ctx) {
-    struct event event = {};
-    struct layout *layout = begin(&event, SITE_GLOO_WAITED);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(SITE_GLOO_WAITED);
     event.work = ARGUMENT(0);
     event.failed = word(ARGUMENT(1)) != 0;
     // It means something only if the work is a receive.
@@ -222,10 +220,7 @@ static __always_inline void read_work_size(struct event *event, struct layout *l
 }
 
 int torch_enqueue(struct context *ctx) {
-    struct event event = {};
-    struct layout *layout = begin(&event, SITE_TORCH_ENQUEUE);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(SITE_TORCH_ENQUEUE);
     u64 group = ARGUMENT(0), work = word(ARGUMENT(1));
     u64 is_p2p = read_unsigned(work + layout->offsets[FIELD_TORCH_WORK_IS_P2P], 1);
     read_group(&event, layout, group);
@@ -242,10 +237,7 @@ int torch_enqueue(struct context *ctx) {
 // What a work does not hold: the peer of a send or receive, and that an all-reduce is a barrier.
 // The counter, as the call finds it, ties this event to its work.
 static __always_inline int torch_call(struct context *ctx, u8 site, int is_p2p) {
-    struct event event = {};
-    struct layout *layout = begin(&event, site);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(site);
     u64 group = ARGUMENT(RETURNED_OBJECT);
     read_group(&event, layout, group);
     event.caller = word(group);
@@ -267,10 +259,7 @@ int nccl2_recv(struct context *ctx) { return torch_call(ctx, SITE_NCCL2_RECV, 1)
 
 // `work` is the first eight characters of the work's name.
 int nccl2_begin(struct context *ctx) {
-    struct event event = {};
-    struct layout *layout = begin(&event, SITE_NCCL2_BEGIN);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(SITE_NCCL2_BEGIN);
     u64 group = word(word(ARGUMENT(0) + layout->offsets[FIELD_NCCL2_WORK_STATE])), length = ARGUMENT(1);
     read_group(&event, layout, group);
     event.caller = word(group);
@@ -281,10 +270,7 @@ int nccl2_begin(struct context *ctx) {
 
 // `work` is the work's state, which is what its queue holds.
 int nccl2_enqueue(struct context *ctx) {
-    struct event event = {};
-    struct layout *layout = begin(&event, SITE_NCCL2_ENQUEUE);
-    if (!layout)
-        return 0;
+    BEGIN_OR_RETURN(SITE_NCCL2_ENQUEUE);
     u64 group = ARGUMENT(0) - layout->offsets[FIELD_NCCL2_QUEUES];
     read_group(&event, layout, group);
     event.caller = word(group);
@@ -335,36 +321,16 @@ static __always_inline int nccl_group(struct context *ctx, u8 site) {
 int nccl_group_start(struct context *ctx) { return nccl_group(ctx, SITE_NCCL_GROUP_START); }
 int nccl_group_end(struct context *ctx) { return nccl_group(ctx, SITE_NCCL_GROUP_END); }
 
-int nccl_broadcast(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_BROADCAST, 0, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
-}
-int nccl_bcast(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_BCAST, 0, ARGUMENT(1), ARGUMENT(2), -1, ARGUMENT(4));
-}
-int nccl_reduce(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_REDUCE, 1, ARGUMENT(2), ARGUMENT(3), -1, SEVENTH_ARGUMENT);
-}
-int nccl_all_gather(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_ALL_GATHER, 2, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4));
-}
-int nccl_reduce_scatter(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_REDUCE_SCATTER, 3, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
-}
-int nccl_all_reduce(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_ALL_REDUCE, 4, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
-}
-int nccl_all_to_all(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_ALL_TO_ALL, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4));
-}
-int nccl_gather(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_GATHER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
-}
-int nccl_scatter(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_SCATTER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5));
-}
-int nccl_send(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_SEND, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4));
-}
-int nccl_recv(struct context *ctx) {
-    return nccl(ctx, SITE_NCCL_RECV, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4));
-}
+// After the name come the arguments of `nccl`: site, counter, elements, dtype, peer and communicator.
+#define NCCL_PROGRAM(name, ...) int name(struct context *ctx) { return nccl(ctx, __VA_ARGS__); }
+NCCL_PROGRAM(nccl_broadcast, SITE_NCCL_BROADCAST, 0, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5))
+NCCL_PROGRAM(nccl_bcast, SITE_NCCL_BCAST, 0, ARGUMENT(1), ARGUMENT(2), -1, ARGUMENT(4))
+NCCL_PROGRAM(nccl_reduce, SITE_NCCL_REDUCE, 1, ARGUMENT(2), ARGUMENT(3), -1, SEVENTH_ARGUMENT)
+NCCL_PROGRAM(nccl_all_gather, SITE_NCCL_ALL_GATHER, 2, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4))
+NCCL_PROGRAM(nccl_reduce_scatter, SITE_NCCL_REDUCE_SCATTER, 3, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5))
+NCCL_PROGRAM(nccl_all_reduce, SITE_NCCL_ALL_REDUCE, 4, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5))
+NCCL_PROGRAM(nccl_all_to_all, SITE_NCCL_ALL_TO_ALL, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(4))
+NCCL_PROGRAM(nccl_gather, SITE_NCCL_GATHER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5))
+NCCL_PROGRAM(nccl_scatter, SITE_NCCL_SCATTER, -1, ARGUMENT(2), ARGUMENT(3), -1, ARGUMENT(5))
+NCCL_PROGRAM(nccl_send, SITE_NCCL_SEND, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4))
+NCCL_PROGRAM(nccl_recv, SITE_NCCL_RECV, -1, ARGUMENT(1), ARGUMENT(2), ARGUMENT(3), ARGUMENT(4))

@@ -5,10 +5,11 @@ it writes unknown, so code that it does not understand gives no answer rather th
 """
 
 import re
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import capstone
 from capstone import arm64, x86
@@ -71,31 +72,31 @@ class Facts:
     early_pushes: set[int] = field(default_factory=set)
 
 
-class _Machine:
+@dataclass
+class _Machine(ABC):
     """The registers on one path, and the stack's slots by their offset from the first stack pointer."""
 
-    decoder: tuple[int, int]
-    arguments: tuple[str, ...]
-    first_stack_argument: int
-    result: str
-    kept_by_calls: frozenset[str]
+    decoder: ClassVar[tuple[int, int]]
+    arguments: ClassVar[tuple[str, ...]]
+    first_stack_argument: ClassVar[int]
+    result: ClassVar[str]
+    kept_by_calls: ClassVar[frozenset[str]]
 
-    def __init__(self, facts: Facts, registers: dict[str | int, Value]) -> None:
-        self.facts = facts
-        self.registers = registers
+    facts: Facts
+    registers: dict[str | int, Value]
 
     @staticmethod
+    @abstractmethod
     def canonical_name(name: str) -> str:
         """Return one name for all widths of a register."""
-        raise NotImplementedError
 
+    @abstractmethod
     def effect(self, instruction: Any) -> dict[int, Value]:
         """Note the instruction's facts, and return the values that are known of those that it writes."""
-        raise NotImplementedError
 
+    @abstractmethod
     def successors(self, instruction: Any) -> list[int]:
         """Return where control may go next."""
-        raise NotImplementedError
 
     def read(self, instruction: Any, register: int) -> Value:
         if not register:
@@ -161,9 +162,9 @@ class _X86(_Machine):
     def _value(self, instruction: Any, operand: Any) -> Value:
         if operand.type == x86.X86_OP_MEM:
             return self.load(self._address(instruction, operand))
-        return (
-            _constant(operand.imm) if operand.type == x86.X86_OP_IMM else self.read(instruction, operand.reg)
-        )
+        if operand.type == x86.X86_OP_IMM:
+            return _constant(operand.imm)
+        return self.read(instruction, operand.reg)
 
     def effect(self, instruction: Any) -> dict[int, Value]:
         name, operands = instruction.mnemonic, instruction.operands
@@ -243,9 +244,7 @@ class _Arm(_Machine):
             width = 1 if name.endswith("b") else {"w": 4, "q": 16}.get(instruction.op_str[0], 8)
             places = [values[-1].plus(_constant(index * width)) for index in range(len(operands) - 1)]
             if name.startswith("ld"):
-                return {
-                    operand.reg: self.load(place) for operand, place in zip(operands, places, strict=False)
-                }
+                return {each.reg: self.load(place) for each, place in zip(operands, places, strict=False)}
             for place, value in zip(places, values, strict=False):
                 self.store(place, value, width)
             if instruction.writeback:
@@ -254,9 +253,8 @@ class _Arm(_Machine):
 
     def successors(self, instruction: Any) -> list[int]:
         name = instruction.mnemonic
-        onward = (
-            [] if name in ("b", "br", "ret", "retaa", "brk") else [instruction.address + instruction.size]
-        )
+        ends_path = name in ("b", "br", "ret", "retaa", "brk")
+        onward = [] if ends_path else [instruction.address + instruction.size]
         jumps = re.fullmatch(r"b|b\..*|[ct]bn?z", name)
         return [instruction.operands[-1].imm, *onward] if jumps else onward
 

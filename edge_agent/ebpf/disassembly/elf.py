@@ -43,9 +43,8 @@ class Library:
         for symbols, strings in self._tables:
             start = strings.sh_offset
             # A name may be stored as the tail of a longer one.
-            names = {
-                match.start() - start for match in wanted.finditer(self._data, start, start + strings.sh_size)
-            }
+            matches = wanted.finditer(self._data, start, start + strings.sh_size)
+            names = {match.start() - start for match in matches}
             if not names:
                 continue
             table = memoryview(self._data)[symbols.sh_offset : symbols.sh_offset + symbols.sh_size]

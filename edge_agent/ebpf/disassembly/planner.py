@@ -54,12 +54,10 @@ _TORCH_CALLS = [
     (Site.TORCH_RECV, PROCESS_GROUP + r"4recvERSt6vectorIN2at6Tensor\w+EEii"),
     (Site.TORCH_BARRIER, PROCESS_GROUP + "7barrierERKNS_14BarrierOptionsE"),
 ]
+_RECORD_START = r"8WorkNCCL11recordStartESt17basic_string_view\w+N3c108ArrayRefIN2at6TensorEEE"
 _NCCL2_CALLS = [
     (Site.NCCL2_ENQUEUE, NCCL2_ENQUEUE),
-    (
-        Site.NCCL2_BEGIN,
-        NCCL2 + r"8WorkNCCL11recordStartESt17basic_string_view\w+N3c108ArrayRefIN2at6TensorEEE",
-    ),
+    (Site.NCCL2_BEGIN, NCCL2 + _RECORD_START),
     (Site.NCCL2_SEND, NCCL2 + r"16ProcessGroupNCCL4sendERSt6vectorIN2at6Tensor\w+EEii"),
     (Site.NCCL2_RECV, NCCL2 + r"16ProcessGroupNCCL4recvERSt6vectorIN2at6Tensor\w+EEii"),
 ]
@@ -86,7 +84,6 @@ _NCCL = {
     Site.NCCL_SEND: "ncclSend",
     Site.NCCL_RECV: "ncclRecv",
 }
-_ALLOCATIONS = {Site.CUDA_MALLOC: "Malloc", Site.CUDA_FREE: "Free"}
 
 _ENDBR64 = bytes.fromhex("f30f1efa")
 _VECTOR_BYTES, _POINTER_BYTES = 24, 8
@@ -110,22 +107,20 @@ class _Planner:
         return only(members(self._facts(pattern).returned))
 
     def _add_uprobe(self, site: Site, function: Function) -> None:
+        machine = self._library.machine
         # The kernel emulates a push. Before the first one, an endbr64 changes no register.
         start = len(_ENDBR64) if function.code.startswith(_ENDBR64) else 0
         opcode = function.code[start : start + 2].removeprefix(b"\x41")[:1]
-        emulated = self._library.machine == "EM_X86_64" and b"\x50" <= opcode <= b"\x57"
+        emulated = machine == "EM_X86_64" and b"\x50" <= opcode <= b"\x57"
         # This one may first return if the group has been shut down. It needs only its two arguments.
-        if site == Site.TORCH_ENQUEUE and (
-            pushes := trace(self._library.machine, function.code).early_pushes
-        ):
+        pushes = trace(machine, function.code).early_pushes if site == Site.TORCH_ENQUEUE else ()
+        if pushes:
             start, emulated = min(pushes), True
         self.plan.uprobes.append(Uprobe(site, function.file_offset + (start if emulated else 0), emulated))
 
     def _add_uprobes(self, symbols: list[tuple[Site, str]], what: str) -> bool:
         """Probe all of the functions or none."""
-        found = [
-            (site, function) for site, pattern in symbols if (function := self._library.function(pattern))
-        ]
+        found = [(site, each) for site, pattern in symbols if (each := self._library.function(pattern))]
         if len(found) < len(symbols):
             self.plan.notes.append(f"{what} are off: a function that they need is missing")
             return False
@@ -235,9 +230,7 @@ class _Planner:
         if counters > rank:
             self.plan.offsets[Field.NCCL_COUNTERS] = counters
         else:
-            self.plan.notes.append(
-                "NCCL sequence numbers are off: they need NCCL 2.26 or later, not stripped"
-            )
+            self.plan.notes.append("NCCL sequence numbers are off: they need NCCL 2.26+, not stripped")
         for site, symbol in _NCCL.items():
             # Older releases lack some of the collectives.
             function = self._library.function(symbol)
@@ -248,7 +241,7 @@ class _Planner:
                 self._add_uprobe(site, function)
 
     def runtime(self, prefix: str) -> None:
-        calls = [(site, prefix + name) for site, name in _ALLOCATIONS.items()]
+        calls = [(Site.CUDA_MALLOC, f"{prefix}Malloc"), (Site.CUDA_FREE, f"{prefix}Free")]
         self._add_uprobes(calls, f"{prefix.upper()} allocation rates")
 
 

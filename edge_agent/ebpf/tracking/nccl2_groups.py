@@ -6,6 +6,7 @@ goes through once a second, and every work has an event that marks its start on 
 """
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -138,7 +139,7 @@ def _oldest_works(job: GroupMemory, group: int) -> list[_Work] | None:
     """Return the first work of each stream's queue, or nothing if they changed while they were read."""
     memory, offsets = job.memory, job.offsets
     works: list[_Work] = []
-    try:
+    with suppress(OSError):
         node = memory.word(group + offsets[Field.NCCL2_QUEUES] + NCCL2_FIRST_QUEUE)
         for _ in range(_MAX_STREAMS):
             if not node:
@@ -151,6 +152,4 @@ def _oldest_works(job: GroupMemory, group: int) -> list[_Work] | None:
                 if memory.word(address) != group or memory.word(node + NCCL2_QUEUE_ENDS[0]) != first:
                     return None
             node = memory.word(node)
-    except OSError:
-        pass
     return None

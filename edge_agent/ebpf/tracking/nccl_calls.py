@@ -58,9 +58,8 @@ class NcclCalls:
         """Take in a collective, a send or a receive."""
         op = events.NCCL_OPS[event.site]
         counter = pb.Op.Name(op).removeprefix("OP_").lower() if op in _COUNTED else "uncounted"
-        if not -1 <= event.peer < event.size or not (
-            group := self._groups.find("nccl", counter, event, _name)
-        ):
+        group = self._groups.find("nccl", counter, event, _name) if -1 <= event.peer < event.size else None
+        if not group:
             return
         if event.site in events.NCCL_TRANSFERS and event.work in self._open:
             calls = self._open[event.work][group]

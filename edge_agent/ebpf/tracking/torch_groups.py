@@ -15,6 +15,8 @@ from edge_agent.ebpf.tracking.process_groups import MAX_TRANSFERS, GroupMemory, 
 from edge_agent.ebpf.tracking.work_queue import Snapshot, Work, snapshot
 from rankwatch.v1 import events_pb2 as pb
 
+_BLOCKING_WAIT = "ends of NCCL operations are not seen: the job has TORCH_NCCL_BLOCKING_WAIT"
+
 
 @dataclass
 class _State:
@@ -65,16 +67,10 @@ class TorchGroups(ProcessGroups[_State]):
     def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Say where the group stands."""
         now = snapshot(job, address)
-        progress = self._progress(group, state, now)
-        state.previous = now
-        return progress
-
-    def _progress(self, group: Group, state: _State, now: Snapshot) -> GroupProgress:
         state.entered = entered = _entered(group, state, now)
+        previous, state.previous = state.previous, now
         if now.last_enqueued < 0 and now.works is not None and now.collectives + now.transfers > 1:
-            self.groups.notes.add(
-                "ends of NCCL operations are not seen: the job has TORCH_NCCL_BLOCKING_WAIT"
-            )
+            self.groups.notes.add(_BLOCKING_WAIT)
         if now.works is None or now.last_enqueued < 0:
             return GroupProgress(entered)
         completed = min(entered, now.last_enqueued) if now.last_enqueued > now.transfers else entered
@@ -86,7 +82,7 @@ class TorchGroups(ProcessGroups[_State]):
             completed = newest.seq - 1
         partner = 1 - group.membership.group_rank if group.membership.group_size == 2 else -1
         peer = state.peers.get(oldest.seq, partner) if oldest.is_p2p else -1
-        return GroupProgress(entered, completed, peer, _device_queue(oldest, now, state.previous))
+        return GroupProgress(entered, completed, peer, _device_queue(oldest, now, previous))
 
 
 def _entered(group: Group, state: _State, now: Snapshot) -> int:

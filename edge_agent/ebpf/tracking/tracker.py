@@ -22,6 +22,8 @@ _MARKS = {
     Site.GRAPH_LAUNCH: pb.MARK_GRAPH_LAUNCH,
 }
 
+# Unfinished gloo operations, each with the event that began it.
+_Unfinished = dict[int, tuple[Group, Event]]
 # Given a membership and its last collective, returns the number that the job's memory holds now, or -1.
 CounterReader = Callable[[Membership, Event], int]
 
@@ -34,9 +36,9 @@ class Tracker:
         self._nccl = NcclCalls(self._groups)
         self._torch = (TorchGroups(self._groups), Nccl2Groups(self._groups))
         # By work. Sends and receives wait under their thread until their work exists.
-        self._collectives: dict[int, tuple[Group, Event]] = {}
-        self._posted: dict[int, tuple[Group, Event]] = {}
-        self._transfers: dict[int, tuple[Group, Event]] = {}
+        self._collectives: _Unfinished = {}
+        self._posted: _Unfinished = {}
+        self._transfers: _Unfinished = {}
         self._awaited: set[int] = set()
         self._ends_of_waits_unseen = False
         self._marks: list[tuple[pb.Mark.ValueType, int]] = []
@@ -109,9 +111,7 @@ class Tracker:
             each.fill(reading)
         self._groups.flush(reading, clock_offset_ns)
 
-    def _begin(
-        self, unfinished: dict[int, tuple[Group, Event]], work: int, begun: tuple[Group, Event]
-    ) -> None:
+    def _begin(self, unfinished: _Unfinished, work: int, begun: tuple[Group, Event]) -> None:
         if len(unfinished) == _MAX_UNFINISHED:
             self.notes.add(f"over {_MAX_UNFINISHED:,} gloo operations had no end and were forgotten")
             self.interrupt()
