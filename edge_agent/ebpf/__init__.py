@@ -1,1 +1,1 @@
-"""Entry uprobes on a job's own libraries: compiled by BCC, attached to one process at a time."""
+"""Uprobes on the entry of functions in a job's libraries. BCC compiles them, and each watches one process."""

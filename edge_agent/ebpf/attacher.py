@@ -1,4 +1,4 @@
-"""The thread that compiles, reads libraries, attaches and detaches, none of which may hold up a tick."""
+"""The thread that compiles, reads libraries, attaches and detaches, so that no tick waits for these."""
 
 import logging
 import os
@@ -23,7 +23,7 @@ _log = logging.getLogger(__name__)
 
 
 class Attacher:
-    """Works through requests in order."""
+    """Runs requests in order on its own thread. Only `stop` blocks."""
 
     def __init__(self, roots: Roots) -> None:
         self._roots = roots
@@ -33,7 +33,7 @@ class Attacher:
         self._requests: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._requests.put(self._compile)
         self._stopping = False
-        # Nothing until the programs have been compiled, or have failed to be.
+        # None until compiling has succeeded or failed.
         self.health: Health | None = None
         self._thread = threading.Thread(target=self._serve, name="attach", daemon=True)
         self._thread.start()
@@ -72,11 +72,11 @@ class Attacher:
                 session.fail(error, self._closers)
 
     def reconcile(self, session: UprobeSession) -> None:
-        """Bring a session's uprobes in line with what it wants."""
+        """Attach and detach a session's uprobes, to match its last `want`."""
         self._requests.put(partial(self._reconcile, session))
 
     def release(self, sessions: Sequence[UprobeSession]) -> None:
-        """Close sessions, which must not be read again. On a slow kernel, busy uprobes go first."""
+        """Close sessions, which must not be read again. Busy uprobes go first, as the kernel may be slow."""
         for step in (UprobeSession.detach_hot, UprobeSession.close):
             for session in sessions:
                 self._requests.put(partial(step, session, self._closers))

@@ -1,6 +1,6 @@
 """Compiles `uprobes.c` with BCC and prints the programs as JSON.
 
-It is a program of its own: LLVM keeps over 100 MB once it has run, and can abort the process that holds it.
+It runs as a separate process, because LLVM keeps over 100 MB once it has run, and can abort its process.
 """
 
 import importlib.util

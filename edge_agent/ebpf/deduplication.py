@@ -1,7 +1,7 @@
 """Keeps a job from paying twice for a collective that is seen in torch and then again in NCCL.
 
-A uprobe on NCCL fires whoever calls. So one that only torch has hit is detached, and comes back now and then
-to see whether the job has begun to call NCCL itself, as an inference engine inside a trainer does.
+A uprobe on NCCL fires for every caller, so it is detached if only torch has hit it. It is attached again from
+time to time, to see whether the job now calls NCCL directly, as an inference engine in a trainer does.
 """
 
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
 from edge_agent.support.clock import NS_PER_S
 
-# A look lasts a second or two, so it adds some 3% to what the uprobes cost.
+# Each check lasts a second or two, so it adds about 3% to the cost of the uprobes.
 _DETACHED_NS = 60 * NS_PER_S
 # An all-to-all is recognised only while all four are attached.
 _TOGETHER = frozenset((*events.NCCL_TRANSFERS, Site.NCCL_GROUP_START, Site.NCCL_GROUP_END))
@@ -19,7 +19,7 @@ _NCCL_SITES = _TOGETHER | events.NCCL_OPS.keys()
 
 
 class NcclDeduplicator:
-    """Who calls NCCL in one process."""
+    """Tracks who calls NCCL in one process."""
 
     def __init__(self) -> None:
         self._hit_by_torch_ns: dict[int, int] = {}
@@ -27,7 +27,7 @@ class NcclDeduplicator:
         self.direct: set[int] = set()
 
     def without_torch_calls(self, new_events: list[Event], torch_code: Sequence[range]) -> list[Event]:
-        """Return the events, less the calls of NCCL that came from those addresses."""
+        """Return the events, without the NCCL calls that came from `torch_code`."""
         kept = []
         for event in new_events:
             if event.site in _NCCL_SITES:

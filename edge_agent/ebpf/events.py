@@ -1,4 +1,4 @@
-"""The records that `uprobes.c` writes, and the enumerations of torch and NCCL that they quote."""
+"""The records that `uprobes.c` writes, and the enumerations of torch and NCCL that appear in them."""
 
 import struct
 from collections.abc import Iterator
@@ -41,12 +41,12 @@ class Event(NamedTuple):
 
 
 def decode(records: bytes) -> Iterator[Event]:
-    """Return the events of what `RingBuffer.take` gave."""
+    """Decode the records that `RingBuffer.take` returned."""
     return map(Event._make, _RECORD.iter_unpack(records))
 
 
 def name_key(name: bytes) -> int:
-    """Return what `read_name` in `uprobes.c` makes of a group's name."""
+    """Return the number that `read_name` in `uprobes.c` computes from a group's name."""
     if len(name) < 8:
         return int.from_bytes(name, "little")
     key = 0

@@ -1,4 +1,4 @@
-"""The system calls behind a uprobe. Closing a descriptor undoes each, so a killed agent leaves nothing.
+"""The system calls for uprobes. Closing a descriptor undoes each call, so a killed agent leaves nothing.
 
 BCC's own calls would bring LLVM into the agent, and its detach needs tracefs, which containers lack.
 """
@@ -58,7 +58,7 @@ class ArrayMap:
         _bpf(command, "<I4x3Q", self.descriptor, ctypes.addressof(key), ctypes.addressof(self._values), 0)
 
     def read(self) -> list[int]:
-        """Return the numbers as they stand."""
+        """Return the current values."""
         self._transfer(_MAP_LOOKUP)
         return list(self._values)
 
@@ -85,7 +85,7 @@ class RingBuffer:
 
     def take(self) -> bytes:
         """Remove and return the finished records, each behind its header of eight bytes."""
-        # Positions go through a cast view, which moves each in one piece.
+        # A cast view reads and writes each position in one access, so it is never torn.
         with (
             memoryview(self._consumer).cast("Q") as consumed,
             memoryview(self._producer).cast("Q") as produced,
@@ -100,7 +100,6 @@ class RingBuffer:
         return data
 
     def close(self) -> None:
-        """Free the ring."""
         self._consumer.close()
         self._producer.close()
         os.close(self.descriptor)
@@ -135,25 +134,26 @@ def has_links() -> bool:
 
     program = _load(_RETURN_ZERO, {}, _UPROBE_MULTI)
     try:
-        # A folder is never probed. The change that mended the filter also made a negative PID invalid.
+        # A folder cannot take a uprobe. The kernel change that fixed the PID filter also made a negative PID
+        # invalid.
         return refusal(os.getpid()) == errno.EBADF and refusal(-1) == errno.EINVAL
     finally:
         os.close(program)
 
 
 class AttachMethod(NamedTuple):
-    """A way to attach. The kernel closes links side by side, and perf events one at a time at 60 ms each."""
+    """Attaches with BPF links or perf events. Links close in parallel, perf events in turn at 60 ms each."""
 
-    # The kernel's number for uprobe events, or nothing to use links.
+    # The kernel's number for uprobe events, or None to use links.
     perf_source: int | None
 
     def load(self, instructions: bytes, maps: Mapping[int, int]) -> int:
-        """Load a program, putting other maps in the place of those that it was compiled with."""
+        """Load a program, replacing the maps that it was compiled with."""
         return _load(instructions, maps, _UPROBE_MULTI if self.perf_source is None else 0)
 
     def attach(self, program: int, library: int, file_offset: int, pid: int) -> int:
         """Run the program whenever a thread of that one process reaches the offset in the open library."""
-        # To both calls, a PID of zero or less means some other set of processes.
+        # Both system calls read a PID of zero or less as some other set of processes.
         if pid <= 0:
             raise ProcessLookupError(errno.ESRCH, os.strerror(errno.ESRCH))
         path = f"/proc/self/fd/{library}".encode()

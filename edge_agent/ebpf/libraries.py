@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from edge_agent.discovery.job_files import open_job_file, open_regular
 
-# The groups' names are the planner's kinds. Wheels add a hash to the libraries that they bundle.
+# The names of the regex groups are the planner's kinds. Wheels add a hash to the libraries that they bundle.
 _KINDS = re.compile(
     r"(?P<torch>libtorch_cpu)\.so"
     r"|(?P<torch_cuda>libtorch_(?:cuda(?:_cpp|_cu)?|hip))\.so"
@@ -32,7 +32,6 @@ class Mapped(NamedTuple):
 
     @property
     def name(self) -> str:
-        """The file's name."""
         return self.path.rpartition("/")[2]
 
     @property
@@ -42,7 +41,7 @@ class Mapped(NamedTuple):
 
 
 def mapped_libraries(maps: bytes) -> list[Mapped]:
-    """Return the libraries worth probing in the content of /proc/PID/maps."""
+    """Return the libraries that can take uprobes, given the contents of /proc/PID/maps."""
     found: dict[tuple[bytes, bytes], Mapped] = {}
     for start, end, device, inode, raw_path in _CODE_MAPPING.findall(maps):
         path = os.fsdecode(raw_path)
@@ -53,7 +52,7 @@ def mapped_libraries(maps: bytes) -> list[Mapped]:
 
 
 def open_library(process_folder: str, library: Mapped) -> int:
-    """Open the very file that is mapped, even if it has since been replaced or deleted. Raises `OSError`."""
+    """Open the exact file that is mapped, even if it has since been replaced or deleted. Raises `OSError`."""
     with suppress(OSError):
         return open_regular(f"{process_folder}/map_files/{library.addresses}")
     descriptor = open_job_file(f"{process_folder}/root", library.path)

@@ -1,4 +1,4 @@
-"""The words that `uprobes.c`, the reader of libraries and the agent share."""
+"""The definitions that `uprobes.c`, the planner and the agent share."""
 
 import hashlib
 import platform
@@ -7,7 +7,7 @@ from enum import IntEnum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-# What the options of a ProcessGroupNCCL hold as its color, unless it is split from another.
+# The color in the options of a ProcessGroupNCCL that was not split from another group.
 UNSPLIT_COLOR = -2
 # libstdc++'s layout of the unordered_map of deques in which c10d::nccl2 keeps its works: the map's first
 # node, and in a node the deque's first element and its end.
@@ -16,7 +16,7 @@ NCCL2_QUEUE_ENDS = (32, 64)
 
 
 class Site(IntEnum):
-    """A probed function, and in lower case its program in `uprobes.c`.
+    """A function that gets a uprobe. The name in lower case is its program in `uprobes.c`.
 
     Uprobes are attached in this order, so that no start is seen while its end would be missed.
     """
@@ -109,13 +109,13 @@ class Uprobe(NamedTuple):
 
     site: Site
     file_offset: int
-    # The kernel emulates the instruction there. Any other is single-stepped, at several times the cost.
+    # Whether the kernel emulates the instruction there. If not, it single-steps, at several times the cost.
     emulated: bool
 
 
 @dataclass
 class Plan:
-    """What can be probed in one library."""
+    """The uprobes and the structure offsets for one library."""
 
     uprobes: list[Uprobe] = field(default_factory=list)
     offsets: dict[Field, int] = field(default_factory=dict)
@@ -124,6 +124,6 @@ class Plan:
 
 
 def source_digest() -> str:
-    """Identify all that the compiled programs depend on. The kernel's release is no part of it."""
+    """Return a hash of all that the compiled programs depend on. They do not depend on the kernel."""
     sources = (Path(__file__).with_name(name).read_bytes() for name in ("plan.py", "uprobes.c"))
     return hashlib.sha256(platform.machine().encode() + b"".join(sources)).hexdigest()

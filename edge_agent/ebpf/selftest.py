@@ -1,4 +1,4 @@
-"""A uprobe on a function of this very process, to show that uprobes work and what a hit costs."""
+"""A uprobe on a function of this process, to test that uprobes work and to measure a hit's cost."""
 
 import ctypes
 import os
@@ -24,7 +24,7 @@ def _place_of(address: int) -> tuple[str, int]:
 
 @contextmanager
 def trial_uprobe(programs: Programs, site: Site, function: object) -> Iterator[Callable[[], int]]:
-    """Attach a site's program to a ctypes function. Yields a way to count the new hits."""
+    """Attach a site's program to a ctypes function. Yields a function that counts new hits."""
     path, file_offset = _place_of(ctypes.cast(function, ctypes.c_void_p).value or 0)  # type: ignore[arg-type]
     with ExitStack() as resources:
 

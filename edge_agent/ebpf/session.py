@@ -1,4 +1,4 @@
-"""One rank's uprobes: its ring, the programs for each of its libraries, and what is attached."""
+"""One rank's uprobes: its ring buffer, the programs for each of its libraries, and what is attached."""
 
 import os
 import threading
@@ -41,7 +41,7 @@ class _Library:
 
 
 class UprobeSession:
-    """The collector says what it wants and reads; one other thread does the slow work in `reconcile`."""
+    """The collector calls `want`, `take` and `read_counter`. The attacher's thread calls the slow methods."""
 
     def __init__(self, proc: Path, pid: int) -> None:
         self._pid = pid
@@ -53,7 +53,7 @@ class UprobeSession:
         self._code_kib: int | None = None
         self._stale = False
         self._lost = 0
-        # Guards the wish against the moment at which it is granted.
+        # Keeps `want` from changing the request while `reconcile` records that the request is met.
         self._lock = threading.Lock()
         self._paused: frozenset[int] = frozenset()
         # Sites that are detached because their calls are seen elsewhere, and all that ever were.
@@ -64,23 +64,24 @@ class UprobeSession:
         self.group_memory: GroupMemory | None = None
         # The code of libtorch_cuda, and of NCCL, some of whose functions call others.
         self.torch_code: list[range] = []
-        # From when every uprobe has been attached, on the agent's clock.
+        # Since when all uprobes have been attached, on the agent's clock.
         self.watched_since_ns: int | None = None
         # Whether the kernel emulates the instruction, for each site that has a uprobe.
         self.sites: dict[int, bool] = {}
-        # Every site that has had a hit. A uprobe that is never hit costs nothing, and is never shed.
+        # Every site that has had a hit. A uprobe that is never hit costs nothing, so it is never paused.
         self.hot: frozenset[int] = frozenset()
         self.notes: list[str] = []
         # What cannot be seen in NCCL itself.
         self.nccl_notes: list[str] = []
-        # The process's libraries have been looked at.
+        # Whether the process's libraries have been inspected.
         self.inspected = False
         self.failed = False
 
     def want(self, attached: bool, redundant: frozenset[int] = frozenset()) -> bool:
-        """Ask for all uprobes but the resting, or only for the idle ones. Say if `reconcile` has work."""
+        """Ask for all needed uprobes, or only for those never hit. Return whether to call `reconcile`."""
         paused = frozenset() if attached else self.hot
-        # Reading the maps takes milliseconds and a lock that the job needs, so it waits for new code.
+        # Reading the maps takes milliseconds and a lock that the job needs, so do it only when code was
+        # loaded.
         try:
             code_kib = procfs.field(procfs.read(f"{self._folder}/status"), b"VmLib:")
         except OSError:
@@ -187,7 +188,7 @@ class UprobeSession:
     def _detach(self, chosen: Callable[[Uprobe], bool], closers: Executor) -> None:
         for library in self._libraries:
             for uprobe in list(filter(chosen, library.attached)):
-                # The kernel removes the breakpoint and then waits tens of milliseconds for stragglers.
+                # The kernel removes the breakpoint and then waits tens of milliseconds for hits in progress.
                 closers.submit(os.close, library.attached.pop(uprobe))
 
     def _give_up(self, library: _Library, error: OSError, closers: Executor) -> None:
@@ -197,7 +198,7 @@ class UprobeSession:
         self._list_sites()
 
     def fail(self, error: Exception, closers: Executor) -> None:
-        """Give this rank up, after an error that `reconcile` did not expect."""
+        """Stop watching this rank, after an error that `reconcile` did not expect."""
         self._detach(lambda _: True, closers)
         self.notes.append(f"cannot attach uprobes to process {self._pid}: {type(error).__name__}: {error}")
         self.watched_since_ns, self.failed = None, True

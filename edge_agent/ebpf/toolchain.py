@@ -22,7 +22,7 @@ _COMPILED = Path(__file__).with_name("compiled.json")
 
 
 class UnavailableError(Exception):
-    """Uprobes cannot be had. The message says what is missing and how to mend it."""
+    """Uprobes are not available. The message says what is missing and how to fix it."""
 
 
 class Programs(NamedTuple):
@@ -62,7 +62,7 @@ def compile_programs(roots: Roots) -> Programs:
     """Check that this machine can run the programs, and compile them."""
     if platform.machine() not in kernel.SYSTEM_CALLS:
         raise UnavailableError(f"uprobes need x86-64 or aarch64, and this is {platform.machine()}")
-    # The kernel takes PIDs in the caller's own numbering, and here they would name other processes.
+    # The kernel reads PIDs in the caller's namespace, where PIDs from this /proc would name other processes.
     if procfs.link(f"{roots.proc}/self") != str(os.getpid()):
         raise UnavailableError(f"{roots.proc} is of another PID namespace: run the agent with hostPID")
     try:

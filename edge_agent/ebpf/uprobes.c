@@ -1,5 +1,5 @@
-// Entry uprobes only: a return uprobe on a frame that an exception crosses aborts the job.
-// They read the job's memory and never write to it. SITE_*, FIELD_* and FIELDS come from plan.py.
+// Only entry uprobes: a return uprobe aborts the job if an exception unwinds through its frame. The programs
+// read the job's memory and never write to it. SITE_*, FIELD_* and FIELDS come from plan.py.
 
 // As `Event` in events.py.
 struct event {
@@ -26,7 +26,7 @@ struct layout {
     u64 offsets[FIELDS];
 };
 
-// The agent puts maps of its own in the place of these two, for each process.
+// The agent replaces these two maps with its own, for each process.
 BPF_ARRAY(layouts, struct layout, 1);
 BPF_RINGBUF_OUTPUT(events, 1);
 
@@ -106,7 +106,7 @@ static __always_inline void read_membership(struct event *event, u64 address, u6
     event->size = both >> 32;
 }
 
-// Up to seven characters as they are, more as a hash with its top bit set, and 0 for what is no text.
+// Up to seven characters as they are, more as a hash with its top bit set, and 0 if it is not text.
 // In both of libstdc++'s ABIs a string starts with a pointer to its characters.
 static __always_inline u64 read_name(u64 string) {
     u64 words[NAME_WORDS] = {};

@@ -1,4 +1,4 @@
-"""Follows a function's arguments through its machine code, to learn which members of them it touches.
+"""Data-flow analysis of a function's machine code, to learn which members of its arguments it touches.
 
 It knows moves, additions, loads and stores, and what is kept on the stack. Any other instruction makes what
 it writes unknown, so code that it does not understand gives no answer rather than a wrong one.
@@ -16,12 +16,12 @@ from capstone import arm64, x86
 
 # Paths that join may carry different values. This many are followed past any one instruction.
 _MAX_VISITS = 8
-# Those that find no register come on the stack.
+# Arguments that do not fit in registers are passed on the stack.
 _MAX_ARGUMENTS = 12
 
 
 class Value(NamedTuple):
-    """A constant added to something: an argument by its number, the content of an address, or a word."""
+    """An offset from an origin: an argument's number, an address's contents, or a name such as "stack"."""
 
     origin: "int | Value | str"
     offset: int = 0
@@ -92,7 +92,7 @@ class _Machine(ABC):
 
     @abstractmethod
     def effect(self, instruction: Any) -> dict[int, Value]:
-        """Note the instruction's facts, and return the values that are known of those that it writes."""
+        """Record the instruction's facts, and return the known values of the registers that it writes."""
 
     @abstractmethod
     def successors(self, instruction: Any) -> list[int]:

@@ -1,4 +1,4 @@
-"""Functions of a shared library, by name."""
+"""Finds the functions of a shared library by name."""
 
 import mmap
 import re
@@ -38,7 +38,7 @@ class Library:
         ]
 
     def function(self, pattern: str) -> Function | None:
-        """Return the one function whose symbol matches, or nothing if there is none or several."""
+        """Return the one function whose symbol matches, or None if there is none or several."""
         wanted = re.compile(pattern.encode() + b"\0")
         for symbols, strings in self._tables:
             start = strings.sh_offset

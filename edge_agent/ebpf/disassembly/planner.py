@@ -1,7 +1,7 @@
-"""Works out from a library's own code where to put uprobes and where its structures keep what is read.
+"""Works out from a library's code where to put uprobes, and the offsets of the members that they read.
 
-It is a program of its own, with the library as its standard input, so that a malformed file cannot harm
-the agent and the disassembler stays out of its memory.
+It runs as a separate process, with the library as its standard input, so that a malformed file cannot harm
+the agent and the disassembler stays out of the agent's memory.
 """
 
 import dataclasses
@@ -112,14 +112,15 @@ class _Planner:
         start = len(_ENDBR64) if function.code.startswith(_ENDBR64) else 0
         opcode = function.code[start : start + 2].removeprefix(b"\x41")[:1]
         emulated = machine == "EM_X86_64" and b"\x50" <= opcode <= b"\x57"
-        # This one may first return if the group has been shut down. It needs only its two arguments.
+        # `workEnqueue` may return before its first push, if the group was shut down. Its uprobe needs only
+        # two arguments, so it can go on a later push.
         pushes = trace(machine, function.code).early_pushes if site == Site.TORCH_ENQUEUE else ()
         if pushes:
             start, emulated = min(pushes), True
         self.plan.uprobes.append(Uprobe(site, function.file_offset + (start if emulated else 0), emulated))
 
     def _add_uprobes(self, symbols: list[tuple[Site, str]], what: str) -> bool:
-        """Probe all of the functions or none."""
+        """Add uprobes on all of the functions, or on none."""
         found = [(site, each) for site, pattern in symbols if (each := self._library.function(pattern))]
         if len(found) < len(symbols):
             self.plan.notes.append(f"{what} are off: a function that they need is missing")
@@ -204,7 +205,7 @@ class _Planner:
         return True
 
     def _nccl_counters(self) -> set[int]:
-        """Return the offsets that NCCL raises for each collective: atomically, or in 2.26 plainly."""
+        """Return the offsets that NCCL increments for each collective: atomically, or in 2.26 plainly."""
         facts = self._facts(r"_Z27ncclProfilerStartTaskEvents\w+")
         raised = facts.atomic
         # Releases before 2.26, which lack this function, count only while a profiler plugin is loaded.
@@ -236,7 +237,7 @@ class _Planner:
             function = self._library.function(symbol)
             if function and not (site == Site.NCCL_BCAST and len(function.code) < _FORWARDER_BYTES):
                 self._add_uprobe(site, function)
-            # Newer ones have a twin of each, with one more argument at the end.
+            # Newer releases have a variant of each, with one more argument at the end.
             if function := self._library.function(symbol + "Config"):
                 self._add_uprobe(site, function)
 
@@ -266,7 +267,7 @@ def plan_for(file: BinaryIO, kind: str) -> Plan:
 
 
 def _confine() -> None:
-    """Give up root and bound the heap: the file is a job's own. Nothing may be imported after this."""
+    """Give up root and limit the heap, because the job controls the file. Import nothing after this."""
     with suppress(ValueError):  # The limit is lower already.
         resource.setrlimit(resource.RLIMIT_DATA, (_MAX_HEAP_BYTES, _MAX_HEAP_BYTES))
     with suppress(OSError):  # Not root, or in a user namespace that has no other user.

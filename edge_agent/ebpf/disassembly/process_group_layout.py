@@ -1,6 +1,6 @@
 """Derives where torch's ProcessGroupNCCL and its works keep their members, from libtorch_cuda's own code.
 
-Most offsets must show in two functions, so that a change in one of them gives no answer, not a wrong one.
+Most offsets must appear in two functions, so that a change in one of them gives no answer, not a wrong one.
 """
 
 from collections.abc import Callable, Iterable

@@ -18,7 +18,7 @@ _COLUMNS = ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")
 
 @dataclass(eq=False)
 class Group:
-    """A membership, and its rows that have not been handed over."""
+    """A membership, and its rows that have not been flushed yet."""
 
     membership: Membership
     # Its latest numbered collective, and whether the uprobes have been on ever since.
@@ -56,11 +56,11 @@ class Groups:
     def find(
         self, source: str, counter: str, event: Event, name_of: Callable[[Event], str] = _short_name
     ) -> Group | None:
-        """Return the event's group, or nothing if it fails a check."""
+        """Return the event's group, or None if it fails a check."""
         # Only for torch can two groups of a process have one name, when both are parts of splits.
         key = (source, counter, event.name, event.rank, event.size, event.address if source == "torch" else 0)
         if key not in self._groups:
-            # NCCL itself turns away a null communicator, which says nothing about the layout.
+            # NCCL itself rejects a null communicator, which says nothing about the layout.
             if source in self._disabled or not event.address:
                 return None
             name = name_of(event) if event.name else ""
@@ -94,7 +94,7 @@ class Groups:
         return source not in self._disabled
 
     def disable(self, source: str, reason: str) -> None:
-        """Turn a source off for good."""
+        """Turn a source off permanently."""
         self._disabled.add(source)
         for group in self:
             if group.membership.source == source:

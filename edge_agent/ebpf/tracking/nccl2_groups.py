@@ -18,7 +18,7 @@ from edge_agent.ebpf.tracking.groups import Group
 from edge_agent.ebpf.tracking.process_groups import MAX_TRANSFERS, GroupMemory, ProcessGroups, add_transfers
 from rankwatch.v1 import events_pb2 as pb
 
-# By the first eight characters of a work's name. Others, such as the end of a coalescing block, are no rows.
+# By the first eight characters of a work's name. Others, such as the end of a coalescing block, get no row.
 _OPS = {
     int.from_bytes(name[:8], "little"): op
     for op, names in (
@@ -37,7 +37,7 @@ _OPS = {
 }
 # WorkNCCL::WorkStatus.
 _NOT_STARTED, _IN_PROGRESS = 0, 1
-# More streams than a job has. A walk that finds more has lost its way.
+# More streams than any job has. A walk that finds more is following stale pointers.
 _MAX_STREAMS = 128
 # A work that has not started for this many ticks has been looked at by the watchdog.
 _TICKS_TO_BE_SURE = 3
@@ -55,7 +55,7 @@ class _State:
     posted: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_TRANSFERS))
     # The work that has begun and is not yet queued, with its sends and receives.
     begun: tuple[Event, list[Event]] | None = None
-    # By the number and address of a queued work: nothing for a collective, else its one peer or -1.
+    # By the number and address of a queued work: None for a collective, else its one peer or -1.
     peers: dict[tuple[int, int], int | None] = field(default_factory=dict)
     has_transfers: bool = False
     oldest: _Work | None = None
@@ -64,19 +64,17 @@ class _State:
 
 
 class Nccl2Groups(ProcessGroups[_State]):
-    """One rank's process groups of this kind."""
+    """One rank's groups of c10d::nccl2."""
 
     new_state = _State
 
     def interrupt(self) -> None:
-        """Say that events were missed."""
         for _, state in self.states.values():
             state.posted.clear()
             state.peers.clear()
             state.begun = None
 
     def take(self, group: Group, state: _State, event: Event) -> None:
-        """Take in a call."""
         if event.site == Site.NCCL2_BEGIN:
             state.begun = event, list(state.posted)
             state.posted.clear()
@@ -105,7 +103,6 @@ class Nccl2Groups(ProcessGroups[_State]):
             group.rows[-1] = (*group.rows[-1][:-1], group.rows[-1][-1] + size)
 
     def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
-        """Say where the group stands."""
         counter = job.memory.word(address + job.offsets[Field.NCCL2_COUNTER])
         # The counter also counts what is captured into a graph.
         entered = group.last.seq if group.last and group.current and group.last.seq <= counter else counter
@@ -136,7 +133,7 @@ class Nccl2Groups(ProcessGroups[_State]):
 
 
 def _oldest_works(job: GroupMemory, group: int) -> list[_Work] | None:
-    """Return the first work of each stream's queue, or nothing if they changed while they were read."""
+    """Return the first work of each stream's queue, or None if they changed while they were read."""
     memory, offsets = job.memory, job.offsets
     works: list[_Work] = []
     with suppress(OSError):

@@ -9,10 +9,10 @@ from edge_agent.ebpf.tracking.groups import Group, Groups
 from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as pb
 
-# NCCL counts each of these by itself, and takes the size of one rank's share for the second set.
+# NCCL has a counter for each of `_COUNTED`. For `_PER_RANK`, its size argument is one rank's share.
 _COUNTED = (pb.OP_ALL_REDUCE, pb.OP_ALL_GATHER, pb.OP_REDUCE_SCATTER, pb.OP_BROADCAST, pb.OP_REDUCE)
 _PER_RANK = (pb.OP_ALL_GATHER, pb.OP_REDUCE_SCATTER, pb.OP_ALL_TO_ALL)
-# A stage of a pipeline talks to itself never, and to this many others at most.
+# A pipeline stage never sends to itself, and has at most this many peers.
 _NEIGHBOURS = 2
 # Bounds on what is held while group calls are open.
 _MAX_THREADS, _MAX_CALLS = 1024, 1 << 16
@@ -38,11 +38,11 @@ class NcclCalls:
         self._open: dict[int, dict[Group, list[Event]]] = {}
 
     def interrupt(self) -> None:
-        """Say that events were missed."""
+        """Forget the open group calls, because events were missed."""
         self._open.clear()
 
     def add_boundary(self, event: Event) -> None:
-        """Take in ncclGroupStart or ncclGroupEnd. Either ends the thread's run of sends and receives."""
+        """Handle ncclGroupStart or ncclGroupEnd. Either ends the thread's run of sends and receives."""
         for group, calls in self._open.pop(event.work, {}).items():
             if _is_all_to_all(calls):
                 size = sum(events.nccl_bytes(call) for call in calls if call.site == Site.NCCL_SEND)
@@ -55,7 +55,7 @@ class NcclCalls:
             self._open[event.work] = defaultdict(list)
 
     def add(self, event: Event) -> None:
-        """Take in a collective, a send or a receive."""
+        """Handle a collective, a send or a receive."""
         op = events.NCCL_OPS[event.site]
         counter = pb.Op.Name(op).removeprefix("OP_").lower() if op in _COUNTED else "uncounted"
         group = self._groups.find("nccl", counter, event, _name) if -1 <= event.peer < event.size else None

@@ -62,7 +62,10 @@ def add_transfers(group: Group, calls: Iterable[Event], time_ns: int) -> int:
 
 
 class ProcessGroups(ABC, Generic[_State]):
-    """One rank's process groups of one implementation."""
+    """One rank's process groups of one implementation.
+
+    `Tracker` calls every method on the collector's thread, during a tick. None may wait for the job.
+    """
 
     new_state: Callable[[], _State]
 
@@ -81,18 +84,18 @@ class ProcessGroups(ABC, Generic[_State]):
 
     @abstractmethod
     def interrupt(self) -> None:
-        """Say that events were missed."""
+        """Forget the calls in progress, because events were missed."""
 
     @abstractmethod
     def take(self, group: Group, state: _State, event: Event) -> None:
-        """Take in a call whose group has passed its checks."""
+        """Handle a call whose group has passed its checks."""
 
     @abstractmethod
     def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
-        """Say where the group at that address stands. May raise `OSError`."""
+        """Read the progress of the group at `address`, once a tick. May raise `OSError`."""
 
     def add(self, event: Event) -> None:
-        """Take in a call."""
+        """Handle an event of one of this implementation's sites."""
         if event.failed:
             self.groups.disable(SOURCE, "a work does not agree with its group")
         try:
@@ -106,7 +109,7 @@ class ProcessGroups(ABC, Generic[_State]):
             self.take(group, self.states[group][1], event)
 
     def fill(self, reading: RankReading) -> None:
-        """Say where each group stands, and forget those that have been destroyed."""
+        """Add each group's progress to the reading, and forget the groups that were destroyed."""
         for group, (origin, state) in self.states.items():
             try:
                 if self.job and not group.gone:

@@ -30,17 +30,15 @@ class _State:
 
 
 class TorchGroups(ProcessGroups[_State]):
-    """One rank's process groups of this kind."""
+    """One rank's groups of the class ProcessGroupNCCL."""
 
     new_state = _State
 
     def interrupt(self) -> None:
-        """Say that events were missed."""
         for _, state in self.states.values():
             state.posted.clear()
 
     def take(self, group: Group, state: _State, event: Event) -> None:
-        """Take in a call."""
         if event.site == Site.TORCH_BARRIER:
             state.barrier_seq = event.seq + 1
         elif event.site != Site.TORCH_ENQUEUE:
@@ -56,7 +54,8 @@ class TorchGroups(ProcessGroups[_State]):
 
     @staticmethod
     def _add_transfers(group: Group, state: _State, work: Event) -> None:
-        # The first call of a work finds the counter one short. Calls before it were captured, or failed.
+        # The first call of a work sees the counter one too low. Earlier calls were captured into a graph, or
+        # failed.
         calls = [call for call in state.posted if call.seq == work.seq - 1][-1:]
         calls += [call for call in state.posted if call.seq == work.seq]
         state.posted.clear()
@@ -65,7 +64,6 @@ class TorchGroups(ProcessGroups[_State]):
             del state.peers[next(iter(state.peers))]
 
     def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
-        """Say where the group stands."""
         now = snapshot(job, address)
         state.entered = entered = _entered(group, state, now)
         previous, state.previous = state.previous, now
@@ -95,7 +93,7 @@ def _entered(group: Group, state: _State, now: Snapshot) -> int:
         return max(now.last_enqueued, seen)
     if group.current:
         return seen
-    # With nothing queued since, only a capture can have moved the counter.
+    # If nothing was queued since the last tick, only a graph capture can have moved the counter.
     if state.previous and 0 <= now.last_enqueued == state.previous.last_enqueued:
         unchanged = now.last_enqueued != now.collectives and now.transfers == state.previous.transfers
         if unchanged:
@@ -104,7 +102,7 @@ def _entered(group: Group, state: _State, now: Snapshot) -> int:
 
 
 def _device_queue(oldest: Work, now: Snapshot, previous: Snapshot | None) -> pb.DeviceQueue.ValueType:
-    """Say how far the GPU is. The watchdog keeps only the highest number that it has seen start."""
+    """Return how far the GPU is. The watchdog keeps only the highest number that it has seen start."""
     if not oldest.timed:
         return pb.DEVICE_QUEUE_PENDING
     if now.last_started == oldest.seq > (now.collectives if oldest.is_p2p else now.transfers):

@@ -64,23 +64,23 @@ class Tracker:
         return any(each.working for each in self._torch)
 
     def read_groups_in(self, job: GroupMemory | None) -> None:
-        """Say where the job's process groups can be read, once that is known."""
+        """Set where the job's process groups can be read, once that is known."""
         for each in self._torch:
             each.job = job
 
     def forget_nccl_calls(self) -> None:
-        """Drop the groups that only NCCL's own calls have shown. Their numbers would stand still."""
+        """Drop the groups seen only in NCCL's own calls, whose numbers would no longer advance."""
         for group in self._groups:
             group.gone |= group.membership.source == "nccl"
 
     def add(self, new_events: Iterable[Event]) -> None:
-        """Take in events, in the order of the ring."""
+        """Handle events, in the order of the ring buffer."""
         for event in new_events:
             if handler := self._handlers.get(event.site):
                 handler(event)
 
     def interrupt(self) -> None:
-        """Say that events were missed: what is under way may end unseen."""
+        """Forget the operations in progress, because events were missed and their ends may be among them."""
         for unfinished in (self._collectives, self._posted, self._transfers, self._awaited):
             unfinished.clear()
         self._nccl.interrupt()
@@ -90,7 +90,7 @@ class Tracker:
             group.current = group.ends_seen = False
 
     def fill(self, reading: RankReading, clock_offset_ns: int, read_counter: CounterReader) -> None:
-        """Hand over what has ended, and say where each group stands."""
+        """Add the finished operations, the marks and each group's progress to the reading."""
         reading.marks += [(mark, time_ns + clock_offset_ns) for mark, time_ns in self._marks]
         self._marks.clear()
         oldest: dict[Group, int] = {}

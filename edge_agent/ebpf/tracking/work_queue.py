@@ -11,7 +11,7 @@ from edge_agent.ebpf.tracking.process_groups import GroupMemory
 
 # A node of a std::list has two links before its value.
 _LINK_BYTES = 16
-# How many sends and receives are passed over on the way to the oldest collective.
+# How many sends and receives are skipped on the way to the oldest collective.
 _MAX_WORKS = 256
 # The list changes for some milliseconds in each 100.
 _TRIES = 3
@@ -35,13 +35,13 @@ class Snapshot(NamedTuple):
     # Of either counter, or -1.
     last_enqueued: int = -1
     last_started: int = -1
-    # The oldest works, up to the first collective. Nothing if the list could not be read.
+    # The oldest works, up to the first collective. None if the list could not be read.
     works: list[Work] | None = None
     locked: bool = True
 
 
 def snapshot(job: GroupMemory, group: int) -> Snapshot:
-    """Return the state. Read in this order, a work up to `last_enqueued` is in the list or has ended."""
+    """Read the group's state. In this order of reads, a work up to `last_enqueued` is listed or has ended."""
     memory, offsets = job
     counters = group + offsets[Field.TORCH_COUNTERS]
     if Field.TORCH_STATUS not in offsets:
