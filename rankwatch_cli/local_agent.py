@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING, Any
 
 import typer
 
+from rankwatch._internal.security.secrets import variable_of
 from rankwatch.errors import RankwatchError
 from rankwatch_cli import main
 from rankwatch_cli.commands.agent import command as agent_command
 from rankwatch_cli.options.groups import flattened
 from rankwatch_cli.options.security import ClientOptions, ServerOptions
-from rankwatch_cli.options.settings import variable_of
 
 _PR_SET_PDEATHSIG = 1
 _FIRST_PAUSE_S = 1.0

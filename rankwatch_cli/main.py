@@ -34,18 +34,14 @@ def _command_names() -> list[str]:
     return sorted(module.name.replace("_", "-") for module in pkgutil.iter_modules(commands.__path__))
 
 
-def _module_name(command: str) -> str:
-    return command.replace("-", "_")
-
-
 def _listing(name: str) -> TyperCommand:
     """Return the command's line for `--help`, without importing it: its extra may be missing."""
-    source = resources.files(commands).joinpath(f"{_module_name(name)}.py").read_text(encoding="utf-8")
+    source = resources.files(commands).joinpath(f"{name.replace('-', '_')}.py").read_text(encoding="utf-8")
     return TyperCommand(name, help=(ast.get_docstring(ast.parse(source)) or "").partition("\n")[0])
 
 
 def _load(name: str) -> Any:
-    app = command = importlib.import_module(f"{commands.__name__}.{_module_name(name)}").command
+    app = command = importlib.import_module(f"{commands.__name__}.{name.replace('-', '_')}").command
     if not isinstance(command, typer.Typer):
         app = typer.Typer(add_completion=False)
         app.command(name)(flattened(command))
@@ -96,7 +92,6 @@ def _extra_with(module: str, command: str) -> str | None:
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Run a command line and return its exit status."""
     try:
         status = typer.main.get_command(_app).main(list(arguments), "rankwatch", standalone_mode=False)
     except RankwatchError as error:

@@ -81,7 +81,6 @@ class Service:
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
 
     def say(self, message: str) -> None:
-        """Print a message on standard error."""
         print(f"rankwatch {self.name}: {plain(message)}", file=sys.stderr, flush=True)
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:

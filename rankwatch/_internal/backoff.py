@@ -16,7 +16,6 @@ class Backoff:
         self._longest_s = longest_s
 
     async def wait(self) -> None:
-        """Pause after a failure."""
         pause_s, self._next_s = self._next_s, min(2 * self._next_s, self._longest_s)
         await asyncio.sleep(pause_s * random.uniform(0.5, 1))
 

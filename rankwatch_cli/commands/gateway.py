@@ -9,7 +9,6 @@ from rankwatch_cli.service import Service, run_service
 from rankwatch_cli.wiring.captures import RelayOptions, add_relay
 from rankwatch_cli.wiring.gateway import add_gateway, open_port
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect
-from rankwatch_cli.wiring.services import add_otlp
 
 
 def command(
@@ -27,8 +26,7 @@ def command(
         cluster = await connect(service, kafka, kafka_options)
         port = GrpcPort(service.guard)
         relay = add_relay(service, port, relay_options, cluster)
-        add_gateway(service, port, KafkaStore(cluster.producer), relay)
-        add_otlp(service, port, KafkaSpanStore(cluster.producer))
+        add_gateway(service, port, KafkaStore(cluster.producer), KafkaSpanStore(cluster.producer), relay)
         await open_port(service, port, grpc)
 
     run_service("gateway", http, security.guard(), assemble)

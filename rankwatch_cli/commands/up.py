@@ -19,7 +19,7 @@ from rankwatch_cli.wiring.influx import InfluxOptions, add_influx
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect
 from rankwatch_cli.wiring.processor import add_kafka_processor, add_local_processor
 from rankwatch_cli.wiring.response import ResponseOptions, add_response, add_webhook
-from rankwatch_cli.wiring.services import add_otlp, add_services
+from rankwatch_cli.wiring.services import add_services
 from sinks.base import Fanout
 
 
@@ -61,8 +61,7 @@ def command(
             store = processor = await add_local_processor(service, data_dir, sink, policy)
             add_response(service, data_dir, response_options, history, captures, processor)
         port = GrpcPort(service.guard)
-        add_gateway(service, port, store, add_local_relay(service, port, captures, cluster))
-        add_otlp(service, port, services.spans)
+        add_gateway(service, port, store, services.spans, add_local_relay(service, port, captures, cluster))
         await open_port(service, port, grpc)
         if not no_agent:
             arguments = [f"--gateway={port.private_target}", f"--data-dir={data_dir}"]

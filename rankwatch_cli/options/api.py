@@ -15,8 +15,6 @@ _TIMEOUT_S = 30.0
 
 @dataclass(frozen=True)
 class ApiOptions(ClientOptions):
-    """Where the API is, and how to connect to it."""
-
     http: Annotated[str, option("Where `up` or `console` serves HTTP. It may be a URL.", "H:P")] = (
         DEFAULT_HTTP
     )

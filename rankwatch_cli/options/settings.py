@@ -9,12 +9,8 @@ import typer
 from typer.core import TyperGroup, TyperOption
 
 from rankwatch._internal.io.text import read_toml
+from rankwatch._internal.security.secrets import variable_of
 from rankwatch.errors import RankwatchError
-
-
-def variable_of(flag: str) -> str:
-    """Return the environment variable of a flag such as `data-dir`."""
-    return "RANKWATCH_" + flag.upper().replace("-", "_")
 
 
 def bind(command: Any, name: str, command_names: Collection[str]) -> None:

@@ -16,7 +16,6 @@ _INNER_FRAMES, _MAX_FRAMES = 5, 15
 
 
 def print_dump(console: Console, folder: Path) -> None:
-    """Print the dumps in a capture's folder."""
     console.print()
     print_groups(console, group_dumps(map(read_json_dump, sorted(folder.glob("*/stacks.json")))))
 

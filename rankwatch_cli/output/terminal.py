@@ -45,7 +45,6 @@ def new_console(*, stderr: bool = False) -> Console:
 
 
 def print_json(document: object) -> None:
-    """Print the one document of a `--json` command."""
     print(json.dumps(document, indent=2, allow_nan=False))
 
 
@@ -69,7 +68,6 @@ def print_table(
 
 
 def print_anomalies(console: Console, anomalies: Iterable[Anomaly]) -> None:
-    """Print each anomaly, or say that there is none."""
     listed = list(anomalies)
     for anomaly in listed:
         print_anomaly(console, anomaly)
@@ -78,7 +76,6 @@ def print_anomalies(console: Console, anomalies: Iterable[Anomaly]) -> None:
 
 
 def print_anomaly(console: Console, anomaly: Anomaly) -> None:
-    """Print an anomaly: its verdict, place, time and advice."""
     is_open = anomaly.state == State.OPEN
     colour = _COLOURS.get(anomaly.severity, "default") if is_open else "green"
     cause = "" if anomaly.cause in ("", Cause.UNKNOWN) else f" ({anomaly.cause})"

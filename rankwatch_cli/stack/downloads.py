@@ -63,7 +63,6 @@ def fetch(maven_url: str) -> Programs:
 
 
 def find_java() -> str:
-    """Return a Java that can run Kafka."""
     home = os.environ.get("JAVA_HOME")
     for java in filter(None, (home and shutil.which(f"{home}/bin/java"), shutil.which("java"))):
         version = re.search(r'version "(\d+)', _run([java, "-version"]).stdout)

@@ -48,7 +48,6 @@ class Server:
 
     @property
     def address(self) -> str:
-        """The address that a client connects to."""
         return f"{'' if self.name == 'kafka' else 'http://'}127.0.0.1:{self.port}"
 
 

@@ -35,8 +35,6 @@ _option = options_in("Captures")
 
 @dataclass(frozen=True)
 class CaptureOptions:
-    """What the console keeps."""
-
     captures_mb: Annotated[
         int, _option("Disk for captures. When it is full, the oldest are deleted.", "MB", min=1)
     ] = Limits.disk_bytes // _MB

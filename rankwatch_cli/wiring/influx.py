@@ -24,8 +24,6 @@ _option = options_in("InfluxDB")
 
 @dataclass(frozen=True)
 class InfluxOptions:
-    """Where InfluxDB is, and how to log in to it."""
-
     influx: Annotated[str | None, _option("Also write results to this InfluxDB.", "URL")] = None
     influx_database: Annotated[str, _option("The database, or on 2.x the bucket.", "NAME")] = DATABASE
     influx_retention_days: Annotated[

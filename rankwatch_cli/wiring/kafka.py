@@ -30,8 +30,6 @@ _option = options_in("Kafka")
 
 @dataclass(frozen=True)
 class KafkaOptions:
-    """How to log in to Kafka."""
-
     kafka_tls: Annotated[bool, _option("Use TLS, trusting the system's authorities.", name="--kafka-tls")] = (
         False
     )

@@ -37,8 +37,6 @@ from web_console.silences.store import open_silences
 
 
 class WebhookFormat(StrEnum):
-    """The format of a webhook message."""
-
     JSON = "json"
     SLACK = "slack"
 

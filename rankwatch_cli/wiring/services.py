@@ -1,15 +1,12 @@
-"""Sets up the monitoring of inference servers: taking OTLP, counting spans, and serving the figures."""
+"""Sets up the monitoring of inference servers: counting their spans, and serving the figures."""
 
 import asyncio
 import contextlib
 import functools
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-from ingest_gateway.otlp.exports import KafkaSpanStore, Receiver, SpanStore
-from ingest_gateway.otlp.grpc_service import add_otlp_services
-from ingest_gateway.otlp.http_routes import otlp_router
-from ingest_gateway.server import GrpcPort
+from ingest_gateway.otlp.exports import KafkaSpanStore, SpanStore
 from rankwatch._internal.captures.model import Capture
 from rankwatch._internal.metrics import services as metrics
 from rankwatch_cli.service import Service
@@ -19,10 +16,12 @@ from sinks.base import Sink
 from sinks.kafka.services import follow_windows, received_spans
 from sinks.store.services import ServiceStore, open_services
 from stream_processors.spans.local import LocalSpans
-
-if TYPE_CHECKING:
-    from web_console.captures.service import Captures
-    from web_console.services.recent import SpanSource
+from web_console.captures.service import Captures
+from web_console.services.exports import ServiceSeries, feed_influx
+from web_console.services.gpus import GpuWatch
+from web_console.services.recent import RecentRequests, SpanSource
+from web_console.services.routes import services_router
+from web_console.services.views import ServiceViews
 
 _PRUNE_INTERVAL_S = 60
 
@@ -36,24 +35,10 @@ class Services(NamedTuple):
     spans: SpanStore
 
 
-def add_otlp(service: Service, port: GrpcPort, spans: SpanStore) -> None:
-    """Take OTLP on the gRPC port, once it is open, and over HTTP."""
-    receiver = Receiver(spans, service.registry)
-    add_otlp_services(port, receiver)
-    service.app.include_router(otlp_router(receiver))
-
-
 async def add_services(
-    service: Service, data_dir: Path, influx: InfluxOptions, cluster: Cluster | None, captures: "Captures"
+    service: Service, data_dir: Path, influx: InfluxOptions, cluster: Cluster | None, captures: Captures
 ) -> Services:
     """Keep and serve the services' figures, and add requests to captures. Without Kafka, count spans too."""
-    # These import the analysis of profiles, which a gateway and a processor do not need.
-    from web_console.services.exports import ServiceSeries, feed_influx
-    from web_console.services.gpus import GpuWatch
-    from web_console.services.recent import RecentRequests
-    from web_console.services.routes import services_router
-    from web_console.services.views import ServiceViews
-
     drops = metrics.SERVICE_DROPS.counter(service.registry)
     store = service.parts.enter_context(open_services(data_dir, drops))
     spans, source = _feed(service, store, cluster)
@@ -74,7 +59,7 @@ async def add_services(
     return Services(gpus, spans)
 
 
-def _feed(service: Service, store: ServiceStore, cluster: Cluster | None) -> tuple[SpanStore, "SpanSource"]:
+def _feed(service: Service, store: ServiceStore, cluster: Cluster | None) -> tuple[SpanStore, SpanSource]:
     if cluster:
         service.spawn(follow_windows(cluster.brokers, store))
         return KafkaSpanStore(cluster.producer), functools.partial(received_spans, cluster.brokers)

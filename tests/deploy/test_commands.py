@@ -13,8 +13,7 @@ import pytest
 import yaml
 
 from rankwatch._internal.security.rights import Tokens
-from rankwatch._internal.security.secrets import Secret
-from rankwatch_cli.options.settings import variable_of
+from rankwatch._internal.security.secrets import Secret, variable_of
 from scripts.fetch_test_programs import find
 from scripts.write_config_doc import commands
 from tests.deploy.cluster import CHART, DEPLOY, helm

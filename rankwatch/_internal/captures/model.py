@@ -162,7 +162,6 @@ class RankCapture:
 
     @property
     def finished(self) -> bool:
-        """Whether it is in a final state."""
         return self.state.is_outcome
 
 
@@ -191,7 +190,6 @@ class Capture:
 
     @property
     def finished(self) -> bool:
-        """Whether it is in a final state."""
         return self.state not in (CaptureState.LOCATING, CaptureState.RUNNING)
 
     @property

@@ -46,7 +46,6 @@ def target_of(request: CaptureRequest) -> Target:
 
 
 def most_ranks(request: CaptureRequest) -> int:
-    """Return how many processes a request may cover."""
     return MAX_DUMPED_RANKS if request.dump else MAX_RANKS
 
 

@@ -77,7 +77,6 @@ class Numbers:
                 return
 
     def decimal(self, cell: str) -> Decimal:
-        """Return a number exactly."""
         text = _tidy(cell)
         marks = _possible_marks(text)
         if not marks:

@@ -49,7 +49,6 @@ class Source(ABC):
 
     @cached_property
     def head(self) -> str:
-        """The first bytes as text."""
         return open_text(self.start).read()
 
     @cached_property

@@ -38,8 +38,6 @@ class Header:
 
 @dataclass(frozen=True)
 class Column:
-    """How to read one column."""
-
     parse: Callable[[str], float]
     dtype: type = np.int64
     # Its cells are numbers, and may show which decimal mark the file has.

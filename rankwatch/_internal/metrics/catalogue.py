@@ -27,8 +27,6 @@ class Metric(NamedTuple):
 
 
 class Measurement(NamedTuple):
-    """An InfluxDB measurement."""
-
     name: str
     tags: tuple[str, ...]
     fields: str

@@ -80,7 +80,6 @@ class Endpoint:
                 raise asyncio.CancelledError
 
     def metadata(self) -> tuple[tuple[str, str], ...]:
-        """Return the metadata that carries the token."""
         address = None if self.target.startswith(_UNIX) else Address.parse(self.target, "--gateway")
         return tuple(self.credentials.headers(address, tls=self.credentials.tls).items())
 

@@ -8,6 +8,11 @@ from rankwatch._internal.io.text import read_small_file
 from rankwatch.errors import RankwatchError
 
 
+def variable_of(flag: str) -> str:
+    """Return the environment variable of a flag or a secret, such as `data-dir`."""
+    return "RANKWATCH_" + flag.upper().replace("-", "_")
+
+
 @dataclass(frozen=True)
 class Secret:
     """Where a secret is: in the file given with `--NAME-file`, or else in `RANKWATCH_NAME`."""
@@ -16,13 +21,9 @@ class Secret:
     file: Path | None = None
 
     @property
-    def variable(self) -> str:
-        return "RANKWATCH_" + self.name.upper().replace("-", "_")
-
-    @property
     def origin(self) -> str:
         """The flag or variable that it comes from, for error messages."""
-        return f"--{self.name}-file {self.file}" if self.file else self.variable
+        return f"--{self.name}-file {self.file}" if self.file else variable_of(self.name)
 
     def read(self) -> str:
         """Return the current value, which is empty if none is given."""
@@ -31,7 +32,7 @@ class Secret:
     def read_text(self) -> str:
         """Return the value without stripping white space."""
         if self.file is None:
-            return os.environ.get(self.variable, "")
+            return os.environ.get(variable_of(self.name), "")
         text = read_small_file(self.file, self.origin)
         if not text.strip():
             raise RankwatchError(f"{self.origin} is empty.")

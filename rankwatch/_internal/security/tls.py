@@ -27,7 +27,6 @@ class KeyPair(NamedTuple):
 
 
 def key_pair(prefix: str, cert: Path | None, key: Path | None) -> KeyPair | None:
-    """Return the pair, or None if neither file is given."""
     if cert and key:
         return KeyPair(prefix, cert, key)
     if cert or key:

@@ -112,7 +112,6 @@ def texts(attributes: Iterable[KeyValue]) -> dict[str, str]:
 
 
 def origin_of(resource: Resource) -> Origin:
-    """Return the process that a resource describes."""
     found = texts(resource.attributes)
     pid = found.get("process.pid", "")
     return Origin(

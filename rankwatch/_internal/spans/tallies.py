@@ -122,7 +122,6 @@ class Tally:
 
     @classmethod
     def of(cls, service: str, windows: Iterable[ServiceWindow], start_ns: int = 0) -> "Tally":
-        """Return the sum of some windows."""
         tally = cls(service, start_ns)
         for window in windows:
             tally.add(window)
