@@ -111,9 +111,8 @@ class Client(ApiSession):
 
     def ranks(self, job_id: str, **filters: Any) -> Iterator[RankReading]:
         """Yield the latest reading of each rank of a job."""
-        return (
-            _typed(entry, RankReading) for entry in self.pages(f"jobs/{_quoted(job_id)}/ranks", **filters)
-        )
+        entries = self.pages(f"jobs/{_quoted(job_id)}/ranks", **filters)
+        return (_typed(entry, RankReading) for entry in entries)
 
     def nodes(self, **filters: Any) -> Iterator[Node]:
         """Yield the nodes that have harmed jobs, the worst first."""
@@ -253,9 +252,8 @@ class Client(ApiSession):
         capture = self._capture("POST", "captures/uploads", {"job": job, "note": note})
         try:
             for path in paths:
-                self._upload(
-                    f"{_route(capture.id)}/files/{'/'.join(map(_quoted, path.parts[-depth:]))}", path
-                )
+                name = "/".join(map(_quoted, path.parts[-depth:]))
+                self._upload(f"{_route(capture.id)}/files/{name}", path)
             return self._capture("POST", f"{_route(capture.id)}/finish")
         except RankwatchError:
             with contextlib.suppress(RankwatchError):

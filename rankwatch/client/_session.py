@@ -31,9 +31,8 @@ class ApiSession:
 
     def __init__(self, api: Api, timeout_s: float) -> None:
         self._api = api
-        self._http = httpx.Client(
-            **api.client_options(), timeout=httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S)
-        )
+        timeout = httpx.Timeout(timeout_s, connect=_CONNECT_TIMEOUT_S)
+        self._http = httpx.Client(**api.client_options(), timeout=timeout)
 
     def __enter__(self) -> Self:
         return self

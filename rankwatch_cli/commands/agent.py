@@ -43,9 +43,7 @@ def command(
     *,
     gateway: Annotated[str, option("Where to send batches.", "H:P")] = DEFAULT_GRPC,
     node: Annotated[str | None, option("This node's name. Default: its host name.", "NAME")] = None,
-    cluster: Annotated[
-        str | None, option("Keeps apart the jobs of clusters that share a gateway.", "NAME")
-    ] = None,
+    cluster: Annotated[str | None, option("Separates the clusters that share a gateway.", "NAME")] = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     only_tree: OnlyTree = None,
     include_namespace: Annotated[list[str] | None, _patterns("Only these Kubernetes namespaces.")] = None,

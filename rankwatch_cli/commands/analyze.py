@@ -15,9 +15,7 @@ from rankwatch_cli.output.terminal import new_console, plain, print_json
 
 
 def command(
-    paths: Annotated[
-        list[Path], typer.Argument(metavar="PATH...", help="Files, gzipped or not, or folders.")
-    ],
+    paths: Annotated[list[Path], typer.Argument(metavar="PATH...", help="Folders, or files (gzip too).")],
     as_json: Json = False,
     html: Html = None,
     perfetto: Annotated[

@@ -68,15 +68,9 @@ def command(
     python_calls: Annotated[
         bool, option("Trace every Python call too. It slows the job.", name="--python-calls")
     ] = False,
-    dump: Annotated[
-        bool, option("Take only the stacks of this instant, as for a hang.", name="--dump")
-    ] = False,
-    past: Annotated[
-        str | None, option("Fetch the continuous stacks of the last 90s, 5m or 1h.", "TIME")
-    ] = None,
-    until: Annotated[
-        str | None, option("Where --past ends, as 2026-03-01T10:00Z. Default: now.", "DATE")
-    ] = None,
+    dump: Annotated[bool, option("Only dump the current stacks, as for a hang.", name="--dump")] = False,
+    past: Annotated[str | None, option("Get continuous stacks of the last 90s, 5m or 1h.", "TIME")] = None,
+    until: Annotated[str | None, option("End of --past, as 2026-03-01T10:00Z. Default: now.", "DATE")] = None,
     on_node: Annotated[str | None, option("Look only on this node.", "NAME")] = None,
     note: Annotated[str | None, option("What the capture is for.", "TEXT")] = None,
     as_json: Json = False,

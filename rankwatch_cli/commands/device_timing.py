@@ -55,9 +55,7 @@ def _print_outcome(outcome: dict[str, Any]) -> None:
     for refusal in outcome["refusals"]:
         print(plain(f"Not timed, rank {refusal['ranks']}: {refusal['reason']}"))
     if silent := outcome["silent_nodes"]:
-        print(
-            plain(f"No answer from {first_few(silent)}: check that its agent runs, and is of this release.")
-        )
+        print(plain(f"No answer from {first_few(silent)}: check that it runs an agent of this release."))
     if count := outcome["ranks_timed"]:
         until = datetime.fromisoformat(outcome["ends_at"])
         print(plain(f"Timing {count:,} ranks of {outcome['job']} until {until:%H:%M:%S} UTC."), flush=True)

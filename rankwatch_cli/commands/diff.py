@@ -23,9 +23,7 @@ def _ratio(limit: str) -> float:
 
 
 def command(
-    base: Annotated[
-        Path, typer.Argument(metavar="BASE", help="The profile to compare with: a file or a folder.")
-    ],
+    base: Annotated[Path, typer.Argument(metavar="BASE", help="The baseline profile: a file or a folder.")],
     new: Annotated[list[Path], typer.Argument(metavar="NEW...", help="One profile, or several for a sweep.")],
     fail_over: Annotated[
         str | None, option("Exit 1 if the median step, p99 of requests or peak memory grew by more.", "N%")

@@ -46,9 +46,7 @@ def command(
     steps: Annotated[int, option("Steps to run.", min=1)] = 120,
     step_s: Annotated[float, option("Seconds of work in a step.", min=0.001, max=600)] = 1.0,
     timing: Annotated[Times, option("Which times the agents see.")] = Times.BLOCKING,
-    device_timing: Annotated[
-        bool, option("Send device times beside enqueue times.", name="--device-timing")
-    ] = False,
+    device_timing: Annotated[bool, option("Also send device times.", name="--device-timing")] = False,
     noise: Annotated[float, option("How much a rank's work varies by step.", min=0, max=1)] = 0.02,
     clock_offset_s: Annotated[float, option("The most that a clock is off.", min=0, max=1e6)] = 5.0,
     clock_drift_ppm: Annotated[float, option("The most that one drifts.", min=0, max=1000)] = 50.0,

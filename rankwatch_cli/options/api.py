@@ -15,9 +15,7 @@ _TIMEOUT_S = 30.0
 
 @dataclass(frozen=True)
 class ApiOptions(ClientOptions):
-    http: Annotated[str, option("Where `up` or `console` serves HTTP. It may be a URL.", "H:P")] = (
-        DEFAULT_HTTP
-    )
+    http: Annotated[str, option("The HTTP address or URL of `up` or `console`.", "H:P")] = DEFAULT_HTTP
 
 
 def connect(options: ApiOptions) -> Client:

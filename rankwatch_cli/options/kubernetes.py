@@ -21,9 +21,7 @@ class KubernetesOptions:
 
     kubernetes: Annotated[
         bool,
-        _option(
-            "Watch this node's pods, at the API server that the agent's pod is given.", name="--kubernetes"
-        ),
+        _option("Watch this node's pods, at the in-cluster API server.", name="--kubernetes"),
     ] = False
     kubernetes_api: Annotated[str | None, _option("Watch them at this API server.", "URL")] = None
     kubernetes_credentials: Annotated[

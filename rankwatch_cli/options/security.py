@@ -18,18 +18,14 @@ _Insecure = Annotated[bool, _option("Go beyond loopback without TLS, or without 
 class ServerOptions:
     """Who may connect to a service."""
 
-    tls_cert: Annotated[
-        Path | None, _option("Serve TLS on every port, with this PEM certificate.", "FILE")
-    ] = None
+    tls_cert: Annotated[Path | None, _option("The PEM certificate for TLS on every port.", "FILE")] = None
     tls_key: Annotated[Path | None, _option("The key of --tls-cert.", "FILE")] = None
     client_ca: Annotated[
         Path | None, _option("On gRPC, let in only certificates that this authority signed.", "FILE")
     ] = None
     tokens_file: Annotated[
         Path | None,
-        _option(
-            "Lines of NAME RIGHTS TOKEN, or set RANKWATCH_TOKENS. Every call then needs a token.", "FILE"
-        ),
+        _option("Lines of NAME RIGHTS TOKEN, or set RANKWATCH_TOKENS. All calls then need a token.", "FILE"),
     ] = None
     insecure: _Insecure = False
 
@@ -46,15 +42,11 @@ class ServerOptions:
 class ClientOptions:
     """How to connect to a service."""
 
-    tls: Annotated[bool, _option("Connect with TLS, trusting the system's authorities.", name="--tls")] = (
-        False
-    )
-    tls_ca: Annotated[Path | None, _option("Connect with TLS, trusting this authority.", "FILE")] = None
+    tls: Annotated[bool, _option("Use TLS, trusting the system's authorities.", name="--tls")] = False
+    tls_ca: Annotated[Path | None, _option("Use TLS, trusting this authority.", "FILE")] = None
     client_cert: Annotated[Path | None, _option("Present this PEM certificate to a gateway.", "FILE")] = None
     client_key: Annotated[Path | None, _option("The key of --client-cert.", "FILE")] = None
-    token_file: Annotated[Path | None, _option("The token to present, or set RANKWATCH_TOKEN.", "FILE")] = (
-        None
-    )
+    token_file: Annotated[Path | None, _option("The token to send, or set RANKWATCH_TOKEN.", "FILE")] = None
     insecure: _Insecure = False
 
     def credentials(self) -> Credentials:

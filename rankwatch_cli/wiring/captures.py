@@ -52,9 +52,7 @@ class RelayOptions:
 
     console: Annotated[
         str | None,
-        _option(
-            "The console's HTTP address. One on loopback without TLS or tokens is found by itself.", "H:P"
-        ),
+        _option("The console's HTTP address. Not needed on loopback without TLS or tokens.", "H:P"),
     ] = None
     console_tls: Annotated[
         bool, _option("Use TLS, trusting the system's authorities.", name="--console-tls")

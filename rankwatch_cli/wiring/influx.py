@@ -35,9 +35,7 @@ class InfluxOptions:
     influx_password_file: Annotated[
         Path | None, _option("That user's password, or set RANKWATCH_INFLUX_PASSWORD.", "FILE")
     ] = None
-    influx_org: Annotated[str | None, _option("The organisation on 2.x. Leave it out for 3.x.", "NAME")] = (
-        None
-    )
+    influx_org: Annotated[str | None, _option("The organisation on 2.x. Omit it on 3.x.", "NAME")] = None
     influx_token_file: Annotated[
         Path | None, _option("The token for 2.x or 3.x, or set RANKWATCH_INFLUX_TOKEN.", "FILE")
     ] = None

@@ -48,9 +48,7 @@ _option = options_in("Diagnosis and webhook")
 class ResponseOptions:
     """Which anomalies are diagnosed, and who is told."""
 
-    public_url: Annotated[
-        str | None, _option("Where people reach this console, for links in records.", "URL")
-    ] = None
+    public_url: Annotated[str | None, _option("This console's address, for links in records.", "URL")] = None
     diagnose: Annotated[
         bool,
         _option("Capture from each anomaly's job, and add the root cause to the record.", name="--diagnose"),

@@ -15,9 +15,7 @@ ANOMALY_OPEN = _results(
     f"{_ANOMALY} cause rank node",
     "1 for each culprit of an open anomaly. `rank` is empty when no rank is blamed.",
 )
-ANOMALY_SLOWDOWN = _results(
-    "anomaly_job_slowdown_ratio", _ANOMALY, "How much slower an open anomaly makes its job."
-)
+ANOMALY_SLOWDOWN = _results("anomaly_job_slowdown_ratio", _ANOMALY, "How much an open anomaly slows its job.")
 ANOMALY_STEP_SHARE = _results(
     "anomaly_step_share_ratio", _ANOMALY, "The share of each step that it costs: 1 for a hang."
 )
@@ -36,9 +34,7 @@ JOB_IRREGULAR_BATCHES = _results(
     "job_irregular_batches_total", f"{_JOB} reason", "Batches that were `late`, `repeated` or `missing`."
 )
 JOB_DROPPED_EVENTS = _results("job_dropped_events_total", _JOB, "Events that agents lost.")
-JOB_CLOCK_ERROR = _results(
-    "job_clock_error_s", _JOB, "The largest error bound among the clocks of the job's nodes."
-)
+JOB_CLOCK_ERROR = _results("job_clock_error_s", _JOB, "The largest clock error bound among the job's nodes.")
 JOB_RANKS_OMITTED = _results(
     "job_ranks_omitted", _JOB, "Ranks that have no series because of the caps. Culprits come first."
 )
@@ -65,10 +61,8 @@ NODE_DATA_AGE = _nodes(
     "node",
     "The age of the node's newest own batch, which comes every 5 s. It stays for 6 hours of silence.",
 )
-SPOOL_BATCHES = _nodes(
-    "agent_spool_batches", "node", "Batches that waited in the spool when the newest was made."
-)
-SPOOL_BYTES = _nodes("agent_spool_bytes", "node", "Their size.")
+SPOOL_BATCHES = _nodes("agent_spool_batches", "node", "Batches in the spool when the newest was made.")
+SPOOL_BYTES = _nodes("agent_spool_bytes", "node", "The size of the batches in the spool.")
 SPOOL_LIMIT = _nodes("agent_spool_limit_bytes", "node", "The size at which the spool drops its oldest.")
 SPOOL_DROPPED = _nodes("agent_dropped_batches_total", "node", "Batches that the spool had to drop.")
 
@@ -88,10 +82,8 @@ GATEWAY_PENDING = _gateway("gateway_pending_bytes", "", "Size of the batches not
 PROCESSOR_BATCHES = _processor(
     "processor_batches_total", "outcome", "Batches that the engine `processed`, or `rejected`."
 )
-PROCESSOR_LAG = _processor(
-    "processor_lag_messages", "", "Messages that wait in this processor's Kafka partitions."
-)
-PROCESSOR_LAG_TIME = _processor("processor_lag_s", "", "How long the oldest of them has waited.")
+PROCESSOR_LAG = _processor("processor_lag_messages", "", "Unread messages in this processor's partitions.")
+PROCESSOR_LAG_TIME = _processor("processor_lag_s", "", "How long the oldest unread message has waited.")
 PROCESSOR_PARTITIONS = _processor("processor_partitions", "", "Partitions that this processor judges.")
 PROCESSOR_ANOMALY_DELAY = _processor(
     "processor_anomaly_delay_s",

@@ -16,11 +16,9 @@ SERVICE_LATENCY = _services(
 STAGE_SPANS = _services("stage_spans_total", _STAGE, "Spans of one name.")
 STAGE_ERRORS = _services("stage_errors_total", _STAGE, "Those of them that failed.")
 STAGE_OWN_TIME = _services("stage_own_time_s_total", _STAGE, "Their time, less that of their children.")
-STAGE_LATENCY = _services(
-    "stage_latency_s", f"{_STAGE} quantile", "Quantiles of a stage's spans of the last minute."
-)
+STAGE_LATENCY = _services("stage_latency_s", f"{_STAGE} quantile", "A stage's quantiles in the last minute.")
 STAGE_SHARE = _services(
-    "stage_share_ratio", _STAGE, "A stage's own share of the time of the last minute's requests."
+    "stage_share_ratio", _STAGE, "A stage's own share of request time in the last minute."
 )
 SERVICE_FINDING = _services(
     "service_finding", "service kind stage", "1 for each finding about the last 15 minutes."
