@@ -132,6 +132,12 @@ def test_programs_compiled_ahead_are_used_unless_they_are_of_other_source(monkey
         toolchain.compile_programs(Roots())
 
 
+def test_a_planner_that_fails_is_called_the_planner(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/bin/false")
+    plan = plan_library(subprocess.DEVNULL, "torch")
+    assert plan.notes == ["it could not be analysed (the planner ended with status 1)"]
+
+
 def test_with_an_unknown_group_layout_only_the_marks_are_left(monkeypatch):
     plan = plan_with(monkeypatch, TORCH, "torch", "BackendC1", b"\xc3")
     assert {uprobe.site for uprobe in plan.uprobes} == {Site.BACKWARD, Site.GRADIENTS_QUEUED}
@@ -178,7 +184,7 @@ def test_a_jobs_library_is_read_without_root():
     with CUDART.open("rb") as library:
         output = subprocess.check_output([sys.executable, "-c", code, "cuda"], stdin=library, text=True)
     plan, user = output.splitlines()
-    assert len(json.loads(plan)["probes"]) == 2
+    assert len(json.loads(plan)["uprobes"]) == 2
     assert user == "65534"
 
 

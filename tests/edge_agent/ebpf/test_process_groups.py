@@ -292,7 +292,7 @@ def test_nccl_is_not_probed_too_until_the_job_calls_it_itself(job, monkeypatch):
     assert "NCCL sequence numbers are off" in job.watcher.health.detail
 
 
-def test_a_hang_shows_while_the_governor_has_the_probes_off(watched_job, monkeypatch):
+def test_a_hang_shows_while_the_governor_has_the_uprobes_off(watched_job, monkeypatch):
     job = copy.copy(watched_job)
     ring = "exchange((dist.isend, 1, (rank + 1) % 3), (dist.irecv, 1, (rank - 1) % 3))"
     with job.watched():
