@@ -23,10 +23,7 @@ _HISTORY_VARIABLE = "RANKWATCH_PROBE_MEMORY_HISTORY"
 
 
 def variables(
-    sockets: Sequence[str],
-    device_timing: bool,
-    every_python: bool = False,
-    history: HistorySettings | None = None,
+    sockets: Sequence[str], device_timing: bool, every_python: bool, history: HistorySettings | None
 ) -> dict[str, str]:
     """Return the environment variables that load the probe into a command and its child processes."""
     boot = os.path.join(os.path.dirname(__file__), "boot")  # noqa: PTH118, PTH120

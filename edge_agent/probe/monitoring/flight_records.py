@@ -25,7 +25,7 @@ _ELEMENT_BYTES = {"Half": 2, "BFloat16": 2, "Short": 2, "Float": 4, "Int": 4, "D
 _PEER = re.compile(r"(?:->|<-)(\d+)$")
 
 
-class Work:
+class _NcclWork:
     """One launch on the GPU. A batch has an entry per operation, then one with the state and duration."""
 
     __slots__ = ("entries",)
@@ -60,7 +60,7 @@ class Work:
         return next((op for word, op in _OPS if word in letters), 0), int(peer[1]) if peer else -1, size
 
 
-class Queue(NamedTuple):
+class GpuQueue(NamedTuple):
     """How far the GPU has got in one group."""
 
     state: int
@@ -79,13 +79,13 @@ class FlightRecord:
 
     def __init__(self, dump: dict[str, Any], previous: FlightRecord | None = None) -> None:
         self.statuses: dict[str, dict[str, int]] = dump.get("pg_status", {})
-        by_group: dict[int, list[Work]] = {}
+        by_group: dict[int, list[_NcclWork]] = {}
         for entry in dump.get("entries", ()):
             works = by_group.setdefault(entry["pg_id"], [])
             if works and _numbers(works[-1].outcome) == _numbers(entry):
                 works[-1].entries.append(entry)
             else:
-                works.append(Work(entry))
+                works.append(_NcclWork(entry))
         self._queues = {
             int(group): _queue(status, by_group.get(int(group), []))
             for group, status in self.statuses.items()
@@ -103,32 +103,32 @@ class FlightRecord:
         """Return whether a later dump could differ, even if the host queues nothing more."""
         return any(queue.state > wire.QUEUE_EMPTY for queue in self._queues.values())
 
-    def queue(self, group: int) -> Queue:
-        return self._queues.get(group, Queue(wire.QUEUE_UNSPECIFIED))
+    def queue(self, group: int) -> GpuQueue:
+        return self._queues.get(group, GpuQueue(wire.QUEUE_UNSPECIFIED))
 
 
-def _timed(group: int, work: Work) -> Timed:
+def _timed(group: int, work: _NcclWork) -> Timed:
     op, peer, size = work.describe()
     length_ns = max(int(work.outcome["duration_ms"] * 1e6), 0)
     number = None if work.is_message else work.number
     return group, op, number, work.outcome["time_created_ns"], length_ns, peer, size
 
 
-def _queue(status: dict[str, int], works: list[Work]) -> Queue:
+def _queue(status: dict[str, int], works: list[_NcclWork]) -> GpuQueue:
     last = status["last_enqueued_collective"]
     # Entries after the last queued work went into a CUDA graph, or are still being launched.
     queued = max((place + 1 for place, work in enumerate(works) if work.number == last), default=0)
     if not queued:
         # Other groups' entries have pushed this group's entries out of the buffer.
         is_empty = last == status["last_completed_collective"]
-        return Queue(wire.QUEUE_EMPTY if is_empty else wire.QUEUE_UNSPECIFIED)
+        return GpuQueue(wire.QUEUE_EMPTY if is_empty else wire.QUEUE_UNSPECIFIED)
     retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
     # Collectives end in order. Unbatched messages have their own streams, so later work can overtake them.
     # But a message that went into a graph looks overtaken too, so count only those that have started.
     passed = [work for work in works[:retired] if work.is_message and not work.outcome["retired"]]
     unfinished = [work for work in passed if work.outcome["state"] == "started"] + works[retired:queued]
     if not unfinished:
-        return Queue(wire.QUEUE_UNSPECIFIED if passed else wire.QUEUE_EMPTY)
+        return GpuQueue(wire.QUEUE_UNSPECIFIED if passed else wire.QUEUE_EMPTY)
     state = wire.QUEUE_PENDING
     if any(work.outcome["state"] == "started" for work in unfinished):
         state = wire.QUEUE_STARTED
@@ -136,7 +136,7 @@ def _queue(status: dict[str, int], works: list[Work]) -> Queue:
     elif status.get("last_started_collective", -1) >= 0 and unfinished[0].outcome["state"] == "scheduled":
         state = wire.QUEUE_NOT_STARTED
     collective = next((work.number for work in unfinished if not work.is_message), None)
-    return Queue(state, collective, unfinished[0].describe()[1])
+    return GpuQueue(state, collective, unfinished[0].describe()[1])
 
 
 def _numbers(entry: Entry) -> tuple[int, int]:

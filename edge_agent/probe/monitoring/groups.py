@@ -15,7 +15,7 @@ from typing import Any
 
 from .. import wire
 from .flight_recorder import FlightRecorder, NcclGroup
-from .flight_records import Queue
+from .flight_records import GpuQueue
 
 # Megatron creates a few dozen groups per rank. The limit keeps a report within one message.
 MAX_GROUPS = 128
@@ -25,7 +25,7 @@ _REPORTS_BEFORE_ENTRIES = 8
 # NCCL's Flight Recorder is read only after five seconds with no progress, which is rare in a healthy job.
 _REPORTS_BEFORE_NCCL_ENTRIES = 20
 
-_UNKNOWN_QUEUE = Queue(wire.QUEUE_UNSPECIFIED)
+_UNKNOWN_QUEUE = GpuQueue(wire.QUEUE_UNSPECIFIED)
 
 _ids = itertools.count()
 
@@ -116,7 +116,7 @@ class Group:
                 self.exchanges.pop(key, None)
         return self.queue.awaited_peer
 
-    def set_queue(self, queue: Queue) -> None:
+    def set_queue(self, queue: GpuQueue) -> None:
         """Update an NCCL group's progress from the state of its queue on the GPU."""
         self.queue = queue
         if queue.state == wire.QUEUE_UNSPECIFIED:

@@ -140,7 +140,7 @@ def test_root_runs_no_interpreter_that_another_user_could_have_put_there(
     (tmp_path / changed).chmod(mode)
     monkeypatch.setenv("PYTHONHOME", sys.base_prefix)
     monkeypatch.setenv("LD_LIBRARY_PATH", f"{sys.base_prefix}/lib")
-    # Any release is asked, and the script only leaves word that it ran.
+    # Every release takes this path, and the script only creates a file to show that it ran.
     monkeypatch.setattr(attaching, "_FIRST_WITH_REMOTE_EXEC", (3, 9))
     monkeypatch.setattr(attaching, "_REMOTE_EXEC", f"open({str(tmp_path / 'ran')!r}, 'w'); raise OSError")
     with target(python=program) as process:
@@ -161,5 +161,5 @@ def test_what_cannot_be_attached_to_is_refused():
         Tracee(process.pid)
         with pytest.raises(RankwatchError, match="being traced"):
             attach(process.pid, [])
-        # A tracer hears of the stop, and Popen would take that for the end and kill nothing.
+        # A tracer is notified of the stop, and Popen would take that for the end and kill nothing.
         psutil.Process(process.pid).kill()

@@ -26,7 +26,7 @@ while steady.is_intact(ctypes.c_uint64({rounds})):
         print(steady.signals_seen(), flush=True)
 """
 
-# For each line, forks an injector that is killed before its Nth dealing with the target.
+# For each line, forks an injector that is killed before its Nth access to the target.
 INJECTORS = """
 import os, signal, sys
 from edge_agent import attach

@@ -1,4 +1,4 @@
-"""The real collector, ticking for processes that a test has started, and all that it has heard."""
+"""The real collector, ticking for processes that a test has started, and all that it has received."""
 
 import os
 import sys
@@ -85,7 +85,7 @@ class Listener:
             heard.add(reading)
 
     def until(self, condition, what):
-        """Tick until the condition holds for what has been heard of each rank."""
+        """Tick until the condition holds for what has been received from each rank."""
 
         def check():
             self.tick()

@@ -3,7 +3,7 @@
 import pytest
 
 from edge_agent.probe import wire
-from edge_agent.probe.monitoring.flight_records import FlightRecord, Queue
+from edge_agent.probe.monitoring.flight_records import FlightRecord, GpuQueue
 
 
 def entry(name, collective, message=0, state="completed"):
@@ -27,30 +27,38 @@ def batch(message, state):
 
 DONE = entry("all_reduce", 1)
 CASES = {
-    "untimed": ([DONE, entry("all_reduce", 2, state="scheduled")], (2, -1, 1), Queue(wire.QUEUE_PENDING, 2)),
-    "timed": ([DONE, entry("all_reduce", 2, state="scheduled")], (2, 1, 1), Queue(wire.QUEUE_NOT_STARTED, 2)),
+    "untimed": (
+        [DONE, entry("all_reduce", 2, state="scheduled")],
+        (2, -1, 1),
+        GpuQueue(wire.QUEUE_PENDING, 2),
+    ),
+    "timed": (
+        [DONE, entry("all_reduce", 2, state="scheduled")],
+        (2, 1, 1),
+        GpuQueue(wire.QUEUE_NOT_STARTED, 2),
+    ),
     "captured in a graph": (
         [DONE, entry("all_reduce", 2, state="scheduled")],
         (1, 1, 1),
-        Queue(wire.QUEUE_EMPTY),
+        GpuQueue(wire.QUEUE_EMPTY),
     ),
-    "parts of a finished batch": ([DONE, *batch(5, "completed")], (5, 5, 5), Queue(wire.QUEUE_EMPTY)),
+    "parts of a finished batch": ([DONE, *batch(5, "completed")], (5, 5, 5), GpuQueue(wire.QUEUE_EMPTY)),
     "a batch with the number of a finished collective": (
         [DONE, *batch(1, "started")],
         (1, 1, 1),
-        Queue(wire.QUEUE_STARTED, None, 2),
+        GpuQueue(wire.QUEUE_STARTED, None, 2),
     ),
     "a receive that a send has passed": (
         [entry("recv 1<-3", 0, 1, "started"), entry("send 1->0", 0, 2)],
         (2, 2, 2),
-        Queue(wire.QUEUE_STARTED, None, 3),
+        GpuQueue(wire.QUEUE_STARTED, None, 3),
     ),
     "the same untimed, or in a graph": (
         [entry("recv 1<-3", 0, 1, "scheduled"), entry("send 1->0", 0, 2)],
         (2, -1, 2),
-        Queue(wire.QUEUE_UNSPECIFIED),
+        GpuQueue(wire.QUEUE_UNSPECIFIED),
     ),
-    "pushed out of the buffer": ([], (9, -1, 8), Queue(wire.QUEUE_UNSPECIFIED)),
+    "pushed out of the buffer": ([], (9, -1, 8), GpuQueue(wire.QUEUE_UNSPECIFIED)),
 }
 
 
