@@ -37,6 +37,10 @@ class Cohort:
         times_ns, rank = profile.trace.unix_ns(times_us), profile.trace.rank
         return times_ns if self.align is None or rank is None else self.align(rank, times_ns)
 
+    def common_us(self, profile: RankProfile, origin_ns: int, times_us: Array) -> Array:
+        """Return a trace's times as microseconds since `origin_ns` on the common clock."""
+        return np.asarray((self.common_ns(profile, times_us) - origin_ns) / 1e3)
+
     @property
     def origin_ns(self) -> int:
         return min(int(self.common_ns(profile, profile.trace.extent.start)[0]) for profile in self.profiles)
@@ -69,12 +73,8 @@ def _aligned(by_rank: dict[int, RankProfile], warnings: list[str]) -> Cohort:
         return cohort
     matching = match(by_rank)
     if len(matching.matched) <= _MIN_MATCHED_RATIO * (len(matching.matched) + matching.missed):
-        warnings.append(
-            _no_verdict(
-                by_rank,
-                "differ in their steps, operations or sizes" if matching.missed else "are not in the traces",
-            )
-        )
+        reason = "differ in their steps, operations or sizes" if matching.missed else "are not in the traces"
+        warnings.append(_no_verdict(by_rank, reason))
         return cohort
 
     # The engine takes longer to import than a small trace takes to analyse.
@@ -86,9 +86,8 @@ def _aligned(by_rank: dict[int, RankProfile], warnings: list[str]) -> Cohort:
         warnings.append(_no_verdict(by_rank, "do not fit together in time, whatever the clocks"))
         return cohort
     if matching.missed:
-        warnings.append(
-            f"{first.path.parent}: {counted(matching.missed, 'collective')} had no match on some rank."
-        )
+        missed = counted(matching.missed, "collective")
+        warnings.append(f"{first.path.parent}: {missed} had no match on some rank.")
     cohort.matched = matching.matched
     cohort.anomalies, cohort.clocks, cohort.align = judgement.anomalies, judgement.clocks, judgement.align
     return cohort
@@ -97,8 +96,8 @@ def _aligned(by_rank: dict[int, RankProfile], warnings: list[str]) -> Cohort:
 def _no_verdict(by_rank: dict[int, RankProfile], reason: str) -> str:
     return (
         f"The collectives of the {len(by_rank):,} ranks in {by_rank[min(by_rank)].trace.path.parent} cannot "
-        "be matched: they "
-        f"{reason}. Clocks are not aligned and no rank is blamed; profile the same steps on every rank."
+        f"be matched: they {reason}. Clocks are not aligned and no rank is blamed; profile the same steps "
+        "on every rank."
     )
 
 
@@ -113,15 +112,11 @@ def _recording(by_rank: dict[int, RankProfile], matching: Matching) -> Any:
         counters[group] += 1
     groups = tuple(sorted({one.group for _, _, one in rows}))
     number = {group: index for index, group in enumerate(groups)}
-    rank, seq, group_index, op, step, size_bytes = np.array(
-        [(rank, seq, number[one.group], one.op, one.step, one.size_bytes) for rank, seq, one in rows],
-        np.int64,
-    ).T
+    integers = [(rank, seq, number[one.group], one.op, one.step, one.size_bytes) for rank, seq, one in rows]
+    rank, seq, group_index, op, step, size_bytes = np.array(integers, np.int64).T
     origin_ns = np.array([by_rank[rank].trace.origin_ns for rank, _, _ in rows], np.int64)
-    start_ns, end_ns = (
-        np.rint(np.array([(one.start_us, one.end_us) for _, _, one in rows]).T * 1e3).astype(np.int64)
-        + origin_ns
-    )
+    times_us = np.array([(one.start_us, one.end_us) for _, _, one in rows]).T
+    start_ns, end_ns = np.rint(times_us * 1e3).astype(np.int64) + origin_ns
     first = by_rank[min(by_rank)]
     timing = Timing.TIMING_DEVICE if (first.trace.gpu.work == Work.COMM).any() else Timing.TIMING_BLOCKING
     table = OperationTable(

@@ -56,8 +56,8 @@ class Matching:
 
 
 def _op(*names: str) -> int:
-    spelled = [name.lower().replace("_", "") for name in names]
-    return next((op for name in spelled for word, op in _OPS.items() if word in name), Op.OP_UNSPECIFIED)
+    normalized = [name.lower().replace("_", "") for name in names]
+    return next((op for name in normalized for word, op in _OPS.items() if word in name), Op.OP_UNSPECIFIED)
 
 
 def _size(trace: Trace, call: int) -> int:
@@ -70,26 +70,35 @@ def collectives_of(profile: RankProfile) -> list[Collective]:
     trace, host, gpu = profile.trace, profile.trace.host, profile.trace.gpu
     rows = np.flatnonzero(gpu.work == Work.COMM)
     if len(rows):
-        asked, start, end, note = trace.gpu_launch_time[rows], gpu.start[rows], gpu.end[rows], gpu.note[rows]
+        launched, start, end, note = (
+            trace.gpu_launch_time[rows],
+            gpu.start[rows],
+            gpu.end[rows],
+            gpu.note[rows],
+        )
         name, call = gpu.name[rows], host.enclosing(gpu.launch[rows], trace.host_named("^[nr]ccl:"))
     else:
         call = np.flatnonzero(trace.host_named(HOST_COLLECTIVE))
-        asked, start, end, note = host.start[call], host.start[call], host.end[call], np.full(len(call), -1)
+        launched, start, end, note = (
+            host.start[call],
+            host.start[call],
+            host.end[call],
+            np.full(len(call), -1),
+        )
         name = host.name[call]
-    step = pick(profile.steps.number, profile.steps.of(asked), -1)
+    step = pick(profile.steps.number, profile.steps.of(launched), -1)
     found = []
-    for row in np.argsort(asked, kind="stable").tolist():
+    for row in np.argsort(launched, kind="stable").tolist():
         names, group, size_bytes = [trace.names[name[row]]], DEFAULT_GROUP, 0
         if call[row] >= 0:
             names.insert(0, trace.names[host.name[call[row]]])
             size_bytes = _size(trace, call[row])
         if note[row] >= 0:
-            noted = trace.notes[note[row]]
-            names.insert(0, noted.name)
-            group, size_bytes = noted.group or DEFAULT_GROUP, noted.size_bytes % 2**62
-        found.append(
-            Collective(group, _op(*names), size_bytes, int(step[row]), float(start[row]), float(end[row]))
-        )
+            info = trace.notes[note[row]]
+            names.insert(0, info.name)
+            group, size_bytes = info.group or DEFAULT_GROUP, info.size_bytes % 2**62
+        times = float(start[row]), float(end[row])
+        found.append(Collective(group, _op(*names), size_bytes, int(step[row]), *times))
     return found
 
 
@@ -97,9 +106,8 @@ def match(profiles: dict[int, RankProfile]) -> Matching:
     """Match the collectives of one recording's ranks."""
     by_rank = {rank: collectives_of(profile) for rank, profile in profiles.items()}
     # Steps that were counted from a pattern, or that no two ranks number alike, tell nothing.
-    numbered = all(profile.steps.source == "markers" for profile in profiles.values()) and set.intersection(
-        *(set(profile.steps.number.tolist()) for profile in profiles.values())
-    )
+    common = set.intersection(*(set(profile.steps.number.tolist()) for profile in profiles.values()))
+    numbered = common and all(profile.steps.source == "markers" for profile in profiles.values())
     members: defaultdict[str, set[int]] = defaultdict(set)
     alike: defaultdict[tuple[str, int, int, int], defaultdict[int, list[Collective]]]
     alike = defaultdict(lambda: defaultdict(list))
@@ -112,13 +120,8 @@ def match(profiles: dict[int, RankProfile]) -> Matching:
             if one.op in _POINT_TO_POINT:
                 unmatched.append((rank, one))
             else:
-                key = (
-                    one.group,
-                    one.step if numbered else -1,
-                    one.op,
-                    one.size_bytes * (one.op in _EQUAL_SIZES),
-                )
-                alike[key][rank].append(one)
+                size_bytes = one.size_bytes if one.op in _EQUAL_SIZES else 0
+                alike[one.group, one.step if numbered else -1, one.op, size_bytes][rank].append(one)
     matched, missed = [], 0
     for (group, *_), seen in alike.items():
         if len(seen) == len(members[group]) > 1 and len(set(map(len, seen.values()))) == 1:

@@ -114,15 +114,13 @@ def standing_apart(groups: Sequence[StackGroup]) -> list[StackGroup]:
     """Return the few that all others plainly wait for. A pipeline's stages wait in many places."""
     if loading := [group for group in groups if group.position.worker_stack]:
         return loading
+    sizes = [len(group.members) for group in groups]
     outside = [group for group in groups if group.position.wait not in FOR_OTHERS]
-    if len(outside) == 1 and 2 * len(outside[0].members) <= sum(len(group.members) for group in groups):
+    if len(outside) == 1 and 2 * len(outside[0].members) <= sum(sizes):
         return outside
     # A wait such as `.item()` has no frame of its own, so the numbers are all there is to go by.
-    if len(groups) == len(outside) > 1 and 2 * sum(len(g.members) for g in groups[1:]) < len(
-        groups[0].members
-    ):
-        return list(groups[1:])
-    return []
+    is_clear = len(groups) == len(outside) > 1 and 2 * sum(sizes[1:]) < sizes[0]
+    return list(groups[1:]) if is_clear else []
 
 
 def conclusion(groups: Sequence[StackGroup]) -> str:

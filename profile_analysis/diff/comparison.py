@@ -7,11 +7,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from profile_analysis.diff.request_changes import request_change, request_figures, stage_changes
+from profile_analysis.diff.request_changes import (
+    largest_changes,
+    request_change,
+    request_figures,
+    stage_changes,
+)
 from profile_analysis.diff.runs import RunSummary, read_run
 from profile_analysis.diff.significance import MIN_STEPS, shift
-from profile_analysis.export.document import TOP, Document, as_json
-from profile_analysis.model.frames import Stack, stack_document
+from profile_analysis.export.document import TOP, Document, json_document
+from profile_analysis.model.frames import Stack
 from profile_analysis.readers.inputs import ProgressCallback
 from rankwatch._internal.formatting import duration_us, percent, precise_size
 from rankwatch._internal.model.columns import Array
@@ -64,7 +69,7 @@ def compare(
         {"label": label} | _change(base, run, fail_over_ratio, warnings)
         for label, run in zip(labels[1:], others, strict=True)
     ]
-    document: Document = as_json(
+    return json_document(
         {
             "format_version": FORMAT_VERSION,
             "profiles": [{"label": label} | _figures(run) for label, run in zip(labels, runs, strict=True)],
@@ -74,7 +79,6 @@ def compare(
             "warnings": list(dict.fromkeys(warnings)),
         }
     )
-    return document
 
 
 def _labels(paths: Sequence[Path]) -> list[str]:
@@ -109,33 +113,29 @@ def _change(base: RunSummary, new: RunSummary, limit: float | None, warnings: li
     before, after = _figures(base), _figures(new)
     ratios = {key: _ratio(before[key], after[key]) for key in FIGURES}
     step_ratio, peak_ratio = ratios["step_median_us"], ratios["peak_bytes"]
-    if (
-        step_ratio is None
-        and peak_ratio is None
-        and not (base.served and new.served)
-        and (limit is not None or not (base.functions and new.functions))
-    ):
+    timed, sampled = step_ratio is not None, base.functions and new.functions
+    # Shares of samples can be shown, but a gate cannot be set on them.
+    if not (timed or peak_ratio is not None or (base.served and new.served) or (sampled and limit is None)):
         raise RankwatchError(
             f"{base.path} and {new.path} have neither steps nor memory in common: compare traces with "
             "traces, snapshots with snapshots, or requests with requests"
         )
-    if step_ratio is not None and base.has_steps != new.has_steps:
+    if timed and base.has_steps != new.has_steps:
         split, whole = (base, new) if base.has_steps else (new, base)
         raise RankwatchError(
             f"{split.path} has steps and {whole.path} has none, so their times cannot be compared: record "
             "both with a schedule, and call the profiler's step()"
         )
-    if step_ratio is not None and base.on_gpu != new.on_gpu:
+    if timed and base.on_gpu != new.on_gpu:
         warnings.append(f"Only one of {base.path} and {new.path} has GPU events.")
     if ratios["batch_size"]:
         warnings.append("The batch sizes differ: samples a second say more than the time of a step.")
     verdict, failures = None, []
     if step_ratio is not None:
         real = shift(base.step_us, new.step_us).real
-        verdict = (
-            "unproven" if real is None else "noise" if not real else "slower" if step_ratio > 0 else "faster"
-        )
+        verdict = "noise" if not real else "slower" if step_ratio > 0 else "faster"
         if real is None:
+            verdict = "unproven"
             warnings.append(
                 f"With fewer than {MIN_STEPS} steps on a side, noise cannot be told from change, and the "
                 "gate trusts the figures: profile more steps."
@@ -147,34 +147,24 @@ def _change(base: RunSummary, new: RunSummary, limit: float | None, warnings: li
                 f"The median step of {new.path} is {step_ratio:.1%} longer, which is within its noise: "
                 "profile more steps, or on a quieter machine."
             )
-    grown_bytes = (new.peak_bytes or 0) - (base.peak_bytes or 0)
-    if (
-        limit is not None
-        and peak_ratio is not None
-        and peak_ratio > limit
-        and grown_bytes >= _MIN_GROWTH_BYTES
-    ):
+    has_grown = (new.peak_bytes or 0) - (base.peak_bytes or 0) >= _MIN_GROWTH_BYTES
+    if has_grown and limit is not None and peak_ratio is not None and peak_ratio > limit:
         failures.append(f"Peak memory is {peak_ratio:.1%} higher.")
     request_verdict = None
     if base.served and new.served:
         request_verdict, more = request_change(base.served, new.served, ratios, limit, warnings)
         failures += more
-    timed = step_ratio is not None
+    kernels = _parts(base, new, base.kernels, new.kernels) if timed else []
     operators = base.kernel_operators | new.kernel_operators
     return {
         "verdict": verdict,
         "request_verdict": request_verdict,
         "change_ratios": ratios,
         "stages": stage_changes(base.served, new.served) if base.served and new.served else [],
-        "kernels": [
-            part | {"operator": operators.get(part["name"])}
-            for part in _parts(base, new, base.kernels, new.kernels)
-        ]
-        if timed
-        else [],
+        "kernels": [part | {"operator": operators.get(part["name"])} for part in kernels],
         "operators": _parts(base, new, base.operators, new.operators) if timed else [],
         "memory": _memory(base.peak_by_stack, new.peak_by_stack) if peak_ratio is not None else [],
-        "functions": _functions(base.functions, new.functions) if base.functions and new.functions else [],
+        "functions": _functions(base.functions, new.functions) if sampled else [],
         "failures": failures,
     }
 
@@ -191,10 +181,9 @@ def _parts(
             continue
         change_us, real = shift(old, now)
         if abs(change_us) >= least_us and real is not False:
-            parts.append(
-                {"name": name, "base_us": np.median(old), "new_us": np.median(now), "change_us": change_us}
-            )
-    return sorted(parts, key=lambda part: -abs(part["change_us"]))[:TOP]
+            figures = {"base_us": np.median(old), "new_us": np.median(now), "change_us": change_us}
+            parts.append({"name": name} | figures)
+    return largest_changes(parts, "change_us")
 
 
 def _memory(before: dict[Stack, int], after: dict[Stack, int]) -> list[Document]:
@@ -203,13 +192,9 @@ def _memory(before: dict[Stack, int], after: dict[Stack, int]) -> list[Document]
     for side, holdings in (("new_bytes", after), ("base_bytes", before)):
         for stack, size_bytes in holdings.items():
             key = tuple((frame.file.rpartition("/")[2], frame.function) for frame in stack)
-            totals.setdefault(key, {"base_bytes": 0, "new_bytes": 0, "stack": stack_document(stack)})[
-                side
-            ] += size_bytes
+            totals.setdefault(key, {"base_bytes": 0, "new_bytes": 0, "stack": stack})[side] += size_bytes
     rows = [row | {"change_bytes": row["new_bytes"] - row["base_bytes"]} for row in totals.values()]
-    return sorted((row for row in rows if row["change_bytes"]), key=lambda row: -abs(row["change_bytes"]))[
-        :TOP
-    ]
+    return largest_changes([row for row in rows if row["change_bytes"]], "change_bytes")
 
 
 def _functions(before: dict[str, float], after: dict[str, float]) -> list[Document]:

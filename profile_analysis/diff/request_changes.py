@@ -78,13 +78,12 @@ def request_change(
     p99_ratio, rate_ratio = ratios["request_p99_us"] or 0, ratios["requests_per_s"] or 0
     fewest = min(len(base.request_us), len(new.request_us))
     middle = shift(base.request_us, new.request_us)
-    tail_moved = tail_shift(base.request_us, new.request_us) or (
-        middle.real and middle.change * p99_ratio > 0
-    )
+    moved_with_median = middle.real and middle.change * p99_ratio > 0
+    tail_moved = tail_shift(base.request_us, new.request_us) or moved_with_median
     change = p99_ratio if tail_moved else middle.change if middle.real else 0
-    verdict = (
-        "unproven" if fewest < MIN_STEPS else "slower" if change > 0 else "faster" if change else "noise"
-    )
+    verdict = "slower" if change > 0 else "faster" if change else "noise"
+    if fewest < MIN_STEPS:
+        verdict = "unproven"
     if fewest < _MIN_REQUESTS:
         warnings.append(f"With fewer than {_MIN_REQUESTS} requests on a side, p99 says little: send more.")
     if base.service != new.service:
@@ -94,17 +93,13 @@ def request_change(
         if tail_moved or verdict == "unproven":
             failures.append(f"p99 of requests is {p99_ratio:.1%} longer.")
         else:
-            warnings.append(
-                f"p99 of requests is {p99_ratio:.1%} longer, which is within its noise: send more."
-            )
+            warnings.append(f"p99 of requests is {p99_ratio:.1%} longer, within its noise: send more.")
     if limit is not None and rate_ratio < -limit:
         # A server that keeps up serves whatever it is sent.
         if verdict == "slower" or new.error_ratio - base.error_ratio > limit:
             failures.append(f"It serves {-rate_ratio:.1%} fewer requests a second.")
         else:
-            warnings.append(
-                "Fewer requests were served but none the slower, so the load must have been lower."
-            )
+            warnings.append("Fewer requests were served, but not more slowly, so the load was lower.")
     return verdict, failures
 
 
@@ -116,5 +111,9 @@ def stage_changes(base: ServedRequests, new: ServedRequests) -> list[Document]:
         change_us = float(now.mean() - old.mean())
         if abs(change_us) >= least_us and (shift(old, now).real is not False or tail_shift(old, now)):
             figures = {"base_us": old.mean(), "new_us": now.mean(), "change_us": change_us}
-            rows.append((-abs(change_us), {"service": key[0], "name": key[1]} | figures))
-    return [row for _, row in sorted(rows, key=lambda row: row[0])[:TOP]]
+            rows.append({"service": key[0], "name": key[1]} | figures)
+    return largest_changes(rows, "change_us")
+
+
+def largest_changes(rows: list[Document], key: str) -> list[Document]:
+    return sorted(rows, key=lambda row: -abs(row[key]))[:TOP]

@@ -10,7 +10,7 @@ import numpy as np
 from profile_analysis.analysis import profiles_of
 from profile_analysis.diff.request_changes import ServedRequests
 from profile_analysis.model.frames import Stack
-from profile_analysis.model.memory import HOST, Pool
+from profile_analysis.model.memory import HOST
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.per_rank.steps import Costs, TraceSteps
 from profile_analysis.readers.inputs import ProgressCallback, read_inputs
@@ -18,13 +18,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
 # The operators that a batch meets first, and which of their arguments it is.
-_TAKES_THE_BATCH = {
-    "aten::conv1d": 0,
-    "aten::conv2d": 0,
-    "aten::conv3d": 0,
-    "aten::linear": 0,
-    "aten::embedding": 1,
-}
+_BATCH_ARGUMENT = {"conv1d": 0, "conv2d": 0, "conv3d": 0, "linear": 0, "embedding": 1}
 
 
 @dataclass(frozen=True)
@@ -61,21 +55,12 @@ def read_run(path: Path, on_progress: ProgressCallback | None = None) -> RunSumm
     # A server works when it is asked to, so what repeats in its trace is no step, and is timed by the load.
     stepping = [profile for profile in profiles if not served or profile.steps.source == "markers"]
     steps = [profile.steps if len(profile.steps) else _one_step(profile) for profile in stepping]
-    warnings = (
-        inputs.warnings
-        + requests.warnings
-        + [
-            f"{profile.trace.path} has no steps, so the whole of it counts as one."
-            for profile in stepping
-            if not len(profile.steps)
-        ]
-    )
+    unsplit = [profile.trace.path for profile in stepping if not len(profile.steps)]
+    warnings = inputs.warnings + requests.warnings
+    warnings += [f"{file} has no steps, so the whole of it counts as one." for file in unsplit]
     pools = inputs.pools or [pool for profile in profiles for pool in profile.pools]
     fullest = max(pools, key=lambda pool: (pool.device != HOST, pool.peak_bytes), default=None)
-    busy_us = sum(
-        ((p.activity.gpu_busy if p.activity.on_gpu else p.activity.compute) & p.window).total
-        for p in profiles
-    )
+    busy = [(p.activity.gpu_busy if p.activity.on_gpu else p.activity.compute) & p.window for p in profiles]
     window_us = sum(profile.window.total for profile in profiles)
     functions: defaultdict[str, float] = defaultdict(float)
     for samples in inputs.samples:
@@ -90,10 +75,10 @@ def read_run(path: Path, on_progress: ProgressCallback | None = None) -> RunSumm
         operators=_pooled([one.host_costs for one in steps]),
         kernel_operators={kernel.name: kernel.operator for profile in profiles for kernel in profile.kernels},
         on_gpu=any(profile.activity.on_gpu for profile in profiles),
-        utilization_ratio=busy_us / window_us if window_us else None,
+        utilization_ratio=sum(times.total for times in busy) / window_us if window_us else None,
         batch_size=_batch_size(stepping[0]) if stepping else None,
         peak_bytes=fullest.peak_bytes if fullest else None,
-        peak_by_stack=_peak_by_stack(fullest),
+        peak_by_stack={holding.stack: holding.size_bytes for holding in fullest.at_peak} if fullest else {},
         functions=functions,
         served=served,
         warnings=warnings,
@@ -110,9 +95,8 @@ def _one_step(profile: RankProfile) -> TraceSteps:
 
 
 def _pooled(tables: list[Costs]) -> dict[str, Array]:
-    columns: defaultdict[str, Array] = defaultdict(
-        lambda: np.zeros(sum(len(table.time_us) for table in tables))
-    )
+    steps = sum(len(table.time_us) for table in tables)
+    columns: defaultdict[str, Array] = defaultdict(lambda: np.zeros(steps))
     first = 0
     for table in tables:
         for name, column in zip(table.names, table.time_us.T, strict=True):
@@ -121,17 +105,13 @@ def _pooled(tables: list[Costs]) -> dict[str, Array]:
     return dict(columns)
 
 
-def _peak_by_stack(pool: Pool | None) -> dict[Stack, int]:
-    return {holding.stack: holding.size_bytes for holding in pool.at_peak} if pool else {}
-
-
 def _batch_size(profile: RankProfile) -> int | None:
     """The one in the trace's metadata, or else the leading dimension that the first layer is given."""
     trace = profile.trace
-    rows = np.flatnonzero(trace.host_named(f"^({'|'.join(_TAKES_THE_BATCH)})$"))
+    rows = np.flatnonzero(trace.host_named(f"^aten::({'|'.join(_BATCH_ARGUMENT)})$"))
     if trace.batch_size or not len(rows):
         return trace.batch_size
     first = rows[trace.host.start[rows].argmin()]
-    argument = _TAKES_THE_BATCH[trace.names[trace.host.name[first]]]
+    argument = _BATCH_ARGUMENT[trace.names[trace.host.name[first]].removeprefix("aten::")]
     shapes = trace.inputs[trace.host_inputs[first]].shapes
     return shapes[argument][0] if len(shapes) > argument and len(shapes[argument]) > 1 else None

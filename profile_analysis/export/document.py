@@ -10,7 +10,7 @@ import numpy as np
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.cross_rank.stack_groups import StackGroup, conclusion, in_reading_order
-from profile_analysis.model.frames import stack_document
+from profile_analysis.model.frames import StackFrame
 from profile_analysis.model.memory import Burst, Holding, Pool
 from profile_analysis.model.samples import Sampled, Samples
 from profile_analysis.model.series import GRAD_NORM, LOSS
@@ -25,12 +25,18 @@ TOP = 25
 Document = dict[str, Any]
 
 
-def as_json(value: Any) -> Any:
-    """Return plain JSON values: no NumPy types, no NaN, and no digits that are only rounding error."""
+def json_document(document: Document) -> Document:
+    """Return the document in plain JSON values: no NumPy types, no NaN, no digits from rounding errors."""
+    return {str(key): _json_value(value) for key, value in document.items()}
+
+
+def _json_value(value: Any) -> Any:
+    if isinstance(value, StackFrame):
+        return value._asdict()
     if isinstance(value, dict):
-        return {str(key): as_json(item) for key, item in value.items()}
+        return json_document(value)
     if isinstance(value, list | tuple):
-        return [as_json(item) for item in value]
+        return [_json_value(item) for item in value]
     if isinstance(value, float | np.floating):
         return float(f"{value:.10g}") if math.isfinite(value) else None
     if isinstance(value, Path):
@@ -45,7 +51,7 @@ def analysis_document(analysis: Analysis) -> Document:
         for cohort in analysis.cohorts
         for clock in cohort.clocks
     ]
-    document: Document = as_json(
+    return json_document(
         {
             "format_version": FORMAT_VERSION,
             "ranks": [_rank(profile) for profile in analysis.profiles],
@@ -62,11 +68,11 @@ def analysis_document(analysis: Analysis) -> Document:
             "warnings": analysis.refusals + analysis.warnings,
         }
     )
-    return document
 
 
 def _rank(profile: RankProfile) -> Document:
     trace, activity = profile.trace, profile.activity
+    idle_us = profile.idle_us_by_cause(activity.gpu_busy.hull())
     return {
         "file": trace.path,
         "rank": trace.rank,
@@ -77,11 +83,8 @@ def _rank(profile: RankProfile) -> Document:
         "comm_us": activity.comm.total,
         "comm_overlapped_pct": activity.comm_overlapped_pct,
         "copies": [_in_bytes(asdict(copies)) for copies in activity.copies],
-        "idle_causes": [
-            {"cause": cause, "idle_us": us}
-            for cause, us in profile.idle_us_by_cause(activity.gpu_busy.hull()).items()
-        ],
-        "longest_gaps": [asdict(gap) | {"stack": stack_document(gap.stack)} for gap in profile.gaps],
+        "idle_causes": [{"cause": cause, "idle_us": us} for cause, us in idle_us.items()],
+        "longest_gaps": [asdict(gap) for gap in profile.gaps],
         "top_kernels": [asdict(kernel) for kernel in profile.kernels[:TOP]],
         "top_operators": [asdict(operator) for operator in profile.operators[:TOP]],
         "malloc_bursts": _bursts(profile.bursts),
@@ -106,14 +109,11 @@ def _in_bytes(fields: Document) -> Document:
 
 
 def _bursts(bursts: tuple[Burst, ...]) -> list[Document]:
-    return [_in_bytes(burst._asdict()) | {"stack": stack_document(burst.stack)} for burst in bursts[:TOP]]
+    return [_in_bytes(burst._asdict()) for burst in bursts[:TOP]]
 
 
 def _holdings(holdings: list[Holding]) -> list[Document]:
-    return [
-        {"bytes": one.size_bytes, "count": one.blocks, "stack": stack_document(one.stack)}
-        for one in holdings[:TOP]
-    ]
+    return [{"bytes": one.size_bytes, "count": one.blocks, "stack": one.stack} for one in holdings[:TOP]]
 
 
 def _pool(pool: Pool) -> Document:
@@ -175,6 +175,6 @@ def _group(group: StackGroup, stands_apart: bool) -> Document:
         "processes": [member for member in group.members if isinstance(member, str)],
         "stands_apart": stands_apart,
         "waits_for": group.position.wait,
-        "stack": stack_document(group.position.stack),
-        "worker_stack": stack_document(group.position.worker_stack),
+        "stack": group.position.stack,
+        "worker_stack": group.position.worker_stack,
     }

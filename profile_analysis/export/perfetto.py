@@ -5,11 +5,12 @@ The files are read a second time, so that every event keeps all its arguments an
 
 import gzip
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import nullcontext
+from functools import partial
 from itertools import count
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import numpy as np
@@ -27,6 +28,7 @@ from rankwatch.errors import RankwatchError
 
 FORMAT_VERSION = 1
 _FLOWS = ("s", "t", "f")
+_LANES = {"python_function": "Python", "gpu_user_annotation": "annotations", "cuda_sync": "waits"}
 # As many requests as a large server has in flight, and as many spans as a capture keeps.
 _MAX_REQUEST_LANES, _MAX_REQUEST_SPANS = 256, 100_000
 
@@ -56,34 +58,33 @@ def write_merged(analysis: Analysis, path: Path) -> None:
         replacing(path) as file,
         gzip.GzipFile("", "wb", 1, file) if path.suffix == ".gz" else nullcontext(file) as out,
     ):
-        out.write(
-            f'{{"{MERGED_KEY}":{FORMAT_VERSION},"baseTimeNanoseconds":{origin_ns},"traceEvents":[\n'.encode()
-        )
+        opening = f'{{"{MERGED_KEY}":{FORMAT_VERSION},"baseTimeNanoseconds":{origin_ns},"traceEvents":[\n'
+        out.write(opening.encode())
         separator = b""
         for cohort in analysis.cohorts:
             for profile in cohort.profiles:
-                for events in _Mover(cohort, profile, origin_ns, numbers).pieces(analysis.requests):
-                    if events:
-                        out.write(
-                            separator + msgspec.json.encode(events)[1:-1].decode(errors="replace").encode()
-                        )
-                        separator = b",\n"
+                converter = _TraceConverter(cohort, profile, origin_ns, numbers)
+                for events in filter(None, converter.pieces(analysis.requests)):
+                    out.write(separator + msgspec.json.encode(events)[1:-1].decode(errors="replace").encode())
+                    separator = b",\n"
         out.write(b"\n]}\n")
 
 
-class _Mover:
+class _TraceConverter:
     """Moves one trace's events to the common clock, and to processes and threads of their own."""
 
     def __init__(self, cohort: Cohort, profile: RankProfile, origin_ns: int, numbers: Iterator[int]) -> None:
-        self._cohort, self._profile, self._origin_ns, self._numbers = cohort, profile, origin_ns, numbers
-        self._processes: dict[str, int] = {}
-        self._threads: dict[tuple[int, int | str], int] = {}
+        self._profile = profile
+        self._common_us = partial(cohort.common_us, profile, origin_ns)
+        self._processes: defaultdict[str, int] = defaultdict(numbers.__next__)
+        self._threads: defaultdict[tuple[int, int | str], int] = defaultdict(numbers.__next__)
         self._flow_prefix = next(numbers) << 36
         self._flows: dict[tuple[str, int | str | None], int] = {}
 
     def pieces(self, requests: Requests) -> Iterator[list[_Event]]:
         trace = self._profile.trace
-        on_gpu: dict[str, bool] = {}
+        first, last = trace.extent.start[0] - 1, trace.extent.end[0] + 1
+        on_gpu: set[str] = set()
         thread_names: dict[tuple[str, int | str], msgspec.Raw] = {}
         for events in EventStream(trace.path, _Event):
             timed = []
@@ -92,71 +93,40 @@ class _Mover:
                     if event.name == "thread_name":
                         thread_names[str(event.pid), str(event.tid)] = event.args
                 # The profiler's own span and marks, and events with broken times, would stretch the view.
-                elif (
-                    event.cat != "Trace"
-                    and event.s != "g"
-                    and trace.extent.start[0] - 1 <= event.ts - trace.origin_ts <= trace.extent.end[0] + 1
-                ):
+                elif event.cat != "Trace" and event.s != "g" and first <= event.ts - trace.origin_ts <= last:
                     timed.append(event)
                     if event.cat.lower().startswith(("kernel", "gpu_", "mem")):
-                        on_gpu[str(event.pid)] = True
-            yield self._moved(timed)
+                        on_gpu.add(str(event.pid))
+            yield self._converted(timed)
         yield self._counters()
         yield from map(self._python, self._profile.stacks.spans)
         yield self._requests(requests)
-        label = self._profile.label
         for key, pid in self._processes.items():
-            name = (
-                f"{label} {key}"
-                if key in ("samples", "requests", "Python")
-                else f"{label} GPU {key}"
-                if key in on_gpu
-                else f"{label} host {key}"
-            )
+            kind = "" if key in ("samples", "requests", "Python") else "GPU " if key in on_gpu else "host "
+            name = f"{self._profile.label} {kind}{key}"
             yield [
-                _naming("process_name", pid, 0, {"name": name}),
-                _naming("process_sort_index", pid, 0, {"sort_index": pid}),
+                _Event("M", "", "process_name", pid, 0, 0, args=_args({"name": name})),
+                _Event("M", "", "process_sort_index", pid, 0, 0, args=_args({"sort_index": pid})),
             ]
         keys = {pid: key for key, pid in self._processes.items()}
-        yield [
-            _Event(
-                "M",
-                "",
-                "thread_name",
-                pid,
-                tid,
-                0,
-                args=thread_names.get((keys[pid], str(old))) or _args({"name": str(old)}),
-            )
-            for (pid, old), tid in self._threads.items()
-        ]
+        names = []
+        for (pid, old_tid), tid in self._threads.items():
+            args = thread_names.get((keys[pid], str(old_tid))) or _args({"name": str(old_tid)})
+            names.append(_Event("M", "", "thread_name", pid, tid, 0, args=args))
+        yield names
 
-    def _common_us(self, times_us: Any) -> list[float]:
-        common: list[float] = (
-            (self._cohort.common_ns(self._profile, times_us) - self._origin_ns) / 1e3
-        ).tolist()
-        return common
-
-    def _process(self, key: str) -> int:
-        if key not in self._processes:
-            self._processes[key] = next(self._numbers)
-        return self._processes[key]
-
-    def _moved(self, events: list[_Event]) -> list[_Event]:
+    def _converted(self, events: list[_Event]) -> list[_Event]:
         start = np.array([event.ts for event in events], float) - self._profile.trace.origin_ts
         lengths = np.nan_to_num(np.array([event.dur or 0 for event in events], float)).clip(0, 1e12)
         # Both ends are moved, so that a drifting clock cannot push a call out of its caller.
-        for event, begins, ends in zip(
-            events, self._common_us(start), self._common_us(start + lengths), strict=True
-        ):
-            event.ts = begins
+        starts, ends = self._common_us(start).tolist(), self._common_us(start + lengths).tolist()
+        for event, start_us, end_us in zip(events, starts, ends, strict=True):
+            event.ts = start_us
             if event.dur is not None:
-                event.dur = round(ends - begins, 3)
-            event.pid = pid = self._process(str(event.pid))
+                event.dur = round(end_us - start_us, 3)
+            event.pid = pid = self._processes[str(event.pid)]
             # These cut across their thread's other slices, and Perfetto drops slices that do not nest.
             lane = f"{event.tid} {_LANES[event.cat]}" if event.cat in _LANES else event.tid
-            if (pid, lane) not in self._threads:
-                self._threads[pid, lane] = next(self._numbers)
             event.tid = self._threads[pid, lane]
             if event.ph in _FLOWS:
                 event.id = self._flow_prefix + self._flows.setdefault((event.cat, event.id), len(self._flows))
@@ -172,7 +142,7 @@ class _Mover:
                 times = span.start_us + trace.origin_ts, span.end_us - span.start_us
                 args = _args({**node.span.attributes, **known})
                 events.append(_Event("X", "request", node.name, "requests", thread, *times, args=args))
-        return self._moved(events)
+        return self._converted(events)
 
     def _python(self, thread: int) -> list[_Event]:
         """Return a thread's sampled stacks as calls, each for as long as it stays on the stack."""
@@ -183,9 +153,7 @@ class _Mover:
         last_end = None
         for start, end, number in zip(*stacks.edges(spans), spans.stack, strict=True):
             frames = [brief(frame) for frame in reversed(spans.stacks[number])]
-            same = [
-                call.name == frame and start == last_end for call, frame in zip(running, frames, strict=False)
-            ]
+            same = [call.name == f and start == last_end for call, f in zip(running, frames, strict=False)]
             del running[[*same, False].index(False) :]
             begun = [_Event("X", "sample", f, "Python", name, float(start)) for f in frames[len(running) :]]
             running += begun
@@ -195,7 +163,7 @@ class _Mover:
             last_end = end
         for event in events:
             event.ts += origin_ts
-        return self._moved(events)
+        return self._converted(events)
 
     def _counters(self) -> list[_Event]:
         trace, events = self._profile.trace, []
@@ -203,18 +171,11 @@ class _Mover:
             times, values = self._profile.during_trace(series)
             name = f"{series.label} {series.name}".strip()
             events += [
-                _Event("C", "", name, self._process("samples"), 0, time, args=_args({"value": value}))
-                for time, value in zip(self._common_us(times), values.tolist(), strict=True)
+                _Event("C", "", name, self._processes["samples"], 0, time, args=_args({"value": value}))
+                for time, value in zip(self._common_us(times).tolist(), values.tolist(), strict=True)
             ]
         return events
 
 
-_LANES = {"python_function": "Python", "gpu_user_annotation": "annotations", "cuda_sync": "waits"}
-
-
 def _args(values: dict[str, object]) -> msgspec.Raw:
     return msgspec.Raw(msgspec.json.encode(values))
-
-
-def _naming(name: str, pid: int, tid: int, values: dict[str, object]) -> _Event:
-    return _Event("M", "", name, pid, tid, 0, args=_args(values))

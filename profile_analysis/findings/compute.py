@@ -4,14 +4,14 @@ import re
 
 import numpy as np
 
-from profile_analysis.findings.finding import Finding, of_time, share
+from profile_analysis.findings.finding import Finding, time_finding, time_share
 from profile_analysis.model.calls import pick
 from profile_analysis.model.trace import Work
-from profile_analysis.per_rank.kernels import DENSE
+from profile_analysis.per_rank.kernels import DENSE, Kernel
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.per_rank.roofline import TF32_KERNEL, peaks_of
 from profile_analysis.support.kernel_names import short_name
-from rankwatch._internal.formatting import counted, duration_us
+from rankwatch._internal.formatting import counted
 
 # Of the GPU's working time. In a balanced model no operator other than a matrix product comes near it.
 _HOT_RATIO = 0.3
@@ -31,34 +31,30 @@ _WAITING_OPERATOR = (
     r"^aten::(item|_local_scalar_dense|is_nonzero)$|c10d|^record_param_comms$|wait_tensor|(?i:synchronize)"
     r"|^(nccl|gloo|mpi|ucc|symm_mem):|^_?AsyncCollectiveTensor|^_?(AllReduce|AllGather|ReduceScatter|AlltoAll)"
 )
-_HOT_ADVICE = (
-    (
-        r"(?i)softmax|bmm",
-        "If this is attention, use torch.nn.functional.scaled_dot_product_attention, which never stores "
-        "the scores.",
-    ),
-    (
-        r"(?i)index|gather|scatter|embedding",
-        "Sort or deduplicate the indices, and batch small lookups into one (EmbeddingBag).",
-    ),
-    (
-        r"(?i)copy|contiguous|\bcat\b",
-        "Avoid the copies: keep one dtype and layout throughout, and write into a preallocated tensor.",
-    ),
-    (r"(?i)norm", "Use a fused normalisation, and channels_last for convolutional models."),
-    (
-        DENSE,
-        "Pad its dimensions to multiples of 8, or better 64, so that the tensor cores' fast kernels apply.",
-    ),
-)
+_HOT_ADVICE = {
+    r"(?i)softmax|bmm": "If this is attention, use torch.nn.functional.scaled_dot_product_attention, which "
+    "never stores the scores.",
+    r"(?i)index|gather|scatter|embedding": "Sort or deduplicate the indices, and batch small lookups into "
+    "one (EmbeddingBag).",
+    r"(?i)copy|contiguous|\bcat\b": "Avoid the copies: keep one dtype and layout throughout, and write into "
+    "a preallocated tensor.",
+    r"(?i)norm": "Use a fused normalisation, and channels_last for convolutional models.",
+    DENSE: "Pad its dimensions to multiples of 8, or better 64, so that the tensor cores' fast kernels "
+    "apply.",
+}
+_FUSE_ADVICE = "Fuse it with its neighbours (torch.compile), call it on less data, or write a kernel for it."
+
+
+def _work_name(kernel: Kernel) -> str:
+    """Return the kernel's operator, or its own name if no operator launched it, as in a CUDA graph."""
+    return kernel.operator or short_name(kernel.name)
 
 
 def hot_operator(profile: RankProfile) -> list[Finding]:
     if profile.activity.on_gpu:
-        # Kernels that no operator launched, as in a CUDA graph, stand for themselves.
         by_name: dict[str, tuple[float, int, float]] = {}
         for kernel in profile.kernels:
-            name = kernel.operator or short_name(kernel.name)
+            name = _work_name(kernel)
             avoidable_us = kernel.total_us * (kernel.bound != "network")
             if re.search(DENSE, kernel.name):
                 poor = kernel.efficiency_ratio is not None and kernel.efficiency_ratio < _POOR_EFFICIENCY
@@ -71,38 +67,27 @@ def hot_operator(profile: RankProfile) -> list[Finding]:
         usual = np.median(costs.time_us, axis=0) * len(profile.steps) if len(profile.steps) else []
         usual_us = dict(zip(costs.names, usual, strict=False))
         by_name = {
-            operator.name: (
-                operator.self_us,
-                operator.count,
-                min(operator.self_us, usual_us.get(operator.name, np.inf)),
-            )
-            for operator in profile.operators
-            if not re.search(f"{DENSE}|linear|^autograd::", operator.name)
+            op.name: (op.self_us, op.count, min(op.self_us, usual_us.get(op.name, np.inf)))
+            for op in profile.operators
+            if not re.search(f"{DENSE}|linear|^autograd::", op.name)
         }
     findings = []
     for name, (total_us, calls, gain_us) in by_name.items():
         is_hot = total_us >= _HOT_RATIO * (profile.activity.gpu_busy.total or profile.window.total)
         if not is_hot or re.search(_WAITING_OPERATOR, name):
             continue
-        summary = (
-            f"{name} alone takes {duration_us(total_us)}, {share(profile, total_us)} of the time, in "
-            f"{counted(calls, 'call')}."
-        )
-        advice = [text for sign, text in _HOT_ADVICE if re.search(sign, name)]
-        advice.append(
-            "Fuse it with its neighbours (torch.compile), call it on less data, or write a kernel for it."
-        )
-        evidence: dict[str, object] = {"name": name, "total_us": total_us, "calls": calls}
-        findings += of_time(profile, "hot_operator", gain_us, summary, evidence, advice)
+        summary = f"{name} alone takes {time_share(profile, total_us)}, in {counted(calls, 'call')}."
+        advice = [text for pattern, text in _HOT_ADVICE.items() if re.search(pattern, name)]
+        evidence = {"name": name, "total_us": total_us, "calls": calls}
+        findings += time_finding(profile, "hot_operator", gain_us, summary, evidence, [*advice, _FUSE_ADVICE])
     return findings
 
 
 def fp32_compute(profile: RankProfile) -> list[Finding]:
     trace, gpu = profile.trace, profile.trace.gpu
     takes_float = np.array([inputs.types[:1] == ("float",) for inputs in trace.inputs], bool)
-    fp32 = trace.named(_FP32_KERNEL)[gpu.name] | pick(
-        takes_float[trace.host_inputs], trace.gpu_operator, False
-    )
+    float_input = pick(takes_float[trace.host_inputs], trace.gpu_operator, False)
+    fp32 = trace.named(_FP32_KERNEL)[gpu.name] | float_input
     dense = (gpu.work == Work.COMPUTE) & trace.named(DENSE)[gpu.name]
     fp32 &= dense & ~trace.named(_LOW_PRECISION)[gpu.name]
     fp32_us = gpu.cover(fp32).total
@@ -112,33 +97,25 @@ def fp32_compute(profile: RankProfile) -> list[Finding]:
     speedup = _HALF_SPEEDUP
     if peaks := peaks_of(trace.gpu_name):
         speedup = fp32_us * peaks.half / (plain_us * peaks.fp32 + (fp32_us - plain_us) * peaks.tf32)
-    summary = (
-        f"Matrix products and convolutions run in FP32 for {duration_us(fp32_us)}, {share(profile, fp32_us)} "
-        "of the time."
-    )
+    summary = f"Matrix products and convolutions run in FP32 for {time_share(profile, fp32_us)}."
     advice = [
         "Run the forward pass under torch.autocast, in bfloat16, or in float16 with a GradScaler on V100 "
         "and T4; check that the loss still converges."
     ]
     if plain_us > fp32_us / 2 and not re.search("V100|T4", trace.gpu_name):
         advice.append("With no change of types, allow TF32: torch.set_float32_matmul_precision('high').")
-    evidence: dict[str, object] = {"fp32_us": fp32_us, "half_precision_speedup": speedup}
-    return of_time(profile, "fp32_compute", fp32_us * (1 - 1 / speedup), summary, evidence, advice)
+    evidence = {"fp32_us": fp32_us, "half_precision_speedup": speedup}
+    return time_finding(profile, "fp32_compute", fp32_us * (1 - 1 / speedup), summary, evidence, advice)
 
 
 def memory_bound(profile: RankProfile) -> list[Finding]:
     hot = {finding.evidence["name"] for finding in hot_operator(profile)}
-    kernels = [
-        kernel for kernel in profile.kernels if (kernel.operator or short_name(kernel.name)) not in hot
-    ]
+    kernels = [kernel for kernel in profile.kernels if _work_name(kernel) not in hot]
     layout_us = sum(kernel.total_us for kernel in kernels if re.search(_LAYOUT_KERNEL, kernel.name))
     streaming = [kernel for kernel in kernels if (kernel.bound, kernel.bound_basis) == ("memory", "kind")]
     streaming_us = sum(kernel.total_us for kernel in streaming)
-    evidence: dict[str, object] = {
-        "layout_us": layout_us,
-        "memory_bound_us": streaming_us,
-        "kernels": [short_name(kernel.name) for kernel in streaming[:3]],
-    }
+    names = [short_name(kernel.name) for kernel in streaming[:3]]
+    evidence = {"layout_us": layout_us, "memory_bound_us": streaming_us, "kernels": names}
     advice = [
         "Keep one layout: channels_last for convolutional models, and no permute followed by contiguous in "
         "the loop.",
@@ -149,8 +126,8 @@ def memory_bound(profile: RankProfile) -> list[Finding]:
         lost_us, what = streaming_us, "Kernels that memory bandwidth limits"
     else:
         lost_us, what = layout_us, "Kernels that only change the layout or type of tensors"
-    summary = f"{what} take {duration_us(lost_us)}, {share(profile, lost_us)} of the time."
-    return of_time(profile, "memory_bound", lost_us, summary, evidence, advice)
+    summary = f"{what} take {time_share(profile, lost_us)}."
+    return time_finding(profile, "memory_bound", lost_us, summary, evidence, advice)
 
 
 RULES = (hot_operator, fp32_compute, memory_bound)

@@ -1,5 +1,7 @@
 """The record of a finding, and the ranking of findings."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -7,14 +9,16 @@ from profile_analysis.per_rank.rank import RankProfile
 from rankwatch._internal.formatting import duration_us, precise_size
 
 # Below a tenth of the time a fix is lost in the noise of most jobs, and healthy ones have many such parts.
-MIN_COST_RATIO = 0.10
+_MIN_COST_RATIO = 0.10
+
+Evidence = Mapping[str, object]
 
 
 @dataclass(frozen=True)
 class Finding:
     kind: str
     summary: str
-    evidence: dict[str, object]
+    evidence: Evidence
     advice: list[str]
     # The share of the profile's time, or of its memory, that fixing it could gain at most.
     cost_ratio: float
@@ -26,10 +30,8 @@ class Finding:
 
     @property
     def title(self) -> str:
-        words = [
-            word.upper() if word in ("cpu", "gpu", "gil", "fp32") else word for word in self.kind.split("_")
-        ]
-        return " ".join([words[0][0].upper() + words[0][1:], *words[1:]])
+        words = self.kind.replace("_", " ").capitalize()
+        return re.sub(r"(?i)\b(cpu|gpu|gil|fp32)\b", lambda acronym: acronym[0].upper(), words)
 
     @property
     def gain(self) -> str | None:
@@ -38,27 +40,21 @@ class Finding:
         return None if self.max_gain_us is None else duration_us(self.max_gain_us)
 
 
-def of_time(
-    profile: RankProfile,
-    kind: str,
-    gain_us: float,
-    summary: str,
-    evidence: dict[str, object],
-    advice: list[str],
+def time_finding(
+    profile: RankProfile, kind: str, gain_us: float, summary: str, evidence: Evidence, advice: list[str]
 ) -> list[Finding]:
-    """Return the finding, or nothing if it costs too little of the profile's time."""
-    window_us = profile.window.total
-    if gain_us <= 0 or gain_us < MIN_COST_RATIO * window_us:
+    """Return a list with the finding, or an empty list if it costs too little of the profile's time."""
+    window_us, files = profile.window.total, [profile.trace.path]
+    if gain_us <= 0 or gain_us < _MIN_COST_RATIO * window_us:
         return []
     gain_us = min(gain_us, window_us)
-    evidence = evidence | {"profile_us": window_us}
-    return [
-        Finding(kind, summary, evidence, advice, gain_us / window_us, gain_us, None, [profile.trace.path])
-    ]
+    evidence = {**evidence, "profile_us": window_us}
+    return [Finding(kind, summary, evidence, advice, gain_us / window_us, gain_us, files=files)]
 
 
-def share(profile: RankProfile, time_us: float) -> str:
-    return f"{time_us / max(profile.window.total, 1e-3):.0%}"
+def time_share(profile: RankProfile, time_us: float) -> str:
+    """Return a text such as "12 ms, 30% of the time"."""
+    return f"{duration_us(time_us)}, {time_us / max(profile.window.total, 1e-3):.0%} of the time"
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:

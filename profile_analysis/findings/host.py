@@ -2,15 +2,15 @@
 
 import numpy as np
 
-from profile_analysis.findings.finding import Finding, of_time, share
-from profile_analysis.findings.python import MORE_WORKERS, advice_for, workers_line
-from profile_analysis.model.frames import Stack, code_location, stack_document, user_line
+from profile_analysis.findings.finding import Finding, time_finding, time_share
+from profile_analysis.findings.python import MORE_WORKERS, advice_for, workers_sentence
+from profile_analysis.model.frames import Stack, code_location, user_line
 from profile_analysis.model.trace import DATA_LOADER, Host, Work
 from profile_analysis.model.waits import in_worker
 from profile_analysis.per_rank.idle import MEMORY_CALL, IdleCause
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.support.intervals import Intervals
-from rankwatch._internal.formatting import counted, duration_us
+from rankwatch._internal.formatting import counted
 
 # About what the host needs to dispatch and launch a kernel. It cannot keep a GPU fed with shorter ones.
 _TINY_KERNEL_US = 10
@@ -30,12 +30,12 @@ def _loading(profile: RankProfile) -> Intervals:
     return trace.host.cover(trace.host_named(DATA_LOADER) & (trace.host.thread == trace.main_thread))
 
 
-def _loading_line(profile: RankProfile, waited: Intervals, *, in_process: bool) -> tuple[str, Stack]:
+def _loader_sentence(profile: RankProfile, waited: Intervals, *, in_process: bool) -> tuple[str, Stack]:
     """Say from a capture's samples what the loader was doing meanwhile."""
     stacks, main = profile.stacks, profile.trace.main_thread
     if not in_process:
         by_stack = stacks.time_by_stack((track for track, s in stacks.spans.items() if s.is_worker), waited)
-        return workers_line({stack: time_us for stack, time_us in by_stack.items() if in_worker(stack)})
+        return workers_sentence({stack: time_us for stack, time_us in by_stack.items() if in_worker(stack)})
     stack = stacks.stack_during(main, waited) if main in stacks.spans else ()
     return f" Most of that is in {user_line(stack)}." if stack else "", stack
 
@@ -47,18 +47,15 @@ def input_starvation(profile: RankProfile) -> list[Finding]:
         return []
     waited_us = waited.total
     in_process = bool(trace.named("_SingleProcessDataLoaderIter").any())
-    advice = [
+    add_workers = (
         "The DataLoader runs in the training process (num_workers=0): give it 4 to 8 workers for each GPU, "
         "with persistent_workers=True."
-        if in_process
-        else MORE_WORKERS
-    ]
-    sentence, stack = _loading_line(profile, waited, in_process=in_process)
+    )
+    advice = [add_workers if in_process else MORE_WORKERS]
+    sentence, stack = _loader_sentence(profile, waited, in_process=in_process)
     if stack:
         advice.insert(0, f"Make {user_line(stack)} faster, or do its work ahead of time.")
-    if any(
-        copies.direction == "h2d" and copies.host_memory == "pageable" for copies in profile.activity.copies
-    ):
+    if any(each.direction == "h2d" and each.host_memory == "pageable" for each in profile.activity.copies):
         advice.append(
             "Batches are copied from pageable memory: set pin_memory=True and copy with non_blocking=True."
         )
@@ -69,17 +66,15 @@ def input_starvation(profile: RankProfile) -> list[Finding]:
         advice.append(
             "Decode and augment on the GPU, with DALI or torchvision.io.decode_jpeg(device='cuda')."
         )
-    summary = (
-        f"The {'GPU' if on_gpu else 'training loop'} waits for the data loader for {duration_us(waited_us)}, "
-        f"{share(profile, waited_us)} of the time.{sentence}"
-    )
-    evidence: dict[str, object] = {
+    waiter = "GPU" if on_gpu else "training loop"
+    summary = f"The {waiter} waits for the data loader for {time_share(profile, waited_us)}.{sentence}"
+    evidence = {
         "waited_us": waited_us,
         "loader_us": _loading(profile).total,
         "loader_has_workers": not in_process,
-        "stack": stack_document(stack),
+        "stack": stack,
     }
-    return of_time(profile, "input_starvation", waited_us, summary, evidence, advice)
+    return time_finding(profile, "input_starvation", waited_us, summary, evidence, advice)
 
 
 def launch_overhead(profile: RankProfile) -> list[Finding]:
@@ -89,18 +84,13 @@ def launch_overhead(profile: RankProfile) -> list[Finding]:
         return []
     idle_us = _idle(profile, IdleCause.DISPATCH, IdleCause.LAUNCH_LATENCY).total
     tiny = int((kernels < _TINY_KERNEL_US).sum())
+    median = float(np.median(kernels))
     summary = (
-        f"The host launches kernels more slowly than the GPU runs them, which leaves it idle for "
-        f"{duration_us(idle_us)}, {share(profile, idle_us)} of the time; {tiny:,} of "
-        f"{counted(len(kernels), 'kernel')} "
-        f"take under {_TINY_KERNEL_US} µs."
+        "The host launches kernels more slowly than the GPU runs them, which leaves it idle for "
+        f"{time_share(profile, idle_us)}; {tiny:,} of {counted(len(kernels), 'kernel')} take under "
+        f"{_TINY_KERNEL_US} µs."
     )
-    evidence: dict[str, object] = {
-        "idle_us": idle_us,
-        "kernels": len(kernels),
-        "tiny_kernels": tiny,
-        "median_kernel_us": float(np.median(kernels)),
-    }
+    evidence = {"idle_us": idle_us, "kernels": len(kernels), "tiny_kernels": tiny, "median_kernel_us": median}
     advice = [
         "Fuse small kernels with torch.compile.",
         "Replay them as one launch with CUDA graphs: torch.compile(mode='reduce-overhead') or "
@@ -113,7 +103,7 @@ def launch_overhead(profile: RankProfile) -> list[Finding]:
         )
     if profile.stacks.traces_python:
         advice.append("Tracing Python's calls slows the host: confirm the figure without (with_stack=False).")
-    return of_time(profile, "launch_overhead", idle_us, summary, evidence, advice)
+    return time_finding(profile, "launch_overhead", idle_us, summary, evidence, advice)
 
 
 def allocator_stalls(profile: RankProfile) -> list[Finding]:
@@ -124,41 +114,33 @@ def allocator_stalls(profile: RankProfile) -> list[Finding]:
     running = (trace.host.start <= moment) & (trace.host.end >= moment)
     thread = int(trace.host.thread[np.argmax(running & trace.host_named(MEMORY_CALL))])
     stack = profile.stacks.stack_during(thread, idle)
+    origin = f"; the longest stall comes from {user_line(stack)}" if stack else ""
     summary = (
-        f"The GPU is idle for {duration_us(idle_us)}, {share(profile, idle_us)} of the time, while the host "
-        "allocates or frees device memory"
+        f"The GPU is idle for {time_share(profile, idle_us)}, while the host allocates or frees device "
+        f"memory{origin}."
     )
-    summary += f"; the longest stall comes from {user_line(stack)}." if stack else "."
-    evidence: dict[str, object] = {
-        "idle_us": idle_us,
-        "call": _busiest_call(profile, idle, Host.RUNTIME),
-        "stack": stack_document(stack),
-    }
+    evidence = {"idle_us": idle_us, "call": _busiest_call(profile, idle, Host.RUNTIME), "stack": stack}
     advice = [
         "The first steps fill PyTorch's cache: if these are the first, profile later ones.",
         "Take torch.cuda.empty_cache() out of the loop.",
         "Where tensor sizes vary, pad them to a few sizes or set "
         "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True.",
     ]
-    return of_time(profile, "allocator_stalls", idle_us, summary, evidence, advice)
+    return time_finding(profile, "allocator_stalls", idle_us, summary, evidence, advice)
 
 
 def driver_stalls(profile: RankProfile) -> list[Finding]:
     idle = _idle(profile, IdleCause.DRIVER)
     if not len(idle):
         return []
-    name = _busiest_call(profile, idle, Host.RUNTIME)
-    summary = (
-        f"The GPU is idle for {duration_us(idle.total)}, {share(profile, idle.total)} of the time, during "
-        f"long driver calls, mostly {name}."
-    )
+    idle_us, name = idle.total, _busiest_call(profile, idle, Host.RUNTIME)
+    summary = f"The GPU is idle for {time_share(profile, idle_us)}, during long driver calls, mostly {name}."
     advice = [
         "Such calls start CUDA and load kernels, once for each process: run a few steps before profiling.",
         "If they recur, look for shapes that change and make cuDNN or torch.compile pick kernels again.",
     ]
-    return of_time(
-        profile, "driver_stalls", idle.total, summary, {"idle_us": idle.total, "call": name}, advice
-    )
+    evidence = {"idle_us": idle_us, "call": name}
+    return time_finding(profile, "driver_stalls", idle_us, summary, evidence, advice)
 
 
 def serial_copies(profile: RankProfile) -> list[Finding]:
@@ -168,10 +150,7 @@ def serial_copies(profile: RankProfile) -> list[Finding]:
     blocked_us = _idle(profile, IdleCause.SYNCHRONIZATION).total
     lost_us = exposed_us + blocked_us
     pageable_us = sum(copies.total_us for copies in activity.copies if copies.host_memory == "pageable")
-    summary = (
-        f"Copies and synchronisations run in turn with compute and take {duration_us(lost_us)}, "
-        f"{share(profile, lost_us)} of the time."
-    )
+    summary = f"Copies and synchronisations run in turn with compute and take {time_share(profile, lost_us)}."
     advice = [
         "Copy the next batch on a stream of its own, with non_blocking=True, while this one computes.",
         "Keep results on the GPU: each .item(), .cpu() or print of a tensor waits for all queued work.",
@@ -180,12 +159,8 @@ def serial_copies(profile: RankProfile) -> list[Finding]:
         advice.insert(
             0, "The host memory is pageable, so copies block: use pin_memory=True or Tensor.pin_memory()."
         )
-    evidence: dict[str, object] = {
-        "exposed_copy_us": exposed_us,
-        "host_blocked_us": blocked_us,
-        "pageable_copy_us": pageable_us,
-    }
-    return of_time(profile, "serial_copies", lost_us, summary, evidence, advice)
+    evidence = {"exposed_copy_us": exposed_us, "host_blocked_us": blocked_us, "pageable_copy_us": pageable_us}
+    return time_finding(profile, "serial_copies", lost_us, summary, evidence, advice)
 
 
 def _between_operators(profile: RankProfile) -> Intervals:
@@ -204,57 +179,42 @@ def host_waits(profile: RankProfile) -> list[Finding]:
     if not len(lost):
         return []
     stack = profile.stacks.stack_during(profile.trace.main_thread, lost)
-    summary = (
-        f"The training loop waits, and uses no CPU, for {duration_us(lost.total)}, "
-        f"{share(profile, lost.total)} of the time, in {code_location(stack)}."
-    )
+    summary = f"The training loop waits, and uses no CPU, for {time_share(profile, lost.total)}"
+    summary += f", in {code_location(stack)}."
     advice = [
         f"Find what {user_line(stack)} waits for: a file, the network, a lock or a timer. Do that on another "
         "thread, or less often."
     ]
-    evidence: dict[str, object] = {"waited_us": lost.total, "stack": stack_document(stack)}
-    return of_time(profile, "host_waits", lost.total, summary, evidence, advice)
+    evidence = {"waited_us": lost.total, "stack": stack}
+    return time_finding(profile, "host_waits", lost.total, summary, evidence, advice)
 
 
 def cpu_bound(profile: RankProfile) -> list[Finding]:
     trace, activity = profile.trace, profile.activity
     if activity.on_gpu:
         lost = _idle(profile, IdleCause.CPU_OPERATORS, IdleCause.PYTHON) - profile.slow_steps
-        opening = (
-            f"The GPU is idle for {duration_us(lost.total)}, {share(profile, lost.total)} of the time, while "
-            "the host works"
-        )
+        opening = f"The GPU is idle for {time_share(profile, lost.total)}, while the host works"
     else:
         lost = _between_operators(profile) - profile.waiting
         if not len(profile.steps) or lost.total < _MIN_PYTHON_RATIO * profile.window.total:
             return []
-        opening = (
-            f"{duration_us(lost.total)}, {share(profile, lost.total)} of the time, goes to Python outside "
-            "any operator"
-        )
+        opening = f"{time_share(profile, lost.total)}, goes to Python outside any operator"
     if not len(lost):
         return []
     stack = profile.stacks.stack_during(trace.main_thread, lost)
     stack = tuple(frame for frame in stack if frame.function != "ProfilerStep")
     operators_us = (_idle(profile, IdleCause.CPU_OPERATORS) & lost).total
-    evidence: dict[str, object] = {
-        "lost_us": lost.total,
-        "cpu_operators_us": operators_us,
-        "stack": stack_document(stack),
-    }
+    evidence = {"lost_us": lost.total, "cpu_operators_us": operators_us, "stack": stack}
     advice = advice_for(stack)
     if operators_us > lost.total / 2:
         name = _busiest_call(profile, lost, Host.OPERATOR)
-        advice.insert(
-            0,
-            f"{name} runs on the CPU: move its tensors to the GPU first, or do it in the data loader's "
-            "workers.",
-        )
+        remedy = "move its tensors to the GPU first, or do it in the data loader's workers"
+        advice.insert(0, f"{name} runs on the CPU: {remedy}.")
     if not profile.stacks.has_python:
         advice.append("Profile with with_stack=True, or with py-spy, to see the Python code.")
     most = "most of all" if trace.main_thread in profile.stacks.spans else "the longest stretch is"
     summary = opening + (f"; {most} in {code_location(stack)}." if stack else ".")
-    return of_time(profile, "cpu_bound", lost.total, summary, evidence, advice)
+    return time_finding(profile, "cpu_bound", lost.total, summary, evidence, advice)
 
 
 def _busiest_call(profile: RankProfile, times: Intervals, kind: Host) -> str:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.model.frames import stack_document, user_line
+from profile_analysis.model.frames import user_line
 from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Holding, Pool
 from rankwatch._internal.formatting import counted, precise_size
@@ -41,21 +41,15 @@ def leaks(pool: Pool) -> list[Finding]:
     first_end = np.searchsorted(pool.time, pool.step_edges[1]).clip(1) - 1
     rise_bytes = pool.allocated_bytes - pool.allocated[first_end]
     for holding in pool.growth:
-        born = np.searchsorted(pool.step_edges, pool.blocks.start[holding.rows], side="right") - 1
-        leaking = len(np.unique(born[(born >= 0) & (born < steps)]))
+        start_step = np.searchsorted(pool.step_edges, pool.blocks.start[holding.rows], side="right") - 1
+        leaking = len(np.unique(start_step[(start_step >= 0) & (start_step < steps)]))
         per_step = holding.size_bytes / steps
         # A queue of fixed length also keeps each step's block, but frees an older one for it.
         grows = rise_bytes >= per_step * (steps - 1) / 2
-        if (
-            leaking < max(_MIN_LEAKING_STEPS, _MIN_LEAKING_RATIO * steps)
-            or per_step < _MIN_LEAK_BYTES_PER_STEP
-            or not grows
-        ):
-            continue
-        rate = f"{precise_size(per_step)} a step"
-        findings.append(
-            _leak(pool, holding, rate, f" in {leaking:,} of {steps:,} steps", {"bytes_per_step": per_step})
-        )
+        is_regular = leaking >= max(_MIN_LEAKING_STEPS, _MIN_LEAKING_RATIO * steps)
+        if grows and is_regular and per_step >= _MIN_LEAK_BYTES_PER_STEP:
+            when = f" in {leaking:,} of {steps:,} steps"
+            findings.append(_leak(pool, holding, when, {"bytes_per_step": per_step}))
     return findings
 
 
@@ -66,25 +60,24 @@ def _heap_leaks(pool: Pool, heap: HeapSnapshots) -> list[Finding]:
         if growth is None or not growth.span_s:
             continue
         rates = {"bytes_per_s": growth.size_bytes / growth.span_s}
-        rate = f"{precise_size(rates['bytes_per_s'])} a second"
         by_clock = heap.step is None or not growth.steps
         if growth.steps:
             rates["bytes_per_step"] = growth.size_bytes / growth.steps
-            rate = f"{precise_size(rates['bytes_per_step'])} a step"
         least_per_s = _MIN_LEAK_BYTES_PER_S if by_clock else _FAST_LEAK_BYTES_PER_S
         if rates.get("bytes_per_step", 0) >= _MIN_LEAK_BYTES_PER_STEP or rates["bytes_per_s"] >= least_per_s:
-            findings.append(_leak(pool, holding, rate, "", rates))
+            findings.append(_leak(pool, holding, "", rates))
     return findings
 
 
-def _leak(pool: Pool, holding: Holding, rate: str, when: str, rates: dict[str, float]) -> Finding:
-    where = user_line(holding.stack)
+def _leak(pool: Pool, holding: Holding, when: str, rates: dict[str, float]) -> Finding:
+    where, per_step = user_line(holding.stack), rates.get("bytes_per_step")
+    rate = precise_size(per_step or rates["bytes_per_s"]) + (" a step" if per_step else " a second")
     summary = (
         f"{'Host' if pool.device == HOST else 'GPU'} memory grows by {rate}: "
         f"{counted(holding.blocks, 'block')} allocated by {where}{when} "
         f"{'is' if holding.blocks == 1 else 'are'} never freed."
     )
-    evidence = {"where": where, "device": pool.device, **rates, "stack": stack_document(holding.stack)}
+    evidence = {"where": where, "device": pool.device, **rates, "stack": holding.stack}
     advice = [
         f"Find what keeps the objects from {where}: a list, a cache, a hook or a metric.",
         "Keep loss.item() or tensor.detach().cpu(), not a tensor that holds its graph; run evaluation "
@@ -110,24 +103,14 @@ def fragmentation(pool: Pool) -> list[Finding]:
         f"{precise_size(stranded)} of the {precise_size(pool.reserved_bytes)} reserved on {pool.device} "
         "lies in pieces that go unused even at the peak."
     )
-    evidence: dict[str, object] = {
+    evidence = {
         "device": pool.device,
         "reserved_bytes": pool.reserved_bytes,
         "peak_allocated_bytes": pool.peak_bytes,
         "inactive_split_bytes": pool.inactive_split_bytes,
     }
-    return [
-        Finding(
-            "fragmentation",
-            summary,
-            evidence,
-            list(FRAGMENTATION_ADVICE),
-            stranded / pool.reserved_bytes,
-            None,
-            stranded,
-            [pool.path],
-        )
-    ]
+    advice, ratio = list(FRAGMENTATION_ADVICE), stranded / pool.reserved_bytes
+    return [Finding("fragmentation", summary, evidence, advice, ratio, None, stranded, [pool.path])]
 
 
 def out_of_memory(pool: Pool) -> list[Finding]:
@@ -152,7 +135,7 @@ def out_of_memory(pool: Pool) -> list[Finding]:
         for holding in pool.at_peak[:1]
         if holding.stack
     ]
-    evidence = failure._asdict() | {"device": pool.device, "stack": stack_document(failure.stack)}
+    evidence = failure._asdict() | {"device": pool.device, "stack": failure.stack}
     return [Finding("out_of_memory", summary, evidence, advice, 1.0, files=[pool.path])]
 
 

@@ -2,10 +2,11 @@
 
 import re
 from collections import defaultdict
+from dataclasses import replace
 from typing import NamedTuple
 
 from profile_analysis.findings.finding import Finding
-from profile_analysis.model.frames import Stack, code_location, stack_document, user_line
+from profile_analysis.model.frames import Stack, code_location, user_line
 from profile_analysis.model.samples import Sampled, Samples, is_on_helper
 from profile_analysis.model.thread_time import ThreadTime, heaviest
 from profile_analysis.model.waits import Wait, wait_of, worker_idles
@@ -14,42 +15,37 @@ from rankwatch._internal.formatting import duration_us
 # Eager PyTorch holds the GIL for up to half of the time while it dispatches, and drops it inside operators.
 _MIN_GIL_RATIO = 0.7
 # Samples are coarse, and not all of them are on the critical path.
-_MIN_PASTIME_RATIO = 0.25
+_MIN_SAMPLED_RATIO = 0.25
 # Half a second at py-spy's default rate. With less, a share is off by over 7 points.
 _MIN_SAMPLED_S = 0.5
 
 
-class _Pastime(NamedTuple):
+class _Category(NamedTuple):
     name: str
-    sign: re.Pattern[str]
+    files: str
     advice: str
 
 
 _BLOCKING_IO = "blocking I/O"
-_PASTIMES = (
-    _Pastime(
+_CATEGORIES = (
+    _Category(
         "serialisation",
-        re.compile(
-            r"(^|/)(_?pickle\.py|json/|yaml/|copy\.py|serialization\.py|reduction\.py|protobuf/|cloudpickle/)"
-        ),
+        r"_?pickle\.py|json/|yaml/|copy\.py|serialization\.py|reduction\.py|protobuf/|cloudpickle/",
         "Serialise less: pass tensors through shared memory, use msgspec, orjson or safetensors, and save "
         "checkpoints in the background.",
     ),
-    _Pastime(
+    _Category(
         "decoding and preprocessing",
-        re.compile(
-            r"(^|/)(PIL/|cv2/|torchvision/transforms/|tokenization_|image_processing|image_transforms|librosa/|decord/)"
-        ),
+        r"PIL/|cv2/|torchvision/transforms/|tokenization_|image_processing|image_transforms|librosa/|decord/",
         "Decode and preprocess in data loader workers, ahead of time, or in batches on the GPU.",
     ),
-    _Pastime(
+    _Category(
         _BLOCKING_IO,
-        re.compile(
-            r"(^|/)(socket\.py|ssl\.py|http/client|urllib3?/|requests/|botocore/|fsspec/|shutil\.py|tarfile\.py|zipfile|gzip\.py)"
-        ),
+        r"socket\.py|ssl\.py|http/client|urllib3?/|requests/|botocore/|fsspec/|shutil\.py|tarfile\.py|zipfile|gzip\.py",
         "Overlap I/O with compute: prefetch on threads or with asyncio, and read in larger pieces.",
     ),
 )
+_FILE_PATTERNS = {kind: re.compile(f"(^|/)({kind.files})") for kind in _CATEGORIES}
 MORE_WORKERS = (
     "The workers cannot keep up: raise num_workers and prefetch_factor if cores are free, and check the "
     "storage."
@@ -60,13 +56,15 @@ _GENERAL_ADVICE = (
 )
 
 
-def _pastime(stack: Stack) -> _Pastime | None:
-    return next((kind for frame in stack for kind in _PASTIMES if kind.sign.search(frame.file)), None)
+def _category(stack: Stack) -> _Category | None:
+    return next(
+        (kind for frame in stack for kind in _CATEGORIES if _FILE_PATTERNS[kind].search(frame.file)), None
+    )
 
 
 def specific_advice(stack: Stack) -> list[str]:
     """Return what fits this stack's library, if it is in a known one."""
-    return [kind.advice] if (kind := _pastime(stack)) else []
+    return [kind.advice] if (kind := _category(stack)) else []
 
 
 def advice_for(stack: Stack) -> list[str]:
@@ -75,7 +73,7 @@ def advice_for(stack: Stack) -> list[str]:
 
 
 def is_blocking_io(stack: Stack) -> bool:
-    return (kind := _pastime(stack)) is not None and kind.name == _BLOCKING_IO
+    return (kind := _category(stack)) is not None and kind.name == _BLOCKING_IO
 
 
 def _heaviest(seconds: dict[Sampled, float]) -> Stack:
@@ -85,7 +83,7 @@ def _heaviest(seconds: dict[Sampled, float]) -> Stack:
     return heaviest(by_stack)[0]
 
 
-def workers_line(seconds: dict[Stack, float]) -> tuple[str, Stack]:
+def workers_sentence(seconds: dict[Stack, float]) -> tuple[str, Stack]:
     """Return a sentence on where data-loader workers spend their time, and that stack. It may be empty."""
     busy = {stack: each for stack, each in seconds.items() if not worker_idles(stack)}
     total = sum(seconds.values())
@@ -98,15 +96,14 @@ def workers_line(seconds: dict[Stack, float]) -> tuple[str, Stack]:
 def loader_wait(samples: Samples) -> list[Finding]:
     main = ThreadTime.of_main([samples])
     waited_s = sum(seconds for stack, seconds in main.seconds.items() if wait_of(stack) == Wait.LOADER)
-    if main.total_s < _MIN_SAMPLED_S or (ratio := waited_s / main.total_s) < _MIN_PASTIME_RATIO:
+    if main.total_s < _MIN_SAMPLED_S or (ratio := waited_s / main.total_s) < _MIN_SAMPLED_RATIO:
         return []
-    sentence, stack = workers_line(ThreadTime.of_workers([samples]).seconds)
+    sentence, stack = workers_sentence(ThreadTime.of_workers([samples]).seconds)
     summary = f"The training loop waits for the data loader for {ratio:.0%} of the time.{sentence}"
-    evidence = {"waited_us": waited_s * 1e6, "stack": stack_document(stack)}
+    waited_us = waited_s * 1e6
+    evidence = {"waited_us": waited_us, "stack": stack}
     advice = [f"Make {user_line(stack)} faster, or do its work ahead of time."] * bool(stack) + [MORE_WORKERS]
-    return [
-        Finding("input_starvation", summary, evidence, advice, ratio, waited_s * 1e6, None, [samples.path])
-    ]
+    return [Finding("input_starvation", summary, evidence, advice, ratio, waited_us, None, [samples.path])]
 
 
 def sampled_findings(samples: Samples) -> list[Finding]:
@@ -115,32 +112,28 @@ def sampled_findings(samples: Samples) -> list[Finding]:
     findings, explained = [], None
     if samples.gil_seconds and (ratio := samples.gil_ratio) and ratio >= _MIN_GIL_RATIO:
         stack = _heaviest(samples.gil_seconds)
-        held_us, explained = ratio * samples.elapsed_s * 1e6, _pastime(stack)
+        held_us, explained = ratio * samples.elapsed_s * 1e6, _category(stack)
         summary = f"Python holds the GIL for {ratio:.0%} of the time, most of all in {code_location(stack)}."
-        evidence = {"gil_held_ratio": ratio, "stack": stack_document(stack)}
-        findings.append(
-            Finding("gil_bound", summary, evidence, advice_for(stack), ratio, held_us, None, [samples.path])
-        )
-    by_pastime: defaultdict[_Pastime, dict[Sampled, float]] = defaultdict(dict)
+        evidence = {"gil_held_ratio": ratio, "stack": stack}
+        findings.append(Finding("gil_bound", summary, evidence, advice_for(stack), ratio, held_us))
+    by_category: defaultdict[_Category, dict[Sampled, float]] = defaultdict(dict)
     # Helper threads wait in sockets all day, and hold nothing up by it.
     helpers = {sampled[:2] for sampled in samples.seconds if is_on_helper(sampled.frames)}
     for sampled, seconds in samples.seconds.items():
-        if not (kind := _pastime(sampled.stack)) or kind == explained:
+        if not (kind := _category(sampled.stack)) or kind == explained:
             continue
         if kind.name != _BLOCKING_IO:
-            by_pastime[kind][sampled] = samples.working_seconds[sampled]
+            by_category[kind][sampled] = samples.working_seconds[sampled]
         elif sampled[:2] not in helpers:
-            by_pastime[kind][sampled] = seconds
-    for kind, stacks in by_pastime.items():
+            by_category[kind][sampled] = seconds
+    for kind, stacks in by_category.items():
         spent_us, ratio = sum(stacks.values()) * 1e6, min(sum(stacks.values()) / samples.elapsed_s, 1.0)
-        if ratio >= _MIN_PASTIME_RATIO:
+        if ratio >= _MIN_SAMPLED_RATIO:
             stack = _heaviest(stacks)
             summary = (
                 f"{ratio:.0%} of the time ({duration_us(spent_us)}) goes to {kind.name}, called from "
                 f"{user_line(stack)}."
             )
-            evidence = {"name": kind.name, "sampled_us": spent_us, "stack": stack_document(stack)}
-            findings.append(
-                Finding("cpu_bound", summary, evidence, [kind.advice], ratio, spent_us, None, [samples.path])
-            )
-    return findings
+            evidence = {"name": kind.name, "sampled_us": spent_us, "stack": stack}
+            findings.append(Finding("cpu_bound", summary, evidence, [kind.advice], ratio, spent_us))
+    return [replace(finding, files=[samples.path]) for finding in findings]

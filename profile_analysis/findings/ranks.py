@@ -2,11 +2,13 @@
 
 from profile_analysis.cross_rank.alignment import Cohort
 from profile_analysis.findings import host
-from profile_analysis.findings.finding import Finding, of_time, share
+from profile_analysis.findings.finding import Finding, time_finding, time_share
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.formatting import duration_us
 from rankwatch.anomalies import Kind, to_dict
+
+_BALANCE_ADVICE = "Most of it is waiting, not transfer: balance the work and the input among the ranks first."
 
 
 def _waiting_us(cohort: Cohort, profile: RankProfile) -> float | None:
@@ -30,13 +32,10 @@ def exposed_communication(cohort: Cohort) -> list[Finding]:
         if waiting_us and stragglers(cohort):
             # That wait is the straggler's cost, and is not counted twice.
             exposed_us, waiting_us = exposed_us - waiting_us, 0.0
-        summary = (
-            f"Communication that no compute hides takes {duration_us(exposed_us)}, "
-            f"{share(profile, exposed_us)} of the time of {profile.label}"
-        )
-        summary += (
-            f"; {duration_us(waiting_us)} of it is waiting for other ranks to arrive." if waiting_us else "."
-        )
+        exposed = f"{time_share(profile, exposed_us)} of {profile.label}"
+        if waiting_us:
+            exposed += f"; {duration_us(waiting_us)} of it is waiting for other ranks to arrive"
+        summary = f"Communication that no compute hides takes {exposed}."
         advice = [
             "Overlap it: start collectives with async_op=True and wait late, tune DDP's bucket_cap_mb, or "
             "prefetch in FSDP.",
@@ -46,20 +45,17 @@ def exposed_communication(cohort: Cohort) -> list[Finding]:
             else "Check that gloo uses the fastest interface (GLOO_SOCKET_IFNAME).",
         ]
         if waiting_us and waiting_us > exposed_us / 2:
-            advice.insert(
-                0,
-                "Most of it is waiting, not transfer: even out the work and the input among the ranks first.",
-            )
-        evidence: dict[str, object] = {
+            advice.insert(0, _BALANCE_ADVICE)
+        evidence = {
             "exposed_us": exposed_us,
             "waiting_us": waiting_us,
             "comm_overlapped_pct": activity.comm_overlapped_pct,
         }
-        findings += of_time(profile, "exposed_communication", exposed_us, summary, evidence, advice)
+        findings += time_finding(profile, "exposed_communication", exposed_us, summary, evidence, advice)
     return findings
 
 
-def _from_the_host(culprits: list[RankProfile], others: list[RankProfile], cost_us: float) -> list[str]:
+def _host_advice(culprits: list[RankProfile], others: list[RankProfile], cost_us: float) -> list[str]:
     """The engine sees only collectives. The culprit's trace may show that its host is what holds it up."""
     for profile in culprits[:1]:
         for rule in (host.input_starvation, host.host_waits, host.cpu_bound):
@@ -82,22 +78,12 @@ def stragglers(cohort: Cohort) -> list[Finding]:
         gain_us, window_us = sorted(waits)[len(waits) // 2]
         evidence = {"name": anomaly.id, "ranks": list(anomaly.ranks), **to_dict(anomaly)["evidence"]}
         files = [profile.trace.path for profile in culprits or others]
-        advice = _from_the_host(culprits, others, gain_us) or [
+        advice = _host_advice(culprits, others, gain_us) or [
             *anomaly.advice,
             "`rankwatch diff PEER_TRACE SLOW_TRACE` names the kernels and operators that differ.",
         ]
-        findings.append(
-            Finding(
-                anomaly.kind,
-                anomaly.summary,
-                evidence,
-                advice,
-                gain_us / max(window_us, 1e-3),
-                gain_us,
-                None,
-                files,
-            )
-        )
+        ratio = gain_us / max(window_us, 1e-3)
+        findings.append(Finding(anomaly.kind, anomaly.summary, evidence, advice, ratio, gain_us, files=files))
     return findings
 
 

@@ -1,10 +1,11 @@
 """Where an inference server's requests lose time. That the model takes most of it is no fault."""
 
+import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from profile_analysis.findings.finding import Finding
+from profile_analysis.findings.finding import Evidence, Finding
 from profile_analysis.model.services import ServiceProfile, quantile_s
 from rankwatch._internal.formatting import counted, duration_us, percent, precise_size
 from rankwatch._internal.spans.roles import Role
@@ -67,12 +68,12 @@ def _finding(
     kind: str,
     stage: StageTally,
     summary: str,
-    evidence: dict[str, object],
+    evidence: Evidence,
     advice: list[str],
     cost_ratio: float,
 ) -> list[Finding]:
     where = {"where": _where(stage), "service": stage.service, "stage": stage.name}
-    return [Finding(kind, summary, where | evidence, advice, min(cost_ratio, 1.0))]
+    return [Finding(kind, summary, {**where, **evidence}, advice, min(cost_ratio, 1.0))]
 
 
 def _own_s(tally: Tally, *roles: Role) -> float:
@@ -88,7 +89,7 @@ def _takes_long(tally: Tally, stage: StageTally) -> bool:
     return own_s >= max(_MIN_STAGE_S * tally.requests.count, _MIN_SHARES[stage.role] * working_s)
 
 
-def _lasts(steps: Sequence[Tally], stage: StageTally) -> bool:
+def _persists(steps: Sequence[Tally], stage: StageTally) -> bool:
     """One burst that overruns a server can hold most of the time of a quarter of an hour."""
     return sum(_takes_long(step, stage) for step in steps) > min(_MIN_STEPS, len(steps) / 2)
 
@@ -102,7 +103,7 @@ def slow_stages(service: ServiceProfile) -> list[Finding]:
         known = model_s or stage.role not in (Role.OTHER, Role.REQUEST)
         if stage.role not in _MIN_SHARES or not known or stage.name == OTHER_STAGES:
             continue
-        if not (_takes_long(total, stage) and _lasts(service.steps, stage)):
+        if not (_takes_long(total, stage) and _persists(service.steps, stage)):
             continue
         ratio, name = stage.own_s / total.own_s, _named(stage, service)
         subject = f"Time in {name} that no stage covers" if stage.role is Role.REQUEST else name
@@ -110,8 +111,7 @@ def slow_stages(service: ServiceProfile) -> list[Finding]:
             f"{subject} holds {percent(ratio)} of the latency of {service.name}: {_time(each_s)} a request"
         )
         summary += f", against {_time(model_s / total.requests.count)} in the model." if model_s else "."
-        evidence: dict[str, object] = {"share_ratio": ratio, "each_request_s": each_s}
-        evidence["stage_p99_s"] = quantile_s(stage, 0.99)
+        evidence = {"share_ratio": ratio, "each_request_s": each_s, "stage_p99_s": quantile_s(stage, 0.99)}
         kind = _KINDS.get(stage.role, "slow_stage")
         findings += _finding(kind, stage, summary, evidence, [_ADVICE[stage.role], _CAPTURE], ratio)
     return findings
@@ -129,9 +129,8 @@ def _one_at_a_time(service: ServiceProfile, model: StageTally) -> bool:
     # Fewer spans than requests are batches.
     if (model.batch_size or 1) > _SINGLE_BATCH or model.count * _SINGLE_BATCH < total.requests.count:
         return False
-    if model.batch_size and _mostly(
-        service.steps, lambda step: _own_s(step, Role.QUEUE) > step.part(model).total_s
-    ):
+    queued = _mostly(service.steps, lambda step: _own_s(step, Role.QUEUE) > step.part(model).total_s)
+    if model.batch_size and queued:
         return True
     return _mostly(service.steps, saturated) and _own_s(total, Role.QUEUE, Role.REQUEST) > model.total_s
 
@@ -149,16 +148,16 @@ def waiting(service: ServiceProfile) -> list[Finding]:
             "Batch dynamically: take all the requests that wait, and run them as one (Triton's "
             "dynamic_batching, TorchServe's batch_size, Ray Serve's @serve.batch, vLLM's --max-num-seqs)."
         ]
-        evidence: dict[str, object] = {"waiting_s": wait_s / count, "batch_size": model.batch_size}
+        evidence = {"waiting_s": wait_s / count, "batch_size": model.batch_size}
         return _finding("no_batching", model, summary, evidence, advice, wait_s / total.own_s)
     queue = next((stage for stage in total.parts if stage.role is Role.QUEUE), None)
     if not queue or len(service.steps) < _MIN_STEPS:
         return []
 
-    def held_up(step: Tally) -> bool:
+    def is_queued(step: Tally) -> bool:
         return step.part(queue).own_s >= max(step.own_s / 2, _MIN_WAIT_S * step.requests.count)
 
-    if not _mostly(service.steps, held_up):
+    if not _mostly(service.steps, is_queued):
         return []
     ratio = queue.own_s / total.own_s
     summary = (
@@ -175,15 +174,11 @@ def waiting(service: ServiceProfile) -> list[Finding]:
 def tail(service: ServiceProfile) -> list[Finding]:
     total, requests = service.total, service.total.requests
     median_s, p99_s = quantile_s(requests, 0.5), quantile_s(requests, 0.99)
-    far_s = max(_TAIL_FACTOR * median_s, median_s + _MIN_WAIT_S)
-    slow = [each for each in service.slowest if each.duration_s >= far_s]
-    if (
-        requests.count < _MIN_TAIL_REQUESTS
-        or p99_s < far_s
-        or min(len(service.steps), len(slow)) < _MIN_STEPS
-    ):
+    tail_s = max(_TAIL_FACTOR * median_s, median_s + _MIN_WAIT_S)
+    slow = [each for each in service.slowest if each.duration_s >= tail_s]
+    if requests.count < _MIN_TAIL_REQUESTS or min(len(service.steps), len(slow)) < _MIN_STEPS:
         return []
-    if not _mostly(service.steps, lambda step: quantile_s(step.requests, 0.99) >= far_s):
+    if p99_s < tail_s or not _mostly(service.steps, lambda step: quantile_s(step.requests, 0.99) >= tail_s):
         return []
     spent: defaultdict[tuple[str, str], float] = defaultdict(float)
     for each in slow:
@@ -193,11 +188,8 @@ def tail(service: ServiceProfile) -> list[Finding]:
     stage = total.part(StageTally(*max(spent, key=spent.__getitem__)))
     ratio = spent[stage.service, stage.name] / len(slow)
     # Long answers take a language model longer, and a stage that is always slow has a finding of its own.
-    always = (
-        stage.role is not Role.REQUEST
-        and stage.count > requests.count / 2
-        and quantile_s(stage, 0.5) > median_s / 2
-    )
+    is_common = stage.role is not Role.REQUEST and stage.count > requests.count / 2
+    always = is_common and quantile_s(stage, 0.5) > median_s / 2
     is_model = stage.role is Role.MODEL or (stage.role is Role.REQUEST and not _own_s(total, Role.MODEL))
     if ratio < 0.5 or is_model or always:
         return []
@@ -206,7 +198,7 @@ def tail(service: ServiceProfile) -> list[Finding]:
         f"{counted(len(slow), 'slowest request')} spend {percent(ratio)} of their time in "
         f"{_named(stage, service)}."
     )
-    evidence: dict[str, object] = {"p50_s": median_s, "p99_s": p99_s, "trace_id": slow[0].trace_id.hex()}
+    evidence = {"p50_s": median_s, "p99_s": p99_s, "trace_id": slow[0].trace_id.hex()}
     advice = ["Compare their waterfalls: look for large inputs, cache misses, retries or garbage collection."]
     cost = 1 - median_s * requests.count / requests.total_s
     return _finding("tail_latency", stage, summary, evidence, [*advice, _CAPTURE], max(cost, 0.0))
@@ -233,36 +225,27 @@ def rise(service: ServiceProfile) -> list[Finding]:
     }
     grown = sorted(costs, key=lambda stage: costs[stage][0] - costs[stage][1])
     # A stage that slows down makes the queue before it grow by more.
-    doubled = (
-        s
-        for s in grown
-        if s.role is not Role.QUEUE and costs[s][1] >= _LOAD_FACTOR * costs[s][0] + _MIN_STAGE_S
-    )
-    stage = next(doubled, grown[0]) if grown[0].role is Role.QUEUE else grown[0]
+    slowed = (stage for stage in grown if costs[stage][1] >= _LOAD_FACTOR * costs[stage][0] + _MIN_STAGE_S)
+    stage = grown[0]
+    if stage.role is Role.QUEUE:
+        stage = next((each for each in slowed if each.role is not Role.QUEUE), stage)
     summary = (
-        f"p99 of {service.name} rose from {_time(was_s)} to {_time(now_s)} with no more load to speak of. "
+        f"p99 of {service.name} rose from {_time(was_s)} to {_time(now_s)} with little or no added load. "
         f"{_named(stage, service)} went from {_time(costs[stage][0])} to {_time(costs[stage][1])} a request."
     )
-    evidence: dict[str, object] = {"earlier_p99_s": was_s, "p99_s": now_s}
-    advice = [
-        "Look for a release, larger inputs, or another job on the same GPU or cores since then.",
-        _CAPTURE,
-    ]
-    return _finding("latency_rise", stage, summary, evidence, advice, 1 - was_s / now_s)
+    evidence = {"earlier_p99_s": was_s, "p99_s": now_s}
+    advice = "Look for a release, larger inputs, or another job on the same GPU or cores since then."
+    return _finding("latency_rise", stage, summary, evidence, [advice, _CAPTURE], 1 - was_s / now_s)
 
 
 def idle_gpu(service: ServiceProfile) -> list[Finding]:
     gpu = service.gpu
-    if (
-        not gpu
-        or gpu.utilization_ratio >= _IDLE_GPU_RATIO
-        or (gpu.held_bytes or _MIN_HELD_BYTES) < _MIN_HELD_BYTES
-    ):
+    if not gpu or gpu.utilization_ratio >= _IDLE_GPU_RATIO or (gpu.held_bytes or math.inf) < _MIN_HELD_BYTES:
         return []
     held = f"{precise_size(gpu.held_bytes)} of a GPU" if gpu.held_bytes else "a GPU"
     summary = f"{service.name} holds {held} that worked {percent(gpu.utilization_ratio)} of the time"
     summary += f", over {_time(gpu.seconds)}."
-    evidence: dict[str, object] = {
+    evidence = {
         "where": service.name,
         "service": service.name,
         "gpu_utilization_ratio": gpu.utilization_ratio,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from profile_analysis.findings.finding import Finding, of_time
+from profile_analysis.findings.finding import Finding, time_finding
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted, duration_us
@@ -11,9 +11,7 @@ _MAX_LISTED_STEPS = 20
 
 
 def _rows(profile: RankProfile, *endings: str) -> list[int]:
-    return [
-        row for row, outlier in profile.outliers.items() if any(r.endswith(endings) for r in outlier.reasons)
-    ]
+    return [row for row, each in profile.outliers.items() if any(r.endswith(endings) for r in each.reasons)]
 
 
 def slow_steps(profile: RankProfile) -> list[Finding]:
@@ -35,13 +33,9 @@ def slow_steps(profile: RankProfile) -> list[Finding]:
         else "Look for periodic work in those steps (checkpoints, evaluation, logging, garbage collection, "
         "recompilation) and move it off the training thread."
     ]
-    evidence: dict[str, object] = {
-        "steps": steps.number[rows][:_MAX_LISTED_STEPS].tolist(),
-        "typical_us": typical_us,
-    }
-    return of_time(
-        profile, "slow_steps", float((steps.duration[rows] - typical_us).sum()), summary, evidence, advice
-    )
+    evidence = {"steps": steps.number[rows][:_MAX_LISTED_STEPS].tolist(), "typical_us": typical_us}
+    excess_us = float((steps.duration[rows] - typical_us).sum())
+    return time_finding(profile, "slow_steps", excess_us, summary, evidence, advice)
 
 
 def unstable_training(profile: RankProfile) -> list[Finding]:
@@ -59,9 +53,8 @@ def unstable_training(profile: RankProfile) -> list[Finding]:
     ]
     # The steps concerned did no useful work.
     wasted = float(profile.steps.duration[rows].sum() / max(profile.steps.duration.sum(), 1e-3))
-    return [
-        Finding("unstable_training", summary, {"steps": numbers}, advice, wasted, files=[profile.trace.path])
-    ]
+    files = [profile.trace.path]
+    return [Finding("unstable_training", summary, {"steps": numbers}, advice, wasted, files=files)]
 
 
 RULES = (slow_steps, unstable_training)

@@ -16,12 +16,29 @@ MAX_DEPTH = 1000
 
 
 @dataclass(frozen=True)
-class Calls:
-    """Rows are ordered by thread, then start, callers first. A parent of -1 means none."""
+class Events:
+    """A table of named events, each with a start and an end."""
 
     start: Array
     end: Array
     name: Array
+
+    def __len__(self) -> int:
+        return len(self.start)
+
+    @cached_property
+    def duration(self) -> Array:
+        return np.asarray(self.end - self.start)
+
+    def cover(self, rows: Array) -> Intervals:
+        """Return the time during which any of these events ran."""
+        return Intervals.of(self.start[rows], self.end[rows])
+
+
+@dataclass(frozen=True)
+class Calls(Events):
+    """Rows are ordered by thread, then start, callers first. A parent of -1 means none."""
+
     thread: Array
     parent: Array
     depth: Array
@@ -47,13 +64,6 @@ class Calls:
                     open_calls.append(row)
         return Calls(start, end, name[order], thread, parent, depth), order
 
-    def __len__(self) -> int:
-        return len(self.start)
-
-    @cached_property
-    def duration(self) -> Array:
-        return np.asarray(self.end - self.start)
-
     @cached_property
     def self_time(self) -> Array:
         """Each call's time outside the calls that it made."""
@@ -61,19 +71,15 @@ class Calls:
         inside = np.bincount(self.parent[nested], self.duration[nested], minlength=len(self))
         return np.asarray(np.maximum(self.duration - inside, 0))
 
-    def cover(self, rows: Array) -> Intervals:
-        """Return the time during which any of these calls ran."""
-        return Intervals.of(self.start[rows], self.end[rows])
-
     def at(self, thread: Array | int, times: Array) -> Array:
         """Return the innermost call running at each time on its thread, or -1."""
         threads = np.broadcast_to(thread, times.shape)
         found = np.full(len(times), -1, np.int64)
         for one in np.unique(threads).tolist():
             first, last = np.searchsorted(self.thread, [one, one + 1])
-            asked = threads == one
-            begun = np.searchsorted(self.start[first:last], times[asked], side="right")
-            found[asked] = np.where(begun > 0, first + begun - 1, -1)
+            chosen = threads == one
+            started = np.searchsorted(self.start[first:last], times[chosen], side="right")
+            found[chosen] = np.where(started > 0, first + started - 1, -1)
         pending = np.flatnonzero(found >= 0)
         while len(pending):
             pending = pending[self.end[found[pending]] <= times[pending]]
@@ -98,6 +104,12 @@ class Calls:
             rows.append(row)
             row = int(self.parent[row])
         return rows
+
+
+def group_rows(rows: Array, keys: Array) -> list[Array]:
+    """Split the rows into groups that have the same `keys[row]`, in the order of the keys."""
+    rows = rows[np.argsort(keys[rows], kind="stable")]
+    return np.split(rows, np.flatnonzero(np.diff(keys[rows])) + 1) if len(rows) else []
 
 
 def pick(values: Array, rows: Array, default: float) -> Array:

@@ -61,11 +61,10 @@ class CounterSummary:
 
 
 def counters_of(series: list[MetricSeries]) -> list[CounterSummary]:
-    finite = ((one, one.values[np.isfinite(one.values)]) for one in series if one.time_ns is not None)
-    return [
-        CounterSummary(
-            one.path, one.rank, one.name, one.label, len(v), float(v.min()), float(v.mean()), float(v.max())
-        )
-        for one, v in finite
-        if one.path and len(v)
-    ]
+    summaries = []
+    for one in series:
+        values = one.values[np.isfinite(one.values)]
+        if one.path and one.time_ns is not None and len(values):
+            figures = float(values.min()), float(values.mean()), float(values.max())
+            summaries.append(CounterSummary(one.path, one.rank, one.name, one.label, len(values), *figures))
+    return summaries

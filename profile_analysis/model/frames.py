@@ -81,7 +81,3 @@ def code_location(stack: Stack) -> str:
     """Name the innermost frame, and the user's code that led there if that is another."""
     inner, own = brief(stack[0]), user_line(stack)
     return inner if inner == own else f"{inner}, under {own}"
-
-
-def stack_document(stack: Stack) -> list[dict[str, object]]:
-    return [frame._asdict() for frame in stack]

@@ -85,22 +85,16 @@ class HeapSnapshots:
         rises = np.diff(self._floor, axis=0)
         second, largest = np.sort(rises, axis=0)[-2:]
         is_late = (rises.argmax(axis=0) >= len(rises) // 2) & (not self.ran_out)
-        return np.asarray(
-            rises.sum(axis=0)
-            - np.maximum(largest - _MAX_RISE_RATIO * second, 0) * (is_late | bool(self.steady_growth))
-        )
+        unusual = np.maximum(largest - _MAX_RISE_RATIO * second, 0)
+        return np.asarray(rises.sum(axis=0) - unusual * (is_late | bool(self.steady_growth)))
 
     @cached_property
     def steady_growth(self) -> dict[Stack, SteadyGrowth]:
         """The stacks that grow steadily up to the end."""
         grown = np.flatnonzero(self._floor[-1] - self._floor[0] >= _MIN_GROWTH_BYTES)
-        return {
-            self.stacks[column]: growth
-            for column in grown.tolist()
-            if (growth := self._steady_growth(column))
-        }
+        return {self.stacks[column]: found for column in grown.tolist() if (found := self._growth(column))}
 
-    def _steady_growth(self, column: int) -> SteadyGrowth | None:
+    def _growth(self, column: int) -> SteadyGrowth | None:
         """Return the longest stretch up to the end in which a stack grew steadily, if there is one."""
         floor = self._floor[:, column]
         rises, spans = np.diff(floor), np.diff(self.time_s)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from profile_analysis.model.calls import group_rows
 from profile_analysis.model.frames import Stack
 from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.support.owners import owner_label, rank_in_name
@@ -117,22 +118,15 @@ class Pool:
         return self._by_stack((self.blocks.start <= peak) & (self.blocks.end > peak))
 
     def _by_stack(self, chosen: Array) -> list[Holding]:
-        rows = np.flatnonzero(chosen)
-        rows = rows[np.argsort(self.blocks.stack[rows], kind="stable")]
+        sizes, stack = self.blocks.size_bytes, self.blocks.stack
         holdings = [
-            Holding(
-                int(self.blocks.size_bytes[part].sum()),
-                len(part),
-                self.stacks[self.blocks.stack[part[0]]],
-                part,
-            )
-            for part in np.split(rows, np.flatnonzero(np.diff(self.blocks.stack[rows])) + 1)
-            if len(part)
+            Holding(int(sizes[rows].sum()), len(rows), self.stacks[stack[rows[0]]], rows)
+            for rows in group_rows(np.flatnonzero(chosen), stack)
         ]
         return sorted(holdings, key=lambda holding: -holding.size_bytes)
 
 
-def pair_blocks(time: Array, address: Array, change_bytes: Array, stack: Array, no_stack: int) -> Blocks:
+def pair_blocks(time: Array, address: Array, change_bytes: Array, stack: Array) -> Blocks:
     """Match each allocation to the next free of its address. Events are in order, and frees are negative."""
     order = np.argsort(address, kind="stable")
     allocates = change_bytes > 0
@@ -148,7 +142,7 @@ def pair_blocks(time: Array, address: Array, change_bytes: Array, stack: Array, 
         start=np.append(np.full(older.sum(), -np.inf), time[allocates]),
         end=np.append(time[older], end[allocates]),
         size_bytes=np.append(-change_bytes[older], change_bytes[allocates]).astype(np.int64),
-        stack=np.append(np.full(older.sum(), no_stack), stack[allocates]).astype(np.int64),
+        stack=np.append(np.zeros(older.sum(), np.int64), stack[allocates]).astype(np.int64),
     )
 
 

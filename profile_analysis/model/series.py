@@ -10,7 +10,7 @@ LOSS = "loss"
 GRAD_NORM = "grad_norm"
 GPU_UTILIZATION = "gpu_utilization_ratio"
 
-_SPELLINGS = {
+_NAME_PATTERNS = {
     LOSS: re.compile(r"(train(ing)?[ _/.-])?(lm[ _])?loss", re.IGNORECASE),
     GRAD_NORM: re.compile(r"(train(ing)?[ _/.-])?grad(ient)?[ _-]?norm", re.IGNORECASE),
 }
@@ -36,4 +36,4 @@ class MetricSeries:
 
 def scalar_name(text: str) -> str | None:
     """Return `LOSS` or `GRAD_NORM` for the names under which training loops log them."""
-    return next((name for name, spelling in _SPELLINGS.items() if spelling.fullmatch(text.strip())), None)
+    return next((name for name, pattern in _NAME_PATTERNS.items() if pattern.fullmatch(text.strip())), None)

@@ -52,9 +52,9 @@ class StackSpans:
 
     @property
     def is_waiting(self) -> Array:
-        used, place = np.unique(self.stack, return_inverse=True)
+        used, inverse = np.unique(self.stack, return_inverse=True)
         by_frames = np.array([surely_waits(self.stacks[number]) for number in used.tolist()], bool)
-        return np.asarray(by_frames[place] | (self.running_ratio < 0.5))
+        return np.asarray(by_frames[inverse] | (self.running_ratio < 0.5))
 
 
 _COLUMNS = ("start_ns", "end_ns", "stack", "running_ratio", "is_exact")

@@ -20,18 +20,18 @@ class ThreadTime:
 
     @staticmethod
     def of_main(recordings: Iterable[Samples]) -> "ThreadTime":
-        return _gathered(recordings, workers=False)
+        return _summed(recordings, workers=False)
 
     @staticmethod
     def of_workers(recordings: Iterable[Samples]) -> "ThreadTime":
-        return _gathered((each for one in recordings for each in (one, *one.workers)), workers=True)
+        return _summed((each for one in recordings for each in (one, *one.workers)), workers=True)
 
     @property
     def total_s(self) -> float:
         return sum(self.seconds.values())
 
 
-def _gathered(recordings: Iterable[Samples], *, workers: bool) -> ThreadTime:
+def _summed(recordings: Iterable[Samples], *, workers: bool) -> ThreadTime:
     time = ThreadTime()
     for samples in recordings:
         if samples.gil_only or samples.instant:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profile_analysis.model.calls import Calls, pick
+from profile_analysis.model.calls import Calls, Events, pick
 from profile_analysis.model.series import MetricSeries
 from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.model.columns import Array
@@ -48,12 +48,9 @@ class CollectiveInfo(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GpuEvents:
+class GpuEvents(Events):
     """Kernels, copies and fills, in order of their start."""
 
-    start: Array
-    end: Array
-    name: Array
     work: Array
     # Indexes into `Trace.tracks`.
     stream: Array
@@ -65,17 +62,6 @@ class GpuEvents:
     occupancy_ratio: Array
     # Indexes into `Trace.notes`, or -1.
     note: Array
-
-    def __len__(self) -> int:
-        return len(self.start)
-
-    @cached_property
-    def duration(self) -> Array:
-        return np.asarray(self.end - self.start)
-
-    def cover(self, rows: Array) -> Intervals:
-        """Return the time during which any of these events ran."""
-        return Intervals.of(self.start[rows], self.end[rows])
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,9 @@ _BLOCKING_CALLS = {
     r"zmq/sugar/(poll|socket)\.py": r"poll|recv\w*",
 }
 # Each is searched for in `file:function` of the innermost Python frame.
-_SIGNS = {
-    wait: re.compile(rf"(^|/)({sign})")
-    for wait, sign in {
+_PATTERNS = {
+    wait: re.compile(rf"(^|/)({pattern})")
+    for wait, pattern in {
         # The rest of `torch.distributed` computes: DTensor's dispatch, for one, can be the bottleneck.
         Wait.COLLECTIVE: r"torch/distributed/(distributed_c10d|c10d_logger|nn/functional)\.py"
         r"|torch/distributed/.*_collectives\w*\.py"
@@ -71,7 +71,7 @@ def wait_of(stack: Stack) -> Wait | None:
         return Wait.LOADER
     # Any operator that is called through torch.ops has this frame.
     inner = next((call for call in calls if "torch/_ops.py:" not in call), "")
-    return next((wait for wait, sign in _SIGNS.items() if sign.search(inner)), None)
+    return next((wait for wait, pattern in _PATTERNS.items() if pattern.search(inner)), None)
 
 
 def surely_waits(stack: Stack) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
-from profile_analysis.model.calls import pick
+from profile_analysis.model.calls import Events, pick
 from profile_analysis.model.trace import DATA_LOADER, HOST_COLLECTIVE, Host, Trace, Work
 from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.model.columns import Array
@@ -38,9 +38,13 @@ class Activity:
     def on_gpu(self) -> bool:
         return len(self.trace.gpu) > 0
 
+    @property
+    def events(self) -> Events:
+        return self.trace.gpu if self.on_gpu else self.trace.host
+
     @cached_property
     def compute_rows(self) -> Array:
-        """A mask over `trace.gpu`, or over `trace.host` with no GPU."""
+        """A mask over `events`."""
         trace = self.trace
         if self.on_gpu:
             return np.asarray(trace.gpu.work == Work.COMPUTE)
@@ -54,11 +58,11 @@ class Activity:
 
     @cached_property
     def compute(self) -> Intervals:
-        return (self.trace.gpu if self.on_gpu else self.trace.host).cover(self.compute_rows)
+        return self.events.cover(self.compute_rows)
 
     @cached_property
     def comm(self) -> Intervals:
-        return (self.trace.gpu if self.on_gpu else self.trace.host).cover(self.comm_rows)
+        return self.events.cover(self.comm_rows)
 
     @cached_property
     def gpu_busy(self) -> Intervals:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from profile_analysis.model.calls import pick
+from profile_analysis.model.calls import group_rows, pick
 from profile_analysis.model.trace import Host, Trace, Work
 from profile_analysis.per_rank import roofline
 from rankwatch._internal.model.columns import Array
@@ -22,9 +22,10 @@ _STREAMING = re.compile(
     r"|pool|dropout|multi_tensor_apply|triton_(poi|red|per)"
 )
 # Starting a kernel takes about this long, so a shorter one is limited by neither arithmetic nor memory.
-LATENCY_US = 5.0
+_LATENCY_US = 5.0
 # The share of a kernel's time whose calls must agree on what limits it.
 _AGREEMENT = 0.75
+_BOUNDS = (None, "compute", "memory")
 
 
 @dataclass(frozen=True)
@@ -56,21 +57,19 @@ class Operator:
 def kernel_table(trace: Trace) -> list[Kernel]:
     """Return every kernel, the one with the most time first."""
     gpu = trace.gpu
-    rows = np.flatnonzero(gpu.work <= Work.COMM)
-    rows = rows[np.argsort(gpu.name[rows], kind="stable")]
     operator = pick(trace.host.name, trace.gpu_operator, -1)
     bound, least_us = _by_shapes(trace, operator)
     kernels = []
-    for part in np.split(rows, np.flatnonzero(np.diff(gpu.name[rows])) + 1) if len(rows) else []:
+    for part in group_rows(np.flatnonzero(gpu.work <= Work.COMM), gpu.name):
         name, duration = trace.names[gpu.name[part[0]]], gpu.duration[part]
         total_us = float(duration.sum())
-        callers, place = np.unique(operator[part], return_inverse=True)
-        caller = callers[np.bincount(place, duration).argmax()]
+        callers, inverse = np.unique(operator[part], return_inverse=True)
+        caller = callers[np.bincount(inverse, duration).argmax()]
         verdict: tuple[str | None, str | None] = None, None
         votes = np.bincount(bound[part], duration, minlength=len(_BOUNDS))
         if gpu.work[part[0]] == Work.COMM:
             verdict = "network", "kind"
-        elif total_us < LATENCY_US * len(part):
+        elif total_us < _LATENCY_US * len(part):
             verdict = "latency", "duration"
         elif votes.argmax() and votes.max() >= _AGREEMENT * total_us:
             verdict = _BOUNDS[votes.argmax()], "shapes"
@@ -80,21 +79,11 @@ def kernel_table(trace: Trace) -> list[Kernel]:
         rated = gpu.occupancy_ratio[part] > 0
         timed = np.isfinite(least_us[part])
         timed &= duration[timed].sum() >= _AGREEMENT * total_us
-        kernels.append(
-            Kernel(
-                name,
-                total_us,
-                len(part),
-                trace.names[caller] if caller >= 0 else None,
-                _share((gpu.occupancy_ratio[part] * duration)[rated].sum(), duration[rated].sum()),
-                *verdict,
-                _share(least_us[part][timed].sum(), duration[timed].sum()),
-            )
-        )
+        occupancy = _share((gpu.occupancy_ratio[part] * duration)[rated].sum(), duration[rated].sum())
+        efficiency = _share(least_us[part][timed].sum(), duration[timed].sum())
+        launcher = trace.names[caller] if caller >= 0 else None
+        kernels.append(Kernel(name, total_us, len(part), launcher, occupancy, *verdict, efficiency))
     return sorted(kernels, key=lambda kernel: -kernel.total_us)
-
-
-_BOUNDS = (None, "compute", "memory")
 
 
 def _share(part: float, whole: float) -> float | None:
@@ -112,15 +101,14 @@ def _by_shapes(trace: Trace, operator: Array) -> tuple[Array, Array]:
     rows = rows[trace.named(DENSE)[gpu.name[rows]]]
     width, peaks = len(trace.inputs), roofline.peaks_of(trace.gpu_name)
     calls = operator[rows].astype(np.int64) * width + trace.host_inputs[caller[rows]]
-    keys, place = np.unique(
-        2 * calls + trace.named(roofline.TF32_KERNEL)[gpu.name[rows]], return_inverse=True
-    )
+    is_tf32 = trace.named(roofline.TF32_KERNEL)[gpu.name[rows]]
+    keys, inverse = np.unique(2 * calls + is_tf32, return_inverse=True)
     loads = [
-        roofline.loads(trace.names[call // width], trace.inputs[call % width], bool(tf32))
+        roofline.workloads(trace.names[call // width], trace.inputs[call % width], bool(tf32))
         for call, tf32 in (divmod(key, 2) for key in keys.tolist())
     ]
-    bound[rows] = np.array([_BOUNDS.index(roofline.bound(load, peaks)) for load in loads], np.int64)[place]
-    least_us[rows] = np.array([roofline.least_us(load, peaks) for load in loads])[place]
+    bound[rows] = np.array([_BOUNDS.index(roofline.bound(load, peaks)) for load in loads], np.int64)[inverse]
+    least_us[rows] = np.array([roofline.least_us(load, peaks) for load in loads])[inverse]
     return bound, least_us
 
 

@@ -40,7 +40,7 @@ class Outlier:
     differences: list[Difference]
 
 
-def spread(values: Array) -> float:
+def _robust_std(values: Array) -> float:
     """Return a standard deviation that outliers do not move."""
     return _MAD_TO_SIGMA * float(np.median(np.abs(values - np.median(values))))
 
@@ -51,19 +51,15 @@ def find_outliers(steps: TraceSteps, scalars: dict[str, list[float | None]]) -> 
     if len(steps) >= _MIN_STEPS:
         least = _MIN_EXCESS_RATIO * float(np.median(steps.duration))
         for reason, times in (("slow", steps.duration), ("comm_spike", steps.comm_us)):
-            flags[reason] = times - np.median(times) > max(_SIGMAS * spread(times), least)
+            flags[reason] = times - np.median(times) > max(_SIGMAS * _robust_std(times), least)
     for name, values in scalars.items():
         flags[f"{name}_not_finite"] = np.array([v is not None and not math.isfinite(v) for v in values], bool)
         flags[f"{name}_spike"] = _spikes(np.array(values, float))
     rows = np.flatnonzero(np.any(list(flags.values()), axis=0)).tolist()
-    tables = (
-        [
-            (where, costs, np.median(costs.time_us, axis=0))
-            for where, costs in (("gpu", steps.kernel_costs), ("host", steps.host_costs))
-        ]
-        if rows
-        else []
-    )
+    if not rows:
+        return {}
+    costs_by_side = {"gpu": steps.kernel_costs, "host": steps.host_costs}
+    tables = [(where, costs, np.median(costs.time_us, axis=0)) for where, costs in costs_by_side.items()]
     outliers = {}
     for row in rows:
         differences = [
@@ -73,9 +69,8 @@ def find_outliers(steps: TraceSteps, scalars: dict[str, list[float | None]]) -> 
             if costs.time_us[row, column] - typical[column] > _MIN_DIFFERENCE_RATIO * steps.duration[row]
         ]
         differences.sort(key=lambda difference: difference.typical_us - difference.time_us)
-        outliers[row] = Outlier(
-            [reason for reason, flag in flags.items() if flag[row]], differences[:_DIFFERENCES]
-        )
+        reasons = [reason for reason, flag in flags.items() if flag[row]]
+        outliers[row] = Outlier(reasons, differences[:_DIFFERENCES])
     return outliers
 
 
@@ -85,11 +80,9 @@ def _spikes(values: Array) -> Array:
     if len(rows) < _MIN_STEPS:
         return spikes
     known = values[rows]
-    windows = np.lib.stride_tricks.sliding_window_view(
-        np.pad(known, _NEIGHBOURS, "reflect"), 2 * _NEIGHBOURS + 1
-    )
-    level = np.median(windows, axis=1)
-    least = np.maximum(_SIGMAS * spread(np.diff(known)) / math.sqrt(2), _MIN_RISE_RATIO * np.abs(level))
+    padded = np.pad(known, _NEIGHBOURS, "reflect")
+    level = np.median(np.lib.stride_tricks.sliding_window_view(padded, 2 * _NEIGHBOURS + 1), axis=1)
+    least = np.maximum(_SIGMAS * _robust_std(np.diff(known)) / math.sqrt(2), _MIN_RISE_RATIO * np.abs(level))
     # A spike is a rise: the first steps of a steep descent are high too.
     spikes[rows] = (known - level > least) & (known - np.minimum.accumulate(known) > least)
     return spikes

@@ -28,7 +28,7 @@ _MAX_ZONE_STEPS = 56
 
 
 class RankProfile:
-    def __init__(self, trace: Trace, beside: list[MetricSeries], spans: Sequence[StackSpans] = ()) -> None:
+    def __init__(self, trace: Trace, beside: list[MetricSeries], spans: Sequence[StackSpans]) -> None:
         self.trace = trace
         self.activity = Activity(trace)
         self.steps = split_steps(self.activity)
@@ -67,15 +67,12 @@ class RankProfile:
     def idle_us_by_cause(self, span: Intervals) -> dict[IdleCause, float]:
         """Return the idle time within the span, largest first."""
         parts = {cause: (times & span).total for cause, times in self.idle_causes.items()}
-        return {
-            cause: parts[cause] for cause in sorted(parts, key=lambda cause: -parts[cause]) if parts[cause]
-        }
+        return {cause: us for cause, us in sorted(parts.items(), key=lambda part: -part[1]) if us}
 
     @cached_property
     def gaps(self) -> list[Gap]:
-        return (
-            longest_gaps(self.activity, self.idle, self.idle_causes, self.stacks) if self.idle_causes else []
-        )
+        causes = self.idle_causes
+        return longest_gaps(self.activity, self.idle, causes, self.stacks) if causes else []
 
     @cached_property
     def kernels(self) -> list[Kernel]:
@@ -118,31 +115,31 @@ class RankProfile:
         rows = slice(max(first - 1, 0), last if first < len(times) else 0)
         return np.maximum(times[rows], extent.start[0]), values[rows]
 
-    def gaps_in_the_record(self) -> list[str]:
+    def missing_data(self) -> list[str]:
         """Say what the trace lacks, so that silence on it is not taken for health."""
-        trace, lacks = self.trace, []
+        trace, missing = self.trace, []
         if not self.activity.on_gpu:
-            lacks.append("no GPU events, so compute and communication are those of the host")
+            missing.append("no GPU events, so compute and communication are those of the host")
         elif not len(trace.host):
-            lacks.append("no host events, so idle time has no causes; add ProfilerActivity.CPU")
+            missing.append("no host events, so idle time has no causes; add ProfilerActivity.CPU")
         if len(np.unique(trace.gpu.device)) > 1:
-            lacks.append("several GPUs in one process, which count as idle only while all of them are")
+            missing.append("several GPUs in one process, which count as idle only while all of them are")
         if self.steps.source is None:
-            lacks.append(
+            missing.append(
                 "no step markers and no repeating pattern; give the profiler a schedule and call step()"
             )
         elif self.steps.source != "markers":
-            lacks.append(f"no step markers, so steps follow the {self.steps.source} and count from 0")
+            missing.append(f"no step markers, so steps follow the {self.steps.source} and count from 0")
         if (trace.world_size or 1) > 1 and not self.activity.comm_rows.any():
-            lacks.append(f"no communication, though the job has {trace.world_size} ranks")
+            missing.append(f"no communication, though the job has {trace.world_size} ranks")
         if any(one.time_ns is not None and not len(self.during_trace(one)[0]) for one in self.series):
-            lacks.append("series beside it that were not recorded at the same time, and are not shown")
+            missing.append("series beside it that were not recorded at the same time, and are not shown")
         if not np.isfinite(trace.memory.address).all():
-            lacks.append(
+            missing.append(
                 "memory events with no addresses or totals, so memory is counted from its lowest point and "
                 "has no blocks"
             )
-        return lacks
+        return missing
 
     def _owns(self, series: MetricSeries) -> bool:
         if series.path and is_in_process_folder(series.path) and is_in_process_folder(self.trace.path):

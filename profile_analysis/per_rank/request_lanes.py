@@ -8,7 +8,7 @@ from profile_analysis.model.trace import Trace
 from rankwatch._internal.spans.trees import SpanNode
 
 
-class Placed(NamedTuple):
+class LaneSpan(NamedTuple):
     """A span on a trace's own clock."""
 
     trace_id: bytes
@@ -17,40 +17,40 @@ class Placed(NamedTuple):
     end_us: float
     row: int
     # The profiled process made it, so the kernels and stacks below it are its own.
-    here: bool
+    local: bool
 
 
-def _rows(trace_id: bytes, ordered: Sequence[SpanNode], trace: Trace, pids: set[int]) -> list[Placed]:
+def _rows(trace_id: bytes, ordered: Sequence[SpanNode], trace: Trace, pids: set[int]) -> list[LaneSpan]:
     # Spans were moved onto their caller's clock, and the profile is on that of its own host.
     zero_ns = trace.origin_ns + next((node.shift_ns for node in ordered if node.origin.pid in pids), 0)
-    reached: dict[int, int] = {}
+    row_end_ns: dict[int, int] = {}
     placed = []
     for node in sorted(ordered, key=lambda node: (node.depth, node.start_ns)):
         row = node.depth
-        while reached.get(row, node.start_ns) > node.start_ns:
+        while row_end_ns.get(row, node.start_ns) > node.start_ns:
             row += 1
-        reached[row] = node.end_ns
+        row_end_ns[row] = node.end_ns
         times = (node.start_ns - zero_ns) / 1e3, (node.end_ns - zero_ns) / 1e3
-        placed.append(Placed(trace_id, node, *times, row, node.origin.pid in pids))
+        placed.append(LaneSpan(trace_id, node, *times, row, node.origin.pid in pids))
     return placed
 
 
 def request_lanes(
     traces: Mapping[bytes, Sequence[SpanNode]], trace: Trace, max_lanes: int, max_spans: int
-) -> tuple[list[list[Placed]], bool]:
+) -> tuple[list[list[LaneSpan]], bool]:
     """Return lanes of requests that follow one another, slowest first, and whether some found no room."""
     # A process's main thread has its PID. Where a request says so, only those that it served are its own.
     threads = {int(track) for track in trace.tracks if track.isdecimal()} - {0}
     pids = {node.origin.pid for ordered in traces.values() for node in ordered} & threads
-    begins_us, ends_us = trace.extent.start[0], trace.extent.end[0]
+    start_us, end_us = trace.extent.start[0], trace.extent.end[0]
     requests = []
     for trace_id, ordered in traces.items():
         if not pids or any(node.origin.pid in pids for node in ordered):
             spans = _rows(trace_id, ordered, trace, pids)
             extent = min(span.start_us for span in spans), max(span.end_us for span in spans)
-            if extent[0] < ends_us and extent[1] > begins_us:
+            if extent[0] < end_us and extent[1] > start_us:
                 requests.append((extent, spans))
-    lanes: list[tuple[list[tuple[float, float]], list[Placed]]] = []
+    lanes: list[tuple[list[tuple[float, float]], list[LaneSpan]]] = []
     left_out = False
     for extent, spans in sorted(requests, key=lambda request: request[0][0] - request[0][1]):
         lane = next((lane for lane in lanes if _is_free(lane[0], extent)), None)

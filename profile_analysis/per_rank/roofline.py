@@ -36,7 +36,7 @@ _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "_
 _CONVOLUTIONS = {"cudnn_convolution": (0, 1), "miopen_convolution": (0, 1), "convolution_backward": (1, 2)}
 
 
-class Load(NamedTuple):
+class Workload(NamedTuple):
     """One call's arithmetic and traffic. Where shapes leave them open, there is one for each extreme."""
 
     flop: float
@@ -44,12 +44,15 @@ class Load(NamedTuple):
     # The field of `Peaks` that limits it.
     precision: str
 
+    def flop_rate(self, peaks: Peaks) -> float:
+        return float(getattr(peaks, self.precision))
+
 
 def peaks_of(gpu_name: str) -> Peaks | None:
     return next((peaks for model, peaks in _PEAKS.items() if re.search(rf"\b{model}(?!\d)", gpu_name)), None)
 
 
-def loads(operator: str, inputs: OperatorInputs, tf32: bool) -> list[Load]:
+def workloads(operator: str, inputs: OperatorInputs, tf32: bool) -> list[Workload]:
     """Return the possible loads of a matrix product or a convolution, and none for anything else."""
     name = operator.removeprefix("aten::")
     factors = _PRODUCTS.get(name) or _CONVOLUTIONS.get(name)
@@ -63,29 +66,25 @@ def loads(operator: str, inputs: OperatorInputs, tf32: bool) -> list[Load]:
     precision = "half" if width == 2 else "tf32" if tf32 else "fp32"
     if name in _PRODUCTS:
         written = math.prod(left[:-1]) * right[-1]
-        return [Load(2 * written * left[-1], (read + written) * width, precision)]
+        return [Workload(2 * written * left[-1], (read + written) * width, precision)]
     # The stride is not among the shapes. It is nearly always 1 or 2, or the filter's size for patches.
     strides = {1, 2, right[-1]} if right[-1] > 7 else {1, 2}
     outputs = [left[0] * right[0] * math.prod(left[2:]) / stride ** len(left[2:]) for stride in strides]
-    return [Load(2 * out * math.prod(right[1:]), (read + out) * width, precision) for out in outputs]
+    return [Workload(2 * out * math.prod(right[1:]), (read + out) * width, precision) for out in outputs]
 
 
-def bound(possible: list[Load], peaks: Peaks | None) -> str | None:
+def bound(possible: list[Workload], peaks: Peaks | None) -> str | None:
     """Return `compute` or `memory` if every possible load agrees."""
     verdicts: set[str | None] = set()
     for load in possible:
-        ridges = [_flop_rate(load, peaks) / peaks.bandwidth] if peaks else [_LOWEST_RIDGE, _HIGHEST_RIDGE]
+        ridges = [load.flop_rate(peaks) / peaks.bandwidth] if peaks else [_LOWEST_RIDGE, _HIGHEST_RIDGE]
         verdicts |= {"compute" if load.flop / load.size_bytes >= ridge else "memory" for ridge in ridges}
     return verdicts.pop() if len(verdicts) == 1 else None
 
 
-def least_us(possible: list[Load], peaks: Peaks | None) -> float:
+def least_us(possible: list[Workload], peaks: Peaks | None) -> float:
     """Return the time that the data sheet allows for the call; NaN unless its load is known exactly."""
     if peaks is None or len(possible) != 1:
         return math.nan
     (load,) = possible
-    return max(load.flop / _flop_rate(load, peaks), load.size_bytes / peaks.bandwidth) / 1e6
-
-
-def _flop_rate(load: Load, peaks: Peaks) -> float:
-    return float(getattr(peaks, load.precision))
+    return max(load.flop / load.flop_rate(peaks), load.size_bytes / peaks.bandwidth) / 1e6

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from profile_analysis.model.calls import MAX_DEPTH, Calls, pick
+from profile_analysis.model.calls import MAX_DEPTH, Calls, group_rows, pick
 from profile_analysis.model.frames import Stack, StackFrame, parse_frame
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.thread_time import heaviest
@@ -45,6 +45,10 @@ class CallTree:
             self.frame.append(frame)
         return node
 
+    def node(self, frames: Iterable[StackFrame]) -> int:
+        """Return the node of a stack whose frames are given outermost first."""
+        return reduce(self.child, frames, ROOT)
+
     def stack(self, node: int) -> Stack:
         """Return the node's frames that have a file, or all of them if none has."""
         frames = []
@@ -65,13 +69,13 @@ class ThreadStacks(NamedTuple):
 
 
 class TraceStacks:
-    def __init__(self, trace: Trace, beside: Sequence[StackSpans] = ()) -> None:
+    def __init__(self, trace: Trace, samples: Sequence[StackSpans] = ()) -> None:
         self.trace = trace
         self.tree = CallTree()
         self._frame = cache(lambda name: parse_frame(_VARYING.sub("", trace.names[name])))
         self._sampled = cache(self._from_spans)
         # By the number of the trace's track. Threads that it lacks, such as workers', get further numbers.
-        self.spans = {} if len(trace.python) else _by_track(trace, beside)
+        self.spans = {} if len(trace.python) else _by_track(trace, samples)
 
     @cached_property
     def traces_python(self) -> bool:
@@ -91,21 +95,20 @@ class TraceStacks:
         threads = np.broadcast_to(thread, times.shape)
         nodes = pick(self._python_nodes, self.trace.python.at(threads, times), ROOT)
         for track in self.spans.keys() & set(np.unique(threads).tolist()):
-            sampled, asked = self._sampled(track), threads == track
+            sampled, chosen = self._sampled(track), threads == track
             known = np.where(self.spans[track].is_exact | (not exact), sampled.nodes, ROOT)
-            nodes[asked] = pick(known, sampled.calls.at(track, times[asked]), ROOT)
+            nodes[chosen] = pick(known, sampled.calls.at(track, times[chosen]), ROOT)
         if (missing := nodes == ROOT).any():
-            nodes[missing] = pick(
-                self._host_nodes, self.trace.host.at(threads[missing], times[missing]), ROOT
-            )
+            calls = self.trace.host.at(threads[missing], times[missing])
+            nodes[missing] = pick(self._host_nodes, calls, ROOT)
         return nodes
 
     def stacks_at(self, thread: Array, times: Array, *, exact: bool) -> tuple[Array, list[Stack]]:
         """Return for each time an index into the list of stacks, whose first is the empty one."""
-        nodes, place = np.unique(self.nodes_at(thread, times, exact=exact), return_inverse=True)
+        nodes, inverse = np.unique(self.nodes_at(thread, times, exact=exact), return_inverse=True)
         numbers: dict[Stack, int] = {(): 0}
         found = [numbers.setdefault(self.tree.stack(node), len(numbers)) for node in nodes.tolist()]
-        return np.array(found, np.int64)[place], list(numbers)
+        return np.array(found, np.int64)[inverse], list(numbers)
 
     def stack_during(self, thread: int, times: Intervals) -> Stack:
         """Return the stack that stands for these times.
@@ -140,28 +143,21 @@ class TraceStacks:
         if thread in self.spans:
             return self._sampled(thread)
         trace = self.trace
-        calls, nodes = (
-            (trace.python, self._python_nodes)
-            if thread in trace.python.thread
-            else (trace.host, self._host_nodes)
-        )
+        in_python = thread in trace.python.thread
+        calls, nodes = (trace.python, self._python_nodes) if in_python else (trace.host, self._host_nodes)
         rows = np.flatnonzero(calls.thread == thread)
         name = "main thread" if thread == trace.main_thread else f"thread {trace.tracks[thread]}"
         return ThreadStacks(name, calls, thread, rows, nodes[rows])
 
     def _from_spans(self, thread: int) -> ThreadStacks:
         spans = self.spans[thread]
-        used, place = np.unique(spans.stack, return_inverse=True)
-        nodes = [reduce(self.tree.child, reversed(spans.stacks[number]), ROOT) for number in used.tolist()]
-        flat = np.full(len(place), thread), np.full(len(place), -1), np.zeros(len(place), np.int16)
+        used, inverse = np.unique(spans.stack, return_inverse=True)
+        nodes = [self.tree.node(reversed(spans.stacks[number])) for number in used.tolist()]
+        flat = np.full(len(inverse), thread), np.full(len(inverse), -1), np.zeros(len(inverse), np.int16)
         name = "main thread" if thread == self.trace.main_thread else f"thread {spans.name}"
-        return ThreadStacks(
-            f"worker {spans.pid}" if spans.is_worker else name,
-            Calls(*self.edges(spans), spans.stack, *flat),
-            thread,
-            np.arange(len(place)),
-            np.array(nodes, np.int64)[place],
-        )
+        name = f"worker {spans.pid}" if spans.is_worker else name
+        calls = Calls(*self.edges(spans), spans.stack, *flat)
+        return ThreadStacks(name, calls, thread, np.arange(len(inverse)), np.array(nodes, np.int64)[inverse])
 
     @cached_property
     def _python_nodes(self) -> Array:
@@ -169,41 +165,36 @@ class TraceStacks:
 
     @cached_property
     def _host_nodes(self) -> Array:
-        bases = []
-        for text in self.trace.call_stacks:
-            node = ROOT
-            for line in reversed(text.split(";")[:MAX_DEPTH]):
-                node = self.tree.child(node, parse_frame(line)) if line else node
-            bases.append(node)
+        recorded = (reversed(text.split(";")[:MAX_DEPTH]) for text in self.trace.call_stacks)
+        bases = [self.tree.node(parse_frame(line) for line in lines if line) for lines in recorded]
         return self._nodes(self.trace.host, np.array(bases, np.int64)[self.trace.host_call_stack])
 
     def _nodes(self, calls: Calls, base: Array) -> Array:
         """A call hangs from its caller's node, or from its own recorded stack where that is another."""
         nodes = np.zeros(len(calls), np.int64)
-        order = np.argsort(calls.depth, kind="stable")
         width = len(self.trace.names)
-        for rows in np.split(order, np.flatnonzero(np.diff(calls.depth[order])) + 1):
+        for rows in group_rows(np.arange(len(calls)), calls.depth):
             parent = calls.parent[rows]
             own_stack = (base[rows] != ROOT) & (base[rows] != pick(base, parent, ROOT))
             above = np.where(own_stack, base[rows], pick(nodes, parent, ROOT))
-            keys, place = np.unique(above * width + calls.name[rows], return_inverse=True)
+            keys, inverse = np.unique(above * width + calls.name[rows], return_inverse=True)
             found = [self.tree.child(key // width, self._frame(key % width)) for key in keys.tolist()]
-            nodes[rows] = np.array(found, np.int64)[place]
+            nodes[rows] = np.array(found, np.int64)[inverse]
         return nodes
 
 
-def _by_track(trace: Trace, beside: Sequence[StackSpans]) -> dict[int, StackSpans]:
+def _by_track(trace: Trace, samples: Sequence[StackSpans]) -> dict[int, StackSpans]:
     """Return the spans within the trace, with traced calls in place of samples where there are both."""
     start_ns, end_ns = trace.unix_ns(np.append(trace.extent.start, trace.extent.end)).tolist()
     tracks = {trace.tracks[track]: track for track in np.unique(trace.host.thread).tolist()}
-    further: defaultdict[tuple[int, int, str], int] = defaultdict(count(len(trace.tracks)).__next__)
+    extra_tracks: defaultdict[tuple[int, int, str], int] = defaultdict(count(len(trace.tracks)).__next__)
     found: dict[int, StackSpans] = {}
-    for whole in sorted(beside, key=lambda spans: bool(spans.is_exact[0])):
+    for whole in sorted(samples, key=lambda spans: bool(spans.is_exact[0])):
         spans = whole.within(start_ns, end_ns)
         if not len(spans.stack) or (spans.is_worker and not spans.is_main):
             continue
         track = trace.main_thread if spans.is_main and not spans.tid else tracks.get(str(spans.tid), -1)
         if spans.is_worker or track < 0:
-            track = further[spans.pid, spans.tid, "" if spans.tid else spans.name]
+            track = extra_tracks[spans.pid, spans.tid, "" if spans.tid else spans.name]
         found[track] = found[track].with_calls(spans) if track in found and spans.is_exact[0] else spans
     return found

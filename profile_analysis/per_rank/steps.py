@@ -60,8 +60,7 @@ class TraceSteps:
         return self._covered(self.activity.comm_rows)
 
     def _covered(self, chosen: Array) -> Array:
-        trace = self.activity.trace
-        events = trace.gpu if self.activity.on_gpu else trace.host
+        trace, events = self.activity.trace, self.activity.events
         step = self.of((trace.gpu_launch_time if self.activity.on_gpu else trace.host.start)[chosen])
         # Each step's events are moved to a stretch of time of their own, so that one union serves all.
         stretch = float(trace.extent.end[0]) + 1
@@ -83,9 +82,8 @@ class TraceSteps:
 
     def _costs(self, names: list[str], name: Array, time: Array, cost: Array) -> Costs:
         totals = np.bincount(name, cost, len(names))
-        kept = np.argsort(-totals, kind="stable")[
-            : min(np.count_nonzero(totals), _MAX_CELLS // max(len(self), 1))
-        ]
+        width = min(np.count_nonzero(totals), _MAX_CELLS // max(len(self), 1))
+        kept = np.argsort(-totals, kind="stable")[:width]
         column = np.full(len(names), -1)
         column[kept] = np.arange(len(kept))
         step = self.of(time)
@@ -118,9 +116,8 @@ def split_steps(activity: Activity) -> TraceSteps:
     if len(markers):
         # The last call of `step()` opens a step that holds next to nothing when the loop then ends.
         work = np.append(host.start[trace.host_kind == Host.OPERATOR], trace.gpu_launch_time)
-        done = np.bincount(
-            np.searchsorted(host.start[markers], work, side="right"), minlength=len(markers) + 1
-        )
+        work_step = np.searchsorted(host.start[markers], work, side="right")
+        done = np.bincount(work_step, minlength=len(markers) + 1)
         if len(markers) > 1 and done[-1] < _STUB_RATIO * np.median(done[1:-1]):
             markers = markers[:-1]
         numbers = [int(trace.names[name].partition("#")[2]) for name in host.name[markers]]

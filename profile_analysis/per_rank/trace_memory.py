@@ -27,34 +27,34 @@ def allocator_bursts(stacks: TraceStacks) -> tuple[Burst, ...]:
 
 def trace_pools(stacks: TraceStacks, steps: TraceSteps) -> list[Pool]:
     """Return a pool for each GPU that has memory events, then one for the host."""
-    events, pools = stacks.trace.memory, []
-    for device in sorted(np.unique(events.device).tolist(), key=lambda device: (device < 0, device)):
-        rows = np.flatnonzero(events.device == device)
-        time, change = events.time[rows], events.size_bytes[rows]
-        # Traces of 2021 have no addresses, so their allocations cannot be matched to their frees.
-        known = rows[np.isfinite(events.address[rows])]
-        stack, listed = stacks.stacks_at(events.thread[known], events.time[known], exact=True)
-        allocated = events.allocated_bytes[rows]
-        # The host's total also holds whatever earlier profiles saw allocated and did not see freed.
-        if device < 0 or not np.isfinite(allocated).all():
-            allocated = np.cumsum(change) - min(np.cumsum(change).min(), 0)
-        reserved = events.reserved_bytes[rows]
-        # The host's allocator keeps no reserve, and reports 0.
-        reserves = device >= 0 and np.isfinite(reserved).all()
-        pools.append(
-            Pool(
-                path=stacks.trace.path,
-                device=f"cuda:{device}" if device >= 0 else HOST,
-                blocks=pair_blocks(
-                    events.time[known], events.address[known], events.size_bytes[known], stack, 0
-                ),
-                stacks=listed,
-                time=time,
-                allocated=allocated,
-                reserved=reserved if reserves else None,
-                allocated_bytes=int(allocated[-1]),
-                reserved_bytes=int(reserved[-1]) if reserves else None,
-                step_edges=np.append(steps.start, steps.end[-1:]),
-            )
-        )
-    return pools
+    devices = sorted(np.unique(stacks.trace.memory.device).tolist(), key=lambda device: (device < 0, device))
+    return [_pool(stacks, steps, device) for device in devices]
+
+
+def _pool(stacks: TraceStacks, steps: TraceSteps, device: int) -> Pool:
+    events = stacks.trace.memory
+    rows = np.flatnonzero(events.device == device)
+    time, change = events.time[rows], events.size_bytes[rows]
+    # Traces of 2021 have no addresses, so their allocations cannot be matched to their frees.
+    known = rows[np.isfinite(events.address[rows])]
+    stack, listed = stacks.stacks_at(events.thread[known], events.time[known], exact=True)
+    blocks = pair_blocks(events.time[known], events.address[known], events.size_bytes[known], stack)
+    allocated = events.allocated_bytes[rows]
+    # The host's total also holds whatever earlier profiles saw allocated and did not see freed.
+    if device < 0 or not np.isfinite(allocated).all():
+        allocated = np.cumsum(change) - min(np.cumsum(change).min(), 0)
+    reserved = events.reserved_bytes[rows]
+    # The host's allocator keeps no reserve, and reports 0.
+    reserves = device >= 0 and np.isfinite(reserved).all()
+    return Pool(
+        path=stacks.trace.path,
+        device=f"cuda:{device}" if device >= 0 else HOST,
+        blocks=blocks,
+        stacks=listed,
+        time=time,
+        allocated=allocated,
+        reserved=reserved if reserves else None,
+        allocated_bytes=int(allocated[-1]),
+        reserved_bytes=int(reserved[-1]) if reserves else None,
+        step_edges=np.append(steps.start, steps.end[-1:]),
+    )

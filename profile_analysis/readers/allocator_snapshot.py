@@ -10,7 +10,7 @@ import numpy as np
 from profile_analysis.model.frames import Stack, StackFrame, is_native
 from profile_analysis.model.memory import Blocks, OutOfMemory, Pool, find_bursts, pair_blocks
 from profile_analysis.readers.heap_history import with_heap_snapshots
-from profile_analysis.readers.source import ProfileSource
+from profile_analysis.readers.source import ProfileSource, Unsigned
 from profile_analysis.readers.unpacking import read_whole
 from profile_analysis.support.patterns import find_repeats
 from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader
@@ -19,7 +19,8 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]
-_Large = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
+# A block stops counting as allocated when its free is requested. Early versions only record `free`.
+_BLOCK_SIGNS = {"alloc": 1, "free_requested": -1, "free": -1}
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
 # The native frames that tell apart the allocations of a backward pass, which has no Python frames.
 _AUTOGRAD_NODE = re.compile(r"autograd::(generated::|AccumulateGrad|PyNode)")
@@ -29,14 +30,14 @@ _UNWINDER = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|Caching
 class _Block(msgspec.Struct):
     size: _Size
     state: str
-    address: _Large | None = None
+    address: Unsigned | None = None
     frames: Any = ()
     # Where torch 2.0 and earlier kept the frames.
     history: list[dict[str, Any]] = []
 
 
 class _Segment(msgspec.Struct):
-    address: _Large
+    address: Unsigned
     total_size: _Size
     blocks: list[_Block]
     device: int = 0
@@ -44,9 +45,9 @@ class _Segment(msgspec.Struct):
 
 class _Action(msgspec.Struct):
     action: str
-    addr: _Large = 0
+    addr: Unsigned = 0
     size: _Size = 0
-    time_us: _Large | None = None
+    time_us: Unsigned | None = None
     device_free: _Size = 0
     frames: Any = ()
 
@@ -67,19 +68,17 @@ class _Stacks:
     def number(self, frames: Any) -> int:
         key = tuple(map(id, frames))
         if key not in self._seen:
-            stack = [
-                StackFrame(str(frame["filename"]), int(frame["line"]), str(frame["name"])) for frame in frames
-            ]
-            python = [
-                frame for frame in stack if frame.file and not is_native(frame) and "::" not in frame.function
-            ]
+            stack = [StackFrame(str(f["filename"]), int(f["line"]), str(f["name"])) for f in frames]
+            python = [f for f in stack if f.file and not is_native(f) and "::" not in f.function]
             native = [frame for frame in stack if _AUTOGRAD_NODE.search(frame.function)]
             kept = native or [frame for frame in stack if not _UNWINDER.search(frame.function)]
-            self._seen[key] = self.numbers.setdefault(tuple(python or map(_bare, kept)), len(self.numbers))
+            self._seen[key] = self.numbers.setdefault(
+                tuple(python or map(_without_arguments, kept)), len(self.numbers)
+            )
         return self._seen[key]
 
 
-def _bare(frame: StackFrame) -> StackFrame:
+def _without_arguments(frame: StackFrame) -> StackFrame:
     """Return a C++ frame without its arguments, which run to hundreds of characters."""
     function = frame.function.removeprefix("void ").replace("(anonymous namespace)::", "")
     return frame._replace(function=re.split(r"(?<=\w)[<(]", function, maxsplit=1)[0])
@@ -98,7 +97,7 @@ def _read(source: ProfileSource) -> list[Pool]:
         raise ForeignFileError(
             f"{path} is no memory snapshot; `rankwatch replay` reads Flight Recorder dumps"
         )
-    return with_heap_snapshots(read_snapshot(document, path), document, path)
+    return with_heap_snapshots(_pools(document, path), document, path)
 
 
 READER = Reader("a memory snapshot", _match, _read)
@@ -111,20 +110,15 @@ def _is_snapshot(document: object) -> bool:
     return isinstance(document, dict) and "segments" in document
 
 
-def read_snapshot(document: object, path: Path) -> list[Pool]:
+def _pools(document: object, path: Path) -> list[Pool]:
     """Return a pool for each GPU that has segments or a history."""
+    if isinstance(document, list):
+        document = {"segments": document}
     try:
-        snapshot = msgspec.convert(
-            {"segments": document} if isinstance(document, list) else document, _Snapshot
-        )
+        snapshot = msgspec.convert(document, _Snapshot)
         histories = {device: actions for device, actions in enumerate(snapshot.device_traces) if actions}
         devices = sorted({segment.device for segment in snapshot.segments} | histories.keys())
-        pools = [
-            _pool(
-                path, device, [s for s in snapshot.segments if s.device == device], histories.get(device, [])
-            )
-            for device in devices
-        ]
+        pools = [_pool(path, device, snapshot.segments, histories.get(device, [])) for device in devices]
     except (msgspec.ValidationError, KeyError, TypeError, ValueError, OverflowError) as error:
         raise FormatError(f"{path} is a malformed memory snapshot ({error}): dump it again") from error
     if not pools:
@@ -134,28 +128,26 @@ def read_snapshot(document: object, path: Path) -> list[Pool]:
 
 def _pool(path: Path, device: int, segments: list[_Segment], actions: list[_Action]) -> Pool:
     stacks = _Stacks()
+    segments = [segment for segment in segments if segment.device == device]
     untimed = any(action.time_us is None for action in actions)
     time = np.array([index if untimed else action.time_us for index, action in enumerate(actions)], np.int64)
     time = np.maximum.accumulate(time - time[:1].sum()).astype(float)
     size = np.array([action.size for action in actions], np.int64)
-    stack = np.array(
-        [0 if a.action.startswith("free") else stacks.number(a.frames) for a in actions], np.int64
-    )
+    stack = np.array([0 if a.action.startswith("free") else stacks.number(a.frames) for a in actions], int)
     address = np.array([action.addr for action in actions], np.int64)
-    # A block stops counting as allocated when its free is asked for. Early versions have one `free`.
-    change = size * np.array(
-        [(a.action == "alloc") - (a.action in ("free_requested", "free")) for a in actions], int
-    )
+    change = size * np.array([_BLOCK_SIGNS.get(action.action, 0) for action in actions], int)
     reserving = size * np.array([_SEGMENT_SIGNS.get(action.action, 0) for action in actions], int)
     moved = change != 0
-    blocks = pair_blocks(time[moved], address[moved], change[moved], stack[moved], 0)
+    blocks = pair_blocks(time[moved], address[moved], change[moved], stack[moved])
     blocks = _with_older(blocks, segments, set(address[change > 0].tolist()), stacks)
 
     allocated = sum(b.size for segment in segments for b in segment.blocks if b.state == "active_allocated")
     reserved = sum(segment.total_size for segment in segments)
     inactive = [[block.size for block in segment.blocks if block.state == "inactive"] for segment in segments]
+    partly_used = [sizes for sizes, s in zip(inactive, segments, strict=True) if len(sizes) < len(s.blocks)]
     listed = list(stacks.numbers)
     grows = reserving > 0
+    allocation_time = time[change > 0]
     return Pool(
         path=path,
         device=f"cuda:{device}",
@@ -166,13 +158,9 @@ def _pool(path: Path, device: int, segments: list[_Segment], actions: list[_Acti
         reserved=_ending_at(reserving, reserved),
         allocated_bytes=allocated,
         reserved_bytes=reserved,
-        step_edges=_step_edges(time[change > 0], stack[change > 0]),
+        step_edges=np.append(allocation_time, allocation_time[-1:] + 1)[find_repeats(stack[change > 0])],
         largest_inactive_block_bytes=max((size for sizes in inactive for size in sizes), default=0),
-        inactive_split_bytes=sum(
-            sum(sizes)
-            for sizes, segment in zip(inactive, segments, strict=True)
-            if len(sizes) < len(segment.blocks)
-        ),
+        inactive_split_bytes=sum(map(sum, partly_used)),
         bursts=find_bursts(time[grows], stack[grows], listed, None, size[grows]),
         out_of_memory=tuple(
             OutOfMemory(action.size, action.device_free, listed[stack[row]])
@@ -188,11 +176,6 @@ def _ending_at(change: Array, final: int) -> Array:
     return np.asarray(np.maximum(final + np.cumsum(change) - change.sum(), 0))
 
 
-def _step_edges(time: Array, stack: Array) -> Array:
-    edges = find_repeats(stack)
-    return np.asarray(np.append(time, time[-1:] + 1)[edges])
-
-
 def _with_older(blocks: Blocks, segments: list[_Segment], seen: set[int], stacks: _Stacks) -> Blocks:
     """Add the live blocks that were allocated before the history began."""
     sizes, numbers = [], []
@@ -201,9 +184,8 @@ def _with_older(blocks: Blocks, segments: list[_Segment], seen: set[int], stacks
         for block in segment.blocks:
             if block.state == "active_allocated" and (block.address or address) not in seen:
                 sizes.append(block.size)
-                numbers.append(
-                    stacks.number(block.history[0].get("frames", ()) if block.history else block.frames)
-                )
+                frames = block.history[0].get("frames", ()) if block.history else block.frames
+                numbers.append(stacks.number(frames))
             address += block.size
     return Blocks(
         np.append(np.full(len(sizes), -np.inf), blocks.start),

@@ -13,6 +13,7 @@ from rankwatch._internal.formats.readers import ForeignFileError, table_reader
 from rankwatch._internal.formats.tables import Table
 
 _MAX_WARNINGS = 20
+_COLUMNS = ("rank", "group", "op", "bytes", "start_s", "end_s")
 
 
 def _read_manifest(document: dict[str, object], source: ProfileSource) -> list[object]:
@@ -25,15 +26,11 @@ def _read_manifest(document: dict[str, object], source: ProfileSource) -> list[o
 def _read_traffic(table: Table, source: ProfileSource) -> list[Traffic]:
     """Sum an operations table by rank, group and operation."""
     if not is_in_process_folder(source.path):
-        raise ForeignFileError(
-            f"{source.path} is an operations table of no capture: `rankwatch replay` reads it"
-        )
+        raise ForeignFileError(f"{source.path} is an operations table, not a capture: use `rankwatch replay`")
     groups = Names()
     rows = read_operations(table, groups, Names())
     zeros = np.zeros_like(rows["line"])
-    columns = (
-        rows.get(name, zeros).tolist() for name in ("rank", "group", "op", "bytes", "start_s", "end_s")
-    )
+    columns = (rows.get(name, zeros).tolist() for name in _COLUMNS)
     calls: defaultdict[tuple[int, str, str], list[tuple[int, float | None]]] = defaultdict(list)
     for rank, group, op, size_bytes, start_ns, end_ns in zip(*columns, strict=True):
         length_s = (end_ns - start_ns) / NS_PER_S if start_ns <= end_ns < NEVER else None

@@ -13,7 +13,7 @@ from profile_analysis.model.samples import Sampled, Samples
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.waits import in_worker
 from profile_analysis.readers.otlp import Pause
-from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
+from profile_analysis.readers.source import ProfileSource, Unsigned, own_json_reader, parse_versioned
 from rankwatch.errors import FormatError
 
 FORMAT, PAUSES_FORMAT = "rankwatch.samples", "rankwatch.pauses"
@@ -22,23 +22,22 @@ FORMAT_VERSION = 1
 FILE, COLLAPSED_COPY = "samples.json", "cpu.txt"
 
 _Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
-_Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 class _Thread(msgspec.Struct):
     pid: _Index
     role: Literal["rank", "worker"]
     label: str
-    period_ns: _Time
-    start_ns: list[_Time]
-    end_ns: list[_Time]
+    period_ns: Unsigned
+    start_ns: list[Unsigned]
+    end_ns: list[Unsigned]
     stack: list[_Index]
     name: str = ""
     tid: int = 0
     is_main: bool = False
     running_ratio: list[Annotated[float, msgspec.Meta(ge=0)] | None] | None = None
-    cpu_ns: _Time | None = None
-    run_queue_ns: _Time | None = None
+    cpu_ns: Unsigned | None = None
+    run_queue_ns: Unsigned | None = None
 
 
 class _Document(msgspec.Struct):
@@ -48,8 +47,8 @@ class _Document(msgspec.Struct):
 
 
 class _Pause(msgspec.Struct):
-    start_ns: _Time
-    end_ns: _Time
+    start_ns: Unsigned
+    end_ns: Unsigned
 
 
 class _Pauses(msgspec.Struct):
@@ -117,9 +116,9 @@ def _summed(
     for thread, spans in threads:
         lengths_s = (spans.end_ns - spans.start_ns) / 1e9
         known = np.isfinite(spans.running_ratio)
-        used, place = np.unique(spans.stack, return_inverse=True)
+        used, inverse = np.unique(spans.stack, return_inverse=True)
         sums = (
-            np.bincount(place, weights).tolist()
+            np.bincount(inverse, weights).tolist()
             for weights in (lengths_s, lengths_s * known, lengths_s * np.nan_to_num(spans.running_ratio))
         )
         for number, total_s, known_s, running_s in zip(used.tolist(), *sums, strict=True):

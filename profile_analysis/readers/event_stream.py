@@ -34,7 +34,7 @@ _CONTROL = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BAD_ESCAPE = re.compile(rb'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
 
 
-def _mended(text: bytes) -> bytes:
+def _repaired(text: bytes) -> bytes:
     """Return the JSON without the faults that Kineto writes: bare `inf`, stray bytes, Windows paths."""
     text = text.decode(errors="replace").encode().translate(_CONTROL)
     text = _BAD_ESCAPE.sub(lambda found: found[1] or b"\\\\", text)
@@ -47,7 +47,7 @@ def _decode(decoder: "msgspec.json.Decoder[Any]", text: bytes) -> Any:
     except msgspec.ValidationError:
         raise
     except (msgspec.DecodeError, UnicodeDecodeError):
-        return decoder.decode(_mended(text))
+        return decoder.decode(_repaired(text))
 
 
 class EventStream(Generic[_E]):
@@ -107,10 +107,9 @@ class EventStream(Generic[_E]):
                 pass
             if end < 0 or boundary is None:
                 return None
+            piece = b"".join((b"[", memoryview(text)[: end + 1], b"]"))
             try:
-                return _decode(self._events, b"".join((b"[", memoryview(text)[: end + 1], b"]"))), text[
-                    boundary.end() :
-                ]
+                return _decode(self._events, piece), text[boundary.end() :]
             except msgspec.ValidationError:
                 raise
             except msgspec.DecodeError:

@@ -10,7 +10,7 @@ import numpy as np
 from profile_analysis.model.frames import Stack, StackFrame
 from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Blocks, OutOfMemory, Pool
-from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
+from profile_analysis.readers.source import ProfileSource, Unsigned, own_json_reader, parse_versioned
 from rankwatch._internal.formatting import precise_size
 from rankwatch.errors import FormatError
 
@@ -22,18 +22,17 @@ SNAPSHOT_KEY = "rankwatch"
 _MIN_UNTRACED_BYTES = 64 << 20
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
-_Time = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 _Stack = list[tuple[str, int, str]]
 
 
 class _Snapshot(msgspec.Struct):
-    time_ns: _Time
+    time_ns: Unsigned
     reserved_bytes: _Size
     # The stack's number, its bytes and its blocks.
     held: Annotated[list[tuple[_Size, _Size, _Size]], msgspec.Meta(max_length=1000)]
     step: _Size | None = None
     steps_seen: _Size | None = None
-    busy_ns: _Time = 0
+    busy_ns: Unsigned = 0
 
 
 class _Failure(msgspec.Struct):
@@ -66,7 +65,7 @@ def _read(document: object, source: ProfileSource) -> list[Pool]:
     path = source.path
     parsed = _parse(document, path)
     if not parsed.censuses:
-        raise FormatError(f"{path} holds no census: record for longer")
+        raise FormatError(f"{path} holds no heap snapshot: record for longer")
     heap, failure = _heap_snapshots(parsed, path), parsed.out_of_memory
     time, allocated = (heap.time_s - heap.time_s[0]) * 1e6, heap.size_bytes.sum(axis=1)
     pool = Pool(

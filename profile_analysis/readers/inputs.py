@@ -122,7 +122,7 @@ def read_inputs(paths: Iterable[Path], on_progress: ProgressCallback | None = No
                 refusals.append(str(error))
         done += length
     inputs = Inputs(found, warnings, refusals)
-    if not inputs.samples and not any(map(_stands_alone, found)):
+    if not inputs.samples and not any(map(_is_enough_alone, found)):
         nothing = f"no profiler trace, memory snapshot or py-spy recording in {', '.join(map(str, paths))}"
         raise FormatError("; ".join(refusals[:_MAX_LISTED_FILES]) or nothing)
     if foreign:
@@ -131,7 +131,7 @@ def read_inputs(paths: Iterable[Path], on_progress: ProgressCallback | None = No
     return inputs
 
 
-def _stands_alone(item: object) -> bool:
+def _is_enough_alone(item: object) -> bool:
     """Tell what can be analysed by itself from what only adds to a profile."""
     if isinstance(item, MetricSeries):
         return bool(item.path and is_in_process_folder(item.path))

@@ -22,7 +22,7 @@ from profile_analysis.model.trace import (
     Work,
     element_bytes,
 )
-from profile_analysis.readers.event_stream import BytesCallback, EventStream
+from profile_analysis.readers.event_stream import EventStream
 from profile_analysis.readers.source import ProfileSource
 from profile_analysis.readers.trace_metadata import read_metadata, recorded_series
 from rankwatch._internal.formats.readers import ForeignFileError, Match, Reader
@@ -34,7 +34,7 @@ from rankwatch.errors import FormatError
 # What `--perfetto` writes first. Read back, it would count every rank twice.
 MERGED_KEY = "rankwatchMergedVersion"
 
-_TRACE_SIGN = re.compile(
+_MARKER = re.compile(
     r'\A\s*(\{.*"(traceEvents|schemaVersion|deviceProperties|distributedInfo)"|\[.*"ph")', re.DOTALL
 )
 _NO_LIST = msgspec.Raw(b"[]")
@@ -107,7 +107,7 @@ class _Index(defaultdict[Any, int]):
         return np.fromiter(map(self.__getitem__, keys), np.int32)
 
 
-class _Tables:
+class _TableBuilder:
     """Gathers events as columns, a piece of the file at a time."""
 
     def __init__(self) -> None:
@@ -150,9 +150,7 @@ class _Tables:
             columns["inputs"] = self.inputs.of([(bytes(arg.shapes), bytes(arg.types)) for arg in args])
             columns["call_stack"] = self.call_stacks.of([arg.call_stack for arg in args])
         elif table == "gpu":
-            columns["device"] = np.array(
-                [arg.device if type(arg.device) is int else 0 for arg in args], np.int32
-            )
+            columns["device"] = np.array([a.device if type(a.device) is int else 0 for a in args], np.int32)
             columns["size_bytes"] = np.array([arg.size_bytes for arg in args], float)
             columns["occupancy_pct"] = np.array([arg.occupancy_pct for arg in args], np.float32)
             columns["note"] = np.array([self._note(arg) if arg.collective else -1 for arg in args], np.int32)
@@ -175,7 +173,7 @@ class _Tables:
 
 
 def _read(source: ProfileSource) -> list[Trace]:
-    path = source.path
+    path, warnings = source.path, source.warnings
     if f'"{MERGED_KEY}"' in source.head:
         raise ForeignFileError(
             f"{path} is a merged trace, made for Perfetto: analyse the traces that it was made from"
@@ -183,36 +181,25 @@ def _read(source: ProfileSource) -> list[Trace]:
     # The events are streamed as bytes, which the JSON parser takes only in UTF-8.
     if not (encoding := open_text(source.start).encoding).lower().startswith(("ascii", "utf-8")):
         raise FormatError(f"{path} is saved as {encoding.upper()}: save it as UTF-8")
-    return [read_trace(path, source.warnings, source.progress)]
-
-
-READER = Reader(
-    "a PyTorch profiler trace", lambda source: Match.FAMILY.when(_TRACE_SIGN.search(source.head)), _read
-)
-
-
-def read_trace(path: Path, warnings: list[str], progress: BytesCallback | None = None) -> Trace:
-    """Return the trace, adding to `warnings` what had to be left out."""
-    stream, gathered = EventStream(path, _Event, progress), _Tables()
+    stream, builder = EventStream(path, _Event, source.progress), _TableBuilder()
     try:
         for events in stream:
-            gathered.add(events)
+            builder.add(events)
     except OverflowError as error:
         raise FormatError(f"{path} is not a profiler trace: an id in it is too large") from error
-    tables = gathered.finish()
+    tables = builder.finish()
     origin_us = _rebase(tables, path, warnings)
     metadata = read_metadata(stream.metadata, path)
-    origin_ns = metadata.base_time_ns + origin_us * 1000
-    names: list[str] = list(gathered.names)
+    names: list[str] = list(builder.names)
 
     host, order = _calls(tables["host"])
     kind = tables["host"]["kind"][order]
     kind[np.array([name.startswith(_ANNOTATION_NAME) for name in names], bool)[host.name]] = Host.ANNOTATION
     correlation = np.where(kind == Host.RUNTIME, tables["host"]["correlation"][order], -1)
     gpu = _gpu_events(tables["gpu"], correlation, names)
-    return Trace(
+    trace = Trace(
         path=path,
-        origin_ns=origin_ns,
+        origin_ns=metadata.base_time_ns + origin_us * 1000,
         origin_ts=origin_us,
         rank=metadata.rank,
         world_size=metadata.world_size,
@@ -221,10 +208,10 @@ def read_trace(path: Path, warnings: list[str], progress: BytesCallback | None =
         batch_size=metadata.batch_size,
         groups=metadata.groups,
         names=names,
-        tracks=[str(thread).removeprefix("stream ") for _, thread in gathered.tracks],
-        inputs=[_inputs(*raw) for raw in gathered.inputs],
-        call_stacks=list(gathered.call_stacks),
-        notes=list(gathered.notes),
+        tracks=[str(thread).removeprefix("stream ") for _, thread in builder.tracks],
+        inputs=[_inputs(*raw) for raw in builder.inputs],
+        call_stacks=list(builder.call_stacks),
+        notes=list(builder.notes),
         host=host,
         host_kind=kind,
         host_inputs=tables["host"]["inputs"][order],
@@ -232,8 +219,12 @@ def read_trace(path: Path, warnings: list[str], progress: BytesCallback | None =
         python=_calls(tables["python"])[0],
         gpu=gpu,
         memory=_memory_events(tables["memory"]),
-        series=recorded_series(stream.metadata, gathered.counters, metadata.base_time_ns, path, warnings),
+        series=recorded_series(stream.metadata, builder.counters, metadata.base_time_ns, path, warnings),
     )
+    return [trace]
+
+
+READER = Reader("a PyTorch profiler trace", lambda file: Match.FAMILY.when(_MARKER.search(file.head)), _read)
 
 
 def _rebase(tables: dict[str, Columns], path: Path, warnings: list[str]) -> int:
@@ -250,16 +241,16 @@ def _rebase(tables: dict[str, Columns], path: Path, warnings: list[str]) -> int:
     origin_us = math.floor(starts[np.abs(starts - middle) < _MAX_DISTANCE_US].min())
     dropped = kept = 0
     for table in tables.values():
-        sound = np.abs(table["start"] - middle) < _MAX_DISTANCE_US
-        sound &= (table["duration"] >= 0) & (table["duration"] < _MAX_DISTANCE_US)
-        kept += int(sound.sum())
-        if not sound.all():
-            dropped += int((~sound).sum())
-            table.update({column: values[sound] for column, values in table.items()})
+        valid = np.abs(table["start"] - middle) < _MAX_DISTANCE_US
+        valid &= (table["duration"] >= 0) & (table["duration"] < _MAX_DISTANCE_US)
+        kept += int(valid.sum())
+        if not valid.all():
+            dropped += int((~valid).sum())
+            table.update({column: values[valid] for column, values in table.items()})
         table["start"] -= origin_us
         table["end"] = table["start"] + table.pop("duration")
     if not kept:
-        raise FormatError(f"{path} has no event with a sound time: record it again")
+        raise FormatError(f"{path} has no event with a valid time: record it again")
     if dropped:
         warnings.append(f"{path}: left out {counted(dropped, 'event')} with a zero or impossible time.")
     return int(origin_us)
@@ -278,8 +269,10 @@ def _gpu_events(table: Columns, host_correlation: Array, names: list[str]) -> Gp
     launches = launches[np.argsort(host_correlation[launches], kind="stable")]
     launch = np.full(len(order), -1, np.int64)
     if len(launches):
-        place = np.searchsorted(host_correlation[launches], table["correlation"]).clip(max=len(launches) - 1)
-        launch = np.where(host_correlation[launches[place]] == table["correlation"], launches[place], -1)
+        nearest = np.searchsorted(host_correlation[launches], table["correlation"]).clip(
+            max=len(launches) - 1
+        )
+        launch = np.where(host_correlation[launches[nearest]] == table["correlation"], launches[nearest], -1)
     return GpuEvents(
         start=table["start"],
         end=table["end"],

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from rankwatch._internal.spans.trees import SpanNode, arrange, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 
-_SIGN = re.compile(r'\s*\{[^[]{0,200}"resource_?[sS]pans"')
+_MARKER = re.compile(r'\s*\{[^[]{0,200}"resource_?[sS]pans"')
 _SPACE = re.compile(r"[\s\ufeff]*")
 _SLOWEST = 20
 
@@ -67,9 +68,7 @@ def _read(source: ProfileSource) -> list[RequestFile]:
                 warnings.append(f"{path} ends in half a line, which is left out.")
                 break
             line = text.count("\n", 0, at) + 1
-            raise FormatError(
-                f"{path} is cut off or is not OTLP JSON, from line {line} on: {error}"
-            ) from error
+            raise FormatError(f"{path} is cut off or is not OTLP JSON, from line {line}: {error}") from error
         groups += found
         rejections.update(rejected)
         unplaced, at = unplaced or UNPLACED_KEY in document, end
@@ -85,13 +84,13 @@ def _read(source: ProfileSource) -> list[RequestFile]:
     return [RequestFile(path, groups, unplaced)]
 
 
-READER = Reader("OTLP spans in JSON", lambda source: Match.MARKER.when(_SIGN.match(source.head)), _read)
+READER = Reader("OTLP spans in JSON", lambda source: Match.MARKER.when(_MARKER.match(source.head)), _read)
 
 
 class Requests:
     """The traces of some files together, since each process may have a file of its own."""
 
-    def __init__(self, files: Sequence[RequestFile], pauses: Sequence[Pause] = ()) -> None:
+    def __init__(self, files: Sequence[RequestFile], pauses: Sequence[Pause]) -> None:
         self.paths = [file.path for file in files]
         self.judged = not any(file.unplaced for file in files)
         spans: dict[bytes, dict[tuple[int, int], SpanNode]] = {}
@@ -108,10 +107,12 @@ class Requests:
     @property
     def warnings(self) -> list[str]:
         left_out = len(self.traces) - len(self.undisturbed)
-        said = f"Left out {left_out:,} of {counted(len(self.traces), 'request')}: the capture held them up."
-        return [said] * bool(left_out)
+        warning = (
+            f"Left out {left_out:,} of {counted(len(self.traces), 'request')}: the capture held them up."
+        )
+        return [warning] * bool(left_out)
 
-    def services(self, gpu: GpuUse | None = None) -> list[ServiceProfile]:
+    def services(self, gpu: GpuUse | None) -> list[ServiceProfile]:
         """Return each service, the one that most requests come in by first. That one gets the GPU's use."""
         tallies: dict[tuple[str, int], Tally] = {}
 
@@ -124,7 +125,7 @@ class Requests:
                 tally_of(node).count_span(node)
             settle(trace_id, ordered, tally_of)
         by_service: dict[str, list[Tally]] = {}
-        for key in sorted(tallies, key=lambda key: (-self._entries[key[0]], key)):
+        for key in sorted(tallies, key=lambda key: (-self._entry_counts[key[0]], key)):
             by_service.setdefault(key[0], []).append(tallies[key])
         services: list[ServiceProfile] = []
         for name, own in by_service.items():
@@ -135,19 +136,15 @@ class Requests:
         return services
 
     @cached_property
-    def _entries(self) -> Counter[str]:
-        return Counter(
-            n.service
-            for ordered in self.undisturbed.values()
-            for n in ordered
-            if n.is_request and not n.depth
-        )
+    def _entry_counts(self) -> Counter[str]:
+        nodes = chain.from_iterable(self.undisturbed.values())
+        return Counter(node.service for node in nodes if node.is_request and not node.depth)
 
     def outermost(self) -> list[tuple[SpanNode, list[SpanNode]]]:
         """Return the requests to the service that most come in by, each with the spans that served it."""
-        service = max(sorted(self._entries), key=self._entries.__getitem__, default=None)
+        service = max(sorted(self._entry_counts), key=self._entry_counts.__getitem__, default=None)
         served: dict[SpanNode, list[SpanNode]] = {}
-        for node in (node for ordered in self.undisturbed.values() for node in ordered):
+        for node in chain.from_iterable(self.undisturbed.values()):
             for request in node.requests:
                 if request.service == service:
                     served.setdefault(request, []).append(node)

@@ -41,11 +41,8 @@ def _collapsed(text: str) -> Iterator[_Row]:
             # Samples with no Python frame are a count alone.
             if not (found := _COLLAPSED_LINE.fullmatch(line if " " in line else f" {line}")):
                 raise ValueError(f"line {number} is not a stack followed by a count")
-            yield (
-                [frame for part in found[1].split(";") if (frame := part.strip())],
-                int(found[2]) * DEFAULT_PERIOD_S,
-                False,
-            )
+            frames = [frame for part in found[1].split(";") if (frame := part.strip())]
+            yield frames, int(found[2]) * DEFAULT_PERIOD_S, False
 
 
 class _SpeedscopeFrame(msgspec.Struct):
@@ -68,23 +65,18 @@ class _Speedscope(msgspec.Struct):
 
 def _speedscope(text: str) -> Iterator[_Row]:
     document = msgspec.json.decode(text, type=_Speedscope)
-    frames = [
-        str(StackFrame(frame.file or "", frame.line or 0, frame.name)) for frame in document.shared["frames"]
-    ]
+    frames = [str(StackFrame(f.file or "", f.line or 0, f.name)) for f in document.shared["frames"]]
     for thread in document.profiles:
         process = re.match(r"Process (\d+)", thread.name)
         prefix = [f"process {process[1]}"] if process else []
         label = thread.name.split("Thread ", 1)[-1].removesuffix(' ""')
         prefix.append(f"thread ({label})")
         for stack, weight in zip(thread.samples, thread.weights, strict=True):
-            yield (
-                prefix + [frames[index] for index in stack],
-                weight * _UNIT_S.get(thread.unit, DEFAULT_PERIOD_S),
-                False,
-            )
+            seconds = weight * _UNIT_S.get(thread.unit, DEFAULT_PERIOD_S)
+            yield prefix + [frames[index] for index in stack], seconds, False
 
 
-class _Place(msgspec.Struct):
+class _Location(msgspec.Struct):
     filename: str = ""
     line: int | None = None
 
@@ -95,7 +87,7 @@ class _Edge(msgspec.Struct):
     ts: float
     pid: int
     tid: int
-    args: _Place
+    args: _Location
 
 
 def _chrome_trace(text: str) -> Iterator[_Row]:
@@ -104,11 +96,8 @@ def _chrome_trace(text: str) -> Iterator[_Row]:
     for edge in msgspec.json.decode(text, type=list[_Edge]):
         key = edge.pid, edge.tid
         if (stack := stacks[key]) and edge.ts > changed[key]:
-            yield (
-                [f"process {edge.pid}", f"thread ({edge.tid})", *stack],
-                (edge.ts - changed[key]) / 1e6,
-                False,
-            )
+            seconds = (edge.ts - changed[key]) / 1e6
+            yield [f"process {edge.pid}", f"thread ({edge.tid})", *stack], seconds, False
         changed[key] = edge.ts
         if edge.ph == "B":
             stack.append(str(StackFrame(edge.args.filename, edge.args.line or 0, edge.name)))
@@ -119,18 +108,14 @@ def _chrome_trace(text: str) -> Iterator[_Row]:
 def _svg(text: str) -> Iterator[_Row]:
     if not text.rstrip().endswith("</svg>"):
         raise ValueError("it does not end with </svg>")
-    boxes = [
-        (int(x), int(width), float(y), html.unescape(name)) for name, y, x, width in _SVG_BOX.findall(text)
-    ]
+    boxes = [(int(x), int(w), float(y), html.unescape(name)) for name, y, x, w in _SVG_BOX.findall(text)]
     root_y = next((y for _, _, y, name in boxes if name == "all"), 0.0)
     # Each open box: its name, where it ends, and its samples outside the boxes on top of it.
     names: list[str] = []
     ends: list[int] = []
     own: list[int] = []
-    for x, width, _, name in [
-        *sorted(boxes, key=lambda box: (box[0], abs(box[2] - root_y))),
-        (2**63, 0, 0, ""),
-    ]:
+    boxes.sort(key=lambda box: (box[0], abs(box[2] - root_y)))
+    for x, width, _, name in [*boxes, (2**63, 0, 0, "")]:
         while ends and ends[-1] <= x:
             yield names[1:], own.pop() * DEFAULT_PERIOD_S, False
             del names[-1], ends[-1]
@@ -141,7 +126,7 @@ def _svg(text: str) -> Iterator[_Row]:
         own.append(width)
 
 
-class _DumpFrame(_Place):
+class _DumpFrame(_Location):
     name: str = ""
 
 
@@ -161,9 +146,7 @@ class _DumpThread(msgspec.Struct):
 
 def _json_dump(text: str) -> Iterator[_Row]:
     for thread in msgspec.json.decode(text, type=list[_DumpThread]):
-        frames = [
-            str(StackFrame(frame.filename, frame.line or 0, frame.name)) for frame in reversed(thread.frames)
-        ]
+        frames = [str(StackFrame(f.filename, f.line or 0, f.name)) for f in reversed(thread.frames)]
         names = [f"process {thread.pid}", f"thread ({thread.thread_name or thread.thread_id})"]
         if thread.process_info and (parent := thread.process_info.parent):
             names.insert(0, f"process {parent.pid}")
@@ -185,7 +168,7 @@ def _text_dump(text: str) -> Iterator[_Row]:
     yield from rows
 
 
-_SIGNS: tuple[tuple[re.Pattern[str], _Parser], ...] = (
+_FORMATS: tuple[tuple[re.Pattern[str], _Parser], ...] = (
     (re.compile(r'\A\s*\{.*(speedscope\.app|"type"\s*:\s*"sampled")', re.DOTALL), _speedscope),
     (re.compile(r'\A\s*\[.*"cat"\s*:\s*"py-spy"', re.DOTALL), _chrome_trace),
     (re.compile(r'\A\s*\[.*"owns_gil"', re.DOTALL), _json_dump),
@@ -205,18 +188,18 @@ def _find_parser(source: ProfileSource) -> _Parser | None:
     # A program that never held the GIL leaves its recording empty.
     if not source.head and _GIL_WORD.search(source.path.name):
         return _collapsed
-    return next((parser for sign, parser in _SIGNS if sign.search(source.head)), None)
+    return next((parser for pattern, parser in _FORMATS if pattern.search(source.head)), None)
 
 
 def _read(source: ProfileSource) -> list[Samples]:
     parser = _find_parser(source)
-    return [read_samples(source.text(), parser, source.path)] if parser else []
+    return [_parse_samples(source.text(), parser, source.path)] if parser else []
 
 
 READER = Reader("a py-spy recording", lambda source: Match.PROGRAM.when(_find_parser(source)), _read)
 
 
-def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
+def _parse_samples(text: str, parser: _Parser, path: Path) -> Samples:
     seconds: defaultdict[Sampled, float] = defaultdict(float)
     held: defaultdict[Sampled, float] = defaultdict(float)
     parents: dict[str, str] = {}
@@ -230,9 +213,8 @@ def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
                 if has_gil:
                     held[stack] += weight
     except (ValueError, LookupError, RecursionError, msgspec.DecodeError) as error:
-        raise FormatError(
-            f"{path} is a damaged or cut-off py-spy recording ({error}): record it again"
-        ) from error
+        message = f"{path} is a damaged or cut-off py-spy recording ({error}): record it again"
+        raise FormatError(message) from error
     gil_only = bool(_GIL_WORD.search(path.name))
     if not seconds and not gil_only:
         raise FormatError(f"{path} holds no samples: record for longer, or with py-spy's --idle")
@@ -242,7 +224,7 @@ def read_samples(text: str, parser: _Parser, path: Path) -> Samples:
 
 
 def read_json_dump(path: Path) -> Samples:
-    return read_samples(open_text(path.read_bytes()).read(), _json_dump, path)
+    return _parse_samples(open_text(path.read_bytes()).read(), _json_dump, path)
 
 
 def _sampled(frames: list[str]) -> tuple[Sampled, str]:

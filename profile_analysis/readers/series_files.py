@@ -3,13 +3,13 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Literal
 
 import msgspec
 import numpy as np
 
 from profile_analysis.model.series import GPU_UTILIZATION, MetricSeries, scalar_name
-from profile_analysis.readers.source import ProfileSource, own_json_reader, parse_versioned
+from profile_analysis.readers.source import ProfileSource, Unsigned, own_json_reader, parse_versioned
 from profile_analysis.support.owners import is_in_process_folder, rank_in_name
 from rankwatch._internal.formats import nvidia_smi
 from rankwatch._internal.formats.cells import Numbers, is_empty
@@ -21,7 +21,6 @@ from rankwatch.errors import FormatError
 FORMAT = "rankwatch.series"
 FORMAT_VERSION = 1
 
-_Whole = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 # The series for each of nvidia-smi's fields.
 _SMI_SERIES = {
     "utilization.gpu": GPU_UTILIZATION,
@@ -42,27 +41,22 @@ class _Entry(msgspec.Struct):
     # Text for `nan` and `inf`, which JSON lacks.
     values: list[float | Literal["nan", "inf", "-inf"] | None]
     label: str = ""
-    time_ns: list[_Whole] | None = None
-    step: list[_Whole] | None = None
+    time_ns: list[Unsigned] | None = None
+    step: list[Unsigned] | None = None
 
 
 class _Document(msgspec.Struct):
     series: list[_Entry]
-    rank: _Whole | None = None
+    rank: Unsigned | None = None
 
 
 def series_from_document(document: object, path: Path) -> list[MetricSeries]:
     parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "series")
     series = []
     for entry in parsed.series:
-        axes = {
-            axis: keys
-            for axis, keys in (("time_ns", entry.time_ns), ("step", entry.step))
-            if keys is not None
-        }
-        if [len(keys) for keys in axes.values()] != [len(entry.values)]:
+        axis, keys = ("step", entry.step) if entry.time_ns is None else ("time_ns", entry.time_ns)
+        if keys is None or len(keys) != len(entry.values) or None not in (entry.time_ns, entry.step):
             raise FormatError(f"{path}: `{entry.name}` needs either `time_ns` or `step`, as long as `values`")
-        ((axis, keys),) = axes.items()
         values = np.array([_NO_VALUE if value is None else float(value) for value in entry.values])
         one = MetricSeries(entry.name, values, label=entry.label, rank=parsed.rank)
         series += _in_order(one, axis, np.array(keys, np.int64), values != _NO_VALUE)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
@@ -21,6 +21,8 @@ from rankwatch.errors import FormatError
 _MAX_TEXT_BYTES = 256 << 20
 
 _Parsed = TypeVar("_Parsed")
+# A time, an address or a count. The sum of two of them still fits a NumPy integer.
+Unsigned = Annotated[int, msgspec.Meta(ge=0, lt=2**62)]
 
 
 @dataclass
@@ -40,21 +42,20 @@ class ProfileSource(Source):
             # Unlike msgspec, this takes the bare NaN that Python's `json.dump` writes for a loss.
             return json.loads(self.text())
         except (ValueError, RecursionError) as error:
-            raise FormatError(
-                f"{self.path} is cut off or is not valid JSON ({error}): write it again"
-            ) from error
+            message = f"{self.path} is cut off or is not valid JSON ({error}): write it again"
+            raise FormatError(message) from error
 
 
 def own_json_reader(
     name: str, format_name: str, parse: Callable[[dict[str, Any], ProfileSource], Iterable[object]]
 ) -> Reader[ProfileSource, Iterable[object]]:
     """Define the reader of a JSON object whose `format` is this one."""
-    sign = rf'"format"\s*:\s*"{re.escape(format_name)}"'
+    marker = rf'"format"\s*:\s*"{re.escape(format_name)}"'
 
     def match(source: ProfileSource) -> Match:
-        if re.match(rf"\s*\{{\s*{sign}", source.head):
+        if re.match(rf"\s*\{{\s*{marker}", source.head):
             return Match.MARKER
-        return Match.WEAK.when(re.match(rf"\s*\{{.*{sign}", source.head, re.DOTALL))
+        return Match.WEAK.when(re.match(rf"\s*\{{.*{marker}", source.head, re.DOTALL))
 
     def read(source: ProfileSource) -> Iterable[object]:
         if (document := source.json()).get("format") != format_name:

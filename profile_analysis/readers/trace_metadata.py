@@ -9,6 +9,7 @@ import numpy as np
 
 from profile_analysis.model.series import MetricSeries, scalar_name
 from profile_analysis.readers.series_files import series_from_document
+from profile_analysis.readers.source import Unsigned
 from profile_analysis.support.owners import rank_in_name
 from rankwatch.errors import FormatError
 
@@ -50,8 +51,7 @@ def read_metadata(keys: dict[str, Any], path: Path) -> Metadata:
     groups = _optional(distributed.get("pg_config"), list[_Group]) or []
     devices = _optional(keys.get("deviceProperties"), list[_Device]) or []
     return Metadata(
-        base_time_ns=_optional(keys.get("baseTimeNanoseconds"), Annotated[int, msgspec.Meta(ge=0, lt=2**62)])
-        or 0,
+        base_time_ns=_optional(keys.get("baseTimeNanoseconds"), Unsigned) or 0,
         rank=rank_in_name(path) if rank is None else rank,
         world_size=_optional(distributed.get("world_size"), _Count),
         node=_optional(keys.get("host_name"), str) or None,

@@ -6,7 +6,7 @@ from profile_analysis.export.document import Document
 from profile_analysis.model.frames import StackFrame, parse_frame
 from profile_analysis.model.samples import Sampled, Samples
 from profile_analysis.per_rank.rank import RankProfile
-from profile_analysis.per_rank.stacks import ROOT, CallTree, ThreadStacks
+from profile_analysis.per_rank.stacks import CallTree, ThreadStacks
 from profile_analysis.report.packing import Strings, listed, pruned
 from rankwatch._internal.model.columns import Array
 
@@ -21,12 +21,8 @@ def sampled_flame(samples: Samples, strings: Strings) -> Document:
     several = len({stack.process for stack in samples.seconds}) > 1
 
     def node_of(stack: Sampled) -> int:
-        node = ROOT
-        for owner in filter(None, (stack.process * several, stack.thread)):
-            node = tree.child(node, StackFrame("", 0, owner))
-        for text in stack.frames:
-            node = tree.child(node, parse_frame(text))
-        return node
+        owners = [StackFrame("", 0, owner) for owner in (stack.process * several, stack.thread) if owner]
+        return tree.node([*owners, *map(parse_frame, stack.frames)])
 
     parts = [
         ([node_of(stack) for stack in part], list(part.values()))

@@ -27,28 +27,19 @@ _FOLDER = Path(__file__).parent
 
 
 def write_report(analysis: Analysis, path: Path) -> None:
-    profiles = shown_profiles(analysis)
-    _write(
-        path,
-        "report.html",
-        page_data(analysis),
-        analysis=analysis,
-        files=analysis.files,
-        services=[service.document() for service in analysis.services[:MAX_RANKS]],
-        profiles=profiles,
-        shares=[_shares(profile) for profile in profiles],
-        causes=DESCRIPTIONS,
-        groups=in_reading_order(analysis.stack_groups)[:MAX_RANKS],
-        conclusion=conclusion(analysis.stack_groups),
-    )
+    values = {
+        "analysis": analysis,
+        "files": analysis.files,
+        "services": [service.document() for service in analysis.services[:MAX_RANKS]],
+        "profiles": shown_profiles(analysis),
+        "groups": in_reading_order(analysis.stack_groups)[:MAX_RANKS],
+        "conclusion": conclusion(analysis.stack_groups),
+    }
+    _write(path, "report.html", page_data(analysis), shares=_shares, causes=DESCRIPTIONS, **values)
 
 
 def write_comparison(document: Document, path: Path) -> None:
-    figures = {
-        key: figure
-        for key, figure in FIGURES.items()
-        if any(p[key] is not None for p in document["profiles"])
-    }
+    figures = {key: FIGURES[key] for key in FIGURES if any(p[key] is not None for p in document["profiles"])}
     verdicts = {"verdicts": VERDICTS, "request_verdicts": request_changes.VERDICTS}
     _write(path, "comparison.html", document, document=document, figures=figures, **verdicts)
 

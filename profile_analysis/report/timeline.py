@@ -1,12 +1,13 @@
 """One rank's lanes on the common clock. A trace too large for a page keeps its longest events."""
 
+from functools import partial
+
 import numpy as np
 
 from profile_analysis.cross_rank.alignment import Cohort
 from profile_analysis.export.document import Document
-from profile_analysis.model.calls import pick
+from profile_analysis.model.calls import Events, pick
 from profile_analysis.model.frames import Stack, user_line
-from profile_analysis.model.series import MetricSeries
 from profile_analysis.model.trace import DATA_LOADER, HOST_COLLECTIVE, STEP_MARKER, Host, Work
 from profile_analysis.model.waits import Wait, wait_of, worker_idles
 from profile_analysis.per_rank.rank import RankProfile
@@ -19,21 +20,11 @@ from profile_analysis.report.packing import Strings, largest, listed, outline
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.model.columns import Array
 
-# The colours of spans, in the order of the numbers in `colour`. The first four are those of `Work`.
-COLOURS = (
-    "compute",
-    "comm",
-    "copy",
-    "copy",
-    "operator",
-    "annotation",
-    "runtime",
-    "input",
-    "malloc",
-    "step",
-    "outlier",
-    "request",
-)
+# In the order of `Work`, and of `Host`.
+_GPU_COLOURS = ("compute", "comm", "copy", "copy")
+_HOST_COLOURS = ("operator", "annotation", "runtime")
+# A span's `colour` is an index into this.
+COLOURS = (*_GPU_COLOURS, *_HOST_COLOURS, "input", "malloc", "step", "outlier", "request")
 _OPERATOR, _ANNOTATION, _INPUT, _MALLOC, _STEP, _OUTLIER, _REQUEST = map(
     COLOURS.index, ("operator", "annotation", "input", "malloc", "step", "outlier", "request")
 )
@@ -46,12 +37,13 @@ _MAX_HOST_DEPTH = 6
 _MAX_LANES_OF_A_KIND = 8
 _MAX_REQUEST_LANES = 4
 _CURVE_POINTS = 4000
+_UNITS = ("bytes_per_s", "bytes", "ratio", "hz", "w", "c")
 
 
 class RankTimeline:
     def __init__(self, cohort: Cohort, profile: RankProfile, budget: int, strings: Strings) -> None:
-        self._cohort, self._profile, self._budget, self._strings = cohort, profile, budget, strings
-        self._trace, self._origin_ns = profile.trace, cohort.origin_ns
+        self._profile, self._trace, self._budget, self._strings = profile, profile.trace, budget, strings
+        self._common = partial(cohort.common_us, profile, cohort.origin_ns)
         self._thinned = False
 
     def document(self, flames: list[Document], requests: Requests) -> Document:
@@ -82,9 +74,6 @@ class RankTimeline:
             "thinned": self._thinned,
         }
 
-    def _common(self, times_us: Array) -> Array:
-        return np.asarray((self._cohort.common_ns(self._profile, times_us) - self._origin_ns) / 1e3)
-
     def _spans(self, label: str, start: Array, end: Array, names: list[int], colour: Array) -> Document:
         return {
             "label": label,
@@ -93,6 +82,10 @@ class RankTimeline:
             "name": names,
             "colour": listed(colour),
         }
+
+    def _events(self, label: str, events: Events, rows: Array, names: list[str], colour: Array) -> Document:
+        numbers = self._strings.numbers(names, events.name[rows])
+        return self._spans(label, events.start[rows], events.end[rows], numbers, colour)
 
     def _keep(self, durations: Array, budget: int) -> Array:
         self._thinned |= len(durations) > budget
@@ -105,12 +98,8 @@ class RankTimeline:
         for spans in lanes:
             start, end = np.array([(span.start_us, span.end_us) for span in spans]).T
             names = [self._strings.number(span.node.name) for span in spans]
-            colour = np.array(
-                [_OUTLIER if span.node.error else _REQUEST if span.here else _STEP for span in spans]
-            )
-            notes = [
-                self._strings.number(f"{span.node.service}, trace {span.trace_id.hex()}") for span in spans
-            ]
+            colour = np.array([_OUTLIER if s.node.error else _REQUEST if s.local else _STEP for s in spans])
+            notes = [self._strings.number(f"{s.node.service}, trace {s.trace_id.hex()}") for s in spans]
             lane = self._spans("Requests", start, end, names, colour)
             documents.append(lane | {"depth": [span.row for span in spans], "note": notes})
         return documents
@@ -121,16 +110,13 @@ class RankTimeline:
         colour[list(self._profile.outliers)] = _OUTLIER
         kept = self._keep(steps.duration, self._budget // 8)
         names = [self._strings.number(f"step {number}") for number in steps.number[kept].tolist()]
-        return (
-            [self._spans("Steps", steps.start[kept], steps.end[kept], names, colour[kept])]
-            if len(steps)
-            else []
-        )
+        lane = self._spans("Steps", steps.start[kept], steps.end[kept], names, colour[kept])
+        return [lane] if len(steps) else []
 
     def _busiest(self, track: Array, durations: Array) -> list[int]:
-        used, place = np.unique(track, return_inverse=True)
+        used, inverse = np.unique(track, return_inverse=True)
         self._thinned |= len(used) > _MAX_LANES_OF_A_KIND
-        return listed(used[largest(np.bincount(place, durations), _MAX_LANES_OF_A_KIND)])
+        return listed(used[largest(np.bincount(inverse, durations), _MAX_LANES_OF_A_KIND)])
 
     def _streams(self) -> list[Document]:
         trace, gpu, lanes = self._trace, self._trace.gpu, []
@@ -141,13 +127,7 @@ class RankTimeline:
             mine = gpu.stream == stream
             rows = np.flatnonzero(mine & kept)
             label = f"GPU{f' {gpu.device[mine][0]}' * several} stream {trace.tracks[stream]}"
-            lane = self._spans(
-                label,
-                gpu.start[rows],
-                gpu.end[rows],
-                self._strings.numbers(short, gpu.name[rows]),
-                gpu.work[rows],
-            )
+            lane = self._events(label, gpu, rows, short, gpu.work[rows])
             operator = pick(trace.host.name, trace.gpu_operator[rows], -1)
             lane["detail"] = self._strings.numbers([*trace.names, ""], operator)
             if (left := mine & ~kept).any():
@@ -155,23 +135,16 @@ class RankTimeline:
                 edges = np.linspace(gpu.start[0], gpu.end.max(), _CURVE_POINTS)
                 filled = gpu.cover(left).within(edges[:-1], edges[1:]) / max(edges[1] - edges[0], 1e-3)
                 colour = int(np.bincount(gpu.work[left], gpu.duration[left]).argmax())
-                lane["rest"] = {
-                    "extent": listed(self._common(edges[[0, -1]])),
-                    "filled": listed(filled),
-                    "colour": colour,
-                }
+                extent = listed(self._common(edges[[0, -1]]))
+                lane["rest"] = {"extent": extent, "filled": listed(filled), "colour": colour}
             lanes.append(lane)
         return lanes
 
     def _mallocs(self) -> list[Document]:
         host, rows = self._trace.host, allocator_calls(self._trace)
         rows = rows[self._keep(host.duration[rows], self._budget // 8)]
-        names = self._strings.numbers(self._trace.names, host.name[rows])
-        return (
-            [self._spans("cudaMalloc", host.start[rows], host.end[rows], names, np.full(len(rows), _MALLOC))]
-            if len(rows)
-            else []
-        )
+        lane = self._events("cudaMalloc", host, rows, self._trace.names, np.full(len(rows), _MALLOC))
+        return [lane] if len(rows) else []
 
     def _threads(self) -> list[Document]:
         trace, host = self._trace, self._trace.host
@@ -182,18 +155,11 @@ class RankTimeline:
         colour = np.where(trace.host_named(DATA_LOADER), _INPUT, _OPERATOR + trace.host_kind - Host.OPERATOR)
         colour[trace.host_named(HOST_COLLECTIVE)] = Work.COMM
         lanes = []
-        for thread in sorted(
-            self._busiest(host.thread[rows], host.duration[rows]), key=lambda t: t != trace.main_thread
-        ):
+        busiest = self._busiest(host.thread[rows], host.duration[rows])
+        for thread in sorted(busiest, key=lambda thread: thread != trace.main_thread):
             mine = rows[host.thread[rows] == thread]
             label = "Main thread" if thread == trace.main_thread else f"Thread {trace.tracks[thread]}"
-            lane = self._spans(
-                label,
-                host.start[mine],
-                host.end[mine],
-                self._strings.numbers(trace.names, host.name[mine]),
-                colour[mine],
-            )
+            lane = self._events(label, host, mine, trace.names, colour[mine])
             lanes.append(lane | {"depth": listed(depth[mine]), "host": self._profile.activity.on_gpu})
         return lanes
 
@@ -205,26 +171,23 @@ class RankTimeline:
             lanes.append({"label": f"Memory, {pool.device}", "unit": "bytes", "lines": lines})
         by_name: dict[str, list[Document]] = {}
         for series in self._profile.series:
-            if line := self._sampled(series):
-                by_name.setdefault(series.name, []).append(line)
+            times, values = self._profile.during_trace(series)
+            if len(times):
+                by_name.setdefault(series.name, []).append(self._line(series.label, times, values))
         return lanes + [_series_lane(name, lines[:_MAX_LANES_OF_A_KIND]) for name, lines in by_name.items()]
-
-    def _sampled(self, series: MetricSeries) -> Document | None:
-        times, values = self._profile.during_trace(series)
-        return self._line(series.label, times, values) if len(times) else None
 
     def _line(self, label: str, times: Array, values: Array) -> Document:
         rows = outline(values, min(_CURVE_POINTS, self._budget // 8))
         return {"label": label, "time": listed(self._common(times[rows])), "value": listed(values[rows], 6)}
 
-    def _python(self, thread: ThreadStacks, place: int) -> list[Document]:
+    def _python(self, thread: ThreadStacks, index: int) -> list[Document]:
         """Return a lane with the user's line at each moment, for a main thread whose stacks are spans."""
         spans = self._profile.stacks.spans.get(thread.thread)
         if not spans or not (spans.is_main or thread.thread == self._trace.main_thread):
             return []
         used, stack = np.unique(spans.stack, return_inverse=True)
-        looks = [self._look(spans.stacks[number]) for number in used.tolist()]
-        name, colour = np.array(looks)[stack].T
+        styles = [self._name_and_colour(spans.stacks[number]) for number in used.tolist()]
+        name, colour = np.array(styles)[stack].T
         colour = np.where((colour == _ANNOTATION) & spans.is_waiting, _STEP, colour)
         start, end = thread.calls.start, thread.calls.end
         first = np.flatnonzero(np.append(True, np.diff(name) | np.diff(colour) | (start[1:] > end[:-1])))
@@ -232,9 +195,9 @@ class RankTimeline:
         kept = self._keep(end - start, self._budget // 16)
         label = f"Python, {thread.name}" if spans.is_worker else "Python"
         lane = self._spans(label, start[kept], end[kept], listed(name[first][kept]), colour[first][kept])
-        return [lane | {"thread": place}]
+        return [lane | {"thread": index}]
 
-    def _look(self, stack: Stack) -> tuple[int, int]:
+    def _name_and_colour(self, stack: Stack) -> tuple[int, int]:
         name, colour = _WAITS.get(wait_of(stack), (user_line(stack), _ANNOTATION))
         return self._strings.number("idle" if worker_idles(stack) else name), colour
 
@@ -248,16 +211,12 @@ class RankTimeline:
         # A thread's rows follow one another.
         nodes = number[pick(thread.nodes, calls.at(thread.thread, middles) - rows[0], 0)]
         changes = np.diff(nodes, prepend=-1) != 0
-        return {
-            "edges": listed(self._common(np.append(edges[:-1][changes], edges[-1]))),
-            "node": listed(nodes[changes]),
-        }
+        edges = np.append(edges[:-1][changes], edges[-1])
+        return {"edges": listed(self._common(edges)), "node": listed(nodes[changes])}
 
 
 def _series_lane(name: str, lines: list[Document]) -> Document:
     """A series' name ends in its unit."""
-    unit = next(
-        (unit for unit in ("bytes_per_s", "bytes", "ratio", "hz", "w", "c") if name.endswith(f"_{unit}")), ""
-    )
+    unit = next((unit for unit in _UNITS if name.endswith(f"_{unit}")), "")
     label = name.removesuffix(f"_{unit}").replace("_", " ").capitalize().replace("Gpu", "GPU")
     return {"label": label, "unit": unit, "lines": lines}

@@ -5,9 +5,9 @@ from dataclasses import asdict
 import numpy as np
 
 from profile_analysis.analysis import Analysis
-from profile_analysis.export.document import TOP, Document, as_json, steps_document
+from profile_analysis.export.document import TOP, Document, json_document, steps_document
 from profile_analysis.model.frames import Stack, brief, is_own, user_line
-from profile_analysis.model.memory import Burst, Pool
+from profile_analysis.model.memory import Pool
 from profile_analysis.model.trace import Host, Work
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.report.flames import sampled_flame
@@ -44,12 +44,9 @@ def page_data(analysis: Analysis) -> Document:
             label = members[0].trace.path.name + f" and {len(members) - 1} more" * (len(members) > 1)
             cohorts.append({"label": label, "aligned": cohort.align is not None})
         for profile in members:
-            timeline = RankTimeline(cohort, profile, _SPAN_BUDGET // len(profiles), strings).document(
-                flames, analysis.requests
-            )
-            ranks.append(
-                timeline | _tables(profile) | {"cohort": len(cohorts) - 1, "index": profiles.index(profile)}
-            )
+            timeline = RankTimeline(cohort, profile, _SPAN_BUDGET // len(profiles), strings)
+            position = {"cohort": len(cohorts) - 1, "index": profiles.index(profile)}
+            ranks.append(timeline.document(flames, analysis.requests) | _tables(profile) | position)
     bursts = {profile.trace.path: profile.bursts for profile in profiles}
     pools = analysis.pools[:MAX_RANKS]
     return {
@@ -59,7 +56,7 @@ def page_data(analysis: Analysis) -> Document:
         "flames": flames,
         "pools": [_pool(pool, min(_BLOCK_BUDGET // len(pools), _MAX_BLOCKS), strings) for pool in pools],
         "bursts": [
-            _burst(path.name, burst, strings)
+            burst._asdict() | {"label": path.name, "stack": _stack(burst.stack, strings)}
             for path, found in [*bursts.items(), *((pool.path, pool.bursts) for pool in pools)]
             for burst in found[:TOP]
         ],
@@ -74,7 +71,7 @@ def _tables(profile: RankProfile) -> Document:
     steps = [step for row, step in enumerate(steps) if step["outlier"] or row % stride == 0]
     for difference in (difference for step in steps for difference in step.get("differences", ())):
         difference["name"] = short_name(difference["name"])
-    tables: Document = as_json(
+    return json_document(
         {
             "kernels": [
                 asdict(k) | {"name": k.name[:600], "short": short_name(k.name)}
@@ -86,31 +83,27 @@ def _tables(profile: RankProfile) -> Document:
             "heat": _heat(profile),
         }
     )
-    return tables
 
 
 def _heat(profile: RankProfile) -> Document:
     """Return the share of each slice of time that the costliest kernels fill; with no GPU, operators."""
-    trace, window = profile.trace, profile.window
+    trace, window, events = profile.trace, profile.window, profile.activity.events
     if profile.activity.on_gpu:
-        events, chosen, costs = trace.gpu, trace.gpu.work <= Work.COMM, trace.gpu.duration
-        cover, name = events.cover, events.name
+        chosen, costs = trace.gpu.work <= Work.COMM, trace.gpu.duration
     else:
         # An operator that mostly calls others would only repeat their rows.
         costs = trace.host.self_time
         chosen = (trace.host_kind == Host.OPERATOR) & (costs >= trace.host.duration / 2)
-        cover, name = trace.host.cover, trace.host.name
-    totals = np.bincount(name[chosen], costs[chosen])
+
+    totals = np.bincount(events.name[chosen], costs[chosen])
     names = np.argsort(-totals)[: min(_HEAT_ROWS, np.count_nonzero(totals))]
     edges = np.linspace(window.start[0], window.end[0], _HEAT_COLUMNS + 1)
     width = max(edges[1] - edges[0], 1e-3)
+    running = [events.cover(chosen & (events.name == index)) for index in names]
     return {
         "names": [short_name(trace.names[index]) for index in names],
         "time": listed(edges[:-1] + width / 2 - edges[0]),
-        "filled": [
-            listed(cover(chosen & (name == index)).within(edges[:-1], edges[1:]) / width, 3)
-            for index in names
-        ],
+        "filled": [listed(times.within(edges[:-1], edges[1:]) / width, 3) for times in running],
     }
 
 
@@ -120,10 +113,6 @@ def _stack(stack: Stack, strings: Strings) -> Document:
         "frames": [strings.number(brief(frame)) for frame in stack],
         "own": [row for row, frame in enumerate(stack) if is_own(frame)],
     }
-
-
-def _burst(label: str, burst: Burst, strings: Strings) -> Document:
-    return burst._asdict() | {"label": label, "stack": _stack(burst.stack, strings)}
 
 
 def _pool(pool: Pool, budget: int, strings: Strings) -> Document:
@@ -158,11 +147,7 @@ def _pool(pool: Pool, budget: int, strings: Strings) -> Document:
         "stack": listed(np.searchsorted(used, blocks.stack[rows])),
         "stacks": [_stack(pool.stacks[number], strings) for number in used.tolist()],
         "growth": [
-            {
-                "bytes": holding.size_bytes,
-                "count": holding.blocks,
-                "stack": int(np.searchsorted(used, number)),
-            }
-            for holding, number in zip(holdings, numbers, strict=True)
+            {"bytes": holding.size_bytes, "count": holding.blocks, "stack": index}
+            for holding, index in zip(holdings, np.searchsorted(used, numbers).tolist(), strict=True)
         ],
     }

@@ -14,7 +14,7 @@ _MIN_NAME_SHARE = 0.9
 # The rarest names mark the longest periods, and a step is among those.
 _MAX_CANDIDATES = 16
 # A turn of one or two calls is a loop inside an operator or an optimizer.
-_MIN_TURN = 3
+_MIN_PERIOD = 3
 
 
 def find_repeats(names: Array) -> Array:
@@ -27,25 +27,17 @@ def find_repeats(names: Array) -> Array:
         lengths = np.diff(starts)
         length = int(np.sort(lengths)[(len(lengths) - 1) // 2])
         whole = starts[:-1][lengths == length]
-        turns = names[whole[:, None] + np.arange(length)]
-        typical = turns[len(turns) // 2]
-        alike = whole[(turns == typical).all(axis=1)]
-        if (
-            length < _MIN_TURN
-            or len(alike) < max(2, len(lengths) / 2)
-            or count * length < _MIN_COVERAGE * len(names)
-        ):
+        iterations = names[whole[:, None] + np.arange(length)]
+        typical = iterations[len(iterations) // 2]
+        alike = whole[(iterations == typical).all(axis=1)]
+        if length < _MIN_PERIOD or count * length < _MIN_COVERAGE * len(names):
             continue
-        if len(best) and len(np.unique(typical)) < _MIN_NAME_SHARE * len(
-            np.unique(names[best[0] : best[-1]])
-        ):
+        best_names = len(np.unique(names[best[0] : best[-1]])) if len(best) else 0
+        if len(alike) < max(2, len(lengths) / 2) or len(np.unique(typical)) < _MIN_NAME_SHARE * best_names:
             continue
-        # The anchor need not open the turn: go back over what comes before it every time.
-        lead = 0
-        while (
-            lead < min(starts[0], lengths.min() - 1)
-            and (names[starts - lead - 1] == typical[-lead - 1]).all()
-        ):
+        # The anchor need not start the iteration, so go back over the names that always come before it.
+        lead, max_lead = 0, min(starts[0], lengths.min() - 1)
+        while lead < max_lead and (names[starts - lead - 1] == typical[-lead - 1]).all():
             lead += 1
         best = np.append(starts, min(starts[-1] + length, len(names) + lead)) - lead
     return best

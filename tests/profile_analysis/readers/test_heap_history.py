@@ -89,7 +89,7 @@ def test_growth_that_has_no_stack_is_not_passed_over(tmp_path, analyze):
     ("fields", "words"),
     [
         ({"version": 2}, "reads up to 1: upgrade"),
-        ({"censuses": []}, "no census"),
+        ({"censuses": []}, "no heap snapshot"),
         ({"stacks": []}, "no stack 0"),
     ],
 )
