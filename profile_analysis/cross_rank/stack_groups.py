@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from profile_analysis.model.frames import Stack, brief, code_location, is_native
-from profile_analysis.model.samples import Sampled, Samples, is_on_helper
+from profile_analysis.model.samples import SampledStack, Samples, is_helper_thread
 from profile_analysis.model.waits import FOR_OTHERS, Wait, in_worker, wait_of, worker_idles
 
 # A rank, or the name of a process whose rank is not known.
@@ -80,12 +80,12 @@ def positions_in(dump: Samples) -> dict[str, Position]:
     return positions or {process: Position(stack) for process, stack in workers.items()}
 
 
-def _stack(threads: list[list[Sampled]]) -> Stack:
+def _stack(threads: list[list[SampledStack]]) -> Stack:
     stack = threads[0][0].stack
     if wait_of(stack) != Wait.BACKWARD:
         return stack
     # With a GPU, autograd runs hooks and custom functions on a thread of its own.
-    others = (thread[0] for thread in threads[1:] if not is_on_helper(thread[0].frames))
+    others = (thread[0] for thread in threads[1:] if not is_helper_thread(thread[0].frames))
     return next((sampled.stack + stack for sampled in others), stack)
 
 

@@ -71,8 +71,8 @@ def read_run(path: Path, on_progress: ProgressCallback | None = None) -> RunSumm
         path=path,
         step_us=np.concatenate([one.duration for one in steps] or [np.zeros(0)]),
         has_steps=any(len(profile.steps) for profile in stepping),
-        kernels=_pooled([one.kernel_costs for one in steps]),
-        operators=_pooled([one.host_costs for one in steps]),
+        kernels=_joined_costs([one.kernel_costs for one in steps]),
+        operators=_joined_costs([one.host_costs for one in steps]),
         kernel_operators={kernel.name: kernel.operator for profile in profiles for kernel in profile.kernels},
         on_gpu=any(profile.activity.on_gpu for profile in profiles),
         utilization_ratio=sum(times.total for times in busy) / window_us if window_us else None,
@@ -94,7 +94,7 @@ def _one_step(profile: RankProfile) -> TraceSteps:
     return TraceSteps(profile.activity, None, np.zeros(1, np.int64), extent.start, extent.end)
 
 
-def _pooled(tables: list[Costs]) -> dict[str, Array]:
+def _joined_costs(tables: list[Costs]) -> dict[str, Array]:
     steps = sum(len(table.time_us) for table in tables)
     columns: defaultdict[str, Array] = defaultdict(lambda: np.zeros(steps))
     first = 0

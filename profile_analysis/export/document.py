@@ -12,7 +12,7 @@ from profile_analysis.analysis import Analysis
 from profile_analysis.cross_rank.stack_groups import StackGroup, conclusion, in_reading_order
 from profile_analysis.model.frames import StackFrame
 from profile_analysis.model.memory import Burst, Holding, Pool
-from profile_analysis.model.samples import Sampled, Samples
+from profile_analysis.model.samples import SampledStack, Samples
 from profile_analysis.model.series import GRAD_NORM, LOSS
 from profile_analysis.per_rank.rank import RankProfile
 from rankwatch._internal.io.text import encodable
@@ -131,7 +131,7 @@ def _pool(pool: Pool) -> Document:
     }
 
 
-def _by_function(stacks: dict[Sampled, float]) -> defaultdict[str, float]:
+def _by_function(stacks: dict[SampledStack, float]) -> defaultdict[str, float]:
     totals: defaultdict[str, float] = defaultdict(float)
     for stack, seconds in stacks.items():
         totals[stack.frames[-1]] += seconds

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from profile_analysis.findings.finding import Finding
 from profile_analysis.model.frames import Stack, code_location, user_line
-from profile_analysis.model.samples import Sampled, Samples, is_on_helper
+from profile_analysis.model.samples import SampledStack, Samples, is_helper_thread
 from profile_analysis.model.thread_time import ThreadTime, heaviest
 from profile_analysis.model.waits import Wait, wait_of, worker_idles
 from rankwatch._internal.formatting import duration_us
@@ -76,7 +76,7 @@ def is_blocking_io(stack: Stack) -> bool:
     return (kind := _category(stack)) is not None and kind.name == _BLOCKING_IO
 
 
-def _heaviest(seconds: dict[Sampled, float]) -> Stack:
+def _heaviest(seconds: dict[SampledStack, float]) -> Stack:
     by_stack: defaultdict[Stack, float] = defaultdict(float)
     for sampled, weight in seconds.items():
         by_stack[sampled.stack] += weight
@@ -116,9 +116,9 @@ def sampled_findings(samples: Samples) -> list[Finding]:
         summary = f"Python holds the GIL for {ratio:.0%} of the time, most of all in {code_location(stack)}."
         evidence = {"gil_held_ratio": ratio, "stack": stack}
         findings.append(Finding("gil_bound", summary, evidence, advice_for(stack), ratio, held_us))
-    by_category: defaultdict[_Category, dict[Sampled, float]] = defaultdict(dict)
+    by_category: defaultdict[_Category, dict[SampledStack, float]] = defaultdict(dict)
     # Helper threads wait in sockets all day, and hold nothing up by it.
-    helpers = {sampled[:2] for sampled in samples.seconds if is_on_helper(sampled.frames)}
+    helpers = {sampled[:2] for sampled in samples.seconds if is_helper_thread(sampled.frames)}
     for sampled, seconds in samples.seconds.items():
         if not (kind := _category(sampled.stack)) or kind == explained:
             continue

@@ -97,7 +97,7 @@ class Calls(Events):
             pending = pending[found[pending] >= 0]
         return found
 
-    def lineage(self, row: int) -> list[int]:
+    def with_callers(self, row: int) -> list[int]:
         """Return the call and its callers, innermost first."""
         rows = []
         while row >= 0:

@@ -16,12 +16,12 @@ DEFAULT_PERIOD_S = 0.01
 _THREAD_START = re.compile(r"\b_bootstrap(_inner)? \((.*[/\\])?threading\.py")
 
 
-def is_on_helper(frames: tuple[str, ...]) -> bool:
+def is_helper_thread(frames: tuple[str, ...]) -> bool:
     """Tell whether the stack is that of a thread which `threading` started."""
     return any(map(_THREAD_START.search, frames))
 
 
-class Sampled(NamedTuple):
+class SampledStack(NamedTuple):
     """A stack on a thread. The process and thread are empty where the recording does not name them."""
 
     process: str
@@ -37,15 +37,15 @@ class Sampled(NamedTuple):
 @dataclass(frozen=True)
 class Samples:
     path: Path
-    seconds: dict[Sampled, float]
+    seconds: dict[SampledStack, float]
     # The part of `seconds` during which the thread held the GIL, where that was recorded.
-    gil_seconds: dict[Sampled, float] | None = None
+    gil_seconds: dict[SampledStack, float] | None = None
     # Only stacks that held the GIL were recorded, so its share of the time is unknown.
     gil_only: bool = False
     # One look at each thread, from `py-spy dump`: it shows where they are, and not what takes time.
     instant: bool = False
     # The part of `seconds` during which the thread ran or was ready to, for the stacks where that is known.
-    running_seconds: dict[Sampled, float] = field(default_factory=dict)
+    running_seconds: dict[SampledStack, float] = field(default_factory=dict)
     period_s: float = DEFAULT_PERIOD_S
     # By thread: how many times as long as its CPU time it ran or waited for a core. 1 with a core to itself.
     contention: dict[str, float] = field(default_factory=dict)
@@ -83,7 +83,7 @@ class Samples:
         return min(sum(self.gil_seconds.values()) / self.elapsed_s, 1.0)
 
     @cached_property
-    def working_seconds(self) -> dict[Sampled, float]:
+    def working_seconds(self) -> dict[SampledStack, float]:
         """The part of `seconds` that is not known to be a wait."""
         return {
             sampled: 0.0 if surely_waits(sampled.stack) else self.running_seconds.get(sampled, seconds)
@@ -91,24 +91,24 @@ class Samples:
         }
 
     @cached_property
-    def threads(self) -> dict[str, list[list[Sampled]]]:
+    def threads(self) -> dict[str, list[list[SampledStack]]]:
         """By process, the stacks of each thread. The thread that runs the program comes first."""
-        by_thread: defaultdict[tuple[str, str], list[Sampled]] = defaultdict(list)
+        by_thread: defaultdict[tuple[str, str], list[SampledStack]] = defaultdict(list)
         for sampled in self.seconds:
             if any(frame.file for frame in sampled.stack):
                 by_thread[sampled[:2]].append(sampled)
-        by_process: defaultdict[str, list[list[Sampled]]] = defaultdict(list)
-        for thread in sorted(by_thread.values(), key=self._precedence, reverse=True):
+        by_process: defaultdict[str, list[list[SampledStack]]] = defaultdict(list)
+        for thread in sorted(by_thread.values(), key=self._priority, reverse=True):
             by_process[thread[0].process].append(thread)
         return dict(by_process)
 
-    def _precedence(self, thread: list[Sampled]) -> tuple[float, ...]:
+    def _priority(self, thread: list[SampledStack]) -> tuple[float, ...]:
         """The main thread runs the program, unless it has none of the user's code, as under Ray."""
         stacks = [sampled.stack for sampled in thread]
         return (
             any(map(in_worker, stacks)),
             any(is_own(frame) for stack in stacks for frame in stack),
             "MainThread" in thread[0].thread,
-            not any(is_on_helper(sampled.frames) for sampled in thread),
+            not any(is_helper_thread(sampled.frames) for sampled in thread),
             sum(self.seconds[sampled] for sampled in thread),
         )

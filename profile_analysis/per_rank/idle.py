@@ -110,7 +110,7 @@ def longest_gaps(
         moment = (causes[cause] & gap).longest_middle()
         launcher = int(launchers[np.searchsorted(trace.gpu.start, gap.end[0])])
         thread = launcher if trace.host.at(launcher, moment)[0] >= 0 else trace.main_thread
-        calls = trace.host.lineage(int(trace.host.at(thread, moment)[0]))
+        calls = trace.host.with_callers(int(trace.host.at(thread, moment)[0]))
         stack = stacks.stack_during(thread, causes[cause] & gap) if stacks.has_python else ()
         names = [trace.names[trace.host.name[call]] for call in reversed(calls)]
         gaps.append(Gap(float(gap.start[0]), gap.total, cause, names, stack))

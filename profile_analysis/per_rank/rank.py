@@ -33,7 +33,9 @@ class RankProfile:
         self.activity = Activity(trace)
         self.steps = split_steps(self.activity)
         self.stacks = TraceStacks(trace, spans)
-        self.series = trace.series + [self._in_zone(series) for series in beside if self._owns(series)]
+        self.series = trace.series + [
+            self._with_time_zone(series) for series in beside if self._is_own_series(series)
+        ]
 
     @property
     def label(self) -> str:
@@ -141,12 +143,12 @@ class RankProfile:
             )
         return missing
 
-    def _owns(self, series: MetricSeries) -> bool:
+    def _is_own_series(self, series: MetricSeries) -> bool:
         if series.path and is_in_process_folder(series.path) and is_in_process_folder(self.trace.path):
             return series.path.absolute().parent == self.trace.path.absolute().parent
         return series.rank is None or series.rank == (self.trace.rank or 0)
 
-    def _in_zone(self, series: MetricSeries) -> MetricSeries:
+    def _with_time_zone(self, series: MetricSeries) -> MetricSeries:
         """Move local times by the time zone that brings them nearest to the trace, if they miss it."""
         if series.time_ns is None or not series.zone_unknown:
             return series

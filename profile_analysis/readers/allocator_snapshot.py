@@ -139,7 +139,7 @@ def _pool(path: Path, device: int, segments: list[_Segment], actions: list[_Acti
     reserving = size * np.array([_SEGMENT_SIGNS.get(action.action, 0) for action in actions], int)
     moved = change != 0
     blocks = pair_blocks(time[moved], address[moved], change[moved], stack[moved])
-    blocks = _with_older(blocks, segments, set(address[change > 0].tolist()), stacks)
+    blocks = _with_older_blocks(blocks, segments, set(address[change > 0].tolist()), stacks)
 
     allocated = sum(b.size for segment in segments for b in segment.blocks if b.state == "active_allocated")
     reserved = sum(segment.total_size for segment in segments)
@@ -154,8 +154,8 @@ def _pool(path: Path, device: int, segments: list[_Segment], actions: list[_Acti
         blocks=blocks,
         stacks=listed,
         time=time,
-        allocated=_ending_at(change, allocated),
-        reserved=_ending_at(reserving, reserved),
+        allocated=_running_total(change, allocated),
+        reserved=_running_total(reserving, reserved),
         allocated_bytes=allocated,
         reserved_bytes=reserved,
         step_edges=np.append(allocation_time, allocation_time[-1:] + 1)[find_repeats(stack[change > 0])],
@@ -171,12 +171,12 @@ def _pool(path: Path, device: int, segments: list[_Segment], actions: list[_Acti
     )
 
 
-def _ending_at(change: Array, final: int) -> Array:
+def _running_total(change: Array, final: int) -> Array:
     """The history may begin at any moment, so totals are counted back from the state at its end."""
     return np.asarray(np.maximum(final + np.cumsum(change) - change.sum(), 0))
 
 
-def _with_older(blocks: Blocks, segments: list[_Segment], seen: set[int], stacks: _Stacks) -> Blocks:
+def _with_older_blocks(blocks: Blocks, segments: list[_Segment], seen: set[int], stacks: _Stacks) -> Blocks:
     """Add the live blocks that were allocated before the history began."""
     sizes, numbers = [], []
     for segment in segments:

@@ -9,7 +9,7 @@ import numpy as np
 
 from profile_analysis.model.calls import MAX_DEPTH
 from profile_analysis.model.frames import Stack, StackFrame
-from profile_analysis.model.samples import Sampled, Samples
+from profile_analysis.model.samples import SampledStack, Samples
 from profile_analysis.model.stack_spans import StackSpans
 from profile_analysis.model.waits import in_worker
 from profile_analysis.readers.otlp import Pause
@@ -110,8 +110,8 @@ def _spans(thread: _Thread, stacks: list[Stack], path: Path) -> StackSpans:
 def _summed(
     threads: list[tuple[_Thread, StackSpans]], pid: int | None, workers: tuple[Samples, ...] = ()
 ) -> Samples:
-    seconds: defaultdict[Sampled, float] = defaultdict(float)
-    running: defaultdict[Sampled, float] = defaultdict(float)
+    seconds: defaultdict[SampledStack, float] = defaultdict(float)
+    running: defaultdict[SampledStack, float] = defaultdict(float)
     threads = sorted(threads, key=lambda pair: not pair[0].is_main)
     for thread, spans in threads:
         lengths_s = (spans.end_ns - spans.start_ns) / 1e9
@@ -122,7 +122,7 @@ def _summed(
             for weights in (lengths_s, lengths_s * known, lengths_s * np.nan_to_num(spans.running_ratio))
         )
         for number, total_s, known_s, running_s in zip(used.tolist(), *sums, strict=True):
-            sampled = Sampled("", thread.label, tuple(map(str, reversed(spans.stacks[number]))))
+            sampled = SampledStack("", thread.label, tuple(map(str, reversed(spans.stacks[number]))))
             seconds[sampled] += total_s
             if known_s:
                 running[sampled] += total_s * running_s / known_s

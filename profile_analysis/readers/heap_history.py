@@ -71,7 +71,7 @@ def _read(document: object, source: ProfileSource) -> list[Pool]:
     pool = Pool(
         path=path,
         device=HOST,
-        blocks=_layers(heap, time),
+        blocks=_as_blocks(heap, time),
         stacks=heap.stacks,
         time=time,
         allocated=allocated,
@@ -139,7 +139,7 @@ def _heap_snapshots(document: _Document, path: Path) -> HeapSnapshots:
     )
 
 
-def _layers(heap: HeapSnapshots, time: np.ndarray) -> Blocks:
+def _as_blocks(heap: HeapSnapshots, time: np.ndarray) -> Blocks:
     """Each rise of a stack becomes a block, and each fall ends the newest ones."""
     rows: list[tuple[float, float, int, int]] = []
     changes = np.diff(heap.size_bytes, axis=0, prepend=0)

@@ -15,7 +15,7 @@ import msgspec
 
 from profile_analysis.model.calls import MAX_DEPTH
 from profile_analysis.model.frames import StackFrame
-from profile_analysis.model.samples import DEFAULT_PERIOD_S, Sampled, Samples, is_on_helper
+from profile_analysis.model.samples import DEFAULT_PERIOD_S, SampledStack, Samples, is_helper_thread
 from profile_analysis.readers.source import ProfileSource
 from rankwatch._internal.formats.readers import Match, Reader
 from rankwatch._internal.io.text import open_text
@@ -200,8 +200,8 @@ READER = Reader("a py-spy recording", lambda source: Match.PROGRAM.when(_find_pa
 
 
 def _parse_samples(text: str, parser: _Parser, path: Path) -> Samples:
-    seconds: defaultdict[Sampled, float] = defaultdict(float)
-    held: defaultdict[Sampled, float] = defaultdict(float)
+    seconds: defaultdict[SampledStack, float] = defaultdict(float)
+    held: defaultdict[SampledStack, float] = defaultdict(float)
     parents: dict[str, str] = {}
     try:
         for frames, weight, has_gil in parser(text):
@@ -227,7 +227,7 @@ def read_json_dump(path: Path) -> Samples:
     return _parse_samples(open_text(path.read_bytes()).read(), _json_dump, path)
 
 
-def _sampled(frames: list[str]) -> tuple[Sampled, str]:
+def _sampled(frames: list[str]) -> tuple[SampledStack, str]:
     """Return the stack, and the parent of its process if that is named."""
     parent = process = thread = ""
     first = 0
@@ -241,8 +241,8 @@ def _sampled(frames: list[str]) -> tuple[Sampled, str]:
         first += 1
     stack = tuple(frames[first : first + MAX_DEPTH]) or ("(no Python frame)",)
     # Without `--threads`, only their stacks tell the other threads from the main one.
-    thread = thread or ("other threads" if is_on_helper(stack) else "")
-    return Sampled(process, thread, stack), parent
+    thread = thread or ("other threads" if is_helper_thread(stack) else "")
+    return SampledStack(process, thread, stack), parent
 
 
 def pair_with_gil(recordings: list[Samples]) -> list[Samples]:

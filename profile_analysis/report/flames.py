@@ -4,7 +4,7 @@ import numpy as np
 
 from profile_analysis.export.document import Document
 from profile_analysis.model.frames import StackFrame, parse_frame
-from profile_analysis.model.samples import Sampled, Samples
+from profile_analysis.model.samples import SampledStack, Samples
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.per_rank.stacks import CallTree, ThreadStacks
 from profile_analysis.report.packing import Strings, listed, pruned
@@ -20,7 +20,7 @@ def sampled_flame(samples: Samples, strings: Strings) -> Document:
     tree = CallTree()
     several = len({stack.process for stack in samples.seconds}) > 1
 
-    def node_of(stack: Sampled) -> int:
+    def node_of(stack: SampledStack) -> int:
         owners = [StackFrame("", 0, owner) for owner in (stack.process * several, stack.thread) if owner]
         return tree.node([*owners, *map(parse_frame, stack.frames)])
 

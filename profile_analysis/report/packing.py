@@ -40,7 +40,7 @@ def largest(weights: Array, budget: int) -> Array:
     return kept
 
 
-def outline(values: Array, budget: int) -> Array:
+def downsample(values: Array, budget: int) -> Array:
     """Return the rows that draw a curve within the budget: the lowest and the highest of each stretch."""
     if len(values) <= budget:
         return np.arange(len(values))

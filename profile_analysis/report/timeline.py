@@ -16,7 +16,7 @@ from profile_analysis.per_rank.stacks import ThreadStacks
 from profile_analysis.per_rank.trace_memory import allocator_calls
 from profile_analysis.readers.otlp import Requests
 from profile_analysis.report.flames import trace_flames
-from profile_analysis.report.packing import Strings, largest, listed, outline
+from profile_analysis.report.packing import Strings, downsample, largest, listed
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.model.columns import Array
 
@@ -177,7 +177,7 @@ class RankTimeline:
         return lanes + [_series_lane(name, lines[:_MAX_LANES_OF_A_KIND]) for name, lines in by_name.items()]
 
     def _line(self, label: str, times: Array, values: Array) -> Document:
-        rows = outline(values, min(_CURVE_POINTS, self._budget // 8))
+        rows = downsample(values, min(_CURVE_POINTS, self._budget // 8))
         return {"label": label, "time": listed(self._common(times[rows])), "value": listed(values[rows], 6)}
 
     def _python(self, thread: ThreadStacks, index: int) -> list[Document]:

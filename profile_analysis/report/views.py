@@ -11,7 +11,7 @@ from profile_analysis.model.memory import Pool
 from profile_analysis.model.trace import Host, Work
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.report.flames import sampled_flame
-from profile_analysis.report.packing import Strings, largest, listed, outline
+from profile_analysis.report.packing import Strings, downsample, largest, listed
 from profile_analysis.report.timeline import COLOURS, RankTimeline
 from profile_analysis.support.kernel_names import short_name
 
@@ -125,7 +125,7 @@ def _pool(pool: Pool, budget: int, strings: Strings) -> Document:
     holdings = pool.growth[:TOP]
     numbers = [pool.stacks.index(holding.stack) for holding in holdings]
     used = np.unique(np.append(blocks.stack[rows], numbers)).astype(np.int64)
-    points = outline(pool.allocated, _MAX_BLOCKS // 2)
+    points = downsample(pool.allocated, _MAX_BLOCKS // 2)
     return {
         "label": f"{pool.label}, {pool.device}",
         "untimed": pool.untimed or not len(pool.time),

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from profile_analysis.model.calls import Calls
-from profile_analysis.report.packing import outline
+from profile_analysis.report.packing import downsample
 from profile_analysis.support.intervals import Intervals
 from profile_analysis.support.patterns import find_repeats
 
@@ -67,5 +67,5 @@ def test_the_loop_is_found_in_a_sequence(text, edges):
 def test_a_thinned_curve_keeps_its_peak():
     values = np.zeros(100_001)
     values[54_321] = 7
-    rows = outline(values, 100)
+    rows = downsample(values, 100)
     assert len(rows) <= 102 and {0, 54_321, 100_000} <= set(rows.tolist())
