@@ -1,4 +1,4 @@
-"""From files to findings: the entry point of `rankwatch analyze`."""
+"""The entry point of `rankwatch analyze`: reads files and runs every analysis on them."""
 
 from collections.abc import Iterable
 from dataclasses import replace
@@ -25,7 +25,7 @@ from rankwatch.anomalies import Anomaly
 
 
 class Analysis:
-    """The results for a set of files."""
+    """The results for a set of files. `refusals` has the error of each file that could not be read."""
 
     def __init__(self, inputs: Inputs) -> None:
         self.profiles = profiles_of(inputs)
@@ -68,7 +68,7 @@ class Analysis:
 
     @property
     def has_only_dumps(self) -> bool:
-        """A dump shows where threads are and not what takes time, so having no findings says nothing."""
+        """A dump shows where threads are, not what takes time, so a lack of findings proves nothing."""
         return self.files == [samples.path for samples in self.samples if samples.instant]
 
     @property
@@ -106,7 +106,7 @@ def _missing_data(profiles: list[RankProfile], recordings: list[Samples]) -> lis
 
 
 def _gpu_use(inputs: Inputs, profiles: list[RankProfile]) -> GpuUse | None:
-    """From the kernels of the traces, or else from samples of the GPU."""
+    """Return how busy the GPU was, from the kernels in the traces or else from samples of the GPU."""
     timed = [s for s in inputs.of(MetricSeries) if s.time_ns is not None and np.isfinite(s.values).any()]
     held = max((float(np.nanmax(s.values)) for s in timed if s.name == "gpu_memory_used_bytes"), default=None)
     if traced := [profile for profile in profiles if profile.activity.on_gpu]:
@@ -114,7 +114,7 @@ def _gpu_use(inputs: Inputs, profiles: list[RankProfile]) -> GpuUse | None:
         busy_us = sum(profile.activity.gpu_busy.total for profile in traced)
         return GpuUse(busy_us / max(sum(spans_us), 1), held, max(spans_us) / 1e6)
     if loads := [series for series in timed if series.name == GPU_UTILIZATION]:
-        # A log of a whole node has GPUs that others hold, so the busiest stands for the service's.
+        # A log of a whole node includes the GPUs of other jobs, so assume that the service has the busiest.
         load = max(loads, key=lambda series: float(np.nanmean(series.values)))
         return GpuUse(float(np.nanmean(load.values)), held, float(np.ptp(np.asarray(load.time_ns))) / 1e9)
     return None

@@ -1,4 +1,4 @@
-"""The ranks of one recording on one clock, with the engine's verdict on who holds the others back."""
+"""Puts the ranks of one recording on a common clock, and asks the engine which rank delays the others."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,20 +16,20 @@ from rankwatch.anomalies import Anomaly
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.summary_pb2 import NodeClock
 
-# The first and last steps of a recording may each lack some. With more missing, the ranks did other work.
+# The first and last steps may lack some collectives. If half are unmatched, the ranks did different work.
 _MIN_MATCHED_RATIO = 0.5
 
 
 @dataclass
 class Cohort:
-    """Traces that were recorded together, one for each rank. A trace that has no peers is a cohort alone."""
+    """Traces that were recorded together, one for each rank. A trace without peers forms its own cohort."""
 
     profiles: list[RankProfile]
     anomalies: list[Anomaly] = field(default_factory=list)
     clocks: list[NodeClock] = field(default_factory=list)
     # For each collective, what each rank saw. Empty unless the matching passed the engine's check.
     matched: list[dict[int, Collective]] = field(default_factory=list)
-    # From a rank's Unix nanoseconds to the lowest rank's. None leaves each on its own clock.
+    # Converts a rank's Unix nanoseconds to the lowest rank's clock. None if the clocks are not aligned.
     align: Callable[[int, Array], Array] | None = None
 
     def common_ns(self, profile: RankProfile, times_us: Array) -> Array:

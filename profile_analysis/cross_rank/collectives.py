@@ -1,5 +1,7 @@
-"""Which collective on one rank is which on the others. Traces carry no sequence numbers, and matching by
-order alone fails silently, so they are matched by group, step, operation and size, and only then by order.
+"""Matches each collective on one rank with the same collective on the other ranks.
+
+Traces have no sequence numbers, and matching by order alone fails silently. So collectives are matched by
+group, step, operation and size, and only then by order.
 """
 
 import math
@@ -14,7 +16,7 @@ from profile_analysis.model.trace import HOST_COLLECTIVE, Trace, Work, element_b
 from profile_analysis.per_rank.rank import RankProfile
 from rankwatch.v1.events_pb2 import Op
 
-# In order of search, with underscores and case removed from the name.
+# Searched in this order, in the name in lower case and without underscores.
 _OPS = {
     "allreduce": Op.OP_ALL_REDUCE,
     "allgather": Op.OP_ALL_GATHER,
@@ -29,7 +31,7 @@ _OPS = {
     "scatter": Op.OP_SCATTER,
 }
 _POINT_TO_POINT = (Op.OP_SEND, Op.OP_RECV, Op.OP_UNSPECIFIED)
-# The others may move a different amount on each rank.
+# Other operations may move a different amount on each rank.
 _EQUAL_SIZES = (Op.OP_ALL_REDUCE, Op.OP_BROADCAST, Op.OP_REDUCE_SCATTER, Op.OP_REDUCE)
 # For traces that name no groups.
 DEFAULT_GROUP = "default"
@@ -49,9 +51,9 @@ class Collective(NamedTuple):
 class Matching:
     # For each collective that all ranks of its group show, what each of them saw.
     matched: list[dict[int, Collective]]
-    # The rest by rank: sends, receives, and collectives that a member lacks or that no peer's trace has.
+    # The other operations, with their ranks: sends, receives, and collectives that some member's trace lacks.
     unmatched: list[tuple[int, Collective]]
-    # How many of the rest should have had a match.
+    # How many unmatched collectives should have had a match.
     missed: int
 
 
@@ -66,7 +68,7 @@ def _size(trace: Trace, call: int) -> int:
 
 
 def collectives_of(profile: RankProfile) -> list[Collective]:
-    """Return the rank's collectives in the order in which it asked for them."""
+    """Return the rank's collectives in the order in which it launched them."""
     trace, host, gpu = profile.trace, profile.trace.host, profile.trace.gpu
     rows = np.flatnonzero(gpu.work == Work.COMM)
     if len(rows):
@@ -105,7 +107,7 @@ def collectives_of(profile: RankProfile) -> list[Collective]:
 def match(profiles: dict[int, RankProfile]) -> Matching:
     """Match the collectives of one recording's ranks."""
     by_rank = {rank: collectives_of(profile) for rank, profile in profiles.items()}
-    # Steps that were counted from a pattern, or that no two ranks number alike, tell nothing.
+    # Step numbers help only if they come from markers, and all ranks have some number in common.
     common = set.intersection(*(set(profile.steps.number.tolist()) for profile in profiles.values()))
     numbered = common and all(profile.steps.source == "markers" for profile in profiles.values())
     members: defaultdict[str, set[int]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""Stack dumps of several ranks, grouped by where each stands, and which of them the others wait for."""
+"""Groups the stack dumps of several ranks by position, and finds the group that the others wait for."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
@@ -15,10 +15,10 @@ _LAUNCHER = "torch/distributed/launcher/"
 
 
 class Position(NamedTuple):
-    """Where one rank stands."""
+    """Where in the code one rank is."""
 
     stack: Stack
-    # If it waits for its data loader: where the worker that owes it a batch stands, if that was seen.
+    # If the rank waits for its data loader: the stack of the busy worker, if that was dumped.
     worker_stack: Stack = ()
 
     @property
@@ -27,7 +27,7 @@ class Position(NamedTuple):
 
     @property
     def deepest(self) -> Stack:
-        """The stack at the end of the wait."""
+        """The worker's stack if the rank waits for one, and otherwise the rank's own."""
         return self.worker_stack or self.stack
 
 
@@ -40,7 +40,7 @@ class StackGroup(NamedTuple):
         return [member for member in self.members if isinstance(member, int)]
 
     def sentence(self, state: str = "", *, is_waiting: bool = False) -> str:
-        """Say who is where. `state`, such as "stuck", is for those that are known to be at fault."""
+        """Describe where the members are. Give a `state`, such as "stuck", if they are at fault."""
         stack, worker_stack = self.position
         one = len(self.members) == 1
         who = name_members(self.members)
@@ -56,7 +56,7 @@ class StackGroup(NamedTuple):
 
 
 def name_members(members: Sequence[Member]) -> str:
-    """Spell a list of ranks, in lower case."""
+    """Format a list of ranks or processes, in lower case."""
     are_ranks = all(isinstance(member, int) for member in members)
     names = [str(each) if are_ranks or isinstance(each, str) else f"rank {each}" for each in members]
     if len(names) > _MAX_LISTED:
@@ -111,20 +111,20 @@ def group_positions(positions: Mapping[Member, Position]) -> list[StackGroup]:
 
 
 def standing_apart(groups: Sequence[StackGroup]) -> list[StackGroup]:
-    """Return the few that all others plainly wait for. A pipeline's stages wait in many places."""
+    """Return the few groups that all others clearly wait for. A pipeline's stages wait in many places."""
     if loading := [group for group in groups if group.position.worker_stack]:
         return loading
     sizes = [len(group.members) for group in groups]
     outside = [group for group in groups if group.position.wait not in FOR_OTHERS]
     if len(outside) == 1 and 2 * len(outside[0].members) <= sum(sizes):
         return outside
-    # A wait such as `.item()` has no frame of its own, so the numbers are all there is to go by.
+    # A wait such as `.item()` has no Python frame, so only the sizes of the groups can decide.
     is_clear = len(groups) == len(outside) > 1 and 2 * sum(sizes[1:]) < sizes[0]
     return list(groups[1:]) if is_clear else []
 
 
 def conclusion(groups: Sequence[StackGroup]) -> str:
-    """Say what the groups show. A dump cannot tell whether the job hangs."""
+    """Describe what the groups show. A dump alone cannot prove that the job hangs."""
     count = sum(len(group.members) for group in groups)
     apart = [member for group in standing_apart(groups) for member in group.members]
     if count == 1:

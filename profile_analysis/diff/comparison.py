@@ -23,11 +23,11 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 
 FORMAT_VERSION = 1
-# A kernel or operator that moves less of the step than this accounts for nothing.
+# A kernel or operator is listed only if its change is at least this share of a step.
 _MIN_PART_RATIO = 0.01
 # With a few hundred samples, a function's share is uncertain by about this much.
 _MIN_SAMPLE_CHANGE_RATIO = 0.05
-# The host's peak can be a few scalars, which any change doubles.
+# The host's peak can be only a few bytes, which any change doubles. So a failure needs this much growth.
 _MIN_GROWTH_BYTES = 1 << 20
 
 
@@ -187,7 +187,7 @@ def _parts(
 
 
 def _memory(before: dict[Stack, int], after: dict[Stack, int]) -> list[Document]:
-    """Stacks are compared without their line numbers and folders, which any edit or checkout moves."""
+    """Compare memory by stack, without line numbers and folders, which edits and checkouts change."""
     totals: dict[object, Document] = {}
     for side, holdings in (("new_bytes", after), ("base_bytes", before)):
         for stack, size_bytes in holdings.items():

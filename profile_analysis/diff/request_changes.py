@@ -12,7 +12,7 @@ from rankwatch._internal.model.columns import Array
 
 # With fewer, p99 is only the slowest request.
 _MIN_REQUESTS = 100
-# A stage that moves less of a request than this accounts for nothing.
+# A stage is listed only if its change is at least this share of a request.
 _MIN_PART_RATIO = 0.01
 VERDICTS = {
     "slower": "requests are slower",
@@ -28,7 +28,7 @@ class ServedRequests:
 
     service: str
     request_us: Array
-    # Without those that failed, which are often quick.
+    # Failed requests are not counted, because they are often quick.
     requests_per_s: float
     error_ratio: float
     # Own microseconds in each request, by service and stage.
@@ -95,11 +95,11 @@ def request_change(
         else:
             warnings.append(f"p99 of requests is {p99_ratio:.1%} longer, within its noise: send more.")
     if limit is not None and rate_ratio < -limit:
-        # A server that keeps up serves whatever it is sent.
+        # A lower rate alone is no failure: a server that keeps up serves as many requests as it is sent.
         if verdict == "slower" or new.error_ratio - base.error_ratio > limit:
             failures.append(f"It serves {-rate_ratio:.1%} fewer requests a second.")
         else:
-            warnings.append("Fewer requests were served, but not more slowly, so the load was lower.")
+            warnings.append("Fewer requests were served, but no more slowly: the load must have been lower.")
     return verdict, failures
 
 

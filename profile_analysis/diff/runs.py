@@ -17,7 +17,7 @@ from profile_analysis.readers.inputs import ProgressCallback, read_inputs
 from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
 
-# The operators that a batch meets first, and which of their arguments it is.
+# The `aten::` operators that can be a model's first layer, and the index of the argument that is the batch.
 _BATCH_ARGUMENT = {"conv1d": 0, "conv2d": 0, "conv3d": 0, "linear": 0, "embedding": 1}
 
 
@@ -32,10 +32,10 @@ class RunSummary:
     operators: dict[str, Array]
     kernel_operators: dict[str, str | None]
     on_gpu: bool
-    # The share of the time in which the GPU worked, or with none, in which an operator ran.
+    # The share of the time in which the GPU worked. Without a GPU, the share in which an operator ran.
     utilization_ratio: float | None
     batch_size: int | None
-    # Of the fullest GPU, or with none, of the host.
+    # The peak of the fullest GPU, or of the host if there is no GPU.
     peak_bytes: int | None
     peak_by_stack: dict[Stack, int]
     # From py-spy: each function's own share of the samples.
@@ -52,7 +52,7 @@ def read_run(path: Path, on_progress: ProgressCallback | None = None) -> RunSumm
     profiles = profiles_of(inputs)
     requests = inputs.joined_requests()
     served = ServedRequests.of(requests) if requests.judged else None
-    # A server works when it is asked to, so what repeats in its trace is no step, and is timed by the load.
+    # A server's repeating pattern follows its load and is not a step, so only step markers count there.
     stepping = [profile for profile in profiles if not served or profile.steps.source == "markers"]
     steps = [profile.steps if len(profile.steps) else _one_step(profile) for profile in stepping]
     unsplit = [profile.trace.path for profile in stepping if not len(profile.steps)]
@@ -106,7 +106,7 @@ def _joined_costs(tables: list[Costs]) -> dict[str, Array]:
 
 
 def _batch_size(profile: RankProfile) -> int | None:
-    """The one in the trace's metadata, or else the leading dimension that the first layer is given."""
+    """Return the batch size from the metadata, or else the first dimension of the first layer's input."""
     trace = profile.trace
     rows = np.flatnonzero(trace.host_named(f"^aten::({'|'.join(_BATCH_ARGUMENT)})$"))
     if trace.batch_size or not len(rows):

@@ -1,4 +1,4 @@
-"""Telling a change from noise, for two samples of step times."""
+"""Statistical tests that separate a real change from noise, for two samples of durations."""
 
 import math
 from typing import NamedTuple
@@ -7,30 +7,30 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array
 
-# With fewer steps on either side, no order of them is unlikely enough to count as evidence.
+# With fewer steps on either side, even the most extreme order of the steps is likely by chance.
 MIN_STEPS = 3
-# One false alarm in a thousand, since a gate runs on every commit. A few steps cannot reach it, so
-# samples that do not overlap at all count as well.
+# The z-score for one false alarm in a thousand, since a gate runs on every commit. Small samples cannot reach
+# it, so two samples that do not overlap at all also count as different.
 _Z = 3.29
-# Steps of one run are more alike than two runs are, and rank tests cannot see that. Runs of the same code
-# differ by a few percent even on a quiet machine.
+# Runs of the same code differ by a few percent even on a quiet machine. A rank-sum test would call that a
+# change, because the steps within one run are more alike than that.
 MIN_CHANGE_RATIO = 0.03
-# Interference only ever adds time, so a real change moves the fastest steps too: by half of what it moves
-# the median, or, where noise inflates the median, by more than the fastest steps of two runs differ.
+# Interference only adds time, so a real change must also move the fastest steps. They must move by half of
+# the median's change or, if noise inflates the median, by more than they differ between equal runs.
 _FAST_QUANTILE = 0.1
 _MIN_FAST_SHARE = 0.5
 _CLEAR_FAST_RATIO = 0.05
 
 
 class Shift(NamedTuple):
-    # The new median less the old.
+    # The new median minus the old one.
     change: float
     # None when there are too few steps to tell.
     real: bool | None
 
 
 def shift(base: Array, new: Array) -> Shift:
-    """Compare medians. The change is real if a rank-sum test finds it and the fastest steps share it."""
+    """Compare medians. A change is real if a Mann-Whitney test finds it and the fastest steps move too."""
     change = float(np.median(new) - np.median(base))
     if min(len(base), len(new)) < MIN_STEPS:
         return Shift(change, None)
@@ -46,7 +46,7 @@ def shift(base: Array, new: Array) -> Shift:
 
 
 def tail_shift(base: Array, new: Array) -> bool:
-    """Tell whether p99 moved: far more of one sample than of the other lie beyond the lower p99."""
+    """Return whether p99 changed, by a two-proportion z-test on the values above the lower p99."""
     low, high = sorted(float(np.quantile(sample, 0.99)) for sample in (base, new))
     beyond = [int((sample > low).sum()) for sample in (base, new)]
     pooled = sum(beyond) / (len(base) + len(new))

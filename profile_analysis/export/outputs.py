@@ -1,4 +1,4 @@
-"""Writing a report or a merged trace, so that a failure leaves no half file and spoils no older one."""
+"""Writes a report or a merged trace, so that a failure leaves no partial file and keeps the old one."""
 
 import os
 from collections.abc import Iterator

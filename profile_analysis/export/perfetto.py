@@ -125,7 +125,7 @@ class _TraceConverter:
             if event.dur is not None:
                 event.dur = round(end_us - start_us, 3)
             event.pid = pid = self._processes[str(event.pid)]
-            # These cut across their thread's other slices, and Perfetto drops slices that do not nest.
+            # These events overlap other slices, and Perfetto drops what does not nest, so they get a lane.
             lane = f"{event.tid} {_LANES[event.cat]}" if event.cat in _LANES else event.tid
             event.tid = self._threads[pid, lane]
             if event.ph in _FLOWS:

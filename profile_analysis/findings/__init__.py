@@ -1,1 +1,1 @@
-"""Findings: what is wrong with a profile, what that costs, and what to do. Each module holds one family."""
+"""The rules that turn a profile into findings: a problem, its cost and advice. One module for each family."""

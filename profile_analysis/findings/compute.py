@@ -1,4 +1,4 @@
-"""The work itself is dearer than it need be: one operator, its precision, or its layout in memory."""
+"""Findings about costly GPU or CPU work: one hot operator, FP32 precision, or memory-bound kernels."""
 
 import re
 
@@ -13,12 +13,12 @@ from profile_analysis.per_rank.roofline import TF32_KERNEL, peaks_of
 from profile_analysis.support.kernel_names import short_name
 from rankwatch._internal.formatting import counted
 
-# Of the GPU's working time. In a balanced model no operator other than a matrix product comes near it.
+# A share of the GPU's busy time. In a balanced model, only matrix products come near it.
 _HOT_RATIO = 0.3
-# Well-shaped matrix products reach half of the data sheet or more.
+# Matrix products with good shapes reach half of the data sheet's rate or more.
 _POOR_EFFICIENCY = 0.25
 _GOOD_EFFICIENCY = 0.6
-# Half precision at most doubles TF32's rate. It is the cautious figure for a GPU that is not known.
+# The cautious speed-up for an unknown GPU: half precision is at most twice as fast as TF32.
 _HALF_SPEEDUP = 2.0
 # Every model spends up to a third of its time in normalisations, activations and the optimizer.
 _STREAMING_RATIO = 0.4
@@ -26,7 +26,7 @@ _STREAMING_RATIO = 0.4
 _FP32_KERNEL = r"sgemm|scudnn|tf32|tensorop_s1688|f32f32_f32|<float\b|^Cijk_\w+?_S_?B_"
 _LOW_PRECISION = r"(?i)half|fp16|bf16|f16|bfloat|fp8|fp4|e4m3|int8|h884|h1688|hgemm"
 _LAYOUT_KERNEL = r"(?i)n[chw]{3}ton[chw]{3}|transpose|permute|direct_copy_kernel|CatArrayBatchedCopy"
-# Their time is a wait for the GPU or for other ranks, whose own findings tell of it.
+# These operators only wait for the GPU or for other ranks. Other findings report those waits.
 _WAITING_OPERATOR = (
     r"^aten::(item|_local_scalar_dense|is_nonzero)$|c10d|^record_param_comms$|wait_tensor|(?i:synchronize)"
     r"|^(nccl|gloo|mpi|ucc|symm_mem):|^_?AsyncCollectiveTensor|^_?(AllReduce|AllGather|ReduceScatter|AlltoAll)"

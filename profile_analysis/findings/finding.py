@@ -8,7 +8,7 @@ from pathlib import Path
 from profile_analysis.per_rank.rank import RankProfile
 from rankwatch._internal.formatting import duration_us, precise_size
 
-# Below a tenth of the time a fix is lost in the noise of most jobs, and healthy ones have many such parts.
+# A smaller gain is lost in the noise of most jobs, and healthy jobs have many parts of that size.
 _MIN_COST_RATIO = 0.10
 
 Evidence = Mapping[str, object]
@@ -22,10 +22,10 @@ class Finding:
     advice: list[str]
     # The share of the profile's time, or of its memory, that fixing it could gain at most.
     cost_ratio: float
-    # That most, in the one unit that fits. A finding about correctness has neither.
+    # The same upper limit, as time or as bytes. A finding about correctness has neither.
     max_gain_us: float | None = None
     max_gain_bytes: int | None = None
-    # Every file that shows it, the worst first. The figures are that file's.
+    # Every file that shows the problem, the worst first. The figures come from the first file.
     files: list[Path] = field(default_factory=list)
 
     @property
@@ -58,7 +58,7 @@ def time_share(profile: RankProfile, time_us: float) -> str:
 
 
 def ranked(findings: list[Finding]) -> list[Finding]:
-    """Return the findings, costliest first, with those that several ranks share made one."""
+    """Return the findings, costliest first. A finding that several ranks share is merged into one."""
     worst: dict[tuple[str, object], Finding] = {}
     for finding in sorted(findings, key=lambda finding: -finding.cost_ratio):
         key = finding.kind, finding.evidence.get("where") or finding.evidence.get("name")

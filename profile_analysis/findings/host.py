@@ -1,4 +1,4 @@
-"""The host holds the GPU back: input, launches, the allocator, blocking calls, and work on the CPU."""
+"""Findings about a host that delays its GPU: input, launches, the allocator, blocking calls and CPU work."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.formatting import counted
 
-# About what the host needs to dispatch and launch a kernel. It cannot keep a GPU fed with shorter ones.
+# About the time that the host needs to launch a kernel. With shorter kernels it cannot keep a GPU busy.
 _TINY_KERNEL_US = 10
 # Eager PyTorch on a CPU spends up to a third of a small model's step between operators.
 _MIN_PYTHON_RATIO = 0.4
@@ -31,7 +31,7 @@ def _loading(profile: RankProfile) -> Intervals:
 
 
 def _loader_sentence(profile: RankProfile, waited: Intervals, *, in_process: bool) -> tuple[str, Stack]:
-    """Say from a capture's samples what the loader was doing meanwhile."""
+    """Return a sentence on what the loader did during the wait, and its stack, from a capture's samples."""
     stacks, main = profile.stacks, profile.trace.main_thread
     if not in_process:
         by_stack = stacks.time_by_stack((track for track, s in stacks.spans.items() if s.is_worker), waited)
@@ -169,7 +169,7 @@ def _between_operators(profile: RankProfile) -> Intervals:
 
 
 def host_waits(profile: RankProfile) -> list[Finding]:
-    # A server that waits has no requests, and loses nothing by it.
+    # A server waits when it has no requests, so its waiting is not a loss.
     if not profile.trains:
         return []
     if profile.activity.on_gpu:

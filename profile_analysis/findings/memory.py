@@ -1,4 +1,4 @@
-"""Memory that is lost: to a leak, to fragmentation, or altogether."""
+"""Findings about memory: leaks, fragmentation and out-of-memory errors."""
 
 import numpy as np
 
@@ -8,20 +8,20 @@ from profile_analysis.model.heap_snapshots import HeapSnapshots
 from profile_analysis.model.memory import HOST, Holding, Pool
 from rankwatch._internal.formatting import counted, precise_size
 
-# The last step's gradients and outputs always stay, and the first step's optimizer state. A leak is a stack
-# that leaves blocks behind in at least this many steps, and in this share of them.
+# The last step's gradients and outputs, and the first step's optimizer state, are never freed. So a stack
+# leaks only if it leaves blocks behind in at least this many steps, and in this share of them.
 _MIN_LEAKING_STEPS = 3
 _MIN_LEAKING_RATIO = 0.6
-# A list of losses grows by a few hundred bytes a step and harms nobody. This rate is 6 GiB in 100,000 steps.
+# A list of losses grows by a few hundred bytes a step, which is harmless. This is 6 GiB in 100,000 steps.
 _MIN_LEAK_BYTES_PER_STEP = 64 << 10
-# Where steps are short, less than that adds up: this rate is 21 GiB in a day.
+# With short steps, a smaller leak in each step still adds up. This rate is 21 GiB in a day.
 _FAST_LEAK_BYTES_PER_S = 256 << 10
-# By the clock. This rate is 600 MiB in a week.
+# The limit for snapshots that were taken on a timer. This rate is 600 MiB in a week.
 _MIN_LEAK_BYTES_PER_S = 1 << 10
 _MAX_LEAKS = 25
-# Rounding to block sizes strands up to a tenth of what is reserved in a healthy job.
+# In a healthy job, rounding to block sizes wastes up to a tenth of the reserved memory.
 _MIN_STRANDED_RATIO = 0.2
-# The allocator reserves 20 MiB at a time, so small jobs strand a large share of very little.
+# The allocator reserves 20 MiB at a time, so a small job can waste a large share but few bytes.
 _MIN_STRANDED_BYTES = 256 << 20
 FRAGMENTATION_ADVICE = (
     "Where sizes vary, set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True (it can break vLLM's "
@@ -90,12 +90,12 @@ def _leak(pool: Pool, holding: Holding, when: str, rates: dict[str, float]) -> F
 def fragmentation(pool: Pool) -> list[Finding]:
     if not pool.reserved_bytes:
         return []
-    # What was in use at the peak is a cache that the next step needs again.
+    # Memory that was in use at the peak is not wasted: the next step needs it again.
     stranded = pool.reserved_bytes - pool.peak_bytes
     if pool.inactive_split_bytes is not None:
         stranded = min(stranded, pool.inactive_split_bytes)
     elif pool.reserved is None or pool.reserved[-1] <= pool.reserved[0]:
-        # A trace shows no segments. Only asking for more, with so much unused, tells it from an old peak.
+        # A trace has no segments. Unused memory may be left from an old peak, unless the reserve still grows.
         return []
     if stranded < max(_MIN_STRANDED_BYTES, _MIN_STRANDED_RATIO * pool.reserved_bytes):
         return []

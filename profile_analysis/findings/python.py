@@ -1,4 +1,4 @@
-"""What samples of Python's stacks show: time under the GIL, in serialisation, in I/O, or waiting for data."""
+"""Findings from Python stack samples: time under the GIL, in serialisation, in I/O, or waiting for data."""
 
 import re
 from collections import defaultdict
@@ -16,7 +16,7 @@ from rankwatch._internal.formatting import duration_us
 _MIN_GIL_RATIO = 0.7
 # Samples are coarse, and not all of them are on the critical path.
 _MIN_SAMPLED_RATIO = 0.25
-# Half a second at py-spy's default rate. With less, a share is off by over 7 points.
+# This is 50 samples at py-spy's default rate. With fewer, a share can be wrong by over 7 points.
 _MIN_SAMPLED_S = 0.5
 
 
@@ -63,7 +63,7 @@ def _category(stack: Stack) -> _Category | None:
 
 
 def specific_advice(stack: Stack) -> list[str]:
-    """Return what fits this stack's library, if it is in a known one."""
+    """Return the advice for the library that this stack is in, if it is a known one."""
     return [kind.advice] if (kind := _category(stack)) else []
 
 
@@ -117,7 +117,7 @@ def sampled_findings(samples: Samples) -> list[Finding]:
         evidence = {"gil_held_ratio": ratio, "stack": stack}
         findings.append(Finding("gil_bound", summary, evidence, advice_for(stack), ratio, held_us))
     by_category: defaultdict[_Category, dict[SampledStack, float]] = defaultdict(dict)
-    # Helper threads wait in sockets all day, and hold nothing up by it.
+    # Helper threads wait on sockets most of the time, which delays nothing.
     helpers = {sampled[:2] for sampled in samples.seconds if is_helper_thread(sampled.frames)}
     for sampled, seconds in samples.seconds.items():
         if not (kind := _category(sampled.stack)) or kind == explained:

@@ -1,4 +1,4 @@
-"""Time that ranks lose to each other: communication that nothing hides, and waiting for a slow rank."""
+"""Findings about communication: time that no compute overlaps, and time spent waiting for a slow rank."""
 
 from profile_analysis.cross_rank.alignment import Cohort
 from profile_analysis.findings import host
@@ -12,7 +12,7 @@ _BALANCE_ADVICE = "Most of it is waiting, not transfer: balance the work and the
 
 
 def _waiting_us(cohort: Cohort, profile: RankProfile) -> float | None:
-    """The last rank to arrive stays shortest in a collective. The others' extra time is their wait."""
+    """Return the rank's exposed waiting time: its time in collectives beyond that of the last to arrive."""
     rank = profile.trace.rank
     if rank is None or not cohort.matched:
         return None
@@ -56,7 +56,7 @@ def exposed_communication(cohort: Cohort) -> list[Finding]:
 
 
 def _host_advice(culprits: list[RankProfile], others: list[RankProfile], cost_us: float) -> list[str]:
-    """The engine sees only collectives. The culprit's trace may show that its host is what holds it up."""
+    """Look in the culprit's trace for a cause on its host. The engine sees only collectives, so it cannot."""
     for profile in culprits[:1]:
         for rule in (host.input_starvation, host.host_waits, host.cpu_bound):
             usual_us = sum(finding.max_gain_us or 0 for finding in rule(others[0]))
@@ -67,7 +67,7 @@ def _host_advice(culprits: list[RankProfile], others: list[RankProfile], cost_us
 
 
 def stragglers(cohort: Cohort) -> list[Finding]:
-    """Give the engine's verdicts a cost: what a typical other rank waited."""
+    """Turn the engine's anomalies into findings. The cost is the median wait of the other ranks."""
     findings = []
     for anomaly in cohort.anomalies:
         culprits = [profile for profile in cohort.profiles if profile.trace.rank in anomaly.ranks]

@@ -1,4 +1,4 @@
-"""Where an inference server's requests lose time. That the model takes most of it is no fault."""
+"""Findings about an inference server's latency. It is not a fault if the model takes most of the time."""
 
 import math
 import statistics
@@ -13,13 +13,13 @@ from rankwatch._internal.spans.tallies import OTHER_STAGES, StageTally, Tally
 
 # The first few requests warm caches and compile kernels.
 _MIN_REQUESTS = 20
-# Less than this in each request is not worth anyone's day, whatever its share.
+# A stage that takes less than this in each request is not worth fixing, whatever its share.
 _MIN_STAGE_S = 0.005
 # Batching holds requests back on purpose, for up to some milliseconds.
 _MIN_WAIT_S = 0.02
-# Of the time in which a request is worked on. Preparing input is real work; decoding and encoding are not.
+# Shares of a request's time outside queues. Preparing input is useful work, so its limit is higher.
 _MIN_SHARES = {Role.DECODE: 0.3, Role.SERIALIZE: 0.3, Role.PREPARE: 0.5, Role.OTHER: 0.5, Role.REQUEST: 0.5}
-# A burst fills the queue for a window or two. A fault shows in most of them, and in this many at least.
+# A burst fills the queue for a window or two. A fault must show in most windows, and at least this many.
 _MIN_STEPS = 3
 # Random arrivals alone put p99 at two or three times the median.
 _TAIL_FACTOR = 5.0
@@ -29,7 +29,7 @@ _RECENT_STEPS = 6
 # With this much more load, slower requests need no other explanation.
 _LOAD_FACTOR = 1.5
 _SINGLE_BATCH = 1.1
-# A process that is inside the model for this share of the time, and never twice at once, is the limit.
+# Requests run one at a time if the model's time per process, as a share of wall time, is in this range.
 _BUSY_RATIO, _OVERLAP_RATIO = 0.7, 1.05
 _IDLE_GPU_RATIO = 0.15
 # A CUDA context alone takes about half of this.
@@ -90,7 +90,7 @@ def _takes_long(tally: Tally, stage: StageTally) -> bool:
 
 
 def _persists(steps: Sequence[Tally], stage: StageTally) -> bool:
-    """One burst that overruns a server can hold most of the time of a quarter of an hour."""
+    """Return whether the stage is slow in several windows. One burst can dominate a 15-minute total."""
     return sum(_takes_long(step, stage) for step in steps) > min(_MIN_STEPS, len(steps) / 2)
 
 
@@ -99,7 +99,7 @@ def slow_stages(service: ServiceProfile) -> list[Finding]:
     model_s = _own_s(total, Role.MODEL)
     for stage in total.parts:
         each_s = stage.own_s / total.requests.count
-        # Where no stage is known to be the model, one of unknown purpose may well be.
+        # If no stage is known to be the model, a stage of unknown purpose may be the model.
         known = model_s or stage.role not in (Role.OTHER, Role.REQUEST)
         if stage.role not in _MIN_SHARES or not known or stage.name == OTHER_STAGES:
             continue
@@ -126,7 +126,7 @@ def _one_at_a_time(service: ServiceProfile, model: StageTally) -> bool:
         return _BUSY_RATIO <= part.total_s / seconds / len(part.processes) <= _OVERLAP_RATIO
 
     total = service.total
-    # Fewer spans than requests are batches.
+    # If the model has fewer spans than there are requests, it is already batching.
     if (model.batch_size or 1) > _SINGLE_BATCH or model.count * _SINGLE_BATCH < total.requests.count:
         return False
     queued = _mostly(service.steps, lambda step: _own_s(step, Role.QUEUE) > step.part(model).total_s)
@@ -187,7 +187,7 @@ def tail(service: ServiceProfile) -> list[Finding]:
             spent[key] += row.own_s * row.in_request / each.duration_s
     stage = total.part(StageTally(*max(spent, key=spent.__getitem__)))
     ratio = spent[stage.service, stage.name] / len(slow)
-    # Long answers take a language model longer, and a stage that is always slow has a finding of its own.
+    # A language model is expected to be slow on long answers. An always slow stage has its own finding.
     is_common = stage.role is not Role.REQUEST and stage.count > requests.count / 2
     always = is_common and quantile_s(stage, 0.5) > median_s / 2
     is_model = stage.role is Role.MODEL or (stage.role is Role.REQUEST and not _own_s(total, Role.MODEL))
@@ -224,7 +224,7 @@ def rise(service: ServiceProfile) -> list[Finding]:
         for stage in service.total.parts
     }
     grown = sorted(costs, key=lambda stage: costs[stage][0] - costs[stage][1])
-    # A stage that slows down makes the queue before it grow by more.
+    # When a stage slows down, the queue before it grows even more. Blame the stage, not the queue.
     slowed = (stage for stage in grown if costs[stage][1] >= _LOAD_FACTOR * costs[stage][0] + _MIN_STAGE_S)
     stage = grown[0]
     if stage.role is Role.QUEUE:
@@ -255,7 +255,7 @@ def idle_gpu(service: ServiceProfile) -> list[Finding]:
         "If requests are slow, the GPU waits for the host: see which stage holds the latency.",
         "If they are not, run fewer replicas, use a smaller GPU, or share this one (MIG, MPS).",
     ]
-    # It costs money and no latency, so it comes after whatever does.
+    # An idle GPU costs money but no latency, so a cost of 0 ranks this finding last.
     return [Finding("gpu_underused", summary, evidence, advice, 0.0)]
 
 
@@ -266,7 +266,7 @@ def service_findings(service: ServiceProfile) -> list[Finding]:
         findings += waiting(service) + tail(service)
         explained = {finding.evidence["where"] for finding in findings}
         if any(finding.kind == "no_batching" for finding in findings):
-            # Requests that wait for a lock around the model do so in no stage.
+            # Time waiting for a lock around the model is in no stage, so it counts as the request's own.
             explained |= {_where(stage) for stage in service.total.parts if stage.role is Role.REQUEST}
         findings += [each for each in slow_stages(service) if each.evidence["where"] not in explained]
         findings += rise(service)

@@ -1,4 +1,4 @@
-"""Single steps that went wrong: in their time, or in their numbers."""
+"""Findings about single steps: slow steps, and a loss or gradient norm that jumps."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def _rows(profile: RankProfile, *endings: str) -> list[int]:
 
 def slow_steps(profile: RankProfile) -> list[Finding]:
     steps, rows = profile.steps, _rows(profile, "slow")
-    # What repeats in a server is its batches, which are as long as their requests make them.
+    # In a server, the repeating pattern is its batches, whose length depends on the requests.
     if not rows or (steps.source == "pattern" and not profile.trains):
         return []
     typical_us = float(np.median(steps.duration))

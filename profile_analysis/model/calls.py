@@ -1,4 +1,4 @@
-"""Nested calls on host threads: who called whom, and what ran at a given moment."""
+"""Tables of timed events, and the nesting of calls on host threads."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +9,9 @@ import numpy as np
 from profile_analysis.support.intervals import Intervals
 from rankwatch._internal.model.columns import Array
 
-# Times are written to the nanosecond, and a start plus a duration is off by up to two of them.
+# Times are rounded to nanoseconds, so a start plus a duration can be wrong by up to 2 ns.
 _ROUNDING_US = 0.0025
-# Python's own recursion limit. Calls below it are attached to the one at this depth.
+# Python's default recursion limit. Deeper calls become children of the call at this depth.
 MAX_DEPTH = 1000
 
 

@@ -1,4 +1,4 @@
-"""The gist of what a capture has beside its traces: device and network counters, and collectives."""
+"""Summaries of a capture's device counters, network counters and collectives."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ from rankwatch._internal.formatting import duration_us, percent, precise_size
 
 @dataclass(frozen=True)
 class Traffic:
-    """One rank's calls of one operation in one group. Times are None where the host saw no ends."""
+    """One rank's calls of one operation in one group. Times are None if no call's end was recorded."""
 
     file: Path
     rank: int
@@ -34,7 +34,7 @@ class Traffic:
 
 @dataclass(frozen=True)
 class CounterSummary:
-    """One series over time."""
+    """The minimum, mean and maximum of one time series."""
 
     file: Path
     rank: int | None
@@ -50,7 +50,7 @@ class CounterSummary:
         return owner_label(self.file)
 
     def format_value(self, value: float) -> str:
-        """Write a value in the unit that the name ends in."""
+        """Format a value in the unit that the counter's name ends with."""
         name = self.name
         if name.endswith("_bytes_per_s"):
             return f"{precise_size(value)}/s"

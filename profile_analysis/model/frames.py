@@ -1,4 +1,4 @@
-"""Stack frames, and the ways in which profilers spell them."""
+"""Stack frames, and the formats in which profilers write them."""
 
 import re
 import sys
@@ -23,14 +23,14 @@ Stack = tuple[StackFrame, ...]
 _TORCH_FRAME = re.compile(r"(.+?)\((\d{1,9})\): (.*)")
 _PY_SPY_FRAME = re.compile(r"(.+) \(((?:[^()]|\([^()]*\))+?)(?::(\d{1,9}))?\)")
 _INSTALLED = re.compile(r"^.*/(site-packages|dist-packages|lib/python[\d.]+)/")
-# PyTorch and py-spy cut a library's path down to its package, so these are known by name.
+# PyTorch and py-spy shorten a library's path to start at its package, so libraries are recognised by name.
 _LIBRARIES = sys.stdlib_module_names - {"code", "profile", "test", "trace"} | {
     *("torch", "torchvision", "torchaudio", "torchrec", "triton", "numpy", "pandas", "PIL", "tqdm"),
     *("transformers", "accelerate", "datasets", "deepspeed", "lightning", "pytorch_lightning", "vllm", "ray"),
 }
 # The command line by which multiprocessing spawns a process.
 _SPAWN = StackFrame("<string>", 1, "<module>")
-# What `torch.compile` and `torch.fx` write. Its names differ from rank to rank.
+# Files that `torch.compile` and `torch.fx` generate. Their names differ from rank to rank.
 _GENERATED = re.compile(r"torchinductor_|/inductor_cache/|^<eval_with_key>|(^|/)c[a-z2-7]{51}\.py$")
 _NATIVE = re.compile(r"\.(so[\d.]*|dylib|dll|pyd|c|cc|cpp|cu|h|hpp|rs|pyx|S)$|^\?\?$|^python[\d.]*$")
 
@@ -50,7 +50,7 @@ def is_native(frame: StackFrame) -> bool:
 
 
 def is_own(frame: StackFrame) -> bool:
-    """Tell whether the frame is in the user's Python code, and not in a library."""
+    """Return whether the frame is in the user's Python code, and not in a library."""
     path = frame.file.replace("\\", "/")
     installed = _INSTALLED.match(path) or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
     is_ours = "edge_agent/probe/" in path or path.startswith(("<frozen ", "<_rankwatch_probe"))
@@ -59,25 +59,25 @@ def is_own(frame: StackFrame) -> bool:
 
 
 def brief(frame: StackFrame) -> str:
-    """Spell a frame without the folder that its library is installed in."""
+    """Format a frame without the folder that its library is installed in."""
     return str(frame._replace(file=_INSTALLED.sub("", frame.file.replace("\\", "/"))))
 
 
 @lru_cache(maxsize=1 << 16)
 def portable(frame: StackFrame) -> StackFrame:
-    """Return what the frame has in common with that of the same code on another node, in another folder."""
+    """Return the frame without the parts that differ between nodes, such as its folder."""
     if _GENERATED.search(frame.file):
         return StackFrame("", 0, "compiled code")
     return frame._replace(file=frame.file.replace("\\", "/").rpartition("/")[2])
 
 
 def user_line(stack: Stack) -> str:
-    """Name the innermost frame that the user can edit, or else the innermost of all."""
+    """Format the innermost frame of the user's code, or the innermost frame if the user has none."""
     callers = [frame for frame in stack if frame.file or not frame.function.startswith(("cuda", "hip"))]
     return brief(next(filter(is_own, callers), callers[0])) if callers else "code with no recorded stack"
 
 
 def code_location(stack: Stack) -> str:
-    """Name the innermost frame, and the user's code that led there if that is another."""
+    """Format the innermost frame, followed by the user's line that called it if the two differ."""
     inner, own = brief(stack[0]), user_line(stack)
     return inner if inner == own else f"{inner}, under {own}"

@@ -1,4 +1,4 @@
-"""What each stack held of a pool at each of several censuses, and which of them keep growing."""
+"""Heap snapshots: how much memory each stack held at several moments, and which stacks keep growing."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,23 +9,23 @@ import numpy as np
 from profile_analysis.model.frames import Stack
 from rankwatch._internal.model.columns import Array
 
-# A leak leaves more behind in at least this many intervals between censuses, and in this share of them.
+# A leak must grow in at least this many intervals between snapshots, and in this share of them.
 _MIN_RISES = 3
 _MIN_RISING_RATIO = 0.6
 # Python's own caches and logs grow by less.
 _MIN_GROWTH_BYTES = 256 << 10
-# A stack's largest rise is unlike its others by as much as it is over this many times the next.
+# The part of a stack's largest rise that exceeds this many times its second largest counts as a one-off.
 _MAX_RISE_RATIO = 4
-# It has not ended: a cache that has filled up stands still for longer.
+# A leak must have grown recently. A cache that is full stays flat for more intervals than this.
 _MAX_STILL_INTERVALS = 2
-# A server that uses under this share of the CPU time that it did while it grew has no requests to leak for.
+# A server is idle, and cannot leak, while it uses under this share of the CPU that it used while growing.
 _IDLE_RATIO = 0.25
-# With fewer, a request in flight cannot be told from growth.
+# With fewer snapshots, a request in flight looks the same as growth.
 _MIN_SNAPSHOTS_TO_DISCOUNT = 4
 
 
 class SteadyGrowth(NamedTuple):
-    """The steady growth of one stack, up to the end."""
+    """The growth of one stack that continues steadily until the last snapshot."""
 
     size_bytes: int
     span_s: float
@@ -35,30 +35,30 @@ class SteadyGrowth(NamedTuple):
 
 @dataclass(frozen=True)
 class HeapSnapshots:
-    """Rows are censuses and columns are stacks. The first stack is the empty one: all of unknown origin."""
+    """Rows are snapshots and columns are stacks. Column 0 is the empty stack: memory of unknown origin."""
 
     time_s: Array
-    # None unless each census was taken at the same point of a step.
+    # The step numbers. None unless every snapshot was taken at the same point of a step.
     step: Array | None
     # The CPU time that the process had used.
     busy_s: Array
-    # What the process had of the device, used or not.
+    # The memory that the process had reserved, whether in use or not.
     reserved_bytes: Array
     stacks: list[Stack]
     size_bytes: Array
     blocks: Array
     ran_out: bool = False
-    # The steps made so far, also where censuses went by the clock. None if the process shows none.
+    # The count of steps so far, even if snapshots were taken on a timer. None if the process has no steps.
     steps_seen: Array | None = None
 
     @property
     def steps(self) -> int:
-        """How many steps it spans, or 0."""
+        """The number of steps between the first and last snapshots, or 0 if that is unknown."""
         return 0 if self.steps_seen is None else int(self.steps_seen[-1] - self.steps_seen[0])
 
     @cached_property
     def _within_a_step(self) -> Array:
-        """The intervals in which no step ended. A leak of each step need not show in them."""
+        """A mask of the intervals in which no step ended. A once-a-step leak need not show in them."""
         if self.steps_seen is None or self.steps < _MIN_RISES:
             return np.zeros(len(self.time_s) - 1, bool)
         return np.asarray(np.diff(self.steps_seen) == 0)
@@ -70,15 +70,16 @@ class HeapSnapshots:
 
     @cached_property
     def _floor(self) -> Array:
-        """What each stack held at each census and never fell below again."""
+        """For each stack and snapshot, the least that the stack held from that snapshot on."""
         return np.minimum.accumulate(self.size_bytes[::-1])[::-1]
 
     @cached_property
     def growth_bytes(self) -> Array:
-        """For each stack, what it holds at the end beyond what it held at the start.
+        """For each stack, the bytes that it gained from the first snapshot to the last.
 
-        By the clock, one rise that is unlike a stack's others is left out if it is late, as a request in
-        flight is. Beside a leak it is left out wherever it is, or a pool reserved at start would come first.
+        With snapshots taken on a timer, a one-off rise in the second half is left out: it is probably a
+        request in flight. If any stack leaks, early one-off rises are left out too. Otherwise a pool that was
+        reserved at start-up would rank above the leak.
         """
         if self.step is not None or len(self.time_s) < _MIN_SNAPSHOTS_TO_DISCOUNT:
             return np.asarray(self.size_bytes[-1] - self.size_bytes[0])
@@ -90,15 +91,15 @@ class HeapSnapshots:
 
     @cached_property
     def steady_growth(self) -> dict[Stack, SteadyGrowth]:
-        """The stacks that grow steadily up to the end."""
+        """The stacks that grow steadily until the last snapshot."""
         grown = np.flatnonzero(self._floor[-1] - self._floor[0] >= _MIN_GROWTH_BYTES)
         return {self.stacks[column]: found for column in grown.tolist() if (found := self._growth(column))}
 
     def _growth(self, column: int) -> SteadyGrowth | None:
-        """Return the longest stretch up to the end in which a stack grew steadily, if there is one."""
+        """Return a stack's longest period of steady growth that lasts to the end, if there is one."""
         floor = self._floor[:, column]
         rises, spans = np.diff(floor), np.diff(self.time_s)
-        # A starved machine fits in few censuses. Two rises will do if each is of several blocks.
+        # An overloaded machine takes few snapshots. Two rises are enough if each adds several blocks.
         is_brief = len(rises) == 2 and (np.diff(self.blocks[:, column]) >= _MIN_RISES).all()
         needed = 2 if is_brief else _MIN_RISES
         if np.count_nonzero(rises) < needed:
@@ -114,10 +115,10 @@ class HeapSnapshots:
         rows = rows[: np.flatnonzero(steady)[-1] + 1]
         second, largest = np.sort(rises[rows])[-2:]
         grown = int(rises[rows].sum() - max(largest - _MAX_RISE_RATIO * second, 0))
-        # Blocks that come and go can rise a few times by chance, but then they have been as high before.
+        # Short-lived blocks can rise a few times by chance, but then the stack has had equally high peaks.
         if grown < _MIN_GROWTH_BYTES or (self.size_bytes[:, column] - floor).max() > grown / 2:
             return None
-        # A queue of fixed length gains what blocks from before the recording lose.
+        # A fixed-length queue only seems to grow: its new blocks replace untraced ones from before.
         older_falls = -np.diff(self.size_bytes[:, 0])
         if np.median(older_falls[rises > 0] / rises[rises > 0]) > 0.5:
             return None

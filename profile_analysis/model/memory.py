@@ -1,4 +1,4 @@
-"""One pool of memory over time: its blocks with their stacks, what stayed, and what was reserved."""
+"""The memory of one device over time: its blocks and their stacks, and the allocated and reserved totals."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -14,13 +14,13 @@ from profile_analysis.support.owners import owner_label, rank_in_name
 from rankwatch._internal.model.columns import Array
 
 HOST = "host"
-# Calls to the driver that are closer than this belong to one burst: about the time that one can take.
+# Driver calls that are closer than this form one burst. A single call can take about this long.
 _BURST_GAP_US = 10_000
 
 
 @dataclass(frozen=True)
 class Blocks:
-    """In order of allocation. `start` is -inf for a block older than the history, `end` inf if it stayed."""
+    """In order of allocation. `start` is -inf if older than the history, and `end` is inf if never freed."""
 
     start: Array
     end: Array
@@ -35,7 +35,7 @@ class Holding(NamedTuple):
     size_bytes: int
     blocks: int
     stack: Stack
-    # Their rows in `Blocks`; none if they were counted in a ledger.
+    # The rows in `Blocks`. Empty if the figures come from heap snapshots.
     rows: Array
 
 
@@ -68,20 +68,20 @@ class Pool:
     time: Array
     allocated: Array
     reserved: Array | None
-    # At the end.
+    # Totals at the end of the recording.
     allocated_bytes: int
     reserved_bytes: int | None
-    # The edges of its steps, where it has any.
+    # The times at which steps begin and end. Empty if there are no steps.
     step_edges: Array
-    # From snapshots only.
+    # Only allocator snapshots have the next five fields.
     largest_inactive_block_bytes: int | None = None
-    # Free, but in segments that are partly in use, and so cannot be returned or joined.
+    # Bytes that are free but lie in partly used segments, which the allocator cannot release or merge.
     inactive_split_bytes: int | None = None
     bursts: tuple[Burst, ...] = ()
     out_of_memory: tuple[OutOfMemory, ...] = ()
     # The snapshot's history has no times, and its events are numbered instead.
     untimed: bool = False
-    # From a capture or a memory history. Its stacks are among `stacks`.
+    # From a capture or a memory history. All of its stacks are also in `stacks`.
     heap: HeapSnapshots | None = None
 
     @property
@@ -100,7 +100,7 @@ class Pool:
     def growth(self) -> list[Holding]:
         """What was allocated and not freed, largest first. With no history, that is every live block.
 
-        With a ledger it is net of what the stack held at the start, so that a step's gradients do not count.
+        With heap snapshots, what a stack held at the start is subtracted, so that gradients do not count.
         """
         if heap := self.heap:
             sizes, blocks = heap.growth_bytes, np.maximum(heap.blocks[-1] - heap.blocks[0], 1)
@@ -132,7 +132,7 @@ def pair_blocks(time: Array, address: Array, change_bytes: Array, stack: Array) 
     allocates = change_bytes > 0
     reused = address[order][:-1] == address[order][1:]
     opened, closed = order[:-1][reused], order[1:][reused]
-    # An address that is allocated twice in a row was freed unseen, on a thread that was not profiled.
+    # If an address is allocated twice in a row, a thread that was not profiled freed it in between.
     closed, opened = closed[allocates[opened]], opened[allocates[opened]]
     end = np.full(len(time), np.inf)
     end[opened] = time[closed]

@@ -17,7 +17,7 @@ _THREAD_START = re.compile(r"\b_bootstrap(_inner)? \((.*[/\\])?threading\.py")
 
 
 def is_helper_thread(frames: tuple[str, ...]) -> bool:
-    """Tell whether the stack is that of a thread which `threading` started."""
+    """Return whether the stack is on a thread that the `threading` module started."""
     return any(map(_THREAD_START.search, frames))
 
 
@@ -42,12 +42,12 @@ class Samples:
     gil_seconds: dict[SampledStack, float] | None = None
     # Only stacks that held the GIL were recorded, so its share of the time is unknown.
     gil_only: bool = False
-    # One look at each thread, from `py-spy dump`: it shows where they are, and not what takes time.
+    # True for `py-spy dump`: one stack for each thread. It shows where threads are, not what takes time.
     instant: bool = False
     # The part of `seconds` during which the thread ran or was ready to, for the stacks where that is known.
     running_seconds: dict[SampledStack, float] = field(default_factory=dict)
     period_s: float = DEFAULT_PERIOD_S
-    # By thread: how many times as long as its CPU time it ran or waited for a core. 1 with a core to itself.
+    # By thread: (CPU time + time waiting for a core) / CPU time. It is 1 for a thread with its own core.
     contention: dict[str, float] = field(default_factory=dict)
     # The child processes of a captured rank.
     workers: tuple["Samples", ...] = ()
@@ -69,7 +69,7 @@ class Samples:
 
     @property
     def elapsed_s(self) -> float:
-        """The time of each process's busiest thread, summed: each process has a GIL of its own."""
+        """The time of each process's busiest thread, summed, because each process has its own GIL."""
         threads: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         for stack, seconds in self.seconds.items():
             threads[stack.process][stack.thread] += seconds
@@ -103,7 +103,7 @@ class Samples:
         return dict(by_process)
 
     def _priority(self, thread: list[SampledStack]) -> tuple[float, ...]:
-        """The main thread runs the program, unless it has none of the user's code, as under Ray."""
+        """Rank a thread by how likely it is to run the program. Under Ray, the main thread does not."""
         stacks = [sampled.stack for sampled in thread]
         return (
             any(map(in_worker, stacks)),

@@ -24,13 +24,13 @@ class MetricSeries:
     values: Array
     time_ns: Array | None = None
     step: Array | None = None
-    # Which device or port.
+    # The device or port that was measured.
     label: str = ""
-    # None when it holds for every rank.
+    # None if the series applies to every rank.
     rank: int | None = None
-    # The times are local ones, read as if they were UTC.
+    # The times are in an unknown local time zone, and were read as if they were UTC.
     zone_unknown: bool = False
-    # The file that holds it, unless that is a trace.
+    # The file that the series came from. None if it came from a trace.
     path: Path | None = None
 
 

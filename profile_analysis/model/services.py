@@ -1,4 +1,4 @@
-"""An inference server over some time, from the live store or from a file of spans."""
+"""The request statistics of one inference server, from the live store or from a file of spans."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -11,7 +11,7 @@ from rankwatch._internal.spans.tallies import MAX_STAGES, OTHER_STAGES, StageTal
 from rankwatch.v1.services_pb2 import ServiceWindow, Waterfall
 
 QUANTILES = {"p50_s": 0.5, "p90_s": 0.9, "p99_s": 0.99}
-# A few are lost at every restart, and at the edges of a file.
+# Warn only if this share of spans is late or orphaned. Some are lost at every restart and at a file's ends.
 _MIN_NOTED_RATIO = 0.05
 
 
@@ -20,18 +20,18 @@ class GpuUse(NamedTuple):
 
     utilization_ratio: float
     held_bytes: float | None
-    # How long that was watched for.
+    # How long the GPU was observed.
     seconds: float
 
 
 def add_up(service: str, windows: Iterable[ServiceWindow], step_ns: int) -> list[Tally]:
-    """Return a tally for each step that has any of the windows, which are in order of time."""
+    """Return one tally for each period of `step_ns` that has windows. The windows must be sorted by time."""
     steps = itertools.groupby(windows, lambda window: window.start_utc_ns - window.start_utc_ns % step_ns)
     return [Tally.of(service, some, start_ns) for start_ns, some in steps]
 
 
 def quantile_s(stage: StageTally, share: float) -> float:
-    """Return a quantile of its durations, or zero if it has none."""
+    """Return a quantile of the stage's durations, or zero if it has none."""
     return stage.latencies.quantiles_s([share])[0] or 0.0
 
 
@@ -54,7 +54,7 @@ class ServiceProfile:
     step_ns: int
     slowest: Sequence[Waterfall]
     gpu: GpuUse | None = None
-    # The end of the time that rates are over, if that is later than the last span.
+    # Rates are computed up to this time, if it is later than the last span.
     until_ns: int = 0
 
     @cached_property
@@ -63,11 +63,11 @@ class ServiceProfile:
 
     @cached_property
     def steps(self) -> list[Tally]:
-        """Those that have requests."""
+        """One tally for each period of `step_ns` that has requests."""
         return [step for step in add_up(self.name, self.windows, self.step_ns) if step.requests.count]
 
     def seconds(self, stage: StageTally) -> float:
-        """The time that a stage's rate is over. Requests are counted some seconds after their stages."""
+        """Return the period for a stage's rate. Requests have their own, since they are counted later."""
         stages = [stage] if stage is self.total.requests else list(self.total.stages.values())
         first_ns, last_ns = min(each.first_ns for each in stages), max(each.last_ns for each in stages)
         return max((max(last_ns, self.until_ns) - first_ns) / 1e9, 1.0)

@@ -1,4 +1,4 @@
-"""Python stacks over time, which a capture records beside a trace and not in it."""
+"""Python stacks over time, which a capture stores in a separate file beside the trace."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,11 +13,11 @@ from rankwatch._internal.model.columns import Array
 
 @dataclass(frozen=True)
 class StackSpans:
-    """One thread. A row is a span in which its stack did not change; they are in order, and may have gaps."""
+    """One thread's stacks. Each row is a span with an unchanged stack. Rows are sorted and may have gaps."""
 
     path: Path
     pid: int
-    # As in the trace, or 0.
+    # The thread's id in the trace, or 0 if it is unknown.
     tid: int
     name: str
     is_main: bool
@@ -30,7 +30,7 @@ class StackSpans:
     stack: Array
     # The share of the span in which the thread ran or was ready to. NaN where that is not known.
     running_ratio: Array
-    # The span is that of a traced call. The edges of the others are off by up to the time between samples.
+    # True if the span is a traced call. The ends of a sampled span can be wrong by one sampling period.
     is_exact: Array
 
     def rows(self, chosen: Array) -> "StackSpans":
@@ -41,7 +41,7 @@ class StackSpans:
         return cut.rows(cut.end_ns > cut.start_ns)
 
     def with_calls(self, calls: "StackSpans") -> "StackSpans":
-        """Return the spans with traced calls in place of the samples, for as long as those were traced."""
+        """Return the spans with traced calls in place of samples, for the time when calls were traced."""
         parts = (
             self.within(0, calls.start_ns[0]),
             replace(calls, stack=calls.stack + len(self.stacks)),

@@ -1,4 +1,4 @@
-"""The time of the thread that runs a program, or of a rank's data-loader workers together, by stack."""
+"""Time by stack, for the thread that runs a program or for all data-loader workers of a rank."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -12,10 +12,10 @@ from profile_analysis.model.waits import in_worker
 @dataclass
 class ThreadTime:
     seconds: defaultdict[Stack, float] = field(default_factory=lambda: defaultdict(float))
-    # The part of `seconds` during which it ran or was ready to, for the stacks where that is known.
+    # The part of `seconds` in which the thread ran or was ready to, for the stacks where that is known.
     running_seconds: defaultdict[Stack, float] = field(default_factory=lambda: defaultdict(float))
     sample_count: float = 0.0
-    # As in `Samples`: that of the thread that had it worst, or None if it was not recorded.
+    # The highest `Samples.contention` of these threads, or None if it was not recorded.
     contention: float | None = None
 
     @staticmethod
@@ -52,9 +52,9 @@ def _summed(recordings: Iterable[Samples], *, workers: bool) -> ThreadTime:
 
 
 def heaviest(seconds: dict[Stack, float]) -> tuple[Stack, float]:
-    """Return the line of the user's code that has the most time: its main stack, and its seconds.
+    """Find the user's line with the most time. Return its most common stack, and the line's total time.
 
-    With `--nonblocking`, py-spy loses the outer frames of some samples, and those tell nobody where to look.
+    With `--nonblocking`, py-spy loses the outer frames of some samples. Stacks without user code come last.
     """
     by_line: defaultdict[StackFrame | None, dict[Stack, float]] = defaultdict(dict)
     for stack, weight in seconds.items():

@@ -16,7 +16,7 @@ from rankwatch._internal.model.columns import Array
 
 
 class Host(IntEnum):
-    """What a call on a host thread is."""
+    """The kind of a call on a host thread."""
 
     OPERATOR = 0
     ANNOTATION = 1
@@ -24,7 +24,7 @@ class Host(IntEnum):
 
 
 class Work(IntEnum):
-    """What an event on a GPU is."""
+    """The kind of an event on a GPU."""
 
     COMPUTE = 0
     COMM = 1
@@ -33,14 +33,14 @@ class Work(IntEnum):
 
 
 class OperatorInputs(NamedTuple):
-    """The shape and type of each argument of an operator. What is not a tensor has the shape ()."""
+    """The shape and type of each argument of an operator. An argument that is no tensor has the shape ()."""
 
     shapes: tuple[tuple[int, ...], ...]
     types: tuple[str, ...]
 
 
 class CollectiveInfo(NamedTuple):
-    """What newer traces say of an NCCL kernel."""
+    """The details that newer traces record for an NCCL kernel."""
 
     name: str
     group: str
@@ -82,7 +82,7 @@ class MemoryEvents:
 class Trace:
     path: Path
     origin_ns: int
-    # The `ts` in the file of that moment.
+    # The origin as a `ts` value of the file.
     origin_ts: int
     rank: int | None
     world_size: int | None
@@ -91,13 +91,14 @@ class Trace:
     batch_size: int | None
     # The global ranks of each process group.
     groups: dict[str, tuple[int, ...]]
-    # What the columns index into.
+    # Lookup tables. The columns below hold indexes into them.
     names: list[str]
     tracks: list[str]
     inputs: list[OperatorInputs]
     call_stacks: list[str]
     notes: list[CollectiveInfo]
-    # Operators, annotations and runtime calls. Python's calls are apart because annotations cut across them.
+    # Operators, annotations and runtime calls. Python calls have their own table, because annotations overlap
+    # them without nesting.
     host: Calls
     host_kind: Array
     host_inputs: Array
@@ -124,7 +125,7 @@ class Trace:
 
     @cached_property
     def extent(self) -> Intervals:
-        """From the first event to the last."""
+        """The interval from the first event to the last."""
         parts = [part for part in (self.host, self.python, self.gpu) if len(part)]
         starts = [part.start.min() for part in parts] + self.memory.time[:1].tolist()
         ends = [part.end.max() for part in parts] + self.memory.time[-1:].tolist()
@@ -150,7 +151,7 @@ class Trace:
 
     @cached_property
     def gpu_launch_time(self) -> Array:
-        """When the host asked for each GPU event; its own start where that was not recorded."""
+        """For each GPU event, when the host launched it, or its own start if the launch was not recorded."""
         return np.asarray(np.fmin(pick(self.host.start, self.gpu.launch, np.nan), self.gpu.start))
 
 
@@ -165,5 +166,5 @@ _ELEMENT_BYTES |= {"half": 2, "bfloat16": 2, "float16": 2, "short": 2}
 
 
 def element_bytes(type_name: str) -> int:
-    """Return the width of a tensor type as traces spell it. The types not listed are one byte wide."""
+    """Return the bytes in one element of a type, named as in traces. Unlisted types take one byte."""
     return _ELEMENT_BYTES.get(type_name.lower().removeprefix("c10::").partition(" ")[0], 1)

@@ -1,7 +1,7 @@
-"""What a Python stack is waiting for, as far as its frames tell.
+"""Works out from a Python stack's frames what the thread is waiting for.
 
-A wait in C, such as `time.sleep` or `Tensor.item`, has no frame of its own. Only the kernel's state of the
-thread shows the first, and nothing shows the second.
+A wait in C has no Python frame. For `time.sleep`, only the thread's state in the kernel shows the wait. For
+`Tensor.item`, nothing does.
 """
 
 import re
@@ -21,7 +21,7 @@ class Wait(StrEnum):
     BLOCKED = "blocked"
 
 
-# Where the trouble of another rank, or of a GPU, shows.
+# A rank waits in these places when another rank or a GPU is slow or stuck.
 FOR_OTHERS = (Wait.COLLECTIVE, Wait.GPU, Wait.BACKWARD)
 
 _BLOCKING_CALLS = {
@@ -38,11 +38,11 @@ _BLOCKING_CALLS = {
     r"grpc/_(channel|server)\.py": "_blocking|channel_spin|_serve",
     r"zmq/sugar/(poll|socket)\.py": r"poll|recv\w*",
 }
-# Each is searched for in `file:function` of the innermost Python frame.
+# Each pattern is searched for in the `file:function` of the innermost Python frame.
 _PATTERNS = {
     wait: re.compile(rf"(^|/)({pattern})")
     for wait, pattern in {
-        # The rest of `torch.distributed` computes: DTensor's dispatch, for one, can be the bottleneck.
+        # The rest of `torch.distributed` does real work. For example, DTensor's dispatch can be a bottleneck.
         Wait.COLLECTIVE: r"torch/distributed/(distributed_c10d|c10d_logger|nn/functional)\.py"
         r"|torch/distributed/.*_collectives\w*\.py"
         r"|torch/distributed/(?!checkpoint/|elastic/).*:\w*wait\w*$|torch/nn/parallel/distributed\.py"
@@ -60,12 +60,12 @@ _WORKER_IDLES = re.compile(r"multiprocessing/queues\.py:get$")
 
 @lru_cache(maxsize=1 << 16)
 def _call(frame: StackFrame) -> str:
-    """Spell a frame as `file:function`. Only some profilers put the class before a method's name."""
+    """Format a frame as `file:function`, without the class name that only some profilers add."""
     return f"{frame.file}:{frame.function.rpartition('.')[2]}"
 
 
 def wait_of(stack: Stack) -> Wait | None:
-    """Return what the stack waits for, or None if it works or its frames do not tell."""
+    """Return what the stack waits for, or None if it is working or its frames show no wait."""
     calls = [_call(frame) for frame in stack if frame.file and not is_native(frame)]
     if any(map(_LOADER_WAIT.search, calls)):
         return Wait.LOADER
@@ -75,19 +75,19 @@ def wait_of(stack: Stack) -> Wait | None:
 
 
 def surely_waits(stack: Stack) -> bool:
-    """Tell whether the frames alone show a wait. It may spin on a core, as waits for a GPU do."""
+    """Return whether the frames alone prove a wait. The thread may still use a core, as GPU waits do."""
     return wait_of(stack) not in (None, Wait.BACKWARD)
 
 
 def in_worker(stack: Stack) -> Stack:
-    """Return a data-loader worker's frames, or none for another stack.
+    """Return the frames inside a data-loader worker's loop, or an empty stack for any other thread.
 
-    A forked worker still has its parent's frames outside its loop, though it will never return to them.
+    A forked worker still has its parent's frames outside that loop, though it will never return to them.
     """
     loop = next((row for row, frame in enumerate(stack) if _WORKER_LOOP.search(_call(frame))), -1)
     return stack[: loop + 1]
 
 
 def worker_idles(stack: Stack) -> bool:
-    """Tell whether a stack from `in_worker` waits to be asked for a batch."""
+    """Return whether a stack from `in_worker` is waiting for the next request for a batch."""
     return len(stack) > 1 and bool(_WORKER_IDLES.search(_call(stack[-2])))

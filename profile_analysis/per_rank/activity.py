@@ -30,7 +30,7 @@ class Copies:
 
 @dataclass(frozen=True)
 class Activity:
-    """On a GPU, compute and communication are kernels. With none, they are operators and gloo's calls."""
+    """On a GPU, compute and communication are kernels. Without a GPU, they are operators and gloo calls."""
 
     trace: Trace
 

@@ -1,4 +1,4 @@
-"""Why the GPU stood idle: each idle moment goes to the first cause below that the host shows then."""
+"""Why the GPU was idle. Each idle moment gets the first `IdleCause` that matches the host's activity."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -12,10 +12,10 @@ from profile_analysis.per_rank.activity import Activity
 from profile_analysis.per_rank.stacks import TraceStacks
 from profile_analysis.support.intervals import Intervals
 
-# Dispatching an operator takes 5 to 100 µs. One that runs for this long itself is computing on the CPU.
+# Dispatching an operator takes 5 to 100 µs. An operator with this much self time is computing on the CPU.
 _CPU_WORK_US = 1000
 _CPU_WORK_RATIO = 0.8
-# Python takes as long to get from one operator to the next. A longer pause is work of its own.
+# Python also needs 5 to 100 µs between two operators. A pause this long means that Python does other work.
 _PYTHON_WORK_US = 1000
 _LONGEST_GAPS = 10
 MEMORY_CALL = f"{ALLOCATOR_CALL}|^(cuda|hip)Free"
@@ -55,7 +55,7 @@ class Gap:
     start_us: float
     duration_us: float
     cause: IdleCause
-    # The host's operators and annotations in the middle of that cause, outermost first.
+    # The host's operators and annotations in the middle of the time with that cause, outermost first.
     calls: list[str]
     stack: Stack
 
@@ -69,7 +69,7 @@ def idle_causes(activity: Activity, idle: Intervals, waiting: Intervals) -> dict
     driving = np.isin(host.thread, np.append(np.unique(activity.launch_thread), trace.main_thread))
     runtime = driving & (trace.host_kind == Host.RUNTIME)
     operators = driving & (trace.host_kind == Host.OPERATOR)
-    # Only the event that ends a gap shows that the host was ahead; another may be waiting for its stream.
+    # Use only the event that ends a gap to see if the host was ahead. Others may wait for their stream.
     ending = np.append(gpu.launch, -1)[np.searchsorted(gpu.start, left.end)]
     launched = pick(host.end, ending, np.inf)
     between = ~host.cover(runtime | operators)

@@ -10,20 +10,20 @@ from profile_analysis.model.trace import Host, Trace, Work
 from profile_analysis.per_rank import roofline
 from rankwatch._internal.model.columns import Array
 
-# Matrix products, convolutions, attention and recurrent layers: the arithmetic that a GPU is bought for.
+# Matrix products, convolutions, attention and recurrent layers: the kernels that do the main arithmetic.
 # FBGEMM, despite its name, is mostly embedding lookups.
 DENSE = (
     r"(?i)(?<!fb)gemm|matmul|conv(?!ert)|scudnn|[dw]grad|fprop|winograd|cutlass|nvjet|^Cijk_|xmma"
     r"|flash|fmha|attn|attention|rnn_layer|RNN_blockPersist|::(add|badd)?b?mm$"
 )
-# These do a few operations for each element, whatever their shapes.
+# These kernels do only a few operations for each element, so memory limits them whatever their shapes.
 _STREAMING = re.compile(
     r"(?i)elementwise|reduce_kernel|softmax|norm|\bbn_|copy|transpose|n[chw]{3}to|index|gather|scatter|embedding"
     r"|pool|dropout|multi_tensor_apply|triton_(poi|red|per)"
 )
 # Starting a kernel takes about this long, so a shorter one is limited by neither arithmetic nor memory.
 _LATENCY_US = 5.0
-# The share of a kernel's time whose calls must agree on what limits it.
+# A kernel gets a bound only if calls with this share of its time agree on that bound.
 _AGREEMENT = 0.75
 _BOUNDS = (None, "compute", "memory")
 
@@ -33,24 +33,24 @@ class Kernel:
     name: str
     total_us: float
     count: int
-    # The one that launched most of its time.
+    # The operator that launched most of the kernel's time.
     operator: str | None
     # The profiler's estimate, weighted by time.
     occupancy_ratio: float | None
-    # `compute`, `memory`, `latency` or `network`, and what that rests on: `shapes`, `kind` or `duration`.
+    # The bound is `compute`, `memory`, `latency` or `network`. Its basis is `shapes`, `kind` or `duration`.
     bound: str | None
     bound_basis: str | None
-    # The data sheet's time over the measured time.
+    # The shortest time that the data sheet allows, divided by the measured time.
     efficiency_ratio: float | None
 
 
 @dataclass(frozen=True)
 class Operator:
     name: str
-    # On the host, outside the calls that it made.
+    # Time on the host, without the calls that the operator made.
     self_us: float
     count: int
-    # Of the kernels that it launched itself.
+    # Time of the kernels that the operator launched directly.
     gpu_us: float
 
 
@@ -94,7 +94,7 @@ def _by_shapes(trace: Trace, operator: Array) -> tuple[Array, Array]:
     """Return each GPU event's index into `_BOUNDS`, and the least time that it could take."""
     gpu, caller = trace.gpu, trace.gpu_operator
     bound, least_us = np.zeros(len(gpu), np.int64), np.full(len(gpu), np.nan)
-    # An operator's load belongs to its longest kernel; the others prepare or finish it.
+    # An operator's workload is assigned to its longest kernel. Its other kernels only prepare or finish.
     rows = np.flatnonzero((caller >= 0) & (gpu.work == Work.COMPUTE))
     rows = rows[np.lexsort((-gpu.duration[rows], caller[rows]))]
     rows = rows[np.diff(caller[rows], prepend=-1) != 0]

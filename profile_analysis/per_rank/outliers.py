@@ -8,18 +8,18 @@ import numpy as np
 from profile_analysis.per_rank.steps import TraceSteps
 from rankwatch._internal.model.columns import Array
 
-# With fewer, the median says nothing of what is typical.
+# With fewer steps, the median is not a reliable typical value.
 _MIN_STEPS = 4
 # Standard deviations above the median. Step times have a long tail, so three would flag healthy runs.
 _SIGMAS = 6
-# However steady the others are, a step must lose this share of a step's time to be worth a look.
+# However steady the other steps are, an outlier must exceed the median by this share of a step.
 _MIN_EXCESS_RATIO = 0.25
 # A loss or gradient norm must also rise by this share of its neighbours' level.
 _MIN_RISE_RATIO = 0.5
-# Steps on either side that give a falling loss its local level.
+# The local level of a falling loss is the median over this many steps on either side.
 _NEIGHBOURS = 4
 _DIFFERENCES = 5
-# A kernel or operator that adds less of the step than this does not explain it.
+# A kernel or operator that adds less than this share of the step does not explain an outlier.
 _MIN_DIFFERENCE_RATIO = 0.02
 _MAD_TO_SIGMA = 1.4826
 
@@ -35,13 +35,13 @@ class Difference:
 
 @dataclass(frozen=True)
 class Outlier:
-    # Of `slow`, `comm_spike`, `loss_spike`, `loss_not_finite`, `grad_norm_spike`, `grad_norm_not_finite`.
+    # Any of `slow`, `comm_spike`, `loss_spike`, `loss_not_finite`, `grad_norm_spike`, `grad_norm_not_finite`.
     reasons: list[str]
     differences: list[Difference]
 
 
 def _robust_std(values: Array) -> float:
-    """Return a standard deviation that outliers do not move."""
+    """Estimate the standard deviation from the median absolute deviation, which ignores outliers."""
     return _MAD_TO_SIGMA * float(np.median(np.abs(values - np.median(values))))
 
 
@@ -83,6 +83,6 @@ def _spikes(values: Array) -> Array:
     padded = np.pad(known, _NEIGHBOURS, "reflect")
     level = np.median(np.lib.stride_tricks.sliding_window_view(padded, 2 * _NEIGHBOURS + 1), axis=1)
     least = np.maximum(_SIGMAS * _robust_std(np.diff(known)) / math.sqrt(2), _MIN_RISE_RATIO * np.abs(level))
-    # A spike is a rise: the first steps of a steep descent are high too.
+    # A spike must also exceed earlier values, or the first steps of a steep descent would count.
     spikes[rows] = (known - level > least) & (known - np.minimum.accumulate(known) > least)
     return spikes

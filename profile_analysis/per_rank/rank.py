@@ -1,4 +1,4 @@
-"""All that one trace says of its rank. Each part is worked out when it is first asked for."""
+"""The analysis of one rank's trace. Most parts are computed on first use."""
 
 import math
 from collections.abc import Sequence
@@ -43,13 +43,13 @@ class RankProfile:
 
     @cached_property
     def window(self) -> Intervals:
-        """What findings are measured against: the steps and all GPU work, or else the whole trace."""
+        """The time that findings are relative to: the steps and all GPU work, or else the whole trace."""
         known = Intervals.of(self.steps.start, self.steps.end) | self.activity.gpu_busy
         return known.hull() if len(known) else self.trace.extent
 
     @cached_property
     def idle_causes(self) -> dict[IdleCause, Intervals]:
-        """Over the whole window, and so with the host's work before the first kernel."""
+        """The idle time by cause. It covers the whole window, including the time before the first kernel."""
         return idle_causes(self.activity, self.idle, self.waiting) if self.activity.on_gpu else {}
 
     @cached_property
@@ -58,7 +58,7 @@ class RankProfile:
 
     @cached_property
     def trains(self) -> bool:
-        """A server or an evaluation has no backward pass and no optimizer."""
+        """Whether the trace has a backward pass or an optimizer step. Serving and evaluation do not."""
         return bool(self.trace.named(r"^autograd::|^Optimizer\.step").any())
 
     @cached_property
@@ -94,7 +94,7 @@ class RankProfile:
 
     @cached_property
     def slow_steps(self) -> Intervals:
-        """These are a finding of their own, and say nothing of the others."""
+        """The time in slow steps. They have their own finding, so other findings leave them out."""
         rows = [row for row, outlier in self.outliers.items() if "slow" in outlier.reasons]
         return Intervals.of(self.steps.start[rows], self.steps.end[rows])
 
@@ -107,18 +107,18 @@ class RankProfile:
         return allocator_bursts(self.stacks)
 
     def during_trace(self, series: MetricSeries) -> tuple[Array, Array]:
-        """Return a series' times and values within the trace, led by the reading that held at its start."""
+        """Return a series' times and values within the trace, beginning with the last earlier reading."""
         if series.time_ns is None:
             return np.zeros(0), np.zeros(0)
         real, extent = np.isfinite(series.values), self.trace.extent
         times, values = self.trace.local_time(series.time_ns[real]), series.values[real]
         first, last = np.searchsorted(times, [extent.start[0], extent.end[0]], side="right")
-        # A series that ended before the trace began says nothing of it.
+        # Ignore a series that ended before the trace began.
         rows = slice(max(first - 1, 0), last if first < len(times) else 0)
         return np.maximum(times[rows], extent.start[0]), values[rows]
 
     def missing_data(self) -> list[str]:
-        """Say what the trace lacks, so that silence on it is not taken for health."""
+        """List what the trace lacks, so that a lack of findings is not read as health."""
         trace, missing = self.trace, []
         if not self.activity.on_gpu:
             missing.append("no GPU events, so compute and communication are those of the host")
@@ -149,7 +149,7 @@ class RankProfile:
         return series.rank is None or series.rank == (self.trace.rank or 0)
 
     def _with_time_zone(self, series: MetricSeries) -> MetricSeries:
-        """Move local times by the time zone that brings them nearest to the trace, if they miss it."""
+        """If local times miss the trace, shift them by the time zone that brings them nearest to it."""
         if series.time_ns is None or not series.zone_unknown:
             return series
         first, last = (int(series.time_ns[index]) - self.trace.origin_ns for index in (0, -1))

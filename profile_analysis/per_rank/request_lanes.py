@@ -9,19 +9,19 @@ from rankwatch._internal.spans.trees import SpanNode
 
 
 class LaneSpan(NamedTuple):
-    """A span on a trace's own clock."""
+    """A span with times on the profiler trace's clock."""
 
     trace_id: bytes
     node: SpanNode
     start_us: float
     end_us: float
     row: int
-    # The profiled process made it, so the kernels and stacks below it are its own.
+    # The span is from the profiled process, so the kernels and stacks drawn below it belong to it.
     local: bool
 
 
 def _rows(trace_id: bytes, ordered: Sequence[SpanNode], trace: Trace, pids: set[int]) -> list[LaneSpan]:
-    # Spans were moved onto their caller's clock, and the profile is on that of its own host.
+    # Spans were shifted to their caller's clock. Undo that, because the profile uses its own host's clock.
     zero_ns = trace.origin_ns + next((node.shift_ns for node in ordered if node.origin.pid in pids), 0)
     row_end_ns: dict[int, int] = {}
     placed = []
@@ -38,8 +38,8 @@ def _rows(trace_id: bytes, ordered: Sequence[SpanNode], trace: Trace, pids: set[
 def request_lanes(
     traces: Mapping[bytes, Sequence[SpanNode]], trace: Trace, max_lanes: int, max_spans: int
 ) -> tuple[list[list[LaneSpan]], bool]:
-    """Return lanes of requests that follow one another, slowest first, and whether some found no room."""
-    # A process's main thread has its PID. Where a request says so, only those that it served are its own.
+    """Pack requests into lanes, slowest first. Return the lanes, and whether any request did not fit."""
+    # A main thread's id equals its PID. If any span has the profiled PID, keep only that process's requests.
     threads = {int(track) for track in trace.tracks if track.isdecimal()} - {0}
     pids = {node.origin.pid for ordered in traces.values() for node in ordered} & threads
     start_us, end_us = trace.extent.start[0], trace.extent.end[0]

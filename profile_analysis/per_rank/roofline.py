@@ -1,4 +1,4 @@
-"""Whether arithmetic or memory limits an operator, from its shapes and the GPU's data sheet."""
+"""The roofline model: decides from shapes and the data sheet whether compute or memory limits an operator."""
 
 import math
 import re
@@ -16,7 +16,7 @@ class Peaks(NamedTuple):
     bandwidth: float
 
 
-# The first that matches holds. A family's figures are those of its SXM part, which its others come near.
+# The first match is used. A family has the figures of its SXM model, and its other models are close.
 _PEAKS = {
     "V100": Peaks(15.7, 15.7, 125, 0.9),
     "T4": Peaks(8.1, 8.1, 65, 0.32),
@@ -26,10 +26,10 @@ _PEAKS = {
     "H200": Peaks(67, 495, 989, 4.8),
     "MI300X": Peaks(163, 654, 1307, 5.3),
 }
-# Of the kernels that take float tensors, those that run on tensor cores. By default, products do not.
+# Kernels that run float tensors on tensor cores. By default, matrix products do not use them.
 TF32_KERNEL = r"tf32|tensorop|s1688|nvjet|^Cijk_\w+?_S_MX_"
 _RATED_TYPES = ("float", "c10::Half", "c10::BFloat16")
-# FLOP per byte at which arithmetic takes over from memory, for GPUs that are not listed.
+# For unlisted GPUs: the range of the ridge point, the FLOP per byte above which compute is the limit.
 _LOWEST_RIDGE, _HIGHEST_RIDGE = 10, 600
 # For each operator, which arguments are its two factors.
 _PRODUCTS = {"mm": (0, 1), "bmm": (0, 1), "addmm": (1, 2), "baddbmm": (1, 2), "_addmm_activation": (1, 2)}
@@ -37,7 +37,7 @@ _CONVOLUTIONS = {"cudnn_convolution": (0, 1), "miopen_convolution": (0, 1), "con
 
 
 class Workload(NamedTuple):
-    """One call's arithmetic and traffic. Where shapes leave them open, there is one for each extreme."""
+    """One call's arithmetic and memory traffic. If the shapes allow a range, each extreme has one."""
 
     flop: float
     size_bytes: float
@@ -53,7 +53,7 @@ def peaks_of(gpu_name: str) -> Peaks | None:
 
 
 def workloads(operator: str, inputs: OperatorInputs, tf32: bool) -> list[Workload]:
-    """Return the possible loads of a matrix product or a convolution, and none for anything else."""
+    """Return the possible workloads of a matrix product or a convolution. Other operators have none."""
     name = operator.removeprefix("aten::")
     factors = _PRODUCTS.get(name) or _CONVOLUTIONS.get(name)
     if not factors or min(len(inputs.shapes), len(inputs.types)) <= factors[1]:
@@ -74,7 +74,7 @@ def workloads(operator: str, inputs: OperatorInputs, tf32: bool) -> list[Workloa
 
 
 def bound(possible: list[Workload], peaks: Peaks | None) -> str | None:
-    """Return `compute` or `memory` if every possible load agrees."""
+    """Return `compute` or `memory` if all possible workloads agree, and otherwise None."""
     verdicts: set[str | None] = set()
     for load in possible:
         ridges = [load.flop_rate(peaks) / peaks.bandwidth] if peaks else [_LOWEST_RIDGE, _HIGHEST_RIDGE]
@@ -83,7 +83,7 @@ def bound(possible: list[Workload], peaks: Peaks | None) -> str | None:
 
 
 def least_us(possible: list[Workload], peaks: Peaks | None) -> float:
-    """Return the time that the data sheet allows for the call; NaN unless its load is known exactly."""
+    """Return the shortest time that the data sheet allows, or NaN unless the workload is known exactly."""
     if peaks is None or len(possible) != 1:
         return math.nan
     (load,) = possible

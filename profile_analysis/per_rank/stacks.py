@@ -1,8 +1,7 @@
-"""The stack of any thread at any moment of a trace.
+"""Finds the stack of any thread at any moment of a trace.
 
-Python's calls give it where they were recorded (`with_stack=True`). Traces of 2021 and 2022 keep it as text
-on each operator instead, and a capture has samples beside its trace. With none of these, the nesting of
-operators stands in.
+Stacks come from recorded Python calls (`with_stack=True`), from the text that traces of 2021 and 2022 keep on
+each operator, or from a capture's samples. Without any of these, the nesting of operators is used.
 """
 
 import re
@@ -31,7 +30,7 @@ _BLOCKING_BUILT_IN = (
 
 
 class CallTree:
-    """Every distinct stack is a node. A node's number is above its parent's."""
+    """A tree with one node for each distinct stack. A node's number is higher than its parent's."""
 
     def __init__(self) -> None:
         self.parent = [-1]
@@ -59,7 +58,7 @@ class CallTree:
 
 
 class ThreadStacks(NamedTuple):
-    """The calls that best tell one thread's stacks. Its rows among them have these nodes."""
+    """The best source of one thread's stacks: its `rows` in `calls`, and the tree node of each row."""
 
     name: str
     calls: Calls
@@ -74,12 +73,12 @@ class TraceStacks:
         self.tree = CallTree()
         self._frame = cache(lambda name: parse_frame(_VARYING.sub("", trace.names[name])))
         self._sampled = cache(self._from_spans)
-        # By the number of the trace's track. Threads that it lacks, such as workers', get further numbers.
+        # Keyed by track number. Threads that are not in the trace, such as workers, get new numbers.
         self.spans = {} if len(trace.python) else _by_track(trace, samples)
 
     @cached_property
     def traces_python(self) -> bool:
-        """Python's calls were traced, which slows them."""
+        """Whether Python calls were traced, which slows them down."""
         in_trace = len(self.trace.python) > 0 or any(self.trace.call_stacks)
         return in_trace or any(spans.is_exact.any() for spans in self.spans.values())
 
@@ -90,7 +89,7 @@ class TraceStacks:
     def nodes_at(self, thread: Array | int, times: Array, *, exact: bool = False) -> Array:
         """Return the node of `tree` for each time. It is `ROOT` where nothing was running.
 
-        A sample may be of some milliseconds earlier. For an event that is briefer, ask for `exact` stacks.
+        A sample can be some milliseconds old. For shorter events, pass `exact` to ignore samples.
         """
         threads = np.broadcast_to(thread, times.shape)
         nodes = pick(self._python_nodes, self.trace.python.at(threads, times), ROOT)
@@ -104,17 +103,17 @@ class TraceStacks:
         return nodes
 
     def stacks_at(self, thread: Array, times: Array, *, exact: bool) -> tuple[Array, list[Stack]]:
-        """Return for each time an index into the list of stacks, whose first is the empty one."""
+        """Return an index for each time, and the list of stacks. The first stack is the empty one."""
         nodes, inverse = np.unique(self.nodes_at(thread, times, exact=exact), return_inverse=True)
         numbers: dict[Stack, int] = {(): 0}
         found = [numbers.setdefault(self.tree.stack(node), len(numbers)) for node in nodes.tolist()]
         return np.array(found, np.int64)[inverse], list(numbers)
 
     def stack_during(self, thread: int, times: Intervals) -> Stack:
-        """Return the stack that stands for these times.
+        """Return the stack that best represents these times.
 
-        One sample may just miss them, so of samples it is the line that has most of them. Otherwise it is
-        the stack in the middle of the longest.
+        With samples, use the line that has the most time, because a single sample may just miss the interval.
+        Otherwise use the stack in the middle of the longest interval.
         """
         if by_stack := self.time_by_stack([thread], times):
             return heaviest(by_stack)[0]
@@ -170,7 +169,7 @@ class TraceStacks:
         return self._nodes(self.trace.host, np.array(bases, np.int64)[self.trace.host_call_stack])
 
     def _nodes(self, calls: Calls, base: Array) -> Array:
-        """A call hangs from its caller's node, or from its own recorded stack where that is another."""
+        """Return each call's node. Its parent is the caller's node, or its recorded stack if that differs."""
         nodes = np.zeros(len(calls), np.int64)
         width = len(self.trace.names)
         for rows in group_rows(np.arange(len(calls)), calls.depth):

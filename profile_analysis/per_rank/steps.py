@@ -1,4 +1,4 @@
-"""A trace split into steps, with what each step spent and on what."""
+"""Splits a trace into steps, and sums each step's time by kernel and by operator."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,7 +16,7 @@ from rankwatch._internal.model.columns import Array
 OUTSIDE_OPERATORS = "(outside operators)"
 # A table of costs keeps the costliest names that fit in this many cells: 32 MB.
 _MAX_CELLS = 4_000_000
-# A last step with under this share of the usual operators is what came after the loop.
+# A last step with under this share of the usual operators is dropped: it is the code after the loop.
 _STUB_RATIO = 0.25
 
 
@@ -30,7 +30,7 @@ class Costs:
 
 @dataclass(frozen=True)
 class TraceSteps:
-    """In order. GPU work belongs to the step in which the host launched it."""
+    """The steps of a trace, in order. GPU work belongs to the step in which the host launched it."""
 
     activity: Activity
     # `markers`, `optimizer` or `pattern`; None with no steps.
@@ -62,7 +62,7 @@ class TraceSteps:
     def _covered(self, chosen: Array) -> Array:
         trace, events = self.activity.trace, self.activity.events
         step = self.of((trace.gpu_launch_time if self.activity.on_gpu else trace.host.start)[chosen])
-        # Each step's events are moved to a stretch of time of their own, so that one union serves all.
+        # Shift each step's events to a separate range of time, so that one union covers all steps.
         stretch = float(trace.extent.end[0]) + 1
         union = Intervals.of(events.start[chosen] + step * stretch, events.end[chosen] + step * stretch)
         edges = np.arange(len(self) + 1) * stretch
@@ -75,7 +75,7 @@ class TraceSteps:
 
     @cached_property
     def host_costs(self) -> Costs:
-        """Each call's own time. What a step spends in no call at all goes to `OUTSIDE_OPERATORS`."""
+        """Each call's self time. Time that a step spends outside all calls goes to `OUTSIDE_OPERATORS`."""
         trace, host = self.activity.trace, self.activity.trace.host
         name = np.where(trace.host_named(STEP_MARKER), len(trace.names), host.name)
         return self._costs([*trace.names, OUTSIDE_OPERATORS], name, host.start, host.self_time)
@@ -114,7 +114,7 @@ def split_steps(activity: Activity) -> TraceSteps:
     main = host.thread == trace.main_thread
     markers = np.flatnonzero(main & trace.host_named(STEP_MARKER))
     if len(markers):
-        # The last call of `step()` opens a step that holds next to nothing when the loop then ends.
+        # If the loop ends after a call of `step()`, that call leaves an almost empty last step.
         work = np.append(host.start[trace.host_kind == Host.OPERATOR], trace.gpu_launch_time)
         work_step = np.searchsorted(host.start[markers], work, side="right")
         done = np.bincount(work_step, minlength=len(markers) + 1)
@@ -124,7 +124,7 @@ def split_steps(activity: Activity) -> TraceSteps:
         return TraceSteps(activity, "markers", np.array(numbers), host.start[markers], host.end[markers])
     source, edges = "pattern", _pattern_edges(trace, main)
     updates = _optimizer_edges(trace, main)
-    # The optimizer knows better when the pattern is another loop, such as one over micro-batches.
+    # Use the optimizer's steps if the pattern found another loop, such as one over micro-batches.
     if len(updates) > 1 and not len(updates) <= len(edges) <= len(updates) + 2:
         source, edges = "optimizer", updates
     return TraceSteps(
@@ -148,7 +148,7 @@ def _pattern_edges(trace: Trace, main: Array) -> Array:
     edges = find_repeats(names)
     if not len(edges):
         return np.zeros(0)
-    # Nothing marks the end of the last turn. It is given the pause that follows the others.
+    # Nothing marks the end of the last iteration, so assume the usual pause after it.
     pause = np.median(start[edges[1:-1]] - end[edges[1:-1] - 1])
     return np.append(start[edges[:-1]], max(end[edges[-1] - 1] + pause, start[edges[-1] - 1]))
 

@@ -1,4 +1,4 @@
-"""Memory as a trace shows it: `[memory]` events with the stacks of their moments, and `cudaMalloc` calls."""
+"""Memory pools from a trace's `[memory]` events, and bursts from its `cudaMalloc` calls."""
 
 import numpy as np
 
@@ -40,7 +40,7 @@ def _pool(stacks: TraceStacks, steps: TraceSteps, device: int) -> Pool:
     stack, listed = stacks.stacks_at(events.thread[known], events.time[known], exact=True)
     blocks = pair_blocks(events.time[known], events.address[known], events.size_bytes[known], stack)
     allocated = events.allocated_bytes[rows]
-    # The host's total also holds whatever earlier profiles saw allocated and did not see freed.
+    # The host's recorded total also includes blocks that earlier profiles saw allocated but not freed.
     if device < 0 or not np.isfinite(allocated).all():
         allocated = np.cumsum(change) - min(np.cumsum(change).min(), 0)
     reserved = events.reserved_bytes[rows]

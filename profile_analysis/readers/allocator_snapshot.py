@@ -22,7 +22,7 @@ _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**50)]
 # A block stops counting as allocated when its free is requested. Early versions only record `free`.
 _BLOCK_SIGNS = {"alloc": 1, "free_requested": -1, "free": -1}
 _SEGMENT_SIGNS = {"segment_alloc": 1, "segment_map": 1, "segment_free": -1, "segment_unmap": -1}
-# The native frames that tell apart the allocations of a backward pass, which has no Python frames.
+# A backward pass has no Python frames, so these native frames identify its allocations.
 _AUTOGRAD_NODE = re.compile(r"autograd::(generated::|AccumulateGrad|PyNode)")
 _UNWINDER = re.compile(r"torch::unwind|CapturedTraceback|gather_with_cpp|CachingAllocator")
 
@@ -58,11 +58,11 @@ class _Snapshot(msgspec.Struct):
 
 
 class _Stacks:
-    """Numbers stacks. Number 0 is the empty one."""
+    """Gives each distinct stack a number. Number 0 is the empty stack."""
 
     def __init__(self) -> None:
         self.numbers: dict[Stack, int] = {(): 0}
-        # PyTorch shares one dict among all uses of a frame, so identity finds most stacks again.
+        # PyTorch shares one dict among all uses of a frame, so most stacks can be looked up by object ids.
         self._seen: dict[tuple[int, ...], int] = {}
 
     def number(self, frames: Any) -> int:

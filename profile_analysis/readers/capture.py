@@ -1,4 +1,4 @@
-"""What only a capture's folder holds: its manifest, and each rank's table of collectives."""
+"""Readers for a capture's manifest and for each rank's table of collectives."""
 
 from collections import defaultdict
 

@@ -61,7 +61,7 @@ def _read_pauses(document: object, source: ProfileSource) -> list[Pause]:
 
 
 def _read_samples(document: object, source: ProfileSource) -> list[object]:
-    """Return each thread's spans, and their sums unless they are traced calls."""
+    """Return each thread's `StackSpans`, and `Samples` with the totals of the sampled threads."""
     path = source.path
     parsed = parse_versioned(document, _Document, FORMAT_VERSION, path, "samples")
     frames = list(map(StackFrame._make, parsed.frames))

@@ -1,7 +1,7 @@
-"""The events of a Chrome trace, a few megabytes at a time, so that no file is too large to read.
+"""Streams the events of a Chrome trace a few megabytes at a time, so that large files fit in memory.
 
-Pieces are cut where one event seems to end and the next to begin. A piece that decodes proves that the cut
-was right, since it starts at a true boundary and its brackets balance.
+The text is cut where one event seems to end and the next to begin. If the piece decodes, the cut was right:
+the piece starts at a true boundary, and its brackets balance.
 """
 
 import codecs
@@ -19,16 +19,16 @@ _E = TypeVar("_E")
 # Called with the number of bytes of the file on disk that have been read so far.
 BytesCallback = Callable[[int], None]
 
-# The most for one event, and for the metadata around the events. Real ones are a few kilobytes.
+# The size limit for one event, and for the metadata around the events. Real ones are a few kilobytes.
 _MAX_ITEM_BYTES = 16 << 20
 # Columns take about a third of the size of the JSON.
 _MAX_TRACE_BYTES = 32 << 30
-# Cuts to try in one piece. All but the first are needed only when arguments hold lists of objects.
+# How many cuts to try in one piece. The first one works unless an event's arguments hold lists of objects.
 _MAX_CUTS = 8
 
 _OPENING = re.compile(rb'\A\s*\[|"traceEvents"\s*:\s*\[')
 _BOUNDARY = re.compile(rb"\}\s*,\s*(?=\{)")
-# Kineto prints a rate over a duration of zero as C does.
+# Kineto writes a rate over a zero duration as a bare `inf` or `nan`, which is not valid JSON.
 _NOT_A_NUMBER = re.compile(rb'(?<=":)\s*-?(?:inf|nan|Infinity|NaN)(?=\s*[,}])')
 _CONTROL = bytes.maketrans(bytes(range(32)), b" " * 32)
 _BAD_ESCAPE = re.compile(rb'(\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})|\\')
@@ -113,6 +113,6 @@ class EventStream(Generic[_E]):
             except msgspec.ValidationError:
                 raise
             except msgspec.DecodeError:
-                # Step back by growing strides, to get out of whatever holds the false boundaries.
+                # The cut was inside an event. Step back further each time, to get out of that event.
                 end = max(end - 4**attempt * 16, 0)
         return None

@@ -1,4 +1,4 @@
-"""The snapshots of memory that a capture or `rankwatch run --memory-history` writes."""
+"""Reads the heap snapshots that a capture or `rankwatch run --memory-history` writes."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -16,9 +16,9 @@ from rankwatch.errors import FormatError
 
 FORMAT = "rankwatch.memory"
 FORMAT_VERSION = 1
-# The key of a snapshot that holds its GPUs' ledgers.
+# The key under which an allocator snapshot holds the heap snapshots of its GPUs.
 SNAPSHOT_KEY = "rankwatch"
-# Tracing takes up to half of this itself.
+# Warn of untraced growth only above this. The tracing itself uses up to half as much.
 _MIN_UNTRACED_BYTES = 64 << 20
 
 _Size = Annotated[int, msgspec.Meta(ge=0, lt=2**48)]
@@ -44,12 +44,13 @@ class _Document(msgspec.Struct):
     device: str
     # The limits are well above what a probe writes, and keep the table within 100 MB.
     stacks: Annotated[list[_Stack], msgspec.Meta(max_length=20_000)]
+    # The heap snapshots. The key is part of the stored format.
     censuses: Annotated[list[_Snapshot], msgspec.Meta(max_length=256)]
     out_of_memory: _Failure | None = None
 
 
 def _untraced_growth(pool: Pool) -> list[str]:
-    """Silence on memory that no stack accounts for must not pass for health."""
+    """Warn if most of the growth has no stack, so that a lack of findings is not read as health."""
     grown = int(pool.heap.reserved_bytes[-1] - pool.heap.reserved_bytes[0]) if pool.heap else 0
     traced = sum(holding.size_bytes for holding in pool.growth)
     if grown - traced < max(_MIN_UNTRACED_BYTES, grown / 2):
@@ -90,7 +91,7 @@ READER = own_json_reader("a memory history", FORMAT, _read)
 
 
 def with_heap_snapshots(pools: list[Pool], snapshot: object, path: Path) -> list[Pool]:
-    """Give each GPU of a snapshot its ledger, which reaches further back than the allocator's events."""
+    """Add each GPU's heap snapshots to its pool. They reach further back than the allocator's events."""
     documents = snapshot.get(SNAPSHOT_KEY) if isinstance(snapshot, dict) else None
     parsed = [_parse(each, path) for each in documents] if isinstance(documents, list) else []
     heaps = {each.device: _heap_snapshots(each, path) for each in parsed if each.censuses}
@@ -140,7 +141,7 @@ def _heap_snapshots(document: _Document, path: Path) -> HeapSnapshots:
 
 
 def _as_blocks(heap: HeapSnapshots, time: np.ndarray) -> Blocks:
-    """Each rise of a stack becomes a block, and each fall ends the newest ones."""
+    """Make blocks for the memory chart: each rise of a stack starts one, and each fall ends the newest."""
     rows: list[tuple[float, float, int, int]] = []
     changes = np.diff(heap.size_bytes, axis=0, prepend=0)
     for column in range(len(heap.stacks)):

@@ -1,4 +1,4 @@
-"""Reading whatever users hand in. Each file is told by its content, and one bad file spoils no other."""
+"""Reads all input files. A file's content decides its reader, and a bad file does not stop the others."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
@@ -31,7 +31,7 @@ from rankwatch._internal.formatting import counted
 from rankwatch._internal.io.files import InputFile, list_files, read_start
 from rankwatch.errors import FormatError, RankwatchError
 
-# Called with the file being read, the bytes read of all files, and their total.
+# Called on the reading thread with the current file, the bytes read so far, and the bytes of all files.
 ProgressCallback = Callable[[Path, int, int], None]
 
 # Enough to get past the device properties of 16 GPUs, or one very deep stack.
@@ -58,19 +58,19 @@ _Item = TypeVar("_Item")
 
 
 class Inputs:
-    """All that the readers found."""
+    """Everything that the readers returned."""
 
     def __init__(self, found: list[object], warnings: list[str], refusals: list[str]) -> None:
         self._found = found
         self.warnings = warnings
-        # Why each file that should have been read was not.
+        # The error of each file that could not be read.
         self.refusals = refusals
         self.samples = _without_copies(py_spy.pair_with_gil(self.of(Samples)))
-        # Of a capture's ranks, the one that grows most comes first.
+        # Among a capture's ranks, the pool that grew most comes first.
         self.pools = sorted(
             self.of(Pool), key=lambda pool: -pool.growth[0].size_bytes if pool.heap and pool.growth else 0
         )
-        # By the folder of their process.
+        # Keyed by the folder of the process.
         self._spans: dict[Path, list[StackSpans]] = {}
         for spans in self.of(StackSpans):
             self._spans.setdefault(spans.path.absolute().parent, []).append(spans)
@@ -84,7 +84,7 @@ class Inputs:
             pause._replace(pid=next((s.pid for s in self.spans_beside(pause.path) if not s.is_worker), 0))
             for pause in self.of(Pause)
         ]
-        # Captures that traced Python's calls into the trace listed no pauses, and made a long one at its end.
+        # Older captures traced Python calls into the trace. They paused long at its end, and listed no pause.
         for trace in self.of(Trace):
             if len(trace.python) and is_in_process_folder(trace.path):
                 end_ns = int(trace.unix_ns(trace.extent.end)[0])
@@ -132,15 +132,15 @@ def read_inputs(paths: Iterable[Path], on_progress: ProgressCallback | None = No
 
 
 def _is_enough_alone(item: object) -> bool:
-    """Tell what can be analysed by itself from what only adds to a profile."""
+    """Return whether the item can be analysed by itself, and does not only add to a profile."""
     if isinstance(item, MetricSeries):
         return bool(item.path and is_in_process_folder(item.path))
-    # `Inputs.samples` is asked instead, since it leaves out the empty recordings.
+    # The caller checks `Inputs.samples` instead, because that list leaves out empty recordings.
     return not isinstance(item, Samples | StackSpans | Pause | Traffic)
 
 
 def _without_copies(recordings: list[Samples]) -> list[Samples]:
-    """Keep one of the two forms of a capture's samples, with the GIL's share that was joined to the other."""
+    """A capture stores its samples twice. Keep the JSON form, with the GIL times of the collapsed form."""
     full = (each.path for each in recordings if each.path.name == capture_samples.FILE)
     copies = {path.with_name(capture_samples.COLLAPSED_COPY): path for path in full}
     held = {copies[each.path]: each.gil_seconds for each in recordings if each.path in copies}

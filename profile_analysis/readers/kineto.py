@@ -31,7 +31,7 @@ from rankwatch._internal.io.text import open_text
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.errors import FormatError
 
-# What `--perfetto` writes first. Read back, it would count every rank twice.
+# The first key of a trace that `--perfetto` wrote. Such a trace is refused: it would count every rank twice.
 MERGED_KEY = "rankwatchMergedVersion"
 
 _MARKER = re.compile(
@@ -62,7 +62,7 @@ class _Args(msgspec.Struct, gc=False):
     device_id: int = msgspec.field(default=-1, name="Device Id")
     allocated_bytes: float = msgspec.field(default=math.nan, name="Total Allocated")
     reserved_bytes: float = msgspec.field(default=math.nan, name="Total Reserved")
-    # Of counter events.
+    # Only counter events have these.
     value: Any = None
     loss: Any = None
     grad_norm: Any = None
@@ -79,7 +79,7 @@ class _Event(msgspec.Struct, gc=False):
     args: _Args = msgspec.field(default_factory=_Args)
 
 
-# Each category's table, and its kind there. Synchronisations and annotations on GPU tracks are not work.
+# Maps a category to its table and its kind. Synchronisations and annotations on GPU tracks are left out.
 _CATEGORIES: dict[str, tuple[str, int]] = {
     category: (table, kind)
     for table, kind, categories in (
@@ -98,7 +98,7 @@ _ANNOTATION_NAME = ("ProfilerStep#", "enumerate(", "Optimizer.", "nccl:", "gloo:
 
 
 class _Index(defaultdict[Any, int]):
-    """Numbers its keys in order of first use."""
+    """Gives each key a number, in order of first use."""
 
     def __init__(self) -> None:
         super().__init__(count().__next__)
@@ -228,7 +228,7 @@ READER = Reader("a PyTorch profiler trace", lambda file: Match.FAMILY.when(_MARK
 
 
 def _rebase(tables: dict[str, Columns], path: Path, warnings: list[str]) -> int:
-    """Drop events with broken times, and count the others from the first, whose time is returned."""
+    """Drop events with broken times, make all times relative to the first event, and return its time."""
     starts = np.concatenate([table["start"] for table in tables.values()])
     starts = starts[np.abs(starts) < _MAX_TIME_US]
     if not len(starts):

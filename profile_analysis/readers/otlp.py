@@ -1,4 +1,4 @@
-"""Requests from files of OTLP JSON: one export, or one a line as the OpenTelemetry Collector saves them."""
+"""Reads requests from OTLP JSON: one export, or one export per line as the OpenTelemetry Collector saves."""
 
 import json
 import re
@@ -34,12 +34,12 @@ _SLOWEST = 20
 class RequestFile:
     path: Path
     groups: list[SpanGroup]
-    # Its requests were made during a capture, but nothing says that the captured processes served them.
+    # The requests were made during a capture, but it is not known whether the captured processes served them.
     unplaced: bool
 
 
 class Pause(NamedTuple):
-    """A time for which a capture itself held a process up."""
+    """A period in which the capture itself paused a process."""
 
     path: Path
     start_ns: int
@@ -48,7 +48,7 @@ class Pause(NamedTuple):
     pid: int = 0
 
     def delayed(self, node: SpanNode) -> bool:
-        # What piled up meanwhile takes about as long again to clear, in a server that is half busy.
+        # A server that is half busy needs about as long as the pause again to clear its backlog.
         during = node.start_ns < 2 * self.end_ns - self.start_ns and node.end_ns > self.start_ns
         elsewhere = self.pid and node.origin.pid not in (0, self.pid)
         return during and (not elsewhere or node.role in (Role.QUEUE, Role.MODEL))
@@ -88,7 +88,7 @@ READER = Reader("OTLP spans in JSON", lambda source: Match.MARKER.when(_MARKER.m
 
 
 class Requests:
-    """The traces of some files together, since each process may have a file of its own."""
+    """The request traces of all files together, since each process may write its own file."""
 
     def __init__(self, files: Sequence[RequestFile], pauses: Sequence[Pause]) -> None:
         self.paths = [file.path for file in files]
@@ -97,7 +97,7 @@ class Requests:
         for group in (group for file in files for group in file.groups):
             spans.setdefault(group.trace_id, {}).update({(n.id, n.start_ns): n for n in nodes_of(group)})
         self.traces = {trace_id: arrange(list(nodes.values())) for trace_id, nodes in spans.items()}
-        # Only these count in figures and findings. The timeline draws all.
+        # The traces that no pause delayed. Only these count in figures and findings; the timeline draws all.
         self.undisturbed = {
             trace_id: ordered
             for trace_id, ordered in self.traces.items()
@@ -113,7 +113,7 @@ class Requests:
         return [warning] * bool(left_out)
 
     def services(self, gpu: GpuUse | None) -> list[ServiceProfile]:
-        """Return each service, the one that most requests come in by first. That one gets the GPU's use."""
+        """Return the services, sorted by how many requests enter there. Only the first is given `gpu`."""
         tallies: dict[tuple[str, int], Tally] = {}
 
         def tally_of(node: SpanNode) -> Tally:
@@ -141,7 +141,7 @@ class Requests:
         return Counter(node.service for node in nodes if node.is_request and not node.depth)
 
     def outermost(self) -> list[tuple[SpanNode, list[SpanNode]]]:
-        """Return the requests to the service that most come in by, each with the spans that served it."""
+        """Return the requests to the main entry service, each with the spans that served it."""
         service = max(sorted(self._entry_counts), key=self._entry_counts.__getitem__, default=None)
         served: dict[SpanNode, list[SpanNode]] = {}
         for node in chain.from_iterable(self.undisturbed.values()):

@@ -1,6 +1,6 @@
-"""All that py-spy writes: collapsed stacks, speedscope, Chrome trace, SVG, and dumps as text or JSON.
+"""Reads every py-spy format: collapsed stacks, speedscope, Chrome trace, SVG, and text or JSON dumps.
 
-No recording says whether it was made with `--gil`, so the word `gil` in its name does.
+No format records whether `--gil` was used, so the word `gil` in the file's name marks such a recording.
 """
 
 import html
@@ -38,7 +38,7 @@ _Parser = Callable[[str], Iterable[_Row]]
 def _collapsed(text: str) -> Iterator[_Row]:
     for number, line in enumerate(text.splitlines(), 1):
         if (line := line.strip()) and not line.startswith("#"):
-            # Samples with no Python frame are a count alone.
+            # For samples with no Python frame, the line has only a count.
             if not (found := _COLLAPSED_LINE.fullmatch(line if " " in line else f" {line}")):
                 raise ValueError(f"line {number} is not a stack followed by a count")
             frames = [frame for part in found[1].split(";") if (frame := part.strip())]
@@ -110,7 +110,7 @@ def _svg(text: str) -> Iterator[_Row]:
         raise ValueError("it does not end with </svg>")
     boxes = [(int(x), int(w), float(y), html.unescape(name)) for name, y, x, w in _SVG_BOX.findall(text)]
     root_y = next((y for _, _, y, name in boxes if name == "all"), 0.0)
-    # Each open box: its name, where it ends, and its samples outside the boxes on top of it.
+    # For each box on the current path: its name, its end, and its samples outside its children.
     names: list[str] = []
     ends: list[int] = []
     own: list[int] = []
@@ -240,13 +240,13 @@ def _sampled(frames: list[str]) -> tuple[SampledStack, str]:
             break
         first += 1
     stack = tuple(frames[first : first + MAX_DEPTH]) or ("(no Python frame)",)
-    # Without `--threads`, only their stacks tell the other threads from the main one.
+    # Without `--threads`, only the stack shows whether this is the main thread.
     thread = thread or ("other threads" if is_helper_thread(stack) else "")
     return SampledStack(process, thread, stack), parent
 
 
 def pair_with_gil(recordings: list[Samples]) -> list[Samples]:
-    """Join each recording of the GIL alone to the full one of the same name: `cpu.gil.txt` to `cpu.txt`."""
+    """Merge each GIL-only recording into the full one with the same name: `cpu.gil.txt` into `cpu.txt`."""
 
     def key(samples: Samples) -> tuple[Path, str]:
         return samples.path.parent, re.sub(r"[\W_]", "", _GIL_WORD.sub("", samples.path.name))

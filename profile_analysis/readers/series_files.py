@@ -1,4 +1,4 @@
-"""Series that lie beside a trace: rankwatch's own series file, `nvidia-smi` CSV, and a CSV of losses."""
+"""Readers of series: rankwatch's own series file, `nvidia-smi` CSV, and a CSV of losses."""
 
 from dataclasses import replace
 from functools import partial
@@ -38,7 +38,7 @@ _NO_VALUE = float(np.finfo(float).min)
 
 class _Entry(msgspec.Struct):
     name: str
-    # Text for `nan` and `inf`, which JSON lacks.
+    # `nan` and `inf` are written as strings, because JSON has no such numbers.
     values: list[float | Literal["nan", "inf", "-inf"] | None]
     label: str = ""
     time_ns: list[Unsigned] | None = None
@@ -85,13 +85,13 @@ def _scalars(header: Header) -> dict[str, str]:
 
 
 def _step_column(header: Header) -> str:
-    """Return the column of steps in a table of scalars, and nothing for any other table."""
+    """Return the name of the step column if this is a table of scalars, and otherwise an empty string."""
     return next((name for name in _STEP_COLUMNS if name in header.names and _scalars(header)), "")
 
 
 def _read_step_table(table: Table, source: ProfileSource) -> list[MetricSeries]:
     step, scalars = _step_column(table.header), _scalars(table.header)
-    # No loss is in the thousands, so `2.345` has decimals whatever the separator.
+    # A loss is never in the thousands, so the dot in `2.345` is a decimal point in any locale.
     table.numbers = numbers = Numbers(usual_mark=".")
     columns = {name: Column(partial(_scalar, numbers), np.float64) for name in scalars}
     rows = table.read({step: Column(partial(numbers.whole, limit=2**62, empty=-1)), **columns}, ragged=True)

@@ -1,4 +1,4 @@
-"""What a reader for `analyze` and `diff` is given, and the rules that rankwatch's own JSON files share."""
+"""The input of every reader, and the helpers that the readers of rankwatch's own JSON files share."""
 
 import json
 import re
@@ -39,7 +39,7 @@ class ProfileSource(Source):
 
     def json(self) -> Any:
         try:
-            # Unlike msgspec, this takes the bare NaN that Python's `json.dump` writes for a loss.
+            # Unlike msgspec, `json` accepts the bare NaN that Python's `json.dump` writes for a loss.
             return json.loads(self.text())
         except (ValueError, RecursionError) as error:
             message = f"{self.path} is cut off or is not valid JSON ({error}): write it again"
@@ -49,7 +49,7 @@ class ProfileSource(Source):
 def own_json_reader(
     name: str, format_name: str, parse: Callable[[dict[str, Any], ProfileSource], Iterable[object]]
 ) -> Reader[ProfileSource, Iterable[object]]:
-    """Define the reader of a JSON object whose `format` is this one."""
+    """Define the reader of a JSON object whose `format` key is `format_name`."""
     marker = rf'"format"\s*:\s*"{re.escape(format_name)}"'
 
     def match(source: ProfileSource) -> Match:

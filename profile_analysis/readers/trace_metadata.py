@@ -1,4 +1,4 @@
-"""What a trace says beside its events: the rank, the devices, and scalars that the job recorded."""
+"""A trace's metadata: the rank, the devices, and scalars that the job recorded."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,7 +38,7 @@ class Metadata:
 
 
 def _optional(value: object, kind: Any) -> Any:
-    """Metadata is written by many versions and by users, so a key of another shape counts as absent."""
+    """Convert the value, or return None if it has another shape. Many versions and users write metadata."""
     try:
         return msgspec.convert(value, kind, strict=False)
     except msgspec.ValidationError:

@@ -1,4 +1,4 @@
-"""A file's content in chunks, stopping early at a gzip bomb or at a limit of size."""
+"""Reads a file in chunks, and stops early at a gzip bomb or at a size limit."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,9 +9,9 @@ from rankwatch.errors import FormatError
 
 # Small enough for the objects decoded from one to stay in the processor's cache.
 _CHUNK_BYTES = 1 << 20
-# Real profiles pack 10 to 40 times, the most repetitive about 100. A bomb is near gzip's limit of 1,030.
+# Real profiles compress 10 to 40 times, at most about 100. A bomb is near gzip's limit of 1,030.
 _MAX_PACKING_RATIO = 200
-# This much is harmless however well it packs.
+# Up to this size, any compression ratio is harmless.
 _HARMLESS_BYTES = 4 << 20
 
 

@@ -12,7 +12,7 @@ from rankwatch._internal.model.columns import Array
 
 # A screen is 2,000 pixels wide, and this leaves room to zoom in.
 _MAX_NODES = 6000
-# The loop, autograd, and one helper such as the thread that pins memory.
+# Enough for the training loop, autograd, and one helper such as the thread that pins memory.
 _MAX_THREADS = 3
 
 
@@ -60,7 +60,7 @@ def _shown_threads(profile: RankProfile) -> list[int]:
 def trace_flames(
     profile: RankProfile, budget: int, strings: Strings
 ) -> list[tuple[ThreadStacks, Document, Array]]:
-    """Return some threads, each with its graph and with the graph's number for each of its nodes."""
+    """Return the shown threads, each with its flame graph and a map from tree nodes to graph nodes."""
     stacks, flames = profile.stacks, []
     for thread in map(stacks.of_thread, _shown_threads(profile)):
         own_us = np.bincount(thread.nodes, thread.calls.self_time[thread.rows], len(stacks.tree.parent))

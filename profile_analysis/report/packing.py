@@ -1,4 +1,4 @@
-"""Cutting data down to what a page can hold, whatever the size of the profile."""
+"""Reduces data to a size that a page can hold, however large the profile is."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from rankwatch._internal.model.columns import Array
 
 
 class Strings:
-    """The page's one table of text. Everything else refers to it by number."""
+    """The page's string table. All other data refers to text by its index here."""
 
     # C++ templates run to kilobytes, and nobody reads past this.
     _MAX_LENGTH = 600
@@ -52,11 +52,11 @@ def downsample(values: Array, budget: int) -> Array:
 
 
 def pruned(tree: CallTree, weights: Array, budget: int, strings: Strings) -> tuple[dict[str, object], Array]:
-    """Return the heaviest part of a tree, and for each node its nearest ancestor's number in that part."""
+    """Return the heaviest part of a tree, and for each node the new number of its nearest kept ancestor."""
     totals = weights.tolist()
     for node in range(len(totals) - 1, 0, -1):
         totals[tree.parent[node]] += totals[node]
-    # A parent weighs at least as much as its child and comes before it, so it is kept whenever that is.
+    # A parent weighs at least as much as its child and comes first, so every kept node's parent is kept.
     kept = largest(np.array(totals), budget) & (np.array(totals) > 0)
     kept[0] = True
     number = (np.cumsum(kept) - 1).tolist()
@@ -73,5 +73,5 @@ def pruned(tree: CallTree, weights: Array, budget: int, strings: Strings) -> tup
 
 
 def _kind(frame: StackFrame) -> str:
-    """One letter for each colour: the user's code, a library's, and native code or an operator."""
+    """Return a colour class: `u` for user code, `l` for a library, `n` for native code or an operator."""
     return "u" if is_own(frame) else "n" if is_native(frame) or not frame.file else "l"

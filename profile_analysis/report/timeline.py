@@ -47,7 +47,7 @@ class RankTimeline:
         self._thinned = False
 
     def document(self, flames: list[Document], requests: Requests) -> Document:
-        """Return the lanes, and add the rank's flame graphs to `flames`, whose nodes its stacks name."""
+        """Return the lanes, and append to `flames` the flame graphs that the rank's stacks refer to."""
         stacks, python = [], []
         for thread, flame, number in trace_flames(self._profile, self._budget // 8, self._strings):
             stacks.append({"flame": len(flames)} | self._stacks(thread, number))
@@ -131,7 +131,7 @@ class RankTimeline:
             operator = pick(trace.host.name, trace.gpu_operator[rows], -1)
             lane["detail"] = self._strings.numbers([*trace.names, ""], operator)
             if (left := mine & ~kept).any():
-                # What was left out still shows, as the share of each moment that it fills.
+                # Events that were left out are still drawn, as the share of each moment that they fill.
                 edges = np.linspace(gpu.start[0], gpu.end.max(), _CURVE_POINTS)
                 filled = gpu.cover(left).within(edges[:-1], edges[1:]) / max(edges[1] - edges[0], 1e-3)
                 colour = int(np.bincount(gpu.work[left], gpu.duration[left]).argmax())
@@ -208,7 +208,7 @@ class RankTimeline:
         if len(edges) > self._budget // 3:
             edges = np.linspace(edges[0], edges[-1], self._budget // 3)
         middles = (edges[:-1] + edges[1:]) / 2
-        # A thread's rows follow one another.
+        # A thread's rows are consecutive.
         nodes = number[pick(thread.nodes, calls.at(thread.thread, middles) - rows[0], 0)]
         changes = np.diff(nodes, prepend=-1) != 0
         edges = np.append(edges[:-1][changes], edges[-1])
@@ -216,7 +216,7 @@ class RankTimeline:
 
 
 def _series_lane(name: str, lines: list[Document]) -> Document:
-    """A series' name ends in its unit."""
+    """Return a lane of curves. The end of the series' name gives the unit."""
     unit = next((unit for unit in _UNITS if name.endswith(f"_{unit}")), "")
     label = name.removesuffix(f"_{unit}").replace("_", " ").capitalize().replace("Gpu", "GPU")
     return {"label": label, "unit": unit, "lines": lines}

@@ -18,7 +18,7 @@ from profile_analysis.support.kernel_names import short_name
 # Spans in all timelines together. A browser parses and draws this many in a fraction of a second.
 _SPAN_BUDGET = 240_000
 _BLOCK_BUDGET = 48_000
-# Beyond this nobody scrolls, and each rank's part of the budget would show nothing.
+# Nobody scrolls through more ranks, and each one's part of the budget would be too small to show anything.
 MAX_RANKS = 32
 _MAX_BLOCKS = 8000
 _MAX_TABLE_ROWS = 300
@@ -27,7 +27,7 @@ _HEAT_ROWS, _HEAT_COLUMNS = 16, 120
 
 
 def shown_profiles(analysis: Analysis) -> list[RankProfile]:
-    """Return as many traces as a page holds, with those that the findings name among them."""
+    """Return as many traces as a page holds, preferring those that the findings name."""
     named = {finding.files[0] for finding in analysis.findings}
     chosen = sorted(analysis.profiles, key=lambda profile: profile.trace.path not in named)[:MAX_RANKS]
     return [profile for profile in analysis.profiles if profile in chosen]
@@ -66,7 +66,7 @@ def page_data(analysis: Analysis) -> Document:
 
 def _tables(profile: RankProfile) -> Document:
     steps = steps_document(profile)
-    # Of very many steps, every outlier is kept, and an even sample of the rest.
+    # If there are too many steps, keep every outlier and an even sample of the rest.
     stride = -(-len(steps) // _MAX_STEPS)
     steps = [step for row, step in enumerate(steps) if step["outlier"] or row % stride == 0]
     for difference in (difference for step in steps for difference in step.get("differences", ())):
@@ -86,7 +86,7 @@ def _tables(profile: RankProfile) -> Document:
 
 
 def _heat(profile: RankProfile) -> Document:
-    """Return the share of each slice of time that the costliest kernels fill; with no GPU, operators."""
+    """Return a heat map: the share of each time slice that the top kernels (or CPU operators) fill."""
     trace, window, events = profile.trace, profile.window, profile.activity.events
     if profile.activity.on_gpu:
         chosen, costs = trace.gpu.work <= Work.COMM, trace.gpu.duration
@@ -131,7 +131,7 @@ def _pool(pool: Pool, budget: int, strings: Strings) -> Document:
         "untimed": pool.untimed or not len(pool.time),
         "extent": [-margin, last - first + margin],
         "peak": pool.peak_bytes,
-        # What was allocated throughout, in blocks that the recording never saw.
+        # Memory that was allocated the whole time, in blocks that the recording did not see.
         "base": max(pool.allocated_bytes - int(blocks.size_bytes[np.isinf(blocks.end)].sum()), 0),
         "allocated_bytes": pool.allocated_bytes,
         "reserved_bytes": pool.reserved_bytes,

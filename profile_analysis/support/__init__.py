@@ -1,1 +1,1 @@
-"""Helpers that know nothing of profiles: intervals, patterns and names."""
+"""Helpers that do not depend on the data model: intervals, repeating patterns and names."""

@@ -1,4 +1,4 @@
-"""Sets of time, as sorted intervals that do not touch."""
+"""Sets of time, stored as sorted intervals that do not touch each other."""
 
 from dataclasses import dataclass
 

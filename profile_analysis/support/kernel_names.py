@@ -9,7 +9,7 @@ _FUNCTOR = re.compile(
 
 
 def short_name(name: str) -> str:
-    """Return a kernel's name without its C++ decoration, keeping the functor that tells its kind apart."""
+    """Return a kernel's name without C++ templates and arguments, except the functor that identifies it."""
     if name.startswith(("void ", "nccl")) or ("::" in name and name.endswith(")")):
         bare = name[:2000].removeprefix("void ").replace("(anonymous namespace)::", "")
         head = re.split(r"[<(]", bare, maxsplit=1)[0]

@@ -1,24 +1,24 @@
-"""The loop in a sequence of names, for recordings that have no step markers."""
+"""Finds the loop in a sequence of names, for recordings that have no step markers."""
 
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
 
-# Two alike halves are often chance: forward and backward, or a warm-up and a run.
+# Two similar halves are often no loop: they may be forward and backward, or a warm-up and a run.
 _MIN_REPEATS = 3
 # The loop must be most of the recording, or it is a loop inside one step, such as a model's layers.
 _MIN_COVERAGE = 0.7
-# A shorter period is the step only if it has nearly all the names. Logging every tenth step has few of
-# its own, and one layer of a model lacks many.
+# A shorter period is the step only if it contains nearly all the names. Logging in every tenth step adds few
+# names, whereas one layer of a model lacks many.
 _MIN_NAME_SHARE = 0.9
-# The rarest names mark the longest periods, and a step is among those.
+# Only this many of the rarest names are tried. They mark the longest periods, which include the step.
 _MAX_CANDIDATES = 16
-# A turn of one or two calls is a loop inside an operator or an optimizer.
+# A period of one or two calls is a loop inside an operator or an optimizer.
 _MIN_PERIOD = 3
 
 
 def find_repeats(names: Array) -> Array:
-    """Return the index at which each turn of the loop starts, and the end of the last; empty with no loop."""
+    """Return the index where each iteration starts, then the end of the last. Empty if there is no loop."""
     distinct, first, counts = np.unique(names, return_index=True, return_counts=True)
     best = np.zeros(0, np.int64)
     for count in np.unique(counts[counts >= _MIN_REPEATS])[:_MAX_CANDIDATES].tolist():

@@ -1,4 +1,4 @@
-"""Which courses of memory are called leaks, and what a capture's folder may hold."""
+"""Which patterns of memory use are called leaks, and what a capture's folder may hold."""
 
 import json
 
@@ -11,7 +11,7 @@ STEADY = list(range(11))
 
 def write(path, held_mib, *, older_mib=None, busy_s=None, by_steps=False, resident_mib=None, **fields):
     rows = range(len(held_mib))
-    censuses = [
+    snapshots = [
         {
             "time_ns": row * 10**9,
             "busy_ns": int((busy_s or rows)[row] * 1e9),
@@ -27,7 +27,7 @@ def write(path, held_mib, *, older_mib=None, busy_s=None, by_steps=False, reside
     stacks = [[], [["app.py", 7, "handle"]]]
     document = {"format": "rankwatch.memory", "version": 1, "device": "host", "stacks": stacks}
     path.parent.mkdir(exist_ok=True)
-    path.write_text(json.dumps(document | {"censuses": censuses} | fields))
+    path.write_text(json.dumps(document | {"censuses": snapshots} | fields))
     return path
 
 
@@ -40,7 +40,7 @@ def is_leak(document):
     [
         pytest.param(STEADY, {}, True, id="steady"),
         pytest.param(STEADY, {"by_steps": True}, True, id="steady by steps"),
-        pytest.param([0, 6, 23], {}, True, id="three censuses"),
+        pytest.param([0, 6, 23], {}, True, id="three snapshots"),
         pytest.param([0] * 20 + [1, 2, 3, 4], {}, True, id="begun late"),
         pytest.param([0, 1, 2, 3, 4] + [4] * 6, {"busy_s": [0, 1, 2, 3, 4] + [4] * 6}, True, id="then idle"),
         pytest.param([0, 1, 2, 3, 4] + [4] * 6, {}, False, id="a cache that has filled"),
