@@ -68,7 +68,9 @@ def _read(source: ProfileSource) -> list[RequestFile]:
                 warnings.append(f"{path} ends in half a line, which is left out.")
                 break
             line = text.count("\n", 0, at) + 1
-            raise FormatError(f"{path} is cut off or is not OTLP JSON, from line {line}: {error}") from error
+            raise FormatError(
+                f"{path} is cut off or is not OTLP JSON, from line {line} on: {error}"
+            ) from error
         groups += found
         rejections.update(rejected)
         unplaced, at = unplaced or UNPLACED_KEY in document, end

@@ -31,7 +31,7 @@ def test_the_order_of_the_readers_does_not_matter(tmp_path, monkeypatch):
     for readers in (inputs.READERS, inputs.READERS[::-1]):
         monkeypatch.setattr(inputs, "READERS", readers)
         found = inputs.read_inputs([tmp_path])
-        assert [type(item).__name__ for item in found.of(object)] == ["Samples", "Series", "Trace"]
+        assert [type(item).__name__ for item in found.of(object)] == ["Samples", "MetricSeries", "Trace"]
 
 
 def test_a_reader_of_a_new_type_needs_only_a_place_in_the_list(tmp_path, monkeypatch):
@@ -107,4 +107,4 @@ def test_a_captures_collectives_are_summed(tmp_path):
     ]
     backwards = COLLECTIVES.replace("1772359201.000003", "1772359200.000003")
     assert "line 3: `end_s` is before `start_s`" in read_beside_a_trace(path.parent, backwards).refusals[0]
-    assert "`rankwatch replay` reads it" in read_beside_a_trace(tmp_path, COLLECTIVES).refusals[0]
+    assert "use `rankwatch replay`" in read_beside_a_trace(tmp_path, COLLECTIVES).refusals[0]
