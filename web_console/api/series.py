@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 from rankwatch._internal.model.columns import Array
 from sinks.store.series import INTERVAL_S, SeriesKind, SeriesStore
 
-# Until the year 2286. A larger number is surely in milliseconds.
+# This reaches the year 2286. A larger number is probably in milliseconds, and is refused.
 UnixTime = Annotated[float, Field(ge=0, lt=1e10)]
 Values = list[float | None]
 
@@ -161,9 +161,7 @@ async def member_series(
         for place in np.flatnonzero(reading.members == member)[:1]:
             for name, values in reading.figures.items():
                 found[name][column] = values[place]
-    known = {
-        name: json_values(values) for name, values in sorted(found.items()) if not np.isnan(values).all()
-    }
+    known = {name: json_values(row) for name, row in sorted(found.items()) if not np.isnan(row).all()}
     return Figures(**dict(grid), figures=known)
 
 

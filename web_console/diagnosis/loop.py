@@ -66,9 +66,7 @@ class DiagnosisLoop:
         self._outcomes = metrics.DIAGNOSES.counter(registry)
         self._waiting = metrics.DIAGNOSES_WAITING.gauge(registry)
         self._tasks = asyncio.TaskGroup()
-        self._timing_windows = TimingWindows(
-            self.history, self.captures.device_timing, self.policy, self.clock
-        )
+        self._windows = TimingWindows(self.history, self.captures.device_timing, self.policy, self.clock)
         # By anomaly id: the records being diagnosed, and the last diagnosis published for each.
         self._running: dict[str, Anomaly] = {}
         self._announced: dict[str, Diagnosis] = {}
@@ -83,8 +81,7 @@ class DiagnosisLoop:
             while self.policy.rules:
                 started_s = time.monotonic()
                 await self._poll()
-                # Poll less often when a poll is slow, so that thousands of open anomalies do not use much
-                # CPU.
+                # Wait longer after a slow poll, so that thousands of open anomalies use little CPU.
                 await asyncio.sleep(max(_POLL_S, min(20 * (time.monotonic() - started_s), 10 * _POLL_S)))
 
     def _resume(self) -> None:
@@ -107,13 +104,10 @@ class DiagnosisLoop:
         now_s = self.clock()
         while self._attempts and self._attempts[0][0] < now_s - _HOUR_S:
             self._attempts.popleft()
-        self._announced = {
-            key: announced
-            for key, announced in self._announced.items()
-            if announced.updated_at.seconds > now_s - _REMEMBER_S
-        }
+        oldest_s = now_s - _REMEMBER_S
+        self._announced = {key: d for key, d in self._announced.items() if d.updated_at.seconds > oldest_s}
         records = self.history.anomalies(_MAX_OPEN, state=State.OPEN)
-        self._timing_windows.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
+        self._windows.order_due(records, {each.job_id for each in self._running.values()}, self._tasks)
         hung = {record.job_id for record in records if record.kind == Kind.HANG}
         # A capture of a hung job cannot show a slow function or a leak.
         useful = [each for each in records if each.kind == Kind.HANG or each.job_id not in hung]
@@ -140,7 +134,7 @@ class DiagnosisLoop:
         )
         return not (
             in_use
-            or self._timing_windows.holds_back(record)
+            or self._windows.holds_back(record)
             or len(self._running) >= _MAX_AT_ONCE
             or len(self._attempts) >= self.policy.per_hour
             or sum(job_id == record.job_id for _, job_id in self._attempts) >= self.policy.per_job_hour

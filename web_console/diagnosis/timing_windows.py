@@ -81,8 +81,12 @@ class TimingWindows:
                 if key not in left_alone:
                     self._consider_job(job, tasks)
 
+    def _may_time(self, job: JobSummary, name: str, kind: str) -> bool:
+        is_useful = job.timing == "enqueue" and job.step_time_s > 0 and not job.replays_graphs
+        return is_useful and self.policy.covers(name, kind)
+
     def _consider_job(self, job: JobSummary, tasks: asyncio.TaskGroup) -> None:
-        if not (_needs_device_timing(job) and self.policy.covers(job.job.name, Kind.STRAGGLER)):
+        if not self._may_time(job, job.job.name, Kind.STRAGGLER):
             return
         if self._under_way < _MAX_WINDOWS_AT_ONCE and self._has_become_slower(job):
             self._begin(job, tasks).slower_window_s = self.clock()
@@ -110,9 +114,7 @@ class TimingWindows:
         if not (is_slowdown or rests_on_window) or record.HasField("silence"):
             return
         windows, summary = self._jobs.get(record.job_id), self.history.job(record.job_id)
-        if not (
-            summary and _needs_device_timing(summary.job) and self.policy.covers(record.job, record.kind)
-        ):
+        if not (summary and self._may_time(summary.job, record.job, record.kind)):
             return
         slowdown = (record.id, record.started_at.seconds)
         is_first = is_slowdown and (windows is None or windows.slowdown != slowdown)
@@ -147,7 +149,3 @@ class TimingWindows:
         finally:
             windows.is_under_way = False
             self._under_way -= 1
-
-
-def _needs_device_timing(job: JobSummary) -> bool:
-    return job.timing == "enqueue" and job.step_time_s > 0 and not job.replays_graphs

@@ -85,7 +85,6 @@ class ServiceViews:
         )
 
     def waterfall(self, trace_id: bytes) -> models.RequestWaterfall | None:
-        """Return a trace, if it is kept."""
         kept = self._store.waterfall(trace_id)
         return _waterfall(kept) if kept else None
 
