@@ -140,15 +140,15 @@ def false_alarms(seed: int, scale: float, explain: bool) -> None:
 
 
 def limited_sight(seed: int, scale: float, explain: bool) -> None:
-    def looked_at(seed: int, kind: FaultKind) -> Scenario:
+    def with_windows(seed: int, kind: FaultKind) -> Scenario:
         return replace(scenarios.host_only(seed, kind), device_times=DeviceTimes.LOOKS)
 
     jobs, rows = round(60 * scale), []
     for title, draw in (
         ("Enqueue times, slow host", lambda seed: scenarios.host_only(seed, FaultKind.SLOW_HOST)),
         ("Enqueue times, slow GPU", lambda seed: scenarios.host_only(seed, FaultKind.SLOW_GPU)),
-        ("Enqueue times and looks, slow host", lambda seed: looked_at(seed, FaultKind.SLOW_HOST)),
-        ("Enqueue times and looks, slow GPU", lambda seed: looked_at(seed, FaultKind.SLOW_GPU)),
+        ("Enqueue times and timing windows, slow host", lambda seed: with_windows(seed, FaultKind.SLOW_HOST)),
+        ("Enqueue times and timing windows, slow GPU", lambda seed: with_windows(seed, FaultKind.SLOW_GPU)),
         ("Some nodes have no agent", scenarios.partly_covered),
     ):
         outcomes: Counter[str] = Counter()
@@ -162,7 +162,7 @@ def limited_sight(seed: int, scale: float, explain: bool) -> None:
             )
             outcomes[outcome] += 1
             if explain and (
-                outcome == "innocent" or (outcome != "named" and ("host" in title or "looks" in title))
+                outcome == "innocent" or (outcome != "named" and ("host" in title or "windows" in title))
             ):
                 print(f"{outcome} {blame} in {job.scenario}")
         rows.append([title, *(outcomes[outcome] for outcome in ("named", "slowdown", "nothing", "innocent"))])

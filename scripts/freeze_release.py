@@ -3,7 +3,7 @@
     python scripts/freeze_release.py CHECKOUT tests/released/v2 [PART...]
 
 CHECKOUT is the path of a checkout of the release, and all code that writes is imported from there. That
-includes private modules, so the imports below may need to follow them for a later release.
+includes private modules, so use the version of this script that the release itself has.
 Never run it again for a release that is already stored: those files stand for what users have on disk.
 """
 
@@ -57,10 +57,10 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.capture_pb2 import Order
 from rankwatch.v1.events_pb2 import DiagnosisNote, Envelope, Note
 from rankwatch.v1.measures_pb2 import MEASURE_GPU_ALLOCATED_BYTES, MEASURE_GPU_MEMORY_BYTES
-from sinks.delivery.encoding import decode
+from sinks.delivery.encoding import decode, encode
 from sinks.influx.line_protocol import lines_of
 from sinks.kafka.results import TopicSink
-from sinks.kafka.services import WindowTopic
+from sinks.kafka.services import encode_window
 from stream_processors.engine import Engine
 from stream_processors.live import kafka_log
 from stream_processors.live.meters import Meters
@@ -255,7 +255,9 @@ async def topic_messages():
 
     producer.send = producer.send_and_wait = record
     store, log = KafkaStore(producer), kafka_log.KafkaLog(0, None, producer, mock.AsyncMock(), unused)
-    partition = Partition(log, TopicSink(producer, unused), ThresholdPolicy(), Meters(CollectorRegistry()))
+    partition = Partition(
+        log, TopicSink(producer, encode, unused), ThresholdPolicy(), Meters(CollectorRegistry())
+    )
     batches = sorted(job("team/llama", SLOW, steps=50) + idle_node(START_S, 110, 5), key=utc_ns)
     for offset, batch in enumerate(batches):
         with mock.patch("time.time_ns", return_value=utc_ns(batch)):
@@ -273,7 +275,7 @@ async def topic_messages():
     for offset, group in enumerate(groups):
         counter.take(offset, group.SerializeToString(), group.received_utc_ns)
     counter.settle_all()
-    await WindowTopic(producer).write(counter.results())
+    await TopicSink(producer, encode_window, unused).write(counter.results())
     return messages
 
 
@@ -336,7 +338,7 @@ def freeze_up(work):
         with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
             try:
                 next(line for line in process.stderr if "serving" in line)
-                routes = [f"/api/v1/{route}" for route in use_up(*addresses[:2], hook)]
+                routes = [f"/api/v1/{route}" for route in use_up(addresses[0], addresses[1], hook)]
             finally:
                 process.terminate()
                 process.communicate()
