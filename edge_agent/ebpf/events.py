@@ -41,7 +41,6 @@ class Event(NamedTuple):
 
 
 def decode(records: bytes) -> Iterator[Event]:
-    """Decode the records that `RingBuffer.take` returned."""
     return map(Event._make, _RECORD.iter_unpack(records))
 
 

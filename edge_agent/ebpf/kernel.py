@@ -58,7 +58,6 @@ class ArrayMap:
         _bpf(command, "<I4x3Q", self.descriptor, ctypes.addressof(key), ctypes.addressof(self._values), 0)
 
     def read(self) -> list[int]:
-        """Return the current values."""
         self._transfer(_MAP_LOOKUP)
         return list(self._values)
 
@@ -134,8 +133,7 @@ def has_links() -> bool:
 
     program = _load(_RETURN_ZERO, {}, _UPROBE_MULTI)
     try:
-        # A folder cannot take a uprobe. The kernel change that fixed the PID filter also made a negative PID
-        # invalid.
+        # A folder takes no uprobe. The kernel's fix for the PID filter also made a negative PID invalid.
         return refusal(os.getpid()) == errno.EBADF and refusal(-1) == errno.EINVAL
     finally:
         os.close(program)

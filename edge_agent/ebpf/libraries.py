@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from edge_agent.discovery.job_files import open_job_file, open_regular
 
-# The names of the regex groups are the planner's kinds. Wheels add a hash to the libraries that they bundle.
+# The group names are the planner's kinds. Wheels add a hash to the libraries that they bundle.
 _KINDS = re.compile(
     r"(?P<torch>libtorch_cpu)\.so"
     r"|(?P<torch_cuda>libtorch_(?:cuda(?:_cpp|_cu)?|hip))\.so"

@@ -80,8 +80,7 @@ class UprobeSession:
     def want(self, attached: bool, redundant: frozenset[int] = frozenset()) -> bool:
         """Ask for all needed uprobes, or only for those never hit. Return whether to call `reconcile`."""
         paused = frozenset() if attached else self.hot
-        # Reading the maps takes milliseconds and a lock that the job needs, so do it only when code was
-        # loaded.
+        # Reading the maps takes milliseconds and a lock that the job needs, so do it only for new code.
         try:
             code_kib = procfs.field(procfs.read(f"{self._folder}/status"), b"VmLib:")
         except OSError:
@@ -242,6 +241,5 @@ class UprobeSession:
         self._detach(lambda uprobe: uprobe.site in self.hot, closers)
 
     def close(self, closers: Executor) -> None:
-        """Detach everything and free it."""
         self._detach(lambda _: True, closers)
         self._resources.close()

@@ -86,7 +86,6 @@ def compile_programs(roots: Roots) -> Programs:
 
 
 def plan_library(descriptor: int, kind: str) -> Plan:
-    """Return the plan for an open library."""
     try:
         document = _run("disassembly.planner", kind, stdin=descriptor)
     except UnavailableError as error:

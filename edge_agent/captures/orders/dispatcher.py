@@ -109,9 +109,8 @@ class Dispatcher:
 
     def _refusal(self, rank: Rank) -> str:
         if self._detached:
-            return (
-                f"The agent on {self.node} leaves all jobs alone while {self.settings.detach_switch} exists."
-            )
+            switch = self.settings.detach_switch
+            return f"The agent on {self.node} leaves all jobs alone while {switch} exists."
         return _OFF_REASON if self._policies.get(rank) == OFF else ""
 
     async def _report_due(self, due: Due) -> None:
@@ -122,7 +121,6 @@ class Dispatcher:
             _log.warning("A periodic capture was skipped: %s", reason_of(error))
 
     def take(self, order: Order, answer: Callable[[Offer], None]) -> None:
-        """Start to execute an order."""
         if order.format_version > FORMAT_VERSION:
             _log.warning("Ignored an order of format %d: upgrade this agent.", order.format_version)
         elif is_id(order.capture_id) and len(self._tasks) < _MAX_TASKS:
@@ -144,10 +142,10 @@ class Dispatcher:
             answer(Offer(capture_id=capture_id, node=self.node, candidates=timed))
         elif order.HasField("start") and capture_id not in self._runner.unfinished:
             await self._runner.execute(capture_id, order.start, self._policies)
-        elif capture_id in self._runner.running and order.HasField("cue"):
-            self._runner.running[capture_id].cue(order.cue)
-        elif capture_id in self._runner.running and order.HasField("cancel"):
-            self._runner.running[capture_id].cancel()
+        elif (assignment := self._runner.running.get(capture_id)) and order.HasField("cue"):
+            assignment.cue(order.cue)
+        elif assignment and order.HasField("cancel"):
+            assignment.cancel()
 
     async def _locate(self, locate: Locate) -> list[Candidate]:
         is_past = locate.HasField("past")
@@ -161,10 +159,9 @@ class Dispatcher:
 
     async def _time(self, order: TimeOnDevice) -> list[Candidate]:
         async def begin(rank: Rank) -> Candidate:
-            refusal = self._refusal(rank) or await asyncio.wrap_future(
-                self.time_on_device(rank, order.seconds)
-            )
-            return _candidate(rank, refusal)
+            if refusal := self._refusal(rank):
+                return _candidate(rank, refusal)
+            return _candidate(rank, await asyncio.wrap_future(self.time_on_device(rank, order.seconds)))
 
         return await asyncio.gather(*[begin(rank) for rank in self._policies if rank.job.id == order.job_id])
 
@@ -173,7 +170,6 @@ class Dispatcher:
         self._runner.cancel()
         for task in self._tasks:
             task.cancel()
+        closing_modes = asyncio.to_thread(self._modes.close, self._now_ns())
         # Wait here, because at interpreter exit the recorders could no longer start their clean-up threads.
-        await asyncio.gather(
-            asyncio.to_thread(self._runner.join), asyncio.to_thread(self._modes.close, self._now_ns())
-        )
+        await asyncio.gather(asyncio.to_thread(self._runner.join), closing_modes)

@@ -31,13 +31,10 @@ def capture_here(capture: Capture, folder: Path, remedy: str, cancel: threading.
     processes = [each for each in found if not target.ranks or each.rank in target.ranks]
     if not processes:
         raise RankwatchError(f"There is no {target}.")
-    if len(processes) > most_ranks(request):
-        raise RankwatchError(
-            f"Process {target.name} has {len(processes)} workers, and a capture takes {most_ranks(request)}."
-        )
-    ranks = {
-        each.folder: RankCapture(each.folder, each.rank, socket.gethostname(), each.pid) for each in processes
-    }
+    count, limit = len(processes), most_ranks(request)
+    if count > limit:
+        raise RankwatchError(f"Process {target.name} has {count} workers, and a capture takes {limit}.")
+    ranks = {p.folder: RankCapture(p.folder, p.rank, socket.gethostname(), p.pid) for p in processes}
     capture.ranks, capture.state = list(ranks.values()), CaptureState.RUNNING
     if request.dump:
         outcomes = [statuses.dump_status(process, folder, remedy) for process in processes]

@@ -13,9 +13,8 @@ _MAX_GENERATIONS = 64
 def matching(locate: Locate, ranks: Collection[Rank], node: str, roots: Roots) -> list[Rank]:
     """Only ranks can match, so an order reaches no process that the agent was told to leave alone."""
     if locate.kind == "pid":
-        found = [rank for rank in ranks if str(rank.pid) == locate.name] or [
-            rank for rank in ranks if locate.name in map(str, _ancestors(rank.pid, roots))
-        ]
+        found = [rank for rank in ranks if str(rank.pid) == locate.name]
+        found = found or [rank for rank in ranks if locate.name in map(str, _ancestors(rank.pid, roots))]
     else:
         kinds = ("job", "pod", "node") if locate.kind == "name" else (locate.kind,)
         by_kind = ([rank for rank in ranks if locate.name in _names(kind, rank, node)] for kind in kinds)

@@ -52,9 +52,8 @@ def by_the_clock(start: StartPoint) -> StartPoint:
 
 def progress_status(progress: Progress) -> Status:
     state, message = _PHASES.get(progress.phase, (RankState.RECORDING, "Saving."))
-    return Status(
-        label=progress.process.folder, state=state, message=message, progress_ratio=progress.done_ratio
-    )
+    label = progress.process.folder
+    return Status(label=label, state=state, message=message, progress_ratio=progress.done_ratio)
 
 
 def outcome_status(outcome: Outcome) -> Status:
@@ -81,7 +80,6 @@ def outcome_status(outcome: Outcome) -> Status:
 
 
 def dump_status(process: ProcessRef, folder: Path, remedy: str, utc_correction_ns: int = 0) -> Status:
-    """Dump the stacks of a process into the folder."""
     now_ns = time.time_ns() + utc_correction_ns
     try:
         dump_stacks(process, folder, remedy=remedy)

@@ -68,11 +68,9 @@ class Counters:
         self._has_read.wait(_FIRST_ROUND_S)
 
     def close(self) -> None:
-        """Stop sampling."""
         self._closing.set()
 
     def health(self, collector: str) -> Health:
-        """Return the health that a collector last reported."""
         return self._health.get(collector, Health(COLLECTOR_STATE_FAILED, "the driver did not answer"))
 
     def has_answered(self) -> bool:

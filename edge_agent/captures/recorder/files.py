@@ -26,7 +26,6 @@ class CaptureFiles:
         self._open = ExitStack()
 
     def write(self, name: str, contents: bytes) -> None:
-        """Add a whole file."""
         self.append(name, contents, is_last=True)
 
     def append(self, name: str, data: bytes, *, is_last: bool) -> None:

@@ -28,7 +28,7 @@ def record(
     folder: Path,
     *,
     agree: Callable[[StartPoint], StartPoint] | None = None,
-    on_progress: Callable[[Progress], None] | None = None,
+    on_progress: Callable[[Progress], None] = lambda _: None,
     cancel: threading.Event | None = None,
     utc_correction_ns: int = 0,
     roots: Roots | None = None,
@@ -39,15 +39,11 @@ def record(
     Both are in UTC as `utc_correction_ns` corrects it. `on_progress` is called from several threads.
     """
     if not 0 < len(processes) <= MAX_PROCESSES:
-        raise RankwatchError(
-            f"A capture takes 1 to {MAX_PROCESSES} processes of a node, not {len(processes)}."
-        )
+        raise RankwatchError(f"A capture takes 1 to {MAX_PROCESSES} processes a node, not {len(processes)}.")
     if len({process.folder for process in processes}) < len(processes):
         raise RankwatchError("Two processes have the same rank and would share a folder: capture them apart.")
     cancel = cancel or threading.Event()
-    captures = [
-        ProcessCapture(each, plan, folder, on_progress or (lambda _: None), cancel) for each in processes
-    ]
+    captures = [ProcessCapture(each, plan, folder, on_progress, cancel) for each in processes]
     with ExitStack() as held, ThreadPoolExecutor(len(captures), "capture") as pool:
         counters = {
             name: held.enter_context(closing(RECORDERS[name].counters_class(processes, roots or Roots())))

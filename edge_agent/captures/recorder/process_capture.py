@@ -106,7 +106,6 @@ class ProcessCapture:
         return replace(outcome, start_utc_ns=began_ns, end_utc_ns=time.time_ns() + utc_correction_ns)
 
     def close(self) -> None:
-        """Disconnect from the probe."""
         if self._probe:
             self._probe.close()
         self._report_progress(DONE, 1)
@@ -151,6 +150,5 @@ def _outcome(run: CaptureRun, types: tuple[TypeOutcome, ...]) -> Outcome:
     if run.by_steps and steps < plan.steps and not run.cut:
         notes.append(f"{steps:,} of {plan.steps:,} steps fitted in {plan.span_s(True):g} s.")
     message = " ".join(filter(None, notes))
-    return Outcome(
-        run.process.ref, types, steps, first_collective=number if number >= 0 else None, message=message
-    )
+    first_collective = number if number >= 0 else None
+    return Outcome(run.process.ref, types, steps, first_collective=first_collective, message=message)

@@ -33,7 +33,6 @@ class ProcessRef:
 
     @property
     def folder(self) -> str:
-        """The name of the folder for its files."""
         return self.name or (f"pid{self.pid}" if self.rank is None else f"rank{self.rank}")
 
 

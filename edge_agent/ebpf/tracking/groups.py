@@ -90,7 +90,6 @@ class Groups:
         return True
 
     def is_enabled(self, source: str) -> bool:
-        """Say whether the source has passed every check."""
         return source not in self._disabled
 
     def disable(self, source: str, reason: str) -> None:

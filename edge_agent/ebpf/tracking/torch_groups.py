@@ -54,8 +54,7 @@ class TorchGroups(ProcessGroups[_State]):
 
     @staticmethod
     def _add_transfers(group: Group, state: _State, work: Event) -> None:
-        # The first call of a work sees the counter one too low. Earlier calls were captured into a graph, or
-        # failed.
+        # A work's first call sees the counter one too low. Earlier calls went into a graph, or failed.
         calls = [call for call in state.posted if call.seq == work.seq - 1][-1:]
         calls += [call for call in state.posted if call.seq == work.seq]
         state.posted.clear()

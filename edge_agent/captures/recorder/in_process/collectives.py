@@ -58,21 +58,18 @@ class Collectives:
             names = "op", "seq", "peer", "size_bytes", "start_ns", "end_ns"
             for op, seq, peer, size, began, ended in zip(*(columns[n].tolist() for n in names), strict=True):
                 if start_ns <= began + offset_ns <= end_ns:
-                    rows.append(
-                        (
-                            membership.group_rank if rank is None else rank,
-                            events.Op.Name(op).removeprefix("OP_").lower(),
-                            _TIMINGS[membership.timing],
-                            _as_text(group),
-                            seq if seq >= 0 else "",
-                            peer if peer >= 0 else "",
-                            size,
-                            _seconds(began + offset_ns),
-                            _seconds(ended + offset_ns)
-                            if membership.timing == events.TIMING_BLOCKING
-                            else "",
-                        )
+                    row = (
+                        membership.group_rank if rank is None else rank,
+                        events.Op.Name(op).removeprefix("OP_").lower(),
+                        _TIMINGS[membership.timing],
+                        _as_text(group),
+                        seq if seq >= 0 else "",
+                        peer if peer >= 0 else "",
+                        size,
+                        _seconds(began + offset_ns),
+                        _seconds(ended + offset_ns) if membership.timing == events.TIMING_BLOCKING else "",
                     )
+                    rows.append(row)
         text = io.StringIO()
         csv.writer(text, lineterminator="\n").writerows([_HEADER, *sorted(rows, key=lambda row: row[-2])])
         return text.getvalue().encode() if rows else b""

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack
+from dataclasses import dataclass
 
 from edge_agent.captures.recorder.capture_run import POLL_S, CaptureRun
 from edge_agent.captures.recorder.in_process.connection import (
@@ -19,14 +20,14 @@ from rankwatch.errors import RankwatchError
 _LEAVE_S = 2.0
 
 
+@dataclass
 class ProbeAccess:
     """Sets `session` and `by_steps` of the run, or its `probe_problem`."""
 
-    def __init__(self, run: CaptureRun) -> None:
-        self._run = run
-        # A second connection keeps an attached probe in the job, even if the session's connection breaks.
-        self._anchor: ProbeConnection | None = None
-        self._has_attached = False
+    run: CaptureRun
+    # A second connection keeps an attached probe in the job, even if the session's connection breaks.
+    _anchor: ProbeConnection | None = None
+    _has_attached: bool = False
 
     def open(self, receivers: Mapping[str, PartReceiver]) -> None:
         """Connect, and wait for a whole step. `receivers` names the files that the probe may send."""
@@ -38,23 +39,23 @@ class ProbeAccess:
                 if self._anchor:
                     self._anchor.close()
                 session = self._reach(receivers)
-            self._run.session = session
+            self.run.session = session
             self._await_steps(session)
         except RankwatchError as error:
-            self._run.lose_probe(error)
+            self.run.lose_probe(error)
 
     def close(self) -> None:
         """Close the connections, and wait for an attached probe to leave."""
-        if self._run.session:
-            self._run.session.close()
+        if self.run.session:
+            self.run.session.close()
         if self._anchor:
             self._anchor.close()
         until = time.monotonic() + _LEAVE_S
-        while self._has_attached and self._run.process.target.has_probe() and time.monotonic() < until:
+        while self._has_attached and self.run.process.target.has_probe() and time.monotonic() < until:
             time.sleep(POLL_S)
 
     def _reach(self, receivers: Mapping[str, PartReceiver]) -> ProbeSession:
-        run, plan = self._run, self._run.plan
+        run, plan = self.run, self.run.plan
         self._has_attached = not run.process.target.has_probe()
         self._anchor = connect_to_probe(run.process, may_attach=plan.may_attach, remedy=plan.remedy)
         with ExitStack() as on_error:
@@ -65,7 +66,7 @@ class ProbeAccess:
         return session
 
     def _await_steps(self, session: ProbeSession) -> None:
-        run, began = self._run, time.monotonic()
+        run, began = self.run, time.monotonic()
         while run.plan.steps and session.status["has_torch"] and not run.cancel.is_set():
             run.by_steps = session.latest_step is not None
             timeout_s = WHOLE_STEP_S if session.status["backward_passes"] else FIRST_STEP_S

@@ -64,7 +64,6 @@ class ProbeSession:
         return next(iter(self.status["pace"]), None)
 
     def window(self, kind: str) -> Window | None:
-        """Return the window in which a type is recorded."""
         return next((window for window in self.status["windows"] if kind in window["types"]), None)
 
     def remark(self, kind: str) -> tuple[str, str] | None:

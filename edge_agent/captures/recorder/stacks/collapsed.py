@@ -18,8 +18,6 @@ Seconds = dict[str, float]
 
 
 class StackFrame(NamedTuple):
-    """A place in the job's code."""
-
     file: str
     line: int
     function: str

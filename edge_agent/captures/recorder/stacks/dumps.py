@@ -13,7 +13,7 @@ from edge_agent.captures.recorder.in_process.connection import connect_to_probe,
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef, refusal
 from edge_agent.captures.recorder.stacks import py_spy
 from edge_agent.captures.recorder.stacks.collapsed import StackFrame
-from edge_agent.captures.recorder.stacks.sampling import request_stacks
+from edge_agent.captures.recorder.stacks.sampling import frames_of, request_stacks
 from edge_agent.captures.recorder.stacks.threads import running_threads, tid_of_pthread, workers_of
 from edge_agent.probe.capture_wire import is_probe_file
 from rankwatch.errors import RankwatchError
@@ -140,12 +140,8 @@ def _from_outside(process: ProcessInfo, tries: int = _TRIES) -> list[Thread]:
 
 def _from_inside(process: ProcessInfo, remedy: str) -> list[Thread]:
     with closing(connect_to_probe(process, may_attach=False, remedy=remedy)) as connection:
-        return [
-            Thread(
-                each["name"], each["is_main"], False, tuple(map(StackFrame._make, each["frames"])), each["id"]
-            )
-            for each in request_stacks(connection)
-        ]
+        threads = request_stacks(connection)
+    return [Thread(t["name"], t["is_main"], False, frames_of(t), t["id"]) for t in threads]
 
 
 def _without_probe(thread: Thread) -> Thread | None:

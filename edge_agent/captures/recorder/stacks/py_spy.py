@@ -128,7 +128,6 @@ class PySpyRun:
 
     @property
     def has_ended(self) -> bool:
-        """Whether `result` is ready."""
         return self._result.done()
 
     def stop(self) -> None:

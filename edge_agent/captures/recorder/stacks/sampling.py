@@ -30,11 +30,14 @@ _PROBE_FRAME_S = 2e-6
 
 
 def request_stacks(connection: ProbeConnection) -> list[Thread]:
-    """Return each thread's stack, as the probe sees it."""
     message = connection.request(wire.MessageKind.STACKS, {})
     if message.kind != wire.MessageKind.STACKS:
         raise ProbeError("The probe did not answer with stacks.")
     return message.body(Stacks)["threads"]
+
+
+def frames_of(thread: Thread) -> tuple[collapsed.StackFrame, ...]:
+    return tuple(map(collapsed.StackFrame._make, thread["frames"]))
 
 
 def label_of(thread: Thread) -> str:
@@ -98,7 +101,6 @@ class PySpySampler:
 
     @property
     def is_on(self) -> bool:
-        """Whether a run is under way."""
         return self._current is not None
 
     def keep_going(self) -> None:
@@ -212,7 +214,6 @@ class StackSampler:
         return seconds
 
     def close(self) -> None:
-        """Stop sampling."""
         self._source.stop()
 
     def _on_output(self, output: Output, rate_hz: int) -> None:
@@ -220,7 +221,7 @@ class StackSampler:
 
     def _on_probe_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         for thread in threads:
-            frames = list(map(collapsed.StackFrame._make, reversed(thread["frames"])))
+            frames = frames_of(thread)[::-1]
             if kept := collapsed.job_frames([frame.file for frame in frames]):
                 stack = collapsed.format_stack(label_of(thread), [frames[index] for index in reversed(kept)])
                 with self._lock:

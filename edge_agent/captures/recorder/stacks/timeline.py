@@ -150,9 +150,8 @@ class Timeline:
                 yield labels[edge.tid], edge.tid, changed[edge.tid], edge.ts, tuple(stack)
             changed[edge.tid] = edge.ts
             if edge.ph == "B" and edge.tid in labels:
-                stack.append(
-                    self._frame_number(StackFrame(edge.args.filename, edge.args.line or 0, edge.name))
-                )
+                frame = StackFrame(edge.args.filename, edge.args.line or 0, edge.name)
+                stack.append(self._frame_number(frame))
             elif edge.ph == "B":
                 labels[edge.tid] = edge.name
             elif stack:

@@ -12,9 +12,8 @@ from edge_agent.captures.recorder.capture_run import CaptureRun
 from edge_agent.captures.recorder.counters import Counters
 from edge_agent.captures.recorder.outcomes import TypeOutcome
 from edge_agent.captures.recorder.processes import ProcessInfo, ProcessRef
-from edge_agent.captures.recorder.stacks import collapsed, py_spy
-from edge_agent.captures.recorder.stacks.collapsed import StackFrame
-from edge_agent.captures.recorder.stacks.sampling import ProbeSampler, PySpySampler, StackSource, label_of
+from edge_agent.captures.recorder.stacks import collapsed, py_spy, sampling
+from edge_agent.captures.recorder.stacks.sampling import ProbeSampler, PySpySampler, StackSource
 from edge_agent.captures.recorder.stacks.threads import ThreadClocks, tid_of_pthread, workers_of
 from edge_agent.captures.recorder.stacks.timeline import Timeline, Track
 from edge_agent.captures.recorder.types.base import TypeRecorder
@@ -89,9 +88,7 @@ class CpuRecorder(TypeRecorder):
         if self._timeline.is_full:
             losses.insert(0, "It has more different stacks than are kept, so the samples end early.")
         # A worker exits at the end of its epoch, and its sampler then fails. That is no loss.
-        if failed := [
-            sampler for sampler in self._workers.values() if sampler.problem and sampler.process.is_alive
-        ]:
+        if failed := [each for each in self._workers.values() if each.problem and each.process.is_alive]:
             losses.append(f"{len(failed)} of its workers could not be sampled: {failed[0].problem}")
         names = tuple(name for name in (FILE, GIL_FILE, SAMPLES_FILE) if name in files.names)
         return TypeOutcome(self.name, PARTIAL if losses else OK, " ".join([*self._notes, *losses]), names)
@@ -142,9 +139,8 @@ class CpuRecorder(TypeRecorder):
             note = "Sampled from inside the process, as py-spy may not read it: no GIL share or workers."
             self._notes[note] = None
         if source.py_spy and source.py_spy.was_slowed:
-            self._notes[
-                f"Its stacks are costly to read: they were sampled at {source.py_spy.rate_hz} Hz."
-            ] = None
+            note = f"Its stacks are costly to read: they were sampled at {source.py_spy.rate_hz} Hz."
+            self._notes[note] = None
         if self._problem and not source.probe_sampler:
             self._losses.append(f"The samples end early: {self._problem}")
 
@@ -196,6 +192,11 @@ class CpuRecorder(TypeRecorder):
     def _on_probe_answer(self, threads: list[Thread], start_ns: int, end_ns: int) -> None:
         with _parsing:
             for thread in () if self._stopping.is_set() else threads:
-                about = label_of(thread), thread.get("tid", 0), thread["is_main"], NS_PER_S // _PROBE_RATE_HZ
+                about = (
+                    sampling.label_of(thread),
+                    thread.get("tid", 0),
+                    thread["is_main"],
+                    NS_PER_S // _PROBE_RATE_HZ,
+                )
                 track = self._timeline.track(self._process.pid, *about)
-                self._timeline.add(track, start_ns, end_ns, list(map(StackFrame._make, thread["frames"])))
+                self._timeline.add(track, start_ns, end_ns, sampling.frames_of(thread))
