@@ -59,9 +59,9 @@ class FileRelay:
         async with self._errors_as_status(context):
             requests = aiter(requests)
             head = (await anext(requests, SendFileRequest())).head
-            if not (is_id(head.capture_id) and is_name(head.label) and is_name(head.name)):
-                raise RankwatchError("A file must begin with its capture's id, its label and a plain name.")
             try:
+                if not (is_id(head.capture_id) and is_name(head.label) and is_name(head.name)):
+                    raise RankwatchError("A file must begin with its capture's id, label and a plain name.")
                 await self._desk.receive(head, _checked(requests, head.size_bytes))
             except UnwantedError:
                 raise

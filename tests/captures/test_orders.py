@@ -215,17 +215,18 @@ async def test_a_damaged_or_misnamed_file_is_never_stored(fleet, pids):
     good = {"capture_id": capture.id, "label": "rank0", "name": "extra.txt", "size_bytes": len(data)}
     good["sha256"] = hashlib.sha256(data).hexdigest()
 
-    async def send(crc32=None, **changes):
+    async def send(crc32=None, messages=2, **changes):
         chunk = Chunk(data=data, crc32=crc32 or zlib.crc32(data))
         async with grpc.aio.insecure_channel(fleet.addresses["gateway"]) as channel:
             requests = [SendFileRequest(head=FileHead(**good | changes)), SendFileRequest(chunk=chunk)]
-            return (await CaptureServiceStub(channel).SendFile(iter(requests)).code()).name
+            return (await CaptureServiceStub(channel).SendFile(iter(requests[:messages])).code()).name
 
     for changes in ({"crc32": 1}, {"sha256": "0" * 64}, {"size_bytes": 999}, {"size_bytes": 1001}):
         assert await send(**changes) == "UNAVAILABLE"
     for changes in ({"name": "../x"}, {"name": ".cache"}, {"label": "rank9"}):
         assert await send(**changes) == "FAILED_PRECONDITION"
-    assert await send(capture_id="0" * 16) == "NOT_FOUND"
+    # The gateway reads no chunk of an unwanted file, and gRPC reports a late write as INTERNAL.
+    assert await send(messages=1, capture_id="0" * 16) == "NOT_FOUND"
     assert [path.name for path in fleet.captures.store.files(capture.id)] == ["stacks.json"]
     assert await send() == "OK"
 

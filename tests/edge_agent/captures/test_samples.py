@@ -82,6 +82,7 @@ def spies_of(pid):
 
 
 @pytest.mark.parametrize("version", [each for each in PYTHONS if each in ("3.10", "3.11")])
+@pytest.mark.quiet
 def test_samples_are_on_the_unix_clock_and_tell_running_from_waiting(tmp_path, version):
     with target(THREADS, PYTHONS[version]) as process:
         told = []
