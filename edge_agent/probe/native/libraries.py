@@ -31,6 +31,8 @@ def load(name: str, *, holds_gil: bool) -> Any:
     with os.fdopen(descriptor, "wb") as file:
         file.write(zlib.decompress(binascii.a2b_base64(LIBRARIES[name, machine])))
         file.flush()
-        # The loader caches libraries by path, and the descriptor number will be reused. So vary the path.
-        unique = "./" * (1 + sorted(LIBRARIES).index((name, machine)))
+        # The loader caches libraries by path, and the descriptor number will be reused, also by the probe of
+        # another release. So spell the library's name and digest into the path, as `./` and `.//`.
+        bits = f"{zlib.crc32((name + DIGEST).encode()):032b}"
+        unique = "".join(".//" if bit == "1" else "./" for bit in bits)
         return opener(f"/proc/thread-self/fd/{unique}{descriptor}", os.RTLD_NOW)

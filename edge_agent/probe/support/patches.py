@@ -17,7 +17,7 @@ _PACKAGE = __name__.removesuffix(".support.patches")
 # The modules that the probe's own code calls. A frame from any other module belongs to the job.
 _CALLEES = {
     *(_PACKAGE.partition(".")[0], "torch", "weakref", "contextlib", "ctypes", "dis", "json", "os", "pathlib"),
-    *("importlib", "_frozen_importlib", "_frozen_importlib_external", "warnings"),
+    *("importlib", "_frozen_importlib", "_frozen_importlib_external", "traceback", "warnings"),
 }
 
 
