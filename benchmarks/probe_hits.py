@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import DataLoader
 
-from edge_agent.probe.monitoring.event_queue import EventQueue
-from edge_agent.probe.monitoring.hooks import Hooks
+from edge_agent.probe.always_on.event_queue import EventQueue
+from edge_agent.probe.always_on.hooks import Hooks
 
 PAIRS = 40
 BLOCK = 40

@@ -26,9 +26,9 @@ from rankwatch._internal.security.tls import KeyPair, server_context
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.output.terminal import plain
 from rankwatch_cli.stack.targets import registered_as_target
-from web_console.base.access import Access
-from web_console.base.errors import error_response
-from web_console.base.service_routes import Check, new_app
+from web_console.http_base.access import Access
+from web_console.http_base.errors import error_response
+from web_console.http_base.service_routes import Check, new_app
 
 # An outage fails the same way every second. Metrics count each case; the log need not.
 _REPEAT_AFTER_S = 60.0

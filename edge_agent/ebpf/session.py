@@ -14,8 +14,8 @@ from edge_agent.discovery import procfs
 from edge_agent.ebpf import events, kernel
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.libraries import Mapped, mapped_libraries, open_library
-from edge_agent.ebpf.memory import Memory
 from edge_agent.ebpf.plan import PROCESS_GROUP_SITES, Field, Plan, Site, Uprobe
+from edge_agent.ebpf.process_memory import Memory
 from edge_agent.ebpf.toolchain import Programs
 from edge_agent.ebpf.tracking.process_groups import GroupMemory
 

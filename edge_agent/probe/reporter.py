@@ -17,16 +17,16 @@ from contextlib import suppress
 from typing import Any
 
 from . import wire
+from .always_on.device_timing import DeviceTiming
+from .always_on.event_queue import EventQueue
+from .always_on.flight_recorder import FlightRecorder
+from .always_on.gc_pauses import GcPauses
+from .always_on.hooks import Hooks
 from .capture import stacks
 from .capture.session import CaptureSession, is_record
 from .channel import Channel, Request
 from .memory import allocations
 from .memory.history import History, HistorySettings
-from .monitoring.device_timing import DeviceTiming
-from .monitoring.event_queue import EventQueue
-from .monitoring.flight_recorder import FlightRecorder
-from .monitoring.gc_pauses import GcPauses
-from .monitoring.hooks import Hooks
 from .support.patches import Patches, on_module_call
 
 # Each report takes the GIL from the job for a moment, and delays events by up to this much.

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from profile_analysis.model.series import MetricSeries
-from profile_analysis.support.owners import owner_label
+from profile_analysis.support.rank_from_path import owner_label
 from rankwatch._internal.formatting import duration_us, percent, precise_size
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from profile_analysis.model.calls import group_rows
 from profile_analysis.model.frames import Stack
 from profile_analysis.model.heap_snapshots import HeapSnapshots
-from profile_analysis.support.owners import owner_label, rank_in_name
+from profile_analysis.support.rank_from_path import owner_label, rank_in_name
 from rankwatch._internal.model.columns import Array
 
 HOST = "host"

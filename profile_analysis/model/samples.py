@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from profile_analysis.model.frames import Stack, is_own, parse_frame
 from profile_analysis.model.waits import in_worker, surely_waits
-from profile_analysis.support.owners import owner_label, rank_in_name
+from profile_analysis.support.rank_from_path import owner_label, rank_in_name
 
 # py-spy's default of 100 samples a second. Collapsed stacks and SVG do not state the rate.
 DEFAULT_PERIOD_S = 0.01

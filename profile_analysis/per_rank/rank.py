@@ -19,7 +19,7 @@ from profile_analysis.per_rank.stacks import TraceStacks
 from profile_analysis.per_rank.steps import split_steps
 from profile_analysis.per_rank.trace_memory import allocator_bursts, trace_pools
 from profile_analysis.support.intervals import Intervals
-from profile_analysis.support.owners import is_in_process_folder, owner_label
+from profile_analysis.support.rank_from_path import is_in_process_folder, owner_label
 from rankwatch._internal.model.columns import Array
 
 # Time zones differ from UTC by whole quarters of an hour, and by 14 hours at most.

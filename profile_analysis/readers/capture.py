@@ -6,7 +6,7 @@ import numpy as np
 
 from profile_analysis.model.counters import Traffic
 from profile_analysis.readers.source import ProfileSource, own_json_reader
-from profile_analysis.support.owners import is_in_process_folder
+from profile_analysis.support.rank_from_path import is_in_process_folder
 from rankwatch._internal.formats.cells import NS_PER_S, Names
 from rankwatch._internal.formats.operations import NEVER, OP_NAMES, REQUIRED, read_operations
 from rankwatch._internal.formats.readers import ForeignFileError, table_reader

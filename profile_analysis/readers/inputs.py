@@ -25,7 +25,7 @@ from profile_analysis.readers import (
 from profile_analysis.readers.event_stream import BytesCallback
 from profile_analysis.readers.otlp import Pause, RequestFile, Requests
 from profile_analysis.readers.source import ProfileSource
-from profile_analysis.support.owners import is_in_process_folder
+from profile_analysis.support.rank_from_path import is_in_process_folder
 from rankwatch._internal.formats.readers import ForeignFileError, Reader, best_reader, list_formats
 from rankwatch._internal.formatting import counted
 from rankwatch._internal.io.files import InputFile, list_files, read_start

@@ -10,7 +10,7 @@ import numpy as np
 
 from profile_analysis.model.series import GPU_UTILIZATION, MetricSeries, scalar_name
 from profile_analysis.readers.source import ProfileSource, Unsigned, own_json_reader, parse_versioned
-from profile_analysis.support.owners import is_in_process_folder, rank_in_name
+from profile_analysis.support.rank_from_path import is_in_process_folder, rank_in_name
 from rankwatch._internal.formats import nvidia_smi
 from rankwatch._internal.formats.cells import Numbers, is_empty
 from rankwatch._internal.formats.readers import table_reader

@@ -10,7 +10,7 @@ import numpy as np
 from profile_analysis.model.series import MetricSeries, scalar_name
 from profile_analysis.readers.series_files import series_from_document
 from profile_analysis.readers.source import Unsigned
-from profile_analysis.support.owners import rank_in_name
+from profile_analysis.support.rank_from_path import rank_in_name
 from rankwatch.errors import FormatError
 
 _Count = Annotated[int, msgspec.Meta(ge=0, lt=2**24)]

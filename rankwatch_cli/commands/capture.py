@@ -176,7 +176,7 @@ def _sudo_command(request: CaptureRequest, out: Path | None) -> str:
 
 def _capture_here(capture: Capture, out: Path, sudo_command: str) -> None:
     # Ordering from a laptop needs none of the agent's libraries.
-    from edge_agent.captures.orders.local import capture_here
+    from edge_agent.captures.standalone import capture_here
 
     cancel = threading.Event()
     with _interruptible(), _output_folder(out), showing_progress() as show, ThreadPoolExecutor(1) as thread:

@@ -3,12 +3,12 @@
 from rankwatch_cli.options.security import ServerOptions
 from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DEFAULT_HTTP, DataDir, Http, Kafka
 from rankwatch_cli.service import Service, run_service
+from rankwatch_cli.wiring.anomaly_response import ResponseOptions, add_response, add_webhook
 from rankwatch_cli.wiring.captures import CaptureOptions, add_captures
 from rankwatch_cli.wiring.console import ConsoleOptions, add_console, feed_console
 from rankwatch_cli.wiring.influx import InfluxOptions
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect
-from rankwatch_cli.wiring.response import ResponseOptions, add_response, add_webhook
-from rankwatch_cli.wiring.services import add_services
+from rankwatch_cli.wiring.model_servers import add_services
 
 
 def command(

@@ -12,14 +12,14 @@ from rankwatch_cli.options import shared
 from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.security import ServerOptions
 from rankwatch_cli.service import Service, run_service
+from rankwatch_cli.wiring.anomaly_response import ResponseOptions, add_response, add_webhook
 from rankwatch_cli.wiring.captures import CaptureOptions, add_captures, add_local_relay
 from rankwatch_cli.wiring.console import ConsoleOptions, add_console, feed_console
 from rankwatch_cli.wiring.gateway import add_gateway, open_port
 from rankwatch_cli.wiring.influx import InfluxOptions, add_influx
 from rankwatch_cli.wiring.kafka import KafkaOptions, connect
+from rankwatch_cli.wiring.model_servers import add_services
 from rankwatch_cli.wiring.processor import add_kafka_processor, add_local_processor
-from rankwatch_cli.wiring.response import ResponseOptions, add_response, add_webhook
-from rankwatch_cli.wiring.services import add_services
 from sinks.base import Fanout
 
 

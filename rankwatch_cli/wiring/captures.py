@@ -20,9 +20,9 @@ from rankwatch_cli.options.groups import options_in
 from rankwatch_cli.service import Service
 from rankwatch_cli.wiring.kafka import Cluster
 from sinks.delivery.retry import FollowerMeters
+from web_console.captures.audit_log import open_log
 from web_console.captures.downloads import downloads_router
-from web_console.captures.internal import internal_router
-from web_console.captures.log import open_log
+from web_console.captures.gateway_routes import internal_router
 from web_console.captures.receiver import ConsoleReceiver
 from web_console.captures.routes import captures_router
 from web_console.captures.service import Captures

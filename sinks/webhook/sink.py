@@ -14,7 +14,7 @@ import httpx
 from prometheus_client import CollectorRegistry
 
 from rankwatch._internal.addresses import Address
-from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.metrics import anomaly_response as metrics
 from rankwatch._internal.security.secrets import Secret
 from rankwatch.anomalies import Anomaly
 from rankwatch.errors import RankwatchError

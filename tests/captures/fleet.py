@@ -38,16 +38,16 @@ from sinks.store.history import open_history
 from tests.ingest_gateway.serving import ListStore
 from tests.jobs import DEADLINE_S, free_port
 from web_console.api.routes import api_router
-from web_console.base.access import Access
-from web_console.base.service_routes import new_app
+from web_console.captures.audit_log import open_log
 from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.downloads import downloads_router
-from web_console.captures.internal import internal_router
-from web_console.captures.log import open_log
+from web_console.captures.gateway_routes import internal_router
 from web_console.captures.receiver import ConsoleReceiver
 from web_console.captures.routes import captures_router
 from web_console.captures.service import Captures
 from web_console.captures.store import Limits
+from web_console.http_base.access import Access
+from web_console.http_base.service_routes import new_app
 
 WORKER = Path(__file__).with_name("worker.py")
 

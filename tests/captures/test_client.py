@@ -27,8 +27,8 @@ from tests.security.conftest import pki  # noqa: F401
 from tests.servers import RANKWATCH
 from tests.sinks.kafka import kafka_admin
 from tests.sinks.results import AWKWARD_NAME, anomaly, job_summary, rank_summaries
-from web_console.nodes.api import nodes_router
-from web_console.nodes.ranking import Ranking
+from web_console.bad_nodes.api import nodes_router
+from web_console.bad_nodes.ranking import Ranking
 from web_console.silences.api import silences_router
 from web_console.silences.store import open_silences
 

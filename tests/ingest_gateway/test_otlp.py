@@ -22,7 +22,7 @@ from ingest_gateway.otlp.http_routes import MAX_BODY_BYTES, otlp_router
 from ingest_gateway.server import MAX_MESSAGE_BYTES, GrpcPort
 from rankwatch._internal.security.guard import Guard
 from tests.spans import Export, served
-from web_console.base.service_routes import new_app
+from web_console.http_base.service_routes import new_app
 
 PROTOBUF, JSON = "application/x-protobuf", "application/json"
 GOOD = served({"preprocess": 5, "worker/forward": 20}, 3).message.SerializeToString()

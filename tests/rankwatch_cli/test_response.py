@@ -5,7 +5,7 @@ import pytest
 from rankwatch.errors import RankwatchError
 from rankwatch_cli.commands.silence import _expiry
 from rankwatch_cli.main import run
-from rankwatch_cli.wiring.response import ResponseOptions
+from rankwatch_cli.wiring.anomaly_response import ResponseOptions
 from tests.sinks.results import anomaly
 
 

@@ -13,7 +13,7 @@ from rankwatch._internal.security.guard import Guard, RefusedError
 from rankwatch._internal.security.peers import peer_uid
 from rankwatch._internal.security.rights import Right
 from tests.servers import start_up
-from web_console.base.access import Access
+from web_console.http_base.access import Access
 
 OTHER_UID = 54321
 

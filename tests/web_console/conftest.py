@@ -4,7 +4,7 @@ from prometheus_client import CollectorRegistry
 
 from sinks.store.history import open_history
 from web_console.api.routes import api_router
-from web_console.base.service_routes import new_app
+from web_console.http_base.service_routes import new_app
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ from prometheus_client import CollectorRegistry
 from rankwatch.anomalies import Kind, to_dict
 from rankwatch.errors import RankwatchError
 from tests.sinks.results import AWKWARD_NAME, anomaly, job_summary, node_summary
-from web_console.base.service_routes import new_app
+from web_console.http_base.service_routes import new_app
 
 
 async def test_anomalies_are_the_shared_json_and_can_be_filtered(history, client):

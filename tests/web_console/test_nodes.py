@@ -7,10 +7,10 @@ from prometheus_client import CollectorRegistry
 
 from sinks.store.history import open_history
 from tests.sinks.results import anomaly
-from web_console.base.service_routes import new_app
-from web_console.nodes.api import NodeCollector, nodes_router
-from web_console.nodes.commands import drain_commands
-from web_console.nodes.ranking import Ranking, rank_nodes
+from web_console.bad_nodes.api import NodeCollector, nodes_router
+from web_console.bad_nodes.drain_commands import drain_commands
+from web_console.bad_nodes.ranking import Ranking, rank_nodes
+from web_console.http_base.service_routes import new_app
 
 _numbers = itertools.count()
 

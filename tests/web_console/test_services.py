@@ -20,12 +20,12 @@ from rankwatch.v1.summary_pb2 import Summary
 from sinks.store import services
 from stream_processors.spans import counting, local
 from tests.spans import S, served
-from web_console.base.service_routes import new_app
-from web_console.services.exports import ServiceSeries
-from web_console.services.gpus import GpuWatch
-from web_console.services.recent import FILE_NAME, RecentRequests
-from web_console.services.routes import services_router
-from web_console.services.views import ServiceViews
+from web_console.http_base.service_routes import new_app
+from web_console.model_servers.exports import ServiceSeries
+from web_console.model_servers.gpus import GpuWatch
+from web_console.model_servers.recent import FILE_NAME, RecentRequests
+from web_console.model_servers.routes import services_router
+from web_console.model_servers.views import ServiceViews
 
 STAGES = {"preprocess": 75, "worker/forward": 25}
 ODD_NAME = 'team/"chat" <b>ü'
@@ -180,7 +180,7 @@ async def test_recent_requests_are_exported_whole(console, monkeypatch):
     await console.send()
     await console.send("unrelated")
     assert span_count((await console.get("spans?service=api&seconds=60")).json()) == 180
-    monkeypatch.setattr("web_console.services.recent._MAX_SPANS", 31)
+    monkeypatch.setattr("web_console.model_servers.recent._MAX_SPANS", 31)
     first = (await console.get("spans?service=api&seconds=60")).json()
     starts = [int(span["startTimeUnixNano"]) for span in first["resourceSpans"][0]["scopeSpans"][0]["spans"]]
     assert span_count(first) == 30 and max(starts) < console.began_ns + 5 * S

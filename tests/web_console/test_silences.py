@@ -11,7 +11,7 @@ from rankwatch.v1.events_pb2 import Envelope, Note
 from sinks.store.history import open_history
 from tests.jobs import soon
 from tests.sinks.results import AWKWARD_NAME, anomaly
-from web_console.base.service_routes import new_app
+from web_console.http_base.service_routes import new_app
 from web_console.silences import store
 from web_console.silences.api import silences_router
 from web_console.silences.store import open_silences

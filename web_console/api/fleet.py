@@ -16,8 +16,8 @@ from sinks.store.series import SeriesKind
 from web_console.api import series
 from web_console.api.jobs import MissingSource
 from web_console.api.ranks import FigureNames
-from web_console.base.errors import NotFoundError
-from web_console.base.paging import Paging, Search
+from web_console.http_base.errors import NotFoundError
+from web_console.http_base.paging import Paging, Search
 
 
 class Fleet(BaseModel):

@@ -12,7 +12,7 @@ from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from sinks.base import FINAL_JOB_STATES, STALE_AFTER_S, collector_state, optional
 from sinks.store.history import History
 from sinks.store.series import SeriesKind
-from web_console.base.errors import NotFoundError
+from web_console.http_base.errors import NotFoundError
 
 JobState = Literal["healthy", "anomalous", "partial", "unmeasured", "no_data", "ended", "lost"]
 

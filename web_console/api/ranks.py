@@ -12,7 +12,7 @@ from sinks.store.series import SeriesKind
 from web_console.api import series
 from web_console.api.jobs import find_job
 from web_console.api.series import Figures, HeatMap, JobSeries, SpanQuery, UnixTime
-from web_console.base.paging import Paging
+from web_console.http_base.paging import Paging
 
 # Larger than any job, and small enough that a heat map of this many ranks fits in memory.
 _MAX_RANK = 2**20 - 1

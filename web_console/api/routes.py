@@ -13,8 +13,8 @@ from web_console.api.fleet import fleet_router
 from web_console.api.jobs import Job, JobState, describe_jobs, find_job
 from web_console.api.ranks import ranks_router
 from web_console.api.series import UnixTime
-from web_console.base.errors import NotFoundError
-from web_console.base.paging import Paging, Search
+from web_console.http_base.errors import NotFoundError
+from web_console.http_base.paging import Paging, Search
 
 _JobFilter = Annotated[str | None, Query(description="A job's name or id.")]
 _JSON_TYPES = {

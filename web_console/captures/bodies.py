@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 import msgspec
 from fastapi import HTTPException, Request
 
-from web_console.base.errors import TooLargeError
+from web_console.http_base.errors import TooLargeError
 
 _T = TypeVar("_T")
 

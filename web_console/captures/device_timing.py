@@ -12,9 +12,9 @@ from rankwatch._internal.captures.orders import OrderBus
 from rankwatch._internal.formatting import rank_ranges
 from rankwatch.v1.capture_pb2 import Located, Offer, TimeOnDevice
 from rankwatch.v1.summary_pb2 import JobSummary
-from web_console.base.errors import BusyError, ConflictError
+from web_console.captures.audit_log import ActionLog
 from web_console.captures.capture_run import new_order
-from web_console.captures.log import ActionLog
+from web_console.http_base.errors import BusyError, ConflictError
 
 ACTION = "time_on_device"
 # Attaching waits for a rank's main thread, and the probe then answers within a tick or two.

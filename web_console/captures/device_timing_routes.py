@@ -8,10 +8,10 @@ from fastapi import APIRouter, Request
 
 from rankwatch._internal.model.device_timing import LONGEST_S, window_seconds
 from sinks.store.history import History
-from web_console.base.access import caller_name
-from web_console.base.errors import ConflictError, NotFoundError
 from web_console.captures.bodies import documented, read_json
 from web_console.captures.device_timing import DeviceTiming, DeviceTimingOutcome
+from web_console.http_base.access import caller_name
+from web_console.http_base.errors import ConflictError, NotFoundError
 
 
 @dataclass

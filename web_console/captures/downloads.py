@@ -6,9 +6,9 @@ from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse, StreamingResponse
 
 from rankwatch._internal.captures.model import MANIFEST
-from web_console.base.errors import NotFoundError
 from web_console.captures.archive import archive
 from web_console.captures.service import Captures
+from web_console.http_base.errors import NotFoundError
 
 # A report contains text from jobs and uploads. The sandbox gives it its own origin, with no access to the
 # API.

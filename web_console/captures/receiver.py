@@ -8,8 +8,8 @@ from rankwatch._internal.captures.orders import FORMAT_VERSION, UnwantedError, a
 from rankwatch._internal.versions import check_version
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import FileHead, ReportRequest, ReportResponse, Statuses
-from web_console.base.errors import NotFoundError
 from web_console.captures.service import Captures
+from web_console.http_base.errors import NotFoundError
 
 _LARGE_SAVE_DELAY_S = 5.0
 

@@ -16,10 +16,10 @@ from typing import Any, NamedTuple
 
 from rankwatch._internal.captures.model import Capture
 from rankwatch.errors import RankwatchError
-from web_console.base.errors import BusyError, ConflictError
 from web_console.captures import worker
 from web_console.captures.store import CaptureStore
 from web_console.captures.worker import ADVICE, TIMEOUT_S
+from web_console.http_base.errors import BusyError, ConflictError
 
 _log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from rankwatch._internal.captures.model import (
     CaptureType,
     Origin,
 )
-from web_console.base.access import caller_name
-from web_console.base.paging import Paging
 from web_console.captures import uploads
+from web_console.captures.audit_log import Action
 from web_console.captures.bodies import documented, read_json
-from web_console.captures.log import Action
 from web_console.captures.service import Captures
+from web_console.http_base.access import caller_name
+from web_console.http_base.paging import Paging
 
 
 @dataclass

@@ -26,12 +26,12 @@ from rankwatch._internal.captures.targets import target_of
 from rankwatch._internal.metrics import captures as metrics
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Due
-from web_console.base.errors import BusyError, ConflictError
+from web_console.captures.audit_log import ActionLog
 from web_console.captures.capture_run import CaptureRun
 from web_console.captures.device_timing import DeviceTiming
-from web_console.captures.log import ActionLog
 from web_console.captures.reports import Reports
 from web_console.captures.store import CaptureStore, Limits
+from web_console.http_base.errors import BusyError, ConflictError
 
 _log = logging.getLogger(__name__)
 

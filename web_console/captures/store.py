@@ -24,7 +24,7 @@ from rankwatch._internal.captures.model import (
 )
 from rankwatch._internal.captures.orders import DamagedError, is_id, is_name
 from rankwatch.errors import RankwatchError
-from web_console.base.errors import NotFoundError, TooLargeError
+from web_console.http_base.errors import NotFoundError, TooLargeError
 
 _log = logging.getLogger(__name__)
 

@@ -14,8 +14,8 @@ from rankwatch._internal.captures.model import (
     checked,
 )
 from rankwatch.errors import RankwatchError
-from web_console.base.errors import BusyError, ConflictError, TooLargeError
 from web_console.captures.service import Captures
+from web_console.http_base.errors import BusyError, ConflictError, TooLargeError
 
 _MAX_OPEN = 16
 _MAX_NAME_LENGTH = 120

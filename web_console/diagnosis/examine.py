@@ -11,9 +11,9 @@ from rankwatch.anomalies import from_dict
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from web_console.diagnosis.case import BASELINE_ADVICE, Case, inconclusive
-from web_console.diagnosis.growth import explain_growth
-from web_console.diagnosis.slow import explain_slow_rank
-from web_console.diagnosis.stuck import explain_hang
+from web_console.diagnosis.hang import explain_hang
+from web_console.diagnosis.memory_growth import explain_growth
+from web_console.diagnosis.straggler import explain_slow_rank
 
 
 def examine(folder: str, anomaly: dict[str, Any]) -> dict[str, Any]:

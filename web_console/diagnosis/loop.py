@@ -20,7 +20,7 @@ from prometheus_client import CollectorRegistry
 from rankwatch._internal.backoff import retry
 from rankwatch._internal.captures.model import Capture, Origin
 from rankwatch._internal.io.text import encodable
-from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.metrics import anomaly_response as metrics
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch.anomalies import Anomaly, DiagnosisState, Kind, Severity, State, to_dict
 from rankwatch.errors import RankwatchError
@@ -28,13 +28,13 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis
 from rankwatch.v1.events_pb2 import DiagnosisNote, Note
 from sinks.delivery.encoding import key_of_anomaly
 from sinks.store.history import History
-from web_console.base.errors import BusyError
 from web_console.captures.service import Captures
 from web_console.control_events import Publish, publish_events
 from web_console.diagnosis.examine import examine
 from web_console.diagnosis.plan import plan_capture, plan_resampling
 from web_console.diagnosis.policy import DiagnosisPolicy, needs_resampling
 from web_console.diagnosis.timing_windows import TimingWindows
+from web_console.http_base.errors import BusyError
 
 _log = logging.getLogger(__name__)
 

@@ -12,10 +12,10 @@ from rankwatch.anomalies import Kind, State
 from rankwatch.errors import RankwatchError
 from rankwatch.v1 import anomaly_pb2
 from sinks.store.history import History
-from web_console.base.access import caller_name
-from web_console.base.errors import NotFoundError
-from web_console.base.paging import Paging
 from web_console.captures.bodies import read_body
+from web_console.http_base.access import caller_name
+from web_console.http_base.errors import NotFoundError
+from web_console.http_base.paging import Paging
 from web_console.silences.models import NewSilence, Silence, SilenceState
 from web_console.silences.store import Silences
 

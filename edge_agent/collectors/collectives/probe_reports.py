@@ -9,8 +9,8 @@ import numpy as np
 
 from edge_agent.collector import GroupProgress, Membership, RankReading
 from edge_agent.probe import wire
-from edge_agent.probe.monitoring.event_queue import MAX_MARKS
-from edge_agent.probe.monitoring.groups import MAX_GROUPS
+from edge_agent.probe.always_on.event_queue import MAX_MARKS
+from edge_agent.probe.always_on.groups import MAX_GROUPS
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1 import measures_pb2 as measures

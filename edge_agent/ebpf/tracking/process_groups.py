@@ -8,8 +8,8 @@ from typing import Generic, NamedTuple, TypeVar
 from edge_agent.collector import GroupProgress, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
-from edge_agent.ebpf.memory import Memory
 from edge_agent.ebpf.plan import NCCL2_SITES, UNSPLIT_COLOR, Field, Site
+from edge_agent.ebpf.process_memory import Memory
 from edge_agent.ebpf.tracking.groups import Group, Groups
 from rankwatch.v1 import events_pb2 as pb
 

@@ -5,12 +5,12 @@ from __future__ import annotations
 import time
 from typing import Any
 
+from ..always_on.groups import Group, Groups
+from ..always_on.steps import StepHooks
 from ..capture_wire import LatestStep
 from ..memory.heap_snapshots import HeapSnapshots
-from ..monitoring.groups import Group, Groups
-from ..monitoring.steps import StepHooks
-from ..support.device import is_capturing_graph
-from ..support.heap import instances, with_subclasses
+from ..support.cuda_readings import is_capturing_graph
+from ..support.object_search import instances, with_subclasses
 from ..support.patches import Function, Patches, compile_check
 
 _OPTIMIZER_RANGE = "Optimizer.step#"

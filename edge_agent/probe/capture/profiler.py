@@ -13,8 +13,8 @@ from pathlib import Path
 from typing import Any
 
 from ..capture_wire import CHUNK_BYTES, UnavailableError
-from ..support.device import is_capturing_graph
-from ..support.heap import instances, with_subclasses
+from ..support.cuda_readings import is_capturing_graph
+from ..support.object_search import instances, with_subclasses
 from ..support.patches import Function, Patches, on_module_call
 from .budget import Pauses, TraceBudget
 from .trace_writer import TraceWriter

@@ -7,7 +7,7 @@ import math
 import time
 from typing import Any
 
-from ..support.device import is_plain_scalar, pinned_buffer
+from ..support.cuda_readings import is_plain_scalar, pinned_buffer
 from ..support.patches import Function, Patches, compile_check
 
 _MAX_READINGS = 8192

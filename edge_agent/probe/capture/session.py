@@ -14,8 +14,8 @@ from contextlib import suppress
 from typing import Any
 
 from .. import capture_wire, wire
+from ..always_on.hooks import Hooks
 from ..capture_wire import Data, Record, Status
-from ..monitoring.hooks import Hooks
 from .boundaries import StepBoundaries
 from .budget import Pauses
 from .schedule import Schedule

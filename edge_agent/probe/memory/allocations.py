@@ -15,7 +15,7 @@ from typing import Any
 
 from ..capture_wire import UnavailableError
 from ..native import libraries
-from ..support.heap import instances
+from ..support.object_search import instances
 from .heap_snapshots import Stack
 
 # Byte offsets for each Python release: the thread state's C frame (0 if it has none); the current frame, in

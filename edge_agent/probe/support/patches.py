@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
-from .heap import nested_code
+from .object_search import nested_code
 
 Function = Callable[..., Any]
 

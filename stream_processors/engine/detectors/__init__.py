@@ -10,8 +10,8 @@ from stream_processors.engine.detectors.network import NetworkDetector
 from stream_processors.engine.detectors.pipeline_stages import StageDetector
 from stream_processors.engine.detectors.slowdown import SlowdownDetector
 from stream_processors.engine.detectors.straggler.detector import StragglerDetector
-from stream_processors.engine.detectors.straggler.device_times import DeviceStragglerDetector
-from stream_processors.engine.detectors.straggler.late_calls import LateCallsDetector
+from stream_processors.engine.detectors.straggler.device_detector import DeviceStragglerDetector
+from stream_processors.engine.detectors.straggler.late_calls_detector import LateCallsDetector
 
 # They run in this order. Specific detectors come first, so that later ones can leave out what is explained.
 DETECTORS: tuple[Callable[[], Detector], ...] = (

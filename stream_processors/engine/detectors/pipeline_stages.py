@@ -8,7 +8,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Cause, Kind
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import Finding, Verdict, View
-from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, compare
+from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, compare
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS
 from stream_processors.engine.support.arrays import mean, median, typical
 from stream_processors.engine.support.state_codec import Saved

@@ -14,11 +14,11 @@ from stream_processors.engine.ingest.graph_launches import GRAPH_SOURCE
 from stream_processors.engine.ingest.timing_sources import step_timing
 from stream_processors.engine.ingest.topology import TimingSource, Topology
 from stream_processors.engine.steps import reduction
+from stream_processors.engine.steps.call_pairing import RecentCalls
 from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
 from stream_processors.engine.steps.host_pauses import HostPauses
 from stream_processors.engine.steps.matching import Collectives, match, needed_rows
-from stream_processors.engine.steps.pairing import RecentCalls
 from stream_processors.engine.steps.roles import CommPattern, Roles
 from stream_processors.engine.steps.step_cuts import StepCutter
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow

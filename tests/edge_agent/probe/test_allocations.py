@@ -134,11 +134,11 @@ assert 0.7 < held(sampler, "create_string_buffer")[0] / 1e8 < 1.3
 
 def test_a_heap_that_is_too_large_is_not_searched():
     code = """
-from probe.support import heap
+from probe.support import object_search
 class Needle: pass
 needle = Needle()
-assert heap.instances(Needle) == [needle]
-straw = list(range(heap._MAX_BLOCKS))
-assert heap.instances(Needle) is None
+assert object_search.instances(Needle) == [needle]
+straw = list(range(object_search._MAX_BLOCKS))
+assert object_search.instances(Needle) is None
 """
     assert run(code) == (0, "")

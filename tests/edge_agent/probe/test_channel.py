@@ -1,9 +1,9 @@
 import os
 
 from edge_agent.probe import wire
+from edge_agent.probe.always_on.event_queue import MAX_MARKS, MAX_ROWS, EventQueue
+from edge_agent.probe.always_on.groups import MAX_GROUPS
 from edge_agent.probe.channel import Channel
-from edge_agent.probe.monitoring.event_queue import MAX_MARKS, MAX_ROWS, EventQueue
-from edge_agent.probe.monitoring.groups import MAX_GROUPS
 from rankwatch.v1 import events_pb2 as events
 from tests.edge_agent.probe.listening import Listener
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edge_agent.probe.monitoring.flight_recorder import next_dump_s
+from edge_agent.probe.always_on.flight_recorder import next_dump_s
 
 
 def seconds_with_a_dump(cost_at):

@@ -3,7 +3,7 @@
 import pytest
 
 from edge_agent.probe import wire
-from edge_agent.probe.monitoring.flight_records import FlightRecord, GpuQueue
+from edge_agent.probe.always_on.flight_records import FlightRecord, GpuQueue
 
 
 def entry(name, collective, message=0, state="completed"):

@@ -11,7 +11,7 @@ import pytest
 from rankwatch._internal.io.pickles import load_pickle
 from rankwatch._internal.model.thresholds import Thresholds
 from stream_processors.engine.detectors.memory.detector import MemoryDetector
-from stream_processors.engine.detectors.memory.lower_envelope import Floors
+from stream_processors.engine.detectors.memory.floors import Floors
 from tests.profile_analysis.made import MIB, kinds
 
 SNAPSHOTS = "magma27", "medium_512_inference", "medium_512_training"

@@ -25,7 +25,7 @@ from stream_processors.spans.kafka import count_spans
 from tests.jobs import DEADLINE_S, wait_until
 from tests.servers import Running, influx_rows, prometheus_series
 from tests.spans import S, served
-from web_console.services.exports import feed_influx
+from web_console.model_servers.exports import feed_influx
 
 pytestmark = pytest.mark.live
 STAGES = {"preprocess": 75, "forward": 25}

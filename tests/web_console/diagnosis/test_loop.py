@@ -15,10 +15,10 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis, Silence
 from rankwatch.v1.events_pb2 import Envelope
 from sinks.store.history import open_history
 from tests.sinks.results import anomaly
-from web_console.base.errors import BusyError
 from web_console.diagnosis import loop
 from web_console.diagnosis.plan import plan_capture
 from web_console.diagnosis.policy import DiagnosisPolicy, Rule
+from web_console.http_base.errors import BusyError
 
 EVERYTHING = [Rule.parse("*=all")]
 

@@ -10,7 +10,7 @@ from rankwatch._internal.model.columns import MEASURE_NAMES, Array, Columns
 from rankwatch.anomalies import Cause, Kind, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.base import Finding, Verdict, View
-from stream_processors.engine.detectors.memory.lower_envelope import Floors
+from stream_processors.engine.detectors.memory.floors import Floors
 from stream_processors.engine.support.arrays import widen
 from stream_processors.engine.support.state_codec import Saved, no_values
 

@@ -8,7 +8,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import View
-from stream_processors.engine.detectors.straggler.sequential_test import Comparison
+from stream_processors.engine.detectors.straggler.evidence import Comparison
 from stream_processors.engine.support.arrays import mean, median, typical, without
 
 # Others must wait for this share of a step, or the rank's slowness is hidden and harmless.

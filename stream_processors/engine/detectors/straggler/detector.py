@@ -17,7 +17,7 @@ from stream_processors.engine.detectors.base import (
     View,
 )
 from stream_processors.engine.detectors.straggler import attribution
-from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, Comparison, compare
+from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
 from stream_processors.engine.support.arrays import median, or_zero, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values

@@ -5,7 +5,7 @@ import gc
 import torch
 import torch.distributed as dist
 
-from edge_agent.probe.monitoring.flight_recorder import FlightRecorder
+from edge_agent.probe.always_on.flight_recorder import FlightRecorder
 
 dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
 dist.group.WORLD._enable_collectives_timing()

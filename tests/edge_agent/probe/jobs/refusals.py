@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from edge_agent.probe.monitoring.flight_recorder import FlightRecorder
-from edge_agent.probe.support.device import Allocator
+from edge_agent.probe.always_on.flight_recorder import FlightRecorder
+from edge_agent.probe.support.cuda_readings import Allocator
 
 dist.init_process_group("nccl", device_id=torch.device("cuda", 0))
 tensor, native, seen = torch.zeros(8, device="cuda"), torch._C._distributed_c10d, {}

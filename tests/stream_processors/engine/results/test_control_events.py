@@ -13,7 +13,7 @@ from stream_processors.engine.results.incidents import Context, Incident, Incide
 from stream_processors.engine.support import state_codec
 from stream_processors.simulator import Fault, Scenario, simulate
 from tests.stream_processors.engine.feeding import feed, records, utc_ns
-from web_console.nodes.ranking import rank_nodes
+from web_console.bad_nodes.ranking import rank_nodes
 
 SECOND = 10**9
 

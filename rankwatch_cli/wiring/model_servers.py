@@ -17,11 +17,11 @@ from sinks.kafka.services import follow_windows, received_spans
 from sinks.store.services import ServiceStore, open_services
 from stream_processors.spans.local import LocalSpans
 from web_console.captures.service import Captures
-from web_console.services.exports import ServiceSeries, feed_influx
-from web_console.services.gpus import GpuWatch
-from web_console.services.recent import RecentRequests, SpanSource
-from web_console.services.routes import services_router
-from web_console.services.views import ServiceViews
+from web_console.model_servers.exports import ServiceSeries, feed_influx
+from web_console.model_servers.gpus import GpuWatch
+from web_console.model_servers.recent import RecentRequests, SpanSource
+from web_console.model_servers.routes import services_router
+from web_console.model_servers.views import ServiceViews
 
 _PRUNE_INTERVAL_S = 60
 

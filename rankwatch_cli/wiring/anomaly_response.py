@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated
 
 from rankwatch._internal.kafka import topics
-from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.metrics import anomaly_response as metrics
 from rankwatch._internal.security.secrets import Secret, is_word
 from rankwatch._internal.security.tls import client_context
 from rankwatch.anomalies import Severity, to_dict
@@ -25,13 +25,13 @@ from sinks.webhook.notifications import open_filter
 from sinks.webhook.sink import webhook_sink
 from sinks.webhook.slack import slack_message
 from stream_processors.live.local import LocalProcessor
+from web_console.bad_nodes.api import NodeCollector, nodes_router
+from web_console.bad_nodes.ranking import Ranking
 from web_console.captures.device_timing_routes import device_timing_router
 from web_console.captures.service import Captures
 from web_console.control_events import Publish
 from web_console.diagnosis.loop import DiagnosisLoop
 from web_console.diagnosis.policy import KINDS, DiagnosisPolicy, Rule
-from web_console.nodes.api import NodeCollector, nodes_router
-from web_console.nodes.ranking import Ranking
 from web_console.silences.api import silences_router
 from web_console.silences.store import open_silences
 

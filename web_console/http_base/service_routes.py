@@ -8,7 +8,7 @@ from fastapi import FastAPI, Response
 from fastapi.responses import PlainTextResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, CollectorRegistry, generate_latest
 
-from web_console.base.errors import RESPONSES, handle_errors
+from web_console.http_base.errors import RESPONSES, handle_errors
 
 # Returns what is wrong, or None. Each health request calls it on the event loop, so it must not block.
 Check = Callable[[], str | None]

@@ -19,7 +19,7 @@ from stream_processors.engine.detectors.base import (
 )
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
 from stream_processors.engine.detectors.straggler import attribution
-from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, Comparison, compare
+from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, Comparison, compare
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import median, typical, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values

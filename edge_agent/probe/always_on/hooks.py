@@ -13,7 +13,7 @@ from .event_queue import EventQueue
 from .flight_recorder import FlightRecorder
 from .gradients import GradientWait
 from .groups import Groups
-from .messages import Messages
+from .send_recv import Messages
 from .steps import StepHooks
 
 _T = TypeVar("_T")

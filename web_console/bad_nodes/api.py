@@ -8,12 +8,12 @@ from prometheus_client.metrics_core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 from pydantic import BaseModel
 
-from rankwatch._internal.metrics import response as metrics
+from rankwatch._internal.metrics import anomaly_response as metrics
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.model.silences import matches
-from web_console.base.errors import NotFoundError
-from web_console.base.paging import Paging
-from web_console.nodes.ranking import DEFAULT_DAYS, MAX_DAYS, Node, Ranking
+from web_console.bad_nodes.ranking import DEFAULT_DAYS, MAX_DAYS, Node, Ranking
+from web_console.http_base.errors import NotFoundError
+from web_console.http_base.paging import Paging
 
 # Each node adds several series, and nobody drains more nodes than this in a week.
 _MAX_EXPORTED = 1000

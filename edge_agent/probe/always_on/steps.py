@@ -13,7 +13,7 @@ from time import monotonic_ns
 from typing import Any, Protocol
 
 from .. import wire
-from ..support.device import Allocator, Loss
+from ..support.cuda_readings import Allocator, Loss
 from ..support.patches import Function, Patches, compile_check
 from .event_queue import EventQueue
 from .gradients import GradientWait

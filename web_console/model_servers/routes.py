@@ -4,11 +4,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Response
 
-from web_console.base.errors import NotFoundError
-from web_console.base.paging import Paging
-from web_console.services.models import RequestWaterfall, ServiceDetail, Services
-from web_console.services.recent import FILE_NAME, RecentRequests
-from web_console.services.views import DEFAULT_MINUTES, ServiceViews
+from web_console.http_base.errors import NotFoundError
+from web_console.http_base.paging import Paging
+from web_console.model_servers.models import RequestWaterfall, ServiceDetail, Services
+from web_console.model_servers.recent import FILE_NAME, RecentRequests
+from web_console.model_servers.views import DEFAULT_MINUTES, ServiceViews
 
 Minutes = Annotated[int, Query(ge=1, le=24 * 60, description="How far back the figures reach.")]
 

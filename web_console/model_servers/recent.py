@@ -17,7 +17,7 @@ from rankwatch._internal.spans.trees import Origin, SpanNode, nodes_of
 from rankwatch.errors import FormatError
 from rankwatch.v1.services_pb2 import SpanGroup
 from sinks.store.services import ServiceStore
-from web_console.services.gpus import is_named, is_replica
+from web_console.model_servers.gpus import is_named, is_replica
 
 FILE_NAME = "requests.otlp.json"
 # About 30 MB of JSON.

@@ -24,8 +24,8 @@ from stream_processors.engine.detectors.base import (
     View,
 )
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
-from stream_processors.engine.detectors.straggler.sequential_test import LEAST_STEPS, compare
-from stream_processors.engine.steps import pairing
+from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, compare
+from stream_processors.engine.steps import call_pairing
 from stream_processors.engine.support.arrays import distinct, median, typical, without
 from stream_processors.engine.support.state_codec import Saved
 
@@ -62,7 +62,7 @@ class LateCallsDetector:
             # The kept calls may reach further back than the step window, but they restart when the cuts move.
             least = usual + rise / 2, LEAST_STEPS
             change = steps.calls.change(*least) if steps.calls else None
-            change = change or pairing.find_change(window["start"], window["length"], *least)
+            change = change or call_pairing.find_change(window["start"], window["length"], *least)
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
                 self._find_late_hosts(view, change)
         # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
@@ -74,7 +74,7 @@ class LateCallsDetector:
             verdict.superseded = superseded
         return verdict
 
-    def _find_late_hosts(self, view: View, change: pairing.StepTimeChange) -> None:
+    def _find_late_hosts(self, view: View, change: call_pairing.StepTimeChange) -> None:
         topology, rise = view.topology, change.after_s - change.before_s
         if rise < view.thresholds.straggler_excess_ratio * change.before_s:
             return
@@ -89,7 +89,7 @@ class LateCallsDetector:
             hold(self.state.held, finding, view.now, change.after_s, rise)
 
 
-def _late_launches(view: View, change: pairing.StepTimeChange) -> Array:
+def _late_launches(view: View, change: call_pairing.StepTimeChange) -> Array:
     """Return by rank how much later its graph launches have become, relative to the other ranks."""
     late = np.full(len(view.topology), np.nan)
     if not view.job.steps.calls:
@@ -97,12 +97,12 @@ def _late_launches(view: View, change: pairing.StepTimeChange) -> Array:
     launches = view.job.steps.calls.launches(view.topology.memberships)
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
-        if found := pairing.lateness(times, reference, change):
+        if found := call_pairing.lateness(times, reference, change):
             late[rank] = typical(found[1]) - typical(found[0])
     return np.asarray(late - median(late, lower=True))
 
 
-def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
+def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
     """Return how much later each undecided rank's messages have become: the least over its partners."""
     topology, roles = view.topology, view.roles
     pairs: dict[int, dict[int, list[tuple[Array, Array]]]] = defaultdict(lambda: defaultdict(list))
@@ -121,7 +121,7 @@ def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
         return late
     ranks = roles.in_pipelines_of(uncertain)
     for sender, receiver, sends, receives in view.job.steps.calls.messages(topology.memberships, ranks):
-        if found := pairing.lateness(sends, receives, change):
+        if found := call_pairing.lateness(sends, receives, change):
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
     for rank in uncertain.tolist():
@@ -135,7 +135,7 @@ def _late_messages(view: View, change: pairing.StepTimeChange) -> Array:
     return late
 
 
-def _late_after_collectives(view: View, change: pairing.StepTimeChange) -> Array:
+def _late_after_collectives(view: View, change: call_pairing.StepTimeChange) -> Array:
     """Return by rank the rise in its gained lateness, where no other rank can be the cause."""
     topology, window = view.topology, view.window
     roles, memberships = view.roles, topology.memberships
@@ -163,7 +163,7 @@ def _late_after_collectives(view: View, change: pairing.StepTimeChange) -> Array
 
 
 def _describe(
-    view: View, ranks: Array, others: Array, late_s: float, change: pairing.StepTimeChange
+    view: View, ranks: Array, others: Array, late_s: float, change: call_pairing.StepTimeChange
 ) -> Finding:
     topology = view.topology
     numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)

@@ -13,8 +13,8 @@ from rankwatch._internal.spans.tallies import StageTally, Tally
 from rankwatch.v1.services_pb2 import Reading, ServiceWindow, Waterfall
 from sinks.base import STALE_AFTER_S, optional
 from sinks.store.services import COARSE_WINDOW_NS, FINE_NS, ServiceStore
-from web_console.services import models
-from web_console.services.gpus import GpuWatch
+from web_console.model_servers import models
+from web_console.model_servers.gpus import GpuWatch
 
 DEFAULT_MINUTES = 15
 READING_FIGURES = ("value", "count", "p50", "p99")

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from ..support.device import prepare_thread
+from ..support.cuda_readings import prepare_thread
 from ..support.patches import Function, Patches
 from .flight_records import FlightRecord
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from rankwatch._internal.sqlite import open_database, transaction
 
-_SCHEMA = Path(__file__).with_name("log")
+_SCHEMA = Path(__file__).with_name("audit_log")
 # This takes about 100 MB, and holds years of manual orders.
 _MAX_ACTIONS = 500_000
 _FILTER = "WHERE actor = coalesce(?1, actor) AND capture_id = coalesce(?2, capture_id)"

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field
 from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind, State
 from sinks.store.history import History
-from web_console.nodes.commands import Command, drain_commands
+from web_console.bad_nodes.drain_commands import Command, drain_commands
 
 DEFAULT_DAYS = 7
 # The history keeps anomalies for this long.

@@ -11,7 +11,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from rankwatch._internal.addresses import Address
 from rankwatch._internal.security.guard import Guard, RefusedError
 from rankwatch._internal.security.rights import Right
-from web_console.base.errors import error_response
+from web_console.http_base.errors import error_response
 
 _log = logging.getLogger(__name__)
 

@@ -16,7 +16,7 @@ from sinks.base import STALE_AFTER_S, optional
 from sinks.influx.line_protocol import line
 from sinks.prometheus.exposition import Exposition, labels_of
 from sinks.store.services import ServiceStore
-from web_console.services.views import READING_FIGURES, ServiceViews
+from web_console.model_servers.views import READING_FIGURES, ServiceViews
 
 _log = logging.getLogger(__name__)
 
