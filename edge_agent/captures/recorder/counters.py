@@ -63,9 +63,9 @@ class Counters:
         # A failing GPU can hang any call into its driver.
         threading.Thread(target=self._run, daemon=True).start()
 
-    def wait_until_ready(self) -> None:
-        """Wait a limited time for the drivers to answer."""
-        self._has_read.wait(_FIRST_ROUND_S)
+    def wait_until_ready(self, since_s: float) -> None:
+        """Wait for the drivers to answer, until a limited time after `since_s` on the monotonic clock."""
+        self._has_read.wait(since_s + _FIRST_ROUND_S - time.monotonic())
 
     def close(self) -> None:
         self._closing.set()

@@ -51,8 +51,9 @@ def record(
         }
         try:
             list(pool.map(lambda each: each.prepare(counters), captures))
+            prepared_s = time.monotonic()
             for sampling in counters.values():
-                sampling.wait_until_ready()
+                sampling.wait_until_ready(prepared_s)
             start = _choose_start(captures, plan, agree, utc_correction_ns)
             return list(pool.map(lambda each: each.record(start, utc_correction_ns), captures))
         except BaseException:

@@ -51,6 +51,7 @@ export function ticks(low, high, wanted, unit = 1) {
 }
 
 const CLICK_SLACK_PIXELS = 4;
+const hasMoved = (event, press) => Math.abs(event.offsetX - press.x) > CLICK_SLACK_PIXELS;
 
 // Returns pointer handlers for a canvas. Each callback gets the event; `drag` and `drop` also get the x at
 // which the drag began. The state is kept on the canvas, because the console replaces handlers at each update.
@@ -63,14 +64,15 @@ export function gestures({ hover, drag, drop, click, leave }) {
     },
     onpointermove(event) {
       const { press } = event.target;
-      if (press && drag) press.isDrag ||= Math.abs(event.offsetX - press.x) > CLICK_SLACK_PIXELS;
+      if (press && drag) press.isDrag ||= hasMoved(event, press);
       if (press?.isDrag) drag(event, press.x);
       else hover(event);
     },
     onpointerup(event) {
       const { press } = event.target;
       event.target.press = null;
-      if (press) (press.isDrag ? drop : click)(event, press.x);
+      // A drag that comes back to its start is a click.
+      if (press) (press.isDrag && hasMoved(event, press) ? drop : click)(event, press.x);
     },
     onpointercancel: ({ target }) => (target.press = null),
     onpointerleave: leave,

@@ -103,6 +103,11 @@ class PySpySampler:
     def is_on(self) -> bool:
         return self._current is not None
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the current run has ended by itself."""
+        return self._current is not None and self._current.has_ended
+
     def keep_going(self) -> None:
         """If the run has ended, pass on its output and start the next run."""
         if (run := self._current) is None:
@@ -191,6 +196,8 @@ class StackSampler:
             lambda: PySpySampler(process, rate_hz, flags, self._on_output),
             lambda connection: ProbeSampler(connection, rate_hz, self._on_probe_answer),
         )
+        if self._source.py_spy and self._source.py_spy.problem:
+            raise RankwatchError(self._source.py_spy.problem)
         self._source.fall_back()
         if self._source.problem:
             raise RankwatchError(self._source.problem)
@@ -202,9 +209,14 @@ class StackSampler:
             if not sampler.is_on:
                 raise RankwatchError(f"PID {sampler.process.pid} has ended.")
             # py-spy writes only as it ends, so the next run takes over.
+            had_ended = sampler.has_ended
             sampler.finish()
+            gave_up = had_ended and sampler.problem
             if not sampler.problem and sampler.process.is_alive:
                 sampler.begin()
+            # Sampling by the probe holds the job's GIL, so it is only for a process that py-spy cannot read.
+            if sampler.problem and not gave_up:
+                raise RankwatchError(sampler.problem)
         source.fall_back()
         with self._lock:
             seconds, self._seconds, self._characters = self._seconds, {}, 0
