@@ -3,9 +3,13 @@
 import asyncio
 import logging
 import random
+import time
 from collections.abc import Awaitable, Callable
 
 _log = logging.getLogger(__name__)
+
+# An attempt that lasts this long before it fails, such as a read loop, starts again from the shortest pause.
+_WORKED_S = 60.0
 
 
 class Backoff:
@@ -28,10 +32,13 @@ async def retry(action: Callable[[], Awaitable[object]], consequence: str, *erro
     """Call the action until it returns. After one of `errors`, by default `OSError`, log and pause."""
     backoff, errors = Backoff(), errors or (OSError,)
     while True:
+        began_s = time.monotonic()
         try:
             await action()
             return
         except errors as error:
             # Services limit repeated warnings by their line in the source, so name the caller's line.
             _log.warning("%s. %s", str(error).rstrip("."), consequence, stacklevel=2)
+        if time.monotonic() - began_s > _WORKED_S:
+            backoff.reset()
         await backoff.wait()

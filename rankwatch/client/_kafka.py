@@ -25,6 +25,8 @@ async def anomalies_from_kafka(
     from rankwatch._internal.kafka.consumer import open_consumer
 
     options |= {"bootstrap_servers": servers, "auto_offset_reset": "earliest" if from_start else "latest"}
+    # aiokafka's own default: if the caller is stuck for five minutes, another member of its group takes over.
+    options.setdefault("max_poll_interval_ms", 300_000)
     async with open_consumer(Brokers(()), [topics.ANOMALIES], group, **options) as consumer:
         async for [message] in consumer.batches(max_records=1):
             try:

@@ -21,13 +21,17 @@ def _register(registry: CollectorRegistry) -> tuple[Gauge, Counter]:
 
 class FollowerMeters:
     def __init__(self, registry: CollectorRegistry, name: str) -> None:
-        lag, dropped = _register(registry)
+        self._lags, dropped = _register(registry)
         self.name = name
-        self.lag = lag.labels(name)
         self.dropped = functools.partial(dropped.labels, name)
         self.overflow, self.expired, self.unreadable, self.refused = map(
             self.dropped, ("overflow", "expired", "unreadable", "refused")
         )
+
+    @functools.cached_property
+    def lag(self) -> Gauge:
+        """Exported from its first use, so that a follower that does not measure its lag shows none."""
+        return self._lags.labels(self.name)
 
 
 async def write_with_retry(sink: SinkOf[T], items: Sequence[T]) -> None:

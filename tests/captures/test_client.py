@@ -184,3 +184,26 @@ async def test_anomalies_come_from_kafka_past_a_bad_message_and_a_group_goes_on(
 
     assert await revisions(2) == [1, 2]
     assert await revisions(1) == [2]
+
+
+@pytest.mark.live
+async def test_a_group_that_restarts_misses_nothing_on_a_partition_that_was_idle(stack, monkeypatch):
+    brokers, topic = Brokers.parse(stack.kafka), f"anomalies-{secrets.token_hex(4)}"
+    monkeypatch.setattr(topics, "ANOMALIES", topic)
+    async with kafka_admin(stack) as admin:
+        await admin.create_topics([NewTopic(topic, 2, 1)])
+
+    async def first_revisions(wanted):
+        async with contextlib.aclosing(anomalies_from_kafka(stack.kafka, group=topic)) as records:
+            seen = []
+            while not wanted(seen):
+                seen.append((await anext(records)).revision)
+
+    async with topics.connected(topics.new_producer(brokers)) as producer:
+        reading = asyncio.create_task(first_revisions(lambda seen: len(seen) == 2))
+        while not reading.done():
+            await producer.send_and_wait(topic, encode(anomaly(1)).value, partition=0)
+            await asyncio.sleep(0.2)
+        await reading
+        await producer.send_and_wait(topic, encode(anomaly(2)).value, partition=1)
+    await asyncio.wait_for(first_revisions(lambda seen: 2 in seen), 60)

@@ -82,7 +82,8 @@ class Consumer:
                                 await self._count_expired(partition, messages[0].offset)
                             self._next_offsets[partition] = messages[-1].offset + 1
                         if commit and self._group:
-                            await self.client.commit({each: self._next_offsets[each] for each in fetched})
+                            # Also the idle partitions: one with no offset would lose its place in a restart.
+                            await self.client.commit()
                 except OSError as error:
                     _log.warning("%s. Nothing was committed, so some messages may come twice.", error)
             # With a backlog, `getmany` returns without letting other tasks run.
