@@ -20,7 +20,7 @@ _SLOW_CORE_FACTOR = 3
 # A bad disk or link can be much slower. So code that waits is blamed only if the peer almost never runs it.
 _SLOW_DEVICE_FACTOR = 50
 # If fewer samples are expected from the peer, it may show only a third of them by chance.
-_LEAST_EXPECTED_SAMPLES = 12
+_MIN_EXPECTED_SAMPLES = 12
 
 
 class _Key(NamedTuple):
@@ -133,7 +133,7 @@ class Excess:
             if (
                 here[key] - there[key] >= self.share / 2
                 and own >= factor * there[key]
-                and own * self.theirs.sample_count >= _LEAST_EXPECTED_SAMPLES
+                and own * self.theirs.sample_count >= _MIN_EXPECTED_SAMPLES
             ):
                 return True
         return False

@@ -13,7 +13,7 @@ _MAX_DUMPED = 1024
 # A diagnosis should take at most 90 s. The rest of that time is for attaching, uploading and analysis.
 _LONGEST_S = 40.0
 _SHORTEST_S = 6.0
-_LEAST_STEPS = 5
+_MIN_STEPS = 5
 # A kernel trace ends after these steps or these seconds, whichever is longer. It soon takes hundreds of MB.
 _KERNEL_STEPS = 20
 _KERNELS_S = 3.0
@@ -23,7 +23,7 @@ _SAMPLING_S = 0.36
 # About the smallest excess for which the engine blames a rank.
 _SMALLEST_SHARE = 0.05
 # The growth that a capture should see. It is far above a step's tensors and Python's own garbage.
-_LEAST_GROWTH_BYTES = 2 << 20
+_MIN_GROWTH_BYTES = 2 << 20
 _GPU_TIMINGS = ("device", "device_duration", "enqueue")
 
 
@@ -41,7 +41,7 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
     if method is Method.MEMORY:
         # Code that leaks usually leaks on every rank, so no peer can serve as a healthy one.
         request.types, request.ranks = [CaptureType.MEMORY], request.ranks[:1]
-        needed_s = _LEAST_GROWTH_BYTES / max(evidence.get("bytes_per_s", 0), 1)
+        needed_s = _MIN_GROWTH_BYTES / max(evidence.get("bytes_per_s", 0), 1)
     elif method is Method.NETWORK:
         request.types, needed_s = [CaptureType.NETWORK], 0
     else:
@@ -53,7 +53,7 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
         if uses_gpus(record):
             request.types += [CaptureType.GPU, CaptureType.GPU_KERNEL]
             request.steps = max(_KERNEL_STEPS, math.ceil(_KERNELS_S / max(step_time_s, 0.01)))
-    request.seconds = math.ceil(min(max(needed_s, _LEAST_STEPS * step_time_s, _SHORTEST_S), _LONGEST_S))
+    request.seconds = math.ceil(min(max(needed_s, _MIN_STEPS * step_time_s, _SHORTEST_S), _LONGEST_S))
     return request
 
 

@@ -16,7 +16,7 @@ from web_console.diagnosis.plan import uses_gpus
 
 # A difference must explain this much of the anomaly's cost, and be at least this share of the time.
 _EXPLAINED_RATIO = 1 / 3
-_LEAST_SHARE = 0.02
+_MIN_SHARE = 0.02
 # These causes slow all code. A function only shows the delay, and is not the thing to fix.
 _CAUSES_OUTSIDE = (
     *(Cause.GPU_THERMAL, Cause.GPU_CLOCKS, Cause.GPU_SLOW),
@@ -28,7 +28,7 @@ def explain_slow_rank(case: Case) -> Diagnosis:
     """Compare the culprit with its peer. Their steps are equally long, so shares of time are comparable."""
     rank, peer = case.culprits[0], case.peers[0]
     ours, theirs = case.read(rank), case.read(peer)
-    least = max(_LEAST_SHARE, _EXPLAINED_RATIO * case.figure("step_share_ratio"))
+    least = max(_MIN_SHARE, _EXPLAINED_RATIO * case.figure("step_share_ratio"))
     # A host that waits for a slow GPU also looks slow, so compare the kernels first.
     by_kernels = _by_kernels(rank, peer, _kernel_shares(ours), _kernel_shares(theirs), least)
     diagnosis = by_kernels or _by_stacks(case, ours, theirs, least)
@@ -126,7 +126,7 @@ def _by_workers(case: Case, waited: Excess, our_files: Analysis, their_files: An
         advice = "Sample them with `py-spy record --subprocesses`, and give that to `rankwatch analyze`."
         return inconclusive(f"{summary} Its workers were not sampled.", [advice])
     excess = Excess.largest(ours, theirs, lambda stack: not worker_idles(stack))
-    if excess is None or excess.share < max(_LEAST_SHARE, excess.noise):
+    if excess is None or excess.share < max(_MIN_SHARE, excess.noise):
         return inconclusive(
             f"{summary} No function of its workers stands out.",
             [MORE_WORKERS, "If they are idle, look at the size of the batches and at pinning their memory."],

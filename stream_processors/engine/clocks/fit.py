@@ -15,7 +15,7 @@ _MAX_DRIFT = 200e-6
 # A jump is this many points in a row that agree with each other and lie far off the line.
 _JUMP_POINTS = 3
 _JUMP_SPREADS = 8.0
-_JUMP_LEAST_S = 2e-4
+_JUMP_MIN_S = 2e-4
 
 
 def _scatter(values: Array) -> Array:
@@ -104,7 +104,7 @@ class ClockFit:
         )
 
         last = residual[-_JUMP_POINTS:]
-        far = np.maximum(_JUMP_SPREADS * spread, _JUMP_LEAST_S) + self._drift_error[nodes] * (time[-1] - at)
+        far = np.maximum(_JUMP_SPREADS * spread, _JUMP_MIN_S) + self._drift_error[nodes] * (time[-1] - at)
         nearest = np.abs(last).min(axis=0)
         jumped: Array = (nearest > far) & (np.ptp(last, axis=0) < nearest / 4)
         return jumped

@@ -18,7 +18,7 @@ _HARDWARE = 0x08 | 0x80
 _LOW_CLOCK_RATIO = 0.9
 # Lost time is the cause if it covers this share of the excess, and is more than a healthy host loses.
 _EXPLAINS_RATIO = 0.4
-_LEAST_SHARE = 0.02
+_MIN_SHARE = 0.02
 
 # Root causes come before symptoms: a throttled CPU or a slow disk also makes the data loader late.
 _LOST_TIME = (
@@ -151,7 +151,7 @@ def _lost_time(job: JobState, ranks: Array, peers: Array, share: float) -> Expla
     own = np.array([typical(values[ranks]) for values in shares])
     others = np.array([typical(values[peers]) for values in shares])
     more = np.nan_to_num(own - np.nan_to_num(others))
-    fitting = more >= max(_LEAST_SHARE, _EXPLAINS_RATIO * share, 0.6 * more.max())
+    fitting = more >= max(_MIN_SHARE, _EXPLAINS_RATIO * share, 0.6 * more.max())
     if not fitting.any():
         return None
     first = int(fitting.argmax())

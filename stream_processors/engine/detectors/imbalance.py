@@ -14,7 +14,7 @@ from stream_processors.engine.support.arrays import mean, median, typical
 from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
-_LEAST_STEPS = 24
+_MIN_STEPS = 24
 # If one rank is the slowest in more than this share of the steps, it is a straggler, not uneven work.
 _SAME_RANK_RATIO = 0.75
 # If samples show garbage collection as the cause, this share of the usual cost is enough to report.
@@ -44,7 +44,7 @@ class ImbalanceDetector:
     def evaluate(self, view: View) -> Verdict | None:
         job = view.job
         window, peer_sets = job.steps.window, job.steps.roles.peer_sets
-        if not window.fresh or len(window) < _LEAST_STEPS or not peer_sets or job.steps.basis == "slices":
+        if not window.fresh or len(window) < _MIN_STEPS or not peer_sets or job.steps.basis == "slices":
             return None
         # Subtract each rank's usual time, so that a straggler or a heavy stage does not count here.
         own = window["own"]

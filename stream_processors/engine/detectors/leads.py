@@ -17,9 +17,9 @@ _ACTIVITY = (
 # A GPU must be this much busier than its role's median, and by this many times the others' spread.
 _BUSIER_RATIO = 1.08
 _SPREADS = 2.0
-_LEAST_ACTIVITY = 0.05
+_MIN_ACTIVITY = 0.05
 # Below this, errors on a port mean nothing.
-LEAST_NIC_ERRORS_PER_S = 0.1
+MIN_NIC_ERRORS_PER_S = 0.1
 
 
 def busier_gpu(job: JobState) -> Explanation | None:
@@ -32,7 +32,7 @@ def busier_gpu(job: JobState) -> Explanation | None:
             ordered = np.sort(np.nan_to_num(values), axis=1)
             top, usual = ordered[:, -1], median(values, 1, lower=True)
             apart = (top >= _BUSIER_RATIO * usual) & (top - usual >= _SPREADS * (ordered[:, -2] - usual))
-            for role in np.flatnonzero(apart & (usual >= _LEAST_ACTIVITY)).tolist():
+            for role in np.flatnonzero(apart & (usual >= _MIN_ACTIVITY)).tolist():
                 found.append((top[role] / usual[role], sets[role, np.nanargmax(values[role])], usual[role]))
         if found:
             _, rank, peers = max(found)
@@ -72,7 +72,7 @@ def _narrow_link(job: JobState) -> Explanation | None:
 def _link_with_errors(job: JobState) -> Explanation | None:
     measure = Measure.MEASURE_NIC_ERRORS_PER_S
     errors = np.nan_to_num(job.gauges.smoothed(measure)) * job.live
-    if errors.max(initial=0) < LEAST_NIC_ERRORS_PER_S:
+    if errors.max(initial=0) < MIN_NIC_ERRORS_PER_S:
         return None
     ranks = np.flatnonzero(errors >= errors.max() / 3)
     rate = typical(errors[ranks])

@@ -10,7 +10,7 @@ from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
-from stream_processors.engine.detectors.leads import LEAST_NIC_ERRORS_PER_S
+from stream_processors.engine.detectors.leads import MIN_NIC_ERRORS_PER_S
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS, follow
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import distinct, median, typical, widen
@@ -19,7 +19,7 @@ from stream_processors.engine.support.state_codec import Saved
 _SUBJECT = "job"
 # Counters that point to a node, each with the level below which it means nothing.
 _COUNTERS = (
-    (Measure.MEASURE_NIC_ERRORS_PER_S, LEAST_NIC_ERRORS_PER_S),
+    (Measure.MEASURE_NIC_ERRORS_PER_S, MIN_NIC_ERRORS_PER_S),
     (Measure.MEASURE_TCP_RETRANSMITS_PER_S, 1.0),
 )
 # gloo moves data with the CPU. Ranks that wait for a core for this share of the time transfer slowly.

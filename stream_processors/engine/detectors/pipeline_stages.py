@@ -8,7 +8,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Cause, Kind
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import Finding, Verdict, View
-from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, compare
+from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS
 from stream_processors.engine.support.arrays import mean, median, typical
 from stream_processors.engine.support.state_codec import Saved
@@ -105,7 +105,7 @@ def _straggler_may_explain(view: View, own: Array, stage: int) -> bool:
     if not len(view.suspects):
         return False
     steps = view.job.steps
-    level, roles = median(steps.window["own"][-LEAST_STEPS:]), steps.roles
+    level, roles = median(steps.window["own"][-MIN_STEPS:]), steps.roles
     unrecorded = max(level[r] - typical(level[roles.peers(np.array([r]))]) for r in view.suspects[:64])
     stage_level = median(own[-BASELINE_STEPS:])
     return bool(unrecorded >= (stage_level[stage] - median(stage_level, lower=True)) * _STRAGGLER_SHARE)

@@ -16,7 +16,7 @@ from stream_processors.engine.detectors.slowdown import small_rise_warning
 from stream_processors.engine.evaluators.base import Evaluator, Result, crossed
 from stream_processors.engine.evaluators.checkpoints import Checkpoint, JobCheckpoint, Lifecycle
 from stream_processors.engine.evaluators.detector_chain import DetectorChain
-from stream_processors.engine.ingest.coalescing import MOST_NODES, Coalescer, LastEvaluation
+from stream_processors.engine.ingest.coalescing import MAX_NODES, Coalescer, LastEvaluation
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import ENDED, RankTable
 from stream_processors.engine.results import summaries
@@ -29,7 +29,7 @@ from stream_processors.engine.steps.step_window import WINDOW_STEPS
 # The nodes of a job restart within this time of each other.
 _ONE_RESTART_S = 60.0
 # Enough to fit the clocks again, and to find a period.
-_LEAST_REPLAY_S = 30.0
+_MIN_REPLAY_S = 30.0
 
 
 class JobEvaluator(Evaluator):
@@ -64,7 +64,7 @@ class JobEvaluator(Evaluator):
 
     def _last_evaluation(self) -> LastEvaluation | None:
         """Return how the last evaluation went, or None if the next one must not be postponed."""
-        may_wait = self.overloaded and self.evaluated_ns and len(self._nodes) <= MOST_NODES
+        may_wait = self.overloaded and self.evaluated_ns and len(self._nodes) <= MAX_NODES
         if not may_wait or self._life.needs_evaluation:
             return None
         window, cutter = self.state.steps.window, self.state.steps.cutter
@@ -240,7 +240,7 @@ class JobEvaluator(Evaluator):
             yield self.summary()
 
     def replay_span_ns(self) -> int:
-        span_s = np.fmax(_LEAST_REPLAY_S, (WINDOW_STEPS + 4) * self.state.steps.window.step_time())
+        span_s = np.fmax(_MIN_REPLAY_S, (WINDOW_STEPS + 4) * self.state.steps.window.step_time())
         return min(int(span_s * 1e9) + self._coalescer.longest_ns * self.overloaded, MAX_REPLAY_NS)
 
     def save(self) -> JobCheckpoint:

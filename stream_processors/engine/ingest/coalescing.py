@@ -14,7 +14,7 @@ from rankwatch.v1.events_pb2 import Batch
 # A partition with more jobs than this is overloaded. With fewer, evaluating each every second is cheap.
 OVERLOAD_JOBS = 16
 # A job on more nodes than this gains nothing, because its cost depends on its rows.
-MOST_NODES = 64
+MAX_NODES = 64
 # Evaluate at once if this many steps, over this long, have become longer. A verdict needs more of both.
 _WATCHED_STEPS = 3
 _WATCHED_S = 3.0

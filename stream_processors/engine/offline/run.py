@@ -22,10 +22,10 @@ from stream_processors.engine.steps.baseline import BASELINE_STEPS
 # A recording is cut into about this many batches at most. Longer batches cost only the precision of times.
 _MAX_BATCHES = 300_000
 # A profile of a few seconds is evaluated this many times, and a fault must last for this share of it.
-_LEAST_EVALUATIONS = 32
+_MIN_EVALUATIONS = 32
 _PERSIST_RATIO = 0.125
 # Six whole buckets of a minute.
-_LEAST_MEMORY_S = 420.0
+_MIN_MEMORY_S = 420.0
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = No
         )
     if recording.memory and len(memory_ns := recording.memory.time_ns):
         span_s, readings = np.ptp(memory_ns) / 1e9, len(memory_ns) / len(np.unique(recording.memory.rank))
-        if span_s < _LEAST_MEMORY_S or readings < 7:
+        if span_s < _MIN_MEMORY_S or readings < 7:
             warnings.append(
                 f"{readings:,.0f} memory readings over {duration(span_s)} are too few to "
                 "rule out a slow leak: that takes seven minutes and seven readings."
@@ -110,9 +110,9 @@ def _fitted(thresholds: Thresholds, times_ns: Array, nodes: int) -> Thresholds:
     span_s = float(np.ptp(times_ns)) / 1e9
     busy_s = min(span_s, len(np.unique(times_ns // (60 * 10**9))) * 60.0)
     interval_s = max(thresholds.interval_s, float(np.ceil(busy_s * nodes / _MAX_BATCHES)))
-    if span_s < _LEAST_EVALUATIONS * thresholds.interval_s:
+    if span_s < _MIN_EVALUATIONS * thresholds.interval_s:
         interval_s = max(
-            0.001, thresholds.interval_s / 2 ** np.ceil(np.log2(_LEAST_EVALUATIONS / max(span_s, 0.001)))
+            0.001, thresholds.interval_s / 2 ** np.ceil(np.log2(_MIN_EVALUATIONS / max(span_s, 0.001)))
         )
     longest_s = _PERSIST_RATIO * span_s
     return replace(

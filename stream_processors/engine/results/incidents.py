@@ -21,7 +21,7 @@ MAX_VICTIMS = 256
 # The ranks of a node recover a few steps apart. Wait this long, so that the final record names all of them.
 _SHRINK_AFTER_S = 30.0
 # Figures near a limit would otherwise change the severity or the cause at every evaluation.
-_LEAST_GAP_S = 5.0
+_MIN_GAP_S = 5.0
 _SEVERITIES = list(Severity)
 
 
@@ -159,7 +159,7 @@ class Incidents:
             not incident.open
             or list(finding.ranks) != list(published.ranks)
             or traits(finding.kind).is_event
-            or age >= (_LEAST_GAP_S if reworded else self._thresholds.update_every_s)
+            or age >= (_MIN_GAP_S if reworded else self._thresholds.update_every_s)
         ):
             yield self._publish(incident, context)
 

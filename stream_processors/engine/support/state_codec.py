@@ -18,8 +18,8 @@ FORMAT_VERSION = 1
 _MAGIC = b"RWCP"
 # A large job's memory buckets are most of its state, and few of their rows change between checkpoints. Rows
 # at least this long are compressed separately and cached: 130 MB at most, which is enough for 16,384 ranks.
-_LEAST_PIECE_BYTES = 4096
-_MOST_PIECE_BYTES = 1 << 16
+_MIN_PIECE_BYTES = 4096
+_MAX_PIECE_BYTES = 1 << 16
 _REMEMBERED_PIECES = 1024
 
 
@@ -71,7 +71,7 @@ def encode(state: Saved | dict[str, Any]) -> bytes:
         if isinstance(value, Message):
             return json_format.MessageToDict(value, preserving_proto_field_name=True)
         assert isinstance(value, np.ndarray)
-        if value.ndim and value.shape[-1] * value.itemsize >= _LEAST_PIECE_BYTES:
+        if value.ndim and value.shape[-1] * value.itemsize >= _MIN_PIECE_BYTES:
             place = [1, large_bytes]
             pieces.extend(_pieces_of(value))
             large_bytes += value.nbytes
@@ -91,9 +91,9 @@ def encode(state: Saved | dict[str, Any]) -> bytes:
 def _pieces_of(values: Array) -> list[bytes]:
     rows = (row.tobytes() for row in values.reshape(-1, values.shape[-1]))
     return [
-        _compressed(row[start : start + _MOST_PIECE_BYTES])
+        _compressed(row[start : start + _MAX_PIECE_BYTES])
         for row in rows
-        for start in range(0, len(row), _MOST_PIECE_BYTES)
+        for start in range(0, len(row), _MAX_PIECE_BYTES)
     ]
 
 

@@ -12,13 +12,13 @@ from stream_processors.engine.detectors.straggler.evidence import Comparison
 from stream_processors.engine.support.arrays import mean, median, typical, without
 
 # Others must wait for this share of a step, or the rank's slowness is hidden and harmless.
-LEAST_WAIT_RATIO = 0.02
+MIN_WAIT_RATIO = 0.02
 # If a rank's excess is under this share of its lateness, the rank is late because it waited for another.
 _EXPLAINED_RATIO = 0.5
 # With no earlier steps to compare, a host must be late by this share of a step.
 _ALWAYS_LATE_RATIO = 0.1
 # An excess of this many times the threshold is real, even if each gradient bucket counted it again.
-_MOST_OVERCOUNT = 4.0
+_MAX_OVERCOUNT = 4.0
 _LEADING_STEPS = 8
 # Lateness at the last gradient bucket builds up over this many times the longest stretch of work.
 _STRETCH_MARGIN = 1.5
@@ -44,7 +44,7 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
     window = view.window
     excess, least_wait = (
         typical(comparison.excess[-steps:, rank]),
-        LEAST_WAIT_RATIO * window.step_time(steps),
+        MIN_WAIT_RATIO * window.step_time(steps),
     )
     if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
         return False
@@ -62,8 +62,8 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
             gathered_in = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), gathered_in)
         surely = typical(window["late_once"][-steps:, rank]) / max(gathered_in, 1e-9)
         seemingly = excess / window.step_time(steps)
-        matters = max(surely, seemingly / _MOST_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
-        if _may_overcount(view) and surely < _MOST_OVERCOUNT * view.thresholds.straggler_excess_ratio:
+        matters = max(surely, seemingly / _MAX_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
+        if _may_overcount(view) and surely < _MAX_OVERCOUNT * view.thresholds.straggler_excess_ratio:
             # A small excess may be overcounted. If there is a baseline, the step must have become longer too.
             matters = (
                 matters and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2

@@ -17,7 +17,7 @@ from stream_processors.engine.detectors.base import (
     View,
 )
 from stream_processors.engine.detectors.straggler import attribution
-from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, Comparison, compare
+from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, Comparison, compare
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
 from stream_processors.engine.support.arrays import median, or_zero, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
@@ -50,7 +50,7 @@ class StragglerDetector:
             state.since[:] = np.nan
         if not view.baseline.steps:
             state.usual_ratio[:] = state.node_lateness[:] = np.nan
-        if not steps.window.fresh or len(steps.window) < LEAST_STEPS or not steps.roles.peer_sets:
+        if not steps.window.fresh or len(steps.window) < MIN_STEPS or not steps.roles.peer_sets:
             return None
         ranks = len(topology)
         state.since, state.usual_ratio = widen(state.since, ranks), widen(state.usual_ratio, ranks)
@@ -111,7 +111,7 @@ class StragglerDetector:
         unknown = np.isnan(state.usual_ratio) & np.isfinite(signal[-1])
         learning = unknown.any() and len(window) >= BASELINE_STEPS
         least = view.thresholds.straggler_excess_ratio
-        risen = window.step_time(LEAST_STEPS) / view.baseline.usual_s - 1 >= least / 2
+        risen = window.step_time(MIN_STEPS) / view.baseline.usual_s - 1 >= least / 2
         blamed_indirectly = np.any(np.isfinite(state.since) & ~state.direct)
         if not comparisons or learning or blamed_indirectly or risen:
             comparisons[_INDIRECT] = indirect = compare(signal, peer_sets, view.thresholds)
@@ -155,7 +155,7 @@ class StragglerDetector:
         job = view.job
         topology, roles, window = job.topology, job.steps.roles, job.steps.window
         started = float(self.state.since[ranks].min())
-        steps = max(int(window.since(self.state.since[ranks].max()).sum()), LEAST_STEPS)
+        steps = max(int(window.since(self.state.since[ranks].max()).sum()), MIN_STEPS)
         direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else _DIRECT in comparisons
         figures = attribution.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
         peers = without(roles.peers(ranks), view.suspects)

@@ -19,7 +19,7 @@ from stream_processors.engine.detectors.base import (
 )
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
 from stream_processors.engine.detectors.straggler import attribution
-from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, Comparison, compare
+from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, Comparison, compare
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import median, typical, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
@@ -27,7 +27,7 @@ from stream_processors.engine.support.state_codec import Saved, no_values
 # It takes this many timed steps to learn a rank's baseline, or to clear the rank.
 _ENOUGH_STEPS = 8
 # Overlap hides up to two thirds of a delay from the durations, so a cost may be this many times the excess.
-_MOST_HIDDEN = 4.0
+_MAX_HIDDEN = 4.0
 # Others must wait for it, or for another rank of its pipeline, for this share of its excess.
 _WAITED_FOR_RATIO = 0.35
 # A rank that itself waits for over this share of its excess is a victim. So is one whose excess is under this
@@ -68,7 +68,7 @@ class DeviceStragglerDetector:
         if view.replaced or not view.job.has_device_times:
             state.since[:] = np.nan
         roles = view.roles
-        if window and len(window) >= LEAST_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
+        if window and len(window) >= MIN_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
             self._decide(view, window)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
         view.needs_evaluation |= bool(np.isfinite(state.since).any()) and not view.open
@@ -77,7 +77,7 @@ class DeviceStragglerDetector:
     def _decide(self, view: View, window: StepWindow) -> None:
         state, topology, roles = self.state, view.topology, view.roles
         least = view.thresholds.straggler_excess_ratio
-        rise = window.step_time(LEAST_STEPS) - view.baseline.usual_s
+        rise = window.step_time(MIN_STEPS) - view.baseline.usual_s
         risen = rise >= least / 2 * view.baseline.usual_s
         own, peer_sets, lone = window["own"].astype(float), roles.peer_sets, roles.lone_stages()
         if len(lone) > 1:
@@ -129,7 +129,7 @@ class DeviceStragglerDetector:
         peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
             grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
-            if not _MOST_HIDDEN * grown >= rise:
+            if not _MAX_HIDDEN * grown >= rise:
                 return False
         # A rank is also a victim if its overlapped transfers take longer than those of its peers.
         slower_link = typical(window["moving"][-steps:, rank]) - typical(window["moving"][-steps:, peers])
@@ -138,7 +138,7 @@ class DeviceStragglerDetector:
         least_wait = _WAITED_FOR_RATIO * excess
         if roles.stages:
             # A stage with time to spare passes on only a part of its excess.
-            least_wait = min(least_wait, attribution.LEAST_WAIT_RATIO * window.step_time(steps))
+            least_wait = min(least_wait, attribution.MIN_WAIT_RATIO * window.step_time(steps))
         return bool(
             np.fmax.reduce(late) >= least_wait
             and max(typical(window["waited"][-steps:, rank]), slower_link) < _HANDED_DOWN_RATIO * excess
@@ -155,12 +155,12 @@ class DeviceStragglerDetector:
         job, state = view.job, self.state
         topology, roles = job.topology, job.steps.roles
         started = float(state.since[ranks].min())
-        steps = max(int(window.since(state.since[ranks].max()).sum()), LEAST_STEPS)
+        steps = max(int(window.since(state.since[ranks].max()).sum()), MIN_STEPS)
         step = window.step_time(steps)
         excess, reference = (typical(v[-steps:, ranks]) for v in (comparison.excess, comparison.reference))
         rise = step - view.baseline.usual_s
         # A step that has not risen means that the fault is older than the baseline.
-        rise = min(rise, _MOST_HIDDEN * excess) if rise >= excess / _MOST_HIDDEN else np.nan
+        rise = min(rise, _MAX_HIDDEN * excess) if rise >= excess / _MAX_HIDDEN else np.nan
         delay = min(rise if rise > 0 else excess, 0.9 * step)
         if rise > 0:
             reference = min(reference, step - delay)

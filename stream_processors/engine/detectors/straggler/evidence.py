@@ -23,20 +23,20 @@ from stream_processors.engine.support.arrays import (
 )
 
 # However strong the evidence, a rank is not slow in fewer steps than this.
-LEAST_STEPS = 5
-_MOST_STEPS = 32
+MIN_STEPS = 5
+_MAX_STEPS = 32
 # One rate for small excesses, and one for large.
 _RATES = np.array([1.25, 2.5])
 _SCORE_CAP = 3.5
 # The mean of exp(rate * z) under normal noise. The job's own mean is used only if it is higher.
 _NORMAL = np.linspace(-6, 6, 241)
-_LEAST_PRICE = np.array(
+_MIN_NOISE_MEAN = np.array(
     [
         np.average(np.exp(r * np.clip(_NORMAL, -1, _SCORE_CAP)), weights=np.exp(-(_NORMAL**2) / 2))
         for r in _RATES
     ]
 )
-_LEAST_NOISE_RATIO = 0.005
+_MIN_NOISE_RATIO = 0.005
 # A rank that is slow in fewer of its steps than this is only late now and then.
 _PERSISTENT_RATIO = 0.7
 # A rank that has been named must look healthy over this many steps to be cleared.
@@ -65,11 +65,11 @@ def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds)
     """Compare a time, by step and rank, within each set of peers."""
     ranks = values.shape[1]
     reference = np.full(values.shape, np.nan, values.dtype)
-    nats, first_nats, steps = np.zeros(ranks), np.zeros(ranks), np.full(ranks, LEAST_STEPS)
+    nats, first_nats, steps = np.zeros(ranks), np.zeros(ranks), np.full(ranks, MIN_STEPS)
     for sets in peer_sets:
         members = values.take(sets, 1)
         reference[:, sets] = expected = _reference(members, thresholds.straggler_excess_ratio)
-        if len(values) >= LEAST_STEPS:
+        if len(values) >= MIN_STEPS:
             nats[sets], steps[sets], first_nats[sets] = _weigh(
                 members - expected, expected, thresholds.straggler_excess_ratio
             )
@@ -81,7 +81,7 @@ def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds)
         ratio[np.arange(len(values))[:, None] < len(values) - steps[slow]] = np.nan
         size = median(ratio)
         persistent = np.sum(ratio > size / 4, axis=0) >= _PERSISTENT_RATIO * np.sum(ratio == ratio, axis=0)
-        current = median(ratio[-LEAST_STEPS:]) >= size / 2
+        current = median(ratio[-MIN_STEPS:]) >= size / 2
         slow[slow] = (size >= thresholds.straggler_excess_ratio) & persistent & current
     recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(reference[-_RECOVERY_STEPS:], 1e-9))
     suspected = np.maximum(nats, first_nats) >= _SUSPECTED_NATS + np.log(ranks)
@@ -130,19 +130,19 @@ def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, A
     if size > 32:
         # Unevenness that lasts a few steps shows only across ranks.
         noise = np.fmax(noise, median(median(np.abs(excess[-8:]), 2, lower=True)) * MAD_TO_SIGMA)
-    noise = np.maximum(noise, _LEAST_NOISE_RATIO * level + 1e-9)[:, None]
+    noise = np.maximum(noise, _MIN_NOISE_RATIO * level + 1e-9)[:, None]
 
     # An excess that is real but too small to matter must not pile up evidence.
     unimportant = np.maximum(least_ratio * level[:, None] - noise, 0)
-    score = clip((excess[: -_MOST_STEPS - 1 : -1] - unimportant) / noise, -1, _SCORE_CAP)
+    score = clip((excess[: -_MAX_STEPS - 1 : -1] - unimportant) / noise, -1, _SCORE_CAP)
     null = clip(changes / noise, -1, _SCORE_CAP)
     null = null[null == null]
     total, seen = running_total(or_zero(score)), running_total(score == score, np.int8)
     best = np.full(score.shape, -np.inf)
-    for rate, least_price in zip(_RATES, _LEAST_PRICE, strict=True):
+    for rate, least_price in zip(_RATES, _MIN_NOISE_MEAN, strict=True):
         # Add one spike to those seen, because a short history may have missed them.
         price = (np.exp(rate * null).sum() + np.exp(rate * _SCORE_CAP)) / (len(null) + 1)
         np.maximum(best, rate * total - np.log(max(price, least_price)) * seen, out=best)
-    in_few = best[:LEAST_STEPS].max(0)
-    best[seen < LEAST_STEPS] = -np.inf
+    in_few = best[:MIN_STEPS].max(0)
+    best[seen < MIN_STEPS] = -np.inf
     return best.max(0) - np.log(len(_RATES)), best.argmax(0) + 1, in_few

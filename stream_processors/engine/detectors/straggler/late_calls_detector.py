@@ -24,7 +24,7 @@ from stream_processors.engine.detectors.base import (
     View,
 )
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
-from stream_processors.engine.detectors.straggler.evidence import LEAST_STEPS, compare
+from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
 from stream_processors.engine.steps import call_pairing
 from stream_processors.engine.support.arrays import distinct, median, typical, without
 from stream_processors.engine.support.state_codec import Saved
@@ -55,12 +55,12 @@ class LateCallsDetector:
         if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
             return None
         window = steps.window
-        rise = window.step_time(LEAST_STEPS) - usual
+        rise = window.step_time(MIN_STEPS) - usual
         risen = window.fresh and rise >= view.thresholds.straggler_excess_ratio * usual
         if risen and steps.timing == Timing.TIMING_ENQUEUE and view.has_steady_steps():
             view.needs_evaluation |= not state.held
             # The kept calls may reach further back than the step window, but they restart when the cuts move.
-            least = usual + rise / 2, LEAST_STEPS
+            least = usual + rise / 2, MIN_STEPS
             change = steps.calls.change(*least) if steps.calls else None
             change = change or call_pairing.find_change(window["start"], window["length"], *least)
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
@@ -110,7 +110,7 @@ def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
     if not view.job.steps.calls:
         return late
     # The probe does not see the gradients' all-reduce where a pipeline's schedule drives DDP itself.
-    outside = view.window["outside"][-LEAST_STEPS:]
+    outside = view.window["outside"][-MIN_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     uncertain = distinct(np.concatenate([view.late_hosts, *uncompared]))
     # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
@@ -143,7 +143,7 @@ def _late_after_collectives(view: View, change: call_pairing.StepTimeChange) -> 
     after = window.since(change.onset)
     before = window.since(change.start) & ~after
     has_every_rank = window["gained"].shape[1] == len(roles.role) == len(topology)
-    if min(after.sum(), before.sum()) < LEAST_STEPS or not has_every_rank:
+    if min(after.sum(), before.sum()) < MIN_STEPS or not has_every_rank:
         return late
     comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
     usual = median(comparison.excess[before])
