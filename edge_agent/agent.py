@@ -71,7 +71,7 @@ async def run_agent(settings: AgentSettings, stop: asyncio.Event) -> None:
                 await _until_next_second(clock, stop)
                 mapping = clock.read(time.monotonic_ns())
                 seen = await asyncio.to_thread(observer.observe, mapping.utc_offset_ns - node_utc_offset_ns())
-                captures.follow(seen)
+                captures.on_tick(seen)
                 own = [report("spool", spool.health()), report("sender", sender.health())]
                 own.append(report("captures", captures.health()))
                 observation = seen._replace(health=[*seen.health, *own])

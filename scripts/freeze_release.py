@@ -159,7 +159,9 @@ def freeze_engine(_):
         if name == "silenced":
             latest = Anomaly.FromString(before[-1].SerializeToString())
             latest.updated_at.FromNanoseconds(now_ns)
-            before += [record for note in notes_on(latest) for record in engine.note(note, now_ns)]
+            before += [
+                record for note in notes_on(latest) for record in engine.apply_control_event(note, now_ns)
+            ]
         keys = engine.keys()
         for index, key in enumerate(keys):
             save(f"engine/{name}/{index}.checkpoint", engine.checkpoint(key))

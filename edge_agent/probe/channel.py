@@ -27,7 +27,7 @@ class Request(NamedTuple):
     caller: socket.socket | None
 
 
-class Channel:
+class ProbeSockets:
     """Only the probe's thread uses this class, except that any thread may call `wake`."""
 
     def __init__(self, paths: Sequence[str]) -> None:

@@ -24,7 +24,7 @@ from .always_on.gc_pauses import GcPauses
 from .always_on.hooks import Hooks
 from .capture import stacks
 from .capture.session import CaptureSession, is_record
-from .channel import Channel, Request
+from .channel import ProbeSockets, Request
 from .memory import allocations
 from .memory.history import History, HistorySettings
 from .support.patches import Patches, on_module_call
@@ -91,7 +91,7 @@ class _DeviceTimingWindow:
         self._until_ns = time.monotonic_ns() + int(min(seconds, _MAX_DEVICE_TIMING_S) * 1e9)
         self._caller = caller
 
-    def report(self, channel: Channel, recorder: FlightRecorder | None) -> None:
+    def report(self, channel: ProbeSockets, recorder: FlightRecorder | None) -> None:
         until_ns, caller = self._until_ns, self._caller
         is_last = 0 < until_ns <= time.monotonic_ns()
         if is_last or (caller and caller.fileno() < 0):
@@ -114,7 +114,7 @@ class _Probe:
         self._device_timing = device_timing
         self._events = EventQueue()
         self._pauses: GcPauses | None = None
-        self._channel: Channel | None = None
+        self._channel: ProbeSockets | None = None
         self._hooks: Hooks | None = None
         self._recorder: FlightRecorder | None = None
         self._device_window = _DeviceTimingWindow(device_timing)
@@ -189,7 +189,7 @@ class _Probe:
             # Signals are for the job's own threads.
             signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             self._pauses = GcPauses()
-            self._channel = Channel(self._sockets)
+            self._channel = ProbeSockets(self._sockets)
             wire.name_thread(wire.THREAD_NAME)
             if self._history:
                 self._history.start()
@@ -217,7 +217,7 @@ class _Probe:
             if part:
                 part.close()
 
-    def _serve(self, channel: Channel) -> None:
+    def _serve(self, channel: ProbeSockets) -> None:
         report_due_ns = connect_due_ns = 0
         leave_ns = time.monotonic_ns() + _FIRST_CALLER_WAIT_NS
         while not self._is_stopping:
@@ -245,7 +245,7 @@ class _Probe:
             self._session = None
         return self._session is not None
 
-    def _handle(self, request: Request, channel: Channel) -> None:
+    def _handle(self, request: Request, channel: ProbeSockets) -> None:
         kind, body, caller = request
         if kind == wire.MessageKind.REMOVE:
             if self._session:
@@ -280,7 +280,7 @@ class _Probe:
         # Reports are aligned to UTC, so that all ranks pause together and open their windows together.
         return REPORT_INTERVAL_NS - utc_ns % REPORT_INTERVAL_NS
 
-    def _report(self, channel: Channel) -> None:
+    def _report(self, channel: ProbeSockets) -> None:
         hooks = self._hooks
         rows, marks = self._events.take()
         # Call this even if nobody listens, because it also clears finished work from the groups' tables.

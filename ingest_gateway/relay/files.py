@@ -32,14 +32,14 @@ _SERVICE = capture_pb2.DESCRIPTOR.services_by_name["CaptureService"].full_name
 class FileRelay:
     """Stores nothing. It answers only after the console has, and reads no faster than the console writes."""
 
-    def __init__(self, port: GrpcPort, desk: CaptureDestination, registry: CollectorRegistry) -> None:
+    def __init__(self, port: GrpcPort, console: CaptureDestination, registry: CollectorRegistry) -> None:
         port.add_unary(_SERVICE, "Report", Right.AGENT, self._report)
         sending: Any = grpc.stream_unary_rpc_method_handler(
             self._send_file, SendFileRequest.FromString, SendFileResponse.SerializeToString
         )
         port.add_method(_SERVICE, "SendFile", sending)
         self._port = port
-        self._desk = desk
+        self._console = console
         self._passed_bytes = metrics.GATEWAY_CAPTURE_BYTES.counter(registry)
         self._failures = metrics.GATEWAY_CAPTURE_FAILURES.counter(registry)
 
@@ -52,7 +52,7 @@ class FileRelay:
                 raise RankwatchError("The report is not a protobuf ReportRequest.") from error
             if request.HasField("located"):
                 raise RankwatchError("Offers go on the stream that brought the order.")
-            return (await self._desk.report(request)).SerializeToString()
+            return (await self._console.report(request)).SerializeToString()
 
     async def _send_file(self, requests: AsyncIterator[SendFileRequest], context: Any) -> SendFileResponse:
         await self._port.admit(context, Right.AGENT)
@@ -62,7 +62,7 @@ class FileRelay:
             try:
                 if not (is_id(head.capture_id) and is_name(head.label) and is_name(head.name)):
                     raise RankwatchError("A file must begin with its capture's id, label and a plain name.")
-                await self._desk.receive(head, _checked(requests, head.size_bytes))
+                await self._console.receive(head, _checked(requests, head.size_bytes))
             except UnwantedError:
                 raise
             except (RankwatchError, OSError):

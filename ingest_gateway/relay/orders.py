@@ -67,8 +67,8 @@ class AgentStream:
 class Relay:
     """An `OrderBus`. It keeps each order until it expires, for agents that connect in the meantime."""
 
-    def __init__(self, desk: CaptureDestination, registry: CollectorRegistry) -> None:
-        self._desk = desk
+    def __init__(self, console: CaptureDestination, registry: CollectorRegistry) -> None:
+        self._console = console
         self._id = secrets.token_hex(8)
         self._streams: set[AgentStream] = set()
         self._orders: deque[Order] = deque(maxlen=_MAX_HELD_ORDERS)
@@ -162,6 +162,6 @@ class Relay:
             gateway_id=self._id, asked=len(search.asked), answered=len(search.answered), offers=search.offers
         )
         report = ReportRequest(format_version=FORMAT_VERSION, capture_id=capture_id, located=located)
-        await self._desk.report(report)
+        await self._console.report(report)
         del search.offers[: len(located.offers)]
         search.changed = len(search.answered) != located.answered

@@ -80,16 +80,16 @@ def _aligned(by_rank: dict[int, RankProfile], warnings: list[str]) -> Cohort:
     # The engine takes longer to import than a small trace takes to analyse.
     from stream_processors.engine.offline.run import evaluate_recording
 
-    judgement = evaluate_recording(_recording(by_rank, matching), None)
-    warnings += judgement.warnings
-    if judgement.unmatched_groups:
+    result = evaluate_recording(_recording(by_rank, matching), None)
+    warnings += result.warnings
+    if result.unmatched_groups:
         warnings.append(_no_verdict(by_rank, "do not fit together in time, whatever the clocks"))
         return cohort
     if matching.missed:
         missed = counted(matching.missed, "collective")
         warnings.append(f"{first.path.parent}: {missed} had no match on some rank.")
     cohort.matched = matching.matched
-    cohort.anomalies, cohort.clocks, cohort.align = judgement.anomalies, judgement.clocks, judgement.align
+    cohort.anomalies, cohort.clocks, cohort.align = result.anomalies, result.clocks, result.align
     return cohort
 
 

@@ -49,7 +49,7 @@ def is_native(frame: StackFrame) -> bool:
     return bool(_NATIVE.search(frame.file))
 
 
-def is_own(frame: StackFrame) -> bool:
+def is_user_code(frame: StackFrame) -> bool:
     """Return whether the frame is in the user's Python code, and not in a library."""
     path = frame.file.replace("\\", "/")
     installed = _INSTALLED.match(path) or path.partition("/")[0].removesuffix(".py") in _LIBRARIES
@@ -74,7 +74,9 @@ def portable(frame: StackFrame) -> StackFrame:
 def user_line(stack: Stack) -> str:
     """Format the innermost frame of the user's code, or the innermost frame if the user has none."""
     callers = [frame for frame in stack if frame.file or not frame.function.startswith(("cuda", "hip"))]
-    return brief(next(filter(is_own, callers), callers[0])) if callers else "code with no recorded stack"
+    return (
+        brief(next(filter(is_user_code, callers), callers[0])) if callers else "code with no recorded stack"
+    )
 
 
 def code_location(stack: Stack) -> str:

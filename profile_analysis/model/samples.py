@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
-from profile_analysis.model.frames import Stack, is_own, parse_frame
+from profile_analysis.model.frames import Stack, is_user_code, parse_frame
 from profile_analysis.model.waits import in_worker, surely_waits
 from profile_analysis.support.rank_from_path import owner_label, rank_in_name
 
@@ -107,7 +107,7 @@ class Samples:
         stacks = [sampled.stack for sampled in thread]
         return (
             any(map(in_worker, stacks)),
-            any(is_own(frame) for stack in stacks for frame in stack),
+            any(is_user_code(frame) for stack in stacks for frame in stack),
             "MainThread" in thread[0].thread,
             not any(is_helper_thread(sampled.frames) for sampled in thread),
             sum(self.seconds[sampled] for sampled in thread),

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from profile_analysis.model.frames import Stack, StackFrame, is_own
+from profile_analysis.model.frames import Stack, StackFrame, is_user_code
 from profile_analysis.model.samples import Samples
 from profile_analysis.model.waits import in_worker
 
@@ -58,6 +58,6 @@ def heaviest(seconds: dict[Stack, float]) -> tuple[Stack, float]:
     """
     by_line: defaultdict[StackFrame | None, dict[Stack, float]] = defaultdict(dict)
     for stack, weight in seconds.items():
-        by_line[next(filter(is_own, stack), None)][stack] = weight
+        by_line[next(filter(is_user_code, stack), None)][stack] = weight
     stacks = by_line[max(by_line, key=lambda line: (line is not None, sum(by_line[line].values())))]
     return max(stacks, key=lambda stack: stacks[stack]), sum(stacks.values())

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from profile_analysis.model.frames import StackFrame, brief, is_native, is_own
+from profile_analysis.model.frames import StackFrame, brief, is_native, is_user_code
 from profile_analysis.per_rank.stacks import CallTree
 from rankwatch._internal.model.columns import Array
 
@@ -74,4 +74,4 @@ def pruned(tree: CallTree, weights: Array, budget: int, strings: Strings) -> tup
 
 def _kind(frame: StackFrame) -> str:
     """Return a colour class: `u` for user code, `l` for a library, `n` for native code or an operator."""
-    return "u" if is_own(frame) else "n" if is_native(frame) or not frame.file else "l"
+    return "u" if is_user_code(frame) else "n" if is_native(frame) or not frame.file else "l"

@@ -15,7 +15,7 @@ from profile_analysis.diff import request_changes
 from profile_analysis.diff.comparison import FIGURES, VERDICTS
 from profile_analysis.export.document import Document
 from profile_analysis.export.outputs import replacing
-from profile_analysis.model.frames import StackFrame, is_own, user_line
+from profile_analysis.model.frames import StackFrame, is_user_code, user_line
 from profile_analysis.per_rank.idle import DESCRIPTIONS
 from profile_analysis.per_rank.rank import RankProfile
 from profile_analysis.report.views import MAX_RANKS, page_data, shown_profiles
@@ -103,7 +103,7 @@ def _write(path: Path, template: str, data: Document, **values: object) -> None:
         "user_line": user_line,
         "median": np.median,
     }
-    environment.tests["own"] = is_own
+    environment.tests["own"] = is_user_code
     # Escape `<`, so that no text from a profile can end the script element or open an HTML comment.
     embedded = Markup(msgspec.json.encode(data).decode().replace("<", "\\u003c"))
     page = environment.get_template(template).generate(

@@ -6,7 +6,7 @@ import numpy as np
 
 from profile_analysis.analysis import Analysis
 from profile_analysis.export.document import TOP, Document, json_document, steps_document
-from profile_analysis.model.frames import Stack, brief, is_own, user_line
+from profile_analysis.model.frames import Stack, brief, is_user_code, user_line
 from profile_analysis.model.memory import Pool
 from profile_analysis.model.trace import Host, Work
 from profile_analysis.per_rank.rank import RankProfile
@@ -111,7 +111,7 @@ def _stack(stack: Stack, strings: Strings) -> Document:
     return {
         "where": strings.number(user_line(stack)),
         "frames": [strings.number(brief(frame)) for frame in stack],
-        "own": [row for row, frame in enumerate(stack) if is_own(frame)],
+        "own": [row for row, frame in enumerate(stack) if is_user_code(frame)],
     }
 
 

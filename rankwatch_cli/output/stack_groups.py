@@ -6,7 +6,7 @@ from rich.console import Console
 from rich.text import Text
 
 from profile_analysis.cross_rank.stack_groups import StackGroup, conclusion, group_dumps, in_reading_order
-from profile_analysis.model.frames import brief, is_own
+from profile_analysis.model.frames import brief, is_user_code
 from profile_analysis.readers.py_spy import read_json_dump
 from rankwatch_cli.output.terminal import plain
 
@@ -24,9 +24,9 @@ def print_groups(console: Console, groups: list[StackGroup]) -> None:
     """Print each group of ranks with its stack. Groups that differ from the rest come first."""
     for group, stands_apart in in_reading_order(groups)[:_MAX_GROUPS]:
         console.print(Text(plain(group.sentence()), "bold yellow" if stands_apart else "bold"))
-        shown = [f for row, f in enumerate(group.position.deepest) if row < _INNER_FRAMES or is_own(f)]
+        shown = [f for row, f in enumerate(group.position.deepest) if row < _INNER_FRAMES or is_user_code(f)]
         for frame in shown[:_MAX_FRAMES]:
-            console.print(Text(plain(f"   {brief(frame)}"), "" if is_own(frame) else "dim"))
+            console.print(Text(plain(f"   {brief(frame)}"), "" if is_user_code(frame) else "dim"))
         console.print()
     if len(groups) > _MAX_GROUPS:
         console.print(f"`rankwatch analyze --json` has all {len(groups):,} groups.")

@@ -52,7 +52,7 @@ class Engine:
         results = self._update_silences() if self._console.expire(received_utc_ns) else []
         return results + self._collect(key, evaluator.run())
 
-    def note(self, note: Note, received_utc_ns: int) -> list[Result]:
+    def apply_control_event(self, note: Note, received_utc_ns: int) -> list[Result]:
         """Apply a control event from the console. Do not replay one that a checkpoint covers."""
         match note.WhichOneof("kind"):
             case "diagnosis" if evaluator := self._evaluators.get(note.diagnosis.key):
@@ -82,7 +82,7 @@ class Engine:
         for key, evaluator in list(self._evaluators.items()):
             if evaluator.buffer.last_arrival_ns < awaited_before_ns:
                 continue
-            results += self._collect(key, evaluator.silent(now_utc_ns - evaluator.buffer.last_arrival_ns))
+            results += self._collect(key, evaluator.on_no_data(now_utc_ns - evaluator.buffer.last_arrival_ns))
             if evaluator.expired:
                 self.drop(key)
         return results
@@ -90,7 +90,9 @@ class Engine:
     def finish(self) -> list[Result]:
         """Evaluate all buffered batches, at the end of a recording. Open incidents stay open."""
         return [
-            result for evaluator in self._evaluators.values() for result in evaluator.finish(stalled=False)
+            result
+            for evaluator in self._evaluators.values()
+            for result in evaluator.finish(recording_ended=False)
         ]
 
     def keys(self) -> list[str]:

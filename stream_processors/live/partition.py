@@ -218,10 +218,10 @@ class Partition:
     def _ingest_control_events(self, envelope: Envelope) -> list[str]:
         try:
             for note in envelope.notes:
-                self._collect(self._engine.note(note, envelope.received_utc_ns))
+                self._collect(self._engine.apply_control_event(note, envelope.received_utc_ns))
         except Exception as error:
             _log_failure("a note", error)
-            return [f"the engine failed on a note ({type(error).__name__})"]
+            return [f"the engine failed on a control event ({type(error).__name__})"]
         return []
 
     def interrupt(self) -> None:

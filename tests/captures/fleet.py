@@ -133,7 +133,7 @@ class Node:
         start_ns = time.monotonic_ns()
         while True:
             tick = Tick(start_ns, time.monotonic_ns(), {rank: RankReading() for rank in self.ranks})
-            self.dispatcher.follow(Observation(tick, dict.fromkeys(self.ranks, PROCESS_STATE_RUNNING), []))
+            self.dispatcher.on_tick(Observation(tick, dict.fromkeys(self.ranks, PROCESS_STATE_RUNNING), []))
             self.disturbed = {rank.rank for rank, reading in tick.ranks.items() if reading.disturbed}
             start_ns, self.ticks = tick.end_ns, self.ticks + 1
             await asyncio.sleep(0.1)
@@ -190,10 +190,10 @@ class Fleet:
 
     async def gateway(self, name="gateway", console=None):
         part, port, registry = self._part(name), GrpcPort(Guard()), CollectorRegistry()
-        desk = RemoteConsole(console or Api.parse(self.url, "--console", Credentials()))
-        part.push_async_callback(desk.aclose)
-        self.relays[name] = relay = Relay(desk, registry)
-        FileRelay(port, desk, registry)
+        remote = RemoteConsole(console or Api.parse(self.url, "--console", Credentials()))
+        part.push_async_callback(remote.aclose)
+        self.relays[name] = relay = Relay(remote, registry)
+        FileRelay(port, remote, registry)
         Gateway(port, ListStore(), registry, relay)
         await part.enter_async_context(running(relay.run()))
         where = self.addresses.get(name, "127.0.0.1:0")

@@ -134,7 +134,7 @@ def test_a_silence_that_was_ended_does_not_come_back():
     case = Case("silenced")
     engine, expires_at = case.restored(), {"seconds": case.now_ns // 10**9 + 3600}
     marks = [
-        [each.silence.id for each in engine.note(Note(silence=silence), case.now_ns)]
+        [each.silence.id for each in engine.apply_control_event(Note(silence=silence), case.now_ns)]
         for silence in (Silence(id=name, kind="straggler", expires_at=expires_at) for name in ("s2", "s3"))
     ]
     assert marks == [[], ["s3"]]

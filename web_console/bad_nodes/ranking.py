@@ -17,7 +17,7 @@ DEFAULT_DAYS = 7
 # The history keeps anomalies for this long.
 MAX_DAYS = 30
 
-_KINDS = [kind for kind in Kind if traits(kind).may_be_machine]
+_KINDS = [kind for kind in Kind if traits(kind).may_be_hardware_fault]
 # These causes would follow the job to any other node.
 _CAUSES_IN_THE_JOB = (Cause.DATA_LOADING, Cause.PYTHON_GC, Cause.CPU_THROTTLED, Cause.USER_CODE)
 _HANGS_OF_A_MACHINE = (Cause.NODE_UNREACHABLE, Cause.GPU_STUCK)

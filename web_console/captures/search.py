@@ -101,7 +101,7 @@ class TargetSearch:
                 for rank in missing or ()
             ]
         elif missing and capture.origin != Origin.PERIODIC:
-            capture.warnings.append(f"No agent offered these ranks: {rank_ranges(missing)}.")
+            capture.warnings.append(f"No agent found these ranks: {rank_ranges(missing)}.")
 
     def _not_found_message(self) -> str:
         asked, answered = map(sum, zip((0, 0), *self._gateways.values(), strict=True))

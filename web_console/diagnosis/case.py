@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from profile_analysis.analysis import Analysis, analyze
-from profile_analysis.model.frames import Stack, is_own
+from profile_analysis.model.frames import Stack, is_user_code
 from rankwatch._internal.captures.model import RankCapture
 from rankwatch.anomalies import Anomaly, DiagnosisState
 from rankwatch.errors import RankwatchError
@@ -74,6 +74,6 @@ def locate(message: Diagnosis | anomaly_pb2.StackGroup, stack: Stack) -> None:
         for file, line, function in stack
     ]
     if frames:
-        own = next((index for index, frame in enumerate(stack) if is_own(frame)), 0)
+        own = next((index for index, frame in enumerate(stack) if is_user_code(frame)), 0)
         message.location.CopyFrom(frames[own])
         message.stack.extend(frames[:_MAX_FRAMES])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from profile_analysis.findings.python import is_blocking_io
-from profile_analysis.model.frames import Stack, StackFrame, brief, code_location, is_own, portable
+from profile_analysis.model.frames import Stack, StackFrame, brief, code_location, is_user_code, portable
 from profile_analysis.model.thread_time import ThreadTime
 from profile_analysis.model.waits import Wait, wait_of
 
@@ -38,7 +38,7 @@ def external_wait(stack: Stack) -> Wait | None:
 
 
 def _own_frame(stack: Stack) -> StackFrame:
-    return next(filter(is_own, stack), stack[0])
+    return next(filter(is_user_code, stack), stack[0])
 
 
 def _keys(stack: Stack) -> tuple[_Key, _Key]:

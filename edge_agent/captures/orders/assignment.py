@@ -30,7 +30,7 @@ _HEARTBEAT_S = 4.0
 # The console sends the cue within 15 s, and the recorder waits 20.
 _CUE_TIMEOUT_S = 18.0
 # The time for a round trip to the console through Kafka, with a margin for a busy machine.
-_CUED_LEAD_S = 3.0
+_CUED_START_DELAY_S = 3.0
 _NO_CUE = "The common start did not arrive, so its steps may differ from other nodes'."
 
 
@@ -74,7 +74,9 @@ class Assignment:
                 for process in processes
             ]
         plan = statuses.plan_for(start, processes, self._remedy(processes[0].pid))
-        plan = replace(plan, max_bytes=max_bytes, lead_s=_CUED_LEAD_S if start.cued else plan.lead_s)
+        plan = replace(
+            plan, max_bytes=max_bytes, start_delay_s=_CUED_START_DELAY_S if start.cued else plan.start_delay_s
+        )
         outcomes = record(
             processes,
             plan,

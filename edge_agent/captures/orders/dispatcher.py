@@ -86,14 +86,14 @@ class Dispatcher:
         if not task.cancelled() and (error := task.exception()):
             _log.error("A capture order failed", exc_info=error)
 
-    def follow(self, observation: Observation) -> None:
+    def on_tick(self, observation: Observation) -> None:
         """Update the policies from a tick's ranks, and mark the ranks that a capture disturbed."""
         self._detached = os.path.lexists(self.settings.detach_switch)
         alive = [rank for rank, state in observation.states.items() if state in _ALIVE]
         self._policies = {rank: self._policy(rank) for rank in alive}
         self._has_ticked.set()
-        self._runner.follow(observation.tick)
-        for due in self._modes.follow(self._policies, self._now_ns()):
+        self._runner.on_tick(observation.tick)
+        for due in self._modes.on_tick(self._policies, self._now_ns()):
             self._spawn(self._report_due(due))
 
     def _policy(self, rank: Rank) -> ProfilingPolicy:

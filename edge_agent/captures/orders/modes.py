@@ -30,7 +30,7 @@ class ModeScheduler:
         # Why a rank that should be sampled is not.
         self.problem = ""
 
-    def follow(self, policies: Mapping[Rank, ProfilingPolicy], now_ns: int) -> list[Due]:
+    def on_tick(self, policies: Mapping[Rank, ProfilingPolicy], now_ns: int) -> list[Due]:
         """Update the continuous sampling, and return the jobs whose periodic capture has become due."""
         if self._following is None or self._following.done():
             if self._following:

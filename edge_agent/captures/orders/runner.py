@@ -46,7 +46,7 @@ class Runner:
         self._disturbances = Disturbances()
         self._threads = ThreadPoolExecutor(_MAX_RUNNING, "capture")
 
-    def follow(self, tick: Tick) -> None:
+    def on_tick(self, tick: Tick) -> None:
         """Stop the captures that are no longer allowed, and mark the ranks that any has disturbed."""
         for assignment in self.running.values():
             if reason := next(filter(None, map(self.refusal, assignment.ranks.values())), ""):

@@ -29,7 +29,7 @@ class CaptureRun:
     by_steps: bool = False
     # Why the probe cannot be used, and why the capture was cut short.
     probe_problem: str = ""
-    cut: str = ""
+    early_stop: str = ""
     notes: list[str] = field(default_factory=list)
     # The window that the types share, in Unix time. `is_whole` means that it ended before any cut.
     start_ns: int = 0
@@ -44,4 +44,4 @@ class CaptureRun:
         if self.process.is_alive:
             self.probe_problem = str(error)
         else:
-            self.probe_problem = self.cut = f"PID {self.process.pid} exited during the capture."
+            self.probe_problem = self.early_stop = f"PID {self.process.pid} exited during the capture."

@@ -72,7 +72,7 @@ def _choose_start(
     correction_ns: int,
 ) -> StartPoint:
     latest_steps = [step for each in captures if (step := each.latest_step())]
-    own = propose(latest_steps, time.time_ns(), plan.lead_s)
+    own = propose(latest_steps, time.time_ns(), plan.start_delay_s)
     if agree is None:
         return own
     agreed = agree(replace(own, utc_ns=own.utc_ns + correction_ns))

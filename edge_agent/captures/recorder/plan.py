@@ -19,7 +19,7 @@ WHOLE_STEP_S = 120.0
 AGREE_S = 20.0
 # How long the job may take to write a large trace and send it.
 _SAVE_S = 90.0
-_MAX_LEAD_S = 60
+_MAX_START_DELAY_S = 60
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
     # If false, only a probe that is already in the job is used.
     may_attach: bool = True
     # How far in the future the start is, so that the order reaches every rank in time.
-    lead_s: float = 0.5
+    start_delay_s: float = 0.5
     # The command that would work with privileges.
     remedy: str = ""
     # The most events in a trace, or 0 for the probe's default.
@@ -53,8 +53,10 @@ class Plan:
             raise RankwatchError(f"A capture takes 1 to {MAX_STEPS:,} steps, not {self.steps:,}.")
         if not 0 <= self.seconds <= MAX_SECONDS:
             raise RankwatchError(f"A capture takes up to {MAX_SECONDS} seconds, not {self.seconds:g}.")
-        if self.max_bytes <= 0 or not 0 <= self.lead_s <= _MAX_LEAD_S:
-            raise RankwatchError(f"A capture needs room for its files, and starts within {_MAX_LEAD_S} s.")
+        if self.max_bytes <= 0 or not 0 <= self.start_delay_s <= _MAX_START_DELAY_S:
+            raise RankwatchError(
+                f"A capture needs room for its files, and starts within {_MAX_START_DELAY_S} s."
+            )
         object.__setattr__(self, "types", tuple(dict.fromkeys(self.types)))
 
     def span_s(self, by_steps: bool) -> float:
@@ -68,4 +70,4 @@ class Plan:
     def limit_s(self, windows: int) -> float:
         """Return the maximum time for the whole capture."""
         preparing_s = 2 * ANSWER_S + WHOLE_STEP_S * bool(self.steps)
-        return preparing_s + AGREE_S + self.lead_s + self.running_s(bool(self.steps), windows)
+        return preparing_s + AGREE_S + self.start_delay_s + self.running_s(bool(self.steps), windows)

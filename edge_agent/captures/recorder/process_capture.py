@@ -98,7 +98,7 @@ class ProcessCapture:
         cut = _CANCELLED if self.cancel.is_set() else ""
         self._report_progress(SAVING, 1)
         if run:
-            run.cut = run.cut or cut
+            run.early_stop = run.early_stop or cut
             outcome = _outcome(run, tuple(self._save(run, name) for name in self.plan.types))
         else:
             types = tuple(TypeOutcome(name, FAILED, self._why_missing) for name in self.plan.types)
@@ -117,8 +117,8 @@ class ProcessCapture:
             outcome = recorder.save()
         except RankwatchError as error:
             return TypeOutcome(name, FAILED, str(error))
-        if outcome.state == OK and run.cut and (recorder.has_own_window or not run.is_whole):
-            return replace(outcome, state=PARTIAL, message=f"{run.cut} {outcome.message}".strip())
+        if outcome.state == OK and run.early_stop and (recorder.has_own_window or not run.is_whole):
+            return replace(outcome, state=PARTIAL, message=f"{run.early_stop} {outcome.message}".strip())
         return outcome
 
     def _report_progress(self, phase: str, done_ratio: float) -> None:
@@ -139,7 +139,7 @@ def _note_stack(run: CaptureRun) -> None:
 
 def _outcome(run: CaptureRun, types: tuple[TypeOutcome, ...]) -> Outcome:
     """Return the outcome, with what the probe reports about the whole capture."""
-    plan, steps, number, notes = run.plan, 0, -1, [run.cut, *run.notes]
+    plan, steps, number, notes = run.plan, 0, -1, [run.early_stop, *run.notes]
     if session := run.session:
         if run.files.names and (pauses := session.pauses()):
             with suppress(RankwatchError):
@@ -147,7 +147,7 @@ def _outcome(run: CaptureRun, types: tuple[TypeOutcome, ...]) -> Outcome:
         for window in session.status["windows"][:1]:
             steps, number = min(window["steps"], plan.steps), window["number"]
         notes.append(printable(session.status["note"]))
-    if run.by_steps and steps < plan.steps and not run.cut:
+    if run.by_steps and steps < plan.steps and not run.early_stop:
         notes.append(f"{steps:,} of {plan.steps:,} steps fitted in {plan.span_s(True):g} s.")
     message = " ".join(filter(None, notes))
     first_collective = number if number >= 0 else None

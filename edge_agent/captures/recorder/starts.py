@@ -26,9 +26,9 @@ def latest(proposals: Iterable[StartPoint]) -> StartPoint:
     return StartPoint(utc_ns, proposals[0].group, max(each.number for each in proposals))
 
 
-def propose(latest_steps: Sequence[LatestStep], now_ns: int, lead_s: float) -> StartPoint:
-    """Return a start that is `lead_s` and a whole step ahead of each of these ranks."""
-    soonest_ns = now_ns + round(lead_s * NS_PER_S)
+def propose(latest_steps: Sequence[LatestStep], now_ns: int, start_delay_s: float) -> StartPoint:
+    """Return a start that is `start_delay_s` and a whole step ahead of each of these ranks."""
+    soonest_ns = now_ns + round(start_delay_s * NS_PER_S)
     if not latest_steps:
         return StartPoint(soonest_ns)
     shared = set.intersection(*(set(step["groups"]) for step in latest_steps))

@@ -24,9 +24,9 @@ class Traits(NamedTuple):
     # Device times can find it in a job whose host times cannot.
     found_by_device_times: bool = False
     # It can count against a node in `rankwatch nodes`.
-    may_be_machine: bool = False
+    may_be_hardware_fault: bool = False
     # A high cost makes it critical, which pages someone.
-    pages_when_costly: bool = True
+    critical_when_costly: bool = True
     # Each finding is a new event, which is published at once.
     is_event: bool = False
 
@@ -43,17 +43,19 @@ class Kind(StrEnum):
 
     STRAGGLER = (
         "straggler",
-        Traits(Method.COMPARE_RANKS, uses_timing=True, found_by_device_times=True, may_be_machine=True),
+        Traits(
+            Method.COMPARE_RANKS, uses_timing=True, found_by_device_times=True, may_be_hardware_fault=True
+        ),
     )
     # Nobody can fix an uneven workload at night.
-    IMBALANCE = "imbalance", Traits(Method.COMPARE_RANKS, uses_timing=True, pages_when_costly=False)
+    IMBALANCE = "imbalance", Traits(Method.COMPARE_RANKS, uses_timing=True, critical_when_costly=False)
     SLOWDOWN = "slowdown", Traits(Method.COMPARE_RANKS, uses_timing=True)
-    HANG = "hang", Traits(Method.STACK_DUMP, uses_timing=True, may_be_machine=True)
+    HANG = "hang", Traits(Method.STACK_DUMP, uses_timing=True, may_be_hardware_fault=True)
     MEMORY_GROWTH = "memory_growth", Traits(Method.MEMORY)
-    GPU_FAULT = "gpu_fault", Traits(may_be_machine=True, is_event=True)
+    GPU_FAULT = "gpu_fault", Traits(may_be_hardware_fault=True, is_event=True)
     NETWORK_FAULT = (
         "network_fault",
-        Traits(Method.NETWORK, uses_timing=True, found_by_device_times=True, may_be_machine=True),
+        Traits(Method.NETWORK, uses_timing=True, found_by_device_times=True, may_be_hardware_fault=True),
     )
 
 

@@ -79,9 +79,9 @@ class View:
     # Ranks whose process was replaced in this evaluation.
     replaced: list[int]
     # A recording has ended, so its unfinished operations will never finish.
-    stalled: bool
+    recording_ended: bool
     # Open subjects with their global ranks: of any detector by name, and of the detector that is running.
-    open_of: Callable[[str], Mapping[str, tuple[int, ...]]]
+    open_subjects_of: Callable[[str], Mapping[str, tuple[int, ...]]]
     open: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # The share of step time that earlier detectors have explained.
     explained: float = 0.0
@@ -105,9 +105,9 @@ class View:
     def window(self) -> StepWindow:
         return self.job.steps.window
 
-    def named_by(self, detector: str) -> set[int]:
+    def culprits_of(self, detector: str) -> set[int]:
         """Return the global ranks in a detector's open incidents."""
-        return {rank for ranks in self.open_of(detector).values() for rank in ranks}
+        return {rank for ranks in self.open_subjects_of(detector).values() for rank in ranks}
 
     def has_steady_steps(self) -> bool:
         """Tell whether a longer step means a fault. It does not for slices of time, or for a server."""

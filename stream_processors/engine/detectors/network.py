@@ -11,7 +11,7 @@ from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
 from stream_processors.engine.detectors.leads import MIN_NIC_ERRORS_PER_S
-from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS, follow
+from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS, adapt_baseline
 from stream_processors.engine.steps.step_window import StepWindow
 from stream_processors.engine.support.arrays import distinct, median, typical, widen
 from stream_processors.engine.support.state_codec import Saved
@@ -87,7 +87,7 @@ class NetworkDetector:
 
         usual[:, (np.abs(work - 1) > 0.2) & ~slower] = np.nan
         current = median(window["transfer"][-RECENT_STEPS:])
-        usual[0] = follow(
+        usual[0] = adapt_baseline(
             usual[0],
             np.where(np.isnan(usual[0]), lately[0], current),
             window,

@@ -65,7 +65,7 @@ class StageDetector:
             inner = lone and 0 < stage < len(stages) - 1 and len(stages) == view.job.size
             changed, back = False, BASELINE_STEPS
             if lone and change:
-                view.needs_evaluation |= bool(change.suspected[stage]) and not held
+                view.needs_evaluation |= bool(change.has_weak_evidence[stage]) and not held
                 changed = change.recent_ratio[stage] >= slack * thresholds.straggler_excess_ratio
                 if changed := changed and (subject in state.since or change.slow[stage]):
                     back = int(change.steps[stage])

@@ -70,11 +70,11 @@ class Evaluator(ABC):
         """Evaluate the batches of the boundary `evaluated_ns`. The boundary before was `before_ns`."""
 
     @abstractmethod
-    def silent(self, silent_ns: int) -> Iterator[Result]:
+    def on_no_data(self, silent_ns: int) -> Iterator[Result]:
         """Handle the fact that no batch has arrived for this long."""
 
     @abstractmethod
-    def finish(self, *, stalled: bool) -> Iterator[Result]:
+    def finish(self, *, recording_ended: bool) -> Iterator[Result]:
         """Evaluate what is left when a recording ends."""
 
     @abstractmethod

@@ -87,7 +87,7 @@ class JobEvaluator(Evaluator):
             yield self.summary()
 
     def _run_detectors(
-        self, batches: Sequence[Batch], *, final: bool = False, stalled: bool = False
+        self, batches: Sequence[Batch], *, final: bool = False, recording_ended: bool = False
     ) -> Iterator[Anomaly]:
         state, life, incidents, now = self.state, self._life, self.incidents, self.now
         self._end_replay()
@@ -99,7 +99,7 @@ class JobEvaluator(Evaluator):
             life.restarts, life.restarted = life.restarts + 1, now
             yield from incidents.close(self._end_reason(batches), context)
             self._baseline.restart()
-        if state.switched:
+        if state.graph_mode_changed:
             self._baseline.restart()
         yield from self._device_faults(batches, context)
 
@@ -115,7 +115,7 @@ class JobEvaluator(Evaluator):
             self._baseline,
             samples,
             replaced,
-            stalled,
+            recording_ended,
             incidents.open_subjects,
             job_name=self.job.name or self.job.id,
         )
@@ -123,7 +123,7 @@ class JobEvaluator(Evaluator):
         window = state.steps.window
         # If no step finished, keep the previous `needs_evaluation` flag.
         life.needs_evaluation = view.needs_evaluation or (
-            life.needs_evaluation and not window.fresh and state.moved
+            life.needs_evaluation and not window.fresh and state.made_progress
         )
         if window.fresh:
             self._baseline.update(window, has_incident=view.explained > 0 or len(view.suspects) > 0)
@@ -202,7 +202,7 @@ class JobEvaluator(Evaluator):
             return "unmeasured"
         return "partial" if measured < self.state.size else "healthy"
 
-    def silent(self, silent_ns: int) -> Iterator[Result]:
+    def on_no_data(self, silent_ns: int) -> Iterator[Result]:
         """Report `no_data`, and later `lost`. Missing data alone is never reported as a hang."""
         thresholds = self.thresholds
         lost = silent_ns >= thresholds.lost_after_s * 1e9
@@ -231,11 +231,11 @@ class JobEvaluator(Evaluator):
             self._no_data_sent_ns = now_ns
             yield self.summary("no_data", now_ns)
 
-    def finish(self, *, stalled: bool) -> Iterator[Result]:
+    def finish(self, *, recording_ended: bool) -> Iterator[Result]:
         """Evaluate the last steps, and publish the final figures of the incidents that are still open."""
         yield from self.run(flush=True)
         if self.evaluated_ns and not self._life.ended:
-            yield from self._run_detectors((), final=True, stalled=stalled)
+            yield from self._run_detectors((), final=True, recording_ended=recording_ended)
             yield from self.incidents.flush(self.context(self.evaluated_ns))
             yield self.summary()
 

@@ -39,7 +39,7 @@ class NodeEvaluator(Evaluator):
             yield summaries.of_node(batches[-1], self._sampled.values(), self.evaluated_ns)
             self._sampled.clear()
 
-    def silent(self, silent_ns: int) -> Iterator[Result]:
+    def on_no_data(self, silent_ns: int) -> Iterator[Result]:
         """Flush a silent node's buffer, because its last batch may hold the fault. Later, drop the node."""
         if silent_ns >= self.thresholds.silent_after_s * 1e9:
             yield from self.run(flush=True)
@@ -47,7 +47,7 @@ class NodeEvaluator(Evaluator):
             self.expired = True
             yield from self.incidents.close(Reason.DATA_LOST, self.context(self.evaluated_ns + silent_ns))
 
-    def finish(self, *, stalled: bool) -> Iterator[Result]:
+    def finish(self, *, recording_ended: bool) -> Iterator[Result]:
         return self.run(flush=True)
 
     def replay_span_ns(self) -> int:

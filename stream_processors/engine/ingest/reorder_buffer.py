@@ -96,14 +96,14 @@ class ReorderBuffer:
         self._period_ns = max(self._interval_ns, round(period_s * SECOND_NS))
         self._lateness_ns = round(thresholds.lateness_s * SECOND_NS)
         self._silent_ns = round(thresholds.silent_after_s * SECOND_NS)
-        self._lead_ns = 0
+        self._newest_event_ns = 0
         self._pending: dict[int, list[Batch]] = {}
         self._held = 0
         # For each pending boundary, and those of the last minutes, when its first batch arrived.
         self._first_arrival: dict[int, int] = {}
         self._released: deque[int] = deque()
         self._arrived_ns = 0
-        self._replayed = False
+        self._refill_done = False
         # An arrival clock that pauses during a total outage, so that the nodes' deadlines do not expire.
         self._uptime_ns = 0
         self._nodes: dict[str, _Node] = {}
@@ -118,8 +118,8 @@ class ReorderBuffer:
         node = self._nodes.get(batch.node) or self._nodes.setdefault(batch.node, _Node())
         event_ns = min(batch.end_ns + batch.clock.utc_offset_ns, received_ns + _FUTURE_NS)
         boundary = max(-(-event_ns // self._interval_ns), 1) * self._interval_ns
-        self._replayed = self._replayed or received_ns > self.last_arrival_ns
-        if (missing := self._number(batch, node, boundary)) is None:
+        self._refill_done = self._refill_done or received_ns > self.last_arrival_ns
+        if (missing := self._record_sequence(batch, node, boundary)) is None:
             return
         if received_ns > self._arrived_ns:
             self._pass_time(received_ns)
@@ -127,7 +127,7 @@ class ReorderBuffer:
             self._await_skipped(node, missing)
         self._follow(node, event_ns, received_ns, boundary)
         if boundary <= self.released_ns:
-            self.deliveries.late += self._replayed
+            self.deliveries.late += self._refill_done
             boundary = self.released_ns + self._interval_ns
         if boundary not in self._pending:
             self._pending[boundary] = []
@@ -135,7 +135,7 @@ class ReorderBuffer:
         self._pending[boundary].append(batch)
         self._held += 1
 
-    def _number(self, batch: Batch, node: _Node, boundary: int) -> int | None:
+    def _record_sequence(self, batch: Batch, node: _Node, boundary: int) -> int | None:
         """Return how many more of the node's batches are missing now, or None for a repeat."""
         if seen := node.streams.get(batch.stream_id):
             missing = seen.add(batch.sequence)
@@ -144,10 +144,10 @@ class ReorderBuffer:
             if len(node.streams) > _MAX_STREAMS_PER_NODE:
                 del node.streams[next(iter(node.streams))]
         if missing is None:
-            self.deliveries.repeated += self._replayed
+            self.deliveries.repeated += self._refill_done
             return None
         if missing or not seen:
-            self.deliveries.missing = max(0, self.deliveries.missing + missing * self._replayed)
+            self.deliveries.missing = max(0, self.deliveries.missing + missing * self._refill_done)
             self._gap_until_ns = max(self._gap_until_ns, boundary)
         return missing
 
@@ -179,10 +179,10 @@ class ReorderBuffer:
                 del self._nodes[name]
 
     def _follow(self, node: _Node, event_ns: int, received_ns: int, boundary: int) -> None:
-        self._lead_ns = max(self._lead_ns, event_ns)
+        self._newest_event_ns = max(self._newest_event_ns, event_ns)
         # A node that is far behind is either catching up with a backlog, or has a wrong clock.
         gains = event_ns - node.event_ns > 2 * (received_ns - node.received_ns)
-        if gains or self._lead_ns - event_ns <= self._silent_ns:
+        if gains or self._newest_event_ns - event_ns <= self._silent_ns:
             node.awaited_until_ns = max(node.awaited_until_ns, self._uptime_ns + self._lateness_ns)
         node.event_ns, node.received_ns = max(node.event_ns, event_ns), received_ns
         if boundary > node.boundary:
@@ -214,7 +214,7 @@ class ReorderBuffer:
     def _passed(self, boundary: int) -> bool:
         if len(self._pending) > _MAX_HELD_BOUNDARIES or self._held > _MAX_HELD_BATCHES:
             return True
-        if self._lead_ns - self._lateness_ns < boundary:
+        if self._newest_event_ns - self._lateness_ns < boundary:
             return self.complete and self._gap_until_ns < boundary < min(self._reached, default=0)
 
         def behind(node: _Node) -> bool:

@@ -76,7 +76,7 @@ def evaluate_recording(recording: Recording, policy: ThresholdPolicy | None = No
         results += evaluator.run()
     if evaluator is None:
         return RecordingResult(warnings=["The recording holds no events."])
-    results += evaluator.finish(stalled=True)
+    results += evaluator.finish(recording_ended=True)
 
     state = evaluator.state
     warnings = summaries.warnings(state)

@@ -49,11 +49,11 @@ class Incident(Saved):
     detector: str
     subject: str
     published: Anomaly
-    # In job time: last found, last found or cleared, first cleared, and first found with fewer ranks.
-    found: float
-    evaluated: float = msgspec.field(name="judged")
-    cleared: float | None = msgspec.field(default=None, name="well")
-    smaller: float | None = None
+    # All four are in job time.
+    last_found_s: float = msgspec.field(name="found")
+    last_verdict_s: float = msgspec.field(name="judged")
+    healthy_since_s: float | None = msgspec.field(default=None, name="well")
+    fewer_ranks_since_s: float | None = msgspec.field(default=None, name="smaller")
     cost: float = 0.0
     gpu_hours: float = 0.0
     # The newest finding, if it has not been published.
@@ -102,11 +102,13 @@ class Incidents:
             if incident.subject in verdict.superseded:
                 yield self._resolve(incident, Reason.SUPERSEDED, context)
             elif incident.subject in verdict.unchanged:
-                incident.evaluated = now
+                incident.last_verdict_s = now
             elif incident.subject in verdict.cleared:
-                incident.evaluated = now
-                incident.cleared = now if incident.cleared is None else incident.cleared
-                if now - incident.cleared >= self._thresholds.resolve_after_s:
+                incident.last_verdict_s = now
+                incident.healthy_since_s = (
+                    now if incident.healthy_since_s is None else incident.healthy_since_s
+                )
+                if now - incident.healthy_since_s >= self._thresholds.resolve_after_s:
                     yield self._resolve(incident, Reason.RECOVERED, context)
 
     def _found(self, detector: str, finding: Finding, context: Context) -> Iterator[Anomaly]:
@@ -127,21 +129,23 @@ class Incidents:
             )
             record.detected_at.FromNanoseconds(context.now_ns)
             incident = self._all[key] = Incident(detector, finding.subject, record, finding.started, now)
-        if finding.kind == Kind.HANG and (incident.cleared is not None or not incident.open):
+        if finding.kind == Kind.HANG and (incident.healthy_since_s is not None or not incident.open):
             incident.published = revisions.copy_of(incident.published)
             revisions.withdraw(incident.published, "The job has moved, and hung again. The last time:")
-        before_found = incident.found if incident.open else max(incident.found, finding.started)
+        before_found = incident.last_found_s if incident.open else max(incident.last_found_s, finding.started)
         incident.cost = finding.cost or 0.0
         incident.gpu_hours += incident.cost * context.ranks * max(now - before_found, 0) / 3600
-        incident.found = incident.evaluated = now
-        incident.cleared = None
+        incident.last_found_s = incident.last_verdict_s = now
+        incident.healthy_since_s = None
 
         published = incident.published
         if incident.open and set(finding.ranks) < set(published.ranks):
-            incident.smaller = now if incident.smaller is None else incident.smaller
-            if now - incident.smaller < _SHRINK_AFTER_S:
+            incident.fewer_ranks_since_s = (
+                now if incident.fewer_ranks_since_s is None else incident.fewer_ranks_since_s
+            )
+            if now - incident.fewer_ranks_since_s < _SHRINK_AFTER_S:
                 return
-        incident.smaller = None
+        incident.fewer_ranks_since_s = None
         age = (context.now_ns - published.updated_at.ToNanoseconds()) / 1e9
         if (
             incident.open
@@ -168,11 +172,11 @@ class Incidents:
         hung = any(incident.published.kind == Kind.HANG for incident in self._open())
         for key, incident in list(self._all.items()):
             if not incident.open:
-                if context.now - incident.evaluated > self._thresholds.reopen_within_s:
+                if context.now - incident.last_verdict_s > self._thresholds.reopen_within_s:
                     del self._all[key]
             elif hung and incident.published.kind != Kind.HANG:
-                incident.found = incident.evaluated = context.now
-            elif context.now - incident.evaluated > timeout_s:
+                incident.last_found_s = incident.last_verdict_s = context.now
+            elif context.now - incident.last_verdict_s > timeout_s:
                 yield self._resolve(incident, Reason.DATA_LOST, context)
 
     def close(self, reason: Reason, context: Context) -> Iterator[Anomaly]:
@@ -184,13 +188,13 @@ class Incidents:
     def flush(self, context: Context) -> Iterator[Anomaly]:
         """Publish the figures that were held back, or the recovery, when a recording ends."""
         for incident in self._open():
-            if incident.cleared is not None and incident.cleared < context.now:
+            if incident.healthy_since_s is not None and incident.healthy_since_s < context.now:
                 yield self._resolve(incident, Reason.RECOVERED, context)
             elif incident.finding:
                 yield self._publish(incident, context)
 
     def _resolve(self, incident: Incident, reason: Reason, context: Context) -> Anomaly:
-        incident.evaluated = context.now
+        incident.last_verdict_s = context.now
         return self._publish(incident, context, reason)
 
     def _severity(self, finding: Finding) -> Severity:
@@ -199,7 +203,7 @@ class Incidents:
             return Severity(thresholds.severity[finding.kind])
         if finding.severity or finding.cost is None:
             return finding.severity or Severity.WARNING
-        if finding.cost >= thresholds.critical_cost_ratio and traits(finding.kind).pages_when_costly:
+        if finding.cost >= thresholds.critical_cost_ratio and traits(finding.kind).critical_when_costly:
             return Severity.CRITICAL
         return Severity.WARNING if finding.cost >= thresholds.warning_cost_ratio else Severity.INFO
 
@@ -221,16 +225,16 @@ class Incidents:
             record.ClearField("reason")
             record.ClearField("resolved_at")
         self.console.mark(record)
-        incident.published = revisions.follow(incident.published, record, context.now_ns)
+        incident.published = revisions.stamp_next(incident.published, record, context.now_ns)
         return record
 
     def diagnose(self, anomaly_id: str, diagnosis: Diagnosis, now_ns: int) -> Iterator[Anomaly]:
         """Add a diagnosis to its open or recently resolved incident, unless it is a repeat or is older."""
         for incident in self._all.values():
             published = incident.published
-            if published.id == anomaly_id and revisions.progress(diagnosis) > revisions.progress(
-                published.diagnosis
-            ):
+            if published.id == anomaly_id and revisions.diagnosis_order(
+                diagnosis
+            ) > revisions.diagnosis_order(published.diagnosis):
                 record = revisions.copy_of(published)
                 record.diagnosis.CopyFrom(diagnosis)
                 revisions.settle_cause(record, incident.cause, incident.advice)
@@ -247,7 +251,7 @@ class Incidents:
 
     def _amend(self, incident: Incident, record: Anomaly, now_ns: int) -> Anomaly:
         now_ns = max(now_ns, record.updated_at.ToNanoseconds())
-        incident.published = revisions.follow(incident.published, record, now_ns)
+        incident.published = revisions.stamp_next(incident.published, record, now_ns)
         return record
 
     def _fill(self, record: Anomaly, finding: Finding, context: Context) -> None:

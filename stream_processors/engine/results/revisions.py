@@ -12,14 +12,14 @@ _ASPECTS: dict[Change, Callable[[Anomaly], object]] = {
     Change.CAUSE: lambda record: record.cause,
     Change.SEVERITY: lambda record: record.severity,
     Change.CULPRITS: lambda record: (list(record.ranks), list(record.nodes)),
-    Change.DIAGNOSIS: lambda record: progress(record.diagnosis),
+    Change.DIAGNOSIS: lambda record: diagnosis_order(record.diagnosis),
     Change.SILENCE: lambda record: record.silence.id,
 }
 # Code that does extra work also waits more for a core. Other causes, such as heat, are not symptoms of code.
 _SYMPTOMS_OF_CODE = (Cause.UNKNOWN, Cause.CPU_CONTENTION)
 
 
-def progress(diagnosis: Diagnosis) -> tuple[int, bool]:
+def diagnosis_order(diagnosis: Diagnosis) -> tuple[int, bool]:
     """Return the sort key of a diagnosis, so that a repeated or older one changes nothing."""
     return diagnosis.attempt, diagnosis.state != DiagnosisState.RUNNING
 
@@ -53,7 +53,7 @@ def copy_of(record: Anomaly) -> Anomaly:
     return copy
 
 
-def follow(before: Anomaly, record: Anomaly, now_ns: int) -> Anomaly:
+def stamp_next(before: Anomaly, record: Anomaly, now_ns: int) -> Anomaly:
     """Give a record the revision number, time and list of changes that follow from `before`."""
     record.revision = before.revision + 1
     record.updated_at.FromNanoseconds(now_ns)

@@ -55,11 +55,11 @@ class JobState:
         self.graphs = GraphLaunches()
         self.device: DeviceSegmenter | None = None
         # Whether the last evaluation went from eager steps to graphs or back, which take different times.
-        self.switched = False
+        self.graph_mode_changed = False
         # Whether the last evaluation showed any progress.
-        self.moved = False
+        self.made_progress = False
         # Whether it had a mark of a step, a backward pass or a graph launch. A job that is loading has none.
-        self.marked = False
+        self.saw_marks = False
 
     def update(self, batches: Sequence[Batch], now: float, *, final: bool) -> tuple[Columns, list[int]]:
         """Take in one evaluation's batches. Return their samples, and the ranks that were replaced."""
@@ -83,12 +83,12 @@ class JobState:
         self.gauges.update(events.samples, len(topology), now)
         operations = self.graphs.add_launches(events.operations, events.marks, topology, now)
         self.progress.update(events.progress, len(topology.memberships.rank), now)
-        self.marked = bool(events.marks)
+        self.saw_marks = bool(events.marks)
         self._choose_sources(operations, now)
         timed = self._of_source(operations, self.device.source) if self.device else {}
         # The probe's device times come seconds after the work, so they do not show that the job still moves.
         late = timed if self.device and self.device.source == PROBE_DURATIONS else {}
-        self.moved = self.progress.moved or len(operations.get("membership", ())) > len(
+        self.made_progress = self.progress.moved or len(operations.get("membership", ())) > len(
             late.get("membership", ())
         )
         operations = self._of_source(operations, self.steps.source)
@@ -114,7 +114,7 @@ class JobState:
 
     def _choose_sources(self, operations: Columns, now: float) -> None:
         sources, before = self._chooser, self.steps
-        self.switched = False
+        self.graph_mode_changed = False
         if not operations:
             return
         sources.update(self.topology.memberships, operations["membership"], eager=self.graphs.is_eager(now))
@@ -122,7 +122,7 @@ class JobState:
         if sources.chosen != before.source:
             self.steps = StepSegmenter(sources.chosen)
             self.steps.restored_reference = before.restored_reference
-            self.switched = bool(before.timing) and GRAPH_SOURCE in (before.source, sources.chosen)
+            self.graph_mode_changed = bool(before.timing) and GRAPH_SOURCE in (before.source, sources.chosen)
         if sources.device != (self.device and self.device.source):
             self.device = DeviceSegmenter(sources.device) if sources.device else None
 

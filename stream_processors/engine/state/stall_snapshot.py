@@ -19,7 +19,7 @@ class StallSnapshot(Saved):
     @classmethod
     def of(cls, job: JobState) -> "StallSnapshot | None":
         """Return None while the job moves, because a replay then rebuilds all of this."""
-        if job.moved or not len(job.topology.memberships.rank):
+        if job.made_progress or not len(job.topology.memberships.rank):
             return None
         coverage = job.coverage
         return cls(list(coverage.base_ns.items()), coverage.save(), job.clocks.save(), job.last_steps)

@@ -20,13 +20,13 @@ _FOLLOW_STEPS = 500
 _OTHER_WORK_RATIO = 1.25
 
 
-def follow(usual: Array, current: Array, window: StepWindow, *, young: bool, steady: Array) -> Array:
+def adapt_baseline(usual: Array, current: Array, window: StepWindow, *, young: bool, steady: Array) -> Array:
     """Move baselines a little towards their current values, where those are `steady`."""
     elapsed = float(window["length"][-window.fresh :].sum())
     weight = min(elapsed / _FOLLOW_S, window.fresh / _FOLLOW_STEPS)
     moved = np.where(steady & (current == current), usual + weight * (current - usual), usual)
-    gained = (current < 0.95 * usual) & young
-    return np.where(np.isnan(usual) | gained, current, moved)
+    became_faster = (current < 0.95 * usual) & young
+    return np.where(np.isnan(usual) | became_faster, current, moved)
 
 
 class StepBaseline(Saved):
@@ -62,7 +62,7 @@ class StepBaseline(Saved):
             self.operations, self.taken = operations, float(window["start"][-BASELINE_STEPS // 3])
         current = np.array(window.step_time(recent))
         self.usual_s = float(
-            follow(
+            adapt_baseline(
                 np.array(self.usual_s), current, window, young=self.young, steady=np.array(not has_incident)
             )
         )

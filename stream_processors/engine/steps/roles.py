@@ -29,7 +29,7 @@ class Roles:
     # Equal for the ranks of one pipeline. A rank outside any has a number of its own.
     pipeline: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Whether its pipeline includes a rank that is not measured.
-    open_ended: Array = field(default_factory=lambda: np.zeros(0, bool))
+    has_unmeasured_stage: Array = field(default_factory=lambda: np.zeros(0, bool))
     # Whether it is in two groups of its role with different members, as a tensor and a data group are.
     in_two_groups: Array = field(default_factory=lambda: np.zeros(0, bool))
     # The roles of two ranks or more: a matrix for each size, with a row for each role.
@@ -171,7 +171,7 @@ def _find_roles(actions: Array, topology: Topology, world_size: int) -> Roles:
     return Roles(
         role=role,
         pipeline=pipeline,
-        open_ended=np.isin(pipeline, pipeline[unseen]),
+        has_unmeasured_stage=np.isin(pipeline, pipeline[unseen]),
         in_two_groups=np.bincount(np.array(tied, np.int64), minlength=ranks) > 1,
         peer_sets=tuple(np.array(sets) for length, sets in by_size.items() if length > 1),
         stages=tuple(np.array(peers) for peers in by_role.values() if partners[peers[0]].any()),

@@ -24,7 +24,7 @@ WITHOUT_PRIVILEGES = [] if os.geteuid() else ["setpriv", "--bounding-set=-all", 
 def capture(pid, folder, types, **plan):
     """Record one process, and return its outcome and those of its types."""
     options = {name: plan.pop(name) for name in ("cancel", "on_progress", "roots") if name in plan}
-    (outcome,) = record([ProcessRef(pid)], Plan(types.split(","), lead_s=0, **plan), folder, **options)
+    (outcome,) = record([ProcessRef(pid)], Plan(types.split(","), start_delay_s=0, **plan), folder, **options)
     return outcome, {each.type: each for each in outcome.types}
 
 

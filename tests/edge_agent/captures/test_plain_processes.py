@@ -170,7 +170,7 @@ from edge_agent.captures.recorder.plan import Plan
 from edge_agent.captures.recorder.processes import ProcessRef
 from edge_agent.captures.recorder.node_capture import record
 os.setuid(65534)
-plan = Plan(["cpu", "memory"], seconds=0.1, lead_s=0, remedy="sudo it")
+plan = Plan(["cpu", "memory"], seconds=0.1, start_delay_s=0, remedy="sudo it")
 (outcome,) = record([ProcessRef({process.pid})], plan, pathlib.Path())
 print(json.dumps([each.message for each in outcome.types]))
 """
@@ -277,5 +277,5 @@ def test_the_start_is_a_whole_step_past_the_lead_in_the_widest_shared_group():
         pace(100, all=(50, 2, 8), pair=(9, 1, 2), own=(7, 1, 16)),
         pace(101, all=(52, 2, 8), pair=(9, 1, 2)),
     ]
-    assert propose(paces, 101 * 10**9, lead_s=2) == StartPoint(103_500_000_000, "all", 58)
+    assert propose(paces, 101 * 10**9, start_delay_s=2) == StartPoint(103_500_000_000, "all", 58)
     assert latest([StartPoint(5, "all", 58), StartPoint(9)]) == StartPoint(9)

@@ -50,7 +50,7 @@ def captured(job, tmp_path_factory):
             meeting.wait(120)
             return latest(proposals)
 
-        refs, plan = find_processes(job.tree(rank)), Plan(TYPES, steps=STEPS, lead_s=1)
+        refs, plan = find_processes(job.tree(rank)), Plan(TYPES, steps=STEPS, start_delay_s=1)
         return record(refs, plan, folder, agree=agree, utc_correction_ns=rank * 10**8)[0]
 
     job.set_faults(True)

@@ -3,13 +3,13 @@ import os
 from edge_agent.probe import wire
 from edge_agent.probe.always_on.event_queue import MAX_MARKS, MAX_ROWS, EventQueue
 from edge_agent.probe.always_on.groups import MAX_GROUPS
-from edge_agent.probe.channel import Channel
+from edge_agent.probe.channel import ProbeSockets
 from rankwatch.v1 import events_pb2 as events
 from tests.edge_agent.probe.listening import Listener
 
 
 def test_an_absent_slow_or_dead_agent_never_blocks(tmp_path):
-    channel = Channel([str(tmp_path / "nowhere/agent.sock"), str(wire.socket_path(tmp_path))])
+    channel = ProbeSockets([str(tmp_path / "nowhere/agent.sock"), str(wire.socket_path(tmp_path))])
     channel.connect()
     assert not channel.send(b"x")
     with Listener(tmp_path, [os.getpid()]):

@@ -72,7 +72,7 @@ def test_a_leak_comes_before_a_pool_that_was_reserved_at_start(tmp_path, analyze
 def test_ranks_come_from_folders_and_the_one_that_grows_comes_first(tmp_path, analyze):
     write(tmp_path / "rank-0/memory.host.json", [0] * 11)
     write(tmp_path / "rank12-pid77.2/memory.host.json", STEADY)
-    manifest = {"format": "rankwatch.capture", "version": 1, "warnings": ["No agent offered rank 3."]}
+    manifest = {"format": "rankwatch.capture", "version": 1, "warnings": ["No agent found rank 3."]}
     (tmp_path / "capture.json").write_text(json.dumps(manifest))
     document = analyze(tmp_path)
     assert [pool["rank"] for pool in document["memory"]] == [12, 0]

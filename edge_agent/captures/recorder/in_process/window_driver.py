@@ -81,10 +81,10 @@ class WindowDriver:
                     self._start_types()
                 if session.status["phase"] != DONE:
                     self.report_progress(session.status["phase"], session.status["done_ratio"])
-            run.cut = printable(session.status["cut"])
+            run.early_stop = printable(session.status["cut"])
         except RankwatchError as error:
             run.lose_probe(error)
-            run.cut = run.probe_problem
+            run.early_stop = run.probe_problem
         run.is_whole = bool(run.end_ns) and any(w["start_ns"] for w in session.status["windows"][1:])
         run.start_ns, run.end_ns = run.start_ns or start.utc_ns, run.end_ns or time.time_ns()
 
@@ -105,7 +105,7 @@ class WindowDriver:
         deadline = time.monotonic() + (run.start_ns + span_ns - time.time_ns()) / NS_PER_S
         while (left_s := deadline - time.monotonic()) > 0 and has_work and not run.cancel.is_set():
             if not run.process.is_alive:
-                run.cut = f"PID {run.process.pid} exited during the capture."
+                run.early_stop = f"PID {run.process.pid} exited during the capture."
                 break
             done_ns = span_ns - left_s * NS_PER_S
             if done_ns >= -_LEAD_NS:

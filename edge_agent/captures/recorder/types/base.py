@@ -93,7 +93,7 @@ class ProbeRecorder(TypeRecorder):
             return TypeOutcome(self.name, PARTIAL if state == FAILED else state, message, files)
         if state in (FAILED, SKIPPED):
             return TypeOutcome(self.name, state, message)
-        if reason := run.probe_problem or run.cut:
+        if reason := run.probe_problem or run.early_stop:
             return TypeOutcome(self.name, FAILED, reason)
         return self.without_file()
 

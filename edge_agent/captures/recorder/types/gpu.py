@@ -31,7 +31,7 @@ class GpuRecorder(TypeRecorder):
         contents = self.counters.contents(run, all_devices=not is_listed)
         if not contents:
             state = FAILED if health.state in UNHEALTHY else SKIPPED
-            return TypeOutcome(self.name, state, f"No GPU could be read: {health.detail or run.cut}.")
+            return TypeOutcome(self.name, state, f"No GPU could be read: {health.detail or run.early_stop}.")
         run.files.write(_FILE, contents)
         notes = [health.detail and f"Some figures are missing: {health.detail}."]
         if not is_listed:

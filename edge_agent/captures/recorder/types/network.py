@@ -49,7 +49,7 @@ class NetworkRecorder(TypeRecorder):
             collectives.FILE: session.collectives.contents(run.start_ns, run.end_ns) if session else b"",
         }
         if not parts[collectives.FILE] and run.process.is_python and run.process.has_torch:
-            state = PARTIAL if run.probe_problem and not run.cut else OK
+            state = PARTIAL if run.probe_problem and not run.early_stop else OK
             notes.append(f"No collectives were seen. {run.probe_problem * (state == PARTIAL)}".strip())
         if session and session.collectives.dropped:
             state = PARTIAL
@@ -61,5 +61,7 @@ class NetworkRecorder(TypeRecorder):
         for name in files:
             run.files.write(name, parts[name])
         if not files:
-            return TypeOutcome(NETWORK, FAILED if run.cut else SKIPPED, run.cut or "It uses no network.")
+            return TypeOutcome(
+                NETWORK, FAILED if run.early_stop else SKIPPED, run.early_stop or "It uses no network."
+            )
         return TypeOutcome(NETWORK, state, " ".join(notes), files)

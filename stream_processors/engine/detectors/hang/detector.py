@@ -90,12 +90,14 @@ class HangDetector:
         memberships = job.topology.memberships
         unwatched = job.coverage.partial[job.topology.node[memberships.rank]] & job.live[memberships.rank]
         capturing = bool((job.coverage.disturbed[job.topology.node] & job.live).any())
-        if not view.stalled and (job.moved or unwatched.any() or view.replaced or np.isnan(state.moved)):
-            if job.moved and not (view.open or capturing) and view.baseline.total_steps:
+        if not view.recording_ended and (
+            job.made_progress or unwatched.any() or view.replaced or np.isnan(state.moved)
+        ):
+            if job.made_progress and not (view.open or capturing) and view.baseline.total_steps:
                 state.longest_pause_s = float(np.fmax(state.longest_pause_s, view.now - state.moved))
             state.moved = view.now
-            return Verdict(cleared={_SUBJECT}) if job.moved else None
-        if capturing and not (view.stalled or view.open):
+            return Verdict(cleared={_SUBJECT}) if job.made_progress else None
+        if capturing and not (view.recording_ended or view.open):
             # Writing a profile stalls the job. A real hang lasts longer, and is reported after the capture.
             return None
         still = view.now - state.moved
@@ -107,10 +109,10 @@ class HangDetector:
         )
         near = abs(still - timeout) <= view.thresholds.calm_interval_s
         view.needs_evaluation |= near and len(memberships.rank) > 0
-        if not len(memberships.rank) or not (view.stalled or still >= timeout):
+        if not len(memberships.rank) or not (view.recording_ended or still >= timeout):
             return None
 
-        waits = trace_waits(job, view.now - view.thresholds.silent_after_s, ends_only=view.stalled)
+        waits = trace_waits(job, view.now - view.thresholds.silent_after_s, ends_only=view.recording_ended)
         cause, culprits = self._culprits(view, waits)
         victims = waits.waiting & ~culprits
         stepping = view.baseline.steps > 0
@@ -125,11 +127,11 @@ class HangDetector:
             traffic = job.gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO)[job.live]
             working = np.all(traffic > QUIET_MEMORY_RATIO)
             stopped = (blocked and bool(last.basis)) or (trains and not working)
-            unseen = last.timing == Timing.TIMING_ENQUEUE and stopped and not view.stalled
+            unseen = last.timing == Timing.TIMING_ENQUEUE and stopped and not view.recording_ended
             victims = job.live & ~culprits & unseen
             if not (victims.any() or waits.stuck.any()):
                 return None
-        if not (view.stalled or view.open):
+        if not (view.recording_ended or view.open):
             used = job.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO)[culprits]
             idle = (
                 stepping
@@ -153,7 +155,7 @@ class HangDetector:
         # If a node went silent while the job still made progress, only its agent was lost.
         slack = view.thresholds.lateness_s + np.nan_to_num(job.last_steps.length)
         with_the_stall = np.abs(job.coverage.received[topology.node] - self.state.moved) <= slack
-        unrecorded = waits.unrecorded & view.stalled & (waits.unrecorded.sum() <= waits.waiting.sum())
+        unrecorded = waits.unrecorded & view.recording_ended & (waits.unrecorded.sum() <= waits.waiting.sum())
         # Once a hang is open, any other rank that exits is a victim that has timed out.
         exited = topology.ended & np.isin(topology.rank, view.open[_SUBJECT]) if view.open else topology.ended
         for cause, ranks in (
@@ -179,7 +181,7 @@ class HangDetector:
         waiting = int(victims.sum())
         summary = (
             "The job is hung"
-            if view.stalled
+            if view.recording_ended
             else f"The job has stood still for {duration(view.now - started)}"
         )
         waits_in = f"{counted(waiting, 'rank')} {'waits' if waiting == 1 else 'wait'}"
@@ -208,7 +210,7 @@ class HangDetector:
             summary=summary,
             cost=1.0,
             evidence={
-                "stalled_s": None if view.stalled else view.now - started,
+                "stalled_s": None if view.recording_ended else view.now - started,
                 "waiting_ranks": waiting,
                 "group": group,
                 "seq": waits.seq if waits.seq >= 0 else None,

@@ -146,9 +146,9 @@ class MemoryDetector:
         """Add the samples to their buckets, and look for growth whenever a bucket has ended."""
         job, state, ranks = view.job, self.state, len(view.topology)
         sampled = _extremes(view.samples, ranks)
-        stepped = job.marked or job.steps.window.fresh > 0
+        stepped = job.saw_marks or job.steps.window.fresh > 0
         stepping_since = _follow_run(state.stepping, view, goes_on=stepped)
-        marking_since = _follow_run(state.marking, view, goes_on=job.marked)
+        marking_since = _follow_run(state.marking, view, goes_on=job.saw_marks)
         settled = view.baseline.steps > 0 or bool(state.stepping) or not len(job.topology.memberships.rank)
         closed = False
         for measure in _TRACKED:

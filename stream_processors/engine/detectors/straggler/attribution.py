@@ -39,7 +39,7 @@ class Slowness:
     at_most: bool = False
 
 
-def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bool:
+def is_culprit_by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bool:
     """Blame a rank that works longer if others wait for it, and its own work explains its lateness."""
     window = view.window
     excess, least_wait = (
@@ -50,25 +50,28 @@ def by_own_time(view: View, comparison: Comparison, rank: int, steps: int) -> bo
         return False
     # Next to a much slower peer, a marginal rank delays nobody. It is named once that peer is fixed.
     ratios = np.nan_to_num(comparison.recent_ratio[view.roles.peers(np.array([rank]))])
-    ratio = excess / max(typical(comparison.reference[-steps:, rank]), 1e-9)
+    ratio = excess / max(typical(comparison.peer_median[-steps:, rank]), 1e-9)
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
-    matters = True
+    is_large_enough = True
     if not view.roles.stages and window["operations"][-1] > 1:
         # `late_once` cannot overcount. On a GPU it builds up over a whole step. On a host that waits for each
         # collective, it builds up over one stretch of work.
-        gathered_in = window.step_time(steps)
+        build_up_s = window.step_time(steps)
         if view.job.steps.timing == Timing.TIMING_BLOCKING:
-            gathered_in = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), gathered_in)
-        surely = typical(window["late_once"][-steps:, rank]) / max(gathered_in, 1e-9)
-        seemingly = excess / window.step_time(steps)
-        matters = max(surely, seemingly / _MAX_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
-        if _may_overcount(view) and surely < _MAX_OVERCOUNT * view.thresholds.straggler_excess_ratio:
+            build_up_s = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), build_up_s)
+        sure_ratio = typical(window["late_once"][-steps:, rank]) / max(build_up_s, 1e-9)
+        apparent_ratio = excess / window.step_time(steps)
+        is_large_enough = (
+            max(sure_ratio, apparent_ratio / _MAX_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
+        )
+        if _may_overcount(view) and sure_ratio < _MAX_OVERCOUNT * view.thresholds.straggler_excess_ratio:
             # A small excess may be overcounted. If there is a baseline, the step must have become longer too.
-            matters = (
-                matters and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2
+            is_large_enough = (
+                is_large_enough
+                and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2
             )
-    return matters and _waited(view, np.array([rank]), steps) >= least_wait
+    return is_large_enough and _waited(view, np.array([rank]), steps) >= least_wait
 
 
 def _may_overcount(view: View) -> bool:
@@ -92,7 +95,9 @@ def indirect_signal(view: View) -> Array | None:
     return None
 
 
-def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
+def is_culprit_by_change(
+    view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float
+) -> bool:
     """Blame a rank on the indirect signal, if its excess appeared together with longer steps."""
     least = view.thresholds.straggler_excess_ratio / 2
     ratio = typical(comparison.excess[-steps:, rank]) / view.window.step_time(steps)
@@ -100,13 +105,17 @@ def by_change(view: View, comparison: Comparison, rank: int, steps: int, usual_r
     others = view.roles.peers(np.array([rank]))
     recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
     rivals = np.fmax.reduce(recent[:, others[~comparison.slow[others]]], axis=1, initial=-np.inf)
-    leads = view.job.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
+    is_slowest = view.job.steps.timing == Timing.TIMING_ENQUEUE or np.mean(recent[:, rank] > rivals) >= 0.7
     return (
-        bool(leads) and ratio - usual_ratio >= least and _rise(view, steps) >= least * view.baseline.usual_s
+        bool(is_slowest)
+        and ratio - usual_ratio >= least
+        and _rise(view, steps) >= least * view.baseline.usual_s
     )
 
 
-def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float) -> bool:
+def is_culprit_by_lateness(
+    view: View, comparison: Comparison, rank: int, steps: int, usual_ratio: float
+) -> bool:
     """Blame a late host, unless it may be waiting for its GPU, which in turn may wait for any other GPU."""
     job = view.job
     window, roles, topology = job.steps.window, job.steps.roles, job.topology
@@ -119,7 +128,7 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
         clock_error = typical(comparison.excess[-steps:, peers[topology.node[peers] == topology.node[rank]]])
     if excess <= 2 * clock_error:
         return False
-    changed = by_change(view, comparison, rank, steps, usual_ratio)
+    changed = is_culprit_by_change(view, comparison, rank, steps, usual_ratio)
     if causes.explain(job, ranks, peers, excess / step).cause in causes.HOST_CAUSES:
         return changed or usual_ratio >= _ALWAYS_LATE_RATIO
 
@@ -131,14 +140,18 @@ def by_host_lateness(view: View, comparison: Comparison, rank: int, steps: int, 
     if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
         return False
     pipeline = roles.in_pipelines_of(ranks)
-    if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.open_ended[rank]):
+    if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.has_unmeasured_stage[rank]):
         return True
     # The last stage reads the loss, so it is late whichever stage is slow. If every stage waits for its GPU,
     # all are late. So the host must be the only late one before the last stage, and some stage must be on
     # time.
     pipeline = pipeline[np.argsort(topology.rank[pipeline])]
     late = median(comparison.excess[-steps:, pipeline]) > excess / 4
-    return not roles.open_ended[rank] and pipeline[:-1][late[:-1]].tolist() == [rank] and not late.all()
+    return (
+        not roles.has_unmeasured_stage[rank]
+        and pipeline[:-1][late[:-1]].tolist() == [rank]
+        and not late.all()
+    )
 
 
 def measure(
@@ -155,7 +168,7 @@ def measure(
         return Slowness(step, size, step - size if size < step else step, rise)
 
     # Without these ranks the step would still wait for the slowest of the rest.
-    own, reference = window["own"][-steps:], typical(comparison.reference[-steps:, ranks])
+    own, reference = window["own"][-steps:], typical(comparison.peer_median[-steps:, ranks])
     others = without(roles.peers(ranks), view.suspects)
     beyond = np.fmax.reduce(own[:, ranks], axis=1) - np.fmax.reduce(own.take(others, 1), axis=1, initial=0)
     delay = min(float(mean(np.clip(beyond, 0, 2 * excess))), _waited(view, ranks, steps), 0.99 * step)

@@ -73,8 +73,12 @@ class StragglerDetector:
         cleared = ~blamed & (recent < np.where(named, least / 2, least))
         state.since[cleared] = np.nan
         view.suspects = np.flatnonzero(np.isfinite(state.since) & np.isfinite(recent))
-        suspected = np.any([comparison.suspected for comparison in comparisons.values()], axis=0)
-        view.needs_evaluation |= bool(((suspected | np.isfinite(state.since + recent)) & ~named).any())
+        has_weak_evidence = np.any(
+            [comparison.has_weak_evidence for comparison in comparisons.values()], axis=0
+        )
+        view.needs_evaluation |= bool(
+            ((has_weak_evidence | np.isfinite(state.since + recent)) & ~named).any()
+        )
 
         window = steps.window
         lasted = window.end - state.since >= view.thresholds.straggler_persist_s
@@ -82,9 +86,9 @@ class StragglerDetector:
         verdict = Verdict()
         if len(culprits):
             # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
-            timed = view.named_by(DEVICE_STRAGGLER)
+            timed = view.culprits_of(DEVICE_STRAGGLER)
             verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
-            culprits = without(culprits, topology.indexes([*timed, *view.named_by(LATE_CALLS)]))
+            culprits = without(culprits, topology.indexes([*timed, *view.culprits_of(LATE_CALLS)]))
             verdict.findings = [
                 self._describe(view, comparisons, each) for each in topology.by_node(culprits)
             ]
@@ -142,9 +146,13 @@ class StragglerDetector:
             for rank in np.flatnonzero(comparison.slow).tolist():
                 steps = int(comparison.steps[rank])
                 if direct:
-                    blamed[rank] = attribution.by_own_time(view, comparison, rank, steps)
+                    blamed[rank] = attribution.is_culprit_by_own_time(view, comparison, rank, steps)
                 else:
-                    rule = attribution.by_change if _DIRECT in comparisons else attribution.by_host_lateness
+                    rule = (
+                        attribution.is_culprit_by_change
+                        if _DIRECT in comparisons
+                        else attribution.is_culprit_by_lateness
+                    )
                     blamed[rank] = rule(view, comparison, rank, steps, state.usual_ratio[rank])
                 if blamed[rank]:
                     state.direct[rank] = direct

@@ -32,7 +32,7 @@ _MAX_HIDDEN = 4.0
 _WAITED_FOR_RATIO = 0.35
 # A rank that itself waits for over this share of its excess is a victim. So is one whose excess is under this
 # share of the largest.
-_HANDED_DOWN_RATIO = 0.5
+_VICTIM_RATIO = 0.5
 # A host that is late by this share of the delay is the cause. Just reading the loss gives about a third.
 _LATE_HOST_RATIO = 0.6
 
@@ -56,8 +56,8 @@ class DeviceStragglerDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         """Evaluate the newly timed steps, and repeat the findings of earlier windows that still hold."""
-        state, window = self.state, view.job.device_window
-        if not (window or len(state.since)):
+        state, timed_steps = self.state, view.job.device_window
+        if not (timed_steps or len(state.since)):
             return None
         ranks = len(view.topology)
         state.since, state.usual_own, state.usual_excess = (
@@ -68,29 +68,33 @@ class DeviceStragglerDetector:
         if view.replaced or not view.job.has_device_times:
             state.since[:] = np.nan
         roles = view.roles
-        if window and len(window) >= MIN_STEPS and window["own"].shape[1] == len(roles.role) == ranks:
-            self._decide(view, window)
+        if (
+            timed_steps
+            and len(timed_steps) >= MIN_STEPS
+            and timed_steps["own"].shape[1] == len(roles.role) == ranks
+        ):
+            self._decide(view, timed_steps)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
         view.needs_evaluation |= bool(np.isfinite(state.since).any()) and not view.open
         return verdict_on(state.held, view)
 
-    def _decide(self, view: View, window: StepWindow) -> None:
+    def _decide(self, view: View, timed_steps: StepWindow) -> None:
         state, topology, roles = self.state, view.topology, view.roles
         least = view.thresholds.straggler_excess_ratio
-        rise = window.step_time(MIN_STEPS) - view.baseline.usual_s
+        rise = timed_steps.step_time(MIN_STEPS) - view.baseline.usual_s
         risen = rise >= least / 2 * view.baseline.usual_s
-        own, peer_sets, lone = window["own"].astype(float), roles.peer_sets, roles.lone_stages()
+        own, peer_sets, lone = timed_steps["own"].astype(float), roles.peer_sets, roles.lone_stages()
         if len(lone) > 1:
             # Stages do different work, so each is compared with the others by how it has changed.
-            own[:, lone] -= window["length"][:, None] * (
+            own[:, lone] -= timed_steps["length"][:, None] * (
                 state.usual_own[lone] - typical(state.usual_own[lone])
             )
             peer_sets = (*peer_sets, lone[None])
         # If the steps have also become longer, half of the usual threshold is enough.
         thresholds = replace(view.thresholds, straggler_excess_ratio=least / 2) if risen else view.thresholds
         comparison = compare(own, peer_sets, thresholds)
-        if not risen and len(window) >= _ENOUGH_STEPS:
-            self._learn(window, comparison)
+        if not risen and len(timed_steps) >= _ENOUGH_STEPS:
+            self._learn(timed_steps, comparison)
 
         blamed = np.zeros(len(topology), bool)
         excess = np.full(len(topology), np.nan)
@@ -98,66 +102,72 @@ class DeviceStragglerDetector:
             steps = int(comparison.steps[rank])
             excess[rank] = typical(comparison.excess[-steps:, rank])
             rule = self._stage_has_changed if rank in lone else self._holds_others_up
-            blamed[rank] = rule(view, window, comparison, rank, rise if risen else np.nan)
-        blamed &= excess >= _HANDED_DOWN_RATIO * excess[blamed].max(initial=0)
+            blamed[rank] = rule(view, timed_steps, comparison, rank, rise if risen else np.nan)
+        blamed &= excess >= _VICTIM_RATIO * excess[blamed].max(initial=0)
         state.since[blamed] = np.fmin(
-            state.since, window["start"][-np.minimum(comparison.steps, len(window))]
+            state.since, timed_steps["start"][-np.minimum(comparison.steps, len(timed_steps))]
         )[blamed]
         state.since[~blamed & ~(comparison.recent_ratio >= least)] = np.nan
 
-        if len(window) >= _ENOUGH_STEPS:
+        if len(timed_steps) >= _ENOUGH_STEPS:
             for subject, entry in list(state.held.items()):
                 ratios = comparison.recent_ratio[topology.indexes(entry.finding.ranks)]
                 if np.all(ratios < min(least, float(entry.finding.evidence["excess_ratio"] or 0)) / 2):
                     del state.held[subject]
-        lasted = window.end - state.since >= view.thresholds.straggler_persist_s
+        lasted = timed_steps.end - state.since >= view.thresholds.straggler_persist_s
         for ranks in topology.by_node(np.flatnonzero(blamed & lasted)):
-            self._hold_finding(view, window, comparison, ranks)
+            self._hold_finding(view, timed_steps, comparison, ranks)
 
-    def _learn(self, window: StepWindow, comparison: Comparison) -> None:
+    def _learn(self, timed_steps: StepWindow, comparison: Comparison) -> None:
         state = self.state
-        for usual, values in ((state.usual_own, window["own"]), (state.usual_excess, comparison.excess)):
+        for usual, values in ((state.usual_own, timed_steps["own"]), (state.usual_excess, comparison.excess)):
             if (unknown := np.isnan(usual)).any():
-                usual[unknown] = median(values[:, unknown] / window["length"][:, None])
+                usual[unknown] = median(values[:, unknown] / timed_steps["length"][:, None])
 
     def _holds_others_up(
-        self, view: View, window: StepWindow, comparison: Comparison, rank: int, rise: float
+        self, view: View, timed_steps: StepWindow, comparison: Comparison, rank: int, rise: float
     ) -> bool:
         steps = int(comparison.steps[rank])
-        excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.reference))
+        excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.peer_median))
         roles = view.roles
         peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
-            grown = excess - self.state.usual_excess[rank] * window.step_time(steps)
+            grown = excess - self.state.usual_excess[rank] * timed_steps.step_time(steps)
             if not _MAX_HIDDEN * grown >= rise:
                 return False
         # A rank is also a victim if its overlapped transfers take longer than those of its peers.
-        slower_link = typical(window["moving"][-steps:, rank]) - typical(window["moving"][-steps:, peers])
+        slower_link = typical(timed_steps["overlapped_transfer"][-steps:, rank]) - typical(
+            timed_steps["overlapped_transfer"][-steps:, peers]
+        )
         # The peers of a first stage wait in sends and receives, so only a later stage looks late.
-        late = median(window["late"][-steps:, roles.pipeline == roles.pipeline[rank]])
+        late = median(timed_steps["late"][-steps:, roles.pipeline == roles.pipeline[rank]])
         least_wait = _WAITED_FOR_RATIO * excess
         if roles.stages:
             # A stage with time to spare passes on only a part of its excess.
-            least_wait = min(least_wait, attribution.MIN_WAIT_RATIO * window.step_time(steps))
+            least_wait = min(least_wait, attribution.MIN_WAIT_RATIO * timed_steps.step_time(steps))
         return bool(
             np.fmax.reduce(late) >= least_wait
-            and max(typical(window["waited"][-steps:, rank]), slower_link) < _HANDED_DOWN_RATIO * excess
+            and max(typical(timed_steps["waited"][-steps:, rank]), slower_link) < _VICTIM_RATIO * excess
         )
 
     def _stage_has_changed(
-        self, view: View, window: StepWindow, comparison: Comparison, rank: int, rise: float
+        self, view: View, timed_steps: StepWindow, comparison: Comparison, rank: int, rise: float
     ) -> bool:
         steps = int(comparison.steps[rank])
-        grown = typical(window["own"][-steps:, rank]) - self.state.usual_own[rank] * view.baseline.usual_s
+        grown = (
+            typical(timed_steps["own"][-steps:, rank]) - self.state.usual_own[rank] * view.baseline.usual_s
+        )
         return bool(min(grown, typical(comparison.excess[-steps:, rank])) >= rise / 2)
 
-    def _hold_finding(self, view: View, window: StepWindow, comparison: Comparison, ranks: Array) -> None:
+    def _hold_finding(
+        self, view: View, timed_steps: StepWindow, comparison: Comparison, ranks: Array
+    ) -> None:
         job, state = view.job, self.state
         topology, roles = job.topology, job.steps.roles
         started = float(state.since[ranks].min())
-        steps = max(int(window.since(state.since[ranks].max()).sum()), MIN_STEPS)
-        step = window.step_time(steps)
-        excess, reference = (typical(v[-steps:, ranks]) for v in (comparison.excess, comparison.reference))
+        steps = max(int(timed_steps.since(state.since[ranks].max()).sum()), MIN_STEPS)
+        step = timed_steps.step_time(steps)
+        excess, reference = (typical(v[-steps:, ranks]) for v in (comparison.excess, comparison.peer_median))
         rise = step - view.baseline.usual_s
         # A step that has not risen means that the fault is older than the baseline.
         rise = min(rise, _MAX_HIDDEN * excess) if rise >= excess / _MAX_HIDDEN else np.nan
@@ -169,10 +179,12 @@ class DeviceStragglerDetector:
         numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
         suspects = np.flatnonzero(np.isfinite(state.since))
         peers = without(roles.peers(ranks) if len(roles.peers(ranks)) else roles.lone_stages(), suspects)
-        host_late = typical(window["host_late"][-steps:, ranks])
+        host_late = typical(timed_steps["host_late"][-steps:, ranks])
         if host_late < _LATE_HOST_RATIO * delay:
             explanation = causes.explain_gpu(job, ranks, peers)
-        elif nodes[0] not in state.held and any(nodes[0] in view.open_of(n) for n in (STRAGGLER, LATE_CALLS)):
+        elif nodes[0] not in state.held and any(
+            nodes[0] in view.open_subjects_of(n) for n in (STRAGGLER, LATE_CALLS)
+        ):
             # Another detector has named this node by host times, and will also see it recover.
             return
         else:

@@ -42,69 +42,69 @@ _PERSISTENT_RATIO = 0.7
 # A rank that has been named must look healthy over this many steps to be cleared.
 _RECOVERY_STEPS = 12
 # Two clearly slow steps give this much evidence. Noise gives it in one test out of fifty.
-_SUSPECTED_NATS = 4.0
-_THREE = np.arange(3)[:, None, None]
+_WEAK_EVIDENCE_NATS = 4.0
+_MIDDLE_OFFSETS = np.arange(3)[:, None, None]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """`excess` and `reference` are by step and rank, the rest by rank. NaN where there are no peers."""
+    """`excess` and `peer_median` are by step and rank, the rest by rank. NaN where there are no peers."""
 
     excess: Array
-    reference: Array
+    peer_median: Array
     # Whether the evidence is sufficient, and over how many of the last steps it was gathered.
     slow: Array
     steps: Array
-    # The excess over the last few steps, as a share of the reference.
+    # The excess over the last few steps, as a share of the peer median.
     recent_ratio: Array
     # Whether there is some evidence, even if it is from too few steps.
-    suspected: Array
+    has_weak_evidence: Array
 
 
 def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds) -> Comparison:
     """Compare a time, by step and rank, within each set of peers."""
     ranks = values.shape[1]
-    reference = np.full(values.shape, np.nan, values.dtype)
-    nats, first_nats, steps = np.zeros(ranks), np.zeros(ranks), np.full(ranks, MIN_STEPS)
+    peer_medians = np.full(values.shape, np.nan, values.dtype)
+    nats, recent_nats, steps = np.zeros(ranks), np.zeros(ranks), np.full(ranks, MIN_STEPS)
     for sets in peer_sets:
         members = values.take(sets, 1)
-        reference[:, sets] = expected = _reference(members, thresholds.straggler_excess_ratio)
+        peer_medians[:, sets] = peer_median = _peer_median(members, thresholds.straggler_excess_ratio)
         if len(values) >= MIN_STEPS:
-            nats[sets], steps[sets], first_nats[sets] = _weigh(
-                members - expected, expected, thresholds.straggler_excess_ratio
+            nats[sets], steps[sets], recent_nats[sets] = _weigh(
+                members - peer_median, peer_median, thresholds.straggler_excess_ratio
             )
-    excess = values - reference
+    excess = values - peer_medians
 
     slow = nats >= thresholds.straggler_evidence_nats + np.log(ranks)
     if slow.any():
-        ratio = (excess[:, slow] / np.maximum(reference[:, slow], 1e-9)).astype(float)
+        ratio = (excess[:, slow] / np.maximum(peer_medians[:, slow], 1e-9)).astype(float)
         ratio[np.arange(len(values))[:, None] < len(values) - steps[slow]] = np.nan
         size = median(ratio)
         persistent = np.sum(ratio > size / 4, axis=0) >= _PERSISTENT_RATIO * np.sum(ratio == ratio, axis=0)
         current = median(ratio[-MIN_STEPS:]) >= size / 2
         slow[slow] = (size >= thresholds.straggler_excess_ratio) & persistent & current
-    recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(reference[-_RECOVERY_STEPS:], 1e-9))
-    suspected = np.maximum(nats, first_nats) >= _SUSPECTED_NATS + np.log(ranks)
-    return Comparison(excess, reference, slow, steps, recent, suspected)
+    recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(peer_medians[-_RECOVERY_STEPS:], 1e-9))
+    has_weak_evidence = np.maximum(nats, recent_nats) >= _WEAK_EVIDENCE_NATS + np.log(ranks)
+    return Comparison(excess, peer_medians, slow, steps, recent, has_weak_evidence)
 
 
-def _reference(members: Array, least_ratio: float) -> Array:
+def _peer_median(members: Array, least_ratio: float) -> Array:
     """Return for each step, set and member the median of the other members that look healthy."""
-    # Up to half of a set may be slow, as when one of two nodes is. Slow ranks must not raise the reference.
+    # Up to half of a set may be slow, as when one of two nodes is. Slow ranks must not raise the median.
     last = members[-8:]
     lately = median(last)
     lower = median(lately, 1, lower=True)[:, None]
     apart = last - median(last, 2)[..., None]
-    wobble = or_zero(median(mean(np.abs(apart[1:] - apart[:-1])), 1))
+    step_noise = or_zero(median(mean(np.abs(apart[1:] - apart[:-1])), 1))
     healthy = np.where(
-        lately > lower + np.maximum(least_ratio * lower, 1.5 * wobble[:, None]), np.nan, members
+        lately > lower + np.maximum(least_ratio * lower, 1.5 * step_noise[:, None]), np.nan, members
     )
 
     ordered = np.sort(healthy, axis=2)
     count = (ordered == ordered).sum(2)
     # Whichever member is left out, the median of the rest lies among the three values from here on.
     first = (count - 2) // 2
-    low, middle, high = pick(ordered, clip(first + _THREE, 0, members.shape[2] - 1), 2)
+    low, middle, high = pick(ordered, clip(first + _MIDDLE_OFFSETS, 0, members.shape[2] - 1), 2)
     odd = count % 2 == 1
     # For a member at or below `low`, one at `middle`, one above that, and one that does not look healthy.
     one = np.array([middle, low, low, middle])
@@ -117,12 +117,12 @@ def _reference(members: Array, least_ratio: float) -> Array:
     return np.asarray(choices.transpose(1, 2, 0).take(rows + case))
 
 
-def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, Array, Array]:
-    """Return by set and member: the evidence in nats, its number of steps, and that of the last few."""
+def _weigh(excess: Array, peer_median: Array, least_ratio: float) -> tuple[Array, Array, Array]:
+    """Return by set and member: the log evidence, the steps that it covers, and the best of the last five."""
     sets, size = excess.shape[1:]
-    level = median(median(expected[-8:], 2))
+    level = median(median(peer_median[-8:], 2))
     # Noise grows with the work, so scale steps from before a slowdown of the whole job to the current level.
-    excess = excess * clip(level[:, None] / np.maximum(expected, 1e-9), 0.5, 2)
+    excess = excess * clip(level[:, None] / np.maximum(peer_median, 1e-9), 0.5, 2)
     # Differences between steps measure the noise, because a lasting fault cancels out in them.
     changes = (excess[1:] - excess[:-1]).transpose(1, 0, 2).reshape(sets, -1)
     changes = changes[:, :: max(1, changes.shape[1] // 20_000) | 1] / np.sqrt(2)
@@ -139,10 +139,10 @@ def _weigh(excess: Array, expected: Array, least_ratio: float) -> tuple[Array, A
     null = null[null == null]
     total, seen = running_total(or_zero(score)), running_total(score == score, np.int8)
     best = np.full(score.shape, -np.inf)
-    for rate, least_price in zip(_RATES, _MIN_NOISE_MEAN, strict=True):
+    for rate, min_noise_mean in zip(_RATES, _MIN_NOISE_MEAN, strict=True):
         # Add one spike to those seen, because a short history may have missed them.
-        price = (np.exp(rate * null).sum() + np.exp(rate * _SCORE_CAP)) / (len(null) + 1)
-        np.maximum(best, rate * total - np.log(max(price, least_price)) * seen, out=best)
-    in_few = best[:MIN_STEPS].max(0)
+        noise_mean = (np.exp(rate * null).sum() + np.exp(rate * _SCORE_CAP)) / (len(null) + 1)
+        np.maximum(best, rate * total - np.log(max(noise_mean, min_noise_mean)) * seen, out=best)
+    recent_nats = best[:MIN_STEPS].max(0)
     best[seen < MIN_STEPS] = -np.inf
-    return best.max(0) - np.log(len(_RATES)), best.argmax(0) + 1, in_few
+    return best.max(0) - np.log(len(_RATES)), best.argmax(0) + 1, recent_nats

@@ -66,7 +66,7 @@ class LateCallsDetector:
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
                 self._find_late_hosts(view, change)
         # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
-        superseded = set(view.open_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
+        superseded = set(view.open_subjects_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
         for subject in superseded:
             state.held.pop(subject, None)
         verdict = verdict_on(state.held, view)
@@ -114,7 +114,7 @@ def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     uncertain = distinct(np.concatenate([view.late_hosts, *uncompared]))
     # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
-    suspects = np.append(view.suspects, topology.indexes(list(view.named_by(STRAGGLER))))
+    suspects = np.append(view.suspects, topology.indexes(list(view.culprits_of(STRAGGLER))))
     if len(uncertain) and len(suspects):
         uncertain = uncertain[~np.isin(roles.pipeline[uncertain], roles.pipeline[suspects])]
     if not len(uncertain):
@@ -125,7 +125,7 @@ def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
     for rank in uncertain.tolist():
-        if rank in pairs and not roles.open_ended[rank]:
+        if rank in pairs and not roles.has_unmeasured_stage[rank]:
             share = 0.5 if len(pairs[rank]) > 1 else _EARLIEST_CALLS
             late[rank] = min(
                 np.quantile(after, share) - np.quantile(before, share)

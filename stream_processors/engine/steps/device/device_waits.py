@@ -55,7 +55,7 @@ def rank_figures(
     size = shape[0] * shape[1]
     cell = operations["step"] * shape[1] + memberships.rank[operations["membership"]]
     inside = operations["duration"] * operations["weight"]
-    figures = {name: np.zeros(size) for name in ("late", "waited", "moving")}
+    figures = {name: np.zeros(size) for name in ("late", "waited", "overlapped_transfer")}
     figures["host_late"] = np.full(size, np.nan)
     np.fmax.at(figures["host_late"], cell, operations["host_late"])
     beside = np.zeros(size)
@@ -88,7 +88,7 @@ def rank_figures(
         # Each overlapped run shows the same lead again, so take the largest and not the sum.
         np.maximum.at(beside, run["cell"][overlapped], delay[overlapped])
         moving = np.add.reduceat(operations["transfer"][rows], first) * run["weight"]
-        np.add.at(figures["moving"], run["cell"][overlapped], moving[overlapped])
+        np.add.at(figures["overlapped_transfer"], run["cell"][overlapped], moving[overlapped])
 
         _, group = np.unique(
             (run["step"] * len(memberships.channels) + channel) << 8 | run["op"], return_inverse=True
@@ -100,13 +100,13 @@ def rank_figures(
         alike = one_role & (total >= _WAITS_ALIKE_RATIO * most) & (total >= 2 * least)
         np.maximum.at(figures["waited"], run["cell"][alike], total[alike])
         layers = one_role & (kind == BLOCKING)
-        handed = _handed_down(operations, cell, size, run["cell"], group) * count * run["weight"]
-        np.maximum.at(figures["waited"], run["cell"][layers], handed[layers])
+        delayed = _message_delay(operations, cell, size, run["cell"], group) * count * run["weight"]
+        np.maximum.at(figures["waited"], run["cell"][layers], delayed[layers])
     figures["inside"] = np.bincount(cell, inside, size) + beside
     return {name: values.reshape(shape) for name, values in figures.items()}
 
 
-def _handed_down(operations: Columns, cell: Array, cells: int, run_cell: Array, group: Array) -> Array:
+def _message_delay(operations: Columns, cell: Array, cells: int, run_cell: Array, group: Array) -> Array:
     """Return by how much each run's rank gets a message later than the other members of its group do.
 
     A slow rank's sends are late, so its neighbour in the pipeline starts behind its own tensor group.

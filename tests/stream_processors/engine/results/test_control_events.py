@@ -55,14 +55,18 @@ def restored(engine, batches):
 
 def test_a_diagnosis_is_a_revision_and_stays_through_a_restart_and_the_resolution(batches, opened):
     engine, first, now = opened
-    [running] = engine.note(diagnosis(first, "running"), now)
-    [done] = engine.note(diagnosis(first), now)
+    [running] = engine.apply_control_event(diagnosis(first, "running"), now)
+    [done] = engine.apply_control_event(diagnosis(first), now)
     assert [(each.id, each.revision) for each in (running, done)] == [(first.id, 2), (first.id, 3)]
     assert (done.changes, done.summary, done.diagnosis.summary) == (["diagnosis"], first.summary, "done 1")
     assert from_dict(to_dict(done)) == done
 
     engine = restored(engine, batches[:45])
-    assert engine.note(diagnosis(first), now) == engine.note(diagnosis(first, "running"), now) == []
+    assert (
+        engine.apply_control_event(diagnosis(first), now)
+        == engine.apply_control_event(diagnosis(first, "running"), now)
+        == []
+    )
     last = records(feed(batches[45:], engine))[-1]
     assert (last.state, last.diagnosis, last.changes[0]) == ("resolved", done.diagnosis, "state")
 
@@ -70,9 +74,9 @@ def test_a_diagnosis_is_a_revision_and_stays_through_a_restart_and_the_resolutio
 def test_a_diagnosis_reaches_an_incident_that_has_just_resolved(batches):
     engine = Engine()
     last = records(feed(batches, engine))[-1]
-    [late] = engine.note(diagnosis(last, "failed"), utc_ns(batches[-1]))
+    [late] = engine.apply_control_event(diagnosis(last, "failed"), utc_ns(batches[-1]))
     assert (late.revision, late.state, late.resolved_at) == (last.revision + 1, "resolved", last.resolved_at)
-    assert engine.note(diagnosis(last, attempt=2), 0)[0].diagnosis.summary == "done 2"
+    assert engine.apply_control_event(diagnosis(last, attempt=2), 0)[0].diagnosis.summary == "done 2"
 
 
 @pytest.mark.parametrize(
@@ -109,13 +113,17 @@ def test_a_root_cause_is_withdrawn_when_it_is_that_of_another_fault(kind, recove
 def test_notes_for_what_the_engine_does_not_hold_change_nothing(opened):
     engine, record, now = opened
     strangers = Anomaly(id="other", job_id=record.job_id), Anomaly(id=record.id, job_id="other")
-    assert [engine.note(note, now) for note in (*map(diagnosis, strangers), Note())] == [[], [], []]
+    assert [engine.apply_control_event(note, now) for note in (*map(diagnosis, strangers), Note())] == [
+        [],
+        [],
+        [],
+    ]
 
 
 def test_a_silence_marks_the_first_revision_also_after_a_restart_and_ends_by_itself(batches):
     engine = Engine()
-    engine.note(silence(utc_ns(batches[45])), utc_ns(batches[0]))
-    engine.note(Note(link_prefix="http://console/anomalies/"), utc_ns(batches[0]))
+    engine.apply_control_event(silence(utc_ns(batches[45])), utc_ns(batches[0]))
+    engine.apply_control_event(Note(link_prefix="http://console/anomalies/"), utc_ns(batches[0]))
     first, second, *_ = records(feed(batches, restored(engine, [])))
     assert (first.revision, first.silence.author) == (1, "ann")
     assert first.link == f"http://console/anomalies/{first.id}"
@@ -124,7 +132,7 @@ def test_a_silence_marks_the_first_revision_also_after_a_restart_and_ends_by_its
 
 def test_a_silence_expires_while_no_batch_comes(opened):
     engine, _, now = opened
-    [marked] = engine.note(silence(now + 2 * SECOND), now)
+    [marked] = engine.apply_control_event(silence(now + 2 * SECOND), now)
     assert marked.silence.id == "s1"
     assert records(engine.advance(now + SECOND)) == []
     assert [each.HasField("silence") for each in records(engine.advance(now + 2 * SECOND))] == [False]
@@ -136,7 +144,7 @@ def test_the_longest_silence_marks_and_an_ended_one_never_comes_back(opened):
     ends = [silence(now + 200 * SECOND, name, ended=True) for name in ("long", "short")]
     elsewhere = silence(now + 300 * SECOND, "elsewhere", node="gpu-*")
     marks = [
-        [each.silence.id for each in engine.note(note, now)]
+        [each.silence.id for each in engine.apply_control_event(note, now)]
         for note in (long, short, long, elsewhere, ends[0], long, ends[1], ends[1])
     ]
     assert marks == [["long"], [], [], [], ["short"], [], [""], []]
