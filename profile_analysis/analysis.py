@@ -98,8 +98,8 @@ def _missing_data(profiles: list[RankProfile], recordings: list[Samples]) -> lis
         subject = f"{first} and {counted(len(others), 'other trace')} have" if others else f"{first} has"
         warnings.append(f"{subject} {missing}.")
     return warnings + [
-        f"{samples.path} holds only stacks that held the GIL; for its share of the time, add a recording "
-        "made with --idle --threads under the same name without `gil`."
+        f"{samples.path} holds only stacks that held the GIL. To measure the GIL's share of the time, record "
+        "again with `py-spy record --idle --threads`, and use the same file name without `gil`."
         for samples in recordings
         if samples.gil_only
     ]

@@ -132,7 +132,7 @@ class Service:
         serving = asyncio.create_task(server.serve([self._listener]))
         serving.add_done_callback(self._note_failure)
         try:
-            # This may wait long for Kafka. HTTP is already served, so liveness probes pass meanwhile.
+            # This may wait long for Kafka. HTTP is already served, so liveness checks pass meanwhile.
             await assemble(self)
             self._assembled = True
             with registered_as_target(self.name, address):

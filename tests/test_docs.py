@@ -1,5 +1,9 @@
-"""Every relative link and anchor in the README, the security policy and the manual leads somewhere."""
+"""Every relative link and anchor in the README, the security policy and the manual leads somewhere.
 
+The messages that the troubleshooting page quotes are in the source.
+"""
+
+import ast
 import re
 from collections import Counter
 from pathlib import Path
@@ -59,3 +63,13 @@ def test_a_broken_link_is_found(tmp_path):
         "[good](a.md#the---json-flag) [`file`](b.md) [anchor](#comment) [outside](https://example.com/b.md)\n"
     )
     assert broken(page) == ["b.md", "#comment"]
+
+
+def test_the_messages_in_the_troubleshooting_tables_are_in_the_source():
+    files = [file for package in ROOT.glob("*/__init__.py") for file in package.parent.rglob("*.py")]
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    source = "\n".join(str(node.value) for node in nodes if isinstance(node, ast.Constant)).lower()
+    cells = re.findall(r"^\| ([^|]+) \|", prose(ROOT / "docs/troubleshooting.md"), re.MULTILINE)
+    quoted = [part.strip() for each in re.findall(r"`([^`]+)`", " ".join(cells)) for part in each.split("…")]
+    assert len(quoted) > 20
+    assert [part for part in quoted if part.lower() not in source] == []

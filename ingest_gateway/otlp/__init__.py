@@ -1,1 +1,1 @@
-"""Taking OTLP spans and metrics from inference servers."""
+"""Taking OTLP spans and metrics from model servers."""

@@ -1,4 +1,4 @@
-"""Findings about an inference server's latency. It is not a fault if the model takes most of the time."""
+"""Findings about a model server's latency. It is not a fault if the model takes most of the time."""
 
 import math
 import statistics

@@ -1,4 +1,4 @@
-"""The request statistics of one inference server, from the live store or from a file of spans."""
+"""The request statistics of one model server, from the live store or from a file of spans."""
 
 import itertools
 from collections.abc import Iterable, Sequence

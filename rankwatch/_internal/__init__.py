@@ -9,7 +9,7 @@ metrics/       the definition of every exported metric
 model/         batches, columns, limits, thresholds, kinds of anomaly, and rules that several parts apply
 net/           HTTP and gRPC clients
 security/      secrets, TLS, tokens and rights
-spans/         OTLP traces and metrics of inference servers
+spans/         OTLP traces and metrics of model servers
 addresses.py   parsing HOST:PORT, and listening on it
 backoff.py     retries with growing pauses
 formatting.py  numbers, durations, sizes and lists for people

@@ -236,7 +236,9 @@ class Diagnosis(_message.Message):
     def updated_at(self) -> _timestamp_pb2.Timestamp: ...
     @_builtins.property
     def cleared_ranks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """The culprits at the time of the capture. `cause` holds while no other rank is blamed."""
+        """The culprits at the time of the capture. Their machines are cleared, because their code was at fault.
+        `cause` holds while no other rank is blamed.
+        """
 
     def __init__(
         self,

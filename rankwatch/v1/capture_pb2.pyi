@@ -171,7 +171,7 @@ class Start(_message.Message):
     seconds: _builtins.float
     native: _builtins.bool
     dump: _builtins.bool
-    """Take a stack dump instead of a recording."""
+    """Take a stack dump instead of a profile."""
     cued: _builtins.bool
     """Other nodes take part: propose a start, and wait for the `Cue`."""
     max_events: _builtins.int
@@ -185,7 +185,7 @@ class Start(_message.Message):
 
     @_builtins.property
     def past(self) -> Global___Window:
-        """Send the continuous stacks of this window instead of a recording."""
+        """Send the continuous stacks of this window instead of a profile."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""Judge the events in Kafka and publish the results."""
+"""Evaluate the events in Kafka and publish the results."""
 
 from rankwatch._internal.model.thresholds import load_policy
 from rankwatch_cli.options.security import ServerOptions
@@ -18,7 +18,7 @@ def command(
     influx_options: InfluxOptions,
     security: ServerOptions,
 ) -> None:
-    """Judge the events in Kafka, and publish anomalies and summaries. Several processors share the jobs."""
+    """Evaluate the events in Kafka, and publish the results. Several processors share the jobs."""
     policy = load_policy(thresholds)
 
     async def assemble(service: Service) -> None:

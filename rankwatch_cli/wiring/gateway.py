@@ -1,4 +1,4 @@
-"""Sets up the gateway, which takes batches from agents and OTLP from inference servers."""
+"""Sets up the gateway, which takes batches from agents and OTLP from model servers."""
 
 from ingest_gateway.batches.service import Gateway
 from ingest_gateway.batches.stores import BatchStore

@@ -1,4 +1,4 @@
-"""Sets up the monitoring of inference servers: counting their spans, and serving the figures."""
+"""Sets up the monitoring of model servers: counting their spans, and serving the figures."""
 
 import asyncio
 import contextlib

@@ -1,4 +1,4 @@
-"""The topics of inference servers: sending windows, following them, and reading recent spans back."""
+"""The topics of model servers: sending windows, following them, and reading recent spans back."""
 
 import contextlib
 import functools

@@ -1,4 +1,4 @@
-"""One day of each inference server's figures in SQLite, added up from the windows of all partitions."""
+"""One day of each model server's figures in SQLite, added up from the windows of all partitions."""
 
 import contextlib
 import sqlite3

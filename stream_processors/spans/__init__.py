@@ -1,1 +1,1 @@
-"""Turns the spans of inference servers into figures for each service and stage."""
+"""Turns the spans of model servers into figures for each service and stage."""

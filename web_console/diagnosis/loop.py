@@ -52,7 +52,7 @@ _MAX_TEXT_LENGTH = 2000
 
 @dataclass
 class DiagnosisLoop:
-    """Runs one diagnosis at a time for each job, because one capture would distort another."""
+    """Runs one capture at a time for each job, so that none distorts another. A stack dump does not wait."""
 
     history: History
     captures: Captures

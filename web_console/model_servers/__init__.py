@@ -1,1 +1,1 @@
-"""Inference servers: their figures, findings and slow requests, for the API, Prometheus and InfluxDB."""
+"""Model servers: their figures, findings and slow requests, for the API, Prometheus and InfluxDB."""

@@ -26,7 +26,7 @@ def services_router(views: ServiceViews, recent: RecentRequests) -> APIRouter:
         minutes: Minutes = DEFAULT_MINUTES,
         q: Annotated[str, Query(description="A part of the name.")] = "",
     ) -> Services:
-        """The inference servers that send OpenTelemetry, by name, each with its stages and findings."""
+        """The model servers that send OpenTelemetry, by name, each with its stages and findings."""
         names = page.of([name for name in views.names() if q.casefold() in name.casefold()])
         found = [await views.summary(name, minutes) for name in names]
         return Services(services=[service for service in found if service])

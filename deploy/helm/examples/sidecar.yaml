@@ -35,7 +35,7 @@ spec:
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
           resources:
-            requests: {cpu: 50m, memory: 128Mi}
+            requests: {cpu: 50m, memory: 192Mi}
             limits: {memory: 512Mi}
           securityContext:
             allowPrivilegeEscalation: false

@@ -167,7 +167,7 @@ class RankCapture:
 
 @dataclass(kw_only=True)
 class Capture:
-    """A capture. A baseline has no `expires_at`. `files` lists only files that belong to no rank."""
+    """A capture that is marked as a baseline never expires. `files` are those that belong to no rank."""
 
     format: str = FORMAT
     format_version: int = FORMAT_VERSION

@@ -84,7 +84,7 @@ PROCESSOR_BATCHES = _processor(
 )
 PROCESSOR_LAG = _processor("processor_lag_messages", "", "Unread messages in this processor's partitions.")
 PROCESSOR_LAG_TIME = _processor("processor_lag_s", "", "How long the oldest unread message has waited.")
-PROCESSOR_PARTITIONS = _processor("processor_partitions", "", "Partitions that this processor judges.")
+PROCESSOR_PARTITIONS = _processor("processor_partitions", "", "Partitions that this processor evaluates.")
 PROCESSOR_ANOMALY_DELAY = _processor(
     "processor_anomaly_delay_s",
     "",

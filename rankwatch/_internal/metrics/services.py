@@ -1,8 +1,8 @@
-"""Metrics of inference servers: their requests and stages, and the processing of their spans."""
+"""Metrics of model servers: their requests and stages, and the processing of their spans."""
 
 from rankwatch._internal.metrics.catalogue import measurement, section
 
-_services = section("Inference servers, from `console` and `up`")
+_services = section("Model servers, from `console` and `up`")
 _spans = section("Spans, from `gateway`, `processor` and `up`")
 _STAGE = "service stage"
 

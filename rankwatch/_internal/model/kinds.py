@@ -47,7 +47,7 @@ class Kind(StrEnum):
             Method.COMPARE_RANKS, uses_timing=True, found_by_device_times=True, may_be_hardware_fault=True
         ),
     )
-    # Nobody can fix an uneven workload at night.
+    # It is not urgent, so its cost alone never makes it critical.
     IMBALANCE = "imbalance", Traits(Method.COMPARE_RANKS, uses_timing=True, critical_when_costly=False)
     SLOWDOWN = "slowdown", Traits(Method.COMPARE_RANKS, uses_timing=True)
     HANG = "hang", Traits(Method.STACK_DUMP, uses_timing=True, may_be_hardware_fault=True)

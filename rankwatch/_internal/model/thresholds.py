@@ -21,7 +21,7 @@ def _setting(default: float, why: str, *, least: float = 0.0) -> Any:
 
 @dataclass(frozen=True)
 class Thresholds:
-    """Each setting has a text that gives its reason. The manual's reference page is generated from those."""
+    """Copy each setting's reason into `docs/reference/thresholds.md`. A test checks that they match."""
 
     interval_s: float = _setting(
         1.0, "Event time between evaluations. Agents send once a second, so less gains nothing.", least=0.01
@@ -64,7 +64,7 @@ class Thresholds:
     )
     slowdown_persist_s: float = _setting(
         30.0,
-        "How long a slowdown, an imbalance or a slow transfer must last. A checkpoint upload is shorter.",
+        "How long a slowdown, an imbalance or a slow transfer must last. Saving a model is shorter.",
     )
     network_transfer_ratio: float = _setting(
         1.5, "Least transfer time over the group's own past. Losing one of two links doubles it.", least=1.0
@@ -74,7 +74,7 @@ class Thresholds:
         15.0, "A stall is a hang after this long if a rank is stopped, gone, stuck or absent and idle."
     )
     hang_busy_after_s: float = _setting(
-        180.0, "The wait when the absent rank may be saving a checkpoint. NCCL gives up after 600 s."
+        180.0, "The wait when the absent rank may be saving the model. NCCL gives up after 600 s."
     )
     memory_growth_ratio: float = _setting(
         0.03, "Least rise of the memory floor over six time buckets. Real steady jobs stay below it."

@@ -1,1 +1,1 @@
-"""Traces of inference servers: parsing OTLP, building span trees, and figures that can be merged."""
+"""Traces of model servers: parsing OTLP, building span trees, and figures that can be merged."""

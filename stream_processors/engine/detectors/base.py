@@ -22,7 +22,7 @@ from stream_processors.engine.support.state_codec import Saved
 Evidence = Mapping[str, float | str | bool | None]
 # The three detectors that name slow ranks. Each reads the others' incidents, whose subjects are node names.
 STRAGGLER, DEVICE_STRAGGLER, LATE_CALLS = "straggler", "device_straggler", "late_calls"
-# An inference server replays a graph for each token, in less than this. Its step time varies with its load.
+# A model server replays a graph for each token, in less than this. Its step time varies with its load.
 _LONGEST_TOKEN_S = 0.1
 # A job that trains keeps its GPU busy for at least this share of its usual step.
 _BUSY_RATIO = 0.5
@@ -110,7 +110,7 @@ class View:
         return {rank for ranks in self.open_subjects_of(detector).values() for rank in ranks}
 
     def has_steady_steps(self) -> bool:
-        """Tell whether a longer step means a fault. It does not for slices of time, or for a server."""
+        """Tell whether a longer step means a fault. False for fixed slices of time, and for model servers."""
         basis, baseline = self.job.steps.basis, self.baseline
         if basis == "graphs" and not self.job.graphs.trains:
             # A server with few requests has long gaps between its graphs, in which its GPU is idle.

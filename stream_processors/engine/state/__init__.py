@@ -1,1 +1,1 @@
-"""Stage 4: what the earlier stages have learned about a job. The detectors read this."""
+"""Stage 4: `JobState` runs stages 1 to 3, and keeps their results for the detectors."""

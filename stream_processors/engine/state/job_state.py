@@ -1,4 +1,4 @@
-"""All that is known of a job's recent past. A short replay rebuilds it, so it is not checkpointed."""
+"""A job's recent past. Only its rank table and a stall snapshot are checkpointed."""
 
 from collections.abc import Sequence
 

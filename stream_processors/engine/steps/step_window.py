@@ -14,9 +14,10 @@ class StepWindow:
     By step: `start` in job time and `length`; the reference rank's `operations` and longest `stretch`.
     By step and rank:
       `own`      the time that it did not spend waiting in communication;
-      `outside`  the time with no operation under way at all; with enqueue times, the step's length plus
-                 how late its host was. It points to a slow rank, but its size is not the delay;
-      `late`     its lateness in the group where that is greatest; with enqueue times, least;
+      `outside`  the time with no operation under way. With enqueue times, the step's length plus its host's
+                 lateness. It shows which rank is slow, but not by how much;
+      `late`     the sum of its lateness over the step, in the group where that is greatest. With enqueue
+                 times, its mean lateness in the group where that is smallest;
       `late_once` its greatest lateness at any one collective;
       `gained`   only with enqueue times: the most lateness that it gained from a collective to its next call,
                  in long steps and in a sample of the others.

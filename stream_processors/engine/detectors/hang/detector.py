@@ -19,7 +19,7 @@ from stream_processors.engine.support.state_codec import Saved
 _SUBJECT = "job"
 # A stall must also last longer than this many steps.
 _STEPS = 3
-# A rank that uses less of a core than this is not saving a checkpoint or compiling.
+# A rank that uses less of a core than this is not saving a model or compiling.
 _IDLE_RATIO = 0.02
 
 # For each cause: what the culprits do, in the singular and the plural, and the advice.

@@ -1,6 +1,6 @@
 """Finds slow ranks.
 
-`sequential_test.py` decides that a rank is slower than its peers, `attribution.py` that it is the culprit,
-and `detector.py` runs both. NCCL jobs that give only enqueue times have two more detectors: `late_calls.py`
-for slow hosts, and `device_times.py` for slow GPUs.
+`evidence.py` decides that a rank is slower than its peers, and `attribution.py` that it is the culprit.
+`detector.py` runs both, and makes the decision. NCCL jobs that give only enqueue times have two more
+detectors: `late_calls_detector.py` for slow hosts, and `device_detector.py` for slow GPUs.
 """

@@ -66,7 +66,8 @@ def is_culprit_by_own_time(view: View, comparison: Comparison, rank: int, steps:
             max(sure_ratio, apparent_ratio / _MAX_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
         )
         if _may_overcount(view) and sure_ratio < _MAX_OVERCOUNT * view.thresholds.straggler_excess_ratio:
-            # A small excess may be overcounted. If there is a baseline, the step must have become longer too.
+            # A small excess may be overcounted, so the step must have become longer too. With no baseline the
+            # rise is NaN, and this test passes.
             is_large_enough = (
                 is_large_enough
                 and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2

@@ -1,4 +1,4 @@
-"""Names ranks that are slower than their peers, step after step, while others wait for them."""
+"""Reports ranks that are slower than their peers, step after step, while others wait for them."""
 
 import msgspec
 import numpy as np
@@ -37,7 +37,7 @@ class _State(Saved):
 
 
 class StragglerDetector:
-    """The slow ranks of one node make one incident."""
+    """Finds stragglers. All slow ranks on one node share one incident."""
 
     name = STRAGGLER
 
@@ -67,22 +67,20 @@ class StragglerDetector:
             recent = np.where(
                 (state.direct == direct) | (len(comparisons) == 1), comparison.recent_ratio, recent
             )
-        named = np.zeros(ranks, bool)
-        named[topology.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
+        reported = np.zeros(ranks, bool)
+        reported[topology.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
         least = view.thresholds.straggler_excess_ratio
-        cleared = ~blamed & (recent < np.where(named, least / 2, least))
+        cleared = ~blamed & (recent < np.where(reported, least / 2, least))
         state.since[cleared] = np.nan
-        view.suspects = np.flatnonzero(np.isfinite(state.since) & np.isfinite(recent))
-        has_weak_evidence = np.any(
-            [comparison.has_weak_evidence for comparison in comparisons.values()], axis=0
-        )
-        view.needs_evaluation |= bool(
-            ((has_weak_evidence | np.isfinite(state.since + recent)) & ~named).any()
-        )
+        suspect = np.isfinite(state.since) & np.isfinite(recent)
+        view.suspects = np.flatnonzero(suspect)
+        weak = np.any([comparison.has_weak_evidence for comparison in comparisons.values()], axis=0)
+        view.needs_evaluation |= bool(((weak | suspect) & ~reported).any())
 
+        # The decision. A new culprit must have been blamed for long enough. An old one stays until cleared.
         window = steps.window
         lasted = window.end - state.since >= view.thresholds.straggler_persist_s
-        culprits = np.flatnonzero((blamed & lasted) | (named & np.isfinite(state.since + recent)))
+        culprits = np.flatnonzero((blamed & lasted) | (reported & suspect))
         verdict = Verdict()
         if len(culprits):
             # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.

@@ -1,4 +1,4 @@
-"""Names slow ranks by device times, in a job whose steps come from enqueue times."""
+"""Reports slow ranks by their device times, in a job whose steps come from enqueue times."""
 
 from dataclasses import replace
 
@@ -28,7 +28,7 @@ from stream_processors.engine.support.state_codec import Saved, no_values
 _ENOUGH_STEPS = 8
 # Overlap hides up to two thirds of a delay from the durations, so a cost may be this many times the excess.
 _MAX_HIDDEN = 4.0
-# Others must wait for it, or for another rank of its pipeline, for this share of its excess.
+# Blame a rank only if the wait that it or its pipeline causes is at least this share of its excess.
 _WAITED_FOR_RATIO = 0.35
 # A rank that itself waits for over this share of its excess is a victim. So is one whose excess is under this
 # share of the largest.
@@ -47,7 +47,7 @@ class _State(Saved):
 
 
 class DeviceStragglerDetector:
-    """The slow ranks of one node make one incident. It stays open after the device-timing window ends."""
+    """All slow ranks on one node share one incident. It stays open after the device-timing window ends."""
 
     name = DEVICE_STRAGGLER
 

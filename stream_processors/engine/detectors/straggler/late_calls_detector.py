@@ -1,8 +1,10 @@
-"""Names a host if some of its calls became late when the steps became longer.
+"""Reports a rank if some of its host's calls became late when the steps became longer.
 
-The mean lateness at collectives cannot show a slow host in four cases: inside CUDA graphs; in a stage with no
-replica; in a last stage, which is late whichever stage is slow; and where hosts wait for their GPUs in
-mid-step.
+It covers the cases in which the mean lateness at collectives cannot show a slow host:
+- inside CUDA graphs;
+- in a pipeline stage with only one rank;
+- in a last stage, which is late whichever stage is slow;
+- where hosts wait for their GPUs in mid-step.
 """
 
 from collections import defaultdict
@@ -43,7 +45,7 @@ class _State(Saved):
 
 
 class LateCallsDetector:
-    """The late hosts of one node make one incident."""
+    """All ranks with late hosts on one node share one incident."""
 
     name = LATE_CALLS
 
@@ -60,9 +62,11 @@ class LateCallsDetector:
         if risen and steps.timing == Timing.TIMING_ENQUEUE and view.has_steady_steps():
             view.needs_evaluation |= not state.held
             # The kept calls may reach further back than the step window, but they restart when the cuts move.
-            least = usual + rise / 2, MIN_STEPS
-            change = steps.calls.change(*least) if steps.calls else None
-            change = change or call_pairing.find_change(window["start"], window["length"], *least)
+            longer_s = usual + rise / 2
+            change = steps.calls.change(longer_s, MIN_STEPS) if steps.calls else None
+            change = change or call_pairing.find_change(
+                window["start"], window["length"], longer_s, MIN_STEPS
+            )
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
                 self._find_late_hosts(view, change)
         # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.

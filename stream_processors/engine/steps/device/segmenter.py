@@ -40,10 +40,10 @@ class DeviceSegmenter:
     By step and rank:
       `own`       the time that it did not spend waiting in communication;
       `late`      how much less it waited than the other members, in the group where that is greatest;
-      `waited`    its longest wait in a group of its role in which it waited like most members, or the
-                  waits that it can have caused in one by getting its messages later than they do;
-      `moving`    the time in which transfers ran beside its work;
-      `host_late` the most by which its host queued a collective after the other members' hosts.
+      `waited`    how long it waited like a victim. That is its longest wait in a group where most members
+                  waited as long, or the delay that its late messages from another stage can have caused;
+      `host_late` the most by which its host queued a collective after the other members' hosts;
+      `overlapped_transfer`  the time in which transfers ran during its work.
     """
 
     def __init__(self, source: TimingSource) -> None:
