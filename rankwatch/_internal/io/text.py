@@ -9,6 +9,10 @@ from rankwatch.errors import RankwatchError
 
 # A BOM or the pattern of zero bytes tells these apart, so detecting them needs no statistical guess.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16le", "utf-16be", "utf-32", "utf-32le", "utf-32be")
+# Enough for chardet to see the pattern of zero bytes in UTF-16 and UTF-32.
+_PATTERN_BYTES = 32
+# The longest BOM. It can end in zero bytes.
+_BOM_BYTES = 4
 # Room for a token for each of ten thousand nodes. A huge file, given by mistake, is not read whole.
 _MAX_FILE_BYTES = 1 << 20
 
@@ -22,9 +26,13 @@ def open_text(data: bytes, *, errors: str = "replace", allow_cp1252: bool = Fals
     # chardet takes about 30 MB, so a service that reads no such file does not import it.
     import chardet
 
+    # chardet gives up on a damaged file, so keep the damage out of its sight. It needs neither the zero bytes
+    # that a crash leaves at the end, nor more than the start of a text that has zero bytes of its own.
+    length = len(data.rstrip(b"\0"))
+    first_zero = data.find(b"\0", 0, length)
     found = chardet.detect(
         data,
-        max_bytes=len(data) + 1,
+        max_bytes=max(length, _BOM_BYTES) if first_zero < 0 else first_zero + _PATTERN_BYTES,
         include_encodings=(*_UNICODE, "cp1252") if allow_cp1252 else _UNICODE,
         no_match_encoding="utf-8-sig",
     )

@@ -31,10 +31,17 @@ def test_text_that_looks_like_another_format_is_read_as_it_is(text):
 
 @pytest.mark.parametrize(
     ("encoding", "stray"),
-    [("utf-8", b"\xff"), ("utf-8-sig", b"\xff"), ("utf-16", b"a")],
+    [("utf-8", b"\xff"), ("utf-8-sig", b"\xff"), ("utf-16", b"a"), ("utf-16", b"\0\xdc"), ("utf-32", b"a")],
 )
 def test_a_stray_byte_spoils_only_itself(encoding, stray):
     assert open_text(TABLE.encode(encoding) + stray).read() == TABLE + "\ufffd"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", *WITH_BOM, "utf-16-le", "utf-16-be", "cp1252"])
+def test_the_zero_bytes_that_a_crash_leaves_do_not_change_the_encoding(encoding):
+    for rows in range(0, 400, 20):
+        text = TABLE + "1,5,a\n" * rows
+        assert open_text(text.encode(encoding) + bytes(4096), allow_cp1252=True).read().rstrip("\0") == text
 
 
 @pytest.mark.parametrize(
