@@ -13,7 +13,7 @@ from profile_analysis.readers.source import ProfileSource, Unsigned, own_json_re
 from profile_analysis.support.rank_from_path import is_in_process_folder, rank_in_name
 from rankwatch._internal.formats import nvidia_smi
 from rankwatch._internal.formats.cells import Numbers, is_empty
-from rankwatch._internal.formats.readers import table_reader
+from rankwatch._internal.formats.readers import ForeignFileError, table_reader
 from rankwatch._internal.formats.tables import Column, Header, Table
 from rankwatch._internal.model.columns import Array
 from rankwatch.errors import FormatError
@@ -31,7 +31,7 @@ _SMI_SERIES = {
     "clocks.sm": "gpu_sm_clock_hz",
     "clocks.current.sm": "gpu_sm_clock_hz",
 }
-_STEP_COLUMNS = ("step", "global_step", "iteration", "iter")
+_STEP_COLUMNS = ("step", "global_step", "global step", "iteration", "iter")
 # Stands for an empty cell, since NaN is a value that a loss can really have.
 _NO_VALUE = float(np.finfo(float).min)
 
@@ -79,9 +79,8 @@ def _read_series(document: object, source: ProfileSource) -> list[MetricSeries]:
 
 
 def _scalars(header: Header) -> dict[str, str]:
-    """Return the scalar in each column that has one. A unit may follow its name, as in `loss [nats]`."""
-    found = (scalar_name(cell.partition("[")[0]) for cell in header.cells)
-    return {name: scalar for name, scalar in zip(header.names, found, strict=True) if scalar}
+    """Return the scalar in each column that has one."""
+    return {name: scalar for name in header.names if (scalar := scalar_name(name))}
 
 
 def _step_column(header: Header) -> str:
@@ -91,31 +90,31 @@ def _step_column(header: Header) -> str:
 
 def _read_step_table(table: Table, source: ProfileSource) -> list[MetricSeries]:
     step, scalars = _step_column(table.header), _scalars(table.header)
-    # A loss is never in the thousands, so the dot in `2.345` is a decimal point in any locale.
-    table.numbers = numbers = Numbers(usual_mark=".")
+    numbers = table.numbers
     columns = {name: Column(partial(_scalar, numbers), np.float64) for name in scalars}
-    rows = table.read({step: Column(partial(numbers.whole, limit=2**62, empty=-1)), **columns}, ragged=True)
+    rows = table.read({step: Column(partial(numbers.whole, limit=2**62, empty=-1)), **columns}, key=step)
     found = []
-    for name, scalar in scalars.items():
-        present = (rows[step] >= 0) & (rows[name] != _NO_VALUE)
-        found += _in_order(MetricSeries(scalar, rows[name]), "step", rows[step], present)
+    for scalar in dict.fromkeys(scalars.values()):
+        # Columns such as `loss` and `train_loss` make one series.
+        same = [rows[name] for name in scalars if scalars[name] == scalar]
+        steps, values = rows[step].repeat(len(same)), np.column_stack(same).ravel()
+        found += _in_order(MetricSeries(scalar, values), "step", steps, (steps >= 0) & (values != _NO_VALUE))
     return _from_table(found, source.path)
 
 
 def _scalar(numbers: Numbers, cell: str) -> float:
     text = cell.strip().lower()
-    if text.lstrip("+-") in ("nan", "inf", "infinity"):
-        return float(text)
-    return _NO_VALUE if is_empty(text) or text.startswith("[") else float(numbers.decimal(text))
+    absent = (is_empty(text) and text != "nan") or text.startswith("[")
+    return _NO_VALUE if absent else numbers.reading(text)
 
 
 def _has_smi_field(header: Header) -> bool:
-    return any(nvidia_smi.field_of(name) in _SMI_SERIES for name in header.names)
+    return any(name in _SMI_SERIES for name in header.names)
 
 
 def _read_smi_log(table: Table, source: ProfileSource) -> list[MetricSeries]:
     found = []
-    for gpu in nvidia_smi.read_log(table, _SMI_SERIES, for_charts=True):
+    for gpu in nvidia_smi.read_log(table, _SMI_SERIES):
         label = f"GPU {gpu.name}".strip()
         for field, name in _SMI_SERIES.items():
             if (values := gpu.rows.get(field)) is not None:
@@ -126,7 +125,7 @@ def _read_smi_log(table: Table, source: ProfileSource) -> list[MetricSeries]:
 
 def _from_table(found: list[MetricSeries], path: Path) -> list[MetricSeries]:
     if not found:
-        raise FormatError(f"{path} has a header and no readings")
+        raise ForeignFileError(f"{path} has a header and no readings")
     return [replace(one, path=path, rank=rank_in_name(path)) for one in found]
 
 

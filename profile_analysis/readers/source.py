@@ -30,6 +30,7 @@ class ProfileSource(Source):
     """A file to analyse. Its reader returns results of any type, and `Inputs.of` finds them by that type."""
 
     progress: BytesCallback
+    lenient = True
 
     def text(self) -> str:
         return open_text(read_whole(self.path, _MAX_TEXT_BYTES)).read()

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable
+from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 
@@ -58,9 +59,13 @@ class Names:
 
 
 class Numbers:
-    """Reads the numbers of one file, which has one decimal mark throughout."""
+    """Reads the numbers of one file, which has one decimal mark throughout.
 
-    def __init__(self, usual_mark: str) -> None:
+    A lenient read also takes mixed marks, any reading, any ISO 8601 time, and the whole part of a fraction.
+    """
+
+    def __init__(self, usual_mark: str, lenient: bool = False) -> None:
+        self._lenient = lenient
         # The decimal mark of `1.234` or `1,234` if no other cell shows it. The other form is refused.
         self._usual_mark = usual_mark
         self._mark = ""
@@ -85,7 +90,7 @@ class Numbers:
             if len(marks) == 2 and self._usual_mark not in text:
                 raise CellError("could have decimals or thousands: save numbers with no thousands separator")
             self._mark = marks[0] if len(marks) == 1 else self._usual_mark
-        mark = self._mark or "."
+        mark = marks[0] if self._lenient and len(marks) == 1 else self._mark or "."
         if mark not in marks:
             raise CellError(f"does not fit the decimal {_MARK_NAMES[mark]} of the file's other numbers")
         other = "," if mark == "." else "."
@@ -100,9 +105,15 @@ class Numbers:
         value = self.decimal(cell)
         if empty is not None and value == -1:
             return empty
-        if not 0 <= value < limit or value != int(value):
+        if not 0 <= value < limit or (value != int(value) and not self._lenient):
             raise CellError(f"is not a whole number from 0 to {limit - 1:,}")
         return int(value)
+
+    def reading(self, cell: str) -> float:
+        """Return any number, also NaN or infinity. A loss of `2.345` has a decimal point in any locale."""
+        with suppress(ValueError):
+            return float(_tidy(cell))
+        return float(self.decimal(cell))
 
     def amount(self, cell: str) -> float:
         """Return a reading that cannot be negative, such as a count of bytes, or NaN for none."""
@@ -110,6 +121,8 @@ class Numbers:
             return float(cell)
         if is_empty(cell):
             return math.nan
+        if self._lenient:
+            return self.reading(cell)
         value = self.decimal(cell)
         if not 0 <= value < 2**63:
             raise CellError("is negative or too large")
@@ -119,8 +132,8 @@ class Numbers:
         """Convert Unix seconds, or a year-first date, to nanoseconds without floating-point rounding."""
         if self._mark and (plain := _PLAIN_SECONDS[self._mark].fullmatch(cell)):
             time_ns = int(plain[1] + plain[2].ljust(9, "0"))
-        elif ":" in cell or "/" in cell:
-            time_ns, has_zone = _date_ns(cell.strip())
+        elif ":" in cell or "/" in cell or (self._lenient and not _possible_marks(_tidy(cell))):
+            time_ns, has_zone = _date_ns(cell.strip(), self._lenient)
             self.zone_unknown |= not has_zone
         else:
             value = self.decimal(cell)
@@ -142,9 +155,14 @@ def _possible_marks(text: str) -> list[str]:
     return [mark for mark, pattern in _NUMBER.items() if pattern.fullmatch(text)]
 
 
-def _date_ns(text: str) -> tuple[int, bool]:
+def _date_ns(text: str, lenient: bool) -> tuple[int, bool]:
     """Return Unix nanoseconds, and whether the text names its time zone."""
     found = _YEAR_FIRST.fullmatch(text)
+    if not found and lenient:
+        with suppress(ValueError):
+            moment = datetime.fromisoformat(text.replace("/", "-"))
+            since_epoch = moment.replace(tzinfo=moment.tzinfo or UTC) - _EPOCH
+            return since_epoch // timedelta(microseconds=1) * 1000, bool(moment.tzinfo)
     if not found:
         raise CellError("is neither Unix seconds nor a time like 2026/03/01 10:00:02.500, year first")
     year, month, day, hour, minute, second, fraction, zone = found.groups("")

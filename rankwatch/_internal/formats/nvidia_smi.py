@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rankwatch._internal.formats.cells import CellError, Names, Numbers, is_empty
+from rankwatch._internal.formats.cells import CellError, Names, Numbers
 from rankwatch._internal.formats.tables import Column, Table, split_rows
 from rankwatch._internal.model.batches import MAX_RANKS
 from rankwatch._internal.model.columns import Array, Columns
@@ -32,15 +32,16 @@ _SPELLINGS = {
     for field, units in _UNITS.items()
     for unit, factor in [("", next(iter(units.values()))), *units.items()]
 }
+# nvidia-smi never writes these units, but a script that imitates it may. Only a lenient read meets them.
+_OTHER_UNITS = {"bytes": 1, "kb": 1e3, "mb": 1e6, "gb": 1e9, "mw": 1e-3, "ghz": 1e9}
 # [N/A], [Not Supported], [Insufficient Permissions], [GPU is lost], [Unknown Error] and the like.
 _NO_READING = re.compile(r"\[.*\]|err!|not supported")
 # The fields that tell GPUs apart, best first. Each can also be asked for with `gpu_` before it.
-_IDENTITIES = ("uuid", "gpu_uuid", "pci_bus_id", "gpu_bus_id", "serial", "gpu_serial")
+_IDENTITIES = ("uuid", "gpu_uuid", "pci_bus_id", "pci.bus_id", "gpu_bus_id", "serial", "gpu_serial")
 # A round is one sample of every GPU. Its rows are milliseconds apart, and rounds are much further apart.
 _SAME_ROUND_RATIO = 0.2
 # Even with 32 GPUs, this quantile of the gaps between rows is a gap between rounds.
 _ROUND_QUANTILE = 0.98
-_NO_TIME = -(2**63)
 
 
 class Gpu(NamedTuple):
@@ -58,43 +59,51 @@ def field_of(name: str) -> str:
     return _SPELLINGS.get(name.replace("_", ""), (name,))[0]
 
 
-def read_log(table: Table, wanted: Collection[str], *, for_charts: bool = False) -> list[Gpu]:
+def read_log(table: Table, wanted: Collection[str]) -> list[Gpu]:
     """Return the readings of each GPU. The log must have a `timestamp` and one of the wanted fields.
 
-    No verdict depends on a log that is read `for_charts`. So it may have short rows, rows with no time, times
-    with no seconds, and GPUs that cannot be told apart.
+    In a lenient read, an index is only a name, and the log may have GPUs that cannot be told apart.
     """
     numbers, names, ids = table.numbers, table.header.names, Names()
     present = {field_of(name): name for name in names}
     fields = {field: present[field] for field in _UNITS if field in wanted and field in present}
     identity = next((name for name in _IDENTITIES if name in names), "")
+    name_column = Column(ids.code, numeric=False)
     columns = {
-        "timestamp": Column(partial(_rough_time_ns, numbers) if for_charts else numbers.time_ns),
-        "index": Column(partial(numbers.whole, limit=MAX_RANKS, empty=-1 if for_charts else None)),
+        "timestamp": Column(numbers.time_ns),
+        "index": name_column if table.lenient else Column(partial(numbers.whole, limit=MAX_RANKS)),
     }
     for field, name in fields.items():
-        _, factor = _SPELLINGS[name.replace("_", "")]
+        factor = _title_factor(table, field, table.header.cells[table.header.places[name]])
         columns[name] = Column(partial(_amount, numbers, _UNITS[field], factor), np.float64)
     if identity:
-        columns[identity] = Column(ids.code, numeric=False)
-    read = table.read(columns, has_messages=True, ragged=for_charts)
-    complete = (read["timestamp"] != _NO_TIME) & (read.get("index", 0) >= 0)
-    rows = {field_of(name): cells[complete] for name, cells in read.items()}
+        columns[identity] = name_column
+    read = table.read(columns, has_messages=True, key="timestamp")
+    rows = {field_of(name): cells for name, cells in read.items()}
 
     first_field = next(iter(fields))
+    if "index" in rows and table.lenient:
+        codes = np.where(rows["index"] == ids.code(""), rows[identity or "index"], rows["index"])
+        return [Gpu(code, ids.found[code], part) for code, part in split_rows(rows, codes).items()]
     if "index" in rows:
-        if identity and not for_charts:
+        if identity:
             _check_one_node(table, rows, identity, first_field)
         return [Gpu(gpu, str(gpu), part) for gpu, part in split_rows(rows, rows["index"]).items()]
     if len(ids.found) > 1:
         by_name = sorted(split_rows(rows, rows[identity]).items(), key=lambda pair: ids.found[pair[0]])
         return [Gpu(gpu, ids.found[code], part) for gpu, (code, part) in enumerate(by_name)]
-    parts = split_rows(rows, _places_in_rounds(table, rows, first_field, for_charts))
+    parts = split_rows(rows, _places_in_rounds(table, rows, first_field))
     return [Gpu(gpu, str(gpu) if len(parts) > 1 else "".join(ids.found), part) for gpu, part in parts.items()]
 
 
-def _rough_time_ns(numbers: Numbers, cell: str) -> int:
-    return _NO_TIME if is_empty(cell) else numbers.time_ns(cell.strip() + ":00" * (cell.count(":") == 1))
+def _title_factor(table: Table, field: str, title: str) -> float:
+    """Return the factor for the unit in a column's title."""
+    if spelling := _SPELLINGS.get(re.sub(r"[\W_]", "", title.lower())):
+        return spelling[1]
+    if factor := _OTHER_UNITS.get(title.partition("[")[2].strip("] ").lower()):
+        return factor
+    table.warn(f"`{title}` has an unknown unit, and is read in the unit that nvidia-smi uses.")
+    return next(iter(_UNITS[field].values()))
 
 
 def _amount(numbers: Numbers, units: Mapping[str, float], header_factor: float, cell: str) -> float:
@@ -120,7 +129,7 @@ def _check_one_node(table: Table, cells: Columns, identity: str, field: str) -> 
             )
 
 
-def _places_in_rounds(table: Table, rows: Columns, field: str, for_charts: bool) -> Array:
+def _places_in_rounds(table: Table, rows: Columns, field: str) -> Array:
     """Return each row's GPU in a log without GPU ids. Each round lists the GPUs in the same order."""
     times = rows["timestamp"]
     index = np.zeros(len(times), np.int64)
@@ -138,7 +147,7 @@ def _places_in_rounds(table: Table, rows: Columns, field: str, for_charts: bool)
     uneven = np.append(sizes[:-1] != sizes[0], sizes[-1] > sizes[0])
     if uneven.any():
         problem = "the log seems to hold several GPUs that cannot be told apart: add `index` to --query-gpu"
-        if not for_charts:
+        if not table.lenient:
             raise table.error(rows["line"][order[starts[uneven.argmax()]]], problem)
         table.warn(f"{problem}.")
         return index

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 from rankwatch._internal.formats.nvidia_smi import field_of
 from rankwatch._internal.formats.tables import Header, Table, header_candidates
@@ -46,6 +46,8 @@ class Source(ABC):
     path: Path
     start: bytes
     warnings: list[str]
+    # How the command reads tables. See `tables`.
+    lenient: ClassVar[bool] = False
 
     @cached_property
     def head(self) -> str:
@@ -54,7 +56,7 @@ class Source(ABC):
     @cached_property
     def headers(self) -> list[Header]:
         """Each of the first lines that could be the header of a table."""
-        return list(header_candidates(self.head))
+        return list(header_candidates(self.head, self.lenient))
 
     @abstractmethod
     def table(self, header: Header) -> Table:
