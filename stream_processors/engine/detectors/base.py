@@ -16,7 +16,7 @@ from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.baseline import StepBaseline
 from stream_processors.engine.steps.roles import Roles
 from stream_processors.engine.steps.step_window import StepWindow
-from stream_processors.engine.support.arrays import typical
+from stream_processors.engine.support.arrays import median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 Evidence = Mapping[str, float | str | bool | None]
@@ -82,7 +82,7 @@ class View:
     recording_ended: bool
     # Open subjects with their global ranks: of any detector by name, and of the detector that is running.
     open_subjects_of: Callable[[str], Mapping[str, tuple[int, ...]]]
-    open: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    open_subjects: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
     # The share of step time that earlier detectors have explained.
     explained: float = 0.0
     # Ranks that look slow, whether or not they have been named yet.
@@ -114,7 +114,7 @@ class View:
         basis, baseline = self.job.steps.basis, self.baseline
         if basis == "graphs" and not self.job.graphs.trains:
             # A server with few requests has long gaps between its graphs, in which its GPU is idle.
-            used = typical(self.job.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
+            used = median_of_all(self.job.gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO))
             is_idle = used * self.window.step_time() < _BUSY_RATIO * baseline.usual_s
             return baseline.usual_s >= _LONGEST_TOKEN_S * baseline.operations and not is_idle
         return basis != "slices"

@@ -9,7 +9,7 @@ from rankwatch._internal.model.columns import MEASURE_NAMES, Array
 from rankwatch.anomalies import Cause
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.support.arrays import medians_by, typical, widen
+from stream_processors.engine.support.arrays import median_of_all, medians_by, widen
 
 # NVML's reasons for a lowered clock: thermal slowdown by software or hardware, and hardware slowdown or
 # power brake. The power cap is normal under load, so only a clock well below the peers' counts for it.
@@ -120,7 +120,7 @@ def _reasons(job: JobState) -> Array:
 
 
 def _gpu(job: JobState, ranks: Array, peers: Array) -> Explanation | None:
-    usual = typical(job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)[peers])
+    usual = median_of_all(job.gauges.smoothed(Measure.MEASURE_GPU_SM_CLOCK_HZ)[peers])
     throttled = ranks[_throttled(job, usual)[ranks]]
     if 2 * len(throttled) < len(ranks) or not len(throttled):
         return None
@@ -128,7 +128,7 @@ def _gpu(job: JobState, ranks: Array, peers: Array) -> Explanation | None:
     clock = gauges.latest(Measure.MEASURE_GPU_SM_CLOCK_HZ)
     evidence = {
         "gpu_sm_clock_hz": clock[rank],
-        "peer_gpu_sm_clock_hz": typical(clock[peers]),
+        "peer_gpu_sm_clock_hz": median_of_all(clock[peers]),
         "gpu_temperature_celsius": gauges.latest(Measure.MEASURE_GPU_TEMPERATURE_CELSIUS)[rank],
     }
     full = np.fmax(gauges.latest(Measure.MEASURE_GPU_MAX_SM_CLOCK_HZ)[rank], evidence["peer_gpu_sm_clock_hz"])
@@ -148,8 +148,8 @@ def _gpu(job: JobState, ranks: Array, peers: Array) -> Explanation | None:
 
 def _lost_time(job: JobState, ranks: Array, peers: Array, share: float) -> Explanation | None:
     shares = [job.gauges.smoothed(measure) for measure, _, _ in _LOST_TIME]
-    own = np.array([typical(values[ranks]) for values in shares])
-    others = np.array([typical(values[peers]) for values in shares])
+    own = np.array([median_of_all(values[ranks]) for values in shares])
+    others = np.array([median_of_all(values[peers]) for values in shares])
     more = np.nan_to_num(own - np.nan_to_num(others))
     fitting = more >= max(_MIN_SHARE, _EXPLAINS_RATIO * share, 0.6 * more.max())
     if not fitting.any():

@@ -5,7 +5,7 @@ import numpy as np
 
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
-from stream_processors.engine.support.arrays import typical
+from stream_processors.engine.support.arrays import median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 # If the job was never seen without the fault, a step that is this much shorter counts as recovery.
@@ -40,17 +40,17 @@ def verdict_on(held: Held, view: View) -> Verdict | None:
     if view.replaced:
         held.clear()
     window = view.window
-    if not (held or view.open) or not (window.fresh or view.job.device_window):
+    if not (held or view.open_subjects) or not (window.fresh or view.job.device_window):
         return None
-    verdict = Verdict(cleared=set(view.open) - set(held))
+    verdict = Verdict(cleared=set(view.open_subjects) - set(held))
     for subject, entry in list(held.items()):
-        if entry.recovering and subject not in view.open:
+        if entry.recovering and subject not in view.open_subjects:
             del held[subject]
             continue
         lengths = (
             window["length"][window.since(entry.since)][-BASELINE_STEPS:] if len(window) else np.zeros(0)
         )
-        entry.recovering = len(lengths) == BASELINE_STEPS and typical(lengths) <= entry.recovered_s
+        entry.recovering = len(lengths) == BASELINE_STEPS and median_of_all(lengths) <= entry.recovered_s
         if entry.recovering:
             verdict.cleared.add(subject)
         else:

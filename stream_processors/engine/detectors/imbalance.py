@@ -10,7 +10,7 @@ from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.base import Finding, Verdict, View
-from stream_processors.engine.support.arrays import mean, median, typical
+from stream_processors.engine.support.arrays import mean, median, median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
@@ -58,7 +58,7 @@ class ImbalanceDetector:
             # A GPU keeps working during its collectives, so own time counts one delay in each of them.
             lost = np.fmin(lost, np.fmax.reduce(window["late_once"], axis=1))
         # Take the median over steps, so that an occasional checkpoint does not count.
-        cost = typical(lost / window["length"])
+        cost = median_of_all(lost / window["length"])
         if np.isnan(cost):
             return None
 
@@ -66,7 +66,9 @@ class ImbalanceDetector:
         pauses = job.gauges.smoothed(Measure.MEASURE_GC_PAUSE_RATIO)
         collecting = bool(np.nansum(pauses) >= cost / 2 and np.nanmax(pauses, initial=0) >= cost / 20)
         least = view.thresholds.uneven_cost_ratio * (_GC_COST_RATIO if collecting else 1)
-        if cost < least * (0.7 if view.open else 1) or (not view.open and _one_rank_is_last(own, peer_sets)):
+        if cost < least * (0.7 if view.open_subjects else 1) or (
+            not view.open_subjects and _one_rank_is_last(own, peer_sets)
+        ):
             self.state.since = np.nan
             return Verdict(cleared={_SUBJECT})
         if np.isnan(self.state.since):

@@ -7,7 +7,7 @@ from rankwatch._internal.model.columns import MEASURE_NAMES
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.detectors.causes import Explanation
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.support.arrays import median, typical
+from stream_processors.engine.support.arrays import median, median_of_all
 
 # A GPU that waits in NCCL keeps only a few of its SMs busy, so the one that all wait for is the busiest.
 _ACTIVITY = (
@@ -75,7 +75,7 @@ def _link_with_errors(job: JobState) -> Explanation | None:
     if errors.max(initial=0) < MIN_NIC_ERRORS_PER_S:
         return None
     ranks = np.flatnonzero(errors >= errors.max() / 3)
-    rate = typical(errors[ranks])
+    rate = median_of_all(errors[ranks])
     advice = (
         f"A lead, not a verdict: {listing(job.topology.node_names(ranks))}: {rate:,.1f} errors "
         "a second on RDMA ports. Check the link, its cable and the switch port."

@@ -13,7 +13,7 @@ from stream_processors.engine.detectors.held_findings import Held, hold, verdict
 from stream_processors.engine.detectors.leads import MIN_NIC_ERRORS_PER_S
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS, adapt_baseline
 from stream_processors.engine.steps.step_window import StepWindow
-from stream_processors.engine.support.arrays import distinct, median, typical, widen
+from stream_processors.engine.support.arrays import distinct, median, median_of_all, widen
 from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
@@ -53,7 +53,7 @@ class NetworkDetector:
         job, state = view.job, self.state
         if job.steps.timing != Timing.TIMING_ENQUEUE:
             return self._decide(view, job.steps.window)
-        if not (job.device or state.held or view.open):
+        if not (job.device or state.held or view.open_subjects):
             return None
         if not job.has_device_times:
             state.since = np.nan
@@ -81,7 +81,7 @@ class NetworkDetector:
         work = np.fmax.reduce(lately[1:] / np.where(usual[1:] > 0, usual[1:], np.nan), axis=0)
         expected = usual[0] * np.fmax(work, 1)
         step = window.step_time(BASELINE_STEPS)
-        slack = 0.5 if view.open else 1.0
+        slack = 0.5 if view.open_subjects else 1.0
         slower = lately[0] >= expected * (1 + slack * (thresholds.network_transfer_ratio - 1))
         slow = slower & (lately[0] - expected >= slack * thresholds.network_cost_ratio * step)
 
@@ -104,7 +104,7 @@ class NetworkDetector:
             return Verdict(cleared={_SUBJECT})
         if np.isnan(state.since):
             state.since = float(window["start"][-BASELINE_STEPS // 2])
-        if not view.open and (
+        if not view.open_subjects and (
             view.now - state.since < thresholds.slowdown_persist_s / 2 or _starved(view, slow)
         ):
             view.needs_evaluation = True
@@ -189,7 +189,7 @@ def _describe(
     counter = _counter(view, ranks)
     if counter:
         measure, ranks = counter
-        evidence[MEASURE_NAMES[measure]] = rate = typical(job.gauges.smoothed(measure)[ranks])
+        evidence[MEASURE_NAMES[measure]] = rate = median_of_all(job.gauges.smoothed(measure)[ranks])
         what = (
             "errors on its RDMA ports" if measure == Measure.MEASURE_NIC_ERRORS_PER_S else "TCP retransmits"
         )

@@ -10,7 +10,7 @@ from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS
-from stream_processors.engine.support.arrays import mean, median, typical
+from stream_processors.engine.support.arrays import mean, median, median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 # Inner stages usually have the same number of layers, so this share of the usual threshold applies to them.
@@ -60,7 +60,7 @@ class StageDetector:
 
         verdict = Verdict()
         for stage, (subject, lone) in enumerate(zip(subjects, lone_stages, strict=True)):
-            held = subject in view.open
+            held = subject in view.open_subjects
             slack = 0.5 if held else 1.0
             inner = lone and 0 < stage < len(stages) - 1 and len(stages) == view.job.size
             changed, back = False, BASELINE_STEPS
@@ -106,7 +106,7 @@ def _straggler_may_explain(view: View, own: Array, stage: int) -> bool:
         return False
     steps = view.job.steps
     level, roles = median(steps.window["own"][-MIN_STEPS:]), steps.roles
-    unrecorded = max(level[r] - typical(level[roles.peers(np.array([r]))]) for r in view.suspects[:64])
+    unrecorded = max(level[r] - median_of_all(level[roles.peers(np.array([r]))]) for r in view.suspects[:64])
     stage_level = median(own[-BASELINE_STEPS:])
     return bool(unrecorded >= (stage_level[stage] - median(stage_level, lower=True)) * _STRAGGLER_SHARE)
 
@@ -119,8 +119,8 @@ def _describe(view: View, subject: str, stage: int, own: Array, since: float, *,
     levels = median(own)
     rest = np.delete(levels, stage)
     step = job.steps.window.step_time(len(own))
-    excess = float(levels[stage] - typical(rest))
-    excess_ratio = excess / max(typical(rest), 1e-9)
+    excess = float(levels[stage] - median_of_all(rest))
+    excess_ratio = excess / max(median_of_all(rest), 1e-9)
     # After fixing a machine, the next slowest stage would set the speed. Moving layers would even out all.
     cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
     cost = float(np.fmin(cost, np.maximum(view.baseline.rise(job.steps.window, len(own), since), 0) / step))

@@ -13,7 +13,7 @@ from stream_processors.engine.detectors import causes, leads
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
-from stream_processors.engine.support.arrays import MAD_TO_SIGMA, typical
+from stream_processors.engine.support.arrays import MAD_TO_SIGMA, median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
@@ -48,7 +48,7 @@ class SlowdownDetector:
             return None
         lengths = window["length"][-BASELINE_STEPS:]
         step = window.step_time(BASELINE_STEPS)
-        noise = typical(np.abs(np.diff(window["length"]))) * MAD_TO_SIGMA / np.sqrt(BASELINE_STEPS)
+        noise = median_of_all(np.abs(np.diff(window["length"]))) * MAD_TO_SIGMA / np.sqrt(BASELINE_STEPS)
         self._note_small_rise(view, step, _STANDARD_ERRORS * noise)
         everyone = np.flatnonzero(view.job.live)
         throttled = everyone[:0]
@@ -60,7 +60,7 @@ class SlowdownDetector:
             throttled = causes.throttled_in_roles(view.job)
         to_blame = 0 < 2 * len(throttled) <= len(everyone)
         least = view.thresholds.straggler_excess_ratio if to_blame else view.thresholds.slowdown_ratio
-        least = max(least * usual, _STANDARD_ERRORS * noise) * (0.5 if view.open else 1)
+        least = max(least * usual, _STANDARD_ERRORS * noise) * (0.5 if view.open_subjects else 1)
         if step - usual < least:
             self.state.since = np.nan
             return Verdict(cleared={_SUBJECT})
@@ -68,10 +68,10 @@ class SlowdownDetector:
             self.state.since = float(window["start"][-BASELINE_STEPS:][np.argmax(lengths >= usual + least)])
         slow = window["length"][window.since(self.state.since)]
         explained = step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least
-        if view.open and explained:
+        if view.open_subjects and explained:
             self.state.since = np.nan
             return Verdict(superseded={_SUBJECT})
-        if not view.open:
+        if not view.open_subjects:
             persist = view.thresholds.straggler_persist_s if to_blame else view.thresholds.slowdown_persist_s
             pending = len(view.suspects) and not view.explained
             enough = to_blame or len(slow) >= BASELINE_STEPS
@@ -82,7 +82,7 @@ class SlowdownDetector:
                     self.state.since = np.nan
                 return None
 
-        step = max(typical(slow), usual + least)
+        step = max(median_of_all(slow), usual + least)
         explanation = causes.explain(view.job, everyone, everyone[:0], 1 - usual / step)
         if explanation.cause == Cause.UNKNOWN:
             explanation = _unexplained(view)

@@ -20,7 +20,7 @@ class DetectorChain:
         # Most jobs are healthy most of the time, so skip the incidents while there are none.
         has_incident = incidents.open_count() > 0
         for detector in self._detectors:
-            view.open = incidents.open_subjects(detector.name) if has_incident else {}
+            view.open_subjects = incidents.open_subjects(detector.name) if has_incident else {}
             verdict = detector.evaluate(view)
             has_incident = has_incident or bool(verdict and verdict.findings)
             if has_incident:

@@ -5,7 +5,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array
 from stream_processors.engine.steps.step_window import StepWindow
-from stream_processors.engine.support.arrays import typical
+from stream_processors.engine.support.arrays import median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 # The fewest steps whose median is a baseline, and how many make the current figure.
@@ -54,7 +54,7 @@ class StepBaseline(Saved):
         if len(window) < BASELINE_STEPS or self.steps < BASELINE_STEPS:
             return
         recent = min(self.steps, RECENT_STEPS)
-        operations = typical(window["operations"][-BASELINE_STEPS:])
+        operations = median_of_all(window["operations"][-BASELINE_STEPS:])
         if max(operations / self.operations, self.operations / operations) > _OTHER_WORK_RATIO:
             self.restart()
             return

@@ -14,7 +14,7 @@ from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.engine.ingest.topology import Memberships
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
-from stream_processors.engine.support.arrays import runs, select, typical
+from stream_processors.engine.support.arrays import median_of_all, runs, select
 
 # Calls are kept for this long, and for a window of steps.
 _KEPT_S = 30.0
@@ -106,8 +106,8 @@ def find_change(start: Array, length: Array, least_s: float, least_steps: int) -
     return StepTimeChange(
         float(start[past][0]),
         float(start[-steps]),
-        typical(length[past]),
-        typical(length[-steps:]),
+        median_of_all(length[past]),
+        median_of_all(length[-steps:]),
         steps,
     )
 
@@ -135,7 +135,7 @@ def lateness(own: Array, other: Array, change: StepTimeChange) -> tuple[Array, A
 
     def misfit(offset: int) -> float:
         late = paired(offset)[1][: _ALIGNING_STEPS * per_step]
-        middle = typical(late)
+        middle = median_of_all(late)
         return float(np.abs(late - middle).mean() + _NEARNESS_WEIGHT * abs(middle)) if len(late) else np.inf
 
     times, late = paired(min(range(-per_step, per_step + 1), key=misfit))

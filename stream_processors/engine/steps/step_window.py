@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
-from stream_processors.engine.support.arrays import typical, widen
+from stream_processors.engine.support.arrays import median_of_all, widen
 
 WINDOW_STEPS = 64
 
@@ -59,5 +59,5 @@ class StepWindow:
     def step_time(self, steps: int = WINDOW_STEPS) -> float:
         """Return the median length of the last steps."""
         if steps not in self._step_times:
-            self._step_times[steps] = typical(self["length"][-steps:]) if len(self) else np.nan
+            self._step_times[steps] = median_of_all(self["length"][-steps:]) if len(self) else np.nan
         return self._step_times[steps]

@@ -48,7 +48,7 @@ def pick(values: Array, positions: Array, axis: int) -> Array:
     return np.asarray(values.take(first.reshape(positions.shape[1:]) + positions))
 
 
-def typical(values: Array) -> float:
+def median_of_all(values: Array) -> float:
     """Return the median of all values that are not NaN, or NaN."""
     ordered = values[values == values]
     count = len(ordered)

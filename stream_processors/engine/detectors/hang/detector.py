@@ -93,11 +93,11 @@ class HangDetector:
         if not view.recording_ended and (
             job.made_progress or unwatched.any() or view.replaced or np.isnan(state.moved)
         ):
-            if job.made_progress and not (view.open or capturing) and view.baseline.total_steps:
+            if job.made_progress and not (view.open_subjects or capturing) and view.baseline.total_steps:
                 state.longest_pause_s = float(np.fmax(state.longest_pause_s, view.now - state.moved))
             state.moved = view.now
             return Verdict(cleared={_SUBJECT}) if job.made_progress else None
-        if capturing and not (view.recording_ended or view.open):
+        if capturing and not (view.recording_ended or view.open_subjects):
             # Writing a profile stalls the job. A real hang lasts longer, and is reported after the capture.
             return None
         still = view.now - state.moved
@@ -131,7 +131,7 @@ class HangDetector:
             victims = job.live & ~culprits & unseen
             if not (victims.any() or waits.stuck.any()):
                 return None
-        if not (view.recording_ended or view.open):
+        if not (view.recording_ended or view.open_subjects):
             used = job.gauges.smoothed(Measure.MEASURE_CPU_USED_RATIO)[culprits]
             idle = (
                 stepping
@@ -157,7 +157,11 @@ class HangDetector:
         with_the_stall = np.abs(job.coverage.received[topology.node] - self.state.moved) <= slack
         unrecorded = waits.unrecorded & view.recording_ended & (waits.unrecorded.sum() <= waits.waiting.sum())
         # Once a hang is open, any other rank that exits is a victim that has timed out.
-        exited = topology.ended & np.isin(topology.rank, view.open[_SUBJECT]) if view.open else topology.ended
+        exited = (
+            topology.ended & np.isin(topology.rank, view.open_subjects[_SUBJECT])
+            if view.open_subjects
+            else topology.ended
+        )
         for cause, ranks in (
             (Cause.PROCESS_STOPPED, job.live & (topology.state == ProcessState.PROCESS_STATE_STOPPED)),
             (Cause.PROCESS_EXITED, exited),

@@ -8,7 +8,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array
 from rankwatch._internal.model.thresholds import Thresholds
-from stream_processors.engine.support.arrays import typical, widen
+from stream_processors.engine.support.arrays import median_of_all, widen
 from stream_processors.engine.support.state_codec import Saved
 
 # The bucket width of each horizon. Six buckets span from a minute to a day.
@@ -33,7 +33,7 @@ def smooth_rate(times: Array, floors: Array) -> tuple[float, float] | None:
     if len(floors) < _SMOOTH_BUCKETS:
         return None
     rises = np.diff(floors) / np.diff(times)
-    middle = typical(rises)
+    middle = median_of_all(rises)
     levelling_off = rises[-2:].sum() < 0.55 * rises[:2].sum()
     if middle <= 0 or rises.min() < middle / 4 or rises.max() > 3 * middle or levelling_off:
         return None
@@ -42,7 +42,7 @@ def smooth_rate(times: Array, floors: Array) -> tuple[float, float] | None:
 
 def _theil_sen(times: Array, floors: Array) -> float:
     first, second = np.triu_indices(len(floors), 1)
-    return typical((floors[second] - floors[first]) / (times[second] - times[first]))
+    return median_of_all((floors[second] - floors[first]) / (times[second] - times[first]))
 
 
 def stair_rate(times: Array, floors: Array, width: float, least_stairs: int) -> tuple[float, float] | None:
@@ -61,7 +61,7 @@ def stair_rate(times: Array, floors: Array, width: float, least_stairs: int) -> 
     flat = np.abs(treads).sum() <= heights.sum() / 4
     if not (even and flat and at[-1] - at[0] >= 4 * width and times[-1] - at[-1] < gaps.max()):
         return None
-    return typical(heights) / float(gaps.mean()), float(times[stairs[0]])
+    return median_of_all(heights) / float(gaps.mean()), float(times[stairs[0]])
 
 
 class Floors(Saved):
@@ -241,7 +241,9 @@ class Floors(Saved):
             was_steady = was_steady | (2 * was_steady.sum() >= len(was_steady))
             if horizon == 0:
                 # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
-                peers = typical(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
+                peers = (
+                    median_of_all(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
+                )
                 loading = ~(floor <= _RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
             else:
                 # The first bucket is incomplete, and a rise from almost nothing is only loading.
@@ -261,7 +263,7 @@ class Floors(Saved):
                     latest = np.diff(low[-4:, rank]) / width
                     self.rate[rank] = rate if rate > found[0] / 2 else found[0]
                     if latest.min() > _SPEEDING_UP * rate:
-                        self.rate[rank] = typical(latest)
+                        self.rate[rank] = median_of_all(latest)
 
         # Stairs can be five buckets apart.
         quiet = 3 if horizon == 0 else 5

@@ -9,7 +9,7 @@ from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import View
 from stream_processors.engine.detectors.straggler.evidence import Comparison
-from stream_processors.engine.support.arrays import mean, median, typical, without
+from stream_processors.engine.support.arrays import mean, median, median_of_all, without
 
 # Others must wait for this share of a step, or the rank's slowness is hidden and harmless.
 MIN_WAIT_RATIO = 0.02
@@ -43,14 +43,14 @@ def is_culprit_by_own_time(view: View, comparison: Comparison, rank: int, steps:
     """Blame a rank that works longer if others wait for it, and its own work explains its lateness."""
     window = view.window
     excess, least_wait = (
-        typical(comparison.excess[-steps:, rank]),
+        median_of_all(comparison.excess[-steps:, rank]),
         MIN_WAIT_RATIO * window.step_time(steps),
     )
-    if excess < _EXPLAINED_RATIO * typical(window["late"][-steps:, rank]):
+    if excess < _EXPLAINED_RATIO * median_of_all(window["late"][-steps:, rank]):
         return False
     # Next to a much slower peer, a marginal rank delays nobody. It is named once that peer is fixed.
     ratios = np.nan_to_num(comparison.recent_ratio[view.roles.peers(np.array([rank]))])
-    ratio = excess / max(typical(comparison.peer_median[-steps:, rank]), 1e-9)
+    ratio = excess / max(median_of_all(comparison.peer_median[-steps:, rank]), 1e-9)
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
     is_large_enough = True
@@ -59,8 +59,8 @@ def is_culprit_by_own_time(view: View, comparison: Comparison, rank: int, steps:
         # collective, it builds up over one stretch of work.
         build_up_s = window.step_time(steps)
         if view.job.steps.timing == Timing.TIMING_BLOCKING:
-            build_up_s = min(_STRETCH_MARGIN * typical(window["stretch"][-steps:]), build_up_s)
-        sure_ratio = typical(window["late_once"][-steps:, rank]) / max(build_up_s, 1e-9)
+            build_up_s = min(_STRETCH_MARGIN * median_of_all(window["stretch"][-steps:]), build_up_s)
+        sure_ratio = median_of_all(window["late_once"][-steps:, rank]) / max(build_up_s, 1e-9)
         apparent_ratio = excess / window.step_time(steps)
         is_large_enough = (
             max(sure_ratio, apparent_ratio / _MAX_OVERCOUNT) >= view.thresholds.straggler_excess_ratio
@@ -101,7 +101,7 @@ def is_culprit_by_change(
 ) -> bool:
     """Blame a rank on the indirect signal, if its excess appeared together with longer steps."""
     least = view.thresholds.straggler_excess_ratio / 2
-    ratio = typical(comparison.excess[-steps:, rank]) / view.window.step_time(steps)
+    ratio = median_of_all(comparison.excess[-steps:, rank]) / view.window.step_time(steps)
     # The signal is noisy, so the rank must also be the slowest of its peers in most steps.
     others = view.roles.peers(np.array([rank]))
     recent = comparison.excess[-max(steps, _LEADING_STEPS) :]
@@ -122,11 +122,13 @@ def is_culprit_by_lateness(
     window, roles, topology = job.steps.window, job.steps.roles, job.topology
     ranks = np.array([rank])
     peers = roles.peers(ranks)
-    excess, step = typical(comparison.excess[-steps:, rank]), window.step_time(steps)
+    excess, step = median_of_all(comparison.excess[-steps:, rank]), window.step_time(steps)
     clock_error = job.clock_error(np.append(peers, rank))
     if np.isnan(clock_error):
         # If the clock's error is unknown, only peers on the same node can show that it is not the clock.
-        clock_error = typical(comparison.excess[-steps:, peers[topology.node[peers] == topology.node[rank]]])
+        clock_error = median_of_all(
+            comparison.excess[-steps:, peers[topology.node[peers] == topology.node[rank]]]
+        )
     if excess <= 2 * clock_error:
         return False
     changed = is_culprit_by_change(view, comparison, rank, steps, usual_ratio)
@@ -138,7 +140,7 @@ def is_culprit_by_lateness(
     if always_late and topology.rank[rank] in (0, job.size - 1):
         return False
     # The GPUs of a tensor group move together. A host that is late even there is not waiting for its GPU.
-    if not (changed or always_late) or not typical(window["late"][-steps:, rank]) >= 0.1 * excess:
+    if not (changed or always_late) or not median_of_all(window["late"][-steps:, rank]) >= 0.1 * excess:
         return False
     pipeline = roles.in_pipelines_of(ranks)
     if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.has_unmeasured_stage[rank]):
@@ -161,7 +163,7 @@ def measure(
     """Measure the culprits: by their own time if `direct`, else by the indirect signal."""
     window, roles = view.window, view.roles
     step = window.step_time(steps)
-    excess = typical(comparison.excess[-steps:, ranks])
+    excess = median_of_all(comparison.excess[-steps:, ranks])
     # Where the job was seen before the fault, its cost is measured and not estimated.
     rise = float(np.maximum(view.baseline.rise(window, steps, since), 0))
     if not direct:
@@ -169,7 +171,7 @@ def measure(
         return Slowness(step, size, step - size if size < step else step, rise)
 
     # Without these ranks the step would still wait for the slowest of the rest.
-    own, reference = window["own"][-steps:], typical(comparison.peer_median[-steps:, ranks])
+    own, reference = window["own"][-steps:], median_of_all(comparison.peer_median[-steps:, ranks])
     others = without(roles.peers(ranks), view.suspects)
     beyond = np.fmax.reduce(own[:, ranks], axis=1) - np.fmax.reduce(own.take(others, 1), axis=1, initial=0)
     delay = min(float(mean(np.clip(beyond, 0, 2 * excess))), _waited(view, ranks, steps), 0.99 * step)
@@ -182,7 +184,7 @@ def measure(
         excess, reference = excess * rise / delay, step - rise
     # Charge the culprits with no more of the rise than the time by which they are busier than their peers.
     outside = window["outside"][-steps:]
-    busier = typical(outside[:, ranks]) - typical(outside.take(others, 1))
+    busier = median_of_all(outside[:, ranks]) - median_of_all(outside.take(others, 1))
     return Slowness(step, excess, reference, min(rise, max(delay, busier)))
 
 

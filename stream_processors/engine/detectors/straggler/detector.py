@@ -68,7 +68,9 @@ class StragglerDetector:
                 (state.direct == direct) | (len(comparisons) == 1), comparison.recent_ratio, recent
             )
         reported = np.zeros(ranks, bool)
-        reported[topology.indexes([rank for culprits in view.open.values() for rank in culprits])] = True
+        reported[
+            topology.indexes([rank for culprits in view.open_subjects.values() for rank in culprits])
+        ] = True
         least = view.thresholds.straggler_excess_ratio
         cleared = ~blamed & (recent < np.where(reported, least / 2, least))
         state.since[cleared] = np.nan
@@ -85,12 +87,14 @@ class StragglerDetector:
         if len(culprits):
             # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
             timed = view.culprits_of(DEVICE_STRAGGLER)
-            verdict.superseded = {subject for subject, numbers in view.open.items() if timed >= set(numbers)}
+            verdict.superseded = {
+                subject for subject, numbers in view.open_subjects.items() if timed >= set(numbers)
+            }
             culprits = without(culprits, topology.indexes([*timed, *view.culprits_of(LATE_CALLS)]))
             verdict.findings = [
                 self._describe(view, comparisons, each) for each in topology.by_node(culprits)
             ]
-        for subject, numbers in view.open.items():
+        for subject, numbers in view.open_subjects.items():
             indexes = topology.indexes(numbers)
             # The faster rank of a pair has no healthy peer to compare with. It counts as healthy.
             seen = np.isfinite(window["outside"][-1, indexes])

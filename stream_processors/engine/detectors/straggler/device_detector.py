@@ -21,7 +21,7 @@ from stream_processors.engine.detectors.held_findings import Held, hold, verdict
 from stream_processors.engine.detectors.straggler import attribution
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, Comparison, compare
 from stream_processors.engine.steps.step_window import StepWindow
-from stream_processors.engine.support.arrays import median, typical, widen, without
+from stream_processors.engine.support.arrays import median, median_of_all, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
 
 # It takes this many timed steps to learn a rank's baseline, or to clear the rank.
@@ -75,7 +75,7 @@ class DeviceStragglerDetector:
         ):
             self._decide(view, timed_steps)
         view.suspects = np.union1d(view.suspects, np.flatnonzero(np.isfinite(state.since)))
-        view.needs_evaluation |= bool(np.isfinite(state.since).any()) and not view.open
+        view.needs_evaluation |= bool(np.isfinite(state.since).any()) and not view.open_subjects
         return verdict_on(state.held, view)
 
     def _decide(self, view: View, timed_steps: StepWindow) -> None:
@@ -87,7 +87,7 @@ class DeviceStragglerDetector:
         if len(lone) > 1:
             # Stages do different work, so each is compared with the others by how it has changed.
             own[:, lone] -= timed_steps["length"][:, None] * (
-                state.usual_own[lone] - typical(state.usual_own[lone])
+                state.usual_own[lone] - median_of_all(state.usual_own[lone])
             )
             peer_sets = (*peer_sets, lone[None])
         # If the steps have also become longer, half of the usual threshold is enough.
@@ -100,7 +100,7 @@ class DeviceStragglerDetector:
         excess = np.full(len(topology), np.nan)
         for rank in np.flatnonzero(comparison.slow).tolist():
             steps = int(comparison.steps[rank])
-            excess[rank] = typical(comparison.excess[-steps:, rank])
+            excess[rank] = median_of_all(comparison.excess[-steps:, rank])
             rule = self._stage_has_changed if rank in lone else self._holds_others_up
             blamed[rank] = rule(view, timed_steps, comparison, rank, rise if risen else np.nan)
         blamed &= excess >= _VICTIM_RATIO * excess[blamed].max(initial=0)
@@ -128,7 +128,9 @@ class DeviceStragglerDetector:
         self, view: View, timed_steps: StepWindow, comparison: Comparison, rank: int, rise: float
     ) -> bool:
         steps = int(comparison.steps[rank])
-        excess, reference = (typical(v[-steps:, rank]) for v in (comparison.excess, comparison.peer_median))
+        excess, reference = (
+            median_of_all(v[-steps:, rank]) for v in (comparison.excess, comparison.peer_median)
+        )
         roles = view.roles
         peers = roles.peers(np.array([rank]))
         if excess < view.thresholds.straggler_excess_ratio * reference:
@@ -136,7 +138,7 @@ class DeviceStragglerDetector:
             if not _MAX_HIDDEN * grown >= rise:
                 return False
         # A rank is also a victim if its overlapped transfers take longer than those of its peers.
-        slower_link = typical(timed_steps["overlapped_transfer"][-steps:, rank]) - typical(
+        slower_link = median_of_all(timed_steps["overlapped_transfer"][-steps:, rank]) - median_of_all(
             timed_steps["overlapped_transfer"][-steps:, peers]
         )
         # The peers of a first stage wait in sends and receives, so only a later stage looks late.
@@ -147,7 +149,7 @@ class DeviceStragglerDetector:
             least_wait = min(least_wait, attribution.MIN_WAIT_RATIO * timed_steps.step_time(steps))
         return bool(
             np.fmax.reduce(late) >= least_wait
-            and max(typical(timed_steps["waited"][-steps:, rank]), slower_link) < _VICTIM_RATIO * excess
+            and max(median_of_all(timed_steps["waited"][-steps:, rank]), slower_link) < _VICTIM_RATIO * excess
         )
 
     def _stage_has_changed(
@@ -155,9 +157,10 @@ class DeviceStragglerDetector:
     ) -> bool:
         steps = int(comparison.steps[rank])
         grown = (
-            typical(timed_steps["own"][-steps:, rank]) - self.state.usual_own[rank] * view.baseline.usual_s
+            median_of_all(timed_steps["own"][-steps:, rank])
+            - self.state.usual_own[rank] * view.baseline.usual_s
         )
-        return bool(min(grown, typical(comparison.excess[-steps:, rank])) >= rise / 2)
+        return bool(min(grown, median_of_all(comparison.excess[-steps:, rank])) >= rise / 2)
 
     def _hold_finding(
         self, view: View, timed_steps: StepWindow, comparison: Comparison, ranks: Array
@@ -167,7 +170,9 @@ class DeviceStragglerDetector:
         started = float(state.since[ranks].min())
         steps = max(int(timed_steps.since(state.since[ranks].max()).sum()), MIN_STEPS)
         step = timed_steps.step_time(steps)
-        excess, reference = (typical(v[-steps:, ranks]) for v in (comparison.excess, comparison.peer_median))
+        excess, reference = (
+            median_of_all(v[-steps:, ranks]) for v in (comparison.excess, comparison.peer_median)
+        )
         rise = step - view.baseline.usual_s
         # A step that has not risen means that the fault is older than the baseline.
         rise = min(rise, _MAX_HIDDEN * excess) if rise >= excess / _MAX_HIDDEN else np.nan
@@ -179,7 +184,7 @@ class DeviceStragglerDetector:
         numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
         suspects = np.flatnonzero(np.isfinite(state.since))
         peers = without(roles.peers(ranks) if len(roles.peers(ranks)) else roles.lone_stages(), suspects)
-        host_late = typical(timed_steps["host_late"][-steps:, ranks])
+        host_late = median_of_all(timed_steps["host_late"][-steps:, ranks])
         if host_late < _LATE_HOST_RATIO * delay:
             explanation = causes.explain_gpu(job, ranks, peers)
         elif nodes[0] not in state.held and any(

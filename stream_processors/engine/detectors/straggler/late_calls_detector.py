@@ -28,7 +28,7 @@ from stream_processors.engine.detectors.base import (
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
 from stream_processors.engine.steps import call_pairing
-from stream_processors.engine.support.arrays import distinct, median, typical, without
+from stream_processors.engine.support.arrays import distinct, median, median_of_all, without
 from stream_processors.engine.support.state_codec import Saved
 
 # A host must have become late by this share of the rise in step time.
@@ -54,7 +54,7 @@ class LateCallsDetector:
 
     def evaluate(self, view: View) -> Verdict | None:
         steps, usual, state = view.job.steps, view.baseline.usual_s, self.state
-        if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open):
+        if not (steps.timing == Timing.TIMING_ENQUEUE or state.held or view.open_subjects):
             return None
         window = steps.window
         rise = window.step_time(MIN_STEPS) - usual
@@ -70,7 +70,7 @@ class LateCallsDetector:
             if change and view.now - change.onset >= view.thresholds.straggler_persist_s:
                 self._find_late_hosts(view, change)
         # Device times can tell a slow host from a slow GPU, so their verdict replaces this one.
-        superseded = set(view.open_subjects_of(DEVICE_STRAGGLER)) & {*state.held, *view.open}
+        superseded = set(view.open_subjects_of(DEVICE_STRAGGLER)) & {*state.held, *view.open_subjects}
         for subject in superseded:
             state.held.pop(subject, None)
         verdict = verdict_on(state.held, view)
@@ -89,7 +89,7 @@ class LateCallsDetector:
         culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
         for ranks in topology.by_node(culprits):
             others = without(np.flatnonzero(view.job.live), culprits)
-            finding = _describe(view, ranks, others, typical(late[ranks]), change)
+            finding = _describe(view, ranks, others, median_of_all(late[ranks]), change)
             hold(self.state.held, finding, view.now, change.after_s, rise)
 
 
@@ -102,7 +102,7 @@ def _late_launches(view: View, change: call_pairing.StepTimeChange) -> Array:
     reference = max(launches.values(), key=len)
     for rank, times in launches.items():
         if found := call_pairing.lateness(times, reference, change):
-            late[rank] = typical(found[1]) - typical(found[0])
+            late[rank] = median_of_all(found[1]) - median_of_all(found[0])
     return np.asarray(late - median(late, lower=True))
 
 

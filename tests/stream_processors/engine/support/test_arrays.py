@@ -21,7 +21,7 @@ def test_median_and_mean_pass_over_nan(shape, missing):
             if values.shape[axis] and not missing:
                 lower = np.quantile(values, 0.5, axis, method="lower")
                 np.testing.assert_array_equal(arrays.median(values, axis, lower=True), lower)
-        np.testing.assert_allclose(arrays.typical(values), np.nanmedian(values))
+        np.testing.assert_allclose(arrays.median_of_all(values), np.nanmedian(values))
 
 
 @pytest.mark.parametrize("count", [0, 10, 5000])
