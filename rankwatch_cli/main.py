@@ -26,7 +26,7 @@ _EXTRAS = {
     "server": ("aiokafka", "fastapi", "faust", "grpc_health", "uvicorn"),
     "analysis": ("jinja2", "opentelemetry", "plotly"),
 }
-# Both `agent` and `server` bring these.
+# The extras `agent` and `server` both install these.
 _SERVICE_LIBRARIES = ("grpc", "prometheus_client", "psutil")
 
 

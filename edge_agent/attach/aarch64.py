@@ -33,7 +33,7 @@ class ArmFrame(SignalFrame):
         general, vectors = tracee.registers(GENERAL_REGISTERS), tracee.registers(_FPSIMD)
         self._registers = _REGISTERS.unpack(general)
         self._sigreturn = sigreturn
-        # The kernel clears the system call number before the thread stops, so we cannot know.
+        # The kernel clears the system call number before the thread stops, so assume that it is in none.
         self.in_syscall = False
         self.is_complete = not (
             _in_use(tracee, _SVE, _SVE_FLAGS_AT)

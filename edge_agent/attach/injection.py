@@ -16,8 +16,8 @@ from edge_agent.attach.ptrace import Stop, Tracee
 from edge_agent.attach.target import Interpreter, Target
 from rankwatch.errors import RankwatchError
 
-# In a system call, the thread holds no lock that `Py_AddPendingCall` takes. A thread that only computes is
-# used anywhere after this many tries. By then, any earlier pending call has released that lock.
+# Prefer to stop the thread in a system call, where it holds no lock that `Py_AddPendingCall` takes. After
+# this many tries, accept a stop anywhere. By then, any earlier pending call has released that lock.
 _TRIES_FOR_SYSCALL = 10
 _TRIES = 200
 _RETRY_S = 0.001
@@ -74,7 +74,7 @@ def _trace(
     for attempt in range(_TRIES):
         stop = tracee.interrupt()
         frame = machine(tracee, sigreturn)
-        # An alternate stack for signals, or a coroutine's, may have no room.
+        # Write the frame only on the main stack. A signal stack or a coroutine's stack may have no room.
         has_room = stack is not None and stack.start < frame.address < stack.end
         is_safe_moment = frame.in_syscall or attempt >= _TRIES_FOR_SYSCALL
         if not stop.signal and has_room and frame.is_complete and is_safe_moment:

@@ -31,7 +31,7 @@ class Stop(NamedTuple):
 
 
 class Tracee:
-    """One traced thread. Only the thread that created this object may use it, and tracing ends with it."""
+    """One traced thread. Only the thread that created this object may use it, and its exit ends tracing."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid

@@ -13,7 +13,7 @@ _DUE_NS = NODE_BATCH_PERIOD_S * NS_PER_S - NS_PER_S // 2
 
 
 class NodeReports:
-    """After a change, report at every tick for a while: the engine judges a batch once later ones arrive."""
+    """After a change, reports at every tick for a while: the engine judges a batch only after later ones."""
 
     def __init__(self) -> None:
         self._start_ns: int | None = None

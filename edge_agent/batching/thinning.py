@@ -7,7 +7,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 
-# More collectives of one group than this in a second add volume and no evidence.
+# The limit for one group. More collectives would make batches larger, and tell the detectors nothing new.
 MAX_OPERATIONS_PER_S = 256
 
 

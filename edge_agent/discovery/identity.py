@@ -75,7 +75,7 @@ class Identities:
             job_id = digest(self._cluster, process.uid, rendezvous.key)
             name = f"{user}/{_clean(_program(worker))}-{job_id[:6]}"
         if pod and pods is not None and not pod.known:
-            # Only the pod claims this identity, so it must not match a job that the API server confirms.
+            # The API server has not confirmed this pod, so keep its job apart from every confirmed job.
             job_id, name = digest(_UNVERIFIED, job_id), f"{_UNVERIFIED}:{name}"
         own_labels = {"pod": pod.name, "container": pod.container} if pod else {}
         job = JobIdentity(job_id, name, worker.world_size, _clean_labels(labels))
@@ -83,7 +83,7 @@ class Identities:
 
     def _in_slurm(self, worker: Worker, rendezvous: Rendezvous, slurm_job: str) -> tuple[str, str]:
         environment = worker.environment
-        # A script may start one job as a step of one task on each node.
+        # Ignore the id of a Slurm step with one task: a script may start one job as such a step on each node.
         step = "" if environment.get("SLURM_STEP_NUM_TASKS") == "1" else environment.get("SLURM_STEP_ID", "")
         job_id = digest(self._cluster, worker.process.uid, slurm_job, step, rendezvous.key)
         title = _clean(environment.get("SLURM_JOB_NAME") or _program(worker))

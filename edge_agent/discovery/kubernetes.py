@@ -41,7 +41,7 @@ def find_pod(
     folder: str, cgroups: str, environment: Mapping[str, str], known: Mapping[str, KnownPod]
 ) -> Pod | None:
     """Return the pod of the process with that /proc folder and cgroup file, if it is in one."""
-    # The first match is the kubelet's. A pod can name only the cgroups below its own.
+    # Use the first match, which the kubelet named. A pod can choose the names of the cgroups below that.
     in_cgroup = _CGROUP_POD.search(cgroups)
     if not in_cgroup and "KUBERNETES_SERVICE_HOST" not in environment:
         return None
@@ -78,10 +78,10 @@ def _namespace(root: str, environment: Mapping[str, str]) -> str:
 def _owner(root: str, host: str, name: str, *, indexed: bool) -> str:
     hosts = read_job_file(root, "etc/hosts")
     if not indexed:
-        # On the host's network the host name is the node's, and nodes too are called gpu-worker-3.
+        # On the host's network, the host name is the node's. A name like gpu-worker-3 only looks like a pod.
         match = None if name == host and "(host network)" in hosts else _KUBEFLOW.fullmatch(name)
         return match[1] if match else ""
-    # A JobSet's name may hold dashes, as may its parts'; by default it is also the pods' subdomain.
+    # Dashes make a JobSet's name hard to split from the host name. By default it is the pod's subdomain.
     subdomain = re.search(rf"\s{re.escape(host)}\.({_LABEL})\.{_LABEL}\.svc\.", hosts)
     if subdomain and host.startswith(f"{subdomain[1]}-") and _JOBSET.fullmatch(host):
         return subdomain[1]

@@ -57,7 +57,7 @@ def _torch(worker: Worker) -> Rendezvous:
         return Rendezvous(("run", run_id), single_pod=single_pod)
     host = environment.get("MASTER_ADDR", "")
     if not host:
-        # The address is in the job's code or a file.
+        # The job gets its master's address from its own code or from a file, so we cannot see it.
         spans_nodes = number(environment, "SLURM_STEP_NUM_TASKS") not in (None, 1)
         return Rendezvous(("step",)) if spans_nodes else _siblings(worker)
     # Containers on different machines often have the same private address.
@@ -82,7 +82,7 @@ def _mpi(worker: Worker) -> Rendezvous | None:
 
 
 def _siblings(worker: Worker) -> Rendezvous:
-    """With nothing else in common, the ranks of one program and size on one machine are one job."""
+    """The fallback: ranks on one machine are one job if they have the same program and world size."""
     return Rendezvous(("program", commands.program(worker.root.arguments), worker.world_size), local=True)
 
 

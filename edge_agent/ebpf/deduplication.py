@@ -13,7 +13,7 @@ from edge_agent.support.clock import NS_PER_S
 
 # Each check lasts a second or two, so it adds about 3% to the cost of the uprobes.
 _DETACHED_NS = 60 * NS_PER_S
-# An all-to-all is recognised only while all four are attached.
+# An all-to-all is recognised only while all four sites are attached, so they are switched together.
 _TOGETHER = frozenset((*events.NCCL_TRANSFERS, Site.NCCL_GROUP_START, Site.NCCL_GROUP_END))
 _NCCL_SITES = _TOGETHER | events.NCCL_OPS.keys()
 

@@ -22,8 +22,8 @@ class Event(NamedTuple):
 
     # On the kernel's monotonic clock.
     time_ns: int
-    # For gloo the work, or the thread that is about to make one.
-    # For NCCL the counter's address or the thread.
+    # For gloo: the address of torch's `Work` object (a "work"), or the thread that is about to make one. For
+    # NCCL: the counter's address, or the thread.
     work: int
     # For NCCL the return address. For a ProcessGroupNCCL its vtable, which it keeps for as long as it lives.
     caller: int

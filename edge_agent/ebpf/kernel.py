@@ -133,7 +133,7 @@ def has_links() -> bool:
 
     program = _load(_RETURN_ZERO, {}, _UPROBE_MULTI)
     try:
-        # A folder takes no uprobe. The kernel's fix for the PID filter also made a negative PID invalid.
+        # Attaching to a folder gives EBADF if links exist. PID -1 gives EINVAL if the PID filter is fixed.
         return refusal(os.getpid()) == errno.EBADF and refusal(-1) == errno.EINVAL
     finally:
         os.close(program)

@@ -78,23 +78,23 @@ class Field(IntEnum):
     # The communicator's hash comes before its rank, and its size after.
     NCCL_RANK = auto()
     NCCL_COUNTERS = auto()
-    # ProcessGroupNCCL's count of collectives. That of sends and receives follows.
+    # ProcessGroupNCCL's count of collectives. Its count of sends and receives is the next member.
     TORCH_COUNTERS = auto()
-    # Its pointer to the numbers last enqueued and last started, its list of unfinished works, and their lock.
+    # The group's status (the numbers last enqueued and started), its unfinished works, and their lock.
     TORCH_STATUS = auto()
     TORCH_WORKS = auto()
     TORCH_WORKS_LOCK = auto()
-    # Its pointer to its options, and in those the members' global ranks and the color of a split.
+    # The group's pointer to its options. In the options: the members' global ranks, and a split's color.
     TORCH_OPTIONS = auto()
     TORCH_OPTIONS_RANKS = auto()
     TORCH_OPTIONS_COLOR = auto()
     TORCH_WORK_SEQ = auto()
     TORCH_WORK_IS_P2P = auto()
     TORCH_WORK_TIMED = auto()
-    # The number of elements that go in. That of those that come out follows.
+    # The number of input elements. The number of output elements is the next member.
     TORCH_WORK_NUMEL = auto()
     TORCH_WORK_OUTPUTS = auto()
-    # A c10d::nccl2 group's count of collectives and its queues, and in those their lock.
+    # A c10d::nccl2 group's count of collectives, its queues, and the lock's offset within the queues.
     NCCL2_COUNTER = auto()
     NCCL2_QUEUES = auto()
     NCCL2_QUEUES_LOCK = auto()

@@ -56,13 +56,13 @@ class UprobeSession:
         # Keeps `want` from changing the request while `reconcile` records that the request is met.
         self._lock = threading.Lock()
         self._paused: frozenset[int] = frozenset()
-        # Sites that are detached because their calls are seen elsewhere, and all that ever were.
+        # Sites that are detached now because their calls are seen elsewhere, and sites that ever were.
         self._redundant: frozenset[int] = frozenset()
         self._ever_redundant: frozenset[int] = frozenset()
         self._torch_offsets: dict[Field, int] | None = None
         self.memory = Memory(self._folder)
         self.group_memory: GroupMemory | None = None
-        # The code of libtorch_cuda, and of NCCL, some of whose functions call others.
+        # The addresses of libtorch_cuda's code and NCCL's. A call of NCCL from there is not the job's own.
         self.torch_code: list[range] = []
         # Since when all uprobes have been attached, on the agent's clock.
         self.watched_since_ns: int | None = None
@@ -71,7 +71,7 @@ class UprobeSession:
         # Every site that has had a hit. A uprobe that is never hit costs nothing, so it is never paused.
         self.hot: frozenset[int] = frozenset()
         self.notes: list[str] = []
-        # What cannot be seen in NCCL itself.
+        # Notes on what the uprobes on NCCL itself cannot see.
         self.nccl_notes: list[str] = []
         # Whether the process's libraries have been inspected.
         self.inspected = False
@@ -145,7 +145,7 @@ class UprobeSession:
             self._torch_offsets = plan.offsets
         elif any(uprobe.site in PROCESS_GROUP_SITES for uprobe in plan.uprobes):
             if self._torch_offsets is None:
-                # The loader maps libtorch_cpu second.
+                # Its base classes are in libtorch_cpu, which is mapped later. Try this file again then.
                 self._seen_files.discard((mapped.device, mapped.inode))
                 return
             plan = self._with_base_classes(plan, self._torch_offsets)
@@ -229,7 +229,7 @@ class UprobeSession:
                 place = self.memory.unpack("<2i", last.address + offsets[rank_field])
                 if place != (membership.group_rank, membership.group_size):
                     continue
-                # gloo counts a collective before it is queued, and NCCL after.
+                # gloo's counter includes the latest collective. NCCL's already has the next number.
                 address = last.address + offsets[counter_field] if is_gloo else last.work
                 seq: int = self.memory.unpack("<I" if is_gloo else "<Q", address)[0] - (not is_gloo)
                 if last.seq <= seq < last.seq + _MAX_COUNTER_ADVANCE:

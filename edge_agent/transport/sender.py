@@ -25,7 +25,7 @@ from rankwatch.v1.ingest_pb2_grpc import IngestServiceStub
 
 # Enough to catch up quickly over a slow round trip, and well inside what the gateway allows.
 _MAX_UNACKED = 32
-# A message is closed once it holds this much, so that one more batch of any valid size still fits.
+# No batch is added to a message that holds this much. So the last batch fits, whatever its size.
 _MESSAGE_BYTES = 1 << 20
 # Longer than the gateway waits for Kafka. It also ends a connection that died silently.
 _ANSWER_TIMEOUT_S = 60.0

@@ -112,7 +112,7 @@ class Gateway(ingest_pb2_grpc.IngestServiceServicer):
                             await slots.acquire()
                             await self._reserve(uploads)
                             task = tasks.create_task(acknowledge(uploads, together=kind == "uploads"))
-                            # A task that is cancelled before it starts runs none of its code.
+                            # Release in a callback, because a task that is cancelled early never runs.
                             task.add_done_callback(functools.partial(self._release, uploads))
                         elif kind == "clock_probe":
                             await writer.answer_clock_ping(request.clock_probe.sent_ns, self._streams)

@@ -84,7 +84,7 @@ class SpanStore(Protocol):
     """Where the gateway puts spans. The `Receiver` calls it on the event loop, for many exports at once."""
 
     async def store(self, groups: Sequence[SpanGroup]) -> None:
-        """Return once they are stored, without blocking the loop. Raise `OSError` while the store is down."""
+        """Return once the spans are stored. Never block the loop. Raise `OSError` while the store is down."""
 
 
 class KafkaSpanStore:

@@ -22,7 +22,7 @@ _FINAL = (HTTPStatus.BAD_REQUEST, HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
 
 class RemoteConsole:
-    """Passes reports and files to the console. Without --console, it uses a local one that orders name."""
+    """Passes reports and files to the console. Without --console, takes a local address from the orders."""
 
     def __init__(self, console: Api | None) -> None:
         self._console = console

@@ -54,7 +54,7 @@ class AgentStream:
             self._writer = asyncio.create_task(self._drain())
 
     async def _drain(self) -> None:
-        # A broken stream ends by itself, and the agent gets the order on its next one.
+        # Ignore a broken stream. The agent gets the order again when it reconnects.
         with contextlib.suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
             while self._waiting:
                 await self._write(ConnectResponse(order=self._waiting.popleft()))

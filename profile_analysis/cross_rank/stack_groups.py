@@ -111,7 +111,7 @@ def group_positions(positions: Mapping[Member, Position]) -> list[StackGroup]:
 
 
 def standing_apart(groups: Sequence[StackGroup]) -> list[StackGroup]:
-    """Return the few groups that all others clearly wait for. A pipeline's stages wait in many places."""
+    """Return the few groups that all others clearly wait for, or none if it is unclear, as in a pipeline."""
     if loading := [group for group in groups if group.position.worker_stack]:
         return loading
     sizes = [len(group.members) for group in groups]

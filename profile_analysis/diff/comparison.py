@@ -27,7 +27,7 @@ FORMAT_VERSION = 1
 _MIN_PART_RATIO = 0.01
 # With a few hundred samples, a function's share is uncertain by about this much.
 _MIN_SAMPLE_CHANGE_RATIO = 0.05
-# The host's peak can be only a few bytes, which any change doubles. So a failure needs this much growth.
+# The least growth that fails a comparison. A host's peak may be a few bytes, which any change would double.
 _MIN_GROWTH_BYTES = 1 << 20
 
 
@@ -114,7 +114,7 @@ def _change(base: RunSummary, new: RunSummary, limit: float | None, warnings: li
     ratios = {key: _ratio(before[key], after[key]) for key in FIGURES}
     step_ratio, peak_ratio = ratios["step_median_us"], ratios["peak_bytes"]
     timed, sampled = step_ratio is not None, base.functions and new.functions
-    # Shares of samples can be shown, but a gate cannot be set on them.
+    # Shares of samples can be shown, but cannot be checked against a regression limit.
     if not (timed or peak_ratio is not None or (base.served and new.served) or (sampled and limit is None)):
         raise RankwatchError(
             f"{base.path} and {new.path} have neither steps nor memory in common: compare traces with "

@@ -47,7 +47,7 @@ class RunSummary:
 def read_run(path: Path, on_progress: ProgressCallback | None = None) -> RunSummary:
     inputs = read_inputs([path], on_progress)
     if inputs.refusals:
-        # Part of a run would make a gate pass or fail for the wrong reason.
+        # With some files missing, the comparison could pass or fail for the wrong reason.
         raise FormatError(inputs.refusals[0])
     profiles = profiles_of(inputs)
     requests = inputs.joined_requests()

@@ -9,7 +9,7 @@ from rankwatch._internal.model.columns import Array
 
 # With fewer steps on either side, even the most extreme order of the steps is likely by chance.
 MIN_STEPS = 3
-# The z-score for one false alarm in a thousand, since a gate runs on every commit. Small samples cannot reach
+# The z-score for one false alarm in a thousand, since CI may compare every commit. Small samples cannot reach
 # it, so two samples that do not overlap at all also count as different.
 _Z = 3.29
 # Runs of the same code differ by a few percent even on a quiet machine. A rank-sum test would call that a

@@ -95,7 +95,7 @@ def fragmentation(pool: Pool) -> list[Finding]:
     if pool.inactive_split_bytes is not None:
         stranded = min(stranded, pool.inactive_split_bytes)
     elif pool.reserved is None or pool.reserved[-1] <= pool.reserved[0]:
-        # A trace has no segments. Unused memory may be left from an old peak, unless the reserve still grows.
+        # A trace has no segments. Its unused memory counts only if the reserved total is still growing.
         return []
     if stranded < max(_MIN_STRANDED_BYTES, _MIN_STRANDED_RATIO * pool.reserved_bytes):
         return []

@@ -30,7 +30,7 @@ def exposed_communication(cohort: Cohort) -> list[Finding]:
         activity = profile.activity
         exposed_us, waiting_us = (activity.exposed_comm & profile.window).total, _waiting_us(cohort, profile)
         if waiting_us and stragglers(cohort):
-            # That wait is the straggler's cost, and is not counted twice.
+            # The straggler's finding already has this wait as its cost, so leave it out here.
             exposed_us, waiting_us = exposed_us - waiting_us, 0.0
         exposed = f"{time_share(profile, exposed_us)} of {profile.label}"
         if waiting_us:

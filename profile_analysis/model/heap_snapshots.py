@@ -14,7 +14,7 @@ _MIN_RISES = 3
 _MIN_RISING_RATIO = 0.6
 # Python's own caches and logs grow by less.
 _MIN_GROWTH_BYTES = 256 << 10
-# The part of a stack's largest rise that exceeds this many times its second largest counts as a one-off.
+# A stack's largest rise counts only up to this many times its second largest. The rest is a one-off.
 _MAX_RISE_RATIO = 4
 # A leak must have grown recently. A cache that is full stays flat for more intervals than this.
 _MAX_STILL_INTERVALS = 2
@@ -64,7 +64,7 @@ class HeapSnapshots:
         return np.asarray(np.diff(self.steps_seen) == 0)
 
     def rising_ratio(self, stack: Stack) -> float:
-        """Return the share of the intervals, or of the steps if those are longer, in which a stack rose."""
+        """Return the share of the intervals in which a stack rose. Intervals within one step are merged."""
         sizes = self.size_bytes[np.append(True, ~self._within_a_step), self.stacks.index(stack)]
         return float(np.mean(np.diff(sizes) > 0))
 
@@ -115,7 +115,7 @@ class HeapSnapshots:
         rows = rows[: np.flatnonzero(steady)[-1] + 1]
         second, largest = np.sort(rises[rows])[-2:]
         grown = int(rises[rows].sum() - max(largest - _MAX_RISE_RATIO * second, 0))
-        # Short-lived blocks can rise a few times by chance, but then the stack has had equally high peaks.
+        # Short-lived blocks can look like growth by chance. Then the peaks are far above the floor.
         if grown < _MIN_GROWTH_BYTES or (self.size_bytes[:, column] - floor).max() > grown / 2:
             return None
         # A fixed-length queue only seems to grow: its new blocks replace untraced ones from before.

@@ -67,7 +67,7 @@ class ServiceProfile:
         return [step for step in add_up(self.name, self.windows, self.step_ns) if step.requests.count]
 
     def seconds(self, stage: StageTally) -> float:
-        """Return the period for a stage's rate. Requests have their own, since they are counted later."""
+        """Return the time span for a stage's rate. Requests are counted later, so their span differs."""
         stages = [stage] if stage is self.total.requests else list(self.total.stages.values())
         first_ns, last_ns = min(each.first_ns for each in stages), max(each.last_ns for each in stages)
         return max((max(last_ns, self.until_ns) - first_ns) / 1e9, 1.0)

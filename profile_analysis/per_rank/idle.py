@@ -69,13 +69,13 @@ def idle_causes(activity: Activity, idle: Intervals, waiting: Intervals) -> dict
     driving = np.isin(host.thread, np.append(np.unique(activity.launch_thread), trace.main_thread))
     runtime = driving & (trace.host_kind == Host.RUNTIME)
     operators = driving & (trace.host_kind == Host.OPERATOR)
-    # Use only the event that ends a gap to see if the host was ahead. Others may wait for their stream.
+    # Find when the event that ends each gap was launched. Later events may be waiting for their stream.
     ending = np.append(gpu.launch, -1)[np.searchsorted(gpu.start, left.end)]
     launched = pick(host.end, ending, np.inf)
     between = ~host.cover(runtime | operators)
     long = between.end - between.start >= _PYTHON_WORK_US
     in_python = Intervals(between.start[long], between.end[long])
-    # An operator that is long because it launches or calls many others is dispatching.
+    # An operator is not CPU work if it launches kernels, or spends most of its time in other calls.
     computes = (host.self_time >= _CPU_WORK_US) & (host.self_time >= _CPU_WORK_RATIO * host.duration)
     computes[trace.gpu_operator[trace.gpu_operator >= 0]] = False
     suspects = {

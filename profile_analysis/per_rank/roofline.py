@@ -37,7 +37,7 @@ _CONVOLUTIONS = {"cudnn_convolution": (0, 1), "miopen_convolution": (0, 1), "con
 
 
 class Workload(NamedTuple):
-    """One call's arithmetic and memory traffic. If the shapes allow a range, each extreme has one."""
+    """One call's arithmetic and memory traffic. If the shapes allow a range, each end is a `Workload`."""
 
     flop: float
     size_bytes: float

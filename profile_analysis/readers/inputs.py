@@ -84,7 +84,7 @@ class Inputs:
             pause._replace(pid=next((s.pid for s in self.spans_beside(pause.path) if not s.is_worker), 0))
             for pause in self.of(Pause)
         ]
-        # Older captures traced Python calls into the trace. They paused long at its end, and listed no pause.
+        # Older captures put Python calls in the trace. Writing it paused the job, and they did not say so.
         for trace in self.of(Trace):
             if len(trace.python) and is_in_process_folder(trace.path):
                 end_ns = int(trace.unix_ns(trace.extent.end)[0])

@@ -91,7 +91,7 @@ def _heat(profile: RankProfile) -> Document:
     if profile.activity.on_gpu:
         chosen, costs = trace.gpu.work <= Work.COMM, trace.gpu.duration
     else:
-        # An operator that mostly calls others would only repeat their rows.
+        # Leave out operators that mostly call other operators, which have rows of their own.
         costs = trace.host.self_time
         chosen = (trace.host_kind == Host.OPERATOR) & (costs >= trace.host.duration / 2)
 

@@ -35,7 +35,7 @@ def find_repeats(names: Array) -> Array:
         best_names = len(np.unique(names[best[0] : best[-1]])) if len(best) else 0
         if len(alike) < max(2, len(lengths) / 2) or len(np.unique(typical)) < _MIN_NAME_SHARE * best_names:
             continue
-        # The anchor need not start the iteration, so go back over the names that always come before it.
+        # `starts` may lie inside the iterations, so move them back over names that always come before.
         lead, max_lead = 0, min(starts[0], lengths.min() - 1)
         while lead < max_lead and (names[starts - lead - 1] == typical[-lead - 1]).all():
             lead += 1

@@ -168,7 +168,7 @@ def _sudo_command(request: CaptureRequest, out: Path | None) -> str:
 
     # sudo has a PATH of its own.
     words = ["sudo", sys.executable, *sys.orig_argv[1:]]
-    # These types need no privileges, so `out` will already hold a capture. The last --out wins.
+    # These types work without sudo and have filled `out`, so name another folder. The last --out wins.
     if out and set(WITHOUT_PYTHON) & set(request.types):
         words += ["--out", f"{out.absolute()}-sudo"]
     return shlex.join(words)

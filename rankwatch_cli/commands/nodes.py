@@ -11,7 +11,7 @@ from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.shared import Json
 from rankwatch_cli.output.terminal import new_console, plain, print_json, print_table
 
-# Draining is a decision about a few machines. `--json` has the command for each.
+# People drain only a few nodes at a time. `--json` has the drain command for every node.
 _COMMANDS_SHOWN = 3
 
 

@@ -29,7 +29,7 @@ _PRUNE_INTERVAL_S = 60
 class Services(NamedTuple):
     """The inputs that `add_services` leaves for its caller to feed."""
 
-    # It needs the same results as the history.
+    # Feed it the same results as the history.
     gpus: Sink
     # Where a gateway in the same process puts spans.
     spans: SpanStore

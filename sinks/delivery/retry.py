@@ -30,7 +30,7 @@ class FollowerMeters:
 
     @functools.cached_property
     def lag(self) -> Gauge:
-        """Exported from its first use, so that a follower that does not measure its lag shows none."""
+        """The lag gauge. Its series starts at first use, so a follower that never sets it exports none."""
         return self._lags.labels(self.name)
 
 

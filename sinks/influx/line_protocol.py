@@ -13,7 +13,7 @@ from sinks.base import Result, culprit_labels, decimals, optional
 
 # A job has one clock for each node, so a large job writes its clocks only once in this period.
 _CLOCK_PERIOD_NS = 10_000_000_000
-# A job with more nodes than this has a summary every 2 s. A smaller job may have only one in a period.
+# A larger job has a summary every 2 s. A smaller job's may be rarer, so its clocks are written every time.
 _FEW_CLOCKS = 64
 _JOB_PERIOD_NS = 2_000_000_000
 

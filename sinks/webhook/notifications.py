@@ -14,7 +14,7 @@ _SCHEMA = Path(__file__).with_name("webhook")
 # Ranks join a leak or a failing node's anomaly one by one, seconds apart. Report them at most this often.
 _CULPRITS_EVERY_S = 60
 _MAX_REMEMBERED = 20_000
-# A processor that lost its state never resolves its anomalies. Their ids are deleted this many rows later.
+# A processor that lost its state never resolves its anomalies. So forget an id after this many newer rows.
 _MAX_UNFINISHED = 1_000_000
 _SEVERITIES: list[str] = list(Severity)
 
@@ -54,7 +54,7 @@ class NotificationFilter:
         return is_due and last_sent.culprits != _culprits(record)
 
     def is_silenced(self, record: Anomaly) -> bool:
-        """Return whether a silence applies. None applies to a record that closes the receiver's ticket."""
+        """Return whether a silence applies. The end of an incident that was announced is always sent."""
         return record.HasField("silence") and not self._closes_notified(record)
 
     def _closes_notified(self, record: Anomaly) -> bool:

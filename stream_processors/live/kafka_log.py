@@ -76,7 +76,7 @@ class KafkaLog:
         return max(whole, key=lambda found: found[0])[1] if whole else None
 
     async def save_checkpoint(self, checkpoint: Checkpoint) -> None:
-        # The next owner resumes from the checkpoint, not from the group's offset, so the commit may be first.
+        # The commit can safely come first: the next owner resumes from the checkpoint, not from this offset.
         await self._commit(checkpoint.next_offset)
         data, name = checkpoint.encode(), secrets.token_hex(8)
         starts = range(0, len(data), CHUNK_BYTES)

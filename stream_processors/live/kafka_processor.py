@@ -94,7 +94,7 @@ class KafkaProcessor:
         meters.lag_s.set_function(lambda: max([0, *(each.lag_ns for each in self.host.handlers())]) / 1e9)
 
     def exposition(self) -> bytes:
-        # Series that vanished for the seconds of a rebalance would end their alerts.
+        # During a rebalance, keep showing the old series. If they vanished, their alerts would end.
         partitions = self.host.handlers() or filter(None, self.host.former.values())
         return exposition(partition.metrics for partition in partitions)
 

@@ -128,7 +128,7 @@ class Partition:
         return replay_from_ns
 
     async def make_room(self) -> None:
-        """Send the results if too many wait. While that fails, nothing more is to be taken."""
+        """Send the results if too many are waiting. If this raises, do not call `take` yet."""
         if len(self._unsent) > _MAX_UNSENT:
             await self.flush()
 
@@ -239,7 +239,7 @@ class Partition:
             self._resumed_ns = resuming_ns
         awaited_before_ns = 0
         if abs(now_utc_ns - self._resumed_ns) <= _RECONNECT_NS:
-            # A job that sent data just before is not waiting to reconnect. It may have ended.
+            # Do not wait for a job that sent data just before the outage ended: it was not cut off.
             awaited_before_ns = self._resumed_ns - _RECENT_DATA_NS
         self._collect(self._engine.advance(now_utc_ns, awaited_before_ns=awaited_before_ns))
 
@@ -290,7 +290,7 @@ class Partition:
 
 
 def _log_failure(key: str, error: Exception) -> None:
-    # After a restart the same batch would fail again, and meanwhile no other job would be watched.
+    # Log it and go on. After a crash the same batch would fail again, and no other job would be watched.
     _log.error("The engine failed on %s.", key, exc_info=error)
 
 

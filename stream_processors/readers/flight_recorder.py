@@ -94,7 +94,7 @@ def _rename_ambiguous_groups(dumps: list[Dump]) -> list[Dump]:
 
 
 def _members(dumps: list[Dump]) -> dict[str, tuple[int, ...]]:
-    # Gloo stores each group under the empty name, replacing the last. That still shows which ranks exist.
+    # Gloo stores only its last group, under an empty name. Use that only to learn which ranks exist.
     stated = {name: ranks for dump in dumps for name, ranks in dump.members.items() if name}
     highest = max(max([dump.rank, *map(max, dump.members.values())]) for dump in dumps)
     seen: dict[str, set[int]] = defaultdict(set, {_DEFAULT_GROUP: set(range(highest + 1))})
@@ -117,12 +117,12 @@ def _operations(dumps: list[Dump], members: dict[str, tuple[int, ...]]) -> Opera
                 continue
             start_ns = end_ns = entry.created_ns
             if timed:
-                # A dump has no start time on the GPU. This is the earliest that a group's stream allows.
+                # A dump has no GPU start time. Assume that a collective starts once the one before has ended.
                 start_ns = start_ns if entry.is_p2p else max(start_ns, free_ns[entry.group])
                 end_ns = free_ns[entry.group] = start_ns + max(entry.duration_ns, 0)
             ranks = members[entry.group]
             peer = ranks[entry.peer] if 0 <= entry.peer < len(ranks) else -1
-            # Dumps count sends and recvs per rank, which does not say which belong together.
+            # Each rank numbers its own sends and recvs, so the numbers cannot pair a send with its recv.
             seq = -1 if entry.is_p2p else entry.seq
             finished, group = entry.finished or not timed, groups[entry.group]
             rows.append((dump.rank, entry.op, start_ns, end_ns, finished, group, seq, peer, entry.size_bytes))

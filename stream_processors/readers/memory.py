@@ -20,7 +20,7 @@ from stream_processors.readers.source import Part, ReplaySource
 
 AMOUNTS = ("used_bytes", "total_bytes", "allocated_bytes")
 
-# A few readings share a coarse timestamp by chance. With two GPUs in one series, half of them do.
+# Warn if more readings than this share a timestamp. With two GPUs mixed in one series, half of them do.
 _SHARED_TIMES_RATIO = 0.3
 
 

@@ -66,7 +66,7 @@ class OperationsPart(Part):
         if not has_ends and not enqueued.all():
             raise table.error(rows["line"][enqueued.argmin()], "this `timing` needs an `end_s` column")
         rows["end_s"][enqueued] = rows["start_s"][enqueued]
-        # Some writers put a broadcast's root there.
+        # Collectives have no peer, but some writers put a broadcast's root in that column.
         rows["peer"][_direction(rows) == 0] = -1
 
     def add_to(self, recording: Recording) -> Recording:
@@ -83,7 +83,7 @@ class OperationsPart(Part):
         counter = ("timing", "rank", "group", "direction", "peer")
         _keep(rows, np.lexsort([rows[name] for name in ("end_s", "op", "start_s", "seq", *counter[::-1])]))
 
-        # A row written at an operation's start repeats the one written at its end, which sorts first.
+        # An operation may have a row from its start and one from its end. Keep the latter, which sorts first.
         repeated = _same_as_previous(rows, *counter, "seq", "start_s", "op")
         repeated &= _same_as_previous(rows, "end_s") | (rows["end_s"] == NEVER)
         if repeated.any():
@@ -134,7 +134,7 @@ def _check(table: Table, rows: Columns) -> None:
             np.sort(rows["line"][memberships][rows["rank"][memberships] == rank])[_MAX_GROUPS_PER_RANK],
             f"rank {rank} is in more than {_MAX_GROUPS_PER_RANK:,} groups: is `group` the process group?",
         )
-    # Without a peer, a number that counts per pair identifies nothing.
+    # Sends and recvs are numbered for each pair of ranks, so the number is useless without a peer.
     if (unpaired := (_direction(rows) > 0) & (rows["peer"] < 0)).any():
         rows["seq"][unpaired] = -1
         table.warn(f"{unpaired.sum():,} sends and recvs have no `peer`, so blame cannot follow them.")

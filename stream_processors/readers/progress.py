@@ -15,7 +15,7 @@ _SYNCHRONISING = (
     events.OP_ALL_TO_ALL,
     events.OP_BARRIER,
 )
-# CUDA's launch queue keeps members closer than this. A counter further off belongs to another group.
+# CUDA's launch queue limits how far one member can be ahead. A counter further off belongs to another group.
 _MAX_LEAD = 2000
 # A dump written this close to its last operation's deadline came from the handler of that timeout.
 # File times lag the clock by a tick.

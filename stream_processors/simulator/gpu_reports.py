@@ -12,7 +12,7 @@ from stream_processors.simulator.timing_windows import TimingWindows
 _REPORTED_AFTER_S = (0.5, 3.0)
 # Ranks begin and end a device-timing window up to this far apart.
 _APART_S = 2.0
-# Later than any job ends. Memberships lie this far apart on one axis, so that one search serves them all.
+# Later than any job ends. Each membership's times are shifted by a multiple of it, to search all at once.
 _NEVER_S = 1e7
 
 

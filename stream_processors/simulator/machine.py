@@ -112,7 +112,7 @@ class Machine:
         transfer *= 1 + crosses * self._link[:, stages].max(axes, keepdims=True)
         end: Array = last + transfer + self._random.uniform(0, self.scenario.end_spread_s, arrival.shape)
         stream[:, stages] = end
-        # A host sees an operation from its own arrival; a GPU from when its stream gets to it.
+        # Blocking times start when the host arrives. Device times start when the stream reaches the call.
         start = arrival if self.scenario.timing == "blocking" else ready
         self._record(Call(op, stages, axes, self.host[:, stages].copy(), start, end, int(share * 4e9)))
         if wait:

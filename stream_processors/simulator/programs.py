@@ -79,7 +79,7 @@ def _within_groups(machine: Machine, op: Op.ValueType) -> None:
 def _pipeline(machine: Machine) -> None:
     stages = machine.shape[STAGE]
     microbatches = _MICROBATCHES_PER_STAGE * stages
-    # One forward, one backward: a stage runs as far ahead as there are stages after it.
+    # The 1F1B schedule. A stage first runs one extra forward pass for each stage after it.
     todo = []
     for stage in range(stages):
         ahead = stages - 1 - stage

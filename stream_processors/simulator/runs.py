@@ -194,7 +194,7 @@ def run(scenario: Scenario) -> SimulatedJob:
 
 
 def _marks(machine: Machine, rows: Columns, starts: Array, graph_from: int) -> Columns:
-    """Return each rank's marks. From outside, only DDP marks its steps, and every job its backward passes."""
+    """Return each rank's marks. Uprobes see the backward passes of every job, but the steps only of DDP."""
     scenario = machine.scenario
     is_ddp, enqueued = scenario.layout == Layout.DDP, scenario.timing == Times.ENQUEUE
     marked = scenario.marks and (is_ddp or not enqueued or scenario.device_times == DeviceTimes.ALWAYS)

@@ -46,7 +46,7 @@ class HostSync(StrEnum):
     STEP = "step"
     # Also after the forward pass, to read the loss.
     LOSS = "loss"
-    # Only rank 0 does, to log; the others stay a whole step ahead.
+    # Only rank 0 waits, to log the loss. The other hosts stay a whole step ahead.
     LOGGER = "logger"
 
 
@@ -106,7 +106,7 @@ class Scenario:
     # The sizes of a tensor or expert group and of a pipeline, where the layout has them.
     group_size: int = 2
     stages: int = 4
-    # Layers, or gradient buckets. With `tensor_groups`, DDP's and FSDP's are split over groups too.
+    # The number of layers or gradient buckets. With `tensor_groups`, DDP and FSDP also split each layer.
     layers: int = 4
     tensor_groups: bool = False
     steps: int = 100
@@ -114,7 +114,7 @@ class Scenario:
     step_s: float = 1.0
     timing: str = Times.BLOCKING
     device_times: str = DeviceTimes.OFF
-    # From this step on, each is replayed as one CUDA graph. It needs enqueue times.
+    # From this step on, each step is replayed as one CUDA graph. This needs enqueue times.
     graph_from: int | None = None
     host_sync: str = HostSync.STEP
     marks: bool = True

@@ -5,7 +5,7 @@ from rankwatch._internal.model.kinds import traits
 from rankwatch.anomalies import Anomaly, Cause, Kind, State
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 
-# From a result's event time to the first rank that times its collectives: a batch, the order, the attach.
+# The delay from a result until the first rank is timed: sending the batch, then the order, then attaching.
 _ORDER_S = 4.0
 # The console lists jobs every 5 s.
 _LISTED_S = 2.5

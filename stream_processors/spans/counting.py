@@ -42,7 +42,7 @@ class _Trace:
 
 @dataclass(slots=True)
 class _Window:
-    # The oldest message of any trace that has a span in it.
+    # The offset of the oldest message of any trace that has a span in this window.
     first_offset: int
     tallies: dict[str, Tally] = field(default_factory=dict)
     span_keys: list[int] = field(default_factory=list)
@@ -52,7 +52,7 @@ class SpanCounter:
     """Counts durations as spans arrive. Once a trace is quiet it is settled: requests and own times count."""
 
     def __init__(self, source: str, share_ratio: float = 1.0) -> None:
-        """`share_ratio` is how much of the process's memory for spans this one may use."""
+        """`share_ratio` is this counter's share of the process's limits on spans in memory."""
         self._source = source
         self._max_waiting = MAX_WAITING_SPANS * share_ratio
         self._max_remembered = MAX_REMEMBERED_SPANS * share_ratio

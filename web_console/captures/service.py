@@ -194,7 +194,7 @@ class Captures:
         return capture
 
     def baseline_for(self, capture_id: str) -> Capture:
-        """Return the job's baseline. Fall back to the newest, since each run of a job has a new name."""
+        """Return the job's baseline, or else the newest of any job, since a job's name changes each run."""
         capture = self.get(capture_id)
         baselines = [each for each in self.all() if each.baseline and each is not capture]
         if not baselines:

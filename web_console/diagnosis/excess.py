@@ -19,7 +19,7 @@ _ONE_LINE_RATIO = 0.75
 _SLOW_CORE_FACTOR = 3
 # A bad disk or link can be much slower. So code that waits is blamed only if the peer almost never runs it.
 _SLOW_DEVICE_FACTOR = 50
-# If fewer samples are expected from the peer, it may show only a third of them by chance.
+# Below this many expected samples, the peer may show only a third of them by chance, and so seem faster.
 _MIN_EXPECTED_SAMPLES = 12
 
 
@@ -32,7 +32,7 @@ class _Key(NamedTuple):
 
 
 def external_wait(stack: Stack) -> Wait | None:
-    """Return the stack's wait. Blocking on a lock or a file counts as its own work, so gives None."""
+    """Return what the stack waits for, or None. Blocking on a lock or a file is the rank's own work."""
     wait = wait_of(stack)
     return None if wait == Wait.BLOCKED else wait
 

@@ -19,7 +19,7 @@ _EXPLAINED_RATIO = 0.1
 # With this many heap snapshots, a line must also rise steadily. With fewer, only its size can be used.
 _SNAPSHOTS_FOR_A_TREND = 5
 _EVEN_RATIO = 0.8
-# A line that gains this many times as much as the whole rank only holds the current step's tensors.
+# A line that grows this many times faster than the whole rank is no leak: it holds the step's own tensors.
 _IN_FLIGHT_RATIO = 10
 # With fewer steps, the partial steps at the start and end of the capture distort the rate.
 _STEPS_FOR_A_RATE = 3

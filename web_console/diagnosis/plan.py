@@ -18,7 +18,7 @@ _MIN_STEPS = 5
 _KERNEL_STEPS = 20
 _KERNELS_S = 3.0
 # Sampling for _SAMPLING_S / share² seconds puts that share six standard errors above the noise, at the 50
-# samples a second of a busy machine. Chance then seldom takes it below the 3.5 that a diagnosis needs.
+# samples a second of a busy machine. A diagnosis needs 3.5 standard errors, so this leaves room for chance.
 _SAMPLING_S = 0.36
 # About the smallest excess for which the engine blames a rank.
 _SMALLEST_SHARE = 0.05
@@ -47,7 +47,7 @@ def plan_capture(record: Anomaly, ranks: Collection[int], step_time_s: float) ->
     else:
         # Stacks are sampled from outside, so a job without GPUs is not touched at all.
         request.types = [CaptureType.CPU]
-        # The culprit's extra time is what the samples must show, even where the job hides some of it.
+        # Sample long enough to show the culprit's extra time, even if the step grew by less than that.
         extra = evidence.get("excess_s", 0) / (evidence.get("step_time_s") or math.inf)
         needed_s = _SAMPLING_S / max(extra, evidence.get("step_share_ratio", 0), _SMALLEST_SHARE) ** 2
         if uses_gpus(record):
@@ -65,7 +65,7 @@ def uses_gpus(record: Anomaly) -> bool:
 def plan_resampling(record: Anomaly, ranks: Collection[int]) -> CaptureRequest:
     """Return the request for a straggler whose first capture showed nothing: only stacks, for longer."""
     request = plan_capture(record, ranks, 0.0)
-    # A trace of kernels would end the sampling with its last step.
+    # Record no kernels, because their trace would end the capture after a few steps.
     request.types, request.steps, request.seconds = [CaptureType.CPU], None, _LONGEST_S
     return request
 

@@ -14,8 +14,8 @@ from rankwatch.v1.anomaly_pb2 import Diagnosis
 KINDS: frozenset[str] = frozenset(kind for kind in Kind if traits(kind).diagnosis)
 # An open anomaly is revised every minute. An older record comes from a backlog or from a silent job.
 _STALE_S = 300.0
-# A capture that failed because of another capture or an agent's restart works soon after. One that lacks
-# privileges never does, so the attempts are limited.
+# If another capture or an agent's restart made a capture fail, a retry soon works. If privileges are missing,
+# no retry works, so the attempts are limited.
 _FIRST_RETRY_S = 30.0
 _MAX_FAILED_ATTEMPTS = 3
 # A revision with one of these changes has a new time, but its figures are old.
@@ -62,7 +62,7 @@ class DiagnosisPolicy:
         if not last.attempt:
             return True
         if "stalled_s" in record.evidence.fields and not _AMENDMENTS.intersection(record.changes):
-            # A job that moved and hung again keeps the id, and may be stuck somewhere else.
+            # A job that made progress and hung again keeps its anomaly id, but may be stuck elsewhere.
             stalled_s = record.evidence.fields["stalled_s"].number_value
             if record.updated_at.seconds - stalled_s > last.updated_at.seconds:
                 return True

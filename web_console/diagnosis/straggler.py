@@ -80,7 +80,7 @@ def _by_stacks(case: Case, our_files: Analysis, their_files: Analysis, least: fl
     for number, time in ((rank, ours), (peer, theirs)):
         if not time.seconds:
             raise RankwatchError(f"Rank {number} gave no Python stacks: {case.failure_reason(number)}")
-    # Where a rank waits for others depends on the delay, so check the rank's own work first.
+    # Waiting for other ranks is an effect of the delay, so look for the cause in the rank's own work first.
     own = Excess.largest(ours, theirs, lambda stack: external_wait(stack) not in FOR_OTHERS)
     for_others = Excess.largest(ours, theirs, lambda stack: external_wait(stack) in FOR_OTHERS)
     candidates = [each for each in (own, for_others) if each]

@@ -94,7 +94,7 @@ class TimingWindows:
             self._begin(job, tasks)
 
     def _has_become_slower(self, job: JobSummary) -> bool:
-        """A slow GPU in a pipeline can lengthen the step by less than a `slowdown` needs."""
+        """Return whether a new rise in step time needs a window. It may be too small for a `slowdown`."""
         windows = self._jobs.get(job.job.id) or _JobWindows(job.restarts, 0.0)
         is_new = job.slower_since_utc_ns not in (0, windows.slower_since_ns) and not windows.is_under_way
         return is_new and self.clock() >= windows.slower_window_s + self.policy.cooldown_s

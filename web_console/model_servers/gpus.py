@@ -16,7 +16,7 @@ _MIN_WATCHED_NS = 10 * 60 * 10**9
 
 
 def is_named(job: str, name: str) -> bool:
-    """Return whether a job has this name. The job `team/chat-x2k9q` is the pod `chat-5d8f-x2k9q`."""
+    """Return whether a job has this name. The job `team/chat-x2k9q` matches the pod `chat-5d8f-x2k9q`."""
     title = job.rpartition("/")[2]
     stem, _, suffix = title.rpartition("-")
     return name in (job, title) or bool(stem and name.startswith(f"{stem}-") and name.endswith(suffix))

@@ -25,9 +25,9 @@ from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Cue, Start, Status
 
 _PROGRESS_INTERVAL_S = 0.3
-# The console gives up on an agent that stays silent for many of these.
+# The console gives up on an agent that stays silent for many heartbeats.
 _HEARTBEAT_S = 4.0
-# The console sends the cue within 15 s, and the recorder waits 20.
+# Longer than the 15 s in which the console sends the cue, and shorter than the 20 s that the recorder waits.
 _CUE_TIMEOUT_S = 18.0
 # The time for a round trip to the console through Kafka, with a margin for a busy machine.
 _CUED_START_DELAY_S = 3.0
@@ -89,7 +89,7 @@ class Assignment:
         )
         results = list(map(statuses.outcome_status, outcomes))
         for process, result in zip(processes, results, strict=True):
-            # A plan has one remedy, but each rank's message must name its own PID.
+            # The plan has one `remedy` command for all ranks. Put each rank's own PID in its messages.
             result.message, *result.notes[:] = (
                 text.replace(plan.remedy, self._remedy(process.pid))
                 for text in (result.message, *result.notes)

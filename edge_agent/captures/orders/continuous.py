@@ -22,7 +22,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch.v1.capture_pb2 import Status, Window
 
 _SCHEMA = Path(__file__).with_name("stacks")
-# How finely a past window can be cut.
+# Stacks are stored in slices of this length, so a past window is no more precise than this.
 _SLICE_NS = 10 * NS_PER_S
 # The reason why a sampler cannot start, such as missing privileges, seldom goes away sooner.
 _RETRY_NS = 300 * NS_PER_S

@@ -22,7 +22,7 @@ _CREDENTIALS = struct.Struct("iII")
 
 
 def disturbs(types: Collection[str], *, native: bool) -> bool:
-    """Return whether a capture may slow the job. If not, detectors stay on: an incident may be open."""
+    """Return whether a capture may slow the job. If it cannot, the detectors go on judging its steps."""
     return native or any(name not in RECORDERS or RECORDERS[name].disturbs for name in types)
 
 
@@ -49,7 +49,7 @@ class Disturbances:
     """Marks each tick that a capture touched."""
 
     def __init__(self) -> None:
-        # A connection that is never accepted lasts exactly as long as its listener.
+        # A connection to each announced capture. It is never accepted, and closes when the capture ends.
         self._markers: dict[Rank, socket.socket] = {}
         self._until_ns: dict[Rank, int] = {}
 

@@ -76,7 +76,7 @@ class Runner:
         await self.deliver(capture_id, outcomes)
 
     async def deliver(self, capture_id: str, outcomes: list[Status]) -> None:
-        """Send an unfinished capture to the console, and forget it."""
+        """Send a recorded capture to the console, and then stop tracking it."""
         await self.uploader.deliver(capture_id, outcomes)
         self.unfinished.remove(capture_id)
 

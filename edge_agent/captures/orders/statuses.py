@@ -46,7 +46,7 @@ def plan_for(request: CaptureRequest | Start, processes: Sequence[ProcessRef], r
 
 
 def by_the_clock(start: StartPoint) -> StartPoint:
-    """Start by time alone, for several jobs. Each counts its own group 0, so they cannot share a number."""
+    """Return the start as a time only. Several jobs cannot share a sequence number: each counts its own."""
     return StartPoint(start.utc_ns)
 
 
@@ -57,7 +57,7 @@ def progress_status(progress: Progress) -> Status:
 
 
 def outcome_status(outcome: Outcome) -> Status:
-    """Types with the same message share a note. Unless all went well, the worst note is the message."""
+    """Return the status, with a note for each distinct message. A failure's note becomes its `message`."""
     types_by_message: dict[str, list[str]] = {}
     for each in sorted(outcome.types, key=lambda each: each.state not in ("failed", "partial")):
         if each.message:

@@ -31,7 +31,7 @@ class CaptureRun:
     probe_problem: str = ""
     early_stop: str = ""
     notes: list[str] = field(default_factory=list)
-    # The window that the types share, in Unix time. `is_whole` means that it ended before any cut.
+    # The window that the types share, in Unix time. `is_whole` means that it ended before any early stop.
     start_ns: int = 0
     end_ns: int = 0
     is_whole: bool = False

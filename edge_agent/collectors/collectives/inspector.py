@@ -25,7 +25,7 @@ _OPS = {
     "Send": events.OP_SEND,
     "Recv": events.OP_RECV,
 }
-# The third source, `collective_cpu`, times only the host's call.
+# The Inspector has a third timing source, `collective_cpu`, which times only the host's call.
 _KERNEL_SOURCES = ("kernel_gpu", "kernel_cpu")
 _COLUMNS = ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")
 # Walking a process's descriptors takes a millisecond or so.
@@ -211,7 +211,7 @@ def _parse(line: bytes, utc_offset_ns: int) -> tuple[Membership, tuple[int, ...]
     kind, seq, peer = (perf.coll, perf.sn, -1) if isinstance(perf, _Collective) else (perf.p2p, -1, perf.peer)
     if max(header.rank, peer) >= header.n_ranks:
         raise ValueError("the Inspector's log names a rank outside its communicator")
-    # Such a record has no GPU time, and its timestamp is when it was written, not when the call was made.
+    # Other timing sources give no GPU time, and their timestamp is when the record was written.
     if kind not in _OPS or perf.timing_source not in _KERNEL_SOURCES:
         return None
     channels = perf.event_trace_ts.kernel_events if perf.event_trace_ts else []

@@ -49,7 +49,7 @@ _UNNUMBERED = (
 _IMPOSSIBLE_GROUP = "a group has an impossible name, size or number"
 # A probe that is silent for this long is in a stopped process, or waits for a GIL that is never released.
 _SILENCE_NS = 2 * 10**9
-# The probe's mark of a launch comes within this time of the uprobe's.
+# The probe reports a graph launch at most this long after the uprobe has reported the same launch.
 _UPROBES_TRUSTED_NS = 5 * 10**9
 
 _T = TypeVar("_T")
@@ -147,7 +147,7 @@ class ProbeReports:
             return 0, 0
         report = self._latest
         for group in report["groups"]:
-            # A group that was never used is no evidence of anything.
+            # Leave out a group that was never used, because it says nothing about progress.
             if group["entered"] > 0 or group["awaited_peer"] >= 0 or group.get("device_queue"):
                 entered = _group_number(group["entered"], group["base"])
                 completed = _group_number(group["completed"], group["base"])
@@ -166,7 +166,7 @@ class ProbeReports:
         return load
 
     def _add_marks(self, reading: RankReading, now_ns: int) -> None:
-        """Graph launches are counted, so take them from one source only. The uprobes have priority."""
+        """Add the probe's marks. Skip its graph launches if the uprobes mark them, or they count twice."""
         if any(mark == wire.GRAPH_LAUNCH for mark, _ in reading.marks):
             self._uprobe_launches_until_ns = now_ns + _UPROBES_TRUSTED_NS
         repeated = wire.GRAPH_LAUNCH if now_ns < self._uprobe_launches_until_ns else None

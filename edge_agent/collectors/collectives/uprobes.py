@@ -48,7 +48,7 @@ class _RankWatch:
         return not self.tracker.sees_torch or bool(self._deduplicator.direct)
 
     def _track(self, events: list[Event]) -> None:
-        # A call reaches NCCL before torch queues its work, so torch's events are looked at first.
+        # A call reaches NCCL before torch queues its work. Add torch's events first, to set `sees_torch`.
         self.tracker.read_groups_in(self.session.group_memory)
         self.tracker.add(event for event in events if event.site in PROCESS_GROUP_SITES)
         others = [event for event in events if event.site not in PROCESS_GROUP_SITES]

@@ -51,7 +51,7 @@ class DcgmCollector(Collector):
     def __init__(self, url: str) -> None:
         self._url = url
         if url:
-            # If the first scrape paid for this import, the schedule would delay the second by minutes.
+            # Import now. If the import counted as the first scrape's cost, the next would be minutes late.
             http_client.preload()
         self._schedule = ReadSchedule(_PERIOD_S, _CPU_RATIO)
         self._reader = DeadlineThread("dcgm-reader")

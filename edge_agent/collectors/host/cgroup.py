@@ -121,7 +121,7 @@ class CgroupCollector(Collector):
         held = self._rates.per_s((cgroup, "held"), held_s)
         if periods_per_s is None or held is None:
             return None
-        # Both figures are too high: the first adds up all cores, the second counts each period as fully lost.
+        # Take the lower of two overestimates: one adds up all cores, the other counts whole periods as lost.
         return min(held, periods_per_s * quota.period_s, 1.0)
 
     def _disk(self, cgroup: Cgroup) -> Samples:

@@ -102,7 +102,7 @@ class MemoryCollector(Collector):
         return total
 
     def _walk_one(self) -> None:
-        """Walk one forked helper. Results are applied together, or they would look like a leak."""
+        """Walk one forked helper. Apply the results only when all have one, or it would look like a leak."""
         helpers = [each for memory in self._ranks.values() for each in memory.helpers.items()]
         for pid, helper in helpers:
             if helper.forked and helper.walked_bytes is None:

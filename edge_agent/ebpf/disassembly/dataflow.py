@@ -68,7 +68,7 @@ class Facts:
     atomic: set[Value] = field(default_factory=set)
     # The first two arguments of the calls that it makes, each with its position.
     passed: set[tuple[int, Value]] = field(default_factory=set)
-    # Places of x86 pushes at which its own first two arguments are still in their registers.
+    # The x86 `push` instructions at which the function's first two arguments are still in their registers.
     early_pushes: set[int] = field(default_factory=set)
 
 

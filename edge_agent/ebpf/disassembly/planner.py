@@ -42,7 +42,7 @@ _POINT_TO_POINT = [
     (Site.GLOO_WAIT, _GLOO + r"8RecvWork4wait\w+"),
     (Site.GLOO_WAITED, "_ZN4c10d4Work14finishAndThrowENSt15__exception_ptr13exception_ptrE"),
 ]
-# In releases whose sends have a future, a wait ends here. So does each collective, at the cost of a hit.
+# In releases whose sends have a future, a wait ends in `Work::finish`. Collectives hit that uprobe too.
 _SEND_FUTURE = _GLOO + "8SendWork15getFutureResultEv"
 _WAITED_WITH_FUTURE = (Site.GLOO_WAITED, "_ZN4c10d4Work6finishENSt15__exception_ptr13exception_ptrE")
 _BACKWARD = (Site.BACKWARD, r"_ZN5torch8autograd6Engine7executeE\w+")
@@ -62,7 +62,7 @@ _NCCL2_CALLS = [
     (Site.NCCL2_RECV, NCCL2 + r"16ProcessGroupNCCL4recvERSt6vectorIN2at6Tensor\w+EEii"),
 ]
 _TORCH_ESSENTIALS = (Field.TORCH_COUNTERS, Field.TORCH_WORK_SEQ, Field.TORCH_WORK_IS_P2P)
-# Each needs all of its fields.
+# A feature works only if the offsets of all its fields were found.
 _TORCH_FEATURES = {
     "ends of NCCL operations": (Field.TORCH_STATUS, Field.TORCH_WORKS),
     "starts of NCCL operations": (Field.TORCH_WORK_TIMED, Field.TORCH_WORKS_LOCK),
@@ -160,7 +160,7 @@ class _Planner:
     def _sizes(self) -> None:
         numel = self._getter("_ZNK5torch4lazy13LTCTensorImpl12numel_customEv")
         self._set(Field.TENSOR_NUMEL, numel, "payload sizes")
-        # A work's outputs are the vector whose two ends `result` reads, and its future comes right after.
+        # `result` reads both ends of a work's vector of outputs. The work's future follows that vector.
         ends, futures = (
             {address for address in self._facts(_GLOO + name).loaded if isinstance(address.origin, int)}
             for name in ("9AsyncWork6resultEv", "9AsyncWork9getFutureEv")
@@ -175,7 +175,7 @@ class _Planner:
 
     def torch_cuda(self) -> None:
         self._add_uprobes([_GRAPH_LAUNCH], "marks of graph launches")
-        # Some releases have both.
+        # Some releases have both ProcessGroupNCCL and c10d::nccl2, so always try both.
         if not any([self._process_group(), self._nccl2()]):
             self.plan.notes.append(
                 "ProcessGroupNCCL is not read: it is missing or its layout is unknown, so numbers come "
@@ -222,7 +222,7 @@ class _Planner:
         updates = self._nccl_counters()
         counters = only(updates)
         if updates:
-            # These releases pass the hash to NVTX and to a plugin, which shows that it has not moved.
+            # These releases read the hash for NVTX and for a plugin. Use that to confirm its offset.
             readers = ("ncclCommAbort", r"_Z22ncclProfilerPluginInit\w+")
             known &= any(Value(0, rank - 8) in self._facts(reader).loaded for reader in readers)
         self._set(Field.NCCL_RANK, rank if known else 0, "NCCL operations")

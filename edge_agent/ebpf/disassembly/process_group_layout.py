@@ -11,7 +11,7 @@ from edge_agent.ebpf.plan import NCCL2_FIRST_QUEUE, NCCL2_QUEUE_ENDS, UNSPLIT_CO
 PROCESS_GROUP = "_ZNK?4c10d16ProcessGroupNCCL"
 WORK_ENQUEUE = PROCESS_GROUP + r"11workEnqueueE\w+"
 _WORK = PROCESS_GROUP + "8WorkNCCL"
-# Before torch 2.6 a work does not say which of the two counters its number is from, and this does not match.
+# Matches only torch 2.6 and later. Before that, a work does not say which of two counters gave its number.
 _WORK_CONSTRUCTOR = _WORK + r"C1\w+OpTypeEmb\w+"
 _SEQ_ARGUMENT, _IS_P2P_ARGUMENT = 6, 7
 NCCL2 = "_ZNK?4c10d5nccl2"
@@ -38,7 +38,7 @@ def derive(facts: Callable[[str], Facts]) -> dict[Field, int]:
         return _inside(place for place, value in constructor.stored if value in map(Value, arguments))
 
     seq = only(members(facts(_WORK + "17getSequencenumberEv").returned) & holding(_SEQ_ARGUMENT))
-    # The status gets the work's number as its first member, and later its two sizes.
+    # `workEnqueue` copies the work's number to the status's first member, and its two sizes to later ones.
     copies = {
         (status, place.offset, member)
         for place, value in enqueue.stored
@@ -56,7 +56,7 @@ def derive(facts: Callable[[str], Facts]) -> dict[Field, int]:
         Field.TORCH_WORK_IS_P2P: only(holding(_IS_P2P_ARGUMENT)),
         Field.TORCH_WORK_TIMED: only(_inside(started.loaded) & holding(*range(_IS_P2P_ARGUMENT + 1, 12))),
         Field.TORCH_WORK_NUMEL: min((member for _, place, member in copies if place), default=0),
-        # The object is the second argument where a returned vector's address is the first.
+        # `this` is the second argument if the first is the address of the returned vector.
         Field.TORCH_WORK_OUTPUTS: only(
             address.offset for address in facts(_WORK + "6resultEv").loaded if address.origin in (0, 1)
         ),

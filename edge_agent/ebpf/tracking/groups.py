@@ -57,10 +57,10 @@ class Groups:
         self, source: str, counter: str, event: Event, name_of: Callable[[Event], str] = _short_name
     ) -> Group | None:
         """Return the event's group, or None if it fails a check."""
-        # Only for torch can two groups of a process have one name, when both are parts of splits.
+        # Two torch groups of a process can share a name after splits, so their key also has the address.
         key = (source, counter, event.name, event.rank, event.size, event.address if source == "torch" else 0)
         if key not in self._groups:
-            # NCCL itself rejects a null communicator, which says nothing about the layout.
+            # A null communicator is the job's mistake, and no sign that our offsets are wrong.
             if source in self._disabled or not event.address:
                 return None
             name = name_of(event) if event.name else ""
@@ -74,7 +74,7 @@ class Groups:
 
     def _check(self, source: str, name: str, event: Event) -> bool:
         world_size = self._rank.job.world_size
-        # A communicator counts GPUs, of which a process may drive several, and may join two jobs.
+        # A NCCL communicator may exceed the world size: it counts GPUs, and may span two jobs.
         limit = world_size if source == "gloo" and world_size else MAX_RANKS
         is_world = name == "0" and event.size == world_size
         if not 0 <= event.rank < event.size <= limit or (is_world and event.rank != self._rank.rank):

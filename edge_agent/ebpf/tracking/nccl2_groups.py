@@ -39,7 +39,7 @@ _OPS = {
 _NOT_STARTED, _IN_PROGRESS = 0, 1
 # More streams than any job has. A walk that finds more is following stale pointers.
 _MAX_STREAMS = 128
-# A work that has not started for this many ticks has been looked at by the watchdog.
+# After this many ticks the watchdog has surely checked a work, so its status "not started" can be trusted.
 _TICKS_TO_BE_SURE = 3
 
 
@@ -55,11 +55,11 @@ class _State:
     posted: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_TRANSFERS))
     # The work that has begun and is not yet queued, with its sends and receives.
     begun: tuple[Event, list[Event]] | None = None
-    # By the number and address of a queued work: None for a collective, else its one peer or -1.
+    # By a queued work's number and address: None for a collective, else its peer, or -1 if it has several.
     peers: dict[tuple[int, int], int | None] = field(default_factory=dict)
     has_transfers: bool = False
     oldest: _Work | None = None
-    # For how many ticks that work has been the oldest with the queues' lock free.
+    # For how many ticks `oldest` has stayed the same. Only ticks with the queues' lock free count.
     unchanged_ticks: int = 0
 
 
@@ -118,7 +118,7 @@ class Nccl2Groups(ProcessGroups[_State]):
         if peer is not None:
             completed = entered if entered == oldest.seq else -1
         else:
-            # A work that was queued unseen may be a send, if the group has any.
+            # If we did not see the work being queued, it may be a send. Then `completed` is unknown.
             completed = oldest.seq - 1 if oldest[:2] in state.peers or not state.has_transfers else -1
         lock = address + job.offsets[Field.NCCL2_QUEUES] + job.offsets[Field.NCCL2_QUEUES_LOCK]
         free = job.memory.unpack("<i", lock) == (0,)

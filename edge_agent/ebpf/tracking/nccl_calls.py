@@ -66,7 +66,7 @@ class NcclCalls:
             if len(calls) < _MAX_CALLS:
                 calls.append(event)
             return
-        # Calls in one ncclGroupStart, or captured into a graph, all read one number. The first has it.
+        # Calls in one ncclGroupStart, or captured into a graph, all read one number. Only the first gets it.
         seq = -1
         if 0 <= event.seq < MAX_SEQ and not (group.last and group.last.seq == event.seq):
             seq, group.last, group.current = event.seq, event, True

@@ -38,7 +38,7 @@ class GroupMemory(NamedTuple):
         raise OSError(errno.ENOENT, "the group has been destroyed")
 
     def name(self, group: Event) -> str:
-        """Return the group's name. The parts of a split may share torch's, so they add their first rank."""
+        """Return the group's name. Parts of a split may share torch's name, so add their first rank."""
         memory, offsets = self
         uid, first = self.uid(group), 0
         if Field.TORCH_OPTIONS in offsets and group.site not in NCCL2_SITES:

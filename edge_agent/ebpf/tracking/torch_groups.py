@@ -20,9 +20,9 @@ _BLOCKING_WAIT = "ends of NCCL operations are not seen: the job has TORCH_NCCL_B
 
 @dataclass
 class _State:
-    # Sends and receives that have no work yet.
+    # Sends and receives for which torch has not yet queued a `Work` object.
     posted: deque[Event] = field(default_factory=lambda: deque(maxlen=MAX_TRANSFERS))
-    # By the number of their work, their one peer or -1.
+    # By a work's number: the peer of its sends and receives, or -1 if they have several.
     peers: dict[int, int] = field(default_factory=dict)
     barrier_seq: int = -1
     entered: int = -1
@@ -83,7 +83,7 @@ class TorchGroups(ProcessGroups[_State]):
 
 
 def _entered(group: Group, state: _State, now: Snapshot) -> int:
-    """Return the number of the latest collective that was queued. The counter is the last resort."""
+    """Return the number of the latest queued collective. Use the group's counter only if nothing else can."""
     seen = group.last.seq if group.last else -1
     # A group that was destroyed and made again, at the same address, counts from the start.
     if seen > now.collectives:
@@ -108,6 +108,6 @@ def _device_queue(oldest: Work, now: Snapshot, previous: Snapshot | None) -> pb.
         return pb.DEVICE_QUEUE_STARTED
     if now.last_started >= oldest.seq or not previous or not previous.works:
         return pb.DEVICE_QUEUE_PENDING
-    # The watchdog must have had time to look. If it keeps its lock, it is itself stuck in the driver.
+    # "Not started" is sure only if the watchdog has checked since the last tick, and is not stuck itself.
     looked = previous.works[0] == oldest and not (previous.locked and now.locked)
     return pb.DEVICE_QUEUE_NOT_STARTED if looked else pb.DEVICE_QUEUE_PENDING

@@ -35,7 +35,7 @@ class Tracker:
         self._groups = Groups(rank)
         self._nccl = NcclCalls(self._groups)
         self._torch = (TorchGroups(self._groups), Nccl2Groups(self._groups))
-        # By work. Sends and receives wait under their thread until their work exists.
+        # Keyed by the work's address. `_posted` has sends and receives with no work yet, keyed by thread.
         self._collectives: _Unfinished = {}
         self._posted: _Unfinished = {}
         self._transfers: _Unfinished = {}
@@ -123,7 +123,7 @@ class Tracker:
             if event.seq >= 0:
                 group.last, group.current = event, True
 
-    # A collective that fails never gets here. It stays unfinished, since its end says nothing of its peers'.
+    # A failed collective never gets here. It stays unfinished, since its peers may still be waiting in it.
     def _finished(self, end: Event) -> None:
         if begun := self._collectives.pop(end.work, None):
             group, start = begun
@@ -138,7 +138,7 @@ class Tracker:
             self._begin(self._posted, event.work, (group, event))
 
     def _work_made(self, event: Event) -> None:
-        # The work that had this address is gone. If it still seems to be waited on, waits end elsewhere.
+        # This address is being reused. If its old work is still awaited, we are missing the ends of waits.
         if event.work in self._awaited:
             self.notes.add("gloo sends and receives are off: their ends are not seen in this build of torch")
             self._ends_of_waits_unseen = True

@@ -32,7 +32,7 @@ class Snapshot(NamedTuple):
     # These also count what was captured into a graph, and a call that has not yet queued its work.
     collectives: int
     transfers: int
-    # Of either counter, or -1.
+    # Each is the number of a collective or of a send or receive, or -1 if unknown.
     last_enqueued: int = -1
     last_started: int = -1
     # The oldest works, up to the first collective. None if the list could not be read.
@@ -41,7 +41,7 @@ class Snapshot(NamedTuple):
 
 
 def snapshot(job: GroupMemory, group: int) -> Snapshot:
-    """Read the group's state. In this order of reads, a work up to `last_enqueued` is listed or has ended."""
+    """Read the group's state. The list is read last, so a work up to `last_enqueued` is in it or is done."""
     memory, offsets = job
     counters = group + offsets[Field.TORCH_COUNTERS]
     if Field.TORCH_STATUS not in offsets:
@@ -69,7 +69,7 @@ def _works(job: GroupMemory, head: int) -> list[Work] | None:
             data = memory.read(node, max(seq + 8, is_p2p + 1, timed + 1))
         except OSError:
             return None
-        # A node that was removed meanwhile is no longer the next of the one before it.
+        # Check the links both ways, in case the job removed this list node while we were reading.
         linked = int.from_bytes(data[8:16], "little") == previous and memory.word(previous) == node
         if not linked or len(works) == _MAX_WORKS:
             return None

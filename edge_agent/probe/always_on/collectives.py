@@ -53,7 +53,7 @@ class Collectives:
             for name in names:
                 self.patches.wrap_native(native.ProcessGroup, name, partial(self._collective, op, position))
         self.patches.wrap_native(native.Work, "wait", self._wait)
-        # This runs once per step, and its wait helps to find the culprit, so it is always timed.
+        # DDP's buffer broadcast runs once per step and helps to find the culprit, so it is always timed.
         self.buffers = Patches("waits for DDP's buffers")
         self.buffers.wrap(torch.distributed, "_broadcast_coalesced", self._buffer_broadcast)
 

@@ -103,7 +103,7 @@ class FlightRecorder:
 
     def refusal(self) -> str:
         """Return why this job's Flight Recorder must not be read, if there is a reason."""
-        # Read late: jobs set these after they have imported torch.
+        # Read the environment only now, because a job may set it after it has imported torch.
         cache = os.environ.get("TORCH_NCCL_CUDA_EVENT_CACHE")
         if self._torch.version.hip:
             return "on ROCm a dump of the Flight Recorder also dumps each communicator, which can hang"

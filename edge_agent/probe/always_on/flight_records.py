@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Optional
 from .. import wire
 
 Entry = dict[str, Any]
-# Group, operation (or 0), number (None for a message), Unix time when queued, duration, peer and bytes.
+# Group, operation (or 0), number (None for a send or receive), Unix time when queued, duration, peer, bytes.
 Timed = tuple[int, int, Optional[int], int, int, int, int]
 
 # Matched in this order against the name without underscores, because `all_reduce_barrier` is a barrier.
@@ -123,8 +123,8 @@ def _queue(status: dict[str, int], works: list[_NcclWork]) -> GpuQueue:
         is_empty = last == status["last_completed_collective"]
         return GpuQueue(wire.QUEUE_EMPTY if is_empty else wire.QUEUE_UNSPECIFIED)
     retired = max((place + 1 for place in range(queued) if works[place].outcome["retired"]), default=0)
-    # Collectives end in order. Unbatched messages have their own streams, so later work can overtake them.
-    # But a message that went into a graph looks overtaken too, so count only those that have started.
+    # Collectives end in order, but later work can overtake an unbatched send or receive on its own stream.
+    # One that was captured into a graph looks overtaken too, so count only those that have started.
     passed = [work for work in works[:retired] if work.is_message and not work.outcome["retired"]]
     unfinished = [work for work in passed if work.outcome["state"] == "started"] + works[retired:queued]
     if not unfinished:

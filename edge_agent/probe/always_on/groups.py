@@ -50,12 +50,12 @@ class Group:
         self.skipped = 0
         self.skipping = False
         self.per_message: int | None = None
-        # (counter, skipped) after each send or receive, kept until the base is known.
+        # (counter, skipped) after each send or receive, until `base` is known. See `wire.GroupState.base`.
         self.skips: list[tuple[int, int]] | None = [] if self.is_gloo and self.first_count else None
         self.base = 0 if self.skips is None else UNKNOWN
-        # True if the base could not be looked up. It is then right only if there were no earlier messages.
+        # True if the base could not be looked up. It is then right only if nothing was sent or received.
         self.base_is_assumed = False
-        # Message counts by (op, peer). None if the probe may have missed some, so the counts would not match.
+        # Counts of sends and receives by (op, peer). None if the probe may have missed some.
         untouched = saw_creation or (self.is_gloo and not self.first_count)
         self.messages: dict[tuple[int, int], int] | None = {} if untouched else None
         # The peer of each send or receive that may be unfinished, by a weak reference to its work.
@@ -71,7 +71,7 @@ class Group:
         return self.read_counter() - self.skipped  # type: ignore[no-any-return]
 
     def skip(self, count_before: int, collectives: int) -> None:
-        """Exclude from the numbering what a call added to the counter, except for `collectives` numbers."""
+        """Keep a call's increase of the counter out of the numbering, except for `collectives` of it."""
         count = self.read_counter()
         self.skipped += count - count_before - collectives
         skips = self.skips
@@ -82,7 +82,7 @@ class Group:
         self.skipping = False
 
     def skip_message(self, count_before: int) -> None:
-        """Call `skip`, and learn how much a message adds, unless finding the base still needs every count."""
+        """Call `skip` for a send or receive. Once the base is settled, remember how much one of them adds."""
         skipped = self.skipped
         self.skip(count_before, 0)
         if self.skips is None:
@@ -242,7 +242,7 @@ class Groups:
                 group.completed = max(group.completed, group.entered - max(behind, default=0))
 
     def _complete_from_entries(self, stalled: list[Group]) -> None:
-        """Count unfinished entries. Gloo's status names the collective that ended last, not the newest."""
+        """Count unfinished entries. A status is not enough, because gloo's collectives end in any order."""
         doubtful = [group for group in stalled if group.completed < group.entered]
         if not doubtful:
             return

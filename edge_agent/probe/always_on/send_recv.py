@@ -1,4 +1,4 @@
-"""Wraps sends and receives. The wrappers stay installed, because numbering needs every message counted."""
+"""Wraps sends and receives, here called messages. The wrappers stay, as numbering must count them all."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class Messages:
                     group.skip_message(count)
                 self.count += 1
                 if peer_name is None:
-                    # The peer is known only afterwards, and only while timing. So stop numbering messages.
+                    # `recv_anysource` names no peer, so the counts for each peer are no longer reliable.
                     peer, group.messages = UNKNOWN, None
                 else:
                     peer = args[1] if len(args) > 1 else kwargs[peer_name]

@@ -193,7 +193,7 @@ class StepHooks:
 
         # PyTorch's profiler raises in the job unless `self` in this frame is the optimizer.
         def step_code(self: Any) -> Any:
-            # Optimizers that step inside the backward pass do so once for each parameter.
+            # Ignore optimizer steps inside the backward pass: there is one for each parameter.
             if not steps._compiling() and not steps._backward.state[1]:
                 steps.patches.attempt(steps._end_step, self)
             return original(self)

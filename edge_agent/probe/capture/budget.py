@@ -86,7 +86,7 @@ class TraceBudget:
         self._patches.apply(True)
 
     def limit_reached(self, ahead_ratio: float = 1) -> str:
-        """Return which limit is reached, or would be with `ahead_ratio` times the events, if any."""
+        """Describe the limit that is reached, or return "". Events are multiplied by `ahead_ratio` first."""
         grown_bytes = resident_bytes() - self._usual_bytes
         events = 0 if self._counter is None else (self._counter.value - self._first_block) * _EVENTS_PER_BLOCK
         # Kernels are not counted, and Triton or cuDNN can launch many with no operator.

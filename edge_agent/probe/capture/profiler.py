@@ -91,7 +91,7 @@ class Profiler:
             # No other thread could stop the profiler after its owner has ended.
             self._local: Any = _thread._local()
             self._local.on_exit = _OnThreadExit(partial(self._guard.attempt, self.stop))
-        # The analysis matches the ranks' collectives with this. Older releases of torch lack parts of it.
+        # The analysis needs `distributedInfo` to match collectives. Older torch lacks some of these calls.
         with suppress(Exception):
             if about := torch.profiler.profile._get_distributed_info(None):
                 torch.autograd._add_metadata_json("distributedInfo", json.dumps(about))
@@ -231,8 +231,8 @@ class Profiler:
 def _check_no_other_profiler(torch: Any) -> None:
     profiler = torch.autograd.profiler
     is_taken = getattr(profiler, "_is_profiler_enabled", False) or torch.autograd._profiler_enabled()
-    # A profiler that is warming up sets no flag, and a second profiler would silently empty its trace.
-    # It does register in this table, so other jobs are spared the search of the heap.
+    # A profiler that is warming up sets no flag, and a second profiler would silently empty its trace. So
+    # search the heap for one, but only if this table shows that the job has made a profiler.
     if not is_taken and "ProfilerStep" in profiler.KinetoStepTracker._step_dict:
         others = instances(*with_subclasses(profiler.profile))
         is_taken = others is None or any(

@@ -94,7 +94,7 @@ class CaptureSession:
     def _run(self) -> None:
         schedule, hooks = self._schedule, self._hooks
         try:
-            # PyTorch's profiler starts a lasting thread that inherits this name. It must not be the probe's.
+            # Rename this thread. The profiler's own thread inherits the name, and would look like a probe.
             wire.name_thread("rankwatch-work")
             self._connection.settimeout(_SEND_TIMEOUT_S)
             if hooks and hooks.steps:

@@ -195,7 +195,7 @@ class Sampler:
             self.stop()
             raise UnavailableError(f"The host's memory cannot be traced with torch {torch.__version__}.")
         self._torch = torch
-        # Measure older tensors too. If they are freed as new tensors arrive, it is a queue and not a leak.
+        # Measure older tensors too, so that a queue that frees them for new ones does not look like a leak.
         self._measure((instances(torch.Tensor, torch.nn.Parameter) or [])[:_MAX_OLD_TENSORS])
 
     def _sees_end_of_tensor(self, torch: Any, preheader: int) -> bool:
@@ -218,7 +218,7 @@ class Sampler:
                     if type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu:
                         storage = tensor.untyped_storage()
                         size = storage.nbytes()
-                        # `torch.compile` traces with symbolic sizes. What NumPy allocated is counted already.
+                        # Skip the symbolic sizes of `torch.compile`, and NumPy's memory, which is counted.
                         if type(size) is int and (
                             storage.resizable() or not hooks.is_noted(storage.data_ptr())
                         ):

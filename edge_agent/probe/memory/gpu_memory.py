@@ -21,8 +21,8 @@ from .heap_snapshots import HeapSnapshots, Held, Stack
 # The key under which our heap snapshots are added to PyTorch's snapshot. PyTorch's own viewer ignores it.
 _SNAPSHOTS_KEY = "rankwatch"
 
-# The last heap snapshot and the file's snapshot may fall in one step, and together take under a second. The
-# file gets more time, so that a few more blocks do not lose the snapshots that were already taken.
+# Time limits for one heap snapshot, and for the final snapshot that makes the file. Both may fall in one
+# step. The file's limit is higher, because without the file all earlier heap snapshots are lost.
 _MAX_SNAPSHOT_S = 0.35
 _MAX_FILE_S = 0.5
 # The time per block of a snapshot, until it has been measured: with no stack, and with 100 frames.

@@ -9,7 +9,7 @@ from typing import Any
 
 # Reading the allocator's figures builds a large dictionary while holding the GIL.
 _ALLOCATOR_INTERVAL_NS = 900_000_000
-# Memory use differs between points in a step, so totals are read at another point only after this delay.
+# Memory use varies within a step. So read it between batches only after this long with no usual reading.
 _OVERDUE_NS = 4_000_000_000
 # CU_STREAM_CAPTURE_MODE_RELAXED
 _RELAXED = 2

@@ -134,7 +134,7 @@ def compile_check(torch: Any) -> Callable[[], bool]:
 
 
 def dynamo_check(torch: Any) -> Callable[[], bool]:
-    """Return a cheaper `compile_check`. It misses tracing with fake tensors, which moves no counter."""
+    """Return a cheaper `compile_check`. It misses fake-tensor tracing, which runs no real collective."""
     return getattr(torch.compiler, "is_dynamo_compiling", None) or compile_check(torch)
 
 

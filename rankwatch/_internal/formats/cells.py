@@ -61,12 +61,12 @@ class Names:
 class Numbers:
     """Reads the numbers of one file, which has one decimal mark throughout.
 
-    A lenient read also takes mixed marks, any reading, any ISO 8601 time, and the whole part of a fraction.
+    A lenient read also takes mixed marks, negative amounts and any ISO 8601 time, and truncates fractions.
     """
 
     def __init__(self, usual_mark: str, lenient: bool = False) -> None:
         self._lenient = lenient
-        # The decimal mark of `1.234` or `1,234` if no other cell shows it. The other form is refused.
+        # The mark to assume for `1.234` or `1,234` if no cell settles it. With the other mark, it is refused.
         self._usual_mark = usual_mark
         self._mark = ""
         # Some date had no time zone, and was read as UTC.
@@ -110,7 +110,7 @@ class Numbers:
         return int(value)
 
     def reading(self, cell: str) -> float:
-        """Return any number, also NaN or infinity. A loss of `2.345` has a decimal point in any locale."""
+        """Return any number, also NaN or infinity. `2.345` is a decimal, whatever the file's decimal mark."""
         with suppress(ValueError):
             return float(_tidy(cell))
         return float(self.decimal(cell))

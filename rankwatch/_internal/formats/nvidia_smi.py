@@ -139,7 +139,7 @@ def _places_in_rounds(table: Table, rows: Columns, field: str) -> Array:
     gaps = np.diff(times[order])
     same_round = gaps <= _SAME_ROUND_RATIO * np.quantile(gaps, _ROUND_QUANTILE, method="lower")
     repeats = (gaps == 0) & (np.diff(np.nan_to_num(rows[field][order])) == 0)
-    # With two GPUs, half of all rows follow another in their round.
+    # A log of two GPUs has one short gap for each long gap. With far fewer, the log has one GPU.
     if (same_round & ~repeats).sum() <= (~same_round).sum() / 2:
         return index
     starts = np.flatnonzero(np.append(True, ~same_round))

@@ -2,8 +2,8 @@
 
 `replay` reads strictly, because its verdicts depend on every row. `analyze` and `diff` read leniently: their
 tables only add to a profile, and one refused file fails a `diff`. A lenient read takes whatever has a clear
-meaning, such as short rows and repeated columns. It is also slower to take a file for a table, because a
-run's folder holds scripts and logs too.
+meaning, such as short rows and repeated columns. But it needs the header nearer to the start of the file,
+because a run's folder also holds scripts and logs, which must not pass as tables.
 """
 
 import csv
@@ -193,7 +193,7 @@ class Table:
         yield lines, rows
 
     def _filled(self, row: list[str]) -> list[str]:
-        """Return a short row with its missing cells. They are empty, unless they repeat a column."""
+        """Fill up a short row. A missing cell is empty, or copies an earlier column of the same name."""
         cells = dict(zip(self.header.names, row, strict=False))
         return [cells.get(name, "") for name in self.header.names]
 

@@ -26,8 +26,8 @@ def open_text(data: bytes, *, errors: str = "replace", allow_cp1252: bool = Fals
     # chardet takes about 30 MB, so a service that reads no such file does not import it.
     import chardet
 
-    # chardet gives up on a damaged file, so keep the damage out of its sight. It needs neither the zero bytes
-    # that a crash leaves at the end, nor more than the start of a text that has zero bytes of its own.
+    # chardet gives up on a damaged file, so give it only the start. Leave out the zero bytes that a crash
+    # leaves at the end. If the text itself has zero bytes, the first few are enough to show their pattern.
     length = len(data.rstrip(b"\0"))
     first_zero = data.find(b"\0", 0, length)
     found = chardet.detect(

@@ -82,7 +82,7 @@ class Consumer:
                                 await self._count_expired(partition, messages[0].offset)
                             self._next_offsets[partition] = messages[-1].offset + 1
                         if commit and self._group:
-                            # Also the idle partitions: one with no offset would lose its place in a restart.
+                            # Commit idle partitions too. With no offset, a restart would lose their position.
                             await self.client.commit()
                 except OSError as error:
                     _log.warning("%s. Nothing was committed, so some messages may come twice.", error)

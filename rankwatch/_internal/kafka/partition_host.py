@@ -18,7 +18,7 @@ from rankwatch._internal.kafka.topics import kafka_timeout
 _log = logging.getLogger(__name__)
 
 _HAND_OVER_TIMEOUT_S = 5.0
-# An urgent result brings the next tick forward. Each tick costs round trips to Kafka, so a burst shares one.
+# An urgent result makes the next tick come early, but not sooner than this: ticks cost round trips to Kafka.
 _SHORTEST_TICK_S = 0.1
 # Ticks this far apart mean that Kafka hung or the process was frozen, and senders may have been cut off too.
 _INTERRUPTION_S = 5.0
@@ -77,9 +77,9 @@ class PartitionHost(Generic[H]):
         # Held during each call to a handler, and notified after each tick.
         self._lock = asyncio.Condition()
         self._urgent = asyncio.Event()
-        # Replaced at each rebalance, so that work begun before it cannot bring a partition back.
+        # A rebalance replaces the dict, so that a call still in progress cannot add a lost partition again.
         self.owned: dict[int, H | None] = {}
-        # The handlers of the group's last generation. A partition that comes straight back keeps its own.
+        # The handlers from before the last rebalance. A partition that is assigned again reuses its handler.
         self.former: dict[int, H | None] = {}
         self._generation = 0
         self._answered_s = time.monotonic()

@@ -25,7 +25,7 @@ MAX_BATCH_BYTES = MAX_ENVELOPE_BYTES - 100
 MAX_RANKS = 1 << 18
 # A DNS name fits.
 MAX_NAME_LENGTH = 256
-# Until the year 2116, and any two times add up within 64 bits.
+# Unix time in the year 2116. The sum of any two times still fits 64 bits.
 MAX_TIME_NS = 1 << 62
 # The engine packs a sequence number and a group into one 64-bit key.
 MAX_SEQ = 1 << 40
@@ -99,7 +99,7 @@ def _batch_or_error(data: bytes) -> Batch | FormatError:
 
 
 def _parse(uploads: Sequence[bytes]) -> list[Batch]:
-    # Parse inside an envelope, as a processor will. A batch that fails only there would spoil the others.
+    # Parse inside an envelope, as a processor will. A batch that fails only there loses the whole envelope.
     try:
         return list(Envelope.FromString(b"".join(map(_as_envelope_field, uploads))).batches)
     except DecodeError as error:

@@ -19,7 +19,7 @@ class Traits(NamedTuple):
 
     # None if the record already names the cause, so that no capture is needed.
     diagnosis: Method | None = None
-    # The verdict rests on the times of operations, so its record says which times, and what they hide.
+    # The verdict uses the times of operations, so its record names the timing and what that cannot show.
     uses_timing: bool = False
     # Device times can find it in a job whose host times cannot.
     found_by_device_times: bool = False

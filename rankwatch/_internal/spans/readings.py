@@ -14,7 +14,7 @@ from rankwatch.v1.services_pb2 import Reading, SpanGroup
 
 _MAX_GROUP_READINGS = 200
 _MAX_LABELS_LENGTH = 400
-# A later time is replaced. Otherwise its reading would count as the latest until that time came.
+# A time further ahead is replaced by the arrival time. Otherwise its reading would hide all newer readings.
 _MAX_AHEAD_NS = 60 * 10**9
 
 # The lower and the upper edge of a bucket, and its count.

@@ -19,7 +19,7 @@ UNPLACED_KEY = "rankwatchUnplaced"
 # With the limits on names and attributes, this keeps a message well within Kafka's megabyte.
 _MAX_GROUP_SPANS = 50
 _MAX_ATTRIBUTES = 12
-# In the year 2116, so that sums of times stay within 64 bits.
+# Unix time in the year 2116. Sums of times still fit 64 bits.
 _MAX_TIME_NS = 2**62
 _REMOTE_FLAG = trace_pb2.SPAN_FLAGS_CONTEXT_IS_REMOTE_MASK
 _ERROR = trace_pb2.Status.STATUS_CODE_ERROR

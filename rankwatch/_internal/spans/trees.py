@@ -57,7 +57,7 @@ class SpanNode:
 
     @property
     def may_enter(self) -> bool:
-        """Whether the span is a request even if its parent is missing. The caller may send no spans to us."""
+        """Whether a request may enter here even if the parent is missing, as when a caller sends none."""
         return not self.parent_id or self.span.remote or self.span.kind in (SERVER, CONSUMER)
 
     @property
@@ -127,7 +127,7 @@ def _attach_children(parent: SpanNode, children: list[SpanNode]) -> None:
             parent.own_ns -= end_ns - min(max(child.start_ns, reach), end_ns)
             reach = end_ns
     for child in reversed(children):
-        # A language model decodes last. What is decoded before the model runs is the input.
+        # A `decode` span after the model is the model's own. Before the model, it decodes the input.
         if child.name in _BARE_DECODE and not child.span.role:
             child.role = Role.DECODE if model_follows else child.role
         else:

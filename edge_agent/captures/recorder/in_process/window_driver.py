@@ -23,7 +23,7 @@ _CANCEL_S = 15.0
 
 @dataclass
 class WindowDriver:
-    """Sets the run's window and `cut`. `report_progress` gets the phase and the share that is done."""
+    """Sets the run's window and `early_stop`. `report_progress` gets the phase and the share that is done."""
 
     run: CaptureRun
     recorders: Sequence[TypeRecorder]

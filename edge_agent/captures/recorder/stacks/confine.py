@@ -13,7 +13,7 @@ import sys
 MAX_OUTPUT_BYTES = 64 << 20
 
 _CAP_DAC_READ_SEARCH, _CAP_KILL, _CAP_SETGID, _CAP_SETUID, _CAP_SYS_PTRACE = 2, 5, 6, 7, 19
-# Without CAP_KILL, the parent could not end a sampler of another user.
+# Changing user also needs CAP_KILL. Without it, the parent could not end a sampler of another user.
 _TO_CHANGE_USER = 1 << _CAP_KILL | 1 << _CAP_SETGID | 1 << _CAP_SETUID
 _CAPABILITY_VERSION = 0x20080522
 _PR_SET_PDEATHSIG, _PR_SET_KEEPCAPS, _PR_SET_NO_NEW_PRIVS, _PR_CAP_AMBIENT = 1, 8, 38, 47

@@ -25,7 +25,7 @@ from rankwatch.errors import RankwatchError
 # py-spy attaches within a second, but with `--native` it first reads each library's symbols.
 _START_S = 10.0
 _END_S = 20.0
-# For all runs together, unless half of this process's memory limit is less.
+# The memory limit for all runs together. Half of this process's own limit is used instead, if that is less.
 _MAX_TOTAL_BYTES = 4 << 30
 # The limit for one run: py-spy allocates whatever sizes it reads in the job. Only `--native` needs more.
 _MAX_BYTES = 256 << 20

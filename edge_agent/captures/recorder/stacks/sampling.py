@@ -14,7 +14,7 @@ from edge_agent.probe.capture_wire import Stacks, Thread
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.errors import RankwatchError
 
-# Limits the memory that a job can make the agent use. Real programs show far less between two `take`s.
+# Limits the memory that a job can make the agent use. Real jobs need far less between two calls of `take`.
 _MAX_KEPT_CHARACTERS = 32 << 20
 # The probe answers late while the GIL is held, and then sees a later stack. So limit one sample's weight.
 _MAX_PERIODS_A_SAMPLE = 10
@@ -208,7 +208,7 @@ class StackSampler:
         if (sampler := source.py_spy) and not sampler.problem:
             if not sampler.is_on:
                 raise RankwatchError(f"PID {sampler.process.pid} has ended.")
-            # py-spy writes only as it ends, so the next run takes over.
+            # py-spy writes its samples only when it ends, so end this run and start another.
             had_ended = sampler.has_ended
             sampler.finish()
             gave_up = had_ended and sampler.problem
