@@ -33,7 +33,7 @@ class Cost(NamedTuple):
     rss_bytes: float
 
     def __str__(self) -> str:
-        return f"{self.wall_s:6.2f} s  {self.cpu_s:6.2f} CPU-s  {self.rss_bytes / 2**20:6,.0f} MiB"
+        return f"{self.wall_s:6.2f} s  {self.cpu_s:6.2f} CPU-s  {self.rss_bytes / 1e6:6,.0f} MB"
 
 
 def measure(command: list[object], output: Path) -> Cost:

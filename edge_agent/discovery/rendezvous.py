@@ -29,7 +29,7 @@ def rendezvous_of(worker: Worker) -> Rendezvous:
     if worker.launcher == "mpi" and (found := _mpi(worker)):
         return found
     if worker.launcher:
-        return Rendezvous(("step",)) if "SLURM_STEP_ID" in worker.environment else _siblings(worker)
+        return Rendezvous(("step",)) if "SLURM_STEP_ID" in worker.environment else _of_same_program(worker)
     return Rendezvous(("tree", worker.root.pid, worker.root.stat.start_ticks), local=True, single_pod=True)
 
 
@@ -59,7 +59,7 @@ def _torch(worker: Worker) -> Rendezvous:
     if not host:
         # The job gets its master's address from its own code or from a file, so we cannot see it.
         spans_nodes = number(environment, "SLURM_STEP_NUM_TASKS") not in (None, 1)
-        return Rendezvous(("step",)) if spans_nodes else _siblings(worker)
+        return Rendezvous(("step",)) if spans_nodes else _of_same_program(worker)
     # Containers on different machines often have the same private address.
     local = single_pod or _is_loopback(host)
     master_port = environment.get("MASTER_PORT")
@@ -81,7 +81,7 @@ def _mpi(worker: Worker) -> Rendezvous | None:
     return None
 
 
-def _siblings(worker: Worker) -> Rendezvous:
+def _of_same_program(worker: Worker) -> Rendezvous:
     """The fallback: ranks on one machine are one job if they have the same program and world size."""
     return Rendezvous(("program", commands.program(worker.root.arguments), worker.world_size), local=True)
 

@@ -26,13 +26,13 @@ class NcclDeduplicator:
         # The sites that something other than torch has called.
         self.direct: set[int] = set()
 
-    def without_torch_calls(self, new_events: list[Event], torch_code: Sequence[range]) -> list[Event]:
-        """Return the events, without the NCCL calls that came from `torch_code`."""
+    def without_torch_calls(self, new_events: list[Event], library_code: Sequence[range]) -> list[Event]:
+        """Return the events, without the NCCL calls that came from `library_code`."""
         kept = []
         for event in new_events:
             if event.site in _NCCL_SITES:
                 sites = _TOGETHER if event.site in _TOGETHER else (event.site,)
-                if any(event.caller in code for code in torch_code):
+                if any(event.caller in code for code in library_code):
                     self._hit_by_torch_ns |= dict.fromkeys(sites, event.time_ns)
                     continue
                 self.direct.update(sites)

@@ -63,13 +63,13 @@ class UprobeSession:
         self.memory = Memory(self._folder)
         self.group_memory: GroupMemory | None = None
         # The addresses of libtorch_cuda's code and NCCL's. A call of NCCL from there is not the job's own.
-        self.torch_code: list[range] = []
+        self.library_code: list[range] = []
         # Since when all uprobes have been attached, on the agent's clock.
         self.watched_since_ns: int | None = None
         # Whether the kernel emulates the instruction, for each site that has a uprobe.
         self.sites: dict[int, bool] = {}
         # Every site that has had a hit. A uprobe that is never hit costs nothing, so it is never paused.
-        self.hot: frozenset[int] = frozenset()
+        self.hit_sites: frozenset[int] = frozenset()
         self.notes: list[str] = []
         # Notes on what the uprobes on NCCL itself cannot see.
         self.nccl_notes: list[str] = []
@@ -79,7 +79,7 @@ class UprobeSession:
 
     def want(self, attached: bool, redundant: frozenset[int] = frozenset()) -> bool:
         """Ask for all needed uprobes, or only for those never hit. Return whether to call `reconcile`."""
-        paused = frozenset() if attached else self.hot
+        paused = frozenset() if attached else self.hit_sites
         # Reading the maps takes milliseconds and a lock that the job needs, so do it only for new code.
         try:
             code_kib = procfs.field(procfs.read(f"{self._folder}/status"), b"VmLib:")
@@ -150,7 +150,7 @@ class UprobeSession:
                 return
             plan = self._with_base_classes(plan, self._torch_offsets)
         if mapped.kind in ("torch_cuda", "nccl"):
-            self.torch_code = [*self.torch_code, mapped.code]
+            self.library_code = [*self.library_code, mapped.code]
         notes = self.nccl_notes if mapped.kind == "nccl" else self.notes
         notes += [f"{mapped.name}: {note}" for note in plan.notes]
         if not plan.uprobes:
@@ -214,7 +214,7 @@ class UprobeSession:
         if len(records) > _RING_BYTES // 2:
             self._lost = max(before, sum(library.layout.read()[0] for library in self._libraries))
         taken = list(events.decode(records))
-        self.hot |= {event.site for event in taken}
+        self.hit_sites |= {event.site for event in taken}
         return taken, self._lost - before
 
     def read_counter(self, membership: Membership, last: Event) -> int:
@@ -238,7 +238,7 @@ class UprobeSession:
 
     def detach_hot(self, closers: Executor) -> None:
         """Detach the uprobes that cost the job anything."""
-        self._detach(lambda uprobe: uprobe.site in self.hot, closers)
+        self._detach(lambda uprobe: uprobe.site in self.hit_sites, closers)
 
     def close(self, closers: Executor) -> None:
         self._detach(lambda _: True, closers)

@@ -100,7 +100,7 @@ class KafkaProcessor:
 
     def stalled(self) -> str | None:
         """The liveness check: return why the process should be restarted, or None."""
-        stalled_s = time.monotonic() - max(self._meters.progress_s, self.host.idle_s)
+        stalled_s = time.monotonic() - max(self._meters.progress_s, self.host.last_idle_at_s)
         return f"no message was processed for {stalled_s:.0f} s" if stalled_s > _STALL_S else None
 
     def unready(self) -> str | None:

@@ -93,7 +93,7 @@ class SpanCounter:
                 trace.nodes.append(node)
                 if not node.parent_id:
                     trace.wait_ns = _WITH_ROOT_NS
-                elif trace.wait_ns > _WITH_REQUEST_NS and node.may_enter:
+                elif trace.wait_ns > _WITH_REQUEST_NS and node.may_be_request:
                     trace.wait_ns = _WITH_REQUEST_NS
         if added := len(trace.nodes) - held:
             self._waiting += added

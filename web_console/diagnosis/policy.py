@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from rankwatch._internal.model.diagnoses import is_about_others
+from rankwatch._internal.model.diagnoses import culprits_changed
 from rankwatch._internal.model.kinds import Method, traits
 from rankwatch._internal.model.silences import matches
 from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState, Kind
@@ -71,7 +71,7 @@ class DiagnosisPolicy:
             wait_s = min(wait_s, _FIRST_RETRY_S)
         if now_s < last.updated_at.seconds + wait_s:
             return False
-        if is_about_others(last, record):
+        if culprits_changed(last, record):
             return True
         if last.state == DiagnosisState.DONE:
             return False
@@ -98,7 +98,7 @@ class DiagnosisPolicy:
 def needs_resampling(record: Anomaly, last: Diagnosis) -> bool:
     """Return whether to sample stacks again for longer. That may show more, and does not disturb the job."""
     is_first_miss = (last.state, last.attempt) == (DiagnosisState.INCONCLUSIVE, 1)
-    return is_first_miss and record.kind == Kind.STRAGGLER and not is_about_others(last, record)
+    return is_first_miss and record.kind == Kind.STRAGGLER and not culprits_changed(last, record)
 
 
 def _may_show_a_cause(record: Anomaly) -> bool:

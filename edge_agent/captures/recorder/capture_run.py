@@ -31,10 +31,10 @@ class CaptureRun:
     probe_problem: str = ""
     early_stop: str = ""
     notes: list[str] = field(default_factory=list)
-    # The window that the types share, in Unix time. `is_whole` means that it ended before any early stop.
+    # The window that the types share, in Unix time, and whether it ended before any early stop.
     start_ns: int = 0
     end_ns: int = 0
-    is_whole: bool = False
+    window_finished: bool = False
 
     def lose_probe(self, error: RankwatchError) -> None:
         """Go on without the probe, and check whether the process has exited too."""

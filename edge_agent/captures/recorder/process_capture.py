@@ -117,7 +117,7 @@ class ProcessCapture:
             outcome = recorder.save()
         except RankwatchError as error:
             return TypeOutcome(name, FAILED, str(error))
-        if outcome.state == OK and run.early_stop and (recorder.has_own_window or not run.is_whole):
+        if outcome.state == OK and run.early_stop and (recorder.has_own_window or not run.window_finished):
             return replace(outcome, state=PARTIAL, message=f"{run.early_stop} {outcome.message}".strip())
         return outcome
 

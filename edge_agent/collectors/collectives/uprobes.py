@@ -53,7 +53,7 @@ class _RankWatch:
         self.tracker.add(event for event in events if event.site in PROCESS_GROUP_SITES)
         others = [event for event in events if event.site not in PROCESS_GROUP_SITES]
         if self.tracker.sees_torch:
-            others = self._deduplicator.without_torch_calls(others, self.session.torch_code)
+            others = self._deduplicator.without_torch_calls(others, self.session.library_code)
         self.tracker.add(others)
         if not self.needs_nccl:
             self.tracker.forget_nccl_calls()

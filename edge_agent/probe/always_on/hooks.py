@@ -13,7 +13,7 @@ from .event_queue import EventQueue
 from .flight_recorder import FlightRecorder
 from .gradients import GradientWait
 from .groups import Groups
-from .send_recv import Messages
+from .send_recv import SendRecvHooks
 from .steps import StepHooks
 
 _T = TypeVar("_T")
@@ -29,7 +29,7 @@ class Hooks:
         self._faults: dict[str, str] = {}
         self.known_groups: Groups | None = None
         self._collectives: Collectives | None = None
-        self._messages: Messages | None = None
+        self._messages: SendRecvHooks | None = None
         self.steps: StepHooks | None = None
         self._patches: list[Patches] = []
         self._attempt("hooks in torch", lambda: self._install(events, recorder, on_use))
@@ -87,7 +87,7 @@ class Hooks:
         if torch.distributed.is_available():
             groups = self.known_groups = Groups(torch, recorder, on_use)
             self._collectives = Collectives(torch, groups, events)
-            self._messages = Messages(torch, groups, events, self._collectives)
+            self._messages = SendRecvHooks(torch, groups, events, self._collectives)
             gradients = GradientWait(torch, groups, events)
             self._patches += [self._messages.patches, self._collectives.buffers, gradients.patches]
         self.steps = StepHooks(torch, events, gradients, on_use)

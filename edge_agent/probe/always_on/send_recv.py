@@ -17,7 +17,7 @@ from .groups import UNKNOWN, Group, Groups
 _MONITORED_BARRIER_NUMBERS = 2
 
 
-class Messages:
+class SendRecvHooks:
     """Counts every message, and also times messages while collectives are being timed."""
 
     def __init__(self, torch: Any, groups: Groups, events: EventQueue, collectives: Collectives) -> None:

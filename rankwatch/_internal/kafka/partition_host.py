@@ -84,7 +84,7 @@ class PartitionHost(Generic[H]):
         self._generation = 0
         self._answered_s = time.monotonic()
         # The last time at which there was nothing to do, or nothing could be done.
-        self.idle_s = time.monotonic()
+        self.last_idle_at_s = time.monotonic()
         self.outage: str | None = None
         self.joined = False
 
@@ -149,7 +149,7 @@ class PartitionHost(Generic[H]):
                         self.outage = None
                     except OSError as error:
                         _log.warning("%s. Processing waits.", error)
-                        self.outage, self.idle_s = str(error), time.monotonic()
+                        self.outage, self.last_idle_at_s = str(error), time.monotonic()
                     self._lock.notify_all()
             consuming.result()
         finally:
@@ -177,7 +177,7 @@ class PartitionHost(Generic[H]):
         self._lag.set(lag)
         self.joined = not self._group.is_rebalancing()
         if self.joined and not lag:
-            self.idle_s = time.monotonic()
+            self.last_idle_at_s = time.monotonic()
 
     async def _flush(self, *, final: bool) -> None:
         flushes = [handler.flush(final=final) for handler in self.handlers()]

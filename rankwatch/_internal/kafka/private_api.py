@@ -16,7 +16,7 @@ def private_attribute(owner: object, path: str) -> Any:
     except AttributeError as error:
         raise RankwatchError(
             f"rankwatch needs {type(owner).__name__}.{path}, which the installed aiokafka or Faust lacks. "
-            "Install the versions that rankwatch pins: pip install 'rankwatch[server]'."
+            "Install the versions that rankwatch pins, from its clone: pip install '.[server]'."
         ) from error
 
 

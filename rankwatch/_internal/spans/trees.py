@@ -56,7 +56,7 @@ class SpanNode:
         self.requests: tuple[SpanNode, ...] = ()
 
     @property
-    def may_enter(self) -> bool:
+    def may_be_request(self) -> bool:
         """Whether a request may enter here even if the parent is missing, as when a caller sends none."""
         return not self.parent_id or self.span.remote or self.span.kind in (SERVER, CONSUMER)
 
@@ -96,7 +96,7 @@ def arrange(nodes: Sequence[SpanNode]) -> list[SpanNode]:
     # Spans in a cycle of parents have no root, and come last.
     for root in roots + nodes:
         if root.depth < 0:
-            root.depth, root.requests = 0, (root,) if root.may_enter else ()
+            root.depth, root.requests = 0, (root,) if root.may_be_request else ()
             pending = [root]
             while pending:
                 ordered.append(node := pending.pop())
@@ -116,7 +116,7 @@ def _attach_children(parent: SpanNode, children: list[SpanNode]) -> None:
         child.shift_ns = parent.shift_ns if child.origin == parent.origin else _skew_ns(parent, child)
         child.start_ns += child.shift_ns
         child.end_ns += child.shift_ns
-        if child.service != parent.service or (not parent.requests and child.may_enter):
+        if child.service != parent.service or (not parent.requests and child.may_be_request):
             child.requests = (*(one for one in parent.requests if one.service != child.service), child)
         if parent.role is Role.MODEL and child.role is Role.OTHER:
             child.role = Role.MODEL

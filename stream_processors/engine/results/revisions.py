@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from rankwatch._internal.model.diagnoses import is_about_others
+from rankwatch._internal.model.diagnoses import culprits_changed
 from rankwatch.anomalies import Anomaly, Cause, Change, DiagnosisState, Kind
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 
@@ -36,7 +36,7 @@ def withdraw(record: Anomaly, why: str) -> None:
 def settle_cause(record: Anomaly, cause: str, advice: Sequence[str]) -> None:
     """Set the detector's cause and advice, unless a diagnosis that still holds shows a deeper cause."""
     diagnosis = record.diagnosis
-    if is_about_others(diagnosis, record):
+    if culprits_changed(diagnosis, record):
         withdraw(record, "Other ranks are at fault now. Before that:")
     # A rank that became slow after the capture may be so for another reason.
     if diagnosis.cause and cause in _SYMPTOMS_OF_CODE and set(record.ranks) <= set(diagnosis.cleared_ranks):

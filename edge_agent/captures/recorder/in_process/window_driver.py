@@ -85,7 +85,7 @@ class WindowDriver:
         except RankwatchError as error:
             run.lose_probe(error)
             run.early_stop = run.probe_problem
-        run.is_whole = bool(run.end_ns) and any(w["start_ns"] for w in session.status["windows"][1:])
+        run.window_finished = bool(run.end_ns) and any(w["start_ns"] for w in session.status["windows"][1:])
         run.start_ns, run.end_ns = run.start_ns or start.utc_ns, run.end_ns or time.time_ns()
 
     def _is_stopped(self) -> bool:
