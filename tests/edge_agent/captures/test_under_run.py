@@ -43,10 +43,12 @@ def job(shared):
         assert Target(shared.pid).has_probe()
 
 
-def once_recording(action):
-    """A watcher of progress that acts once, as soon as something has been recorded."""
+def once_recording(action, done_ratio=0.0):
+    """A watcher of progress that acts once, as soon as that much has been recorded."""
     actions = [action]
-    return lambda progress: progress.phase == "recording" and actions and actions.pop()()
+    return lambda progress: (
+        progress.phase == "recording" and progress.done_ratio >= done_ratio and actions and actions.pop()()
+    )
 
 
 def test_a_step_of_two_backward_passes_has_one_loss_and_the_jobs_own_norm(job, tmp_path):
@@ -214,7 +216,8 @@ def test_a_cancelled_capture_keeps_its_steps_and_a_second_is_refused(job, tmp_pa
 def test_a_job_that_hangs_midway_leaves_its_trace(job, tmp_path):
     job.switch_to("train")
     job.do("sys.modules['_rankwatch_probe.capture.schedule']._STALL_NS = 1")
-    hang = once_recording(lambda: job.switch_to("hang"))
+    # After some steps, because a trace with no operator is not kept.
+    hang = once_recording(lambda: job.switch_to("hang"), done_ratio=0.002)
     outcome, types = capture(job.pid, tmp_path, "gpu_kernel", steps=1000, on_progress=hang)
     job.do("sys.modules['_rankwatch_probe.capture.schedule']._STALL_NS = 10**10; release.set()")
     assert "made no step" in outcome.message
@@ -226,7 +229,7 @@ def test_a_training_thread_that_ends_midway_leaves_the_profiler_free(job, tmp_pa
     loop = "lambda: [(train(), time.sleep(0.02)) for _ in iter(lambda: going, False)]"
     job.do(f"work, going = int, True; threading.Thread(target={loop}).start()")
     cancel = threading.Event()
-    end = once_recording(lambda: (job.do("going = False; time.sleep(0.3)"), cancel.set()))
+    end = once_recording(lambda: (job.do("going = False; time.sleep(0.3)"), cancel.set()), done_ratio=0.002)
     _, types = capture(job.pid, tmp_path / "first", "gpu_kernel", steps=1000, on_progress=end, cancel=cancel)
     assert "trace.json.gz" in types["gpu_kernel"].files
     job.switch_to("train")
