@@ -39,7 +39,7 @@ def kinds(fleet):
 
 
 async def test_ranks_behind_two_gateways_get_one_cue_and_arrive_whole(fleet, pids, tmp_path, monkeypatch):
-    monkeypatch.setattr(assignment, "_CUED_LEAD_S", 0.3)
+    monkeypatch.setattr(assignment, "_CUED_START_DELAY_S", 0.3)
     await fleet.gateway("second")
     await fleet.agent("n0", [rank_of(pids[0], 0)])
     await fleet.agent("n1", [rank_of(pids[1], 1)], "second")
@@ -226,7 +226,7 @@ async def test_a_damaged_or_misnamed_file_is_never_stored(fleet, pids):
     for changes in ({"name": "../x"}, {"name": ".cache"}, {"label": "rank9"}):
         assert await send(**changes) == "FAILED_PRECONDITION"
     # The gateway reads no chunk of an unwanted file, and gRPC reports a late write as INTERNAL.
-    assert await send(messages=1, capture_id="0" * 16) == "NOT_FOUND"
+    assert await send(messages=1, size_bytes=0, capture_id="0" * 16) == "NOT_FOUND"
     assert [path.name for path in fleet.captures.store.files(capture.id)] == ["stacks.json"]
     assert await send() == "OK"
 

@@ -201,6 +201,8 @@ def test_when_py_spy_fails_a_probe_that_is_there_gives_the_stacks(tmp_path, monk
     monkeypatch.setattr(py_spy, "_command", lambda *_: ["false"])
     with puppet(tmp_path) as job:
         sampler = StackSampler(ProcessRef(job.pid), rate_hz=50)
+        # A failure while py-spy is being stopped is an error, and no reason to switch to the probe.
+        wait_until(lambda: sampler._source.py_spy.has_ended, "py-spy to give up")
         assert any("puppet.py" in stack for stack in wait_until(sampler.take, "a sample"))
         sampler.close()
         _, types = capture(job.pid, tmp_path / "out", "cpu", seconds=1)
