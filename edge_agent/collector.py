@@ -7,7 +7,17 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from rankwatch._internal.model.columns import Columns
-from rankwatch.v1.events_pb2 import CollectorState, Device, DeviceEvent, DeviceQueue, Mark, Timing
+from rankwatch.v1.events_pb2 import (
+    CollectorState,
+    Device,
+    DeviceEvent,
+    DeviceQueue,
+    Exit,
+    Mark,
+    Timing,
+    UncaughtException,
+    WaitingCall,
+)
 from rankwatch.v1.measures_pb2 import Measure
 
 
@@ -74,6 +84,8 @@ class RankReading:
     operations: dict[Membership, Columns] = field(default_factory=dict)
     # Holds every known membership at every tick, even if it has not advanced.
     progress: dict[Membership, GroupProgress] = field(default_factory=dict)
+    # Each membership must also be in `progress`. The batcher fills in the field `membership`.
+    waiting_calls: dict[Membership, WaitingCall] = field(default_factory=dict)
     marks: list[tuple[Mark.ValueType, int]] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)
     # The devices that the rank uses. Their events go into its job's batch.
@@ -82,6 +94,9 @@ class RankReading:
     # The rank's operations were not watched for the whole tick.
     partial: bool = False
     out_of_memory: bool = False
+    # Only in the tick during which the rank ended.
+    exit: Exit | None = None
+    exception: UncaughtException | None = None
     # A capture slowed the rank down, or added to its memory.
     disturbed: bool = False
 

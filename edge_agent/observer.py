@@ -14,6 +14,7 @@ from edge_agent.collectors.collectives.uprobes import UprobeCollector
 from edge_agent.collectors.gpu.dcgm import DcgmCollector
 from edge_agent.collectors.gpu.nvml import NvmlCollector
 from edge_agent.collectors.host.cgroup import CgroupCollector
+from edge_agent.collectors.host.exits import ExitCollector
 from edge_agent.collectors.host.memory import MemoryCollector
 from edge_agent.collectors.host.scheduler import SchedulerCollector
 from edge_agent.collectors.network.infiniband import InfinibandCollector
@@ -38,6 +39,7 @@ COLLECTORS: dict[str, Callable[[AgentSettings], Collector]] = {
     "tcp": lambda settings: TcpCollector(settings.roots),
     "scheduler": lambda settings: SchedulerCollector(settings.roots),
     "cgroup": lambda settings: CgroupCollector(settings.roots),
+    "exits": lambda settings: ExitCollector(settings.roots),
 }
 _DISABLED = Health.unavailable("turned off by --disable-collector")
 

@@ -49,6 +49,15 @@ class Cause(StrEnum):
     XID = "xid"
     ECC = "ecc"
     GPU_LOST = "gpu_lost"
+    NO_HEADROOM = "no_headroom"
+    COLLECTIVE_MISMATCH = "collective_mismatch"
+    EXCEPTION = "exception"
+    EXIT_STATUS = "exit_status"
+    SIGNAL = "signal"
+    OOM_KILLER = "oom_killer"
+    GPU_OUT_OF_MEMORY = "gpu_out_of_memory"
+    LOSS_NOT_FINITE = "loss_not_finite"
+    LOSS_SPIKE = "loss_spike"
 
 
 class Severity(StrEnum):
@@ -74,6 +83,7 @@ class Reason(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     DATA_LOST = "data_lost"
     SUPERSEDED = "superseded"
+    CRASHED = "crashed"
 
 
 class Change(StrEnum):

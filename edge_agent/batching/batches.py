@@ -32,6 +32,7 @@ class Observation(NamedTuple):
     tick: Tick
     states: Mapping[Rank, ProcessState.ValueType]
     health: Sequence[CollectorHealth]
+    unwatched: Sequence[events.UnwatchedProcess] = ()
 
 
 @dataclass
@@ -82,6 +83,7 @@ class Batcher:
             if ticks := self._node_reports.add(tick, observation.health):
                 batch = new_batch()
                 batch.start_ns = ticks.start_ns
+                batch.unwatched.extend(observation.unwatched)
                 _add_node_devices(batch, ticks)
                 yield from _numbered(batch, self._node_stream)
 
@@ -110,6 +112,8 @@ def _add_processes(batch: Batch, ranks: Sequence[Rank], observation: Observation
             incarnation=rank.incarnation,
             state=observation.states[rank],
             labels={**rank.labels, **reading.labels},
+            exit=reading.exit,
+            exception=reading.exception,
         )
     batch.process_samples.CopyFrom(_samples(readings))
     marks = [(index, *mark) for index, reading in enumerate(readings) for mark in reading.marks]
@@ -138,6 +142,9 @@ def _add_operations(batch: Batch, readings: Mapping[Rank, RankReading], stream: 
                 continue
             batch.layout.memberships.add(process=process, **membership._asdict())
             progress.append((index, *reading.progress.get(membership, GroupProgress())))
+            if call := reading.waiting_calls.get(membership):
+                batch.waiting_calls.append(call)
+                batch.waiting_calls[-1].membership = index
             left_ns = stream.carried_ns.get((rank, membership), 0)
             if operations:
                 kept, left_ns = thin(membership.group, operations, span_s, left_ns)
@@ -196,10 +203,11 @@ def _split(batch: Batch) -> Iterator[Batch]:
         of_operations, of_marks = np.split(rows, [len(operations["op"])])
         part.operations.CopyFrom(pack(Operations, **{k: v[of_operations] for k, v in operations.items()}))
         part.marks.CopyFrom(pack(Marks, **{k: v[of_marks] for k, v in marks.items()}))
-    for name in ("process_samples", "device_samples", "device_events", "dropped_events"):
+    for name in ("process_samples", "device_samples", "device_events", "dropped_events", "waiting_calls"):
         early.ClearField(name)
     for process in early.layout.processes:
         if process.state in (events.PROCESS_STATE_EXITED, events.PROCESS_STATE_OUT_OF_MEMORY):
             process.state = events.PROCESS_STATE_RUNNING
+            process.ClearField("exit")
     yield from _split(early)
     yield from _split(batch)

@@ -129,6 +129,10 @@ class _MarkEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Mark.ValueType],
     """As `MARK_STEP`, from DDP: the rank has queued its gradient buckets while working, and waits only from here."""
     MARK_GRAPH_LAUNCH: _Mark.ValueType  # 4
     """The host launched a CUDA graph. No source sees the collectives inside it."""
+    MARK_LOSS_NOT_FINITE: _Mark.ValueType  # 5
+    """A backward pass began on a loss that is NaN or infinite, after one that was finite. It may be reported a
+    few seconds after its time.
+    """
 
 class Mark(_Mark, metaclass=_MarkEnumTypeWrapper): ...
 
@@ -141,6 +145,10 @@ MARK_GRADIENTS_QUEUED: Mark.ValueType  # 3
 """As `MARK_STEP`, from DDP: the rank has queued its gradient buckets while working, and waits only from here."""
 MARK_GRAPH_LAUNCH: Mark.ValueType  # 4
 """The host launched a CUDA graph. No source sees the collectives inside it."""
+MARK_LOSS_NOT_FINITE: Mark.ValueType  # 5
+"""A backward pass began on a loss that is NaN or infinite, after one that was finite. It may be reported a
+few seconds after its time.
+"""
 Global___Mark: _TypeAlias = Mark  # noqa: Y015
 
 class _DeviceQueue:
@@ -331,6 +339,8 @@ class Batch(_message.Message):
     PARTIAL_FIELD_NUMBER: _builtins.int
     DISTURBED_FIELD_NUMBER: _builtins.int
     SPOOL_FIELD_NUMBER: _builtins.int
+    WAITING_CALLS_FIELD_NUMBER: _builtins.int
+    UNWATCHED_FIELD_NUMBER: _builtins.int
     format_version: _builtins.int
     node: _builtins.str
     stream_id: _builtins.int
@@ -378,6 +388,12 @@ class Batch(_message.Message):
     def spool(self) -> Global___SpoolDepth:
         """Only in the node's own batch."""
 
+    @_builtins.property
+    def waiting_calls(self) -> _containers.RepeatedCompositeFieldContainer[Global___WaitingCall]: ...
+    @_builtins.property
+    def unwatched(self) -> _containers.RepeatedCompositeFieldContainer[Global___UnwatchedProcess]:
+        """Only in the node's own batch."""
+
     def __init__(
         self,
         *,
@@ -401,14 +417,89 @@ class Batch(_message.Message):
         partial: _builtins.bool = ...,
         disturbed: _builtins.bool = ...,
         spool: Global___SpoolDepth | None = ...,
+        waiting_calls: _abc.Iterable[Global___WaitingCall] | None = ...,
+        unwatched: _abc.Iterable[Global___UnwatchedProcess] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "device_samples", b"device_samples", "job", b"job", "layout", b"layout", "marks", b"marks", "operations", b"operations", "process_samples", b"process_samples", "progress", b"progress", "spool", b"spool"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "collectors", b"collectors", "device_events", b"device_events", "device_samples", b"device_samples", "disturbed", b"disturbed", "dropped_events", b"dropped_events", "end_ns", b"end_ns", "format_version", b"format_version", "job", b"job", "layout", b"layout", "marks", b"marks", "node", b"node", "operations", b"operations", "partial", b"partial", "process_samples", b"process_samples", "progress", b"progress", "sequence", b"sequence", "spool", b"spool", "start_ns", b"start_ns", "stream_id", b"stream_id"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["clock", b"clock", "collectors", b"collectors", "device_events", b"device_events", "device_samples", b"device_samples", "disturbed", b"disturbed", "dropped_events", b"dropped_events", "end_ns", b"end_ns", "format_version", b"format_version", "job", b"job", "layout", b"layout", "marks", b"marks", "node", b"node", "operations", b"operations", "partial", b"partial", "process_samples", b"process_samples", "progress", b"progress", "sequence", b"sequence", "spool", b"spool", "start_ns", b"start_ns", "stream_id", b"stream_id", "unwatched", b"unwatched", "waiting_calls", b"waiting_calls"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Batch: _TypeAlias = Batch  # noqa: Y015
+
+@_typing.final
+class WaitingCall(_message.Message):
+    """The oldest collective that a membership has entered and not finished. It is sent in each batch once the
+    rank has stayed in it for about two seconds, so a healthy job with short collectives sends none.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    MEMBERSHIP_FIELD_NUMBER: _builtins.int
+    SEQ_FIELD_NUMBER: _builtins.int
+    OP_FIELD_NUMBER: _builtins.int
+    SIZE_BYTES_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
+    membership: _builtins.int
+    """Index into `layout.memberships`."""
+    seq: _builtins.int
+    """Its number on the membership's counter."""
+    op: Global___Op.ValueType
+    size_bytes: _builtins.int
+    """As in `Operations`. Zero when unknown."""
+    @_builtins.property
+    def location(self) -> _anomaly_pb2.Frame:
+        """The line of the job's own code that called it, if the source can tell."""
+
+    def __init__(
+        self,
+        *,
+        membership: _builtins.int = ...,
+        seq: _builtins.int = ...,
+        op: Global___Op.ValueType = ...,
+        size_bytes: _builtins.int = ...,
+        location: _anomaly_pb2.Frame | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "membership", b"membership", "op", b"op", "seq", b"seq", "size_bytes", b"size_bytes"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___WaitingCall: _TypeAlias = WaitingCall  # noqa: Y015
+
+@_typing.final
+class UnwatchedProcess(_message.Message):
+    """A process that looks like a training job or a GPU workload, and that the agent does not watch."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PID_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
+    REASON_FIELD_NUMBER: _builtins.int
+    pid: _builtins.int
+    name: _builtins.str
+    """The program's name, without its arguments."""
+    user: _builtins.str
+    reason: _builtins.str
+    """Why it is not watched, and how to watch it."""
+    def __init__(
+        self,
+        *,
+        pid: _builtins.int = ...,
+        name: _builtins.str = ...,
+        user: _builtins.str = ...,
+        reason: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["name", b"name", "pid", b"pid", "reason", b"reason", "user", b"user"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UnwatchedProcess: _TypeAlias = UnwatchedProcess  # noqa: Y015
 
 @_typing.final
 class SpoolDepth(_message.Message):
@@ -582,6 +673,8 @@ class Process(_message.Message):
     INCARNATION_FIELD_NUMBER: _builtins.int
     STATE_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
+    EXIT_FIELD_NUMBER: _builtins.int
+    EXCEPTION_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The global rank."""
     pid: _builtins.int
@@ -593,6 +686,14 @@ class Process(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For routing: pod, container, gpu_uuid, gpu_index."""
 
+    @_builtins.property
+    def exit(self) -> Global___Exit:
+        """Only for a process that has ended. An agent of the first release does not send it."""
+
+    @_builtins.property
+    def exception(self) -> Global___UncaughtException:
+        """From the probe. It is repeated until the process ends."""
+
     def __init__(
         self,
         *,
@@ -601,14 +702,81 @@ class Process(_message.Message):
         incarnation: _builtins.int = ...,
         state: Global___ProcessState.ValueType = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
+        exit: Global___Exit | None = ...,
+        exception: Global___UncaughtException | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["exception", b"exception", "exit", b"exit"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["incarnation", b"incarnation", "labels", b"labels", "pid", b"pid", "rank", b"rank", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["exception", b"exception", "exit", b"exit", "incarnation", b"incarnation", "labels", b"labels", "pid", b"pid", "rank", b"rank", "state", b"state"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Process: _TypeAlias = Process  # noqa: Y015
+
+@_typing.final
+class Exit(_message.Message):
+    """How a process ended."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_NS_FIELD_NUMBER: _builtins.int
+    STATUS_FIELD_NUMBER: _builtins.int
+    SIGNAL_FIELD_NUMBER: _builtins.int
+    time_ns: _builtins.int
+    status: _builtins.int
+    """Absent if a signal ended it, or if the agent could not find out."""
+    signal: _builtins.int
+    """The signal that ended it, or zero."""
+    def __init__(
+        self,
+        *,
+        time_ns: _builtins.int = ...,
+        status: _builtins.int | None = ...,
+        signal: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "status", b"status"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "signal", b"signal", "status", b"status", "time_ns", b"time_ns"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__status: _TypeAlias = _typing.Literal["status"]  # noqa: Y015
+    _WhichOneofArgType__status: _TypeAlias = _typing.Literal["_status", b"_status"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__status) -> _WhichOneofReturnType__status | None: ...
+
+Global___Exit: _TypeAlias = Exit  # noqa: Y015
+
+@_typing.final
+class UncaughtException(_message.Message):
+    """An exception that ended a rank's training. Its process may live on for a while."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TIME_NS_FIELD_NUMBER: _builtins.int
+    TYPE_FIELD_NUMBER: _builtins.int
+    MESSAGE_FIELD_NUMBER: _builtins.int
+    LOCATION_FIELD_NUMBER: _builtins.int
+    time_ns: _builtins.int
+    type: _builtins.str
+    """With its module, unless it is built in: torch.OutOfMemoryError."""
+    message: _builtins.str
+    @_builtins.property
+    def location(self) -> _anomaly_pb2.Frame:
+        """The line at fault. It is in the job's own code if the traceback has such a frame."""
+
+    def __init__(
+        self,
+        *,
+        time_ns: _builtins.int = ...,
+        type: _builtins.str = ...,
+        message: _builtins.str = ...,
+        location: _anomaly_pb2.Frame | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["location", b"location"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["location", b"location", "message", b"message", "time_ns", b"time_ns", "type", b"type"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___UncaughtException: _TypeAlias = UncaughtException  # noqa: Y015
 
 @_typing.final
 class Membership(_message.Message):

@@ -116,6 +116,8 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     MEASURE_OPTIMIZER_RATIO: _Measure.ValueType  # 123
     MEASURE_GC_PAUSE_RATIO: _Measure.ValueType  # 124
     MEASURE_LOSS: _Measure.ValueType  # 125
+    MEASURE_LOSS_NOT_FINITE_RATIO: _Measure.ValueType  # 126
+    """The share of the losses read since the previous sample that were NaN or infinite."""
     MEASURE_CUDA_MALLOCS_PER_S: _Measure.ValueType  # 140
     MEASURE_CUDA_FREES_PER_S: _Measure.ValueType  # 141
 
@@ -218,6 +220,8 @@ MEASURE_BACKWARD_RATIO: Measure.ValueType  # 122
 MEASURE_OPTIMIZER_RATIO: Measure.ValueType  # 123
 MEASURE_GC_PAUSE_RATIO: Measure.ValueType  # 124
 MEASURE_LOSS: Measure.ValueType  # 125
+MEASURE_LOSS_NOT_FINITE_RATIO: Measure.ValueType  # 126
+"""The share of the losses read since the previous sample that were NaN or infinite."""
 MEASURE_CUDA_MALLOCS_PER_S: Measure.ValueType  # 140
 MEASURE_CUDA_FREES_PER_S: Measure.ValueType  # 141
 Global___Measure: _TypeAlias = Measure  # noqa: Y015

@@ -80,6 +80,7 @@ class JobSummary(_message.Message):
     REPLAYS_GRAPHS_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """healthy, anomalous, partial (some ranks are not measured), unmeasured (no steps are seen),
+    stalled (its steps have stopped, but not yet for long enough to be a hang),
     no_data (its nodes are silent), ended, or lost (silent for so long that it was forgotten).
     """
     restarts: _builtins.int
@@ -291,6 +292,7 @@ class NodeSummary(_message.Message):
     DEVICES_FIELD_NUMBER: _builtins.int
     FIGURES_FIELD_NUMBER: _builtins.int
     COLLECTORS_FIELD_NUMBER: _builtins.int
+    UNWATCHED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     @_builtins.property
     def devices(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.Device]: ...
@@ -300,6 +302,8 @@ class NodeSummary(_message.Message):
 
     @_builtins.property
     def collectors(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.CollectorHealth]: ...
+    @_builtins.property
+    def unwatched(self) -> _containers.RepeatedCompositeFieldContainer[_events_pb2.UnwatchedProcess]: ...
     def __init__(
         self,
         *,
@@ -307,10 +311,11 @@ class NodeSummary(_message.Message):
         devices: _abc.Iterable[_events_pb2.Device] | None = ...,
         figures: _abc.Mapping[_builtins.str, Global___Figures] | None = ...,
         collectors: _abc.Iterable[_events_pb2.CollectorHealth] | None = ...,
+        unwatched: _abc.Iterable[_events_pb2.UnwatchedProcess] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["collectors", b"collectors", "devices", b"devices", "figures", b"figures", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["collectors", b"collectors", "devices", b"devices", "figures", b"figures", "node", b"node", "unwatched", b"unwatched"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -23,6 +23,18 @@ class Layout(StrEnum):
     EXPERT = "expert"
 
 
+class Schedule(StrEnum):
+    """The order in which a pipeline's stages run their microbatches."""
+
+    ONE_F_ONE_B = "1f1b"
+    # All forward passes, then all backward passes.
+    GPIPE = "gpipe"
+    # Each rank has two parts of the model, and the last rank hands on to the first.
+    INTERLEAVED = "interleaved"
+    # Each rank has two parts of the model, down the ranks and back up, so the first rank computes the loss.
+    V_SHAPED = "v_shaped"
+
+
 class Times(StrEnum):
     """Which times the agents see."""
 
@@ -106,6 +118,7 @@ class Scenario:
     # The sizes of a tensor or expert group and of a pipeline, where the layout has them.
     group_size: int = 2
     stages: int = 4
+    schedule: str = Schedule.ONE_F_ONE_B
     # The number of layers or gradient buckets. With `tensor_groups`, DDP and FSDP also split each layer.
     layers: int = 4
     tensor_groups: bool = False

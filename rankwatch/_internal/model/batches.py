@@ -14,6 +14,7 @@ from rankwatch._internal.model.columns import Array, Columns, unpack_all
 from rankwatch._internal.model.limits import LimitError, check_limit
 from rankwatch._internal.versions import check_version, parse_message
 from rankwatch.errors import FormatError
+from rankwatch.v1.anomaly_pb2 import Frame
 from rankwatch.v1.events_pb2 import Batch, Envelope, Job, Layout
 
 FORMAT_VERSION = 1
@@ -161,6 +162,11 @@ def _check_lengths(what: str, *names: str) -> None:
     check_limit("name_length", what, max(map(len, names), default=0), MAX_NAME_LENGTH, "characters")
 
 
+def _check_texts(what: str, *texts: str, location: Frame = Frame()) -> None:  # noqa: B008
+    longest = max(map(len, (*texts, location.file, location.function)))
+    check_limit("text_length", what, longest, limits.MAX_TEXT_LENGTH, "characters")
+
+
 def _check_labels(holder: str, labels: Mapping[str, str]) -> None:
     check_limit("labels", holder, len(labels), limits.MAX_LABELS)
     for key, value in labels.items():
@@ -180,6 +186,9 @@ def _check_layout(layout: Layout) -> None:
     for process in layout.processes:
         check_limit("ranks", "the job", process.rank + 1, MAX_RANKS)
         _check_labels(f"rank {process.rank}", process.labels)
+        if process.HasField("exception"):
+            raised = process.exception
+            _check_texts("an exception", raised.type, raised.message, location=raised.location)
     for membership in layout.memberships:
         if membership.process >= processes:
             raise FormatError(f"a membership names process {membership.process} of {processes}")
@@ -197,6 +206,17 @@ def _check_reports(batch: Batch, *, is_own: bool) -> None:
     if is_own:
         # The collector names in a node's own batch become metric labels.
         _check_lengths("a collector's name", *[collector.name for collector in batch.collectors])
+    if unwatched := batch.unwatched:
+        check_limit("processes", "the batch", len(unwatched), limits.MAX_UNWATCHED, "unwatched processes")
+        for process in unwatched:
+            _check_texts("an unwatched process", process.name, process.user, process.reason)
+    if calls := batch.waiting_calls:
+        memberships = len(batch.layout.memberships)
+        check_limit("memberships", "the batch", len(calls), memberships, "waiting calls")
+        for call in calls:
+            if call.membership >= memberships or not -1 <= call.seq < MAX_SEQ:
+                raise FormatError(f"a waiting call has number {call.seq} in membership {call.membership}")
+            _check_texts("a waiting call", location=call.location)
     if events := batch.device_events:
         check_limit("device_events", "the batch", len(events), limits.MAX_DEVICE_EVENTS, "device events")
         for event in events:

@@ -57,6 +57,8 @@ class Kind(StrEnum):
         "network_fault",
         Traits(Method.NETWORK, uses_timing=True, found_by_device_times=True, may_be_hardware_fault=True),
     )
+    CRASH = "crash"
+    DIVERGENCE = "divergence"
 
 
 _TRAITS = {str(kind): kind._traits for kind in Kind}

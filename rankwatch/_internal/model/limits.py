@@ -9,6 +9,9 @@ MAX_MEMBERSHIPS = 16_384
 MAX_DEVICES = 256
 MAX_DEVICE_EVENTS = 1024
 MAX_COLLECTORS = 64
+MAX_UNWATCHED = 64
+# An exception's message, a file's path, or the reason why a process is not watched.
+MAX_TEXT_LENGTH = 1024
 # On one job or process. Kubernetes' longest label key fits, and so does any value that the agent reads.
 MAX_LABELS = 32
 MAX_LABEL_KEY_LENGTH = 320

@@ -9,7 +9,7 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch._internal.model.thresholds import Thresholds
-from rankwatch.anomalies import Cause, Severity
+from rankwatch.anomalies import Cause, Reason, Severity
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.state.job_state import JobState
@@ -63,6 +63,8 @@ class Verdict:
     cleared: set[str] = field(default_factory=set)
     # Open subjects that another detector's incident now explains.
     superseded: set[str] = field(default_factory=set)
+    # Open subjects that have ended for another reason than recovery.
+    ended: dict[str, Reason] = field(default_factory=dict)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from typing import Any
 from rankwatch.anomalies import Anomaly
 from stream_processors.engine.detectors import DETECTORS
 from stream_processors.engine.detectors.base import View
+from stream_processors.engine.detectors.hang.detector import HangDetector
 from stream_processors.engine.detectors.slowdown import SlowdownDetector
 from stream_processors.engine.results.incidents import Context, Incidents
 
@@ -15,6 +16,8 @@ class DetectorChain:
         self._detectors = [build() for build in DETECTORS]
         # The job's summary also reports a rise that is too small for an incident.
         self.slowdown = next(each for each in self._detectors if isinstance(each, SlowdownDetector))
+        # It also reports a stall that is not yet a hang.
+        self.hang = next(each for each in self._detectors if isinstance(each, HangDetector))
 
     def run(self, view: View, incidents: Incidents, context: Context) -> Iterator[Anomaly]:
         # Most jobs are healthy most of the time, so skip the incidents while there are none.

@@ -21,6 +21,7 @@ from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import ENDED, RankTable
 from stream_processors.engine.results import summaries
 from stream_processors.engine.results.incidents import Context
+from stream_processors.engine.results.running_state import running_state
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.state.stall_snapshot import StallSnapshot
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, StepBaseline
@@ -196,11 +197,7 @@ class JobEvaluator(Evaluator):
             return "ended"
         if self.incidents.open_count():
             return "anomalous"
-        last, measured = self.state.last_steps, summaries.measured_ranks(self.state)
-        # Uprobes may be detached for most of a minute at a time.
-        if not measured or self.now - last.start > max(120.0, 5 * last.length):
-            return "unmeasured"
-        return "partial" if measured < self.state.size else "healthy"
+        return running_state(self.state, self._detectors.hang, self.thresholds, self.now)
 
     def on_no_data(self, silent_ns: int) -> Iterator[Result]:
         """Report `no_data`, and later `lost`. Missing data alone is never reported as a hang."""

@@ -101,6 +101,8 @@ class Incidents:
                 continue
             if incident.subject in verdict.superseded:
                 yield self._resolve(incident, Reason.SUPERSEDED, context)
+            elif incident.subject in verdict.ended:
+                yield self._resolve(incident, verdict.ended[incident.subject], context)
             elif incident.subject in verdict.unchanged:
                 incident.last_verdict_s = now
             elif incident.subject in verdict.cleared:

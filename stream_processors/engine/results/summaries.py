@@ -183,7 +183,9 @@ def of_node(batch: Batch, sampled: Iterable[Batch], time_ns: int) -> Summary:
             if (place := place_of[subject]) is not None and measure in MEASURE_NAMES:
                 figures[measure][place] = value
     summary = Summary(format_version=FORMAT_VERSION, time_utc_ns=time_ns)
-    summary.node.MergeFrom(NodeSummary(node=batch.node, devices=devices, collectors=batch.collectors))
+    summary.node.MergeFrom(
+        NodeSummary(node=batch.node, devices=devices, collectors=batch.collectors, unwatched=batch.unwatched)
+    )
     for measure, values in figures.items():
         summary.node.figures[MEASURE_NAMES[measure]].values.extend(values)
     return summary

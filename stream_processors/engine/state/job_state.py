@@ -58,8 +58,8 @@ class JobState:
         self.graph_mode_changed = False
         # Whether the last evaluation showed any progress.
         self.made_progress = False
-        # Whether it had a mark of a step, a backward pass or a graph launch. A job that is loading has none.
-        self.saw_marks = False
+        # Its marks, as in `DecodedEvents`.
+        self.marks: Columns = {}
 
     def update(self, batches: Sequence[Batch], now: float, *, final: bool) -> tuple[Columns, list[int]]:
         """Take in one evaluation's batches. Return their samples, and the ranks that were replaced."""
@@ -82,8 +82,8 @@ class JobState:
         self.refused = events.left_out if topology.memberships.overfull else 0
         self.gauges.update(events.samples, len(topology), now)
         operations = self.graphs.add_launches(events.operations, events.marks, topology, now)
-        self.progress.update(events.progress, len(topology.memberships.rank), now)
-        self.saw_marks = bool(events.marks)
+        self.progress.update(events, len(topology.memberships.rank), now)
+        self.marks = events.marks
         self._choose_sources(operations, now)
         timed = self._of_source(operations, self.device.source) if self.device else {}
         # The probe's device times come seconds after the work, so they do not show that the job still moves.
@@ -132,6 +132,11 @@ class JobState:
             return operations
         chosen = memberships.source[operations["membership"]] == memberships.sources[source]
         return select(operations, chosen) if chosen.any() else {}
+
+    @property
+    def saw_marks(self) -> bool:
+        """Whether the last evaluation had a mark of a step, a backward pass or a graph launch."""
+        return bool(self.marks)
 
     @property
     def has_device_times(self) -> bool:

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from rankwatch._internal.model.columns import Array, Columns
+from rankwatch._internal.model.columns import Array
+from stream_processors.engine.ingest.decoding import DecodedEvents
 from stream_processors.engine.support.arrays import widen
 
 
@@ -16,14 +17,14 @@ class ProgressTable:
         self.reported = np.zeros(0)
         self.moved = False
 
-    def update(self, progress: Columns, memberships: int, now: float) -> None:
+    def update(self, events: DecodedEvents, memberships: int, now: float) -> None:
         self.entered = widen(self.entered, memberships, -1)
         self.completed = widen(self.completed, memberships, -1)
         self.awaited_peer = widen(self.awaited_peer, memberships, -1)
         self.reported = widen(self.reported, memberships, -np.inf)
         self.device_queue = widen(self.device_queue, memberships, 0)
         self.moved = False
-        if progress:
+        if progress := events.progress:
             membership = progress["membership"]
             known = np.isfinite(self.reported.take(membership))
             for name in ("entered", "completed", "awaited_peer"):
