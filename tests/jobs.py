@@ -18,6 +18,9 @@ EXAMPLES = Path(__file__).parent.parent / "examples"
 # Jobs written with other people's frameworks: give `Job` one of these as its `script`.
 FRAMEWORKS = {name: Path(__file__).parent / f"frameworks/{name}_job.py" for name in ("trainer", "lightning")}
 
+# A prefix that runs a command in a new network namespace, which has only loopback. It needs root.
+OWN_NETWORK = ("unshare", "--net", "sh", "-c", 'ip link set lo up && exec "$@"', "sh")
+
 # Importing torch in several ranks at once takes long on a busy machine.
 DEADLINE_S = 180
 
