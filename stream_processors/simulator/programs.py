@@ -1,11 +1,14 @@
 """One training step in each layout."""
 
+from collections import defaultdict, deque
 from collections.abc import Callable
 
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Op
+from stream_processors.simulator import schedules
 from stream_processors.simulator.machine import PLACE, REPLICA, STAGE, Machine
 from stream_processors.simulator.scenario import Layout
+from stream_processors.simulator.schedules import BACKWARD, FORWARD, Pass
 
 # Shares of a step's work.
 _FORWARD, _BACKWARD, _OPTIMIZER = 0.32, 0.64, 0.04
@@ -77,37 +80,41 @@ def _within_groups(machine: Machine, op: Op.ValueType) -> None:
 
 
 def _pipeline(machine: Machine) -> None:
-    stages = machine.shape[STAGE]
+    stages, schedule = machine.shape[STAGE], machine.scenario.schedule
     microbatches = _MICROBATCHES_PER_STAGE * stages
-    # The 1F1B schedule. A stage first runs one extra forward pass for each stage after it.
-    todo = []
-    for stage in range(stages):
-        ahead = stages - 1 - stage
-        steady = [turn for batch in range(microbatches - ahead) for turn in ((1, batch + ahead), (-1, batch))]
-        drain = [(-1, batch) for batch in range(microbatches - ahead, microbatches)]
-        todo.append([(1, batch) for batch in range(ahead)] + steady + drain)
+    holders = schedules.placement(schedule, stages)
+    todo = [deque(order) for order in schedules.passes(schedule, stages, microbatches)]
+    passes = microbatches * len(holders) // stages
+    # By sender and receiver, the results on their way. As in NCCL, they are received in the order of sending.
+    sent: dict[tuple[int, int], deque[tuple[Pass, Array]]] = defaultdict(deque)
+    received: set[Pass] = set()
+
+    def has_input(stage: int, each: Pass) -> bool:
+        needed = each.before(len(holders))
+        if needed is None or holders[needed.part] == stage:
+            return True
+        messages = sent[holders[needed.part], stage]
+        while messages and needed not in received:
+            result, arrives = messages.popleft()
+            machine.receive(stage, holders[needed.part], arrives)
+            received.add(result)
+        return needed in received
 
     machine.compute(_OPTIMIZER)
-    sent: dict[tuple[int, int, int], Array] = {}
     while any(todo):
-        for stage, turns in enumerate(todo):
-            if not turns:
+        for stage, order in enumerate(todo):
+            if not order or not has_input(stage, order[0]):
                 continue
-            direction, batch = turns[0]
-            if 0 <= stage - direction < stages:
-                if (stage, direction, batch) not in sent:
-                    continue
-                machine.receive(stage, stage - direction, sent.pop((stage, direction, batch)))
-            del turns[0]
-            own = slice(stage, stage + 1)
-            if direction < 0:
+            each, own = order.popleft(), slice(stage, stage + 1)
+            if each.direction == BACKWARD:
                 machine.begin_backward(own)
-            machine.compute((_FORWARD if direction > 0 else _BACKWARD) / microbatches, own)
-            machine.collective(Op.OP_ALL_REDUCE, (PLACE,), 0.04 / microbatches, own)
-            if stage == stages - 1 and direction > 0:
+            machine.compute((_FORWARD if each.direction == FORWARD else _BACKWARD) / passes, own)
+            machine.collective(Op.OP_ALL_REDUCE, (PLACE,), 0.04 / passes, own)
+            following = each.part + each.direction
+            if following == len(holders):
                 machine.read_loss()
-            if 0 <= stage + direction < stages:
-                sent[stage + direction, direction, batch] = machine.send(stage, stage + direction, 0.001)
+            elif following >= 0 and (to := holders[following]) != stage:
+                sent[stage, to].append((each, machine.send(stage, to, 0.001)))
     machine.collective(Op.OP_REDUCE_SCATTER, (REPLICA,), 0.04)
     machine.collective(Op.OP_ALL_GATHER, (REPLICA,), 0.03)
     machine.collective(Op.OP_ALL_REDUCE, (STAGE, PLACE), 0.001)
