@@ -51,7 +51,7 @@ def last_to_arrive(run: SimulatedJob) -> Blame:
     rows = np.flatnonzero(SHOWS_LATENESS[table.op])
     rank, group = table.rank[rows], table.group[rows]
     start = table.start_ns[rows] / 1e9 - scenario.start_utc_s
-    start -= run.clocks.error_s(rank // scenario.ranks_per_node, start)
+    start -= run.clocks.error_s(scenario.nodes()[rank], start)
     key = group << 40 | table.seq[rows]
     order = np.lexsort((start, key))
     first, members = runs(key[order])

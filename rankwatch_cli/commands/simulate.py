@@ -17,9 +17,9 @@ from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.output.terminal import new_console, plain
 from stream_processors.readers.writing import write_memory, write_operations
 from stream_processors.simulator import Fault, Scenario, SimulatedJob, run
-from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Times
+from stream_processors.simulator.scenario import MAX_RANKS, DeviceTimes, FaultKind, Layout, Schedule, Times
 
-_FAULT_FORM = "KIND[:rank=R[-R],size=S,from=STEP,until=STEP]"
+_FAULT_FORM = "KIND[:rank=R[-R],size=S,from=STEP,until=STEP,share=P]"
 _GROWTH = (FaultKind.LEAK, FaultKind.FRAGMENTATION)
 _DEFAULT_SIZES: dict[str, float] = {FaultKind.SLOW_LINK: 4.0, **dict.fromkeys(_GROWTH, 50e6)}
 
@@ -35,19 +35,24 @@ def command(
         list[str] | None,
         option(
             f"Plant a fault in the first job, as in slow_gpu:rank=3,size=0.25,from=40,until=80. Kinds: "
-            f"{', '.join(FaultKind)}. The size is the share of time added, or bytes a second.",
+            f"{', '.join(FaultKind)}. The size is the share of time added, or bytes a second. "
+            "With share=0.3, it is present in 30% of the steps.",
             "FAULT",
         ),
     ] = None,
     layout: Annotated[Layout, option("How the work is spread.")] = Layout.DDP,
     ranks: Annotated[int, option("Ranks in a job, 8 to a node.", min=2, max=MAX_RANKS)] = 8,
     stages: Annotated[int, option("Stages of a pipeline.", min=2, max=64)] = 4,
+    schedule: Annotated[Schedule, option("The order of a pipeline's microbatches.")] = Schedule.ONE_F_ONE_B,
+    shuffle: Annotated[bool, option("Number the ranks at random.", name="--shuffle")] = False,
     group_size: Annotated[int, option("Ranks in a tensor or expert group.", min=1)] = 2,
     steps: Annotated[int, option("Steps to run.", min=1)] = 120,
     step_s: Annotated[float, option("Seconds of work in a step.", min=0.001, max=600)] = 1.0,
     timing: Annotated[Times, option("Which times the agents see.")] = Times.BLOCKING,
     device_timing: Annotated[bool, option("Also send device times.", name="--device-timing")] = False,
     noise: Annotated[float, option("How much a rank's work varies by step.", min=0, max=1)] = 0.02,
+    wander: Annotated[float, option("Add noise that lasts for about ten steps.", min=0, max=1)] = 0.0,
+    heavy_tails: Annotated[bool, option("Give the noise rare, large spikes.", name="--heavy-tails")] = False,
     clock_offset_s: Annotated[float, option("The most that a clock is off.", min=0, max=1e6)] = 5.0,
     clock_drift_ppm: Annotated[float, option("The most that one drifts.", min=0, max=1000)] = 50.0,
     jobs: Annotated[int, option("Jobs to send to the gateway.", min=1, max=1000)] = 1,
@@ -59,8 +64,10 @@ def command(
         raise RankwatchError("Say where the events go: either --out PATH or --gateway H:P.")
     if device_timing and (timing != Times.ENQUEUE or out is not None):
         raise RankwatchError("--device-timing needs --timing enqueue and --gateway.")
-    if not math.isfinite(step_s + noise + clock_offset_s + clock_drift_ppm):
-        raise RankwatchError("--step-s, --noise, --clock-offset-s and --clock-drift-ppm must be numbers.")
+    if not math.isfinite(step_s + noise + wander + clock_offset_s + clock_drift_ppm):
+        raise RankwatchError(
+            "--step-s, --noise, --wander, --clock-offset-s and --clock-drift-ppm must be numbers."
+        )
     faults = tuple(_parse_fault(text, steps) for text in fault or ())
     scenario = Scenario(
         seed=seed,
@@ -73,7 +80,11 @@ def command(
         step_s=step_s,
         timing=timing,
         device_times=DeviceTimes.ALWAYS if device_timing else DeviceTimes.OFF,
+        schedule=schedule,
+        shuffled=shuffle,
         noise=noise,
+        wander=wander,
+        heavy_tails=heavy_tails,
         clock_offset_s=clock_offset_s,
         clock_drift_ppm=clock_drift_ppm,
         faults=faults,
@@ -99,6 +110,8 @@ def _parse_fault(text: str, steps: int) -> Fault:
                     fault = replace(fault, ranks=(*fault.ranks, *ranks))
                 case ["size", value]:
                     fault = replace(fault, size=float(value))
+                case ["share", value]:
+                    fault = replace(fault, share=float(value))
                 case ["from", value]:
                     fault = replace(fault, onset=int(value))
                 case ["until", value]:

@@ -29,7 +29,7 @@ class GpuReports:
     def add_to(self, batch: events.Batch, node: int, now: float) -> None:
         """Complete a node's next batch, which ends this long after the job's start."""
         if node not in self._nodes:
-            rows = select(self._rows, self._rows["rank"] // self._scenario.ranks_per_node == node)
+            rows = select(self._rows, self._scenario.nodes()[self._rows["rank"]] == node)
             self._nodes[node] = _Node(batch, {**rows, "reported": rows["gpu_end"] + self._lag[rows["rank"]]})
         own, memberships = self._nodes[node], batch.layout.memberships
         spans = self._windows.spans if self._windows else []

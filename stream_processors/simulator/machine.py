@@ -11,6 +11,7 @@ import numpy as np
 from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Op
+from stream_processors.simulator.noise import work_factors
 from stream_processors.simulator.scenario import FaultKind, HostSync, Scenario
 
 STAGE, REPLICA, PLACE = 1, 2, 3
@@ -22,6 +23,8 @@ _HOST_RATIO = 0.4
 _GC_PAUSE_RATIO = 0.3
 _CHECKPOINT_STEPS = 5
 _TRANSFER_NOISE = 0.05
+# Evaluation has no backward pass.
+_EVALUATION_RATIO = 0.35
 
 
 @dataclass(frozen=True)
@@ -48,18 +51,23 @@ class Machine:
         self.calls: list[Call] = []
         self._rows = 0
         check_size(scenario.steps * scenario.ranks)
-        self.node = (np.arange(scenario.ranks) // scenario.ranks_per_node).reshape(1, *shape[1:])
+        self.rank = scenario.numbers().reshape(1, *shape[1:])
+        self.node = scenario.nodes()[self.rank]
+        # By step: the time that all of its work takes.
+        self._step_s = np.full((scenario.steps, 1, 1, 1), scenario.step_s)
+        if scenario.phases:
+            evaluates = np.arange(scenario.steps) % sum(scenario.phases) >= scenario.phases[0]
+            self._step_s[evaluates] *= _EVALUATION_RATIO
 
-        noise = random.normal(0, scenario.noise, shape) + random.normal(0, scenario.spread, shape[1:])
-        load = np.exp(noise) * np.exp(random.normal(0, scenario.uneven, (shape[0], 1, shape[2], 1)))
+        load = work_factors(scenario, self.node[0], random)
         if shape[STAGE] > 1:
             load[:, -1] *= 1 + scenario.last_stage
         self._load = load * (1 + self.planted(FaultKind.SLOW_GPU) + self.planted(FaultKind.SLOWDOWN))
         self.delay = self.planted(FaultKind.SLOW_HOST) * load
         self.delay += _GC_PAUSE_RATIO * (random.random(shape) < scenario.gc_chance)
         if every := scenario.checkpoint_every:
-            self.delay[every - 1 :: every, 0, 0, 0] += _CHECKPOINT_STEPS
-        self.delay = np.where(self.planted(FaultKind.HANG) > 0, np.inf, self.delay * scenario.step_s)
+            self.delay[every - 1 :: every] += _CHECKPOINT_STEPS * (self.rank == 0)
+        self.delay = np.where(self.planted(FaultKind.HANG) > 0, np.inf, self.delay * self._step_s)
         self._link = self.planted(FaultKind.SLOW_LINK)
         self.host, self.gpu, self.work = self.delay.copy(), self.delay.copy(), self.delay.copy()
         self.gpu[self.planted(FaultKind.STUCK_GPU) > 0] = np.inf
@@ -71,21 +79,26 @@ class Machine:
     def planted(self, kind: FaultKind) -> Array:
         """Return the size of one kind of fault at each step and rank."""
         sizes = np.zeros((self.scenario.steps, self.scenario.ranks))
-        for fault in self.scenario.faults:
+        for number, fault in enumerate(self.scenario.faults):
             if fault.kind == kind:
                 ranks = np.array(fault.ranks or range(self.scenario.ranks))
                 if kind == FaultKind.SLOW_LINK:
-                    nodes = self.node.ravel()
+                    nodes = self.scenario.nodes()
                     ranks = np.flatnonzero(np.isin(nodes, nodes[ranks]))
-                sizes[fault.onset : fault.until, ranks] += fault.size
-        return sizes.reshape(self.shape)
+                present = (
+                    np.random.default_rng([self.scenario.seed, 4, number]).random(len(sizes)) < fault.share
+                )
+                sizes[fault.onset : fault.until, ranks] += (
+                    fault.size * present[fault.onset : fault.until, None]
+                )
+        return np.asarray(sizes.take(self.rank[0], 1))
 
     def compute(self, share: float, stages: slice = _ALL) -> None:
         """Do this share of a step's work."""
-        work = share * self.scenario.step_s * self._load[:, stages]
+        work = share * self._step_s * self._load[:, stages]
         self.work[:, stages] += work
         self.gpu[:, stages] = np.maximum(self.gpu[:, stages], self.host[:, stages]) + work
-        self.host[:, stages] += share * self.scenario.step_s * _HOST_RATIO
+        self.host[:, stages] += share * self._step_s * _HOST_RATIO
 
     def begin_backward(self, stages: slice = _ALL) -> None:
         """Note that hosts call the autograd engine."""
@@ -108,7 +121,7 @@ class Machine:
         node = self.node[:, stages]
         crosses = node.max(axes, keepdims=True) > node.min(axes, keepdims=True)
         last = ready.max(axes, keepdims=True)
-        transfer = share * self.scenario.step_s * np.exp(self._random.normal(0, _TRANSFER_NOISE, last.shape))
+        transfer = share * self._step_s * np.exp(self._random.normal(0, _TRANSFER_NOISE, last.shape))
         transfer *= 1 + crosses * self._link[:, stages].max(axes, keepdims=True)
         end: Array = last + transfer + self._random.uniform(0, self.scenario.end_spread_s, arrival.shape)
         stream[:, stages] = end
@@ -127,7 +140,7 @@ class Machine:
         """Hand a buffer to another stage, and return when it gets there."""
         own = slice(stage, stage + 1)
         start = np.maximum(self.gpu[:, own], self.host[:, own])
-        end: Array = start + share * self.scenario.step_s
+        end: Array = start + share * self._step_s
         self._record(Call(Op.OP_SEND, own, (STAGE,), self.host[:, own].copy(), start, end, 1 << 24, to))
         self.wait(end, own)
         return end

@@ -8,12 +8,13 @@ import numpy as np
 from numpy.random import Generator
 
 from rankwatch._internal.model.columns import Array, Columns
-from rankwatch.v1.events_pb2 import Batch, Clock, Mark, ProcessState, Timing
+from rankwatch.v1.events_pb2 import Batch, Clock, Mark, Timing
 from stream_processors.engine import Engine
 from stream_processors.engine.evaluators.base import Result
 from stream_processors.engine.offline.batching import Sending, to_batches
 from stream_processors.engine.offline.recording import MemoryTable, OperationTable, Recording
 from stream_processors.engine.support.arrays import append, select
+from stream_processors.simulator.attempts import in_attempts
 from stream_processors.simulator.gpu_reports import GpuReports
 from stream_processors.simulator.machine import STAGE, Machine, check_size
 from stream_processors.simulator.programs import PROGRAMS
@@ -24,6 +25,8 @@ from stream_processors.simulator.timing_windows import TimingWindows
 _HUNG_S = 240.0
 _ROUND_TRIP_ERROR_S = 200e-6
 _GPU_BYTES = 80e9
+# A restart takes this long, and at least this many batches.
+_RESTART_S, _RESTART_BATCHES = 20.0, 4
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,12 @@ class SimulatedJob:
         `start_utc_s` moves the job in time. With `ended`, its processes exit after the last batch.
         `windows` is read again for each batch, so a window that is added meanwhile takes effect.
         """
+        start = self.scenario.start_utc_s if start_utc_s is None else start_utc_s
+        resumed = [start + self.step_starts[step] for step in self.scenario.restarts]
+        gaps_ns = [(round((at - _restart_s(self.scenario)) * 1e9), round((at - 1) * 1e9)) for at in resumed]
+        return in_attempts(self._batches(start_utc_s, windows), gaps_ns, ended=ended)
+
+    def _batches(self, start_utc_s: int | None, windows: TimingWindows | None) -> Iterator[Batch]:
         scenario, clocks = self.scenario, self.clocks
         index = {node_name(node): node for node in range(len(clocks.offset_s))}
         offsets_ns = {name: -round(clocks.offset_s[node] * 1e9) for name, node in index.items()}
@@ -83,7 +92,6 @@ class SimulatedJob:
         random = np.random.default_rng([scenario.seed, 1])
         asymmetry = random.uniform(-_ROUND_TRIP_ERROR_S, _ROUND_TRIP_ERROR_S, len(index))
         start = scenario.start_utc_s if start_utc_s is None else start_utc_s
-        newest: dict[str, Batch] = {}
         gpus = GpuReports(scenario, self._gpu_rows, windows) if self._gpu_rows else None
         for batch in to_batches(self.recording, sending):
             node = index[batch.node]
@@ -96,26 +104,11 @@ class SimulatedJob:
             if start_utc_s is not None:
                 # The same scenario at another time is another job.
                 batch.job.id = f"{scenario.name}-{start}"
-            newest[batch.node] = batch
             yield batch
-        yield from map(_exit_after, newest.values() if ended else ())
 
 
-def _exit_after(last: Batch) -> Batch:
-    batch = Batch(
-        format_version=last.format_version,
-        node=last.node,
-        stream_id=last.stream_id,
-        sequence=last.sequence + 1,
-        job=last.job,
-        clock=last.clock,
-        start_ns=last.end_ns,
-        end_ns=last.end_ns + 10**9,
-        layout=last.layout,
-    )
-    for process in batch.layout.processes:
-        process.state = ProcessState.PROCESS_STATE_EXITED
-    return batch
+def _restart_s(scenario: Scenario) -> float:
+    return max(_RESTART_S, _RESTART_BATCHES * scenario.batch_s)
 
 
 def node_name(node: int) -> str:
@@ -146,6 +139,7 @@ def run(scenario: Scenario) -> SimulatedJob:
     machine = Machine(scenario, random)
     PROGRAMS[scenario.layout](machine)
     lengths = machine.gpu.reshape(scenario.steps, -1).max(axis=1)
+    lengths[[step - 1 for step in scenario.restarts]] += _restart_s(scenario)
     starts = np.concatenate([[0.0], np.cumsum(lengths)])
     end_s = float(starts[-1] if np.isfinite(starts[-1]) else starts[np.isfinite(starts)][-1] + _HUNG_S)
     nodes = int(machine.node.max()) + 1
@@ -154,14 +148,14 @@ def run(scenario: Scenario) -> SimulatedJob:
         random.uniform(-1, 1, nodes) * scenario.clock_offset_s,
         random.uniform(-1, 1, nodes) * scenario.clock_drift_ppm * 1e-6,
     )
-    ranks = np.arange(scenario.ranks)
-    ranks = ranks[~np.isin(ranks // scenario.ranks_per_node, scenario.uncovered_nodes)]
+    node_of = scenario.nodes()
+    ranks = np.flatnonzero(~np.isin(node_of, scenario.uncovered_nodes))
 
     rows, groups = rows_of(machine, starts)
     graph_from = scenario.steps if scenario.graph_from is None else scenario.graph_from
     visible = np.isfinite(rows["start"]) & np.isin(rows["rank"], ranks) & (rows["step"] < graph_from)
     rows = select(rows, visible)
-    node = rows["rank"] // scenario.ranks_per_node
+    node = node_of[rows["rank"]]
     finished = np.isfinite(rows["end"])
     start_ns = clocks.read_ns(node, rows["start"])
     table = OperationTable(
@@ -182,14 +176,14 @@ def run(scenario: Scenario) -> SimulatedJob:
         name=scenario.name,
         operations=table,
         memory=_memory(scenario, ranks, starts, end_s, clocks, random),
-        nodes={rank: node_name(rank // scenario.ranks_per_node) for rank in ranks.tolist()},
+        nodes={rank: node_name(node_of[rank]) for rank in ranks.tolist()},
         members={str(number): tuple(members.tolist()) for number, members in enumerate(groups)},
     )
     marks = _marks(machine, rows, starts, graph_from)
     marks = select(marks, np.isfinite(marks["time"]) & np.isin(marks["rank"], ranks))
-    marks["time_ns"] = clocks.read_ns(marks["rank"] // scenario.ranks_per_node, marks.pop("time"))
+    marks["time_ns"] = clocks.read_ns(node_of[marks["rank"]], marks.pop("time"))
     gpu_rows = {**rows, "start_ns": start_ns} if scenario.timing == Times.ENQUEUE else {}
-    work = machine.work.reshape(scenario.steps, -1)
+    work = machine.work.reshape(scenario.steps, -1)[:, machine.rank.ravel().argsort()]
     return SimulatedJob(scenario, recording, clocks, starts, work, end_s, marks, gpu_rows)
 
 
@@ -204,7 +198,7 @@ def _marks(machine: Machine, rows: Columns, starts: Array, graph_from: int) -> C
     if not enqueued:
         return marks
     begins = _host_begins(machine, starts)
-    rank = np.broadcast_to(np.arange(scenario.ranks).reshape(1, *machine.shape[1:]), machine.shape)
+    rank = np.broadcast_to(machine.rank, machine.shape)
     eager, replayed = slice(graph_from), slice(graph_from, None)
     for mark, steps, stages, times in (
         *((Mark.MARK_BACKWARD, eager, *backward) for backward in machine.backward_passes),
@@ -222,23 +216,24 @@ def _host_begins(machine: Machine, starts: Array) -> Array:
     begins = np.broadcast_to(starts[:-1].reshape(-1, 1, 1, 1), machine.shape)
     if scenario.host_sync != HostSync.LOGGER:
         return begins
-    ahead = (np.arange(scenario.ranks).reshape(1, *machine.shape[1:]) > 0) & (machine.delay == 0)
+    ahead = (machine.rank > 0) & (machine.delay == 0)
     return np.where(ahead, np.concatenate([[-scenario.step_s], starts[:-2]]).reshape(-1, 1, 1, 1), begins)
 
 
 def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
     """Return every call on every rank as a table, and the ranks of each group."""
-    scenario = machine.scenario
-    rank = np.arange(scenario.ranks).reshape(1, *machine.shape[1:])
+    scenario, rank = machine.scenario, machine.rank
+    # A group's members are in the order of their global ranks.
+    place_in_pipeline = rank.argsort(STAGE).argsort(STAGE)
     step = np.arange(scenario.steps).reshape(-1, 1, 1, 1)
     # Groups are numbered as in PyTorch, so that their names do not reveal the layout.
     groups: list[Array] = []
     group_of: dict[tuple[int, ...], Array] = {}
     for axes in dict.fromkeys(call.axes for call in machine.calls):
-        lowest = rank.min(axes, keepdims=True)
-        leaders, index = np.unique(lowest, return_inverse=True)
-        group_of[axes] = np.broadcast_to(len(groups) + index.reshape(lowest.shape), rank.shape)
-        groups += list(np.moveaxis(rank, axes, range(-len(axes), 0)).reshape(len(leaders), -1))
+        one_each = rank.min(axes, keepdims=True)
+        index = np.arange(one_each.size).reshape(one_each.shape)
+        group_of[axes] = np.broadcast_to(len(groups) + index, rank.shape)
+        groups += list(np.sort(np.moveaxis(rank, axes, range(-len(axes), 0)).reshape(index.size, -1)))
 
     def counter(number: int) -> object:
         call = machine.calls[number]
@@ -252,10 +247,11 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
         own = rank[:, call.stages]
         start, end = begins[:, call.stages] + call.start, begins[:, call.stages] + call.end
         on_gpu: dict[str, Array | int] = {}
+        is_p2p = call.peer_stage >= 0
         if scenario.timing == Times.ENQUEUE:
-            on_gpu = {"gpu_start": start, "gpu_end": end, "group_peer": call.peer_stage}
+            group_peer = place_in_pipeline[:, call.peer_stage] if is_p2p else -1
+            on_gpu = {"gpu_start": start, "gpu_end": end, "group_peer": group_peer}
             start = end = host_begins[:, call.stages] + call.queued
-        stride = scenario.ranks // machine.shape[STAGE]
         columns: dict[str, Array | int] = {
             "call": number,
             "rank": own,
@@ -263,7 +259,7 @@ def rows_of(machine: Machine, starts: Array) -> tuple[Columns, list[Array]]:
             "op": call.op,
             "group": group_of[call.axes][:, call.stages],
             "seq": step * per_step[counter(number)] + done[counter(number)],
-            "peer": own % stride + call.peer_stage * stride if call.peer_stage >= 0 else -1,
+            "peer": rank[:, call.peer_stage] if is_p2p else -1,
             "size": call.size_bytes,
             "start": start,
             "end": end,
@@ -292,5 +288,5 @@ def _memory(
     allocated = floor + swing * np.maximum(random.uniform(-1, 1, elapsed.shape), 0)
     used = np.ceil((floor + swing + grown[FaultKind.FRAGMENTATION]) / block) * block
     rank = np.broadcast_to(ranks, elapsed.shape).ravel()
-    time_ns = clocks.read_ns(rank // scenario.ranks_per_node, elapsed.ravel())
+    time_ns = clocks.read_ns(scenario.nodes()[rank], elapsed.ravel())
     return MemoryTable(rank, time_ns, used.ravel(), np.full(len(rank), _GPU_BYTES), allocated.ravel())

@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+import numpy as np
+
+from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 
 MAX_RANKS = 16_384
@@ -90,6 +93,8 @@ class Fault:
     size: float = 0.25
     onset: int = 0
     until: int | None = None
+    # The chance that it is present in each of those steps.
+    share: float = 1.0
 
     def check(self, ranks: int, steps: int) -> None:
         """Raise `RankwatchError` unless it fits a job with this many ranks and steps."""
@@ -100,6 +105,8 @@ class Fault:
             raise RankwatchError(f"{name} needs a rank.")
         if not all(0 <= rank < ranks for rank in self.ranks):
             raise RankwatchError(f"{name} names a rank outside 0 to {ranks - 1}.")
+        if not 0 < self.share <= 1:
+            raise RankwatchError(f"{name} needs a share of the steps above 0 and up to 1.")
         if self.until is not None and self.until <= self.onset:
             raise RankwatchError(f"{name} ends at step {self.until}, before it begins at {self.onset}.")
         if not (0 <= self.onset < steps and 0 < self.size < 1e15):
@@ -115,6 +122,8 @@ class Scenario:
     layout: str = Layout.DDP
     ranks: int = 8
     ranks_per_node: int = 8
+    # Number the ranks at random, instead of along nodes, groups and stages.
+    shuffled: bool = False
     # The sizes of a tensor or expert group and of a pipeline, where the layout has them.
     group_size: int = 2
     stages: int = 4
@@ -136,6 +145,12 @@ class Scenario:
     # Standard deviations of a rank's work, as ratios: from step to step, and constant between ranks.
     noise: float = 0.02
     spread: float = 0.005
+    # Now and then, `noise` makes a step many times as late.
+    heavy_tails: bool = False
+    # Standard deviations of AR(1) noise, of each rank and shared by a node's ranks, and its coefficient.
+    wander: float = 0.0
+    node_wander: float = 0.0
+    wander_coefficient: float = 0.9
     # More variation from step to step, with a long tail, as from uneven sequence lengths.
     uneven: float = 0.0
     # How much more the last stage has to do.
@@ -144,6 +159,10 @@ class Scenario:
     gc_chance: float = 0.0
     # Rank 0 saves a checkpoint once in this many steps.
     checkpoint_every: int = 0
+    # Training and evaluation take turns, for this many steps each. Evaluation makes the same calls, faster.
+    phases: tuple[int, int] | None = None
+    # Before each of these steps, all processes end and new ones start.
+    restarts: tuple[int, ...] = ()
 
     # Upper limits: a node's clock error, its drift, and the time between ranks leaving one collective.
     clock_offset_s: float = 5.0
@@ -162,6 +181,15 @@ class Scenario:
         grouped = self.tensor_groups or self.layout in (Layout.TENSOR, Layout.PIPELINE, Layout.EXPERT)
         width = self.group_size if grouped else 1
         return stages, self.ranks // max(stages * width, 1), width
+
+    def numbers(self) -> Array:
+        """Return the global rank at each position. Positions run along nodes, groups and stages."""
+        random = np.random.default_rng([self.seed, 3])
+        return random.permutation(self.ranks) if self.shuffled else np.arange(self.ranks)
+
+    def nodes(self) -> Array:
+        """Return the node of each global rank."""
+        return self.numbers().argsort() // self.ranks_per_node
 
     def check(self) -> None:
         """Raise `RankwatchError` if it cannot be simulated."""
