@@ -30,7 +30,7 @@ class _RankWatch:
 
     def __init__(self, roots: Roots, rank: Rank, clock_offset_ns: int) -> None:
         self.session = UprobeSession(roots.proc, rank.pid)
-        self.tracker = Tracker(rank)
+        self.tracker = Tracker()
         self._deduplicator = NcclDeduplicator()
         self._clock_offset_ns = clock_offset_ns
         # Events from after the end of the last tick.
@@ -78,7 +78,7 @@ class _RankWatch:
             if lost:
                 self.tracker.interrupt()
                 self._early = []
-            self.tracker.fill(reading, self._clock_offset_ns, session.read_counter)
+            self.tracker.fill(reading, tick.end_ns, self._clock_offset_ns, session.read_counter)
         reading.dropped_events += lost
 
         throughout = since_ns is not None and since_ns <= tick.start_ns

@@ -1,19 +1,37 @@
-"""The groups that one rank has been seen in, each checked against what is known of the job."""
+"""The groups that one process has been seen in.
+
+Their ranks and sizes are not compared with the process's environment, which may be silent or wrong. Discovery
+corrects a process's rank from them.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
-from edge_agent.collector import Membership, Rank, RankReading
+from edge_agent.collector import Membership, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
+from edge_agent.support.clock import NS_PER_S
 from rankwatch._internal.model.batches import MAX_RANKS
 from rankwatch.v1 import events_pb2 as pb
 
 # Far above any real job. It bounds the agent's memory when a job makes groups without end.
 _MAX_GROUPS = 1024
 _COLUMNS = ("op", "seq", "start_ns", "end_ns", "peer", "size_bytes")
+# A call is reported at the second tick after the one that first found the rank in it.
+_WAITING_AFTER_NS = 3 * NS_PER_S // 2
+# The members of a correct job may give these different sizes, which must not look like a mismatch.
+_UNEVEN = (pb.OP_ALL_TO_ALL, pb.OP_GATHER, pb.OP_SCATTER)
+
+
+class Call(NamedTuple):
+    """A collective that has been entered."""
+
+    seq: int
+    op: pb.Op.ValueType
+    size_bytes: int
 
 
 @dataclass(eq=False)
@@ -28,10 +46,25 @@ class Group:
     # The job has destroyed it.
     gone: bool = False
     rows: list[tuple[int, ...]] = field(default_factory=list)
+    # Its oldest unfinished collective, if that is known. The group's source sets it at each tick.
+    oldest: Call | None = None
+    # What `oldest` was at the last tick, and since when.
+    _waiting: tuple[Call | None, int] = (None, 0)
 
     def add_instant(self, op: int, seq: int, time_ns: int, peer: int, size_bytes: int) -> None:
         """Add a row with enqueue timing."""
         self.rows.append((op, seq, time_ns, time_ns, peer, size_bytes))
+
+    def waiting_call(self, now_ns: int) -> pb.WaitingCall | None:
+        """Return the collective that has been the oldest for a while. Call this once a tick."""
+        call = self.oldest
+        if call != self._waiting[0]:
+            self._waiting = call, now_ns
+        if not (call and call.op) or now_ns - self._waiting[1] < _WAITING_AFTER_NS:
+            return None
+        return pb.WaitingCall(
+            seq=call.seq, op=call.op, size_bytes=0 if call.op in _UNEVEN else call.size_bytes
+        )
 
 
 def _short_name(event: Event) -> str:
@@ -43,8 +76,7 @@ def _short_name(event: Event) -> str:
 class Groups:
     """The groups of all sources."""
 
-    def __init__(self, rank: Rank) -> None:
-        self._rank = rank
+    def __init__(self) -> None:
         self._groups: dict[tuple[str, str, int, int, int, int], Group] = {}
         self._disabled: set[str] = set()
         # What was turned off, and why.
@@ -73,16 +105,8 @@ class Groups:
         return self._groups[key]
 
     def _check(self, source: str, name: str, event: Event) -> bool:
-        world_size = self._rank.job.world_size
-        # A NCCL communicator may exceed the world size: it counts GPUs, and may span two jobs.
-        limit = world_size if source == "gloo" and world_size else MAX_RANKS
-        is_world = name == "0" and event.size == world_size
-        if not 0 <= event.rank < event.size <= limit or (is_world and event.rank != self._rank.rank):
-            self.disable(
-                source,
-                f"a group gives rank {event.rank} of {event.size} for what is "
-                f"rank {self._rank.rank} of {world_size or 'an unknown number'}",
-            )
+        if not 0 <= event.rank < event.size <= MAX_RANKS:
+            self.disable(source, f"a group gives rank {event.rank} of {event.size}")
             return False
         if not (name and name.isascii() and name.isprintable()):
             self.notes.add(f"a {source} group with no name is left out: it cannot be matched across ranks")
@@ -100,9 +124,11 @@ class Groups:
                 group.gone, group.rows = True, []
         self.notes.add(f"{source} operations are off: {reason}, so its layout is in doubt")
 
-    def flush(self, reading: RankReading, clock_offset_ns: int) -> None:
-        """Move the rows into the reading, and forget the groups that are gone."""
+    def flush(self, reading: RankReading, now_ns: int, clock_offset_ns: int) -> None:
+        """Move the rows and the waiting calls into the reading, and forget the groups that are gone."""
         for group in self:
+            if (call := group.waiting_call(now_ns)) and not group.gone:
+                reading.waiting_calls[group.membership] = call
             if group.rows:
                 columns = dict(zip(_COLUMNS, np.array(group.rows, np.int64).T, strict=True))
                 columns["start_ns"] += clock_offset_ns

@@ -2,6 +2,7 @@
 
 import errno
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping
 from typing import Generic, NamedTuple, TypeVar
 
@@ -10,12 +11,14 @@ from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import NCCL2_SITES, UNSPLIT_COLOR, Field, Site
 from edge_agent.ebpf.process_memory import Memory
-from edge_agent.ebpf.tracking.groups import Group, Groups
+from edge_agent.ebpf.tracking.groups import Call, Group, Groups
 from rankwatch.v1 import events_pb2 as pb
 
 SOURCE = "torch"
 # Sends and receives that are remembered for each group: more than a batch or the GPU's queue holds.
 MAX_TRANSFERS = 4096
+# Unfinished collectives that are remembered for each group. A host blocks at about 1,024 queued operations.
+_MAX_QUEUED = 2048
 
 _State = TypeVar("_State")
 
@@ -73,6 +76,8 @@ class ProcessGroups(ABC, Generic[_State]):
         self.groups = groups
         # With each group's first event, which says where it is in the job's memory.
         self.states: dict[Group, tuple[Event, _State]] = {}
+        # Each group's rows of collectives that may not have ended, oldest first.
+        self._queued: dict[Group, deque[tuple[int, ...]]] = {}
         # Set once the process's libtorch_cuda has been understood.
         self.job: GroupMemory | None = None
         self._seen = False
@@ -94,6 +99,10 @@ class ProcessGroups(ABC, Generic[_State]):
     def progress(self, group: Group, state: _State, job: GroupMemory, address: int) -> GroupProgress:
         """Read the progress of the group at `address`, once a tick. May raise `OSError`."""
 
+    def unseen_call(self, state: _State, seq: int) -> Call | None:
+        """Return what `progress` has just read of a collective that was queued with the uprobes off."""
+        return None
+
     def add(self, event: Event) -> None:
         """Handle an event of one of this implementation's sites."""
         if event.failed:
@@ -105,6 +114,7 @@ class ProcessGroups(ABC, Generic[_State]):
         if group:
             if group not in self.states:
                 self.states[group] = event, self.new_state()
+                self._queued[group] = deque(maxlen=_MAX_QUEUED)
             self._seen = True
             self.take(group, self.states[group][1], event)
 
@@ -114,7 +124,25 @@ class ProcessGroups(ABC, Generic[_State]):
             try:
                 if self.job and not group.gone:
                     self.job.uid(origin)
-                    reading.progress[group.membership] = self.progress(group, state, self.job, origin.address)
+                    progress = self.progress(group, state, self.job, origin.address)
+                    reading.progress[group.membership] = progress
+                    group.oldest = self._oldest_call(group, state, progress)
             except OSError:
                 group.gone = True
         self.states = {group: each for group, each in self.states.items() if not group.gone}
+        self._queued = {group: self._queued[group] for group in self.states}
+
+    def _oldest_call(self, group: Group, state: _State, progress: GroupProgress) -> Call | None:
+        queued, (entered, completed, *_) = self._queued[group], progress
+        if completed == entered:
+            queued.clear()
+            return None
+        queued.extend(row for row in group.rows if row[1] > completed)
+        while queued and queued[0][1] <= completed:
+            queued.popleft()
+        if completed < 0:
+            return None
+        if queued and queued[0][1] == completed + 1:
+            op, seq, *_, size_bytes = queued[0]
+            return Call(seq, pb.Op.ValueType(op), size_bytes)
+        return self.unseen_call(state, completed + 1)

@@ -10,7 +10,7 @@ from edge_agent.collector import GroupProgress
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
-from edge_agent.ebpf.tracking.groups import Group
+from edge_agent.ebpf.tracking.groups import Call, Group
 from edge_agent.ebpf.tracking.process_groups import MAX_TRANSFERS, GroupMemory, ProcessGroups, add_transfers
 from edge_agent.ebpf.tracking.work_queue import Snapshot, Work, snapshot
 from rankwatch.v1 import events_pb2 as pb
@@ -80,6 +80,14 @@ class TorchGroups(ProcessGroups[_State]):
         partner = 1 - group.membership.group_rank if group.membership.group_size == 2 else -1
         peer = state.peers.get(oldest.seq, partner) if oldest.is_p2p else -1
         return GroupProgress(entered, completed, peer, _device_queue(oldest, now, previous))
+
+    def unseen_call(self, state: _State, seq: int) -> Call | None:
+        work = state.previous.works[-1] if state.previous and state.previous.works else None
+        if not work or work.is_p2p or work.seq != seq:
+            return None
+        op = events.C10D_OPS.get(work.op, pb.OP_UNSPECIFIED)
+        # A barrier is an all-reduce of one element. The watchdog's copy of a work has no tensors, so no size.
+        return None if op == pb.OP_ALL_REDUCE and work.elements <= 1 else Call(seq, op, 0)
 
 
 def _entered(group: Group, state: _State, now: Snapshot) -> int:

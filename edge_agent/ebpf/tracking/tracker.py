@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterable
 
-from edge_agent.collector import GroupProgress, Membership, Rank, RankReading
+from edge_agent.collector import GroupProgress, Membership, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Site
-from edge_agent.ebpf.tracking.groups import Group, Groups
+from edge_agent.ebpf.tracking.groups import Call, Group, Groups
 from edge_agent.ebpf.tracking.nccl2_groups import Nccl2Groups
 from edge_agent.ebpf.tracking.nccl_calls import NcclCalls
 from edge_agent.ebpf.tracking.process_groups import SOURCE, GroupMemory
@@ -28,11 +28,16 @@ _Unfinished = dict[int, tuple[Group, Event]]
 CounterReader = Callable[[Membership, Event], int]
 
 
+def _gloo_call(start: Event) -> Call:
+    size = 0 if start.op == events.C10D_SPARSE_ALL_REDUCE else events.torch_bytes(start)
+    return Call(start.seq, events.C10D_OPS.get(start.op, pb.OP_UNSPECIFIED), size)
+
+
 class Tracker:
     """One rank's groups, and its operations that have not ended."""
 
-    def __init__(self, rank: Rank) -> None:
-        self._groups = Groups(rank)
+    def __init__(self) -> None:
+        self._groups = Groups()
         self._nccl = NcclCalls(self._groups)
         self._torch = (TorchGroups(self._groups), Nccl2Groups(self._groups))
         # Keyed by the work's address. `_posted` has sends and receives with no work yet, keyed by thread.
@@ -89,27 +94,31 @@ class Tracker:
         for group in self._groups:
             group.current = group.ends_seen = False
 
-    def fill(self, reading: RankReading, clock_offset_ns: int, read_counter: CounterReader) -> None:
+    def fill(
+        self, reading: RankReading, now_ns: int, clock_offset_ns: int, read_counter: CounterReader
+    ) -> None:
         """Add the finished operations, the marks and each group's progress to the reading."""
         reading.marks += [(mark, time_ns + clock_offset_ns) for mark, time_ns in self._marks]
         self._marks.clear()
-        oldest: dict[Group, int] = {}
+        oldest: dict[Group, Event] = {}
         for group, event in self._collectives.values():
-            oldest[group] = min(event.seq, oldest.get(group, event.seq))
+            if 0 <= event.seq <= oldest.get(group, event).seq:
+                oldest[group] = event
         waits = (self._transfers[work] for work in self._awaited)
         peers = {group: event.peer for group, event in sorted(waits, key=lambda wait: -wait[1].time_ns)}
         for group in self._groups:
             if group.gone or group.membership.source == SOURCE:
                 continue
             entered = completed = -1
+            group.oldest = _gloo_call(oldest[group]) if group in oldest else None
             if group.last:
                 entered = group.last.seq if group.current else read_counter(group.membership, group.last)
                 if group.ends_seen:
-                    completed = oldest.get(group, entered + 1) - 1
+                    completed = group.oldest.seq - 1 if group.oldest else entered
             reading.progress[group.membership] = GroupProgress(entered, completed, peers.get(group, -1))
         for each in self._torch:
             each.fill(reading)
-        self._groups.flush(reading, clock_offset_ns)
+        self._groups.flush(reading, now_ns, clock_offset_ns)
 
     def _begin(self, unfinished: _Unfinished, work: int, begun: tuple[Group, Event]) -> None:
         if len(unfinished) == _MAX_UNFINISHED:
@@ -119,6 +128,11 @@ class Tracker:
 
     def _enqueued(self, event: Event) -> None:
         if group := self._groups.find("gloo", "", event):
+            # A group that is made again after a failure counts from the start. Its old calls never end.
+            if group.last and 0 <= event.seq < group.last.seq:
+                self._collectives = {
+                    work: begun for work, begun in self._collectives.items() if begun[0] is not group
+                }
             self._begin(self._collectives, event.work, (group, event))
             if event.seq >= 0:
                 group.last, group.current = event, True
@@ -128,9 +142,8 @@ class Tracker:
         if begun := self._collectives.pop(end.work, None):
             group, start = begun
             group.ends_seen = True
-            op = events.C10D_OPS.get(start.op, pb.OP_UNSPECIFIED)
-            size = 0 if start.op == events.C10D_SPARSE_ALL_REDUCE else events.torch_bytes(start)
-            group.rows.append((op, start.seq, start.time_ns, end.time_ns, -1, size))
+            seq, op, size = _gloo_call(start)
+            group.rows.append((op, seq, start.time_ns, end.time_ns, -1, size))
 
     def _post(self, event: Event) -> None:
         self._posted.pop(event.work, None)

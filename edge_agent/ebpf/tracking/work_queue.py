@@ -24,6 +24,9 @@ class Work(NamedTuple):
     is_p2p: bool
     # It has an event that marks its start on the GPU.
     timed: bool
+    # Its c10d::OpType, and its number of input elements. Each is -1 if unknown.
+    op: int = -1
+    elements: int = -1
 
 
 class Snapshot(NamedTuple):
@@ -62,11 +65,12 @@ def _works(job: GroupMemory, head: int) -> list[Work] | None:
     memory, offsets = job
     seq, is_p2p = (_LINK_BYTES + offsets[each] for each in (Field.TORCH_WORK_SEQ, Field.TORCH_WORK_IS_P2P))
     timed = _LINK_BYTES + offsets.get(Field.TORCH_WORK_TIMED, 0)
+    op, numel = (_LINK_BYTES + offsets.get(each, 0) for each in (Field.WORK_OP, Field.TORCH_WORK_NUMEL))
     works: list[Work] = []
     previous, node = head, memory.word(head)
     while node != head and (not works or works[-1].is_p2p):
         try:
-            data = memory.read(node, max(seq + 8, is_p2p + 1, timed + 1))
+            data = memory.read(node, max(seq + 8, is_p2p + 1, timed + 1, op + 1, numel + 8))
         except OSError:
             return None
         # Check the links both ways, in case the job removed this list node while we were reading.
@@ -74,6 +78,10 @@ def _works(job: GroupMemory, head: int) -> list[Work] | None:
         if not linked or len(works) == _MAX_WORKS:
             return None
         number = int.from_bytes(data[seq : seq + 8], "little")
-        works.append(Work(number, bool(data[is_p2p]), timed > _LINK_BYTES and data[timed] == 1))
+        kind = data[op] if op > _LINK_BYTES else -1
+        elements = int.from_bytes(data[numel : numel + 8], "little") if numel > _LINK_BYTES else -1
+        works.append(
+            Work(number, bool(data[is_p2p]), timed > _LINK_BYTES and data[timed] == 1, kind, elements)
+        )
         previous, node = node, int.from_bytes(data[:8], "little")
     return works

@@ -195,6 +195,31 @@ def test_an_absent_host_and_an_awaited_peer_show_in_progress(job):
     job.reach(done, done, done)
 
 
+def test_ranks_in_different_calls_each_report_their_own(tmp_path):
+    with commanded(tmp_path, 3) as started, started.watched() as job:
+        seq = job.settle() + 1
+        # Each host queues more behind the call that cannot end.
+        calls = [ALL_REDUCE, "dist.all_reduce(floats(12))", "dist.broadcast(floats(10), 0)"]
+        job.run(f"exec({calls}[rank]); dist.all_reduce(floats(99))")
+        job.watcher.until(lambda: all(job.watcher.waiting_calls()), "the waiting calls")
+        assert job.watcher.waiting_calls() == [
+            [(seq, pb.OP_ALL_REDUCE, 40)],
+            [(seq, pb.OP_ALL_REDUCE, 48)],
+            [(seq, pb.OP_BROADCAST, 40)],
+        ]
+        assert job.positions() == [GroupProgress(seq + 1, seq - 1, -1, PENDING)] * 3
+
+
+def test_a_waiting_call_goes_when_the_late_rank_comes(job):
+    seq = job.settle() + 1
+    job.run("if rank != 1: dist.barrier(async_op=True)")
+    waiting = [(seq, pb.OP_BARRIER, 0 if job.nccl2 else 4)]
+    job.watcher.until(lambda: job.watcher.waiting_calls() == [waiting, [], waiting], "the waiting calls")
+    job.run("if rank == 1: dist.barrier()")
+    job.settle()
+    assert job.watcher.waiting_calls() == [[]] * 3
+
+
 def test_with_timing_on_only_the_stuck_gpu_has_not_started(job):
     job.run("timed = dist.new_group(); dist.all_reduce(floats(1), group=timed); torch.cuda.synchronize()")
     [name] = {membership.group for membership in job.watcher.rows[0]}
@@ -309,6 +334,9 @@ def test_a_hang_shows_while_the_governor_has_the_uprobes_off(watched_job, monkey
             at = GroupProgress(last + 301, -1 if job.nccl2 else last + 300, -1, job.inside)
             job.reach(at, at, at._replace(device_queue=job.behind))
             assert job.watcher.rows == [{}] * 3
+            if not job.nccl2:
+                waiting = [[(last + 301, pb.OP_ALL_REDUCE, 0)]] * 3
+                job.watcher.until(lambda: job.watcher.waiting_calls() == waiting, "calls read from memory")
 
 
 def test_with_blocking_wait_there_are_numbers_and_a_message_but_no_ends(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from edge_agent.collector import GroupProgress, JobIdentity, Rank, RankReading
+from edge_agent.collector import GroupProgress, RankReading
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
 from edge_agent.ebpf.tracking.torch_groups import _device_queue
@@ -11,11 +11,13 @@ from edge_agent.ebpf.tracking.work_queue import Snapshot, Work
 from rankwatch.v1 import events_pb2 as pb
 
 THREAD = 77
+# c10d::OpType and c10::ScalarType.
+BROADCAST, ALL_REDUCE, ALL_TO_ALL, FLOAT32 = 0, 1, 10, 6
 
 
 @pytest.fixture
 def tracker():
-    return Tracker(Rank(10, 1, 1, JobIdentity("id", "job", 4)))
+    return Tracker()
 
 
 def event(site, work, **fields):
@@ -31,7 +33,7 @@ def after(tracker, *events):
     """Return the numbers of the rows, and the positions."""
     reading = RankReading()
     tracker.add(events)
-    tracker.fill(reading, 0, lambda membership, last: -1)
+    tracker.fill(reading, 0, 0, lambda membership, last: -1)
     return [seq for rows in reading.operations.values() for seq in rows["seq"]], list(
         reading.progress.values()
     )
@@ -42,6 +44,38 @@ def test_completed_waits_for_the_oldest_collective_when_they_end_out_of_order(tr
     assert after(tracker, *queued) == ([], [GroupProgress(7, -1, -1)])
     assert after(tracker, event(Site.GLOO_FINISH, 6)) == ([6], [GroupProgress(7, 4, -1)])
     assert after(tracker, event(Site.GLOO_FINISH, 5)) == ([5], [GroupProgress(7, 6, -1)])
+
+
+def waiting_calls(tracker, now_s, *events):
+    reading = RankReading()
+    tracker.add(events)
+    tracker.fill(reading, now_s * 10**9, 0, lambda membership, last: -1)
+    assert reading.waiting_calls.keys() <= reading.progress.keys()
+    return [(call.seq, call.op, call.size_bytes) for call in reading.waiting_calls.values()]
+
+
+def collective(seq, op=ALL_REDUCE):
+    return event(Site.GLOO_ENQUEUE, seq, seq=seq, op=op, elements=10, dtype=FLOAT32)
+
+
+def test_the_oldest_collective_is_a_waiting_call_once_it_has_been_the_oldest_for_two_ticks(tracker):
+    assert waiting_calls(tracker, 0, collective(5), collective(6, BROADCAST)) == []
+    assert waiting_calls(tracker, 1) == []
+    assert waiting_calls(tracker, 2) == waiting_calls(tracker, 3) == [(5, pb.OP_ALL_REDUCE, 40)]
+    assert waiting_calls(tracker, 4, event(Site.GLOO_FINISH, 5)) == []
+    assert waiting_calls(tracker, 6) == [(6, pb.OP_BROADCAST, 40)]
+    assert waiting_calls(tracker, 7, event(Site.GLOO_FINISH, 6)) == waiting_calls(tracker, 9) == []
+
+
+def test_a_waiting_call_has_no_size_where_members_may_differ(tracker):
+    waiting_calls(tracker, 0, collective(5, ALL_TO_ALL))
+    assert waiting_calls(tracker, 2) == [(5, pb.OP_ALL_TO_ALL, 0)]
+
+
+def test_a_group_that_is_made_again_does_not_wait_in_the_call_that_failed(tracker):
+    waiting_calls(tracker, 0, collective(5), collective(1), event(Site.GLOO_FINISH, 1))
+    assert waiting_calls(tracker, 2) == []
+    assert after(tracker) == ([], [GroupProgress(1, 1)])
 
 
 def test_after_a_gap_nothing_looks_stuck_and_an_end_without_its_start_is_no_row(tracker):
@@ -56,12 +90,12 @@ def test_only_a_receive_that_is_waited_on_awaits_its_peer_and_a_failed_one_is_no
     assert after(tracker, event(Site.GLOO_WAITED, 9, failed=1)) == ([], [GroupProgress(-1, -1, -1)])
 
 
-def test_a_rank_that_is_not_the_one_that_discovery_found_turns_its_source_off(tracker):
-    assert after(tracker, event(Site.GLOO_ENQUEUE, 5, seq=5, rank=2), event(Site.GLOO_ENQUEUE, 6, seq=6)) == (
+def test_a_rank_outside_its_group_turns_its_source_off(tracker):
+    assert after(tracker, event(Site.GLOO_ENQUEUE, 5, seq=5, rank=4), event(Site.GLOO_ENQUEUE, 6, seq=6)) == (
         [],
         [],
     )
-    assert "rank 2 of 4 for what is rank 1 of 4" in tracker.notes.pop()
+    assert "rank 4 of 4" in tracker.notes.pop()
 
 
 def test_endless_groups_and_requests_take_bounded_room(tracker):

@@ -110,5 +110,12 @@ class Watcher:
             row for membership, rows in self.rows[rank].items() if membership.group == name for row in rows
         ]
 
+    def waiting_calls(self):
+        """For each rank, the number, kind and size of each call that it waited in at the last tick."""
+        return [
+            [(call.seq, call.op, call.size_bytes) for call in reading.waiting_calls.values()]
+            for reading in self.latest
+        ]
+
     def marks(self, rank):
         return [mark for reading in self.readings[rank] for mark, _ in reading.marks]
