@@ -1,63 +1,54 @@
-"""The user's code of the Trainer and Lightning jobs: data, a tiny GPT-2, and faults to switch on.
+"""The user's code of the torch jobs: data, tiny models, and faults to switch on as routine.py describes."""
 
-While the file of `--faults-while` exists, each of its lines switches a fault on, in one rank or in all:
-`slow_collate 1`, `stuck_worker 0`, `slow_main 1`, `leak all`.
-"""
-
-import argparse
+import math
 import os
 import threading
 import time
-from pathlib import Path
 
 import torch
-from transformers import GPT2Config, GPT2LMHeadModel
+import torch.distributed as dist
+from routine import BATCH_SIZE, EVALUATION_BATCHES, LENGTH, VOCABULARY, Routine
+from torch import nn
 
-RANK = int(os.environ.get("RANK", "0"))
-VOCABULARY, LENGTH, BATCH_SIZE = 128, 16, 4
-
-
-def parse_arguments(description):
-    parser = argparse.ArgumentParser(description=description)
-    add = parser.add_argument
-    add("--steps", type=int, default=10**7)
-    add("--step-ms", type=float, default=80, help="accelerator time per step, stood in for by sleeping")
-    add("--log-every", type=int, default=20, help="steps between log lines")
-    add("--workers", type=int, default=1, help="data-loader processes per rank")
-    add("--delay-ms", type=float, default=200, help="CPU time that slow code takes, per batch")
-    add("--leak-kb", type=int, default=400, help="what a leak keeps, per step")
-    add("--faults-while", type=Path, metavar="FILE")
-    return parser.parse_args()
+WIDTH = 32
 
 
 class Tokens(torch.utils.data.Dataset):
+    def __init__(self, samples=1_000_000):
+        self.samples = samples
+
     def __len__(self):
-        return 1_000_000
+        return self.samples
 
     def __getitem__(self, index):
         return {"input_ids": (torch.arange(LENGTH) + index) % VOCABULARY}
 
 
-class Workload:
+def layers():
+    """Return a language model for the jobs that have no other use for Transformers."""
+    block = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU())
+    return nn.Sequential(nn.Embedding(VOCABULARY, WIDTH), block, nn.Linear(WIDTH, VOCABULARY))
+
+
+def cross_entropy(logits, labels):
+    return nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+
+class Workload(Routine):
     def __init__(self, args):
-        self.args = args
-        self.history = []
-        self.last_step_s = time.perf_counter()
+        # Lightning's own launcher sets only LOCAL_RANK, and not even that in rank 0.
+        super().__init__(args, int(os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0"))))
         torch.set_num_threads(1)
         torch.manual_seed(0)
 
-    def is_on(self, fault):
-        try:
-            lines = self.args.faults_while.read_text().splitlines() if self.args.faults_while else ()
-        except FileNotFoundError:
-            return False
-        return f"{fault} {RANK}" in lines or f"{fault} all" in lines
-
     def model(self):
+        # The import takes seconds, and most jobs do not need it.
+        from transformers import GPT2Config, GPT2LMHeadModel  # noqa: PLC0415
+
         config = GPT2Config(
             vocab_size=VOCABULARY,
             n_positions=LENGTH,
-            n_embd=32,
+            n_embd=WIDTH,
             n_layer=1,
             n_head=2,
             bos_token_id=0,
@@ -65,6 +56,18 @@ class Workload:
             use_cache=False,
         )
         return GPT2LMHeadModel(config)
+
+    def held_out(self, shards=1):
+        return Tokens(EVALUATION_BATCHES * BATCH_SIZE * shards)
+
+    def loader(self, dataset):
+        return torch.utils.data.DataLoader(
+            dataset, BATCH_SIZE, collate_fn=self.collate, num_workers=self.args.workers
+        )
+
+    def batches(self, first_step=1):
+        """Return the numbers of the steps that are left, each with its batch."""
+        return zip(range(first_step, self.args.steps + 1), self.loader(Tokens()), strict=False)
 
     def collate(self, samples):
         if self.is_on("slow_collate"):
@@ -84,16 +87,36 @@ class Workload:
         while time.thread_time() < until_s:
             sum(range(100_000))  # Fault: slow_main
 
-    def after_forward(self):
-        """Take as long as an accelerator would, and keep the metrics."""
-        time.sleep(self.args.step_ms / 1000)
+    def after_forward(self, loss):
+        """Take as long as an accelerator would, keep the metrics, and return the loss to train on."""
+        self.compute()
+        self.keep_metrics()
+        return self.scaled(loss)
+
+    def keep_metrics(self):
         if self.is_on("slow_main"):
             self.score()
         if self.is_on("leak"):
             self.history.append(torch.ones(self.args.leak_kb * 256))  # Fault: leak
+        if self.is_on("mismatch"):
+            dist.barrier()  # Fault: mismatch
+        self.fail_if_planted()
 
-    def log_step(self, step, loss):
-        now_s = time.perf_counter()
-        step_ms, self.last_step_s = (now_s - self.last_step_s) * 1000, now_s
-        if step % self.args.log_every == 0:
-            print(f"rank={RANK} step={step} loss={loss.item()!r} step_ms={step_ms:.3f}", flush=True)
+    def scaled(self, loss):
+        return loss * math.nan if self.is_on("nan") else loss
+
+    def loss(self, model, batch):
+        return self.after_forward(cross_entropy(model(batch["input_ids"]), batch["labels"]))
+
+    @torch.no_grad()
+    def evaluate(self, model):
+        model.eval()
+        total = torch.zeros(())
+        for batch in self.loader(self.held_out()):
+            loss = cross_entropy(model(batch["input_ids"]), batch["labels"])
+            self.compute(training=False)
+            dist.all_reduce(loss)
+            total += loss
+        model.train()
+        self.note("evaluation")
+        return total.item() / EVALUATION_BATCHES / dist.get_world_size()
