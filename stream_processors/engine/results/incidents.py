@@ -13,9 +13,8 @@ from rankwatch._internal.model.thresholds import OFF, Thresholds
 from rankwatch.anomalies import Anomaly, Cause, Kind, Reason, Severity, State
 from rankwatch.v1.anomaly_pb2 import Diagnosis
 from stream_processors.engine.detectors.base import Finding, Verdict
-from stream_processors.engine.results import revisions
+from stream_processors.engine.results import lost_time, revisions
 from stream_processors.engine.results.console_state import ConsoleState
-from stream_processors.engine.support.state_codec import Saved
 
 MAX_VICTIMS = 256
 # The ranks of a node recover a few steps apart. Wait this long, so that the final record names all of them.
@@ -36,6 +35,8 @@ class Context:
     ranks: int = 0
     # Adds to a record what the job knows: its labels, and what could not be seen.
     annotate: Callable[[Anomaly], None] | None = None
+    # The share of each step that the job loses against its baseline, or 0 if that is not known.
+    measured_cost: float = 0.0
 
     @property
     def now(self) -> float:
@@ -43,7 +44,7 @@ class Context:
         return (self.now_ns - self.epoch_ns) / 1e9
 
 
-class Incident(Saved):
+class Incident(lost_time.Account):
     """One detector's finding about one subject over time, and the record that was last published."""
 
     detector: str
@@ -55,7 +56,6 @@ class Incident(Saved):
     healthy_since_s: float | None = msgspec.field(default=None, name="well")
     fewer_ranks_since_s: float | None = msgspec.field(default=None, name="smaller")
     cost: float = 0.0
-    gpu_hours: float = 0.0
     # The newest finding, if it has not been published.
     finding: Finding | None = None
     # The detector's cause and advice as last published. In the record, a diagnosis may replace them.
@@ -93,16 +93,21 @@ class Incidents:
         """Yield the records that a verdict calls for."""
         now = context.now
         found = {finding.subject: finding for finding in verdict.findings}
-        for finding in found.values():
-            if self._thresholds.severity.get(finding.kind) != OFF:
-                yield from self._found(detector, finding, context)
+        wanted = [each for each in found.values() if self._thresholds.severity.get(each.kind) != OFF]
+        # All findings claim their lost time before the first is published, so that they share it.
+        for incident, finding in [(self._claim(detector, each, context), each) for each in wanted]:
+            yield from self._found(incident, finding, context)
         for incident in self._open():
-            if incident.detector != detector or incident.subject in found:
+            if incident.detector != detector:
                 continue
-            if incident.subject in verdict.superseded:
-                yield self._resolve(incident, Reason.SUPERSEDED, context)
-            elif incident.subject in verdict.ended:
+            if incident.subject in verdict.ended:
+                # A subject that is both found and ended gets that finding in its last record.
+                incident.finding = found.get(incident.subject, incident.finding)
                 yield self._resolve(incident, verdict.ended[incident.subject], context)
+            elif incident.subject in found:
+                continue
+            elif incident.subject in verdict.superseded:
+                yield self._resolve(incident, Reason.SUPERSEDED, context)
             elif incident.subject in verdict.unchanged:
                 incident.last_verdict_s = now
             elif incident.subject in verdict.cleared:
@@ -113,7 +118,8 @@ class Incidents:
                 if now - incident.healthy_since_s >= self._thresholds.resolve_after_s:
                     yield self._resolve(incident, Reason.RECOVERED, context)
 
-    def _found(self, detector: str, finding: Finding, context: Context) -> Iterator[Anomaly]:
+    def _claim(self, detector: str, finding: Finding, context: Context) -> Incident:
+        """Return the finding's incident, which may be new, after it has claimed the time lost."""
         now, key = context.now, (detector, finding.subject)
         incident = self._all.get(key)
         if incident and not incident.open:
@@ -131,12 +137,16 @@ class Incidents:
             )
             record.detected_at.FromNanoseconds(context.now_ns)
             incident = self._all[key] = Incident(detector, finding.subject, record, finding.started, now)
+        incident.cost = finding.cost or 0.0
+        since = max(incident.last_found_s, finding.started)
+        incident.claim(since, now, incident.cost * context.ranks, context.measured_cost * context.ranks)
+        return incident
+
+    def _found(self, incident: Incident, finding: Finding, context: Context) -> Iterator[Anomaly]:
+        now = context.now
         if finding.kind == Kind.HANG and (incident.healthy_since_s is not None or not incident.open):
             incident.published = revisions.copy_of(incident.published)
             revisions.withdraw(incident.published, "The job has moved, and hung again. The last time:")
-        before_found = incident.last_found_s if incident.open else max(incident.last_found_s, finding.started)
-        incident.cost = finding.cost or 0.0
-        incident.gpu_hours += incident.cost * context.ranks * max(now - before_found, 0) / 3600
         incident.last_found_s = incident.last_verdict_s = now
         incident.healthy_since_s = None
 
@@ -216,6 +226,7 @@ class Incidents:
             incident.cause, incident.advice = incident.finding.cause, incident.finding.advice
             incident.finding = None
         revisions.settle_cause(record, incident.cause, incident.advice)
+        lost_time.settle(self._all.values())
         if incident.gpu_hours:
             record.evidence["gpu_hours_lost"] = _rounded(incident.gpu_hours)
         record.format_version = anomalies.FORMAT_VERSION
