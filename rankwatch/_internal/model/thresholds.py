@@ -73,8 +73,14 @@ class Thresholds:
     hang_after_s: float = _setting(
         15.0, "A stall is a hang after this long if a rank is stopped, gone, stuck or absent and idle."
     )
+    hang_idle_after_s: float = _setting(
+        60.0, "The wait when all ranks wait for data. If all are idle for no known reason, 1.5 times this."
+    )
     hang_busy_after_s: float = _setting(
         180.0, "The wait when the absent rank may be saving the model. NCCL gives up after 600 s."
+    )
+    hang_working_after_s: float = _setting(
+        1800.0, "The wait when the absent rank moves data or uses its GPU. Gloo gives up after this long."
     )
     memory_growth_ratio: float = _setting(
         0.03, "Least rise of the memory floor over six time buckets. Real steady jobs stay below it."
