@@ -1,6 +1,7 @@
 """Runs one job's detectors in order, and hands their verdicts to its incidents."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from rankwatch.anomalies import Anomaly
@@ -9,6 +10,7 @@ from stream_processors.engine.detectors.base import View
 from stream_processors.engine.detectors.hang.detector import HangDetector
 from stream_processors.engine.detectors.slowdown import SlowdownDetector
 from stream_processors.engine.results.incidents import Context, Incidents
+from stream_processors.engine.steps.baseline import BASELINE_STEPS
 
 
 class DetectorChain:
@@ -28,6 +30,8 @@ class DetectorChain:
             has_incident = has_incident or bool(verdict and verdict.findings)
             if has_incident:
                 if verdict:
+                    if verdict.findings:
+                        context = replace(context, measured_cost=_measured_cost(view))
                     yield from incidents.apply(detector.name, verdict, context)
                 view.explained = max(view.explained, incidents.cost(detector.name))
 
@@ -37,3 +41,8 @@ class DetectorChain:
     def load(self, saved: dict[str, Any]) -> None:
         for detector in self._detectors:
             detector.state.restore(saved.get(detector.name, {}))
+
+
+def _measured_cost(view: View) -> float:
+    step, usual = view.window.step_time(BASELINE_STEPS), view.baseline.usual_s
+    return 1 - usual / step if step > usual else 0.0
