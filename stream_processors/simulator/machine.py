@@ -12,7 +12,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.errors import RankwatchError
 from rankwatch.v1.events_pb2 import Op
 from stream_processors.simulator.noise import work_factors
-from stream_processors.simulator.scenario import FaultKind, HostSync, Scenario
+from stream_processors.simulator.scenario import FaultKind, HostSync, Scenario, Schedule
 
 STAGE, REPLICA, PLACE = 1, 2, 3
 _ALL = slice(None)
@@ -59,9 +59,10 @@ class Machine:
             evaluates = np.arange(scenario.steps) % sum(scenario.phases) >= scenario.phases[0]
             self._step_s[evaluates] *= _EVALUATION_RATIO
 
+        self._loss_stage = 0 if scenario.schedule == Schedule.V_SHAPED else -1
         load = work_factors(scenario, self.node[0], random)
         if shape[STAGE] > 1:
-            load[:, -1] *= 1 + scenario.last_stage
+            load[:, self._loss_stage] *= 1 + scenario.last_stage
         self._load = load * (1 + self.planted(FaultKind.SLOW_GPU) + self.planted(FaultKind.SLOWDOWN))
         self.delay = self.planted(FaultKind.SLOW_HOST) * load
         self.delay += _GC_PAUSE_RATIO * (random.random(shape) < scenario.gc_chance)
@@ -105,9 +106,10 @@ class Machine:
         self.backward_passes.append((stages, self.host[:, stages].copy()))
 
     def read_loss(self) -> None:
-        """Make the last stage's hosts wait for their GPUs, if the scenario says so."""
+        """Make the hosts that compute the loss wait for their GPUs, if the scenario says so."""
         if self.scenario.host_sync == HostSync.LOSS:
-            self.host[:, -1] = np.maximum(self.host[:, -1], self.gpu[:, -1])
+            stage = self._loss_stage
+            self.host[:, stage] = np.maximum(self.host[:, stage], self.gpu[:, stage])
 
     def collective(
         self, op: Op.ValueType, axes: tuple[int, ...], share: float, stages: slice = _ALL, wait: bool = True
