@@ -1,4 +1,4 @@
-"""An ordinary job of torch.distributed.pipelining on CPUs: one stage for each rank, with the 1F1B schedule."""
+"""An ordinary job of torch.distributed.pipelining on CPUs: a stage for each rank, and the 1F1B schedule."""
 
 import torch
 import torch.distributed as dist

@@ -43,7 +43,7 @@ class Workload(Routine):
 
     def model(self):
         # The import takes seconds, and most jobs do not need it.
-        from transformers import GPT2Config, GPT2LMHeadModel  # noqa: PLC0415
+        from transformers import GPT2Config, GPT2LMHeadModel
 
         config = GPT2Config(
             vocab_size=VOCABULARY,
