@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from prometheus_client.parser import text_string_to_metric_families
 
 from edge_agent.collector import Collector, DeviceReading, Health, Tick
-from edge_agent.collectors.gpu.nvml import RANK_MEASURES
+from edge_agent.collectors.gpu.rank_gpus import rank_samples
 from edge_agent.collectors.sampling import ReadSchedule
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch._internal.addresses import Address
@@ -68,8 +68,10 @@ class DcgmCollector(Collector):
                 known = tick.devices.setdefault(uuid, reading)
                 known.samples = reading.samples | known.samples
             for rank in tick.ranks.values():
-                if own := readings.get(rank.labels.get("gpu_uuid", "")):
-                    rank.samples = {k: v for k, v in own.samples.items() if k in RANK_MEASURES} | rank.samples
+                named = rank.labels.get("gpu_uuid")
+                uuids = [named] if named else sorted(rank.device_ids)
+                if own := [readings[uuid].samples for uuid in uuids if uuid in readings]:
+                    rank.samples = rank_samples(own, own[0]) | rank.samples
         return self._health
 
     def close(self) -> None:

@@ -4,20 +4,12 @@ from collections.abc import Iterable
 
 from edge_agent.collector import Health, IntrusiveCollector, Rank, RankReading, Roots, Tick
 from edge_agent.collectors.gpu.nvml_driver import GpuSnapshot, NvmlDriver
+from edge_agent.collectors.gpu.rank_gpus import rank_samples, slowed_gpu, working_gpus
 from edge_agent.collectors.sampling import ReadSchedule
 from edge_agent.discovery import procfs
 from edge_agent.support.isolation import DeadlineThread
 from rankwatch.v1 import measures_pb2 as m
 
-# These measures are copied to each rank that uses the GPU. Power, traffic and error counts are not, because a
-# sum over ranks that share the GPU would count them twice.
-RANK_MEASURES = (
-    *(m.MEASURE_GPU_MEMORY_LIMIT_BYTES, m.MEASURE_GPU_MEMORY_AVAILABLE_BYTES),
-    *(m.MEASURE_GPU_UTILIZATION_RATIO, m.MEASURE_GPU_MEMORY_UTILIZATION_RATIO),
-    *(m.MEASURE_GPU_SM_CLOCK_HZ, m.MEASURE_GPU_MAX_SM_CLOCK_HZ, m.MEASURE_GPU_THROTTLE_REASONS),
-    *(m.MEASURE_GPU_TEMPERATURE_CELSIUS, m.MEASURE_GPU_SM_ACTIVE_RATIO, m.MEASURE_GPU_TENSOR_ACTIVE_RATIO),
-    m.MEASURE_GPU_DRAM_ACTIVE_RATIO,
-)
 # A slower answer is used at a later tick.
 _WAIT_S = 0.3
 # Without persistence mode, starting NVML takes a second or two for each GPU.
@@ -38,8 +30,8 @@ class NvmlCollector(IntrusiveCollector):
         self._driver = NvmlDriver(schedule)
         self._reader = DeadlineThread("nvml-reader")
         self._latest = GpuSnapshot(Health.degraded("the NVIDIA driver has not answered yet"))
-        # Each rank's GPUs, main GPU first. They are kept after a GPU is lost or an Xid kills the rank.
-        self._device_ids: dict[Rank, list[str]] = {}
+        # What each rank last held on each GPU. It is kept after a GPU is lost or an Xid kills the rank.
+        self._held: dict[Rank, dict[str, int | None]] = {}
         self._inner_pids: dict[Rank, int | None] = {}
 
     def gpu_pids(self) -> set[int]:
@@ -47,7 +39,7 @@ class NvmlCollector(IntrusiveCollector):
         return {pid for processes in self._latest.processes.values() for pid in processes}
 
     def collect(self, tick: Tick) -> Health:
-        """Add each device. Give each rank the state of the GPU on which it holds the most memory."""
+        """Add each device. Give each rank the state of the GPUs on which it works."""
         if not self._reader.busy and (health := self._driver.unavailable_health(tick.end_ns)):
             return health
         fresh = self._reader.poll(self._read, tick.end_ns, _WAIT_S)
@@ -59,11 +51,13 @@ class NvmlCollector(IntrusiveCollector):
             for rank in tick.ranks
         }
         held = self._attribute(fresh, tick.ranks) if fresh else {}
-        self._device_ids = {rank: ids for rank, ids in self._device_ids.items() if rank in tick.ranks}
+        self._held = {rank: amounts for rank, amounts in self._held.items() if rank in tick.ranks}
         for rank, amounts in held.items():
-            self._device_ids[rank] = sorted(amounts, key=lambda device_id: -(amounts[device_id] or 0))
-        for rank, device_ids in self._device_ids.items():
-            self._describe(tick.ranks[rank], device_ids, fresh, held.get(rank, {}).get(device_ids[0]))
+            # A lost GPU lists no process, but is still the rank's.
+            lost = {gpu: used for gpu, used in self._held.get(rank, {}).items() if gpu in self._latest.lost}
+            self._held[rank] = amounts | lost
+        for rank in self._held:
+            self._describe(rank, tick.ranks[rank], fresh=fresh is not None, current=rank in held)
         if (waited_s := self._reader.waited_s(tick.end_ns)) > _HUNG_AFTER_S:
             detail = f"the NVIDIA driver has not answered for {waited_s:.0f} s: look for Xids in dmesg"
             return Health.failed(detail)
@@ -108,21 +102,26 @@ class NvmlCollector(IntrusiveCollector):
                 snapshot.devices[device_id].samples[m.MEASURE_GPU_UNATTRIBUTED_MEMORY_BYTES] = unattributed
         return held
 
-    def _describe(
-        self, reading: RankReading, device_ids: list[str], fresh: GpuSnapshot | None, used: int | None
-    ) -> None:
-        parents, devices = self._latest.parents, self._latest.devices
-        with_parents = {*device_ids, *(parents.get(own, own) for own in device_ids)}
-        reading.device_ids |= with_parents & devices.keys()
-        main = device_ids[0]
-        if main not in devices:
+    def _describe(self, rank: Rank, reading: RankReading, *, fresh: bool, current: bool) -> None:
+        parents, devices, held = self._latest.parents, self._latest.devices, self._held[rank]
+        reading.device_ids |= {*held, *(parents.get(own, own) for own in held)} & devices.keys()
+        working = working_gpus(held)
+        gpus = {
+            own: devices[parents.get(own, own)].samples | devices[own].samples
+            for own in working
+            if own in devices
+        }
+        if not gpus:
             return
-        physical = parents.get(main, main)
-        reading.labels.update(gpu_uuid=physical, gpu_index=str(devices[physical].device.index))
-        if physical != main:
-            reading.labels["mig_uuid"] = main
+        fullest, slowed = next(iter(gpus)), slowed_gpu(gpus)
+        # Anomalies are charged to the GPU in the labels. So of several, name only one that is at fault.
+        failed = next((own for own in gpus if fresh and devices[own].events), None)
+        if named := (fullest if len(working) == 1 else failed or slowed):
+            physical = parents.get(named, named)
+            reading.labels.update(gpu_uuid=physical, gpu_index=str(devices[physical].device.index))
+            if physical != named:
+                reading.labels["mig_uuid"] = named
         if fresh:
-            samples = devices[physical].samples | devices[main].samples
-            reading.samples |= {measure: samples[measure] for measure in RANK_MEASURES if measure in samples}
-        if used is not None:
+            reading.samples |= rank_samples(list(gpus.values()), gpus[slowed or fullest])
+        if current and (used := held[fullest]) is not None:
             reading.samples[m.MEASURE_GPU_MEMORY_BYTES] = used

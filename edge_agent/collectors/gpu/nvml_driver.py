@@ -37,6 +37,8 @@ class GpuSnapshot:
     processes: dict[str, dict[int, int | None]] = field(default_factory=dict)
     # The physical GPU of each MIG instance.
     parents: dict[str, str] = field(default_factory=dict)
+    # The devices that no longer answer.
+    lost: set[str] = field(default_factory=set)
 
 
 class NvmlDriver:
@@ -160,6 +162,7 @@ class NvmlDriver:
             if index not in self._lost:
                 _add_event(reading, now_ns, "gpu_lost", 0)
         self._lost = set(lost)
+        snapshot.lost = {device.id for device in lost.values()}
 
     def _health(self, gpus: list[Gpu]) -> Health:
         problems = [f"GPU {gpu.device.index}: {gpu.problem}" for gpu in gpus if gpu.problem]

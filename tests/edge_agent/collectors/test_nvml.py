@@ -107,6 +107,30 @@ def test_a_rank_gets_the_state_of_the_gpu_where_it_holds_most(start):
     assert tick.ranks[B].samples[m.MEASURE_GPU_THROTTLE_REASONS] == 0
 
 
+def test_a_process_with_several_gpus_is_charged_to_one_only_while_that_one_is_at_fault(start, data):
+    gpus, read = start(*[recorded_capture(data)] * 4)
+    for gpu in range(4):
+        gpus.set_processes(gpu, {A.pid: (60_000 + 100 * (gpu == 1)) * MIB})
+        gpus.set(gpu, busy_percent=20 * gpu, free_bytes=1000 + gpu)
+    # An idle GPU lowers its clock.
+    gpus.set(0, reasons=pynvml.nvmlClocksEventReasonGpuIdle, sm_mhz=345)
+    healthy = read(A)[0].ranks[A]
+    assert (healthy.labels, len(healthy.device_ids)) == ({}, 4)
+    assert healthy.samples[m.MEASURE_GPU_MEMORY_BYTES] == 60_100 * MIB
+    assert healthy.samples[m.MEASURE_GPU_MEMORY_AVAILABLE_BYTES] == 1001
+    assert healthy.samples[m.MEASURE_GPU_UTILIZATION_RATIO] == pytest.approx(0.3)
+
+    gpus.overheat(2)
+    hot = read(A)[0].ranks[A]
+    assert hot.labels == {"gpu_uuid": gpus.uuid(2), "gpu_index": "2"}
+    assert hot.samples[m.MEASURE_GPU_THROTTLE_REASONS] == SW_THERMAL_SLOWDOWN
+    assert hot.samples[m.MEASURE_GPU_MEMORY_BYTES] == 60_100 * MIB
+
+    gpus.lose(3)
+    lost = read(A)[0].ranks[A]
+    assert (lost.labels["gpu_index"], len(lost.device_ids)) == ("3", 4)
+
+
 def test_a_rank_gets_every_measure_of_its_gpu_that_the_engine_reads(start):
     gpus, read = start()
     gpus.set(0, gpm=1, gpm_2=91, gpm_5=55)
