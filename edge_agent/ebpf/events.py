@@ -8,7 +8,7 @@ from typing import NamedTuple
 from edge_agent.ebpf.plan import Site
 from rankwatch.v1 import events_pb2 as pb
 
-_HEADER, _PAYLOAD = "<8x", "5Q2q3i4B"
+_HEADER, _PAYLOAD = "<8x", "5Q3q3i4B"
 _RECORD = struct.Struct(_HEADER + _PAYLOAD)
 EVENT_BYTES = struct.calcsize("<" + _PAYLOAD)
 MAX_NAME_BYTES = 256
@@ -23,7 +23,7 @@ class Event(NamedTuple):
     # On the kernel's monotonic clock.
     time_ns: int
     # For gloo: the address of torch's `Work` object (a "work"), or the thread that is about to make one. For
-    # NCCL: the counter's address, or the thread.
+    # NCCL: the counter's address, or the thread. For XLA: the thread.
     work: int
     # For NCCL the return address. For a ProcessGroupNCCL its vtable, which it keeps for as long as it lives.
     caller: int
@@ -31,6 +31,8 @@ class Event(NamedTuple):
     name: int
     seq: int
     elements: int
+    # For NCCL the GPU's number in the process, and for XLA the device's id in the job.
+    device: int
     rank: int
     size: int
     peer: int
@@ -87,6 +89,14 @@ NCCL_OPS: dict[int, pb.Op.ValueType] = {
     Site.NCCL_RECV: pb.OP_RECV,
 }
 NCCL_TRANSFERS = (Site.NCCL_SEND, Site.NCCL_RECV)
+XLA_OPS: dict[int, pb.Op.ValueType] = {
+    Site.XLA_ALL_REDUCE: pb.OP_ALL_REDUCE,
+    Site.XLA_ALL_GATHER: pb.OP_ALL_GATHER,
+    Site.XLA_REDUCE_SCATTER: pb.OP_REDUCE_SCATTER,
+    Site.XLA_ALL_TO_ALL: pb.OP_ALL_TO_ALL,
+    # All members call it, but each waits only for its own sender and receivers.
+    Site.XLA_PERMUTE: pb.OP_UNSPECIFIED,
+}
 
 # The size of an element by c10::ScalarType, whose numbers are fixed by saved models, and by ncclDataType_t.
 _TORCH_ELEMENT_BYTES = dict(enumerate((1, 1, 2, 4, 8, 2, 4, 8, 4, 8, 16, 1, 1, 1, 4, 2))) | {23: 1, 24: 1}

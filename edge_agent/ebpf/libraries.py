@@ -14,9 +14,10 @@ _KINDS = re.compile(
     r"|(?P<nccl>lib[nr]ccl(?:-[0-9a-f]{8})?)\.so[.\d]*"
     r"|(?P<cuda>libcudart(?:-[0-9a-f]{8})?)\.so[.\d]*"
     r"|(?P<hip>libamdhip64(?:-[0-9a-f]{8})?)\.so[.\d]*"
+    r"|(?P<jax>libjax_common|xla_extension)\.so"
 )
 _CODE_MAPPING = re.compile(
-    rb"^(\w+)-(\w+) ..x. \w+ (\S+) (\d+) +(/.*/lib[tncra].*?)(?: \(deleted\))?$", re.MULTILINE
+    rb"^(\w+)-(\w+) ..x. \w+ (\S+) (\d+) +(/.*/(?:lib[tncraj]|xla_).*?)(?: \(deleted\))?$", re.MULTILINE
 )
 
 

@@ -53,6 +53,14 @@ class Site(IntEnum):
     NCCL_SCATTER = auto()
     NCCL_SEND = auto()
     NCCL_RECV = auto()
+    XLA_FINISH = auto()
+    XLA_GROUP = auto()
+    XLA_LAUNCH = auto()
+    XLA_ALL_REDUCE = auto()
+    XLA_ALL_GATHER = auto()
+    XLA_REDUCE_SCATTER = auto()
+    XLA_ALL_TO_ALL = auto()
+    XLA_PERMUTE = auto()
     CUDA_MALLOC = auto()
     CUDA_FREE = auto()
 
@@ -61,6 +69,7 @@ TORCH_SITES = frozenset((Site.TORCH_ENQUEUE, Site.TORCH_SEND, Site.TORCH_RECV, S
 # These are in c10d::nccl2, torch's rewrite of ProcessGroupNCCL, and not in NCCL.
 NCCL2_SITES = frozenset((Site.NCCL2_ENQUEUE, Site.NCCL2_BEGIN, Site.NCCL2_SEND, Site.NCCL2_RECV))
 PROCESS_GROUP_SITES = TORCH_SITES | NCCL2_SITES
+XLA_SITES = frozenset(site for site in Site if site.name.startswith("XLA_"))
 
 
 class Field(IntEnum):
@@ -78,6 +87,7 @@ class Field(IntEnum):
     # The communicator's hash comes before its rank, and its size after.
     NCCL_RANK = auto()
     NCCL_COUNTERS = auto()
+    NCCL_DEVICE = auto()
     # ProcessGroupNCCL's count of collectives. Its count of sends and receives is the next member.
     TORCH_COUNTERS = auto()
     # The group's status (the numbers last enqueued and started), its unfinished works, and their lock.
@@ -102,6 +112,9 @@ class Field(IntEnum):
     NCCL2_WORK_STATE = auto()
     NCCL2_STATE_SEQ = auto()
     NCCL2_STATE_STATUS = auto()
+    # The vector of device ids in the key of one of XLA's groups. The second is not an offset: an id's width.
+    XLA_DEVICES = auto()
+    XLA_DEVICE_BYTES = auto()
 
 
 class Uprobe(NamedTuple):

@@ -19,7 +19,7 @@ from edge_agent.ebpf.process_memory import Memory
 from edge_agent.ebpf.toolchain import Programs
 from edge_agent.ebpf.tracking.process_groups import GroupMemory
 
-# 13,000 events: more than a second's worth at rates far beyond the overhead budget.
+# 12,000 events: more than a second's worth at rates far beyond the overhead budget.
 _RING_BYTES = 1 << 20
 # A counter that seems to have moved further than this was read from memory that has been freed.
 _MAX_COUNTER_ADVANCE = 1 << 24

@@ -11,6 +11,7 @@ struct event {
     u64 name;
     s64 seq;
     s64 elements;
+    s64 device;
     s32 rank;
     s32 size;
     s32 peer;
@@ -57,6 +58,8 @@ BPF_RINGBUF_OUTPUT(events, 1);
 // The first eight characters of "pt_autograd_0", as a little-endian word.
 #define AUTOGRAD_THREAD 0x676f7475615f7470ULL
 #define NAME_WORDS 32
+#define DEVICE_WORDS 8
+#define HASHED_NAME (1ULL << 63)
 
 struct context {
     u64 registers[31];
@@ -106,6 +109,11 @@ static __always_inline void read_membership(struct event *event, u64 address, u6
     event->size = both >> 32;
 }
 
+static __always_inline u64 mix(u64 hash, u64 value) {
+    hash = (hash ^ value) * 0x9e3779b97f4a7c15ULL;
+    return hash ^ hash >> 32;
+}
+
 // Up to seven characters as they are, more as a hash with its top bit set, and 0 if it is not text.
 // In both of libstdc++'s ABIs a string starts with a pointer to its characters.
 static __always_inline u64 read_name(u64 string) {
@@ -119,10 +127,9 @@ static __always_inline u64 read_name(u64 string) {
 #pragma unroll
     for (int i = 0; i < NAME_WORDS; i++) {
         bits |= words[i];
-        hash = (hash ^ words[i]) * 0x9e3779b97f4a7c15ULL;
-        hash ^= hash >> 32;
+        hash = mix(hash, words[i]);
     }
-    return bits & 0x8080808080808080ULL ? 0 : hash | 1ULL << 63;
+    return bits & 0x8080808080808080ULL ? 0 : hash | HASHED_NAME;
 }
 
 static __always_inline void read_group(struct event *event, struct layout *layout, u64 group) {
@@ -292,6 +299,44 @@ int gradients_queued(struct context *ctx) { return emit_work(SITE_GRADIENTS_QUEU
 int cuda_malloc(struct context *ctx) { return emit_work(SITE_CUDA_MALLOC, 0, 0); }
 int cuda_free(struct context *ctx) { return emit_work(SITE_CUDA_FREE, 0, 0); }
 
+// One of XLA's collectives hits four uprobes in turn, on one thread: its kind, launch, group and end.
+#define XLA_PROGRAM(name, site) int name(struct context *ctx) { return emit_work(site, bpf_get_current_pid_tgid(), 0); }
+XLA_PROGRAM(xla_all_reduce, SITE_XLA_ALL_REDUCE)
+XLA_PROGRAM(xla_all_gather, SITE_XLA_ALL_GATHER)
+XLA_PROGRAM(xla_reduce_scatter, SITE_XLA_REDUCE_SCATTER)
+XLA_PROGRAM(xla_all_to_all, SITE_XLA_ALL_TO_ALL)
+XLA_PROGRAM(xla_permute, SITE_XLA_PERMUTE)
+XLA_PROGRAM(xla_finish, SITE_XLA_FINISH)
+
+// `seq` is the launch's id, which is the first member of the parameters.
+int xla_launch(struct context *ctx) {
+    BEGIN_OR_RETURN(SITE_XLA_LAUNCH);
+    event.work = bpf_get_current_pid_tgid();
+    event.seq = read_unsigned(ARGUMENT(RETURNED_OBJECT + 1), 4);
+    return emit(&event, layout);
+}
+
+// A group is named by a hash of its size, its first devices and its last.
+int xla_group(struct context *ctx) {
+    BEGIN_OR_RETURN(SITE_XLA_GROUP);
+    u64 vector = ARGUMENT(RETURNED_OBJECT + 1) + layout->offsets[FIELD_XLA_DEVICES];
+    u64 width = layout->offsets[FIELD_XLA_DEVICE_BYTES] == 8 ? 8 : 4;
+    u64 first = word(vector), bytes = word(vector + 8) - first;
+    u64 words[DEVICE_WORDS] = {};
+    bpf_probe_read_user(words, bytes < sizeof(words) ? bytes : sizeof(words), (void *)first);
+    u64 hash = mix(bytes, read_unsigned(first + bytes - width, 4));
+#pragma unroll
+    for (int i = 0; i < DEVICE_WORDS; i++)
+        hash = mix(hash, words[i]);
+    event.work = bpf_get_current_pid_tgid();
+    event.address = first;
+    event.name = hash | HASHED_NAME;
+    event.rank = ARGUMENT(RETURNED_OBJECT + 2);
+    event.size = bytes / width;
+    event.device = read_unsigned(first + event.rank * width, 4);
+    return emit(&event, layout);
+}
+
 // `counter` is the collective's ncclFunc_t. NCCL makes the others from sends and receives, and counts none.
 static __always_inline int nccl(struct context *ctx, u8 site, int counter, u64 elements, u32 dtype, s32 peer,
                                 u64 communicator) {
@@ -305,6 +350,8 @@ static __always_inline int nccl(struct context *ctx, u8 site, int counter, u64 e
     event.elements = elements;
     event.dtype = dtype < UNKNOWN_DTYPE ? dtype : UNKNOWN_DTYPE;
     event.peer = peer;
+    if (layout->offsets[FIELD_NCCL_DEVICE])
+        event.device = read_unsigned(communicator + layout->offsets[FIELD_NCCL_DEVICE], 4);
     if (counters && counter >= 0) {
         event.work = communicator + counters + 8 * counter;
         event.seq = word(event.work);

@@ -84,6 +84,27 @@ _NCCL = {
     Site.NCCL_SEND: "ncclSend",
     Site.NCCL_RECV: "ncclRecv",
 }
+_XLA_THUNK = "_ZN3xla3cpu15CollectiveThunk"
+_XLA_FINISH = _XLA_THUNK + r"14ToExecuteEventE\w+"
+_XLA_EXECUTE = "7ExecuteERKNS0_5Thunk13ExecuteParamsE"
+# The parameter types are spelled out, so that a release with other arguments is not probed.
+_XLA_CALLS = [
+    (Site.XLA_FINISH, _XLA_FINISH),
+    (
+        Site.XLA_GROUP,
+        "_ZN3xla3cpu19AcquireCommunicatorEPNS0_14CpuCollectivesERKNS0_12CpuCliqueKeyE"
+        "N3tsl3gtl7IntTypeINS_11RankId_tag_E[il]EE",
+    ),
+    (Site.XLA_LAUNCH, _XLA_THUNK + r"23ExecuteWithCommunicatorEPKNS0_5Thunk23CollectiveExecuteParamsE\w+"),
+    (Site.XLA_ALL_REDUCE, "_ZN3xla3cpu14AllReduceThunk" + _XLA_EXECUTE),
+    (Site.XLA_ALL_GATHER, "_ZN3xla3cpu14AllGatherThunk" + _XLA_EXECUTE),
+    (Site.XLA_REDUCE_SCATTER, "_ZN3xla3cpu18ReduceScatterThunk" + _XLA_EXECUTE),
+    (Site.XLA_ALL_TO_ALL, "_ZN3xla3cpu13AllToAllThunk" + _XLA_EXECUTE),
+    (Site.XLA_PERMUTE, "_ZN3xla3cpu22CollectivePermuteThunk" + _XLA_EXECUTE),
+]
+# Its symbol ends in the type of a device's id: int or long.
+_XLA_RANK_OF_DEVICE = _XLA_THUNK + r"19RankInGlobalDevicesE\w+GlobalDeviceId_tag_E{}EE"
+_XLA_DEVICE_BYTES = {"i": 4, "l": 8}
 
 _ENDBR64 = bytes.fromhex("f30f1efa")
 _VECTOR_BYTES, _POINTER_BYTES = 24, 8
@@ -232,6 +253,9 @@ class _Planner:
             self.plan.offsets[Field.NCCL_COUNTERS] = counters
         else:
             self.plan.notes.append("NCCL sequence numbers are off: they need NCCL 2.26+, not stripped")
+        if self._library.function("ncclCommCuDevice"):
+            device = self._nccl_member("ncclCommCuDevice")
+            self._set(Field.NCCL_DEVICE, device, "distinctions between the GPUs of one process")
         for site, symbol in _NCCL.items():
             # Older releases lack some of the collectives.
             function = self._library.function(symbol)
@@ -240,6 +264,31 @@ class _Planner:
             # Newer releases have a variant of each, with one more argument at the end.
             if function := self._library.function(symbol + "Config"):
                 self._add_uprobe(site, function)
+
+    def _launch_id_comes_first(self) -> bool:
+        """Confirm that a collective's parameters start with the launch's id, as the key made of them does."""
+        facts = self._facts(_XLA_THUNK + r"16GetRendezvousKeyE\w+")
+        # On x86-64 the first argument is the address of the result.
+        parameters = Value(2 if self._library.machine == "EM_X86_64" else 1)
+        # The id is either copied to the key, which follows a status, or passed to the key's constructor.
+        copies = {value for place, value in facts.stored if place.offset == _POINTER_BYTES}
+        return Value(parameters) in copies or (1, parameters) in facts.passed
+
+    def jax(self) -> None:
+        what = "JAX's collectives on CPUs"
+        needed = ("_ZN3jax18PyLoadedExecutable15GetNextLaunchIdEv", _XLA_FINISH)
+        if not all(map(self._library.function, needed)):
+            self.plan.notes.append(f"{what} are off: they need jaxlib 0.8+, not stripped")
+            return
+        widths = _XLA_DEVICE_BYTES.items()
+        width = only(
+            size for code, size in widths if self._library.function(_XLA_RANK_OF_DEVICE.format(code))
+        )
+        known = width and self._launch_id_comes_first()
+        self._set(Field.XLA_DEVICES, self._getter("_ZNK3xla9CliqueKey7devicesEv") if known else 0, what)
+        if Field.XLA_DEVICES in self.plan.offsets:
+            self.plan.offsets[Field.XLA_DEVICE_BYTES] = width
+            self._add_uprobes(_XLA_CALLS, what)
 
     def runtime(self, prefix: str) -> None:
         calls = [(Site.CUDA_MALLOC, f"{prefix}Malloc"), (Site.CUDA_FREE, f"{prefix}Free")]
@@ -261,6 +310,8 @@ def plan_for(file: BinaryIO, kind: str) -> Plan:
         planner.torch_cuda()
     elif kind == "nccl":
         planner.nccl()
+    elif kind == "jax":
+        planner.jax()
     else:
         planner.runtime(kind)
     return planner.plan

@@ -98,7 +98,7 @@ class Groups:
             name = name_of(event) if event.name else ""
             if not self._check(source, name, event):
                 return None
-            timing = pb.TIMING_BLOCKING if source == "gloo" else pb.TIMING_ENQUEUE
+            timing = pb.TIMING_BLOCKING if source in ("gloo", "xla") else pb.TIMING_ENQUEUE
             if len(self._groups) == _MAX_GROUPS:
                 self._groups.pop(next(iter(self._groups))).gone = True
             self._groups[key] = Group(Membership(source, name, counter, event.rank, event.size, timing))
@@ -116,12 +116,17 @@ class Groups:
     def is_enabled(self, source: str) -> bool:
         return source not in self._disabled
 
+    def forget(self, source: str) -> None:
+        """Drop a source's groups and their rows."""
+        for key, group in list(self._groups.items()):
+            if group.membership.source == source:
+                group.gone = True
+                del self._groups[key]
+
     def disable(self, source: str, reason: str) -> None:
         """Turn a source off permanently."""
         self._disabled.add(source)
-        for group in self:
-            if group.membership.source == source:
-                group.gone, group.rows = True, []
+        self.forget(source)
         self.notes.add(f"{source} operations are off: {reason}, so its layout is in doubt")
 
     def flush(self, reading: RankReading, now_ns: int, clock_offset_ns: int) -> None:

@@ -5,6 +5,7 @@ from collections import defaultdict
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.plan import Site
+from edge_agent.ebpf.tracking.devices import FollowedDevice
 from edge_agent.ebpf.tracking.groups import Group, Groups
 from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as pb
@@ -34,6 +35,7 @@ class NcclCalls:
 
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
+        self._device = FollowedDevice(groups, "nccl")
         # For each thread that is inside ncclGroupStart, its sends and receives so far.
         self._open: dict[int, dict[Group, list[Event]]] = {}
 
@@ -56,6 +58,9 @@ class NcclCalls:
 
     def add(self, event: Event) -> None:
         """Handle a collective, a send or a receive."""
+        # A null communicator is on no device.
+        if not (event.address and self._device.accepts(event)):
+            return
         op = events.NCCL_OPS[event.site]
         counter = pb.Op.Name(op).removeprefix("OP_").lower() if op in _COUNTED else "uncounted"
         group = self._groups.find("nccl", counter, event, _name) if -1 <= event.peer < event.size else None

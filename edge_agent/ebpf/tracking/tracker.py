@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable
 from edge_agent.collector import GroupProgress, Membership, RankReading
 from edge_agent.ebpf import events
 from edge_agent.ebpf.events import Event
-from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Site
+from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, XLA_SITES, Site
 from edge_agent.ebpf.tracking.groups import Call, Group, Groups
 from edge_agent.ebpf.tracking.nccl2_groups import Nccl2Groups
 from edge_agent.ebpf.tracking.nccl_calls import NcclCalls
-from edge_agent.ebpf.tracking.process_groups import SOURCE, GroupMemory
+from edge_agent.ebpf.tracking.process_groups import GroupMemory
 from edge_agent.ebpf.tracking.torch_groups import TorchGroups
+from edge_agent.ebpf.tracking.xla_collectives import XlaCollectives
 from rankwatch.v1 import events_pb2 as pb
 
 # Far above any real job. It bounds the agent's memory when a job makes requests without end.
@@ -40,6 +41,7 @@ class Tracker:
         self._groups = Groups()
         self._nccl = NcclCalls(self._groups)
         self._torch = (TorchGroups(self._groups), Nccl2Groups(self._groups))
+        self._xla = XlaCollectives(self._groups)
         # Keyed by the work's address. `_posted` has sends and receives with no work yet, keyed by thread.
         self._collectives: _Unfinished = {}
         self._posted: _Unfinished = {}
@@ -59,6 +61,7 @@ class Tracker:
             **dict.fromkeys((Site.NCCL_GROUP_START, Site.NCCL_GROUP_END), self._nccl.add_boundary),
             **dict.fromkeys(TORCH_SITES, self._torch[0].add),
             **dict.fromkeys(NCCL2_SITES, self._torch[1].add),
+            **dict.fromkeys(XLA_SITES, self._xla.add),
         }
         # What was turned off, and why.
         self.notes = self._groups.notes
@@ -75,8 +78,7 @@ class Tracker:
 
     def forget_nccl_calls(self) -> None:
         """Drop the groups seen only in NCCL's own calls, whose numbers would no longer advance."""
-        for group in self._groups:
-            group.gone |= group.membership.source == "nccl"
+        self._groups.forget("nccl")
 
     def add(self, new_events: Iterable[Event]) -> None:
         """Handle events, in the order of the ring buffer."""
@@ -89,6 +91,7 @@ class Tracker:
         for unfinished in (self._collectives, self._posted, self._transfers, self._awaited):
             unfinished.clear()
         self._nccl.interrupt()
+        self._xla.interrupt()
         for each in self._torch:
             each.interrupt()
         for group in self._groups:
@@ -107,7 +110,7 @@ class Tracker:
         waits = (self._transfers[work] for work in self._awaited)
         peers = {group: event.peer for group, event in sorted(waits, key=lambda wait: -wait[1].time_ns)}
         for group in self._groups:
-            if group.gone or group.membership.source == SOURCE:
+            if group.gone or group.membership.source not in ("gloo", "nccl"):
                 continue
             entered = completed = -1
             group.oldest = _gloo_call(oldest[group]) if group in oldest else None
@@ -118,6 +121,7 @@ class Tracker:
             reading.progress[group.membership] = GroupProgress(entered, completed, peers.get(group, -1))
         for each in self._torch:
             each.fill(reading)
+        self._xla.fill(reading)
         self._groups.flush(reading, now_ns, clock_offset_ns)
 
     def _begin(self, unfinished: _Unfinished, work: int, begun: tuple[Group, Event]) -> None:

@@ -22,8 +22,8 @@ def make(structure, **members):
     return memory
 
 
-def communicator(name, rank, size):
-    return make("ncclComm", commHash=("Q", name), rank=("i", rank), nRanks=("i", size))
+def communicator(name, rank, size, gpu=0):
+    return make("ncclComm", commHash=("Q", name), rank=("i", rank), nRanks=("i", size), cudaDev=("i", gpu))
 
 
 def launched(comm, collective, times=1):

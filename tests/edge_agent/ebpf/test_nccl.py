@@ -76,6 +76,7 @@ def test_the_derived_offsets_are_those_in_the_debugging_information():
     assert plan.offsets == {
         Field.NCCL_RANK: truth()["ncclComm.rank"],
         Field.NCCL_COUNTERS: truth()["ncclComm.seqNumber"],
+        Field.NCCL_DEVICE: truth()["ncclComm.cudaDev"],
     }
 
 
@@ -162,6 +163,24 @@ def test_a_process_with_several_gpus_has_communicators_larger_than_its_job(watch
     watcher.run("call('AllReduce', 0, 0, 1, 7, 0, communicator(77, 40, 64), 0)")
     assert [(membership.group_rank, membership.group_size) for membership in watcher.rows[0]] == [(40, 64)]
     assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
+
+
+def test_a_process_with_eight_gpus_has_one_place_and_one_row_for_each_collective():
+    with caller() as watcher:
+        # The second of two nodes. Each GPU is in the world's communicator, and in one with its twin.
+        watcher.run(
+            "gpus = [(communicator(1, 8 + n, 16, n), communicator(100 + n, 1, 2, n)) for n in range(8)]"
+        )
+        for step, order in enumerate(([5, 2, 0, 7, 1, 3, 4, 6], [7, 6, 5, 4, 3, 2, 1, 0])):
+            calls = "call('AllReduce', 0, 0, 1, 7, 0, each, 0), launched(each, 'AllReduce')"
+            watcher.run(f"for n in {order}: [({calls}) for each in gpus[n]]")
+            seen = {
+                (int(place.group, 16), place.group_rank, place.group_size): [row.seq for row in rows]
+                for place, rows in watcher.rows[0].items()
+            }
+            assert seen == {(1, 8, 16): [step], (100, 1, 2): [step]}
+            assert watcher.latest[0].progress == dict.fromkeys(watcher.rows[0], GroupProgress(step))
+        assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
 
 
 def test_a_null_communicator_is_passed_over(watcher):

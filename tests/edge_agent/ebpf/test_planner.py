@@ -19,6 +19,7 @@ from edge_agent.ebpf.toolchain import plan_library
 from tests.edge_agent.collectors.ticks import need_root
 from tests.edge_agent.ebpf.nccl_truth import CUDART, NCCL, PACKAGES, truth
 from tests.edge_agent.ebpf.watching import need_uprobes
+from tests.frameworks.packages import installed
 
 TORCH = PACKAGES / "torch/lib/libtorch_cpu.so"
 TORCH_CUDA = TORCH.with_name("libtorch_cuda.so")
@@ -98,9 +99,9 @@ def plan_with(monkeypatch, library, kind, symbol, code):
 def test_an_unknown_layout_turns_off_one_field_and_says_so(monkeypatch, symbol, code, field, note):
     plan = plan_with(monkeypatch, TORCH, "torch", symbol, code)
     assert plan.notes == [f"{note} are off: the layout is unknown"]
-    assert {each for each in Field if not each.name.startswith(("NCCL", "TORCH"))} - plan.offsets.keys() == {
-        field
-    }
+    assert {
+        each for each in Field if not each.name.startswith(("NCCL", "TORCH", "XLA"))
+    } - plan.offsets.keys() == {field}
 
 
 @pytest.mark.parametrize(
@@ -152,7 +153,7 @@ def test_a_start_is_never_probed_without_its_end(monkeypatch):
 
 def test_nccl_without_its_counters_keeps_its_operations(monkeypatch):
     plan = plan_with(monkeypatch, NCCL, "nccl", "StartTaskEvents", None)
-    assert list(plan.offsets) == [Field.NCCL_RANK]
+    assert list(plan.offsets) == [Field.NCCL_RANK, Field.NCCL_DEVICE]
     assert Site.NCCL_ALL_REDUCE in {uprobe.site for uprobe in plan.uprobes}
     assert "NCCL 2.26" in plan.notes[0]
 
@@ -223,3 +224,15 @@ def test_another_file_at_the_librarys_path_is_not_taken_for_it(tmp_path):
         assert file.read(4) == b"\x7fELF"
     with pytest.raises(OSError, match="another file"):
         open_library("/proc/self", replaced)
+
+
+@pytest.mark.parametrize(
+    ("symbol", "code", "note"),
+    [
+        ("GetNextLaunchId", None, "they need jaxlib 0.8+, not stripped"),
+        ("GetRendezvousKey", b"\xc3", "the layout is unknown"),
+    ],
+)
+def test_a_jaxlib_that_is_not_understood_is_not_probed(monkeypatch, symbol, code, note):
+    plan = plan_with(monkeypatch, installed("jax") / "jaxlib/libjax_common.so", "jax", symbol, code)
+    assert (plan.uprobes, plan.notes) == ([], [f"JAX's collectives on CPUs are off: {note}"])

@@ -7,7 +7,7 @@ from importlib.metadata import distributions
 import pytest
 
 from edge_agent.ebpf.disassembly.planner import plan_for
-from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, Field, Site
+from edge_agent.ebpf.plan import NCCL2_SITES, TORCH_SITES, XLA_SITES, Field, Site
 from tests.edge_agent.ebpf import torch_truth
 from tests.edge_agent.ebpf.nccl_truth import truth
 from tests.edge_agent.ebpf.releases import LONG
@@ -18,9 +18,9 @@ pytestmark = LONG
 NCCL = "nvidia/nccl/lib/libnccl.so.2"
 
 
-def install(folder, package, platform="x86_64"):
+def install(folder, package, platform="x86_64", *flags):
     command = [sys.executable, "-m", "uv", "pip", "install", "--quiet", "--no-deps", "--target", folder]
-    subprocess.run([*command, "--python-platform", f"{platform}-manylinux_2_28", package], check=True)
+    subprocess.run([*command, "--python-platform", f"{platform}-manylinux_2_28", *flags, package], check=True)
 
 
 def plan_of(library, kind):
@@ -32,6 +32,7 @@ def check_nccl(library, plan):
     known = truth(library)
     assert plan.offsets[Field.NCCL_RANK] == known["ncclComm.rank"] == known["ncclComm.commHash"] + 8
     assert plan.offsets.get(Field.NCCL_COUNTERS) == known.get("ncclComm.seqNumber")
+    assert plan.offsets[Field.NCCL_DEVICE] == known["ncclComm.cudaDev"]
 
 
 @pytest.fixture(scope="module", params=["2.7.1", "2.11.0", "2.13.0", "2.16.0"])
@@ -93,3 +94,14 @@ def test_process_group_nccl_is_understood_on_aarch64(tmp_path):
     install(tmp_path, "torch==2.13.0", "aarch64")
     plan = plan_of(tmp_path / "torch/lib/libtorch_cuda.so", "torch_cuda")
     assert (plan.notes, plan.offsets.keys()) == ([], torch_truth.PROCESS_GROUP_NCCL.keys())
+
+
+@pytest.mark.parametrize(
+    ("release", "platform", "probed"),
+    [("0.7.2", "x86_64", False), ("0.10.2", "aarch64", True), ("0.12.2", "x86_64", True)],
+)
+def test_a_jaxlib_gets_all_of_its_uprobes_or_a_message(tmp_path, release, platform, probed):
+    install(tmp_path, f"jaxlib=={release}", platform, "--python-version", "3.12")
+    plan = plan_of(tmp_path / "jaxlib/libjax_common.so", "jax")
+    assert {uprobe.site for uprobe in plan.uprobes} == (XLA_SITES if probed else set())
+    assert len(plan.notes) == (not probed)

@@ -136,3 +136,33 @@ WAITING = Snapshot(9, 0, last_enqueued=9, last_started=7, works=[Work(8, False, 
 )
 def test_a_gpu_is_said_to_have_started_or_not_only_when_that_is_sure(before, now, queue):
     assert _device_queue(WAITING.works[0], WAITING._replace(**now), WAITING._replace(**before)) == queue
+
+
+def xla_call(launch, device=0, time_s=0):
+    """The events of one of XLA's collectives. The last is its end."""
+    sites = (Site.XLA_ALL_REDUCE, Site.XLA_LAUNCH, Site.XLA_GROUP, Site.XLA_FINISH)
+    fields = {"seq": launch, "device": device, "rank": device, "time_ns": time_s * 10**9}
+    return [event(site, THREAD + device, **fields) for site in sites]
+
+
+def test_xlas_numbers_start_with_the_first_launch_that_is_seen_whole(tracker):
+    assert after(tracker, *xla_call(6), *xla_call(6)) == ([], [GroupProgress()])
+    first = 7 << 20
+    calls = [*xla_call(7), *xla_call(7), *xla_call(8)[:-1]]
+    assert after(tracker, *calls) == ([first, first + 1], [GroupProgress(8 << 20, first + 1)])
+    tracker.interrupt()
+    assert after(tracker, *xla_call(8)[-1:], *xla_call(8)) == ([], [GroupProgress()])
+    assert after(tracker, *xla_call(9))[0] == [9 << 20]
+
+
+def test_a_device_is_followed_until_the_others_have_long_gone_on_without_it(tracker):
+    def followed(*calls):
+        reading = RankReading()
+        tracker.add(each for device, time_s in calls for each in xla_call(1, device, time_s))
+        tracker.fill(reading, 0, 0, lambda membership, last: -1)
+        return [membership.group_rank for membership in reading.progress]
+
+    assert followed((2, 0), (0, 0), (1, 0)) == [0]
+    # After a long pause, another device's thread may be the first to call.
+    assert followed((0, 1), (2, 100)) == followed((0, 100)) == [0]
+    assert followed((2, 101), (1, 101), (2, 112), (1, 112)) == [1]
