@@ -6,6 +6,7 @@ import json
 import os
 import select
 import socket
+import threading
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -28,11 +29,13 @@ class Request(NamedTuple):
 
 
 class ProbeSockets:
-    """Only the probe's thread uses this class, except that any thread may call `wake`."""
+    """Only the probe's thread uses this class, except that any thread may call `send` and `wake`."""
 
     def __init__(self, paths: Sequence[str]) -> None:
         self._paths = paths
         self._agent: socket.socket | None = None
+        # Keeps the agent's descriptor from being closed, and used for another file, during a send.
+        self._sending = threading.RLock()
         self.callers: list[socket.socket] = []
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._listener = wire.new_socket()
@@ -49,33 +52,16 @@ class ProbeSockets:
 
     def answer(self, caller: socket.socket, message: bytes) -> None:
         """Send a message to a local caller, or drop the message if the socket is full."""
-        with suppress(OSError):
-            caller.send(message, socket.MSG_NOSIGNAL)
+        _send(caller, message)
 
     def connect(self) -> None:
         """Try each agent's socket once."""
-        for path in self._paths:
-            attempt = wire.new_socket()
-            try:
-                attempt.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-                with wire.short_address(path) as address:
-                    attempt.connect(address)
-            except OSError:
-                attempt.close()
-            else:
-                self._agent = attempt
-                return
+        self._agent = _connect(self._paths)
 
     def send(self, message: bytes) -> bool:
         """Send a message to the agent. Return False if there is no agent, or if the socket is full."""
-        if self._agent is None:
-            return False
-        try:
-            # The job may have restored the default action of SIGPIPE, which kills the process.
-            self._agent.send(message, socket.MSG_NOSIGNAL)
-        except OSError:
-            return False
-        return True
+        with self._sending:
+            return self._agent is not None and _send(self._agent, message)
 
     def wait_for_requests(self, timeout_s: float) -> list[Request]:
         """Wait until a request arrives or the timeout passes, and return the requests."""
@@ -120,9 +106,41 @@ class ProbeSockets:
             # A reset means that the other end left reports unread. Its last request may still be queued.
             return None
         except (OSError, ValueError):
-            connection.close()
+            with self._sending:
+                connection.close()
             if connection is self._agent:
                 self._agent = None
             else:
                 self.callers.remove(connection)
             return None
+
+
+def send_once(paths: Sequence[str], message: bytes) -> None:
+    """Send a message on a connection of its own. The agent can read it after this process has ended."""
+    with suppress(OSError):
+        if (agent := _connect(paths)) is not None:
+            with agent:
+                _send(agent, message)
+
+
+def _connect(paths: Sequence[str]) -> socket.socket | None:
+    for path in paths:
+        attempt = wire.new_socket()
+        try:
+            attempt.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
+            with wire.short_address(path) as address:
+                attempt.connect(address)
+        except OSError:
+            attempt.close()
+        else:
+            return attempt
+    return None
+
+
+def _send(connection: socket.socket, message: bytes) -> bool:
+    try:
+        # The job may have restored the default action of SIGPIPE, which kills the process.
+        connection.send(message, socket.MSG_NOSIGNAL)
+    except OSError:
+        return False
+    return True

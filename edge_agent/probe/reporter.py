@@ -19,12 +19,13 @@ from typing import Any
 from . import wire
 from .always_on.device_timing import DeviceTiming
 from .always_on.event_queue import EventQueue
+from .always_on.exceptions import ExceptionWatch
 from .always_on.flight_recorder import FlightRecorder
 from .always_on.gc_pauses import GcPauses
 from .always_on.hooks import Hooks
 from .capture import stacks
 from .capture.session import CaptureSession, is_record
-from .channel import ProbeSockets, Request
+from .channel import ProbeSockets, Request, send_once
 from .memory import allocations
 from .memory.history import History, HistorySettings
 from .support.patches import Patches, on_module_call
@@ -128,6 +129,8 @@ class _Probe:
         self._is_stopping = False
         self._started = _thread.allocate_lock()
         self._running = _thread.allocate_lock()
+        self._exceptions = ExceptionWatch(self._send_now) if sockets else None
+        self._pid = os.getpid()
 
     def ensure_thread(self) -> None:
         if not self._started.locked() and self._started.acquire(False):
@@ -139,6 +142,8 @@ class _Probe:
                 self._end()
 
     def stop(self) -> None:
+        if self._exceptions:
+            self._exceptions.check_program()
         if self._session:
             self._session.cut_short("The process exited, or its probe was removed.")
         if self._history:
@@ -166,6 +171,12 @@ class _Probe:
         if child._hooks:
             child._wake_hook = on_module_call(child._hooks.torch, child._wake)
         return child
+
+    def _send_now(self, message: bytes) -> None:
+        """Send a message from any thread, even if the probe's thread has no connection or does not run."""
+        # A fork from C code runs no Python handler, and leaves the child with its parent's connection.
+        if self._pid == os.getpid() and not (self._channel and self._channel.send(message)):
+            send_once(self._sockets, message)
 
     def _wake(self) -> None:
         if self._wake_hook and self._hooks:
@@ -213,7 +224,7 @@ class _Probe:
         if self._hooks:
             self._hooks.remove()
             self._hooks = None
-        for part in (self._recorder, self._pauses, self._channel):
+        for part in (self._exceptions, self._recorder, self._pauses, self._channel):
             if part:
                 part.close()
 
@@ -289,6 +300,11 @@ class _Probe:
         phases = hooks.phases(now_ns) if hooks else {}
         if self._pauses:
             phases["gc_pause"] = self._pauses.total_ns(), now_ns
+        faults = hooks.faults() if hooks else []
+        if self._exceptions:
+            faults += filter(None, [self._exceptions.fault])
+            if failure := self._exceptions.poll(hooks.trained_ns if hooks else 0):
+                channel.send(failure)
         capture = self._session if self._session and self._session.wants_reports else None
         if self._watch is None and capture is None:
             return
@@ -302,8 +318,10 @@ class _Probe:
             "gauges": hooks.gauges() if hooks else {},
             "marks": marks,
             "groups": groups,
-            "faults": [fault[:300] for fault in hooks.faults()] if hooks else [],
+            "faults": [fault[:300] for fault in faults],
         }
+        if hooks and (calls := hooks.waiting_calls()):
+            report["waiting_calls"] = calls
         message = wire.encode(wire.MessageKind.REPORT, report, b"".join(rows))
         if capture:
             capture.reports.append(message)

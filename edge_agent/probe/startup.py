@@ -1,4 +1,4 @@
-"""Starts the probe when the job imports torch. By default, other processes load only this module."""
+"""Starts the probe when the job imports torch or JAX. By default, other processes load only this module."""
 
 from __future__ import annotations
 
@@ -37,15 +37,15 @@ def variables(
     }
 
 
-def start_with_torch() -> None:
-    """Start the probe at the end of `import torch`, before the job can create a process group."""
-    finder = _TorchFinder()
+def start_with_framework() -> None:
+    """Start the probe at the end of `import torch` or `import jax`, before the job can create a group."""
+    finder = _FrameworkFinder()
     sys.meta_path.insert(0, finder)
     if os.environ.get(_EVERY_PYTHON_VARIABLE) == "1":
         finder.start(None)
 
 
-class _TorchFinder:
+class _FrameworkFinder:
     def __init__(self) -> None:
         # Read now: launchers and jobs rewrite their environment.
         self._sockets = os.environ.get(_SOCKETS_VARIABLE, "").split("\n")
@@ -55,7 +55,7 @@ class _TorchFinder:
         self._searching = False
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching or name in sys.modules:
+        if name not in ("torch", "jax") or self._searching or name in sys.modules:
             return None
         import importlib.util
 
@@ -65,7 +65,7 @@ class _TorchFinder:
         finally:
             self._searching = False
         if spec is not None and hasattr(spec.loader, "exec_module"):
-            spec.loader = _TorchLoader(spec, self)  # type: ignore[assignment]
+            spec.loader = _FrameworkLoader(spec, self)  # type: ignore[assignment]
         return spec
 
     def start(self, torch: ModuleType | None) -> None:
@@ -77,10 +77,10 @@ class _TorchFinder:
             print(f"rankwatch: the probe did not start, and the job goes on: {error!r}", file=sys.stderr)
 
 
-class _TorchLoader:
-    """Wraps torch's loader, and puts the real loader back before torch's code runs."""
+class _FrameworkLoader:
+    """Wraps a framework's loader, and puts the real loader back before the framework's code runs."""
 
-    def __init__(self, spec: ModuleSpec, finder: _TorchFinder) -> None:
+    def __init__(self, spec: ModuleSpec, finder: _FrameworkFinder) -> None:
         self._spec = spec
         self._loader: Any = spec.loader
         self._finder = finder
@@ -91,6 +91,10 @@ class _TorchLoader:
     def exec_module(self, module: ModuleType) -> None:
         module.__loader__ = self._spec.loader = self._loader
         self._loader.exec_module(module)
+        if self._spec.name != "torch":
+            # The job may import torch later, so the finder stays.
+            self._finder.start(None)
+            return
         # Build a new list, because another thread may be iterating over the old list.
         sys.meta_path = [finder for finder in sys.meta_path if finder is not self._finder]
         self._finder.start(module)

@@ -14,13 +14,15 @@ import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypedDict
+from typing import Optional, TypedDict
 
 VERSION = 1
 # Under the smallest send buffer that Linux gives by default, 208 KiB.
 MAX_MESSAGE_BYTES = 192 * 1024
 # A request holds only a few numbers.
 MAX_ORDER_BYTES = 16 * 1024
+# The longest message of an exception, or path of a file, that a batch may hold.
+MAX_TEXT_LENGTH = 1024
 # The name that `ps -T` shows. A process has the probe if it has a thread with this name.
 THREAD_NAME = "rankwatch-probe"
 
@@ -34,8 +36,11 @@ ROW = struct.Struct("<IBBqqqiq")
 BLOCKING, ENQUEUE, DEVICE_DURATION = 1, 3, 4
 ALL_REDUCE, ALL_GATHER, REDUCE_SCATTER, ALL_TO_ALL, BROADCAST, BARRIER = range(1, 7)
 SEND, RECV, REDUCE, GATHER, SCATTER = range(7, 12)
-STEP, BACKWARD, GRADIENTS_QUEUED, GRAPH_LAUNCH = range(1, 5)
+STEP, BACKWARD, GRADIENTS_QUEUED, GRAPH_LAUNCH, LOSS_NOT_FINITE = range(1, 6)
 QUEUE_UNSPECIFIED, QUEUE_EMPTY, QUEUE_PENDING, QUEUE_NOT_STARTED, QUEUE_STARTED = range(5)
+
+# File, line and function.
+Location = tuple[str, int, str]
 
 
 class MessageKind(enum.IntEnum):
@@ -53,6 +58,7 @@ class MessageKind(enum.IntEnum):
     BUSY = 10
     TIME_ON_DEVICE = 20
     DEVICE_TIMES = 21
+    FAILURE = 22
 
 
 class Watch(TypedDict):
@@ -87,6 +93,31 @@ class DeviceTimes(TypedDict):
     fault: str
 
 
+class UncaughtException(TypedDict):
+    """The fields of the message of that name in events.proto."""
+
+    time_ns: int
+    type: str
+    message: str
+    location: Optional[Location]  # noqa: UP045
+
+
+class Failure(TypedDict):
+    """Sent when an exception has ended the training, and then with each report. None withdraws it."""
+
+    exception: Optional[UncaughtException]  # noqa: UP045
+
+
+class WaitingCall(TypedDict):
+    """The oldest unfinished collective of a stalled group. `base` is not subtracted from `number`."""
+
+    group: int
+    number: int
+    op: int
+    size_bytes: int
+    location: Optional[Location]  # noqa: UP045
+
+
 class _QueueState(TypedDict, total=False):
     # The first release's probe does not send it.
     device_queue: int
@@ -104,7 +135,12 @@ class GroupState(GroupMembership, _QueueState):
     awaited_peer: int
 
 
-class Report(TypedDict):
+class _Stalls(TypedDict, total=False):
+    # The first release's probe does not send it.
+    waiting_calls: list[WaitingCall]
+
+
+class Report(_Stalls):
     """Everything that happened since the previous report."""
 
     time_ns: int
@@ -139,6 +175,11 @@ def split(message: bytes) -> tuple[int, bytes, bytes]:
     if end > len(message) or (kind != MessageKind.DATA and (len(message) - end) % ROW.size):
         raise ValueError("the message is cut short")
     return kind, message[_HEADER.size : end], message[end:]
+
+
+def as_text(text: str) -> str:
+    """Cut a job's text to the limit. Undecodable bytes, as in a file's name, become question marks."""
+    return text[:MAX_TEXT_LENGTH].encode(errors="replace").decode()
 
 
 def has_integers(body: object, *keys: str) -> bool:

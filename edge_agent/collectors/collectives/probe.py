@@ -15,7 +15,7 @@ from edge_agent.collectors.collectives.probe_link import Link
 from edge_agent.collectors.overhead_budget import Governor, Load
 from edge_agent.probe import wire
 from edge_agent.support.clock import NS_PER_S
-from rankwatch.v1.events_pb2 import MARK_BACKWARD, MARK_GRADIENTS_QUEUED, MARK_STEP
+from rankwatch.v1.events_pb2 import MARK_BACKWARD, MARK_GRADIENTS_QUEUED, MARK_STEP, UncaughtException
 
 # What timing one call adds to a real job on a busy machine, from `python -m benchmarks.bench_probe`.
 CALL_COST_NS = 45_000
@@ -60,6 +60,8 @@ class ProbeCollector(IntrusiveCollector):
         self._retry_at = 0.0
         self._links: dict[Rank, _GovernedLink] = {}
         self._refusals: dict[Rank, str] = {}
+        # Kept here and not in the links, because a probe disconnects before its process has ended.
+        self._exceptions: dict[Rank, UncaughtException] = {}
         self.device_timing = DeviceTiming(roots)
         self._listen()
 
@@ -74,7 +76,10 @@ class ProbeCollector(IntrusiveCollector):
             self._links.pop(rank).connection.close()
         self._refusals = {rank: why for rank, why in self._refusals.items() if rank in tick.ranks}
         self._accept(self._listener, tick)
+        for rank in self._exceptions.keys() & tick.ranks.keys():
+            tick.ranks[rank].exception = self._exceptions[rank]
         notes = [note for rank in list(self._links) if (note := self._read_probe(rank, tick.ranks[rank]))]
+        self._exceptions = {rank: each.exception for rank, each in tick.ranks.items() if each.exception}
         untimed = self.device_timing.collect(tick, self._links, detached=self.detached)
         notes = [*self._refusals.values(), *notes, *untimed]
         if notes:

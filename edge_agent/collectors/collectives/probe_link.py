@@ -48,6 +48,8 @@ class Link:
                 self.reports.add(text, rows, reading, time.monotonic_ns())
             elif kind == wire.MessageKind.DEVICE_TIMES:
                 self.reports.add_device_times(text, rows, reading, time.monotonic_ns())
+            elif kind == wire.MessageKind.FAILURE:
+                self.reports.add_failure(text, reading, time.monotonic_ns())
             if (room := room - len(message)) <= 0:
                 break
         return True

@@ -10,11 +10,12 @@ import numpy as np
 from edge_agent.collector import GroupProgress, Membership, RankReading
 from edge_agent.probe import wire
 from edge_agent.probe.always_on.event_queue import MAX_MARKS
-from edge_agent.probe.always_on.groups import MAX_GROUPS
+from edge_agent.probe.always_on.groups import MAX_GROUPS, MAX_WAITING_CALLS
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1 import measures_pb2 as measures
-from rankwatch.v1.events_pb2 import DeviceQueue, Mark, Timing
+from rankwatch.v1.anomaly_pb2 import Frame
+from rankwatch.v1.events_pb2 import DeviceQueue, Mark, Op, Timing, UncaughtException, WaitingCall
 
 SOURCE = "probe"
 
@@ -42,6 +43,7 @@ _MAX_AGE_NS = 24 * 3600 * 10**9
 # Far above what a rank can do between two ticks. It keeps a false count from overflowing a batch's sum.
 _MAX_COUNT = 1 << 32
 _MAX_FAULT_LENGTH = 300
+_MAX_LINE = 2**31 - 1
 _UNNUMBERED = (
     "the numbers of a gloo group's collectives cannot be matched with other ranks': "
     "start the job with `rankwatch run`, or leave the Flight Recorder on"
@@ -126,6 +128,18 @@ class ProbeReports:
         self.device_times = times
         self._add_rows(rows, times["groups"], reading, now_ns)
 
+    def add_failure(self, text: bytes, reading: RankReading, now_ns: int) -> None:
+        """Like `add`, for a message with the exception that has ended the rank's training."""
+        found = _decode(text, wire.Failure)["exception"]
+        reading.exception = None
+        if found is not None:
+            reading.exception = UncaughtException(
+                time_ns=min(max(found["time_ns"] - self._offset_ns, now_ns - _MAX_AGE_NS), now_ns),
+                type=wire.as_text(found["type"]),
+                message=wire.as_text(found["message"]),
+                location=_frame(found["location"]),
+            )
+
     def _valid_rows(self, table: Array, now_ns: int) -> Array:
         earliest_ns, latest_ns = now_ns + self._offset_ns - _MAX_AGE_NS, now_ns + self._offset_ns
         starts, ends = table["start_ns"], table["end_ns"]
@@ -146,6 +160,7 @@ class ProbeReports:
         if self._latest is None:
             return 0, 0
         report = self._latest
+        calls = {call["group"]: call for call in report.get("waiting_calls", ())}
         for group in report["groups"]:
             # Leave out a group that was never used, because it says nothing about progress.
             if group["entered"] > 0 or group["awaited_peer"] >= 0 or group.get("device_queue"):
@@ -154,6 +169,8 @@ class ProbeReports:
                 if key := self._membership(group, group["timing"]):
                     queue = DeviceQueue.ValueType(group.get("device_queue", wire.QUEUE_UNSPECIFIED))
                     reading.progress[key] = GroupProgress(entered, completed, group["awaited_peer"], queue)
+                    if call := calls.get(group["id"]):
+                        reading.waiting_calls[key] = _waiting_call(call, group["base"])
         for name, measure in _PHASES.items():
             if name in report["phases"]:
                 total_ns, time_ns = report["phases"][name]
@@ -222,6 +239,22 @@ def _group_number(number: int, base: int) -> int:
     return max(number - base, -1) if base >= 0 else -1
 
 
+def _frame(location: wire.Location | None) -> Frame | None:
+    if location is None:
+        return None
+    file, line, function = location
+    return Frame(file=wire.as_text(file), line=min(max(line, 0), _MAX_LINE), function=wire.as_text(function))
+
+
+def _waiting_call(call: wire.WaitingCall, base: int) -> WaitingCall:
+    return WaitingCall(
+        seq=_group_number(call["number"], base),
+        op=Op.ValueType(call["op"]),
+        size_bytes=call["size_bytes"],
+        location=_frame(call["location"]),
+    )
+
+
 def _check(report: wire.Report) -> None:
     _check_groups(report["groups"])
     if len(report["marks"]) > MAX_MARKS:
@@ -229,6 +262,12 @@ def _check(report: wire.Report) -> None:
     totals = [report["calls"], report["dropped"], *(n for pair in report["phases"].values() for n in pair)]
     if not all(0 <= total < MAX_TIME_NS for total in totals):
         raise ValueError("a total is out of range")
+    calls = report.get("waiting_calls", ())
+    if len(calls) > MAX_WAITING_CALLS or not all(
+        -1 <= call["number"] < MAX_SEQ and 0 <= call["op"] <= wire.SCATTER and 0 <= call["size_bytes"] < 2**63
+        for call in calls
+    ):
+        raise ValueError("it has an impossible waiting call")
     for group in report["groups"]:
         if not (
             -1 <= group["awaited_peer"] < group["size"]

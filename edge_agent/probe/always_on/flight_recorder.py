@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 from ..support.cuda_readings import prepare_thread
 from ..support.patches import Function, Patches
-from .flight_records import FlightRecord
+from .flight_records import Entry, FlightRecord
+from .waiting_calls import may_dump_stacks
 
 # Dumps may take this share of a core. The default buffer of 2,000 entries takes 25 ms.
 _BUDGET_RATIO = 0.02
@@ -137,7 +138,7 @@ class FlightRecorder:
             held_since_s = time.monotonic()
             data = self._dump(with_entries=True)
             held_s = time.monotonic() - held_since_s
-        with _delay_gc(len(data) // _BYTES_PER_CONTAINER):
+        with delay_gc(data):
             record = self._record = FlightRecord(self._load(data), record)
         self._queued = _queued(record.statuses)
         self.dumps += 1
@@ -146,6 +147,25 @@ class FlightRecorder:
         if cost_s > _MAX_DUMP_S:
             self.fault = f"a dump of the Flight Recorder takes {cost_s:.1f} s: lower TORCH_FR_BUFFER_SIZE"
         return record
+
+    def unfinished_entries(self) -> list[Entry] | None:
+        """Return the unfinished operations with their stacks, or None if no dump is allowed now.
+
+        Call it only once in a stall, after `read` has returned a record with unfinished work.
+        """
+        if self.refusal() or time.monotonic() < self._next_dump_s:
+            return None
+        started_s = time.thread_time()
+        with self._lock:
+            if self._capturing:
+                return None
+            held_since_s = time.monotonic()
+            data = self._torch._C._distributed_c10d._dump_nccl_trace(True, may_dump_stacks(self._torch), True)
+            held_s = time.monotonic() - held_since_s
+        entries: list[Entry] = self._load(data).get("entries", [])
+        cost_s = time.thread_time() - started_s
+        self._next_dump_s = next_dump_s(self._next_dump_s, time.monotonic(), cost_s, held_s)
+        return entries
 
     def close(self) -> None:
         self._patches.discard()
@@ -197,14 +217,14 @@ class FlightRecorder:
 
 
 @contextmanager
-def _delay_gc(containers: int) -> Iterator[None]:
-    """Delay garbage collection while this many short-lived containers exist.
+def delay_gc(dump: bytes) -> Iterator[None]:
+    """Delay garbage collection while the short-lived containers of this dump exist.
 
     Each container that survives a collection counts towards a full collection, which stops a job for 0.1 s or
     more. The collector is not disabled, because the job may disable it too in the meantime, or fork.
     """
     usual = gc.get_threshold()[0]
-    raised = usual and min(usual + containers, _MAX_THRESHOLD)
+    raised = usual and min(usual + len(dump) // _BYTES_PER_CONTAINER, _MAX_THRESHOLD)
     gc.set_threshold(raised)
     try:
         yield

@@ -52,11 +52,7 @@ class _NcclWork:
         name = next((name for name in names if ":recv" in name), names[0])
         letters = name.lower().replace("_", "")
         peer = _PEER.search(name)
-        size = sum(
-            math.prod(shape) * _ELEMENT_BYTES.get(dtype, 1)
-            for entry in self.entries
-            for shape, dtype in zip(entry["input_sizes"], entry["input_dtypes"])
-        )
+        size = sum(_bytes(entry["input_sizes"], entry["input_dtypes"]) for entry in self.entries)
         return next((op for word, op in _OPS if word in letters), 0), int(peer[1]) if peer else -1, size
 
 
@@ -105,6 +101,19 @@ class FlightRecord:
 
     def queue(self, group: int) -> GpuQueue:
         return self._queues.get(group, GpuQueue(wire.QUEUE_UNSPECIFIED))
+
+
+def operation(entry: Entry) -> tuple[int, int]:
+    """Return the operation (or 0) of a collective of gloo or NCCL, and the bytes of this rank's data."""
+    op, _, size = _NcclWork(entry).describe()
+    if op == wire.SCATTER:
+        # Only the source has an input.
+        return op, _bytes(entry["output_sizes"], entry["output_dtypes"])
+    return op, 0 if op == wire.BARRIER else size
+
+
+def _bytes(shapes: list[list[int]], dtypes: list[str]) -> int:
+    return sum(math.prod(shape) * _ELEMENT_BYTES.get(dtype, 1) for shape, dtype in zip(shapes, dtypes))
 
 
 def _timed(group: int, work: _NcclWork) -> Timed:

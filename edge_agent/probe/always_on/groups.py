@@ -14,11 +14,14 @@ from functools import partial
 from typing import Any
 
 from .. import wire
-from .flight_recorder import FlightRecorder, NcclGroup
-from .flight_records import GpuQueue
+from .flight_recorder import FlightRecorder, NcclGroup, delay_gc
+from .flight_records import Entry, GpuQueue
+from .waiting_calls import may_dump_stacks, waiting_call
 
 # Megatron creates a few dozen groups per rank. The limit keeps a report within one message.
 MAX_GROUPS = 128
+# A rank rarely waits in more than a few groups at once. This limit also keeps a report within one message.
+MAX_WAITING_CALLS = 16
 UNKNOWN = -1
 # Reading gloo's Flight Recorder entries takes about 50 ms, so wait until a group has stalled for two seconds.
 _REPORTS_BEFORE_ENTRIES = 8
@@ -65,6 +68,18 @@ class Group:
         self.completed = 0 if saw_creation and self.is_gloo else UNKNOWN
         # The highest number that has a row.
         self.recorded = UNKNOWN
+        # The oldest unfinished collective, and `progress` at the time when it was looked up.
+        self.waiting_call: wire.WaitingCall | None = None
+        self.looked_up_at = (UNKNOWN, UNKNOWN)
+
+    @property
+    def progress(self) -> tuple[int, int]:
+        return self.entered, self.completed
+
+    @property
+    def needs_lookup(self) -> bool:
+        """Whether a collective is unfinished, and the group has moved since the last look at its entries."""
+        return self.completed < self.entered and self.looked_up_at != self.progress
 
     def number(self) -> int:
         """Return the number of the latest collective, before the base is subtracted."""
@@ -106,6 +121,18 @@ class Group:
         self.reports_unmoved = self.reports_unmoved + 1 if self.entered == was else 0
         return self.entered != was
 
+    def set_entries(self, entries: list[Entry]) -> None:
+        """Update a gloo group's progress from the entries of the Flight Recorder."""
+        own = [entry for entry in entries if entry["process_group"][0] == self.name]
+        self.waiting_call = None
+        if own and not self.skipping:
+            unfinished = [entry for entry in own if not entry["retired"]]
+            self.completed = max(self.completed, self.entered - len(unfinished))
+            if oldest := next((entry for entry in unfinished if not entry["is_p2p"]), None):
+                number = self.entered - (own[-1]["collective_seq_id"] - oldest["collective_seq_id"])
+                self.waiting_call = waiting_call(self.id, max(number, UNKNOWN), oldest, blocks_host=True)
+        self.looked_up_at = self.progress
+
     def awaited_peer(self) -> int:
         """Return the peer of the oldest unfinished send or receive."""
         for key, (reference, peer) in self.exchanges.copy().items():
@@ -129,6 +156,7 @@ class Groups:
     """All groups of the process. This class keeps no group alive after the job has destroyed it."""
 
     def __init__(self, torch: Any, recorder: FlightRecorder, on_new: Callable[[], None]) -> None:
+        self._torch = torch
         self._recorder = recorder
         self._messages = self._reports_unmoved = 0
         self._on_new = on_new
@@ -157,7 +185,7 @@ class Groups:
         stalled = [group for group in unmoved if group.is_gloo and group.completed < group.entered]
         self._complete_from_statuses(stalled)
         self._complete_from_entries(
-            [group for group in stalled if group.reports_unmoved == _REPORTS_BEFORE_ENTRIES]
+            [group for group in stalled if group.reports_unmoved >= _REPORTS_BEFORE_ENTRIES]
         )
         on_gpu = [group for group in groups if not group.is_gloo]
         has_moved = messages != self._messages or not all(group.reports_unmoved for group in on_gpu)
@@ -180,6 +208,11 @@ class Groups:
             }
             for group in groups
         ]
+
+    def waiting_calls(self) -> list[wire.WaitingCall]:
+        """Return the oldest unfinished collective of each group that has stalled."""
+        calls = (group.waiting_call for group in self.known() if group.looked_up_at == group.progress)
+        return [call for call in calls if call][:MAX_WAITING_CALLS]
 
     def close(self) -> None:
         """Release the backends. A wrapper that the job still holds then finds no group."""
@@ -221,10 +254,26 @@ class Groups:
         if record or overdue < 0:
             for group in on_gpu:
                 group.set_queue(record.queue(group.uid) if record else _UNKNOWN_QUEUE)
+        # One report before the next reading, so that regular readings cannot use up the time for dumps.
+        if overdue >= 0 and overdue % 4 == 3:
+            self._look_up_on_gpu([g for g in on_gpu if g.needs_lookup and g.queue.first_unfinished])
+
+    def _look_up_on_gpu(self, stalled: list[Group]) -> None:
+        if not stalled or (entries := self._recorder.unfinished_entries()) is None:
+            return
+        for group in stalled:
+            number = group.completed + 1
+            own = (entry for entry in entries if entry["pg_id"] == group.uid and not entry["is_p2p"])
+            oldest = next((entry for entry in own if entry["collective_seq_id"] == number), None)
+            group.waiting_call = waiting_call(group.id, number, oldest, blocks_host=False) if oldest else None
+            group.looked_up_at = group.progress
 
     def _gloo_record(self, with_entries: bool) -> dict[str, Any]:
+        return pickle.loads(self._gloo_dump(with_entries, False))  # type: ignore[no-any-return]
+
+    def _gloo_dump(self, with_entries: bool, with_stacks: bool) -> bytes:
         function = getattr(self._native, "_dump_fr_trace", None)
-        return pickle.loads(function(with_entries, False, False)) if function else {}
+        return function(with_entries, with_stacks, False) if function else pickle.dumps({})
 
     def _complete_from_statuses(self, stalled: list[Group]) -> None:
         """Find in gloo's Flight Recorder the collectives that ended without the probe seeing it."""
@@ -243,15 +292,15 @@ class Groups:
 
     def _complete_from_entries(self, stalled: list[Group]) -> None:
         """Count unfinished entries. A status is not enough, because gloo's collectives end in any order."""
-        doubtful = [group for group in stalled if group.completed < group.entered]
+        doubtful = [group for group in stalled if group.needs_lookup]
         if not doubtful:
             return
-        entries = self._gloo_record(True).get("entries", ())
-        for group in doubtful:
-            own = [entry for entry in entries if entry["process_group"][0] == group.name]
-            if own and not group.skipping:
-                unfinished = sum(not entry["retired"] for entry in own)
-                group.completed = max(group.completed, group.entered - unfinished)
+        dump = self._gloo_dump(True, may_dump_stacks(self._torch))
+        with delay_gc(dump):
+            entries = pickle.loads(dump).get("entries", [])
+            for group in doubtful:
+                group.set_entries(entries)
+            del entries
 
     def _find_bases(self, groups: list[Group]) -> None:
         """For gloo groups older than the probe, find how many sends and receives their counters include."""

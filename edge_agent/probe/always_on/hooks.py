@@ -43,6 +43,11 @@ class Hooks:
         """How many sends and receives there have been, timed or not."""
         return self._messages.count if self._messages else 0
 
+    @property
+    def trained_ns(self) -> int:
+        """When the latest backward pass or optimizer step ended, or 0."""
+        return self.steps.trained_ns if self.steps else 0
+
     def faults(self) -> list[str]:
         """Return which parts are off, and why."""
         return [*self._faults.values(), *(patches.fault for patches in self._patches if patches.fault)]
@@ -61,6 +66,10 @@ class Hooks:
             return []
         self._collectives.sweep()
         return self._attempt("collectives", partial(self.known_groups.states, self.messages)) or []
+
+    def waiting_calls(self) -> list[wire.WaitingCall]:
+        """Return the collectives in which the rank has stalled, as of the last call of `groups`."""
+        return self.known_groups.waiting_calls() if self.known_groups else []
 
     def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
         return self.steps.phases(now_ns) if self.steps and not self.steps.patches.fault else {}

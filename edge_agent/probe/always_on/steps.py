@@ -95,6 +95,10 @@ class StepHooks:
         # Avoid a global step hook: adding or removing one raises in a job that is iterating over the hooks.
         self.patches.wrap(torch.optim.Optimizer, "_optimizer_step_code", self._optimizer_step)
 
+    @property
+    def trained_ns(self) -> int:
+        return self._boundary[0]
+
     def phases(self, now_ns: int) -> dict[str, tuple[int, int]]:
         """Return each phase's running total, and the time up to which it has been added up."""
         return {

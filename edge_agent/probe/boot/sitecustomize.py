@@ -14,7 +14,7 @@ def _load_probe(folder):  # type: (str) -> None
     spec = importlib.machinery.ModuleSpec("_rankwatch_probe", None, is_package=True)
     spec.submodule_search_locations = [folder]
     sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    importlib.import_module(spec.name + ".startup").start_with_torch()
+    importlib.import_module(spec.name + ".startup").start_with_framework()
 
 
 def _load_hidden():  # type: () -> None

@@ -30,6 +30,9 @@ class Heard:
         self.progress = {}
         self.dropped = 0
         self.partial = []
+        # As of the latest tick.
+        self.exception = None
+        self.waiting_calls = {}
 
     def add(self, reading):
         for membership, columns in reading.operations.items():
@@ -41,6 +44,8 @@ class Heard:
         for measure, value in reading.samples.items():
             self.samples[measure].append(value)
         self.progress = {membership.group: position for membership, position in reading.progress.items()}
+        self.exception = reading.exception
+        self.waiting_calls = {membership.group: call for membership, call in reading.waiting_calls.items()}
         self.dropped += reading.dropped_events
         self.partial.append(reading.partial)
 

@@ -4,6 +4,7 @@ from edge_agent.probe import wire
 from edge_agent.probe.always_on.event_queue import MAX_MARKS, MAX_ROWS, EventQueue
 from edge_agent.probe.always_on.groups import MAX_GROUPS
 from edge_agent.probe.channel import ProbeSockets
+from rankwatch._internal.model.limits import MAX_TEXT_LENGTH
 from rankwatch.v1 import events_pb2 as events
 from tests.edge_agent.probe.listening import Listener
 
@@ -36,6 +37,7 @@ def test_the_fullest_report_fits_in_a_message():
 
 
 def test_its_numbers_are_those_of_the_protocol():
+    assert wire.MAX_TEXT_LENGTH == MAX_TEXT_LENGTH
     for enum, prefix in ((events.Op, "OP_"), (events.Mark, "MARK_"), (events.Timing, "TIMING_")):
         for name, number in enum.items():
             if name not in (f"{prefix}UNSPECIFIED", "TIMING_DEVICE"):

@@ -67,6 +67,12 @@ def test_device_timing_shows_a_slow_gpu_and_then_a_stuck_one(tmp_path):
         assert all(
             each.completed < each.entered for heard in listener.heard for each in heard.progress.values()
         )
+        listener.until(lambda heard: heard.waiting_calls, "the calls")
+        for heard in listener.heard:
+            [(group, call)] = heard.waiting_calls.items()
+            assert call.seq == heard.progress[group].completed + 1
+            assert call.op in (events.OP_ALL_GATHER, events.OP_REDUCE_SCATTER, events.OP_ALL_REDUCE)
+            assert call.size_bytes > 0
         for rank in range(2):
             waits = [call.function for call in job.gpus.syncs(rank) if call.thread_name == wire.THREAD_NAME]
             assert waits in ([], ["cudaHostAlloc"])

@@ -1,5 +1,6 @@
 """A real job with two ranks: rank 0 has the probe from `rankwatch run`, and rank 1 gets it mid-run."""
 
+import linecache
 import statistics
 import subprocess
 from contextlib import contextmanager, nullcontext
@@ -143,8 +144,16 @@ def test_progress_shows_who_waits_for_whom(listener, running, monkeypatch, is_sh
         listener.until(
             stands_at(lambda rank0, last: rank0.entered > rank0.completed == last), "a wait in DDP"
         )
+        waiting, absent = listener.heard
+        listener.until(lambda _: "0" in waiting.waiting_calls, "the call")
+        call = waiting.waiting_calls["0"]
+        assert (call.seq, call.op) == (waiting.progress["0"].completed + 1, events.OP_ALL_REDUCE)
+        assert 0 < call.size_bytes <= GRADIENT_BYTES
+        assert "backward()" in linecache.getline(call.location.file, call.location.line)
+        assert not absent.waiting_calls
     with told(running, "before-send"):
         listener.until(stands_at(lambda rank0, last: rank0 == GroupProgress(last, last, 1)), "a wait in recv")
+        assert not waiting.waiting_calls
 
 
 def test_the_switch_removes_every_probe(listener, running):
