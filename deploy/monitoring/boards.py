@@ -52,11 +52,11 @@ _FLEET = [
         "GPUs' worth of time being lost",
         "short",
         Prom(
-            "sum by (kind) (max by (id, kind, job_id) (rankwatch_anomaly_step_share_ratio) "
+            "sum by (kind) (topk by (job_id) (1, max by (kind, job_id) (rankwatch_anomaly_step_share_ratio)) "
             "* on (job_id) group_left max by (job_id) (rankwatch_job_ranks_reporting))",
             "{{kind}}",
         ),
-        about="For each open anomaly, the share of a step that it costs times its job's ranks.",
+        about="For each job, its ranks times the share of a step that its costliest open anomaly costs.",
         stacked=True,
     ),
     listing(
