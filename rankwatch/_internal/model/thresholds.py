@@ -92,6 +92,9 @@ class Thresholds:
     host_growth_bytes: float = _setting(
         32e6, "Least rise on the host, where Python's and malloc's arenas grow slowly."
     )
+    memory_headroom_ratio: float = _setting(
+        0.02, "Share of a GPU's or container's memory that must stay free. One long batch can take that much."
+    )
 
     warning_cost_ratio: float = _setting(0.03, "Share of step time lost from which severity is `warning`.")
     critical_cost_ratio: float = _setting(0.25, "Share of step time lost from which it is `critical`.")
