@@ -81,6 +81,9 @@ class DiagnosisPolicy:
 
     def allows(self, record: Anomaly) -> bool:
         """Return whether the rules want this anomaly diagnosed."""
+        # A capture needs memory of its own, and there is no growth for it to trace.
+        if record.cause == Cause.NO_HEADROOM:
+            return False
         # With no rank to compare with, a capture adds nothing to a cause that is known.
         is_dump = traits(record.kind).diagnosis is Method.STACK_DUMP
         if not is_dump and not record.ranks and record.cause != Cause.UNKNOWN:
