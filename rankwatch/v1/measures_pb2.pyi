@@ -70,6 +70,22 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     MEASURE_NETWORK_RECEIVE_BYTES_PER_S: _Measure.ValueType  # 28
     """For the rank's network namespace, without loopback."""
     MEASURE_NETWORK_TRANSMIT_BYTES_PER_S: _Measure.ValueType  # 29
+    MEASURE_IO_READ_BYTES_PER_S: _Measure.ValueType  # 30
+    """The next eight are read only while a rank has shown no operation and no step for a few seconds.
+    Through read and write calls of the rank and its descendants, cached or not.
+    """
+    MEASURE_IO_WRITE_BYTES_PER_S: _Measure.ValueType  # 31
+    MEASURE_LOADER_CPU_USED_RATIO: _Measure.ValueType  # 32
+    """In cores: the rank's data-loader workers with their descendants, and all its other descendants."""
+    MEASURE_CHILD_CPU_USED_RATIO: _Measure.ValueType  # 33
+    MEASURE_LOADER_BLOCKED_RATIO: _Measure.ValueType  # 34
+    """The share of its data-loader workers that are asleep in the middle of a batch."""
+    MEASURE_CHILD_AGE_S: _Measure.ValueType  # 35
+    """The age of its youngest descendant that does not load data. Zero while the main thread waits for one to end."""
+    MEASURE_BLOCKED_ON_STORAGE: _Measure.ValueType  # 36
+    """1 while the main thread or a data-loader worker is blocked in a disk or a file system, else 0."""
+    MEASURE_WAITS_FOR_USER: _Measure.ValueType  # 37
+    """1 for a notebook, an interactive interpreter, or a main thread that waits for standard input, else 0."""
     MEASURE_GPU_UTILIZATION_RATIO: _Measure.ValueType  # 40
     MEASURE_GPU_SM_CLOCK_HZ: _Measure.ValueType  # 41
     MEASURE_GPU_MAX_SM_CLOCK_HZ: _Measure.ValueType  # 42
@@ -109,6 +125,8 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     """Congestion notifications that slowed this sender: congestion on RoCE."""
     MEASURE_TCP_RETRANSMIT_RATIO: _Measure.ValueType  # 89
     """Retransmitted segments divided by all segments sent."""
+    MEASURE_TCP_TRANSMIT_BYTES_PER_S: _Measure.ValueType  # 90
+    """What the other ends of the rank's own connections have acknowledged."""
     MEASURE_DATA_WAIT_RATIO: _Measure.ValueType  # 120
     """Shares of elapsed time, from the in-process probe."""
     MEASURE_FORWARD_RATIO: _Measure.ValueType  # 121
@@ -174,6 +192,22 @@ MEASURE_CGROUP_DISK_WRITE_BYTES_PER_S: Measure.ValueType  # 27
 MEASURE_NETWORK_RECEIVE_BYTES_PER_S: Measure.ValueType  # 28
 """For the rank's network namespace, without loopback."""
 MEASURE_NETWORK_TRANSMIT_BYTES_PER_S: Measure.ValueType  # 29
+MEASURE_IO_READ_BYTES_PER_S: Measure.ValueType  # 30
+"""The next eight are read only while a rank has shown no operation and no step for a few seconds.
+Through read and write calls of the rank and its descendants, cached or not.
+"""
+MEASURE_IO_WRITE_BYTES_PER_S: Measure.ValueType  # 31
+MEASURE_LOADER_CPU_USED_RATIO: Measure.ValueType  # 32
+"""In cores: the rank's data-loader workers with their descendants, and all its other descendants."""
+MEASURE_CHILD_CPU_USED_RATIO: Measure.ValueType  # 33
+MEASURE_LOADER_BLOCKED_RATIO: Measure.ValueType  # 34
+"""The share of its data-loader workers that are asleep in the middle of a batch."""
+MEASURE_CHILD_AGE_S: Measure.ValueType  # 35
+"""The age of its youngest descendant that does not load data. Zero while the main thread waits for one to end."""
+MEASURE_BLOCKED_ON_STORAGE: Measure.ValueType  # 36
+"""1 while the main thread or a data-loader worker is blocked in a disk or a file system, else 0."""
+MEASURE_WAITS_FOR_USER: Measure.ValueType  # 37
+"""1 for a notebook, an interactive interpreter, or a main thread that waits for standard input, else 0."""
 MEASURE_GPU_UTILIZATION_RATIO: Measure.ValueType  # 40
 MEASURE_GPU_SM_CLOCK_HZ: Measure.ValueType  # 41
 MEASURE_GPU_MAX_SM_CLOCK_HZ: Measure.ValueType  # 42
@@ -213,6 +247,8 @@ MEASURE_NIC_CONGESTION_NOTICES_PER_S: Measure.ValueType  # 88
 """Congestion notifications that slowed this sender: congestion on RoCE."""
 MEASURE_TCP_RETRANSMIT_RATIO: Measure.ValueType  # 89
 """Retransmitted segments divided by all segments sent."""
+MEASURE_TCP_TRANSMIT_BYTES_PER_S: Measure.ValueType  # 90
+"""What the other ends of the rank's own connections have acknowledged."""
 MEASURE_DATA_WAIT_RATIO: Measure.ValueType  # 120
 """Shares of elapsed time, from the in-process probe."""
 MEASURE_FORWARD_RATIO: Measure.ValueType  # 121

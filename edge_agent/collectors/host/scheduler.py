@@ -1,10 +1,11 @@
-"""Each rank's CPU use, and the time that it waits for a core or for storage."""
+"""Each rank's CPU use, the time that it waits for a core or for storage, and what it does in a pause."""
 
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 from edge_agent.collector import Collector, Health, Rank, Roots, Tick
+from edge_agent.collectors.host.paused_ranks import PausedRanks
 from edge_agent.collectors.sampling import Rates, Samples
 from edge_agent.discovery import procfs
 from edge_agent.support.clock import NS_PER_S
@@ -32,6 +33,7 @@ class SchedulerCollector(Collector):
         self._proc = str(roots.proc)
         self._rates = Rates()
         self._waits: dict[Rank, _Waits] = {}
+        self._paused = PausedRanks(self._proc)
 
     def collect(self, tick: Tick) -> Health:
         self._rates.begin(tick.end_ns)
@@ -41,6 +43,7 @@ class SchedulerCollector(Collector):
         for rank, reading in tick.ranks.items():
             with suppress(OSError):
                 self._read(rank, reading.samples, tick.end_ns, counted=counted)
+        self._paused.read(tick)
         if counted:
             return Health()
         detail = "time blocked on storage is only sampled: `sysctl kernel.task_delayacct=1` makes it exact"

@@ -13,8 +13,8 @@ _INET_DIAG_INFO = 2
 # The inode in inet_diag_msg.
 _MESSAGE = struct.Struct("=68xI")
 _ATTRIBUTE = struct.Struct("=HH")
-# The fields rtt, total_retrans and data_segs_out of tcp_info. The last one was added in Linux 4.6.
-_TCP_INFO = struct.Struct("=68xI28xI52xI")
+# The fields rtt, total_retrans, bytes_acked and data_segs_out of tcp_info. The last was added in Linux 4.6.
+_TCP_INFO = struct.Struct("=68xI28xI16xQ28xI")
 _TIMEOUT_S = 1.0
 
 
@@ -23,6 +23,7 @@ class Connection(NamedTuple):
 
     rtt_us: int
     retransmits: int
+    sent_bytes: int
     segments: int
 
 

@@ -1,4 +1,4 @@
-"""Round trips and retransmits on each rank's own TCP connections."""
+"""Traffic, round trips and retransmits on each rank's own TCP connections."""
 
 import socket
 from collections import defaultdict
@@ -96,17 +96,23 @@ class TcpCollector(Collector):
         return sock_diag.connections(self._channels[namespace], inodes)
 
     def _summarise(self, connections: dict[int, sock_diag.Connection]) -> Samples:
-        measured, retransmits, segments, weighted_rtt_us = False, 0.0, 0.0, 0.0
+        measured, retransmits, segments, weighted_rtt_us, sent_bytes = False, 0.0, 0.0, 0.0, 0.0
         for inode, connection in connections.items():
             resent = self._rates.per_s(-inode, connection.retransmits)
             sent = self._rates.per_s(inode, connection.segments)
+            sent_bytes += self._rates.per_s((inode, "bytes"), connection.sent_bytes) or 0.0
             if resent is not None and sent is not None:
                 measured = True
                 retransmits += resent
                 segments += sent
                 # Weight by traffic, because an idle connection's round-trip time is old.
                 weighted_rtt_us += sent * connection.rtt_us
-        samples: Samples = {m.MEASURE_TCP_RETRANSMITS_PER_S: retransmits} if measured else {}
+        if not measured:
+            return {}
+        samples: Samples = {
+            m.MEASURE_TCP_RETRANSMITS_PER_S: retransmits,
+            m.MEASURE_TCP_TRANSMIT_BYTES_PER_S: sent_bytes,
+        }
         if segments:
             samples[m.MEASURE_TCP_RTT_S] = weighted_rtt_us / segments / 1e6
             samples[m.MEASURE_TCP_RETRANSMIT_RATIO] = min(retransmits / segments, 1.0)

@@ -44,7 +44,8 @@ def test_each_rank_gets_the_figures_of_its_own_connections(collector):
     first, second, third = (reading.samples for reading in tick.ranks.values())
     assert health.state == e.COLLECTOR_STATE_OK
     assert 0 < first[m.MEASURE_TCP_RTT_S] < 0.5
-    assert second == {m.MEASURE_TCP_RETRANSMITS_PER_S: 0}
+    assert first[m.MEASURE_TCP_TRANSMIT_BYTES_PER_S] == pytest.approx((1 << 20) / 100, rel=0.3)
+    assert second == {m.MEASURE_TCP_RETRANSMITS_PER_S: 0, m.MEASURE_TCP_TRANSMIT_BYTES_PER_S: 0}
     assert third == {}
 
 
