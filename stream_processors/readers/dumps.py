@@ -11,8 +11,10 @@ from rankwatch._internal.formats.readers import Match, Source
 from rankwatch._internal.io.pickles import is_pickle, load_pickle
 from rankwatch._internal.io.text import encodable, open_text
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH, MAX_RANKS, MAX_SEQ, MAX_TIME_NS
+from rankwatch._internal.model.limits import MAX_TEXT_LENGTH
 from rankwatch.errors import FormatError
 from rankwatch.v1 import events_pb2 as events
+from rankwatch.v1.anomaly_pb2 import Frame
 from stream_processors.readers.memory import stem
 
 # A full ring of 2,000 entries with stack frames is a few MB.
@@ -43,6 +45,8 @@ _ELEMENT_BYTES = {
 }
 # Far more than any tensor has.
 _MAX_DIMENSIONS = 64
+# Files that are not the job's own code: installed packages, torch built from source, and native frames.
+_LIBRARY = re.compile(r"(^|/)(site-packages|dist-packages|lib/python[\d.]+|torch)/|^<|(?<!\.py)$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +75,8 @@ class Entry:
     on_gloo: bool
     retired: bool
     finished: bool
+    # The line that called it, if it may not have finished and the dump has stack traces.
+    location: Frame | None = None
 
 
 @dataclass(frozen=True)
@@ -192,6 +198,8 @@ def _entry(entry: Any) -> Entry:
     retired, on_gloo = entry["retired"], backend == "gloo"
     if not isinstance(retired, bool):
         raise ValueError("`retired` is neither true nor false")
+    # Gloo never sets `state`. NCCL also retires operations that it gave up on.
+    finished = retired if on_gloo else entry["state"] == "completed"
     return Entry(
         record_id=_bounded_int(entry["record_id"], MAX_SEQ),
         pg_id=_bounded_int(entry["pg_id"], MAX_SEQ),
@@ -208,9 +216,24 @@ def _entry(entry: Any) -> Entry:
         size_bytes=_size_bytes(entry),
         on_gloo=on_gloo,
         retired=retired,
-        # Gloo never sets `state`. NCCL also retires operations that it gave up on.
-        finished=retired if on_gloo else entry["state"] == "completed",
+        finished=finished,
+        # Gloo also retires an operation that has timed out.
+        location=_location(entry.get("frames") or ()) if on_gloo or not finished else None,
     )
+
+
+def _location(frames: Any) -> Frame | None:
+    """Return the innermost frame of the job's own code, or else the innermost outside torch."""
+    outside = (
+        each for each in frames if each["filename"].endswith(".py") and "torch/" not in each["filename"]
+    )
+    own = next((each for each in frames if not _LIBRARY.search(each["filename"])), None) or next(
+        outside, None
+    )
+    if own is None:
+        return None
+    file, function = (encodable(str(own[key]))[-MAX_TEXT_LENGTH:] for key in ("filename", "name"))
+    return Frame(file=file, line=_bounded_int(own["line"], 2**31), function=function)
 
 
 def _size_bytes(entry: Any) -> int:

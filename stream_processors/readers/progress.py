@@ -51,8 +51,19 @@ def final_progress(dumps: list[Dump], members: dict[str, tuple[int, ...]]) -> tu
         for final in sorted(known, key=lambda final: final.rank):
             failed = _failed(by_rank[final.rank], group, reached, len(known) < len(members[group]))
             completed = min(final.completed, final.entered - 1) if failed else final.completed
-            progress.append(replace(final, completed=completed))
+            call = _waiting_call(seen.get(final.rank, []), completed)
+            progress.append(replace(final, completed=completed, call=call))
     return tuple(progress)
+
+
+def _waiting_call(entries: list[Entry], completed: int) -> events.WaitingCall | None:
+    for entry in entries:
+        if entry.seq > completed and entry.op and not entry.is_p2p:
+            op = events.Op.ValueType(entry.op)
+            return events.WaitingCall(
+                seq=entry.seq, op=op, size_bytes=entry.size_bytes, location=entry.location
+            )
+    return None
 
 
 def _from_entries(rank: int, group: str, entries: list[Entry], members: tuple[int, ...]) -> FinalProgress:

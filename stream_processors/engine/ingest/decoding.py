@@ -7,7 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns, unpack_all
-from rankwatch.v1.events_pb2 import Batch, Marks, Op, Operations, Progress, Samples
+from rankwatch.v1.events_pb2 import Batch, Marks, Op, Operations, Progress, Samples, WaitingCall
 from stream_processors.engine.ingest.coverage import Coverage
 from stream_processors.engine.ingest.topology import Indexes
 from stream_processors.engine.support.arrays import select
@@ -44,6 +44,8 @@ class DecodedEvents:
     samples: Columns
     # Operations of processes that have been replaced, and of memberships past the job's limits.
     left_out: int
+    # By membership, from each node's newest batch.
+    waiting_calls: dict[int, WaitingCall]
 
 
 def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Coverage) -> DecodedEvents:
@@ -89,7 +91,20 @@ def decode(batches: Sequence[Batch], indexes: Sequence[Indexes], coverage: Cover
         _known(progress, "membership"),
         _known(samples, "rank"),
         int(np.count_nonzero(operations["membership"] < 0)) if operations else 0,
+        _waiting_calls(batches, indexes),
     )
+
+
+def _waiting_calls(batches: Sequence[Batch], indexes: Sequence[Indexes]) -> dict[int, WaitingCall]:
+    if not any(batch.waiting_calls for batch in batches):
+        return {}
+    newest = {index.node: (batch, index) for batch, index in zip(batches, indexes, strict=True)}
+    return {
+        membership: call
+        for batch, index in newest.values()
+        for call in batch.waiting_calls
+        if (membership := int(index.memberships[call.membership])) >= 0
+    }
 
 
 def _look_up(tables: list[Array], local: Array, counts: Array) -> Array:

@@ -20,6 +20,7 @@ from rankwatch.v1.events_pb2 import (
     ProcessState,
     Progress,
     Samples,
+    WaitingCall,
 )
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.offline.layout import RecordingLayout, samples_of
@@ -109,7 +110,7 @@ def to_batches(
                 first, end = bounds[name][number * nodes + node : number * nodes + node + 2]
                 if end > first:
                     getattr(batch, name).CopyFrom(pack(kind, **select(tables[name], slice(first, end))))
-            progress_replay.fill(batch.progress, node)
+            progress_replay.fill(batch, node)
             yield batch
         previous = slot
 
@@ -216,6 +217,7 @@ class _ProgressReplay:
         self._pair[p2p] = index
         self._under_way = np.zeros(len(self._pairs), np.int64)
         node = layout.node_of(layout.membership_rank)
+        self._unfinished = _unfinished_calls(layout.operations)
         self._of_node = [np.flatnonzero((node == n) & layout.recorded) for n in range(len(layout.nodes))]
 
     def advance(self, first_cell: int, end_cell: int, *, last: bool) -> None:
@@ -232,21 +234,36 @@ class _ProgressReplay:
             self._awaited[:] = -1
             self._awaited[waiting >> 20] = waiting & ((1 << 20) - 1)
         if last:
-            for membership_number, final in self._seating.final_progress().items():
-                (
-                    self._entered[membership_number],
-                    self._completed[membership_number],
-                    self._awaited[membership_number],
-                ) = final
+            for number, final in self._seating.final_progress().items():
+                self._entered[number], self._completed[number] = final.entered, final.completed
+                self._awaited[number] = final.awaited_peer
+                self._unfinished.pop(number, None)
+                if final.call:
+                    self._unfinished[number] = final.call
 
-    def fill(self, progress: Progress, node: int) -> None:
+    def fill(self, batch: Batch, node: int) -> None:
         memberships = self._of_node[node]
         if len(memberships):
             columns = {"entered": self._entered, "completed": self._completed, "awaited_peer": self._awaited}
-            progress.CopyFrom(
+            batch.progress.CopyFrom(
                 pack(
                     Progress,
                     membership=self._seating.membership_index[memberships],
                     **select(columns, memberships),
                 )
             )
+        for number in memberships.tolist() if self._unfinished else ():
+            if (call := self._unfinished.get(number)) and call.seq <= self._entered[number]:
+                batch.waiting_calls.append(call)
+                batch.waiting_calls[-1].membership = self._seating.membership_index[number]
+
+
+def _unfinished_calls(ops: Columns) -> dict[int, WaitingCall]:
+    """Return by membership the first collective that never finished."""
+    rows = np.flatnonzero(~ops["finished"] & (ops["seq"] >= 0) & ~POINT_TO_POINT[ops["op"]])
+    rows = rows[np.argsort(-ops["seq"][rows])]
+    columns = (ops[name][rows].tolist() for name in ("membership", "seq", "op", "size_bytes"))
+    return {
+        membership: WaitingCall(seq=seq, op=op, size_bytes=size)
+        for membership, seq, op, size in zip(*columns, strict=True)
+    }

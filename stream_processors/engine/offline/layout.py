@@ -1,11 +1,13 @@
 """Works out a recording's nodes, groups and memberships: the identity tables that its batches need."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from rankwatch.v1.measures_pb2 import Measure
-from stream_processors.engine.offline.recording import Recording
+from stream_processors.engine.offline.recording import FinalProgress, Recording
 from stream_processors.engine.support.arrays import append, select
 
 _RANK_BITS = 20
@@ -127,8 +129,8 @@ class RecordingLayout:
         first = np.searchsorted(self._members, group << _RANK_BITS)
         return np.asarray(np.searchsorted(self._members, group << _RANK_BITS | rank) - first)
 
-    def final_progress(self) -> dict[int, tuple[int, int, int]]:
-        """Return by membership the entered and completed numbers and the awaited peer that a dump states."""
+    def final_progress(self) -> dict[int, FinalProgress]:
+        """Return by membership what a dump states, with the awaited peer as a rank in the group."""
         memberships: dict[tuple[int, int], list[int]] = {}
         for membership, key in enumerate(
             zip(self.membership_group.tolist(), self.membership_rank.tolist(), strict=True)
@@ -143,5 +145,5 @@ class RecordingLayout:
                 else -1
             )
             for membership in memberships[group, final.rank]:
-                found[membership] = (final.entered, final.completed, int(peer))
+                found[membership] = replace(final, awaited_peer=int(peer))
         return found

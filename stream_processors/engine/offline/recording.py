@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 from rankwatch._internal.model.columns import Array
+from rankwatch.v1.events_pb2 import WaitingCall
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ class FinalProgress:
     completed: int = -1
     # A global rank.
     awaited_peer: int = -1
+    # The collective that it waited in. Its `membership` is not set.
+    call: WaitingCall | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,9 @@
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
+from rankwatch.v1.events_pb2 import WaitingCall
 from stream_processors.engine.ingest.decoding import DecodedEvents
+from stream_processors.engine.state.call_history import CallHistory
 from stream_processors.engine.support.arrays import widen
 
 
@@ -16,6 +18,8 @@ class ProgressTable:
         # In job time.
         self.reported = np.zeros(0)
         self.moved = False
+        self.waiting_calls: dict[int, WaitingCall] = {}
+        self.history = CallHistory()
 
     def update(self, events: DecodedEvents, memberships: int, now: float) -> None:
         self.entered = widen(self.entered, memberships, -1)
@@ -38,3 +42,7 @@ class ProgressTable:
                 numbers[membership] = progress[name]
             self.device_queue[membership] = progress["device_queue"]
             self.reported[membership] = now
+            for reported in membership.tolist() if self.waiting_calls else ():
+                self.waiting_calls.pop(reported, None)
+            self.waiting_calls.update(events.waiting_calls)
+        self.history.add(events.operations, memberships)

@@ -19,7 +19,7 @@ _SEES_ENDS = (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE)
 
 @dataclass(frozen=True)
 class Waits:
-    """Booleans by rank."""
+    """Booleans by rank, except where they are by membership."""
 
     # Inside a collective, send or receive that has not ended.
     waiting: Array
@@ -34,6 +34,10 @@ class Waits:
     # Whether a source reports the GPU's queue, and whether that queue has work in it.
     queue_known: Array
     queued: Array
+    # By membership: its report is up to date, it waits in an operation, and its source shows ends.
+    current: Array
+    pending: Array
+    sees_ends: Array
     # The channel in which most members wait, and the sequence number that they wait in.
     channel: int = -1
     seq: int = -1
@@ -101,8 +105,9 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
         if pipelined or np.bincount(memberships.channel[level]).max(initial=0) > 1:
             absent = stuck
 
+    details = (*on_gpus, current, pending, sees_ends)
     if not pending.any():
-        return Waits(waiting, absent, stuck, np.zeros(len(waiting), bool), *on_gpus)
+        return Waits(waiting, absent, stuck, np.zeros(len(waiting), bool), *details)
     near = np.isin(memberships.channel, memberships.channel[(absent | stuck | not_started)[memberships.rank]])
     chosen = pending & near & ~(stuck | not_started)[memberships.rank]
     chosen = chosen if chosen.any() else pending
@@ -111,20 +116,30 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
     seq = int(completed[there].max() + 1 if completed[there].max() >= 0 else entered[there].min())
     unrecorded = ranks(unrecorded & (highest(entered, pending) >= 0)) & ~ranks(~unrecorded)
     return Waits(
-        waiting, absent, stuck, unrecorded, *on_gpus, channel, seq if np.any(entered[there] >= seq) else -1
+        waiting, absent, stuck, unrecorded, *details, channel, seq if np.any(entered[there] >= seq) else -1
     )
 
 
 def spinning_gpus(job: JobState) -> Array:
     """Tell by rank whether its GPU is not shared, is always inside a kernel, and has no memory traffic."""
     gauges = job.gauges
-    gpus = [labels.get("gpu_uuid") for labels in job.topology.table.labels]
-    users = Counter(gpus)
     return np.asarray(
         (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
         & (gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= QUIET_MEMORY_RATIO)
-        & np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
+        & _has_own_gpu(job)
     )
+
+
+def working_gpus(job: JobState) -> Array:
+    """Tell by rank whether its GPU is not shared and has memory traffic."""
+    traffic = job.gauges.latest(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) > QUIET_MEMORY_RATIO
+    return np.asarray(traffic & _has_own_gpu(job) if traffic.any() else traffic)
+
+
+def _has_own_gpu(job: JobState) -> Array:
+    gpus = [labels.get("gpu_uuid") for labels in job.topology.table.labels]
+    users = Counter(gpus)
+    return np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
 
 
 def _not_started(job: JobState, queue: Array) -> Array:

@@ -1,0 +1,104 @@
+"""Whether a job moves, and whether it must keep moving. A model server or a notebook may stand still."""
+
+import numpy as np
+
+from rankwatch.v1.events_pb2 import Mark
+from rankwatch.v1.measures_pb2 import Measure
+from stream_processors.engine.detectors.base import View
+from stream_processors.engine.detectors.hang.activity import sampled, starved
+from stream_processors.engine.state.job_state import JobState
+from stream_processors.engine.support.state_codec import Saved
+
+# By `Mark`: whether only training makes it, at the moment that it is reported.
+_TRAINING = np.isin(np.arange(256), (Mark.MARK_STEP, Mark.MARK_BACKWARD, Mark.MARK_GRADIENTS_QUEUED))
+# Fewer evaluations with progress than this may be a warm-up.
+_MIN_MOVES = 3
+# Heartbeats send less over TCP than this. The counters of ports and links include their own upkeep.
+_TRAFFIC_BYTES_PER_S = {
+    Measure.MEASURE_TCP_TRANSMIT_BYTES_PER_S: 2e3,
+    Measure.MEASURE_NIC_TRANSMIT_BYTES_PER_S: 1e6,
+    Measure.MEASURE_GPU_NVLINK_TRANSMIT_BYTES_PER_S: 1e6,
+}
+# These sources see PyTorch, and mark every backward pass. If they mark none, the job does not train.
+_MARKING_SOURCES = ("gloo", "torch", "probe")
+# A model server's collectives repeat for each layer or token, in less than this.
+_LONGEST_TOKEN_S = 0.1
+
+
+class Workload(Saved):
+    """What the job has done since its last restart."""
+
+    # Counts of evaluations: with any progress, and with a step or a backward pass.
+    moves: int = 0
+    training_moves: int = 0
+    # In job time.
+    first_move: float = np.nan
+    last_move: float = np.nan
+    # The time between the last two evaluations with progress.
+    gap_s: float = 0.0
+    # All ranks are idle now, with none waiting; and that has happened before and ended, as between requests.
+    is_resting: bool = False
+    has_rested: bool = False
+
+    def moved(self, view: View) -> bool:
+        """Tell whether this evaluation shows progress, and count it."""
+        job = view.job
+        trained = bool(job.marks) and bool(_TRAINING[job.marks["mark"]].any())
+        by_traffic = not (shows_collectives(job) or self.training_moves)
+        if not (job.made_progress or trained or (by_traffic and _ranks_exchange_data(view))):
+            return False
+        if self.moves:
+            self.gap_s = view.now - self.last_move
+        else:
+            self.first_move = view.now
+        self.moves, self.training_moves, self.last_move = (
+            self.moves + 1,
+            self.training_moves + trained,
+            view.now,
+        )
+        self.has_rested, self.is_resting = self.has_rested or self.is_resting, False
+        return True
+
+    def has_begun(self, view: View) -> bool:
+        """Tell whether start-up is over. Loading and compiling make long pauses before that."""
+        return view.baseline.steps > 0 if shows_collectives(view.job) else self.moves >= _MIN_MOVES
+
+    def must_move(self, view: View) -> bool:
+        """Tell whether something is wrong if all ranks stop, although none waits for another."""
+        job = view.job
+        if np.any(job.gauges.latest(Measure.MEASURE_WAITS_FOR_USER)[job.live] > 0):
+            return False
+        wants_data = bool(starved(job)[job.live].any())
+        if self.training_moves >= _MIN_MOVES or job.last_steps.basis in ("marks", "backward"):
+            # A lone process that no launcher started may train a little and then do anything.
+            return job.size > 1 or job.world_size > 0 or wants_data
+        if wants_data and self.has_begun(view):
+            return True
+        # Nothing shows training. A server has no launcher, or warms up briefly and then idles.
+        lasted = self.last_move - self.first_move >= 2 * view.thresholds.hang_after_s
+        if job.world_size < 2 or self.has_rested or not lasted:
+            return False
+        if not shows_collectives(job):
+            return self.moves >= _MIN_MOVES and np.count_nonzero(job.live | job.topology.ended) == job.size
+        would_mark = any(source.name in _MARKING_SOURCES for source in job.topology.memberships.sources)
+        return (
+            not would_mark and job.last_steps.basis == "pattern" and job.last_steps.length >= _LONGEST_TOKEN_S
+        )
+
+
+def shows_collectives(job: JobState) -> bool:
+    return len(job.topology.memberships.rank) > 0
+
+
+def _ranks_exchange_data(view: View) -> bool:
+    """One rank that sends may only be logging, so it takes two, and half of the job."""
+    ranks = len(view.topology)
+    if ranks < 2 or not view.samples:
+        return False
+    sending = [
+        sampled(view.samples, measure, ranks) >= least for measure, least in _TRAFFIC_BYTES_PER_S.items()
+    ]
+    # Nodes read their counters in different seconds, so the others count with their latest readings.
+    latest = [view.job.gauges.latest(measure) >= least for measure, least in _TRAFFIC_BYTES_PER_S.items()]
+    senders = np.count_nonzero(np.any(latest, axis=0) & view.job.live)
+    return bool(np.any(sending) and senders >= max(2, np.count_nonzero(view.job.live) / 2))
