@@ -24,8 +24,16 @@ class _Arrival(NamedTuple):
     numbers: list[int]
 
 
+class _Reduction(NamedTuple):
+    # The number of the group's latest collective before it.
+    number: int
+    size: int
+    # A pipeline reduces once for each of the rank's stages, so there the optimizer marks the step.
+    ends_step: bool
+
+
 class GradientWait:
-    """Follows the backward passes that come after a DDP forward pass."""
+    """Follows the backward passes for which DDP's reducer has been prepared."""
 
     def __init__(self, torch: Any, groups: Groups, events: EventQueue) -> None:
         self.patches = Patches("waits for DDP's gradients")
@@ -36,10 +44,13 @@ class GradientWait:
         self._engine = torch.autograd.Variable._execution_engine
         # Bytes of gradient, and whether they are on a GPU, for each DDP module.
         self._payloads: weakref.WeakKeyDictionary[Any, tuple[int, bool]] = weakref.WeakKeyDictionary()
-        # The groups that are about to reduce gradients: their latest number, and the bytes.
-        self._expected: weakref.WeakKeyDictionary[Group, tuple[int, int]] = weakref.WeakKeyDictionary()
+        # By the `id` of its reducer, each DDP module whose last forward pass ran under `no_sync`.
+        self._unsynced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # The groups that are about to reduce gradients.
+        self._expected: weakref.WeakKeyDictionary[Group, _Reduction] = weakref.WeakKeyDictionary()
         self._arrivals: list[_Arrival] = []
         self.patches.wrap(torch.nn.parallel.DistributedDataParallel, "_post_forward", self._post_forward)
+        self.patches.wrap_native(torch._C._distributed_c10d.Reducer, "prepare_for_backward", self._prepare)
 
     def before_backward(self, root: Any) -> Any:
         """Hook the end of the pass's computation. Return a handle to remove afterwards, or None."""
@@ -53,7 +64,7 @@ class GradientWait:
         return node.register_prehook(self._queue_callback)
 
     def after_backward(self, end_ns: int) -> bool:
-        """Record DDP's wait at the end of an outermost backward pass, and return whether DDP waited."""
+        """Record DDP's wait at the end of an outermost backward pass, and return whether it ends a step."""
         arrivals, self._arrivals = self._arrivals, []
         if not arrivals:
             return False
@@ -61,33 +72,48 @@ class GradientWait:
         numbers = [group.number() for group, _ in expected]
         # Under reentrant checkpointing the wait can fall at the end of an inner pass.
         arrival = next((each for each in arrivals if each.numbers == numbers), arrivals[-1])
-        waited = False
-        for (group, (before, size)), number in zip(expected, numbers):
-            if number > before:
-                waited = True
+        ends_step = False
+        for (group, reduction), number in zip(expected, numbers):
+            if number > reduction.number:
+                ends_step |= reduction.ends_step
                 del self._expected[group]
-                record_wait(self._events, group, wire.ALL_REDUCE, arrival.time_ns, end_ns, size)
-        if waited:
+                record_wait(self._events, group, wire.ALL_REDUCE, arrival.time_ns, end_ns, reduction.size)
+        if ends_step:
             self._events.mark(wire.GRADIENTS_QUEUED, arrival.time_ns)
-        return waited
+        return ends_step
 
     def _post_forward(self, original: Function) -> Function:
         def post_forward(ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
             if not self._compiling():
-                self.patches.attempt(self._expect, ddp)
+                self.patches.attempt(self._after_forward, ddp)
             return original(ddp, *args, **kwargs)
 
         return post_forward
 
-    def _expect(self, ddp: Any) -> None:
-        if not (ddp.require_backward_grad_sync and self._torch.is_grad_enabled()):
-            return
+    def _prepare(self, original: Function) -> Function:
+        """Torch's pipeline schedules run all forward passes under `no_sync`, and call this themselves."""
+
+        def prepare_for_backward(reducer: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not self._compiling() and (ddp := self._unsynced.get(id(reducer))) is not None:
+                self.patches.attempt(self._expect, ddp, False)
+            return original(reducer, *args, **kwargs)
+
+        return prepare_for_backward
+
+    def _after_forward(self, ddp: Any) -> None:
+        if not ddp.require_backward_grad_sync:
+            self._unsynced[id(ddp.reducer)] = ddp
+        elif self._torch.is_grad_enabled():
+            self._unsynced.pop(id(ddp.reducer), None)
+            self._expect(ddp, True)
+
+    def _expect(self, ddp: Any, ends_step: bool) -> None:
         if ddp not in self._payloads:
             trained = [parameter for parameter in ddp._module_parameters if parameter.requires_grad]
             self._payloads[ddp] = sum(p.numel() * p.element_size() for p in trained), ddp.device_type != "cpu"
         size, on_gpu = self._payloads[ddp]
         if group := self._groups.find(ddp.process_group, on_gpu):
-            self._expected[group] = group.number(), size
+            self._expected[group] = _Reduction(group.number(), size, ends_step)
 
     def _queue_callback(self, _gradients: Any) -> None:
         self.patches.attempt(self._engine.queue_callback, self._callback)
