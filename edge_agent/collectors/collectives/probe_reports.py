@@ -66,6 +66,8 @@ class ProbeReports:
         self._latest: wire.Report | None = None
         self._phases_read: dict[str, tuple[int, int]] = {}
         self._calls = self._watched_ns = self._partial_until_ns = 0
+        # The losses that the probe has read during this tick, and how many of them were not finite.
+        self._losses = self._losses_not_finite = 0.0
         self._rows: dict[Membership, list[Array]] = {}
         self._marks: list[tuple[Mark.ValueType, int]] = []
         # Until this time, graph launches are assumed to be marked by the uprobes.
@@ -114,8 +116,9 @@ class ProbeReports:
         self._marks += [
             (Mark.ValueType(mark), time_ns - self._offset_ns)
             for mark, time_ns in report["marks"]
-            if wire.STEP <= mark <= wire.GRAPH_LAUNCH and earliest_ns <= time_ns <= latest_ns
+            if wire.STEP <= mark <= wire.LOSS_NOT_FINITE and earliest_ns <= time_ns <= latest_ns
         ]
+        self._count_losses(report["gauges"], reading)
         for name, value in report["gauges"].items():
             if name in _GAUGES and math.isfinite(value) and (value >= 0 or name == "loss"):
                 reading.samples[_GAUGES[name]] = value
@@ -140,6 +143,15 @@ class ProbeReports:
                 location=_frame(found["location"]),
             )
 
+    def _count_losses(self, gauges: dict[str, float], reading: RankReading) -> None:
+        read, not_finite = gauges.get("losses", 0), gauges.get("losses_not_finite", 0)
+        if 0 <= not_finite <= read and 0 < read <= _MAX_COUNT:
+            self._losses += read
+            self._losses_not_finite += not_finite
+            reading.samples[measures.MEASURE_LOSS_NOT_FINITE_RATIO] = self._losses_not_finite / self._losses
+            # An earlier report's loss is out of date, even if this report has no finite one.
+            reading.samples.pop(measures.MEASURE_LOSS, None)
+
     def _valid_rows(self, table: Array, now_ns: int) -> Array:
         earliest_ns, latest_ns = now_ns + self._offset_ns - _MAX_AGE_NS, now_ns + self._offset_ns
         starts, ends = table["start_ns"], table["end_ns"]
@@ -156,6 +168,7 @@ class ProbeReports:
             times = {name: table[name] - self._offset_ns for name in ("start_ns", "end_ns")}
             reading.operations[membership] = columns | times
         self._rows = {}
+        self._losses = self._losses_not_finite = 0.0
         self._add_marks(reading, now_ns)
         if self._latest is None:
             return 0, 0

@@ -13,10 +13,11 @@ from time import monotonic_ns
 from typing import Any, Protocol
 
 from .. import wire
-from ..support.cuda_readings import Allocator, Loss
+from ..support.cuda_readings import Allocator
 from ..support.patches import Function, Patches, compile_check
 from .event_queue import EventQueue
 from .gradients import GradientWait
+from .losses import Losses
 
 # One optimizer marks the steps. If other optimizers step this often without it, one of them takes over.
 _MAX_OTHER_STEPS = 16
@@ -66,7 +67,7 @@ class StepHooks:
         self, torch: Any, events: EventQueue, gradients: GradientWait | None, on_step: Callable[[], None]
     ) -> None:
         self.patches = Patches("step phases")
-        self.loss = Loss(torch)
+        self.loss = Losses(torch, events)
         self.allocator = Allocator(torch)
         self.listener: StepListener | None = None
         self._events = events
@@ -134,7 +135,8 @@ class StepHooks:
             try:
                 if is_outermost:
                     seeds = args[1] if len(args) > 1 else kwargs.get("grad_tensors")
-                    self.patches.attempt(self._begin_backward, root if seeds is None else None)
+                    seed = seeds[0] if type(seeds) in (list, tuple) and seeds else seeds
+                    self.patches.attempt(self._begin_backward, root if seed is None else None)
                 if self._gradients:
                     handle = self._gradients.patches.attempt(self._gradients.before_backward, root)
                 return original(*args, **kwargs)
@@ -178,7 +180,7 @@ class StepHooks:
         self._backward.start(now_ns)
         self._events.mark(wire.BACKWARD, now_ns)
         self._steps_since_backward = 0
-        self.loss.observe(loss)
+        self.loss.observe(loss, now_ns)
         self.allocator.observe(self.loss.device)
         if listener := self.listener:
             listener.before_backward(loss)
@@ -189,6 +191,7 @@ class StepHooks:
         self._cross_boundary(now_ns)
         if self._gradients and self._gradients.patches.attempt(self._gradients.after_backward, now_ns):
             self._is_marked = True
+            self.loss.begin_step(now_ns)
         if listener := self.listener:
             listener.after_backward()
 
@@ -218,6 +221,7 @@ class StepHooks:
             return
         if not self._is_marked:
             self._events.mark(wire.STEP, now_ns)
+            self.loss.begin_step(now_ns)
         self._is_marked = False
         if listener := self.listener:
             listener.after_optimizer(optimizer)

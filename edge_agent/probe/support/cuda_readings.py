@@ -1,4 +1,4 @@
-"""Reads the loss and the memory totals from CUDA. Nothing here waits for the GPU or initialises CUDA."""
+"""Reads scalars and the memory totals from CUDA. Nothing here waits for the GPU or initialises CUDA."""
 
 from __future__ import annotations
 
@@ -93,39 +93,3 @@ def is_plain_scalar(torch: Any, value: Any) -> bool:
     if type(value) is not torch.Tensor or value.numel() != 1:
         return False
     return value.is_floating_point() and not torch._C._functorch.is_functorch_wrapped_tensor(value)
-
-
-class Loss:
-    """The latest scalar from which a backward pass began."""
-
-    def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        self._value = math.nan
-        self._pinned_copy: Any = None
-        self._wanted = True
-        self.device: int | None = None
-
-    def observe(self, loss: Any) -> None:
-        """Read a loss, on the training thread and at most once for each report."""
-        torch = self._torch
-        if not self._wanted or not is_plain_scalar(torch, loss):
-            return
-        if loss.is_cuda:
-            self.device = loss.get_device()
-            if self._pinned_copy is not None and not torch.cuda.is_current_stream_capturing():
-                # A copy into pinned memory does not wait for the GPU. So read the result of an earlier copy.
-                self._value = self._pinned_copy.item()
-                self._pinned_copy.copy_(loss.detach().reshape(()).float(), non_blocking=True)
-        elif loss.device.type == "cpu":
-            self._value = loss.item()
-        self._wanted = False
-
-    def take(self) -> dict[str, float]:
-        """Return the loss as a gauge, if a new finite value has been read. The probe's thread calls this."""
-        torch = self._torch
-        if self.device is not None and self._pinned_copy is None:
-            # Pinning memory can wait for the GPU, which must not hold up the training thread.
-            prepare_thread(torch)
-            self._pinned_copy = pinned_buffer(torch)
-        value, self._value, self._wanted = self._value, math.nan, True
-        return {"loss": value} if math.isfinite(value) else {}

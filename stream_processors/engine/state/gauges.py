@@ -3,6 +3,7 @@
 import numpy as np
 
 from rankwatch._internal.model.columns import MEASURE_NAMES, Array, Columns
+from rankwatch.v1.measures_pb2 import MEASURE_LOSS, MEASURE_LOSS_NOT_FINITE_RATIO
 from stream_processors.engine.support.arrays import distinct, widen
 
 # About as long as a rank must be slow before it is named, so the cause is known by then.
@@ -20,10 +21,12 @@ class Gauges:
         self._row_of = np.full(max(MEASURE_NAMES) + 2, -1)
         self._values = np.zeros((3, 0, 0))
         self._now = 0.0
+        # The samples of the last update, in the same rows.
+        self._new: Array | None = None
 
     def update(self, samples: Columns, ranks: int, now: float) -> None:
         """Add one evaluation's samples. Measures from a later release are ignored."""
-        self._now = now
+        self._now, self._new = now, None
         self._values = widen(self._values, ranks)
         if not samples:
             return
@@ -45,6 +48,16 @@ class Gauges:
         np.copyto(smoothed, np.where(np.isnan(time), new_values, moved), where=sampled)
         np.copyto(latest, new_values, where=sampled)
         np.copyto(time, now, where=sampled)
+        self._new = new_values
+        self._drop_outdated_loss(new_values)
+
+    def _drop_outdated_loss(self, new_values: Array) -> None:
+        """A loss that is not finite has no sample. The last finite one must not stand in for it."""
+        loss, not_finite = self._rows.get(MEASURE_LOSS), self._rows.get(MEASURE_LOSS_NOT_FINITE_RATIO)
+        if loss is not None and not_finite is not None and (some := new_values[not_finite] > 0).any():
+            # One update can cover several seconds, so it can have a loss from before its last share.
+            outdated = (some & np.isnan(new_values[loss])) | (new_values[not_finite] >= 1)
+            self._values[:, loss, outdated] = np.nan
 
     def forget(self, ranks: list[int]) -> None:
         self._values[:, :, [rank for rank in ranks if rank < self._values.shape[2]]] = np.nan
@@ -53,6 +66,17 @@ class Gauges:
         """Return `latest` for each measure that has ever had a sample."""
         fresh = np.where(self._values[_TIME] >= self._now - _FRESH_S, self._values[_LATEST], np.nan)
         return dict(zip(self._rows, fresh, strict=True))
+
+    def has_any(self, *measures: int) -> bool:
+        """Tell whether one of these measures has ever had a sample."""
+        return not self._rows.keys().isdisjoint(measures)
+
+    def new(self, measure: int) -> Array | None:
+        """Return the samples of the last update, or None if it had none for any rank."""
+        if self._new is None or measure not in self._rows:
+            return None
+        values: Array = self._new[self._rows[measure]]
+        return values if (values == values).any() else None
 
     def latest(self, measure: int) -> Array:
         return self._read(_LATEST, measure)

@@ -13,11 +13,18 @@ from edge_agent.collectors.collectives.probe_reports import ProbeReports
 from edge_agent.probe import wire
 from rankwatch._internal.model.batches import MAX_SEQ
 from rankwatch.v1 import events_pb2 as events
-from rankwatch.v1.measures_pb2 import MEASURE_DATA_WAIT_RATIO, MEASURE_LOSS
+from rankwatch.v1.measures_pb2 import MEASURE_DATA_WAIT_RATIO, MEASURE_LOSS, MEASURE_LOSS_NOT_FINITE_RATIO
 from tests.edge_agent.probe.listening import Listener
 
 GROUP = {"id": 4, "name": "0", "counter": "", "rank": 1, "size": 2, "timing": wire.BLOCKING}
 GROUP |= {"base": 10, "entered": 17, "completed": 16, "awaited_peer": -1}
+CALL = {
+    "group": 4,
+    "number": 17,
+    "op": wire.BROADCAST,
+    "size_bytes": 8,
+    "location": ["a" * 5000, 1 << 40, "f"],
+}
 
 
 def report(rows=b"", **changes):
@@ -83,6 +90,8 @@ def test_reports_become_readings(link):
         (report(groups=[GROUP | {"rank": 2}]), "impossible"),
         (report(groups=[GROUP | {"name": "a\nb"}]), "impossible"),
         (report(groups=[GROUP] * 300), "more groups"),
+        (report(waiting_calls=[CALL | {"size_bytes": 1 << 70}]), "impossible waiting call"),
+        (wire.encode(wire.MessageKind.FAILURE, {"exception": "boom"}), "malformed"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -107,6 +116,34 @@ def test_only_a_ranks_own_process_is_heard(tmp_path, pid, uid):
         listener.tick()
         assert not listener.heard[0].progress
         assert not listener.collector._links
+
+
+def test_a_waiting_call_has_the_shared_number_and_fits_in_a_batch(link):
+    listener, connection = link
+    connection.send(report(waiting_calls=[CALL]))
+    listener.tick()
+    call = listener.heard[0].waiting_calls["0"]
+    assert (call.seq, call.op, len(call.location.file)) == (7, events.OP_BROADCAST, wire.MAX_TEXT_LENGTH)
+
+
+def test_an_exception_is_repeated_after_the_probe_has_gone(link):
+    listener, connection = link
+    found = {"time_ns": 1 << 70, "type": "KeyError", "message": "m" * 5000, "location": None}
+    connection.send(wire.encode(wire.MessageKind.FAILURE, {"exception": found}))
+    connection.close()
+    for _ in range(3):
+        listener.tick()
+        exception = listener.heard[0].exception
+        assert (exception.type, len(exception.message)) == ("KeyError", wire.MAX_TEXT_LENGTH)
+        assert exception.time_ns < time.monotonic_ns() and not exception.HasField("location")
+
+
+def test_a_tick_that_ends_in_nan_has_no_loss(link):
+    listener, connection = link
+    connection.send(report(gauges={"loss": 2.0, "losses": 3, "losses_not_finite": 0}))
+    connection.send(report(gauges={"losses": 1, "losses_not_finite": 1}))
+    listener.tick()
+    assert listener.heard[0].samples == {MEASURE_LOSS_NOT_FINITE_RATIO: [0.25]}
 
 
 def test_it_says_why_no_probe_is_heard(tmp_path):
