@@ -4,10 +4,11 @@ import asyncio
 import ctypes
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
@@ -23,18 +24,27 @@ from edge_agent.support.clock import node_utc_offset_ns
 from edge_agent.support.isolation import report
 from edge_agent.transport.sender import measure_clock
 from rankwatch._internal.net.grpc_channel import Endpoint
-from rankwatch.v1.events_pb2 import COLLECTOR_STATE_OK, CollectorHealth
+from rankwatch.v1.events_pb2 import COLLECTOR_STATE_FAILED, CollectorHealth, UnwatchedProcess
 
 # A rate needs two readings, and the NVIDIA driver needs a moment to answer.
-_SETTLE_S = 1.0
+_SETTLE_S = 0.6
 _INTRUSIVE = ("uprobes", "probe")
 # The inode of the first PID namespace, the host's.
 _HOST_PID_NAMESPACE = 0xEFFFFFFC
 
 
-def check(settings: AgentSettings) -> list[CollectorHealth]:
-    """Return the outcome of each check. The gateway is tried only if one is set."""
-    with closing(Observer(replace(settings, disabled_collectors=_INTRUSIVE))) as observer:
+class Findings(NamedTuple):
+    checks: list[CollectorHealth]
+    unwatched: Sequence[UnwatchedProcess]
+
+
+def check(settings: AgentSettings) -> Findings:
+    """Run each check, and list what an agent would not watch. The gateway is tried only if one is set."""
+    # No collective is seen without attaching, so there is nothing to hold a worker back for.
+    with closing(Observer(replace(settings, disabled_collectors=_INTRUSIVE), hold_s=0)) as observer:
+        observer.observe()
+        time.sleep(_SETTLE_S)
+        # Discovery gets the GPU's processes a tick late, and must miss one twice before it lists it.
         observer.observe()
         time.sleep(_SETTLE_S)
         seen = observer.observe()
@@ -47,20 +57,21 @@ def check(settings: AgentSettings) -> list[CollectorHealth]:
     if settings.gateway.target:
         own["gateway"] = _gateway(settings.gateway)
     others = [health for health in seen.health if health.name not in own]
-    return [report(name, health) for name, health in own.items()] + others
+    return Findings([report(name, health) for name, health in own.items()] + others, seen.unwatched)
 
 
 def _discovery(seen: Observation) -> Health:
-    if (outcome := seen.health[0]).state != COLLECTOR_STATE_OK:
+    if (outcome := seen.health[0]).state == COLLECTOR_STATE_FAILED:
         return Health(outcome.state, outcome.detail)
     jobs = sorted({rank.job.name for rank in seen.tick.ranks})
     found = f"ranks found: {len(seen.tick.ranks)}, of {', '.join(jobs)}" if jobs else "no job is running"
+    found += f"; {outcome.detail}" if outcome.detail else ""
     if os.geteuid():
         return Health.degraded(f"{found}; only your own jobs can be seen: run as root for all")
     if Path("/proc/self/ns/pid").stat().st_ino != _HOST_PID_NAMESPACE:
         detail = f"{found}; only this container's jobs can be seen: share the host's PIDs (hostPID) for all"
         return Health.degraded(detail)
-    return Health(detail=found)
+    return Health(outcome.state, found)
 
 
 def _uprobes(settings: AgentSettings, ranks: Iterable[Rank]) -> Health:

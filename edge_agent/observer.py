@@ -2,12 +2,15 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
+from edge_agent.attach.live_environment import read_live_environment
 from edge_agent.batching.batches import Observation
-from edge_agent.collector import Collector, Health, IntrusiveCollector, Rank, RankReading, Tick
+from edge_agent.collector import Collector, Health, IntrusiveCollector, Membership, Rank, RankReading, Tick
 from edge_agent.collectors.collectives.inspector import InspectorCollector
 from edge_agent.collectors.collectives.probe import ProbeCollector
 from edge_agent.collectors.collectives.uprobes import UprobeCollector
@@ -20,6 +23,7 @@ from edge_agent.collectors.host.scheduler import SchedulerCollector
 from edge_agent.collectors.network.infiniband import InfinibandCollector
 from edge_agent.collectors.network.tcp import TcpCollector
 from edge_agent.discovery import Discovery
+from edge_agent.discovery.placement import HOLD_S
 from edge_agent.discovery.process_state import is_stopped
 from edge_agent.kubernetes.watch import PodWatch
 from edge_agent.settings import AgentSettings
@@ -44,10 +48,25 @@ COLLECTORS: dict[str, Callable[[AgentSettings], Collector]] = {
 _DISABLED = Health.unavailable("turned off by --disable-collector")
 
 
+class _Found(NamedTuple):
+    """The result of one scan. The collectors watch the pending ranks too, but nothing is sent of them."""
+
+    living: dict[Rank, events.ProcessState.ValueType]
+    health: Health
+    pending: Sequence[Rank] = ()
+    unwatched: Sequence[events.UnwatchedProcess] = ()
+
+
+def _of_process(reading: RankReading) -> tuple[Membership, ...]:
+    """Return the memberships that number processes. NCCL's own groups number GPUs."""
+    gpus = sum(device.startswith("GPU-") for device in reading.device_ids)
+    return tuple(each for each in tuple(reading.progress) if each.source != "nccl" or gpus <= 1)
+
+
 class Observer:
     """Owns discovery and the collectors. Each tick starts where the previous tick ended."""
 
-    def __init__(self, settings: AgentSettings) -> None:
+    def __init__(self, settings: AgentSettings, hold_s: float = HOLD_S) -> None:
         for name in set(settings.disabled_collectors) - COLLECTORS.keys():
             raise RankwatchError(f"There is no collector {name!r}. They are: {', '.join(COLLECTORS)}.")
         self._settings = settings
@@ -59,6 +78,8 @@ class Observer:
             only_tree=settings.only_tree,
             scope=settings.scope,
             pods=self._pods,
+            hold_s=hold_s,
+            read_variables=read_live_environment,
         )
         self._discovery_thread = DeadlineThread("discovery")
         enabled = [name for name in COLLECTORS if name not in settings.disabled_collectors]
@@ -66,22 +87,28 @@ class Observer:
         self._threads = {name: DeadlineThread(name) for name in enabled}
         self._disabled = [report(name, _DISABLED) for name in COLLECTORS if name not in enabled]
         self._living: dict[Rank, events.ProcessState.ValueType] = {}
+        # By PID, as of the last tick. Discovery finds the true rank of a worker in them.
+        self._memberships: dict[int, tuple[Membership, ...]] = {}
         self._end_ns = time.monotonic_ns()
 
-    def _find(self) -> dict[Rank, events.ProcessState.ValueType]:
+    def _find(self) -> _Found:
         nvml = self._collectors.get("nvml")
         gpu_pids = nvml.gpu_pids() if isinstance(nvml, NvmlCollector) else ()
         stopped, running = events.PROCESS_STATE_STOPPED, events.PROCESS_STATE_RUNNING
-        return {
+        discovery = self.discovery
+        living = {
             rank: stopped if is_stopped(self._settings.roots, rank.pid) else running
-            for rank in self.discovery.scan(gpu_pids)
+            for rank in discovery.scan(gpu_pids, self._memberships)
         }
+        return _Found(living, discovery.health(), discovery.pending, discovery.unwatched)
 
     def observe(self, utc_correction_ns: int = 0) -> Observation:
         """End the current tick, and return what was seen during it."""
         start_ns, self._end_ns = self._end_ns, time.monotonic_ns()
         found = self._discovery_thread.call(self._find)
-        living, outcome = (self._living, found) if isinstance(found, Health) else (found, Health())
+        living, outcome, pending, unwatched = (
+            _Found(self._living, found) if isinstance(found, Health) else found
+        )
         health = [report("discovery", outcome, time.monotonic_ns() - self._end_ns)]
         if self._pods:
             health.append(report("kubernetes", self._pods.health()))
@@ -89,7 +116,7 @@ class Observer:
         states = living | dict.fromkeys(self._living.keys() - living.keys(), events.PROCESS_STATE_EXITED)
         self._living = living
 
-        tick = Tick(start_ns, self._end_ns, {rank: RankReading() for rank in states})
+        tick = Tick(start_ns, self._end_ns, {rank: RankReading() for rank in (*pending, *states)})
         detached = os.path.lexists(self._settings.detach_switch)
         for name, collector in self._collectors.items():
             if isinstance(collector, IntrusiveCollector):
@@ -97,10 +124,12 @@ class Observer:
             started_ns = time.monotonic_ns()
             state = self._threads[name].call(partial(collector.collect, tick))
             health.append(report(name, state, time.monotonic_ns() - started_ns))
+        self._memberships = {rank.pid: _of_process(reading) for rank, reading in tick.ranks.items()}
+        tick = replace(tick, ranks={rank: tick.ranks[rank] for rank in states})
         for rank, reading in tick.ranks.items():
             if reading.out_of_memory and rank not in living:
                 states[rank] = events.PROCESS_STATE_OUT_OF_MEMORY
-        return Observation(tick, states, health + self._disabled)
+        return Observation(tick, states, health + self._disabled, unwatched)
 
     def time_on_device(self, rank: Rank, seconds: float) -> Future[str]:
         """Make a rank time its NCCL operations on the GPU. The result is an error message, or empty."""

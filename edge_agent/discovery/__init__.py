@@ -1,24 +1,35 @@
 """Finds the ranks on this node, and the job that each belongs to."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 
-from edge_agent.collector import Rank, Roots
+from edge_agent.collector import Health, Membership, Rank, Roots
+from edge_agent.discovery import unwatched
 from edge_agent.discovery.identity import Identities, Identity, digest
+from edge_agent.discovery.placement import Placements, VariableReader
 from edge_agent.discovery.rank_finder import RankFinder, Worker
+from edge_agent.discovery.restarts import Restarts
 from edge_agent.discovery.scope import Scope
 from edge_agent.discovery.table import Process, ProcessTable
 from edge_agent.kubernetes.annotations import Profiling
 from edge_agent.kubernetes.pods import KnownPod
 from edge_agent.kubernetes.watch import PodWatch
+from rankwatch._internal.model.limits import MAX_UNWATCHED
+from rankwatch.v1.events_pb2 import UnwatchedProcess
 
 # How long a rank waits for the API server to list its pod. That usually happens before the pod starts.
 _VERIFYING_S = 10.0
-# A rank that moves to another job is absent for this many scans, so that collectors see it end and begin.
+# A rank that gets another job or number is absent for this many scans, so collectors see it end and begin.
 _MOVING_SCANS = 2
+# Every batch carries the health's detail, so it must be short.
+_MAX_NOTES = 3
 
 
 class Discovery:
-    """Follows the process table. A rank keeps its number and, once its pod is verified, its job."""
+    """Follows the process table. A rank keeps its number and its job, unless they turn out to be wrong.
+
+    With `hold_s`, a worker whose rank is unknown stays in `pending` for that long. The caller should watch
+    its collectives meanwhile, and pass its memberships to `scan`.
+    """
 
     def __init__(
         self,
@@ -29,35 +40,95 @@ class Discovery:
         only_tree: int | None = None,
         scope: Scope | None = None,
         pods: PodWatch | None = None,
+        hold_s: float = 0.0,
+        read_variables: VariableReader | None = None,
     ) -> None:
-        self._table = ProcessTable(roots, only_tree)
+        self._scope = scope or Scope()
+        self._table = ProcessTable(roots, only_tree, self._scope.watches)
+        self._sees_whole_node = only_tree is None
         self._identities = Identities(roots, node, cluster)
         self._finder = RankFinder()
-        self._scope = scope or Scope()
+        self._restarts = Restarts()
+        self._placements = Placements(hold_s, read_variables)
         self._watch = pods
         self._pods: Mapping[str, KnownPod] | None = None
-        self._known: dict[Process, Identity] = {}
+        self._known: dict[Process, tuple[Worker, Identity]] = {}
         self._verifying_until_s: dict[Process, float] = {}
         self._moving_scans: dict[Process, int] = {}
         self._ranks: dict[Process, Rank] = {}
+        self._pending: dict[Process, Rank] = {}
         self._pod_uids: dict[Rank, str] = {}
+        self._unwatched: list[UnwatchedProcess] = []
+        self._unseen_gpu_pids: set[int] = set()
+        self._foreign_gpu_pids: set[int] = set()
 
-    def scan(self, gpu_pids: Iterable[int] = ()) -> list[Rank]:
+    def scan(
+        self, gpu_pids: Iterable[int] = (), groups: Mapping[int, Collection[Membership]] | None = None
+    ) -> list[Rank]:
         """Return the living ranks, given the processes that hold GPU memory. Call it about once a second."""
-        changed = self._table.refresh(frozenset(gpu_pids), self._ranks)
+        on_gpu = frozenset(gpu_pids)
+        changed = self._table.refresh(on_gpu, self._ranks.keys() | self._pending.keys())
+        changed |= self._placements.take_groups(groups or {})
         if self._watch and (pods := self._watch.pods) is not self._pods:
             self._pods, changed = pods, True
-        if changed or self._finder.undecided or self._verifying_until_s or self._moving_scans:
-            now_s = self._table.now_s
-            self._verifying_until_s = {p: end for p, end in self._verifying_until_s.items() if end > now_s}
-            self._moving_scans = {p: left - 1 for p, left in self._moving_scans.items() if left > 1}
-            workers = sorted(self._finder.assign(self._table), key=lambda worker: worker.rank)
-            self._known = {worker.process: self._identify(worker) for worker in workers}
-            held = self._verifying_until_s.keys() | self._moving_scans.keys()
-            ranks = {worker.process: self._rank(worker) for worker in workers if worker.process not in held}
-            self._pod_uids = {rank: pod.uid for p, rank in ranks.items() if (pod := self._known[p].pod)}
-            self._ranks = {process: rank for process, rank in ranks.items() if self._is_watched(rank)}
+        is_waiting = self._finder.undecided or self._placements.incomplete or self._verifying_until_s
+        if changed or is_waiting or self._moving_scans:
+            self._update()
+        # The driver may list a process once more after it has ended.
+        unseen = on_gpu - self._table.processes.keys() if self._sees_whole_node else set()
+        self._foreign_gpu_pids, self._unseen_gpu_pids = self._unseen_gpu_pids & unseen, set(unseen)
         return list(self._ranks.values())
+
+    @property
+    def pending(self) -> list[Rank]:
+        """The workers that are held back. Their numbers and jobs are guesses, and must not be sent."""
+        return list(self._pending.values())
+
+    @property
+    def unwatched(self) -> list[UnwatchedProcess]:
+        """The processes that look like a job and are not watched, as of the last scan."""
+        return [*unwatched.out_of_sight(self._foreign_gpu_pids), *self._unwatched][:MAX_UNWATCHED]
+
+    def health(self) -> Health:
+        """Say whether a rank's number is in doubt, or a named process is missing."""
+        notes = [
+            f"--watch {pid}: the agent sees no such process"
+            for pid, start in self._table.named_starts.items()
+            if start is None
+        ]
+        if guessed := [process.pid for process in self._placements.misplaced if process in self._ranks]:
+            notes.append(
+                f"the rank of PID {min(guessed)} is a guess, and its peers on other nodes are other jobs: "
+                "set RANK and WORLD_SIZE before it starts, or start it with `rankwatch run`"
+            )
+        return Health.degraded("; ".join(notes[-_MAX_NOTES:])) if notes else Health()
+
+    def _update(self) -> None:
+        table, now_s = self._table, self._table.now_s
+        self._verifying_until_s = {p: end for p, end in self._verifying_until_s.items() if end > now_s}
+        self._moving_scans = {p: left - 1 for p, left in self._moving_scans.items() if left > 1}
+        workers = self._finder.assign(table)
+        sizes = {root: len(chosen) for root, chosen in self._finder.chosen.items()}
+        workers = self._placements.place(self._restarts.link(workers, sizes, table), sizes, table)
+        workers.sort(key=lambda worker: worker.rank)
+        self._known = {worker.process: (worker, self._identify(worker)) for worker in workers}
+        ranks = {worker.process: self._rank(worker) for worker in workers}
+        self._pod_uids = {rank: pod.uid for p, rank in ranks.items() if (pod := self._known[p][1].pod)}
+
+        chosen = {process for family in self._finder.chosen.values() for process in family}
+        why = dict(unwatched.reasons(table, chosen, self._finder.orphans))
+        why |= dict.fromkeys(chosen - ranks.keys(), unwatched.WAITING_FOR_RANK)
+        published, self._ranks, self._pending = self._ranks, {}, {}
+        for process, rank in ranks.items():
+            if reason := self._why_excluded(process, rank):
+                why[process] = reason
+            elif process in self._moving_scans:
+                continue
+            elif process in self._placements.held and process not in published:
+                self._pending[process], why[process] = rank, unwatched.WAITING_FOR_RANK
+            else:
+                self._ranks[process] = rank
+        self._unwatched = unwatched.describe(why)
 
     def profiling(self, rank: Rank) -> Profiling:
         """Return what the annotations of the rank's pod asked for at the last scan. Any thread may call."""
@@ -66,26 +137,33 @@ class Discovery:
 
     def _identify(self, worker: Worker) -> Identity:
         process = worker.process
-        identity = self._known.get(process)
-        if identity is None:
+        if process not in self._known:
             identity = self._identities.of(worker, self._pods)
             if self._watch and identity.pod and not identity.pod.known:
                 self._verifying_until_s[process] = self._table.now_s + _VERIFYING_S
-        elif identity.pod and not identity.pod.known and identity.pod.uid in (self._pods or {}):
-            identity = self._identities.of(worker, self._pods)
+            return identity
+        before, identity = self._known[process]
+        is_verified = identity.pod and not identity.pod.known and identity.pod.uid in (self._pods or {})
+        if is_verified:
             self._verifying_until_s.pop(process, None)
-            if process in self._ranks:
+        if is_verified or worker != before:
+            job, identity = identity.job, self._identities.of(worker, self._pods)
+            if process in self._ranks and (job.id, before.rank) != (identity.job.id, worker.rank):
                 self._moving_scans[process] = _MOVING_SCANS
         return identity
 
-    def _is_watched(self, rank: Rank) -> bool:
+    def _why_excluded(self, process: Process, rank: Rank) -> str:
+        if process in self._verifying_until_s:
+            return unwatched.WAITING_FOR_POD
+        if flag := self._scope.excluding_flag(rank):
+            return unwatched.excluded_by(flag)
         if self._watch and self._watch.annotated_only and not self.profiling(rank).enabled:
-            return False
-        return self._scope.includes(rank)
+            return unwatched.NOT_ANNOTATED
+        return ""
 
     def _rank(self, worker: Worker) -> Rank:
         process = worker.process
-        identity = self._known[process]
+        _, identity = self._known[process]
         return Rank(
             pid=process.pid,
             incarnation=int(digest(self._identities.boot_id, process.pid, process.stat.start_ticks), 16),

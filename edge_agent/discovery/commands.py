@@ -5,6 +5,8 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*[a-z]?")
+# -c or -m, which may follow other one-letter options and be joined to its value.
+_CODE_OPTION = re.compile(r"-[bBdEiIOPqRsSuvx]*([cm])(.*)", re.DOTALL)
 _LAUNCHERS = frozenset(
     (
         *("torchrun", "torch.distributed.run", "torch.distributed.launch"),
@@ -30,10 +32,10 @@ def program(arguments: Sequence[str]) -> str:
         return executable
     rest = iter(arguments[1:])
     for argument in rest:
-        if argument == "-c":
+        if code := _CODE_OPTION.fullmatch(argument):
+            return (code[2] or next(rest, executable)) if code[1] == "m" else executable
+        if argument == "-":
             break
-        if argument == "-m":
-            return next(rest, executable)
         if argument in ("-W", "-X"):
             next(rest, None)
         elif not argument.startswith("-"):

@@ -1,6 +1,6 @@
 """Reads the needed variables of a job's environment, and the rank that a launcher set there."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from edge_agent.discovery.job_files import read_job_file
@@ -16,6 +16,7 @@ KEPT_KEYS = frozenset(
         *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
         *("SLURM_JOB_NAME", "SLURM_JOB_PARTITION", "SLURM_JOB_ACCOUNT"),
         *("KUBERNETES_SERVICE_HOST", "HOSTNAME", "POD_NAME", "POD_NAMESPACE", "JOB_COMPLETION_INDEX"),
+        *("JAX_PROCESS_ID", "JAX_NUM_PROCESSES", "JAX_NUM_CPU_DEVICES", "XLA_FLAGS"),
         *("NCCL_IB_HCA", "NCCL_INSPECTOR_ENABLE"),
     )
 )
@@ -43,13 +44,30 @@ class AssignedRank(NamedTuple):
     port: str
 
 
+class Place(NamedTuple):
+    """A rank, and the size of its job. The size is zero when unknown."""
+
+    rank: int
+    size: int
+
+    @classmethod
+    def checked(cls, rank: int, size: int) -> "Place | None":
+        """Return the place, or None if there can be no such place."""
+        return cls(rank, size) if 0 <= rank < (size or MAX_RANKS) <= MAX_RANKS else None
+
+
 def read_environment(folder: str) -> dict[str, str] | None:
     """Return the kept keys of the environment that a process started with, or None if a title replaced it."""
     block = read_text(f"{folder}/environ")
     if block and "=" not in block:
         return None
-    entries = (entry.partition("=") for entry in block.split("\0"))
-    return {key: value[:_MAX_VALUE_LENGTH] for key, _, value in entries if key in KEPT_KEYS and value}
+    return kept_variables(block.split("\0"))
+
+
+def kept_variables(entries: Iterable[str]) -> dict[str, str]:
+    """Return the kept keys among entries of the form KEY=VALUE."""
+    pairs = (entry.partition("=") for entry in entries)
+    return {key: value[:_MAX_VALUE_LENGTH] for key, _, value in pairs if key in KEPT_KEYS and value}
 
 
 def read_nccl_conf(folder: str) -> dict[str, str]:

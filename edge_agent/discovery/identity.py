@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from edge_agent.collector import JobIdentity, Roots
-from edge_agent.discovery import commands, procfs
+from edge_agent.discovery import commands, procfs, ray
 from edge_agent.discovery.kubernetes import Pod, find_pod
 from edge_agent.discovery.rank_finder import Worker
 from edge_agent.discovery.rendezvous import Rendezvous, rendezvous_of
@@ -53,27 +53,33 @@ class Identities:
         slurm_job = environment.get("SLURM_JOB_ID") or (adopted[1] if adopted else "")
         rendezvous = rendezvous_of(worker)
         if rendezvous.local:
-            here = (self.boot_id, procfs.link(f"{process.folder}/ns/net"))
+            here = (self.boot_id, process.network)
             rendezvous = rendezvous._replace(key=rendezvous.key + here)
 
-        user = _user_name(process.uid)
+        user = user_name(process.uid)
         labels = {"cluster": self._cluster, "user": user, "namespace": pod.namespace if pod else ""}
         if slurm_job:
             labels["slurm_job_id"] = slurm_job
             labels["partition"] = environment.get("SLURM_JOB_PARTITION", "")
             labels["account"] = environment.get("SLURM_JOB_ACCOUNT", "")
+        if worker.train_run:
+            # One Ray cluster runs many jobs, whichever Slurm steps or pods its nodes were started in.
+            owner = (pod.namespace, pod.known.owner if pod.known else "") if pod else process.uid
+            job_id = digest(self._cluster, owner, rendezvous.key)
+            name = f"{(pod and pod.namespace) or user}/{clean(worker.train_run.name)}-{job_id[:6]}"
+        elif slurm_job:
             job_id, title = self._in_slurm(worker, rendezvous, slurm_job)
             name = f"{user}/{title}"
             if pod and pod.known:
                 # No name in Kubernetes has a colon, so this name cannot collide with another owner's.
                 job_id = digest(job_id, pod.namespace, pod.known.owner)
-                name = f"{pod.namespace}/{_clean(pod.known.owner or 'slurm')[:60]}:{title[-120:]}"
+                name = f"{pod.namespace}/{clean(pod.known.owner or 'slurm')[:60]}:{title[-120:]}"
         elif pod:
             job_id, title = self._in_pod(worker, rendezvous, pod)
             name = f"{pod.namespace or user}/{title}"
         else:
             job_id = digest(self._cluster, process.uid, rendezvous.key)
-            name = f"{user}/{_clean(_program(worker))}-{job_id[:6]}"
+            name = f"{user}/{clean(_program(worker))}-{job_id[:6]}"
         if pod and pods is not None and not pod.known:
             # The API server has not confirmed this pod, so keep its job apart from every confirmed job.
             job_id, name = digest(_UNVERIFIED, job_id), f"{_UNVERIFIED}:{name}"
@@ -86,31 +92,31 @@ class Identities:
         # Ignore the id of a Slurm step with one task: a script may start one job as such a step on each node.
         step = "" if environment.get("SLURM_STEP_NUM_TASKS") == "1" else environment.get("SLURM_STEP_ID", "")
         job_id = digest(self._cluster, worker.process.uid, slurm_job, step, rendezvous.key)
-        title = _clean(environment.get("SLURM_JOB_NAME") or _program(worker))
+        title = clean(environment.get("SLURM_JOB_NAME") or _program(worker))
         suffix = f"{slurm_job}.{step}" if step else slurm_job
-        return job_id, f"{title}-{_clean(suffix)[:32]}" + (f"-{job_id[:6]}" if rendezvous.local else "")
+        return job_id, f"{title}-{clean(suffix)[:32]}" + (f"-{job_id[:6]}" if rendezvous.local else "")
 
     def _in_pod(self, worker: Worker, rendezvous: Rendezvous, pod: Pod) -> tuple[str, str]:
         if pod.owner and not rendezvous.single_pod:
-            return digest(self._cluster, pod.namespace, pod.owner), _clean(pod.owner)
+            return digest(self._cluster, pod.namespace, pod.owner), clean(pod.owner)
         # A server's replica stays the same job when its container restarts.
         first_process = not worker.launcher and _is_first_in_container(worker)
         key = (pod.uid, pod.container) if first_process else rendezvous.key
         if not pod.known:
             job_id = digest(self._cluster, pod.namespace, key)
-            title = _clean(((pod.owner or pod.name) if rendezvous.single_pod else "") or _program(worker))
+            title = clean(((pod.owner or pod.name) if rendezvous.single_pod else "") or _program(worker))
             return job_id, title if first_process and not pod.owner else f"{title}-{job_id[:6]}"
         # A pod can claim any rendezvous, so join only pods that have the same owner in the API server.
         scope = pod.uid if rendezvous.single_pod else pod.known.owner
         job_id = digest(self._cluster, pod.namespace, scope, key)
         if not rendezvous.single_pod:
-            return job_id, f"{_clean(pod.known.owner or _program(worker))}-{job_id[:6]}"
+            return job_id, f"{clean(pod.known.owner or _program(worker))}-{job_id[:6]}"
         if pod.owner and pod.known.owner_kind != "StatefulSet":
-            return job_id, _clean(pod.owner)
+            return job_id, clean(pod.owner)
         title = pod.name
         if pod.known.owner_kind == "Deployment":
             title = f"{pod.known.owner}-{pod.name.rpartition('-')[2][-_REPLICA_SUFFIX_LENGTH:]}"
-        return job_id, _clean(title) if _is_first_in_container(worker) else f"{_clean(title)}-{job_id[:6]}"
+        return job_id, clean(title) if _is_first_in_container(worker) else f"{clean(title)}-{job_id[:6]}"
 
 
 def _is_first_in_container(worker: Worker) -> bool:
@@ -118,21 +124,27 @@ def _is_first_in_container(worker: Worker) -> bool:
 
 
 def _program(worker: Worker) -> str:
-    name = commands.program(worker.root.arguments or read_arguments(worker.root)) or worker.root.stat.name
+    root = worker.root
+    if named := next((each.named.name for each in (worker.process, root) if each.named), ""):
+        return named
+    if ray.is_worker(root.arguments):
+        return ray.actor_class(root.arguments)
+    name = commands.program(root.arguments or read_arguments(root)) or root.stat.name
     return PurePosixPath(name).stem if name.endswith(".py") else name
 
 
 @functools.lru_cache(maxsize=1024)
-def _user_name(uid: int) -> str:
+def user_name(uid: int) -> str:
     try:
-        return _clean(pwd.getpwuid(uid).pw_name)
+        return clean(pwd.getpwuid(uid).pw_name)
     except KeyError:
         return str(uid)
 
 
-def _clean(text: str) -> str:
+def clean(text: str) -> str:
+    """Make a job's own text printable and short."""
     return "".join(letter if letter.isprintable() else "?" for letter in text[:_MAX_PART_LENGTH])
 
 
 def _clean_labels(labels: dict[str, str]) -> dict[str, str]:
-    return {key: _clean(value) for key, value in labels.items() if value}
+    return {key: clean(value) for key, value in labels.items() if value}

@@ -54,6 +54,11 @@ def names(path: str) -> list[str]:
         return []
 
 
+def open_files(folder: str) -> dict[int, str]:
+    """Return what each of a process's file descriptors refers to."""
+    return {int(name): link(f"{folder}/fd/{name}") for name in names(f"{folder}/fd")}
+
+
 def innermost_id(folder: str) -> int | None:
     """Return the id of a process or thread in its own PID namespace, which differs in a container."""
     found = _INNERMOST_ID.search(read_text(f"{folder}/status"))

@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from edge_agent.discovery import commands, procfs
-from edge_agent.discovery.environment import number, read_nccl_conf
+from edge_agent.discovery import commands, procfs, ray
+from edge_agent.discovery.environment import AssignedRank, number, read_nccl_conf
 from edge_agent.discovery.table import Process, ProcessTable, read_arguments
 from rankwatch._internal.model.batches import MAX_RANKS
 
@@ -21,6 +21,9 @@ _SETTLE_S = 10.0
 _STARTING_S = 120.0
 # A parent starts its workers one after another, so a worker younger than this may not be the last.
 _START_GAP_S = 1.0
+
+# The `launcher` of workers that share a rendezvous, but whose numbers hold only on this node.
+START_ORDER = "start order"
 
 _Lineage = Mapping[Process, tuple[Process, ...]]
 
@@ -38,6 +41,11 @@ class Worker(NamedTuple):
     root: Process
     ancestors: tuple[Process, ...]
     environment: Mapping[str, str]
+    # Its number comes from the order in which its family started. `Placements` looks for the true one.
+    guessed: bool
+    # The root of the job's first attempt.
+    first_root: Process
+    train_run: ray.TrainRun | None = None
 
 
 class RankFinder:
@@ -47,6 +55,9 @@ class RankFinder:
         self._workers: dict[Process, Worker] = {}
         self._helpers: dict[Process, list[Process]] = {}
         self._waiting_since_s: dict[Process, float] = {}
+        # As of the last `assign`: the ranks of each family by its root, including those that still wait.
+        self.chosen: dict[Process, list[Process]] = {}
+        self.orphans: set[Process] = set()
 
     @property
     def undecided(self) -> bool:
@@ -68,10 +79,11 @@ class RankFinder:
                 families[_root(process, ancestors)].append(process)
 
         previous, waited = self._workers, self._waiting_since_s
-        self._workers, self._waiting_since_s = {}, {}
-        excluded = {orphan for orphan in orphans if not orphan.has_group}
+        self._workers, self._waiting_since_s, self.chosen = {}, {}, {}
+        self.orphans = excluded = {orphan for orphan in orphans if not orphan.has_group}
         for root, family in families.items():
-            chosen = _choose(root, [process for process in family if process not in excluded], lineage)
+            members = [process for process in family if process not in excluded]
+            self.chosen[root] = chosen = _choose(root, members, lineage) or _named(members, lineage)
             self._workers |= {process: previous[process] for process in chosen if process in previous}
             if fresh := [process for process in chosen if process not in previous]:
                 since_s = waited.get(root, table.now_s)
@@ -96,8 +108,10 @@ class RankFinder:
             if rank < MAX_RANKS and world_size <= MAX_RANKS:
                 # Setting a process title overwrites the environment, so fall back on the root's.
                 environment = read_nccl_conf(process.folder) | root.environment | process.environment
+                is_given = root.assigned or commands.title_position(process.arguments) is not None
+                guessed = process.is_peer or not is_given
                 self._workers[process] = Worker(
-                    process, rank, world_size, launcher, root, lineage[process], environment
+                    process, rank, world_size, launcher, root, lineage[process], environment, guessed, root
                 )
 
 
@@ -105,6 +119,9 @@ def _root(process: Process, ancestors: tuple[Process, ...]) -> Process:
     """Return the top process of the family that `process` belongs to."""
     root = process
     if process.assigned:
+        above = next((ancestor for ancestor in ancestors if ancestor.recognised), None)
+        if above and above.has_group and not process.has_group and _may_pass_on(above, process.assigned):
+            return _root(above, ancestors[ancestors.index(above) + 1 :])
         for ancestor in ancestors:
             if ancestor.recognised:
                 if ancestor.assigned != process.assigned or commands.is_launcher(ancestor.arguments):
@@ -118,6 +135,11 @@ def _root(process: Process, ancestors: tuple[Process, ...]) -> Process:
         if root.assigned:
             return _root(root, ancestors[index + 1 :])
     return root
+
+
+def _may_pass_on(parent: Process, inherited: AssignedRank) -> bool:
+    """Return whether a rank may have set these variables for itself, so that its helpers start with them."""
+    return parent.assigned is None or parent.assigned.rank == inherited.rank
 
 
 def _is_part_of(child: Process, parent: Process) -> bool:
@@ -134,7 +156,8 @@ def _is_part_of(child: Process, parent: Process) -> bool:
 def _choose(root: Process, family: list[Process], lineage: _Lineage) -> list[Process]:
     """Return the ranks of a family, in the order of their numbers."""
     family.sort(key=lambda process: (process.stat.start_ticks, process.pid))
-    if root.assigned and root.has_group and root in family:
+    has_peers = any(process.is_peer and process.has_group for process in family)
+    if root.assigned and root.has_group and root in family and not has_peers:
         return [root]
     positions = {p: at for p in family if (at := commands.title_position(p.arguments)) is not None}
     if positions:
@@ -150,10 +173,26 @@ def _choose(root: Process, family: list[Process], lineage: _Lineage) -> list[Pro
         # Find the workers of a server that has no GPU and no process group, but sets its own titles.
         titled = [p for p in family if p.retitled and not p.stat.forked and p is not root]
         return [p for p in titled if not any(p in lineage[other] for other in titled)]
-    if root not in family:
+    # A worker of Ray gets its title and its peers only after it has loaded torch.
+    if root not in family or ray.is_worker(root.arguments):
         return []
-    launches = any(p.assigned not in (None, root.assigned) and root in lineage[p] for p in lineage)
-    return [] if launches else [root]
+    launched = (p for p in lineage if p.assigned not in (None, root.assigned) or ray.is_worker(p.arguments))
+    return [] if any(root in lineage[p] for p in launched) else [root]
+
+
+def _named(family: list[Process], lineage: _Lineage) -> list[Process]:
+    """Return the topmost processes that `--watch` names, unless they belong to a job already."""
+
+    def is_worker(process: Process) -> bool:
+        return process.has_group or process.holds_gpu or bool(process.assigned)
+
+    return [
+        process
+        for process in family
+        if process.named
+        and not any(ancestor.named or is_worker(ancestor) for ancestor in lineage[process])
+        and not any(is_worker(other) and process in lineage[other] for other in lineage)
+    ]
 
 
 def _more_may_come(root: Process, chosen: list[Process], table: ProcessTable) -> bool:

@@ -1,12 +1,12 @@
 """Finds a job's rendezvous: an address or id that all its ranks share, and that survives a restart."""
 
-import ipaddress
 import re
 from typing import NamedTuple
 
 from edge_agent.discovery import commands
+from edge_agent.discovery.connections import is_loopback
 from edge_agent.discovery.environment import number
-from edge_agent.discovery.rank_finder import Worker
+from edge_agent.discovery.rank_finder import START_ORDER, Worker
 from edge_agent.discovery.table import read_arguments
 
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
@@ -24,13 +24,19 @@ class Rendezvous(NamedTuple):
 
 def rendezvous_of(worker: Worker) -> Rendezvous:
     """Return the rendezvous that the worker's launcher gave to all ranks."""
+    if worker.train_run:
+        return Rendezvous(("ray", *worker.train_run))
+    if worker.launcher == START_ORDER:
+        host, port = worker.environment["MASTER_ADDR"], worker.environment["MASTER_PORT"]
+        return Rendezvous(("" if is_loopback(host) else host, port, "none"), local=True, single_pod=True)
     if worker.launcher == "torch":
         return _torch(worker)
     if worker.launcher == "mpi" and (found := _mpi(worker)):
         return found
     if worker.launcher:
         return Rendezvous(("step",)) if "SLURM_STEP_ID" in worker.environment else _of_same_program(worker)
-    return Rendezvous(("tree", worker.root.pid, worker.root.stat.start_ticks), local=True, single_pod=True)
+    first = worker.first_root
+    return Rendezvous(("tree", first.pid, first.stat.start_ticks), local=True, single_pod=True)
 
 
 def _torch(worker: Worker) -> Rendezvous:
@@ -51,7 +57,7 @@ def _torch(worker: Worker) -> Rendezvous:
             if port == "0":
                 key = ("launcher", launcher.pid, launcher.stat.start_ticks)
                 return Rendezvous(key, local=True, single_pod=True)
-            local = _is_loopback(host)
+            local = is_loopback(host)
             return Rendezvous(("" if local else host.lower(), port, run_id), local, single_pod and local)
     if _UUID.fullmatch(run_id):
         return Rendezvous(("run", run_id), single_pod=single_pod)
@@ -61,7 +67,7 @@ def _torch(worker: Worker) -> Rendezvous:
         spans_nodes = number(environment, "SLURM_STEP_NUM_TASKS") not in (None, 1)
         return Rendezvous(("step",)) if spans_nodes else _of_same_program(worker)
     # Containers on different machines often have the same private address.
-    local = single_pod or _is_loopback(host)
+    local = single_pod or is_loopback(host)
     master_port = environment.get("MASTER_PORT")
     return Rendezvous(("" if local else host.lower(), master_port, run_id), local, single_pod)
 
@@ -77,18 +83,10 @@ def _mpi(worker: Worker) -> Rendezvous | None:
         if ancestor.stat.name == "hydra_pmi_proxy":
             arguments = read_arguments(ancestor)
             if address := commands.option(arguments, "--control-port"):
-                return Rendezvous(("hydra", address), local=_is_loopback(address.rpartition(":")[0]))
+                return Rendezvous(("hydra", address), local=is_loopback(address.rpartition(":")[0]))
     return None
 
 
 def _of_same_program(worker: Worker) -> Rendezvous:
     """The fallback: ranks on one machine are one job if they have the same program and world size."""
     return Rendezvous(("program", commands.program(worker.root.arguments), worker.world_size), local=True)
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return host.lower().partition(".")[0] in ("localhost", "ip6-localhost", "")
-    return address.is_loopback or address.is_unspecified

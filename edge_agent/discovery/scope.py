@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from edge_agent.collector import Rank
+from edge_agent.discovery.naming import Watch
 
 
 @dataclass(frozen=True)
@@ -19,17 +20,22 @@ class Scope:
     include_users: Collection[str] = ()
     exclude_users: Collection[str] = ()
 
-    def includes(self, rank: Rank) -> bool:
+    # Processes to watch although they have no framework or GPU. The lists above apply to them too.
+    watches: Collection[Watch] = ()
+
+    def excluding_flag(self, rank: Rank) -> str:
+        """Return the flag that leaves the rank out, or an empty string."""
         labels = rank.job.labels
-        rules = (
-            ([labels.get("namespace")], self.include_namespaces, self.exclude_namespaces),
-            ([labels.get("partition")], self.include_partitions, self.exclude_partitions),
-            ([labels.get("user"), str(rank.uid)], self.include_users, self.exclude_users),
-        )
-        return all(
-            (not included or _matches(names, included)) and not _matches(names, excluded)
-            for names, included, excluded in rules
-        )
+        for kind, names, included, excluded in (
+            ("namespace", [labels.get("namespace")], self.include_namespaces, self.exclude_namespaces),
+            ("partition", [labels.get("partition")], self.include_partitions, self.exclude_partitions),
+            ("user", [labels.get("user"), str(rank.uid)], self.include_users, self.exclude_users),
+        ):
+            if included and not _matches(names, included):
+                return f"--include-{kind}"
+            if _matches(names, excluded):
+                return f"--exclude-{kind}"
+        return ""
 
 
 def _matches(names: list[str | None], patterns: Collection[str]) -> bool:

@@ -1,13 +1,16 @@
 """The process table, kept current with as few reads as possible."""
 
+import os
 import re
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from weakref import WeakSet
 
 from edge_agent.collector import Roots
-from edge_agent.discovery import procfs
-from edge_agent.discovery.environment import AssignedRank, assigned_rank, read_environment
+from edge_agent.discovery import commands, jax, procfs, ray
+from edge_agent.discovery.environment import AssignedRank, assigned_rank, number, read_environment
+from edge_agent.discovery.naming import Watch
 from rankwatch.errors import RankwatchError
 
 # Processes import their libraries early, so a process is checked again after this share of its age...
@@ -16,10 +19,14 @@ _RECHECK_AGE_RATIO = 0.1
 _MAX_RECHECK_S = 30.0
 # Each of the libraries below maps more than this, so smaller processes need no reading of their maps.
 _MIN_FRAMEWORK_BYTES = 64 << 20
-_FRAMEWORKS = ("/libtorch_cpu.so", "/libnccl.so", "/librccl.so")
+_FRAMEWORKS = ("/libtorch_cpu.so", "/libnccl.so", "/librccl.so", *jax.LIBRARIES)
 # The threads that torch and NCCL start for a process group. NCCL names its own only with
 # NCCL_SET_THREAD_NAME=1, so a job that uses it without torch is mostly known by its GPU memory.
 _GROUP_THREADS = ("gloo_tcp_loop", "pt_gloo_runloop", "pt_nccl_watchdg", "NCCL ")
+# The names that a Python process has, before and after torch or Ray has renamed it.
+_PYTHON_NAMES = ("python", "pt_", "ray::")
+# A pattern of --watch also fits commands such as grep, which end sooner than this.
+_MIN_NAMED_AGE_S = 2.0
 DATA_WORKER = "pt_data_worker"
 _UID = re.compile(r"^Uid:\s+(\d+)", re.MULTILINE)
 
@@ -31,10 +38,17 @@ class Process:
     pid: int
     folder: str
     stat: procfs.Stat
-    # It has loaded a framework or holds GPU memory. The fields below are read only if this is true.
+    # It has the threads of a process group, but its libraries may not be read.
+    is_unreadable: bool = False
+    # It has loaded a framework, holds GPU memory or is named. The fields below are read only if this is true.
     recognised: bool = False
     holds_gpu: bool = False
     has_group: bool = False
+    # It has loaded JAX and started gRPC, as a process of a multi-process job does.
+    has_jax: bool = False
+    # Its parent is a rank that started it as another rank, as Lightning's own launcher does.
+    is_peer: bool = False
+    named: Watch | None = None
     arguments: tuple[str, ...] = ()
     retitled: bool = False
     uid: int = 0
@@ -48,17 +62,31 @@ class Process:
         """Whether torch has named it as a data-loader worker."""
         return self.stat.name == DATA_WORKER
 
+    @property
+    def network(self) -> str:
+        """Its network namespace."""
+        return procfs.link(f"{self.folder}/ns/net")
+
+    def traits(self) -> tuple[object, ...]:
+        """Return what may change as it runs, and decides whether it is a rank."""
+        return self.is_unreadable, self.recognised, self.holds_gpu, self.has_group, self.named, self.arguments
+
 
 class ProcessTable:
     """All processes, or one process and its descendants."""
 
-    def __init__(self, roots: Roots, only_tree: int | None) -> None:
+    def __init__(self, roots: Roots, only_tree: int | None, watches: Collection[Watch] = ()) -> None:
         self._proc = str(roots.proc)
         self._only_tree = only_tree
         self._seeds = set() if only_tree is None else {only_tree}
         self._gpu_pids: frozenset[int] = frozenset()
+        self._grouped: WeakSet[Process] = WeakSet()
         self.processes: dict[int, Process] = {}
         self.now_s = 0.0
+        self._patterns = [watch for watch in watches if not watch.pid]
+        self._named_pids = {watch.pid: watch for watch in watches if watch.pid}
+        # When each named PID's process started, or None if there was none. A PID may be reused.
+        self.named_starts: dict[int, int | None] = {}
         if only_tree is not None:
             folder = Path(self._proc, str(only_tree), "task", str(only_tree))
             if folder.exists() and not (folder / "children").exists():
@@ -106,11 +134,50 @@ class ProcessTable:
                 children = procfs.children(process.folder, None if all_threads else [str(pid)])
                 started.update(children)
                 pending += children
+        for pid in self._named_pids:
+            self.named_starts.setdefault(pid, None)
+        touched += self._inspect_relatives([process for process in touched if process.has_group])
+        for process in touched:
+            if process.assigned or "LOCAL_RANK" in process.environment:
+                self._compare_with_parent(process)
         touched += (process for pid, process in before.items() if self.processes.get(pid) is not process)
         return any(
-            process.recognised or any(ancestor.recognised for ancestor in self.ancestors(process))
+            process.recognised
+            or process.is_unreadable
+            or any(ancestor.recognised for ancestor in self.ancestors(process))
             for process in touched
         )
+
+    def _inspect_relatives(self, grouped: list[Process]) -> list[Process]:
+        """Peers form their group at the same moment, so look at once at those that may be peers."""
+        fresh = [process for process in grouped if process not in self._grouped]
+        self._grouped.update(fresh)
+        parents, pids = {process.stat.parent for process in fresh}, {process.pid for process in fresh}
+        near = parents | pids
+        changed = [
+            process
+            for process in (self.processes.values() if fresh else ())
+            if (process.stat.parent in near or process.pid in parents) and not process.has_group
+            if self._restat(process.pid, process, may_be_new=False) is process and self._inspect(process)
+        ]
+        self._grouped.update(process for process in changed if process.has_group)
+        return changed
+
+    def _compare_with_parent(self, process: Process) -> None:
+        """Tell a rank that was given to this process from one that it only inherited."""
+        parent, own = self.processes.get(process.stat.parent), process.environment
+        if parent and ray.is_worker(process.arguments):
+            # Workers inherit the rank of a raylet that srun or a PyTorchJob started.
+            # Older verl gives its rank 0 no master.
+            if "MASTER_ADDR" not in own or process.assigned == assigned_rank(
+                read_environment(parent.folder) or {}
+            ):
+                process.assigned = None
+        elif parent and parent.recognised and not commands.is_launcher(parent.arguments):
+            given = parent.environment
+            is_copy = "LOCAL_RANK" not in given and own.get("RANK") == given.get("RANK")
+            if is_copy and number(own, "LOCAL_RANK") and number(own, "WORLD_SIZE"):
+                process.is_peer, process.assigned = True, parent.assigned
 
     def _restat(self, pid: int, known: Process | None, *, may_be_new: bool) -> Process | None:
         folder = f"{self._proc}/{pid}"
@@ -134,16 +201,26 @@ class ProcessTable:
         process.recheck_at_s = self.now_s + min(self.age_s(process) * _RECHECK_AGE_RATIO, _MAX_RECHECK_S)
         if not process.stat.virtual_bytes or process.loads_data:
             return False
-        before = (process.recognised, process.holds_gpu, process.has_group, process.arguments)
+        before = process.traits()
+        process.named = process.named or self._watch_of(process)
         process.holds_gpu |= process.pid in self._gpu_pids
-        if not process.recognised and (process.holds_gpu or self._has_framework(process)):
+        if not process.recognised and (process.holds_gpu or process.named or self._has_framework(process)):
             self._recognise(process)
         if process.recognised:
             if arguments := read_arguments(process):
                 process.retitled |= process.arguments not in ((), arguments) or "::" in arguments[0]
                 process.arguments = arguments
-            process.has_group = process.has_group or _has_group_threads(process)
-        return before != (process.recognised, process.holds_gpu, process.has_group, process.arguments)
+            process.has_group = process.has_group or _has_group(process)
+        return before != process.traits()
+
+    def _watch_of(self, process: Process) -> Watch | None:
+        pid, start = process.pid, process.stat.start_ticks
+        if pid in self._named_pids and self.named_starts.setdefault(pid, start) == start:
+            return self._named_pids[pid]
+        if not self._patterns or self.age_s(process) < _MIN_NAMED_AGE_S or pid == os.getpid():
+            return None
+        arguments = read_arguments(process)
+        return next((watch for watch in self._patterns if watch.matches(arguments)), None)
 
     def _has_framework(self, process: Process) -> bool:
         size = process.stat.virtual_bytes
@@ -151,12 +228,16 @@ class ProcessTable:
             return False
         process.searched_at_bytes = size
         maps = procfs.read_text(f"{process.folder}/maps")
+        if not maps and process.stat.name.startswith(_PYTHON_NAMES) and not process.is_unreadable:
+            # Anyone may read the names of a process's threads.
+            process.is_unreadable = any(name.startswith(_GROUP_THREADS) for name in _thread_names(process))
+            process.uid = _read_uid(process) or 0
         return any(library in maps for library in _FRAMEWORKS)
 
     def _recognise(self, process: Process) -> None:
-        if uid := _UID.search(procfs.read_text(f"{process.folder}/status")):
+        if (uid := _read_uid(process)) is not None:
             process.recognised = True
-            process.uid = int(uid[1])
+            process.uid = uid
             environment = read_environment(process.folder)
             process.retitled = environment is None
             process.environment = environment or {}
@@ -168,8 +249,28 @@ def read_arguments(process: Process) -> tuple[str, ...]:
     return tuple(filter(None, procfs.read_text(f"{process.folder}/cmdline").split("\0")))
 
 
-def _has_group_threads(process: Process) -> bool:
+def _read_uid(process: Process) -> int | None:
+    found = _UID.search(procfs.read_text(f"{process.folder}/status"))
+    return int(found[1]) if found else None
+
+
+def _thread_names(process: Process) -> Iterator[str]:
     tasks = f"{process.folder}/task"
-    return process.stat.threads > 1 and any(
-        procfs.read_text(f"{tasks}/{tid}/comm").startswith(_GROUP_THREADS) for tid in procfs.names(tasks)
-    )
+    for thread in procfs.names(tasks) if process.stat.threads > 1 else ():
+        yield procfs.read_text(f"{tasks}/{thread}/comm")
+
+
+def _has_group(process: Process) -> bool:
+    """Return whether it has joined torch's, NCCL's or JAX's group, or is a worker of Ray Train."""
+    has_grpc = False
+    for name in _thread_names(process):
+        if name.startswith(_GROUP_THREADS):
+            return True
+        has_grpc |= name.startswith(jax.GRPC_THREAD)
+    if not has_grpc:
+        return False
+    if ray.is_worker(process.arguments) and ray.read_train_log(process.folder, process.uid):
+        return True
+    maps = procfs.read_text(f"{process.folder}/maps")
+    process.has_jax = any(library in maps for library in jax.LIBRARIES)
+    return process.has_jax and jax.has_coordinator(process.folder, maps)

@@ -7,10 +7,9 @@ import resource
 import signal
 import socket
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from edge_agent.collector import Roots
-from edge_agent.discovery.scope import Scope
 from edge_agent.settings import DEFAULT_BUDGET_RATIO, DEFAULT_SPOOL_BYTES, AgentSettings
 from rankwatch._internal.model.batches import MAX_NAME_LENGTH
 from rankwatch._internal.net.grpc_channel import Endpoint
@@ -18,6 +17,7 @@ from rankwatch.errors import RankwatchError
 from rankwatch_cli.options.groups import option
 from rankwatch_cli.options.kubernetes import KubernetesOptions
 from rankwatch_cli.options.profiling import ProfilingOptions
+from rankwatch_cli.options.scope import ScopeOptions
 from rankwatch_cli.options.security import ClientOptions
 from rankwatch_cli.options.shared import DEFAULT_DATA_DIR, DEFAULT_GRPC, DataDir
 from rankwatch_cli.output.terminal import plain
@@ -28,10 +28,6 @@ OnlyTree = Annotated[int | None, option("Look at no process outside this one's d
 DcgmUrl = Annotated[str | None, option("The /metrics page of a dcgm-exporter on this node.", "URL")]
 ProcRoot = Annotated[Path, option("Where the node's /proc is mounted.", "DIR")]
 SysRoot = Annotated[Path, option("Where the node's /sys is mounted.", "DIR")]
-
-
-def _patterns(text: str) -> Any:
-    return option(f"{text} May be repeated.", "PATTERN", rich_help_panel="Which jobs")
 
 
 class _PlainFormatter(logging.Formatter):
@@ -46,12 +42,7 @@ def command(
     cluster: Annotated[str | None, option("Separates the clusters that share a gateway.", "NAME")] = None,
     data_dir: DataDir = DEFAULT_DATA_DIR,
     only_tree: OnlyTree = None,
-    include_namespace: Annotated[list[str] | None, _patterns("Only these Kubernetes namespaces.")] = None,
-    exclude_namespace: Annotated[list[str] | None, _patterns("Not these namespaces.")] = None,
-    include_partition: Annotated[list[str] | None, _patterns("Only these Slurm partitions.")] = None,
-    exclude_partition: Annotated[list[str] | None, _patterns("Not these partitions.")] = None,
-    include_user: Annotated[list[str] | None, _patterns("Only these users, by name or number.")] = None,
-    exclude_user: Annotated[list[str] | None, _patterns("Not these users.")] = None,
+    scope_options: ScopeOptions,
     disable_collector: Annotated[
         list[str] | None, option("Turn a collector off. May be repeated.", "NAME")
     ] = None,
@@ -86,14 +77,7 @@ def command(
         node=node,
         cluster=cluster or "",
         only_tree=only_tree,
-        scope=Scope(
-            include_namespaces=include_namespace or (),
-            exclude_namespaces=exclude_namespace or (),
-            include_partitions=include_partition or (),
-            exclude_partitions=exclude_partition or (),
-            include_users=include_user or (),
-            exclude_users=exclude_user or (),
-        ),
+        scope=scope_options.scope(),
         roots=checked_roots(proc_root, sys_root, only_tree),
         disabled_collectors=disable_collector or (),
         dcgm_url=dcgm_url or "",
