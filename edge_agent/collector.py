@@ -94,8 +94,9 @@ class RankReading:
     # The rank's operations were not watched for the whole tick.
     partial: bool = False
     out_of_memory: bool = False
-    # Only in the tick during which the rank ended.
+    # These three are the fields of the `Process` message.
     exit: Exit | None = None
+    stop_signal_ns: int | None = None
     exception: UncaughtException | None = None
     # A capture slowed the rank down, or added to its memory.
     disturbed: bool = False

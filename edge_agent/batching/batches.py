@@ -22,6 +22,7 @@ from rankwatch.v1.events_pb2 import Batch, CollectorHealth, Marks, Operations, P
 
 # Room for the fields that are set after a batch has been measured.
 _STAMP_BYTES = 32
+_ENDED = (events.PROCESS_STATE_EXITED, events.PROCESS_STATE_OUT_OF_MEMORY)
 
 _log = logging.getLogger(__name__)
 
@@ -102,7 +103,9 @@ def _isolating_errors(stream: _Stream) -> Iterator[None]:
 
 def _add_processes(batch: Batch, ranks: Sequence[Rank], observation: Observation) -> None:
     job = ranks[0].job
-    world_size = max(rank.job.world_size for rank in ranks)
+    # An elastic job may have restarted with fewer ranks during this tick.
+    living = [rank for rank in ranks if observation.states[rank] not in _ENDED]
+    world_size = max(rank.job.world_size for rank in living or ranks)
     batch.job.CopyFrom(events.Job(id=job.id, name=job.name, world_size=world_size, labels=job.labels))
     readings = [observation.tick.ranks[rank] for rank in ranks]
     for rank, reading in zip(ranks, readings, strict=True):
@@ -114,6 +117,7 @@ def _add_processes(batch: Batch, ranks: Sequence[Rank], observation: Observation
             labels={**rank.labels, **reading.labels},
             exit=reading.exit,
             exception=reading.exception,
+            stop_signal_ns=reading.stop_signal_ns,
         )
     batch.process_samples.CopyFrom(_samples(readings))
     marks = [(index, *mark) for index, reading in enumerate(readings) for mark in reading.marks]
@@ -206,8 +210,9 @@ def _split(batch: Batch) -> Iterator[Batch]:
     for name in ("process_samples", "device_samples", "device_events", "dropped_events", "waiting_calls"):
         early.ClearField(name)
     for process in early.layout.processes:
-        if process.state in (events.PROCESS_STATE_EXITED, events.PROCESS_STATE_OUT_OF_MEMORY):
+        if process.state in _ENDED:
             process.state = events.PROCESS_STATE_RUNNING
-            process.ClearField("exit")
+        for name in ("exit", "exception", "stop_signal_ns"):
+            process.ClearField(name)
     yield from _split(early)
     yield from _split(batch)

@@ -675,6 +675,7 @@ class Process(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     EXIT_FIELD_NUMBER: _builtins.int
     EXCEPTION_FIELD_NUMBER: _builtins.int
+    STOP_SIGNAL_NS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The global rank."""
     pid: _builtins.int
@@ -682,13 +683,19 @@ class Process(_message.Message):
     """Differs between any two processes of a node, even with a reused PID."""
     state: Global___ProcessState.ValueType
     """An ended process is listed one last time, with a state that says how it ended."""
+    stop_signal_ns: _builtins.int
+    """When it was last sent a signal that asks a job to stop: SIGINT, SIGTERM, SIGUSR1 or SIGUSR2. Of several
+    within a few seconds, the first counts.
+    """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """For routing: pod, container, gpu_uuid, gpu_index."""
 
     @_builtins.property
     def exit(self) -> Global___Exit:
-        """Only for a process that has ended. An agent of the first release does not send it."""
+        """From the moment that the process begins to exit, which can be seconds before its state says so. An agent of
+        the first release does not send it.
+        """
 
     @_builtins.property
     def exception(self) -> Global___UncaughtException:
@@ -704,12 +711,15 @@ class Process(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         exit: Global___Exit | None = ...,
         exception: Global___UncaughtException | None = ...,
+        stop_signal_ns: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["exception", b"exception", "exit", b"exit"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_signal_ns", b"_stop_signal_ns", "exception", b"exception", "exit", b"exit", "stop_signal_ns", b"stop_signal_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["exception", b"exception", "exit", b"exit", "incarnation", b"incarnation", "labels", b"labels", "pid", b"pid", "rank", b"rank", "state", b"state"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_signal_ns", b"_stop_signal_ns", "exception", b"exception", "exit", b"exit", "incarnation", b"incarnation", "labels", b"labels", "pid", b"pid", "rank", b"rank", "state", b"state", "stop_signal_ns", b"stop_signal_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__stop_signal_ns: _TypeAlias = _typing.Literal["stop_signal_ns"]  # noqa: Y015
+    _WhichOneofArgType__stop_signal_ns: _TypeAlias = _typing.Literal["_stop_signal_ns", b"_stop_signal_ns"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_signal_ns) -> _WhichOneofReturnType__stop_signal_ns | None: ...
 
 Global___Process: _TypeAlias = Process  # noqa: Y015
 
@@ -722,21 +732,33 @@ class Exit(_message.Message):
     TIME_NS_FIELD_NUMBER: _builtins.int
     STATUS_FIELD_NUMBER: _builtins.int
     SIGNAL_FIELD_NUMBER: _builtins.int
+    ERROR_NS_FIELD_NUMBER: _builtins.int
+    OOM_KILL_FIELD_NUMBER: _builtins.int
+    STOP_SIGNAL_UNKNOWN_FIELD_NUMBER: _builtins.int
     time_ns: _builtins.int
     status: _builtins.int
     """Absent if a signal ended it, or if the agent could not find out."""
     signal: _builtins.int
     """The signal that ended it, or zero."""
+    error_ns: _builtins.int
+    """It may have begun to exit this much earlier than `time_ns`."""
+    oom_kill: _builtins.bool
+    """The OOM killer had just killed a process of its cgroup. That may have been another process."""
+    stop_signal_unknown: _builtins.bool
+    """It has a handler for a signal that asks a job to stop, and the agent cannot see whether one was sent."""
     def __init__(
         self,
         *,
         time_ns: _builtins.int = ...,
         status: _builtins.int | None = ...,
         signal: _builtins.int = ...,
+        error_ns: _builtins.int = ...,
+        oom_kill: _builtins.bool = ...,
+        stop_signal_unknown: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "signal", b"signal", "status", b"status", "time_ns", b"time_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "error_ns", b"error_ns", "oom_kill", b"oom_kill", "signal", b"signal", "status", b"status", "stop_signal_unknown", b"stop_signal_unknown", "time_ns", b"time_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__status: _TypeAlias = _typing.Literal["status"]  # noqa: Y015
     _WhichOneofArgType__status: _TypeAlias = _typing.Literal["_status", b"_status"]  # noqa: Y015

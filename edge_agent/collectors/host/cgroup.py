@@ -3,6 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple, TypeVar
 
 from edge_agent.collector import Collector, Health, Rank, Roots, Tick
@@ -17,6 +18,8 @@ _PERIOD_S = 2.0
 _CPU_RATIO = 0.003
 # A killed process with much memory takes seconds to exit.
 _OOM_DEATH_NS = 10 * NS_PER_S
+# The host's counter also counts the kills in other jobs, so it only explains a death in the same few ticks.
+_HOST_OOM_DEATH_NS = 3 * NS_PER_S
 # Matches a path inside a container, a pod or a Slurm job. Other cgroups, such as a login session or the
 # parent of all pods, include many processes that are not part of the job.
 _CONTAINER = re.compile(r"[0-9a-f]{64}|pod[-_0-9a-f]{32}|/job_\d+|/lxc[./]")
@@ -45,6 +48,8 @@ class CgroupCollector(Collector):
         self._oom_counters: dict[Rank, tuple[Cgroup, ...]] = {}
         self._oom_kills: dict[Cgroup, int | None] = {}
         self._killed_ns: dict[Cgroup, int] = {}
+        self._host_kills: int | None = None
+        self._host_killed_until_ns = 0
         # Ranks share ancestor cgroups, so these reads are cached for one round.
         self._quota_of = functools.cache(Cgroup.quota)
         self._memory_limit_of = functools.cache(Cgroup.memory_limit_bytes)
@@ -149,9 +154,29 @@ class CgroupCollector(Collector):
         for cgroup, kills in self._oom_kills.items():
             if kills and (earlier := before.get(cgroup)) is not None and kills > earlier:
                 self._killed_ns[cgroup] = tick.end_ns
-        for rank, counters in self._oom_counters.items() if self._killed_ns else ():
-            if not self._killed_ns.keys().isdisjoint(counters) and self._has_ended(rank):
+        on_host = self._host_killed(tick)
+        for rank, counters in self._oom_counters.items() if self._killed_ns or on_host else ():
+            killed = not self._killed_ns.keys().isdisjoint(counters) or (
+                on_host and not self._count(counters)
+            )
+            if killed and self._has_ended(rank):
                 tick.ranks[rank].out_of_memory = True
+
+    def _host_killed(self, tick: Tick) -> bool:
+        """Tell whether the OOM killer has just killed any process of the host."""
+        before, self._host_kills = self._host_kills, None
+        with suppress(OSError):
+            if tick.ranks:
+                self._host_kills = procfs.field(procfs.read(f"{self._proc}/vmstat"), b"oom_kill ")
+        if before is not None and (self._host_kills or 0) > before:
+            self._host_killed_until_ns = tick.end_ns + _HOST_OOM_DEATH_NS
+        return tick.end_ns < self._host_killed_until_ns
+
+    def _count(self, counters: tuple[Cgroup, ...]) -> bool:
+        """Tell whether these cgroups would show a rank's kill. With v1, only the rank's own cgroup does."""
+        return any(
+            self._oom_kills[each] is not None and (each.unified or each == counters[0]) for each in counters
+        )
 
     def _has_ended(self, rank: Rank) -> bool:
         try:
