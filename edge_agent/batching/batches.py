@@ -212,7 +212,7 @@ def _split(batch: Batch) -> Iterator[Batch]:
     for process in early.layout.processes:
         if process.state in _ENDED:
             process.state = events.PROCESS_STATE_RUNNING
-        for name in ("exit", "exception", "stop_signal_ns"):
-            process.ClearField(name)
+        for ending in ("exit", "exception", "stop_signal_ns"):
+            process.ClearField(ending)
     yield from _split(early)
     yield from _split(batch)

@@ -29,6 +29,9 @@ class Traits(NamedTuple):
     critical_when_costly: bool = True
     # Each finding is a new event, which is published at once.
     is_event: bool = False
+    # Its incident is about the job and not about some ranks: it goes on when other ranks are at fault, and
+    # each finding is published at once.
+    follows_the_job: bool = False
 
 
 class Kind(StrEnum):
@@ -57,7 +60,7 @@ class Kind(StrEnum):
         "network_fault",
         Traits(Method.NETWORK, uses_timing=True, found_by_device_times=True, may_be_hardware_fault=True),
     )
-    CRASH = "crash"
+    CRASH = "crash", Traits(follows_the_job=True)
     DIVERGENCE = "divergence"
 
 

@@ -1,13 +1,14 @@
 """Turns a GPU's hardware events into findings, for the jobs on it or, when it is idle, for its node."""
 
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import msgspec
 
 from rankwatch._internal.formatting import counted, listing, ranks_on, verb
 from rankwatch._internal.model.columns import unpack
 from rankwatch.anomalies import Cause, Kind, Severity
-from rankwatch.v1.events_pb2 import Batch, DeviceEvent
+from rankwatch.v1.events_pb2 import Batch, DeviceEvent, Process
 from stream_processors.engine.detectors.base import Finding, Verdict
 from stream_processors.engine.support.state_codec import Saved
 
@@ -57,6 +58,13 @@ _XIDS = {
     119: ("GSP timeout", Severity.CRITICAL, _RESET),
     120: ("GSP error", Severity.CRITICAL, _RESET),
 }
+_UNLISTED_XID = (
+    "",
+    Severity.WARNING,
+    "Look the code up in NVIDIA's Xid catalogue, and read dmesg on {node}.",
+)
+# The first follows any killed job. A job goes on after the other two.
+_HARMLESS_XIDS = (45, 63, 92)
 
 
 class GpuFaults(Saved):
@@ -101,32 +109,42 @@ def _subject(batch: Batch, event: DeviceEvent) -> str:
     return f"{event.kind}/{event.code if event.kind == 'xid' else ''}/{batch.node}/{event.device_id}"
 
 
-def _describe(batch: Batch, event: DeviceEvent, count: int, started: float) -> Finding:
-    if event.kind == "xid":
-        unlisted = (
-            "",
-            Severity.WARNING,
-            "Look the code up in NVIDIA's Xid catalogue, and read dmesg on {node}.",
-        )
-        meaning, severity, advice = _XIDS.get(event.code, unlisted)
-        cause, what = Cause.XID, f"reported Xid {event.code}" + (f" ({meaning})" if meaning else "")
-        what += f" {count:,} times" if count > 1 else ""
-    elif event.kind == "ecc":
-        cause, severity, advice = Cause.ECC, Severity.CRITICAL, _RESET
-        what = f"had {counted(count, 'uncorrectable ECC error')}"
-    elif event.kind == _LOST:
-        cause, (_, severity, advice), what = Cause.GPU_LOST, _XIDS[79], "no longer answers"
-    else:
-        cause, severity, advice, what = (
-            Cause.UNKNOWN,
-            Severity.WARNING,
-            "Read dmesg on {node}.",
-            f"reported {event.kind}",
-        )
+class Explanation(NamedTuple):
+    cause: Cause
+    severity: Severity
+    # It follows "GPU 3".
+    what: str
+    # It has a place for `node`.
+    advice: str
 
-    users = [
-        process for process in batch.layout.processes if event.device_id in process.labels.get("gpu_uuid", "")
-    ]
+
+def explain(kind: str, code: int, count: int = 1) -> Explanation:
+    """Say what a device event means, after it has happened `count` times."""
+    if kind == "xid":
+        meaning, severity, advice = _XIDS.get(code, _UNLISTED_XID)
+        what = f"reported Xid {code}" + (f" ({meaning})" if meaning else "")
+        return Explanation(Cause.XID, severity, what + (f" {count:,} times" if count > 1 else ""), advice)
+    if kind == "ecc":
+        what = f"had {counted(count, 'uncorrectable ECC error')}"
+        return Explanation(Cause.ECC, Severity.CRITICAL, what, _RESET)
+    if kind == _LOST:
+        _, severity, advice = _XIDS[79]
+        return Explanation(Cause.GPU_LOST, severity, "no longer answers", advice)
+    return Explanation(Cause.UNKNOWN, Severity.WARNING, f"reported {kind}", "Read dmesg on {node}.")
+
+
+def users_of(batch: Batch, event: DeviceEvent) -> list[Process]:
+    """Return the batch's processes that run on the event's GPU."""
+    return [each for each in batch.layout.processes if event.device_id in each.labels.get("gpu_uuid", "")]
+
+
+def can_end_a_job(event: DeviceEvent) -> bool:
+    return event.kind in ("ecc", _LOST) or (event.kind == "xid" and event.code not in _HARMLESS_XIDS)
+
+
+def _describe(batch: Batch, event: DeviceEvent, count: int, started: float) -> Finding:
+    cause, severity, what, advice = explain(event.kind, event.code, count)
+    users = users_of(batch, event)
     ranks = tuple(sorted({process.rank for process in users}))
     device = next((device for device in batch.layout.devices if device.id == event.device_id), None)
     index = (

@@ -7,6 +7,7 @@ import numpy as np
 
 from rankwatch.v1.events_pb2 import Job
 from stream_processors.engine.detectors import gpu_faults
+from stream_processors.engine.detectors.crash.detector import Crashes
 from stream_processors.engine.ingest.reorder_buffer import Deliveries
 from stream_processors.engine.ingest.topology import RankTable
 from stream_processors.engine.results.incidents import Incident
@@ -49,3 +50,4 @@ class JobCheckpoint(Checkpoint):
     detectors: dict[str, Any]
     reference_rank: int | None = msgspec.field(default=None, name="pacer")
     stall: StallSnapshot | None = msgspec.field(default=None, name="standstill")
+    crashes: Crashes = msgspec.field(default_factory=Crashes)

@@ -5,20 +5,23 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
+from rankwatch._internal.model.columns import Array
 from rankwatch._internal.model.kinds import traits
 from rankwatch._internal.model.limits import MAX_NODES_PER_JOB, check_limit
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.anomalies import Anomaly, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
-from stream_processors.engine.detectors.base import View
+from stream_processors.engine.detectors import gpu_faults
+from stream_processors.engine.detectors.base import Verdict, View
+from stream_processors.engine.detectors.crash import detector as crash
 from stream_processors.engine.detectors.slowdown import small_rise_warning
 from stream_processors.engine.evaluators.base import Evaluator, Result, crossed
 from stream_processors.engine.evaluators.checkpoints import Checkpoint, JobCheckpoint, Lifecycle
 from stream_processors.engine.evaluators.detector_chain import DetectorChain
 from stream_processors.engine.ingest.coalescing import MAX_NODES, Coalescer, LastEvaluation
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
-from stream_processors.engine.ingest.topology import ENDED, RankTable
+from stream_processors.engine.ingest.topology import RankTable, is_ending
 from stream_processors.engine.results import summaries
 from stream_processors.engine.results.incidents import Context
 from stream_processors.engine.results.running_state import running_state
@@ -26,8 +29,9 @@ from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.state.stall_snapshot import StallSnapshot
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, StepBaseline
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
+from stream_processors.engine.support.state_codec import no_values
 
-# The nodes of a job restart within this time of each other.
+# The restart of a job that shows no steps is over after this time.
 _ONE_RESTART_S = 60.0
 # Enough to fit the clocks again, and to find a period.
 _MIN_REPLAY_S = 30.0
@@ -45,6 +49,7 @@ class JobEvaluator(Evaluator):
         self._stall: StallSnapshot | None = None
         self._life = Lifecycle()
         self._detectors = DetectorChain()
+        self._crashes = crash.Crashes()
         self._no_data_sent_ns = 0
         self._coalescer = Coalescer(job.id, thresholds)
         self._nodes: set[str] = set()
@@ -94,19 +99,35 @@ class JobEvaluator(Evaluator):
         self._end_replay()
         samples, replaced = state.update(batches, now, final=final)
         life.dropped_events += state.refused
-        self.buffer.complete = 0 < state.world_size <= int(np.count_nonzero(state.live))
+        life.ended = bool(state.topology.ended.any() and not state.live.any())
         context = self.context(self.evaluated_ns)
-        if replaced and (life.ended or now - life.restarted > _ONE_RESTART_S):
+        if state.topology.restarted:
             life.restarts, life.restarted = life.restarts + 1, now
-            yield from incidents.close(self._end_reason(batches), context)
+            yield from self._publish_crash(self._crashes.before_restart(state, now, self._hang()), context)
+            yield from self._close_attempt(batches, context)
+            self._crashes.start_attempt(now)
             self._baseline.restart()
         if state.graph_mode_changed:
             self._baseline.restart()
         yield from self._device_faults(batches, context)
+        verdict = self._crashes.evaluate(state, batches, now, self._hang(), self.thresholds, final=final)
+        yield from self._publish_crash(verdict, context)
+        if len(departed := self._departed()):
+            # Every array by rank gets new indexes, so the state and the detectors start afresh.
+            state = self.state = JobState(state.topology.without(departed), self.epoch_ns, self.thresholds)
+            self._detectors = DetectorChain()
+            self._baseline.restart()
+            samples, replaced = state.update(batches, now, final=final)
+            context = self.context(self.evaluated_ns)
+        self.job.world_size = state.world_size
+        self.buffer.complete = 0 < state.world_size <= int(np.count_nonzero(state.live))
+        self.buffer.await_only(state.topology.current_nodes)
 
-        life.ended = bool(state.topology.ended.any() and not state.live.any())
         if life.ended:
-            yield from incidents.close(self._end_reason(batches), context)
+            yield from self._close_attempt(batches, context)
+            return
+        if self._crashes.explains_stall(state):
+            life.needs_evaluation = True
             return
         view = View(
             now,
@@ -137,10 +158,44 @@ class JobEvaluator(Evaluator):
             self._stall.after_replay(self.state)
             self._stall = None
 
-    def _end_reason(self, batches: Sequence[Batch]) -> Reason:
+    def _hang(self) -> list[int] | None:
+        """Return the culprits of the open hang, or None if there is no hang."""
+        subjects = self.incidents.open_subjects(self._detectors.hang.name)
+        return [rank for ranks in subjects.values() for rank in ranks] if subjects else None
+
+    def _publish_crash(self, verdict: Verdict | None, context: Context) -> Iterator[Anomaly]:
+        if verdict:
+            yield from self.incidents.apply(crash.NAME, verdict, context)
+            if verdict.findings:
+                # A GPU's fault is not over because it has ended the job.
+                keep, ran_out = (crash.NAME, gpu_faults.NAME), self._crashes.ran_out_of_memory
+                yield from self.incidents.close(Reason.CRASHED, context, out_of_memory=ran_out, keep=keep)
+
+    def _close_attempt(self, batches: Sequence[Batch], context: Context) -> Iterator[Anomaly]:
+        """Resolve the incidents of processes that have ended. A crash stays open."""
         states = self.state.topology.table.state + [p.state for b in batches for p in b.layout.processes]
-        ran_out = ProcessState.PROCESS_STATE_OUT_OF_MEMORY in states
-        return Reason.OUT_OF_MEMORY if ran_out else Reason.JOB_ENDED
+        return self.incidents.close(
+            Reason.CRASHED if self._crashes.has_crashed else Reason.JOB_ENDED,
+            context,
+            out_of_memory=ProcessState.PROCESS_STATE_OUT_OF_MEMORY in states,
+            keep=(crash.NAME,),
+        )
+
+    def _departed(self) -> Array:
+        """Return the ranks that are no longer part of the job. End a restart once the job runs again."""
+        state, topology = self.state, self.state.topology
+        awaited, size = topology.table.awaited, state.world_size
+        went_on = self._crashes.went_on(state, self.now)
+        if not (awaited or went_on or 0 < size <= topology.highest_rank):
+            return no_values(int)
+        is_awaited = np.isin(topology.rank, list(awaited))
+        departed = (topology.rank >= (size or np.inf)) & (is_awaited | ~state.live)
+        shows_steps = len(topology.memberships.rank) > 0
+        if state.steps.window.fresh if shows_steps else self.now - self._life.restarted > _ONE_RESTART_S:
+            # An awaited rank that is still running was not restarted. The others are on unwatched nodes.
+            departed |= (is_awaited & ~state.live) | (topology.ended & went_on)
+            awaited.clear()
+        return np.flatnonzero(departed & (state.live & ~departed).any())
 
     def context(self, now_ns: int) -> Context:
         return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.state.size, self._annotate)
@@ -178,6 +233,7 @@ class JobEvaluator(Evaluator):
             slower_since_utc_ns=self._slower_since_ns(),
             replays_graphs=state.replays_graphs,
         )
+        job.warnings[:0] = self._crashes.warnings()
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(state, self.job.id))
         elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
@@ -210,23 +266,37 @@ class JobEvaluator(Evaluator):
             yield from self._evaluate(before, batches)
         # The last batches of a job that has ended have no later ones to push the watermark past them.
         held = self.buffer.pending()
-        if lost or any(b.device_events or any(p.state in ENDED for p in b.layout.processes) for b in held):
+        if lost or any(batch.device_events or any(map(is_ending, batch.layout.processes)) for batch in held):
             yield from self.run(flush=True)
-        self.expired = lost
-        if self._life.ended or silent_ns < thresholds.silent_after_s * 1e9:
-            return
         topology, now_ns = self.state.topology, self.evaluated_ns + silent_ns
-        if topology.ended.any():
+        yield from self._publish_crash(self._crashes.settle(self.state), self.context(self.evaluated_ns))
+        self.expired = lost
+        if self._life.ended:
+            yield from self._hold_crash(now_ns)
+        elif silent_ns < thresholds.silent_after_s * 1e9:
+            return
+        elif topology.ended.any():
             # Some ranks were seen to exit and the rest fell silent with them, as when a job is cancelled.
             self._life.ended = True
-            yield from self.incidents.close(self._end_reason(()), self.context(now_ns))
+            yield from self._close_attempt((), self.context(now_ns))
             yield self.summary("ended", now_ns)
+            yield from self._hold_crash(now_ns)
         elif lost:
             yield from self.incidents.close(Reason.DATA_LOST, self.context(now_ns))
             yield self.summary("lost", now_ns)
         elif self.evaluated_ns and crossed(self._no_data_sent_ns, now_ns, summaries.DETAIL_EVERY_S):
             self._no_data_sent_ns = now_ns
             yield self.summary("no_data", now_ns)
+
+    def _hold_crash(self, now_ns: int) -> Iterator[Result]:
+        """Keep an ended job for as long as its crash stays open."""
+        if not (self.expired and self.incidents.open_count()):
+            return
+        context = self.context(now_ns)
+        self.expired = not self._crashes.may_restart(context.now)
+        if self.expired:
+            yield from self.incidents.close(Reason.JOB_ENDED, context)
+            yield self.summary("ended", now_ns)
 
     def finish(self, *, recording_ended: bool) -> Iterator[Result]:
         """Evaluate the last steps, and publish the final figures of the incidents that are still open."""
@@ -251,6 +321,7 @@ class JobEvaluator(Evaluator):
             detectors=self._detectors.save(),
             reference_rank=steps.cutter.reference_rank if steps.cutter else steps.restored_reference,
             stall=self._stall or StallSnapshot.of(self.state),
+            crashes=self._crashes,
         )
 
     def load(self, saved: Checkpoint) -> None:
@@ -263,3 +334,4 @@ class JobEvaluator(Evaluator):
         if saved.stall:
             saved.stall.before_replay(self.state)
         self._detectors.load(saved.detectors)
+        self._crashes = saved.crashes

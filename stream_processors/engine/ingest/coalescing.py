@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from rankwatch._internal.model.thresholds import Thresholds
 from rankwatch.v1.events_pb2 import Batch
+from stream_processors.engine.ingest.topology import is_ending
 
 # A partition with more jobs than this is overloaded. With fewer, evaluating each every second is cheap.
 OVERLOAD_JOBS = 16
@@ -65,6 +66,7 @@ class Coalescer:
             or last_of_turn
             or not (before := last_evaluation())
             or self._lengthened(batches[0], before)
+            or any(is_ending(process) for batch in batches for process in batch.layout.processes)
         ):
             yield from self.release()
 

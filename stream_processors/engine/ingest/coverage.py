@@ -74,6 +74,12 @@ class Coverage:
             self._disturbances.append((node, start, end))
         self._newest[batch.node] = batch
 
+    def remove(self, node: int, name: str) -> None:
+        """Stop reporting on a node that the job has left."""
+        self.partial[node] = self.disturbed[node] = False
+        self.base_ns.pop(node, None)
+        self._newest.pop(name, None)
+
     def save(self) -> Array:
         """Return each node's offset and times as of its newest batch."""
         return np.array([self.offset, self.error, self.until, self.received])

@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from dataclasses import dataclass, field
 
 from rankwatch._internal.model.thresholds import Thresholds
@@ -177,6 +177,14 @@ class ReorderBuffer:
             if 0 < node.received_ns < before_ns:
                 self._leave(node.boundary)
                 del self._nodes[name]
+
+    def await_only(self, names: Set[str]) -> None:
+        """Stop waiting for the other nodes, which the job has left, until they send again."""
+        if sum(self._reached.values()) > len(names):
+            for name, node in self._nodes.items():
+                if name not in names and node.boundary <= self.released_ns:
+                    self._leave(node.boundary)
+                    node.boundary = node.awaited_until_ns = 0
 
     def _follow(self, node: _Node, event_ns: int, received_ns: int, boundary: int) -> None:
         self._newest_event_ns = max(self._newest_event_ns, event_ns)

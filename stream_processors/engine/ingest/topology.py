@@ -41,6 +41,26 @@ class RankTable(Saved):
     retired: list[list[int]] = msgspec.field(default_factory=list)
     state: list[int] = msgspec.field(default_factory=list)
     labels: list[dict[str, str]] = msgspec.field(default_factory=list)
+    # An elastic job changes its size, and its old processes may linger. So the size is taken from the node
+    # that started the newest process.
+    world_size: int = 0
+    newest_node: str = ""
+    # During a restart: the global ranks that have no new process yet.
+    awaited: set[int] = msgspec.field(default_factory=set)
+    # By the number of each rank that has left the job: its retired incarnations.
+    departed: dict[str, list[int]] = msgspec.field(default_factory=dict)
+
+
+class Ending(NamedTuple):
+    """A process that has ended, has raised an exception or was asked to stop, and the batch that says so."""
+
+    batch: Batch
+    process: Process
+
+
+def is_ending(process: Process) -> bool:
+    has = process.HasField
+    return process.state in ENDED or has("exit") or has("exception") or has("stop_signal_ns")
 
 
 class Memberships:
@@ -108,37 +128,108 @@ class Topology:
         self.memberships = Memberships()
         self._nodes = {name: index for index, name in enumerate(table.nodes)}
         self._ranks = {rank: index for index, rank in enumerate(table.ranks)}
-        self._known: dict[str, tuple[bytes, Indexes]] = {}
+        self._known: dict[str, tuple[bytes, Indexes | None]] = {}
+        # Whether the last update began a restart, and what it saw ending before and after that.
+        self.restarted = False
+        self.earlier_endings: list[Ending] = []
+        self.endings: list[Ending] = []
         self._refresh()
 
     def __len__(self) -> int:
         return len(self.table.ranks)
 
-    def update(self, batches: Sequence[Batch]) -> tuple[list[Indexes], list[int]]:
-        """Return each batch's indexes, and the ranks that a new process has taken over."""
+    def update(self, batches: Sequence[Batch]) -> tuple[list[Indexes | None], list[int]]:
+        """Return each batch's indexes, and the ranks that a new process has taken over.
+
+        A batch that lists only processes of earlier attempts has no indexes.
+        """
         layouts = [batch.layout.SerializeToString() for batch in batches]
-        replaced: list[int] = []
-        changed = False
-        for batch, layout in zip(batches, layouts, strict=True):
-            if self._known.get(batch.node, (None,))[0] != layout:
-                changed = True
-                node = self._node(batch.node)
-                for process in sorted(batch.layout.processes, key=lambda process: process.state not in ENDED):
-                    self._add_process(process, node, replaced)
-                self._known.pop(batch.node, None)
-        if replaced:
-            # A restarted job numbers its groups and collectives anew.
-            self.memberships = Memberships()
-            self._known.clear()
+        changed = [
+            batch
+            for batch, layout in zip(batches, layouts, strict=True)
+            if self._known.get(batch.node, (None,))[0] != layout
+        ]
+        self.restarted, self.earlier_endings, self.endings = False, [], []
+        replaced = self._add_layouts(changed) if changed else []
         indexes = []
         for batch, layout in zip(batches, layouts, strict=True):
             known = self._known.get(batch.node)
             if known is None or known[0] != layout:
                 known = self._known[batch.node] = (layout, self._index(batch))
             indexes.append(known[1])
+        newest_node = self.table.newest_node
+        for batch, index in zip(reversed(batches), reversed(indexes), strict=True):
+            if index and (batch.node == newest_node or not newest_node):
+                self.table.world_size = batch.job.world_size
+                break
         if changed:
             self._refresh()
         return indexes, replaced
+
+    def _add_layouts(self, batches: Sequence[Batch]) -> list[int]:
+        table = self.table
+        endings = [Ending(batch, p) for batch in batches for p in batch.layout.processes if is_ending(p)]
+        before = [ending for ending in endings if self._is_of_this_attempt(ending.process)]
+        known = len(table.ranks)
+        replaced: list[int] = []
+        for batch in batches:
+            self._known.pop(batch.node, None)
+            for process in sorted(batch.layout.processes, key=lambda process: process.state not in ENDED):
+                if not self._is_retired(process):
+                    self._follow_restart(batch, process, known)
+                    self._add_process(process, self._node(batch.node), replaced)
+        if replaced:
+            # A restarted job numbers its groups and collectives anew.
+            self.memberships = Memberships()
+            self._known.clear()
+        self.earlier_endings = before if self.restarted else []
+        self.endings = [ending for ending in endings if self._is_of_this_attempt(ending.process)]
+        return replaced
+
+    def _follow_restart(self, batch: Batch, process: Process, known: int) -> None:
+        """Note a new process. `known` is how many ranks the job had before this update."""
+        table = self.table
+        if self._index_of(process) >= 0:
+            return
+        table.newest_node = batch.node
+        if process.rank in self._ranks:
+            begins = process.rank not in table.awaited
+        else:
+            begins = not table.awaited and 0 < table.world_size <= process.rank < batch.job.world_size
+        if begins and not self.restarted:
+            self.restarted, table.awaited = True, set(table.ranks[:known])
+        table.awaited.discard(process.rank)
+
+    def _index_of(self, process: Process) -> int:
+        """Return the index of the process's rank, or -1 if that rank has another process or none."""
+        index = self._ranks.get(process.rank, -1)
+        return index if index >= 0 and self.table.incarnation[index] == process.incarnation else -1
+
+    def _is_of_this_attempt(self, process: Process) -> bool:
+        return self._index_of(process) >= 0 and process.rank not in self.table.awaited
+
+    def _is_retired(self, process: Process) -> bool:
+        if (index := self._ranks.get(process.rank)) is not None:
+            return process.incarnation in self.table.retired[index]
+        return process.incarnation in self.table.departed.get(str(process.rank), ())
+
+    def without(self, ranks: Array) -> RankTable:
+        """Return a table with new indexes, from which some ranks and the nodes of only those have left."""
+        table, kept = self.table, np.setdiff1d(np.arange(len(self)), ranks).tolist()
+        nodes = {node: index for index, node in enumerate(dict.fromkeys(table.node[i] for i in kept))}
+        departed = {
+            str(table.ranks[i]): [*table.retired[i], table.incarnation[i]][-_RETIRED_KEPT:]
+            for i in ranks.tolist()
+        }
+        by_rank = ("ranks", "incarnation", "retired", "state", "labels")
+        return msgspec.structs.replace(
+            table,
+            **{name: [getattr(table, name)[i] for i in kept] for name in by_rank},
+            nodes=[table.nodes[node] for node in nodes],
+            node=[nodes[table.node[i]] for i in kept],
+            awaited=table.awaited.difference(self.numbers(ranks)),
+            departed=table.departed | departed,
+        )
 
     def _node(self, name: str) -> int:
         if name not in self._nodes:
@@ -153,11 +244,9 @@ class Topology:
             table.ranks.append(process.rank)
             table.node.append(node)
             table.incarnation.append(process.incarnation)
-            table.retired.append([])
+            table.retired.append(table.departed.pop(str(process.rank), []))
             table.state.append(process.state)
             table.labels.append({})
-        elif process.incarnation in table.retired[index]:
-            return
         elif process.incarnation != table.incarnation[index]:
             table.retired[index] = [*table.retired[index], table.incarnation[index]][-_RETIRED_KEPT:]
             table.incarnation[index] = process.incarnation
@@ -168,11 +257,10 @@ class Topology:
         table.state[index] = process.state
         table.labels[index] = dict(process.labels)
 
-    def _index(self, batch: Batch) -> Indexes:
-        ranks = []
-        for process in batch.layout.processes:
-            index = self._ranks[process.rank]
-            ranks.append(index if self.table.incarnation[index] == process.incarnation else -1)
+    def _index(self, batch: Batch) -> Indexes | None:
+        ranks = [self._index_of(process) for process in batch.layout.processes]
+        if ranks and max(ranks) < 0:
+            return None
         memberships = [
             self.memberships.add(
                 ranks[membership.process],
@@ -186,14 +274,20 @@ class Topology:
             else -1
             for membership in batch.layout.memberships
         ]
-        return Indexes(self._nodes[batch.node], np.array(ranks, np.int64), np.array(memberships, np.int64))
+        return Indexes(self._node(batch.node), np.array(ranks, np.int64), np.array(memberships, np.int64))
 
     def _refresh(self) -> None:
         self.rank = np.array(self.table.ranks, np.int64)
         self.node = np.array(self.table.node, np.int64)
         self.state = np.array(self.table.state, np.int64)
         self.ended = np.isin(self.state, ENDED)
+        self.highest_rank = max(self.table.ranks, default=-1)
+        # The nodes that have a rank now. The table also keeps those that ranks have moved away from.
+        self.current_nodes = {self.table.nodes[node] for node in set(self.table.node)}
         self.memberships.refresh()
+
+    def node_index(self, name: str) -> int | None:
+        return self._nodes.get(name)
 
     def numbers(self, ranks: Array) -> tuple[int, ...]:
         """Return the global ranks of some indexes, in order."""

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -123,7 +123,7 @@ class Incidents:
         now, key = context.now, (detector, finding.subject)
         incident = self._all.get(key)
         if incident and not incident.open:
-            before = set(incident.published.ranks)
+            before = set(() if traits(finding.kind).follows_the_job else incident.published.ranks)
             if incident.published.kind != finding.kind or (before and before.isdisjoint(finding.ranks)):
                 # The old incident will not reopen, but keep it, because its diagnosis may still arrive.
                 incident.subject += f"\0{incident.published.id}"
@@ -150,6 +150,10 @@ class Incidents:
         incident.last_found_s = incident.last_verdict_s = now
         incident.healthy_since_s = None
 
+        if traits(finding.kind).follows_the_job:
+            incident.finding = finding
+            yield self._publish(incident, context)
+            return
         published = incident.published
         if incident.open and set(finding.ranks) < set(published.ranks):
             incident.fewer_ranks_since_s = (
@@ -191,11 +195,14 @@ class Incidents:
             elif context.now - incident.last_verdict_s > timeout_s:
                 yield self._resolve(incident, Reason.DATA_LOST, context)
 
-    def close(self, reason: Reason, context: Context) -> Iterator[Anomaly]:
-        """Resolve every open incident. Only memory growth ends by running out of memory."""
+    def close(
+        self, reason: Reason, context: Context, *, out_of_memory: bool = False, keep: Container[str] = ()
+    ) -> Iterator[Anomaly]:
+        """Resolve every open incident, but those of the detectors in `keep`."""
         for incident in self._open():
-            other = reason == Reason.OUT_OF_MEMORY and incident.published.kind != Kind.MEMORY_GROWTH
-            yield self._resolve(incident, Reason.JOB_ENDED if other else reason, context)
+            if incident.detector not in keep:
+                ran_out = out_of_memory and incident.published.kind == Kind.MEMORY_GROWTH
+                yield self._resolve(incident, Reason.OUT_OF_MEMORY if ran_out else reason, context)
 
     def flush(self, context: Context) -> Iterator[Anomaly]:
         """Publish the figures that were held back, or the recovery, when a recording ends."""

@@ -65,15 +65,20 @@ class JobState:
         """Take in one evaluation's batches. Return their samples, and the ranks that were replaced."""
         topology, coverage = self.topology, self.coverage
         batches = [batch for batch in batches if not coverage.is_stale(batch)]
-        indexes, replaced = topology.update(batches)
+        found, replaced = topology.update(batches)
+        batches = [batch for batch, index in zip(batches, found, strict=True) if index]
+        indexes = [index for index in found if index]
         if replaced:
             self.gauges.forget(replaced)
             self._start_attempt()
         coverage.grow(len(topology.table.nodes))
         for batch, index in zip(batches, indexes, strict=True):
             coverage.add(batch, index.node, now)
-        if batches:
-            self.world_size = batches[-1].job.world_size
+        if replaced:
+            for node, name in enumerate(topology.table.nodes):
+                if name not in topology.current_nodes:
+                    coverage.remove(node, name)
+        self.world_size = topology.table.world_size
         self.live = (
             ~topology.ended & (coverage.received >= now - self._thresholds.silent_after_s)[topology.node]
         )

@@ -1,0 +1,1 @@
+"""Ranks that die while their job is running."""
