@@ -18,7 +18,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.frameworks.cgroups import MemoryCgroup
+from tests.frameworks.cgroups import JobCgroup
 from tests.frameworks.packages import PACKAGES, installed
 from tests.jobs import DEADLINE_S, OWN_NETWORK, free_port, wait_until
 
@@ -111,7 +111,7 @@ class LaunchedJob:
         commands = [[*prefix, *command] for command in LAUNCHERS[framework].commands(script, ranks)]
         with ExitStack() as cleanup:
             environment = self._environment(cleanup)
-            self.cgroup = cleanup.enter_context(MemoryCgroup())
+            self.cgroup = cleanup.enter_context(JobCgroup())
             with (self.folder / "job.log").open("w") as log:
                 self._shell = subprocess.Popen(
                     [*self.cgroup.prefix, *OWN_NETWORK, "sh", "-c", _side_by_side(commands)],
