@@ -14,7 +14,7 @@ from sinks.store.history import History
 from sinks.store.series import SeriesKind
 from web_console.http_base.errors import NotFoundError
 
-JobState = Literal["healthy", "anomalous", "partial", "unmeasured", "no_data", "ended", "lost"]
+JobState = Literal["healthy", "anomalous", "partial", "stalled", "unmeasured", "no_data", "ended", "lost"]
 
 
 class Clock(BaseModel):

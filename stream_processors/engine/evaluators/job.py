@@ -236,6 +236,8 @@ class JobEvaluator(Evaluator):
         job.warnings[:0] = self._crashes.warnings()
         if job.state == "unmeasured":
             job.warnings.extend(summaries.hang_hint(state, self.job.id))
+        elif job.state == "stalled":
+            job.warnings.insert(0, self._detectors.hang.warning)
         elif job.state in ("healthy", "partial") and job.slower_since_utc_ns:
             job.warnings[:0] = small_rise_warning(state, self._baseline.usual_s, self.job.name or self.job.id)
         return Summary(
