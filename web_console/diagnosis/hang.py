@@ -9,7 +9,7 @@ from profile_analysis.cross_rank.stack_groups import (
     standing_apart,
 )
 from profile_analysis.model.frames import user_line
-from profile_analysis.model.waits import Wait
+from profile_analysis.model.waits import FOR_OTHERS, Wait
 from profile_analysis.readers.inputs import read_inputs
 from rankwatch.anomalies import Cause
 from rankwatch.errors import RankwatchError
@@ -31,11 +31,14 @@ def explain_hang(case: Case) -> Diagnosis:
         raise RankwatchError(f"No rank gave a stack: {case.failure_reason(min(case.captured))}")
     absent = group_positions({rank: each for rank, each in positions.items() if rank in blamed})
     waiting = group_positions({rank: each for rank, each in positions.items() if rank not in blamed})
-    if not blamed:
-        absent = standing_apart(waiting)
-        waiting = [group for group in waiting if group not in absent]
-
-    diagnosis = _absent(case, absent[0], waiting) if absent else _nobody_seen_absent(case, waiting)
+    diagnosis = _different_calls(absent, waiting) if case.record.cause == Cause.COLLECTIVE_MISMATCH else None
+    if diagnosis is None and not blamed:
+        diagnosis = _all_stopped(case, waiting)
+    if diagnosis is None:
+        if not blamed:
+            absent = standing_apart(waiting)
+            waiting = [group for group in waiting if group not in absent]
+        diagnosis = _absent(case, absent[0], waiting) if absent else _nobody_seen_absent(case, waiting)
     diagnosis.ranks[:] = sorted(rank for group in absent for rank in group.ranks)[:_MAX_RANKS_PER_GROUP]
     for group in [*absent[: _MAX_GROUPS // 2], *waiting][:_MAX_GROUPS]:
         message = diagnosis.groups.add(ranks=group.ranks[:_MAX_RANKS_PER_GROUP], count=len(group.ranks))
@@ -47,6 +50,42 @@ def _positions(case: Case) -> dict[int, Position]:
     folders = {case.folder / each.folder: rank for rank, each in case.captured.items() if each.files}
     dumps = [samples for samples in (read_inputs(folders).samples if folders else ()) if samples.instant]
     return {folders[dump.path.parent]: each for dump in dumps for each in positions_in(dump).values()}
+
+
+def _different_calls(odd: list[StackGroup], others: list[StackGroup]) -> Diagnosis | None:
+    """The record has both calls. The stacks add the lines, and must not blame a rank that it does not."""
+    groups = [*odd[:1], *others][:2]
+    if len(groups) < 2:
+        return None
+    summary = " ".join(map(_waits, groups))
+    first, second = (user_line(group.position.stack) for group in groups)
+    if first == second:
+        advice = f"The ranks pass different tensors at {first}, or reach it a different number of times."
+    else:
+        advice = f"Look for the branch that leads to {first} on some ranks, and to {second} on others."
+    return found(summary, [advice], groups[0].position.stack if odd else ())
+
+
+def _all_stopped(case: Case, groups: list[StackGroup]) -> Diagnosis | None:
+    """Name the place where most ranks are, if they wait for something outside the job. Blame none of them."""
+    lacks_data = case.record.cause in (Cause.STORAGE, Cause.DATA_LOADING)
+    stopped = [group for group in groups if group.position.wait not in FOR_OTHERS]
+    is_most = 2 * sum(len(group.members) for group in stopped) > sum(len(group.members) for group in groups)
+    in_loaders = all(group.position.wait == Wait.LOADER for group in stopped)
+    idle_in_one_place = case.figure("idle_ranks") > 0 and len(groups) == 1
+    if not (stopped and (lacks_data or idle_in_one_place or (is_most and in_loaders))):
+        return None
+    # A worker's stack tells more than its rank's.
+    first = max(stopped, key=lambda group: (bool(group.position.worker_stack), len(group.members)))
+    others = [group for group in groups if group is not first]
+    summary = " ".join([first.sentence("stuck"), *map(_waits, others[:1])])
+    if first.position.wait == Wait.LOADER and not first.position.worker_stack:
+        return inconclusive(
+            summary, ["No worker was seen at work. Check that they are alive and /dev/shm has room."]
+        )
+    where = user_line(first.position.deepest)
+    advice = f"Find what {where} waits for, such as a file system or a server, and give that wait a timeout."
+    return found(summary, [advice], first.position.deepest)
 
 
 def _absent(case: Case, absent: StackGroup, waiting: list[StackGroup]) -> Diagnosis:
@@ -97,6 +136,11 @@ def _nobody_seen_absent(case: Case, waiting: list[StackGroup]) -> Diagnosis:
                 "call the same collectives in the same order.",
                 "If they are stages of a pipeline, check the network between them.",
             ],
+        )
+    if case.record.cause == Cause.COLLECTIVE_MISMATCH:
+        advice = "The ranks pass different tensors there, or reach it a different number of times."
+        return found(
+            f"Every rank that was seen is in the same place. {places}", [advice], waiting[0].position.stack
         )
     return inconclusive(
         f"Every rank that was seen is in the same place. {places}",
