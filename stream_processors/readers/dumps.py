@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -45,8 +46,8 @@ _ELEMENT_BYTES = {
 }
 # Far more than any tensor has.
 _MAX_DIMENSIONS = 64
-# Files that are not the job's own code: installed packages, torch built from source, and native frames.
-_LIBRARY = re.compile(r"(^|/)(site-packages|dist-packages|lib/python[\d.]+|torch)/|^<|(?<!\.py)$")
+_TORCH_OR_NATIVE = re.compile(r"(^|/)torch/|(?<!\.py)$")
+_INSTALLED = re.compile(r"/(site-packages|dist-packages|lib/python[\d.]+)/")
 
 
 @dataclass(frozen=True, slots=True)
@@ -224,16 +225,13 @@ def _entry(entry: Any) -> Entry:
 
 def _location(frames: Any) -> Frame | None:
     """Return the innermost frame of the job's own code, or else the innermost outside torch."""
-    outside = (
-        each for each in frames if each["filename"].endswith(".py") and "torch/" not in each["filename"]
-    )
-    own = next((each for each in frames if not _LIBRARY.search(each["filename"])), None) or next(
-        outside, None
-    )
-    if own is None:
-        return None
-    file, function = (encodable(str(own[key]))[-MAX_TEXT_LENGTH:] for key in ("filename", "name"))
-    return Frame(file=file, line=_bounded_int(own["line"], 2**31), function=function)
+    # The line is only a detail, so frames in another form do not spoil the dump.
+    with suppress(KeyError, TypeError, ValueError, AttributeError, OverflowError):
+        outside = (each for each in frames if not _TORCH_OR_NATIVE.search(each["filename"]))
+        if frame := min(outside, key=lambda each: bool(_INSTALLED.search(each["filename"])), default=None):
+            file, function = (encodable(frame[key])[-MAX_TEXT_LENGTH:] for key in ("filename", "name"))
+            return Frame(file=file, line=_bounded_int(frame["line"], 2**31), function=function)
+    return None
 
 
 def _size_bytes(entry: Any) -> int:

@@ -14,7 +14,7 @@ from rankwatch.v1 import measures_pb2 as m
 # A rank can have dozens of descendants, so they are not read while it steps.
 _PAUSED_AFTER_NS = 2 * NS_PER_S
 _PERIOD_S = 2.0
-_CPU_RATIO = 0.002
+_CPU_RATIO = 0.003
 # A monitoring thread may run nvidia-smi every few seconds. A child that young explains no pause.
 _MIN_CHILD_AGE_S = 2.0
 

@@ -6,8 +6,8 @@ import numpy as np
 
 from rankwatch._internal.model.columns import Columns
 
-# Several steps of most jobs, and more calls than a host can queue ahead of its GPU. A row takes 40 bytes.
-_ROWS_PER_MEMBERSHIP = 256
+# A few steps of most jobs. A row takes 40 bytes.
+_ROWS_PER_MEMBERSHIP = 128
 _MAX_ROWS = 500_000
 # The ranks' rows of one collective may come in two evaluations.
 _MIN_EVALUATIONS = 2

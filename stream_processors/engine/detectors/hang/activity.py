@@ -84,6 +84,8 @@ class Activity(Saved):
             signs[COMPUTES] |= is_busy & ~spinning_gpus(job)
         signs[LOADS] = sample(Measure.MEASURE_LOADER_CPU_USED_RATIO) >= least
         signs[DELEGATES] = (has_new_child | (self.wrote & on_storage(job))) & ~waits_for_data(job)
+        # These waits do not come in bursts, so one sample is enough.
+        self.seen[DELEGATES, signs[DELEGATES]] = now
         self.confirmed[signs & (self.seen >= now - RECENT_S)] = now
         self.seen[signs] = now
 
@@ -95,9 +97,9 @@ class Activity(Saved):
         self.confirmed[assumed] = self.seen[assumed] = now
 
     def last(self, ranks: Array, *kinds: int) -> float:
-        """Return when any of the chosen ranks last showed one of these kinds of activity."""
+        """Return when any of the chosen ranks last showed one of these kinds of activity, or of any kind."""
         self._grow(len(ranks))
-        return float(self.confirmed[list(kinds)][:, ranks].max(initial=-np.inf))
+        return float(self.confirmed[list(kinds or range(_KINDS))][:, ranks].max(initial=-np.inf))
 
     def _grow(self, ranks: int) -> None:
         self.seen, self.confirmed = widen(self.seen, ranks, -np.inf), widen(self.confirmed, ranks, -np.inf)

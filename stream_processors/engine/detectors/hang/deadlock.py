@@ -7,10 +7,12 @@ from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors.hang.calls import Mismatch, Party, expected_next, party_of
 from stream_processors.engine.detectors.hang.wait_graph import Waits
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.support.arrays import distinct, select
+from stream_processors.engine.support.arrays import distinct, select, without
 
 # Comparing a rank with its past takes about a millisecond.
 _MAX_COMPARED_RANKS = 256
+# Thinning leaves out fewer rows than this. JAX's numbers jump further at each launch.
+_JUMP = 1 << 19
 
 
 def find_deadlock(job: JobState, waits: Waits) -> Mismatch | None:
@@ -20,11 +22,10 @@ def find_deadlock(job: JobState, waits: Waits) -> Mismatch | None:
     waits_in = np.where(waits.pending & (progress.entered > progress.completed), progress.entered, -1)
     peer = _awaited_ranks(job, waits)
     in_collective, on_peer = _cycle(job, waits, waits_in, peer)
-    by_channel = [
-        np.flatnonzero(in_collective & (memberships.channel == channel))
-        for channel in distinct(memberships.channel[in_collective]).tolist()
+    channels = distinct(memberships.channel[in_collective])
+    parties = [
+        party_of(job, np.flatnonzero(in_collective & (memberships.channel == each))) for each in channels
     ]
-    parties = [party_of(job, members) for members in by_channel]
     for membership in np.flatnonzero(on_peer).tolist():
         group = memberships.group_name(int(memberships.channel[membership]))
         own, other = job.topology.rank[[memberships.rank[membership], peer[membership]]].tolist()
@@ -34,7 +35,7 @@ def find_deadlock(job: JobState, waits: Waits) -> Mismatch | None:
     parties.sort(key=lambda party: (-len(party.ranks), not party.location))
     involved = {rank for party in parties for rank in party.ranks}
     others = involved.difference(parties[0].ranks)
-    if 0 < len(others) < len(parties[0].ranks) and not on_peer.any() and _same_members(job, by_channel):
+    if 0 < len(others) < len(parties[0].ranks) and not on_peer.any() and _same_members(job, channels):
         culprits = others
     else:
         culprits = _off_their_pattern(job, in_collective | on_peer)
@@ -67,17 +68,21 @@ def _cycle(job: JobState, waits: Waits, waits_in: Array, peer: Array) -> tuple[A
     memberships, entered = job.topology.memberships, job.progress.entered
     channel, ranks = memberships.channel, len(job.topology)
     known = waits.current & (entered >= 0)
+    never_called = _never_called(job, distinct(channel[waits_in >= 0]))
     left: Array = np.ones(ranks, bool)
     # Take away the ranks that wait for none of the rest, or that none of the rest waits for.
     while True:
         among = known & left[memberships.rank]
         lowest = np.full(len(memberships.channels), np.iinfo(np.int64).max)
         np.minimum.at(lowest, channel[among], entered[among])
+        lowest[[each for each, absent in never_called.items() if left[absent].any()]] = -1
         in_collective = among & (waits_in > lowest[channel])
         on_peer = (peer >= 0) & left[memberships.rank] & left[peer]
         highest = np.full(len(memberships.channels), -1)
         np.maximum.at(highest, channel[in_collective], waits_in[in_collective])
-        awaited = np.concatenate([memberships.rank[among & (entered < highest[channel])], peer[on_peer]])
+        behind = memberships.rank[among & (entered < highest[channel])]
+        missing = [absent for each, absent in never_called.items() if highest[each] >= 0]
+        awaited = np.concatenate([behind, peer[on_peer], *missing])
         waiting = memberships.rank[in_collective | on_peer]
         kept = (np.bincount(awaited, minlength=ranks) > 0) & (np.bincount(waiting, minlength=ranks) > 0)
         if np.array_equal(kept, left):
@@ -85,11 +90,32 @@ def _cycle(job: JobState, waits: Waits, waits_in: Array, peer: Array) -> tuple[A
         left = kept
 
 
-def _same_members(job: JobState, by_channel: list[Array]) -> bool:
-    """Only then does a majority mean anything. A small group always has few members to wait in it."""
+def _members(job: JobState, channel: int) -> Array:
+    """Tell by rank whether it is in a channel's group. It has no membership before its first call there."""
     memberships = job.topology.memberships
-    members = (memberships.rank[memberships.channel == memberships.channel[each[0]]] for each in by_channel)
-    return len({frozenset(ranks.tolist()) for ranks in members}) == 1
+    if memberships.channel_size[channel] == job.size:
+        return job.live
+    in_group = memberships.rank[memberships.group == memberships.channel_group[channel]]
+    return np.asarray(job.live & (np.bincount(in_group, minlength=len(job.live)) > 0))
+
+
+def _never_called(job: JobState, channels: Array) -> dict[int, Array]:
+    """Return for those of the channels that have any the members that have never made a call in them."""
+    memberships, found = job.topology.memberships, {}
+    seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
+    for channel in channels[seen[channels] < memberships.channel_size[channels]].tolist():
+        ranks = without(
+            np.flatnonzero(_members(job, channel)), memberships.rank[memberships.channel == channel]
+        )
+        if len(ranks):
+            found[channel] = ranks
+    return found
+
+
+def _same_members(job: JobState, channels: Array) -> bool:
+    """Only then does a majority mean anything. A small group always has few members to wait in it."""
+    first, *others = channels.tolist()
+    return all(np.array_equal(_members(job, first), _members(job, other)) for other in others)
 
 
 def _off_their_pattern(job: JobState, in_cycle: Array) -> set[int]:
@@ -107,6 +133,7 @@ def _off_their_pattern(job: JobState, in_cycle: Array) -> set[int]:
     np.minimum.at(
         reached, memberships.channel[progress.entered >= 0], progress.entered[progress.entered >= 0]
     )
+    reached[list(_never_called(job, distinct(memberships.channel[in_cycle])))] = -1
     unmet = in_cycle[rows["membership"]] & (rows["seq"] > reached[memberships.channel[rows["membership"]]])
     off, on = set[int](), set[int]()
     for rank in ranks.tolist():
@@ -121,4 +148,4 @@ def _off_their_pattern(job: JobState, in_cycle: Array) -> set[int]:
 def _is_whole(membership: Array, seq: Array) -> bool:
     """Rows that an agent has thinned out show no pattern."""
     numbers = (distinct(seq[(membership == each) & (seq >= 0)]) for each in distinct(membership))
-    return all(np.all(np.diff(each) == 1) for each in numbers)
+    return not any(np.any((gaps > 1) & (gaps < _JUMP)) for gaps in map(np.diff, numbers))

@@ -8,7 +8,7 @@ import numpy as np
 
 from stream_processors.engine.detectors.base import Verdict, View
 from stream_processors.engine.detectors.hang import wording
-from stream_processors.engine.detectors.hang.activity import COMPUTES, RECENT_S, WORKS, Activity
+from stream_processors.engine.detectors.hang.activity import RECENT_S, Activity
 from stream_processors.engine.detectors.hang.calls import Mismatch
 from stream_processors.engine.detectors.hang.mismatch import find_mismatch
 from stream_processors.engine.detectors.hang.patience import Pauses, wait_of
@@ -85,7 +85,7 @@ class HangDetector:
         state.stands_still = still_s >= timeout_s
         stall = self._examine(view, is_overdue=state.stands_still)
         if state.stands_still and (stall is None or stall.proof == Proof.STOPPED):
-            state.workload.is_resting |= view.now - activity.last(job.live, WORKS, COMPUTES) > RECENT_S
+            state.workload.is_resting |= view.now - activity.last(job.live) > RECENT_S
         if stall is None:
             is_stalled = state.stands_still and state.workload.must_move(view)
             state.warning = wording.warning(still_s, None, np.inf) if is_stalled else ""

@@ -245,7 +245,7 @@ def _without_culprit(view: View, stall: Stall) -> _Words:
         f"{_dump_command(view)} shows where each rank stands. If all are in the same place, check what they "
         "share, such as the storage that they load data from. If one is elsewhere, start with that one."
     )
-    return ending, advice, {}
+    return ending, advice, {"idle_ranks": int(stall.victims.sum())}
 
 
 def _dump_command(view: View) -> str:

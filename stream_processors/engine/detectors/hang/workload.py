@@ -23,6 +23,8 @@ _TRAFFIC_BYTES_PER_S = {
 _MARKING_SOURCES = ("gloo", "torch", "probe")
 # A model server's collectives repeat for each layer or token, in less than this.
 _LONGEST_TOKEN_S = 0.1
+# Models are not served this way across processes, so its steps may be of any length.
+_JAX_ON_CPUS = "xla"
 
 
 class Workload(Saved):
@@ -80,10 +82,9 @@ class Workload(Saved):
             return False
         if not shows_collectives(job):
             return self.moves >= _MIN_MOVES and np.count_nonzero(job.live | job.topology.ended) == job.size
-        would_mark = any(source.name in _MARKING_SOURCES for source in job.topology.memberships.sources)
-        return (
-            not would_mark and job.last_steps.basis == "pattern" and job.last_steps.length >= _LONGEST_TOKEN_S
-        )
+        sources, last = {source.name for source in job.topology.memberships.sources}, job.last_steps
+        has_long_steps = last.basis == "pattern" and last.length >= _LONGEST_TOKEN_S
+        return sources.isdisjoint(_MARKING_SOURCES) and (has_long_steps or _JAX_ON_CPUS in sources)
 
 
 def shows_collectives(job: JobState) -> bool:
@@ -92,13 +93,12 @@ def shows_collectives(job: JobState) -> bool:
 
 def _ranks_exchange_data(view: View) -> bool:
     """One rank that sends may only be logging, so it takes two, and half of the job."""
-    ranks = len(view.topology)
-    if ranks < 2 or not view.samples:
+    job, limits = view.job, _TRAFFIC_BYTES_PER_S.items()
+    ranks = len(job.topology)
+    if ranks < 2 or not any(
+        np.any(sampled(view.samples, measure, ranks) >= least) for measure, least in limits
+    ):
         return False
-    sending = [
-        sampled(view.samples, measure, ranks) >= least for measure, least in _TRAFFIC_BYTES_PER_S.items()
-    ]
     # Nodes read their counters in different seconds, so the others count with their latest readings.
-    latest = [view.job.gauges.latest(measure) >= least for measure, least in _TRAFFIC_BYTES_PER_S.items()]
-    senders = np.count_nonzero(np.any(latest, axis=0) & view.job.live)
-    return bool(np.any(sending) and senders >= max(2, np.count_nonzero(view.job.live) / 2))
+    sending = np.any([job.gauges.latest(measure) >= least for measure, least in limits], axis=0)
+    return bool(np.count_nonzero(sending & job.live) >= max(2, np.count_nonzero(job.live) / 2))

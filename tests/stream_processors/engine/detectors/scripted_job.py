@@ -71,7 +71,12 @@ class ScriptedJob:
         )
 
     def _place(self, rank, group):
-        return [name for name, members in self.groups.items() if rank in members].index(group)
+        return [name for name in self.groups if self._has_called(rank, name)].index(group)
+
+    def _has_called(self, rank, group):
+        """An agent learns of a group at the rank's first call in it. Groups that no step uses come last."""
+        in_steps = any(group == name for name, _, _ in self.step)
+        return rank in self.groups[group] and (in_steps or self._entered[rank, group] > 0)
 
     def finish(self, ranks, group, op, size):
         """Make a call that ends."""
@@ -117,7 +122,7 @@ class ScriptedJob:
         batch.layout.processes.add(rank=rank, incarnation=1, state=self.states[rank])
         progress = []
         for group, members in self.groups.items():
-            if rank in members:
+            if self._has_called(rank, group):
                 place = {"group_rank": members.index(rank), "group_size": len(members)}
                 batch.layout.memberships.add(source=self.source, group=group, timing=self.timing, **place)
                 progress.append((len(progress), *self._progress(rank, group)))

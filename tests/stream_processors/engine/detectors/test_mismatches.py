@@ -129,6 +129,12 @@ def test_in_two_groups_of_the_same_ranks_the_majority_is_right_even_with_a_new_c
     assert list(mismatch(job.enter(others(2), "cpu", OP_BARRIER, 0).enter([2], *USUAL)).ranks) == [2]
 
 
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_a_first_call_in_a_group_that_the_others_have_never_used_is_part_of_a_cycle(ranks):
+    job = ScriptedJob(ranks, groups={"0": range(ranks), "new": range(ranks)}).train(20)
+    assert list(mismatch(job.enter([1], "new", OP_BARRIER, 0).enter(others(1, ranks), *USUAL)).ranks) == [1]
+
+
 def test_a_receive_can_be_part_of_a_cycle_but_two_ends_of_one_transfer_are_not():
     found = mismatch(ScriptedJob(2).train(20).receive(0, 1).enter([1], *USUAL))
     assert "rank 0 on node-0 waits in a send or receive with rank 1" in found.summary

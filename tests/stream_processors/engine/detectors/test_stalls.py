@@ -135,9 +135,14 @@ def test_a_job_with_no_visible_collective_hangs_when_its_traffic_stops(samples, 
     assert verdict(job.pause(95, samples).hang(within_s=within_s)) == ("unknown", [])
 
 
-def test_such_a_job_may_compile_and_names_a_stopped_rank():
+def test_jax_on_cpus_hangs_although_its_steps_are_short_and_unmarked():
+    ScriptedJob(2, marks=False, source="xla").train(steps_per_s=12).pause(95).hang(within_s=92)
+
+
+def test_a_job_with_no_visible_collective_may_compile_or_upload_and_names_a_stopped_rank():
     job = ScriptedJob(2, marks=False, step=()).train(samples=TRAFFIC)
-    job.pause(200, SILENT, of={0: SILENT | BUSY}).train(10, TRAFFIC)
+    job.pause(100, SILENT, of={0: SILENT | BUSY}).train(10, TRAFFIC)
+    job.pause(100, SILENT, of={0: doing(child_age_s=0)}).train(10, TRAFFIC)
     job.states[1] = e.PROCESS_STATE_STOPPED
     assert verdict(job.pause(20, SILENT).hang(within_s=17)) == ("process_stopped", [1])
 
