@@ -1,8 +1,9 @@
 """False alarms on real memory series, and leaks found when they are added to Megatron's.
 
-    RANKWATCH_TEST_DATA=FOLDER python -m benchmarks.bench_memory [--onsets N]
+    RANKWATCH_TEST_DATA=FOLDER python -m benchmarks.bench_memory [--onsets N] [--ranks N]
 
 A step counts as a second. The baseline is the usual alert rule: a least-squares slope over five minutes.
+It also counts the leaks that seeded noise gives by chance, at several sampling periods.
 """
 
 import argparse
@@ -34,6 +35,16 @@ HISTORY_S = 1800
 BASELINE_WINDOW_S = 300
 # Half the planted rate.
 BASELINE_RATIO_PER_S = LEAK_RATIO_PER_S / 2
+PERIODS_S = (1, 5, 15, 30, 60, 300)
+NOISE_READINGS = 600
+# Each gives the memory in use above a steady 20 GB, as a share of 20 GB, by reading and rank.
+NOISES: dict[str, Callable[[np.random.Generator, tuple[int, int]], Array]] = {
+    "uniform": lambda random, shape: random.uniform(0, 1, shape),
+    "normal": lambda random, shape: random.normal(0.5, 0.1, shape),
+    "long tail": lambda random, shape: np.minimum(random.lognormal(-2, 1, shape), 2),
+    "often at its floor": lambda random, shape: np.maximum(random.uniform(-1, 1, shape), 0),
+    "five levels": lambda random, shape: random.integers(0, 5, shape) / 5,
+}
 
 
 @dataclass(frozen=True)
@@ -78,6 +89,16 @@ def rankwatch(series: Series) -> list[tuple[float, float]]:
     ]
 
 
+def chance_leaks(noise: str, period_s: float, ranks: int, readings: int = NOISE_READINGS) -> int:
+    """Return how many incidents the engine raises for ranks whose memory varies and does not grow."""
+    used = 20e9 * (1 + NOISES[noise](np.random.default_rng([round(period_s), ranks]), (readings, ranks)))
+    time_ns, rank = np.meshgrid(np.arange(readings) * round(period_s * 1e9), np.arange(ranks), indexing="ij")
+    unknown = np.full(used.size, np.nan)
+    table = MemoryTable(rank.ravel(), time_ns.ravel(), used.ravel(), unknown, unknown)
+    recording = Recording(noise, memory=table, nodes=dict.fromkeys(range(ranks), "node"))
+    return len(evaluate_recording(recording).anomalies)
+
+
 def baseline(series: Series) -> list[tuple[float, float]]:
     """Alarm while the slope, taken once a minute as Prometheus's `deriv` would, is over a threshold."""
     alarms: list[tuple[float, float]] = []
@@ -117,14 +138,20 @@ def main() -> int:
     """Print both detectors' figures. The exit status is 1 if rankwatch misses a target."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--onsets", type=int, default=25, help="for each series and shape")
-    onsets = parser.parse_args().onsets
+    parser.add_argument("--ranks", type=int, default=200, help="for each noise and sampling period")
+    options = parser.parse_args()
+    onsets, met = options.onsets, True
+    for period_s in PERIODS_S:
+        leaks = sum(chance_leaks(noise, period_s, options.ranks) for noise in NOISES)
+        rank_hours = len(NOISES) * options.ranks * NOISE_READINGS * period_s / 3600
+        print(f"noise sampled every {period_s} s: {leaks} false alarms in {rank_hours:,.0f} rank-hours")
+        met &= not leaks
     if not os.environ.get("RANKWATCH_TEST_DATA"):
         print("Skipped: RANKWATCH_TEST_DATA does not name the folder of real recordings.")
-        return 0
+        return 0 if met else 1
     data = Path(os.environ["RANKWATCH_TEST_DATA"])
     real, megatron = list(real_series(data)), list(megatron_series(data))
     hours = sum(np.ptp(series.time_s) for series in real) / 3600
-    met = True
     for detector in (rankwatch, baseline):
         false_alarms = sum(len(detector(series)) for series in real)
         print(f"{detector.__name__}: {false_alarms} false alarms in {len(real)} series of {hours:.1f} hours")

@@ -17,3 +17,9 @@ def test_added_leaks_are_reported_in_time_with_their_rate(data, shape):
         for series in bench.megatron_series(data)
     ]
     assert bench.success_ratio(np.concatenate(outcomes)) >= bench.TARGET_RATIO
+
+
+@pytest.mark.parametrize("noise", bench.NOISES)
+@pytest.mark.parametrize("period_s", [15, 60])
+def test_chance_gives_no_leak_in_sparse_samples(noise, period_s):
+    assert bench.chance_leaks(noise, period_s, ranks=100, readings=80) == 0

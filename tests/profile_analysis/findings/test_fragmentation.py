@@ -10,8 +10,9 @@ import pytest
 
 from rankwatch._internal.io.pickles import load_pickle
 from rankwatch._internal.model.thresholds import Thresholds
-from stream_processors.engine.detectors.memory.detector import MemoryDetector
-from stream_processors.engine.detectors.memory.floors import Floors
+from stream_processors.engine.detectors.memory.floors import Floors, Notes
+from stream_processors.engine.detectors.memory.growth import gpu_cause
+from stream_processors.engine.detectors.memory.tracks import Tracks
 from tests.profile_analysis.made import MIB, kinds
 
 SNAPSHOTS = "magma27", "medium_512_inference", "medium_512_training"
@@ -81,16 +82,16 @@ def test_the_swing_of_a_training_step_never_passes_for_a_leak(data):
         np.random.default_rng(0),
         allocated_over_time(read(data, SNAPSHOTS[2])),
     )
-    detector, used, allocated, causes = MemoryDetector(), Floors.empty(0), Floors.empty(0), set()
-    detector.state.tracks["gpu_allocated_bytes"] = allocated
-    limits, steady_at = Thresholds(), np.full(len(ranks), np.nan)
+    used, allocated, all_notes, causes = Floors.empty(0), Floors.empty(0), (Notes(), Notes()), set()
+    tracks, limits = Tracks({"gpu_allocated_bytes": allocated}), Thresholds()
     for second in range(0, 1200, 10):
         readings = history.max() + RESERVED_GROWTH["smooth"][second], chance.choice(history, (10, 40)).min(0)
-        for floors, values in zip((used, allocated), readings, strict=True):
+        for floors, notes, values in zip((used, allocated), all_notes, readings, strict=True):
             floors.grow(len(ranks))
+            notes.grow(len(ranks))
             floors.advance(
-                second, limits, limits.gpu_growth_bytes, steady_at, settled=True, stepping_since=np.inf
+                notes, second, limits, limits.gpu_growth_bytes, settled=True, stepping_since=np.inf
             )
-            floors.add(values, values)
-        causes |= {detector._gpu_cause(used, rank)[0] for rank in ranks[used.horizon >= 0]}
+            floors.add(notes, values, values, 10)
+        causes |= {gpu_cause(tracks, used, rank, "")[0] for rank in ranks[used.horizon >= 0]}
     assert "fragmentation" in causes and "leak" not in causes

@@ -3,21 +3,23 @@
 A floor is the lowest sample in one bucket of time. Each horizon keeps twelve buckets of one width.
 """
 
+from collections.abc import Iterable
+from typing import NamedTuple
+
 import msgspec
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
 from rankwatch._internal.model.thresholds import Thresholds
-from stream_processors.engine.support.arrays import median_of_all, widen
-from stream_processors.engine.support.state_codec import Saved
+from stream_processors.engine.detectors.memory import trends
+from stream_processors.engine.detectors.memory.trends import SMOOTH_BUCKETS
+from stream_processors.engine.support.arrays import median, median_of_all, widen
+from stream_processors.engine.support.state_codec import Saved, no_values
 
 # The bucket width of each horizon. Six buckets span from a minute to a day.
 WIDTHS_S = np.array([10.0, 60.0, 300.0, 900.0, 3600.0, 14400.0])
 _BUCKETS = 12
-_SMOOTH_BUCKETS = 6
-# Between 10 s buckets, a floor that moves less than the first share is steady. A fall by more than the second
-# share means that memory was released.
-_FLAT_RATIO = 0.003
+# Between 10 s buckets, a fall by more than this share means that memory was released.
 _FALL_RATIO = 0.03
 # Memory that grows to this many times its size within minutes is being loaded, unless the job keeps stepping.
 _RAMP_FACTOR = 4.0
@@ -25,43 +27,48 @@ _RAMP_FACTOR = 4.0
 _STRAIGHT_RATIO = 0.9
 # If the last three rises are this far above the long-run rate, they give the current rate.
 _SPEEDING_UP = 1.15
+# Growth has stopped when the floor is flat for this many times its longest pause, and for some buckets.
+# Stairs can be five buckets apart, or three of the shortest.
+_PATIENCE = 1.5
+_QUIET_BUCKETS = (3, 5, 5, 5, 5, 5)
+# Narrower buckets can show that sooner. Stairs this many buckets apart cannot pass for smooth growth.
+_SHORTEST_QUIET_BUCKETS = 1.3
 
 
-def smooth_rate(times: Array, floors: Array) -> tuple[float, float] | None:
-    """Return the rate and the start, if the last six floors all rise by similar amounts."""
-    times, floors = times[-_SMOOTH_BUCKETS:], floors[-_SMOOTH_BUCKETS:]
-    if len(floors) < _SMOOTH_BUCKETS:
-        return None
-    rises = np.diff(floors) / np.diff(times)
-    middle = median_of_all(rises)
-    levelling_off = rises[-2:].sum() < 0.55 * rises[:2].sum()
-    if middle <= 0 or rises.min() < middle / 4 or rises.max() > 3 * middle or levelling_off:
-        return None
-    return _theil_sen(times, floors), float(times[0])
+class Slope(NamedTuple):
+    """Bytes a second, their standard error, and the horizon that they were fitted in."""
+
+    rate: float
+    error: float
+    horizon: int
 
 
-def _theil_sen(times: Array, floors: Array) -> float:
-    first, second = np.triu_indices(len(floors), 1)
-    return median_of_all((floors[second] - floors[first]) / (times[second] - times[first]))
+NO_SLOPE = Slope(np.nan, np.nan, 0)
 
 
-def stair_rate(times: Array, floors: Array, width: float, least_stairs: int) -> tuple[float, float] | None:
-    """Return the rate and the start, if the floor climbs in even stairs that have not stopped."""
-    rises = np.diff(floors)
-    # Use only the last few stairs, so that a jump during warm-up is left out.
-    stairs = np.flatnonzero(rises > rises[-5:].max(initial=0) / 4)[-max(least_stairs, 4) :]
-    if len(stairs) > least_stairs and rises[stairs[0]] > 2.2 * rises[stairs[1:]].min():
-        stairs = stairs[1:]
-    if len(stairs) < least_stairs:
-        return None
-    heights, at = rises[stairs], times[stairs + 1]
-    gaps = np.diff(at)
-    treads = np.delete(rises, stairs)[stairs[0] :]
-    even = heights.max() <= 2.2 * heights.min() and gaps.max() - gaps.min() <= width
-    flat = np.abs(treads).sum() <= heights.sum() / 4
-    if not (even and flat and at[-1] - at[0] >= 4 * width and times[-1] - at[-1] < gaps.max()):
-        return None
-    return median_of_all(heights) / float(gaps.mean()), float(times[stairs[0]])
+class Notes(Saved):
+    """More about one measure's floors. The last axis is the rank.
+
+    The first release refuses a checkpoint whose `Floors` has a field that it does not know. These are kept
+    apart, so that a rollback stays possible.
+    """
+
+    # Samples: in each horizon's newest bucket and, in the last row, ever. Then in each last whole bucket.
+    samples: Array = msgspec.field(default_factory=lambda: np.zeros((len(WIDTHS_S) + 1, 0), np.float32))
+    samples_before: Array = msgspec.field(default_factory=lambda: np.zeros((len(WIDTHS_S), 0), np.float32))
+    # When the floor was last steady.
+    steady_at: Array = msgspec.field(default_factory=no_values)
+    # The longest pause in the current or the last growth.
+    pause_s: Array = msgspec.field(default_factory=no_values)
+
+    def grow(self, ranks: int) -> None:
+        if ranks > len(self.pause_s):
+            for name, values in msgspec.structs.asdict(self).items():
+                setattr(self, name, widen(values, ranks, 0))
+
+    def forget(self, ranks: list[int]) -> None:
+        for values in msgspec.structs.astuple(self):
+            values[..., ranks] = 0
 
 
 class Floors(Saved):
@@ -106,46 +113,51 @@ class Floors(Saved):
         fields = msgspec.structs.asdict(self).items()
         return [(n, values, -1 if n == "horizon" else np.nan) for n, values in fields if n != "filling"]
 
-    def add(self, lowest: Array, highest: Array) -> None:
+    def add(self, notes: Notes, lowest: Array, highest: Array, count: Array) -> None:
         """Put each rank's lowest and highest new sample, or NaN, into the buckets being filled."""
+        notes.samples += count
         low, high = self.low[:, -1], self.high[:, -1]
         np.fmin(low, lowest, out=low)
         np.fmax(high, highest, out=high)
 
+    def is_due(self, now: float) -> bool:
+        """Tell whether a bucket has ended."""
+        return bool(now // WIDTHS_S[0] > self.filling[0])
+
     def advance(
         self,
+        notes: Notes,
         now: float,
         thresholds: Thresholds,
         least_bytes: float,
-        steady_at: Array,
         *,
         settled: bool,
         stepping_since: float,
-    ) -> bool:
-        """Look for growth in the buckets that have ended. Return whether any had ended.
+    ) -> None:
+        """Look for growth, and for its end, in the buckets that have ended.
 
-        It updates `steady_at`, the time at which each rank's floor was last steady. `settled` means that
-        start-up is over. `stepping_since` is when the job's current run of steps began.
+        `settled` means that start-up is over. `stepping_since` is when the job's current run of steps began.
         """
-        if now // WIDTHS_S[0] <= self.filling[0]:
-            return False
+        if not self.is_due(now):
+            return
         filling = now // WIDTHS_S
-        self._note_shape(now, settled, steady_at)
+        self._note_shape(now, settled, notes.steady_at)
         # A job that was steady while stepping, and has stepped ever since, is not loading. It takes two
         # whole buckets of steps to show that it was steady.
-        was_steady = steady_at >= stepping_since + 2 * WIDTHS_S[0]
+        was_steady = notes.steady_at >= stepping_since + 2 * WIDTHS_S[0]
         for horizon, passed in enumerate((filling - self.filling).tolist()):
             if passed > 0:
-                self._decide(horizon, now, thresholds, least_bytes, was_steady)
+                notes.samples_before[horizon], notes.samples[horizon] = notes.samples[horizon], 0
+                growing = self._find_growth(notes, horizon, now, thresholds, least_bytes, was_steady)
+                self._find_stops(notes, horizon, now, growing)
                 shift = min(int(passed), _BUCKETS + 1)
                 for buckets in (self.low[horizon], self.high[horizon]):
                     buckets[:-shift] = buckets[shift:]
                     buckets[-shift:] = np.nan
         self.filling = filling
-        return True
 
     def straight_climbs(
-        self, since: float, thresholds: Thresholds, least_bytes: float
+        self, notes: Notes, since: float, thresholds: Thresholds, least_bytes: float
     ) -> tuple[Array, Array]:
         """Return, by rank, the rate and the first floor of a straight climb in the 10 s buckets after a time.
 
@@ -153,7 +165,7 @@ class Floors(Saved):
         """
         rate, first = np.full((2, len(self.rate)), np.nan)
         whole = self._times(0)[:-1] >= since
-        if whole.sum() < _SMOOTH_BUCKETS:
+        if whole.sum() < SMOOTH_BUCKETS:
             return rate, first
         times, low = self._times(0)[:-1][whole], self.low[0, :-1][whole]
         ratio = thresholds.memory_fast_growth_ratio
@@ -161,11 +173,15 @@ class Floors(Saved):
         for rank in np.flatnonzero(candidates).tolist():
             known = low[:, rank] == low[:, rank]
             at, floors = times[known], low[known, rank].astype(float)
-            if found := _growth(at, floors, WIDTHS_S[0], ratio, least_bytes):
+            found = trends.find_growth(at, floors, WIDTHS_S[0], ratio, least_bytes)
+            if found and trends.is_beyond_chance(at, floors, found, self._noise(notes, 0, rank)):
                 half = (len(at) + 1) // 2
-                earlier, later = _theil_sen(at[:half], floors[:half]), _theil_sen(at[-half:], floors[-half:])
+                earlier, later = (
+                    trends.theil_sen(at[:half], floors[:half]),
+                    trends.theil_sen(at[-half:], floors[-half:]),
+                )
                 if later >= _STRAIGHT_RATIO * earlier:
-                    rate[rank], first[rank] = found[0], floors[0]
+                    rate[rank], first[rank] = found.rate, floors[0]
         return rate, first
 
     def accept(self, ranks: Array, rate: Array, since: float) -> None:
@@ -173,12 +189,24 @@ class Floors(Saved):
         self.horizon[ranks], self.rate[ranks] = 0, rate[ranks]
         self.since[ranks] = max(since, self._times(0)[0])
 
+    def stop(self, ranks: Array | int, now: float) -> None:
+        """End the growth of some ranks. Wider buckets still show it, but do not report it again."""
+        self.horizon[ranks], self.rate[ranks], self.since[ranks], self.stopped[ranks] = (
+            -1,
+            np.nan,
+            np.nan,
+            now,
+        )
+
+    def highest(self, rank: int) -> float:
+        """Return a growing rank's highest sample in the last few buckets."""
+        return float(np.nanmax(self.high[max(self.horizon[rank], 0), -3:, rank], initial=0))
+
     def peak(self, rank: int, rate: float) -> float:
         """Return how high a growing rank's peaks now reach: its floor, plus what a step adds to that."""
         horizon = max(self.horizon[rank], 0)
         swing = self.high[horizon, -7:, rank] - self.low[horizon, -7:, rank] - rate * WIDTHS_S[horizon]
-        highest = np.nanmax(self.high[horizon, -3:, rank], initial=0)
-        return float(np.fmax(highest, self.level(rank) + np.nanmax(swing, initial=0)))
+        return float(np.fmax(self.highest(rank), self.level(rank) + np.nanmax(swing, initial=0)))
 
     def level(self, rank: int) -> float:
         """Return the floor of a rank's last whole bucket."""
@@ -186,21 +214,21 @@ class Floors(Saved):
         floors = floors[floors == floors]
         return float(floors[-1]) if len(floors) else np.nan
 
-    def slope(self, rank: int, since: float) -> tuple[float, float]:
-        """Return the slope of a rank's floors since a time, and its standard error.
+    def slope(self, rank: int, since: float, horizons: Iterable[int] = range(len(WIDTHS_S))) -> Slope:
+        """Return the slope of a rank's floors since a time.
 
         If memory swings within a step, short buckets are noisy, so the horizon with the least error is used.
         """
         fits = []
-        for horizon in range(len(WIDTHS_S)):
+        for horizon in horizons:
             times, floors = self._times(horizon)[:-1], self.low[horizon, :-1, rank].astype(float)
             known = (floors == floors) & (times >= since)
-            if known.sum() >= _SMOOTH_BUCKETS - 1:
+            if known.sum() >= SMOOTH_BUCKETS - 1:
                 times, floors = times[known] - times[known].mean(), floors[known] - floors[known].mean()
                 slope = times @ floors / (times @ times)
                 scatter = np.sum((floors - slope * times) ** 2) / (len(times) - 2)
-                fits.append((float(slope), float(np.sqrt(scatter / (times @ times)))))
-        return min(fits, key=lambda fit: fit[1], default=(np.nan, np.nan))
+                fits.append(Slope(float(slope), float(np.sqrt(scatter / (times @ times))), horizon))
+        return min(fits, key=lambda fit: fit.error, default=NO_SLOPE)
 
     def _times(self, horizon: int) -> Array:
         times: Array = (self.filling[horizon] + np.arange(-_BUCKETS, 1)) * WIDTHS_S[horizon]
@@ -217,85 +245,110 @@ class Floors(Saved):
             released = fallen & (self.climbing >= 3)
             self.tooth[released], self.fell[released] = before[released], now
         if settled:
-            flat = np.abs(change) <= _FLAT_RATIO
+            flat = np.abs(change) <= trends.FLAT_RATIO
             self.steady, steady_at[flat] = np.where(flat, floor, self.steady), now
         self.climbing = np.where(
             change > 0, np.fmax(self.climbing, 0) + 1, np.where(change < 0, 0, self.climbing)
         )
 
-    def _decide(
-        self, horizon: int, now: float, thresholds: Thresholds, least_bytes: float, was_steady: Array
-    ) -> None:
+    def _noise(self, notes: Notes, horizon: int, rank: int) -> trends.Noise:
+        wider = slice(horizon, horizon + 3)
+        falls = self.high[wider, :-1, rank] - self.low[wider, 1:, rank]
+        swings = np.fmax(median(falls, 1, lower=True), 0)
+        # Samples that are under a second apart say little more than one does.
+        per_floor = np.clip(notes.samples_before[horizon, rank], 1, WIDTHS_S[horizon])
+        deepest = np.fmax.accumulate(self.high[wider, :-1, rank], 1) - self.low[wider, 1:, rank]
+        return trends.Noise(
+            per_floor, notes.samples[-1, rank], swings[0], swings.max(), np.nanmax(deepest, initial=0)
+        )
+
+    def _find_growth(
+        self,
+        notes: Notes,
+        horizon: int,
+        now: float,
+        thresholds: Thresholds,
+        least_bytes: float,
+        was_steady: Array,
+    ) -> list[int]:
+        """Start or update the growth that a horizon shows. Return the ranks that have any."""
         low, width = self.low[horizon], WIDTHS_S[horizon]
         floor = low[-1]
         ratio = thresholds.memory_growth_ratio if horizon else thresholds.memory_fast_growth_ratio
         candidates = _risen(low, ratio, least_bytes)
-        if not (np.count_nonzero(candidates) or np.count_nonzero(self.horizon == horizon)):
-            return
-        times, growing = self._times(horizon), np.zeros(len(floor), bool)
-        if candidates.any():
-            # A rise that stays below the top of the last tooth is only the next tooth.
-            candidates &= ~((floor <= 1.02 * self.tooth) & (self.fell < now - (_SMOOTH_BUCKETS - 1) * width))
-            # A long horizon still shows growth after a shorter one has seen it stop. Do not report it again.
-            candidates &= ~(self.stopped > now - 2 * width) | (horizon == 0)
-            was_steady = was_steady | (2 * was_steady.sum() >= len(was_steady))
-            if horizon == 0:
-                # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
-                peers = (
-                    median_of_all(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
-                )
-                loading = ~(floor <= _RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
-            else:
-                # The first bucket is incomplete, and a rise from almost nothing is only loading.
-                candidates &= np.sum(low == low, axis=0) > _SMOOTH_BUCKETS
-                loading = (floor > _RAMP_FACTOR * low[-_SMOOTH_BUCKETS]) & (horizon == 1)
-            candidates &= was_steady | ~loading
+        if not np.count_nonzero(candidates):
+            return []
+        # A rise that stays below the top of the last tooth is only the next tooth.
+        candidates &= ~((floor <= 1.02 * self.tooth) & (self.fell < now - (SMOOTH_BUCKETS - 1) * width))
+        was_steady = was_steady | (2 * was_steady.sum() >= len(was_steady))
+        if horizon == 0:
+            # A minute of growth is a warm-up, unless the rank or most of its peers had been steady.
+            peers = median_of_all(self.steady) if 2 * np.isfinite(self.steady).sum() >= len(floor) else np.nan
+            loading = ~(floor <= _RAMP_FACTOR * np.where(np.isnan(self.steady), peers, self.steady))
+        else:
+            # The first bucket is incomplete, and a rise from almost nothing is only loading.
+            candidates &= np.sum(low == low, axis=0) > SMOOTH_BUCKETS
+            loading = (floor > _RAMP_FACTOR * low[-SMOOTH_BUCKETS]) & (horizon == 1)
+        candidates &= was_steady | ~loading
+
+        all_times, growing = self._times(horizon), []
         for rank in np.flatnonzero(candidates).tolist():
             known = low[:, rank] == low[:, rank]
-            found = _growth(times[known], low[known, rank].astype(float), width, ratio, least_bytes)
-            growing[rank] = found is not None
-            if found and not 0 <= self.horizon[rank] < horizon:
-                self.horizon[rank], self.rate[rank] = horizon, found[0]
-                self.since[rank] = np.fmin(self.since[rank], found[1])
-                # Fit the rate over all of the growth, so that one odd bucket matters less.
-                if np.sum(longer := known & (times >= self.since[rank])) > _SMOOTH_BUCKETS + 1:
-                    rate = _theil_sen(times[longer], low[longer, rank].astype(float))
-                    latest = np.diff(low[-4:, rank]) / width
-                    self.rate[rank] = rate if rate > found[0] / 2 else found[0]
-                    if latest.min() > _SPEEDING_UP * rate:
-                        self.rate[rank] = median_of_all(latest)
+            times, floors = all_times[known], low[known, rank].astype(float)
+            found = trends.find_growth(times, floors, width, ratio, least_bytes)
+            if not found or 0 <= self.horizon[rank] < horizon:
+                continue
+            if self.horizon[rank] != horizon and (
+                trends.last_rise_began(times, floors) < self.stopped[rank]
+                or not trends.is_beyond_chance(times, floors, found, self._noise(notes, horizon, rank))
+            ):
+                continue
+            growing.append(rank)
+            if self.horizon[rank] < 0:
+                # If the last growth has only paused, wait for longer the next time.
+                paused_s = found.start - self.stopped[rank] + _quiet_s(horizon, notes.pause_s[rank])
+                notes.pause_s[rank] = paused_s if paused_s <= thresholds.reopen_within_s else 0
+            self.horizon[rank], self.rate[rank] = horizon, found.rate
+            self.since[rank] = np.fmin(self.since[rank], found.start)
+            since = times >= self.since[rank]
+            pause_s = trends.longest_pause_s(times[since], floors[since], found.rate)
+            notes.pause_s[rank] = max(notes.pause_s[rank], pause_s)
+            # Fit the rate over all of the growth, so that one odd bucket matters less.
+            if since.sum() > SMOOTH_BUCKETS + 1:
+                rate = trends.theil_sen(times[since], floors[since])
+                latest = np.diff(low[-4:, rank]) / width
+                self.rate[rank] = rate if rate > found.rate / 2 else found.rate
+                if latest.min() > _SPEEDING_UP * rate:
+                    self.rate[rank] = median_of_all(latest)
+        return growing
 
-        # Stairs can be five buckets apart.
-        quiet = 3 if horizon == 0 else 5
-        risen = floor - np.fmin.reduce(low[-quiet - 1 : -1], axis=0)
-        over = (self.horizon == horizon) & ~growing & (risen < self.rate * width * quiet / 4)
-        # After a gap, as during a capture, the only earlier floor may be a few seconds old.
-        over &= np.isfinite(low[-quiet - 1 : -(quiet + 1) // 2]).any(axis=0)
-        self.horizon[over], self.rate[over], self.since[over], self.stopped[over] = -1, np.nan, np.nan, now
+    def _find_stops(self, notes: Notes, horizon: int, now: float, growing: list[int]) -> None:
+        """End the growth that this horizon shows to be over, whichever horizon found it."""
+        width = WIDTHS_S[horizon]
+        for rank in sorted(set(np.flatnonzero(self.horizon >= 0).tolist()).difference(growing)):
+            own, patience_s = self.horizon[rank], _PATIENCE * notes.pause_s[rank]
+            # Wider buckets are needed only for a pause that the narrower ones cannot hold.
+            if horizon < own - 1 or (horizon > own and patience_s <= _BUCKETS * WIDTHS_S[horizon - 1]):
+                continue
+            least_s = WIDTHS_S[own] * (_SHORTEST_QUIET_BUCKETS if horizon < own else _QUIET_BUCKETS[own])
+            quiet = int(np.ceil(max(least_s, patience_s) / width))
+            floors = self.low[horizon, -quiet - 1 :, rank]
+            # After a gap, as during a capture, the only earlier floor may be a few seconds old.
+            if quiet > _BUCKETS or np.isnan(floors[: (quiet + 1) // 2]).all():
+                continue
+            # Narrow buckets are noisy. A fall may hide growth there, so they must be flat.
+            latest = floors[-1] if horizon >= own else np.maximum(floors[-1], np.nanmax(floors))
+            is_sparse = horizon < own and 2 * np.isfinite(floors).sum() < quiet
+            if not is_sparse and latest - np.nanmin(floors[:-1]) < self.rate[rank] * least_s / 4:
+                self.stop(rank, now)
+
+
+def _quiet_s(horizon: int, pause_s: float) -> float:
+    """Return for about how long the floor had been flat when growth was seen to stop."""
+    return float(max(_PATIENCE * pause_s, _QUIET_BUCKETS[horizon] * WIDTHS_S[horizon]))
 
 
 def _risen(low: Array, ratio: float, least_bytes: float) -> Array:
     """Tell by rank whether the last floor is far enough above the lowest to be worth a closer test."""
     lowest = np.fmin.reduce(low, axis=0)
     return np.asarray(low[-1] - lowest >= np.maximum(ratio * lowest, least_bytes))
-
-
-def _growth(
-    times: Array, floors: Array, width: float, ratio: float, least_bytes: float
-) -> tuple[float, float] | None:
-    # A checkpoint or validation can free memory for a moment, which lowers the floor of one bucket.
-    sunk = np.flatnonzero(floors[1:-1] < (1 - _FLAT_RATIO) * np.minimum(floors[:-2], floors[2:])) + 1
-    if len(sunk) == 1:
-        times, floors = np.delete(times, sunk), np.delete(floors, sunk)
-
-    def enough(found: tuple[float, float] | None, ratio: float) -> bool:
-        first = floors[np.searchsorted(times, found[1])] if found else np.inf
-        return bool(floors[-1] - first >= max(ratio * first, least_bytes))
-
-    if enough(found := smooth_rate(times, floors), ratio) or enough(
-        found := stair_rate(times, floors, width, 4), ratio
-    ):
-        return found
-    # Three stairs could be chance, unless they are tall and minutes apart.
-    found = stair_rate(times, floors, width, 3) if width > WIDTHS_S[0] else None
-    return found if enough(found, 1.5 * ratio) else None
