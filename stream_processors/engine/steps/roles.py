@@ -1,21 +1,26 @@
 """Works out from who talks to whom which ranks do the same work, and which form a pipeline.
 
 Sends and receives link a pipeline. A group with two ranks of one pipeline spans stages and says nothing
-about roles. Every other group (data, tensor, expert, sharded) joins ranks of one stage.
+about roles. Every other group (data, tensor, expert, sharded) joins ranks of one stage. Rank numbers and
+group names are not used.
 """
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
 from stream_processors.engine.ingest.decoding import POINT_TO_POINT
 from stream_processors.engine.ingest.topology import Topology
-from stream_processors.engine.support.arrays import distinct
+from stream_processors.engine.steps.stage_order import Traffic, chains, traffic
+from stream_processors.engine.support.arrays import distinct, select
 
 # The weight that a membership's past operations keep from one step to the next.
 _DECAY = 0.85
+# A job's first steps may exchange shapes or be seen in part, so stages are ordered again after this many.
+_SETTLED_STEPS = 6
 _PEER_BITS = 20
 _PEER_FLAG = 1 << _PEER_BITS
 
@@ -30,11 +35,13 @@ class Roles:
     pipeline: Array = field(default_factory=lambda: np.zeros(0, np.int64))
     # Whether its pipeline includes a rank that is not measured.
     has_unmeasured_stage: Array = field(default_factory=lambda: np.zeros(0, bool))
+    # Whether its stage is at the far end of its pipeline, or of the measured part of it.
+    in_last_stage: Array = field(default_factory=lambda: np.zeros(0, bool))
     # Whether it is in two groups of its role with different members, as a tensor and a data group are.
     in_two_groups: Array = field(default_factory=lambda: np.zeros(0, bool))
     # The roles of two ranks or more: a matrix for each size, with a row for each role.
     peer_sets: tuple[Array, ...] = ()
-    # The ranks of each role that lies on a pipeline, in the order of their lowest ranks.
+    # The ranks of each role that lies on a pipeline, from the first stage to the last.
     stages: tuple[Array, ...] = ()
 
     def peers(self, ranks: Array) -> Array:
@@ -62,13 +69,13 @@ class CommPattern:
         self._memberships = 0
         self._weights: Array = np.zeros(0)
         self._total = 0.0
+        self._steps = 0
 
     def update(self, operations: Columns, cuts: Array, topology: Topology, world_size: int) -> None:
         """Count what each membership did in some steps. Find the roles again if the pattern changed."""
         steps, step = len(cuts) - 1, operations["step"]
-        what = np.where(
-            POINT_TO_POINT.take(operations["op"]), _PEER_FLAG | (operations["peer"] + 1), operations["op"]
-        )
+        is_message = POINT_TO_POINT.take(operations["op"])
+        what = np.where(is_message, _PEER_FLAG | (operations["peer"] + 1), operations["op"])
         action = operations["membership"] << (_PEER_BITS + 1) | what
         once_a_step = distinct((action * steps + step)[(step >= 0) & (step < steps)]) // steps
         kept = _DECAY**steps
@@ -81,9 +88,13 @@ class CommPattern:
         self._actions, self._weights = actions[weights > 0.01], weights[weights > 0.01]
         regular = self._actions[self._weights >= 0.5 * self._total]
         known = len(self.roles.role) == len(topology) and self._memberships == len(topology.memberships.rank)
-        if not (known and np.array_equal(regular, self._regular)):
+        has_settled = self._steps < _SETTLED_STEPS <= self._steps + steps and self.roles.stages
+        self._steps += steps
+        if has_settled or not (known and np.array_equal(regular, self._regular)):
             self._regular, self._memberships = regular, len(topology.memberships.rank)
-            self.roles = _find_roles(regular, topology, max(world_size, len(topology)))
+            columns = {name: operations[name] for name in ("rank", "op", "start", "end")}
+            messages = select({**columns, "action": action}, is_message)
+            self.roles = _find_roles(regular, messages, topology, max(world_size, len(topology)))
 
 
 def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
@@ -100,13 +111,24 @@ def _components(size: int, links: Iterable[tuple[int, int]]) -> Array:
     return np.array([find(member) for member in range(size)], np.int64)
 
 
-def _pipelines(
-    membership: Array, peer: Array, topology: Topology, world_size: int
-) -> tuple[Array, Array, Array]:
-    """Return by rank its pipeline, whether a partner is unmeasured, and its partners below and above it."""
-    memberships, ranks = topology.memberships, len(topology)
-    links: list[tuple[int, int]] = []
-    unseen = np.zeros(ranks, bool)
+class _Links(NamedTuple):
+    """Each rank's side of its exchange with each partner, and the pipelines that these links form."""
+
+    # By link. The partner is negative if it is not measured.
+    rank: Array
+    partner: Array
+    # By rank.
+    pipeline: Array
+    traffic: Traffic
+
+
+def _links(actions: Array, messages: Columns, topology: Topology, world_size: int) -> _Links:
+    """Find the links from the regular sends and receives, and measure some steps' messages on them."""
+    memberships = topology.memberships
+    membership, peer = actions >> (_PEER_BITS + 1), (actions & (_PEER_FLAG - 1)) - 1
+    numbers: dict[tuple[int, int], int] = {}
+    link_of_action: list[int] = []
+    joined: list[tuple[int, int]] = []
     first_in: dict[int, int] = {}
     rows = (
         memberships.rank[membership],
@@ -114,28 +136,41 @@ def _pipelines(
         memberships.channel_size[memberships.channel[membership]],
         peer,
     )
-    for rank, group, size, partner in zip(*(column.tolist() for column in rows), strict=True):
-        other = memberships.occupant.get((group, partner))
-        if other is not None:
-            links.append((rank, other))
-            continue
-        unseen[rank] = True
-        if size < world_size:
-            links.append((rank, first_in.setdefault(group, rank)))
-    partners = np.zeros((ranks, 2), np.int64)
-    np.add.at(
-        partners,
-        (memberships.rank[membership], (peer > memberships.group_rank[membership]).astype(np.int64)),
-        1,
-    )
-    return _components(ranks, links), unseen, partners
+    for rank, group, size, place in zip(*(column.tolist() for column in rows), strict=True):
+        partner = memberships.occupant.get((group, place))
+        if partner is not None:
+            joined.append((rank, partner))
+        else:
+            partner = -1 - (group << _PEER_BITS | (place + 1))
+            if size < world_size:
+                joined.append((rank, first_in.setdefault(group, rank)))
+        link_of_action.append(numbers.setdefault((rank, partner), len(numbers)))
+    messages = select(messages, np.isin(messages["action"], actions))
+    messages["link"] = np.array(link_of_action, np.int64)[actions.searchsorted(messages["action"])]
+    ranks, partners = np.array(list(numbers), np.int64).reshape(-1, 2).T
+    measured = traffic(messages, len(numbers), len(topology))
+    return _Links(ranks, partners, _components(len(topology), joined), measured)
 
 
-def _find_roles(actions: Array, topology: Topology, world_size: int) -> Roles:
+def _stage_chains(links: _Links, role: Array, members: list[list[int]]) -> list[list[int]]:
+    """Return the roles that lie on each pipeline, from its first stage to its last."""
+    neighbours: dict[int, dict[int, float]] = {stage: {} for stage in role[links.rank].tolist()}
+    known = links.partner >= 0
+    rows = (role[links.rank[known]], role[links.partner[known]], links.traffic.messages[known])
+    for stage, other, count in zip(*(column.tolist() for column in rows), strict=True):
+        if other != stage and other in neighbours:
+            most = max(count, neighbours[stage].get(other, 0))
+            neighbours[stage][other] = neighbours[other][stage] = most
+    return chains(neighbours, {stage: links.traffic.lead(members[stage]) for stage in neighbours})
+
+
+def _find_roles(actions: Array, messages: Columns, topology: Topology, world_size: int) -> Roles:
     memberships, ranks = topology.memberships, len(topology)
     membership, what = actions >> (_PEER_BITS + 1), actions & (2 * _PEER_FLAG - 1)
     p2p = what >= _PEER_FLAG
-    pipeline, unseen, partners = _pipelines(membership[p2p], what[p2p] - _PEER_FLAG - 1, topology, world_size)
+    links = _links(actions[p2p], messages, topology, world_size)
+    pipeline, partners = links.pipeline, np.bincount(links.rank, minlength=ranks)
+    has_unmeasured_stage = np.isin(pipeline, pipeline[links.rank[links.partner < 0]])
 
     # Groups that are used only now and then join ranks too: gradients may be reduced once in many steps.
     members: dict[tuple[int, int], set[int]] = {}
@@ -157,22 +192,29 @@ def _find_roles(actions: Array, topology: Topology, world_size: int) -> Roles:
         if group in within_stage:
             signature[rank].add((group_size, op))
 
+    # Unmeasured stages can hide that a group, such as that of the embeddings, joins the two ends of a
+    # pipeline. The way in which they send tells them apart.
+    may_be_either_end = (partners == 1) & np.isin(component, component[has_unmeasured_stage])
+    end = may_be_either_end * (2 * (links.traffic.in_flight > 1) + (links.traffic.sends_sooner > 0))
     by_role: dict[object, list[int]] = {}
     for rank in np.argsort(topology.rank).tolist():
-        below, above = partners[rank].tolist()
-        if signature[rank] or below or above:
-            by_role.setdefault((component[rank], below, above, frozenset(signature[rank])), []).append(rank)
+        if signature[rank] or partners[rank]:
+            key = (component[rank], partners[rank], end[rank], frozenset(signature[rank]))
+            by_role.setdefault(key, []).append(rank)
     tied = [rank for group in set(map(frozenset, within_stage.values())) if len(group) > 1 for rank in group]
     role = np.full(ranks, -1)
     by_size: dict[int, list[list[int]]] = {}
-    for number, peers in enumerate(by_role.values()):
+    in_role = list(by_role.values())
+    for number, peers in enumerate(in_role):
         role[peers] = number
         by_size.setdefault(len(peers), []).append(peers)
+    stage_chains = _stage_chains(links, role, in_role)
     return Roles(
         role=role,
         pipeline=pipeline,
-        has_unmeasured_stage=np.isin(pipeline, pipeline[unseen]),
+        has_unmeasured_stage=has_unmeasured_stage,
+        in_last_stage=np.isin(role, [chain[-1] for chain in stage_chains]),
         in_two_groups=np.bincount(np.array(tied, np.int64), minlength=ranks) > 1,
         peer_sets=tuple(np.array(sets) for length, sets in by_size.items() if length > 1),
-        stages=tuple(np.array(peers) for peers in by_role.values() if partners[peers[0]].any()),
+        stages=tuple(np.array(in_role[stage]) for chain in stage_chains for stage in chain),
     )

@@ -19,6 +19,7 @@ from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
 from stream_processors.engine.steps.host_pauses import HostPauses
 from stream_processors.engine.steps.matching import Collectives, match, needed_rows
+from stream_processors.engine.steps.reference_rank import ReferenceChooser
 from stream_processors.engine.steps.roles import CommPattern, Roles
 from stream_processors.engine.steps.step_cuts import StepCutter
 from stream_processors.engine.steps.step_window import WINDOW_STEPS, StepWindow
@@ -61,6 +62,7 @@ class StepSegmenter:
         self.window = StepWindow()
         self._pattern = CommPattern()
         self.cutter: StepCutter | None = None
+        self._chooser = ReferenceChooser()
         # With enqueue times, the calls that are paired by their order, and the ranks that made them.
         self.calls = RecentCalls()
         self._paired = np.zeros(0, np.int64)
@@ -97,6 +99,8 @@ class StepSegmenter:
                 operations["end"] = operations["start"]
             np.maximum.at(self._latest_start, operations["rank"], operations["start"])
             self._hold(operations, len(topology))
+        is_choosing = self.cutter is None or self.cutter.is_searching
+        self._chooser.add(operations if is_choosing else {}, len(topology))
         latest = self._latest_start + clocks.shift[topology.node]
         timeout = np.fmax(_REFERENCE_IDLE_S, 10 * self.window.step_time())
         active = live & np.isfinite(latest) & (latest >= latest.max(initial=-np.inf) - timeout)
@@ -108,10 +112,9 @@ class StepSegmenter:
                 np.zeros(0),
                 None,
             )
-        if self.cutter is None or not active[self.cutter.reference_rank]:
-            # Avoid the lowest rank, whose logging and checkpoints make it irregular.
-            self.cutter = StepCutter(int(np.flatnonzero(active)[np.argsort(topology.rank[active])[:2][-1]]))
-            self._cuts = np.zeros(0)
+        if self.cutter is None or self._needs_another_reference(self.cutter, active):
+            self.cutter, self._cuts = StepCutter(self._chooser.choose(active, latest)), np.zeros(0)
+            operations = self._all_held()
         self._follow(self.cutter, operations, marks, topology, final)
 
         node = int(topology.node[self.cutter.reference_rank])
@@ -157,6 +160,23 @@ class StepSegmenter:
             return -np.inf
         return float(self._cuts[0] + clocks.shift[topology.node[self.cutter.reference_rank]])
 
+    def _needs_another_reference(self, cutter: StepCutter, active: Array) -> bool:
+        rank = cutter.reference_rank
+        if not (active[rank] and cutter.is_searching):
+            return not active[rank]
+        if self._chooser.is_later_stage(rank, active):
+            # Its steps may have been microbatches.
+            self._forget_steps()
+            return True
+        return self._chooser.pauses_alone(rank, active, self.window.step_time())
+
+    def _forget_steps(self) -> None:
+        self.window, self._pattern, self._cuts = StepWindow(), CommPattern(), np.zeros(0)
+        self.calls = RecentCalls()
+
+    def _all_held(self) -> Columns:
+        return {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
+
     def _hold(self, operations: Columns, ranks: int) -> None:
         self._held.append(operations)
         self._rows += len(operations["membership"])
@@ -181,8 +201,8 @@ class StepSegmenter:
             return
         cuts, changed = cutter.cuts(lambda: self._subgroups(cutter.reference_rank, topology), final=final)
         if changed:
-            self.window, self._pattern, self._cuts = StepWindow(), CommPattern(), np.zeros(0)
-            self.calls, cutter.pauses = RecentCalls(), HostPauses()
+            self._forget_steps()
+            cutter.pauses = HostPauses()
         if self.timing == Timing.TIMING_ENQUEUE and cutter.basis != "slices":
             cuts, began = cutter.pauses.move(cuts, own["start"] if own else np.zeros(0))
             if began:
@@ -264,7 +284,7 @@ class StepSegmenter:
     def _release(self, cuts: Array, topology: Topology, clocks: Clocks, *, enqueued: bool) -> Columns:
         """Return the operations that these steps need, in job time. Keep those that later steps need."""
         memberships = topology.memberships
-        held = {name: np.concatenate([part[name] for part in self._held]) for name in self._held[0]}
+        held = self._all_held()
         node = topology.node.take(held["rank"])
         start, end = clocks.to_job_time(held["start"], node), clocks.to_job_time(held["end"], node)
         kept = end >= cuts[-1] - (cuts[-1] - cuts[-2]) * (_RUN_AHEAD_STEPS if enqueued else 0.05)

@@ -57,6 +57,11 @@ class StepCutter:
         # The start of the operation that ended the last step.
         self._cut_after = -np.inf
 
+    @property
+    def is_searching(self) -> bool:
+        """Whether the rule for the cuts may still change."""
+        return self.mark is None and not self._settled and self.basis != "slices"
+
     def add(self, operations: Columns, marks: Columns) -> None:
         """Take in the reference rank's operations (channel, token, p2p, start, end) and its marks."""
         if marks:
