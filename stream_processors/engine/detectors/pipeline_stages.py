@@ -1,5 +1,7 @@
 """Finds pipeline stages that work longer than the other stages, which makes all of them wait."""
 
+from typing import NamedTuple
+
 import msgspec
 import numpy as np
 
@@ -17,17 +19,24 @@ from stream_processors.engine.support.state_codec import Saved
 _INNER_STAGE_RATIO = 0.5
 # A straggler may explain a stage's excess if its own excess is at least this share of it.
 _STRAGGLER_SHARE = 0.75
+# Steps count as longer from this share. A stage that is 5% slower adds over 2% in any schedule.
+_MIN_RISE_RATIO = 0.015
+# Added to a stage's name, for the subject of the incident in which it has become slower.
+_SLOWED = " slowed"
 
 
 class _State(Saved):
-    # By each stage's lowest rank: its own time over the median stage's when first seen, and when it
-    # began to look heavy.
+    # By stage: its own time over the median stage's, when the job last ran at its usual speed.
     usual: dict[str, float] = msgspec.field(default_factory=dict)
+    # By subject: when it began. A heavy stage's subject is its name, which is its lowest rank.
     since: dict[str, float] = msgspec.field(default_factory=dict)
 
 
 class StageDetector:
-    """A heavy stage is an imbalance. One with no replica to compare with may be a straggler instead."""
+    """A heavy stage is an imbalance. A stage with no replica that has become slower is a straggler.
+
+    A stage can be both. These are two incidents, each with its own figures, so that neither changes its kind.
+    """
 
     name = "stages"
 
@@ -35,9 +44,10 @@ class StageDetector:
         self.state = _State()
 
     def evaluate(self, view: View) -> Verdict | None:
-        steps, state, thresholds = view.job.steps, self.state, view.thresholds
+        steps, state = view.job.steps, self.state
         window, stages = steps.window, steps.roles.stages
-        if not view.baseline.steps:
+        # A new baseline would include a slow stage, so what was usual is kept while there is one.
+        if view.replaced or not (view.baseline.steps or self._has_slowed_stage()):
             state.usual.clear()
             state.since.clear()
         if not window.fresh or len(window) < BASELINE_STEPS or len(stages) < 2 or steps.basis == "slices":
@@ -45,94 +55,158 @@ class StageDetector:
         # If there are more stages than any pipeline has ranks, replicas were not recognised.
         if len(stages) > np.bincount(steps.roles.pipeline).max():
             return None
-        own = np.stack([median(window["own"].take(ranks, 1), 1) for ranks in stages], axis=1)
+        # The lower median does not move when up to half of a stage's ranks are stragglers.
+        own = np.stack([median(window["own"].take(ranks, 1), 1, lower=True) for ranks in stages], axis=1)
         relative = own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9)
-        ratio, lately = median(relative[-RECENT_STEPS:]), median(relative[-BASELINE_STEPS:])
-        subjects = [str(view.topology.rank[ranks[0]]) for ranks in stages]
-        for subject, value in zip(subjects, ratio.tolist(), strict=True):
-            if value > 0 and value < 0.9 * state.usual.get(subject, np.inf):
-                state.usual[subject] = value
-        lone_stages = [self._has_no_replica(view, ranks) for ranks in stages]
-        change = None
-        if any(lone_stages):
-            usual = np.array([state.usual.get(subject, np.nan) for subject in subjects])
-            change = compare(own / usual, (np.arange(len(stages))[None],), thresholds)
+        names = [str(view.topology.rank[ranks].min()) for ranks in stages]
+        for subject in state.since.keys() - {*names, *(name + _SLOWED for name in names)}:
+            del state.since[subject]
+        usual = self._learn(view, names, median(relative[-RECENT_STEPS:]))
 
         verdict = Verdict()
-        for stage, (subject, lone) in enumerate(zip(subjects, lone_stages, strict=True)):
-            held = subject in view.open_subjects
-            slack = 0.5 if held else 1.0
-            inner = lone and 0 < stage < len(stages) - 1 and len(stages) == view.job.size
-            changed, back = False, BASELINE_STEPS
-            if lone and change:
-                view.needs_evaluation |= bool(change.has_weak_evidence[stage]) and not held
-                changed = change.recent_ratio[stage] >= slack * thresholds.straggler_excess_ratio
-                if changed := changed and (subject in state.since or change.slow[stage]):
-                    back = int(change.steps[stage])
-            least = slack * thresholds.stage_excess_ratio * (_INNER_STAGE_RATIO if inner else 1)
-            heavy = (
-                lately[stage] > 1 + least
-                and np.mean(relative[-BASELINE_STEPS:, stage] > 1 + least / 2) >= 0.8
-            )
-            # A stage that is not among the slowest waits for those that are.
-            if not ((changed or heavy) and lately[stage] - 1 >= 0.6 * (np.nanmax(lately, initial=1) - 1) > 0):
-                state.since.pop(subject, None)
-                if np.isfinite(lately[stage]):
-                    verdict.cleared.add(subject)
-                continue
-            since = state.since.setdefault(subject, float(window["start"][-back]))
-            machine = bool(changed or inner)
-            persist = thresholds.straggler_persist_s if machine else thresholds.slowdown_persist_s
-            if held or (view.now - since >= persist and not _straggler_may_explain(view, own, stage)):
-                slow_steps = own[window.since(since)]
-                verdict.findings.append(_describe(view, subject, stage, slow_steps, since, machine=machine))
-            else:
-                view.needs_evaluation = True
+        lone = np.array([_has_no_replica(view, ranks) for ranks in stages])
+        if lone.any():
+            self._find_slowed(view, verdict, names, lone, own, usual)
+        if self._has_slowed_stage():
+            # That stage has its own incident, so only what was heavy before it counts.
+            own = usual * median(own / usual, 1, lower=True)[:, None]
+        self._find_heavy(view, verdict, names, lone, own)
         return verdict
 
-    @staticmethod
-    def _has_no_replica(view: View, ranks: Array) -> bool:
-        """Tell whether a stage is one rank, or all that one machine runs."""
-        node = view.topology.node
-        return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
+    def _has_slowed_stage(self) -> bool:
+        return any(subject.endswith(_SLOWED) for subject in self.state.since)
+
+    def _learn(self, view: View, names: list[str], ratios: Array) -> Array:
+        """Return each stage's usual time relative to the others."""
+        usual = self.state.usual
+        is_calm = not (self._has_slowed_stage() or _has_risen(view, BASELINE_STEPS, RECENT_STEPS))
+        for name, ratio in zip(names, ratios.tolist(), strict=True):
+            if ratio > 0 and (is_calm or name not in usual):
+                usual[name] = ratio
+        return np.array([usual.get(name, np.nan) for name in names])
+
+    def _find_slowed(
+        self, view: View, verdict: Verdict, names: list[str], lone: Array, own: Array, usual: Array
+    ) -> None:
+        window, thresholds = view.window, view.thresholds
+        change = compare(own / usual, (np.arange(len(names))[None],), thresholds)
+        for stage in np.flatnonzero(lone & np.isfinite(change.recent_ratio)).tolist():
+            subject, steps = names[stage] + _SLOWED, int(change.steps[stage])
+            held = subject in view.open_subjects
+            view.needs_evaluation |= bool(change.has_weak_evidence[stage]) and not held
+            least = thresholds.straggler_excess_ratio * (0.5 if held else 1)
+            # If the steps are no longer than before, it is the other stages that have become faster.
+            is_new = change.slow[stage] and _has_risen(view, steps)
+            goes_on = subject in self.state.since and change.recent_ratio[stage] >= least
+            if not (is_new or goes_on):
+                self.state.since.pop(subject, None)
+                verdict.cleared.add(subject)
+                continue
+            since = self.state.since.setdefault(subject, float(window["start"][-steps]))
+            slow = window.since(since)
+            excess, before = (median_of_all(v[slow, stage]) for v in (change.excess, change.peer_median))
+            excess, before = excess * usual[stage], before * usual[stage]
+            if _is_due(view, subject, view.now - since >= thresholds.straggler_persist_s, excess):
+                figures = _Figures(since, int(slow.sum()), excess, before, delay=excess)
+                verdict.findings.append(_describe(view, subject, stage, figures, is_machine=True))
+
+    def _find_heavy(self, view: View, verdict: Verdict, names: list[str], lone: Array, own: Array) -> None:
+        window, thresholds = view.window, view.thresholds
+        last = own[-BASELINE_STEPS:]
+        relative = last / np.maximum(median(last, 1, lower=True)[:, None], 1e-9) - 1
+        lately = median(relative)
+        for stage in np.flatnonzero(np.isfinite(lately)).tolist():
+            subject = names[stage]
+            inner = bool(lone[stage]) and 0 < stage < len(names) - 1 and len(names) == view.job.size
+            least = thresholds.stage_excess_ratio * (_INNER_STAGE_RATIO if inner else 1)
+            least *= 0.5 if subject in view.open_subjects else 1
+            heavy = lately[stage] > least and np.mean(relative[:, stage] > least / 2) >= 0.8
+            # A stage that is not among the slowest waits for those that are.
+            if not (heavy and lately[stage] >= 0.6 * np.nanmax(lately)):
+                self.state.since.pop(subject, None)
+                verdict.cleared.add(subject)
+                continue
+            since = self.state.since.setdefault(subject, float(window["start"][-BASELINE_STEPS]))
+            slow = window.since(since)
+            levels = median(own[slow])
+            rest = np.delete(levels, stage)
+            excess = float(levels[stage] - median_of_all(rest))
+            persist_s = thresholds.straggler_persist_s if inner else thresholds.slowdown_persist_s
+            if _is_due(view, subject, view.now - since >= persist_s, excess):
+                # After fixing a machine, the next slowest stage would set the speed. Moving layers would even
+                # out all.
+                delay = float(levels[stage] - (np.nanmax(rest) if inner else mean(levels)))
+                figures = _Figures(since, int(slow.sum()), excess, median_of_all(rest), delay)
+                verdict.findings.append(_describe(view, subject, stage, figures, is_machine=inner))
 
 
-def _straggler_may_explain(view: View, own: Array, stage: int) -> bool:
+class _Figures(NamedTuple):
+    """Medians over a stage's slow steps, in seconds."""
+
+    since: float
+    steps: int
+    # How much longer it works than `reference`, and at most how much of that delays the job.
+    excess: float
+    reference: float
+    delay: float
+
+
+def _has_no_replica(view: View, ranks: Array) -> bool:
+    """Tell whether a stage is one rank, or all that one machine runs."""
+    node = view.topology.node
+    return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
+
+
+def _has_risen(view: View, *spans: int) -> bool:
+    """Tell whether the steps have become longer, over any of these numbers of them."""
+    return max(map(view.window.step_time, spans)) >= (1 + _MIN_RISE_RATIO) * view.baseline.usual_s
+
+
+def _is_due(view: View, subject: str, has_lasted: bool, excess: float) -> bool:
+    is_due = subject in view.open_subjects or (has_lasted and not _straggler_may_explain(view, excess))
+    view.needs_evaluation |= not is_due
+    return is_due
+
+
+def _straggler_may_explain(view: View, excess: float) -> bool:
     """Tell whether a straggler may be the cause of a stage's excess.
 
     A wait that a source does not record looks like work. A straggler makes such waits as long as its excess.
     """
     if not len(view.suspects):
         return False
-    steps = view.job.steps
-    level, roles = median(steps.window["own"][-MIN_STEPS:]), steps.roles
-    unrecorded = max(level[r] - median_of_all(level[roles.peers(np.array([r]))]) for r in view.suspects[:64])
-    stage_level = median(own[-BASELINE_STEPS:])
-    return bool(unrecorded >= (stage_level[stage] - median(stage_level, lower=True)) * _STRAGGLER_SHARE)
+    level = median(view.window["own"][-MIN_STEPS:])
+    beyond_peers = (
+        level[sets] - median(level[sets], 1, lower=True)[:, None] for sets in view.roles.peer_sets
+    )
+    return any(
+        np.any(beyond[np.isin(sets, view.suspects)] >= _STRAGGLER_SHARE * excess)
+        for sets, beyond in zip(view.roles.peer_sets, beyond_peers, strict=True)
+    )
 
 
-def _describe(view: View, subject: str, stage: int, own: Array, since: float, *, machine: bool) -> Finding:
+def _describe(view: View, subject: str, stage: int, figures: _Figures, *, is_machine: bool) -> Finding:
     job = view.job
     topology, stages = job.topology, job.steps.roles.stages
     ranks = stages[stage]
     others = np.concatenate([other for number, other in enumerate(stages) if number != stage])
-    levels = median(own)
-    rest = np.delete(levels, stage)
-    step = job.steps.window.step_time(len(own))
-    excess = float(levels[stage] - median_of_all(rest))
-    excess_ratio = excess / max(median_of_all(rest), 1e-9)
-    # After fixing a machine, the next slowest stage would set the speed. Moving layers would even out all.
-    cost = float(np.clip((levels[stage] - (np.nanmax(rest) if machine else mean(levels))) / step, 0, 0.99))
-    cost = float(np.fmin(cost, np.maximum(view.baseline.rise(job.steps.window, len(own), since), 0) / step))
+    since, steps, excess, reference, delay = figures
+    step, excess_ratio = view.window.step_time(steps), excess / max(reference, 1e-9)
+    # Where the job was seen before, the cost is measured.
+    rise = view.baseline.rise(view.window, steps, since)
+    cost = float(np.clip(np.fmin(delay, rise) / step, 0, 0.99))
     numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
     slower = f"the job runs {percent(cost / (1 - cost))} slower."
     who = ranks_on(numbers, nodes)
-    evidence = {"excess_ratio": excess_ratio, "excess_s": excess, "step_time_s": step, "steps": len(own)}
+    evidence = {"excess_ratio": excess_ratio, "excess_s": excess, "step_time_s": step, "steps": steps}
     explanation = causes.explain(job, ranks, others, excess / step)
-    if machine or explanation.cause in (Cause.GPU_THERMAL, Cause.GPU_CLOCKS):
+    if is_machine or explanation.cause in (Cause.GPU_THERMAL, Cause.GPU_CLOCKS):
         kind, cause = Kind.STRAGGLER, explanation.cause
-        works = verb(numbers, "works", "work")
-        summary = f"{who} {works} {percent(excess_ratio)} longer per step than the other stages; {slower}"
+        works, than = (
+            verb(numbers, "works", "work"),
+            "before" if subject.endswith(_SLOWED) else "the other stages",
+        )
+        summary = f"{who} {works} {percent(excess_ratio)} longer per step than {than}; {slower}"
         advice = explanation.advice or causes.unexplained_advice(numbers, nodes)
         evidence.update(explanation.evidence)
     else:
