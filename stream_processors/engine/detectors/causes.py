@@ -52,6 +52,8 @@ _LOST_TIME = (
     ),
 )
 HOST_CAUSES = frozenset(cause for _, cause, _ in _LOST_TIME)
+# A host that waits for its GPU spins, and so can be short of cores. It cannot be doing one of these.
+AWAY_FROM_GPU_CAUSES = HOST_CAUSES - {Cause.CPU_THROTTLED, Cause.CPU_CONTENTION}
 
 
 @dataclass(frozen=True)
@@ -124,8 +126,11 @@ def _gpu(job: JobState, ranks: Array, peers: Array) -> Explanation | None:
     throttled = ranks[_throttled(job, usual)[ranks]]
     if 2 * len(throttled) < len(ranks) or not len(throttled):
         return None
-    gauges, rank = job.gauges, throttled[0]
+    gauges = job.gauges
     clock = gauges.latest(Measure.MEASURE_GPU_SM_CLOCK_HZ)
+    # Describe the slowest GPU, and of equally slow ones a hot one.
+    throttled = throttled[np.lexsort((_reasons(job)[throttled] & _THERMAL == 0, clock[throttled]))]
+    rank = throttled[0]
     evidence = {
         "gpu_sm_clock_hz": clock[rank],
         "peer_gpu_sm_clock_hz": median_of_all(clock[peers]),

@@ -9,6 +9,7 @@ from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import View
 from stream_processors.engine.detectors.straggler.evidence import Comparison
+from stream_processors.engine.detectors.straggler.handed_down import is_own_lateness, may_read_loss
 from stream_processors.engine.support.arrays import mean, median, median_of_all, without
 
 # Others must wait for this share of a step, or the rank's slowness is hidden and harmless.
@@ -17,6 +18,8 @@ MIN_WAIT_RATIO = 0.02
 _EXPLAINED_RATIO = 0.5
 # With no earlier steps to compare, a host must be late by this share of a step.
 _ALWAYS_LATE_RATIO = 0.1
+# Hosts that never wait for their GPUs run at least this share of a step ahead of one that does.
+_WHOLE_STEP_RATIO = 0.75
 # An excess of this many times the threshold is real, even if each gradient bucket counted it again.
 _MAX_OVERCOUNT = 4.0
 _LEADING_STEPS = 8
@@ -132,29 +135,34 @@ def is_culprit_by_lateness(
     if excess <= 2 * clock_error:
         return False
     changed = is_culprit_by_change(view, comparison, rank, steps, usual_ratio)
-    if causes.explain(job, ranks, peers, excess / step).cause in causes.HOST_CAUSES:
-        return changed or usual_ratio >= _ALWAYS_LATE_RATIO
+    cause = causes.explain(job, ranks, peers, excess / step).cause
+    if not (changed or usual_ratio >= _ALWAYS_LATE_RATIO):
+        return False
+    in_every_group = median(window["late"][-steps:])
+    if cause not in causes.HOST_CAUSES:
+        if usual_ratio >= _ALWAYS_LATE_RATIO and _is_a_step_behind(
+            view, rank, max(usual_ratio, excess / step)
+        ):
+            return False
+        # The GPUs of a tensor group move together, so a slow host is late even there.
+        if not in_every_group[rank] >= 0.1 * excess:
+            return False
+    elif cause in causes.AWAY_FROM_GPU_CAUSES:
+        # It was seen doing something else than waiting for its GPU, and the other stages were not.
+        stages = without(roles.in_pipelines_of(ranks), ranks)
+        if causes.explain(job, ranks, stages, excess / step).cause == cause:
+            return True
+    if roles.in_two_groups[rank] and in_every_group[rank] >= 0.1 * excess:
+        return is_own_lateness(view, rank, in_every_group)
+    return not may_read_loss(view, rank) and is_own_lateness(view, rank, median(comparison.excess[-steps:]))
 
-    # The first or last rank often reads the loss to log it, and is late by as much as any GPU is slow.
-    always_late = usual_ratio >= _ALWAYS_LATE_RATIO
-    if always_late and topology.rank[rank] in (0, job.size - 1):
-        return False
-    # The GPUs of a tensor group move together. A host that is late even there is not waiting for its GPU.
-    if not (changed or always_late) or not median_of_all(window["late"][-steps:, rank]) >= 0.1 * excess:
-        return False
-    pipeline = roles.in_pipelines_of(ranks)
-    if roles.in_two_groups[rank] or (len(pipeline) == 1 and not roles.has_unmeasured_stage[rank]):
-        return True
-    # The last stage reads the loss, so it is late whichever stage is slow. If every stage waits for its GPU,
-    # all are late. So the host must be the only late one before the last stage, and some stage must be on
-    # time.
-    pipeline = pipeline[np.argsort(topology.rank[pipeline])]
-    late = median(comparison.excess[-steps:, pipeline]) > excess / 4
-    return (
-        not roles.has_unmeasured_stage[rank]
-        and pipeline[:-1][late[:-1]].tolist() == [rank]
-        and not late.all()
-    )
+
+def _is_a_step_behind(view: View, rank: int, late_ratio: float) -> bool:
+    """Tell whether a host is as late as one that alone waits for its GPU in each step, to log the loss."""
+    memberships = view.topology.memberships
+    largest = memberships.channel_size[memberships.channel[memberships.rank == rank]].max()
+    # Lateness counts from a group's median, which in a pair is half way.
+    return bool(late_ratio * (2 if largest == 2 < view.job.size else 1) >= _WHOLE_STEP_RATIO)
 
 
 def measure(

@@ -27,6 +27,7 @@ from stream_processors.engine.detectors.base import (
 )
 from stream_processors.engine.detectors.held_findings import Held, hold, verdict_on
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
+from stream_processors.engine.detectors.straggler.handed_down import USUAL_LATENESS_RATIO, is_own_lateness
 from stream_processors.engine.steps import call_pairing
 from stream_processors.engine.support.arrays import distinct, median, median_of_all, without
 from stream_processors.engine.support.state_codec import Saved
@@ -36,8 +37,6 @@ _EXPLAINS_RATIO = 0.6
 # A first or last stage often reads a result in mid-step, and is late after that whichever stage is slow. So
 # only this share of its calls, the least late ones, is used.
 _EARLIEST_CALLS = 0.1
-# A host that was always late by this share of a step waits for its GPU at a point where its peers do not.
-_USUAL_LATENESS_RATIO = 0.1
 
 
 class _State(Saved):
@@ -86,7 +85,12 @@ class LateCallsDetector:
             late = _late_launches(view, change)
         else:
             late = np.fmax(_late_messages(view, change), _late_after_collectives(view, change))
-        culprits = np.flatnonzero(late >= _EXPLAINS_RATIO * rise)
+        # Another detector has named the suspects, or is about to.
+        named = np.append(view.suspects, topology.indexes(list(view.culprits_of(STRAGGLER))))
+        culprits = without(np.flatnonzero(late >= _EXPLAINS_RATIO * rise), named)
+        if view.roles.stages:
+            late[named] = np.inf
+            culprits = culprits[np.array([is_own_lateness(view, rank, late) for rank in culprits], bool)]
         for ranks in topology.by_node(culprits):
             others = without(np.flatnonzero(view.job.live), culprits)
             finding = _describe(view, ranks, others, median_of_all(late[ranks]), change)
@@ -117,10 +121,6 @@ def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
     outside = view.window["outside"][-MIN_STEPS:]
     uncompared = [stage for stage in roles.stages if len(stage) == 1 or np.isnan(outside[:, stage]).all()]
     uncertain = distinct(np.concatenate([view.late_hosts, *uncompared]))
-    # A slow host makes the other stages of its pipeline late, so a pipeline that has a suspect is left out.
-    suspects = np.append(view.suspects, topology.indexes(list(view.culprits_of(STRAGGLER))))
-    if len(uncertain) and len(suspects):
-        uncertain = uncertain[~np.isin(roles.pipeline[uncertain], roles.pipeline[suspects])]
     if not len(uncertain):
         return late
     ranks = roles.in_pipelines_of(uncertain)
@@ -129,7 +129,7 @@ def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
             pairs[sender][receiver].append(found)
             pairs[receiver][sender].append((-found[0], -found[1]))
     for rank in uncertain.tolist():
-        if rank in pairs and not roles.has_unmeasured_stage[rank]:
+        if rank in pairs:
             share = 0.5 if len(pairs[rank]) > 1 else _EARLIEST_CALLS
             late[rank] = min(
                 np.quantile(after, share) - np.quantile(before, share)
@@ -140,7 +140,7 @@ def _late_messages(view: View, change: call_pairing.StepTimeChange) -> Array:
 
 
 def _late_after_collectives(view: View, change: call_pairing.StepTimeChange) -> Array:
-    """Return by rank the rise in its gained lateness, where no other rank can be the cause."""
+    """Return by rank the rise in its gained lateness, where no member of its groups can be the cause."""
     topology, window = view.topology, view.window
     roles, memberships = view.roles, topology.memberships
     late = np.full(len(topology), np.nan)
@@ -152,16 +152,12 @@ def _late_after_collectives(view: View, change: call_pairing.StepTimeChange) -> 
     comparison = compare(window["length"][:, None] + window["gained"], roles.peer_sets, view.thresholds)
     usual = median(comparison.excess[before])
     usually_late = median((window["outside"] - window["length"][:, None])[before])
-    slow = comparison.slow & (np.maximum(usual, usually_late) < _USUAL_LATENESS_RATIO * change.before_s)
+    slow = comparison.slow & (np.maximum(usual, usually_late) < USUAL_LATENESS_RATIO * change.before_s)
     # If a whole group is late, or has unmeasured ranks, it may be waiting for any of its GPUs.
     seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
     others = np.bincount(memberships.channel, ~slow[memberships.rank], len(memberships.channels))
     ambiguous = (memberships.channel_size > 1) & ((others == 0) | (seen < memberships.channel_size))
     slow[memberships.rank[ambiguous[memberships.channel]]] = False
-    # A slow stage makes the other stages late, so name one only if it is alone in its pipeline.
-    slow &= np.bincount(roles.pipeline, slow).take(roles.pipeline) == 1
-    # Another detector has named these, or is about to.
-    slow[view.suspects] = False
     late[slow] = (median(comparison.excess[after]) - np.maximum(usual, 0))[slow]
     return late
 
