@@ -227,7 +227,7 @@ class UprobeSession:
                 if counter_field not in offsets:
                     continue
                 place = self.memory.unpack("<2i", last.address + offsets[rank_field])
-                if place != (membership.group_rank, membership.group_size):
+                if place != (last.rank, last.size):
                     continue
                 # gloo's counter includes the latest collective. NCCL's already has the next number.
                 address = last.address + offsets[counter_field] if is_gloo else last.work

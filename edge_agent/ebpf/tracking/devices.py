@@ -1,4 +1,4 @@
-"""Chooses the device to follow in a process that drives several, as JAX does.
+"""Makes a process that drives several devices, as JAX does, look like one rank.
 
 Such a process has several places in a group, and makes each call once for each device, from threads that
 interleave differently in every step. The engine needs one place and one order of calls for each rank. Every
@@ -6,11 +6,13 @@ process follows its lowest device, so in a regular mesh the followed devices are
 """
 
 from edge_agent.ebpf.events import Event
-from edge_agent.ebpf.tracking.groups import Groups
+from edge_agent.ebpf.tracking.groups import Group, Groups
 from edge_agent.support.clock import NS_PER_S
 
 # The followed device is given up when others have gone on without it for this long.
 _UNUSED_AFTER_NS = 10 * NS_PER_S
+# Far above any real job. It bounds the agent's memory when a job makes groups without end.
+_MAX_PLACES = 16_384
 
 
 class FollowedDevice:
@@ -21,9 +23,13 @@ class FollowedDevice:
         self._device: int | None = None
         # The time of the first call on another device since the last on this one.
         self._passed_over_ns: int | None = None
+        # Every place that the process has been seen in: a group's name, and a rank in it.
+        self._places: set[tuple[int, int]] = set()
 
     def accepts(self, call: Event) -> bool:
         """Return whether the call is on the followed device. A change of device drops the source's groups."""
+        if len(self._places) < _MAX_PLACES:
+            self._places.add((call.name, call.rank))
         if self._device is not None and call.device > self._device:
             if self._passed_over_ns is None:
                 self._passed_over_ns = call.time_ns
@@ -33,3 +39,21 @@ class FollowedDevice:
             self._groups.forget(self._source)
         self._device, self._passed_over_ns = call.device, None
         return True
+
+    def count_processes(self) -> None:
+        """Give each group's rank and size in processes, if this process holds one of its equal blocks.
+
+        Otherwise the engine takes the other places for ranks that have no agent, and blames nobody.
+        """
+        for group in self._groups:
+            if group.membership.source == self._source:
+                self._count_processes(group)
+
+    def _count_processes(self, group: Group) -> None:
+        first, block = group.first, 1
+        while (first.name, first.rank + block) in self._places:
+            block += 1
+        if block != group.block and first.rank % block == first.size % block == 0:
+            group.block = block
+            rank, size = first.rank // block, first.size // block
+            group.membership = group.membership._replace(group_rank=rank, group_size=size)

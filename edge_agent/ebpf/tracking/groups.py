@@ -39,6 +39,10 @@ class Group:
     """A membership, and its rows that have not been flushed yet."""
 
     membership: Membership
+    # The event in which it was first seen.
+    first: Event
+    # How many of its places make one rank of `membership`: more than one if a process has several devices.
+    block: int = 1
     # Its latest numbered collective, and whether the uprobes have been on ever since.
     last: Event | None = None
     current: bool = False
@@ -101,7 +105,9 @@ class Groups:
             timing = pb.TIMING_BLOCKING if source in ("gloo", "xla") else pb.TIMING_ENQUEUE
             if len(self._groups) == _MAX_GROUPS:
                 self._groups.pop(next(iter(self._groups))).gone = True
-            self._groups[key] = Group(Membership(source, name, counter, event.rank, event.size, timing))
+            self._groups[key] = Group(
+                Membership(source, name, counter, event.rank, event.size, timing), event
+            )
         return self._groups[key]
 
     def _check(self, source: str, name: str, event: Event) -> bool:
@@ -138,6 +144,7 @@ class Groups:
                 columns = dict(zip(_COLUMNS, np.array(group.rows, np.int64).T, strict=True))
                 columns["start_ns"] += clock_offset_ns
                 columns["end_ns"] += clock_offset_ns
+                columns["peer"] //= group.block
                 reading.operations[group.membership] = columns
                 group.rows = []
         self._groups = {key: group for key, group in self._groups.items() if not group.gone}

@@ -69,7 +69,7 @@ class Nccl2Groups(ProcessGroups[_State]):
     new_state = _State
 
     def interrupt(self) -> None:
-        for _, state in self.states.values():
+        for state in self.states.values():
             state.posted.clear()
             state.peers.clear()
             state.begun = None

@@ -35,7 +35,7 @@ class NcclCalls:
 
     def __init__(self, groups: Groups) -> None:
         self._groups = groups
-        self._device = FollowedDevice(groups, "nccl")
+        self.device = FollowedDevice(groups, "nccl")
         # For each thread that is inside ncclGroupStart, its sends and receives so far.
         self._open: dict[int, dict[Group, list[Event]]] = {}
 
@@ -59,7 +59,7 @@ class NcclCalls:
     def add(self, event: Event) -> None:
         """Handle a collective, a send or a receive."""
         # A null communicator is on no device.
-        if not (event.address and self._device.accepts(event)):
+        if not (event.address and self.device.accepts(event)):
             return
         op = events.NCCL_OPS[event.site]
         counter = pb.Op.Name(op).removeprefix("OP_").lower() if op in _COUNTED else "uncounted"

@@ -74,8 +74,7 @@ class ProcessGroups(ABC, Generic[_State]):
 
     def __init__(self, groups: Groups) -> None:
         self.groups = groups
-        # With each group's first event, which says where it is in the job's memory.
-        self.states: dict[Group, tuple[Event, _State]] = {}
+        self.states: dict[Group, _State] = {}
         # Each group's rows of collectives that may not have ended, oldest first.
         self._queued: dict[Group, deque[tuple[int, ...]]] = {}
         # Set once the process's libtorch_cuda has been understood.
@@ -113,18 +112,18 @@ class ProcessGroups(ABC, Generic[_State]):
             return
         if group:
             if group not in self.states:
-                self.states[group] = event, self.new_state()
+                self.states[group] = self.new_state()
                 self._queued[group] = deque(maxlen=_MAX_QUEUED)
             self._seen = True
-            self.take(group, self.states[group][1], event)
+            self.take(group, self.states[group], event)
 
     def fill(self, reading: RankReading) -> None:
         """Add each group's progress to the reading, and forget the groups that were destroyed."""
-        for group, (origin, state) in self.states.items():
+        for group, state in self.states.items():
             try:
                 if self.job and not group.gone:
-                    self.job.uid(origin)
-                    progress = self.progress(group, state, self.job, origin.address)
+                    self.job.uid(group.first)
+                    progress = self.progress(group, state, self.job, group.first.address)
                     reading.progress[group.membership] = progress
                     group.oldest = self._oldest_call(group, state, progress)
             except OSError:

@@ -35,7 +35,7 @@ class TorchGroups(ProcessGroups[_State]):
     new_state = _State
 
     def interrupt(self) -> None:
-        for _, state in self.states.values():
+        for state in self.states.values():
             state.posted.clear()
 
     def take(self, group: Group, state: _State, event: Event) -> None:

@@ -103,6 +103,7 @@ class Tracker:
         """Add the finished operations, the marks and each group's progress to the reading."""
         reading.marks += [(mark, time_ns + clock_offset_ns) for mark, time_ns in self._marks]
         self._marks.clear()
+        self._nccl.device.count_processes()
         oldest: dict[Group, Event] = {}
         for group, event in self._collectives.values():
             if 0 <= event.seq <= oldest.get(group, event).seq:

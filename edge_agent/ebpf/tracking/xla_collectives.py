@@ -103,5 +103,6 @@ class XlaCollectives:
 
     def fill(self, reading: RankReading) -> None:
         """Add each group's progress to the reading."""
+        self._device.count_processes()
         self._progress = {group: progress for group, progress in self._progress.items() if not group.gone}
         reading.progress |= {group.membership: progress for group, progress in self._progress.items()}

@@ -64,11 +64,12 @@ def collectives(watcher, rank):
     }
 
 
-def test_each_process_has_the_places_of_its_first_device(watcher):
+def test_a_process_with_two_devices_is_one_member_of_each_group(watcher):
     assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
     for rank, rows in enumerate(watcher.rows):
         assert {(place.source, place.timing) for place in rows} == {("xla", pb.TIMING_BLOCKING)}
-        assert {(place.group_rank, place.group_size) for place in rows} == {(2 * rank, 6), (rank, 3)}
+        assert {(place.group_rank, place.group_size) for place in rows} == {(rank, 3)}
+        assert len({place.group for place in rows}) == 2
 
 
 def test_equal_numbers_are_the_same_collective_on_all_ranks(watcher):
@@ -93,7 +94,7 @@ def test_progress_shows_the_process_that_never_arrived(job, watcher):
         job.stall.unlink()
     [(place, call)] = watcher.latest[0].waiting_calls.items()
     waiting, absent, other = (
-        reading.progress[place._replace(group_rank=2 * rank)] for rank, reading in enumerate(watcher.latest)
+        reading.progress[place._replace(group_rank=rank)] for rank, reading in enumerate(watcher.latest)
     )
     assert call.op == pb.OP_ALL_REDUCE
     assert waiting == other == GroupProgress(call.seq, absent.entered)

@@ -167,10 +167,10 @@ def test_a_process_with_several_gpus_has_communicators_larger_than_its_job(watch
 
 def test_a_process_with_eight_gpus_has_one_place_and_one_row_for_each_collective():
     with caller() as watcher:
-        # The second of two nodes. Each GPU is in the world's communicator, and in one with its twin.
-        watcher.run(
-            "gpus = [(communicator(1, 8 + n, 16, n), communicator(100 + n, 1, 2, n)) for n in range(8)]"
-        )
+        # The second of two nodes. Each GPU is in the world's communicator, one with its twin on the other
+        # node, one within the node, and one whose places alternate between the nodes.
+        places = "(1, 8 + n, 16), (100 + n, 1, 2), (2, n, 8), (3, 2 * n + 1, 16)"
+        watcher.run(f"gpus = [[communicator(*place, n) for place in ({places})] for n in range(8)]")
         for step, order in enumerate(([5, 2, 0, 7, 1, 3, 4, 6], [7, 6, 5, 4, 3, 2, 1, 0])):
             calls = "call('AllReduce', 0, 0, 1, 7, 0, each, 0), launched(each, 'AllReduce')"
             watcher.run(f"for n in {order}: [({calls}) for each in gpus[n]]")
@@ -178,8 +178,10 @@ def test_a_process_with_eight_gpus_has_one_place_and_one_row_for_each_collective
                 (int(place.group, 16), place.group_rank, place.group_size): [row.seq for row in rows]
                 for place, rows in watcher.rows[0].items()
             }
-            assert seen == {(1, 8, 16): [step], (100, 1, 2): [step]}
+            assert seen == {(1, 1, 2): [step], (100, 1, 2): [step], (2, 0, 1): [step], (3, 1, 16): [step]}
             assert watcher.latest[0].progress == dict.fromkeys(watcher.rows[0], GroupProgress(step))
+        [row] = watcher.run("call('Send', 0, 1, 7, 3, gpus[0][0], 0)") + watcher.group(0, f"{1:016x}")
+        assert (row.op, row.peer) == (pb.OP_SEND, 0)
         assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
 
 

@@ -141,7 +141,13 @@ def test_a_gpu_is_said_to_have_started_or_not_only_when_that_is_sure(before, now
 def xla_call(launch, device=0, time_s=0):
     """The events of one of XLA's collectives. The last is its end."""
     sites = (Site.XLA_ALL_REDUCE, Site.XLA_LAUNCH, Site.XLA_GROUP, Site.XLA_FINISH)
-    fields = {"seq": launch, "device": device, "rank": device, "time_ns": time_s * 10**9}
+    fields = {
+        "seq": launch,
+        "device": device,
+        "rank": device,
+        "name": ord("0") + device,
+        "time_ns": time_s * 10**9,
+    }
     return [event(site, THREAD + device, **fields) for site in sites]
 
 
