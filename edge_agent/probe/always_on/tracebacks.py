@@ -12,6 +12,8 @@ from .locations import is_in_library, own_line
 
 # A chain of exceptions can be a cycle.
 _MAX_CHAIN = 16
+# Torch's pipelining and Ray Train wrap any error in one of these, which says nothing about it.
+_WRAPPERS = ("RuntimeError", "StartTraceback")
 # `torch._utils.ExceptionWrapper` raises the error of a loader's worker again, with its traceback as text.
 _FROM_WORKER = re.compile(r"Caught \w+ (in [^\n]+)\.\nOriginal ")
 _PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d{1,9}), in (.+)\n(?:  (?!File ").*\n)*', re.MULTILINE)
@@ -28,9 +30,8 @@ def is_failure(error: BaseException) -> bool:
 
 def describe(error: BaseException) -> wire.UncaughtException:
     stack = _stack(error)
-    # Libraries such as torch's pipelining wrap any error in a RuntimeError that says nothing about it.
     for _ in range(_MAX_CHAIN):
-        if type(error) is not RuntimeError or error.__cause__ is None or not is_in_library(stack):
+        if type(error).__name__ not in _WRAPPERS or error.__cause__ is None or not is_in_library(stack):
             break
         error = error.__cause__
         stack = _stack(error) + stack

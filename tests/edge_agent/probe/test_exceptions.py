@@ -120,17 +120,18 @@ def test_it_is_repeated_to_a_new_agent_and_withdrawn_if_training_goes_on(tmp_pat
 
 
 @pytest.mark.long
+@pytest.mark.skipif(os.geteuid() != 0, reason="a network namespace needs root")
 @pytest.mark.parametrize("launcher", ["jax", "ray 1", "ray 0", "lightning ddp", "lightning ddp_fork"])
 def test_other_frameworks(tmp_path, launcher):
     name, *arguments = launcher.split()
     paths = [] if name == "lightning" else [installed(name)]
-    prefix, variables = (), {}
+    variables = {"HOME": str(tmp_path), "JAX_PLATFORMS": "cpu"}
     if name == "ray":
-        if os.geteuid():
-            pytest.skip("a network namespace needs root")
-        prefix = OWN_NETWORK
-        variables = {"RAY_TRAIN_V2_ENABLED": arguments.pop(), "RAY_USAGE_STATS_ENABLED": "0"}
-    command = [*prefix, sys.executable, JOBS / "other_launchers.py", name, *arguments]
+        # Without these, Ray looks for a route to the internet, and asks the clouds' metadata servers.
+        (tmp_path / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        variables |= {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+        variables["RAY_TRAIN_V2_ENABLED"] = arguments.pop()
+    command = [*OWN_NETWORK, sys.executable, JOBS / "other_launchers.py", name, *arguments]
     with Listener(tmp_path) as listener, started(command, tmp_path, *paths, **variables) as job:
         wait_until(lambda: (tmp_path / "pid").exists() or job.poll() is not None, "the rank")
         assert job.poll() is None, (tmp_path / "errors").read_text()
