@@ -130,8 +130,8 @@ class _MarkEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Mark.ValueType],
     MARK_GRAPH_LAUNCH: _Mark.ValueType  # 4
     """The host launched a CUDA graph. No source sees the collectives inside it."""
     MARK_LOSS_NOT_FINITE: _Mark.ValueType  # 5
-    """A backward pass began on a loss that is NaN or infinite, after one that was finite. It may be reported a
-    few seconds after its time.
+    """A step began in which a loss was NaN or infinite, after a step in which all were finite. It is reported
+    once that loss is known, which can be seconds after its time.
     """
 
 class Mark(_Mark, metaclass=_MarkEnumTypeWrapper): ...
@@ -146,8 +146,8 @@ MARK_GRADIENTS_QUEUED: Mark.ValueType  # 3
 MARK_GRAPH_LAUNCH: Mark.ValueType  # 4
 """The host launched a CUDA graph. No source sees the collectives inside it."""
 MARK_LOSS_NOT_FINITE: Mark.ValueType  # 5
-"""A backward pass began on a loss that is NaN or infinite, after one that was finite. It may be reported a
-few seconds after its time.
+"""A step began in which a loss was NaN or infinite, after a step in which all were finite. It is reported
+once that loss is known, which can be seconds after its time.
 """
 Global___Mark: _TypeAlias = Mark  # noqa: Y015
 

@@ -95,6 +95,18 @@ class Thresholds:
     memory_headroom_ratio: float = _setting(
         0.02, "Share of a GPU's or container's memory that must stay free. One long batch can take that much."
     )
+    loss_not_finite_s: float = _setting(
+        5.0, "How long the loss must be NaN or infinite. A job gets over a skipped batch or step sooner."
+    )
+    loss_spike_ratio: float = _setting(
+        3.0,
+        "Least loss over the top of the job's recent past. A loss scale that grows doubles it.",
+        least=1.0,
+    )
+    loss_spike_rise: float = _setting(
+        0.1, "Least rise, in the loss's own unit. A loss near zero changes many times over by chance."
+    )
+    loss_spike_persist_s: float = _setting(8.0, "How long a spike must stay. A few hard batches pass sooner.")
 
     warning_cost_ratio: float = _setting(0.03, "Share of step time lost from which severity is `warning`.")
     critical_cost_ratio: float = _setting(0.25, "Share of step time lost from which it is `critical`.")

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from stream_processors.engine.detectors.base import Detector
+from stream_processors.engine.detectors.divergence.detector import DivergenceDetector
 from stream_processors.engine.detectors.hang.detector import HangDetector
 from stream_processors.engine.detectors.imbalance import ImbalanceDetector
 from stream_processors.engine.detectors.memory.detector import MemoryDetector
@@ -24,4 +25,5 @@ DETECTORS: tuple[Callable[[], Detector], ...] = (
     SlowdownDetector,
     HangDetector,
     MemoryDetector,
+    DivergenceDetector,
 )
