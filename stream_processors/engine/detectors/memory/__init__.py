@@ -1,1 +1,1 @@
-"""Memory that keeps growing."""
+"""Memory that keeps growing, or has no headroom."""

@@ -7,13 +7,11 @@ from rankwatch.anomalies import Reason, Severity
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.detectors.memory import growth
 from stream_processors.engine.detectors.memory.headroom import Peaks
-from stream_processors.engine.detectors.memory.pools import CGROUP, GPU, HOST, POOLS, Pool
+from stream_processors.engine.detectors.memory.pools import CGROUP, GPU, POOLS, Pool
 from stream_processors.engine.detectors.memory.tracks import Tracks
 from stream_processors.engine.support.state_codec import Saved
 
 _NEAR_LIMIT_RATIO = 0.85
-# No running process has less memory of its own than this.
-_DEAD_HOST_BYTES = 1e6
 # When one rank dies, the others end or stop growing within this time. Their incident has not recovered.
 _ONE_END_S = 300.0
 
@@ -79,7 +77,10 @@ class MemoryDetector:
         return verdict
 
     def _find_ends(self, view: View) -> dict[str, Finding]:
-        """Follow the peaks, and note the processes whose memory is gone. Return what to say of their end."""
+        """Follow the peaks, and note the processes whose memory is gone. Return what to say of their end.
+
+        That is the only sign of an end in a log. The exits that an agent sees are the job evaluator's.
+        """
         state, ranks = self.state, len(view.topology)
         ended = np.zeros(ranks, bool)
         for pool in (GPU, CGROUP):
@@ -87,8 +88,6 @@ class MemoryDetector:
                 if pool.name not in state.peaks:
                     state.peaks[pool.name] = Peaks()
                 ended |= state.peaks[pool.name].update(state, view, pool)
-        if view.open_subjects and (host := state.get(HOST.measures[0])):
-            ended |= host.low[0, -1] < _DEAD_HOST_BYTES
         if not ended.any():
             return {}
 

@@ -49,4 +49,4 @@ POOLS = (
         "and tmpfs files.",
     ),
 )
-GPU, HOST, SHARED, CGROUP = POOLS
+GPU, *_, CGROUP = POOLS

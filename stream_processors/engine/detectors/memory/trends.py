@@ -21,6 +21,8 @@ _SAMPLES_FOR_A_FLOOR = 4
 _STRAIGHT_NATS = 20.0
 # Readings are rounded, so a better fit than this proves no more.
 _LEAST_MISFIT = 1e-6
+# One jump fits any two levels.
+_LEAST_RISES = 3
 
 
 class Growth(NamedTuple):
@@ -117,26 +119,30 @@ def is_beyond_chance(times: Array, floors: Array, growth: Growth, noise: Noise) 
         return True
     if noise.samples_ever < _SURE_SAMPLES:
         return False
-    if not above[-1]:
-        if is_sparse:
-            return False
-        if noise.swing < noise.widest_swing / 2:
-            # Memory varies more slowly than the buckets, so equal floors are one reading that is repeated.
-            floors = floors[np.append(True, np.diff(floors) != 0)]
-    return _straightness_nats(floors, float(np.diff(grown).max())) >= _STRAIGHT_NATS
+    rise = float(np.diff(grown).max())
+    if above[-1]:
+        return _straightness_nats(floors, rise, SMOOTH_BUCKETS - 1) >= _STRAIGHT_NATS
+    # Noise with a few fixed levels can fit a few floors exactly, so many must fit.
+    is_repeated = noise.swing < noise.widest_swing / 2
+    return (
+        not is_sparse
+        and _straightness_nats(floors, rise, _SURE_SAMPLES, repeated=is_repeated) >= _STRAIGHT_NATS
+    )
 
 
-def _straightness_nats(floors: Array, rise: float) -> float:
+def _straightness_nats(floors: Array, rise: float, least_floors: int, *, repeated: bool = False) -> float:
     """Return the log evidence that the last floors are flat except for equal rises, in their best fit.
 
-    This is the t-test of a regression on the number of rises so far.
+    This is the t-test of a regression on the number of rises so far. With `repeated`, memory varies more
+    slowly than the buckets, so equal floors count as one reading.
     """
     rises, best = np.append(0, np.cumsum(np.diff(floors) > rise / 2)), 0.0
-    for count in range(SMOOTH_BUCKETS - 1, len(floors) + 1):
+    for count in range(least_floors, len(floors) + 1):
         x, y = rises[-count:] - rises[-count:].mean(), floors[-count:] - floors[-count:].mean()
-        if x @ y > 0:
+        if rises[-1] - rises[-count] >= _LEAST_RISES:
+            readings = 1 + np.count_nonzero(np.diff(floors[-count:])) if repeated else count
             misfit = 1 - (x @ y) ** 2 / (x @ x) / (y @ y)
-            best = max(best, -(count - 2) / 2 * float(np.log(max(misfit, _LEAST_MISFIT))))
+            best = max(best, -(readings - 2) / 2 * float(np.log(max(misfit, _LEAST_MISFIT))))
     return best
 
 

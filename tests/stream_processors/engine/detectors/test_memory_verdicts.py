@@ -107,11 +107,10 @@ def test_memory_that_a_living_process_frees_is_a_recovery():
     assert found.reason == "recovered"
 
 
-@pytest.mark.parametrize("pool", ["gpu", "host"])
 @pytest.mark.parametrize(("end_s", "reason"), [(150, "job_ended"), (205, "out_of_memory")])
-def test_a_live_process_whose_memory_is_gone(pool, end_s, reason):
+def test_a_live_process_whose_memory_is_gone(end_s, reason):
     used = ramp(20, 0.4, 60)
-    (found,) = incidents(feed(one_process(lambda t: used(t) * (t < end_s), pool=pool, seconds=300)))
+    (found,) = incidents(feed(one_process(lambda t: used(t) * (t < end_s), seconds=300)))
     assert found.reason == reason
     assert found.resolved_at.seconds - START_S - end_s <= 12
 
@@ -132,6 +131,12 @@ def test_six_rising_samples_among_scattered_ones_are_no_leak():
     readings = np.random.default_rng(0).uniform(20, 40, 60)
     readings[40:46] = 22, 25, 28, 31, 34, 37
     assert replayed(lambda _: readings * GB, every_s=60, seconds=3600) == []
+
+
+def test_floors_that_step_between_a_few_fixed_levels_are_no_leak():
+    floors = [20] * 8 + [24, 20, 20, 24, 24, 20, 20, 24, 24, 24, 20, 24, 32, 20]
+    readings = np.column_stack([floors, *np.full((3, len(floors)), 36)]).ravel()
+    assert replayed(lambda _: readings * GB, every_s=15, seconds=60 * len(floors)) == []
 
 
 JUMPS = levels((0, 72), (200, 75), (500, 77.4), (1710, 79.94))
