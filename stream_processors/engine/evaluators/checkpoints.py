@@ -33,6 +33,8 @@ class Lifecycle(Saved):
     restarts: int = 0
     # In job time.
     restarted: float = -np.inf
+    # Ranks with a new process that the detectors have not been told of. They do not run during a crash.
+    replaced: list[int] = msgspec.field(default_factory=list)
     ended: bool = False
     dropped_events: int = 0
     # A detector has asked that the next evaluation not be postponed.

@@ -5,11 +5,10 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from rankwatch._internal.model.columns import Array
 from rankwatch._internal.model.kinds import traits
 from rankwatch._internal.model.limits import MAX_NODES_PER_JOB, check_limit
-from rankwatch._internal.model.thresholds import Thresholds
-from rankwatch.anomalies import Anomaly, Reason
+from rankwatch._internal.model.thresholds import OFF, Thresholds
+from rankwatch.anomalies import Anomaly, Kind, Reason
 from rankwatch.v1.events_pb2 import Batch, Job, ProcessState
 from rankwatch.v1.summary_pb2 import JobSummary, Summary
 from stream_processors.engine.detectors import gpu_faults
@@ -19,6 +18,7 @@ from stream_processors.engine.detectors.slowdown import small_rise_warning
 from stream_processors.engine.evaluators.base import Evaluator, Result, crossed
 from stream_processors.engine.evaluators.checkpoints import Checkpoint, JobCheckpoint, Lifecycle
 from stream_processors.engine.evaluators.detector_chain import DetectorChain
+from stream_processors.engine.evaluators.restarts import follow_restart
 from stream_processors.engine.ingest.coalescing import MAX_NODES, Coalescer, LastEvaluation
 from stream_processors.engine.ingest.reorder_buffer import MAX_REPLAY_NS
 from stream_processors.engine.ingest.topology import RankTable, is_ending
@@ -29,10 +29,7 @@ from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.state.stall_snapshot import StallSnapshot
 from stream_processors.engine.steps.baseline import BASELINE_STEPS, StepBaseline
 from stream_processors.engine.steps.step_window import WINDOW_STEPS
-from stream_processors.engine.support.state_codec import no_values
 
-# The restart of a job that shows no steps is over after this time.
-_ONE_RESTART_S = 60.0
 # Enough to fit the clocks again, and to find a period.
 _MIN_REPLAY_S = 30.0
 
@@ -112,12 +109,14 @@ class JobEvaluator(Evaluator):
         yield from self._device_faults(batches, context)
         verdict = self._crashes.evaluate(state, batches, now, self._hang(), self.thresholds, final=final)
         yield from self._publish_crash(verdict, context)
-        if len(departed := self._departed()):
+        went_on = self._crashes.went_on(state, now)
+        life.replaced = sorted({*life.replaced, *replaced}) if replaced else life.replaced
+        if len(departed := follow_restart(state, now - life.restarted, went_on=went_on)):
             # Every array by rank gets new indexes, so the state and the detectors start afresh.
             state = self.state = JobState(state.topology.without(departed), self.epoch_ns, self.thresholds)
             self._detectors = DetectorChain()
             self._baseline.restart()
-            samples, replaced = state.update(batches, now, final=final)
+            samples, life.replaced = state.update(batches, now, final=final)
             context = self.context(self.evaluated_ns)
         self.job.world_size = state.world_size
         self.buffer.complete = 0 < state.world_size <= int(np.count_nonzero(state.live))
@@ -126,9 +125,10 @@ class JobEvaluator(Evaluator):
         if life.ended:
             yield from self._close_attempt(batches, context)
             return
-        if self._crashes.explains_stall(state):
+        if self._crashes.explains_stall(state) and self.thresholds.severity.get(Kind.CRASH) != OFF:
             life.needs_evaluation = True
             return
+        replaced, life.replaced = life.replaced, []
         view = View(
             now,
             self.evaluated_ns / 1e9,
@@ -166,7 +166,7 @@ class JobEvaluator(Evaluator):
     def _publish_crash(self, verdict: Verdict | None, context: Context) -> Iterator[Anomaly]:
         if verdict:
             yield from self.incidents.apply(crash.NAME, verdict, context)
-            if verdict.findings:
+            if verdict.findings and self.incidents.open_subjects(crash.NAME):
                 # A GPU's fault is not over because it has ended the job.
                 keep, ran_out = (crash.NAME, gpu_faults.NAME), self._crashes.ran_out_of_memory
                 yield from self.incidents.close(Reason.CRASHED, context, out_of_memory=ran_out, keep=keep)
@@ -180,22 +180,6 @@ class JobEvaluator(Evaluator):
             out_of_memory=ProcessState.PROCESS_STATE_OUT_OF_MEMORY in states,
             keep=(crash.NAME,),
         )
-
-    def _departed(self) -> Array:
-        """Return the ranks that are no longer part of the job. End a restart once the job runs again."""
-        state, topology = self.state, self.state.topology
-        awaited, size = topology.table.awaited, state.world_size
-        went_on = self._crashes.went_on(state, self.now)
-        if not (awaited or went_on or 0 < size <= topology.highest_rank):
-            return no_values(int)
-        is_awaited = np.isin(topology.rank, list(awaited))
-        departed = (topology.rank >= (size or np.inf)) & (is_awaited | ~state.live)
-        shows_steps = len(topology.memberships.rank) > 0
-        if state.steps.window.fresh if shows_steps else self.now - self._life.restarted > _ONE_RESTART_S:
-            # An awaited rank that is still running was not restarted. The others are on unwatched nodes.
-            departed |= (is_awaited & ~state.live) | (topology.ended & went_on)
-            awaited.clear()
-        return np.flatnonzero(departed & (state.live & ~departed).any())
 
     def context(self, now_ns: int) -> Context:
         return Context(now_ns, self.epoch_ns, self.job.id, self.job.name, self.state.size, self._annotate)

@@ -195,7 +195,8 @@ class Topology:
         if process.rank in self._ranks:
             begins = process.rank not in table.awaited
         else:
-            begins = not table.awaited and 0 < table.world_size <= process.rank < batch.job.world_size
+            has_grown = 0 < table.world_size <= process.rank < batch.job.world_size
+            begins = has_grown and not table.awaited and bool(self.ended.any())
         if begins and not self.restarted:
             self.restarted, table.awaited = True, set(table.ranks[:known])
         table.awaited.discard(process.rank)

@@ -22,6 +22,8 @@ from rankwatch.v1.events_pb2 import Exit
 
 # A job installs its signal handlers once, but may do so long after it has started.
 _HANDLERS_EVERY_NS = 5 * NS_PER_S
+# A job that is still running after this time did not stop for the signal.
+_SIGNAL_KEPT_NS = 600 * NS_PER_S
 _LIMITS = "some crashes cannot be told from a preemption, and an exit status may be missed"
 
 
@@ -80,7 +82,9 @@ class ExitCollector(IntrusiveCollector):
         # This comes first. Once it shows that the process is gone, the other sources have their last word.
         status = process_status.read(rank.process)
         if self._tracepoints:
-            seen, reading.stop_signal_ns = self._tracepoints.read(rank.process)
+            seen, signalled_ns = self._tracepoints.read(rank.process)
+            if signalled_ns is not None and tick.end_ns - signalled_ns < _SIGNAL_KEPT_NS:
+                reading.stop_signal_ns = signalled_ns
         else:
             seen = self._pidfds.read(rank.process)
             if not status.is_exiting and tick.end_ns >= rank.handlers_due_ns:

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
-from rankwatch.v1.events_pb2 import Batch, Timing
+from rankwatch.v1.events_pb2 import Batch, CollectorState, Timing
 from stream_processors.engine.detectors import gpu_faults
 from stream_processors.engine.detectors.crash.deaths import Death, Manner
 from stream_processors.engine.ingest.timing_sources import PROBE_DURATIONS
@@ -23,6 +23,9 @@ _ONE_REQUEST_S = 5.0
 # For a node whose clock nothing bounds.
 _UNKNOWN_CLOCK_ERROR_S = 1.0
 _MAX_GPU_FAULTS = 64
+# Limits on a time in a batch, which the job itself may have given. Collectors run just after the batch's end.
+_MAX_AGE_NS, _MAX_AHEAD_NS = 86_400 * 10**9, 10 * 10**9
+_WORKING = (CollectorState.COLLECTOR_STATE_OK, CollectorState.COLLECTOR_STATE_DEGRADED)
 
 
 class GpuFault(Saved):
@@ -75,7 +78,7 @@ class Attempt(Saved):
                 time_ns, error_ns = process.exception.time_ns, 0
             elif process.HasField("exit"):
                 time_ns, error_ns = process.exit.time_ns, max(process.exit.error_ns, 0)
-            elif process.state in ENDED:
+            elif process.state in ENDED and not _sees_exits(batch):
                 time_ns, error_ns = batch.end_ns, batch.end_ns - batch.start_ns
             else:
                 continue
@@ -109,8 +112,8 @@ class Attempt(Saved):
     def _time(self, time_ns: int, batch: Batch, job: JobState) -> float:
         if batch.node not in self.clocks:
             self.clocks[batch.node] = _clock(batch, job)
-        # Collectors run just after their tick has ended, so a time may be a little past the batch's end.
-        return (min(time_ns, batch.end_ns + 10**10) + self.clocks[batch.node][0]) / 1e9
+        time_ns = min(max(time_ns, batch.end_ns - _MAX_AGE_NS), batch.end_ns + _MAX_AHEAD_NS)
+        return (time_ns + self.clocks[batch.node][0]) / 1e9
 
     def clock_error_s(self, node: str, other: str) -> float:
         """Return the most that times on two nodes can disagree by."""
@@ -145,6 +148,11 @@ class Attempt(Saved):
 
         self.waited = list(topology.numbers(rank[entered > lowest(entered)]))
         self.absent = sorted(set(topology.numbers(rank[-entered > lowest(-entered)])).difference(self.waited))
+
+
+def _sees_exits(batch: Batch) -> bool:
+    """If so, a process that ends with no `Exit` is still alive. It has only stopped being this rank."""
+    return any(each.name == "exits" and each.state in _WORKING for each in batch.collectors)
 
 
 def _clock(batch: Batch, job: JobState) -> tuple[int, float]:

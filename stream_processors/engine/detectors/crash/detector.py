@@ -16,7 +16,7 @@ from stream_processors.engine.detectors.base import Finding, Verdict
 from stream_processors.engine.detectors.crash import wording
 from stream_processors.engine.detectors.crash.attempt import Attempt
 from stream_processors.engine.detectors.crash.attribution import Crash, Unexplained, attribute
-from stream_processors.engine.ingest.topology import Ending
+from stream_processors.engine.ingest.topology import ENDED, Ending
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.support.state_codec import Saved
 
@@ -33,7 +33,7 @@ _TIMEOUT_TO_DEATH_S = 5.0
 
 
 class Crashes(Saved):
-    """The evaluator calls these methods in the order in which they stand. Times are in job time."""
+    """Only the job's evaluator calls it, and checkpoints it. Times are in job time."""
 
     attempt: Attempt = msgspec.field(default_factory=Attempt)
     # What was last concluded about this attempt: a crash, or a warning that its end is not explained.
@@ -114,8 +114,13 @@ class Crashes(Saved):
         if attempt.noticed is None and attempt.first_failure() is not None:
             attempt.noticed, attempt.hang = now, hang
             attempt.was_stalled = now - self.stalled <= _TIMEOUT_TO_DEATH_S
-            attempt.size, attempt.watched = job.size, sorted(table.ranks)
-            attempt.ranks_by_node = dict(Counter(table.nodes[node] for node in table.node))
+            nodes = {
+                rank: table.nodes[node]
+                for rank, node, state in zip(table.ranks, table.node, table.state, strict=True)
+                if state not in ENDED or str(rank) in attempt.deaths
+            }
+            attempt.size, attempt.watched = job.size, sorted(nodes)
+            attempt.ranks_by_node = dict(Counter(nodes.values()))
 
     def _has_settled(self, now: float) -> bool:
         noticed, failed = self.attempt.noticed, self.attempt.first_failure()

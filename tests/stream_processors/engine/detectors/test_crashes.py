@@ -4,8 +4,13 @@ from dataclasses import replace
 
 import pytest
 
+from rankwatch._internal.model.columns import pack, unpack
+from rankwatch._internal.model.thresholds import ThresholdPolicy, Thresholds
 from rankwatch.anomalies import Anomaly, to_dict
+from rankwatch.v1.events_pb2 import CollectorState
 from stream_processors.engine import Engine
+from stream_processors.engine.evaluators.detector_chain import DetectorChain
+from stream_processors.engine.support.arrays import select
 from stream_processors.simulator import Fault
 from tests.stream_processors.engine.dying import BUG, JOB, LIVES, LOST_PEER, Fate, deliver, dying, results_of
 from tests.stream_processors.engine.feeding import incidents, job_summaries, records
@@ -282,3 +287,56 @@ def test_an_overloaded_engine_does_not_postpone_a_crash(monkeypatch):
         batches, died_s = dying({3: Fate(0, signal=KILL)}, absent=(3,), name=name, watched_s=20)
         [at_s] = [at_s for at_s, each in deliver(batches) if isinstance(each, Anomaly)]
         assert at_s - died_s < 10
+
+
+def test_the_ranks_that_go_on_without_a_dead_one_are_judged_again():
+    batches, _ = dying({5: Fate(-140, signal=KILL)}, absent=(1,), steps=300, watched_s=190)
+    for batch in batches:
+        if batch.layout.processes[-1].HasField("exit"):
+            leave_out_last_process(batch)
+    found = [(each.kind, list(each.ranks), each.reason) for each in incidents(results_of(batches, 1))]
+    assert found == [("crash", [5], "recovered"), ("hang", [1], "")]
+
+
+def leave_out_last_process(batch):
+    last = len(batch.layout.memberships) - 1
+    for name in ("operations", "progress"):
+        columns = unpack(table := getattr(batch, name))
+        table.CopyFrom(pack(type(table), **select(columns, columns["membership"] != last)))
+    del batch.layout.memberships[last]
+    del batch.waiting_calls[:]
+
+
+def test_memory_from_before_a_crash_is_forgotten_on_every_node(monkeypatch):
+    batches, replaced = restarting(3, last=20), []
+    # One node starts its new processes a second before the others.
+    first = {each.node: each for each in reversed(batches) if each.layout.processes[0].incarnation == 2}
+    batches = [each for each in batches if each.node == "sim-0000" or each is not first[each.node]]
+    run = DetectorChain.run
+    monkeypatch.setattr(DetectorChain, "run", lambda *a: replaced.extend(a[1].replaced) or run(*a))
+    results_of(batches)
+    assert sorted(replaced) == list(range(6))
+
+
+def test_a_process_that_only_stops_being_a_rank_has_not_died():
+    batches, _ = dying({}, Fate(0, old_agent=True))
+    for batch in batches:
+        batch.collectors.add(name="exits", state=CollectorState.COLLECTOR_STATE_OK)
+    assert job_summaries(results_of(batches))[-1].warnings == []
+
+
+@pytest.mark.parametrize("time_ns", [-(2**63), 2**63 - 1])
+def test_impossible_figures_from_a_job_break_nothing(time_ns):
+    batches, _ = dying({3: Fate(0, signal=2**32 - 1), 4: Fate(raises=("{0}", "{"))})
+    for process in (process for batch in batches for process in batch.layout.processes):
+        if process.HasField("exit"):
+            process.exit.time_ns = process.exit.error_ns = time_ns
+        if process.HasField("exception"):
+            process.exception.time_ns = time_ns
+    assert [to_dict(each)["kind"] for each in incidents(results_of(batches))] == ["crash"]
+
+
+def test_with_crashes_turned_off_the_waiting_ranks_are_a_hang():
+    engine = Engine(ThresholdPolicy(Thresholds(severity={"crash": "off"})))
+    batches, _ = dying({3: Fate(0, signal=KILL)}, absent=(3,), watched_s=25)
+    assert [each.cause for each in incidents(results_of(batches, engine=engine))] == ["process_exited"]

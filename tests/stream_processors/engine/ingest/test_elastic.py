@@ -101,7 +101,7 @@ def test_a_checkpoint_of_the_first_release_loses_the_ranks_that_had_left(monkeyp
     early = [batch for batch in batches if utc_ns(batch) < (SECOND_START_S + 10) * SECOND]
     key, engine, successor = key_of(batches[0]), Engine(), Engine()
     with monkeypatch.context() as patch:
-        patch.setattr("stream_processors.engine.evaluators.job.JobEvaluator._departed", lambda _: ())
+        patch.setattr("stream_processors.engine.evaluators.job.follow_restart", lambda *_, **__: ())
         feed(early, engine, finish=False)
     saved = state_codec.decode(engine.checkpoint(key))
     del saved["crashes"]
