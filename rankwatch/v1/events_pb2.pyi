@@ -735,6 +735,7 @@ class Exit(_message.Message):
     ERROR_NS_FIELD_NUMBER: _builtins.int
     OOM_KILL_FIELD_NUMBER: _builtins.int
     STOP_SIGNAL_UNKNOWN_FIELD_NUMBER: _builtins.int
+    WAS_STOPPED_FIELD_NUMBER: _builtins.int
     time_ns: _builtins.int
     status: _builtins.int
     """Absent if a signal ended it, or if the agent could not find out."""
@@ -746,6 +747,8 @@ class Exit(_message.Message):
     """The OOM killer had just killed a process of its cgroup. That may have been another process."""
     stop_signal_unknown: _builtins.bool
     """It has a handler for a signal that asks a job to stop, and the agent cannot see whether one was sent."""
+    was_stopped: _builtins.bool
+    """It was stopped without a stop signal: with its container, or by Ray. An OOM kill can look the same."""
     def __init__(
         self,
         *,
@@ -755,10 +758,11 @@ class Exit(_message.Message):
         error_ns: _builtins.int = ...,
         oom_kill: _builtins.bool = ...,
         stop_signal_unknown: _builtins.bool = ...,
+        was_stopped: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "status", b"status"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "error_ns", b"error_ns", "oom_kill", b"oom_kill", "signal", b"signal", "status", b"status", "stop_signal_unknown", b"stop_signal_unknown", "time_ns", b"time_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_status", b"_status", "error_ns", b"error_ns", "oom_kill", b"oom_kill", "signal", b"signal", "status", b"status", "stop_signal_unknown", b"stop_signal_unknown", "time_ns", b"time_ns", "was_stopped", b"was_stopped"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__status: _TypeAlias = _typing.Literal["status"]  # noqa: Y015
     _WhichOneofArgType__status: _TypeAlias = _typing.Literal["_status", b"_status"]  # noqa: Y015

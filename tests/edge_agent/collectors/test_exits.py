@@ -6,6 +6,7 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 
 from edge_agent.collector import RankReading, Roots, Tick
@@ -74,7 +75,11 @@ def test_tracepoints_give_the_status_and_time_of_a_process_that_was_reaped(trace
         reading = read(traced, process)
     assert outcome(reading) == ENDS[line]
     assert before_ns < reading.exit.time_ns < after_ns
-    assert (reading.exit.error_ns, reading.exit.stop_signal_unknown) == (0, False)
+    assert (reading.exit.error_ns, reading.exit.stop_signal_unknown, reading.exit.was_stopped) == (
+        0,
+        False,
+        False,
+    )
 
 
 def test_the_helper_of_old_kernels_reads_the_same(traced, monkeypatch):
@@ -110,6 +115,26 @@ def test_a_stop_signal_is_seen_though_the_process_goes_on(traced, handler):
         reading = read(traced, process)
     assert reading.exit is None
     assert before_ns < reading.stop_signal_ns < after_ns
+
+
+def test_a_process_that_is_killed_with_its_container_was_stopped(traced):
+    with puppet(["unshare", "--pid", "--fork", "sh", "-c", '"$@"; exit', "sh"]) as container:
+        init, process = psutil.Process(container.pid).children(recursive=True)
+        read(traced, process)
+        init.kill()
+        container.wait()
+        reading = read(traced, process)
+    assert (outcome(reading), reading.exit.was_stopped) == ((None, 9), True)
+
+
+@pytest.mark.parametrize(("line", "was_stopped"), [("os._exit(1)", True), ("os.kill(os.getpid(), 9)", False)])
+def test_the_status_with_which_ray_ends_a_worker_is_a_stop(untraced, line, was_stopped):
+    with puppet() as process:
+        process.run("open('/proc/self/comm', 'wb', 0).write(b'ray::Worker')")
+        read(untraced, process)
+        process.run(line)
+        wait_for_zombie(process)
+        assert read(untraced, process).exit.was_stopped == was_stopped
 
 
 def test_nothing_stays_attached_without_ranks_or_while_detached(traced):

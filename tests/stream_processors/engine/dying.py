@@ -30,6 +30,7 @@ class Fate:
     error_s: float = 0.0
     oom_kill: bool = False
     stop_signal_unknown: bool = False
+    was_stopped: bool = False
     # As an agent of the first release, which sends only the state.
     old_agent: bool = False
     xid: tuple[float, int] | None = None
@@ -104,6 +105,7 @@ def _apply(fate, process, batch, stopped_s):
                     signal=fate.signal,
                     oom_kill=fate.oom_kill,
                     stop_signal_unknown=fate.stop_signal_unknown,
+                    was_stopped=fate.was_stopped,
                 )
             )
 

@@ -24,6 +24,8 @@ from rankwatch.v1.events_pb2 import Exit
 _HANDLERS_EVERY_NS = 5 * NS_PER_S
 # A job that is still running after this time did not stop for the signal.
 _SIGNAL_KEPT_NS = 600 * NS_PER_S
+# Ray ends its workers with this status, even after a good run. An exception does not end them.
+_RAY_KILL_STATUS = 1
 _LIMITS = "some crashes cannot be told from a preemption, and an exit status may be missed"
 
 
@@ -80,32 +82,35 @@ class ExitCollector(IntrusiveCollector):
 
     def _read(self, rank: _Rank, reading: RankReading, tick: Tick) -> None:
         # This comes first. Once it shows that the process is gone, the other sources have their last word.
-        status = process_status.read(rank.process)
+        shown = process_status.read(rank.process)
         if self._tracepoints:
             seen, signalled_ns = self._tracepoints.read(rank.process)
             if signalled_ns is not None and tick.end_ns - signalled_ns < _SIGNAL_KEPT_NS:
                 reading.stop_signal_ns = signalled_ns
         else:
             seen = self._pidfds.read(rank.process)
-            if not status.is_exiting and tick.end_ns >= rank.handlers_due_ns:
+            if not shown.is_exiting and tick.end_ns >= rank.handlers_due_ns:
                 rank.handlers_due_ns = tick.end_ns + _HANDLERS_EVERY_NS
                 with suppress(OSError):
                     rank.handles_stop = process_status.handles_stop_signal(rank.process)
-        if seen and not (seen.code or status.is_gone):
+        if seen and not (seen.code or shown.is_gone):
             # Only a thread has ended.
             seen = None
-        if not (rank.ended or seen or status.is_gone or status.code):
+        if not (rank.ended or seen or shown.is_gone or shown.code):
             return
-        rank.ended = _merged(rank.ended, seen, process_status.ended_within(tick, status.code))
+        rank.ended = _merged(rank.ended, seen, process_status.ended_within(tick, shown.code))
         rank.oom_kill |= reading.out_of_memory
         code = rank.ended.code
+        status = os.WEXITSTATUS(code) if code is not None and os.WIFEXITED(code) else None
         reading.exit = Exit(
             time_ns=rank.ended.time_ns,
             error_ns=rank.ended.error_ns,
-            status=os.WEXITSTATUS(code) if code is not None and os.WIFEXITED(code) else None,
+            status=status,
             signal=os.WTERMSIG(code) if code is not None and os.WIFSIGNALED(code) else 0,
             oom_kill=rank.oom_kill,
             stop_signal_unknown=rank.handles_stop and not self._tracepoints,
+            was_stopped=rank.ended.killed_by_kernel
+            or (rank.process.is_ray_worker and status == _RAY_KILL_STATUS),
         )
 
     def close(self) -> None:

@@ -24,6 +24,7 @@ class Watched(NamedTuple):
     start: bytes
     # Without the right to read a process, the kernel shows 0 for its stack's address and its exit code.
     is_readable: bool
+    is_ray_worker: bool = False
 
 
 class Status(NamedTuple):
@@ -39,6 +40,7 @@ class Ended(NamedTuple):
     time_ns: int
     error_ns: int
     code: int | None
+    killed_by_kernel: bool = False
 
 
 def _fields(folder: str) -> list[bytes]:
@@ -53,7 +55,13 @@ def find(roots: Roots, pid: int) -> Watched:
     fields = _fields(folder)
     if len(fields) <= _STACK:
         return Watched(pid, folder, b"", False)
-    return Watched(pid, folder, fields[_START], fields[_STACK] != b"0")
+    return Watched(
+        pid,
+        folder,
+        fields[_START],
+        fields[_STACK] != b"0",
+        procfs.read_text(f"{folder}/comm").startswith("ray::"),
+    )
 
 
 def read(process: Watched) -> Status:

@@ -1,15 +1,18 @@
-"""The two BPF programs. They are short enough to be written as instructions, so they need no compiler.
+"""The BPF programs. They are short enough to be written as instructions, so they need no compiler.
 
 Each looks the process up in a map that holds only the watched PIDs, and does nothing for any other.
 """
 
+import signal
 import struct
 
 from edge_agent.collectors.host.exits.process_status import STOP_SIGNALS
 
-# A map entry: when the process exited, when it got a stop signal, and its exit code.
-ENTRY = struct.Struct("=QQI4x")
-_EXIT_NS, _SIGNAL_NS, _CODE = 0, 8, 16
+# A map entry: when the process exited, when it got a stop signal, its exit code, and if the kernel killed it.
+ENTRY = struct.Struct("=QQII")
+_EXIT_NS, _SIGNAL_NS, _CODE, _BY_KERNEL = 0, 8, 16, 20
+# In place of a `siginfo`, the kernel's own signals have 1, or 2 before Linux 4.20. A user's may have 0.
+_LAST_KERNEL_INFO = 2
 # Signals within 2**33 ns, about 9 s, are one request to stop: a launcher passes on the one that it got.
 _ONE_REQUEST_BITS = 33
 
@@ -64,6 +67,24 @@ def on_signal(entries: int, read_helper: int, tgid_at: int) -> bytes:
         (_SHIFT_RIGHT_NUMBER, 1, 0, 0, _ONE_REQUEST_BITS),
         (_IF_EQUAL, 1, 0, 0, 0),
         (_STORE_64, 7, 0, _SIGNAL_NS, 0),
+    )
+
+
+def on_kill(entries: int, read_helper: int, tgid_at: int) -> bytes:
+    """For `signal_generate` too. The kernel sends SIGKILL when memory runs out, or a container is stopped."""
+    return _assemble(
+        (_LOAD_64, 2, 1, 0, 0),
+        (_IF_NOT_EQUAL, 2, 0, 0, signal.SIGKILL),
+        (_LOAD_64, 2, 1, 8, 0),
+        (_IF_EQUAL, 2, 0, 0, 0),
+        (_IF_ABOVE, 2, 0, 0, _LAST_KERNEL_INFO),
+        (_LOAD_64, 6, 1, 16, 0),
+        *_find_entry(entries, read_helper, tgid_at),
+        # A process that is already dying may be killed again, when its launcher ends.
+        (_LOAD_32, 1, 7, _CODE, 0),
+        (_IF_NOT_EQUAL, 1, 0, 0, 0),
+        (_MOVE_NUMBER, 1, 0, 0, 1),
+        (_STORE_32, 7, 1, _BY_KERNEL, 0),
     )
 
 

@@ -58,6 +58,7 @@ class Tracepoints:
                 for name, code in (
                     (b"sched_process_exit", programs.on_exit(self._entries, helper, tgid_at, exit_code_at)),
                     (b"signal_generate", programs.on_signal(self._entries, helper, tgid_at)),
+                    (b"signal_generate", programs.on_kill(self._entries, helper, tgid_at)),
                 ):
                     opened.callback(os.close, _run_at(name, code))
             except OSError as error:
@@ -77,8 +78,8 @@ class Tracepoints:
 
     def read(self, process: Watched) -> tuple[Ended | None, int | None]:
         """Return the exit of a process, or of one of its threads if the code is 0, and its stop signal."""
-        exit_ns, signal_ns, code = programs.ENTRY.unpack(self._entry(_MAP_LOOKUP, process))
-        ended = Ended(exit_ns + self._offset_ns, 0, code) if exit_ns else None
+        exit_ns, signal_ns, code, by_kernel = programs.ENTRY.unpack(self._entry(_MAP_LOOKUP, process))
+        ended = Ended(exit_ns + self._offset_ns, 0, code, bool(by_kernel)) if exit_ns else None
         return ended, signal_ns + self._offset_ns if signal_ns else None
 
     def _entry(self, command: int, process: Watched) -> bytes:

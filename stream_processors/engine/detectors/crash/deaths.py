@@ -42,7 +42,7 @@ class Manner(IntEnum):
 
     FINISHED = auto()
     UNKNOWN = auto()
-    # By a signal that asks a job to stop.
+    # By a signal that asks a job to stop, or with its container.
     STOPPED = auto()
     # It lost a peer, or timed out waiting for one.
     FOLLOWED = auto()
@@ -85,6 +85,7 @@ class Death(Saved):
     signal: int = 0
     oom_kill: bool = False
     stop_signal_unknown: bool = False
+    was_stopped: bool = False
     raised: Raised | None = None
 
     @classmethod
@@ -99,6 +100,7 @@ class Death(Saved):
             ended.signal,
             ended.oom_kill or process.state == ProcessState.PROCESS_STATE_OUT_OF_MEMORY,
             ended.stop_signal_unknown,
+            ended.was_stopped,
             _raised(process) if process.HasField("exception") else None,
         )
 
@@ -112,7 +114,7 @@ class Death(Saved):
             return Manner(self.raised.manner)
         if self.oom_kill and (self.signal == Signals.SIGKILL or self.has_no_status):
             return Manner.OOM_KILLED
-        if self.signal in _STOP_SIGNALS or self.status in _STOP_STATUSES:
+        if self.was_stopped or self.signal in _STOP_SIGNALS or self.status in _STOP_STATUSES:
             return Manner.STOPPED
         if self.signal:
             weaker: dict[int, Manner] = {Signals.SIGKILL: Manner.KILLED, Signals.SIGABRT: Manner.FAILED}
