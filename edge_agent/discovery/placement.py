@@ -104,7 +104,8 @@ class Placements:
     def _look(self, worker: Worker, evidence: _Evidence, now_s: float) -> None:
         process, looked_s = worker.process, evidence.looked_s
         is_due = looked_s is None or (process in self.incomplete and now_s - looked_s >= _LOOK_EVERY_S)
-        if not is_due and process.has_group == evidence.had_group:
+        group_is_new = process.has_group and not evidence.had_group
+        if not (is_due or group_is_new):
             return
         evidence.looked_s, evidence.had_group = now_s, process.has_group
         is_ray = ray.is_worker(process.arguments)
@@ -112,14 +113,17 @@ class Placements:
             evidence.train_run, evidence.stated = logged
         elif process.has_jax and (note := jax.probe_note(process.folder)):
             evidence.stated, evidence.server = note[0], Server(note[1], is_remote=False, is_own=False)
-        elif not evidence.server:
+        elif process.has_jax and not is_ray:
+            stated = jax.stated_place(process.arguments, process.environment)
+            if not evidence.server and (stated or process.has_group):
+                evidence.server = connections.jax_coordinator(process.folder)
+                evidence.stated = stated if evidence.server else None
+        elif group_is_new or not evidence.server:
+            # Before it had a group, another connection may have been taken for the store.
             evidence.server = connections.torch_store(process.folder)
-            if process.has_jax and not is_ray and not evidence.server:
-                stated = jax.stated_place(process.arguments, process.environment)
-                if stated or process.has_group:
-                    evidence.server = connections.jax_coordinator(process.folder)
-                    evidence.stated = stated if evidence.server else None
-        if process.has_group and self._read_variables and not (evidence.stated and evidence.stated.size):
+        # Jobs set their variables before they form a group. Only Ray Train v1 sets them afterwards.
+        may_be_set = group_is_new or (is_ray and process.has_group)
+        if may_be_set and self._read_variables and not (evidence.stated and evidence.stated.size):
             evidence.variables = self._read_variables(process.folder) or evidence.variables
             given = assigned_rank(evidence.variables)
             if given and given != assigned_rank(process.environment):
@@ -209,7 +213,11 @@ def _peers(table: ProcessTable) -> dict[Process, Place]:
 
 def _in_groups(process: Process, evidence: _Evidence, memberships: Iterable[Membership]) -> Place | None:
     """Return the place in torch's group of all ranks. JAX marks no group as that, so take its largest."""
-    is_jax = process.has_jax and not jax.has_several_cpus({**process.environment, **evidence.variables})
-    telling = (each for each in memberships if each.group_size and (is_jax or each.group == _WORLD_GROUP))
+    counts_devices = jax.has_several_cpus({**process.environment, **evidence.variables})
+    telling = (
+        each
+        for each in memberships
+        if each.group == _WORLD_GROUP or ((process.has_jax or each.source == "xla") and not counts_devices)
+    )
     largest = max(telling, key=lambda each: each.group_size, default=None)
-    return Place.checked(largest.group_rank, largest.group_size) if largest else None
+    return Place.checked(largest.group_rank, largest.group_size) if largest and largest.group_size else None

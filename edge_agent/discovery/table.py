@@ -269,8 +269,10 @@ def _has_group(process: Process) -> bool:
         has_grpc |= name.startswith(jax.GRPC_THREAD)
     if not has_grpc:
         return False
-    if ray.is_worker(process.arguments) and ray.read_train_log(process.folder, process.uid):
-        return True
+    if ray.is_worker(process.arguments):
+        # All of Ray's many workers run gRPC, and reading the maps of each would cost too much.
+        process.has_jax = bool(jax.probe_note(process.folder))
+        return process.has_jax or bool(ray.read_train_log(process.folder, process.uid))
     maps = procfs.read_text(f"{process.folder}/maps")
     process.has_jax = any(library in maps for library in jax.LIBRARIES)
     return process.has_jax and jax.has_coordinator(process.folder, maps)

@@ -184,6 +184,19 @@ def test_a_rank_that_sets_its_variables_late_joins_those_that_started_with_them(
     assert len(jobs(node, other)) == 1
 
 
+def test_a_connection_from_before_the_group_is_not_its_rendezvous(node, other):
+    node.start(10, variables=torch_variables(0))
+    other.start(10, variables=SHELL, start=1)
+    other.connect(10, ("10.0.0.2", 40_000), ("10.0.0.8", 5432), ipv6=False)
+    other.scan([10])
+    other.start(10, variables=SHELL, start=1, group=True)
+    join_store(other, 10)
+    other.groups = {10: [seat(1, 2)]}
+    other.scan([10], after_s=30)
+    assert places(other) == {10: (1, 2)}
+    assert len(jobs(node, other)) == 1
+
+
 def spawn(machine, pids, parent=9, **process):
     for pid in pids:
         machine.start(pid, SPAWNED, SHELL, parent=parent, group=True, **process)
