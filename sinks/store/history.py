@@ -54,6 +54,7 @@ _CONDITIONS = {
     "nodes": {
         "node": "id = :node",
         "reporting": "(time_ns >= :stale_ns) = :reporting",
+        "unwatched": "(unwatched > 0) = :unwatched",
         "text": "instr(words, :text)",
     },
 }
@@ -106,11 +107,13 @@ def _node_row(node: NodeSummary) -> dict[str, object]:
     gpus = [device for device in node.devices if device.kind == "gpu"]
     states = [(collector.name, collector_state(collector), collector.detail) for collector in node.collectors]
     names = {name for device in node.devices for name in (device.id, device.model, *device.jobs)}
+    names |= {name for process in node.unwatched for name in (process.name, process.user)}
     return {
         "id": node.node,
         "gpus": len(gpus),
         "gpus_in_use": sum(bool(gpu.jobs) for gpu in gpus),
         "troubles": json.dumps([state for state in states if state[1] != "ok"]),
+        "unwatched": len(node.unwatched),
         "words": _words(node.node, *names),
     }
 
@@ -248,6 +251,12 @@ class History:
     def node_states(self) -> list[tuple[str, int, int, int, str]]:
         """Return each node's name, latest time, GPUs, GPUs in use, and unhealthy collectors as JSON."""
         return list(self._select("id, time_ns, gpus, gpus_in_use, troubles", "nodes", {}, "ORDER BY id"))
+
+    def unwatched_by_node(self) -> dict[str, int]:
+        """Return the number of processes that are not watched, for each reporting node that has some."""
+        return dict(
+            self._select("id, unwatched", "nodes", {"reporting": True, "unwatched": True}, "ORDER BY id")
+        )
 
     def node(self, name: str) -> Summary | None:
         return Summary.FromString(record) if (record := self._record("nodes", name)) else None

@@ -9,6 +9,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 from pydantic import BaseModel, Field
 
+from rankwatch._internal.model.limits import MAX_UNWATCHED
 from rankwatch.v1.summary_pb2 import Summary
 from sinks.base import STALE_AFTER_S, collector_state, figure_rows
 from sinks.store.history import History
@@ -33,6 +34,9 @@ class Fleet(BaseModel):
     gpus_in_use: int
     silent_nodes: list[str] = Field(description="Reported in the last 7 days, but not in the last minute.")
     missing: list[MissingSource]
+    unwatched: dict[str, int] = Field(
+        description="By reporting node: processes that are seen but not watched."
+    )
 
 
 class Device(BaseModel):
@@ -54,6 +58,15 @@ class Collector(BaseModel):
     detail: str
 
 
+class UnwatchedProcess(BaseModel):
+    """A process that looks like a job, and that the node's agent does not watch."""
+
+    pid: int
+    name: str = Field(description="The program, without its arguments. Empty if the agent cannot see it.")
+    user: str
+    reason: str = Field(description="Why it is not watched, and how to watch it.")
+
+
 class FleetNode(BaseModel):
     """The latest report from a node's agent."""
 
@@ -62,6 +75,7 @@ class FleetNode(BaseModel):
     updated_at: datetime
     devices: list[Device]
     collectors: list[Collector]
+    unwatched: list[UnwatchedProcess] = Field(description=f"At most {MAX_UNWATCHED}, GPU users first.")
 
 
 class FleetNodes(BaseModel):
@@ -87,6 +101,9 @@ def _describe_node(summary: Summary) -> FleetNode:
         collectors=[
             Collector(name=c.name, state=collector_state(c), detail=c.detail) for c in node.collectors
         ],
+        unwatched=[
+            UnwatchedProcess(pid=p.pid, name=p.name, user=p.user, reason=p.reason) for p in node.unwatched
+        ],
     )
 
 
@@ -111,6 +128,7 @@ def _describe_fleet(history: History) -> Fleet:
             MissingSource(collector=collector, state=state, detail=detail, nodes=names)
             for (collector, state, detail), names in sorted(troubled.items())
         ],
+        unwatched=history.unwatched_by_node(),
     )
 
 
@@ -129,10 +147,16 @@ def fleet_router(history: History) -> APIRouter:
 
     @router.get("/nodes")
     async def list_fleet_nodes(
-        page: Paging, node: str | None = None, reporting: bool | None = None, q: Search = None
+        page: Paging,
+        node: str | None = None,
+        reporting: bool | None = None,
+        unwatched: Annotated[
+            bool | None, Query(description="Whether it has processes that are not watched.")
+        ] = None,
+        q: Search = None,
     ) -> FleetNodes:
         """Every node that an agent has reported in the last 7 days."""
-        filters = {"node": node, "reporting": reporting, "text": q}
+        filters = {"node": node, "reporting": reporting, "unwatched": unwatched, "text": q}
         page.count(history.count_nodes(**filters))
         summaries = history.nodes(page.limit, offset=page.offset, **filters)
         return FleetNodes(nodes=[_describe_node(summary) for summary in summaries])

@@ -46,11 +46,13 @@ function worstNodes(nodes) {
 }
 
 function missingData(fleet) {
-  const silent = fleet.silent_nodes;
+  const silent = fleet.silent_nodes, unwatched = sum(fleet.unwatched);
   const items = [
     silent.length > 0 && statusItem("silent", link("nodes?reporting=false", status("silent", `${plural(silent.length, "node")} silent`)), ["No word for over a minute from ", nodeLinks(silent), ". Check the agent and its way to the gateway."]),
     Object.entries(MISSING_DATA_REASONS).map(([state, why]) => fleet.running_jobs[state] > 0
       && statusItem(state, link(`./?state=${state}`, status(state, `${plural(fleet.running_jobs[state], "job")}: ${title(state).toLowerCase()}`)), why)),
+    unwatched > 0 && statusItem("unwatched", link("nodes?unwatched=true", status("unmeasured", `${plural(unwatched, "process", "processes")} not watched`)),
+      ["On ", nodeLinks(Object.keys(fleet.unwatched)), ". Each node's page says why."]),
     missingSources(fleet.missing.toSorted((a, b) => (b.state === "failed") - (a.state === "failed") || b.nodes.length - a.nodes.length).slice(0, SHOWN_SOURCES)),
     fleet.missing.length > SHOWN_SOURCES && h("li", link("nodes", `${count(fleet.missing.length - SHOWN_SOURCES)} more, by node`)),
   ].flat().filter(Boolean);

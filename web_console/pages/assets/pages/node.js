@@ -1,4 +1,4 @@
-// The page of one node: its devices over time, its collectors, and the harm it has done to jobs.
+// The page of one node: its devices over time, its collectors, what it does not watch, and the harm it has done to jobs.
 
 import { chart } from "../charts/chart.js";
 import { anomalyLanes } from "../charts/job-charts.js";
@@ -42,6 +42,14 @@ function harmCard(harm) {
     h("p.stacked", harmedJobs(harm), gpuLines(harm)), commands(harm));
 }
 
+function unwatchedCard(processes) {
+  const label = (each) => [h("b", each.name || "A process"), h("span.dim", ` (${[`PID ${each.pid}`, each.user].filter(Boolean).join(", ")})`)];
+  const reasons = [...new Set(processes.map((each) => each.reason))];
+  return card("Seen but not watched", { flush: true }, h("ul.rows", reasons.map((reason) => statusItem(
+    reason, joined(processes.filter((each) => each.reason === reason).map(label)), prose(reason),
+  ))));
+}
+
 export default async function (name, query) {
   const [[node], harms, records] = await Promise.all([list("fleet/nodes", { node: name }), list("nodes", { node: name }), list("anomalies", { node: name, limit: 10 })]);
   const harm = harms.find((each) => each.name === name);
@@ -57,6 +65,7 @@ export default async function (name, query) {
     }),
     columns("body", [
       records.length > 0 && card("Anomalies", { flush: true, controls: link(to("anomalies", "", { node: name }), `All ${count(records.total)}`) }, anomalyList(records)),
+      node?.unwatched.length > 0 && unwatchedCard(node.unwatched),
       card("Devices", { flush: true }, devices.length ? deviceTable(devices, device) : noDevices),
       device && await deviceCard(node, device, query, records),
     ], [

@@ -1,7 +1,7 @@
 // The ranking of nodes that harm jobs, and the list of all nodes.
 
 import { causesText, commands, gpuLines, harmedJobs } from "../components/harm.js";
-import { card, empty, filter, heading, link, paging, relativeTime, search, segments, status, table } from "../components/parts.js";
+import { card, chip, empty, filter, heading, link, paging, relativeTime, search, segments, status, table } from "../components/parts.js";
 import { gpuHours } from "../components/records.js";
 import { parseInteger, to } from "../lib/address.js";
 import { list } from "../lib/api.js";
@@ -29,7 +29,11 @@ function inventory(nodes) {
   const over = (name, reduce) => (node) => figure(name, values(node, name).length ? reduce(values(node, name)) : null);
   function state(node) {
     const troubled = node.collectors.filter((collector) => collector.state !== "ok").map((collector) => collector.name);
-    return [node.reporting ? status("reporting") : [status("silent"), " ", relativeTime(node.updated_at)], troubled.length > 0 && h("small", `Missing: ${troubled.join(", ")}`)];
+    return [
+      node.reporting ? status("reporting") : [status("silent"), " ", relativeTime(node.updated_at)],
+      troubled.length > 0 && h("small", `Missing: ${troubled.join(", ")}`),
+      node.unwatched.length > 0 && h("small", `${plural(node.unwatched.length, "process", "processes")} not watched`),
+    ];
   }
   return table(nodes, (node) => node.name, [
     ["Node", (node) => link(to("nodes", node.name), node.name), "name"],
@@ -43,9 +47,9 @@ function inventory(nodes) {
 
 export default async function (_, query) {
   const days = parseInteger(query.days) ?? 7, worstPage = paging(10, "worst"), page = paging(20);
-  const [worst, nodes] = await Promise.all([list("nodes", { days, ...worstPage.query }), list("fleet/nodes", { q: query.q, reporting: query.reporting, ...page.query })]);
-  const controls = [search("Search nodes and GPUs"), filter("State", "reporting", [["", "Any state"], ["true", "Reporting"], ["false", "Silent"]])];
-  const nothing = query.q || query.reporting ? empty("No node matches", "Change the search or the state.") : empty("No agent is reporting", "Start one on each node with `rankwatch agent --gateway HOST:7417`.");
+  const [worst, nodes] = await Promise.all([list("nodes", { days, ...worstPage.query }), list("fleet/nodes", { q: query.q, reporting: query.reporting, unwatched: query.unwatched, ...page.query })]);
+  const controls = [chip("unwatched"), search("Search nodes and GPUs"), filter("State", "reporting", [["", "Any state"], ["true", "Reporting"], ["false", "Silent"]])];
+  const nothing = query.q || query.reporting || query.unwatched ? empty("No node matches", "Change the search or the state.") : empty("No agent is reporting", "Start one on each node with `rankwatch agent --gateway HOST:7417`.");
   const content = [
     heading({ name: "Nodes" }),
     card("Harming jobs", { flush: true, controls: segments("Time", DAYS.map(([label, value]) => [label, { days: value, worst: null }, value === days])) },
