@@ -21,6 +21,7 @@ _KINDS = [kind for kind in Kind if traits(kind).may_be_hardware_fault]
 # These causes would follow the job to any other node.
 _CAUSES_IN_THE_JOB = (Cause.DATA_LOADING, Cause.PYTHON_GC, Cause.CPU_THROTTLED, Cause.USER_CODE)
 _HANGS_OF_A_MACHINE = (Cause.NODE_UNREACHABLE, Cause.GPU_STUCK)
+_CRASHES_OF_A_MACHINE = (Cause.XID, Cause.ECC, Cause.GPU_LOST)
 # A job's own kernels cause these Xids. They count against a node only if several jobs had them there.
 _APPLICATION_XIDS = (13, 31, 43, 45)
 # A slow link has two ends. If more nodes and no rank are named, the fault was not located.
@@ -102,6 +103,8 @@ def rank_nodes(records: Iterable[Anomaly]) -> list[Node]:
 def _points_to_a_machine(record: Anomaly) -> bool:
     if record.kind == Kind.HANG:
         return record.cause in _HANGS_OF_A_MACHINE
+    if record.kind == Kind.CRASH:
+        return record.cause in _CRASHES_OF_A_MACHINE
     if record.kind == Kind.NETWORK_FAULT:
         return bool(record.ranks) or len(record.nodes) <= _ENDS_OF_A_LINK
     return record.kind in _KINDS and record.cause not in _CAUSES_IN_THE_JOB

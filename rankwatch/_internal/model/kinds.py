@@ -60,7 +60,7 @@ class Kind(StrEnum):
         "network_fault",
         Traits(Method.NETWORK, uses_timing=True, found_by_device_times=True, may_be_hardware_fault=True),
     )
-    CRASH = "crash", Traits(follows_the_job=True)
+    CRASH = "crash", Traits(may_be_hardware_fault=True, follows_the_job=True)
     DIVERGENCE = "divergence"
 
 
