@@ -40,7 +40,7 @@ def _call(which: int, *arguments: int) -> int:
     return result
 
 
-def _bpf(command: int, layout: str, *values: int) -> int:
+def bpf(command: int, layout: str, *values: int) -> int:
     attributes = ctypes.create_string_buffer(struct.pack(layout, *values))
     return _call(0, command, ctypes.addressof(attributes), struct.calcsize(layout))
 
@@ -50,12 +50,12 @@ class ArrayMap:
 
     def __init__(self, values: Sequence[int]) -> None:
         self._values = (ctypes.c_uint64 * len(values))(*values)
-        self.descriptor = _bpf(_MAP_CREATE, "<4I", _MAP_ARRAY, 4, ctypes.sizeof(self._values), 1)
+        self.descriptor = bpf(_MAP_CREATE, "<4I", _MAP_ARRAY, 4, ctypes.sizeof(self._values), 1)
         self._transfer(_MAP_UPDATE)
 
     def _transfer(self, command: int) -> None:
         key = ctypes.c_uint32(0)
-        _bpf(command, "<I4x3Q", self.descriptor, ctypes.addressof(key), ctypes.addressof(self._values), 0)
+        bpf(command, "<I4x3Q", self.descriptor, ctypes.addressof(key), ctypes.addressof(self._values), 0)
 
     def read(self) -> list[int]:
         self._transfer(_MAP_LOOKUP)
@@ -68,7 +68,7 @@ class RingBuffer:
     def __init__(self, size_bytes: int, payload_bytes: int) -> None:
         self._size = size_bytes
         self._stride = _RECORD_HEADER_BYTES + payload_bytes
-        self.descriptor = _bpf(_MAP_CREATE, "<4I", _MAP_RINGBUF, 0, 0, size_bytes)
+        self.descriptor = bpf(_MAP_CREATE, "<4I", _MAP_RINGBUF, 0, 0, size_bytes)
         try:
             self._consumer = mmap.mmap(self.descriptor, mmap.PAGESIZE)
             length = mmap.PAGESIZE + size_bytes
@@ -112,13 +112,13 @@ def _load(instructions: bytes, maps: Mapping[int, int], attach_type: int) -> int
     # The kernel lets only a program that declares a GPL-compatible licence read a process's memory.
     licence = ctypes.create_string_buffer(b"Dual BSD/GPL")
     addresses = ctypes.addressof(code), ctypes.addressof(licence)
-    return _bpf(_PROG_LOAD, "<2I2Q44xI", _PROG_KPROBE, len(instructions) // 8, *addresses, attach_type)
+    return bpf(_PROG_LOAD, "<2I2Q44xI", _PROG_KPROBE, len(instructions) // 8, *addresses, attach_type)
 
 
 def _link(program: int, path: bytes, file_offset: int, pid: int) -> int:
     name, offset = ctypes.create_string_buffer(path), ctypes.c_uint64(file_offset)
     addresses = ctypes.addressof(name), ctypes.addressof(offset)
-    return _bpf(_LINK_CREATE, "<I4xI4x2Q16xI4xi", program, _UPROBE_MULTI, *addresses, 1, pid)
+    return bpf(_LINK_CREATE, "<I4xI4x2Q16xI4xi", program, _UPROBE_MULTI, *addresses, 1, pid)
 
 
 def has_links() -> bool:

@@ -11,7 +11,7 @@ from edge_agent.collector import Roots
 from edge_agent.collectors.host.exits import btf, programs
 from edge_agent.collectors.host.exits.process_status import Ended, Watched
 from edge_agent.discovery import procfs
-from edge_agent.ebpf.kernel import SYSTEM_CALLS, _bpf
+from edge_agent.ebpf.kernel import SYSTEM_CALLS, bpf
 from edge_agent.support.clock import namespace_offset_ns
 
 # From linux/bpf.h.
@@ -43,7 +43,7 @@ class Tracepoints:
         self._offset_ns = namespace_offset_ns()
         with ExitStack() as opened:
             try:
-                self._entries = _bpf(_MAP_CREATE, "<4I", _MAP_HASH, 4, programs.ENTRY.size, _MAX_PROCESSES)
+                self._entries = bpf(_MAP_CREATE, "<4I", _MAP_HASH, 4, programs.ENTRY.size, _MAX_PROCESSES)
                 opened.callback(os.close, self._entries)
                 self._attach(opened, *_task_offsets(roots))
             except PermissionError as error:
@@ -86,7 +86,7 @@ class Tracepoints:
         key, value = ctypes.c_uint32(process.pid), ctypes.create_string_buffer(programs.ENTRY.size)
         value_at = 0 if command == _MAP_DELETE else ctypes.addressof(value)
         try:
-            _bpf(command, "<I4x3Q", self._entries, ctypes.addressof(key), value_at, 0)
+            bpf(command, "<I4x3Q", self._entries, ctypes.addressof(key), value_at, 0)
         except OSError as error:
             # The map is full, or a process that had the same PID took the entry with it.
             if error.errno not in (errno.E2BIG, errno.ENOENT):
@@ -111,8 +111,8 @@ def _run_at(tracepoint: bytes, instructions: bytes) -> int:
     buffers = [ctypes.create_string_buffer(each) for each in (instructions, b"Dual BSD/GPL", tracepoint)]
     code, licence, name = map(ctypes.addressof, buffers)
     count = len(instructions) // 8
-    program = _bpf(_PROG_LOAD, "<2I2Q", _PROG_RAW_TRACEPOINT, count, code, licence)
+    program = bpf(_PROG_LOAD, "<2I2Q", _PROG_RAW_TRACEPOINT, count, code, licence)
     try:
-        return _bpf(_RAW_TRACEPOINT_OPEN, "<QI", name, program)
+        return bpf(_RAW_TRACEPOINT_OPEN, "<QI", name, program)
     finally:
         os.close(program)
