@@ -28,6 +28,7 @@ from .capture.session import CaptureSession, is_record
 from .channel import ProbeSockets, Request, send_once
 from .memory import allocations
 from .memory.history import History, HistorySettings
+from .support.jax_place import JaxPlace
 from .support.patches import Patches, on_module_call
 
 # Each report takes the GIL from the job for a moment, and delays events by up to this much.
@@ -115,6 +116,7 @@ class _Probe:
         self._device_timing = device_timing
         self._events = EventQueue()
         self._pauses: GcPauses | None = None
+        self._jax_place = JaxPlace()
         self._channel: ProbeSockets | None = None
         self._hooks: Hooks | None = None
         self._recorder: FlightRecorder | None = None
@@ -224,7 +226,7 @@ class _Probe:
         if self._hooks:
             self._hooks.remove()
             self._hooks = None
-        for part in (self._exceptions, self._recorder, self._pauses, self._channel):
+        for part in (self._exceptions, self._recorder, self._pauses, self._jax_place, self._channel):
             if part:
                 part.close()
 
@@ -240,6 +242,7 @@ class _Probe:
                     channel.connect()
             if now_ns >= report_due_ns:
                 self.hook_torch()
+                self._jax_place.update()
                 self._report(channel)
                 self._device_window.report(channel, self._recorder)
                 report_due_ns = time.monotonic_ns() + self._follow_window()

@@ -7,7 +7,7 @@ from pathlib import Path
 import ray
 import ray.train.torch
 import torch
-from ray.train import Checkpoint, CheckpointConfig, RunConfig, ScalingConfig
+from ray.train import Checkpoint, CheckpointConfig, FailureConfig, RunConfig, ScalingConfig
 from routine import parse_arguments
 from workload import Workload, layers
 
@@ -46,7 +46,9 @@ def main():
         train_loop_config={"args": args},
         scaling_config=ScalingConfig(num_workers=args.ranks),
         run_config=RunConfig(
-            storage_path=str(args.folder), checkpoint_config=CheckpointConfig(num_to_keep=2)
+            storage_path=str(args.folder),
+            checkpoint_config=CheckpointConfig(num_to_keep=2),
+            failure_config=FailureConfig(args.restarts),
         ),
     ).fit()
 

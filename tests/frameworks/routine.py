@@ -35,6 +35,7 @@ def parse_arguments(description):
     add("--save-every", type=int, default=0, help="steps between evaluations, each with a checkpoint")
     add("--upload-s", type=float, default=25, help="how long rank 0 waits for an upload")
     add("--ranks", type=int, default=os.environ.get("WORLD_SIZE", "1"), help="for jobs that start their own")
+    add("--restarts", type=int, default=0, help="how often Ray Train replaces its workers after a failure")
     add("--process-id", type=int, help="for JAX, which has no launcher")
     add("--coordinator", metavar="HOST:PORT", help="for JAX")
     add("--local_rank", type=int, help="DeepSpeed's launcher adds it")

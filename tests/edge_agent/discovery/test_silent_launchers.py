@@ -72,6 +72,8 @@ def silent_job(folder, kind, *, probe=False, copies=("1 29500", "0 29500")):
     ("kind", "source"),
     [
         ("by_hand", "probe"),
+        ("jax_process", "probe"),
+        pytest.param("jax_process", "uprobes", marks=pytest.mark.long),
         pytest.param("by_hand", "uprobes", marks=pytest.mark.long),
     ],
 )
@@ -95,12 +97,30 @@ def test_lightnings_ddp_spawn(tmp_path):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("framework", ["lightning", "ray"])
-def test_frameworks_that_show_their_ranks_need_no_collector(tmp_path, framework):
+def test_lightnings_own_launcher_needs_no_collector(tmp_path):
     need_root()
-    with LaunchedJob(tmp_path, framework, ranks=2) as job, observer_of(job.tree(), tmp_path) as observer:
+    with LaunchedJob(tmp_path, "lightning", ranks=2) as job, observer_of(job.tree(), tmp_path) as observer:
         sole_job(found(observer, lambda: {note.rank: note.pid for note in job.notes("step")}))
         assert observer.observe().unwatched == []
+
+
+@pytest.mark.long
+def test_ray_train_stays_one_job_when_it_replaces_its_workers(tmp_path):
+    need_root()
+    with (
+        LaunchedJob(tmp_path, "ray", "--restarts", 1, ranks=2) as job,
+        observer_of(job.tree(), tmp_path) as observer,
+    ):
+
+        def stepping():
+            return {note.rank: note.pid for note in job.notes("step")}
+
+        first = sole_job(found(observer, stepping))
+        assert observer.observe().unwatched == []
+        old = set(stepping().values())
+        os.kill(job.pid(1), signal.SIGKILL)
+        sent = found(observer, lambda: old.isdisjoint(stepping().values()) and stepping())
+    assert sole_job([each for each in sent if each[0] not in old]) == first
 
 
 def test_variables_set_after_the_start_are_read_from_memory_even_behind_a_title():
