@@ -117,9 +117,10 @@ _ANOMALIES = [
     # One leak can grow in several pools, as in the host's memory and the cgroup's.
     *_anomaly(
         'kind="memory_growth"',
-        "The memory of {{ $labels.workload }} keeps growing"
+        "The memory of {{ $labels.workload }} "
         '{{ with printf "min(rankwatch_anomaly_time_to_oom_s{job_id=%q})" $labels.job_id | query }}'
-        ", and runs out in {{ . | first | value | humanizeDuration }}{{ end }}.",
+        "keeps growing, and runs out in {{ . | first | value | humanizeDuration }}"
+        "{{ else }}keeps growing or has no headroom{{ end }}.",
         page="OutOfMemorySoon",
         ticket="MemoryGrowth",
         key="job_id",

@@ -67,8 +67,9 @@ groups:
     labels:
       severity: critical
     annotations:
-      summary: The memory of {{ $labels.workload }} keeps growing{{ with printf "min(rankwatch_anomaly_time_to_oom_s{job_id=%q})"
-        $labels.job_id | query }}, and runs out in {{ . | first | value | humanizeDuration }}{{ end }}.
+      summary: The memory of {{ $labels.workload }} {{ with printf "min(rankwatch_anomaly_time_to_oom_s{job_id=%q})"
+        $labels.job_id | query }}keeps growing, and runs out in {{ . | first | value | humanizeDuration }}{{ else
+        }}keeps growing or has no headroom{{ end }}.
       console_url: http://127.0.0.1:7418/jobs/{{ $labels.job_id }}
       runbook_url: docs/runbooks.md#rankwatchoutofmemorysoon
       description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind=''memory_growth'',
@@ -82,8 +83,9 @@ groups:
     labels:
       severity: warning
     annotations:
-      summary: The memory of {{ $labels.workload }} keeps growing{{ with printf "min(rankwatch_anomaly_time_to_oom_s{job_id=%q})"
-        $labels.job_id | query }}, and runs out in {{ . | first | value | humanizeDuration }}{{ end }}.
+      summary: The memory of {{ $labels.workload }} {{ with printf "min(rankwatch_anomaly_time_to_oom_s{job_id=%q})"
+        $labels.job_id | query }}keeps growing, and runs out in {{ . | first | value | humanizeDuration }}{{ else
+        }}keeps growing or has no headroom{{ end }}.
       console_url: http://127.0.0.1:7418/jobs/{{ $labels.job_id }}
       runbook_url: docs/runbooks.md#rankwatchmemorygrowth
       description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind=''memory_growth'',
