@@ -51,6 +51,8 @@ class Finding(Saved):
     cost: float | None = None
     pool: str | None = None
     labels: Mapping[str, str] = msgspec.field(default_factory=dict)
+    # Memory is so near its limit that a crash now means that it ran out.
+    near_limit: bool = False
 
 
 @dataclass

@@ -56,6 +56,7 @@ class Incident(lost_time.Account):
     healthy_since_s: float | None = msgspec.field(default=None, name="well")
     fewer_ranks_since_s: float | None = msgspec.field(default=None, name="smaller")
     cost: float = 0.0
+    near_limit: bool = False
     # The newest finding, if it has not been published.
     finding: Finding | None = None
     # The detector's cause and advice as last published. In the record, a diagnosis may replace them.
@@ -137,7 +138,7 @@ class Incidents:
             )
             record.detected_at.FromNanoseconds(context.now_ns)
             incident = self._all[key] = Incident(detector, finding.subject, record, finding.started, now)
-        incident.cost = finding.cost or 0.0
+        incident.cost, incident.near_limit = finding.cost or 0.0, finding.near_limit
         since = max(incident.last_found_s, finding.started)
         incident.claim(since, now, incident.cost * context.ranks, context.measured_cost * context.ranks)
         return incident
@@ -202,6 +203,7 @@ class Incidents:
         for incident in self._open():
             if incident.detector not in keep:
                 ran_out = out_of_memory and incident.published.kind == Kind.MEMORY_GROWTH
+                ran_out |= incident.near_limit and reason == Reason.CRASHED
                 yield self._resolve(incident, Reason.OUT_OF_MEMORY if ran_out else reason, context)
 
     def flush(self, context: Context) -> Iterator[Anomaly]:

@@ -95,7 +95,7 @@ class MemoryDetector:
         for pool in POOLS:
             named = view.topology.indexes(view.open_subjects.get(pool.name, ()))
             named = named[ended[named]]
-            ran_out = any(growth.ran_out(state, view, pool, rank) for rank in named.tolist())
+            ran_out = any(growth.is_near_limit(state, view, pool, rank) for rank in named.tolist())
             peaks = state.peaks.get(pool.name)
             at_limit = np.flatnonzero(peaks.ended_there(view, ended)) if peaks else named[:0]
             if peaks and len(at_limit):

@@ -85,12 +85,12 @@ def _seconds_left(tracks: Tracks, view: View, pool: Pool, ranks: Array, rate: Ar
     return np.asarray(np.maximum(left, 0))
 
 
-def ran_out(tracks: Tracks, view: View, pool: Pool, rank: int) -> bool:
-    """Tell whether a rank whose process has ended had grown to near the limit."""
+def is_near_limit(tracks: Tracks, view: View, pool: Pool, rank: int) -> bool:
+    """Tell whether a rank has grown so far that, if it dies now, it has run out of memory."""
     rate = rates(tracks, pool, len(view.topology))
     for measure in pool.measures:
         if (floors := tracks.get(measure)) and (horizon := floors.horizon[rank]) >= 0:
-            # It went on growing after its last sample.
+            # It goes on growing after its last sample.
             unseen_s = WIDTHS_S[horizon] / max(tracks.notes_of(measure).samples_before[horizon, rank], 1)
             peak = np.array([floors.highest(rank) + rate[rank] * unseen_s])
             is_full = peak >= _RAN_OUT_RATIO * view.job.gauges.latest(pool.limit)[rank]
@@ -167,4 +167,5 @@ def describe(tracks: Tracks, view: View, pool: Pool, ranks: Array, rate: Array, 
             "worst_rank": int(topology.rank[rank]),
         },
         advice=advice,
+        near_limit=is_near_limit(tracks, view, pool, rank),
     )

@@ -191,6 +191,7 @@ class Peaks(Saved):
                 "worst_rank": int(topology.rank[rank]),
             },
             advice=advice,
+            near_limit=not harmless[rank],
         )
 
 

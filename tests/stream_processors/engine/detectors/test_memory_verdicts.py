@@ -13,6 +13,7 @@ from stream_processors.engine.offline.recording import MemoryTable, Recording
 from stream_processors.engine.offline.run import evaluate_recording
 from stream_processors.simulator import Fault, Scenario, run
 from tests.stream_processors.engine.detectors.test_runaway_leaks import GB, START_S, one_process, ramp
+from tests.stream_processors.engine.dying import Fate, dying, results_of
 from tests.stream_processors.engine.feeding import feed, incidents, records, utc_ns
 
 NOTHING = 4e6
@@ -100,6 +101,18 @@ def test_a_leak_whose_process_dies_has_not_recovered(every_s, end_s, reason):
 def test_ranks_that_outlive_the_one_that_ran_out_have_not_recovered():
     (found,) = replayed(until(1485, ramp(20, 0.05, 300)), ramp(10, 0.04, 300, 1485))
     assert found.reason == "out_of_memory"
+
+
+@pytest.mark.parametrize(("bytes_per_s", "reason"), [(1e8, "crashed"), (2.1e8, "out_of_memory")])
+def test_a_crash_with_no_known_cause_ran_out_if_its_leak_was_near_the_limit(bytes_per_s, reason):
+    job = {
+        "faults": (Fault("leak", (3,), bytes_per_s, 40),),
+        "steps": 100,
+        "step_s": 3.0,
+        "memory_every_s": 1,
+    }
+    batches, _ = dying({3: Fate(0, status=1)}, absent=(3,), **job)
+    assert incidents(results_of(batches))[0].reason == reason
 
 
 def test_memory_that_a_living_process_frees_is_a_recovery():
