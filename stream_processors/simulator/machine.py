@@ -53,7 +53,7 @@ class Machine:
         check_size(scenario.steps * scenario.ranks)
         self.rank = scenario.numbers().reshape(1, *shape[1:])
         self.node = scenario.nodes()[self.rank]
-        # By step: the time that all of its work takes.
+        # By step: the time that its work takes, without transfers.
         self._step_s = np.full((scenario.steps, 1, 1, 1), scenario.step_s)
         if scenario.phases:
             evaluates = np.arange(scenario.steps) % sum(scenario.phases) >= scenario.phases[0]
@@ -123,7 +123,7 @@ class Machine:
         node = self.node[:, stages]
         crosses = node.max(axes, keepdims=True) > node.min(axes, keepdims=True)
         last = ready.max(axes, keepdims=True)
-        transfer = share * self._step_s * np.exp(self._random.normal(0, _TRANSFER_NOISE, last.shape))
+        transfer = share * self.scenario.step_s * np.exp(self._random.normal(0, _TRANSFER_NOISE, last.shape))
         transfer *= 1 + crosses * self._link[:, stages].max(axes, keepdims=True)
         end: Array = last + transfer + self._random.uniform(0, self.scenario.end_spread_s, arrival.shape)
         stream[:, stages] = end
@@ -142,7 +142,7 @@ class Machine:
         """Hand a buffer to another stage, and return when it gets there."""
         own = slice(stage, stage + 1)
         start = np.maximum(self.gpu[:, own], self.host[:, own])
-        end: Array = start + share * self._step_s
+        end: Array = start + share * self.scenario.step_s
         self._record(Call(Op.OP_SEND, own, (STAGE,), self.host[:, own].copy(), start, end, 1 << 24, to))
         self.wait(end, own)
         return end

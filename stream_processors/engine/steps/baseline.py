@@ -13,11 +13,16 @@ BASELINE_STEPS = 12
 RECENT_STEPS = 32
 # A young job is still warming up, so its baseline follows any speed-up at once.
 _YOUNG_STEPS = 200
-# Later it adapts over the longer of these spans, so that a phase of validation does not move it.
+# Later it adapts over the longer of these spans.
 _FOLLOW_S = 1800.0
 _FOLLOW_STEPS = 500
 # With this many more or fewer operations a step, the job is doing other work, as when its batch is ramped up.
 _OTHER_WORK_RATIO = 1.25
+# Steps that are this much shorter are another phase, such as evaluation, from which the job may return.
+_SHORTER_PHASE_RATIO = 0.9
+_SAME_PHASE_RATIO = 0.07
+# A phase is remembered for twice as long as it lasted, within these limits.
+_MIN_PHASE_KEPT_S, _MAX_PHASE_KEPT_S = 600.0, 7200.0
 
 
 def adapt_baseline(usual: Array, current: Array, window: StepWindow, *, young: bool, steady: Array) -> Array:
@@ -27,6 +32,17 @@ def adapt_baseline(usual: Array, current: Array, window: StepWindow, *, young: b
     moved = np.where(steady & (current == current), usual + weight * (current - usual), usual)
     became_faster = (current < 0.95 * usual) & young
     return np.where(np.isnan(usual) | became_faster, current, moved)
+
+
+class Phase(Saved):
+    """A baseline that the job has left. The fields are those of `StepBaseline`."""
+
+    usual_s: float
+    operations: float
+    taken: float
+    lasted_s: float
+    # It may have been longer only because of a fault, so it is forgotten when the incident ends.
+    with_fault: bool
 
 
 class StepBaseline(Saved):
@@ -41,6 +57,11 @@ class StepBaseline(Saved):
     total_steps: int = 0
     # There was an incident while the baseline was young, so the baseline may include a fault.
     may_include_fault: bool = msgspec.field(default=False, name="tainted")
+    # The time spent in this phase, the steps since the job came back to it, and those since any incident.
+    lasted_s: float = 0.0
+    phase_steps: int = RECENT_STEPS
+    calm_steps: int = 0
+    former: Phase | None = None
 
     @property
     def young(self) -> bool:
@@ -50,22 +71,67 @@ class StepBaseline(Saved):
     def update(self, window: StepWindow, *, has_incident: bool) -> None:
         self.steps += window.fresh
         self.total_steps += window.fresh
+        self.phase_steps += window.fresh
+        self.lasted_s += float(window["length"][-window.fresh :].sum())
+        self.calm_steps = 0 if has_incident else self.calm_steps + window.fresh
         self.may_include_fault |= has_incident and self.young
-        if len(window) < BASELINE_STEPS or self.steps < BASELINE_STEPS:
+        if len(window) < BASELINE_STEPS:
             return
-        recent = min(self.steps, RECENT_STEPS)
         operations = median_of_all(window["operations"][-BASELINE_STEPS:])
-        if max(operations / self.operations, self.operations / operations) > _OTHER_WORK_RATIO:
+        if self.former and self._return_to(self.former, window, operations):
+            return
+        if min(self.steps, self.phase_steps) < BASELINE_STEPS:
+            return
+        if _is_other_work(operations, self.operations):
+            self._leave_phase()
+            former = self.former
             self.restart()
+            self.former = former
             return
         if np.isnan(self.operations):
             self.operations, self.taken = operations, float(window["start"][-BASELINE_STEPS // 3])
-        current = np.array(window.step_time(recent))
+        current = window.step_time(min(self.steps, self.phase_steps, RECENT_STEPS))
+        is_new_phase = current < _SHORTER_PHASE_RATIO * self.usual_s
+        if is_new_phase:
+            self._leave_phase()
         self.usual_s = float(
             adapt_baseline(
-                np.array(self.usual_s), current, window, young=self.young, steady=np.array(not has_incident)
+                np.array(self.usual_s),
+                np.array(current),
+                window,
+                young=self.young or is_new_phase,
+                steady=np.array(not has_incident),
             )
         )
+
+    def _leave_phase(self) -> None:
+        """Remember the current phase, unless one that has lasted longer is remembered."""
+        if not self.former or self.former.lasted_s < self.lasted_s:
+            with_fault = self.may_include_fault and self.calm_steps < RECENT_STEPS
+            self.former = Phase(self.usual_s, self.operations, self.taken, self.lasted_s, with_fault)
+            self.lasted_s = 0.0
+
+    def _return_to(self, former: Phase, window: StepWindow, operations: float) -> bool:
+        """Take the baseline of the former phase if the job is back in it. Forget one that has ended."""
+        kept_s = min(max(2 * former.lasted_s, _MIN_PHASE_KEPT_S), _MAX_PHASE_KEPT_S)
+        if self.lasted_s > kept_s or (former.with_fault and self.calm_steps):
+            self.former = None
+            return False
+        step = window.step_time(BASELINE_STEPS)
+        if _is_other_work(operations, former.operations):
+            return False
+        if not _is_other_work(self.operations, former.operations) and self.steps >= BASELINE_STEPS:
+            # A warm-up is shorter than what follows it, and only the same step time is a return to it.
+            was_main = self.lasted_s < former.lasted_s
+            is_back = was_main or abs(step / former.usual_s - 1) < _SAME_PHASE_RATIO
+            if not (is_back and step > (1 + _SAME_PHASE_RATIO) * self.usual_s):
+                return False
+        else:
+            # What the detectors have learned holds for the other work, so they must start again.
+            self.steps = 0
+        self.usual_s, self.operations, self.taken = former.usual_s, former.operations, former.taken
+        self.lasted_s, self.phase_steps, self.former = self.lasted_s + former.lasted_s, 0, None
+        return True
 
     def rise(self, window: StepWindow, steps: int, since: float) -> float:
         """Return how much longer the last steps are than those before a time, or NaN if none were seen."""
@@ -74,3 +140,8 @@ class StepBaseline(Saved):
     def restart(self) -> None:
         self.usual_s = self.operations = self.taken = np.nan
         self.steps, self.may_include_fault = 0, False
+        self.lasted_s, self.former = 0.0, None
+
+
+def _is_other_work(operations: float, before: float) -> bool:
+    return max(operations / before, before / operations) > _OTHER_WORK_RATIO
