@@ -1,56 +1,80 @@
 """How often verdicts on simulated jobs are right, compared with two rules that other tools use."""
 
 import argparse
+import itertools
 import math
+import os
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import asdict, replace
+from itertools import compress
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from benchmarks.accuracy import scenarios
-from benchmarks.accuracy.judges import JUDGES, Blame, blamed, watch
+from benchmarks.accuracy.judges import JUDGES, blamed, watch
 from rankwatch.anomalies import Kind
-from stream_processors.simulator import Scenario, SimulatedJob, run
+from stream_processors.simulator import Scenario, run
 from stream_processors.simulator.runs import node_name
 from stream_processors.simulator.scenario import DeviceTimes, FaultKind
 
 # Tests and tuning use seeds below this one.
 HELD_OUT_SEED = 2_000_000
+_SCORES = ("", "Precision", "Recall", "F1", "Median steps from onset", "90th percentile")
+_T = TypeVar("_T")
 
 
-@dataclass
-class Score:
-    """A scenario is a hit only if exactly its culprits are blamed. Any other blame is also a false alarm."""
+class Outcome(NamedTuple):
+    """What one judge made of one job."""
 
-    hits: int = 0
-    misses: int = 0
-    false: int = 0
-    delays: list[float] = field(default_factory=list)
+    # Exactly the culprits were blamed.
+    right: bool
+    # A rank that is not a culprit was blamed, or only some of the culprits were.
+    wrong_blame: bool
+    # Steps from the onset until the last culprit was named. NaN if the job has no fault.
+    delay: float
 
-    def add(self, job: SimulatedJob, blame: Blame) -> bool:
-        culprits = {rank for fault in job.scenario.faults for rank in fault.ranks}
-        right = set(blame) == culprits
-        self.hits += right and bool(culprits)
-        self.misses += not right and bool(culprits)
-        self.false += not right and bool(blame)
+
+def judged(scenario: Scenario, explain: bool) -> dict[str, Outcome]:
+    job, outcomes = run(scenario), {}
+    culprits = {rank for fault in scenario.faults for rank in fault.ranks}
+    for name, judge in JUDGES.items():
+        blame = judge(job)
+        right, delay = set(blame) == culprits, math.nan
         if culprits:
             found = np.searchsorted(job.step_starts, max(blame.values())) if right else math.inf
-            self.delays.append(found - job.scenario.faults[0].onset)
-        return right
+            delay = found - scenario.faults[0].onset
+        outcomes[name] = Outcome(right, not right and bool(blame), delay)
+        if explain and name == "rankwatch" and not right:
+            print(f"blamed {sorted(blame)} in {described(scenario)}", flush=True)
+    return outcomes
 
-    def row(self) -> list[str]:
-        precision, recall = self.hits / max(self.hits + self.false, 1), self.hits / (self.hits + self.misses)
-        f1 = 2 * self.hits / (2 * self.hits + self.false + self.misses)
-        found = [delay for delay in self.delays if delay < math.inf]
-        median = f"{np.median(found):.0f}" if found else "-"
-        return [
-            f"{precision:.3f}",
-            f"{recall:.3f}",
-            f"{f1:.3f}",
-            median,
-            f"{np.mean(np.array(self.delays) <= 15):.1%}",
-        ]
+
+def described(scenario: Scenario) -> str:
+    default = asdict(Scenario())
+    return " ".join(f"{name}={value}" for name, value in vars(scenario).items() if value != default[name])
+
+
+def in_parallel(work: Callable[[Scenario, bool], _T], drawn: Iterable[Scenario], explain: bool) -> list[_T]:
+    """Use each core that this process may run on."""
+    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+        return list(pool.map(work, drawn, itertools.repeat(explain)))
+
+
+def scores(outcomes: Sequence[Outcome]) -> list[str]:
+    """Return precision, recall, F1, and the median and 90th percentile of the delays of the hits."""
+    delays = [each.delay for each in outcomes if each.delay < math.inf]
+    hits, false = len(delays), sum(each.wrong_blame for each in outcomes)
+    misses = sum(each.delay == math.inf for each in outcomes)
+    ratios = (
+        hits / max(hits + false, 1),
+        hits / max(hits + misses, 1),
+        2 * hits / max(2 * hits + false + misses, 1),
+    )
+    steps = [f"{value:.0f}" for value in np.percentile(delays, [50, 90])] if delays else ["-", "-"]
+    return [*(f"{ratio:.3f}" for ratio in ratios), *steps]
 
 
 def table(title: str, header: Iterable[str], rows: Iterable[Iterable[object]]) -> None:
@@ -71,72 +95,74 @@ def poisson_upper(events: int, confidence: float = 0.95) -> float:
 
 
 def culprits(seed: int, scale: float, explain: bool) -> None:
-    scores = {name: Score() for name in JUDGES}
     faulty, healthy = round(240 * scale), round(40 * scale)
     drawn = [scenarios.straggler(seed + i) for i in range(faulty)]
-    for scenario in drawn + [scenarios.job(seed + faulty + i)[0] for i in range(healthy)]:
-        job = run(scenario)
-        for name, judge in JUDGES.items():
-            blame = judge(job)
-            if not scores[name].add(job, blame) and explain and name == "rankwatch":
-                print(f"blamed {sorted(blame)} in {scenario}")
-    table(
-        f"Exact culprits: {faulty} simulated jobs with slow ranks, {healthy} without",
-        ["", "Precision", "Recall", "F1", "Median steps from onset", "Found within 15 steps"],
-        ([name, *score.row()] for name, score in scores.items()),
-    )
+    drawn += [scenarios.healthy(seed + faulty + i) for i in range(healthy)]
+    outcomes = in_parallel(judged, drawn, explain)
+    rows = [[name, *scores([each[name] for each in outcomes])] for name in JUDGES]
+    for name, noise in scenarios.NOISES.items():
+        chosen = [replace(each, **{"heavy_tails": False, "wander": 0, **noise}) == each for each in drawn]
+        rows.append(
+            [f"rankwatch, {name}", *scores([each["rankwatch"] for each in compress(outcomes, chosen)])]
+        )
+    table(f"Exact culprits: {faulty} simulated jobs with slow ranks, {healthy} without", _SCORES, rows)
 
 
-def curve(seed: int, scale: float, explain: bool) -> None:
-    jobs, rows = max(round(12 * scale), 2), []
-    sizes = (0.03, 0.05, 0.075, 0.1, 0.15, 0.25, 0.35, 0.5)
-    for noise, _ in scenarios.LEVELS:
-        found: Counter[tuple[str, float]] = Counter()
-        for size in sizes:
-            for number in range(jobs):
-                job = run(scenarios.straggler(seed + number, size, noise))
-                found.update((name, size) for name, judge in JUDGES.items() if Score().add(job, judge(job)))
+def small_faults(seed: int, scale: float, explain: bool) -> None:
+    rows = []
+    for title, size, share, jobs in (
+        ("5% slower", 0.05, 1.0, round(100 * scale)),
+        ("25% slower in a third of its steps", 0.25, 1 / 3, round(40 * scale)),
+    ):
+        drawn = (scenarios.straggler(seed + i, size, scenarios.INDEPENDENT, share) for i in range(jobs))
+        outcomes = in_parallel(judged, drawn, explain)
         rows += [
-            [f"{name}, {noise:.0%} noise", *(f"{found[name, s] / jobs:.0%}" for s in sizes)]
-            for name in JUDGES
+            [f"{title} ({jobs} jobs): {name}", *scores([each[name] for each in outcomes])] for name in JUDGES
         ]
-    table(
-        f"Exact culprits found, by size of slowdown ({jobs} jobs a point)",
-        ["", *(f"{s:.1%}" for s in sizes)],
-        rows,
-    )
+    table("Exact culprits under 2% independent noise", _SCORES, rows)
+
+
+def alarms_in(scenario: Scenario, explain: bool) -> Counter[str]:
+    """Return the ranks that each judge blames, rankwatch's other false anomalies, and the job's size."""
+    job = run(scenario)
+    records = watch(job)[0]
+    blames = {name: judge(job) for name, judge in JUDGES.items() if name != "rankwatch"}
+    blames["rankwatch"] = blamed(job, records)
+    # Work that is uneven or noisy enough is a true imbalance.
+    others = {each.id: each.summary for each in records if each.kind not in (Kind.STRAGGLER, Kind.IMBALANCE)}
+    if explain and (blames["rankwatch"] or others):
+        print(f"blamed {blames['rankwatch']}, {list(others.values())} in {described(scenario)}", flush=True)
+    seconds = round(scenario.ranks * job.step_starts[-1])
+    counts = {name: len(blame) for name, blame in blames.items()}
+    return Counter(counts, others=len(others), seconds=seconds, steps=scenario.ranks * scenario.steps)
 
 
 def false_alarms(seed: int, scale: float, explain: bool) -> None:
-    alarms: Counter[str] = Counter()
-    hours = steps = jobs = 0
-    for habit in ("healthy", "checkpointing", "GC pauses", "uneven"):
-        goal = hours + 5000 * scale
-        while hours < goal:
-            # Small jobs have the least to compare with, but only large ones add up to a fleet's hours.
-            sizes, length = ((2, 4, 8, 16, 32, 64), 1.0) if jobs % 2 else ((256, 512, 1024), 0.5)
-            job = run(scenarios.quiet(seed + jobs, habit, sizes, length))
-            for name, judge in JUDGES.items():
-                blame = judge(job)
-                alarms[name] += len(blame)
-                if blame and explain and name == "rankwatch":
-                    print(f"blamed {blame} in {job.scenario}")
-            hours += job.scenario.ranks * job.step_starts[-1] / 3600
-            steps += job.scenario.ranks * job.scenario.steps
-            jobs += 1
+    drawn: list[Scenario] = []
+    planned_hours = 0.0
+    while planned_hours < 100_000 * scale:
+        # Small jobs have the least to compare with, but only large ones add up to a fleet's hours.
+        sizes, length = ((2, 4, 8, 16, 32, 64), 1.0) if len(drawn) % 2 else ((256, 512, 1024), 1.0)
+        habit = scenarios.HABITS[len(drawn) // 2 % len(scenarios.HABITS)]
+        drawn.append(scenario := scenarios.quiet(seed + len(drawn), habit, sizes, length))
+        planned_hours += scenario.ranks * scenario.steps * scenario.step_s / 3600
+    total = sum(in_parallel(alarms_in, drawn, explain), Counter[str]())
+    hours = total["seconds"] / 3600
     table(
-        f"False alarms in {hours:,.0f} simulated rank-hours ({jobs} jobs, {steps:,} rank-steps)",
+        f"False alarms in {hours:,.0f} simulated rank-hours: {len(drawn)} jobs, "
+        f"{total['steps']:,} rank-steps",
         ["", "Ranks blamed", "Per rank-hour", "95% upper bound"],
         (
             [
                 name,
-                f"{alarms[name]:,}",
-                f"{alarms[name] / hours:.1e}",
-                f"{poisson_upper(alarms[name]) / hours:.1e}",
+                f"{total[name]:,}",
+                f"{total[name] / hours:.1e}",
+                f"{poisson_upper(total[name]) / hours:.1e}",
             ]
             for name in JUDGES
         ),
     )
+    print(f"\nOther false anomalies of rankwatch: {total['others']}")
 
 
 def limited_sight(seed: int, scale: float, explain: bool) -> None:
@@ -164,7 +190,7 @@ def limited_sight(seed: int, scale: float, explain: bool) -> None:
             if explain and (
                 outcome == "innocent" or (outcome != "named" and ("host" in title or "windows" in title))
             ):
-                print(f"{outcome} {blame} in {job.scenario}")
+                print(f"{outcome} {blame} in {described(job.scenario)}")
         rows.append([title, *(outcomes[outcome] for outcome in ("named", "slowdown", "nothing", "innocent"))])
     table(
         f"Limited sight ({jobs} jobs a row)",
@@ -190,7 +216,7 @@ def other_faults(seed: int, scale: float, explain: bool) -> None:
                 for record in last
                 if record.kind == kind
                 and (
-                    node_name(ranks[0] // 8) in record.nodes
+                    node_name(job.scenario.nodes()[ranks[0]]) in record.nodes
                     if kind == Kind.NETWORK_FAULT
                     else list(record.ranks) == ranks
                 )
@@ -198,7 +224,7 @@ def other_faults(seed: int, scale: float, explain: bool) -> None:
             right += bool(fitting)
             extra += len(last) > bool(fitting)
             if explain and (len(last), len(fitting)) != (1, 1):
-                print(f"{[record.summary for record in last]} in {job.scenario}")
+                print(f"{[record.summary for record in last]} in {described(job.scenario)}")
         rows.append([f"`{kind}`", right, extra])
     table(f"Other faults ({jobs} jobs a row)", ["", "Right kind and place", "Some other anomaly"], rows)
 
@@ -230,7 +256,10 @@ def clocks(seed: int, scale: float, explain: bool) -> None:
     )
 
 
-PARTS = {part.__name__: part for part in (culprits, curve, false_alarms, limited_sight, other_faults, clocks)}
+PARTS = {
+    part.__name__: part
+    for part in (culprits, small_faults, false_alarms, limited_sight, other_faults, clocks)
+}
 
 
 def main() -> None:

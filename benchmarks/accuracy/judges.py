@@ -1,5 +1,6 @@
 """Finds which ranks of a simulated job are blamed by rankwatch, and by two rules that other tools publish."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -10,12 +11,14 @@ from stream_processors import simulator
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
 from stream_processors.engine.support.arrays import runs
 from stream_processors.simulator import SimulatedJob
+from stream_processors.simulator.runs import follow
 
 # Each rank that was blamed, and when it first was, in seconds from the start.
 Blame = dict[int, float]
 
 _REPORT_EVERY_S = 60.0
 _NVRX_THRESHOLD = 0.75
+_STEPS_AFTER_NAMING = 60
 
 
 def watch(run: SimulatedJob) -> tuple[list[Anomaly], JobSummary]:
@@ -37,7 +40,19 @@ def blamed(run: SimulatedJob, records: list[Anomaly]) -> Blame:
 
 
 def rankwatch(run: SimulatedJob) -> Blame:
-    return blamed(run, watch(run)[0])
+    """To save time, stop a while after all culprits have been named."""
+    culprits = {rank for fault in run.scenario.faults for rank in fault.ranks}
+    records: list[Anomaly] = []
+    stop_ns = math.inf
+    for result in follow(run):
+        if isinstance(result, Anomaly):
+            records.append(result)
+            if culprits and culprits <= blamed(run, records).keys():
+                after_ns = _STEPS_AFTER_NAMING * run.scenario.step_s * 1e9
+                stop_ns = min(stop_ns, result.updated_at.ToNanoseconds() + after_ns)
+        elif result.time_utc_ns > stop_ns:
+            break
+    return blamed(run, records)
 
 
 def last_to_arrive(run: SimulatedJob) -> Blame:

@@ -116,16 +116,21 @@ def node_name(node: int) -> str:
 
 
 def watch(job: SimulatedJob) -> list[Result]:
-    """Run an engine on a job and return its results. Each batch arrives soon after it ends."""
-    scenario, engine, results = job.scenario, Engine(), []
+    """Run an engine on a job and return its results."""
+    return list(follow(job))
+
+
+def follow(job: SimulatedJob) -> Iterator[Result]:
+    """Yield an engine's results as they come. Each batch arrives soon after it ends."""
+    scenario, engine = job.scenario, Engine()
     windows = TimingWindows(scenario.start_utc_s) if scenario.device_times == DeviceTimes.LOOKS else None
     for batch in job.batches(windows=windows):
         new = engine.ingest(batch, batch.end_ns + batch.clock.utc_offset_ns + round(scenario.batch_s * 1e8))
         if windows:
             for result in new:
                 windows.follow(result)
-        results += new
-    return results + engine.finish()
+        yield from new
+    yield from engine.finish()
 
 
 def simulate(scenario: Scenario) -> Iterator[Batch]:
