@@ -45,7 +45,11 @@ class Thresholds:
     update_every_s: float = _setting(60.0, "An open incident's figures are published this often.")
 
     straggler_excess_ratio: float = _setting(
-        0.05, "Least excess of own time over peers. Healthy GPUs of one model differ by a few percent."
+        0.04, "Least excess of own time over peers. Healthy GPUs differ by less, and a 5% fault is above it."
+    )
+    straggler_share_ratio: float = _setting(
+        0.25,
+        "Least share of its steps in which a rank is slow. Logging and saving make rank 0 slow in fewer.",
     )
     straggler_evidence_nats: float = _setting(
         18.0, "Log evidence needed to blame a rank. Noise alone reaches it in under e^-18 of a job's steps."

@@ -1,7 +1,8 @@
 """The contract between the engine and its detectors."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import msgspec
@@ -108,6 +109,14 @@ class View:
     @property
     def window(self) -> StepWindow:
         return self.job.steps.window
+
+    def of_steps(self, chosen: Array) -> "View":
+        """Return the job as if it had only the chosen steps of its window, after a baseline of the others."""
+        job, usual_s = copy(self.job), median_of_all(self.window["length"][~chosen])
+        job.steps = copy(job.steps)
+        job.steps.window = self.window.of_steps(chosen)
+        baseline = msgspec.structs.replace(self.baseline, usual_s=usual_s, taken=-np.inf)
+        return replace(self, job=job, baseline=baseline)
 
     def culprits_of(self, detector: str) -> set[int]:
         """Return the global ranks in a detector's open incidents."""

@@ -3,7 +3,7 @@
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
-from stream_processors.engine.support.arrays import median_of_all, widen
+from stream_processors.engine.support.arrays import median_of_all, select, widen
 
 WINDOW_STEPS = 64
 
@@ -46,6 +46,12 @@ class StepWindow:
                 before = self._figures[name][-old:]
                 parts.insert(0, widen(before, values.shape[1]) if values.ndim > 1 else before)
             self._figures[name] = np.concatenate(parts)
+
+    def of_steps(self, rows: Array) -> "StepWindow":
+        """Return a window with only these steps."""
+        window = StepWindow()
+        window.add(select(self._figures, rows))
+        return window
 
     @property
     def end(self) -> float:

@@ -1,4 +1,4 @@
-"""Reports ranks that are slower than their peers, step after step, while others wait for them."""
+"""Reports ranks that are slower than their peers, in all steps or in many, while others wait for them."""
 
 import msgspec
 import numpy as np
@@ -16,14 +16,19 @@ from stream_processors.engine.detectors.base import (
     Verdict,
     View,
 )
-from stream_processors.engine.detectors.straggler import attribution
+from stream_processors.engine.detectors.straggler import attribution, intermittent, wander
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, Comparison, compare
+from stream_processors.engine.detectors.straggler.history import History
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
-from stream_processors.engine.support.arrays import median, or_zero, widen, without
+from stream_processors.engine.support.arrays import median, median_of_all, or_zero, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
 
 # The keys of the comparisons: by own time, and by `attribution.indirect_signal`.
 _DIRECT, _INDIRECT = True, False
+# The steps in which a rank is slow must be longer than its other steps by this share of its excess.
+_PASSED_ON_RATIO = 0.25
+# One or two slow GPUs say little about the others on their node.
+_MIN_RANKS_OF_SLOW_NODE = 3
 
 
 class _State(Saved):
@@ -34,6 +39,9 @@ class _State(Saved):
     usual_ratio: Array = msgspec.field(default_factory=no_values)
     # By rank: how late its node seemed at first. Used for enqueue times if the clock's error is unknown.
     node_lateness: Array = msgspec.field(default_factory=no_values)
+    # By rank: it is slow in only some of its steps.
+    intermittent: Array = msgspec.field(default_factory=lambda: no_values(bool))
+    history: History = msgspec.field(default_factory=History)
 
 
 class StragglerDetector:
@@ -47,7 +55,7 @@ class StragglerDetector:
     def evaluate(self, view: View) -> Verdict | None:
         steps, topology, state = view.job.steps, view.topology, self.state
         if view.replaced:
-            state.since[:] = np.nan
+            state.since[:], state.intermittent[:], state.history = np.nan, False, History()
         if not view.baseline.steps:
             state.usual_ratio[:] = state.node_lateness[:] = np.nan
         if not steps.window.fresh or len(steps.window) < MIN_STEPS or not steps.roles.peer_sets:
@@ -55,11 +63,14 @@ class StragglerDetector:
         ranks = len(topology)
         state.since, state.usual_ratio = widen(state.since, ranks), widen(state.usual_ratio, ranks)
         state.direct = widen(state.direct, ranks, False)
+        state.intermittent = widen(state.intermittent, ranks, False)
         if len(steps.roles.role) < ranks:
             return None
 
-        comparisons = self._compare(view)
-        blamed = self._blame(view, comparisons)
+        if state.history.timing != steps.timing:
+            state.history = History(timing=steps.timing)
+        comparisons = self._compare(view, state.history.count(steps.window.fresh, ranks))
+        blamed = self._blame(view, comparisons) | self._blame_intermittent(view, comparisons)
         if steps.timing == Timing.TIMING_ENQUEUE:
             view.late_hosts = np.flatnonzero(comparisons[_INDIRECT].slow & ~blamed)
         recent = np.full(ranks, np.nan)
@@ -102,13 +113,13 @@ class StragglerDetector:
                 verdict.cleared.add(subject)
         return verdict
 
-    def _compare(self, view: View) -> dict[bool, Comparison]:
+    def _compare(self, view: View, past: wander.Past) -> dict[bool, Comparison]:
         """Compare own times and the indirect signal, where each is available."""
         steps, state = view.job.steps, self.state
         window, peer_sets = steps.window, steps.roles.peer_sets
         comparisons = {}
         if steps.timing != Timing.TIMING_ENQUEUE:
-            comparisons[_DIRECT] = compare(window["own"], peer_sets, view.thresholds)
+            comparisons[_DIRECT] = compare(window["own"], peer_sets, view.thresholds, past)
         signal = attribution.indirect_signal(view)
         if signal is None:
             return comparisons
@@ -120,7 +131,9 @@ class StragglerDetector:
         risen = window.step_time(MIN_STEPS) / view.baseline.usual_s - 1 >= least / 2
         blamed_indirectly = np.any(np.isfinite(state.since) & ~state.direct)
         if not comparisons or learning or blamed_indirectly or risen:
-            comparisons[_INDIRECT] = indirect = compare(signal, peer_sets, view.thresholds)
+            comparisons[_INDIRECT] = indirect = compare(
+                signal, peer_sets, view.thresholds, None if comparisons else past
+            )
             ratio = or_zero(median(indirect.excess) / window.step_time())
             if learning:
                 state.usual_ratio[unknown] = ratio[unknown]
@@ -145,7 +158,7 @@ class StragglerDetector:
         for direct, comparison in comparisons.items():
             if not direct and np.any(np.isfinite(state.since) & state.direct):
                 break
-            for rank in np.flatnonzero(comparison.slow).tolist():
+            for rank in np.flatnonzero(comparison.slow | self._on_slow_nodes(view, comparison)).tolist():
                 steps = int(comparison.steps[rank])
                 if direct:
                     blamed[rank] = attribution.is_culprit_by_own_time(view, comparison, rank, steps)
@@ -161,19 +174,57 @@ class StragglerDetector:
                     state.since[rank] = np.fmin(state.since[rank], window["start"][-steps])
         return blamed
 
+    def _on_slow_nodes(self, view: View, comparison: Comparison) -> Array:
+        """Tell which ranks look slow on a node that has many slow ranks. Wander is not likely there."""
+        if not comparison.looks_slow.any():
+            return comparison.looks_slow
+        node = view.topology.node
+        slow = np.bincount(node, comparison.slow | np.isfinite(self.state.since))
+        is_slow_node = slow >= np.maximum(np.bincount(node) / 2, _MIN_RANKS_OF_SLOW_NODE)
+        return np.asarray(comparison.looks_slow & is_slow_node[node])
+
+    def _blame_intermittent(self, view: View, comparisons: dict[bool, Comparison]) -> Array:
+        """Apply the usual rules to only the slow steps of each rank that is often slow."""
+        state, thresholds = self.state, view.thresholds
+        direct = _DIRECT in comparisons
+        comparison, least = comparisons[direct], thresholds.straggler_excess_ratio
+        candidates = np.flatnonzero(state.intermittent)
+        if state.history.add_blocks(comparison, least):
+            often = intermittent.turn_slow_often(state.history.onsets, view.roles.peer_sets, thresholds)
+            candidates = np.union1d(candidates, often)
+        for rank in candidates.tolist():
+            slow, named = (
+                intermittent.slow_steps(comparison, np.array([rank]), least),
+                state.intermittent[rank],
+            )
+            state.intermittent[rank] = intermittent.is_frequent(slow, thresholds, named=named) and (
+                named or _is_culprit_in(view, comparison, rank, slow, direct=direct)
+            )
+            if state.intermittent[rank]:
+                state.direct[rank] = direct
+                state.since[rank] = np.fmin(state.since[rank], view.window["start"][slow.argmax()])
+        return state.intermittent
+
     def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
         job = view.job
         topology, roles, window = job.topology, job.steps.roles, job.steps.window
         started = float(self.state.since[ranks].min())
         steps = max(int(window.since(self.state.since[ranks].max()).sum()), MIN_STEPS)
         direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else _DIRECT in comparisons
-        figures = attribution.measure(view, comparisons[direct], ranks, started, steps, direct=direct)
+        comparison, share = comparisons[direct], 1.0
+        slow = np.zeros(0, bool)
+        if self.state.intermittent[ranks].all():
+            slow = intermittent.slow_steps(comparison, ranks, view.thresholds.straggler_excess_ratio)
+        if slow.any() and not slow.all():
+            share, steps = float(slow[-steps:].mean()), int(slow.sum())
+            view, comparison = view.of_steps(slow), comparison.of_steps(slow)
+        figures = attribution.measure(view, comparison, ranks, started, steps, direct=direct)
         peers = without(roles.peers(ranks), view.suspects)
-        explanation = causes.explain(job, ranks, peers, figures.excess / figures.step)
+        explanation = causes.explain(job, ranks, peers, share * figures.excess / figures.step)
         numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
         who, their = ranks_on(numbers, nodes), verb(numbers, "its", "their")
         excess_ratio = figures.excess / max(figures.reference, 1e-9)
-        slowdown = figures.delay / (figures.step - figures.delay)
+        slowdown = share * figures.delay / (figures.step - figures.delay)
 
         enqueued = job.steps.timing == Timing.TIMING_ENQUEUE
         if enqueued:
@@ -183,6 +234,7 @@ class StragglerDetector:
         else:
             works = verb(numbers, "works", "work")
             summary = f"{who} {works} {percent(excess_ratio)} longer per step than {their} peers"
+        summary += f", in {percent(share)} of the steps" if share < 1 else ""
         slower = f"{'up to ' * figures.at_most}{percent(slowdown)} slower"
         summary += f"; the job runs {slower}." if np.isfinite(slowdown) else "."
         return Finding(
@@ -194,12 +246,13 @@ class StragglerDetector:
             nodes=nodes,
             victims=topology.numbers(without(np.append(peers, roles.in_pipelines_of(ranks)), view.suspects)),
             summary=summary,
-            cost=figures.delay / figures.step if np.isfinite(figures.delay) else None,
+            cost=slowdown / (1 + slowdown) if np.isfinite(slowdown) else None,
             evidence={
                 "excess_ratio": excess_ratio,
                 "excess_s": figures.excess,
                 "step_time_s": figures.step,
                 "steps": steps,
+                "slow_steps_ratio": share if share < 1 else None,
                 "peers": len(peers),
                 "peer_rank": topology.middle(peers),
                 "clock_error_s": job.clock_error(np.append(peers, ranks)),
@@ -207,3 +260,14 @@ class StragglerDetector:
             },
             advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=enqueued),
         )
+
+
+def _is_culprit_in(view: View, comparison: Comparison, rank: int, slow: Array, *, direct: bool) -> bool:
+    usual_ratio = median_of_all(comparison.excess[~slow, rank] / view.window["length"][~slow])
+    view, comparison, steps = view.of_steps(slow), comparison.of_steps(slow), int(slow.sum())
+    rise = view.window.step_time() - view.baseline.usual_s
+    if rise < _PASSED_ON_RATIO * median_of_all(comparison.excess[:, rank]):
+        return False
+    if direct:
+        return attribution.is_culprit_by_own_time(view, comparison, rank, steps)
+    return attribution.is_culprit_by_lateness(view, comparison, rank, steps, usual_ratio)

@@ -4,14 +4,17 @@ In each step a rank gets a score z: its excess over its peers in units of the no
 the product of exp(rate * z) over the steps. Each factor is divided by its mean under the job's own noise, so
 spikes count for little in a job that often has them, as from garbage collection. By Ville's inequality, noise
 alone reaches e^n with a probability of at most e^-n. A large excess needs fewer steps than a small one.
+
+That holds for noise that is independent from step to step. A rank that passes must also pass `wander.py`.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
 from rankwatch._internal.model.thresholds import Thresholds
+from stream_processors.engine.detectors.straggler import wander
 from stream_processors.engine.support.arrays import (
     MAD_TO_SIGMA,
     clip,
@@ -43,6 +46,9 @@ _PERSISTENT_RATIO = 0.7
 _RECOVERY_STEPS = 12
 # Two clearly slow steps give this much evidence. Noise gives it in one test out of fifty.
 _WEAK_EVIDENCE_NATS = 4.0
+# A test that never decides alone needs this share of the evidence.
+SECOND_TEST_SHARE = 2 / 3
+_FULL_HISTORY_STEPS = 256
 _MIDDLE_OFFSETS = np.arange(3)[:, None, None]
 
 
@@ -55,22 +61,36 @@ class Comparison:
     # Whether the evidence is sufficient, and over how many of the last steps it was gathered.
     slow: Array
     steps: Array
+    # Whether it would be sufficient if the job's noise did not wander.
+    looks_slow: Array
     # The excess over the last few steps, as a share of the peer median.
     recent_ratio: Array
     # Whether there is some evidence, even if it is from too few steps.
     has_weak_evidence: Array
+    # The noise from step to step, as a share of the peer median.
+    noise_ratio: Array
+
+    def ratio(self, steps: slice = slice(None)) -> Array:
+        """Return the excess in some steps as a share of the peer median."""
+        return np.asarray(self.excess[steps] / np.maximum(self.peer_median[steps], 1e-9), float)
+
+    def of_steps(self, rows: Array) -> "Comparison":
+        return replace(self, excess=self.excess[rows], peer_median=self.peer_median[rows])
 
 
-def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds) -> Comparison:
-    """Compare a time, by step and rank, within each set of peers."""
+def compare(
+    values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds, past: wander.Past | None = None
+) -> Comparison:
+    """Compare a time, by step and rank, within each set of peers. `past` reaches further back."""
     ranks = values.shape[1]
     peer_medians = np.full(values.shape, np.nan, values.dtype)
     nats, recent_nats, steps = np.zeros(ranks), np.zeros(ranks), np.full(ranks, MIN_STEPS)
+    noise = np.full(ranks, np.nan)
     for sets in peer_sets:
         members = values.take(sets, 1)
         peer_medians[:, sets] = peer_median = _peer_median(members, thresholds.straggler_excess_ratio)
         if len(values) >= MIN_STEPS:
-            nats[sets], steps[sets], recent_nats[sets] = _weigh(
+            nats[sets], steps[sets], recent_nats[sets], noise[sets] = _weigh(
                 members - peer_median, peer_median, thresholds.straggler_excess_ratio
             )
     excess = values - peer_medians
@@ -85,7 +105,27 @@ def compare(values: Array, peer_sets: tuple[Array, ...], thresholds: Thresholds)
         slow[slow] = (size >= thresholds.straggler_excess_ratio) & persistent & current
     recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(peer_medians[-_RECOVERY_STEPS:], 1e-9))
     has_weak_evidence = np.maximum(nats, recent_nats) >= _WEAK_EVIDENCE_NATS + np.log(ranks)
-    return Comparison(excess, peer_medians, slow, steps, recent, has_weak_evidence)
+    comparison = Comparison(excess, peer_medians, slow, steps, slow.copy(), recent, has_weak_evidence, noise)
+    for sets in peer_sets if slow.any() else ():
+        if slow[sets].any():
+            slow[sets[slow[sets]]] = _is_beyond_wander(comparison, sets, thresholds, past)
+    return comparison
+
+
+def _is_beyond_wander(
+    comparison: Comparison, sets: Array, thresholds: Thresholds, past: wander.Past | None
+) -> Array:
+    noise = comparison.noise_ratio[sets]
+    steps = wander.without_spikes(comparison.ratio().take(sets, 1), noise)
+    series = wander.Series(steps, wander.in_blocks(steps), 0)
+    if past and len(past.blocks) * wander.BLOCK_STEPS + past.steps_after >= len(steps):
+        series = wander.Series(steps, past.blocks.take(sets, 1).astype(float), past.steps_after)
+    tested = comparison.slow[sets]
+    nats, seen = wander.evidence_nats(series, noise[:, 0], tested, thresholds.straggler_excess_ratio)
+    # A young job has been tested fewer times, so less evidence keeps its chance of a false alarm as low.
+    # Its first steps are the likeliest to mislead, so a job that is followed for long saves on them less.
+    chances = len(comparison.slow) * min(seen / _FULL_HISTORY_STEPS, 1) ** (0.75 if past else 1)
+    return np.asarray(nats >= SECOND_TEST_SHARE * thresholds.straggler_evidence_nats + np.log(chances))
 
 
 def _peer_median(members: Array, least_ratio: float) -> Array:
@@ -117,8 +157,8 @@ def _peer_median(members: Array, least_ratio: float) -> Array:
     return np.asarray(choices.transpose(1, 2, 0).take(rows + case))
 
 
-def _weigh(excess: Array, peer_median: Array, least_ratio: float) -> tuple[Array, Array, Array]:
-    """Return by set and member: the log evidence, the steps that it covers, and the best of the last five."""
+def _weigh(excess: Array, peer_median: Array, least_ratio: float) -> tuple[Array, Array, Array, Array]:
+    """Return by set and member: the log evidence, its steps, the best of the last five, and the noise."""
     sets, size = excess.shape[1:]
     level = median(median(peer_median[-8:], 2))
     # Noise grows with the work, so scale steps from before a slowdown of the whole job to the current level.
@@ -145,4 +185,9 @@ def _weigh(excess: Array, peer_median: Array, least_ratio: float) -> tuple[Array
         np.maximum(best, rate * total - np.log(max(noise_mean, min_noise_mean)) * seen, out=best)
     recent_nats = best[:MIN_STEPS].max(0)
     best[seen < MIN_STEPS] = -np.inf
-    return best.max(0) - np.log(len(_RATES)), best.argmax(0) + 1, recent_nats
+    return (
+        best.max(0) - np.log(len(_RATES)),
+        best.argmax(0) + 1,
+        recent_nats,
+        noise / np.maximum(level[:, None], 1e-9),
+    )
