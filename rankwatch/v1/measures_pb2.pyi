@@ -71,7 +71,7 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     """For the rank's network namespace, without loopback."""
     MEASURE_NETWORK_TRANSMIT_BYTES_PER_S: _Measure.ValueType  # 29
     MEASURE_IO_READ_BYTES_PER_S: _Measure.ValueType  # 30
-    """The next eight are read only while a rank has shown no operation and no step for a few seconds.
+    """The next nine are read only while a rank has shown no operation and no step for a few seconds.
     Through read and write calls of the rank and its descendants, cached or not.
     """
     MEASURE_IO_WRITE_BYTES_PER_S: _Measure.ValueType  # 31
@@ -86,6 +86,8 @@ class _MeasureEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Measure.Value
     """1 while the main thread or a data-loader worker is blocked in a disk or a file system, else 0."""
     MEASURE_WAITS_FOR_USER: _Measure.ValueType  # 37
     """1 for a notebook, an interactive interpreter, or a main thread that waits for standard input, else 0."""
+    MEASURE_WAITS_FOR_REQUESTS: _Measure.ValueType  # 38
+    """1 for a model server's worker, or a main thread that is in an event loop or waits for a connection, else 0."""
     MEASURE_GPU_UTILIZATION_RATIO: _Measure.ValueType  # 40
     MEASURE_GPU_SM_CLOCK_HZ: _Measure.ValueType  # 41
     MEASURE_GPU_MAX_SM_CLOCK_HZ: _Measure.ValueType  # 42
@@ -193,7 +195,7 @@ MEASURE_NETWORK_RECEIVE_BYTES_PER_S: Measure.ValueType  # 28
 """For the rank's network namespace, without loopback."""
 MEASURE_NETWORK_TRANSMIT_BYTES_PER_S: Measure.ValueType  # 29
 MEASURE_IO_READ_BYTES_PER_S: Measure.ValueType  # 30
-"""The next eight are read only while a rank has shown no operation and no step for a few seconds.
+"""The next nine are read only while a rank has shown no operation and no step for a few seconds.
 Through read and write calls of the rank and its descendants, cached or not.
 """
 MEASURE_IO_WRITE_BYTES_PER_S: Measure.ValueType  # 31
@@ -208,6 +210,8 @@ MEASURE_BLOCKED_ON_STORAGE: Measure.ValueType  # 36
 """1 while the main thread or a data-loader worker is blocked in a disk or a file system, else 0."""
 MEASURE_WAITS_FOR_USER: Measure.ValueType  # 37
 """1 for a notebook, an interactive interpreter, or a main thread that waits for standard input, else 0."""
+MEASURE_WAITS_FOR_REQUESTS: Measure.ValueType  # 38
+"""1 for a model server's worker, or a main thread that is in an event loop or waits for a connection, else 0."""
 MEASURE_GPU_UTILIZATION_RATIO: Measure.ValueType  # 40
 MEASURE_GPU_SM_CLOCK_HZ: Measure.ValueType  # 41
 MEASURE_GPU_MAX_SM_CLOCK_HZ: Measure.ValueType  # 42

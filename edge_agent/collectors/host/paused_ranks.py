@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from edge_agent.collector import Rank, Tick
 from edge_agent.collectors.sampling import Rates, ReadSchedule, Samples, present
-from edge_agent.discovery import procfs
+from edge_agent.discovery import commands, procfs
 from edge_agent.discovery.table import DATA_WORKER
 from edge_agent.support.clock import NS_PER_S
 from rankwatch.v1 import measures_pb2 as m
@@ -24,6 +24,7 @@ _WAITS_FOR_CHILD = ("do_wait", "kernel_wait")
 _WAITS_FOR_STORAGE = ("request_wait_answer", "fuse_", "rpc_wait", "nfs_", "ptlrpc", "folio_wait")
 # A data-loader worker with nothing to do polls its queue.
 _WAITS_FOR_WORK = "poll"
+_WAITS_FOR_REQUESTS = ("ep_poll", "epoll_wait", "accept")
 
 # The start of /proc/PID/syscall during read(0, ...).
 _READS_INPUT = {"x86_64": "0 0x0 ", "aarch64": "63 0x0 "}.get(platform.machine())
@@ -68,6 +69,8 @@ class PausedRanks:
             part in wait for wait in waits.values() for part in _WAITS_FOR_STORAGE
         )
         blocked = sum(bool(waits[pid]) and _WAITS_FOR_WORK not in waits[pid] for pid in workers)
+        words = procfs.read_text(f"{self._proc}/{rank.pid}/cmdline").rstrip("\0").split("\0")
+        listens = any(part in waits[rank.pid] for part in _WAITS_FOR_REQUESTS)
         return present(
             {
                 **self._io({rank.pid: own, **helpers}),
@@ -76,7 +79,8 @@ class PausedRanks:
                 m.MEASURE_LOADER_BLOCKED_RATIO: blocked / len(workers) if workers else 0.0,
                 m.MEASURE_CHILD_AGE_S: _child_age_s(children, waits[rank.pid]),
                 m.MEASURE_BLOCKED_ON_STORAGE: float(on_storage),
-                m.MEASURE_WAITS_FOR_USER: float(self._waits_for_user(rank.pid)),
+                m.MEASURE_WAITS_FOR_USER: float(self._waits_for_user(rank.pid, words)),
+                m.MEASURE_WAITS_FOR_REQUESTS: float(listens or commands.title_position(words) is not None),
             }
         )
 
@@ -112,10 +116,9 @@ class PausedRanks:
                     rates.append(self._rates.per_s((pid, stat.start_ticks, key), procfs.field(counts, key)))
         return {m.MEASURE_IO_READ_BYTES_PER_S: _total(read), m.MEASURE_IO_WRITE_BYTES_PER_S: _total(written)}
 
-    def _waits_for_user(self, pid: int) -> bool:
+    def _waits_for_user(self, pid: int, words: list[str]) -> bool:
         if _READS_INPUT and procfs.read_text(f"{self._proc}/{pid}/syscall").startswith(_READS_INPUT):
             return True
-        words = procfs.read_text(f"{self._proc}/{pid}/cmdline").rstrip("\0").split("\0")
         program, *arguments = (word.rpartition("/")[2] for word in words[:4])
         is_prompt = program.startswith("python") and arguments[:1] in ([], ["-i"])
         return is_prompt or any(word in _NOTEBOOKS for word in (program, *arguments))

@@ -70,6 +70,14 @@ def test_a_loader_worker_is_no_child_and_is_blocked_unless_it_polls_its_queue(wa
         )
 
 
+@pytest.mark.parametrize(
+    "wait", ["select.epoll().poll()", "socket.create_server(('127.0.0.1', 0)).accept()"], ids=["loop", "accept"]
+)
+def test_a_server_waits_for_requests(wait):
+    with paused_rank(f"import select, socket; {wait}") as until:
+        until(m.MEASURE_WAITS_FOR_REQUESTS, bool)
+
+
 def samples_in(folder, files):
     write_tree(folder, {"7/stat": stat_line(7), "8/stat": stat_line(8, "pt_data_worker", parent=7)} | files)
     collector, rank = SchedulerCollector(Roots(proc=folder)), rank_of(7, helper_pids=(8, 9))
@@ -103,6 +111,11 @@ def test_a_wait_for_storage_is_seen_while_it_lasts(tmp_path, files, on_storage):
 def test_a_notebook_or_a_prompt_waits_for_its_user(tmp_path, command, interactive):
     files = {"7/cmdline": command.replace(" ", "\0") + "\0"}
     assert samples_in(tmp_path, files)[m.MEASURE_WAITS_FOR_USER] == interactive
+
+
+@pytest.mark.parametrize(("title", "serves"), [("VLLM::Worker_TP1", 1), ("ray::RayTrainWorker", 0)])
+def test_a_servers_worker_is_known_by_its_title(tmp_path, title, serves):
+    assert samples_in(tmp_path, {"7/cmdline": title + "\0"})[m.MEASURE_WAITS_FOR_REQUESTS] == serves
 
 
 def test_a_rank_that_steps_is_not_read(tmp_path):

@@ -84,7 +84,8 @@ class HangDetector:
 
         state.stands_still = still_s >= timeout_s
         stall = self._examine(view, is_overdue=state.stands_still)
-        if state.stands_still and (stall is None or stall.proof == Proof.STOPPED):
+        nobody_waits = stall is None or stall.proof == Proof.STOPPED
+        if state.stands_still and nobody_waits and not state.pauses.is_fault:
             state.workload.is_resting |= view.now - activity.last(job.live) > RECENT_S
         if stall is None:
             is_stalled = state.stands_still and state.workload.must_move(view)

@@ -17,6 +17,8 @@ from stream_processors.engine.support.state_codec import Saved
 _MARGIN = 2
 # If nothing shows why all ranks are idle, they may wait for another job, as for the rollouts of a policy.
 _UNEXPLAINED_RATIO = 1.5
+# However long its past pauses, a job that gets no data is hung within three minutes.
+_NO_DATA_RATIO = 2.5
 # A hang that ended by itself within this time, or a few times its limit, was a pause. NCCL gives up by then.
 _LONGEST_PAUSE_S = 600.0
 _LIMITS_IN_A_PAUSE = 10
@@ -33,6 +35,7 @@ class Doing(StrEnum):
     BUSY = "busy"
     ON_GPUS = "on_gpus"
     IDLE = "idle"
+    ALL_IDLE = "all_idle"
 
 
 class Wait(NamedTuple):
@@ -41,6 +44,8 @@ class Wait(NamedTuple):
     doing: Doing
     elapsed_s: float
     limit_s: float
+    # Past pauses never raise the limit beyond this.
+    longest_s: float = np.inf
 
 
 def wait_of(view: View, stall: Stall, activity: Activity, moved: float, *, has_begun: bool) -> Wait:
@@ -73,13 +78,13 @@ def wait_of(view: View, stall: Stall, activity: Activity, moved: float, *, has_b
         return Wait(Doing.BUSY, now - since, limits.hang_busy_after_s * (1 if has_begun else 2))
 
     elapsed_s = now - max(worked, computed, delegated)
-    if named or stall.mismatch:
+    if stall.mismatch:
+        return Wait(Doing.IDLE, elapsed_s, limits.hang_after_s, longest_s=limits.hang_after_s)
+    if named:
         return Wait(Doing.IDLE, elapsed_s, limits.hang_after_s)
-    return Wait(
-        Doing.IDLE,
-        elapsed_s,
-        limits.hang_idle_after_s * (1 if stall.cause in NO_DATA else _UNEXPLAINED_RATIO),
-    )
+    if stall.cause in NO_DATA:
+        return Wait(Doing.ALL_IDLE, elapsed_s, limits.hang_idle_after_s, _NO_DATA_RATIO * limits.hang_idle_after_s)
+    return Wait(Doing.ALL_IDLE, elapsed_s, _UNEXPLAINED_RATIO * limits.hang_idle_after_s)
 
 
 class Pauses(Saved):
@@ -93,7 +98,8 @@ class Pauses(Saved):
 
     def limit_s(self, wait: Wait, now: float, short_pause_s: float) -> float:
         """Return the limit for this job. `short_pause_s` is the longest that was too short to examine."""
-        return max(wait.limit_s, _MARGIN * max(self._remembered_s(wait.doing, now), short_pause_s))
+        learned_s = _MARGIN * max(self._remembered_s(wait.doing, now), short_pause_s)
+        return max(wait.limit_s, min(learned_s, wait.longest_s))
 
     def note(self, stall: Stall, wait: Wait) -> None:
         """Record one evaluation of the current stall."""

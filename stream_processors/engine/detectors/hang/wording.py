@@ -115,7 +115,8 @@ def warning(still_s: float, wait: Wait | None, limit_s: float) -> str:
         Doing.WORKING: "Ranks wait for work that goes on, such as a checkpoint.",
         Doing.BUSY: "A rank may be busy, or wait for a child process.",
         Doing.ON_GPUS: "Its GPUs have work that does not end.",
-        Doing.IDLE: "Its ranks are idle.",
+        Doing.IDLE: "The ranks that others wait for are idle.",
+        Doing.ALL_IDLE: "Its ranks are idle.",
     }[wait.doing]
     return f"{text} {doing} It counts as a hang in {duration(max(limit_s - wait.elapsed_s, 1))}."
 

@@ -76,9 +76,16 @@ class Workload(Saved):
             return job.size > 1 or job.world_size > 0 or wants_data
         if wants_data and self.has_begun(view):
             return True
-        # Nothing shows training. A server has no launcher, or warms up briefly and then idles.
+        return self._trains_unmarked(view)
+
+    def _trains_unmarked(self, view: View) -> bool:
+        """With no mark to show training, take the job for a server unless everything speaks against that."""
+        job = view.job
+        serves = job.gauges.latest(Measure.MEASURE_WAITS_FOR_REQUESTS)[job.live]
+        # An older agent does not say. It knows a job's size only from a launcher, which few servers have.
+        may_serve = np.any(serves > 0) or (np.isnan(serves).any() and not job.world_size)
         lasted = self.last_move - self.first_move >= 2 * view.thresholds.hang_after_s
-        if job.world_size < 2 or self.has_rested or not lasted:
+        if may_serve or job.size < 2 or self.has_rested or not lasted:
             return False
         if not shows_collectives(job):
             return self.moves >= _MIN_MOVES and np.count_nonzero(job.live | job.topology.ended) == job.size

@@ -129,10 +129,16 @@ def test_one_rank_from_a_launcher_may_hang_with_no_other_evidence():
     assert found.summary.endswith("its only rank is idle.")
 
 
+@pytest.mark.parametrize(("marks", "hung"), [(False, False), (True, True)])
+def test_a_rank_in_an_event_loop_makes_a_server_only_of_a_job_that_never_trained(marks, hung):
+    job = ScriptedJob(2, marks=marks).train().pause(95, of={0: doing(waits_for_requests=1)})
+    assert len(job.hangs()) == hung
+
+
 @pytest.mark.parametrize(("samples", "within_s"), [(SILENT, 92), (SILENT | SPINNING, 20)])
 def test_a_job_with_no_visible_collective_hangs_when_its_traffic_stops(samples, within_s):
-    job = ScriptedJob(2, marks=False, step=()).train(samples=TRAFFIC)
-    assert verdict(job.pause(95, samples).hang(within_s=within_s)) == ("unknown", [])
+    job = ScriptedJob(2, marks=False, step=(), world_size=0).train(samples=TRAFFIC)
+    assert verdict(job.pause(95, doing(waits_for_requests=0) | samples).hang(within_s=within_s)) == ("unknown", [])
 
 
 def test_jax_on_cpus_hangs_although_its_steps_are_short_and_unmarked():
@@ -145,6 +151,8 @@ def test_a_job_with_no_visible_collective_may_compile_or_upload_and_names_a_stop
     job.pause(100, SILENT, of={0: doing(child_age_s=0)}).train(10, TRAFFIC)
     job.states[1] = e.PROCESS_STATE_STOPPED
     assert verdict(job.pause(20, SILENT).hang(within_s=17)) == ("process_stopped", [1])
+    job.states[1] = e.PROCESS_STATE_RUNNING
+    assert len(opened_s(job.pause(2, SILENT).train(10, TRAFFIC).pause(95, SILENT))) == 2
 
 
 def upload(job, samples, seconds=25):
@@ -220,6 +228,11 @@ def test_a_stopped_rank_or_lost_storage_teaches_nothing():
     job.states[0] = e.PROCESS_STATE_RUNNING
     job.train(10).pause(100, ON_STORAGE).train(10)
     assert opened_s(upload(job, IDLE)) == [36, 190, 256]
+
+
+def test_a_learned_pause_of_all_ranks_hides_neither_an_absent_rank_nor_lost_data():
+    job = upload(ScriptedJob(2).train(20).pause(120).train(10), IDLE).train(10).pause(155, IN_LOADER)
+    assert opened_s(job) == [110, 166, 335]
 
 
 def test_a_capture_during_an_upload_does_not_make_it_a_hang():
