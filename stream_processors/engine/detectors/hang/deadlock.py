@@ -5,9 +5,9 @@ import numpy as np
 from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors.hang.calls import Mismatch, Party, expected_next, party_of
-from stream_processors.engine.detectors.hang.wait_graph import Waits
+from stream_processors.engine.detectors.hang.wait_graph import Waits, absent_members, members_of
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.support.arrays import distinct, select, without
+from stream_processors.engine.support.arrays import distinct, select
 
 # Comparing a rank with its past takes about a millisecond.
 _MAX_COMPARED_RANKS = 256
@@ -68,7 +68,7 @@ def _cycle(job: JobState, waits: Waits, waits_in: Array, peer: Array) -> tuple[A
     memberships, entered = job.topology.memberships, job.progress.entered
     channel, ranks = memberships.channel, len(job.topology)
     known = waits.current & (entered >= 0)
-    never_called = _never_called(job, distinct(channel[waits_in >= 0]))
+    never_called = absent_members(job, distinct(channel[waits_in >= 0]))
     left: Array = np.ones(ranks, bool)
     # Take away the ranks that wait for none of the rest, or that none of the rest waits for.
     while True:
@@ -90,32 +90,10 @@ def _cycle(job: JobState, waits: Waits, waits_in: Array, peer: Array) -> tuple[A
         left = kept
 
 
-def _members(job: JobState, channel: int) -> Array:
-    """Tell by rank whether it is in a channel's group. It has no membership before its first call there."""
-    memberships = job.topology.memberships
-    if memberships.channel_size[channel] == job.size:
-        return job.live
-    in_group = memberships.rank[memberships.group == memberships.channel_group[channel]]
-    return np.asarray(job.live & (np.bincount(in_group, minlength=len(job.live)) > 0))
-
-
-def _never_called(job: JobState, channels: Array) -> dict[int, Array]:
-    """Return for those of the channels that have any the members that have never made a call in them."""
-    memberships, found = job.topology.memberships, {}
-    seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
-    for channel in channels[seen[channels] < memberships.channel_size[channels]].tolist():
-        ranks = without(
-            np.flatnonzero(_members(job, channel)), memberships.rank[memberships.channel == channel]
-        )
-        if len(ranks):
-            found[channel] = ranks
-    return found
-
-
 def _same_members(job: JobState, channels: Array) -> bool:
     """Only then does a majority mean anything. A small group always has few members to wait in it."""
     first, *others = channels.tolist()
-    return all(np.array_equal(_members(job, first), _members(job, other)) for other in others)
+    return all(np.array_equal(members_of(job, first), members_of(job, other)) for other in others)
 
 
 def _off_their_pattern(job: JobState, in_cycle: Array) -> set[int]:
@@ -133,7 +111,7 @@ def _off_their_pattern(job: JobState, in_cycle: Array) -> set[int]:
     np.minimum.at(
         reached, memberships.channel[progress.entered >= 0], progress.entered[progress.entered >= 0]
     )
-    reached[list(_never_called(job, distinct(memberships.channel[in_cycle])))] = -1
+    reached[list(absent_members(job, distinct(memberships.channel[in_cycle])))] = -1
     unmet = in_cycle[rows["membership"]] & (rows["seq"] > reached[memberships.channel[rows["membership"]]])
     off, on = set[int](), set[int]()
     for rank in ranks.tolist():

@@ -9,6 +9,7 @@ from rankwatch._internal.model.columns import Array
 from rankwatch.v1.events_pb2 import DeviceQueue, Timing
 from rankwatch.v1.measures_pb2 import Measure
 from stream_processors.engine.state.job_state import JobState
+from stream_processors.engine.support.arrays import distinct, without
 
 # A spinning or stuck GPU is always inside a kernel, but hardly touches its memory. A working GPU does.
 _BUSY_GPU_RATIO = 0.9
@@ -78,6 +79,10 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
         waiting = ranks(pending | on_peer)
         behind = current & (entered < highest(entered, pending)) & ((entered >= 0) | (left < 0) | ends_only)
         awaited = ranks(behind)
+        for each, others in absent_members(job, distinct(memberships.channel[pending])).items():
+            # A rank that this source does not watch may have made the call unseen.
+            source = memberships.source[memberships.channel == each][0]
+            awaited[others] |= ranks(fresh & (memberships.source == source))[others]
         for membership in np.flatnonzero(on_peer).tolist():
             peer = memberships.occupant.get(
                 (int(memberships.group[membership]), int(progress.awaited_peer[membership]))
@@ -118,6 +123,28 @@ def trace_waits(job: JobState, fresh_since: float, *, ends_only: bool) -> Waits:
     return Waits(
         waiting, absent, stuck, unrecorded, *details, channel, seq if np.any(entered[there] >= seq) else -1
     )
+
+
+def members_of(job: JobState, channel: int) -> Array:
+    """Tell by rank whether it is in a channel's group. It has no membership before its first call there."""
+    memberships = job.topology.memberships
+    if memberships.channel_size[channel] == job.size:
+        return job.live
+    in_group = memberships.rank[memberships.group == memberships.channel_group[channel]]
+    return np.asarray(job.live & (np.bincount(in_group, minlength=len(job.live)) > 0))
+
+
+def absent_members(job: JobState, channels: Array) -> dict[int, Array]:
+    """Return for those of the channels that have any the members that have never made a call in them."""
+    memberships, found = job.topology.memberships, {}
+    seen = np.bincount(memberships.channel, minlength=len(memberships.channels))
+    for channel in channels[seen[channels] < memberships.channel_size[channels]].tolist():
+        ranks = without(
+            np.flatnonzero(members_of(job, channel)), memberships.rank[memberships.channel == channel]
+        )
+        if len(ranks):
+            found[channel] = ranks
+    return found
 
 
 def spinning_gpus(job: JobState) -> Array:
