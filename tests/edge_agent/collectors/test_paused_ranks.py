@@ -71,7 +71,9 @@ def test_a_loader_worker_is_no_child_and_is_blocked_unless_it_polls_its_queue(wa
 
 
 @pytest.mark.parametrize(
-    "wait", ["select.epoll().poll()", "socket.create_server(('127.0.0.1', 0)).accept()"], ids=["loop", "accept"]
+    "wait",
+    ["select.epoll().poll()", "socket.create_server(('127.0.0.1', 0)).accept()"],
+    ids=["loop", "accept"],
 )
 def test_a_server_waits_for_requests(wait):
     with paused_rank(f"import select, socket; {wait}") as until:

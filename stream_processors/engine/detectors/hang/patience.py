@@ -83,7 +83,9 @@ def wait_of(view: View, stall: Stall, activity: Activity, moved: float, *, has_b
     if named:
         return Wait(Doing.IDLE, elapsed_s, limits.hang_after_s)
     if stall.cause in NO_DATA:
-        return Wait(Doing.ALL_IDLE, elapsed_s, limits.hang_idle_after_s, _NO_DATA_RATIO * limits.hang_idle_after_s)
+        return Wait(
+            Doing.ALL_IDLE, elapsed_s, limits.hang_idle_after_s, _NO_DATA_RATIO * limits.hang_idle_after_s
+        )
     return Wait(Doing.ALL_IDLE, elapsed_s, _UNEXPLAINED_RATIO * limits.hang_idle_after_s)
 
 

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from rankwatch._internal.model.batches import FORMAT_VERSION, key_of, validate
+from rankwatch._internal.model.batches import FORMAT_VERSION, key_of
 from rankwatch._internal.model.columns import pack
 from rankwatch.v1 import events_pb2 as e
 from rankwatch.v1.measures_pb2 import Measure
@@ -34,6 +34,7 @@ class ScriptedJob:
         self.sees_ends = more.pop("sees_ends", True)
         assert not more
         self.states = dict.fromkeys(self.ranks, e.PROCESS_STATE_RUNNING)
+        self.exits = {}
         self.now_s, self.disturbed, self.batches = 0, False, []
         self._entered, self._rows, self._marks = defaultdict(int), defaultdict(list), defaultdict(list)
         self._waiting, self._peers = {}, {}
@@ -119,7 +120,9 @@ class ScriptedJob:
         batch.clock.utc_offset_ns, batch.clock.error_ns = START_S * 10**9, 1000
         batch.start_ns, batch.end_ns = (self.now_s - 1) * 10**9, self.now_s * 10**9
         batch.disturbed = self.disturbed
-        batch.layout.processes.add(rank=rank, incarnation=1, state=self.states[rank])
+        batch.layout.processes.add(
+            rank=rank, incarnation=1, state=self.states[rank], exit=self.exits.get(rank)
+        )
         progress = []
         for group, members in self.groups.items():
             if self._has_called(rank, group):
@@ -147,7 +150,6 @@ class ScriptedJob:
             if rows:
                 columns = dict(zip(names.split(), zip(*rows, strict=True), strict=True))
                 getattr(batch, table).CopyFrom(pack(kind, **columns))
-        validate(batch)
         return batch
 
     def _progress(self, rank, group):

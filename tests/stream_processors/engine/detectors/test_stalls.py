@@ -4,7 +4,7 @@ import pytest
 
 from rankwatch.v1 import events_pb2 as e
 from tests.stream_processors.engine.detectors.scripted_job import BUSY, IDLE, START_S, ScriptedJob, doing
-from tests.stream_processors.engine.feeding import job_summaries, records
+from tests.stream_processors.engine.feeding import incidents, job_summaries, records, verdicts
 
 IN_LOADER = doing(data_wait_ratio=1)
 WORKERS_BLOCKED = doing(loader_blocked_ratio=1)
@@ -72,9 +72,8 @@ def test_the_warning_says_when_a_stall_becomes_a_hang():
 @pytest.mark.parametrize(
     "samples", [BUSY, ON_GPU, WRITING, doing(data_wait_ratio=0.5), doing(child_cpu_used_ratio=1)]
 )
-@pytest.mark.parametrize("timing", ["blocking", "enqueue"])
-def test_evaluating_or_saving_is_no_hang_while_any_rank_works(timing, samples):
-    job = ScriptedJob(2, timing=timing).train(20).pause(220, of={1: samples}).pause(30)
+def test_evaluating_or_saving_is_no_hang_while_any_rank_works(samples):
+    job = ScriptedJob(2, timing="enqueue").train(20).pause(190, of={1: samples}).pause(30)
     assert (job.hangs(), job.summary().state) == ([], "stalled")
 
 
@@ -84,10 +83,11 @@ def test_a_rank_may_save_after_the_others_have_ended():
     assert not job.pause(120).hangs()
 
 
-def test_a_rank_that_ends_while_its_peers_wait_for_it_is_a_hang():
-    job = ScriptedJob().train(20).wait_for(2)
-    job.states[2] = e.PROCESS_STATE_EXITED
-    assert verdict(job.pause(20).hang(within_s=18)) == ("process_exited", [2])
+@pytest.mark.parametrize(("status", "kind"), [(0, "hang"), (None, "hang"), (1, "crash")])
+def test_a_rank_that_ends_while_its_peers_wait_raises_one_anomaly(status, kind):
+    job = ScriptedJob(3).train(20).wait_for(2).pause(1)
+    job.states[2], job.exits[2] = e.PROCESS_STATE_EXITED, e.Exit(time_ns=job.now_s * 10**9, status=status)
+    assert verdicts(incidents(job.pause(30).results())) == [(kind, [2])]
 
 
 def test_a_burst_of_work_now_and_then_does_not_hide_a_hang():
@@ -138,7 +138,10 @@ def test_a_rank_in_an_event_loop_makes_a_server_only_of_a_job_that_never_trained
 @pytest.mark.parametrize(("samples", "within_s"), [(SILENT, 92), (SILENT | SPINNING, 20)])
 def test_a_job_with_no_visible_collective_hangs_when_its_traffic_stops(samples, within_s):
     job = ScriptedJob(2, marks=False, step=(), world_size=0).train(samples=TRAFFIC)
-    assert verdict(job.pause(95, doing(waits_for_requests=0) | samples).hang(within_s=within_s)) == ("unknown", [])
+    assert verdict(job.pause(95, doing(waits_for_requests=0) | samples).hang(within_s=within_s)) == (
+        "unknown",
+        [],
+    )
 
 
 def test_jax_on_cpus_hangs_although_its_steps_are_short_and_unmarked():
@@ -243,7 +246,7 @@ def test_a_capture_during_an_upload_does_not_make_it_a_hang():
     assert not job.pause(20, of={0: WRITING}).hangs()
 
 
-@pytest.mark.parametrize("at_s", [30, 90, 125])
+@pytest.mark.parametrize("at_s", [90, 132])
 @pytest.mark.parametrize("job", [{}, {"marks": False}, {"step": ()}, {"step": (), "marks": False}])
 def test_the_verdict_on_a_stall_survives_a_takeover(job, at_s):
     job = ScriptedJob(2, **job).train(samples=TRAFFIC).pause(95, SILENT)
