@@ -43,6 +43,22 @@ _FLEET = [
     number("GPU utilisation", "avg(rankwatch_device_gpu_utilization_ratio)", "percentunit"),
     _open_anomalies("", 24),
     chart(
+        "Jobs that have crashed, diverged or stalled",
+        "short",
+        Prom(
+            'count by (kind) (max by (job_id, kind) (rankwatch_anomaly_open{kind=~"crash|divergence|hang"}))',
+            "{{kind}}",
+        ),
+        Prom('count(max by (job_id) (rankwatch_job_state{state="stalled"}))', "stalled"),
+        about="A stalled job has stopped for a while, but not yet for long enough to be a hang.",
+    ),
+    listing(
+        "Jobs that restart most",
+        Prom("topk(20, max by (workload) (rankwatch_job_restarts_total) > 0)"),
+        _links("workload"),
+        value="Restarts",
+    ),
+    chart(
         "Jobs by state",
         "short",
         Prom("count by (state) (max by (job_id, state) (rankwatch_job_state))", "{{state}}"),
@@ -124,6 +140,9 @@ _JOB = [
     _by_rank("GPU memory", "bytes", "gpu_memory_bytes"),
     _by_rank("Host memory", "bytes", "host_memory_bytes"),
     _by_rank("CPU cores used", "short", "cpu_used_ratio"),
+    _by_rank("Loss", "short", "loss", "Only under `rankwatch run`. It has a gap while it is not finite."),
+    _by_rank("Losses that are NaN or infinite", "percentunit", "loss_not_finite_ratio"),
+    _by_rank("Waiting for data", "percentunit", "data_wait_ratio", "Only under `rankwatch run`."),
     listing(
         "Anomalies",
         Influx(

@@ -17,6 +17,7 @@ _TO_JOB = "/jobs/{{ $labels.job_id }}"
 _TO_NODE = '/nodes/{{ $labels.node | urlquery | reReplaceAll "[+]" "%20" }}'
 _TO_SERVICE = "/services?service={{ $labels.service | urlquery }}"
 _SHOWN_CULPRITS = 8
+_CRITICAL_CRASH = 'kind="crash", severity="critical"'
 
 
 def _record(name: str, expression: str) -> Rule:
@@ -133,6 +134,18 @@ _ANOMALIES = [
         page="CostlyStraggler",
         ticket="Straggler",
     ),
+    # One crash frees its GPUs, and is mostly for the job's owner. A hardware fault pages by itself.
+    *_anomaly('kind="crash"', "{{ $labels.workload }} has crashed.", ticket="Crash"),
+    _alert(
+        "CrashLoop",
+        "critical",
+        f"max by ({_JOB}, id, kind) ({_held('anomaly', _CRITICAL_CRASH)}) == 1 and on (job_id) "
+        "max_over_time(rankwatch_job_restarts_total[30m]) "
+        "- min_over_time(rankwatch_job_restarts_total[30m]) >= 3",
+        "{{ $labels.workload }} keeps crashing and restarting.",
+        _TO_ANOMALY,
+    ),
+    *_anomaly('kind="divergence"', "The loss of {{ $labels.workload }} has diverged.", ticket="Divergence"),
     *_anomaly('kind="slowdown"', "All of {{ $labels.workload }} is slower than it was.", ticket="Slowdown"),
     *_anomaly(
         'kind="network_fault"', "The transfers of {{ $labels.workload }} have slowed.", ticket="NetworkFault"

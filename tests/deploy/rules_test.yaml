@@ -50,6 +50,8 @@ tests:
       - {series: 'rankwatch_anomaly_open{id="5", job_id="5", kind="slowdown", severity="critical", silenced="false"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="6", job_id="6", kind="network_fault", severity="critical", silenced="false"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="7", job_id="7", kind="imbalance", severity="critical", silenced="false"}', values: 1x5}
+      - {series: 'rankwatch_anomaly_open{id="9", job_id="9", kind="crash", severity="critical", silenced="false"}', values: 1x5}
+      - {series: 'rankwatch_anomaly_open{id="a", job_id="a", kind="divergence", severity="critical", silenced="false"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="8", job_id="8", kind="from_a_newer_release", severity="critical", silenced="false"}', values: 1x5}
     promql_expr_test:
       - expr: &firing count by (alertname, severity) (ALERTS{alertstate="firing"})
@@ -62,7 +64,25 @@ tests:
           - {labels: '{alertname="RankwatchSlowdown", severity="warning"}', value: 1}
           - {labels: '{alertname="RankwatchNetworkFault", severity="warning"}', value: 1}
           - {labels: '{alertname="RankwatchImbalance", severity="info"}', value: 1}
+          - {labels: '{alertname="RankwatchCrash", severity="warning"}', value: 1}
+          - {labels: '{alertname="RankwatchDivergence", severity="warning"}', value: 1}
           - {labels: '{alertname="RankwatchOtherAnomaly", severity="warning"}', value: 1}
+
+  - name: a job that keeps crashing pages, and one that is preempted as often does not
+    interval: 1m
+    input_series:
+      - *processor
+      - {series: 'rankwatch_anomaly_open{id="1", job_id="1", kind="crash", severity="critical", silenced="false"}', values: 1x9}
+      - {series: 'rankwatch_job_restarts_total{job_id="1"}', values: 5 5 stale 6 6 stale 7 7 8 8}
+      - {series: 'rankwatch_job_restarts_total{job_id="2"}', values: 0+1x9}
+    alert_rule_test:
+      - {eval_time: 7m, alertname: RankwatchCrashLoop}
+    promql_expr_test:
+      - expr: *firing
+        eval_time: 9m
+        exp_samples:
+          - {labels: '{alertname="RankwatchCrash", severity="warning"}', value: 1}
+          - {labels: '{alertname="RankwatchCrashLoop", severity="critical"}', value: 1}
 
   - name: warnings are tickets
     interval: 1m
@@ -97,6 +117,8 @@ tests:
       - {series: 'rankwatch_anomaly_open{id="9", job_id="9", kind="gpu_fault", severity="warning", silenced="true", node="m"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="a", job_id="a", kind="memory_growth", severity="warning", silenced="true"}', values: 1x5}
       - {series: 'rankwatch_anomaly_open{id="b", job_id="b", kind="straggler", severity="warning", silenced="true"}', values: 1x5}
+      - {series: 'rankwatch_anomaly_open{id="c", job_id="c", kind="crash", severity="critical", silenced="true"}', values: 1x5}
+      - {series: 'rankwatch_anomaly_open{id="d", job_id="d", kind="divergence", severity="critical", silenced="true"}', values: 1x5}
     alert_rule_test:
       - {eval_time: 1m, alertname: RankwatchHang}
       - {eval_time: 1m, alertname: RankwatchStall}
@@ -109,6 +131,8 @@ tests:
       - {eval_time: 1m, alertname: RankwatchSlowdown}
       - {eval_time: 1m, alertname: RankwatchNetworkFault}
       - {eval_time: 1m, alertname: RankwatchImbalance}
+      - {eval_time: 1m, alertname: RankwatchCrash}
+      - {eval_time: 1m, alertname: RankwatchDivergence}
       - {eval_time: 1m, alertname: RankwatchOtherAnomaly}
 
   - name: a silence ends an alert at once, and recovery under the silence does not bring it back

@@ -51,7 +51,9 @@ class Job(BaseModel):
 
     id: str
     name: str
-    state: str = Field(description="healthy, anomalous, partial, unmeasured, no_data, ended or lost.")
+    state: str = Field(
+        description="healthy, anomalous, partial, stalled, unmeasured, no_data, ended or lost."
+    )
     updated_at: datetime
     series_since_s: int | None = Field(description="The Unix time from which its series are kept.")
     labels: dict[str, str]

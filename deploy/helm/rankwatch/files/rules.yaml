@@ -121,6 +121,42 @@ groups:
         id=%q})" $labels.id | query | sortByLabel "rank" }}{{ if lt $i 8 }}{{ with $each.Labels.rank }}Rank {{ .
         }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
         }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'
+  - alert: RankwatchCrash
+    expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind="crash",
+      severity=~"warning|critical"}[15m])) == 1
+    labels:
+      severity: warning
+    annotations:
+      summary: '{{ $labels.workload }} has crashed.'
+      console_url: http://127.0.0.1:7418/anomalies/{{ $labels.id }}
+      runbook_url: docs/runbooks.md#rankwatchcrash
+      description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind=''crash'',
+        id=%q})" $labels.id | query | sortByLabel "rank" }}{{ if lt $i 8 }}{{ with $each.Labels.rank }}Rank {{ .
+        }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
+        }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'
+  - alert: RankwatchCrashLoop
+    expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind="crash",
+      severity="critical"}[15m])) == 1 and on (job_id) max_over_time(rankwatch_job_restarts_total[30m]) - min_over_time(rankwatch_job_restarts_total[30m])
+      >= 3
+    labels:
+      severity: critical
+    annotations:
+      summary: '{{ $labels.workload }} keeps crashing and restarting.'
+      console_url: http://127.0.0.1:7418/anomalies/{{ $labels.id }}
+      runbook_url: docs/runbooks.md#rankwatchcrashloop
+  - alert: RankwatchDivergence
+    expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind="divergence",
+      severity=~"warning|critical"}[15m])) == 1
+    labels:
+      severity: warning
+    annotations:
+      summary: The loss of {{ $labels.workload }} has diverged.
+      console_url: http://127.0.0.1:7418/anomalies/{{ $labels.id }}
+      runbook_url: docs/runbooks.md#rankwatchdivergence
+      description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind=''divergence'',
+        id=%q})" $labels.id | query | sortByLabel "rank" }}{{ if lt $i 8 }}{{ with $each.Labels.rank }}Rank {{ .
+        }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
+        }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'
   - alert: RankwatchSlowdown
     expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind="slowdown",
       severity=~"warning|critical"}[15m])) == 1
@@ -161,7 +197,7 @@ groups:
         }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
         }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'
   - alert: RankwatchOtherAnomaly
-    expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind!~"gpu_fault|hang|memory_growth|straggler|slowdown|network_fault|imbalance",
+    expr: max by (cluster, namespace, workload, job_id, id, kind) (last_over_time(rankwatch:anomaly:audible{kind!~"gpu_fault|hang|memory_growth|straggler|crash|divergence|slowdown|network_fault|imbalance",
       severity=~"warning|critical"}[15m])) == 1
     labels:
       severity: warning
@@ -169,7 +205,7 @@ groups:
       summary: '{{ $labels.workload }} has an anomaly: {{ $labels.kind }}.'
       console_url: http://127.0.0.1:7418/anomalies/{{ $labels.id }}
       runbook_url: docs/runbooks.md#rankwatchotheranomaly
-      description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind!~''gpu_fault|hang|memory_growth|straggler|slowdown|network_fault|imbalance'',
+      description: '{{ range $i, $each := printf "max by (rank, node, cause) (rankwatch_anomaly_open{kind!~''gpu_fault|hang|memory_growth|straggler|crash|divergence|slowdown|network_fault|imbalance'',
         id=%q})" $labels.id | query | sortByLabel "rank" }}{{ if lt $i 8 }}{{ with $each.Labels.rank }}Rank {{ .
         }}{{ else }}No one rank{{ end }}{{ with $each.Labels.node }} on {{ . }}{{ end }}, cause {{ $each.Labels.cause
         }}. {{ else if eq $i 8 }}And more. {{ end }}{{ else }}It is not open at the moment.{{ end }}'

@@ -13,6 +13,13 @@ import { POOLS, anomalyLanes, figureChart, medianLine, memoryChart, rankLine } f
 const MAX_VICTIMS = 256;
 // Charts include this much time before and after an incident, to show the normal level.
 const CONTEXT_S = 300, LONGEST_S = 6 * 3600;
+// By kind: what its named ranks are called, and the figures to draw. Kinds with `only` do not rest on step times.
+const FIRST = { crash: "First to die", divergence: "First with it" };
+const FIGURES = {
+  gpu_fault: { names: ["gpu_temperature_celsius", "gpu_ecc_uncorrected_total"] },
+  crash: { names: ["gpu_memory_bytes", "host_memory_bytes", "cgroup_memory_bytes"], only: true },
+  divergence: { names: ["loss", "loss_not_finite_ratio"], only: true },
+};
 
 export const culpritOf = (record) => record.evidence.worst_rank ?? record.ranks[0];
 
@@ -54,6 +61,8 @@ export function comparisons(record) {
 
 function outcome({ kind, evidence }) {
   if (kind === "hang") return known(evidence.stalled_s) ? `Stopped for ${roughDuration(evidence.stalled_s)}` : "Stopped";
+  if (kind === "crash") return evidence.crashes > 1 ? `Crashed ${count(evidence.crashes)} times` : "Crashed";
+  if (kind === "divergence") return "Not learning";
   if (known(evidence.seconds_to_oom)) return `Out of memory in ${roughDuration(evidence.seconds_to_oom)}`;
   if (known(evidence.job_slowdown_ratio)) return `${percent(evidence.job_slowdown_ratio)} slower`;
   return "At risk";
@@ -64,10 +73,11 @@ export function chain(record) {
   const step = (role, main, note, kind) => h("li", { class: kind, "data-key": role }, h("small", role), h("b", main), note && h("span", note));
   const waiting = evidence.waiting_ranks ?? victims.length, cut = !evidence.waiting_ranks && victims.length >= MAX_VICTIMS;
   const named = ranks.length ? link(to("jobs", record.job_id, { rank: culpritOf(record) }), ranksText(ranks)) : nodeLinks(nodes);
+  const [one, many] = record.kind === "crash" ? ["other rank", "other ranks"] : ["rank waits", "ranks wait"];
   const steps = [
     record.cause !== "unknown" && step("Cause", title(record.cause), known(evidence.xid) ? `Xid ${evidence.xid}` : record.labels.gpu_index && `GPU ${record.labels.gpu_index}`),
-    (ranks.length > 0 || nodes.length > 0) && step("Culprit", named, ranks.length > 0 && nodes.length > 0 && ["on ", nodeLinks(nodes)], "culprit"),
-    victims.length > 0 && step("Victims", `${count(waiting)}${cut ? "+" : ""} ${waiting === 1 ? "rank waits" : "ranks wait"}`, ranksText(victims) + (cut ? ", …" : "")),
+    (ranks.length > 0 || nodes.length > 0) && step(FIRST[record.kind] ?? "Culprit", named, ranks.length > 0 && nodes.length > 0 && ["on ", nodeLinks(nodes)], "culprit"),
+    victims.length > 0 && step("Victims", `${count(waiting)}${cut ? "+" : ""} ${waiting === 1 ? one : many}`, ranksText(victims) + (cut ? ", …" : "")),
     record.job_id && step("Job", outcome(record), jobLink(record)),
   ].filter(Boolean);
   return steps.length > 1 && h("ol.chain", { "data-key": "chain", "aria-label": "From the cause to the job" }, steps);
@@ -82,15 +92,16 @@ export async function overTime(record) {
   const from = Math.max(seconds(record.started_at) - CONTEXT_S, end - LONGEST_S, job.series_since_s ?? 0);
   const times = { from: Math.floor(Math.max(0, Math.min(from, end - 60))), to: end };
   const causes = Object.keys(record.evidence).filter((name) => `peer_${name}` in record.evidence);
-  if (record.kind === "gpu_fault") causes.push("gpu_temperature_celsius", "gpu_ecc_uncorrected_total");
+  const { names: ofKind = [], only } = FIGURES[record.kind] ?? {};
+  causes.push(...ofKind);
   const pool = POOLS[record.pool], names = pool ? [...pool.used, pool.limit] : ["own_time_s", ...causes];
   const read = (path) => getCached(end, route`jobs/${job.id}/` + path, { ...times, figure: names });
   const [series, own] = await Promise.all([read("series"), known(rank) ? read(`ranks/${rank}/series`).then((each) => each.figures) : {}]);
   const options = { zoom: false }, timed = { ...options, unit: "_s", grid: series, height: 130 }, spread = series.spreads.own_time_s;
   const charts = (pool ? [memoryChart(record.pool, series, own, rank, record, latest_s, { ...options, height: 170 })] : [
-    known(rank)
+    !only && (known(rank)
       ? chart({ ...timed, name: "Own work in each step", lines: [rankLine(rank, own.own_time_s), medianLine(spread)] })
-      : chart({ ...timed, name: "Step time", lines: [{ name: "Step", values: series.figures.step_time_s, colour: "accent" }, { ...medianLine(spread), name: "Median rank's own work" }] }),
+      : chart({ ...timed, name: "Step time", lines: [{ name: "Step", values: series.figures.step_time_s, colour: "accent" }, { ...medianLine(spread), name: "Median rank's own work" }] })),
     ...causes.map((name) => figureChart(name, series, own, rank, options)),
   ]).filter(Boolean);
   return { times, charts: charts.length > 0 && [charts, anomalyLanes(series, [record], options)] };

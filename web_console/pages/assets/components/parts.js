@@ -7,7 +7,7 @@ import { $, h, tile } from "../shared/dom.js";
 // The CSS class for each status word. Each class has its own shape, so no status is shown by colour alone.
 const TONES = {
   good: ["healthy", "ok", "done", "reporting", "active", "faster"],
-  warn: ["warning", "anomalous", "partial", "degraded", "inconclusive"],
+  warn: ["warning", "anomalous", "partial", "stalled", "degraded", "inconclusive"],
   bad: ["critical", "failed", "lost", "error", "slower"],
   missing: ["no_data", "unmeasured", "unavailable", "silent"],
   busy: ["running", "locating", "waiting", "recording", "uploading"],

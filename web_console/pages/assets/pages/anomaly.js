@@ -34,6 +34,11 @@ function rootCause({ state, summary, location, stack: frames, groups, advice, ca
     ranks.length > 0 && h("p.hint", `${ranksText(ranks)} captured${peers.length ? `, beside healthy ${ranksText(peers).toLowerCase()}` : ""}.`));
 }
 
+function raised({ exception, message, location, function: name }) {
+  return card("Exception", {}, h("p.lead", exception), message && h("pre.stack", message),
+    location && h("p.location", h("code", name ? `${location} in ${name}` : location)));
+}
+
 const CHANGES = {
   state: (record) => (record.state !== "open" ? `Resolved: ${title(record.reason ?? "resolved").toLowerCase()}` : record.revision > 1 ? "Came back" : `Detected, as ${record.severity}`),
   kind: (record) => `Now taken for: ${title(record.kind)}`,
@@ -68,7 +73,8 @@ export default async function (id) {
     loadTypes(),
   ]);
   const method = kinds.find((kind) => kind.name === record.kind)?.diagnosis_method;
-  const { silence, diagnosis, evidence: { not_seen, ...figures } } = record, open = record.state === "open", rank = culpritOf(record);
+  const { silence, diagnosis, evidence: { not_seen, exception, message, location, function: _, ...figures } } = record;
+  const canCapture = record.job_id && record.kind !== "crash" && record.kind !== "divergence", open = record.state === "open", rank = culpritOf(record);
   const lasted = record.resolved_at && record.started_at && `Lasted ${roughDuration(seconds(record.resolved_at) - seconds(record.started_at))}`;
   const pictures = [chain(record), comparisons(record), charts].flat(2).filter(Boolean);
   const content = [
@@ -78,16 +84,17 @@ export default async function (id) {
       below: meta(badges(record), jobLink(record), record.started_at && ["Began ", relativeTime(record.started_at)], record.reason && title(record.reason), lasted),
       actions: [
         times && action(to("jobs", record.job_id, { rank, ...(open ? {} : times) }), known(rank) ? `Rank ${rank} in the job` : "Open the job"),
-        open && record.job_id && action(captureAddress(record, method), "Capture"),
+        open && canCapture && action(captureAddress(record, method), "Capture"),
         open && !silence && action(to("silences", "", { anomaly: id }), "Silence"),
       ],
     }),
     silence && h("p.notice", { "data-key": "silence" }, link("silences", "Silenced"), ` by ${silence.author} until ${clockTime(seconds(silence.expires_at), { withSeconds: false })}: ${silence.reason}`),
     columns("body", [
+      exception && raised(record.evidence),
       diagnosis && rootCause(diagnosis, captures, method),
       card("Evidence", {}, pictures.length ? pictures : h("p.dim", "There is nothing to draw: the figures are all that is known."), not_seen && h("p.hint", `Not seen: ${not_seen}`)),
     ], [
-      card("What to do", {}, adviceList(record.advice.length ? record.advice : diagnosis?.advice ?? []), !diagnosis && open && record.job_id
+      card("What to do", {}, adviceList(record.advice.length ? record.advice : diagnosis?.advice ?? []), !diagnosis && open && canCapture
         && h("p.hint", prose("A capture finds the guilty line. With `--diagnose`, one is taken for each anomaly by itself."))),
       card("History", {}, history(record, revisions)),
       captures.length > 0 && card("Captures", { flush: true }, h("ul.rows", captures.map((capture) => h("li", { "data-key": capture.id },

@@ -8,9 +8,10 @@ import { get, list } from "../lib/api.js";
 import { count, duration, number, percent, plural, title } from "../lib/format.js";
 import { h, meter } from "../shared/dom.js";
 
-const STATES = ["anomalous", "healthy", "partial", "unmeasured", "no_data", "ended", "lost"];
+const STATES = ["anomalous", "stalled", "healthy", "partial", "unmeasured", "no_data", "ended", "lost"];
 const MISSING_DATA_REASONS = {
   no_data: "Their nodes are silent: check the agents there.",
+  stalled: "Their steps have stopped, but not yet for long enough to be a hang.",
   unmeasured: "No steps are seen. Each job's page says why.",
   partial: "Some of their ranks are not measured, so a fault there cannot be named.",
 };
