@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tests.frameworks.checks import CHECKS, Outcome
+from tests.frameworks.checks import CHECKS, Fault, Outcome
 from tests.frameworks.launchers import LAUNCHERS
 from tests.frameworks.packages import PACKAGES, installed
 from tests.frameworks.trials import Trials
@@ -51,10 +51,27 @@ RUNS = (
     Run(("cancel",)),
     Run(("end",), arguments=(*_SHORT, "--steps", "50")),
 )
-# Checks that rankwatch cannot pass, with the reason. They are not run, and the table says so.
-IMPOSSIBLE = {
-    ("jax", "nan"): "The probe reads the loss from torch's backward pass.",
+
+
+class Limit(NamedTuple):
+    """Why rankwatch cannot pass a check. The table says so."""
+
+    reason: str
+    # What it reports in its place, which is checked. If there is nothing, the check is not run.
+    instead: Fault | None = None
+
+
+LIMITS = {
+    ("ray", "exception"): Limit(
+        "Ray catches the exception and stops all workers as at a normal end, so nothing is raised."
+    ),
+    ("jax", "exception"): Limit(
+        "After an exception, a JAX process waits up to five minutes for its peers before it exits.",
+        CHECKS["exception"].run._replace(kind="hang", within_s=30),
+    ),
+    ("jax", "nan"): Limit("The probe reads the loss from torch's backward pass."),
 }
+_SKIPPED = {key for key, limit in LIMITS.items() if not limit.instead}
 
 Results = dict[tuple[str, str], Outcome]
 
@@ -74,7 +91,8 @@ def run_job(trials: Trials, folder: Path, framework: str, run: Run) -> Results:
             trial.job.wait_for("checkpoint")
             trial.job.wait_for_steps(10)
             for name in run.checks:
-                keep(name, CHECKS[name].run(trial))
+                limit = LIMITS.get((framework, name))
+                keep(name, (limit.instead if limit else CHECKS[name].run)(trial))
     except (AssertionError, TimeoutError, OSError) as error:
         for name in run.checks[len(results) :]:
             keep(name, Outcome([f"not checked: {str(error).splitlines()[0]}"]))
@@ -85,7 +103,7 @@ def chosen_runs(frameworks: list[str], names: list[str]) -> list[tuple[str, Run]
     chosen = []
     for run in RUNS:
         for framework in (each for each in frameworks if each in run.frameworks):
-            checks = [name for name in run.checks if name in names and (framework, name) not in IMPOSSIBLE]
+            checks = [name for name in run.checks if name in names and (framework, name) not in _SKIPPED]
             if "stuck_shrunk" in checks:
                 checks = list(run.checks)
             if checks:
@@ -112,11 +130,13 @@ def table(results: Results, frameworks: list[str], names: list[str]) -> str:
         return f"{text} ({notes.setdefault(note, len(notes) + 1)})"
 
     def cell(framework: str, name: str) -> str:
-        if reason := IMPOSSIBLE.get((framework, name)):
-            return noted("no", reason)
-        if not (outcome := results.get((framework, name))):
-            return ""
-        return noted(_cell(outcome), "; ".join(outcome.misses)) if outcome.misses else _cell(outcome)
+        outcome, limit = results.get((framework, name)), LIMITS.get((framework, name))
+        if outcome and outcome.misses:
+            return noted(_cell(outcome), "; ".join(outcome.misses))
+        if limit:
+            instead = f", but a `{limit.instead.kind}` in {_cell(outcome)}" if outcome else ""
+            return noted(f"no{instead}", limit.reason)
+        return _cell(outcome) if outcome else ""
 
     rows = [
         ["", *(LAUNCHERS[each].title for each in frameworks)],
