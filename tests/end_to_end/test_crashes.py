@@ -18,14 +18,16 @@ from tests.servers import RANKWATCH, start_up
 pytestmark = pytest.mark.live
 
 SCRIPT = Path(__file__).with_name("dying_job.py")
+WITHOUT_BPF = ("setpriv", "--bounding-set=-bpf,-sys_admin,-perfmon")
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
 
 
 @pytest.fixture(scope="module")
-def up(tmp_path_factory):
+def up(tmp_path_factory, request):
     need_uprobes()
     folder = tmp_path_factory.mktemp("up")
-    with start_up(folder, "--only-tree", os.getpid(), "--node", "here") as service:
+    prefix = getattr(request, "param", ())
+    with start_up(folder, "--only-tree", os.getpid(), "--node", "here", prefix=prefix) as service:
         service.data_dir = folder / "data"
         yield service.ready()
         assert "Traceback" not in service.log()
@@ -130,6 +132,16 @@ def test_an_error_on_every_rank_blames_none(up, tmp_path):
             os.kill(pid, signal.SIGCONT)
         [crash] = job.end()
     assert crash["summary"].startswith("All 3 ranks raised ValueError at once")
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("up", [WITHOUT_BPF], indirect=True, ids=["no_bpf"])
+@pytest.mark.parametrize(("fault", "found"), [("kill 2", [[2]]), ("raise 1", [[1]]), ("", [])])
+def test_an_agent_without_bpf_tells_a_crash_from_a_cancellation(up, tmp_path, fault, found):
+    with torchrun(up, tmp_path, probe=True) as job:
+        assert any("exits: not allowed to use BPF" in warning for warning in job.job()["warnings"])
+        job.plant(fault) if fault else os.kill(job.pids()[1], signal.SIGTERM)
+        assert [crash["ranks"] for crash in job.end()] == found
 
 
 ENDS = {
