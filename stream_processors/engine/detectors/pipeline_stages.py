@@ -11,7 +11,7 @@ from rankwatch.anomalies import Cause, Kind
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
-from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS
+from stream_processors.engine.steps.baseline import BASELINE_STEPS
 from stream_processors.engine.support.arrays import mean, median, median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
@@ -19,8 +19,6 @@ from stream_processors.engine.support.state_codec import Saved
 _INNER_STAGE_RATIO = 0.5
 # A straggler may explain a stage's excess if its own excess is at least this share of it.
 _STRAGGLER_SHARE = 0.75
-# Steps count as longer from this share. A stage that is 5% slower adds over 2% in any schedule.
-_MIN_RISE_RATIO = 0.015
 # Added to a stage's name, for the subject of the incident in which it has become slower.
 _SLOWED = " slowed"
 
@@ -57,11 +55,10 @@ class StageDetector:
             return None
         # The lower median does not move when up to half of a stage's ranks are stragglers.
         own = np.stack([median(window["own"].take(ranks, 1), 1, lower=True) for ranks in stages], axis=1)
-        relative = own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9)
         names = [str(view.topology.rank[ranks].min()) for ranks in stages]
         for subject in state.since.keys() - {*names, *(name + _SLOWED for name in names)}:
             del state.since[subject]
-        usual = self._learn(view, names, median(relative[-RECENT_STEPS:]))
+        usual = self._learn(view, names, own)
 
         verdict = Verdict()
         lone = np.array([_has_no_replica(view, ranks) for ranks in stages])
@@ -76,10 +73,13 @@ class StageDetector:
     def _has_slowed_stage(self) -> bool:
         return any(subject.endswith(_SLOWED) for subject in self.state.since)
 
-    def _learn(self, view: View, names: list[str], ratios: Array) -> Array:
-        """Return each stage's usual time relative to the others."""
-        usual = self.state.usual
-        is_calm = not (self._has_slowed_stage() or _has_risen(view, BASELINE_STEPS, RECENT_STEPS))
+    def _learn(self, view: View, names: list[str], own: Array) -> Array:
+        """Return each stage's usual time relative to the others. It is not learned while one may be slow."""
+        usual, growth, least = self.state.usual, _growth(own), view.thresholds.straggler_excess_ratio
+        is_calm = not (self._has_slowed_stage() or np.fmax.reduce(growth, initial=_rise(view)) >= least / 2)
+        # A stage that has become faster must not make the others look slow for long.
+        own = own[-BASELINE_STEPS:] if np.any(growth <= -least) else own
+        ratios = median(_relative(own))
         for name, ratio in zip(names, ratios.tolist(), strict=True):
             if ratio > 0 and (is_calm or name not in usual):
                 usual[name] = ratio
@@ -95,8 +95,8 @@ class StageDetector:
             held = subject in view.open_subjects
             view.needs_evaluation |= bool(change.has_weak_evidence[stage]) and not held
             least = thresholds.straggler_excess_ratio * (0.5 if held else 1)
-            # If the steps are no longer than before, it is the other stages that have become faster.
-            is_new = change.slow[stage] and _has_risen(view, steps)
+            # If neither it nor the steps take longer than before, the other stages have become faster.
+            is_new = change.slow[stage] and (_growth(own)[stage] >= 0.75 * least or _rise(view) >= least)
             goes_on = subject in self.state.since and change.recent_ratio[stage] >= least
             if not (is_new or goes_on):
                 self.state.since.pop(subject, None)
@@ -112,8 +112,7 @@ class StageDetector:
 
     def _find_heavy(self, view: View, verdict: Verdict, names: list[str], lone: Array, own: Array) -> None:
         window, thresholds = view.window, view.thresholds
-        last = own[-BASELINE_STEPS:]
-        relative = last / np.maximum(median(last, 1, lower=True)[:, None], 1e-9) - 1
+        relative = _relative(own[-BASELINE_STEPS:]) - 1
         lately = median(relative)
         for stage in np.flatnonzero(np.isfinite(lately)).tolist():
             subject = names[stage]
@@ -157,9 +156,19 @@ def _has_no_replica(view: View, ranks: Array) -> bool:
     return len(ranks) == 1 or np.array_equal(np.flatnonzero(node == node[ranks[0]]), np.sort(ranks))
 
 
-def _has_risen(view: View, *spans: int) -> bool:
-    """Tell whether the steps have become longer, over any of these numbers of them."""
-    return max(map(view.window.step_time, spans)) >= (1 + _MIN_RISE_RATIO) * view.baseline.usual_s
+def _relative(own: Array) -> Array:
+    """Return each stage's own time over the median stage's, by step."""
+    return np.asarray(own / np.maximum(median(own, 1, lower=True)[:, None], 1e-9))
+
+
+def _growth(own: Array) -> Array:
+    """Return by stage the ratio by which it works longer than in the older half of the window."""
+    return np.asarray(median(own[-BASELINE_STEPS:]) / np.maximum(median(own[: len(own) // 2]), 1e-9) - 1)
+
+
+def _rise(view: View) -> float:
+    """Return how much longer the steps are than the baseline, as a ratio. NaN if there is none."""
+    return view.window.step_time(BASELINE_STEPS) / view.baseline.usual_s - 1
 
 
 def _is_due(view: View, subject: str, has_lasted: bool, excess: float) -> bool:
