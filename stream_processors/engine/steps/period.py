@@ -33,10 +33,11 @@ def find_period(tokens: Array, start: Array, end: Array) -> int | None:
 
     # Gradient buckets all look alike, so only the gaps between them show where the step ends.
     for period in range(unit, longest + 1, unit):
-        if (found := irregularity(period)) <= _MAX_IRREGULARITY:
-            better_next = unit < period <= longest - unit and irregularity(period + unit) < 0.7 * found
-            if not better_next:
-                return period
+        if irregularity(period) <= _MAX_IRREGULARITY:
+            # Most of a step is fairly regular too, because it nearly always includes the long gap.
+            last = min(max(period * 3 // 2, period + unit), longest) if unit < period else period
+            nearby = {each: irregularity(each) for each in range(period, last + 1, unit)}
+            return next(each for each, value in nearby.items() if 0.7 * value <= min(nearby.values()))
     return None
 
 

@@ -9,25 +9,9 @@ from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
 from stream_processors.engine.ingest.topology import Topology
+from stream_processors.engine.steps.held_back import held_back
 from stream_processors.engine.steps.matching import Collectives
-from stream_processors.engine.support.arrays import clip, order_in_time, runs, select
-
-# A channel overlaps its collectives with work if this share of them began before the one before had ended.
-_OVERLAP_RATIO = 0.05
-
-
-def overlapping_channels(operations: Columns, channels: int) -> Array:
-    """Tell for each channel whether ranks keep working while its collectives run."""
-    rows = SHOWS_LATENESS.take(operations["op"]).nonzero()[0]
-    rank, group = operations["rank"].take(rows), operations["group"].take(rows)
-    order, same = order_in_time(rank * (group.max(initial=0) + 1) + group, operations["start"].take(rows))
-    rows = rows.take(order)
-    start, end, channel = (operations[name].take(rows) for name in ("start", "end", "channel"))
-    # The overlap must be larger than the rounding of times in a table.
-    early = same & (start[1:] < end[:-1] - 0.1 * (end - start)[:-1] - 1e-5)
-    overlaps = np.bincount(channel[:-1][early], minlength=channels)
-    found: Array = overlaps > _OVERLAP_RATIO * np.bincount(channel, minlength=channels)
-    return found
+from stream_processors.engine.support.arrays import clip, runs, select, widen
 
 
 def rank_figures(
@@ -37,6 +21,7 @@ def rank_figures(
     topology: Topology,
     timing: Timing.ValueType,
     overlapped: Array,
+    spans_stages: Array,
 ) -> Columns:
     """Return `own`, `outside`, `late` and `late_once` by step and rank. `StepWindow` says what they mean."""
     shape = (len(cuts) - 1, len(topology))
@@ -46,15 +31,18 @@ def rank_figures(
         unknown = np.full(shape, np.nan)
         return {"own": unknown, "outside": length + arrival, "late": late, "late_once": unknown}
 
-    waits_in = ~(overlapped.take(operations["channel"]) & SHOWS_LATENESS.take(operations["op"]))
+    runs_beside = overlapped.take(operations["channel"]) & SHOWS_LATENESS.take(operations["op"])
+    waits_in = ~runs_beside
     late, late_once = np.full((2, *shape), np.nan)
     if matched:
         # Of collectives that run beside the work, only the one with the longest wait held the step up.
         beside = overlapped[matched.channel]
         held_up = ~beside | _longest_wait(matched) if beside.any() else True
         counted = (held_up & matched.consistent)[matched.collective]
+        waits_in[matched.row[counted]] = True
+        # In a group across a pipeline, the first stage is always the last to arrive.
+        counted &= ~widen(spans_stages, len(overlapped), False)[matched.channel][matched.collective]
         row, lateness = matched.row[counted], matched.lateness[counted]
-        waits_in[row] = True
         membership, step = operations["membership"][row], matched.step[matched.collective[counted]]
         cell = step * shape[1] + topology.memberships.rank[membership]
         np.fmax.at(late_once.ravel(), cell, lateness)
@@ -64,6 +52,12 @@ def rank_figures(
     inside = _time_inside if timing != Timing.TIMING_DEVICE_DURATION else _durations
     outside = length - inside(operations, cuts, shape)
     own = outside if waits_in.all() else length - inside(select(operations, waits_in), cuts, shape)
+    may_be_held = inside is _time_inside and runs_beside.any()
+    if may_be_held and matched and (held := held_back(operations, matched, runs_beside, shape)):
+        # The longest wait is a lower bound, which holds also where times do not show who is held back.
+        blocks, lost = held
+        estimate = length - inside(select(operations, blocks), cuts, shape) - lost
+        own = np.where(lost.any(axis=1, keepdims=True), np.minimum(own, estimate), own)
     folded = _by_start(operations, operations["folded"], shape) if operations["folded"].any() else 0.0
     own, outside = np.maximum(own - folded, 0), np.maximum(outside - folded, 0)
     return {"own": own, "outside": outside, "late": late, "late_once": late_once}

@@ -27,7 +27,7 @@ _PEER_FLAG = 1 << _PEER_BITS
 
 @dataclass(frozen=True)
 class Roles:
-    """Arrays by rank."""
+    """Arrays by rank, unless a comment says otherwise."""
 
     # -1 for a rank that takes no regular part.
     role: Array = field(default_factory=lambda: np.zeros(0, np.int64))
@@ -39,6 +39,8 @@ class Roles:
     in_last_stage: Array = field(default_factory=lambda: np.zeros(0, bool))
     # Whether it is in two groups of its role with different members, as a tensor and a data group are.
     in_two_groups: Array = field(default_factory=lambda: np.zeros(0, bool))
+    # By channel, whether its group has ranks of different stages.
+    spans_stages: Array = field(default_factory=lambda: np.zeros(0, bool))
     # The roles of two ranks or more: a matrix for each size, with a row for each role.
     peer_sets: tuple[Array, ...] = ()
     # The ranks of each role that lies on a pipeline, from the first stage to the last.
@@ -215,6 +217,7 @@ def _find_roles(actions: Array, messages: Columns, topology: Topology, world_siz
         has_unmeasured_stage=has_unmeasured_stage,
         in_last_stage=np.isin(role, [chain[-1] for chain in stage_chains]),
         in_two_groups=np.bincount(np.array(tied, np.int64), minlength=ranks) > 1,
+        spans_stages=~np.isin(memberships.channel_group, list(within_stage)),
         peer_sets=tuple(np.array(sets) for length, sets in by_size.items() if length > 1),
         stages=tuple(np.array(in_role[stage]) for chain in stage_chains for stage in chain),
     )

@@ -19,6 +19,7 @@ from stream_processors.engine.steps.device.segmenter import REPORTED_WITHIN_S
 from stream_processors.engine.steps.gained_lateness import gained_lateness, needs_gained_lateness
 from stream_processors.engine.steps.host_pauses import HostPauses
 from stream_processors.engine.steps.matching import Collectives, match, needed_rows
+from stream_processors.engine.steps.overlapped_channels import OverlappedChannels
 from stream_processors.engine.steps.reference_rank import ReferenceChooser
 from stream_processors.engine.steps.roles import CommPattern, Roles
 from stream_processors.engine.steps.step_cuts import StepCutter
@@ -66,7 +67,9 @@ class StepSegmenter:
         # With enqueue times, the calls that are paired by their order, and the ranks that made them.
         self.calls = RecentCalls()
         self._paired = np.zeros(0, np.int64)
-        self.overlapped = np.zeros(0, bool)
+        self._overlap = OverlappedChannels()
+        # By channel, whether its collectives run while the ranks keep working.
+        self.overlapped = self._overlap.found
         # By channel, the recent share of collectives whose match failed its check.
         self.mismatched = np.zeros(0)
         self._held: list[Columns] = []
@@ -137,6 +140,13 @@ class StepSegmenter:
     def roles(self) -> Roles:
         """Which ranks do the same work, and which form a pipeline."""
         return self._pattern.roles
+
+    @property
+    def knows_waits(self) -> bool:
+        """Whether it is known which time inside collectives is waiting. That takes true starts and ends."""
+        return (
+            self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE) and not self._overlap.is_undecided
+        )
 
     @property
     def basis(self) -> str:
@@ -244,17 +254,20 @@ class StepSegmenter:
         if not watched.any():
             return
         channels = len(topology.memberships.channels)
-        self.overlapped = widen(self.overlapped, channels, False)
-        self.overlapped[list(cutter.overlapped)] = True
-        if self.timing in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
-            self.overlapped |= reduction.overlapping_channels(operations, channels)
         matched = match(operations, cuts, self.timing)
+        if self._overlap.update(operations, matched, self.timing, list(cutter.overlapped), channels) and len(
+            self.window
+        ):
+            self.window["own"][:] = np.nan
+        self.overlapped = self._overlap.found
         self._check(matched, channels)
         if watched.all():
             self._pattern.update(operations, cuts, topology, world_size)
         if enqueued and (self.source == GRAPH_SOURCE or self.roles.stages):
             self._keep_calls(operations, cuts, covered)
-        by_rank = reduction.rank_figures(operations, matched, cuts, topology, self.timing, self.overlapped)
+        by_rank = reduction.rank_figures(
+            operations, matched, cuts, topology, self.timing, self.overlapped, self.roles.spans_stages
+        )
         if enqueued:
             wanted = matched if needs_gained_lateness(self.window, length) else None
             by_rank["gained"] = gained_lateness(operations, wanted, seen.shape, self.roles.role)

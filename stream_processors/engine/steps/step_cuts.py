@@ -130,7 +130,10 @@ class StepCutter:
         if self.mark is not None:
             last = self._marked(self.mark, final)
         elif self._period:
-            last = np.arange(first + (self._period - 1 if first else 0), len(start), self._period)
+            ahead = self._period - 1
+            if rule != (self.basis, self._period):
+                ahead = (self._end_of_step(self._period) - first) % self._period
+            last = np.arange(first + ahead, len(start), self._period)
         elif self.basis:
             last = np.flatnonzero(np.diff(start // _SLICE_S))
         else:
@@ -142,6 +145,20 @@ class StepCutter:
         keep = max(int(np.searchsorted(start, self._cut_after)), 0) if self._settled else 0
         self._history = select(self._history, slice(max(keep, len(start) - _HISTORY), None))
         return ends, bool(rule[0]) and rule != (self.basis, self._period)
+
+    def _end_of_step(self, period: int) -> int:
+        """Return the place in the history of an operation that ends a step.
+
+        That is the one whose like comes again the latest, as the last gradient bucket. Of several that come
+        once a step, it is the one before the longest pause.
+        """
+        token, start, end = (self._history[name][-2 * period :] for name in ("token", "start", "end"))
+        order = token.argsort(kind="stable")
+        until_next = np.zeros(len(token))
+        until_next[order[:-1]] = np.diff(start[order]) * (np.diff(token[order]) == 0)
+        until_next = np.where(token == _BACKWARD, 0, until_next)[:period]
+        pause = np.where(until_next >= 0.9 * until_next.max(), (start[1:] - end[:-1])[:period], -np.inf)
+        return len(self._history["start"]) - 2 * period + int(pause.argmax())
 
     def _marked(self, mark: Mark.ValueType, final: bool) -> Array:
         start, times = self._history["start"], self._marks[mark]

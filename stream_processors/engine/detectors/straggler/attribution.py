@@ -22,6 +22,8 @@ _ALWAYS_LATE_RATIO = 0.1
 _WHOLE_STEP_RATIO = 0.75
 # An excess of this many times the threshold is real, even if each gradient bucket counted it again.
 _MAX_OVERCOUNT = 4.0
+# An excess is taken for an overcount if it is this many times what the job was seen to lose.
+_LEAST_OVERCOUNT = 1.5
 _LEADING_STEPS = 8
 # Lateness at the last gradient bucket builds up over this many times the longest stretch of work.
 _STRETCH_MARGIN = 1.5
@@ -57,7 +59,7 @@ def is_culprit_by_own_time(view: View, comparison: Comparison, rank: int, steps:
     if ratio < min(_MARGINAL * view.thresholds.straggler_excess_ratio, ratios.max(initial=0) / 2):
         return False
     is_large_enough = True
-    if not view.roles.stages and window["operations"][-1] > 1:
+    if not (view.roles.stages or view.job.steps.knows_waits) and window["operations"][-1] > 1:
         # `late_once` cannot overcount. On a GPU it builds up over a whole step. On a host that waits for each
         # collective, it builds up over one stretch of work.
         build_up_s = window.step_time(steps)
@@ -75,17 +77,27 @@ def is_culprit_by_own_time(view: View, comparison: Comparison, rank: int, steps:
                 is_large_enough
                 and not view.baseline.rise(window, steps, window["start"][-steps]) < least_wait / 2
             )
-    return is_large_enough and _waited(view, np.array([rank]), steps) >= least_wait
+    waited = _waited(view, np.array([rank]), steps)
+    if view.job.steps.overlapped.any() and not view.roles.stages:
+        # Peers that are held back wait a little in each layer, so no one collective shows all of it.
+        rise = view.baseline.rise(window, steps, window["start"][-steps])
+        waited = np.fmax(waited, min(np.fmax(rise, excess / _MAX_OVERCOUNT), excess))
+    elif view.roles.stages and waited < least_wait:
+        # A stage with time to spare hides a slow rank, which is still a slow machine. But the excess may also
+        # be an unrecorded wait for another pipeline.
+        return _waited(view, view.roles.peers(np.array([rank])), steps) < _EXPLAINED_RATIO * excess
+    return bool(is_large_enough and waited >= least_wait)
 
 
 def _may_overcount(view: View) -> bool:
     """Tell whether own time may count one delay several times.
 
-    Gradient buckets run during the work, but their times show that only if they overlap each other. If they
-    do not, the peers of a slightly late rank seem to wait for it again in every bucket.
+    Gradient buckets run during the work. Until that has been learned, and always if there are only durations,
+    the peers of a slightly late rank seem to wait for it again in every bucket.
     """
     steps = view.job.steps
-    return not (steps.overlapped.any() or steps.roles.stages) and steps.window["operations"][-1] > 1
+    is_known = steps.knows_waits or steps.overlapped.any() or steps.roles.stages
+    return not is_known and steps.window["operations"][-1] > 1
 
 
 def indirect_signal(view: View) -> Array | None:
@@ -190,6 +202,11 @@ def measure(
         return Slowness(step, excess, reference, delay, at_most=bool(view.job.steps.overlapped.any()))
     if _may_overcount(view) and 0 < 2 * rise < delay:
         excess, reference = excess * rise / delay, step - rise
+    elif view.job.steps.overlapped.any() and not roles.stages:
+        # The pace of peers that are held back is an estimate, which can take a late host for a slow GPU.
+        seen = max(rise, median_of_all(window["late_once"][-steps:, ranks]))
+        if excess / _MAX_OVERCOUNT < seen < excess / _LEAST_OVERCOUNT and rise >= delay / _MAX_OVERCOUNT:
+            excess, reference = seen, reference + excess - seen
     # Charge the culprits with no more of the rise than the time by which they are busier than their peers.
     outside = window["outside"][-steps:]
     busier = median_of_all(outside[:, ranks]) - median_of_all(outside.take(others, 1))
