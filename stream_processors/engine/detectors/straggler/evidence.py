@@ -102,7 +102,7 @@ def compare(
         size = median(ratio)
         persistent = np.sum(ratio > size / 4, axis=0) >= _PERSISTENT_RATIO * np.sum(ratio == ratio, axis=0)
         current = median(ratio[-MIN_STEPS:]) >= size / 2
-        slow[slow] = (size >= thresholds.straggler_excess_ratio) & persistent & current
+        slow[slow] = (size >= wander.HEALTHY_LEVEL * thresholds.straggler_excess_ratio) & persistent & current
     recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(peer_medians[-_RECOVERY_STEPS:], 1e-9))
     has_weak_evidence = np.maximum(nats, recent_nats) >= _WEAK_EVIDENCE_NATS + np.log(ranks)
     comparison = Comparison(excess, peer_medians, slow, steps, slow.copy(), recent, has_weak_evidence, noise)

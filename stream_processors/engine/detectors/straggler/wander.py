@@ -26,7 +26,7 @@ _LOG_PRIOR = np.select([_VARIANCE == 0, _COEFFICIENT < 0.95], [0.0, -3.5], -7.0)
 _SCALES = np.array([1, 2, 4, 8, 16, 32, 64, 128])
 _SPANS = np.array([5, 6, 8, 11, 16, 22, 32, 45, 64, 90, 128, 180, 256, 360, 512, 720, 1024])
 # Shares of the least excess: by how much a healthy rank may differ from its peers, and from its own past.
-_HEALTHY_LEVEL, _HEALTHY_CHANGE = 0.75, 0.2
+HEALTHY_LEVEL, _HEALTHY_CHANGE = 0.75, 0.2
 # The standard deviation of that first difference.
 _HEALTHY_SPREAD = 0.3
 # Wander above the least excess is unlikely, by this many nats for each further least excess.
@@ -116,11 +116,13 @@ def evidence_nats(series: Series, noise: Array, tested: Array, least_ratio: floa
     best = np.maximum.reduce(
         [
             nats(level, of_level + (_HEALTHY_SPREAD * least_ratio) ** 2 / scale),
-            nats(level - _HEALTHY_LEVEL * least_ratio, of_level),
+            nats(level - HEALTHY_LEVEL * least_ratio, of_level),
             nats(change - _HEALTHY_CHANGE * least_ratio, of_change),
         ]
     )
-    return np.where(level >= least_ratio, best, 0).max(0), len(own)
+    # A rank that was a little faster than its peers can slow by the least excess, and still be below it.
+    matters = (np.maximum(level, change) >= least_ratio) & (level >= HEALTHY_LEVEL * least_ratio)
+    return np.where(matters, best, 0).max(0), len(own)
 
 
 def _whole_past(series: Series, tested: Array) -> Array:
