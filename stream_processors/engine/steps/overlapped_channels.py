@@ -63,7 +63,7 @@ class OverlappedChannels:
         self._proved, self._voted = (widen(each, channels, False) for each in (self._proved, self._voted))
         self._votes, self._steps = (widen(each, channels, 0) for each in (self._votes, self._steps))
         self._proved[known] = True
-        if timing not in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE):
+        if timing not in (Timing.TIMING_BLOCKING, Timing.TIMING_DEVICE) or self._proved.all():
             return False
         self._prove(operations, on_device=timing == Timing.TIMING_DEVICE)
         before = self._voted.copy()

@@ -6,7 +6,7 @@ An operation's `step` is the one in which it began: -1 before the first cut, and
 import numpy as np
 
 from rankwatch._internal.model.columns import Array, Columns
-from rankwatch.v1.events_pb2 import Timing
+from rankwatch.v1.events_pb2 import Op, Timing
 from stream_processors.engine.ingest.decoding import SHOWS_LATENESS
 from stream_processors.engine.ingest.topology import Topology
 from stream_processors.engine.steps.held_back import held_back
@@ -52,7 +52,13 @@ def rank_figures(
     inside = _time_inside if timing != Timing.TIMING_DEVICE_DURATION else _durations
     outside = length - inside(operations, cuts, shape)
     own = outside if waits_in.all() else length - inside(select(operations, waits_in), cuts, shape)
-    may_be_held = inside is _time_inside and runs_beside.any()
+    # Only a stream or a gather of weights holds a rank back.
+    holds = (
+        runs_beside
+        if timing == Timing.TIMING_DEVICE
+        else runs_beside & (operations["op"] == Op.OP_ALL_GATHER)
+    )
+    may_be_held = inside is _time_inside and holds.any()
     if may_be_held and matched and (held := held_back(operations, matched, runs_beside, shape)):
         # The longest wait is a lower bound, which holds also where times do not show who is held back.
         blocks, lost = held

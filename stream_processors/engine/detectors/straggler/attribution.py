@@ -152,9 +152,9 @@ def is_culprit_by_lateness(
         return False
     in_every_group = median(window["late"][-steps:])
     if cause not in causes.HOST_CAUSES:
-        if usual_ratio >= _ALWAYS_LATE_RATIO and _is_a_step_behind(
-            view, rank, max(usual_ratio, excess / step)
-        ):
+        # A host that logs the loss is late by the step before, which may still have been a short one.
+        late_ratio = max(usual_ratio, excess / np.fmin(step, view.baseline.usual_s))
+        if usual_ratio >= _ALWAYS_LATE_RATIO and _is_a_step_behind(view, rank, late_ratio):
             return False
         # The GPUs of a tensor group move together, so a slow host is late even there.
         if not in_every_group[rank] >= 0.1 * excess:

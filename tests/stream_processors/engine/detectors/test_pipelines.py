@@ -134,3 +134,12 @@ def test_nor_is_the_host_that_reads_the_loss(schedule, kind):
         feed(with_samples(simulate(replace(job, faults=slow(2, kind=kind, size=0.8))), starved((0, 6))))
     )
     assert {rank for each in found for rank in each.ranks} == ({2} if kind == "slow_host" else set())
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_host_that_alone_logs_the_loss_is_not_blamed_as_the_steps_grow(seed):
+    job = replace(
+        TWO_STAGES, seed=seed, ranks=8, stages=4, group_size=2, steps=44, step_s=1, schedule="v_shaped"
+    )
+    job = replace(job, timing="enqueue", host_sync="logger", faults=slow(kind="slowdown", size=0.6, onset=18))
+    assert verdicts(incidents(feed(simulate(job)))) == [("slowdown", [])]
