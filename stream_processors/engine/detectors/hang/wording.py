@@ -11,7 +11,7 @@ from stream_processors.engine.detectors.hang.calls import Mismatch, Party
 from stream_processors.engine.detectors.hang.patience import Doing, Wait
 from stream_processors.engine.detectors.hang.stall import NO_DATA, SUBJECT, Proof, Stall
 from stream_processors.engine.detectors.hang.wait_graph import Waits
-from stream_processors.engine.detectors.hang.workload import shows_collectives
+from stream_processors.engine.detectors.hang.workload import JAX_ON_CPUS, shows_collectives
 
 # For each cause: what the culprits do, in the singular and the plural, and the advice.
 _WORDS = {
@@ -126,12 +126,18 @@ def _who(view: View, numbers: tuple[int, ...]) -> str:
     return f"r{ranks_on(numbers, nodes)[1:]}"
 
 
+def _collective(view: View, seq: int) -> str:
+    # JAX's numbers are made from a hash, and mean nothing to a reader.
+    is_jax = any(source.name == JAX_ON_CPUS for source in view.topology.memberships.sources)
+    return "a collective" if is_jax else f"collective {seq}"
+
+
 def _who_waits(view: View, stall: Stall) -> str:
     waits, count = stall.waits, int(stall.victims.sum())
     text = f"{counted(count, 'rank')} {'waits' if count == 1 else 'wait'}"
     if waits.channel < 0:
         return f"{text}."
-    where = f"collective {waits.seq}" if waits.seq >= 0 else "a send or receive"
+    where = _collective(view, waits.seq) if waits.seq >= 0 else "a send or receive"
     if list(view.topology.memberships.channels)[waits.channel].source.name == "xla":
         # JAX's numbers are made from a hash, and appear in no log.
         where = "a collective"
@@ -186,7 +192,7 @@ def _of_mismatch(view: View, mismatch: Mismatch) -> _Words:
     evidence["seq"] = mismatch.seq if mismatch.seq >= 0 else None
     if mismatch.seq >= 0:
         ending = (
-            f": as collective {mismatch.seq} of group {odd.group}, {_who(view, odd.ranks)} called "
+            f": as {_collective(view, mismatch.seq)} of group {odd.group}, {_who(view, odd.ranks)} called "
             f"{_call(odd)}, and {_who(view, usual.ranks)} called {_call(usual)}."
         )
     else:

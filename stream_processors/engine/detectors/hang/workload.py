@@ -24,7 +24,7 @@ _MARKING_SOURCES = ("gloo", "torch", "probe")
 # A model server's collectives repeat for each layer or token, in less than this.
 _LONGEST_TOKEN_S = 0.1
 # Models are not served this way across processes, so its steps may be of any length.
-_JAX_ON_CPUS = "xla"
+JAX_ON_CPUS = "xla"
 
 
 class Workload(Saved):
@@ -91,7 +91,7 @@ class Workload(Saved):
             return self.moves >= _MIN_MOVES and np.count_nonzero(job.live | job.topology.ended) == job.size
         sources, last = {source.name for source in job.topology.memberships.sources}, job.last_steps
         has_long_steps = last.basis == "pattern" and last.length >= _LONGEST_TOKEN_S
-        return sources.isdisjoint(_MARKING_SOURCES) and (has_long_steps or _JAX_ON_CPUS in sources)
+        return sources.isdisjoint(_MARKING_SOURCES) and (has_long_steps or JAX_ON_CPUS in sources)
 
 
 def shows_collectives(job: JobState) -> bool:

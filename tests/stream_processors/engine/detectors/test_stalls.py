@@ -144,6 +144,11 @@ def test_a_job_with_no_visible_collective_hangs_when_its_traffic_stops(samples, 
     )
 
 
+def test_the_numbers_of_jaxs_collectives_are_not_shown():
+    found = ScriptedJob(2, marks=False, source="xla").train().wait_for(0).pause(20).hang(within_s=18)
+    assert found.summary.endswith("first in a collective of group 0.")
+
+
 def test_jax_on_cpus_hangs_although_its_steps_are_short_and_unmarked():
     ScriptedJob(2, marks=False, source="xla").train(steps_per_s=12).pause(95).hang(within_s=92)
 
