@@ -296,6 +296,10 @@ class _Probe:
 
     def _report(self, channel: ProbeSockets) -> None:
         hooks = self._hooks
+        capture = self._session if self._session and self._session.wants_reports else None
+        is_heard = self._watch is not None or capture is not None
+        # Before the marks are taken, because reading the losses can add one.
+        gauges = hooks.gauges() if hooks and is_heard else {}
         rows, marks = self._events.take()
         # Call this even if nobody listens, because it also clears finished work from the groups' tables.
         groups = hooks.groups() if hooks else []
@@ -308,8 +312,7 @@ class _Probe:
             faults += filter(None, [self._exceptions.fault])
             if failure := self._exceptions.poll(hooks.trained_ns if hooks else 0):
                 channel.send(failure)
-        capture = self._session if self._session and self._session.wants_reports else None
-        if self._watch is None and capture is None:
+        if not is_heard:
             return
         report: wire.Report = {
             "time_ns": now_ns,
@@ -318,7 +321,7 @@ class _Probe:
             "messages": hooks.messages if hooks else 0,
             "dropped": self._events.dropped,
             "phases": phases,
-            "gauges": hooks.gauges() if hooks else {},
+            "gauges": gauges,
             "marks": marks,
             "groups": groups,
             "faults": [fault[:300] for fault in faults],

@@ -11,9 +11,10 @@ from .. import wire
 from ..support.cuda_readings import is_plain_scalar, pinned_buffer, prepare_thread
 from .event_queue import EventQueue
 
-# The most losses read for one report. Starting a copy from the GPU takes the host about 25 µs.
-_MAX_COPIES = 32
-_MAX_READINGS = 512
+# The most losses read for one report. Starting a copy from a GPU takes a busy host up to 90 µs, and reading a
+# loss on the CPU up to 20 µs. So each limit keeps the cost under 0.3% of the job's time.
+_MAX_COPIES = 8
+_MAX_READINGS = 32
 # A cell holds this until its copy has arrived. It is exact as a float32, and no loss has this value.
 _NOT_COPIED = -12_345 * 2.0**-120
 

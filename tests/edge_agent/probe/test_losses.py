@@ -91,6 +91,19 @@ def test_a_run_of_steps_with_nan_is_marked_once():
     assert (gauges, marked) == ({"losses": 8, "losses_not_finite": 3, "loss": 3.0}, [2, 5])
 
 
+def test_nothing_is_marked_after_losses_that_were_not_read():
+    import torch
+
+    queue = EventQueue()
+    losses = Losses(torch, queue)
+    losses.begin_step(1)
+    for values in ([1.0] * 1000, [math.nan]):
+        for value in values:
+            losses.observe(torch.tensor(value), 0)
+        gauges = losses.take()
+    assert (gauges["losses_not_finite"], queue.take()[1]) == (1, [])
+
+
 def test_a_scale_that_starts_too_high_does_not_count():
     assert read([math.inf], [math.inf], [4.0]) == ({"losses": 1, "losses_not_finite": 0, "loss": 4.0}, [])
     assert read([math.inf], [math.nan]) == ({"losses": 1, "losses_not_finite": 1}, [])

@@ -33,4 +33,4 @@ for _ in itertools.count():
         schedule.step(target=target)
     optimizer.step()
     optimizer.zero_grad()
-    time.sleep(0.05)
+    time.sleep(0.1)
