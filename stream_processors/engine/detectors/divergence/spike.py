@@ -18,7 +18,7 @@ _OUTLIERS = 2
 # How far the loss wanders is measured on this many samples.
 _WANDER_SAMPLES = 64
 # A spike is this many times the usual move, both measured in logarithms.
-_WANDER_FACTOR = 6.0
+_WANDER_FACTOR = 8.0
 # A rise below this share of the highest loss so far is the noise of a loss that has come close to zero.
 _PEAK_RATIO = 0.01
 # High samples in a row before a spike counts, and usual ones before it is over.
@@ -80,4 +80,6 @@ def _wander_ratio(past: Array) -> float:
     levels = np.median(past[-count:].reshape(-1, _RISE_SAMPLES), axis=1)
     if levels.min() <= 0:
         return 1.0
-    return math.exp(min(_WANDER_FACTOR * float(np.abs(np.diff(np.log(levels))).mean()), 700))
+    move = float(np.abs(np.diff(np.log(levels))).mean())
+    # A short past may have been calm by chance. Above 700, the result would not fit in a float.
+    return math.exp(min(_WANDER_FACTOR * math.sqrt(_WANDER_SAMPLES / count) * move, 700))
