@@ -107,11 +107,11 @@ class Discovery:
         table, now_s = self._table, self._table.now_s
         self._verifying_until_s = {p: end for p, end in self._verifying_until_s.items() if end > now_s}
         self._moving_scans = {p: left - 1 for p, left in self._moving_scans.items() if left > 1}
-        workers = self._finder.assign(table)
-        sizes = {root: len(chosen) for root, chosen in self._finder.chosen.items()}
-        workers = self._placements.place(self._restarts.link(workers, sizes, table), sizes, table)
-        workers.sort(key=lambda worker: worker.rank)
-        self._known = {worker.process: (worker, self._identify(worker)) for worker in workers}
+        workers = sorted(self._place(self._finder.assign(table)), key=lambda worker: worker.rank)
+        for worker in workers:
+            if worker != self._known[worker.process][0]:
+                self._identify(worker)
+        self._known = {worker.process: self._known[worker.process] for worker in workers}
         ranks = {worker.process: self._rank(worker) for worker in workers}
         self._pod_uids = {rank: pod.uid for p, rank in ranks.items() if (pod := self._known[p][1].pod)}
 
@@ -120,7 +120,7 @@ class Discovery:
         why |= dict.fromkeys(chosen - ranks.keys(), unwatched.WAITING_FOR_RANK)
         published, self._ranks, self._pending = self._ranks, {}, {}
         for process, rank in ranks.items():
-            if reason := self._why_excluded(process, rank):
+            if reason := self._why_excluded(process):
                 why[process] = reason
             elif process in self._moving_scans:
                 continue
@@ -130,34 +130,46 @@ class Discovery:
                 self._ranks[process] = rank
         self._unwatched = unwatched.describe(why)
 
+    def _place(self, workers: list[Worker]) -> list[Worker]:
+        """Find the true ranks. The memory and sockets of a worker that is left out are not read."""
+        sizes = {root: len(chosen) for root, chosen in self._finder.chosen.items()}
+        watched: list[Worker] = []
+        left_out: list[Worker] = []
+        for worker in self._restarts.link(workers, sizes, self._table):
+            if worker.process not in self._known:
+                self._identify(worker)
+            before, identity = self._known[worker.process]
+            if identity.pod and not identity.pod.known and identity.pod.uid in (self._pods or {}):
+                self._verifying_until_s.pop(worker.process, None)
+                self._identify(before)
+            (left_out if self._why_excluded(worker.process) else watched).append(worker)
+        return self._placements.place(watched, sizes, self._table) + left_out
+
     def profiling(self, rank: Rank) -> Profiling:
         """Return what the annotations of the rank's pod asked for at the last scan. Any thread may call."""
-        pod = (self._pods or {}).get(self._pod_uids.get(rank, ""))
+        return self._profiling_of(self._pod_uids.get(rank, ""))
+
+    def _profiling_of(self, pod_uid: str) -> Profiling:
+        pod = (self._pods or {}).get(pod_uid)
         return pod.profiling if pod else Profiling()
 
-    def _identify(self, worker: Worker) -> Identity:
-        process = worker.process
-        if process not in self._known:
-            identity = self._identities.of(worker, self._pods)
-            if self._watch and identity.pod and not identity.pod.known:
-                self._verifying_until_s[process] = self._table.now_s + _VERIFYING_S
-            return identity
-        before, identity = self._known[process]
-        is_verified = identity.pod and not identity.pod.known and identity.pod.uid in (self._pods or {})
-        if is_verified:
-            self._verifying_until_s.pop(process, None)
-        if is_verified or worker != before:
-            job, identity = identity.job, self._identities.of(worker, self._pods)
-            if process in self._ranks and (job.id, before.rank) != (identity.job.id, worker.rank):
-                self._moving_scans[process] = _MOVING_SCANS
-        return identity
+    def _identify(self, worker: Worker) -> None:
+        """Work out the worker's job, and hide a rank for a moment if its job or number has changed."""
+        process, identity = worker.process, self._identities.of(worker, self._pods)
+        if process not in self._known and self._watch and identity.pod and not identity.pod.known:
+            self._verifying_until_s[process] = self._table.now_s + _VERIFYING_S
+        if (sent := self._ranks.get(process)) and (sent.job.id, sent.rank) != (identity.job.id, worker.rank):
+            self._moving_scans[process] = _MOVING_SCANS
+        self._known[process] = worker, identity
 
-    def _why_excluded(self, process: Process, rank: Rank) -> str:
+    def _why_excluded(self, process: Process) -> str:
+        worker, identity = self._known[process]
         if process in self._verifying_until_s:
             return unwatched.WAITING_FOR_POD
-        if flag := self._scope.excluding_flag(rank):
+        if flag := self._scope.excluding_flag(self._rank(worker)):
             return unwatched.excluded_by(flag)
-        if self._watch and self._watch.annotated_only and not self.profiling(rank).enabled:
+        pod_uid = identity.pod.uid if identity.pod else ""
+        if self._watch and self._watch.annotated_only and not self._profiling_of(pod_uid).enabled:
             return unwatched.NOT_ANNOTATED
         return ""
 

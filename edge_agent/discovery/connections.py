@@ -26,9 +26,13 @@ class Server(NamedTuple):
     """The server of a rendezvous, as one of its clients sees it."""
 
     address: Address
-    is_remote: bool
+    is_remote: bool = False
     # The client itself runs the server, as rank 0 does.
-    is_own: bool
+    is_own: bool = False
+    # No other process is connected to its own server, so its job has one rank.
+    is_private: bool = False
+    # Any client's socket may look like this one, so the server may be a database or a proxy.
+    is_doubtful: bool = False
 
 
 class _Socket(NamedTuple):
@@ -76,14 +80,17 @@ def _first_server(folder: str, has_flags: Callable[[int], bool]) -> Server | Non
     if not clients:
         return None
     client = max(clients, key=lambda each: each.is_ipv6)
-    host, port = _host(client.remote), _port(client.remote)
+    host, port = _address(client.remote)
     is_remote = host != _host(client.local) and not is_loopback(host)
+    is_own = port in own_ports and not is_remote
+    accepted = [each for each in table.values() if each.state == _ESTABLISHED and _port(each.local) == port]
     if is_loopback(host):
         # A host's own name often resolves to loopback. Other nodes know it by the address that they came to.
-        accepted = (each for each in table.values() if _port(each.local) == port)
-        public = {_host(each.local) for each in accepted if each.state == _ESTABLISHED}
+        public = {_host(each.local) for each in accepted}
         host = min((each for each in public if not is_loopback(each)), default=host)
-    return Server(Address(host, port), is_remote, is_own=port in own_ports and not is_remote)
+    callers = {_address(each.remote) for each in accepted}
+    is_private = is_own and bool(callers) and callers <= {_address(each.local) for each in clients}
+    return Server(Address(host, port), is_remote, is_own, is_private, not (is_own or client.is_ipv6))
 
 
 def _flags(folder: str, descriptor: int) -> int:
@@ -99,6 +106,10 @@ def _sockets(folder: str) -> dict[str, _Socket]:
         for line in procfs.read_text(f"{folder}/net/{name}").splitlines()[1:]
         if len(fields := line.split()) > 9
     }
+
+
+def _address(address: str) -> Address:
+    return Address(_host(address), _port(address))
 
 
 def _port(address: str) -> str:

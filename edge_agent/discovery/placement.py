@@ -112,13 +112,13 @@ class Placements:
         if is_ray and (logged := ray.read_train_log(process.folder, process.uid)):
             evidence.train_run, evidence.stated = logged
         elif process.has_jax and (note := jax.probe_note(process.folder)):
-            evidence.stated, evidence.server = note[0], Server(note[1], is_remote=False, is_own=False)
+            evidence.stated, evidence.server = note[0], Server(note[1])
         elif process.has_jax and not is_ray:
             stated = jax.stated_place(process.arguments, process.environment)
             if not evidence.server and (stated or process.has_group):
                 evidence.server = connections.jax_coordinator(process.folder)
                 evidence.stated = stated if evidence.server else None
-        elif group_is_new or not evidence.server:
+        elif group_is_new or not evidence.server or evidence.server.is_doubtful:
             # Before it had a group, another connection may have been taken for the store.
             evidence.server = connections.torch_store(process.folder)
         # Jobs set their variables before they form a group. Only Ray Train v1 sets them afterwards.
@@ -128,8 +128,7 @@ class Placements:
             given = assigned_rank(evidence.variables)
             if given and given != assigned_rank(process.environment):
                 evidence.in_variables = Place(given.rank, given.world_size)
-        may_have_peers = process.has_group or is_ray or evidence.server
-        if not evidence.held_until_s and (process.is_peer or (may_have_peers and not worker.launcher)):
+        if not evidence.held_until_s and _should_wait(worker, evidence.server):
             evidence.held_until_s = now_s + self._hold_s
 
     def _drop_shared_variables(self, workers: Sequence[Worker]) -> None:
@@ -151,6 +150,8 @@ class Placements:
         for processes in sharing.values():
             processes.sort(key=lambda process: (process.stat.start_ticks, process.pid))
             known = [self._evidence[process] for process in processes]
+            if all(each.server and each.server.is_doubtful for each in known):
+                continue
             taken = {each.guess for each in known} - {None}
             are_apart = bool(taken) or len({roots[process] for process in processes}) > 1
             if are_apart or any(each.server and each.server.is_remote for each in known):
@@ -170,7 +171,7 @@ class Placements:
             if evidence.guess is None:
                 return worker
             return worker._replace(
-                rank=evidence.guess, launcher=START_ORDER, environment=_met(worker, evidence)
+                rank=evidence.guess, launcher=START_ORDER, environment=_with_rendezvous(worker, evidence)
             )
         placed = worker._replace(rank=place.rank, world_size=place.size, train_run=evidence.train_run)
         if worker.launcher or (place.size == evidence.family_size and not evidence.train_run):
@@ -178,10 +179,20 @@ class Placements:
         if 0 < place.size < evidence.family_size:
             # The family has several groups, as a server with replicas does. It stays one job.
             return worker
-        return placed._replace(launcher="torch", environment=_met(worker, evidence))
+        return placed._replace(launcher="torch", environment=_with_rendezvous(worker, evidence))
 
 
-def _met(worker: Worker, evidence: _Evidence) -> dict[str, str]:
+def _should_wait(worker: Worker, server: Server | None) -> bool:
+    """Return whether the worker may have peers that no launcher has named."""
+    process = worker.process
+    if process.is_peer:
+        return True
+    if worker.launcher or (process.has_group and server and server.is_private):
+        return False
+    return process.has_group or ray.is_worker(process.arguments) or bool(server and not server.is_doubtful)
+
+
+def _with_rendezvous(worker: Worker, evidence: _Evidence) -> dict[str, str]:
     """Return the worker's environment, with the address at which it met its peers."""
     environment = {**worker.environment, **evidence.variables}
     if (server := evidence.server) and not (

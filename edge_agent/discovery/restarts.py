@@ -5,10 +5,12 @@ from typing import NamedTuple
 
 from edge_agent.discovery import procfs
 from edge_agent.discovery.rank_finder import Worker
-from edge_agent.discovery.table import Process, ProcessTable
+from edge_agent.discovery.table import Process, ProcessTable, read_arguments
 
 # A command that starts again within this time is a restart. A later one is someone's next run.
 _RESTART_S = 60.0
+# The agent sees an end up to this much too late. A command that started earlier ran beside the other.
+_LATE_S = 5.0
 # How long a restarted command may take to load its data and become a job again.
 _KEEP_S = 3600.0
 
@@ -52,10 +54,10 @@ class Restarts:
 
     def _begin(self, root: Process) -> _Run:
         # A container's runtime gives each restart of a server a new parent.
-        command = (root.uid, None if root.named else root.stat.parent, root.arguments)
+        command = (root.uid, None if root.named else root.stat.parent, root.arguments or read_arguments(root))
         started_s = root.stat.start_ticks / procfs.TICKS_PER_S
         for run in reversed(self._ended):
-            if run.command == command and started_s - run.ended_s < _RESTART_S:
+            if run.command == command and -_LATE_S < started_s - run.ended_s < _RESTART_S:
                 self._ended.remove(run)
                 return run._replace(is_followed=True)
         return _Run(command, root)

@@ -8,6 +8,7 @@ import pytest
 
 from edge_agent.collector import Membership
 from edge_agent.discovery.placement import HOLD_S
+from edge_agent.discovery.scope import Scope
 from tests.edge_agent.collectors.ticks import write_tree
 from tests.edge_agent.discovery.machine import GLOO, GRPC, SPAWNED, Machine, torch_variables
 from tests.edge_agent.discovery.test_identity import SLURM, pod
@@ -192,7 +193,8 @@ def test_a_connection_from_before_the_group_is_not_its_rendezvous(node, other):
     other.start(10, variables=SHELL, start=1, group=True)
     join_store(other, 10)
     other.groups = {10: [seat(1, 2)]}
-    other.scan([10], after_s=30)
+    # It was a job of its own, and is absent while it moves.
+    assert [other.scan([10]) for _ in range(2)] == [{}, {}]
     assert places(other) == {10: (1, 2)}
     assert len(jobs(node, other)) == 1
 
@@ -269,7 +271,39 @@ def test_guessed_numbers_never_join_two_nodes(node, other):
 
 def test_a_lone_gpu_process_is_not_held(node):
     node.start(10, variables=SHELL)
+    # A client of a database or an experiment tracker.
+    node.connect(10, ("10.0.0.2", 40_000), ("10.0.0.8", 5432), ipv6=False)
     assert node.numbers([10]) == {10: 0}
+
+
+@pytest.mark.parametrize(("callers", "ranks"), [([42_010], {10: 0}), ([42_010, 50_000], {})])
+def test_a_group_of_one_as_in_a_server_on_one_gpu_is_not_held(node, callers, ranks):
+    node.start(10, variables=SHELL, group=True)
+    join_store(node, 10, "127.0.0.1", ("127.0.0.1", 29500))
+    node.connect(10, ("0.0.0.0", 29500), flags=GRPC)
+    for port in callers:
+        node.connect(10, ("127.0.0.1", 29500), ("127.0.0.1", port), GRPC)
+    assert node.numbers([10]) == ranks
+
+
+def test_two_jobs_that_share_only_a_database_stay_apart(node):
+    for pid in (10, 11):
+        node.start(pid, variables=SHELL, group=True)
+        node.connect(pid, ("10.0.0.2", 40_000 + pid), ("10.0.0.8", 5432), ipv6=False)
+    node.scan()
+    assert node.numbers(after_s=int(HOLD_S)) == {10: 0, 11: 0}
+    assert len(jobs(node)) == 2
+    assert node.discovery.health().detail == ""
+
+
+def test_the_memory_of_a_job_that_is_left_out_is_not_read(tmp_path):
+    read = []
+    scope = Scope(exclude_users=["54321"])
+    node = Machine(tmp_path, scope=scope, read_variables=lambda folder: read.append(folder) or {})
+    node.start(10, variables=SHELL, group=True, uid=54321)
+    node.start(11, variables=SHELL, group=True)
+    assert node.numbers() == {11: 0}
+    assert read == [f"{node.proc}/11"]
 
 
 def start_lightning(machine, pid, given=SHELL, nodes=1, command="python train.py", parent=3):
@@ -314,6 +348,28 @@ def test_a_restart_loop_is_one_job(node, pause_s, again, is_restart):
             node.scan()
         node.scan(after_s=pause_s)
     assert (len(ids) == 1) == is_restart
+
+
+@pytest.mark.parametrize(
+    ("command", "age_s", "is_restart"),
+    [("python a.py", 0, True), ("python b.py", 0, False), ("python a.py", 30, False)],
+)
+def test_another_command_or_one_that_ran_beside_it_is_no_restart(tmp_path, command, age_s, is_restart):
+    node = Machine(tmp_path)
+
+    def run(pid, command, age_s):
+        # The parent never loads torch, and is known by its interpreter.
+        node.start(pid, command, SHELL, torch=False, parent=3, age_s=age_s)
+        spawn(node, (pid + 1, pid + 2), parent=pid)
+        for each in range(pid, pid + 3):
+            (node.proc / f"{each}/exe").symlink_to("/bin/python")
+        (job,) = jobs(node)
+        for each in range(pid, pid + 3):
+            node.end(each)
+        node.scan()
+        return job.id
+
+    assert (run(10, "python a.py", 0) == run(20, command, age_s)) == is_restart
 
 
 def start_jax(machine, pid, command="python train.py", variables=SHELL, files=JAX, **process):
