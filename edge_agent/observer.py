@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
@@ -46,6 +46,8 @@ COLLECTORS: dict[str, Callable[[AgentSettings], Collector]] = {
     "exits": lambda settings: ExitCollector(settings.roots),
 }
 _DISABLED = Health.unavailable("turned off by --disable-collector")
+# Shorter than discovery's own deadline, so that one stuck process does not fail the scan.
+_MEMORY_DEADLINE_S = DEADLINE_S * 2 / 3
 
 
 class _Found(NamedTuple):
@@ -57,10 +59,13 @@ class _Found(NamedTuple):
     unwatched: Sequence[events.UnwatchedProcess] = ()
 
 
-def _of_process(reading: RankReading) -> tuple[Membership, ...]:
-    """Return the memberships that number processes. NCCL's own groups number GPUs."""
+def _process_memberships(reading: RankReading) -> tuple[Membership, ...]:
+    """Return the memberships that number processes. NCCL's own groups number GPUs.
+
+    Both are the same only if the process is known to have one GPU.
+    """
     gpus = sum(device.startswith("GPU-") for device in reading.device_ids)
-    return tuple(each for each in tuple(reading.progress) if each.source != "nccl" or gpus <= 1)
+    return tuple(each for each in tuple(reading.progress) if each.source != "nccl" or gpus == 1)
 
 
 class Observer:
@@ -79,9 +84,10 @@ class Observer:
             scope=settings.scope,
             pods=self._pods,
             hold_s=hold_s,
-            read_variables=read_live_environment,
+            read_variables=self._read_variables,
         )
         self._discovery_thread = DeadlineThread("discovery")
+        self._variables_thread = DeadlineThread("variables")
         enabled = [name for name in COLLECTORS if name not in settings.disabled_collectors]
         self._collectors = {name: COLLECTORS[name](settings) for name in enabled}
         self._threads = {name: DeadlineThread(name) for name in enabled}
@@ -90,6 +96,11 @@ class Observer:
         # By PID, as of the last tick. Discovery finds the true rank of a worker in them.
         self._memberships: dict[int, tuple[Membership, ...]] = {}
         self._end_ns = time.monotonic_ns()
+
+    def _read_variables(self, folder: str) -> Mapping[str, str]:
+        """A job's memory or interpreter may be on a mount that hangs. Discovery must go on without them."""
+        found = self._variables_thread.call(partial(read_live_environment, folder), _MEMORY_DEADLINE_S)
+        return {} if isinstance(found, Health) else found
 
     def _find(self) -> _Found:
         nvml = self._collectors.get("nvml")
@@ -124,7 +135,7 @@ class Observer:
             started_ns = time.monotonic_ns()
             state = self._threads[name].call(partial(collector.collect, tick))
             health.append(report(name, state, time.monotonic_ns() - started_ns))
-        self._memberships = {rank.pid: _of_process(reading) for rank, reading in tick.ranks.items()}
+        self._memberships = {rank.pid: _process_memberships(reading) for rank, reading in tick.ranks.items()}
         tick = replace(tick, ranks={rank: tick.ranks[rank] for rank in states})
         for rank, reading in tick.ranks.items():
             if reading.out_of_memory and rank not in living:
@@ -143,4 +154,4 @@ class Observer:
         closing = [self._threads[name].close(collector.close) for name, collector in self._collectors.items()]
         if self._pods:
             self._pods.close()
-        wait([*closing, self._discovery_thread.close()], DEADLINE_S)
+        wait([*closing, self._discovery_thread.close(), self._variables_thread.close()], DEADLINE_S)
