@@ -113,7 +113,9 @@ def _blame(attempt: Attempt, failures: list[Death], manners: dict[int, Manner]) 
         # It was ahead of several ranks that were still working, so it probably did not wait for them.
         return _first(attempt, suspects, manners, started)
     else:
-        left = others if len(others) == 1 and len(attempt.watched) >= attempt.size else set()
+        # Some rank has closed the connection. A timeout does not show that: the network may be at fault.
+        was_closed = not (failures[0].raised and failures[0].raised.is_timeout)
+        left = others if was_closed and len(others) == 1 and len(attempt.watched) >= attempt.size else set()
     return Crash(started, sorted(left), failures[0], is_follower=True)
 
 

@@ -30,6 +30,7 @@ _LOST_PEER = re.compile(
     r"|(read|write) error|remote ?(process exited|error)|timed? ?out|aborted|failed to recv|another task",
     re.IGNORECASE,
 )
+_TIMED_OUT = re.compile(r"timed? ?out", re.IGNORECASE)
 _GPU_OUT_OF_MEMORY = re.compile(
     r"torch\.(cuda\.)?OutOfMemoryError|(CUDA|HIP)( error:| failure.*)? '?out of memory"
     r"|RESOURCE_EXHAUSTED: Out of memory|CUBLAS_STATUS_ALLOC_FAILED"
@@ -63,6 +64,10 @@ class Raised(Saved):
     line: int
     function: str
     manner: int
+
+    @property
+    def is_timeout(self) -> bool:
+        return bool(_TIMED_OUT.search(self.message))
 
     @property
     def is_gpu_out_of_memory(self) -> bool:

@@ -51,8 +51,11 @@ def describe(crash: Crash, attempt: Attempt, nodes: Sequence[str], repeats: Repe
         )
         summary, advice = f"{summary} Just before, its GPU {what}.", [step.format(node=fault.node)]
     if repeats.crashes > 1:
-        summary += f" The job has crashed {repeats.crashes:,} times{_pattern(repeats, ranks, nodes)}."
-        if repeats.on_node == repeats.crashes and len(attempt.ranks_by_node) > 1 and not fault:
+        # In a job on one node, it means nothing that the node is always the same.
+        same_node = repeats.on_node == repeats.crashes and len(attempt.ranks_by_node) > 1
+        pattern = _pattern(repeats.of_rank == repeats.crashes, nodes if same_node else ()) if ranks else ""
+        summary += f" The job has crashed {repeats.crashes:,} times{pattern}."
+        if ranks and same_node and not fault:
             advice.append(
                 f"Try the job without {listing(nodes)}. If the same rank dies elsewhere, look at its data."
             )
@@ -164,14 +167,10 @@ def _left(crash: Crash, attempt: Attempt, who: str) -> tuple[Cause, str, list[st
     return Cause.UNKNOWN, f"{who} {what}, so {follower}", [_READ_LOG]
 
 
-def _pattern(repeats: Repeats, ranks: Sequence[int], nodes: Sequence[str]) -> str:
-    if not ranks:
-        return ""
-    if repeats.of_rank == repeats.on_node == repeats.crashes:
-        return ", each time on the same rank and node"
-    if repeats.crashes in (repeats.of_rank, repeats.on_node):
-        return f", each time on {'the same rank' if repeats.of_rank == repeats.crashes else listing(nodes)}"
-    return ", not always on the same rank or node"
+def _pattern(same_rank: bool, same_nodes: Sequence[str]) -> str:
+    if same_rank:
+        return ", each time on the same rank" + " and node" * bool(same_nodes)
+    return f", each time on {listing(same_nodes)}" if same_nodes else ", on different ranks"
 
 
 def _not_seen(crash: Crash, attempt: Attempt) -> str:

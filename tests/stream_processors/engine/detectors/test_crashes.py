@@ -114,6 +114,14 @@ def test_followers_of_an_unwatched_rank_are_not_blamed():
     assert "4 of 6 ranks" in record["evidence"]["not_seen"]
 
 
+@pytest.mark.parametrize(
+    ("message", "ranks"), [(LOST_PEER[1], [3]), ("Gloo connectFullMesh failed: timed out connecting", [])]
+)
+def test_the_only_rank_that_lost_no_peer_is_named_unless_the_others_timed_out(message, ranks):
+    others = replace(FOLLOWS_LOUDLY, raises=("RuntimeError", message))
+    assert crash_of({3: TERMINATED}, others)["ranks"] == ranks
+
+
 def test_the_gpu_that_failed_is_named_though_its_peers_die_first():
     batches, _ = dying({1: Fate(xid=(-2, 79))}, FOLLOWS_LOUDLY)
     [crash] = [each for each in incidents(results_of(batches)) if each.kind == "crash"]
@@ -242,7 +250,7 @@ def restarting(*ranks, last=None, every_s=30, steps=40):
     [
         ((3, 3, 3), (3, 3), "each time on the same rank and node"),
         ((3, 2, 3), (2, 3), "each time on sim-0001"),
-        ((3, 0, 5), (1, 1), "not always on the same rank or node"),
+        ((3, 0, 5), (1, 1), "on different ranks"),
     ],
 )
 def test_a_job_that_keeps_restarting_is_one_incident(ranks, counts, words):
