@@ -115,7 +115,8 @@ class NvmlCollector(IntrusiveCollector):
             return
         fullest, slowed = next(iter(gpus)), slowed_gpu(gpus)
         # Anomalies are charged to the GPU in the labels. So of several, name only one that is at fault.
-        failed = next((own for own in gpus if fresh and devices[own].events), None)
+        lost = self._latest.lost
+        failed = next((own for own in gpus if own in lost or (fresh and devices[own].events)), None)
         if named := (fullest if len(working) == 1 else failed or slowed):
             physical = parents.get(named, named)
             reading.labels.update(gpu_uuid=physical, gpu_index=str(devices[physical].device.index))

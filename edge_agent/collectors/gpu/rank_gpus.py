@@ -22,6 +22,8 @@ _ACTIVITY = (
 )
 # With less than this share of what it holds on its fullest GPU, a rank has only a stray context there.
 _WORKING_RATIO = 0.5
+# A context alone takes up to a gigabyte or so, which is more than half of all that a small model holds.
+_MIN_WORKING_BYTES = 2 << 30
 # The power cap is normal under load, so without a fault only a clock well below the others' stands out.
 _LOW_CLOCK_RATIO = 0.9
 _FAULTS = (
@@ -35,8 +37,9 @@ _FAULTS = (
 def working_gpus(held_bytes: Mapping[str, int | None]) -> list[str]:
     """Return the GPUs on which a rank works, starting with the one on which it holds the most memory."""
     amounts = {device_id: used or 0 for device_id, used in held_bytes.items()}
-    least = _WORKING_RATIO * max(amounts.values())
-    return sorted((gpu for gpu in amounts if amounts[gpu] >= least), key=lambda gpu: -amounts[gpu])
+    fullest, *others = sorted(amounts, key=lambda gpu: -amounts[gpu])
+    least = max(_WORKING_RATIO * amounts[fullest], _MIN_WORKING_BYTES)
+    return [fullest, *(gpu for gpu in others if amounts[gpu] >= least)]
 
 
 def _reasons(samples: Samples) -> int:

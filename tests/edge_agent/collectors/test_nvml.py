@@ -127,8 +127,22 @@ def test_a_process_with_several_gpus_is_charged_to_one_only_while_that_one_is_at
     assert hot.samples[m.MEASURE_GPU_MEMORY_BYTES] == 60_100 * MIB
 
     gpus.lose(3)
-    lost = read(A)[0].ranks[A]
-    assert (lost.labels["gpu_index"], len(lost.device_ids)) == ("3", 4)
+    # The loss is an event only once.
+    for _ in range(2):
+        lost = read(A)[0].ranks[A]
+        assert (lost.labels["gpu_index"], len(lost.device_ids)) == ("3", 4)
+
+
+def test_a_small_rank_with_a_stray_context_has_only_its_own_gpu(start):
+    gpus, read = start()
+    gpus.set_processes(0, {A.pid: 520 * MIB, B.pid: 900 * MIB})
+    gpus.set_processes(1, {A.pid: 900 * MIB})
+    gpus.set(1, busy_percent=0)
+    gpus.overheat(0)
+    reading = read(A, B)[0].ranks[A]
+    assert reading.labels == {"gpu_uuid": GPU1, "gpu_index": "1"}
+    assert reading.samples[m.MEASURE_GPU_THROTTLE_REASONS] == 0
+    assert reading.samples[m.MEASURE_GPU_UTILIZATION_RATIO] == 0
 
 
 def test_a_rank_gets_every_measure_of_its_gpu_that_the_engine_reads(start):
