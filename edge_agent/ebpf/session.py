@@ -71,8 +71,9 @@ class UprobeSession:
         # Every site that has had a hit. A uprobe that is never hit costs nothing, so it is never paused.
         self.hit_sites: frozenset[int] = frozenset()
         self.notes: list[str] = []
-        # Notes on what the uprobes on NCCL itself cannot see.
+        # Notes on what the uprobes on NCCL itself, and those on JAX, cannot see. A job may need neither.
         self.nccl_notes: list[str] = []
+        self.jax_notes: list[str] = []
         # Whether the process's libraries have been inspected.
         self.inspected = False
         self.failed = False
@@ -151,7 +152,7 @@ class UprobeSession:
             plan = self._with_base_classes(plan, self._torch_offsets)
         if mapped.kind in ("torch_cuda", "nccl"):
             self.library_code = [*self.library_code, mapped.code]
-        notes = self.nccl_notes if mapped.kind == "nccl" else self.notes
+        notes = {"nccl": self.nccl_notes, "jax": self.jax_notes}.get(mapped.kind, self.notes)
         notes += [f"{mapped.name}: {note}" for note in plan.notes]
         if not plan.uprobes:
             return

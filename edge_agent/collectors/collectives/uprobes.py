@@ -96,7 +96,7 @@ class _RankWatch:
 
 
 class UprobeCollector(IntrusiveCollector):
-    """Attaches to each rank as it loads torch, NCCL or the CUDA runtime."""
+    """Attaches to each rank as it loads torch, JAX, NCCL or the CUDA runtime."""
 
     name = "uprobes"
 
@@ -139,6 +139,8 @@ class UprobeCollector(IntrusiveCollector):
                     notes += watch.session.nccl_notes
                 else:
                     remarks += [f"for calls that bypass torch, {note}" for note in watch.session.nccl_notes]
+                # A job that uses NCCL or torch's gloo may have imported JAX too, and loses nothing.
+                (remarks if watch.tracker.sees_groups else notes).extend(watch.session.jax_notes)
             if governor.shedding:
                 share = f"{governor.window_s} s in every {governor.period_s} s"
                 limit = f"to keep its overhead under {100 * self._budget_ratio:g}%"

@@ -9,8 +9,9 @@ from edge_agent.ebpf.events import Event
 from edge_agent.ebpf.tracking.groups import Group, Groups
 from edge_agent.support.clock import NS_PER_S
 
-# The followed device is given up when others have gone on without it for this long.
-_UNUSED_AFTER_NS = 10 * NS_PER_S
+# The followed device is given up when others have gone on without it for this long. Only seconds with a call
+# count, because after a pause of the whole process any device may be the first to call.
+_UNUSED_AFTER_S = 10
 # Far above any real job. It bounds the agent's memory when a job makes groups without end.
 _MAX_PLACES = 16_384
 
@@ -21,23 +22,23 @@ class FollowedDevice:
     def __init__(self, groups: Groups, source: str) -> None:
         self._groups, self._source = groups, source
         self._device: int | None = None
-        # The time of the first call on another device since the last on this one.
-        self._passed_over_ns: int | None = None
-        # Every place that the process has been seen in: a group's name, and a rank in it.
-        self._places: set[tuple[int, int]] = set()
+        # The seconds in which other devices have made calls, since the last call on this one.
+        self._unused_seconds: set[int] = set()
+        # The device in each place that the process has been seen in, by a group's name and size and a rank.
+        self._places: dict[tuple[int, int, int], int] = {}
 
     def accepts(self, call: Event) -> bool:
         """Return whether the call is on the followed device. A change of device drops the source's groups."""
         if len(self._places) < _MAX_PLACES:
-            self._places.add((call.name, call.rank))
+            self._places[call.name, call.size, call.rank] = call.device
         if self._device is not None and call.device > self._device:
-            if self._passed_over_ns is None:
-                self._passed_over_ns = call.time_ns
-            if call.time_ns - self._passed_over_ns < _UNUSED_AFTER_NS:
+            self._unused_seconds.add(call.time_ns // NS_PER_S)
+            if len(self._unused_seconds) <= _UNUSED_AFTER_S:
                 return False
         if call.device != self._device:
             self._groups.forget(self._source)
-        self._device, self._passed_over_ns = call.device, None
+        self._device = call.device
+        self._unused_seconds.clear()
         return True
 
     def count_processes(self) -> None:
@@ -51,7 +52,8 @@ class FollowedDevice:
 
     def _count_processes(self, group: Group) -> None:
         first, block = group.first, 1
-        while (first.name, first.rank + block) in self._places:
+        # Two places of one device are in different groups that share a name.
+        while self._places.get((first.name, first.size, first.rank + block), first.device) != first.device:
             block += 1
         if block != group.block and first.rank % block == first.size % block == 0:
             group.block = block

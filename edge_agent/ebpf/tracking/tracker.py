@@ -71,6 +71,11 @@ class Tracker:
         """Whether the job's calls of NCCL have been seen in torch's process groups."""
         return any(each.working for each in self._torch)
 
+    @property
+    def sees_groups(self) -> bool:
+        """Whether any source has shown a group."""
+        return any(self._groups)
+
     def read_groups_in(self, job: GroupMemory | None) -> None:
         """Set where the job's process groups can be read, once that is known."""
         for each in self._torch:
@@ -134,7 +139,7 @@ class Tracker:
     def _enqueued(self, event: Event) -> None:
         if group := self._groups.find("gloo", "", event):
             # A group that is made again after a failure counts from the start. Its old calls never end.
-            if group.last and 0 <= event.seq < group.last.seq:
+            if group.last and 0 <= event.seq <= group.last.seq:
                 self._collectives = {
                     work: begun for work, begun in self._collectives.items() if begun[0] is not group
                 }

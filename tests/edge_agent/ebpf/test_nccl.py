@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
@@ -183,6 +184,17 @@ def test_a_process_with_eight_gpus_has_one_place_and_one_row_for_each_collective
         [row] = watcher.run("call('Send', 0, 1, 7, 3, gpus[0][0], 0)") + watcher.group(0, f"{1:016x}")
         assert (row.op, row.peer) == (pb.OP_SEND, 0)
         assert watcher.health == (pb.COLLECTOR_STATE_OK, "")
+
+
+def test_a_jax_that_cannot_be_probed_is_a_fault_only_while_no_collectives_are_seen(tmp_path):
+    unknown_release = shutil.copy(CUDART, tmp_path / "libjax_common.so")
+    with caller() as watcher:
+        watcher.run(f"ctypes.CDLL('{unknown_release}')")
+        watcher.until(lambda: "jaxlib 0.8+" in watcher.health.detail, "the library to be read")
+        assert watcher.health.state == pb.COLLECTOR_STATE_DEGRADED
+        assert len(watcher.run(ALL_REDUCE)) == 1
+        assert watcher.health.state == pb.COLLECTOR_STATE_OK
+        assert "jaxlib 0.8+" in watcher.health.detail
 
 
 def test_a_null_communicator_is_passed_over(watcher):

@@ -195,6 +195,7 @@ def test_an_absent_host_and_an_awaited_peer_show_in_progress(job):
     job.reach(done, done, done)
 
 
+@pytest.mark.long
 def test_ranks_in_different_calls_each_report_their_own(tmp_path):
     with commanded(tmp_path, 3) as started, started.watched() as job:
         seq = job.settle() + 1

@@ -72,8 +72,10 @@ def test_a_waiting_call_has_no_size_where_members_may_differ(tracker):
     assert waiting_calls(tracker, 2) == [(5, pb.OP_ALL_TO_ALL, 0)]
 
 
-def test_a_group_that_is_made_again_does_not_wait_in_the_call_that_failed(tracker):
-    waiting_calls(tracker, 0, collective(5), collective(1), event(Site.GLOO_FINISH, 1))
+@pytest.mark.parametrize("failed_seq", [1, 5])
+def test_a_group_that_is_made_again_does_not_wait_in_the_call_that_failed(tracker, failed_seq):
+    failed = collective(failed_seq)._replace(work=99)
+    waiting_calls(tracker, 0, failed, collective(1), event(Site.GLOO_FINISH, 1))
     assert waiting_calls(tracker, 2) == []
     assert after(tracker) == ([], [GroupProgress(1, 1)])
 
@@ -169,6 +171,17 @@ def test_a_device_is_followed_until_the_others_have_long_gone_on_without_it(trac
         return [membership.group_rank for membership in reading.progress]
 
     assert followed((2, 0), (0, 0), (1, 0)) == [0]
-    # After a long pause, another device's thread may be the first to call.
-    assert followed((0, 1), (2, 100)) == followed((0, 100)) == [0]
-    assert followed((2, 101), (1, 101), (2, 112), (1, 112)) == [1]
+    assert followed(*((device, time_s) for time_s in range(1, 10) for device in (2, 1))) == [0]
+    assert followed((2, 10), (1, 10)) == [1]
+
+
+def test_steps_far_apart_lose_no_collective_whichever_device_calls_first_and_last(tracker):
+    steps = (xla_call(step, device, 60 * step) for step in range(4) for device in (1, 0, 2))
+    assert after(tracker, *(each for call in steps for each in call))[0] == [1 << 20, 2 << 20, 3 << 20]
+
+
+def test_one_gpu_in_two_communicators_of_one_name_keeps_both_its_ranks(tracker):
+    reading = RankReading()
+    tracker.add(event(Site.NCCL_ALL_REDUCE, THREAD, rank=rank) for rank in (2, 3))
+    tracker.fill(reading, 0, 0, lambda membership, last: -1)
+    assert [(each.group_rank, each.group_size) for each in reading.progress] == [(2, 4), (3, 4)]
