@@ -7,20 +7,21 @@ import msgspec
 import numpy as np
 
 from rankwatch._internal.formatting import duration, listing, percent, ranks_on, verb
+from rankwatch._internal.model.columns import Array
 from rankwatch.anomalies import Cause, Kind
 from rankwatch.v1.events_pb2 import Timing
 from stream_processors.engine.detectors import causes, leads
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.state.job_state import JobState
-from stream_processors.engine.steps.baseline import BASELINE_STEPS
+from stream_processors.engine.steps.baseline import BASELINE_STEPS, EXPLAINED_MARGIN
 from stream_processors.engine.support.arrays import MAD_TO_SIGMA, median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
 _SUBJECT = "job"
 # The rise must exceed the standard error of the two medians by this factor.
 _STANDARD_ERRORS = 4.0
-# Other detectors only estimate their costs, so each may explain this many times as much.
-_EXPLAINED_MARGIN = 2.0
+# In a mean, a step counts as at most this many times the current median, so that a checkpoint adds little.
+_LONGEST_STEP = 1.25
 
 
 class _State(Saved):
@@ -67,14 +68,16 @@ class SlowdownDetector:
         if np.isnan(self.state.since):
             self.state.since = float(window["start"][-BASELINE_STEPS:][np.argmax(lengths >= usual + least)])
         slow = window["length"][window.since(self.state.since)]
-        explained = step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least
+        explained = step * (1 - EXPLAINED_MARGIN * view.explained) - usual < least
         if view.open_subjects and explained:
             self.state.since = np.nan
             return Verdict(superseded={_SUBJECT})
         if not view.open_subjects:
             persist = view.thresholds.straggler_persist_s if to_blame else view.thresholds.slowdown_persist_s
             pending = len(view.suspects) and not view.explained
-            enough = to_blame or len(slow) >= BASELINE_STEPS
+            enough = to_blame or (
+                len(slow) >= BASELINE_STEPS and _is_beyond_chance(window["length"], len(slow))
+            )
             if view.now - self.state.since < persist or explained or pending or not enough:
                 view.needs_evaluation |= not explained
                 if explained:
@@ -135,10 +138,25 @@ class SlowdownDetector:
         least = max(view.thresholds.straggler_excess_ratio * usual, noise)
         least *= 1 if np.isnan(state.slower_since) else 0.5
         blind = view.job.steps.timing == Timing.TIMING_ENQUEUE and not view.job.replays_graphs
-        if not blind or step * (1 - _EXPLAINED_MARGIN * view.explained) - usual < least:
+        if not blind or step * (1 - EXPLAINED_MARGIN * view.explained) - usual < least:
             state.slower_since = np.nan
         elif np.isnan(state.slower_since):
             state.slower_since = float(view.window["start"][-BASELINE_STEPS // 2])
+
+
+def _is_beyond_chance(lengths: Array, slow: int) -> bool:
+    """Tell whether the last `slow` steps differ from the steps before them.
+
+    If about half of a job's steps have a pause, their median jumps by chance. Their mean does not.
+    """
+    step = median_of_all(lengths[-slow:])
+    before, after = np.split(np.minimum(lengths, _LONGEST_STEP * step), [-slow])
+    if len(before) < BASELINE_STEPS:
+        return True
+    noise = np.sqrt(np.mean(np.diff(before) ** 2) / 2)
+    return bool(
+        after.mean() - before.mean() >= _STANDARD_ERRORS * noise * np.sqrt(1 / slow + 1 / len(before))
+    )
 
 
 def _unexplained(view: View) -> causes.Explanation:

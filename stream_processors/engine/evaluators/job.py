@@ -148,7 +148,7 @@ class JobEvaluator(Evaluator):
             life.needs_evaluation and not window.fresh and state.made_progress
         )
         if window.fresh:
-            self._baseline.update(window, has_incident=view.explained > 0 or len(view.suspects) > 0)
+            self._baseline.update(window, explained=view.explained or float(len(view.suspects) > 0))
         yield from incidents.expire(
             context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._baseline.usual_s))
         )

@@ -21,6 +21,8 @@ _OTHER_WORK_RATIO = 1.25
 # Steps that are this much shorter are another phase, such as evaluation, from which the job may return.
 _SHORTER_PHASE_RATIO = 0.9
 _SAME_PHASE_RATIO = 0.07
+# Detectors only estimate their costs, so each may explain this many times as much.
+EXPLAINED_MARGIN = 2.0
 # A phase is remembered for twice as long as it lasted, within these limits.
 _MIN_PHASE_KEPT_S, _MAX_PHASE_KEPT_S = 600.0, 7200.0
 
@@ -41,8 +43,6 @@ class Phase(Saved):
     operations: float
     taken: float
     lasted_s: float
-    # It may have been longer only because of a fault, so it is forgotten when the incident ends.
-    with_fault: bool
 
 
 class StepBaseline(Saved):
@@ -57,10 +57,9 @@ class StepBaseline(Saved):
     total_steps: int = 0
     # There was an incident while the baseline was young, so the baseline may include a fault.
     may_include_fault: bool = msgspec.field(default=False, name="tainted")
-    # The time spent in this phase, the steps since the job came back to it, and those since any incident.
+    # The time spent in this phase, and the steps since the job came back to it.
     lasted_s: float = 0.0
     phase_steps: int = RECENT_STEPS
-    calm_steps: int = 0
     former: Phase | None = None
 
     @property
@@ -68,17 +67,18 @@ class StepBaseline(Saved):
         """Whether baselines should follow any speed-up at once."""
         return self.steps < _YOUNG_STEPS or self.may_include_fault
 
-    def update(self, window: StepWindow, *, has_incident: bool) -> None:
+    def update(self, window: StepWindow, *, explained: float) -> None:
+        """`explained` is the share of step time that incidents cost, and 1 while a rank is only a suspect."""
+        has_incident = explained > 0
         self.steps += window.fresh
         self.total_steps += window.fresh
         self.phase_steps += window.fresh
         self.lasted_s += float(window["length"][-window.fresh :].sum())
-        self.calm_steps = 0 if has_incident else self.calm_steps + window.fresh
         self.may_include_fault |= has_incident and self.young
         if len(window) < BASELINE_STEPS:
             return
         operations = median_of_all(window["operations"][-BASELINE_STEPS:])
-        if self.former and self._return_to(self.former, window, operations):
+        if self.former and self._return_to(self.former, window, operations, explained):
             return
         if min(self.steps, self.phase_steps) < BASELINE_STEPS:
             return
@@ -107,14 +107,13 @@ class StepBaseline(Saved):
     def _leave_phase(self) -> None:
         """Remember the current phase, unless one that has lasted longer is remembered."""
         if not self.former or self.former.lasted_s < self.lasted_s:
-            with_fault = self.may_include_fault and self.calm_steps < RECENT_STEPS
-            self.former = Phase(self.usual_s, self.operations, self.taken, self.lasted_s, with_fault)
+            self.former = Phase(self.usual_s, self.operations, self.taken, self.lasted_s)
             self.lasted_s = 0.0
 
-    def _return_to(self, former: Phase, window: StepWindow, operations: float) -> bool:
+    def _return_to(self, former: Phase, window: StepWindow, operations: float, explained: float) -> bool:
         """Take the baseline of the former phase if the job is back in it. Forget one that has ended."""
         kept_s = min(max(2 * former.lasted_s, _MIN_PHASE_KEPT_S), _MAX_PHASE_KEPT_S)
-        if self.lasted_s > kept_s or (former.with_fault and self.calm_steps):
+        if self.lasted_s > kept_s:
             self.former = None
             return False
         step = window.step_time(BASELINE_STEPS)
@@ -124,7 +123,9 @@ class StepBaseline(Saved):
             # A warm-up is shorter than what follows it, and only the same step time is a return to it.
             was_main = self.lasted_s < former.lasted_s
             is_back = was_main or abs(step / former.usual_s - 1) < _SAME_PHASE_RATIO
-            if not (is_back and step > (1 + _SAME_PHASE_RATIO) * self.usual_s):
+            # Steps that are longer because of a fault are no phase.
+            unexplained_s = step * (1 - EXPLAINED_MARGIN * explained)
+            if not (is_back and unexplained_s > (1 + _SAME_PHASE_RATIO) * self.usual_s):
                 return False
         else:
             # What the detectors have learned holds for the other work, so they must start again.

@@ -102,6 +102,18 @@ def test_evaluation_phases_with_shorter_steps_raise_nothing(phases, timing):
     assert found(phases=phases, steps=sum(phases) + phases[0] + 45, **job) == []
 
 
+def test_pauses_in_half_of_the_steps_are_no_slowdown():
+    job = {"ranks": 16, "ranks_per_node": 16, "step_s": 3.0, "batch_s": 10.0, "steps": 1000}
+    assert "slowdown" not in [record.kind for record in found(gc_chance=0.04, **job)]
+
+
+def test_a_fault_that_was_there_at_first_is_no_phase_when_it_returns():
+    faults = Fault("slow_host", (3,), 0.4, 0, 60), Fault("slow_host", (3,), 0.4, 120)
+    [record] = found(*faults, steps=200, step_s=1.0)
+    assert (record.ranks, record.state) == ([3], "open")
+    assert record.evidence["job_slowdown_ratio"] == pytest.approx(0.33, abs=0.06)
+
+
 def test_a_slowdown_that_began_during_evaluation_is_measured_against_training():
     job = scenario(Fault("slowdown", size=0.4, onset=110), phases=(100, 40), steps=200, step_s=1.0, ranks=2)
     [record] = incidents(feed(simulate(job)))
@@ -117,7 +129,7 @@ def baseline_after(*phases):
             window.add(
                 {"start": np.array([now]), "length": np.array([length]), "operations": np.array([operations])}
             )
-            baseline.update(window, has_incident=False)
+            baseline.update(window, explained=0)
             now += length
     return baseline.usual_s
 
