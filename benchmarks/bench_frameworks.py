@@ -30,7 +30,7 @@ class Run(NamedTuple):
     arguments: tuple[str, ...] = _SHORT
     probe: bool = False
     # Its verdicts depend on its pace, which other jobs' starts must not disturb.
-    favoured: bool = False
+    timed: bool = False
     frameworks: tuple[str, ...] = tuple(LAUNCHERS)
 
 
@@ -40,7 +40,7 @@ RUNS = (
         ("found", "healthy", "slow", "stuck_one", "stuck_all", "leak", "oom"),
         3,
         ("--save-every", "60"),
-        favoured=True,
+        timed=True,
     ),
     Run(("shrink", "stuck_shrunk"), 3, frameworks=("elastic",)),
     Run(("restart",), frameworks=("elastic",)),
@@ -86,7 +86,7 @@ def run_job(trials: Trials, folder: Path, framework: str, run: Run) -> Results:
         print(f"{time.strftime('%T')} {framework} {name}: {said}", file=sys.stderr, flush=True)
 
     try:
-        options = {"ranks": run.ranks, "probe": run.probe, "favoured": run.favoured}
+        options = {"ranks": run.ranks, "probe": run.probe, "timed": run.timed}
         with trials.start(folder, framework, *run.arguments, **options) as trial:
             trial.job.wait_for("checkpoint")
             trial.job.wait_for_steps(10)

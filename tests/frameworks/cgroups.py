@@ -14,7 +14,6 @@ _REAPER = """read line
 for each; do
     until rmdir "$each" || [ ! -d "$each" ]; do kill -9 $(cat "$each/cgroup.procs"); sleep 0.1; done
 done 2>/dev/null"""
-_FAVOURED_WEIGHT_RATIO = 16
 
 
 def _parent(controller):
@@ -56,10 +55,10 @@ class JobCgroup:
             with suppress(ProcessLookupError):
                 os.kill(pid, number)
 
-    def favour(self):
-        """Let it go first when cores are short, so that it runs much as on a node of its own."""
+    def favour(self, weight):
+        """When cores are short, give it that many times the usual share of them."""
         name, default = ("cpu.weight", 100) if self._is_v2 else ("cpu.shares", 1024)
-        (self._cpu / name).write_text(str(default * _FAVOURED_WEIGHT_RATIO))
+        (self._cpu / name).write_text(str(default * weight))
 
     def limit(self, headroom_bytes):
         """Let it use only that much more memory than it does now."""

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import psutil
 
+from tests.frameworks.launchers import STEP_MS
+
 CULPRIT = 1
 # A wrong anomaly may follow the right one. This is longer than `hang_after_s` and the engine's lateness.
 AFTERMATH_S = 25
@@ -92,6 +94,13 @@ def _switch(fault, rank=CULPRIT, *, once=False):
         return notes[-1].time_s
 
     return plant
+
+
+def _stick_all_loaders(job):
+    # In the middle of a step no loader is at work, so all stop at the same batch and no rank is ahead.
+    job.wait_for_steps()
+    time.sleep(STEP_MS / 3000)
+    return _switch("stuck_worker", "all")(job)
 
 
 def _kill(job):
@@ -229,7 +238,7 @@ CHECKS = {
     "stuck_one": Check("One rank's loader stuck", Fault(_switch("stuck_worker"), "hang", 180, _recover)),
     "stuck_all": Check(
         "Every rank's loader stuck",
-        Fault(_switch("stuck_worker", "all"), "hang", 180, _recover, in_all_ranks=True),
+        Fault(_stick_all_loaders, "hang", 180, _recover, in_all_ranks=True),
     ),
     "leak": Check("Host memory leak", Fault(_switch("leak"), "memory_growth", 180, go_on)),
     "oom": Check("The cgroup's OOM killer", Fault(_exhaust_memory, "crash", 10, cause="oom_killer")),

@@ -30,6 +30,8 @@ _ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "HF_HUB_OFFLINE": "1",
+    # Otherwise gloo often reads its peers' old addresses after an elastic restart, and fails again.
+    "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
     "DS_ACCELERATOR": "cpu",
     "JAX_PLATFORMS": "cpu",
     "RAY_USAGE_STATS_ENABLED": "0",

@@ -14,6 +14,9 @@ _POLL_S = 0.5
 _LISTED_WITHIN_S = 30
 # Ray needs a minute on two cores that are busy.
 _START_S = 400
+# A start keeps all cores busy, so jobs that run go before it. Those whose pace is judged also go before jobs
+# that exit or restart.
+_RUNNING_WEIGHT, _TIMED_WEIGHT = 8, 64
 
 
 class Report(NamedTuple):
@@ -77,7 +80,7 @@ class Trials:
         return [each for each in self._up.api("jobs") if each["id"] not in self._claimed]
 
     @contextlib.contextmanager
-    def start(self, folder, framework, *arguments, ranks, probe=False, favoured=False):
+    def start(self, folder, framework, *arguments, ranks, probe=False, timed=False):
         prefix = (*RANKWATCH, "run", "--data-dir", self._data_dir, "--") if probe else ()
         with contextlib.ExitStack() as running:
             with self._starting:
@@ -90,8 +93,7 @@ class Trials:
                     LaunchedJob(folder, framework, *arguments, ranks=ranks, prefix=prefix)
                 )
                 job.wait_for_steps(timeout_s=_START_S)
-                if favoured:
-                    job.cgroup.favour()
+                job.cgroup.favour(_TIMED_WEIGHT if timed else _RUNNING_WEIGHT)
                 with contextlib.suppress(TimeoutError):
                     wait_until(
                         lambda: sum(each["coverage"]["ranks_reporting"] for each in gained()) >= ranks,
