@@ -71,6 +71,11 @@ class Gauges:
         """Tell whether one of these measures has ever had a sample."""
         return not self._rows.keys().isdisjoint(measures)
 
+    @property
+    def sees_loss(self) -> bool:
+        """Whether a rank has lately reported if its loss is finite. The first release's probe does not."""
+        return bool(np.isfinite(self.latest(MEASURE_LOSS_NOT_FINITE_RATIO)).any())
+
     def new(self, measure: int) -> Array | None:
         """Return the samples of the last update, or None if it had none for any rank."""
         if self._new is None or measure not in self._rows:
