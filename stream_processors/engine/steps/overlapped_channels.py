@@ -36,6 +36,8 @@ class OverlappedChannels:
         # Whether something has proved it, and whether the votes say so.
         self._proved = self._voted = np.zeros(0, bool)
         self._votes = self._steps = np.zeros(0)
+        # For the whole job: whether its device times have shown sharding.
+        self.is_sharded = False
         # Of the last step's collectives: channel and place as one key, and the times to the ranks' next call.
         self._last = (np.zeros(0, np.int64), np.zeros((2, 0)))
 
@@ -96,7 +98,9 @@ class OverlappedChannels:
             first, count = runs(np.append(0, (~(same & gathers[1:] & gathers[:-1])).cumsum()))
             in_a_row = np.bincount(channel[first], count * (count >= _MIN_GATHERS), channels)
             is_sharded = in_a_row > _IN_A_ROW_RATIO * np.bincount(channel[gathers], minlength=channels)
-            self._proved |= is_sharded & (np.bincount(channel[scatters], minlength=channels) > 0)
+            is_sharded &= np.bincount(channel[scatters], minlength=channels) > 0
+            self._proved |= is_sharded
+            self.is_sharded |= bool(is_sharded.any())
 
     def _vote(self, operations: Columns, matched: Collectives) -> None:
         """Ask what the ranks' next calls keep their distance from, step after step: the start or the end."""

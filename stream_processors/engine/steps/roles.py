@@ -197,7 +197,8 @@ def _find_roles(actions: Array, messages: Columns, topology: Topology, world_siz
     # Unmeasured stages can hide that a group, such as that of the embeddings, joins the two ends of a
     # pipeline. The way in which they send tells them apart.
     may_be_either_end = (partners == 1) & np.isin(component, component[has_unmeasured_stage])
-    end = may_be_either_end * (2 * (links.traffic.in_flight > 1) + (links.traffic.sends_sooner > 0))
+    is_far_ahead = 2 * links.traffic.in_flight > links.traffic.in_flight[may_be_either_end].max(initial=0)
+    end = may_be_either_end * (2 * is_far_ahead + (links.traffic.sends_sooner > 0))
     by_role: dict[object, list[int]] = {}
     for rank in np.argsort(topology.rank).tolist():
         if signature[rank] or partners[rank]:

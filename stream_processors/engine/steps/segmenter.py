@@ -149,6 +149,15 @@ class StepSegmenter:
         )
 
     @property
+    def queues_buckets(self) -> bool:
+        """Whether gradient buckets queue on a stream, which hides all but the first of a faster rank."""
+        return (
+            self.timing == Timing.TIMING_DEVICE
+            and bool(self.overlapped.any())
+            and not self._overlap.is_sharded
+        )
+
+    @property
     def basis(self) -> str:
         """What the steps are cut by: marks, backward, pattern, graphs or slices. Empty until known."""
         basis = self.cutter.basis if self.cutter else ""

@@ -202,7 +202,7 @@ def measure(
         return Slowness(step, excess, reference, delay, at_most=bool(view.job.steps.overlapped.any()))
     if _may_overcount(view) and 0 < 2 * rise < delay:
         excess, reference = excess * rise / delay, step - rise
-    elif view.job.steps.overlapped.any() and not roles.stages:
+    elif view.job.steps.queues_buckets and not roles.stages:
         # The pace of peers that are held back is an estimate, which can take a late host for a slow GPU.
         seen = max(rise, median_of_all(window["late_once"][-steps:, ranks]))
         if excess / _MAX_OVERCOUNT < seen < excess / _LEAST_OVERCOUNT and rise >= delay / _MAX_OVERCOUNT:

@@ -5,6 +5,7 @@ import pytest
 
 from stream_processors.simulator import Fault, Scenario, run
 from stream_processors.simulator.scenario import Schedule
+from tests.stream_processors.engine.feeding import judged
 from tests.stream_processors.engine.steps.test_roles import followed
 
 LAYOUTS = {
@@ -35,3 +36,10 @@ def test_the_excess_is_that_of_the_work(layout, timing, marks, size):
     assert excess(steps.window["own"], peers) == pytest.approx(excess(job.work[:-1], peers), abs=0.01)
     assert steps.knows_waits
     assert steps.overlapped.any() == (LAYOUTS[layout]["layout"] in ("ddp", "fsdp"))
+
+
+@pytest.mark.parametrize(("layout", "kind", "size"), [("ddp", "slow_host", 0.2), ("fsdp", "slow_gpu", 0.08)])
+def test_the_stated_excess_is_right_where_peers_are_held_back(layout, kind, size):
+    faults = (Fault(kind, (3,), size, 25),)
+    (found,) = judged(layout=layout, layers=24, timing="device", steps=70, step_s=0.3, faults=faults)
+    assert found.evidence["excess_ratio"] == pytest.approx(size, rel=0.2)

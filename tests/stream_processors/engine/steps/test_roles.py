@@ -1,5 +1,7 @@
 """Roles, the order of stages and the length of a step come from communication alone."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -40,3 +42,17 @@ def test_stages_are_in_the_order_of_the_model_whatever_their_numbers(schedule, s
 def test_a_rank_that_saves_every_few_steps_does_not_set_their_length(seed):
     job = run(Scenario(seed, layout="data", ranks=2, steps=60, step_s=0.1, checkpoint_every=5, marks=False))
     assert followed(job).steps.window.step_time() == pytest.approx(0.11, rel=0.1)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "gpipe", "v_shaped"])
+def test_the_ends_of_a_pipeline_are_no_peers_when_the_stages_between_have_no_agent(schedule):
+    shape = {"ranks_per_node": 2, "group_size": 1, "schedule": schedule, "uncovered_nodes": (1, 2)}
+    job = run(Scenario(layout="pipeline", steps=12, shuffled=True, **shape))
+    # As torch does for sends that are not batched, give each pair a group of its own.
+    table, groups = job.recording.operations, job.recording.operations.groups
+    pair = len(groups) + 8 * np.minimum(table.rank, table.peer) + np.maximum(table.rank, table.peer)
+    names = (*groups, *(f"pair {number}" for number in range(64)))
+    table = replace(table, group=np.where(table.peer >= 0, pair, table.group), groups=names)
+    state = followed(replace(job, recording=replace(job.recording, operations=table)))
+    found = [list(state.topology.numbers(stage)) for stage in state.steps.roles.stages]
+    assert found == np.sort(job.scenario.numbers().reshape(4, 2))[[0, 3]].tolist()
