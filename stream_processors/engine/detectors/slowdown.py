@@ -22,6 +22,8 @@ _SUBJECT = "job"
 _STANDARD_ERRORS = 4.0
 # In a mean, a step counts as at most this many times the current median, so that a checkpoint adds little.
 _LONGEST_STEP = 1.25
+# In a job that has slowed, at most this share of the steps is still as short as usual.
+_AS_USUAL_RATIO = 0.1
 
 
 class _State(Saved):
@@ -76,7 +78,8 @@ class SlowdownDetector:
             persist = view.thresholds.straggler_persist_s if to_blame else view.thresholds.slowdown_persist_s
             pending = len(view.suspects) and not view.explained
             enough = to_blame or (
-                len(slow) >= BASELINE_STEPS and _is_beyond_chance(window["length"], len(slow))
+                len(slow) >= BASELINE_STEPS
+                and _is_beyond_chance(window["length"], len(slow), usual + least / 3)
             )
             if view.now - self.state.since < persist or explained or pending or not enough:
                 view.needs_evaluation |= not explained
@@ -144,13 +147,15 @@ class SlowdownDetector:
             state.slower_since = float(view.window["start"][-BASELINE_STEPS // 2])
 
 
-def _is_beyond_chance(lengths: Array, slow: int) -> bool:
+def _is_beyond_chance(lengths: Array, slow: int, as_usual_s: float) -> bool:
     """Tell whether the last `slow` steps differ from the steps before them.
 
     If about half of a job's steps have a pause, their median jumps by chance. Their mean does not.
     """
     step = median_of_all(lengths[-slow:])
     before, after = np.split(np.minimum(lengths, _LONGEST_STEP * step), [-slow])
+    if np.mean(after <= as_usual_s) > _AS_USUAL_RATIO:
+        return False
     if len(before) < BASELINE_STEPS:
         return True
     noise = np.sqrt(np.mean(np.diff(before) ** 2) / 2)

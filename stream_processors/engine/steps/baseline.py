@@ -13,6 +13,8 @@ BASELINE_STEPS = 12
 RECENT_STEPS = 32
 # A young job is still warming up, so its baseline follows any speed-up at once.
 _YOUNG_STEPS = 200
+_FASTER_RATIO = 0.95
+_NEARLY_ALL = 0.9
 # Later it adapts over the longer of these spans.
 _FOLLOW_S = 1800.0
 _FOLLOW_STEPS = 500
@@ -32,7 +34,7 @@ def adapt_baseline(usual: Array, current: Array, window: StepWindow, *, young: b
     elapsed = float(window["length"][-window.fresh :].sum())
     weight = min(elapsed / _FOLLOW_S, window.fresh / _FOLLOW_STEPS)
     moved = np.where(steady & (current == current), usual + weight * (current - usual), usual)
-    became_faster = (current < 0.95 * usual) & young
+    became_faster = (current < _FASTER_RATIO * usual) & young
     return np.where(np.isnan(usual) | became_faster, current, moved)
 
 
@@ -90,8 +92,14 @@ class StepBaseline(Saved):
             return
         if np.isnan(self.operations):
             self.operations, self.taken = operations, float(window["start"][-BASELINE_STEPS // 3])
-        current = window.step_time(min(self.steps, self.phase_steps, RECENT_STEPS))
-        is_new_phase = current < _SHORTER_PHASE_RATIO * self.usual_s
+        recent = min(self.steps, self.phase_steps, RECENT_STEPS)
+        current = window.step_time(recent)
+        # If many steps have a pause, the median is often low by chance. After a speed-up, nearly all are.
+        has_sped_up = current < _FASTER_RATIO * self.usual_s and bool(
+            np.mean(window["length"][-min(recent, BASELINE_STEPS) :] < (current + self.usual_s) / 2)
+            > _NEARLY_ALL
+        )
+        is_new_phase = has_sped_up and current < _SHORTER_PHASE_RATIO * self.usual_s
         if is_new_phase:
             self._leave_phase()
         self.usual_s = float(
@@ -99,7 +107,7 @@ class StepBaseline(Saved):
                 np.array(self.usual_s),
                 np.array(current),
                 window,
-                young=self.young or is_new_phase,
+                young=is_new_phase or (has_sped_up and self.young),
                 steady=np.array(not has_incident),
             )
         )
