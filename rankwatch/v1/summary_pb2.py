@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from rankwatch.v1 import events_pb2 as rankwatch_dot_v1_dot_events__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arankwatch/v1/summary.proto\x12\x0crankwatch.v1\x1a\x19rankwatch/v1/events.proto\"\xc0\x01\n\x07Summary\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x13\n\x0btime_utc_ns\x18\x02 \x01(\x03\x12\'\n\x03job\x18\x03 \x01(\x0b\x32\x18.rankwatch.v1.JobSummaryH\x00\x12,\n\x05ranks\x18\x04 \x01(\x0b\x32\x1b.rankwatch.v1.RankSummariesH\x00\x12)\n\x04node\x18\x05 \x01(\x0b\x32\x19.rankwatch.v1.NodeSummaryH\x00\x42\x06\n\x04kind\"\xa8\x03\n\nJobSummary\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.rankwatch.v1.Job\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x08restarts\x18\x03 \x01(\r\x12\x17\n\x0franks_reporting\x18\x04 \x01(\r\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x18\n\x0bstep_time_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06timing\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x16\n\x0eopen_anomalies\x18\x08 \x01(\r\x12\'\n\x06\x63locks\x18\t \x03(\x0b\x32\x17.rankwatch.v1.NodeClock\x12\x10\n\x08warnings\x18\n \x03(\t\x12\x14\n\x0clate_batches\x18\x0b \x01(\x04\x12\x18\n\x10repeated_batches\x18\x0c \x01(\x04\x12\x17\n\x0fmissing_batches\x18\r \x01(\x04\x12\x16\n\x0e\x64ropped_events\x18\x0e \x01(\x04\x12\x1b\n\x13slower_since_utc_ns\x18\x0f \x01(\x03\x12\x16\n\x0ereplays_graphs\x18\x10 \x01(\x08\x42\x0e\n\x0c_step_time_sB\t\n\x07_timing\"`\n\tNodeClock\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x08offset_s\x18\x02 \x01(\x01\x12\x11\n\tdrift_ppm\x18\x03 \x01(\x01\x12\x14\n\x07\x65rror_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_error_s\"\xd1\x01\n\rRankSummaries\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08job_name\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x39\n\x07\x66igures\x18\x05 \x03(\x0b\x32(.rankwatch.v1.RankSummaries.FiguresEntry\x1a\x45\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.rankwatch.v1.Figures:\x02\x38\x01\"\x19\n\x07\x46igures\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\xa8\x02\n\x0bNodeSummary\x12\x0c\n\x04node\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.rankwatch.v1.Device\x12\x37\n\x07\x66igures\x18\x03 \x03(\x0b\x32&.rankwatch.v1.NodeSummary.FiguresEntry\x12\x31\n\ncollectors\x18\x04 \x03(\x0b\x32\x1d.rankwatch.v1.CollectorHealth\x12\x31\n\tunwatched\x18\x05 \x03(\x0b\x32\x1e.rankwatch.v1.UnwatchedProcess\x1a\x45\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.rankwatch.v1.Figures:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1arankwatch/v1/summary.proto\x12\x0crankwatch.v1\x1a\x19rankwatch/v1/events.proto\"\xc0\x01\n\x07Summary\x12\x16\n\x0e\x66ormat_version\x18\x01 \x01(\r\x12\x13\n\x0btime_utc_ns\x18\x02 \x01(\x03\x12\'\n\x03job\x18\x03 \x01(\x0b\x32\x18.rankwatch.v1.JobSummaryH\x00\x12,\n\x05ranks\x18\x04 \x01(\x0b\x32\x1b.rankwatch.v1.RankSummariesH\x00\x12)\n\x04node\x18\x05 \x01(\x0b\x32\x19.rankwatch.v1.NodeSummaryH\x00\x42\x06\n\x04kind\"\xbd\x03\n\nJobSummary\x12\x1e\n\x03job\x18\x01 \x01(\x0b\x32\x11.rankwatch.v1.Job\x12\r\n\x05state\x18\x02 \x01(\t\x12\x10\n\x08restarts\x18\x03 \x01(\r\x12\x17\n\x0franks_reporting\x18\x04 \x01(\r\x12\r\n\x05steps\x18\x05 \x01(\x04\x12\x18\n\x0bstep_time_s\x18\x06 \x01(\x01H\x00\x88\x01\x01\x12\x13\n\x06timing\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x16\n\x0eopen_anomalies\x18\x08 \x01(\r\x12\'\n\x06\x63locks\x18\t \x03(\x0b\x32\x17.rankwatch.v1.NodeClock\x12\x10\n\x08warnings\x18\n \x03(\t\x12\x14\n\x0clate_batches\x18\x0b \x01(\x04\x12\x18\n\x10repeated_batches\x18\x0c \x01(\x04\x12\x17\n\x0fmissing_batches\x18\r \x01(\x04\x12\x16\n\x0e\x64ropped_events\x18\x0e \x01(\x04\x12\x1b\n\x13slower_since_utc_ns\x18\x0f \x01(\x03\x12\x16\n\x0ereplays_graphs\x18\x10 \x01(\x08\x12\x13\n\x0bloss_judged\x18\x11 \x01(\x08\x42\x0e\n\x0c_step_time_sB\t\n\x07_timing\"`\n\tNodeClock\x12\x0c\n\x04node\x18\x01 \x01(\t\x12\x10\n\x08offset_s\x18\x02 \x01(\x01\x12\x11\n\tdrift_ppm\x18\x03 \x01(\x01\x12\x14\n\x07\x65rror_s\x18\x04 \x01(\x01H\x00\x88\x01\x01\x42\n\n\x08_error_s\"\xd1\x01\n\rRankSummaries\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08job_name\x18\x02 \x01(\t\x12\r\n\x05ranks\x18\x03 \x03(\r\x12\r\n\x05nodes\x18\x04 \x03(\t\x12\x39\n\x07\x66igures\x18\x05 \x03(\x0b\x32(.rankwatch.v1.RankSummaries.FiguresEntry\x1a\x45\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.rankwatch.v1.Figures:\x02\x38\x01\"\x19\n\x07\x46igures\x12\x0e\n\x06values\x18\x01 \x03(\x01\"\xa8\x02\n\x0bNodeSummary\x12\x0c\n\x04node\x18\x01 \x01(\t\x12%\n\x07\x64\x65vices\x18\x02 \x03(\x0b\x32\x14.rankwatch.v1.Device\x12\x37\n\x07\x66igures\x18\x03 \x03(\x0b\x32&.rankwatch.v1.NodeSummary.FiguresEntry\x12\x31\n\ncollectors\x18\x04 \x03(\x0b\x32\x1d.rankwatch.v1.CollectorHealth\x12\x31\n\tunwatched\x18\x05 \x03(\x0b\x32\x1e.rankwatch.v1.UnwatchedProcess\x1a\x45\n\x0c\x46iguresEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12$\n\x05value\x18\x02 \x01(\x0b\x32\x15.rankwatch.v1.Figures:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -39,17 +39,17 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_SUMMARY']._serialized_start=72
   _globals['_SUMMARY']._serialized_end=264
   _globals['_JOBSUMMARY']._serialized_start=267
-  _globals['_JOBSUMMARY']._serialized_end=691
-  _globals['_NODECLOCK']._serialized_start=693
-  _globals['_NODECLOCK']._serialized_end=789
-  _globals['_RANKSUMMARIES']._serialized_start=792
-  _globals['_RANKSUMMARIES']._serialized_end=1001
-  _globals['_RANKSUMMARIES_FIGURESENTRY']._serialized_start=932
-  _globals['_RANKSUMMARIES_FIGURESENTRY']._serialized_end=1001
-  _globals['_FIGURES']._serialized_start=1003
-  _globals['_FIGURES']._serialized_end=1028
-  _globals['_NODESUMMARY']._serialized_start=1031
-  _globals['_NODESUMMARY']._serialized_end=1327
-  _globals['_NODESUMMARY_FIGURESENTRY']._serialized_start=932
-  _globals['_NODESUMMARY_FIGURESENTRY']._serialized_end=1001
+  _globals['_JOBSUMMARY']._serialized_end=712
+  _globals['_NODECLOCK']._serialized_start=714
+  _globals['_NODECLOCK']._serialized_end=810
+  _globals['_RANKSUMMARIES']._serialized_start=813
+  _globals['_RANKSUMMARIES']._serialized_end=1022
+  _globals['_RANKSUMMARIES_FIGURESENTRY']._serialized_start=953
+  _globals['_RANKSUMMARIES_FIGURESENTRY']._serialized_end=1022
+  _globals['_FIGURES']._serialized_start=1024
+  _globals['_FIGURES']._serialized_end=1049
+  _globals['_NODESUMMARY']._serialized_start=1052
+  _globals['_NODESUMMARY']._serialized_end=1348
+  _globals['_NODESUMMARY_FIGURESENTRY']._serialized_start=953
+  _globals['_NODESUMMARY_FIGURESENTRY']._serialized_end=1022
 # @@protoc_insertion_point(module_scope)

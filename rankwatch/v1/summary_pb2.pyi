@@ -78,6 +78,7 @@ class JobSummary(_message.Message):
     DROPPED_EVENTS_FIELD_NUMBER: _builtins.int
     SLOWER_SINCE_UTC_NS_FIELD_NUMBER: _builtins.int
     REPLAYS_GRAPHS_FIELD_NUMBER: _builtins.int
+    LOSS_JUDGED_FIELD_NUMBER: _builtins.int
     state: _builtins.str
     """healthy, anomalous, partial (some ranks are not measured), unmeasured (no steps are seen),
     stalled (its steps have stopped, but not yet for long enough to be a hang),
@@ -104,6 +105,8 @@ class JobSummary(_message.Message):
     """
     replays_graphs: _builtins.bool
     """Its steps are launches of CUDA graphs, inside which device times show nothing."""
+    loss_judged: _builtins.bool
+    """A probe has lately reported whether the loss is finite. If not, `healthy` says nothing about NaN."""
     @_builtins.property
     def job(self) -> _events_pb2.Job: ...
     @_builtins.property
@@ -131,10 +134,11 @@ class JobSummary(_message.Message):
         dropped_events: _builtins.int = ...,
         slower_since_utc_ns: _builtins.int = ...,
         replays_graphs: _builtins.bool = ...,
+        loss_judged: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s", "_timing", b"_timing", "job", b"job", "step_time_s", b"step_time_s", "timing", b"timing"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s", "_timing", b"_timing", "clocks", b"clocks", "dropped_events", b"dropped_events", "job", b"job", "late_batches", b"late_batches", "missing_batches", b"missing_batches", "open_anomalies", b"open_anomalies", "ranks_reporting", b"ranks_reporting", "repeated_batches", b"repeated_batches", "replays_graphs", b"replays_graphs", "restarts", b"restarts", "slower_since_utc_ns", b"slower_since_utc_ns", "state", b"state", "step_time_s", b"step_time_s", "steps", b"steps", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s", "_timing", b"_timing", "clocks", b"clocks", "dropped_events", b"dropped_events", "job", b"job", "late_batches", b"late_batches", "loss_judged", b"loss_judged", "missing_batches", b"missing_batches", "open_anomalies", b"open_anomalies", "ranks_reporting", b"ranks_reporting", "repeated_batches", b"repeated_batches", "replays_graphs", b"replays_graphs", "restarts", b"restarts", "slower_since_utc_ns", b"slower_since_utc_ns", "state", b"state", "step_time_s", b"step_time_s", "steps", b"steps", "timing", b"timing", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__step_time_s: _TypeAlias = _typing.Literal["step_time_s"]  # noqa: Y015
     _WhichOneofArgType__step_time_s: _TypeAlias = _typing.Literal["_step_time_s", b"_step_time_s"]  # noqa: Y015

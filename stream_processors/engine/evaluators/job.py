@@ -216,6 +216,7 @@ class JobEvaluator(Evaluator):
             dropped_events=self._life.dropped_events,
             slower_since_utc_ns=self._slower_since_ns(),
             replays_graphs=state.replays_graphs,
+            loss_judged=state.gauges.sees_loss,
         )
         job.warnings[:0] = self._crashes.warnings()
         if job.state == "unmeasured":
