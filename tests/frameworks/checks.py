@@ -4,12 +4,14 @@ import os
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from tests.frameworks.launchers import STEP_MS
+from tests.jobs import wait_until
 
 CULPRIT = 1
 # A wrong anomaly may follow the right one. This is longer than `hang_after_s` and the engine's lateness.
@@ -58,6 +60,9 @@ def _silence(trial, state):
 
 
 def found(trial):
+    # Where only its collectives tell a job's size, that comes some seconds after its ranks.
+    with suppress(TimeoutError):
+        wait_until(lambda: not _shape_misses(trial, trial.job.ranks), "the job's size", _RECOVERY_S)
     return Outcome(_shape_misses(trial, trial.job.ranks))
 
 
