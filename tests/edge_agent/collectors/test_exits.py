@@ -1,6 +1,8 @@
 """Real processes end in every way, under each source of exits."""
 
+import errno
 import os
+import resource
 import signal
 import time
 from contextlib import closing
@@ -10,7 +12,7 @@ import psutil
 import pytest
 
 from edge_agent.collector import RankReading, Roots, Tick
-from edge_agent.collectors.host.exits import ExitCollector, btf, pidfds, process_status, programs
+from edge_agent.collectors.host.exits import ExitCollector, btf, pidfds, process_status, programs, tracepoints
 from edge_agent.discovery import procfs
 from rankwatch.v1.events_pb2 import CollectorState
 from tests.edge_agent.collectors.test_cgroup import CONTAINER, Tree
@@ -91,6 +93,21 @@ def test_the_helper_of_old_kernels_reads_the_same(traced, monkeypatch):
         process.run("sys.exit(3)")
         process.wait()
         assert (outcome(reading := read(traced, process)), reading.exit.error_ns) == ((3, 0), 0)
+
+
+def test_an_old_kernel_that_counts_the_map_as_locked_memory_is_traced(traced, monkeypatch):
+    limits, bpf = {}, tracepoints.bpf
+
+    def old_bpf(*arguments):
+        if limits.get(resource.RLIMIT_MEMLOCK) != (resource.RLIM_INFINITY,) * 2:
+            raise OSError(errno.EPERM, "Operation not permitted")
+        return bpf(*arguments)
+
+    monkeypatch.setattr(resource, "setrlimit", limits.__setitem__)
+    monkeypatch.setattr(tracepoints, "bpf", old_bpf)
+    with puppet() as process:
+        read(traced, process)
+    assert traced.health.detail == ""
 
 
 def test_the_end_of_a_thread_or_a_child_is_no_exit(traced):

@@ -5,7 +5,8 @@ import errno
 import functools
 import os
 import platform
-from contextlib import ExitStack
+import resource
+from contextlib import ExitStack, suppress
 
 from edge_agent.collector import Roots
 from edge_agent.collectors.host.exits import btf, programs
@@ -41,13 +42,19 @@ class Tracepoints:
             raise UnavailableError("the agent is not in the host's PID namespace: run it with hostPID")
         self._watched: set[Watched] = set()
         self._offset_ns = namespace_offset_ns()
+        # Before Linux 5.11, maps and programs count as locked memory, even for root. 64 KiB is too little.
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_MEMLOCK, (resource.RLIM_INFINITY, resource.RLIM_INFINITY))
         with ExitStack() as opened:
             try:
                 self._entries = bpf(_MAP_CREATE, "<4I", _MAP_HASH, 4, programs.ENTRY.size, _MAX_PROCESSES)
                 opened.callback(os.close, self._entries)
                 self._attach(opened, *_task_offsets(roots))
             except PermissionError as error:
-                raise UnavailableError("not allowed to use BPF: run the agent as root") from error
+                raise UnavailableError(
+                    "not allowed to use BPF: run the agent as root, and before Linux 5.11 also with "
+                    "unlimited locked memory"
+                ) from error
             except OSError as error:
                 raise UnavailableError(f"no raw tracepoints ({error.strerror}): use Linux 4.17+") from error
             self._opened = opened.pop_all()
