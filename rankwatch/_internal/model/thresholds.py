@@ -86,6 +86,12 @@ class Thresholds:
     hang_working_after_s: float = _setting(
         1800.0, "The wait when the absent rank moves data or uses its GPU. Gloo gives up after this long."
     )
+    crash_recovered_after_s: float = _setting(
+        120.0, "A job that runs this long after a restart has recovered. Most restart loops fail sooner."
+    )
+    crash_restart_within_s: float = _setting(
+        600.0, "How long a crash stays open if its job is gone. Kubernetes may wait 300 s before a restart."
+    )
     memory_growth_ratio: float = _setting(
         0.03, "Least rise of the memory floor over six time buckets. Real steady jobs stay below it."
     )

@@ -280,7 +280,7 @@ class JobEvaluator(Evaluator):
         if not (self.expired and self.incidents.open_count()):
             return
         context = self.context(now_ns)
-        self.expired = not self._crashes.may_restart(context.now)
+        self.expired = not self._crashes.may_restart(context.now, self.thresholds)
         if self.expired:
             yield from self.incidents.close(Reason.JOB_ENDED, context)
             yield self.summary("ended", now_ns)

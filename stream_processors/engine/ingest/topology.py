@@ -170,14 +170,21 @@ class Topology:
         table = self.table
         endings = [Ending(batch, p) for batch in batches for p in batch.layout.processes if is_ending(p)]
         before = [ending for ending in endings if self._is_of_this_attempt(ending.process)]
-        known = len(table.ranks)
+        started: set[int] = set()
         replaced: list[int] = []
         for batch in batches:
             self._known.pop(batch.node, None)
             for process in sorted(batch.layout.processes, key=lambda process: process.state not in ENDED):
-                if not self._is_retired(process):
-                    self._follow_restart(batch, process, known)
-                    self._add_process(process, self._node(batch.node), replaced)
+                if self._is_retired(process):
+                    continue
+                if self._index_of(process) < 0:
+                    self.restarted |= self._begins_restart(batch, process)
+                    table.newest_node = batch.node
+                    table.awaited.discard(process.rank)
+                    started.add(process.rank)
+                self._add_process(process, self._node(batch.node), replaced)
+        if self.restarted:
+            table.awaited = set(table.ranks) - started
         if replaced:
             # A restarted job numbers its groups and collectives anew.
             self.memberships = Memberships()
@@ -186,20 +193,13 @@ class Topology:
         self.endings = [ending for ending in endings if self._is_of_this_attempt(ending.process)]
         return replaced
 
-    def _follow_restart(self, batch: Batch, process: Process, known: int) -> None:
-        """Note a new process. `known` is how many ranks the job had before this update."""
+    def _begins_restart(self, batch: Batch, process: Process) -> bool:
+        """Tell whether a new process is the first of another attempt."""
         table = self.table
-        if self._index_of(process) >= 0:
-            return
-        table.newest_node = batch.node
         if process.rank in self._ranks:
-            begins = process.rank not in table.awaited
-        else:
-            has_grown = 0 < table.world_size <= process.rank < batch.job.world_size
-            begins = has_grown and not table.awaited and bool(self.ended.any())
-        if begins and not self.restarted:
-            self.restarted, table.awaited = True, set(table.ranks[:known])
-        table.awaited.discard(process.rank)
+            return process.rank not in table.awaited
+        has_grown = 0 < table.world_size <= process.rank < batch.job.world_size
+        return has_grown and not table.awaited and bool(self.ended.any())
 
     def _index_of(self, process: Process) -> int:
         """Return the index of the process's rank, or -1 if that rank has another process or none."""

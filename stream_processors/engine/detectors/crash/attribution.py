@@ -55,6 +55,10 @@ def attribute(attempt: Attempt) -> Crash | Unexplained | None:
         if death and death in failures:
             return Crash(crash.started, fault.ranks, death, gpu_fault=fault)
         return Crash(crash.started, fault.ranks, crash.death, is_follower=True, gpu_fault=fault)
+    culprit = attempt.deaths.get(str(crash.ranks[0])) if crash.ranks else None
+    if culprit and culprit.manner == Manner.FINISHED and culprit.stop_signal_unknown:
+        # A rank that is preempted saves its model and exits with 0, and its peers then lose it.
+        return Unexplained(culprit)
     if unknown and manner <= Manner.KILLED:
         # A follower raises before the exit that it follows is noticed.
         before_s = unknown.error_s + attempt.clock_error_s(unknown.node, failures[0].node)

@@ -23,11 +23,6 @@ from stream_processors.engine.support.state_codec import Saved
 NAME = "crash"
 # The wait after the first failure. By then a cancellation has reached the other nodes too.
 _SETTLE_S = 2.5
-# A job has recovered if it runs for this long after its restart. Most restart loops fail sooner.
-_RECOVERED_S = 120.0
-# The incident of a job that is gone stays open for this long, so that alerts see it. Kubernetes waits for up
-# to five minutes before it restarts a pod, and the job must then load again.
-_HELD_S = 600.0
 # A collective that times out ends, which looks like progress just before the ranks die.
 _TIMEOUT_TO_DEATH_S = 5.0
 
@@ -100,7 +95,7 @@ class Crashes(Saved):
         if self.crashed is None:
             return None
         runs = attempt.noticed is None and job.live.any() and (job.made_progress or not self.had_collectives)
-        if runs and now - max(self.crashed, self.restarted) >= _RECOVERED_S:
+        if runs and now - max(self.crashed, self.restarted) >= thresholds.crash_recovered_after_s:
             self.crashed, self.reopens_until = None, now + thresholds.reopen_within_s
             return Verdict(ended={wording.SUBJECT: Reason.RECOVERED})
         return Verdict(unchanged={wording.SUBJECT})
@@ -189,6 +184,6 @@ class Crashes(Saved):
     def warnings(self) -> list[str]:
         return [self.warning] if self.warning and not self.has_crashed else []
 
-    def may_restart(self, now: float) -> bool:
+    def may_restart(self, now: float, thresholds: Thresholds) -> bool:
         """Tell whether the incident of a job that is gone must stay open."""
-        return self.crashed is not None and now - self.crashed < _HELD_S
+        return self.crashed is not None and now - self.crashed < thresholds.crash_restart_within_s

@@ -195,8 +195,8 @@ def unexplained(death: Death) -> str:
         )
     return (
         f"{who} exited with status {death.status}. It handles stop signals, and its agent could not see "
-        "whether it got one, so this may be a crash or a preemption. Run the agent as root, or start jobs "
-        "with `rankwatch run`."
+        "whether it got one, so this may be a crash or a preemption. Run the agent as root"
+        + ("." if death.status == 0 else ", or start jobs with `rankwatch run`.")
     )
 
 

@@ -170,6 +170,7 @@ def test_an_end_that_someone_wanted_is_no_crash(case):
             Fate(2, 1, stop_signal_unknown=True),
             "a crash or a preemption",
         ),
+        (Fate(0, 0, stop_signal_unknown=True), FOLLOWS_LOUDLY, "a crash or a preemption"),
     ],
 )
 def test_without_evidence_nothing_is_guessed_and_the_job_says_so(first, others, words):
@@ -350,3 +351,31 @@ def test_with_crashes_turned_off_the_waiting_ranks_are_a_hang():
     engine = Engine(ThresholdPolicy(Thresholds(severity={"crash": "off"})))
     batches, _ = dying({3: Fate(0, signal=KILL)}, absent=(3,), watched_s=25)
     assert [each.cause for each in incidents(results_of(batches, engine=engine))] == ["process_exited"]
+
+
+def test_a_rank_that_was_missed_in_one_attempt_is_named_in_the_next():
+    first, second, third = (
+        dying({2: Fate(0, signal=SEGV)}, FOLLOWS, attempt=attempt, ranks_per_node=6, watched_s=4, **job)[0]
+        for attempt in range(3)
+        for job in [{"start_utc_s": JOB.start_utc_s + 30 * attempt}]
+    )
+    for batch in second + third:
+        # These attempts die before their first collective.
+        for name in ("operations", "progress", "marks", "waiting_calls", "process_samples"):
+            batch.ClearField(name)
+        del batch.layout.memberships[:]
+    for batch in second:
+        del batch.layout.processes[2]
+    for batch in third:
+        batch.layout.processes.sort(key=lambda process: process.rank != 2)
+    assert list(records(results_of(first + second + third))[-1].ranks) == [2]
+
+
+def test_the_times_to_recover_and_to_wait_for_a_restart_are_settings():
+    def reasons(batches, **settings):
+        engine = Engine(ThresholdPolicy(Thresholds(lost_after_s=20, **settings)))
+        return [each.reason for each in incidents(results_of(batches, 40, engine=engine))]
+
+    assert reasons(restarting(3)) == [""]
+    assert reasons(restarting(3), crash_restart_within_s=30) == ["job_ended"]
+    assert reasons(restarting(3, last=40), crash_recovered_after_s=10) == ["recovered"]
