@@ -25,7 +25,7 @@ def run(
     data_dir: AgentDataDir = None,
     device_timing: DeviceTiming = False,
     every_python: Annotated[
-        bool, option("Also start it in processes that never import torch.", name="--every-python")
+        bool, option("Also start it in processes that import neither torch nor JAX.", name="--every-python")
     ] = False,
     memory_history: Annotated[
         bool,
@@ -43,7 +43,7 @@ def run(
         int, option("Frames of each host stack. 0 records only the GPU.", "N", min=0, max=128)
     ] = 64,
 ) -> None:
-    """Start a job with the in-process probe in each of its Python processes that imports torch."""
+    """Start a job with the in-process probe in each of its Python processes that imports torch or JAX."""
     history = None
     if memory_history:
         history = *_checked(memory_history_dir, memory_history_every), memory_history_frames
