@@ -51,13 +51,19 @@ class Activity(Saved):
 
     seen: Array = msgspec.field(default_factory=_never)
     confirmed: Array = msgspec.field(default_factory=_never)
+    # By rank: when its node last sent a batch, as of the last update.
+    heard: Array = msgspec.field(default_factory=lambda: np.zeros(0))
     # By rank: it has written much during this stall.
     wrote: Array = msgspec.field(default_factory=lambda: np.zeros(0, bool))
 
     def update(self, view: View, moved: float) -> None:
         """Take in the samples of an evaluation without progress."""
         job, now, ranks = view.job, view.now, len(view.topology)
-        self._grow(ranks)
+        # The first update comes some seconds into the stall, and before a hang can be due.
+        self.heard = widen(self.heard, ranks, moved + view.thresholds.hang_after_s - RECENT_S)
+        heard = job.coverage.received[view.topology.node]
+        self.carry_on(now, heard > self.heard + RECENT_S)
+        self.heard = heard
 
         def sample(measure: int) -> Array:
             return sampled(view.samples, measure, ranks)
@@ -89,11 +95,12 @@ class Activity(Saved):
         self.confirmed[signs & (self.seen >= now - RECENT_S)] = now
         self.seen[signs] = now
 
-    def carry_on(self, now: float, ranks: int) -> None:
-        """During a capture there are no samples. Assume that work goes on, and that no rank is idle."""
-        self._grow(ranks)
-        assumed = self.confirmed >= now - RECENT_S
+    def carry_on(self, now: float, unseen: Array) -> None:
+        """A capture or a gap has left ranks without samples. Assume that work went on, and none was idle."""
+        self._grow(len(unseen))
+        assumed = self.confirmed > widen(self.heard, len(unseen), now) - RECENT_S
         assumed[COMPUTES] = True
+        assumed &= unseen
         self.confirmed[assumed] = self.seen[assumed] = now
 
     def last(self, ranks: Array, *kinds: int) -> float:

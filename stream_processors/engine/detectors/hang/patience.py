@@ -55,7 +55,8 @@ def wait_of(view: View, stall: Stall, activity: Activity, moved: float, *, has_b
         return Wait(Doing.ON_GPUS, now - moved, limits.hang_after_s)
     somebody_waits = stall.proof != Proof.STOPPED
     named = bool(stall.culprits.any()) and somebody_waits
-    ranks = stall.culprits if named else job.live
+    # A rank whose agent has just gone silent may be the one that works.
+    ranks = stall.culprits if named else ~job.topology.ended
     if stall.cause in NO_DATA:
         # A host that waits in a collective may keep a core busy.
         ranks = ranks & ~stall.waits.waiting
@@ -70,7 +71,9 @@ def wait_of(view: View, stall: Stall, activity: Activity, moved: float, *, has_b
     delegated = now if is_saving else activity.last(ranks, signs.DELEGATES)
     # A rank that no agent watches may be the one that the others wait for.
     unwatched = somebody_waits and not named and np.count_nonzero(job.live) < job.size
-    unknown = (unwatched and stall.cause == Cause.UNKNOWN) or not signs.is_sampled(job)[ranks].all()
+    unknown = (unwatched and stall.cause == Cause.UNKNOWN) or not signs.is_sampled(job)[
+        ranks & job.live
+    ].all()
     if not somebody_waits and (unknown or now - computed <= RECENT_S):
         return Wait(Doing.BUSY, now - worked, np.inf)
     if unknown or not has_begun or now - max(computed, delegated) <= RECENT_S:

@@ -150,23 +150,23 @@ def absent_members(job: JobState, channels: Array) -> dict[int, Array]:
 def spinning_gpus(job: JobState) -> Array:
     """Tell by rank whether its GPU is not shared, is always inside a kernel, and has no memory traffic."""
     gauges = job.gauges
-    return np.asarray(
-        (gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO)
-        & (gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= QUIET_MEMORY_RATIO)
-        & _has_own_gpu(job)
-    )
+    busy = gauges.smoothed(Measure.MEASURE_GPU_UTILIZATION_RATIO) >= _BUSY_GPU_RATIO
+    quiet = gauges.smoothed(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) <= QUIET_MEMORY_RATIO
+    return _on_own_gpu(job, busy & quiet)
 
 
 def working_gpus(job: JobState) -> Array:
     """Tell by rank whether its GPU is not shared and has memory traffic."""
     traffic = job.gauges.latest(Measure.MEASURE_GPU_MEMORY_UTILIZATION_RATIO) > QUIET_MEMORY_RATIO
-    return np.asarray(traffic & _has_own_gpu(job) if traffic.any() else traffic)
+    return _on_own_gpu(job, traffic)
 
 
-def _has_own_gpu(job: JobState) -> Array:
+def _on_own_gpu(job: JobState, ranks: Array) -> Array:
+    if not ranks.any():
+        return ranks
     gpus = [labels.get("gpu_uuid") for labels in job.topology.table.labels]
     users = Counter(gpus)
-    return np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool)
+    return np.asarray(ranks & np.array([gpu is None or users[gpu] == 1 for gpu in gpus], bool))
 
 
 def _not_started(job: JobState, queue: Array) -> Array:

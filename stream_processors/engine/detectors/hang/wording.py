@@ -138,9 +138,6 @@ def _who_waits(view: View, stall: Stall) -> str:
     if waits.channel < 0:
         return f"{text}."
     where = _collective(view, waits.seq) if waits.seq >= 0 else "a send or receive"
-    if list(view.topology.memberships.channels)[waits.channel].source.name == "xla":
-        # JAX's numbers are made from a hash, and appear in no log.
-        where = "a collective"
     return f"{text}, first in {where} of group {view.topology.memberships.group_name(waits.channel)}."
 
 

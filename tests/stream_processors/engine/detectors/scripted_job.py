@@ -38,6 +38,8 @@ class ScriptedJob:
         self.now_s, self.disturbed, self.batches = 0, False, []
         self._entered, self._rows, self._marks = defaultdict(int), defaultdict(list), defaultdict(list)
         self._waiting, self._peers = {}, {}
+        # The batches that were last fed, and their results.
+        self._fed = [], []
 
     def train(self, seconds=40, samples=BUSY, *, steps_per_s=1, step_s=1):
         """End every wait, and make steps."""
@@ -161,7 +163,9 @@ class ScriptedJob:
 
     def results(self, taken_over_at_s=None):
         if taken_over_at_s is None:
-            return feed(self.batches, finish=False)
+            if self._fed[0] != self.batches:
+                self._fed = list(self.batches), feed(self.batches, finish=False)
+            return self._fed[1]
         key, first, second = key_of(self.batches[0]), Engine(), Engine()
         before = feed(self.batches[: taken_over_at_s * len(self.ranks)], first, finish=False)
         second.restore(key, first.checkpoint(key))

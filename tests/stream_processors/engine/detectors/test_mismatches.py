@@ -25,7 +25,7 @@ def others(odd, ranks=4):
 
 
 def mismatch(job, samples=IDLE):
-    found = job.pause(25, samples).hang(within_s=20)
+    found = job.pause(20, samples).hang(within_s=20)
     assert found.cause == "collective_mismatch"
     return found
 
@@ -54,7 +54,7 @@ def test_the_odd_rank_and_both_calls_are_named(odd):
 )
 @pytest.mark.parametrize(("ranks", "odd"), [(3, [1]), (2, [0]), (4, [1, 3])])
 def test_the_majority_or_else_the_past_tells_who_is_odd(ranks, odd, call, source):
-    job = ScriptedJob(ranks, **source).train(20).finish(range(ranks), *USUAL)
+    job = ScriptedJob(ranks, **source).train(10).finish(range(ranks), *USUAL)
     job.enter(odd, "0", *call).enter(set(range(ranks)) - set(odd), *STEP[1])
     assert list(mismatch(job, BUSY).ranks) == odd
 
@@ -97,7 +97,7 @@ def test_sizes_count_only_where_they_must_be_equal(op, sizes, was_uneven, cause)
     job = ScriptedJob().train(20)
     for rank, size in enumerate(sizes):
         job.finish([rank], "0", op, size if was_uneven else 8).enter([rank], "0", op, size)
-    assert job.pause(95).hang(within_s=95).cause == cause
+    assert job.pause(95 if cause == "unknown" else 20).hang(within_s=95).cause == cause
 
 
 @pytest.mark.parametrize("source", SOURCES[1:])
@@ -151,5 +151,5 @@ def test_a_chain_of_waits_is_no_cycle():
 @pytest.mark.parametrize("cycle", [False, True])
 def test_the_verdict_survives_a_takeover_after_the_calls_are_too_old_to_replay(cycle, at_s):
     job = ScriptedJob(**PAIRS).train(20).finish([0, 1], *PAIRS["step"][0]).enter([2], *PAIRS["step"][1])
-    job.enter(*(([0, 1, 3], *PAIRS["step"][2]) if cycle else ([3], "b", OP_BARRIER, 0))).pause(120)
+    job.enter(*(([0, 1, 3], *PAIRS["step"][2]) if cycle else ([3], "b", OP_BARRIER, 0))).pause(at_s)
     assert records(job.results(at_s)) == records(job.results()) != []

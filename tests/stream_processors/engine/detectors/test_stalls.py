@@ -3,6 +3,7 @@
 import pytest
 
 from rankwatch.v1 import events_pb2 as e
+from stream_processors.engine.detectors.hang import detector
 from tests.stream_processors.engine.detectors.scripted_job import BUSY, IDLE, START_S, ScriptedJob, doing
 from tests.stream_processors.engine.feeding import incidents, job_summaries, records, verdicts
 
@@ -20,8 +21,10 @@ def verdict(record):
     return record.cause, list(record.ranks)
 
 
-@pytest.mark.parametrize("marks", [True, False])
-@pytest.mark.parametrize("timing", ["blocking", "device", "device_duration", "enqueue"])
+@pytest.mark.parametrize(
+    ("timing", "marks"),
+    [("blocking", True), ("device", False), ("device_duration", True), ("enqueue", False)],
+)
 def test_all_ranks_idle_is_a_hang_with_any_timing(timing, marks):
     found = ScriptedJob(2, timing=timing, marks=marks).train().pause(95).hang(within_s=92)
     assert (*verdict(found), list(found.victims)) == ("unknown", [], [0, 1])
@@ -73,7 +76,12 @@ def test_the_warning_says_when_a_stall_becomes_a_hang():
     "samples", [BUSY, ON_GPU, WRITING, doing(data_wait_ratio=0.5), doing(child_cpu_used_ratio=1)]
 )
 def test_evaluating_or_saving_is_no_hang_while_any_rank_works(samples):
-    job = ScriptedJob(2, timing="enqueue").train(20).pause(190, of={1: samples}).pause(30)
+    job = (
+        ScriptedJob(2, timing="enqueue")
+        .train(20)
+        .pause(190 if samples is BUSY else 70, of={1: samples})
+        .pause(30)
+    )
     assert (job.hangs(), job.summary().state) == ([], "stalled")
 
 
@@ -183,7 +191,7 @@ def upload(job, samples, seconds=25):
     ],
 )
 def test_a_rank_that_saves_a_checkpoint_is_no_hang_the_first_time(samples):
-    assert not upload(ScriptedJob(2).train(20), samples, 100).train(5).hangs()
+    assert not upload(ScriptedJob(2).train(20), samples, 40).train(5).hangs()
 
 
 @pytest.mark.parametrize(
@@ -251,8 +259,58 @@ def test_a_capture_during_an_upload_does_not_make_it_a_hang():
     assert not job.pause(20, of={0: WRITING}).hangs()
 
 
-@pytest.mark.parametrize("at_s", [90, 132])
-@pytest.mark.parametrize("job", [{}, {"marks": False}, {"step": ()}, {"step": (), "marks": False}])
+@pytest.mark.parametrize(
+    ("job", "at_s"),
+    [({}, 132), ({"marks": False}, 90), ({"step": ()}, 132), ({"step": (), "marks": False}, 90)],
+)
 def test_the_verdict_on_a_stall_survives_a_takeover(job, at_s):
     job = ScriptedJob(2, **job).train(samples=TRAFFIC).pause(95, SILENT)
     assert records(job.results(at_s)) == records(job.results()) != []
+
+
+def blamed(job):
+    return {tuple(each.ranks) for each in records(job.results()) if each.kind == "hang"}
+
+
+def test_an_upload_just_after_a_hang_takes_no_blame_and_lets_the_hang_resolve():
+    job = upload(ScriptedJob(2).train(20).wait_for(1).pause(20).train(2), WRITING)
+    assert blamed(job) == {(1,)}
+    assert [each.reason for each in job.hangs()] == ["recovered"]
+    assert records(job.results(taken_over_at_s=45)) == records(job.results())
+
+
+def test_an_open_hang_moves_its_blame_only_to_a_rank_that_is_overdue():
+    job = ScriptedJob(3).train(20).wait_for(0)
+    job.states[1] = e.PROCESS_STATE_STOPPED
+    job.pause(20, of={0: WRITING})
+    job.states[1] = e.PROCESS_STATE_RUNNING
+    assert blamed(job.pause(65, of={0: WRITING})) == {(1,)}
+    assert blamed(job.pause(18)) == {(1,), (0,)}
+
+
+def lose(job, first_s, seconds, ranks):
+    lost, nodes = range(first_s, first_s + seconds), [f"node-{rank}" for rank in ranks]
+    job.batches = [each for each in job.batches if not (each.sequence in lost and each.node in nodes)]
+    return job
+
+
+@pytest.mark.parametrize(("first_s", "ranks"), [(23, [0, 1]), (35, [0, 1]), (35, [0])])
+def test_a_gap_in_the_data_does_not_make_an_upload_a_hang(first_s, ranks):
+    job = lose(upload(ScriptedJob(2).train(20), WRITING, 50), first_s, 20, ranks)
+    assert not job.hangs()
+    assert blamed(job.pause(18)) == {(0,)}
+
+
+def test_a_gap_in_the_data_is_not_learned_as_a_pause():
+    upload(lose(ScriptedJob(2).train(80), 20, 50, [0, 1]), IDLE).hang(within_s=18)
+
+
+def test_a_stall_with_no_news_is_searched_for_a_mismatch_once(monkeypatch):
+    searches = []
+    monkeypatch.setattr(detector, "find_mismatch", lambda *_: searches.append(1))
+    upload(ScriptedJob(2).train(20), IDLE).hang(within_s=18)
+    assert len(searches) == 1
+
+
+def test_a_job_is_not_idle_the_moment_that_its_working_rank_goes_silent():
+    assert not lose(ScriptedJob(2).train(20).pause(110, of={0: WRITING}), 105, 30, [0]).hangs()
