@@ -68,7 +68,7 @@ class ExceptionWatch:
         self._found: wire.UncaughtException | None = None
         # The exception that was on its way up when the job destroyed its process groups.
         self._sighted: wire.UncaughtException | None = None
-        self._has_ended_program = False
+        self._has_ended_program = self._is_closed = False
         self._patches = Patches("exceptions")
         self._framework_patches: dict[str, Patches] = {}
         for owner, name, listener in (
@@ -103,6 +103,8 @@ class ExceptionWatch:
         return self._message()
 
     def close(self) -> None:
+        # The job can still hold a replacement, as after `from sys import exit`.
+        self._is_closed = True
         for patches in (self._patches, *self._framework_patches.values()):
             patches.discard()
 
@@ -111,7 +113,7 @@ class ExceptionWatch:
         return wire.encode(wire.MessageKind.FAILURE, body)
 
     def _report(self, error: BaseException | None) -> None:
-        if error is None or not is_failure(error):
+        if error is None or self._is_closed or not is_failure(error):
             return
         found = describe(error)
         for earlier in (self._sighted, self._found):
@@ -138,7 +140,9 @@ class ExceptionWatch:
     def _before_immediate_exit(self, caller: FrameType, args: tuple[Any, ...]) -> None:
         """`torch.multiprocessing.spawn`, Hydra and many jobs catch the exception, and exit with an error."""
         self.check_program()
-        if args and args[0] not in (None, 0):
+        status = args[0] if args else None
+        # The status can be any object, and comparing a tensor waits for the GPU.
+        if status is not None and (not isinstance(status, int) or status != 0):
             self._report(_handled_in(caller))
 
     def _before_printing(self, caller: FrameType, _: tuple[Any, ...]) -> None:
@@ -173,7 +177,7 @@ class ExceptionWatch:
 
     def _sight(self, error: BaseException | None) -> None:
         """Keep the time. Destroying the groups makes the peers fail, perhaps before this rank has ended."""
-        if error is not None and self._sighted is None:
+        if error is not None and self._sighted is None and not self._is_closed:
             self._sighted = describe(error)
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterator
+from contextlib import suppress
 from time import monotonic_ns
 
 from .. import wire
@@ -14,6 +15,7 @@ from .locations import is_in_library, own_line
 _MAX_CHAIN = 16
 # Torch's pipelining and Ray Train wrap any error in one of these, which says nothing about it.
 _WRAPPERS = ("RuntimeError", "StartTraceback")
+_PLAIN_TYPES = (str, bytes, int, float, bool, type(None))
 # `torch._utils.ExceptionWrapper` raises the error of a loader's worker again, with its traceback as text.
 _FROM_WORKER = re.compile(r"Caught \w+ (in [^\n]+)\.\nOriginal ")
 _PRINTED_FRAME = re.compile(r'^  File "(.+)", line (\d{1,9}), in (.+)\n(?:  (?!File ").*\n)*', re.MULTILINE)
@@ -66,7 +68,16 @@ def _stack(error: BaseException) -> list[wire.Location]:
 
 
 def _message(error: BaseException) -> str:
-    try:
-        return str(error)
-    except Exception:
-        return ""
+    """Run none of the job's code: its `__str__` may block, and printing a tensor waits for the GPU."""
+    code = getattr(type(error).__str__, "__code__", None)
+    is_known = code is None or is_in_library([(code.co_filename, 0, "")])
+    with suppress(Exception):
+        if is_known and all(map(_is_plain, error.args)):
+            return str(error)
+        return ", ".join(str(each) for each in error.args if _is_plain(each))
+    return ""
+
+
+def _is_plain(value: object) -> bool:
+    items = value if type(value) is list or type(value) is tuple else [value]
+    return all(type(item) in _PLAIN_TYPES for item in items)

@@ -1,19 +1,20 @@
 """The exception that ends a rank reaches the agent with its line, however the process ends."""
 
+import json
 import linecache
 import os
-import re
 import signal
 import subprocess
 import sys
 import time
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 import psutil
 import pytest
 
 from edge_agent.attach.target import Target
 from edge_agent.probe import startup, wire
+from edge_agent.probe.always_on.exceptions import ExceptionWatch
 from edge_agent.probe.always_on.locations import own_line
 from edge_agent.probe.always_on.tracebacks import describe
 from tests.edge_agent.attach.targets import oldest_and_newest, pythons
@@ -24,6 +25,7 @@ from tests.jobs import DEADLINE_S, OWN_NETWORK, wait_until
 PYTHONS = pythons()
 FAILURES = ["uncaught", "own_hook_that_never_returns", "exit_while_handling", "forked_child", "spawned_child"]
 OTHER_ENDS = ["interrupted", "plain_exit", "survived", "background_thread", "terminated_while_handling"]
+OTHER_ENDS += ["after_removal"]
 
 
 @contextmanager
@@ -152,18 +154,39 @@ def raised(function):
 
 
 def test_any_message_fits_in_a_batch():
-    class UnprintableError(Exception):
-        def __str__(self):
-            raise ValueError
-
     def fail(error):
         raise error
 
     assert raised(lambda: fail(ValueError("\udcff" + "é" * 5000)))["message"] == "?" + "é" * 1023
-    found = raised(lambda: fail(UnprintableError()))
-    assert found["message"] == "" and re.fullmatch(
-        r"[\w.]*test_exceptions\..*UnprintableError", found["type"]
-    )
+
+
+def test_no_code_of_the_job_runs_on_its_way_out():
+    calls, messages = [], []
+
+    class OwnError(Exception):
+        def __str__(self, *_):
+            calls.append(self)
+            return ""
+
+        __repr__ = __eq__ = __str__
+        __hash__ = None
+
+    def leave(error):
+        with suppress(SystemExit):
+            try:
+                raise error
+            except Exception:
+                sys.exit(OwnError())
+        return json.loads(wire.split(messages.pop())[1])["exception"]
+
+    with closing(ExceptionWatch(messages.append)):
+        own = leave(OwnError("no data", 3))
+        holding = leave(ValueError("bad batch", [OwnError()]))
+        known = leave(subprocess.CalledProcessError(2, ["cp", "a"]))
+    assert not calls
+    assert (own["message"], holding["message"]) == ("no data, 3", "bad batch")
+    assert own["type"].endswith(".OwnError") and known["type"] == "subprocess.CalledProcessError"
+    assert "non-zero exit status 2" in known["message"]
 
 
 def test_a_librarys_wrapper_gives_way_to_its_cause():

@@ -130,6 +130,19 @@ def terminated_while_handling():
 
 
 @ending
+def after_removal():
+    from os import _exit
+
+    ready()
+    if reporter := sys.modules.get("_rankwatch_probe.reporter"):
+        reporter.stop()
+    try:
+        fail()
+    except EOFError:
+        _exit(1)
+
+
+@ending
 def caught_exit():
     try:
         exit_while_handling()
