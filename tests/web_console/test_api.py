@@ -118,6 +118,7 @@ async def test_a_job_shows_its_clocks_and_what_is_missing(history, client):
     assert (job["name"], job["state"], job["coverage"]["ranks_reporting"]) == ("llama", "healthy", 2)
     assert job["clocks"][1] == {"node": "n1", "offset_s": 4000.5, "drift_ppm": 0, "error_s": 0.0002}
     assert job["coverage"]["timing"] is None
+    assert job["coverage"]["loss_judged"] is False
     assert job["missing"] == [
         {"collector": "nvml", "state": "unavailable", "detail": "No driver.", "nodes": ["n0", "n1"]}
     ]

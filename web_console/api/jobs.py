@@ -31,6 +31,9 @@ class Coverage(BaseModel):
 
     ranks_reporting: int
     timing: str | None = Field(description="Verdicts use: blocking, device, device_duration, enqueue.")
+    loss_judged: bool = Field(
+        description="If false, no probe has lately seen the loss, and `healthy` says nothing about NaN."
+    )
     late_batches: int
     repeated_batches: int
     missing_batches: int

@@ -67,14 +67,15 @@ function rankTable(ranks, rank, sort) {
 }
 
 function coverage(job, node) {
-  const { timing, late_batches, missing_batches, dropped_events } = job.coverage;
+  const { timing, loss_judged, late_batches, missing_batches, dropped_events } = job.coverage;
   const fit = job.clocks.find((each) => each.node === node);
   const isListed = (warning) => job.missing.some(({ collector, detail }) => warning.endsWith(`${collector}: ${detail}`));
   return h("ul.rows",
     job.warnings.filter((warning) => !isListed(warning)).map((warning) => statusItem(warning, prose(warning))),
     missingSources(job.missing),
     h("li", { "data-key": "facts" }, facts([
-      ["Timing", timing && title(timing)], ["Late batches", count(late_batches)], ["Missing batches", count(missing_batches)], ["Dropped events", count(dropped_events)],
+      ["Timing", timing && title(timing)], ["Loss", loss_judged ? "Judged" : "Not seen, so NaN is not judged"],
+      ["Late batches", count(late_batches)], ["Missing batches", count(missing_batches)], ["Dropped events", count(dropped_events)],
       job.clocks.length > 1 && fit && [`Clock of ${node}`, `${known(fit.error_s) ? `within ${duration(fit.error_s)}` : "not bounded"}, drifting ${number(fit.drift_ppm)} ppm`],
     ])));
 }
