@@ -11,6 +11,8 @@ from stream_processors.engine.support.state_codec import Saved, no_values
 
 _PAST_SAMPLES = 300
 _MIN_PAST_SAMPLES = 16
+# A shorter past has shown only a part of the loss's range, so a spike must rise further in proportion.
+_SETTLED_SAMPLES = 64
 # A spike takes a few steps to rise, so the newest samples are not yet part of the past.
 _RISE_SAMPLES = 4
 # The highest and lowest samples of the past are left out, so that one bad batch does not hide a spike.
@@ -70,6 +72,7 @@ class Spike(Saved):
             return None
         low, high = np.sort(past)[[_OUTLIERS, -_OUTLIERS - 1]].tolist()
         rise = (max(ratio, _wander_ratio(past)) - 1) * max(abs(high), high - low)
+        rise *= max(_SETTLED_SAMPLES / len(past), 1)
         limit = high + max(rise, thresholds.loss_spike_rise, _PEAK_RATIO * self.peak)
         return (high, limit) if level > limit else None
 

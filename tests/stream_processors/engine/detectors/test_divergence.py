@@ -15,7 +15,7 @@ from rankwatch.v1.measures_pb2 import MEASURE_LOSS, MEASURE_LOSS_NOT_FINITE_RATI
 from stream_processors.engine import Engine
 from stream_processors.engine.detectors.divergence.spike import Spike
 from stream_processors.simulator import Scenario, simulate
-from tests.stream_processors.engine.feeding import feed, incidents, records, utc_ns
+from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, utc_ns
 
 NAN, INF = math.nan, math.inf
 STEP_S, ONSET = 0.5, 80
@@ -126,7 +126,7 @@ def test_a_restart_starts_a_new_past():
     assert found(lambda rank, step: 2.0 if step < ONSET else 2.0**17, restarts=(ONSET,)) == []
 
 
-@pytest.mark.parametrize(("value", "cause"), [(NAN, "loss_not_finite"), (9.0, "loss_spike")])
+@pytest.mark.parametrize(("value", "cause"), [(NAN, "loss_not_finite"), (12.0, "loss_spike")])
 def test_it_resolves_when_the_loss_is_back(value, cause):
     [record] = found(lambda rank, step: value if ONSET <= step < ONSET + 40 else 2.0)
     assert (record.cause, record.state, record.reason) == (cause, "resolved", "recovered")
@@ -210,6 +210,24 @@ HEALTHY = {
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_loss_has_no_spike(name):
     assert [spikes_at(HEALTHY[name](np.random.default_rng(seed))) for seed in range(5)] == [None] * 5
+
+
+@pytest.mark.parametrize("name", ["around zero", "wandering"])
+@pytest.mark.parametrize("seed", [166, 211, 642])
+def test_a_start_that_is_calm_by_chance_makes_no_spike(name, seed):
+    assert spikes_at(HEALTHY[name](np.random.default_rng(seed))[:100]) is None
+
+
+def test_a_great_spike_is_found_while_the_past_is_short():
+    assert spikes_at(np.where(SECONDS < 25, 2.0, 30.0)) < 40
+
+
+def test_the_summary_says_whether_the_loss_is_judged():
+    plain = map(events.Batch.FromString, simulated())
+    assert not any(each.loss_judged for each in job_summaries(feed(plain)))
+    # After its first steps, this job runs in a CUDA graph.
+    summaries = job_summaries(feed(job(lambda rank, step: [2.0] * (step < 3), step_s=6.0, steps=100)))
+    assert summaries[10].loss_judged and not summaries[-1].loss_judged
 
 
 @pytest.mark.parametrize("rise_s", [1, 4])
