@@ -11,7 +11,8 @@ from rankwatch.anomalies import Cause, Kind
 from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import Finding, Verdict, View
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, compare
-from stream_processors.engine.steps.baseline import BASELINE_STEPS
+from stream_processors.engine.detectors.straggler.history import History
+from stream_processors.engine.steps.baseline import BASELINE_STEPS, RECENT_STEPS
 from stream_processors.engine.support.arrays import mean, median, median_of_all
 from stream_processors.engine.support.state_codec import Saved
 
@@ -21,6 +22,10 @@ _INNER_STAGE_RATIO = 0.5
 _STRAGGLER_SHARE = 0.75
 # Added to a stage's name, for the subject of the incident in which it has become slower.
 _SLOWED = " slowed"
+# What is usual follows over this many steps, which leaves time to gather the evidence for a small fault. It
+# follows at once if one stage has become this much faster.
+_FOLLOW_STEPS = 1000
+_FASTER_STAGE_RATIO = 0.1
 
 
 class _State(Saved):
@@ -28,6 +33,9 @@ class _State(Saved):
     usual: dict[str, float] = msgspec.field(default_factory=dict)
     # By subject: when it began. A heavy stage's subject is its name, which is its lowest rank.
     since: dict[str, float] = msgspec.field(default_factory=dict)
+    # By stage, in the order of these names: how its own time over `usual` has compared with the others'.
+    history: History = msgspec.field(default_factory=History)
+    names: list[str] = msgspec.field(default_factory=list)
 
 
 class StageDetector:
@@ -58,7 +66,11 @@ class StageDetector:
         names = [str(view.topology.rank[ranks].min()) for ranks in stages]
         for subject in state.since.keys() - {*names, *(name + _SLOWED for name in names)}:
             del state.since[subject]
+        if state.names != names or not state.usual:
+            state.history, state.names = History(), names
+        before = np.array([state.usual.get(name, np.nan) for name in names])
         usual = self._learn(view, names, own)
+        state.history.rescale(before / usual)
 
         verdict = Verdict()
         lone = np.array([_has_no_replica(view, ranks) for ranks in stages])
@@ -78,18 +90,21 @@ class StageDetector:
         usual, growth, least = self.state.usual, _growth(own), view.thresholds.straggler_excess_ratio
         is_calm = not (self._has_slowed_stage() or np.fmax.reduce(growth, initial=_rise(view)) >= least / 2)
         # A stage that has become faster must not make the others look slow for long.
-        own = own[-BASELINE_STEPS:] if np.any(growth <= -least) else own
-        ratios = median(_relative(own))
+        one_is_faster = np.any(growth <= -_FASTER_STAGE_RATIO) and np.any(growth > -least)
+        ratios = median(_relative(own[-BASELINE_STEPS:] if one_is_faster else own))
+        weight = 1 if one_is_faster or len(own) <= RECENT_STEPS else min(view.window.fresh / _FOLLOW_STEPS, 1)
         for name, ratio in zip(names, ratios.tolist(), strict=True):
             if ratio > 0 and (is_calm or name not in usual):
-                usual[name] = ratio
+                usual[name] = weight * ratio + (1 - weight) * usual.get(name, ratio)
         return np.array([usual.get(name, np.nan) for name in names])
 
     def _find_slowed(
         self, view: View, verdict: Verdict, names: list[str], lone: Array, own: Array, usual: Array
     ) -> None:
         window, thresholds = view.window, view.thresholds
-        change = compare(own / usual, (np.arange(len(names))[None],), thresholds)
+        past = self.state.history.count(window.fresh, len(names))._replace(only_change=True)
+        change = compare(own / usual, (np.arange(len(names))[None],), thresholds, past)
+        self.state.history.add_blocks(change, thresholds.straggler_excess_ratio)
         for stage in np.flatnonzero(lone & np.isfinite(change.recent_ratio)).tolist():
             subject, steps = names[stage] + _SLOWED, int(change.steps[stage])
             held = subject in view.open_subjects
@@ -120,6 +135,9 @@ class StageDetector:
             least = thresholds.stage_excess_ratio * (_INNER_STAGE_RATIO if inner else 1)
             least *= 0.5 if subject in view.open_subjects else 1
             heavy = lately[stage] > least and np.mean(relative[:, stage] > least / 2) >= 0.8
+            if heavy and inner and subject not in self.state.since:
+                # It would be named as a machine, so noise that wanders must not explain it.
+                heavy = compare(own, (np.arange(len(names))[None],), thresholds).slow[stage]
             # A stage that is not among the slowest waits for those that are.
             if not (heavy and lately[stage] >= 0.6 * np.nanmax(lately)):
                 self.state.since.pop(subject, None)

@@ -117,9 +117,11 @@ def _is_beyond_wander(
 ) -> Array:
     noise = comparison.noise_ratio[sets]
     steps = wander.without_spikes(comparison.ratio().take(sets, 1), noise)
-    series = wander.Series(steps, wander.in_blocks(steps), 0)
+    series = wander.Series(steps, wander.in_blocks(steps), 0, bool(past and past.only_change))
     if past and len(past.blocks) * wander.BLOCK_STEPS + past.steps_after >= len(steps):
-        series = wander.Series(steps, past.blocks.take(sets, 1).astype(float), past.steps_after)
+        series = series._replace(
+            blocks=past.blocks.take(sets, 1).astype(float), steps_after_blocks=past.steps_after
+        )
     tested = comparison.slow[sets]
     nats, seen = wander.evidence_nats(series, noise[:, 0], tested, thresholds.straggler_excess_ratio)
     # A young job has been tested fewer times, so less evidence keeps its chance of a false alarm as low.

@@ -37,6 +37,11 @@ class History(Saved):
         self.excess, self.onsets = widen(self.excess, ranks), widen(self.onsets, ranks, 0)
         return wander.Past(self.excess, self.pending)
 
+    def rescale(self, factors: Array) -> None:
+        """Restate the past for times that are now multiplied by these factors."""
+        if len(factors) == self.excess.shape[1] and np.any(factors != 1):
+            self.excess = ((1 + self.excess.astype(float)) * factors - 1).astype(np.float16)
+
     def add_blocks(self, comparison: Comparison, least_ratio: float) -> bool:
         """Add the blocks that the steps since the last one fill, and tell whether there were any."""
         self.pending = min(self.pending, len(comparison.excess))

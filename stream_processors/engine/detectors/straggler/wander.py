@@ -52,6 +52,8 @@ class Past(NamedTuple):
 
     blocks: Array
     steps_after: int
+    # The members do different work, so only a change counts, and not a level.
+    only_change: bool = False
 
 
 class Series(NamedTuple):
@@ -62,6 +64,7 @@ class Series(NamedTuple):
     # Means of `BLOCK_STEPS` steps, which end this many steps before the newest.
     blocks: Array
     steps_after_blocks: int
+    only_change: bool
 
 
 def without_spikes(ratio: Array, noise: Array) -> Array:
@@ -113,13 +116,10 @@ def evidence_nats(series: Series, noise: Array, tested: Array, least_ratio: floa
             -np.logaddexp.reduce(weights[:, None, None] - freedom / 2 * np.log1p(squared / freedom))
         )
 
-    best = np.maximum.reduce(
-        [
-            nats(level, of_level + (_HEALTHY_SPREAD * least_ratio) ** 2 / scale),
-            nats(level - HEALTHY_LEVEL * least_ratio, of_level),
-            nats(change - _HEALTHY_CHANGE * least_ratio, of_change),
-        ]
-    )
+    best = nats(change - _HEALTHY_CHANGE * least_ratio, of_change)
+    if not series.only_change:
+        best = np.maximum(best, nats(level - HEALTHY_LEVEL * least_ratio, of_level))
+        best = np.maximum(best, nats(level, of_level + (_HEALTHY_SPREAD * least_ratio) ** 2 / scale))
     # A rank that was a little faster than its peers can slow by the least excess, and still be below it.
     matters = (np.maximum(level, change) >= least_ratio) & (level >= HEALTHY_LEVEL * least_ratio)
     return np.where(matters, best, 0).max(0), len(own)

@@ -33,6 +33,7 @@ def test_noise_that_wanders_blames_no_rank(seed):
         {"ranks": 16, "node_wander": 0.03, "noise": 0.01},
         {"ranks": 16, "heavy_tails": True, "wander": 0.02, "gc_chance": 0.02},
         {"checkpoint_every": 5},
+        {"layout": "pipeline", "ranks": 4, "group_size": 1, "wander": 0.03, "noise": 0.0},
     ],
     ids=str,
 )
