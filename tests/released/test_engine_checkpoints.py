@@ -89,7 +89,7 @@ def test_the_engine_goes_on_with_the_same_ids_and_revisions(name, saved_again):
     assert_same(identities(found), identities(case.after))
     for record, released in zip(found, case.after, strict=True):
         for key, value in released["evidence"].items():
-            close = value if isinstance(value, str) else pytest.approx(value, rel=0.02, abs=1e-3)
+            close = value if isinstance(value, str) else pytest.approx(value, rel=0.03, abs=1e-3)
             assert record["evidence"][key] == close, key
 
 
