@@ -12,6 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
+import psutil
+
 from tests.frameworks.checks import CHECKS, Fault, Outcome
 from tests.frameworks.launchers import LAUNCHERS
 from tests.frameworks.packages import PACKAGES, installed
@@ -93,9 +96,10 @@ def run_job(trials: Trials, folder: Path, framework: str, run: Run) -> Results:
             for name in run.checks:
                 limit = LIMITS.get((framework, name))
                 keep(name, (limit.instead if limit else CHECKS[name].run)(trial))
-    except (AssertionError, TimeoutError, OSError) as error:
+    except (AssertionError, OSError, httpx.HTTPError, psutil.Error) as error:
+        reason = str(error).partition("\n")[0] or type(error).__name__
         for name in run.checks[len(results) :]:
-            keep(name, Outcome([f"not checked: {str(error).splitlines()[0]}"]))
+            keep(name, Outcome([f"not checked: {reason}"]))
     return results
 
 
@@ -161,7 +165,7 @@ def main() -> None:
     add = parser.add_argument
     add("--frameworks", nargs="+", choices=LAUNCHERS, default=list(LAUNCHERS))
     add("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
-    add("--at-once", type=int, default=13, metavar="N", help="jobs that may run together; each takes 1.5 GB")
+    add("--at-once", type=int, default=12, metavar="N", help="jobs that may run together; each takes 1.5 GB")
     add("--keep", type=Path, metavar="DIR", help="leave the logs and each check's records in this new folder")
     args = parser.parse_args()
     if args.keep and args.keep.exists():
