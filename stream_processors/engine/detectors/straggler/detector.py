@@ -158,7 +158,11 @@ class StragglerDetector:
         for direct, comparison in comparisons.items():
             if not direct and np.any(np.isfinite(state.since) & state.direct):
                 break
-            for rank in np.flatnonzero(comparison.slow | self._on_slow_nodes(view, comparison)).tolist():
+            slow = comparison.slow | self._on_slow_nodes(view, comparison)
+            if not direct and view.job.steps.knows_waits and (own := comparisons.get(_DIRECT)):
+                # The indirect signal magnifies the slowest rank's noise. If own time sees it, that decides.
+                slow &= own.slow | ~(own.recent_ratio >= view.thresholds.straggler_excess_ratio / 2)
+            for rank in np.flatnonzero(slow).tolist():
                 steps = int(comparison.steps[rank])
                 if direct:
                     blamed[rank] = attribution.is_culprit_by_own_time(view, comparison, rank, steps)

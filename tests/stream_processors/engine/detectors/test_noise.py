@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from benchmarks.accuracy import judges, scenarios
 from rankwatch._internal.model.batches import key_of
 from stream_processors.engine import Engine
 from stream_processors.engine.steps.baseline import StepBaseline
@@ -45,6 +46,12 @@ def test_other_noise_blames_no_rank(noise):
 def test_slow_ranks_are_named_among_ranks_that_wander(ranks):
     fault = Fault("slow_gpu", ranks, 0.1, 40)
     assert verdicts(found(fault, ranks=32, steps=400, noise=0.0, wander=0.03)) == [("straggler", list(ranks))]
+
+
+def test_gradient_buckets_do_not_magnify_a_rank_that_wanders():
+    job = scenarios.straggler(172)
+    assert (job.layout, job.wander) == ("ddp", 0.03)
+    assert judges.rankwatch(run(job)).keys() == {*job.faults[0].ranks}
 
 
 @pytest.mark.parametrize("seed", range(5))
