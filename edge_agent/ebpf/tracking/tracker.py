@@ -171,7 +171,10 @@ class Tracker:
             self._begin(self._transfers, event.work, posted)
 
     def _waiting(self, event: Event) -> None:
-        if event.work in self._transfers:
+        if begun := self._transfers.get(event.work):
+            # The job is free to work between posting a send or receive and waiting for it.
+            group, posted = begun
+            self._transfers[event.work] = group, posted._replace(time_ns=event.time_ns)
             self._awaited.add(event.work)
 
     def _waited(self, end: Event) -> None:

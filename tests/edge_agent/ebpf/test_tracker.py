@@ -92,6 +92,15 @@ def test_only_a_receive_that_is_waited_on_awaits_its_peer_and_a_failed_one_is_no
     assert after(tracker, event(Site.GLOO_WAITED, 9, failed=1)) == ([], [GroupProgress(-1, -1, -1)])
 
 
+@pytest.mark.parametrize("site", [Site.GLOO_SEND, Site.GLOO_RECV])
+def test_a_send_or_receive_begins_when_the_job_waits_for_it(tracker, site):
+    tracker.add([event(site, THREAD, peer=3, time_ns=10), event(Site.GLOO_WORK, 8, address=THREAD)])
+    tracker.add([event(Site.GLOO_WAIT, 8, time_ns=60), event(Site.GLOO_WAITED, 8, time_ns=70)])
+    tracker.fill(reading := RankReading(), 0, 0, lambda membership, last: -1)
+    (rows,) = reading.operations.values()
+    assert [list(rows[name]) for name in ("start_ns", "end_ns", "peer")] == [[60], [70], [3]]
+
+
 def test_a_rank_outside_its_group_turns_its_source_off(tracker):
     assert after(tracker, event(Site.GLOO_ENQUEUE, 5, seq=5, rank=4), event(Site.GLOO_ENQUEUE, 6, seq=6)) == (
         [],
