@@ -3,6 +3,7 @@
 Messages link the stages into a chain. An interleaved schedule closes the chain into a ring, but the closing
 link carries the fewest messages. Of the two ends, the first stage has more microbatches in flight. In GPipe
 both have all of them in flight, but the first stage sends after a forward pass, which is the shorter one.
+Evaluation has only forward passes. There, the first stage is the one whose sends are never answered.
 None of this needs a common clock, or to know where a step begins.
 """
 
@@ -25,10 +26,14 @@ class Traffic(NamedTuple):
     in_flight: Array
     # By rank, from -1 to 1. Positive if it usually works for less time before a send than before a receive.
     sends_sooner: Array
+    # By rank: 1 if it sends far more than it receives, -1 if it receives far more, else 0.
+    surplus: Array
 
     def lead(self, ranks: list[int]) -> float:
         """Return a number that is higher for a pipeline's first stage than for its last."""
-        return float(np.mean(self.in_flight[ranks] + self.sends_sooner[ranks] / 4))
+        # One-way traffic spoils the other two signs, so it outweighs them.
+        one_way = self.surplus[ranks] * (self.in_flight.max() + 1)
+        return float(np.mean(one_way + self.in_flight[ranks] + self.sends_sooner[ranks] / 4))
 
 
 def traffic(messages: Columns, links: int, ranks: int) -> Traffic:
@@ -52,7 +57,25 @@ def traffic(messages: Columns, links: int, ranks: int) -> Traffic:
         worked[kinds] = medians
     before_receive, before_send = worked[::2], worked[1::2]
     sends_sooner = (before_receive - before_send) / np.maximum(before_receive + before_send, 1e-9)
-    return Traffic(np.bincount(link, minlength=links), in_flight, sends_sooner)
+    surplus = _surplus(rank, is_send, ranks)
+    sends_sooner = np.where(surplus, surplus, sends_sooner)
+    return Traffic(np.bincount(link, minlength=links), in_flight, sends_sooner, surplus)
+
+
+def _surplus(rank: Array, is_send: Array, ranks: int) -> Array:
+    """Compare the largest rise of each rank's sends minus receives with the largest fall. Rows are by rank.
+
+    In training they are equal, though one may be cut in half where the rows begin in mid-step. The last rows
+    are incomplete, so the limit comes from the rank that runs furthest ahead.
+    """
+    change = np.where(is_send, 1, -1)
+    rise, fall = np.zeros((2, ranks))
+    for largest, moves in ((rise, change), (fall, -change)):
+        # Each rank lies below all earlier ones, so that one running minimum serves all.
+        after = moves.cumsum() - rank * 2 * len(rank)
+        np.maximum.at(largest, rank, after - np.minimum.accumulate(after - moves))
+    in_training = 2 * np.minimum(rise, fall).max(initial=0) + 1
+    return np.asarray((rise > in_training).astype(np.int64) - (fall > in_training))
 
 
 def chains(neighbours: Mapping[int, Mapping[int, float]], lead: Mapping[int, float]) -> list[list[int]]:
