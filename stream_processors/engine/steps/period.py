@@ -1,5 +1,7 @@
 """Finds the length of a step in a rank's operations, for jobs that give no marks."""
 
+import math
+
 import numpy as np
 
 from rankwatch._internal.model.columns import Array
@@ -24,6 +26,10 @@ def find_period(tokens: Array, start: Array, end: Array) -> int | None:
     if mismatches.min() > _MAX_MISMATCH_RATIO * len(tokens):
         return None
     unit = 1 + int(np.argmax(mismatches <= mismatches.min() + _ONE_OFF_MISMATCHES + len(tokens) // 1000))
+    # Evaluation and training together fit only a common multiple of both. Training makes more calls.
+    early, late = shortest_repeat(tokens[: 2 * unit], unit), shortest_repeat(tokens[-2 * unit :], unit)
+    if math.lcm(early, late) == unit:
+        unit = max(early, late)
     # Start times also reflect another rank's checkpoints, and time outside operations does not. But where
     # operations overlap, little time is outside them. So use whichever is more regular.
     worked = np.cumsum(np.append(0, np.maximum(start[1:] - np.maximum.accumulate(end)[:-1], 0)))
@@ -39,6 +45,12 @@ def find_period(tokens: Array, start: Array, end: Array) -> int | None:
             nearby = {each: irregularity(each) for each in range(period, last + 1, unit)}
             return next(each for each, value in nearby.items() if 0.7 * value <= min(nearby.values()))
     return None
+
+
+def shortest_repeat(tokens: Array, period: int) -> int:
+    """Return the smallest divisor of a period after which these tokens repeat exactly, or the period."""
+    divisors = (each for each in range(1, period // 2 + 1) if period % each == 0)
+    return next((each for each in divisors if np.array_equal(tokens[each:], tokens[:-each])), period)
 
 
 def _irregularity(times: Array, period: int, *, spikes: bool) -> float:

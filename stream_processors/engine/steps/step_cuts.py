@@ -12,6 +12,12 @@ import numpy as np
 from rankwatch._internal.model.columns import Array, Columns
 from rankwatch.v1.events_pb2 import Mark
 from stream_processors.engine.steps.host_pauses import HostPauses
+from stream_processors.engine.steps.interruptions import (
+    BACKWARD,
+    interrupted_step,
+    signatures,
+    usual_signature,
+)
 from stream_processors.engine.steps.period import find_period
 from stream_processors.engine.support.arrays import append, select
 
@@ -25,8 +31,6 @@ _LONGEST_STEP_S = 600.0
 # With neither marks nor a period after this many operations, slices of time stand in for steps.
 _SLICE_AFTER_OPERATIONS = 64
 _SLICE_S = 2.0
-# Backward passes are added to the operations, in a channel of their own.
-_BACKWARD = -1
 # If there is no pattern after this many passes and this long, the busiest channel's calls are irregular.
 _IRREGULAR_AFTER_PASSES = 24
 _IRREGULAR_AFTER_S = 10.0
@@ -56,6 +60,10 @@ class StepCutter:
         self._search_by = -np.inf
         # The start of the operation that ended the last step.
         self._cut_after = -np.inf
+        self._last_basis = ""
+        self._last_pass = -np.inf
+        # Of a settled pattern: its signature, and for how much longer it has fitted than not.
+        self._signature, self._fitted_s = 0, 0.0
 
     @property
     def is_searching(self) -> bool:
@@ -89,7 +97,7 @@ class StepCutter:
         if len(times) and not self._trains:
             self._trains = True
             self._search_again()
-        same = np.full(len(times), _BACKWARD)
+        same = np.full(len(times), BACKWARD)
         return {"channel": same, "token": same, "p2p": same > 0, "start": times, "end": times}
 
     def note_numbers(self, channel: Array, seq: Array) -> None:
@@ -140,11 +148,38 @@ class StepCutter:
             last = np.zeros(0, np.int64)
         last = last[last >= first]
         ends = np.maximum.accumulate(self._history["end"])[last]
+        changed = bool(rule[0]) and rule != (self.basis, self._period)
         if len(last):
+            if self.basis == "backward":
+                ends = ends[self._has_trained(last)]
+            elif self._settled and self._period:
+                self._check_fit(last, self._period)
+            # Steps from before the first backward pass were batches of evaluation.
+            changed |= self._last_basis not in ("", self.basis)
+            self._last_basis = self.basis
             self._cut_after = start[last[-1]]
         keep = max(int(np.searchsorted(start, self._cut_after)), 0) if self._settled else 0
         self._history = select(self._history, slice(max(keep, len(start) - _HISTORY), None))
-        return ends, bool(rule[0]) and rule != (self.basis, self._period)
+        return ends, changed
+
+    def _has_trained(self, last: Array) -> Array:
+        """Tell which cuts follow a backward pass. Without the others, an evaluation is part of one step."""
+        start = self._history["start"]
+        passes = np.where(self._history["token"] == BACKWARD, start, self._last_pass)
+        latest = np.maximum.accumulate(passes)[last]
+        self._last_pass = float(latest[-1])
+        # If passes are no longer reported, the job must not stay without steps.
+        is_overdue = start[last] - latest > _LONGEST_STEP_S
+        return np.asarray((latest > np.append(self._cut_after, start[last[:-1]])) | is_overdue)
+
+    def _check_fit(self, last: Array, period: int) -> None:
+        """Search again once a pattern has been absent for longer than present: it was an evaluation's."""
+        last = last[last >= period]
+        start = self._history["start"]
+        fits = signatures(self._history["token"], period)[last - period + 1] == np.uint64(self._signature)
+        self._fitted_s += float(np.where(fits, 1, -1) @ (start[last] - start[last - period]))
+        if self._fitted_s < 0:
+            self._settled, self._seen, self._searched_at = False, 0, 0
 
     def _end_of_step(self, period: int) -> int:
         """Return the place in the history of an operation that ends a step.
@@ -156,7 +191,7 @@ class StepCutter:
         order = token.argsort(kind="stable")
         until_next = np.zeros(len(token))
         until_next[order[:-1]] = np.diff(start[order]) * (np.diff(token[order]) == 0)
-        until_next = np.where(token == _BACKWARD, 0, until_next)[:period]
+        until_next = np.where(token == BACKWARD, 0, until_next)[:period]
         pause = np.where(until_next >= 0.9 * until_next.max(), (start[1:] - end[:-1])[:period], -np.inf)
         return len(self._history["start"]) - 2 * period + int(pause.argmax())
 
@@ -187,25 +222,29 @@ class StepCutter:
             else np.intersect1d(subgroups(), channel[start > start[-1] - _LONGEST_STEP_S])
         )
         in_use = np.setdiff1d(in_use, self._ignored)
-        passes = np.count_nonzero(channel == _BACKWARD)
+        passes = np.count_nonzero(channel == BACKWARD)
         if passes:
-            in_use = np.append(in_use, _BACKWARD)
+            in_use = np.append(in_use, BACKWARD)
         whole = np.isin(in_use, channel[-period:] if period else channel).all()
         pipelined = self._history["p2p"].any()
-        if period and whole:
+        if step := interrupted_step(self._history, in_use, self._period, period):
+            period = step
+        if period and (whole or step):
             self.basis, self._period = "backward" if passes else "pattern", period
             enough = (
                 span >= (_LONGEST_STEP_S if pipelined else _SETTLED_S)
                 and len(start) >= _SETTLED_STEPS * period
             )
             self._settled = bool(enough) or len(start) >= _HISTORY
+            if self._settled:
+                self._signature, self._fitted_s = usual_signature(self._history, period), float(span)
         elif not self._period and self._seen >= _SLICE_AFTER_OPERATIONS:
             history_full = len(start) >= _HISTORY
             irregular = passes >= _IRREGULAR_AFTER_PASSES and span >= _IRREGULAR_AFTER_S and not pipelined
             if (history_full or (irregular and not period)) and len(np.unique(channel)) > 1:
                 # A tensor group's thousands of calls push whole steps out of the history. Use the other
                 # groups.
-                self._ignore(int(np.bincount(channel[channel != _BACKWARD]).argmax()))
+                self._ignore(int(np.bincount(channel[channel != BACKWARD]).argmax()))
             elif not pipelined and (history_full or span >= _LONGEST_STEP_S or irregular or not len(in_use)):
                 # Never in a pipeline, where a slice is a part of a step in which stages do different things.
                 self.basis = "slices"
