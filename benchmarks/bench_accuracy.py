@@ -14,7 +14,7 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from benchmarks.accuracy import scenarios
-from benchmarks.accuracy.judges import JUDGES, blamed, watch
+from benchmarks.accuracy.judges import JUDGES, STEPS_AFTER_NAMING, blamed, watch
 from rankwatch.anomalies import Kind
 from stream_processors.simulator import Scenario, run
 from stream_processors.simulator.runs import node_name
@@ -40,8 +40,12 @@ class Outcome(NamedTuple):
 def judged(scenario: Scenario, explain: bool) -> dict[str, Outcome]:
     job, outcomes = run(scenario), {}
     culprits = {rank for fault in scenario.faults for rank in fault.ranks}
+    until_s = math.inf
     for name, judge in JUDGES.items():
-        blame = judge(job)
+        # The others are not charged with false blame from after rankwatch, the first judge, has stopped.
+        blame = {rank: at for rank, at in judge(job).items() if rank in culprits or at <= until_s}
+        if name == "rankwatch" and culprits and culprits <= blame.keys():
+            until_s = max(blame[rank] for rank in culprits) + STEPS_AFTER_NAMING * scenario.step_s
         right, delay = set(blame) == culprits, math.nan
         if culprits:
             found = np.searchsorted(job.step_starts, max(blame.values())) if right else math.inf
@@ -103,7 +107,10 @@ def culprits(seed: int, scale: float, explain: bool) -> None:
     for name, noise in scenarios.NOISES.items():
         chosen = [replace(each, **{"heavy_tails": False, "wander": 0, **noise}) == each for each in drawn]
         rows.append(
-            [f"rankwatch, {name}", *scores([each["rankwatch"] for each in compress(outcomes, chosen)])]
+            [
+                f"rankwatch, {name}{', from 25%' * (name == scenarios.LOUD)}",
+                *scores([each["rankwatch"] for each in compress(outcomes, chosen)]),
+            ]
         )
     table(f"Exact culprits: {faulty} simulated jobs with slow ranks, {healthy} without", _SCORES, rows)
 
@@ -129,11 +136,14 @@ def alarms_in(scenario: Scenario, explain: bool) -> Counter[str]:
     blames = {name: judge(job) for name, judge in JUDGES.items() if name != "rankwatch"}
     blames["rankwatch"] = blamed(job, records)
     # Work that is uneven or noisy enough is a true imbalance.
-    others = {each.id: each.summary for each in records if each.kind not in (Kind.STRAGGLER, Kind.IMBALANCE)}
+    is_uneven = scenario.uneven or scenario.gc_chance or scenario.heavy_tails or scenario.noise > 0.02
+    excused = {Kind.STRAGGLER, *[Kind.IMBALANCE] * bool(is_uneven)}
+    others = {each.id: each.summary for each in records if each.kind not in excused}
     if explain and (blames["rankwatch"] or others):
         print(f"blamed {blames['rankwatch']}, {list(others.values())} in {described(scenario)}", flush=True)
     seconds = round(scenario.ranks * job.step_starts[-1])
     counts = {name: len(blame) for name, blame in blames.items()}
+    counts["small_seconds"] = seconds * (scenario.ranks <= 64)
     return Counter(counts, others=len(others), seconds=seconds, steps=scenario.ranks * scenario.steps)
 
 
@@ -162,7 +172,8 @@ def false_alarms(seed: int, scale: float, explain: bool) -> None:
             for name in JUDGES
         ),
     )
-    print(f"\nOther false anomalies of rankwatch: {total['others']}")
+    print(f"\nRank-hours in jobs of up to 64 ranks: {total['small_seconds'] / 3600:,.0f}")
+    print(f"Other false anomalies of rankwatch: {total['others']}")
 
 
 def limited_sight(seed: int, scale: float, explain: bool) -> None:

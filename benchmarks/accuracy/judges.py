@@ -18,7 +18,7 @@ Blame = dict[int, float]
 
 _REPORT_EVERY_S = 60.0
 _NVRX_THRESHOLD = 0.75
-_STEPS_AFTER_NAMING = 60
+STEPS_AFTER_NAMING = 60
 
 
 def watch(run: SimulatedJob) -> tuple[list[Anomaly], JobSummary]:
@@ -48,7 +48,7 @@ def rankwatch(run: SimulatedJob) -> Blame:
         if isinstance(result, Anomaly):
             records.append(result)
             if culprits and culprits <= blamed(run, records).keys():
-                after_ns = _STEPS_AFTER_NAMING * run.scenario.step_s * 1e9
+                after_ns = STEPS_AFTER_NAMING * run.scenario.step_s * 1e9
                 stop_ns = min(stop_ns, result.updated_at.ToNanoseconds() + after_ns)
         elif result.time_utc_ns > stop_ns:
             break

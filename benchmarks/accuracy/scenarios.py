@@ -57,6 +57,7 @@ def rough(scenario: Scenario, random: Random, noise: str) -> Scenario:
     return replace(
         scenario,
         **NOISES[noise],
+        wander_coefficient=Random(scenario.seed).uniform(0.7, 0.97) if noise == "mixed" else 0.9,
         phases=random.choice([None, None, (random.randrange(50, 200), random.randrange(10, 50))]),
         restarts=(random.randrange(10, 90),) if random.random() < 0.2 else (),
     )
@@ -89,6 +90,7 @@ def straggler(seed: int, size: float | None = None, noise: str | None = None, sh
     # In a pipeline with no replica, a stage that was always slow may simply have more work.
     onset = 0 if random.random() < 0.15 and replicas > 1 else random.randrange(30, 50)
     if replicas == 1:
+        # So may one that is slow from a restart on, before it has been named.
         scenario = replace(scenario, restarts=())
     kind = random.choice([FaultKind.SLOW_GPU, FaultKind.SLOW_GPU, FaultKind.SLOW_HOST])
     # Evidence takes longer to gather with few peers, with noise that wanders, and for a small fault.

@@ -107,6 +107,8 @@ class Fault:
             raise RankwatchError(f"{name} names a rank outside 0 to {ranks - 1}.")
         if not 0 < self.share <= 1:
             raise RankwatchError(f"{name} needs a share of the steps above 0 and up to 1.")
+        if self.share < 1 and self.kind in (FaultKind.LEAK, FaultKind.FRAGMENTATION):
+            raise RankwatchError(f"{name} grows with time, so it takes no share of the steps.")
         if self.until is not None and self.until <= self.onset:
             raise RankwatchError(f"{name} ends at step {self.until}, before it begins at {self.onset}.")
         if not (0 <= self.onset < steps and 0 < self.size < 1e15):
@@ -201,5 +203,7 @@ class Scenario:
                 f"The {self.layout} layout needs a multiple of {stages * width} ranks "
                 f"({stages} stages, groups of {width}), not {self.ranks}."
             )
+        if not all(0 < step < self.steps for step in self.restarts):
+            raise RankwatchError(f"A restart comes before a step from 1 to {self.steps - 1}.")
         for fault in self.faults:
             fault.check(self.ranks, self.steps)

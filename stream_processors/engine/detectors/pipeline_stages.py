@@ -1,5 +1,6 @@
 """Finds pipeline stages that work longer than the other stages, which makes all of them wait."""
 
+from itertools import compress
 from typing import NamedTuple
 
 import msgspec
@@ -53,7 +54,7 @@ class StageDetector:
         steps, state = view.job.steps, self.state
         window, stages = steps.window, steps.roles.stages
         # A new baseline would include a slow stage, so what was usual is kept while there is one.
-        if view.replaced or not (view.baseline.steps or self._has_slowed_stage()):
+        if (view.replaced or not view.baseline.steps) and not self._has_slowed_stage():
             state.usual.clear()
             state.since.clear()
         if not window.fresh or len(window) < BASELINE_STEPS or len(stages) < 2 or steps.basis == "slices":
@@ -64,7 +65,8 @@ class StageDetector:
         # The lower median does not move when up to half of a stage's ranks are stragglers.
         own = np.stack([median(window["own"].take(ranks, 1), 1, lower=True) for ranks in stages], axis=1)
         names = [str(view.topology.rank[ranks].min()) for ranks in stages]
-        for subject in state.since.keys() - {*names, *(name + _SLOWED for name in names)}:
+        lone = np.array([_has_no_replica(view, ranks) for ranks in stages])
+        for subject in state.since.keys() - {*names, *(name + _SLOWED for name in compress(names, lone))}:
             del state.since[subject]
         if state.names != names or not state.usual:
             state.history, state.names = History(), names
@@ -73,7 +75,6 @@ class StageDetector:
         state.history.rescale(before / usual)
 
         verdict = Verdict()
-        lone = np.array([_has_no_replica(view, ranks) for ranks in stages])
         if lone.any():
             self._find_slowed(view, verdict, names, lone, own, usual)
         if self._has_slowed_stage():

@@ -22,12 +22,14 @@ _SUBJECT = "job"
 _STANDARD_ERRORS = 4.0
 # In a mean, a step counts as at most this many times the current median, so that a checkpoint adds little.
 _LONGEST_STEP = 1.25
-# In a job that has slowed, at most this share of the steps is still as short as usual.
-_AS_USUAL_RATIO = 0.1
+# Nearly all steps must have been short before a slowdown, or be long in it. This share may be otherwise.
+_FEW_RATIO = 0.15
 
 
 class _State(Saved):
     since: float = np.nan
+    # Nearly all steps before that were as short as usual.
+    was_even: bool = False
     # When steps became longer by the straggler threshold, with nothing to explain it.
     slower_since: float = np.nan
 
@@ -69,6 +71,8 @@ class SlowdownDetector:
             return Verdict(cleared={_SUBJECT})
         if np.isnan(self.state.since):
             self.state.since = float(window["start"][-BASELINE_STEPS:][np.argmax(lengths >= usual + least)])
+            before = window["length"][~window.since(self.state.since)]
+            self.state.was_even = _short_ratio(before, usual, least) >= 1 - _FEW_RATIO
         slow = window["length"][window.since(self.state.since)]
         explained = step * (1 - EXPLAINED_MARGIN * view.explained) - usual < least
         if view.open_subjects and explained:
@@ -78,8 +82,7 @@ class SlowdownDetector:
             persist = view.thresholds.straggler_persist_s if to_blame else view.thresholds.slowdown_persist_s
             pending = len(view.suspects) and not view.explained
             enough = to_blame or (
-                len(slow) >= BASELINE_STEPS
-                and _is_beyond_chance(window["length"], len(slow), usual + least / 3)
+                len(slow) >= BASELINE_STEPS and self._is_beyond_chance(view, len(slow), least)
             )
             if view.now - self.state.since < persist or explained or pending or not enough:
                 view.needs_evaluation |= not explained
@@ -135,6 +138,20 @@ class SlowdownDetector:
         )
         return Verdict([finding])
 
+    def _is_beyond_chance(self, view: View, slow: int, least: float) -> bool:
+        """Tell whether the last `slow` steps differ from the steps before them.
+
+        If about half of a job's steps have a pause, their median jumps by chance. Their mean does not.
+        """
+        lengths = view.window["length"]
+        before, after = np.split(np.minimum(lengths, _LONGEST_STEP * median_of_all(lengths[-slow:])), [-slow])
+        if not self.state.was_even and _short_ratio(after, view.baseline.usual_s, least) > _FEW_RATIO:
+            return False
+        if len(before) < BASELINE_STEPS:
+            return True
+        error = np.sqrt(np.mean(np.diff(before) ** 2) / 2 * (1 / slow + 1 / len(before)))
+        return bool(after.mean() - before.mean() >= _STANDARD_ERRORS * error)
+
     def _note_small_rise(self, view: View, step: float, noise: float) -> None:
         """Track a small rise that device times could explain, such as that from one slow pipeline stage."""
         state, usual = self.state, view.baseline.usual_s
@@ -147,21 +164,9 @@ class SlowdownDetector:
             state.slower_since = float(view.window["start"][-BASELINE_STEPS // 2])
 
 
-def _is_beyond_chance(lengths: Array, slow: int, as_usual_s: float) -> bool:
-    """Tell whether the last `slow` steps differ from the steps before them.
-
-    If about half of a job's steps have a pause, their median jumps by chance. Their mean does not.
-    """
-    step = median_of_all(lengths[-slow:])
-    before, after = np.split(np.minimum(lengths, _LONGEST_STEP * step), [-slow])
-    if np.mean(after <= as_usual_s) > _AS_USUAL_RATIO:
-        return False
-    if len(before) < BASELINE_STEPS:
-        return True
-    noise = np.sqrt(np.mean(np.diff(before) ** 2) / 2)
-    return bool(
-        after.mean() - before.mean() >= _STANDARD_ERRORS * noise * np.sqrt(1 / slow + 1 / len(before))
-    )
+def _short_ratio(lengths: Array, usual_s: float, least: float) -> float:
+    """Return the share of steps that are about as short as usual."""
+    return np.count_nonzero(lengths <= usual_s + least / 2) / max(len(lengths), 1)
 
 
 def _unexplained(view: View) -> causes.Explanation:

@@ -25,7 +25,9 @@ _SHORTER_PHASE_RATIO = 0.9
 _SAME_PHASE_RATIO = 0.07
 # Detectors only estimate their costs, so each may explain this many times as much.
 EXPLAINED_MARGIN = 2.0
-# A phase is remembered for twice as long as it lasted, within these limits.
+# Steps under this share of the former ones have probably no backward pass.
+_EVALUATION_RATIO = 0.48
+# A phase is remembered for twice as long as it lasted. The lower limit is for when evaluation may follow it.
 _MIN_PHASE_KEPT_S, _MAX_PHASE_KEPT_S = 600.0, 7200.0
 
 
@@ -120,16 +122,18 @@ class StepBaseline(Saved):
 
     def _return_to(self, former: Phase, window: StepWindow, operations: float, explained: float) -> bool:
         """Take the baseline of the former phase if the job is back in it. Forget one that has ended."""
-        kept_s = min(max(2 * former.lasted_s, _MIN_PHASE_KEPT_S), _MAX_PHASE_KEPT_S)
+        is_other_work = _is_other_work(self.operations, former.operations) or self.steps < BASELINE_STEPS
+        may_evaluate = is_other_work or self.usual_s < _EVALUATION_RATIO * former.usual_s
+        kept_s = min(max(2 * former.lasted_s, _MIN_PHASE_KEPT_S * may_evaluate), _MAX_PHASE_KEPT_S)
         if self.lasted_s > kept_s:
             self.former = None
             return False
         step = window.step_time(BASELINE_STEPS)
         if _is_other_work(operations, former.operations):
             return False
-        if not _is_other_work(self.operations, former.operations) and self.steps >= BASELINE_STEPS:
+        if not is_other_work:
             # A warm-up is shorter than what follows it, and only the same step time is a return to it.
-            was_main = self.lasted_s < former.lasted_s
+            was_main = self.lasted_s < former.lasted_s and (may_evaluate or step > former.usual_s)
             is_back = was_main or abs(step / former.usual_s - 1) < _SAME_PHASE_RATIO
             # Steps that are longer because of a fault are no phase.
             unexplained_s = step * (1 - EXPLAINED_MARGIN * explained)

@@ -74,5 +74,9 @@ def is_frequent(slow: Array, thresholds: Thresholds, *, named: bool) -> bool:
     """Tell whether enough steps are slow to name a rank, or to keep naming it."""
     least, recent = thresholds.straggler_share_ratio, float(slow[-RECENT_STEPS:].mean())
     if named:
-        return _CLEARED_RATIO * least <= recent <= _STEADY_RATIO
-    return len(slow) >= RECENT_STEPS and least <= min(float(slow.mean()), recent) and recent <= _STEADY_RATIO
+        return _CLEARED_RATIO * least < recent <= _STEADY_RATIO
+    return (
+        len(slow) >= RECENT_STEPS
+        and max(least, 1e-9) <= min(float(slow.mean()), recent)
+        and recent <= _STEADY_RATIO
+    )

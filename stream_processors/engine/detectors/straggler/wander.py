@@ -18,11 +18,13 @@ from stream_processors.engine.support.arrays import mean, median, median_of_all,
 BLOCK_STEPS = 8
 # The models: how much of the wander is left after a step, and its variance over that of the white noise.
 _COEFFICIENT, _VARIANCE = np.array(
-    [(0.0, 0.0), *itertools.product((0.7, 0.9, 0.96), (0.05, 0.15, 0.4, 1, 2.5, 6, 20, 1000))]
+    [(0.0, 0.0), *itertools.product((0.7, 0.9, 0.96, 0.985), (0.05, 0.15, 0.4, 1, 2.5, 6, 20, 1000))]
 ).T[..., None]
 # Most jobs are assumed to have no wander. The slowest wander is the hardest to tell from a fault, and it is
 # given little weight: a rank that is slow for a hundred steps is worth naming, whatever the reason.
-_LOG_PRIOR = np.select([_VARIANCE == 0, _COEFFICIENT < 0.95], [0.0, -3.5], -7.0)[:, 0]
+_LOG_PRIOR = np.select([_VARIANCE == 0, _COEFFICIENT < 0.95, _COEFFICIENT < 0.98], [0.0, -3.5, -7.0], -9.0)[
+    :, 0
+]
 _SCALES = np.array([1, 2, 4, 8, 16, 32, 64, 128])
 _SPANS = np.array([5, 6, 8, 11, 16, 22, 32, 45, 64, 90, 128, 180, 256, 360, 512, 720, 1024])
 # Shares of the least excess: by how much a healthy rank may differ from its peers, and from its own past.
@@ -129,7 +131,7 @@ def _whole_past(series: Series, tested: Array) -> Array:
     """Return the tested members' excess by step, newest first. Older steps repeat the mean of their block."""
     older = series.blocks[:, tested][::-1].repeat(BLOCK_STEPS, 0)
     return np.concatenate(
-        [series.steps[:, tested][::-1], older[len(series.steps) - series.steps_after_blocks :]]
+        [series.steps[:, tested][::-1], older[max(len(series.steps) - series.steps_after_blocks, 0) :]]
     )
 
 

@@ -115,6 +115,19 @@ def test_pauses_in_half_of_the_steps_are_no_slowdown():
     assert "slowdown" not in [record.kind for record in found(gc_chance=0.04, **job)]
 
 
+@pytest.mark.parametrize("step_s", [0.25, 1.0])
+def test_a_pause_in_most_steps_of_an_even_job_is_a_slowdown(step_s):
+    [record] = found(Fault("slowdown", size=1.0, onset=60, share=0.75), step_s=step_s, steps=200)
+    assert record.kind == "slowdown"
+
+
+def test_a_slow_stage_with_no_replica_is_still_a_straggler_after_a_restart():
+    job = {"layout": "pipeline", "ranks": 2, "stages": 2, "group_size": 1, "step_s": 1.0, "steps": 220}
+    assert {record.kind for record in found(Fault("slow_gpu", (1,), 0.2, 50), restarts=(120,), **job)} == {
+        "straggler"
+    }
+
+
 def test_a_fault_that_was_there_at_first_is_no_phase_when_it_returns():
     faults = Fault("slow_host", (3,), 0.4, 0, 60), Fault("slow_host", (3,), 0.4, 120)
     [record] = found(*faults, steps=200, step_s=1.0)
@@ -150,6 +163,8 @@ def baseline_after(*phases):
         pytest.param([(15, 2.0, 9), (99, 1.0, 9), (40, 0.3, 9), (10, 1.0, 9)], 1.0, id="evaluation after it"),
         pytest.param([(3000, 1.0, 9), (2000, 0.3, 9), (10, 1.0, 9)], 1.0, id="an old job's long evaluation"),
         pytest.param([(100, 1.0, 9), (50, 0.3, 2), (10, 1.5, 9)], 1.0, id="evaluation with other calls"),
+        pytest.param([(100, 2.0, 9), (80, 1.0, 9), (10, 1.5, 9)], 1.0, id="a slowdown after a slow start"),
+        pytest.param([(40, 1.5, 9), (260, 1.0, 9), (10, 1.5, 9)], 1.0, id="and one back to its level"),
         pytest.param([(100, 1.0, 9), (50, 2.0, 18)], 2.0, id="a larger batch"),
     ],
 )
