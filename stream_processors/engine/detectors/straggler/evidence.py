@@ -49,6 +49,8 @@ _WEAK_EVIDENCE_NATS = 4.0
 # A test that never decides alone needs this share of the evidence.
 SECOND_TEST_SHARE = 2 / 3
 _FULL_HISTORY_STEPS = 256
+# An excess that has lasted for this many blocks needs only the test against wander.
+_LASTING_BLOCKS = 8
 _MIDDLE_OFFSETS = np.arange(3)[:, None, None]
 
 
@@ -106,10 +108,23 @@ def compare(
     recent = median(excess[-_RECOVERY_STEPS:] / np.maximum(peer_medians[-_RECOVERY_STEPS:], 1e-9))
     has_weak_evidence = np.maximum(nats, recent_nats) >= _WEAK_EVIDENCE_NATS + np.log(ranks)
     comparison = Comparison(excess, peer_medians, slow, steps, slow.copy(), recent, has_weak_evidence, noise)
+    if past and past.steps_after >= wander.BLOCK_STEPS and len(past.blocks) >= _LASTING_BLOCKS:
+        lasting = _has_lasted(comparison, past, thresholds.straggler_excess_ratio) & ~slow
+        slow[lasting] = comparison.looks_slow[lasting] = True
+        steps[lasting] = min(len(values), _MAX_STEPS)
     for sets in peer_sets if slow.any() else ():
         if slow[sets].any():
             slow[sets[slow[sets]]] = _is_beyond_wander(comparison, sets, thresholds, past)
     return comparison
+
+
+def _has_lasted(comparison: Comparison, past: wander.Past, least_ratio: float) -> Array:
+    """Tell which ranks have long had an excess that is too small for the evidence of `_MAX_STEPS` steps."""
+    floor = wander.HEALTHY_LEVEL * least_ratio
+    # Louder noise is skewed enough to move the means of the blocks.
+    found = (comparison.noise_ratio <= least_ratio) & (comparison.recent_ratio >= floor)
+    found[found] = median(past.blocks[-_LASTING_BLOCKS:, found].astype(float)) >= floor
+    return np.asarray(found)
 
 
 def _is_beyond_wander(

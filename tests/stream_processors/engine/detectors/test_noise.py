@@ -61,6 +61,11 @@ def test_a_rank_that_is_5_percent_slower_is_named(seed):
     assert record.evidence["excess_ratio"] == pytest.approx(0.05, abs=0.015)
 
 
+def test_it_is_named_in_a_pair_whose_other_rank_saves():
+    fault = Fault("slow_gpu", (1,), 0.05, 40)
+    assert verdicts(found(fault, ranks=2, steps=600, checkpoint_every=25)) == [("straggler", [1])]
+
+
 def test_a_rank_that_is_2_percent_slower_is_not_named():
     assert found(Fault("slow_gpu", (3,), 0.02, 40), steps=600) == []
 
