@@ -99,7 +99,12 @@ class Tracks(Saved):
     def update(self, view: View) -> None:
         """Look for growth in the buckets that have ended, and add the new samples. Follow the ranks first."""
         job, now, ranks = view.job, view.utc_s, len(view.topology)
+        was_stepping = bool(self.stepping)
         stepping_since = _follow_run(self.stepping, view, goes_on=job.saw_marks or job.steps.window.fresh > 0)
+        if self.stepping and not (was_stepping or view.baseline.steps):
+            # A job that has only now begun to step was not steady before. That was a lull in its start-up.
+            for each in self.floors.values():
+                each.steady = np.full_like(each.steady, np.nan)
         _follow_run(self.marking, view, goes_on=job.saw_marks)
         if self.is_due(now):
             settled = view.baseline.steps > 0 or bool(self.stepping) or not len(job.topology.memberships.rank)

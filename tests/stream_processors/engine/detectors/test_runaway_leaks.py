@@ -144,3 +144,8 @@ def test_a_runaway_is_found_after_a_checkpoint_of_this_release_or_the_first(at_s
     second.restore(key_of(batches[0]), state_codec.encode(saved))
     (found,) = incidents(feed(batches[at_s - 5 :], second))
     assert age_s(found) <= 70 + 70
+
+
+def test_a_lull_in_a_slow_start_is_no_steady_level():
+    used = ramp(0.4, 0.002, first_s=35, last_s=110)
+    assert incidents(feed(one_process(used, trains=lambda t: t >= 70, pool="host"))) == []
