@@ -15,7 +15,7 @@ from typing import NamedTuple
 import httpx
 import psutil
 
-from tests.frameworks.checks import CHECKS, Fault, Outcome
+from tests.frameworks.checks import CHECKS, Outcome
 from tests.frameworks.launchers import LAUNCHERS
 from tests.frameworks.packages import PACKAGES, installed
 from tests.frameworks.trials import Trials
@@ -57,24 +57,17 @@ RUNS = (
 
 
 class Limit(NamedTuple):
-    """Why rankwatch cannot pass a check. The table says so."""
+    """Why rankwatch cannot pass a check. The check is not run, and the table says so."""
 
     reason: str
-    # What it reports in its place, which is checked. If there is nothing, the check is not run.
-    instead: Fault | None = None
 
 
 LIMITS = {
     ("ray", "exception"): Limit(
         "Ray catches the exception and stops all workers as at a normal end, so nothing is raised."
     ),
-    ("jax", "exception"): Limit(
-        "After an exception, a JAX process waits up to five minutes for its peers before it exits.",
-        CHECKS["exception"].run._replace(kind="hang", within_s=30),
-    ),
     ("jax", "nan"): Limit("The probe reads the loss from torch's backward pass."),
 }
-_SKIPPED = {key for key, limit in LIMITS.items() if not limit.instead}
 
 Results = dict[tuple[str, str], Outcome]
 
@@ -94,8 +87,7 @@ def run_job(trials: Trials, folder: Path, framework: str, run: Run) -> Results:
             trial.job.wait_for("checkpoint")
             trial.job.wait_for_steps(10)
             for name in run.checks:
-                limit = LIMITS.get((framework, name))
-                keep(name, (limit.instead if limit else CHECKS[name].run)(trial))
+                keep(name, CHECKS[name].run(trial))
     except (AssertionError, OSError, httpx.HTTPError, psutil.Error) as error:
         reason = str(error).partition("\n")[0] or type(error).__name__
         for name in run.checks[len(results) :]:
@@ -107,7 +99,7 @@ def chosen_runs(frameworks: list[str], names: list[str]) -> list[tuple[str, Run]
     chosen = []
     for run in RUNS:
         for framework in (each for each in frameworks if each in run.frameworks):
-            checks = [name for name in run.checks if name in names and (framework, name) not in _SKIPPED]
+            checks = [name for name in run.checks if name in names and (framework, name) not in LIMITS]
             if "stuck_shrunk" in checks:
                 checks = list(run.checks)
             if checks:
@@ -138,8 +130,7 @@ def table(results: Results, frameworks: list[str], names: list[str]) -> str:
         if outcome and outcome.misses:
             return noted(_cell(outcome), "; ".join(outcome.misses))
         if limit:
-            instead = f", but a `{limit.instead.kind}` in {_cell(outcome)}" if outcome else ""
-            return noted(f"no{instead}", limit.reason)
+            return noted("no", limit.reason)
         return _cell(outcome) if outcome else ""
 
     rows = [

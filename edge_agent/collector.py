@@ -94,10 +94,11 @@ class RankReading:
     # The rank's operations were not watched for the whole tick.
     partial: bool = False
     out_of_memory: bool = False
-    # These three are the fields of the `Process` message.
+    # These four are the fields of the `Process` message.
     exit: Exit | None = None
     stop_signal_ns: int | None = None
     exception: UncaughtException | None = None
+    shutdown_ns: int | None = None
     # A capture slowed the rank down, or added to its memory.
     disturbed: bool = False
 

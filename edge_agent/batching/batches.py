@@ -118,6 +118,7 @@ def _add_processes(batch: Batch, ranks: Sequence[Rank], observation: Observation
             exit=reading.exit,
             exception=reading.exception,
             stop_signal_ns=reading.stop_signal_ns,
+            shutdown_ns=reading.shutdown_ns,
         )
     batch.process_samples.CopyFrom(_samples(readings))
     marks = [(index, *mark) for index, reading in enumerate(readings) for mark in reading.marks]
@@ -212,7 +213,7 @@ def _split(batch: Batch) -> Iterator[Batch]:
     for process in early.layout.processes:
         if process.state in _ENDED:
             process.state = events.PROCESS_STATE_RUNNING
-        for ending in ("exit", "exception", "stop_signal_ns"):
+        for ending in ("exit", "exception", "stop_signal_ns", "shutdown_ns"):
             process.ClearField(ending)
     yield from _split(early)
     yield from _split(batch)

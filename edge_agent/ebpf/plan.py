@@ -61,6 +61,8 @@ class Site(IntEnum):
     XLA_REDUCE_SCATTER = auto()
     XLA_ALL_TO_ALL = auto()
     XLA_PERMUTE = auto()
+    XLA_CONNECT = auto()
+    XLA_SHUTDOWN = auto()
     CUDA_MALLOC = auto()
     CUDA_FREE = auto()
 

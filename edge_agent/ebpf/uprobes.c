@@ -308,6 +308,9 @@ XLA_PROGRAM(xla_all_to_all, SITE_XLA_ALL_TO_ALL)
 XLA_PROGRAM(xla_permute, SITE_XLA_PERMUTE)
 XLA_PROGRAM(xla_finish, SITE_XLA_FINISH)
 
+int xla_connect(struct context *ctx) { return emit_work(SITE_XLA_CONNECT, 0, 0); }
+int xla_shutdown(struct context *ctx) { return emit_work(SITE_XLA_SHUTDOWN, 0, 0); }
+
 // `seq` is the launch's id, which is the first member of the parameters.
 int xla_launch(struct context *ctx) {
     BEGIN_OR_RETURN(SITE_XLA_LAUNCH);

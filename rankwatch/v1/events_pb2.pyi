@@ -676,6 +676,7 @@ class Process(_message.Message):
     EXIT_FIELD_NUMBER: _builtins.int
     EXCEPTION_FIELD_NUMBER: _builtins.int
     STOP_SIGNAL_NS_FIELD_NUMBER: _builtins.int
+    SHUTDOWN_NS_FIELD_NUMBER: _builtins.int
     rank: _builtins.int
     """The global rank."""
     pid: _builtins.int
@@ -686,6 +687,10 @@ class Process(_message.Message):
     stop_signal_ns: _builtins.int
     """When it was last sent a signal that asks a job to stop: SIGINT, SIGTERM, SIGUSR1 or SIGUSR2. Of several
     within a few seconds, the first counts.
+    """
+    shutdown_ns: _builtins.int
+    """When it began to shut down JAX's distributed runtime, which waits for all peers to do the same. It does so
+    after an exception and at a normal end alike. It is repeated until the process ends or connects again.
     """
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
@@ -712,13 +717,19 @@ class Process(_message.Message):
         exit: Global___Exit | None = ...,
         exception: Global___UncaughtException | None = ...,
         stop_signal_ns: _builtins.int | None = ...,
+        shutdown_ns: _builtins.int | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["_stop_signal_ns", b"_stop_signal_ns", "exception", b"exception", "exit", b"exit", "stop_signal_ns", b"stop_signal_ns"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_shutdown_ns", b"_shutdown_ns", "_stop_signal_ns", b"_stop_signal_ns", "exception", b"exception", "exit", b"exit", "shutdown_ns", b"shutdown_ns", "stop_signal_ns", b"stop_signal_ns"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_stop_signal_ns", b"_stop_signal_ns", "exception", b"exception", "exit", b"exit", "incarnation", b"incarnation", "labels", b"labels", "pid", b"pid", "rank", b"rank", "state", b"state", "stop_signal_ns", b"stop_signal_ns"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_shutdown_ns", b"_shutdown_ns", "_stop_signal_ns", b"_stop_signal_ns", "exception", b"exception", "exit", b"exit", "incarnation", b"incarnation", "labels", b"labels", "pid", b"pid", "rank", b"rank", "shutdown_ns", b"shutdown_ns", "state", b"state", "stop_signal_ns", b"stop_signal_ns"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__shutdown_ns: _TypeAlias = _typing.Literal["shutdown_ns"]  # noqa: Y015
+    _WhichOneofArgType__shutdown_ns: _TypeAlias = _typing.Literal["_shutdown_ns", b"_shutdown_ns"]  # noqa: Y015
     _WhichOneofReturnType__stop_signal_ns: _TypeAlias = _typing.Literal["stop_signal_ns"]  # noqa: Y015
     _WhichOneofArgType__stop_signal_ns: _TypeAlias = _typing.Literal["_stop_signal_ns", b"_stop_signal_ns"]  # noqa: Y015
+    @_typing.overload
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__shutdown_ns) -> _WhichOneofReturnType__shutdown_ns | None: ...
+    @_typing.overload
     def WhichOneof(self, oneof_group: _WhichOneofArgType__stop_signal_ns) -> _WhichOneofReturnType__stop_signal_ns | None: ...
 
 Global___Process: _TypeAlias = Process  # noqa: Y015

@@ -102,6 +102,11 @@ _XLA_CALLS = [
     (Site.XLA_ALL_TO_ALL, "_ZN3xla3cpu13AllToAllThunk" + _XLA_EXECUTE),
     (Site.XLA_PERMUTE, "_ZN3xla3cpu22CollectivePermuteThunk" + _XLA_EXECUTE),
 ]
+_XLA_CLIENT = "_ZN3xla43DistributedRuntimeCoordinationServiceClient"
+_XLA_CLIENT_CALLS = [
+    (Site.XLA_CONNECT, _XLA_CLIENT + "7ConnectEv"),
+    (Site.XLA_SHUTDOWN, _XLA_CLIENT + "8ShutdownEv"),
+]
 # Its symbol ends in the type of a device's id: int or long.
 _XLA_RANK_OF_DEVICE = _XLA_THUNK + r"19RankInGlobalDevicesE\w+GlobalDeviceId_tag_E{}EE"
 _XLA_DEVICE_BYTES = {"i": 4, "l": 8}
@@ -288,7 +293,9 @@ class _Planner:
         self._set(Field.XLA_DEVICES, self._getter("_ZNK3xla9CliqueKey7devicesEv") if known else 0, what)
         if Field.XLA_DEVICES in self.plan.offsets:
             self.plan.offsets[Field.XLA_DEVICE_BYTES] = width
-            self._add_uprobes(_XLA_CALLS, what)
+            # Without the client's calls, a rank that leaves early is still reported, as a hang.
+            has_client = all(self._library.function(pattern) for _, pattern in _XLA_CLIENT_CALLS)
+            self._add_uprobes(_XLA_CALLS + _XLA_CLIENT_CALLS * has_client, what)
 
     def runtime(self, prefix: str) -> None:
         calls = [(Site.CUDA_MALLOC, f"{prefix}Malloc"), (Site.CUDA_FREE, f"{prefix}Free")]

@@ -128,6 +128,8 @@ class Tracker:
         for each in self._torch:
             each.fill(reading)
         self._xla.fill(reading)
+        if self._xla.shutdown_ns is not None:
+            reading.shutdown_ns = self._xla.shutdown_ns + clock_offset_ns
         self._groups.flush(reading, now_ns, clock_offset_ns)
 
     def _begin(self, unfinished: _Unfinished, work: int, begun: tuple[Group, Event]) -> None:

@@ -52,17 +52,21 @@ class XlaCollectives:
         self._threads: dict[int, _Thread] = {}
         self._launch: _Launch | None = None
         self._progress: dict[Group, GroupProgress] = {}
+        # When the process began to shut down its distributed client, on the kernel's clock.
+        self.shutdown_ns: int | None = None
 
     def interrupt(self) -> None:
         """Forget all numbers, because events were missed and the job's memory does not hold them."""
         self._threads.clear()
-        self._launch = None
+        self._launch = self.shutdown_ns = None
         for group in self._progress:
             self._progress[group], group.oldest = GroupProgress(), None
 
     def add(self, event: Event) -> None:
-        """Handle one of a collective's four events: its kind, its launch, its group, and its end."""
-        if event.site == Site.XLA_FINISH:
+        """Handle a call of the client, or one of a collective's events: its kind, launch, group or end."""
+        if event.site in (Site.XLA_CONNECT, Site.XLA_SHUTDOWN):
+            self.shutdown_ns = event.time_ns if event.site == Site.XLA_SHUTDOWN else None
+        elif event.site == Site.XLA_FINISH:
             self._finish(event)
         elif event.site == Site.XLA_GROUP:
             self._enter(event)

@@ -52,7 +52,7 @@ class RankTable(Saved):
 
 
 class Ending(NamedTuple):
-    """A process that has ended, has raised an exception or was asked to stop, and the batch that says so."""
+    """A process that has ended, raised, begun to shut down or been asked to stop, and its batch."""
 
     batch: Batch
     process: Process
@@ -60,7 +60,13 @@ class Ending(NamedTuple):
 
 def is_ending(process: Process) -> bool:
     has = process.HasField
-    return process.state in ENDED or has("exit") or has("exception") or has("stop_signal_ns")
+    return (
+        process.state in ENDED
+        or has("exit")
+        or has("exception")
+        or has("stop_signal_ns")
+        or has("shutdown_ns")
+    )
 
 
 class Memberships:
@@ -169,7 +175,7 @@ class Topology:
     def _add_layouts(self, batches: Sequence[Batch]) -> list[int]:
         table = self.table
         endings = [Ending(batch, p) for batch in batches for p in batch.layout.processes if is_ending(p)]
-        before = [ending for ending in endings if self._is_of_this_attempt(ending.process)]
+        before = [ending for ending in endings if self.is_of_this_attempt(ending.process)]
         started: set[int] = set()
         replaced: list[int] = []
         for batch in batches:
@@ -190,7 +196,7 @@ class Topology:
             self.memberships = Memberships()
             self._known.clear()
         self.earlier_endings = before if self.restarted else []
-        self.endings = [ending for ending in endings if self._is_of_this_attempt(ending.process)]
+        self.endings = [ending for ending in endings if self.is_of_this_attempt(ending.process)]
         return replaced
 
     def _begins_restart(self, batch: Batch, process: Process) -> bool:
@@ -206,7 +212,7 @@ class Topology:
         index = self._ranks.get(process.rank, -1)
         return index if index >= 0 and self.table.incarnation[index] == process.incarnation else -1
 
-    def _is_of_this_attempt(self, process: Process) -> bool:
+    def is_of_this_attempt(self, process: Process) -> bool:
         return self._index_of(process) >= 0 and process.rank not in self.table.awaited
 
     def _is_retired(self, process: Process) -> bool:

@@ -172,6 +172,22 @@ def test_xlas_numbers_start_with_the_first_launch_that_is_seen_whole(tracker):
     assert after(tracker, *xla_call(9))[0] == [9 << 20]
 
 
+def test_a_shutdown_is_reported_until_the_process_may_have_connected_again(tracker):
+    def shutdown_ns(*new_events):
+        reading = RankReading()
+        tracker.add(new_events)
+        tracker.fill(reading, 0, 100, lambda membership, last: -1)
+        return reading.shutdown_ns
+
+    shutdown = event(Site.XLA_SHUTDOWN, 0, time_ns=5)
+    assert shutdown_ns(*xla_call(1)) is None
+    assert shutdown_ns(shutdown) == shutdown_ns(*xla_call(2)) == 105
+    assert shutdown_ns(event(Site.XLA_CONNECT, 0)) is None
+    assert shutdown_ns(shutdown) == 105
+    tracker.interrupt()
+    assert shutdown_ns() is None
+
+
 def test_a_device_is_followed_until_the_others_have_long_gone_on_without_it(tracker):
     def followed(*calls):
         reading = RankReading()

@@ -84,11 +84,20 @@ class Attempt(Saved):
                 continue
             death = Death.of(process, batch.node, self._time(time_ns, batch, job), error_ns / 1e9)
             before = self.deaths.get(str(process.rank))
+            if before and before.left_early and not death.raised:
+                # How its process ends, minutes later, says nothing about why it left.
+                continue
             if before and not death.raised:
                 # The probe's reports end before its process does.
                 death.raised, death.time, death.error_s = before.raised, before.time, before.error_s
             if death.time >= self.since:
                 self.deaths[str(process.rank)] = death
+
+    def add_early_leavers(self, endings: Sequence[Ending], job: JobState) -> None:
+        for batch, process in endings:
+            time = self._time(process.shutdown_ns, batch, job)
+            if str(process.rank) not in self.deaths and time >= self.since:
+                self.deaths[str(process.rank)] = Death(process.rank, batch.node, time, 0.0, left_early=True)
 
     def add_gpu_faults(self, batch: Batch, job: JobState, now: float) -> None:
         self._forget(now)

@@ -79,7 +79,7 @@ class Raised(Saved):
 
 
 class Death(Saved):
-    """A rank has died once it has raised an uncaught exception or begun to exit."""
+    """A rank has died once it has raised an uncaught exception, begun to exit, or left its peers waiting."""
 
     rank: int
     node: str
@@ -92,6 +92,8 @@ class Death(Saved):
     stop_signal_unknown: bool = False
     was_stopped: bool = False
     raised: Raised | None = None
+    # It shut down while its peers waited for it. Its process lives on, so nothing else is known.
+    left_early: bool = False
 
     @classmethod
     def of(cls, process: Process, node: str, time: float, error_s: float) -> "Death":
@@ -117,6 +119,8 @@ class Death(Saved):
     def manner(self) -> Manner:
         if self.raised:
             return Manner(self.raised.manner)
+        if self.left_early:
+            return Manner.FAILED
         if self.oom_kill and (self.signal == Signals.SIGKILL or self.has_no_status):
             return Manner.OOM_KILLED
         if self.was_stopped or self.signal in _STOP_SIGNALS or self.status in _STOP_STATUSES:

@@ -16,6 +16,7 @@ from stream_processors.engine.detectors.base import Finding, Verdict
 from stream_processors.engine.detectors.crash import wording
 from stream_processors.engine.detectors.crash.attempt import Attempt
 from stream_processors.engine.detectors.crash.attribution import Crash, Unexplained, attribute
+from stream_processors.engine.detectors.crash.shutdowns import left_early
 from stream_processors.engine.ingest.topology import ENDED, Ending
 from stream_processors.engine.state.job_state import JobState
 from stream_processors.engine.support.state_codec import Saved
@@ -87,6 +88,10 @@ class Crashes(Saved):
                 attempt.add_gpu_faults(batch, job, now)
                 self.is_pending |= attempt.noticed is not None
         self._add(job.topology.endings, job, now, hang)
+        # After another rank's failure, a rank that shuts down has only lost its peer.
+        if attempt.noticed is None and (leavers := left_early(job, batches)):
+            attempt.add_early_leavers(leavers, job)
+            self._notice(job, now, hang)
         if self.is_pending:
             if attempt.noticed is not None:
                 attempt.trace_waits(job)
@@ -101,10 +106,12 @@ class Crashes(Saved):
         return Verdict(unchanged={wording.SUBJECT})
 
     def _add(self, endings: Sequence[Ending], job: JobState, now: float, hang: list[int] | None) -> None:
-        if not endings:
-            return
+        if endings:
+            self.attempt.add(endings, job, now)
+            self._notice(job, now, hang)
+
+    def _notice(self, job: JobState, now: float, hang: list[int] | None) -> None:
         attempt, table = self.attempt, job.topology.table
-        attempt.add(endings, job, now)
         self.is_pending = True
         if attempt.noticed is None and attempt.first_failure() is not None:
             attempt.noticed, attempt.hang = now, hang

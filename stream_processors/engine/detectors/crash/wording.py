@@ -101,6 +101,11 @@ def _cause(death: Death) -> tuple[Cause, list[str]]:
         ]
     if raised:
         return Cause.EXCEPTION, ["The log of rank {rank} has the whole traceback."]
+    if death.left_early:
+        return Cause.UNKNOWN, [
+            f"{_READ_LOG} If it shows no exception, check that all ranks run the same number of steps.",
+            _USE_PROBE,
+        ]
     if death.signal == Signals.SIGKILL:
         return Cause.SIGNAL, [
             "No OOM kill was counted, so a person or a program probably sent the signal. Look for a watchdog "
@@ -123,6 +128,8 @@ def _how(death: Death, ranks: Sequence[int], when: str = "") -> str:
     was = verb(ranks, "was", "were")
     if death.raised:
         return f"raised {death.raised.type}{when}{_details(death.raised)}"
+    if death.left_early:
+        return f"left the job{when} while peers still waited in a collective."
     if death.manner == Manner.OOM_KILLED:
         if death.has_no_status:
             return f"ended{when} as the OOM killer killed a process of the job."
