@@ -63,9 +63,6 @@ class Limit(NamedTuple):
 
 
 LIMITS = {
-    ("ray", "exception"): Limit(
-        "Ray catches the exception and stops all workers as at a normal end, so nothing is raised."
-    ),
     ("jax", "nan"): Limit("The probe reads the loss from torch's backward pass."),
 }
 

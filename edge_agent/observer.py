@@ -19,6 +19,7 @@ from edge_agent.collectors.gpu.nvml import NvmlCollector
 from edge_agent.collectors.host.cgroup import CgroupCollector
 from edge_agent.collectors.host.exits import ExitCollector
 from edge_agent.collectors.host.memory import MemoryCollector
+from edge_agent.collectors.host.ray_train import RayTrainCollector
 from edge_agent.collectors.host.scheduler import SchedulerCollector
 from edge_agent.collectors.network.infiniband import InfinibandCollector
 from edge_agent.collectors.network.tcp import TcpCollector
@@ -44,6 +45,7 @@ COLLECTORS: dict[str, Callable[[AgentSettings], Collector]] = {
     "scheduler": lambda settings: SchedulerCollector(settings.roots),
     "cgroup": lambda settings: CgroupCollector(settings.roots),
     "exits": lambda settings: ExitCollector(settings.roots),
+    "ray": lambda settings: RayTrainCollector(settings.roots),
 }
 _DISABLED = Health.unavailable("turned off by --disable-collector")
 # Shorter than discovery's own deadline, so that one stuck process does not fail the scan.

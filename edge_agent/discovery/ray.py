@@ -26,6 +26,11 @@ class TrainRun(NamedTuple):
     name: str
 
 
+class TrainLog(NamedTuple):
+    session: str
+    descriptor: int
+
+
 def is_worker(arguments: Sequence[str]) -> bool:
     return bool(arguments) and arguments[0].startswith(_TITLE)
 
@@ -35,16 +40,20 @@ def actor_class(arguments: Sequence[str]) -> str:
     return re.split(r"[. (]", arguments[0].removeprefix(_TITLE), maxsplit=1)[0]
 
 
-def read_train_log(folder: str, uid: int) -> tuple[TrainRun, Place] | None:
-    """Return the run and the place of a Ray Train worker, which logs both as it sets up its group."""
+def open_train_log(folder: str, uid: int) -> TrainLog | None:
+    """Open the log that a Ray Train worker has open, if its user owns that file. The caller must close it."""
     for descriptor, target in procfs.open_files(folder).items():
         if path := _TRAIN_LOG.fullmatch(target):
-            link = f"{folder}/fd/{descriptor}"
-            with (
-                suppress(OSError, ValueError, RecursionError),
-                os.fdopen(open_regular(link, uid), "rb") as log,
-            ):
-                return _parse(path[1], json.loads(log.readline(_MAX_RECORD_BYTES)))
+            with suppress(OSError):
+                return TrainLog(path[1], open_regular(f"{folder}/fd/{descriptor}", uid))
+    return None
+
+
+def read_train_log(folder: str, uid: int) -> tuple[TrainRun, Place] | None:
+    """Return the run and the place of a Ray Train worker, which logs both as it sets up its group."""
+    if log := open_train_log(folder, uid):
+        with suppress(OSError, ValueError, RecursionError), os.fdopen(log.descriptor, "rb") as file:
+            return _parse(log.session, json.loads(file.readline(_MAX_RECORD_BYTES)))
     return None
 
 
