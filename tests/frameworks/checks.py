@@ -144,7 +144,12 @@ def _lose_node(job):
 def _recover(trial, reports, _):
     trial.job.plant()
     trial.job.wait_for_steps(5)
-    recovered = trial.follow(reports, lambda: not trial.open_anomalies(), _RECOVERY_S)
+
+    def has_recovered():
+        # The incident of an earlier restart stays open for `crash_recovered_after_s`, whatever happens here.
+        return all(record["kind"] == "crash" for record in trial.open_anomalies())
+
+    recovered = trial.follow(reports, has_recovered, _RECOVERY_S)
     return [] if recovered else [f"still open {_RECOVERY_S} s after the fault ended"]
 
 
