@@ -57,14 +57,20 @@ RUNS = (
 
 
 class Limit(NamedTuple):
-    """Why rankwatch cannot pass a check. The check is not run, and the table says so."""
+    """Why rankwatch cannot pass a check. The table says so."""
 
     reason: str
+    # The kind is still checked, but no rank must be named. Otherwise the check is not run.
+    without_rank: bool = False
 
 
 LIMITS = {
     ("jax", "nan"): Limit("The probe reads the loss from torch's backward pass."),
+    ("pipelining", "nan"): Limit(
+        "No rank is named: only the last stage has a loss, and its NaN can come from any stage.", True
+    ),
 }
+_SKIPPED = {key for key, limit in LIMITS.items() if not limit.without_rank}
 
 Results = dict[tuple[str, str], Outcome]
 
@@ -84,7 +90,10 @@ def run_job(trials: Trials, folder: Path, framework: str, run: Run) -> Results:
             trial.job.wait_for("checkpoint")
             trial.job.wait_for_steps(10)
             for name in run.checks:
-                keep(name, CHECKS[name].run(trial))
+                check = CHECKS[name].run
+                keep(
+                    name, (check._replace(in_all_ranks=True) if (framework, name) in LIMITS else check)(trial)
+                )
     except (AssertionError, OSError, httpx.HTTPError, psutil.Error) as error:
         reason = str(error).partition("\n")[0] or type(error).__name__
         for name in run.checks[len(results) :]:
@@ -96,7 +105,7 @@ def chosen_runs(frameworks: list[str], names: list[str]) -> list[tuple[str, Run]
     chosen = []
     for run in RUNS:
         for framework in (each for each in frameworks if each in run.frameworks):
-            checks = [name for name in run.checks if name in names and (framework, name) not in LIMITS]
+            checks = [name for name in run.checks if name in names and (framework, name) not in _SKIPPED]
             if "stuck_shrunk" in checks:
                 checks = list(run.checks)
             if checks:
@@ -127,7 +136,7 @@ def table(results: Results, frameworks: list[str], names: list[str]) -> str:
         if outcome and outcome.misses:
             return noted(_cell(outcome), "; ".join(outcome.misses))
         if limit:
-            return noted("no", limit.reason)
+            return noted(_cell(outcome) if outcome else "no", limit.reason)
         return _cell(outcome) if outcome else ""
 
     rows = [

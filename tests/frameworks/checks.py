@@ -206,6 +206,9 @@ class Fault(NamedTuple):
         misses += self.aftermath(trial, reports, began_s)
         others = [each.record for each in reports if not (right and self._agrees(each.record))]
         others = [each for each in (*(each.record for each in early), *others) if _verdict(each) not in known]
+        if any(kind == "divergence" for _, kind, _ in known):
+            # A job that restarts from a checkpoint with NaN weights really diverges again.
+            others = [each for each in others if (each["kind"], each["ranks"]) != ("divergence", [])]
         misses += [f"raised {each}" for each in dict.fromkeys(map(_described, others))]
         return Outcome(misses, delay_s, tuple(each.record for each in (*early, *reports)))
 

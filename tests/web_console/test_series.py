@@ -116,6 +116,7 @@ async def test_the_fleet_counts_what_reports_and_says_what_is_missing(history, c
         "gpus": 2,
         "gpus_in_use": 1,
         "silent_nodes": ["gone"],
+        "unwatched": {},
         "missing": [
             {"collector": "nvml", "state": "unavailable", "detail": "No driver.", "nodes": ["n0", "n1"]}
         ],

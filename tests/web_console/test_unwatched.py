@@ -1,6 +1,7 @@
 """The processes that an agent does not watch, in the API and on the pages."""
 
 import re
+import time
 
 import pytest
 from playwright.sync_api import expect
@@ -17,7 +18,8 @@ MARKUP = "<u>a&amp;"
 async def test_the_api_lists_counts_and_finds_them(history, client):
     process = {"pid": 7, "name": "serve.py", "user": "alice", "reason": "No group."}
     summaries = [node_summary(name) for name in ("n1", "n2", "silent")]
-    summaries[2].time_utc_ns -= 3600 * 10**9
+    for summary in summaries:
+        summary.time_utc_ns = time.time_ns() - (summary.node.node == "silent") * 3600 * 10**9
     for summary in summaries[1:]:
         summary.node.unwatched.append(UnwatchedProcess(**process))
     await history.write(summaries)

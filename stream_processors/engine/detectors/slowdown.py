@@ -30,6 +30,8 @@ class _State(Saved):
     since: float = np.nan
     # Nearly all steps before that were as short as usual.
     was_even: bool = False
+    # When another incident last explained some of the step time.
+    explained_at: float = -np.inf
     # When steps became longer by the straggler threshold, with nothing to explain it.
     slower_since: float = np.nan
 
@@ -51,6 +53,8 @@ class SlowdownDetector:
             return None
         if not view.has_steady_steps():
             return None
+        if view.explained:
+            self.state.explained_at = view.now
         lengths = window["length"][-BASELINE_STEPS:]
         step = window.step_time(BASELINE_STEPS)
         noise = median_of_all(np.abs(np.diff(window["length"]))) * MAD_TO_SIGMA / np.sqrt(BASELINE_STEPS)
@@ -72,7 +76,7 @@ class SlowdownDetector:
         if np.isnan(self.state.since):
             self.state.since = float(window["start"][-BASELINE_STEPS:][np.argmax(lengths >= usual + least)])
             before = window["length"][~window.since(self.state.since)]
-            self.state.was_even = _short_ratio(before, usual, least) >= 1 - _FEW_RATIO
+            self.state.was_even = bool(_short_ratio(before, usual, least) >= 1 - _FEW_RATIO)
         slow = window["length"][window.since(self.state.since)]
         explained = step * (1 - EXPLAINED_MARGIN * view.explained) - usual < least
         if view.open_subjects and explained:
@@ -147,6 +151,7 @@ class SlowdownDetector:
         before, after = np.split(np.minimum(lengths, _LONGEST_STEP * median_of_all(lengths[-slow:])), [-slow])
         if not self.state.was_even and _short_ratio(after, view.baseline.usual_s, least) > _FEW_RATIO:
             return False
+        before = before[view.window.since(self.state.explained_at)[:-slow]]
         if len(before) < BASELINE_STEPS:
             return True
         error = np.sqrt(np.mean(np.diff(before) ** 2) / 2 * (1 / slow + 1 / len(before)))

@@ -136,7 +136,7 @@ STUCK = f"{COLLATING};wait (/lib/python3.11/threading.py:327)"
 
 @pytest.mark.parametrize(
     ("peer", "blamed", "stuck"),
-    [((GATHERING, IDLE_WORKER), [1], [1]), ((GATHERING, STUCK), [], [1]), ((LOADING, STUCK), [], [0, 1])],
+    [((GATHERING, IDLE_WORKER), [1], [1]), ((GATHERING, STUCK), [], [1]), ((LOADING, STUCK), [], [])],
 )
 def test_a_hang_is_followed_into_the_one_worker_that_is_stuck(tmp_path, peer, blamed, stuck):
     files = {

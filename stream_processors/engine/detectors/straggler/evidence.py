@@ -141,7 +141,7 @@ def _is_beyond_wander(
     nats, seen = wander.evidence_nats(series, noise[:, 0], tested, thresholds.straggler_excess_ratio)
     # A young job has been tested fewer times, so less evidence keeps its chance of a false alarm as low.
     # Its first steps are the likeliest to mislead, so a job that is followed for long saves on them less.
-    chances = len(comparison.slow) * min(seen / _FULL_HISTORY_STEPS, 1) ** (0.75 if past else 1)
+    chances = len(comparison.slow) * min(seen / _FULL_HISTORY_STEPS, 1) ** (0.75 if past else 1.25)
     return np.asarray(nats >= SECOND_TEST_SHARE * thresholds.straggler_evidence_nats + np.log(chances))
 
 
