@@ -3,11 +3,8 @@
 import msgspec
 import numpy as np
 
-from rankwatch._internal.formatting import duration, percent, ranks_on, verb
 from rankwatch._internal.model.columns import Array
-from rankwatch.anomalies import Kind
 from rankwatch.v1.events_pb2 import Timing
-from stream_processors.engine.detectors import causes
 from stream_processors.engine.detectors.base import (
     DEVICE_STRAGGLER,
     LATE_CALLS,
@@ -19,6 +16,7 @@ from stream_processors.engine.detectors.base import (
 from stream_processors.engine.detectors.straggler import attribution, intermittent, wander
 from stream_processors.engine.detectors.straggler.evidence import MIN_STEPS, Comparison, compare
 from stream_processors.engine.detectors.straggler.history import History
+from stream_processors.engine.detectors.straggler.wording import describe
 from stream_processors.engine.steps.baseline import BASELINE_STEPS
 from stream_processors.engine.support.arrays import median, median_of_all, or_zero, widen, without
 from stream_processors.engine.support.state_codec import Saved, no_values
@@ -210,59 +208,12 @@ class StragglerDetector:
         return state.intermittent
 
     def _describe(self, view: View, comparisons: dict[bool, Comparison], ranks: Array) -> Finding:
-        job = view.job
-        topology, roles, window = job.topology, job.steps.roles, job.steps.window
-        started = float(self.state.since[ranks].min())
-        steps = max(int(window.since(self.state.since[ranks].max()).sum()), MIN_STEPS)
-        direct = bool(self.state.direct[ranks].any()) if len(comparisons) > 1 else _DIRECT in comparisons
-        comparison, share = comparisons[direct], 1.0
-        slow = np.zeros(0, bool)
-        if self.state.intermittent[ranks].all():
-            slow = intermittent.slow_steps(comparison, ranks, view.thresholds.straggler_excess_ratio)
-        if slow.any() and not slow.all():
-            share, steps = float(slow[-steps:].mean()), int(slow.sum())
-            view, comparison = view.of_steps(slow), comparison.of_steps(slow)
-        figures = attribution.measure(view, comparison, ranks, started, steps, direct=direct)
-        peers = without(roles.peers(ranks), view.suspects)
-        explanation = causes.explain(job, ranks, peers, share * figures.excess / figures.step)
-        numbers, nodes = topology.numbers(ranks), topology.node_names(ranks)
-        who, their = ranks_on(numbers, nodes), verb(numbers, "its", "their")
-        excess_ratio = figures.excess / max(figures.reference, 1e-9)
-        slowdown = share * figures.delay / (figures.step - figures.delay)
-
-        enqueued = job.steps.timing == Timing.TIMING_ENQUEUE
-        if enqueued:
-            queues = verb(numbers, "queues", "queue")
-            summary = f"{who} {queues} {their} collectives {duration(figures.excess)} after {their} peers"
-            summary += f" in each {duration(figures.step)} step"
-        else:
-            works = verb(numbers, "works", "work")
-            summary = f"{who} {works} {percent(excess_ratio)} longer per step than {their} peers"
-        summary += f", in {percent(share)} of the steps" if share < 1 else ""
-        slower = f"{'up to ' * figures.at_most}{percent(slowdown)} slower"
-        summary += f"; the job runs {slower}." if np.isfinite(slowdown) else "."
-        return Finding(
-            subject=nodes[0],
-            kind=Kind.STRAGGLER,
-            cause=explanation.cause,
-            started=started,
-            ranks=numbers,
-            nodes=nodes,
-            victims=topology.numbers(without(np.append(peers, roles.in_pipelines_of(ranks)), view.suspects)),
-            summary=summary,
-            cost=slowdown / (1 + slowdown) if np.isfinite(slowdown) else None,
-            evidence={
-                "excess_ratio": excess_ratio,
-                "excess_s": figures.excess,
-                "step_time_s": figures.step,
-                "steps": steps,
-                "slow_steps_ratio": share if share < 1 else None,
-                "peers": len(peers),
-                "peer_rank": topology.middle(peers),
-                "clock_error_s": job.clock_error(np.append(peers, ranks)),
-                **explanation.evidence,
-            },
-            advice=explanation.advice or causes.unexplained_advice(numbers, nodes, host_only=enqueued),
+        state = self.state
+        direct = bool(state.direct[ranks].any()) if len(comparisons) > 1 else _DIRECT in comparisons
+        is_intermittent = bool(state.intermittent[ranks].all())
+        since = state.since[ranks]
+        return describe(
+            view, comparisons[direct], ranks, since, direct=direct, is_intermittent=is_intermittent
         )
 
 

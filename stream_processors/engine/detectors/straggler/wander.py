@@ -41,8 +41,8 @@ _STEP_JUMP, _BLOCK_JUMP = 7.0, 12.0
 _OUTLIER = 40.0
 # A rank is slow together with those that are tested if it has this share of their excess.
 _TOGETHER_RATIO = 0.7
-_FEW_UNITS = 3
-_HIDDEN_VARIANCE = 1.5
+# With this few independent parts in a set, as with two nodes, the peer median hides a third of the variance.
+_FEW_UNITS, _HIDDEN_VARIANCE = 3, 1.5
 # Differences at every offset hold this many times the information of those that do not overlap.
 _OVERLAP_GAIN = 1.4
 # More ranks than this add little to the fit.
@@ -182,7 +182,6 @@ def _fit(series: Series, noise: Array, onsets: Array, tested: Array) -> tuple[Ar
         too_wide = np.maximum(white * _variance_of_sum(steps)[:, 0] / steps**2 / max(apart, 1e-12), 1)
         weights -= (units - 2) * len(tested) / 2 * (np.log(too_wide) + 1 / too_wide)
     if units <= _FEW_UNITS and units < size:
-        # The peer median then follows the noisiest ranks of one side, which hides part of the wander.
         white = white * _HIDDEN_VARIANCE
     return weights, white, freedom
 
