@@ -23,8 +23,8 @@ in_ci="not gpu and not long"
 } &
 part quiet "${tests[@]}" "quiet and $in_ci"
 part live "${tests[@]}" "live and not quiet and not light and $in_ci" --numprocesses=3 --dist=loadgroup --no-loadscope-reorder
-wait
 part light "${tests[@]}" "light and $in_ci" --numprocesses=3 --dist=load --maxschedchunk=1
+wait
 
 if [ -e "$logs/failed" ]; then
     echo "Failed: $(xargs <"$logs/failed")"
