@@ -49,7 +49,7 @@ _FLEET = [
             'count by (kind) (max by (job_id, kind) (rankwatch_anomaly_open{kind=~"crash|divergence|hang"}))',
             "{{kind}}",
         ),
-        Prom('count(max by (job_id) (rankwatch_job_state{state="stalled"}))', "stalled"),
+        Prom(_count('rankwatch_job_state{state="stalled"}', "job_id"), "stalled"),
         about="A stalled job has stopped for a while, but not yet for long enough to be a hang.",
     ),
     listing(

@@ -1,4 +1,4 @@
-"""Simulated input with something for every panel: a straggler, GPUs and ports, sick nodes, and requests."""
+"""Simulated input with something for every panel: a straggler, a NaN, GPUs, sick nodes and requests."""
 
 import asyncio
 import contextlib
@@ -30,6 +30,9 @@ _OF_RANK = {
     "cpu_used_ratio": 1,
     "gpu_memory_bytes": 6e10,
     "gpu_utilization_ratio": 0.9,
+    "loss": 2.5,
+    "loss_not_finite_ratio": 0,
+    "data_wait_ratio": 0.01,
 }
 _OF_GPU = {
     "gpu_memory_bytes": 6e10,
@@ -81,6 +84,16 @@ def _batches(stop):
             yield silent
 
 
+def _diverged_batches(stop):
+    """A second job, which has restarted and whose loss is NaN. That pages nobody."""
+    simulated = run(Scenario(name="diverged", ranks=2, steps=1000, step_s=0.5, restarts=(10,)))
+    for batch in simulated.batches(start_utc_s=int(time.time()) - _PAST_S):
+        if stop.is_set():
+            return
+        batch.process_samples.CopyFrom(_samples([{"loss_not_finite_ratio": 1}] * 2))
+        yield batch
+
+
 def _requests(chance, end_ns):
     """A second of requests that spend most of their time before the model."""
     export = ExportTraceServiceRequest()
@@ -119,6 +132,7 @@ def feeding(gateway, otlp):
 
     threads = [
         threading.Thread(target=lambda: asyncio.run(send(_batches(stop), gateway))),
+        threading.Thread(target=lambda: asyncio.run(send(_diverged_batches(stop), gateway))),
         threading.Thread(target=send_requests),
     ]
     for thread in threads:
