@@ -21,7 +21,7 @@ from stream_processors.simulator.runs import node_name
 from stream_processors.simulator.scenario import DeviceTimes, FaultKind
 
 # Tests and tuning use seeds below this one.
-HELD_OUT_SEED = 2_000_000
+HELD_OUT_SEED = 4_000_000
 _SCORES = ("", "Precision", "Recall", "F1", "Median steps from onset", "90th percentile")
 _T = TypeVar("_T")
 

@@ -43,14 +43,13 @@ _FLEET = [
     number("GPU utilisation", "avg(rankwatch_device_gpu_utilization_ratio)", "percentunit"),
     _open_anomalies("", 24),
     chart(
-        "Jobs that have crashed, diverged or stalled",
+        "Jobs that have crashed, diverged or hung",
         "short",
         Prom(
             'count by (kind) (max by (job_id, kind) (rankwatch_anomaly_open{kind=~"crash|divergence|hang"}))',
             "{{kind}}",
         ),
-        Prom(_count('rankwatch_job_state{state="stalled"}', "job_id"), "stalled"),
-        about="A stalled job has stopped for a while, but not yet for long enough to be a hang.",
+        about="A job that has stopped, but is not yet a hang, is `stalled` in Jobs by state.",
     ),
     listing(
         "Jobs that restart most",

@@ -70,7 +70,7 @@ class SlowdownDetector:
         to_blame = 0 < 2 * len(throttled) <= len(everyone)
         least = view.thresholds.straggler_excess_ratio if to_blame else view.thresholds.slowdown_ratio
         least = max(least * usual, _STANDARD_ERRORS * noise) * (0.5 if view.open_subjects else 1)
-        if step - usual < least:
+        if step - usual < least or view.baseline.is_of_other_work(window):
             self.state.since = np.nan
             return Verdict(cleared={_SUBJECT})
         if np.isnan(self.state.since):

@@ -148,7 +148,8 @@ class JobEvaluator(Evaluator):
             life.needs_evaluation and not window.fresh and state.made_progress
         )
         if window.fresh:
-            self._baseline.update(window, explained=view.explained or float(len(view.suspects) > 0))
+            by_ranks = (view.explained or 1.0) if len(view.suspects) else 0.0
+            self._baseline.update(window, has_incident=bool(view.explained or by_ranks), explained=by_ranks)
         yield from incidents.expire(
             context, float(np.fmax(self.thresholds.lost_after_s, 5 * self._baseline.usual_s))
         )

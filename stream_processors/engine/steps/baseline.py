@@ -71,9 +71,8 @@ class StepBaseline(Saved):
         """Whether baselines should follow any speed-up at once."""
         return self.steps < _YOUNG_STEPS or self.may_include_fault
 
-    def update(self, window: StepWindow, *, explained: float) -> None:
-        """`explained` is the share of step time that incidents cost, and 1 while a rank is only a suspect."""
-        has_incident = explained > 0
+    def update(self, window: StepWindow, *, has_incident: bool, explained: float = 0.0) -> None:
+        """`explained` is the share of step time that slow ranks cost, and 1 while they are only suspects."""
         self.steps += window.fresh
         self.total_steps += window.fresh
         self.phase_steps += window.fresh
@@ -101,7 +100,8 @@ class StepBaseline(Saved):
             np.mean(window["length"][-min(recent, BASELINE_STEPS) :] < (current + self.usual_s) / 2)
             > _NEARLY_ALL
         )
-        is_new_phase = has_sped_up and current < _SHORTER_PHASE_RATIO * self.usual_s
+        latest = min(current, window.step_time(BASELINE_STEPS))
+        is_new_phase = has_sped_up and latest < _SHORTER_PHASE_RATIO * self.usual_s
         if is_new_phase:
             self._leave_phase()
         self.usual_s = float(
@@ -135,7 +135,7 @@ class StepBaseline(Saved):
             # A warm-up is shorter than what follows it, and only the same step time is a return to it.
             was_main = self.lasted_s < former.lasted_s and (may_evaluate or step > former.usual_s)
             is_back = was_main or abs(step / former.usual_s - 1) < _SAME_PHASE_RATIO
-            # Steps that are longer because of a fault are no phase.
+            # Steps that are longer because of a slow rank are no phase.
             unexplained_s = step * (1 - EXPLAINED_MARGIN * explained)
             if not (is_back and unexplained_s > (1 + _SAME_PHASE_RATIO) * self.usual_s):
                 return False
@@ -145,6 +145,10 @@ class StepBaseline(Saved):
         self.usual_s, self.operations, self.taken = former.usual_s, former.operations, former.taken
         self.lasted_s, self.phase_steps, self.former = self.lasted_s + former.lasted_s, 0, None
         return True
+
+    def is_of_other_work(self, window: StepWindow) -> bool:
+        """Tell whether the last steps have other calls than the baseline, which is about to restart."""
+        return _is_other_work(median_of_all(window["operations"][-BASELINE_STEPS:]), self.operations)
 
     def rise(self, window: StepWindow, steps: int, since: float) -> float:
         """Return how much longer the last steps are than those before a time, or NaN if none were seen."""

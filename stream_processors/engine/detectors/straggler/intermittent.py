@@ -58,15 +58,17 @@ def turn_slow_often(counts: Array, peer_sets: tuple[Array, ...], thresholds: Thr
 
 
 def slow_steps(comparison: Comparison, ranks: Array, least_ratio: float) -> Array:
-    """Tell by step whether any of the ranks is slow by about as much as in its usual slow step."""
+    """Tell by step whether any of the ranks is slow by about as much as when it turns slow."""
     slow = np.zeros(len(comparison.excess), bool)
     for rank in ranks.tolist():
         ratio = comparison.excess[:, rank] / np.maximum(comparison.peer_median[:, rank], 1e-9)
         least = float(_least_excess(comparison.noise_ratio[rank], least_ratio))
-        size = median_of_all(ratio[ratio >= least])
+        # The evidence is in the onsets, so only steps like those count: not wander between two checkpoints.
+        size = median_of_all(ratio[onsets(ratio, comparison.noise_ratio[rank], least_ratio)])
+        usual = median_of_all(ratio[ratio < size / 2])
         # Otherwise the rank is a little slow all the time, and these steps are only the top of its noise.
-        if size - median_of_all(ratio[ratio < size / 2]) >= 1.25 * least:
-            slow |= ratio >= max(least, size / 2)
+        if size - usual >= 1.25 * least:
+            slow |= ratio >= max(least, size / 2, (size + usual) / 2)
     return slow
 
 

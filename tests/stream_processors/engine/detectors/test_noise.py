@@ -1,5 +1,7 @@
 """Verdicts under noise that wanders or spikes, for small and intermittent faults, and across phases."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -126,6 +128,19 @@ def test_a_pause_in_most_steps_of_an_even_job_is_a_slowdown(step_s):
     assert record.kind == "slowdown"
 
 
+def test_steps_with_other_calls_are_not_compared_with_the_baseline():
+    job = scenarios.quiet(2_020_007, "uneven", (2, 4, 8, 16, 32, 64), 1.0)
+    assert (job.layout, job.marks) == ("tensor", False)
+    results = feed(itertools.islice(simulate(job), 200))
+    assert all(record.evidence["job_slowdown_ratio"] < 1 for record in records(results))
+
+
+def test_checkpoints_lend_no_evidence_to_a_rank_that_wanders_between_them():
+    job = scenarios.quiet(2_020_043, "checkpointing", (2, 4, 8, 16, 32, 64), 1.0)
+    assert (job.ranks, job.checkpoint_every, job.wander) == (2, 5, 0.03)
+    assert judges.rankwatch(run(job)) == {}
+
+
 def test_a_slow_stage_with_no_replica_is_still_a_straggler_after_a_restart():
     job = {"layout": "pipeline", "ranks": 2, "stages": 2, "group_size": 1, "step_s": 1.0, "steps": 220}
     assert {record.kind for record in found(Fault("slow_gpu", (1,), 0.2, 50), restarts=(120,), **job)} == {
@@ -155,7 +170,7 @@ def baseline_after(*phases):
             window.add(
                 {"start": np.array([now]), "length": np.array([length]), "operations": np.array([operations])}
             )
-            baseline.update(window, explained=0)
+            baseline.update(window, has_incident=False)
             now += length
     return baseline.usual_s
 
