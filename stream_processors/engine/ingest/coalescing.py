@@ -9,7 +9,7 @@ from struct import iter_unpack
 from typing import NamedTuple
 
 from rankwatch._internal.model.thresholds import Thresholds
-from rankwatch.v1.events_pb2 import Batch
+from rankwatch.v1.events_pb2 import Batch, Mark
 from stream_processors.engine.ingest.topology import is_ending
 
 # A partition with more jobs than this is overloaded. With fewer, evaluating each every second is cheap.
@@ -53,6 +53,8 @@ class Coalescer:
         urgent = moving = False
         for batch in batches:
             urgent = urgent or bool(batch.device_events) or batch.disturbed or batch.partial
+            # Each mark is one byte.
+            urgent = urgent or Mark.MARK_LOSS_NOT_FINITE in batch.marks.mark
             moving = moving or bool(batch.operations.op)
         turn = self._turn(boundary_ns)
         # Seconds with and without operations are kept apart, so that a stall's start is known exactly.

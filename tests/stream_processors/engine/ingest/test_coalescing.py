@@ -9,6 +9,8 @@ from rankwatch.v1.events_pb2 import Batch, Job
 from stream_processors.engine import Engine
 from stream_processors.engine.ingest.coalescing import OVERLOAD_JOBS
 from stream_processors.simulator import Fault, Scenario, simulate
+from tests.stream_processors.engine.detectors.test_divergence import job as with_losses
+from tests.stream_processors.engine.detectors.test_divergence import spreading_from
 from tests.stream_processors.engine.feeding import feed, incidents, job_summaries, records, utc_ns, verdicts
 
 SLOW = Scenario(steps=70, faults=(Fault("slow_gpu", (3,), 0.25, 33),))
@@ -52,6 +54,13 @@ def test_the_verdict_is_the_same_and_little_later(scenario, later_s):
     [alone], [among_many] = (incidents(judged(batches, engine)) for engine in (Engine(), overloaded()))
     assert verdicts([among_many]) == verdicts([alone])
     assert among_many.detected_at.seconds <= alone.detected_at.seconds + later_s
+
+
+@pytest.mark.parametrize("name", ["one phase", "another phase", "a third"])
+def test_a_loss_that_is_not_finite_is_never_put_off(name):
+    batches = with_losses(spreading_from(2), name=name)
+    [alone], [among_many] = (incidents(judged(batches, engine)) for engine in (Engine(), overloaded()))
+    assert (among_many.ranks, among_many.detected_at) == ([2], alone.detected_at)
 
 
 def test_a_gpu_fault_is_never_put_off():
