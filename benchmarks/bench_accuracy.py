@@ -5,7 +5,7 @@ import itertools
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import asdict, replace
 from itertools import compress
@@ -21,7 +21,7 @@ from stream_processors.simulator.runs import node_name
 from stream_processors.simulator.scenario import DeviceTimes, FaultKind
 
 # Tests and tuning use seeds below this one.
-HELD_OUT_SEED = 4_000_000
+HELD_OUT_SEED = 6_000_000
 _SCORES = ("", "Precision", "Recall", "F1", "Median steps from onset", "90th percentile")
 _T = TypeVar("_T")
 
@@ -61,10 +61,15 @@ def described(scenario: Scenario) -> str:
     return " ".join(f"{name}={value}" for name, value in vars(scenario).items() if value != default[name])
 
 
-def in_parallel(work: Callable[[Scenario, bool], _T], drawn: Iterable[Scenario], explain: bool) -> list[_T]:
-    """Use each core that this process may run on."""
-    with ProcessPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(work, drawn, itertools.repeat(explain)))
+def in_parallel(
+    work: Callable[[Scenario, bool], _T], drawn: Iterable[Scenario], explain: bool
+) -> Iterator[_T]:
+    """Yield the results in order, using each core that this process may run on."""
+    pool = ProcessPoolExecutor(len(os.sched_getaffinity(0)))
+    try:
+        yield from pool.map(work, drawn, itertools.repeat(explain))
+    finally:
+        pool.shutdown(cancel_futures=True)
 
 
 def scores(outcomes: Sequence[Outcome]) -> list[str]:
@@ -102,7 +107,7 @@ def culprits(seed: int, scale: float, explain: bool) -> None:
     faulty, healthy = round(240 * scale), round(40 * scale)
     drawn = [scenarios.straggler(seed + i) for i in range(faulty)]
     drawn += [scenarios.healthy(seed + faulty + i) for i in range(healthy)]
-    outcomes = in_parallel(judged, drawn, explain)
+    outcomes = list(in_parallel(judged, drawn, explain))
     rows = [[name, *scores([each[name] for each in outcomes])] for name in JUDGES]
     for name, noise in scenarios.NOISES.items():
         chosen = [replace(each, **{"heavy_tails": False, "wander": 0, **noise}) == each for each in drawn]
@@ -122,7 +127,7 @@ def small_faults(seed: int, scale: float, explain: bool) -> None:
         ("25% slower in a third of its steps", 0.25, 1 / 3, round(40 * scale)),
     ):
         drawn = (scenarios.straggler(seed + i, size, scenarios.INDEPENDENT, share) for i in range(jobs))
-        outcomes = in_parallel(judged, drawn, explain)
+        outcomes = list(in_parallel(judged, drawn, explain))
         rows += [
             [f"{title} ({jobs} jobs): {name}", *scores([each[name] for each in outcomes])] for name in JUDGES
         ]
@@ -149,17 +154,24 @@ def alarms_in(scenario: Scenario, explain: bool) -> Counter[str]:
 
 def false_alarms(seed: int, scale: float, explain: bool) -> None:
     drawn: list[Scenario] = []
-    planned_hours = 0.0
-    while planned_hours < 100_000 * scale:
+    planned_hours, goal_hours = 0.0, 100_000 * scale
+    while planned_hours < 1.2 * goal_hours:
         # Small jobs have the least to compare with, but only large ones add up to a fleet's hours.
         sizes, length = ((2, 4, 8, 16, 32, 64), 1.0) if len(drawn) % 2 else ((256, 512, 1024), 1.0)
         habit = scenarios.HABITS[len(drawn) // 2 % len(scenarios.HABITS)]
         drawn.append(scenario := scenarios.quiet(seed + len(drawn), habit, sizes, length))
         planned_hours += scenario.ranks * scenario.steps * scenario.step_s / 3600
-    total = sum(in_parallel(alarms_in, drawn, explain), Counter[str]())
+    total = Counter[str]()
+    # Jobs run longer than planned, because their steps also wait and transfer.
+    for counts in in_parallel(alarms_in, drawn, explain):
+        total.update(counts, jobs=1)
+        if explain and total["jobs"] % 20 == 0:
+            print(f"{total['jobs']} jobs, {total['seconds'] / 3600:,.0f} rank-hours", flush=True)
+        if total["seconds"] >= 3600 * goal_hours:
+            break
     hours = total["seconds"] / 3600
     table(
-        f"False alarms in {hours:,.0f} simulated rank-hours: {len(drawn)} jobs, "
+        f"False alarms in {hours:,.0f} simulated rank-hours: {total['jobs']} jobs, "
         f"{total['steps']:,} rank-steps",
         ["", "Ranks blamed", "Per rank-hour", "95% upper bound"],
         (

@@ -131,7 +131,9 @@ def _is_beyond_wander(
     comparison: Comparison, sets: Array, thresholds: Thresholds, past: wander.Past | None
 ) -> Array:
     noise = comparison.noise_ratio[sets]
-    steps = wander.without_spikes(comparison.ratio().take(sets, 1), noise)
+    ratio = comparison.ratio().take(sets, 1)
+    needed = thresholds.straggler_evidence_nats + np.log(len(comparison.slow))
+    steps = wander.without_runs_of_pauses(wander.without_spikes(ratio, noise), ratio, needed)
     series = wander.Series(steps, wander.in_blocks(steps), 0, bool(past and past.only_change))
     if past and len(past.blocks) * wander.BLOCK_STEPS + past.steps_after >= len(steps):
         series = series._replace(

@@ -35,6 +35,10 @@ _HEALTHY_SPREAD = 0.3
 _LARGE_WANDER_NATS = 4.0
 # In standard deviations of the noise. A step further than this from its neighbours is a spike.
 _SPIKE = 2.5
+# One this much further is a pause, as for a checkpoint. It is left out, since many would add up to an excess.
+_PAUSE = 8.0
+# With pauses in this share of all steps, a rank has three in five steps now and then.
+_FREQUENT_RATIO = 0.005
 # A larger jump from one step, or one block, to the next is the start or the end of a fault, and not noise.
 _STEP_JUMP, _BLOCK_JUMP = 7.0, 12.0
 # A squared difference this many times the median is 4.3 standard deviations out.
@@ -73,7 +77,24 @@ def without_spikes(ratio: Array, noise: Array) -> Array:
     """Pull each value towards the median of the five steps around it. A lasting change stays as it is."""
     middle = median(np.array([ratio[first : len(ratio) - 4 + first] for first in range(5)]))
     middle = middle.take(np.arange(-2, len(ratio) - 2), 0, mode="clip")
-    return np.asarray(np.clip(ratio, middle - _SPIKE * noise, middle + _SPIKE * noise))
+    pulled = np.clip(ratio, middle - _SPIKE * noise, middle + _SPIKE * noise)
+    return np.where(np.abs(ratio - middle) > _PAUSE * noise, np.nan, pulled)
+
+
+def without_runs_of_pauses(steps: Array, ratio: Array, needed_nats: float) -> Array:
+    """In a job that often pauses, also leave out several pauses in a row, unless chance cannot explain them.
+
+    `steps` is `ratio` without spikes.
+    """
+    pauses = ratio[np.isnan(steps) & (ratio > 0)]
+    if len(pauses) < _FREQUENT_RATIO * ratio.size:
+        return steps
+    high, chance = ratio > median_of_all(pauses) / 2, len(pauses) / ratio.size
+    # The log likelihood ratio of each member's share of high steps, over its last steps.
+    count = np.arange(1, len(ratio) + 1)[:, None, None]
+    share = np.clip(high[::-1].cumsum(0) / count, chance, 1 - 1e-9)
+    nats = count * (share * np.log(share / chance) + (1 - share) * np.log((1 - share) / (1 - chance)))
+    return np.where(high & (nats.max(0) < needed_nats), np.nan, steps)
 
 
 def in_blocks(steps: Array) -> Array:

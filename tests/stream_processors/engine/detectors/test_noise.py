@@ -1,6 +1,7 @@
 """Verdicts under noise that wanders or spikes, for small and intermittent faults, and across phases."""
 
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -139,6 +140,25 @@ def test_checkpoints_lend_no_evidence_to_a_rank_that_wanders_between_them():
     job = scenarios.quiet(2_020_043, "checkpointing", (2, 4, 8, 16, 32, 64), 1.0)
     assert (job.ranks, job.checkpoint_every, job.wander) == (2, 5, 0.03)
     assert judges.rankwatch(run(job)) == {}
+
+
+@pytest.mark.parametrize("seed", [800_000, 800_018])
+def test_a_run_of_pauses_on_top_of_wander_blames_no_rank(seed):
+    job = scenarios.quiet(seed, "GC pauses", (2, 4, 8, 16), 1.0)
+    assert job.wander == 0.03
+    assert judges.rankwatch(run(replace(job, step_s=2.0, steps=700, layout="data", gc_chance=0.1))) == {}
+
+
+@pytest.mark.parametrize("size", [0.1, 0.3])
+def test_a_slow_rank_is_named_among_frequent_pauses(size):
+    records = found(Fault("slow_gpu", (3,), size, 40), gc_chance=0.05)
+    assert [record.ranks for record in records if record.kind == "straggler"] == [[3]]
+
+
+def test_frequent_checkpoints_do_not_add_up_to_an_excess():
+    job = scenarios.quiet(4_020_051, "checkpointing", (2, 4, 8, 16, 32, 64), 1.0)
+    assert (job.checkpoint_every, job.noise) == (5, 0.08)
+    assert records(feed(itertools.islice(simulate(job), 1300))) == []
 
 
 def test_a_slow_stage_with_no_replica_is_still_a_straggler_after_a_restart():
