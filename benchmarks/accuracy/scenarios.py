@@ -17,6 +17,8 @@ NOISES: dict[str, dict[str, Any]] = {
     "mixed": {"noise": 0.02, "heavy_tails": True, "wander": 0.02, "node_wander": 0.015},
     LOUD: {"noise": 0.08},
 }
+# A large job is cut short at this many events, which the simulator can hold.
+_MAX_EVENTS = 12_000_000
 HABITS = ("healthy", "checkpointing", "GC pauses", "uneven")
 
 
@@ -108,10 +110,12 @@ def quiet(seed: int, habit: str, sizes: tuple[int, ...], hours: float) -> Scenar
     scenario, random = job(seed, sizes)
     scenario = rough(scenario, random, random.choice(list(NOISES)))
     step_s = random.choice([2.0, 4.0, 8.0, 16.0]) * (4 if scenario.layout == Layout.PIPELINE else 1)
+    # The most calls that a rank makes in a step.
+    calls = 100 if scenario.layout == Layout.PIPELINE else 13
     scenario = replace(
         scenario,
         step_s=step_s,
-        steps=max(100, round(hours * 3600 / step_s)),
+        steps=max(100, min(round(hours * 3600 / step_s), _MAX_EVENTS // (scenario.ranks * calls))),
         checkpoint_every=0,
         batch_s=10.0,
         stages=min(scenario.stages, 4),
