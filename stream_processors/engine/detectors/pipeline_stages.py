@@ -103,7 +103,7 @@ class StageDetector:
         self, view: View, verdict: Verdict, names: list[str], lone: Array, own: Array, usual: Array
     ) -> None:
         window, thresholds = view.window, view.thresholds
-        past = self.state.history.count(window.fresh, len(names))._replace(only_change=True)
+        past = self.state.history.advance(window.fresh, len(names))._replace(only_change=True)
         change = compare(own / usual, (np.arange(len(names))[None],), thresholds, past)
         self.state.history.add_blocks(change, thresholds.straggler_excess_ratio)
         for stage in np.flatnonzero(lone & np.isfinite(change.recent_ratio)).tolist():

@@ -22,7 +22,7 @@ _SUBJECT = "job"
 _STANDARD_ERRORS = 4.0
 # In a mean, a step counts as at most this many times the current median, so that a checkpoint adds little.
 _LONGEST_STEP = 1.25
-# Nearly all steps must have been short before a slowdown, or be long in it. This share may be otherwise.
+# A slowdown needs all but this share of the steps to have been short before it, or to be long during it.
 _FEW_RATIO = 0.15
 
 

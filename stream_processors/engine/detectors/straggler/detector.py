@@ -67,7 +67,7 @@ class StragglerDetector:
 
         if state.history.timing != steps.timing:
             state.history = History(timing=steps.timing)
-        comparisons = self._compare(view, state.history.count(steps.window.fresh, ranks))
+        comparisons = self._compare(view, state.history.advance(steps.window.fresh, ranks))
         blamed = self._blame(view, comparisons) | self._blame_intermittent(view, comparisons)
         if steps.timing == Timing.TIMING_ENQUEUE:
             view.late_hosts = np.flatnonzero(comparisons[_INDIRECT].slow & ~blamed)

@@ -48,7 +48,11 @@ _RECOVERY_STEPS = 12
 _WEAK_EVIDENCE_NATS = 4.0
 # A test that never decides alone needs this share of the evidence.
 SECOND_TEST_SHARE = 2 / 3
+# A series with fewer steps than this has been tested fewer times, so it needs less evidence. The discount is
+# its share of these steps, to one of two powers. It is larger without a history, as in a device-timing
+# window, which ends too soon to gather more. Both powers were tuned on simulated jobs.
 _FULL_HISTORY_STEPS = 256
+_DISCOUNT_WITH_HISTORY, _DISCOUNT_WITHOUT_HISTORY = 0.75, 1.25
 # An excess that has lasted for this many blocks needs only the test against wander.
 _LASTING_BLOCKS = 8
 _MIDDLE_OFFSETS = np.arange(3)[:, None, None]
@@ -63,7 +67,7 @@ class Comparison:
     # Whether the evidence is sufficient, and over how many of the last steps it was gathered.
     slow: Array
     steps: Array
-    # Whether it would be sufficient if the job's noise did not wander.
+    # Whether the evidence would be sufficient if the job's noise did not wander.
     looks_slow: Array
     # The excess over the last few steps, as a share of the peer median.
     recent_ratio: Array
@@ -141,9 +145,8 @@ def _is_beyond_wander(
         )
     tested = comparison.slow[sets]
     nats, seen = wander.evidence_nats(series, noise[:, 0], tested, thresholds.straggler_excess_ratio)
-    # A young job has been tested fewer times, so less evidence keeps its chance of a false alarm as low.
-    # Its first steps are the likeliest to mislead, so a job that is followed for long saves on them less.
-    chances = len(comparison.slow) * min(seen / _FULL_HISTORY_STEPS, 1) ** (0.75 if past else 1.25)
+    power = _DISCOUNT_WITH_HISTORY if past else _DISCOUNT_WITHOUT_HISTORY
+    chances = len(comparison.slow) * min(seen / _FULL_HISTORY_STEPS, 1) ** power
     return np.asarray(nats >= SECOND_TEST_SHARE * thresholds.straggler_evidence_nats + np.log(chances))
 
 

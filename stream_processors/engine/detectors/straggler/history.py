@@ -31,8 +31,8 @@ class History(Saved):
     # The `Timing` of the steps, which decides what the excess means.
     timing: int = 0
 
-    def count(self, fresh: int, ranks: int) -> wander.Past:
-        """Take note of new steps, and return what was known before them."""
+    def advance(self, fresh: int, ranks: int) -> wander.Past:
+        """Count new steps as pending, and return the blocks from before them."""
         self.pending += fresh
         self.excess, self.onsets = widen(self.excess, ranks), widen(self.onsets, ranks, 0)
         return wander.Past(self.excess, self.pending)

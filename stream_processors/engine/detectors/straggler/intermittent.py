@@ -9,19 +9,21 @@ import numpy as np
 from rankwatch._internal.model.columns import Array
 from rankwatch._internal.model.thresholds import Thresholds
 from stream_processors.engine.detectors.straggler.evidence import SECOND_TEST_SHARE, Comparison
+from stream_processors.engine.steps.baseline import RECENT_STEPS
 from stream_processors.engine.support.arrays import median_of_all
 
 # A slow step exceeds the peers by this many standard deviations of the noise.
 _SLOW_STEP = 2.5
 # Or by this many times the least excess: in a pair, the slow steps themselves can pass for noise.
 _ALWAYS_SLOW = 4.0
+# Its slow steps must exceed its other steps by this many times that.
+_LEAST_GAP_RATIO = 1.25
 # The spans that are tested, in blocks.
 _SPANS = np.array([4, 6, 8, 12, 16, 24, 32])
 # With fewer onsets than this, no span has enough evidence.
 _MIN_ONSETS = 4
 # A rank that has been named is cleared when it is slow in under this part of the least share of recent steps.
 _CLEARED_RATIO = 0.4
-RECENT_STEPS = 32
 # A rank that is slow in more of its steps than this is steadily slow.
 _STEADY_RATIO = 0.8
 
@@ -67,7 +69,7 @@ def slow_steps(comparison: Comparison, ranks: Array, least_ratio: float) -> Arra
         size = median_of_all(ratio[onsets(ratio, comparison.noise_ratio[rank], least_ratio)])
         usual = median_of_all(ratio[ratio < size / 2])
         # Otherwise the rank is a little slow all the time, and these steps are only the top of its noise.
-        if size - usual >= 1.25 * least:
+        if size - usual >= _LEAST_GAP_RATIO * least:
             slow |= ratio >= max(least, size / 2, (size + usual) / 2)
     return slow
 
